@@ -20,6 +20,11 @@ pub struct Interface {
 }
 
 impl Interface {
+    /// Why the interface of that name offers no address.
+    pub fn absence(name: &str) -> Error {
+        Error::path(format!("{name} is down or has no address"))
+    }
+
     pub fn address(&self) -> IpAddr {
         self.subnet.address
     }

@@ -93,8 +93,7 @@ impl Meter {
     }
 
     pub fn describe(&self) -> String {
-        let transport = self.routes.first().map_or("", Route::transport);
-        format!("{transport} ({})", self.relation.describe(&self.routes))
+        self.relation.describe_with_transport(&self.routes)
     }
 
     /// Tells of the move that was just made, for which traffic had paused `since` then.

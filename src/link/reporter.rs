@@ -8,6 +8,7 @@ use futures_lite::future;
 
 use super::Services;
 use super::glance::{Glance, NOTABLE_WAIT};
+use crate::device::Interface;
 use crate::peer::{Peer, Relation};
 use crate::protocol::handshake::Side;
 use crate::sys::{process, sysfs};
@@ -139,7 +140,7 @@ impl Services {
             (port.name, Transport::Verbs, problem)
         });
         let interfaces = network.interfaces().into_iter().map(|(name, addresses)| {
-            let problem = || format!("{name} is down or has no address");
+            let problem = || Interface::absence(name).to_string();
             let problem = addresses.is_empty().then(problem);
             (name.to_owned(), Transport::Tcp, problem)
         });

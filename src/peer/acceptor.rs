@@ -75,7 +75,9 @@ async fn answer(mut stream: Stream, switchboard: Arc<Switchboard>) {
     };
     let relation = match (switchboard.relation(secret, side), &purpose) {
         (Some(relation), _) => Ok(relation),
-        (None, &Purpose::Lifeline(Some((process, ticket)))) if process == switchboard.process => {
+        (None, &Purpose::Lifeline(Some((process, ticket))))
+            if process == switchboard.base.process =>
+        {
             let guest = switchboard.receive_guest(secret, ticket);
             guest.map_err(|error| Reply::Refused((&error).into()))
         }

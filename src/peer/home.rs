@@ -10,7 +10,6 @@ use super::local::{self, Nameplate};
 use crate::device::Interface;
 use crate::error::{Error, Result};
 use crate::protocol::card::{Address, Card, Fabric, LOCAL_ADDRESS, Nic, is_link_local};
-use crate::protocol::handshake::ProcessId;
 use crate::protocol::route::NicSet;
 use crate::runtime::{Stream, Task};
 use crate::sys::socket::Socket;
@@ -34,7 +33,6 @@ impl Home {
     pub fn refresh(
         &mut self,
         base: &Base,
-        process: ProcessId,
         bulk_streams: u8,
         take_calls: impl Fn(Stream) -> Task<()>,
     ) -> Option<Arc<Card>> {
@@ -71,10 +69,10 @@ impl Home {
                 .map(|(name, addresses)| self.nic(name, addresses)),
         );
         if base.allowed.is_local() {
-            nics.push(self.local_nic(base, process, &take_calls));
+            nics.push(self.local_nic(base, &take_calls));
         }
         let card = Card {
-            process,
+            process: base.process,
             machine: self
                 .card
                 .as_ref()
@@ -124,12 +122,7 @@ impl Home {
         }
     }
 
-    fn local_nic(
-        &mut self,
-        base: &Base,
-        process: ProcessId,
-        take_calls: impl Fn(Stream) -> Task<()>,
-    ) -> Nic {
+    fn local_nic(&mut self, base: &Base, take_calls: impl Fn(Stream) -> Task<()>) -> Nic {
         let doors = &mut self.local_doors;
         let mut addresses = Ok(vec![Address {
             ip: LOCAL_ADDRESS,
@@ -139,7 +132,7 @@ impl Home {
             port: 0,
         }]);
         if doors.is_empty() {
-            match base.listen_in_namespace(process) {
+            match base.listen_in_namespace(base.process) {
                 Ok(stream) => doors.push((take_calls(stream), None)),
                 Err(error) => {
                     addresses = Err((&error).into());
@@ -150,7 +143,7 @@ impl Home {
                 .settings
                 .local_dir
                 .as_ref()
-                .map(|dir| base.listen_in_directory(dir, process))
+                .map(|dir| base.listen_in_directory(dir, base.process))
             {
                 Some(Ok((stream, plate))) => doors.push((take_calls(stream), Some(plate))),
                 Some(Err(error)) => log::warn!("{error}"),
@@ -179,7 +172,7 @@ impl Home {
             name: name.to_owned(),
             fabric: Fabric::Ip,
             addresses: match addresses {
-                [] => Err((&Error::path(format!("{name} is down or has no address"))).into()),
+                [] => Err((&Interface::absence(name)).into()),
                 _ => Ok(addresses.iter().enumerate().map(address).collect()),
             },
         }

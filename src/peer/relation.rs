@@ -231,6 +231,11 @@ impl Relation {
         names.collect::<Vec<_>>().join(" + ")
     }
 
+    pub fn describe_with_transport(&self, routes: &[Route]) -> String {
+        let transport = routes.first().map_or("", Route::transport);
+        format!("{transport} ({})", self.describe(routes))
+    }
+
     /// Whether an address of one of these routes is no longer offered.
     pub fn has_lost(&self, routes: &[Route]) -> bool {
         let cards = self.cards();

@@ -21,7 +21,6 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Switchboard {
     pub(super) base: Arc<Base>,
-    pub(super) process: ProcessId,
     bulk_streams: u8,
     home: Mutex<Home>,
     relations: Mutex<HashMap<(Secret, Side), Arc<Relation>>>,
@@ -57,7 +56,6 @@ impl Switchboard {
     pub fn start(base: Arc<Base>, bulk_streams: u8) -> Result<Arc<Self>> {
         let this = Arc::new(Self {
             base: base.clone(),
-            process: base.process,
             bulk_streams,
             home: Mutex::default(),
             relations: Mutex::default(),
@@ -90,7 +88,7 @@ impl Switchboard {
             token: process::random()?,
         };
         let invitation = Invitation {
-            process: self.process,
+            process: self.base.process,
             ticket,
             nics: device.nics(),
             takes_gpu_memory: device.takes_gpu_memory(),
@@ -240,7 +238,7 @@ impl Switchboard {
     }
 
     fn refresh(self: &Arc<Self>, home: &mut Home) -> Option<Arc<Card>> {
-        home.refresh(&self.base, self.process, self.bulk_streams, |listening| {
+        home.refresh(&self.base, self.bulk_streams, |listening| {
             self.base
                 .runtime
                 .spawn(acceptor::take_calls(listening, self.clone()))

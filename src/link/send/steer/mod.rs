@@ -297,11 +297,8 @@ impl Steering {
     }
 
     fn describe(&self) -> String {
-        let transport = self.routes().first().map_or("", Route::transport);
-        format!(
-            "{transport} ({})",
-            self.core.peer.relation.describe(self.routes())
-        )
+        let relation = &self.core.peer.relation;
+        relation.describe_with_transport(self.routes())
     }
 }
 
