@@ -17,7 +17,7 @@ use crate::error::Error;
 
 /// Routes that are gone are remembered, for their history, up to this many.
 const MAX_ABSENT: usize = 256;
-/// How long a route that has come back waits for a better one between the same NICs.
+/// How long a route that has come back waits for a better one between the same NICs to do so too.
 const SIBLING_TIME: Duration = Duration::from_millis(2500);
 const MAX_EXPLAINED: usize = 40;
 
@@ -270,18 +270,7 @@ impl Atlas {
     fn best(&self, wish: &Wish, now: Instant) -> Vec<&Entry> {
         let ranked = self.ranked(wish, now);
         // One repair brings back all addresses of a NIC, and should cost one move.
-        let is_early = |entry: &Entry| {
-            let is_awaited = |other: &&Entry| {
-                let nics = |it: &Entry| (it.route().from.nic, it.route().to.nic);
-                let is_better = other.candidate.demerit < entry.candidate.demerit;
-                is_better
-                    && nics(other) == nics(entry)
-                    && other.record.has_worked
-                    && !other.record.is_trusted(now)
-            };
-            (entry.record.trusted_from()).is_some_and(|time| now < time + SIBLING_TIME)
-                && ranked.iter().any(is_awaited)
-        };
+        let is_early = |entry: &Entry| ranked.iter().any(|other| entry.awaits(other, now));
         let trusted = ranked
             .iter()
             .copied()
@@ -314,6 +303,21 @@ impl Entry {
 
     pub fn is_present(&self) -> bool {
         self.record.standing != Standing::Absent
+    }
+
+    /// A sibling that came back in time is awaited to the end of its hold. That may be the longer
+    /// one, since the address in use sees more of a NIC's falls.
+    fn awaits(&self, other: &Entry, now: Instant) -> bool {
+        let nics = |it: &Entry| (it.route().from.nic, it.route().to.nic);
+        let back = match other.record.standing {
+            Standing::Works { since, .. } => since,
+            _ => now,
+        };
+        other.candidate.demerit < self.candidate.demerit
+            && nics(other) == nics(self)
+            && other.record.has_worked
+            && !other.record.is_trusted(now)
+            && (self.record.trusted_from()).is_some_and(|time| back < time + SIBLING_TIME)
     }
 
     fn rank(&self, wish: &Wish) -> impl Ord + use<> {

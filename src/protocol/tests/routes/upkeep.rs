@@ -145,17 +145,30 @@ fn a_nics_lesser_address_waits_for_the_better_however_long_both_were_held() {
         found.unwrap().route
     };
     let (better, lesser, standby) = (find((0, 0), 0), find((0, 0), 2), find((1, 1), 0));
-    let Scout { mut atlas, now, .. } = Scout::new(&host(1), &host(2));
-    for (route, back) in [(lesser, now), (better, now + ms(300))] {
-        let record = &mut atlas.entry_mut(&route).unwrap().record;
-        for _ in 0..4 {
-            record.succeed(now);
-            record.fail(Error::path("the link is down"), now);
+    // When a link on the standby is first due to go back, by each one's falls and return.
+    let goes_back_at = |returns: [(u32, u64); 2]| {
+        let Scout { mut atlas, now, .. } = Scout::new(&host(1), &host(2));
+        for (route, (falls, _)) in [lesser, better].iter().zip(returns) {
+            let record = &mut atlas.entry_mut(route).unwrap().record;
+            for _ in 0..falls {
+                record.succeed(now);
+                record.fail(Error::path("the link is down"), now);
+            }
         }
-        record.succeed(back);
-    }
-    let is_due = |time| atlas.has_better(&wish(&[0], &[0]), &[standby], now + ms(time));
-    assert_eq!([3900, 4100, 4400].map(is_due), [false, false, true]);
+        (0..20_000).step_by(100).find(|&time| {
+            for (route, (_, back)) in [lesser, better].iter().zip(returns) {
+                if back == time {
+                    let record = &mut atlas.entry_mut(route).unwrap().record;
+                    record.succeed(now + ms(time));
+                }
+            }
+            atlas.has_better(&wish(&[0], &[0]), &[standby], now + ms(time))
+        })
+    };
+    assert_eq!(goes_back_at([(4, 0), (4, 300)]), Some(4300));
+    assert_eq!(goes_back_at([(3, 1300), (4, 1900)]), Some(5900));
+    assert_eq!(goes_back_at([(1, 0), (5, 2400)]), Some(10_400));
+    assert_eq!(goes_back_at([(1, 0), (5, 9000)]), Some(2500));
 }
 
 #[test]
