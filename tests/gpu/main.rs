@@ -22,9 +22,9 @@ mod mock;
 #[path = "../verbs/rig.rs"]
 mod rig;
 
+mod crossing;
 mod memory;
 mod registration;
-mod tcp;
 mod watcher;
 
 use cudarc::driver::sys as cu;
@@ -34,7 +34,7 @@ use mock::isolate;
 type Case = (&'static str, fn());
 
 fn main() {
-    let cases = [registration::CASES, tcp::CASES].concat();
+    let cases = [registration::CASES, crossing::CASES].concat();
     let arguments: Vec<String> = std::env::args().collect();
     if let [_, flag, dir] = &arguments[..]
         && flag == "--build-mocks"

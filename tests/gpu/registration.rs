@@ -1,4 +1,4 @@
-//! What the plugin asks of the mock adapter, which cannot reach a real GPU's memory.
+//! What the plugin asks of the mock adapter, which here moves no bytes in GPU memory.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};

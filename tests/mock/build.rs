@@ -10,6 +10,8 @@ pub const VERBS: &str = "libmock-verbs.so";
 pub const OLD_VERBS: &str = "libmock-verbs-old.so";
 pub const CUDA: &str = "cuda/libcuda.so.1";
 pub const HIP: &str = "hip/libamdhip64.so";
+/// The mock libibverbs copies GPU memory with it too.
+const COPY_KERNEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/sys/staging/copy.ptx");
 
 /// The directory of built libraries: `BRAID_TEST_MOCK_DIR`, or one that is built on first use.
 pub fn library_dir() -> &'static Path {
@@ -23,7 +25,7 @@ pub fn library_dir() -> &'static Path {
 fn build_cached() -> PathBuf {
     let mut hasher = DefaultHasher::new();
     include_str!("build.rs").hash(&mut hasher);
-    for file in [sources("verbs"), sources("gpu")].concat() {
+    for file in [sources("verbs"), sources("gpu"), vec![COPY_KERNEL.into()]].concat() {
         fs::read(file).unwrap().hash(&mut hasher);
     }
     let cache = Path::new(env!("CARGO_TARGET_TMPDIR"));
@@ -50,8 +52,13 @@ pub fn build_into(dir: &Path) {
     cuda.retain(|file| is_c(file) && !file.ends_with("hip.c"));
     let hip = ["heap.c", "hip.c"].map(|name| source("gpu", name));
     let (current, old) = ("-DOLD_LIBRARY=0", "-DOLD_LIBRARY=1");
-    compile(&dir.join(VERBS), &verbs, &[current, &required, &optional]);
-    compile(&dir.join(OLD_VERBS), &verbs, &[old, &required]);
+    let kernel = format!("-DCOPY_KERNEL={COPY_KERNEL:?}");
+    compile(
+        &dir.join(VERBS),
+        &verbs,
+        &[current, &kernel, &required, &optional],
+    );
+    compile(&dir.join(OLD_VERBS), &verbs, &[old, &kernel, &required]);
     compile(&dir.join(CUDA), &cuda, &[]);
     compile(&dir.join(HIP), &hip, &[]);
     // Loaders try this name first, and must not find a real driver under it.

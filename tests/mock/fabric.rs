@@ -81,6 +81,9 @@ impl Fabric {
         if host.trace {
             variables.push(("MOCK_VERBS_TRACE", "1".into()));
         }
+        if host.through_cuda {
+            variables.push(("MOCK_VERBS_CUDA", "1".into()));
+        }
         let owned = |(name, value): (&str, String)| (name.to_owned(), value);
         variables.into_iter().map(owned).collect()
     }

@@ -14,6 +14,8 @@ pub struct Host {
     pub old_library: bool,
     /// Record every posted send, not only the calls that manage objects.
     pub trace: bool,
+    /// Copy the memory that libcuda knows by calling libcuda. A real GPU's is otherwise skipped.
+    pub through_cuda: bool,
 }
 
 /// A kernel module that lets `ibv_reg_mr` pin GPU memory.

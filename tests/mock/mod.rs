@@ -13,7 +13,8 @@
 //!
 //! The library runs one thread, `mock-adapter`, while its process has queue pairs. It models
 //! reliable-connected RDMA writes, with or without an immediate, and reads. `network.rs` has the
-//! faults of cables, ports and whole devices.
+//! faults of cables, ports and whole devices. [`Host::through_cuda`] adds a thread, `mock-relay`,
+//! that stays from the first registration of CUDA's memory on; each of its copies is a `relay`.
 
 // Each test binary uses a different part.
 #![allow(dead_code, unused_imports)]

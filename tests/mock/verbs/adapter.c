@@ -67,16 +67,22 @@ static void *run(void *unused) {
   return unused;
 }
 
+pthread_t start_thread(void *(*body)(void *), void *argument) {
+  pthread_t started;
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  if (pthread_create(&started, NULL, body, argument)) abort();
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  return started;
+}
+
 void adapter_retain(void) {
   pthread_mutex_lock(&life);
   if (users++ == 0) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     sem_init(&wake, 0, 0);
     stopping = false;
-    if (pthread_create(&thread, NULL, run, NULL)) abort();
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    thread = start_thread(run, NULL);
   }
   pthread_mutex_unlock(&life);
 }

@@ -108,10 +108,18 @@ static struct ibv_mr *recorded(struct ibv_mr *mr, const char *memory, uint64_t o
   return mr;
 }
 
+static struct place relayed(uintptr_t address, enum residence residence) {
+  return (struct place){address, own_relay(), residence == ON_GPU};
+}
+
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
                                 unsigned access) {
   uintptr_t start = (uintptr_t)address, in_page = start % getpagesize();
-  enum kind kind = classify(start, start + length);
+  enum residence residence = cuda_residence(start);
+  enum kind kind = residence == ON_GPU   ? REAL_GPU
+                   : residence == PINNED ? HOST
+                                         : classify(start, start + length);
+  if (residence == ON_GPU && !cuda_prepare(start)) return fail_with(EIO);
   LOCKED;
   if (check_access(pd, access, length == PROBE_REGION_BYTES ? "probe_reg_mr" : "reg_mr"))
     return NULL;
@@ -127,13 +135,14 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
     return record("reg_mr_refused address=%lu", start), fail_with(EFAULT);
 
   struct shared_mr region = {
-      .access = access, .iova = iova, .length = length, .backing = gpu ? 0 : start};
+      .access = access, .iova = iova, .length = length, .backing.address = gpu ? 0 : start};
+  if (residence) region.backing = relayed(start, residence);
   char *alias = NULL;
   if (kind == MOCK_GPU) {
     alias = mremap((char *)address - in_page, 0, in_page + length, MREMAP_MAYMOVE);
     if (alias == MAP_FAILED || mprotect(alias, in_page + length, PROT_READ | PROT_WRITE))
       return NULL;
-    region.backing = (uintptr_t)alias + in_page;
+    region.backing.address = (uintptr_t)alias + in_page;
   }
   return recorded(publish(pd, region, alias, in_page + length), gpu ? "peer" : "host", 0);
 }
@@ -144,6 +153,9 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int a
 
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
                                  int fd, int access) {
+  // The processor cannot map a GPU's dma-buf. The plugin's iova is the address of the same memory.
+  bool on_gpu = cuda_residence(iova) == ON_GPU;
+  if (on_gpu && !cuda_prepare(iova)) return fail_with(EIO);
   LOCKED;
   if (!context_of(pd->context)->device->dmabuf) return fail_with(EOPNOTSUPP);
   struct statfs filesystem;
@@ -170,11 +182,15 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
 
   struct shared_mr region = {.access = access, .iova = iova, .length = length};
   char *alias = NULL;
-  if (!real) {
+  if (on_gpu) {
+    region.backing = relayed(iova, ON_GPU);
+  } else if (real && getenv("MOCK_VERBS_CUDA")) {
+    return violation("reg_dmabuf_mr: CUDA knows no GPU memory at the iova %#lx", iova), NULL;
+  } else if (!real) {
     alias = mmap(NULL, in_page + length, PROT_READ | PROT_WRITE, MAP_SHARED, fd,
                  window.start + offset - in_page);
     if (alias == MAP_FAILED) return NULL;
-    region.backing = (uintptr_t)alias + in_page;
+    region.backing.address = (uintptr_t)alias + in_page;
   }
   return recorded(publish(pd, region, alias, in_page + length), real ? "dmabuf" : "memfd", offset);
 }
@@ -193,7 +209,7 @@ int ibv_dereg_mr(struct ibv_mr *ibv) {
 
 // A revoked key can be the honest result of an abort. Any other failure is a violation.
 enum key_check resolve_key(uint32_t key, bool remote, uint32_t pd, unsigned access,
-                           uint64_t address, uint64_t length, uintptr_t *backing) {
+                           uint64_t address, uint64_t length, struct place *backing) {
   const char *name = remote ? "rkey" : "lkey";
   uint32_t number = key / 2;
   struct shared_mr *mr = &fabric->mrs[number % MAX_MRS];
@@ -210,7 +226,7 @@ enum key_check resolve_key(uint32_t key, bool remote, uint32_t pd, unsigned acce
     violation("%lu bytes at %#lx are outside the %lu at %#lx of %s %u", length, address, mr->length,
               mr->iova, name, key);
   } else {
-    *backing = mr->backing ? mr->backing + offset : 0;
+    *backing = advanced(mr->backing, offset);
     return KEY_OK;
   }
   return KEY_MISUSED;

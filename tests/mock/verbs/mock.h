@@ -3,6 +3,8 @@
 // What a peer's adapter must reach (keys, receive queues, completion queues) lives in a file that
 // all processes of a fabric map. Send queues are private: their process carries them out with
 // process_vm_writev and process_vm_readv. One robust lock guards everything.
+//
+// With MOCK_VERBS_CUDA set, memory that libcuda knows is copied by its owner: see relay.c.
 #pragma once
 #define _GNU_SOURCE
 #include <errno.h>
@@ -33,6 +35,7 @@ enum {
   MAX_RD_ATOMIC = 16,
   MAX_MESSAGE = 1 << 30,
   ECE_VENDOR = 0x15b3,
+  RELAY_BYTES = 256 << 10,
 };
 
 struct gid {
@@ -90,12 +93,24 @@ struct owner {
   uintptr_t cookie_address;
 };
 
+// Where registered bytes are, and how they are reached.
+struct place {
+  uintptr_t address;  // In the owner's address space; 0 for a real GPU's memory that we skip.
+  uint64_t relay;     // The offset of the owner's relay in the fabric; 0 if none is needed.
+  bool on_gpu;
+};
+
+static inline struct place advanced(struct place place, uint64_t bytes) {
+  if (place.address) place.address += bytes;
+  return place;
+}
+
 struct shared_mr {
   uint32_t number;  // 0 in a free slot. The local key is twice this, the remote key one more.
   uint32_t pd;
   unsigned access;
   uint64_t iova, length;
-  uintptr_t backing;  // In the owner's address space; 0 for a real GPU's memory, which we skip.
+  struct place backing;
 };
 
 struct completion {
@@ -236,7 +251,7 @@ void await_acks(struct object *object, const char *call);
 // memory.c
 enum key_check { KEY_OK, KEY_REVOKED, KEY_MISUSED };
 enum key_check resolve_key(uint32_t key, bool remote, uint32_t pd, unsigned access,
-                           uint64_t address, uint64_t length, uintptr_t *backing);
+                           uint64_t address, uint64_t length, struct place *backing);
 
 // cq.c
 int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *out);
@@ -256,9 +271,21 @@ int check_address(struct qp *qp, const struct ibv_qp_attr *attr);
 bool path_is_right(const struct shared_qp *from, const struct shared_qp *to);
 
 // wire.c
+bool is_running(const struct owner *owner);
 void run_send_queue(struct qp *qp);
 
+// relay.c. Both need the lock.
+uint64_t own_relay(void);
+bool relay_copy(struct place place, void *bytes, size_t size, bool write);
+
+// cuda.c
+enum residence { UNKNOWN_TO_CUDA, PINNED, ON_GPU };
+enum residence cuda_residence(uintptr_t address);  // Always the first, without MOCK_VERBS_CUDA.
+bool cuda_prepare(uintptr_t address);              // Slow: not under the lock.
+bool cuda_copy(uintptr_t gpu, void *bytes, size_t size, bool write);
+
 // adapter.c
+pthread_t start_thread(void *(*body)(void *), void *argument);
 void adapter_retain(void);
 void adapter_release(void);
 void adapter_schedule(struct qp *qp);

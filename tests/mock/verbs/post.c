@@ -27,25 +27,30 @@ static int check_send(struct qp *qp, const struct ibv_send_wr *wr) {
   return injected_on(qp, "post_send");
 }
 
+static bool try_copy(void *to, void *from, size_t size) {
+  struct iovec here = {to, size}, there = {from, size};
+  if (!size || process_vm_readv(self.pid, &here, 1, &there, 1, 0) == (ssize_t)size) return true;
+  // The kernel cannot follow every mapping that the driver makes of host memory.
+  return cuda_residence((uintptr_t)from) == PINNED && memcpy(to, from, size);
+}
+
 static int copy_inline(struct qp *qp, struct send *send) {
   uint32_t limit = qp->init.cap.max_inline_data;
   if (send->length > limit)
     return violation("post_send: %lu inline bytes exceed the limit of %u", send->length, limit),
            ENOMEM;
-  struct iovec from[MAX_SGE], to = {qp->inline_data + (send - qp->sends) * limit, send->length};
-  for (int i = 0; i < send->wr.num_sge; i++)
-    from[i] = (struct iovec){(void *)send->sges[i].addr, send->sges[i].length};
-  if (send->length &&
-      process_vm_readv(self.pid, &to, 1, from, send->wr.num_sge, 0) != (ssize_t)send->length)
-    return violation("post_send: the processor cannot read the inline data");
-  send->sges[0] = (struct ibv_sge){(uintptr_t)to.iov_base, send->length, 0};
+  char *copy = qp->inline_data + (send - qp->sends) * limit, *to = copy;
+  for (int i = 0; i < send->wr.num_sge; to += send->sges[i++].length)
+    if (!try_copy(to, (void *)send->sges[i].addr, send->sges[i].length))
+      return violation("post_send: the processor cannot read the inline data");
+  send->sges[0] = (struct ibv_sge){(uintptr_t)copy, send->length, 0};
   return 0;
 }
 
 static int check_local_keys(struct qp *qp, const struct send *send) {
   unsigned access = send->wr.opcode == IBV_WR_RDMA_READ ? IBV_ACCESS_LOCAL_WRITE : 0;
   for (const struct ibv_sge *sge = send->sges; sge < send->sges + send->wr.num_sge; sge++) {
-    uintptr_t backing;
+    struct place backing;
     if (!sge->length) continue;
     enum key_check check =
         resolve_key(sge->lkey, false, qp->shared->pd, access, sge->addr, sge->length, &backing);

@@ -9,7 +9,7 @@ enum {
   RETRY_NS = 200000,
 };
 
-static bool is_running(const struct owner *owner) {
+bool is_running(const struct owner *owner) {
   if (owner->pid == self.pid && owner->cookie == self.cookie) return true;
   uint64_t cookie = 0;
   struct iovec here = {&cookie, sizeof cookie},
@@ -46,6 +46,21 @@ static int refuse(struct shared_qp *peer) {
   return IBV_WC_REM_ACCESS_ERR;
 }
 
+static bool reach(pid_t pid, struct place place, void *bytes, size_t size, bool write) {
+  if (place.relay) return relay_copy(place, bytes, size, write);
+  struct iovec here = {bytes, size}, there = {(void *)place.address, size};
+  return (write ? process_vm_writev : process_vm_readv)(pid, &here, 1, &there, 1, 0) ==
+         (ssize_t)size;
+}
+
+static bool move(struct place local, pid_t peer, struct place remote, size_t size, bool read) {
+  if (!local.address || !remote.address) return true;
+  if (!local.relay) return reach(peer, remote, (void *)local.address, size, !read);
+  static char packets[RELAY_BYTES];
+  return read ? reach(peer, remote, packets, size, false) && relay_copy(local, packets, size, true)
+              : relay_copy(local, packets, size, false) && reach(peer, remote, packets, size, true);
+}
+
 static int move_burst(struct qp *qp, struct shared_qp *peer, struct send *send, uint64_t now) {
   const struct ibv_send_wr *wr = &send->wr;
   bool read = wr->opcode == IBV_WR_RDMA_READ;
@@ -53,7 +68,7 @@ static int move_burst(struct qp *qp, struct shared_qp *peer, struct send *send, 
   uint64_t within = send->moved;
   while (within >= sge->length) within -= sge++->length;
 
-  uintptr_t local = sge->addr, remote;
+  struct place local = {.address = sge->addr}, remote;
   if (!(wr->send_flags & IBV_SEND_INLINE) &&
       (condition_of(qp->shared->device)->keyless ||
        resolve_key(sge->lkey, false, qp->shared->pd, 0, sge->addr, sge->length, &local)))
@@ -64,15 +79,14 @@ static int move_burst(struct qp *qp, struct shared_qp *peer, struct send *send, 
                   &remote))
     return refuse(peer);
 
-  ssize_t size = sge->length - within < BURST ? sge->length - within : BURST;
-  size = spend_allowance(qp, size);
-  struct iovec here = {(void *)(local + within), size},
-               there = {(void *)(remote + send->moved), size};
-  if (local && remote &&
-      (read ? process_vm_readv : process_vm_writev)(peer->owner.pid, &here, 1, &there, 1, 0) !=
-          size) {
+  bool relayed = local.relay || remote.relay;
+  size_t burst = relayed ? RELAY_BYTES : BURST, left = sge->length - within;
+  size_t size = spend_allowance(qp, left < burst ? left : burst);
+  if (!move(advanced(local, within), peer->owner.pid, advanced(remote, send->moved), size, read)) {
     if (!is_running(&peer->owner)) return silence(qp, send, now);
-    violation("queue pair %u touched memory that was unmapped while registered", qp->ibv.qp_num);
+    // A relay has given its own reason.
+    if (!relayed)
+      violation("queue pair %u touched memory that was unmapped while registered", qp->ibv.qp_num);
     return refuse(peer);
   }
   send->moved += size;

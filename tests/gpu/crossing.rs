@@ -1,4 +1,4 @@
-//! GPU memory over TCP on loopback, with every byte checked.
+//! GPU memory over TCP on loopback and over the in-memory libibverbs, with every byte checked.
 
 use nccl_plugin_host::abi::{PTR_CUDA, PTR_HOST};
 use nccl_plugin_host::{Region, Slice};
@@ -9,7 +9,7 @@ use crate::memory::{
     write,
 };
 use crate::mock::Host;
-use crate::rig::{Link, Rig, until};
+use crate::rig::{Link, NO_PATH_TIMEOUT, Rig, VERBS_ALONE, until, with_dmabuf};
 use crate::watcher::{LINE_BYTES, Watcher, message};
 
 pub const CASES: &[Case] = &cases![
@@ -20,7 +20,14 @@ pub const CASES: &[Case] = &cases![
     virtual_memory_crosses_tcp_while_a_kernel_waits,
     no_flag_is_seen_before_its_line_in_device_memory,
     no_flag_is_seen_before_its_line_in_virtual_memory,
+    device_memory_crosses_verbs,
+    virtual_memory_crosses_verbs,
+    the_mock_adapter_writes_device_memory_in_order_while_a_kernel_waits,
+    the_mock_adapter_writes_virtual_memory_in_order_while_a_kernel_waits,
 ];
+
+/// All of a context's streams then share one queue.
+const ONE_QUEUE: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "1");
 
 type Allocate = fn() -> *mut u8;
 
@@ -30,14 +37,17 @@ struct End {
 }
 
 fn start_on_tcp() -> Rig {
-    let settings = [
-        ("BRAID_GPU_DIRECT", "on"),
-        // All of a context's streams then share one queue.
-        ("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
-    ];
-    let rig = start(&Host::default(), &settings);
+    let rig = start(&Host::default(), &[("BRAID_GPU_DIRECT", "on"), ONE_QUEUE]);
     assert_eq!(rig.devices()[0].ptr_support & PTR_CUDA, PTR_CUDA);
     rig
+}
+
+fn start_on_verbs() -> Rig {
+    let host = Host {
+        through_cuda: true,
+        ..with_dmabuf()
+    };
+    start(&host, &[VERBS_ALONE, NO_PATH_TIMEOUT, ONE_QUEUE])
 }
 
 /// Calls `check` with a link, a source and a target, for all four pairings of host and GPU.
@@ -61,7 +71,7 @@ fn in_each_pairing(rig: &Rig, on_gpu: Allocate, mut check: impl FnMut(&Link, &En
     }
 }
 
-fn assert_crosses(on_gpu: Allocate) {
+fn assert_crosses(rig: Rig, on_gpu: Allocate) {
     // Each is an offset in the source, one in the target, and a length.
     let messages = [
         (0, 0, 0),
@@ -73,7 +83,7 @@ fn assert_crosses(on_gpu: Allocate) {
         (1, 2, 1_000_001),
         (0, 0, SIZE),
     ];
-    in_each_pairing(&start_on_tcp(), on_gpu, |link, source, target| {
+    in_each_pairing(&rig, on_gpu, |link, source, target| {
         for (round, (from, to, len)) in (0..).zip(messages) {
             let mut expected = vec![0; SIZE];
             write(target.base, &expected);
@@ -90,8 +100,8 @@ fn assert_crosses(on_gpu: Allocate) {
 }
 
 /// With `polled`, the receive is posted as NCCL posts one for LL128, and the order is checked too.
-fn assert_crosses_while_watched(on_gpu: Allocate, polled: bool) {
-    let (rig, watcher) = (start_on_tcp(), Watcher::load());
+fn assert_crosses_while_watched(rig: Rig, on_gpu: Allocate, polled: bool) {
+    let watcher = Watcher::load();
     let lengths = [LINE_BYTES, 8 << 10, 128 << 10, 600 << 10];
     let rounds = lengths.len() * if polled { 4 } else { 1 };
     in_each_pairing(&rig, on_gpu, |link, source, target| {
@@ -132,29 +142,45 @@ fn carry_polled(link: &Link, from: Slice, to: Slice) {
 }
 
 fn device_memory_crosses_tcp() {
-    assert_crosses(|| device_memory(SIZE));
+    assert_crosses(start_on_tcp(), || device_memory(SIZE));
 }
 
 fn virtual_memory_crosses_tcp() {
-    assert_crosses(virtual_memory);
+    assert_crosses(start_on_tcp(), virtual_memory);
 }
 
 fn managed_memory_crosses_tcp() {
-    assert_crosses(managed_memory);
+    assert_crosses(start_on_tcp(), managed_memory);
 }
 
 fn device_memory_crosses_tcp_while_a_kernel_waits() {
-    assert_crosses_while_watched(|| device_memory(SIZE), false);
+    assert_crosses_while_watched(start_on_tcp(), || device_memory(SIZE), false);
 }
 
 fn virtual_memory_crosses_tcp_while_a_kernel_waits() {
-    assert_crosses_while_watched(virtual_memory, false);
+    assert_crosses_while_watched(start_on_tcp(), virtual_memory, false);
 }
 
 fn no_flag_is_seen_before_its_line_in_device_memory() {
-    assert_crosses_while_watched(|| device_memory(SIZE), true);
+    assert_crosses_while_watched(start_on_tcp(), || device_memory(SIZE), true);
 }
 
 fn no_flag_is_seen_before_its_line_in_virtual_memory() {
-    assert_crosses_while_watched(virtual_memory, true);
+    assert_crosses_while_watched(start_on_tcp(), virtual_memory, true);
+}
+
+fn device_memory_crosses_verbs() {
+    assert_crosses(start_on_verbs(), || device_memory(SIZE));
+}
+
+fn virtual_memory_crosses_verbs() {
+    assert_crosses(start_on_verbs(), virtual_memory);
+}
+
+fn the_mock_adapter_writes_device_memory_in_order_while_a_kernel_waits() {
+    assert_crosses_while_watched(start_on_verbs(), || device_memory(SIZE), true);
+}
+
+fn the_mock_adapter_writes_virtual_memory_in_order_while_a_kernel_waits() {
+    assert_crosses_while_watched(start_on_verbs(), virtual_memory, true);
 }

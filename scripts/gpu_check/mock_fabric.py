@@ -1,0 +1,64 @@
+"""One network of the in-memory libibverbs, as tests/mock/fabric.rs makes it for the suites."""
+
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from .job import read
+
+LIBRARY = "mocks/libmock-verbs.so"
+
+# The sizes of `struct control` in tests/mock/verbs/journal.c and `struct network` in network.c.
+CONTROL_BYTES, NETWORK_BYTES = 16 * 64, 80 * 64
+# Of the first `struct condition`: its device, and the bytes that it may send before it is cut.
+ALLOWANCE = struct.Struct("=32s24xI")
+
+
+@dataclass(frozen=True)
+class Fabric:
+    directory: Path
+
+    def create(self, bundle: Path, adapters: int, peer_memory: bool) -> dict[str, str]:
+        """Returns the variables that put a process on it."""
+        (self.directory / "control").write_bytes(bytes(CONTROL_BYTES))
+        (self.directory / "network").write_bytes(bytes(NETWORK_BYTES))
+        # The adapters have no place on the bus, which NCCL would look up in the real sysfs.
+        sysfs = self.directory / "sys"
+        (sysfs / "class/infiniband").mkdir(parents=True)
+        if peer_memory:
+            (sysfs / "module/nvidia_peermem").mkdir(parents=True)
+            (sysfs / "module/nvidia_peermem/version").write_text("1.0\n")
+        return {
+            "NCCL_IBVERBS_LIB": str(bundle / LIBRARY),
+            "SYSFS_PATH": str(sysfs),
+            "MOCK_VERBS_FABRIC": str(self.directory),
+            "MOCK_VERBS_DEVICES": " ".join(adapter(n, peer_memory) for n in range(adapters)),
+            "MOCK_VERBS_RUNNER": str(os.getpid()),
+            "MOCK_VERBS_CUDA": "1",
+        }
+
+    def cut_first_adapter_after(self, sent_bytes: int) -> None:
+        with (self.directory / "network").open("r+b") as network:
+            network.write(ALLOWANCE.pack(b"mlx5_0", sent_bytes))
+
+    def violations(self) -> list[str]:
+        return read(self.directory / "violations").splitlines()
+
+    def record(self) -> list[str]:
+        return read(self.directory / "calls").splitlines()
+
+    def calls(self, verb: str) -> list[dict[str, str]]:
+        rows = (line.split()[1:] for line in self.record())
+        return [dict(w.split("=", 1) for w in row[1:]) for row in rows if row[:1] == [verb]]
+
+
+def adapter(index: int, peer_memory: bool) -> str:
+    """200 Gb/s InfiniBand. It takes GPU memory either as dma-bufs or by its address."""
+    number = index + 1
+    return (
+        f"device=mlx5_{index} guid={0x100 + number} system_guid={0x200 + number} transport=0"
+        f" reliable=1 dmabuf={int(not peer_memory)} peer_memory={int(peer_memory)}"
+        f" max_inline=220 max_wr=32768 port=1 state=4 lid={number} mtu=4096 width=2 speed=64"
+        f" gid_slots=8 pkey=0xffff gid=0/0/fe80::1:{number}"
+    )

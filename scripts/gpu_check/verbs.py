@@ -1,0 +1,175 @@
+"""nccl-tests through Braid's verbs code, on the in-memory libibverbs."""
+
+import io
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from .cuts import prove_buffers
+from .job import BRAID, CheckError, Runner
+from .mock_fabric import LIBRARY, Fabric
+from .nccl_tests import PROTOCOLS, Sweep, run_sweep
+
+LARGEST = 8 << 20
+SWEEP = Sweep("", 8, LARGEST, factor=32, checks=2)
+# An operation sends 16 MiB, and the first two are not checked. So the cut falls into one that is,
+# whether the adapter carries half of the data or all.
+CUT_SWEEP, CUT_AFTER = Sweep("", LARGEST, LARGEST, checks=4), (35 << 20) + 4096
+# Seconds for one run, and after which no further one starts.
+RUN_LIMIT, LAST_START = 25, 52
+
+BUFFERS = {
+    "host": {"BRAID_GPU_DIRECT": "off"},
+    "gpu": {"BRAID_GPU_DIRECT": "auto", "NCCL_NET_GDR_LEVEL": "SYS"},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    collective: str
+    buffers: str
+    protocol: str
+    remark: str = ""
+    largest: int = LARGEST
+    # In place of dma-bufs.
+    peer_memory: bool = False
+    registered: bool = False
+    # From Hopper on, NCCL does not flush unless it is told to.
+    flushed: bool = False
+    # One of two adapters loses its cable.
+    cut: bool = False
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        parts = [self.collective, f"{self.buffers} buffers", self.protocol, self.remark]
+        return ", ".join(filter(None, parts))
+
+    def sweep(self, fabric_settings: Mapping[str, str]) -> Sweep:
+        settings = {
+            **fabric_settings,
+            **BUFFERS[self.buffers],
+            **PROTOCOLS[self.protocol],
+            **self.settings,
+            "NCCL_NET_FORCE_FLUSH": str(int(self.flushed)),
+            "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV" + ",REG" * self.registered,
+        }
+        sweep = CUT_SWEEP if self.cut else replace(SWEEP, largest=self.largest)
+        return replace(
+            sweep, collective=self.collective, registered=self.registered, settings=settings
+        )
+
+
+ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+CUDA_MALLOC = {"NCCL_CUMEM_ENABLE": "0"}
+# Each step of a channel waits for a time slice, and LL's steps are small.
+MANY_CHANNELS = {"NCCL_MIN_NCHANNELS": "8"}
+# NCCL fuses adapters that have no place on the bus.
+UNFUSED = {"NCCL_NET_MERGE_LEVEL": "LOC"}
+
+# The most telling come first. Send and receive have no LL128, and in host memory it would need
+# whole lines to land at once, which a processor's stores do not promise.
+CASES = (
+    Case("all_reduce", "host", "Simple"),
+    Case("all_reduce", "gpu", "Simple", "flushed", flushed=True),
+    Case("all_reduce", "gpu", "LL128", "one queue", settings=ONE_QUEUE),
+    Case("sendrecv", "gpu", "Simple", "registered", registered=True),
+    Case("all_reduce", "gpu", "Simple", "cut, with a standby", cut=True, settings=UNFUSED),
+    Case("alltoall", "gpu", "Simple", "peer memory", peer_memory=True),
+    Case("sendrecv", "host", "LL"),
+    Case("alltoall", "host", "Simple"),
+    Case("all_reduce", "gpu", "LL", settings=MANY_CHANNELS),
+    Case("all_reduce", "host", "LL", settings=MANY_CHANNELS),
+    Case("all_reduce", "host", "Simple", "cut, fused", cut=True),
+    Case("all_reduce", "gpu", "Simple", "registered", registered=True),
+    # A kernel copies such memory, and waits for a time slice at each copy.
+    Case("all_reduce", "gpu", "Simple", "cudaMalloc", largest=256 << 10, settings=CUDA_MALLOC),
+)
+
+
+def check_verbs(runner: Runner, nccl_tests: Path, bundle: Path, jobs: int) -> Iterator[str]:
+    """Yields a line for each case, and fails only after the last."""
+    if not (bundle / LIBRARY).is_file():
+        raise CheckError(f"{bundle / LIBRARY} does not exist; run gpu-bundle again")
+    last_start = time.monotonic() + LAST_START
+
+    def run(case: Case) -> tuple[str | Exception, str]:
+        log, started = io.StringIO(), time.monotonic()
+        if started > last_start:
+            return CheckError(f"not run, since the stage had taken {LAST_START} s"), ""
+        apart = replace(runner, log=log, transport="verbs", time_limit=RUN_LIMIT)
+        try:
+            line = run_case(apart, nccl_tests, bundle, case)
+        except (CheckError, OSError, subprocess.SubprocessError) as error:
+            return error, log.getvalue()
+        return f"{line} [{time.monotonic() - started:.0f} s]", log.getvalue()
+
+    failed = 0
+    with ThreadPoolExecutor(jobs) as pool:
+        for case, (outcome, log) in zip(CASES, pool.map(run, CASES), strict=True):
+            print(f"\n=== {case.name}{log}", file=runner.log, flush=True)
+            failed += isinstance(outcome, Exception)
+            yield f"{case.name}: {'FAILED: ' * isinstance(outcome, Exception)}{outcome}"
+    if failed:
+        raise CheckError(f"{failed} of {len(CASES)} cases")
+
+
+def run_case(runner: Runner, nccl_tests: Path, bundle: Path, case: Case) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        fabric = Fabric(Path(scratch))
+        settings = fabric.create(bundle, 2 if case.cut else 1, case.peer_memory)
+        # mpiruns that start together race for a shared directory.
+        settings["OMPI_MCA_orte_tmpdir_base"] = scratch
+        if case.cut:
+            fabric.cut_first_adapter_after(CUT_AFTER)
+        try:
+            timings = run_sweep(runner, nccl_tests, case.sweep(settings), BRAID)
+            if fabric.violations():
+                raise CheckError("no wrong element, but the mock objects")
+            prove_buffers(timings.logs, case.buffers)
+            proofs = [timings.transports, *prove_case(case, fabric, timings.logs)]
+        except CheckError as error:
+            print("--- the mock's last calls", *fabric.record()[-60:], sep="\n", file=runner.log)
+            objections = [f"mock verbs: process {line}" for line in fabric.violations()[:5]]
+            raise CheckError("\n".join([*objections, str(error), traffic(fabric)])) from None
+        return f"no wrong element ({'; '.join(proofs)})"
+
+
+def prove_case(case: Case, fabric: Fabric, logs: Sequence[str]) -> Iterator[str]:
+    """NCCL quietly does without what it cannot have, so each part of a case needs its evidence."""
+    memory = "gpu" if case.buffers == "gpu" else "pinned"
+    if written(fabric, memory) < case.largest:
+        raise CheckError(f"the adapter should have written the data to {memory} memory")
+    yield traffic(fabric)
+    if case.buffers == "gpu":
+        ways = {call["memory"] for call in fabric.calls("reg_mr")} - {"host"}
+        if len(ways) != 1 or ("peer" in ways) != case.peer_memory:
+            raise CheckError(f"GPU memory was registered as {' and '.join(sorted(ways))}")
+        yield f"/GDRDMA, registered as {ways.pop()}"
+    if case.registered and not all(" - NET register userbuff" in log for log in logs):
+        raise CheckError("NCCL did not register the program's buffers with the plugin")
+    if case.flushed:
+        # No message has a single byte.
+        flushes = sum(copy["length"] == "1" for copy in fabric.calls("relay"))
+        if not flushes:
+            raise CheckError("no flush read the GPU's memory")
+        yield f"{flushes} flushes"
+    failovers = "".join(logs).count("failover with ")
+    if case.cut and not (fabric.calls("cut") and failovers):
+        raise CheckError(f"{len(fabric.calls('cut'))} cuts caused {failovers} failovers")
+    if failovers:
+        yield f"{failovers} failovers"
+
+
+def written(fabric: Fabric, memory: str) -> int:
+    writes = (copy for copy in fabric.calls("relay") if copy["write"] == "1")
+    return sum(int(copy["length"]) for copy in writes if copy["memory"] == memory)
+
+
+def traffic(fabric: Fabric) -> str:
+    gpu, pinned = (written(fabric, memory) / (1 << 20) for memory in ("gpu", "pinned"))
+    return f"{gpu:.1f} MiB written to the GPU and {pinned:.1f} to pinned memory"
