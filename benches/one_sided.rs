@@ -3,18 +3,22 @@
 //!     BRAID_TRANSPORTS=tcp cargo bench --bench one_sided
 //!
 //! `ROUNDS` (7) is the number of samples. The figures take turns. Each is the median, and a ratio the
-//! median of the rounds' own.
+//! median of the rounds' own. With `BRAID_GPU_DIRECT=on`, `ON_GPU=local` puts the measuring rank's
+//! memory on the GPU, and `ON_GPU=both` also its peer's and that of send/receive.
 
 #[path = "../examples/job/mod.rs"]
 mod job;
 
+use std::env;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use braid::{
-    Bootstrap, Communicator, Connection, Memory, Permissions, Piece, RemoteMemory, Rendezvous,
+    Bootstrap, Communicator, Connection, Location, Memory, Permissions, Piece, RemoteMemory,
+    Rendezvous,
 };
 use job::{PATIENCE, check, pattern};
+use nccl_plugin_host::{Buffer, Memory as Kind};
 use serde_json::Value;
 
 const MIB: usize = 1 << 20;
@@ -37,31 +41,64 @@ struct Rig {
     contents: Vec<u8>,
 }
 
+/// Where a rank's memory comes from. It must outlive all that it has given out.
+struct Heap {
+    /// Its GPU allocations, if it is on a GPU.
+    on_gpu: Option<Vec<Buffer>>,
+}
+
+impl Heap {
+    /// `TOTAL` bytes, in registrations of that size.
+    fn allocate(&mut self, communicator: &Communicator, size: usize) -> job::Result<Vec<Memory>> {
+        let offsets = (0..TOTAL).step_by(size);
+        let Some(allocations) = &mut self.on_gpu else {
+            let allocate = |_| Ok(communicator.allocate(size, Permissions::ALL)?);
+            return offsets.map(allocate).collect();
+        };
+        let allocation = Buffer::allocate(Kind::GpuVmm, TOTAL)?;
+        let start = allocation.as_ptr();
+        allocations.push(allocation);
+        let register = |offset| {
+            let address = start.wrapping_add(offset).cast();
+            // SAFETY: the heap keeps the allocation for longer, and lends no reference to it.
+            Ok(unsafe { communicator.register(address, size, Location::Gpu, Permissions::ALL) }?)
+        };
+        offsets.map(register).collect()
+    }
+}
+
 fn main() -> ExitCode {
-    job::run(2, |bootstrap| match bootstrap.rank() {
-        0 => measure(bootstrap),
-        _ => serve(bootstrap),
+    job::run(2, |bootstrap| {
+        let ranks_on_gpu = match &*env::var("ON_GPU").unwrap_or_default() {
+            "" => 0,
+            "local" => 1,
+            "both" => 2,
+            other => return Err(format!("ON_GPU={other:?} should be local or both").into()),
+        };
+        let on_gpu = (bootstrap.rank() < ranks_on_gpu).then(Vec::new);
+        let mut heap = Heap { on_gpu };
+        match bootstrap.rank() {
+            0 => measure(bootstrap, &mut heap),
+            _ => serve(bootstrap, &mut heap),
+        }
     })
 }
 
-fn serve(bootstrap: &Rendezvous) -> job::Result<()> {
+fn serve(bootstrap: &Rendezvous, heap: &mut Heap) -> job::Result<()> {
     let communicator = Communicator::new(bootstrap)?;
-    let memory = communicator.allocate(TOTAL, Permissions::ALL)?;
+    let memory = heap.allocate(&communicator, TOTAL)?.remove(0);
     memory.store(0, &pattern(0, TOTAL))?;
     communicator.send_memory(&memory, 0, 0)?;
     while bootstrap.recv(0, 0)? == b"more" {}
     Ok(())
 }
 
-fn measure(bootstrap: &Rendezvous) -> job::Result<()> {
+fn measure(bootstrap: &Rendezvous, heap: &mut Heap) -> job::Result<()> {
     let communicator = Communicator::new(bootstrap)?;
-    let allocate = |len| communicator.allocate(len, Permissions::NONE);
     let mut rig = Rig {
         connection: communicator.connect(1, 0).wait(PATIENCE)?,
-        local: allocate(TOTAL)?,
-        buffers: (0..PIECES)
-            .map(|_| allocate(PIECE))
-            .collect::<Result<_, _>>()?,
+        local: heap.allocate(&communicator, TOTAL)?.remove(0),
+        buffers: heap.allocate(&communicator, PIECE)?,
         remote: communicator.recv_memory(1, 0).wait(PATIENCE)?,
         contents: pattern(0, TOTAL),
     };
@@ -70,7 +107,7 @@ fn measure(bootstrap: &Rendezvous) -> job::Result<()> {
     // The first round registers memory and opens streams, and does not count.
     for round in 0..=job::number("ROUNDS", 7)?.max(1) {
         let figures = [
-            send_and_receive(&transport)?,
+            send_and_receive(&transport, rig.remote.location())?,
             rig.writes(round)?,
             rig.reads()?,
             rig.whole_read()?,
@@ -115,9 +152,15 @@ fn report(transport: &str, rounds: &[Figures]) {
 }
 
 /// By the plugin, in processes of its own.
-fn send_and_receive(transport: &str) -> job::Result<f64> {
-    let library = std::env::current_exe()?.with_file_name("libbraid.so");
-    let output = Command::new(env!("CARGO_BIN_EXE_braid"))
+fn send_and_receive(transport: &str, location: Location) -> job::Result<f64> {
+    let [library, bundled] = ["libbraid.so", "braid"]
+        .map(|name| env::current_exe().map(|program| program.with_file_name(name)));
+    let command = Some(bundled?).filter(|it| it.is_file());
+    let memory = match location {
+        Location::Host => "host",
+        Location::Gpu => "gpu",
+    };
+    let output = Command::new(command.unwrap_or(env!("CARGO_BIN_EXE_braid").into()))
         .args([
             "bench",
             "--sizes",
@@ -128,8 +171,8 @@ fn send_and_receive(transport: &str) -> job::Result<f64> {
             "--sample-ms",
         ])
         .arg(SAMPLE_TIME.as_millis().to_string())
-        .arg("--plugin")
-        .arg(library)
+        .args(["--memory", memory, "--plugin"])
+        .arg(library?)
         .output()?;
     let complaint = || {
         format!(

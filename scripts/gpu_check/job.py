@@ -38,6 +38,7 @@ TRANSPORTS: Mapping[str, Mapping[str, str]] = {
     "tcp": {"BRAID_TRANSPORTS": "tcp"},
     "shm": {},
     "cuda-ipc": {"BRAID_GPU_DIRECT": "on", "NCCL_NET_GDR_LEVEL": "SYS"},
+    "verbs": {"BRAID_TRANSPORTS": "verbs"},
 }
 
 
