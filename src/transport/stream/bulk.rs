@@ -1,7 +1,6 @@
 //! Streams that the workers read and write. The caller's thread only passes notes to them.
 
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -9,6 +8,7 @@ use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::pool::{Job, Pool, Seat};
 use super::reader::{Arrival, Reader};
+use super::shift::Shift;
 use super::writer::Writer;
 use super::{Pipe, Targets};
 use crate::error::{Error, Result};
@@ -37,9 +37,8 @@ struct Stream<F> {
     /// A worker holds the lock for as long as it touches the host's memory.
     work: Mutex<Option<(Arc<Pipe>, F)>>,
     seat: Seat,
-    /// Of a sending stream: it is armed, or a worker has it.
-    busy: AtomicBool,
-    chunks_written: AtomicU64,
+    /// Of a sending stream.
+    shift: Shift,
     error: OnceLock<Error>,
 }
 
@@ -83,13 +82,13 @@ impl SendPath for BulkSend {
 
     fn poll(&mut self, path: PathId, sender: &mut Sender) -> Result<()> {
         let stream = &self.stream.0;
-        sender.on_read(path, stream.chunks_written.load(Ordering::Acquire));
+        sender.on_read(path, stream.shift.chunks_written());
         stream.health()
     }
 
     fn flush(&mut self, _: &mut Sender) -> Result<()> {
         let stream = &self.stream.0;
-        if std::mem::take(&mut self.posted) && stream.becomes_busy() {
+        if std::mem::take(&mut self.posted) && stream.shift.begin() {
             stream.seat.arm(WRITABLE)?;
         }
         Ok(())
@@ -110,16 +109,10 @@ impl Flow for Outflow {
             self.writer.push(piece);
         }
         self.writer.write(pipe, || {})?;
-        stream
-            .chunks_written
-            .store(self.writer.chunks_written(), Ordering::Release);
-        if self.writer.is_empty() && self.pieces.is_empty() {
-            stream.busy.store(false, Ordering::SeqCst);
-            // Either we see a piece that is posted now, or its poster sees that we are idle.
-            fence(Ordering::SeqCst);
-            if self.pieces.is_empty() || !stream.becomes_busy() {
-                return Ok(());
-            }
+        let (shift, is_drained) = (&stream.shift, || self.pieces.is_empty());
+        shift.set_chunks_written(self.writer.chunks_written());
+        if self.writer.is_empty() && is_drained() && shift.end(is_drained) {
+            return Ok(());
         }
         stream.seat.arm(pipe.interest(WRITABLE))
     }
@@ -167,11 +160,6 @@ impl Flow for Inflow {
 }
 
 impl<F> Stream<F> {
-    fn becomes_busy(&self) -> bool {
-        fence(Ordering::SeqCst);
-        !self.busy.swap(true, Ordering::SeqCst)
-    }
-
     fn health(&self) -> Result<()> {
         self.error.get().cloned().map_or(Ok(()), Err)
     }
@@ -196,8 +184,7 @@ impl<F: Flow> Fenced<F> {
         let this = Self(Arc::new(Stream {
             seat: pool.seat(pipe.as_raw_fd())?,
             work: Mutex::new(Some((pipe, flow))),
-            busy: AtomicBool::new(false),
-            chunks_written: AtomicU64::new(0),
+            shift: Shift::default(),
             error: OnceLock::new(),
         }));
         let job = Arc::downgrade(&this.0);

@@ -11,6 +11,7 @@ mod express;
 mod pipe;
 mod pool;
 mod reader;
+mod shift;
 mod targets;
 mod writer;
 
