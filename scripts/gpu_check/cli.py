@@ -8,9 +8,13 @@ stages, in running order:
   cuts         nccl-tests and that training, while their connections are reset from outside
   rma          NCCL's one-sided calls and windows; needs nvcc, and is skipped without --rma-nccl
   releases     each --release of NCCL under `braid run`: communicators made, split and aborted
+  verbs        nccl-tests through the verbs code, on the in-memory libibverbs; host and GPU buffers
   collectives  six collectives, 8 B to 256 MiB, 2 and 4 ranks, Simple and LL (under MPS)
   modes        registered buffers, graphs, cudaMalloc, one queue; each protocol (under MPS)
   speed        8 B and 256 MiB against default Socket, alternating (under MPS)
+  tuned        256 MiB and processor time against the best Socket of a sweep (under MPS)
+  sizes        every size against default Socket, on 2 and 4 ranks; writes sizes.csv (under MPS)
+  pace         PyTorch's steps per second against default Socket (under MPS)
 
 Needs Open MPI, nvidia-cuda-mps-control, nvcc and PyTorch, but no Rust.
 """
@@ -58,6 +62,7 @@ def run_stages(options: argparse.Namespace, say: Callable[[str], None]) -> list[
     inputs = Inputs(
         options.nccl_tests,
         options.bundle,
+        options.out,
         options.factor,
         options.rounds,
         options.jobs,
@@ -124,17 +129,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--factor", type=int, choices=(2, 32), default=2, help="between sizes (default: 2)")
     add("--rounds", type=int, default=3, metavar="N", help="runs per speed figure (default: 3)")
     add("--cuts", default="", metavar="A,B", help="only the cut runs with A or B in their name")
-    add("--jobs", type=int, default=2, metavar="N", help="cuts or modes side by side (default: 2)")
+    add("--jobs", type=int, default=2, metavar="N", help="untimed runs at once (default: 2)")
     add("--cycles", type=int, default=4, metavar="N", help="sweeps per cut run (default: 4)")
     options = parser.parse_args()
 
     options.library = options.library or options.bundle / "libbraid.so"
-    applicable = set(STAGES) - (set() if options.transport == "tcp" else {"cuts"})
+    applicable = set(STAGES) - (set() if options.transport == "tcp" else {"cuts", "tuned"})
     wanted = set(options.stages.split(",")) if options.stages else applicable
     if unknown := wanted - set(STAGES):
         parser.error(f"no stage {', '.join(sorted(unknown))}: choose from {', '.join(STAGES)}")
     if wanted - applicable:
-        parser.error("the cuts stage resets TCP connections, so it needs --transport tcp")
+        parser.error("the cuts and tuned stages are about TCP, so they need --transport tcp")
     rma_tests = options.rma_tests or options.nccl_tests
     options.rma = Rma(Nccl(options.rma_nccl), rma_tests) if options.rma_nccl else None
     needs = {"rma": (options.rma, "--rma-nccl"), "releases": (options.release, "--release")}
@@ -171,8 +176,12 @@ def check_prerequisites(options: argparse.Namespace) -> None:
         programs.append(str(options.bundle / "gpu-test"))
     if any(STAGES[name].under_mps for name in stages):
         programs.append(CONTROL)
-    if stages & {"smoke", "cuts", "collectives", "modes", "speed"}:
-        needed = COLLECTIVES if "collectives" in stages else ("all_reduce", "sendrecv")
+    if stages & {"smoke", "cuts", "verbs", "collectives", "modes", "speed", "tuned", "sizes"}:
+        needed = (
+            COLLECTIVES
+            if stages & {"collectives", "verbs", "sizes"}
+            else ("all_reduce", "sendrecv")
+        )
         programs += [str(find_program(options.nccl_tests, name)) for name in needed]
     if "rma" in stages:
         programs += options.rma.programs()

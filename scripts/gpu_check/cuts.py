@@ -3,7 +3,6 @@
 import re
 import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -106,8 +105,8 @@ class Cuts:
             raise CheckError(f"not run, since the stage had taken {LAST_START} s")
         ports = ports_of(run)
         cutter = Cutter(ports, seed=run.name)
-        with self._apart(runner, run.name) as (apart, settings):
-            settings |= {**run.settings(), "BRAID_PORTS": f"{ports[0]}-{ports[-1]}"}
+        with self._apart(runner, run.name) as apart:
+            settings = {**run.settings(), "BRAID_PORTS": f"{ports[0]}-{ports[-1]}"}
             if baseline and run.program == DDP:
                 runner = replace(apart, time_limit=DDP_LIMIT, meanwhile=cutter.cut)
                 losses, outcome = train(runner, BRAID, settings)
@@ -128,17 +127,16 @@ class Cuts:
         return f"{verdict}; {cuts}; {describe(pauses)} [{time.monotonic() - started:.0f} s]", pauses
 
     def _train_on_socket(self, runner: Runner) -> Losses:
-        with self._apart(runner, "ddp-socket") as (apart, settings):
+        with self._apart(runner, "ddp-socket") as apart:
             try:
-                return train(replace(apart, time_limit=DDP_LIMIT), SOCKET, settings)[0]
+                return train(replace(apart, time_limit=DDP_LIMIT), SOCKET, {})[0]
             except CheckError as error:
                 raise CheckError(f"on Socket (see cuts-ddp-socket.log): {error}") from None
 
     @contextmanager
-    def _apart(self, runner: Runner, name: str) -> Iterator[tuple[Runner, dict[str, str]]]:
-        """A log of its own, and a directory: mpiruns that start together race for a shared one."""
-        with (self.out / f"cuts-{name}.log").open("w") as log, tempfile.TemporaryDirectory() as own:
-            yield replace(runner, log=log), {"OMPI_MCA_orte_tmpdir_base": own}
+    def _apart(self, runner: Runner, name: str) -> Iterator[Runner]:
+        with (self.out / f"cuts-{name}.log").open("w") as log:
+            yield replace(runner, log=log)
 
 
 def choose_runs(words: str) -> list[Run]:

@@ -38,8 +38,9 @@ TRANSPORTS: Mapping[str, Mapping[str, str]] = {
     "tcp": {"BRAID_TRANSPORTS": "tcp"},
     "shm": {},
     "cuda-ipc": {"BRAID_GPU_DIRECT": "on", "NCCL_NET_GDR_LEVEL": "SYS"},
-    "verbs": {"BRAID_TRANSPORTS": "verbs"},
 }
+# Only its own stage can run this one, since it has to make the adapters.
+VERBS = "verbs"
 
 
 class CheckError(Exception):
@@ -104,10 +105,12 @@ class Runner:
         plugin = str(self.library) if net == BRAID else "none"
         settings = {**ONE_GPU_SETTINGS, "NCCL_NET": net, "NCCL_NET_PLUGIN": plugin, **settings}
         if net == BRAID:
-            settings.update(TRANSPORTS[self.transport])
+            settings.update({**TRANSPORTS, VERBS: {"BRAID_TRANSPORTS": VERBS}}[self.transport])
         linger = OPERATION_TIMEOUT + 5 if self.mps else 0
         with tempfile.TemporaryDirectory() as scratch:
             wrapper = ["sh", str(Path(__file__).with_name("rank.sh")), scratch, str(linger)]
+            # mpiruns that start together race for a shared directory.
+            settings["OMPI_MCA_orte_tmpdir_base"] = scratch
             try:
                 stdout = self.run([*MPIRUN, "-np", str(ranks), *wrapper, *command], settings)
             except CheckError as error:

@@ -11,8 +11,9 @@ namespace {
 constexpr size_t COUNTS[] = {2, 1025, 1 << 20};
 constexpr size_t MOST = 1 << 20;
 constexpr int LIVES = 4;
-// Far more than can finish between two looks at the stream.
-constexpr int DOOMED_OPERATIONS = 200;
+// Far more than can arrive between two looks at the stream. It is one operation, since in older
+// releases each queued kernel spins for long before it notices an abort.
+constexpr size_t DOOMED_BYTES = size_t{2} << 30;
 
 struct Rank {
   int rank = from_mpirun("OMPI_COMM_WORLD_RANK"), ranks = from_mpirun("OMPI_COMM_WORLD_SIZE");
@@ -114,12 +115,17 @@ struct Rank {
   void abort_in_mid_transfer() {
     ncclComm_t comm = create();
     exercise(comm);
-    cudaEvent_t begun;
-    CHECK(cudaEventCreate(&begun));
-    all_reduce(comm, MOST);
-    CHECK(cudaEventRecord(begun, stream));
-    for (int left = DOOMED_OPERATIONS; left > 0; left--) all_reduce(comm, MOST);
-    CHECK(cudaEventSynchronize(begun));
+    char* doomed;
+    cudaStream_t beside;
+    CHECK(cudaMalloc(&doomed, DOOMED_BYTES));
+    CHECK(cudaStreamCreateWithFlags(&beside, cudaStreamNonBlocking));
+    CHECK(cudaMemsetAsync(doomed, 1, DOOMED_BYTES, stream));
+    CHECK(cudaStreamSynchronize(stream));
+    CHECK(ncclAllReduce(doomed, doomed, DOOMED_BYTES, ncclChar, ncclSum, comm, stream));
+    for (char first = 1; first != ranks;) {
+      CHECK(cudaMemcpyAsync(&first, doomed, 1, cudaMemcpyDefault, beside));
+      CHECK(cudaStreamSynchronize(beside));
+    }
     meet();
     if (cudaStreamQuery(stream) != cudaErrorNotReady) fail("the transfer was over before the abort");
     CHECK(ncclCommAbort(comm));

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .job import BRAID, OPERATION_TIMEOUT, CheckError, Runner, share_of
 
+SMALLEST, LARGEST = 8, 256 << 20
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "sendrecv", "alltoall")
 # nccl-tests does not check these two in place.
 OUT_OF_PLACE_ONLY = ("sendrecv", "alltoall")

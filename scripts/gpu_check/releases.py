@@ -2,35 +2,45 @@
 
 import re
 import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from .job import BRAID, CheckError, Runner
 from .nccl import Nccl, dotted
+from .side_by_side import run_side_by_side
 
 FIRST_WITH_SPLIT = (2, 18)
 SOURCE = Path(__file__).with_name("life_cycle.cu")
 RANKS = 2
+RUN_SECONDS = 45
 
 
-def check_release(runner: Runner, braid: Path, directory: Path) -> str:
-    nccl = Nccl(directory)
-    name = f"NCCL {dotted(nccl.version())}"
+def check_releases(
+    runner: Runner, braid: Path, directories: Sequence[Path], jobs: int
+) -> Iterator[str]:
+    checks = {
+        f"NCCL {dotted(nccl.version())}": partial(check_release, braid, nccl)
+        for nccl in map(Nccl, directories)
+    }
+    return run_side_by_side(replace(runner, time_limit=RUN_SECONDS), checks, jobs)
+
+
+def check_release(braid: Path, nccl: Nccl, runner: Runner) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         program = f"{scratch}/life_cycle"
         nccl.compile(runner, SOURCE, program)
         # By name, since the older releases take no path.
         settings = {**nccl.settings(), "NCCL_NET_PLUGIN": BRAID}
         command = [str(braid), "run", "--", program, f"{scratch}/id"]
-        try:
-            outcome = runner.run_ranks(command, RANKS, BRAID, settings)
-        except CheckError as error:
-            raise CheckError(f"{name}: {error}") from None
+        outcome = runner.run_ranks(command, RANKS, BRAID, settings)
     reports = re.findall(r"rank \d+: (\d+) communicators, all right", outcome.stdout)
     if len(reports) != RANKS:
-        raise CheckError(f"{name}: {len(reports)} of {RANKS} ranks found their data right")
+        raise CheckError(f"{len(reports)} of {RANKS} ranks found their data right")
     # The older releases do not name the newest table that they know.
     table = re.search(rf"Loaded net plugin {BRAID} \((v\d+)\)", outcome.logs[0])
     return (
-        f"{name}{f', table {table[1]}' if table else ''}: all_reduce and sendrecv right on"
-        f" {reports[0]} communicators, with a split and an abort ({outcome.transports})"
+        f"all_reduce and sendrecv right on {reports[0]} communicators, with a split and an abort"
+        f" ({outcome.transports}{f', table {table[1]}' if table else ''})"
     )

@@ -1,37 +1,29 @@
-"""The checks. Each yields lines for the summary and raises CheckError at its first failure."""
+"""The checks. Each yields lines for the summary and raises CheckError if it fails."""
 
-import itertools
 import re
-import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from .cuts import Cuts
 from .job import BRAID, SOCKET, CheckError, Runner
 from .library import check_library
-from .modes import check_modes
-from .nccl_tests import COLLECTIVES, PROTOCOLS, Sweep, run_sweep
-from .releases import check_release
+from .nccl_tests import SMALLEST, Sweep, run_sweep
+from .releases import check_releases
 from .rma import Rma
-from .training import compare_losses, train
-
-SMALLEST = 8
-LARGEST = 256 << 20
-# The least bandwidth and the most time, against Socket's; and against another build of Braid's.
-TARGETS = {
-    ("tcp", "all_reduce"): (3.0, 1.2),
-    ("shm", "all_reduce"): (5.0, 0.6),
-    ("cuda-ipc", "all_reduce"): (40.0, None),
-    ("cuda-ipc", "sendrecv"): (15.0, None),
-}
-PARITY = (0.97, 1.03)
+from .sizes import check_sizes
+from .speed import check_speed
+from .sweeps import check_sweeps, collective_sweeps, mode_sweeps
+from .training import check_pace, compare_losses, train
+from .tuned import check_tuned
+from .verbs import check_verbs
 
 
 @dataclass(frozen=True)
 class Inputs:
     nccl_tests: Path
     bundle: Path
+    out: Path
     factor: int
     rounds: int
     jobs: int
@@ -56,8 +48,11 @@ def smoke(runner: Runner, inputs: Inputs) -> Iterator[str]:
 
 
 def releases(runner: Runner, inputs: Inputs) -> Iterator[str]:
-    for nccl in inputs.releases:
-        yield check_release(runner, inputs.bundle / "braid", nccl)
+    return check_releases(runner, inputs.bundle / "braid", inputs.releases, inputs.jobs)
+
+
+def verbs(runner: Runner, inputs: Inputs) -> Iterator[str]:
+    return check_verbs(runner, inputs.nccl_tests, inputs.bundle, inputs.jobs)
 
 
 def memory(runner: Runner, inputs: Inputs) -> Iterator[str]:
@@ -99,66 +94,27 @@ def rma(runner: Runner, inputs: Inputs) -> Iterator[str]:
 
 
 def collectives(runner: Runner, inputs: Inputs) -> Iterator[str]:
-    for ranks, protocol, collective in itertools.product((2, 4), ("Simple", "LL"), COLLECTIVES):
-        name = f"{collective}, {ranks} ranks, {protocol}, 8 B to 256 MiB"
-        settings = PROTOCOLS[protocol]
-        sweep = Sweep(collective, SMALLEST, LARGEST, inputs.factor, ranks, settings=settings)
-        try:
-            timings = run_sweep(runner, inputs.nccl_tests, sweep, BRAID)
-        except CheckError as error:
-            raise type(error)(f"{name}: {error}") from None
-        yield f"{name}: no wrong element ({timings.transports})"
+    return check_sweeps(runner, inputs.nccl_tests, collective_sweeps(inputs.factor), inputs.jobs)
 
 
 def modes(runner: Runner, inputs: Inputs) -> Iterator[str]:
-    return check_modes(runner, inputs.nccl_tests, inputs.jobs)
+    return check_sweeps(runner, inputs.nccl_tests, mode_sweeps(), inputs.jobs)
 
 
 def speed(runner: Runner, inputs: Inputs) -> Iterator[str]:
-    missed = []
-    peer = inputs.against.name if inputs.against else SOCKET
-    for collective in ("all_reduce", "sendrecv"):
-        targets = TARGETS.get((runner.transport, collective), (None, None))
-        least_bandwidth, most_time = PARITY if inputs.against else targets
-
-        small = Sweep(collective, SMALLEST, SMALLEST, warmups=100, iterations=200, cycles=7)
-        ours, theirs, runs = compare(runner, inputs, small)
-        target = f" (target: at most {most_time}x)" if most_time else ""
-        yield (
-            f"{collective} 8 B: {ours:.1f} us, {peer} {theirs:.1f} us:"
-            f" {ours / theirs:.2f}x the time{target}\n  {runs}"
-        )
-        if most_time and ours / theirs > most_time:
-            missed.append(f"{collective}'s latency")
-
-        large = Sweep(collective, LARGEST, LARGEST, warmups=1, iterations=4)
-        ours, theirs, runs = compare(runner, inputs, large)
-        target = f" (target: at least {least_bandwidth}x)" if least_bandwidth else ""
-        yield (
-            f"{collective} 256 MiB: {LARGEST / ours / 1e3:.2f} GB/s,"
-            f" {peer} {LARGEST / theirs / 1e3:.2f} GB/s:"
-            f" {theirs / ours:.2f}x the bandwidth{target}\n  {runs}"
-        )
-        if least_bandwidth and theirs / ours < least_bandwidth:
-            missed.append(f"{collective}'s bandwidth")
-    if missed:
-        raise CheckError(f"missed the target for {' and '.join(missed)}")
+    return check_speed(runner, inputs.nccl_tests, inputs.rounds, inputs.against)
 
 
-def compare(runner: Runner, inputs: Inputs, sweep: Sweep) -> tuple[float, float, str]:
-    """Returns the median microseconds of Braid and of its peer, and each run's as text."""
-    rivals = {BRAID: (runner, BRAID)}
-    if inputs.against:
-        rivals[inputs.against.name] = (replace(runner, library=inputs.against), BRAID)
-    else:
-        rivals[SOCKET] = (runner, SOCKET)
-    times: dict[str, list[float]] = {name: [] for name in rivals}
-    for _, (name, (its_runner, net)) in itertools.product(range(inputs.rounds), rivals.items()):
-        timings = run_sweep(its_runner, inputs.nccl_tests, sweep, net)
-        times[name].append(statistics.median(timings.microseconds))
-    runs = "; ".join(f"{name} {' '.join(f'{t:.1f}' for t in times[name])} us" for name in times)
-    ours, theirs = map(statistics.median, times.values())
-    return ours, theirs, runs
+def tuned(runner: Runner, inputs: Inputs) -> Iterator[str]:
+    return check_tuned(runner, inputs.nccl_tests, inputs.rounds)
+
+
+def sizes(runner: Runner, inputs: Inputs) -> Iterator[str]:
+    return check_sizes(runner, inputs.nccl_tests, inputs.rounds, inputs.out / "sizes.csv")
+
+
+def pace(runner: Runner, inputs: Inputs) -> Iterator[str]:
+    return check_pace(runner, inputs.rounds)
 
 
 # In running order: whatever may be killed comes before MPS.
@@ -170,7 +126,11 @@ STAGES = {
     "cuts": Stage(cuts, under_mps=False),
     "rma": Stage(rma, under_mps=False),
     "releases": Stage(releases, under_mps=False),
+    "verbs": Stage(verbs, under_mps=False),
     "collectives": Stage(collectives, under_mps=True),
     "modes": Stage(modes, under_mps=True),
     "speed": Stage(speed, under_mps=True),
+    "tuned": Stage(tuned, under_mps=True),
+    "sizes": Stage(sizes, under_mps=True),
+    "pace": Stage(pace, under_mps=True),
 }

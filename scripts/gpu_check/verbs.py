@@ -1,26 +1,23 @@
 """nccl-tests through Braid's verbs code, on the in-memory libibverbs."""
 
-import io
-import subprocess
 import tempfile
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from .cuts import prove_buffers
-from .job import BRAID, CheckError, Runner
+from .job import BRAID, VERBS, CheckError, Runner
 from .mock_fabric import LIBRARY, Fabric
 from .nccl_tests import PROTOCOLS, Sweep, run_sweep
+from .side_by_side import run_side_by_side
 
 LARGEST = 8 << 20
 SWEEP = Sweep("", 8, LARGEST, factor=32, checks=2)
 # An operation sends 16 MiB, and the first two are not checked. So the cut falls into one that is,
 # whether the adapter carries half of the data or all.
 CUT_SWEEP, CUT_AFTER = Sweep("", LARGEST, LARGEST, checks=4), (35 << 20) + 4096
-# Seconds for one run, and after which no further one starts.
-RUN_LIMIT, LAST_START = 25, 52
+RUN_SECONDS = 30
 
 BUFFERS = {
     "host": {"BRAID_GPU_DIRECT": "off"},
@@ -71,8 +68,8 @@ MANY_CHANNELS = {"NCCL_MIN_NCHANNELS": "8"}
 # NCCL fuses adapters that have no place on the bus.
 UNFUSED = {"NCCL_NET_MERGE_LEVEL": "LOC"}
 
-# The most telling come first. Send and receive have no LL128, and in host memory it would need
-# whole lines to land at once, which a processor's stores do not promise.
+# Send and receive have no LL128, and in host memory it would need whole lines to land at once,
+# which a processor's stores do not promise.
 CASES = (
     Case("all_reduce", "host", "Simple"),
     Case("all_reduce", "gpu", "Simple", "flushed", flushed=True),
@@ -92,38 +89,16 @@ CASES = (
 
 
 def check_verbs(runner: Runner, nccl_tests: Path, bundle: Path, jobs: int) -> Iterator[str]:
-    """Yields a line for each case, and fails only after the last."""
     if not (bundle / LIBRARY).is_file():
         raise CheckError(f"{bundle / LIBRARY} does not exist; run gpu-bundle again")
-    last_start = time.monotonic() + LAST_START
-
-    def run(case: Case) -> tuple[str | Exception, str]:
-        log, started = io.StringIO(), time.monotonic()
-        if started > last_start:
-            return CheckError(f"not run, since the stage had taken {LAST_START} s"), ""
-        apart = replace(runner, log=log, transport="verbs", time_limit=RUN_LIMIT)
-        try:
-            line = run_case(apart, nccl_tests, bundle, case)
-        except (CheckError, OSError, subprocess.SubprocessError) as error:
-            return error, log.getvalue()
-        return f"{line} [{time.monotonic() - started:.0f} s]", log.getvalue()
-
-    failed = 0
-    with ThreadPoolExecutor(jobs) as pool:
-        for case, (outcome, log) in zip(CASES, pool.map(run, CASES), strict=True):
-            print(f"\n=== {case.name}{log}", file=runner.log, flush=True)
-            failed += isinstance(outcome, Exception)
-            yield f"{case.name}: {'FAILED: ' * isinstance(outcome, Exception)}{outcome}"
-    if failed:
-        raise CheckError(f"{failed} of {len(CASES)} cases")
+    checks = {case.name: partial(run_case, nccl_tests, bundle, case) for case in CASES}
+    return run_side_by_side(replace(runner, transport=VERBS, time_limit=RUN_SECONDS), checks, jobs)
 
 
-def run_case(runner: Runner, nccl_tests: Path, bundle: Path, case: Case) -> str:
+def run_case(nccl_tests: Path, bundle: Path, case: Case, runner: Runner) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         fabric = Fabric(Path(scratch))
         settings = fabric.create(bundle, 2 if case.cut else 1, case.peer_memory)
-        # mpiruns that start together race for a shared directory.
-        settings["OMPI_MCA_orte_tmpdir_base"] = scratch
         if case.cut:
             fabric.cut_first_adapter_after(CUT_AFTER)
         try:
