@@ -4,7 +4,7 @@
 //!
 //! `ROUNDS` (7) is the number of samples. The figures take turns. Each is the median, and a ratio the
 //! median of the rounds' own. With `BRAID_GPU_DIRECT=on`, `ON_GPU=local` puts the measuring rank's
-//! memory on the GPU, and `ON_GPU=both` also its peer's and that of send/receive.
+//! memory and that of send/receive on the GPU, and `ON_GPU=both` also its peer's.
 
 #[path = "../examples/job/mod.rs"]
 mod job;
@@ -107,7 +107,7 @@ fn measure(bootstrap: &Rendezvous, heap: &mut Heap) -> job::Result<()> {
     // The first round registers memory and opens streams, and does not count.
     for round in 0..=job::number("ROUNDS", 7)?.max(1) {
         let figures = [
-            send_and_receive(&transport, rig.remote.location())?,
+            send_and_receive(&transport, rig.local.location())?,
             rig.writes(round)?,
             rig.reads()?,
             rig.whole_read()?,
