@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::Region;
 use crate::error::{Error, Result};
 use crate::protocol::Buffer;
-use crate::sys::staging::Stager;
+use crate::sys::staging::{BOUNCE_BYTES, Stager};
 
 /// The shortest LL128 line, RCCL's.
 const LINE_BYTES: u64 = 64;
@@ -60,6 +60,31 @@ pub unsafe fn fill(buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
             copy_in(address, bytes, buffer.polled);
         } else if !bytes.is_empty() {
             stager_of(buffer)?.copy_in(address, bytes, buffer.polled)?;
+        }
+    }
+    Ok(())
+}
+
+/// The most that [`fill_all`] takes.
+pub const FILL_ALL_BYTES: usize = BOUNCE_BYTES;
+
+/// Fills buffers that are on GPUs and not polled, whole and in turn, from `bytes`. It blocks.
+///
+/// # Safety
+/// The caller may write the buffers, whose requests are in flight.
+pub unsafe fn fill_all<'a>(
+    buffers: impl Iterator<Item = &'a Buffer>,
+    mut bytes: &[u8],
+) -> Result<()> {
+    let mut buffers = buffers.peekable();
+    while let Some(&first) = buffers.peek() {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let stager = stager_of(first)?;
+            let is_its = |it: &&Buffer| stager_of(it).is_ok_and(|it| std::ptr::eq(it, stager));
+            let places = std::iter::from_fn(|| buffers.next_if(is_its));
+            let copied = stager.scatter(places.map(|it| (it.address, it.len as usize)), bytes)?;
+            bytes = &bytes[copied..];
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ mod region;
 mod registrar;
 
 pub use cache::Cache;
-pub use copy::{copy_in, copy_out, fetch, fill};
+pub use copy::{FILL_ALL_BYTES, copy_in, copy_out, fetch, fill, fill_all};
 pub use offer::Offer;
 pub use region::Region;
 pub use registrar::{Access, Reach, Registrar, Terms};

@@ -19,7 +19,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 pub use sharing::{Description, Export, Loan, MAX_TRANSFERS, Mapping, Transfer};
 
-use self::bounce::{BOUNCE_BYTES, Bounce, Pool};
+pub use self::bounce::BOUNCE_BYTES;
+use self::bounce::{Bounce, Pool};
 use self::context::{Context, Entered};
 use self::driver::{Driver, Place};
 use self::kernel::Kernel;
@@ -138,6 +139,30 @@ impl Stager {
         Ok(())
     }
 
+    /// Copies `bytes`, at most [`BOUNCE_BYTES`], to one address and length after another, and waits
+    /// once. Returns how many that took.
+    ///
+    /// # Safety
+    /// Each place is memory of this GPU that the caller may write, and that no kernel polls.
+    pub unsafe fn scatter(
+        &self,
+        mut places: impl Iterator<Item = (u64, usize)>,
+        bytes: &[u8],
+    ) -> Result<usize> {
+        let entered = self.context.enter()?;
+        let (mut bounce, mut offset) = (self.pool.take(), 0);
+        let queued = places.try_for_each(|(address, len)| {
+            let kernel = self.kernel_for(entered.place_of(address)?)?;
+            bounce.bytes()[offset..][..len].copy_from_slice(&bytes[offset..][..len]);
+            let (base, rows) = (address - offset as u64, Rows::plain(offset, len));
+            offset += len;
+            // SAFETY: the caller's promise, and the rows were just written to the bounce buffer.
+            unsafe { queue(&entered, kernel, &bounce, Direction::In, base, rows) }
+        });
+        let finished = bounce.wait(&entered);
+        queued.and(finished).map(|()| offset)
+    }
+
     /// # Safety
     /// `bytes.len()` bytes at `address` are memory of this GPU that the caller may read.
     pub unsafe fn copy_out(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
@@ -188,14 +213,29 @@ unsafe fn run(
     mut steps: impl Iterator<Item = Rows>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    let queued = steps.try_for_each(|rows| unsafe {
+    let queued = steps
+        .try_for_each(|rows| unsafe { queue(entered, kernel, bounce, direction, address, rows) });
+    // Also after a failure: an earlier step must not outlive the call.
+    let finished = bounce.wait(entered);
+    queued.and(finished)
+}
+
+/// # Safety
+/// As for [`run`], and the caller waits for the copy.
+unsafe fn queue(
+    entered: &Entered,
+    kernel: Option<&Kernel>,
+    bounce: &Bounce,
+    direction: Direction,
+    address: u64,
+    rows: Rows,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
         match (kernel, direction) {
             (Some(it), Direction::In) => it.queue(entered, bounce, address, bounce.address, rows),
             (Some(it), Direction::Out) => it.queue(entered, bounce, bounce.address, address, rows),
             (None, _) => rows.queue(entered, bounce, direction, address),
         }
-    });
-    // Also after a failure: an earlier step must not outlive the call.
-    let finished = bounce.wait(entered);
-    queued.and(finished)
+    }
 }

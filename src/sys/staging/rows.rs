@@ -27,6 +27,11 @@ pub struct Rows {
 }
 
 impl Rows {
+    pub fn plain(offset: usize, len: usize) -> Self {
+        let width = LINE_BYTES;
+        Self { offset, width, len }
+    }
+
     /// One copy promises no order, but a stream does: `polled` lines get their flags in a later
     /// step than their data. No step splits a word, which is all that LL needs.
     pub fn steps(len: usize, polled: bool) -> impl Iterator<Item = Self> {

@@ -8,6 +8,7 @@
 mod bulk;
 mod control;
 mod express;
+mod gather;
 mod pipe;
 mod pool;
 mod reader;

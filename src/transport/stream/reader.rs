@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Pipe;
+use super::gather::Gather;
 use super::targets::{Claim, Targets};
 use crate::error::{Error, Result};
 use crate::memory;
@@ -34,6 +35,8 @@ pub struct Reader {
     end: usize,
     /// The chunk that is arriving, and how much of it is in place.
     body: Option<(Claim, usize)>,
+    /// Empty between turns.
+    gather: Gather,
     /// After a chunk another is likely, and reading past its header would cost a copy.
     expects_chunk: bool,
     /// Its thread may wait for a GPU.
@@ -57,6 +60,7 @@ impl Reader {
             start: 0,
             end: 0,
             body: None,
+            gather: Gather::default(),
             expects_chunk: true,
             stages,
         }
@@ -68,6 +72,15 @@ impl Reader {
         pipe: &Pipe,
         mut arrived: impl FnMut(Arrival<'_>) -> Result<()>,
     ) -> Result<bool> {
+        let is_open = self.take_turn(pipe, &mut arrived);
+        self.land_gathered(&mut arrived).and(is_open)
+    }
+
+    fn take_turn(
+        &mut self,
+        pipe: &Pipe,
+        arrived: &mut impl FnMut(Arrival<'_>) -> Result<()>,
+    ) -> Result<bool> {
         let mut turn = 0;
         while turn < TURN_BYTES {
             let (received, asked) = self.receive(pipe).map_err(super::broken)?;
@@ -76,7 +89,7 @@ impl Reader {
                 Received::Nothing => break,
                 Received::End => return Ok(false),
             };
-            turn += count + self.parse(pipe, &mut arrived)?;
+            turn += count + self.parse(pipe, arrived)?;
             // A short read means an empty socket, and saves the call that would say so.
             if count < asked {
                 break;
@@ -133,6 +146,18 @@ impl Reader {
             let bytes = &self.buffer[self.start..self.end];
             if let Some((claim, done)) = self.body.take() {
                 let left = claim.chunk.len as usize - done;
+                if Gather::takes(&claim) {
+                    let Some(bytes) = bytes.get(..left) else {
+                        self.body = Some((claim, 0));
+                        return Ok(pulled);
+                    };
+                    self.start += left;
+                    self.gather.add(claim, |to| {
+                        to.copy_from_slice(bytes);
+                        Ok(())
+                    })?;
+                    continue;
+                }
                 let count = match bytes.len() {
                     available if available >= left => left,
                     // A line's flag must follow its data within one copy.
@@ -156,15 +181,16 @@ impl Reader {
             };
             match Frame::decode(*header)? {
                 Frame::Chunk(chunk) => {
-                    self.body = Some((self.claim(chunk)?, 0));
+                    self.body = Some((self.claim(chunk, arrived)?, 0));
                     self.start += FRAME_BYTES;
                 }
                 Frame::Pull(chunk, address) => {
-                    let claim = self.claim(chunk)?;
-                    self.pull(pipe, &claim, address)?;
+                    let claim = self.claim(chunk, arrived)?;
+                    if let Some(claim) = self.pull(pipe, claim, address)? {
+                        arrived(Arrival::Chunk(self.targets.release(claim)))?;
+                    }
                     self.start += FRAME_BYTES;
                     pulled += chunk.len as usize;
-                    arrived(Arrival::Chunk(self.targets.release(claim)))?;
                 }
                 Frame::Eager {
                     tag,
@@ -187,16 +213,33 @@ impl Reader {
         }
     }
 
-    fn claim(&mut self, chunk: Chunk) -> Result<Claim> {
+    fn claim(
+        &mut self,
+        chunk: Chunk,
+        arrived: &mut impl FnMut(Arrival<'_>) -> Result<()>,
+    ) -> Result<Claim> {
         self.expects_chunk = true;
         let claim = self.targets.claim(chunk)?;
-        match claim.place.on_gpu && !self.stages {
-            false => Ok(claim),
-            true => Err(Error::violation("GPU data on the express stream")),
+        if claim.place.on_gpu && !self.stages {
+            return Err(Error::violation("GPU data on the express stream"));
         }
+        // A path reports its chunks in order.
+        if !(Gather::takes(&claim) && self.gather.has_room(&claim)) {
+            self.land_gathered(arrived)?;
+        }
+        Ok(claim)
     }
 
-    fn pull(&mut self, pipe: &Pipe, claim: &Claim, from: u64) -> Result<()> {
+    fn land_gathered(&mut self, arrived: &mut impl FnMut(Arrival<'_>) -> Result<()>) -> Result<()> {
+        if self.gather.is_empty() {
+            return Ok(());
+        }
+        let mut landed = self.gather.land()?;
+        landed.try_for_each(|claim| arrived(Arrival::Chunk(self.targets.release(claim))))
+    }
+
+    /// Gives the claim back if the bytes are in place.
+    fn pull(&mut self, pipe: &Pipe, claim: Claim, from: u64) -> Result<Option<Claim>> {
         let source = pipe
             .source()
             .ok_or_else(|| Error::violation("an offer of memory that cannot be read"))?;
@@ -209,18 +252,23 @@ impl Reader {
         };
         if !place.polled && !place.on_gpu {
             // SAFETY: the claim covers these bytes.
-            return unsafe { source.read(from, place.address, len) }.map_err(failed);
+            unsafe { source.read(from, place.address, len) }.map_err(failed)?;
+            return Ok(Some(claim));
+        }
+        let read = |from, bytes: &mut [u8]| {
+            // SAFETY: it copies into that slice.
+            unsafe { source.read(from, bytes.as_mut_ptr() as u64, bytes.len()) }.map_err(failed)
+        };
+        if Gather::takes(&claim) {
+            return self.gather.add(claim, |to| read(from, to)).map(|()| None);
         }
         // A GPU may be looking, so only bytes that are known to be good may land, and in order.
         for offset in (0..len).step_by(PULLED_BYTES) {
             let bytes = &mut self.pulled[..PULLED_BYTES.min(len - offset)];
-            let (from, to) = (from.wrapping_add(offset as u64), bytes.as_mut_ptr() as u64);
-            // SAFETY: the first copy is into our own buffer, and the claim covers the second.
-            unsafe {
-                source.read(from, to, bytes.len()).map_err(failed)?;
-                memory::fill(place, offset, bytes)?;
-            }
+            read(from.wrapping_add(offset as u64), bytes)?;
+            // SAFETY: the claim covers these bytes.
+            unsafe { memory::fill(place, offset, bytes) }?;
         }
-        Ok(())
+        Ok(Some(claim))
     }
 }
