@@ -1,5 +1,6 @@
 //! One process's Braid: its devices, its background, and the way to new links.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 
@@ -31,6 +32,8 @@ pub struct Engine {
     services: Arc<Services>,
     /// The physical ones, and then those that the host has fused.
     devices: RwLock<Vec<Arc<Device>>>,
+    /// So many of them are counted for the host.
+    listed: AtomicUsize,
     origin: Origin,
     // Last, so that it hears all.
     tracer: Option<Tracer>,
@@ -107,6 +110,7 @@ impl Engine {
         Ok(Self {
             _runtime: runtime,
             services,
+            listed: devices.len().into(),
             devices: RwLock::new(devices.into_iter().map(Arc::new).collect()),
             origin,
             tracer,
@@ -131,7 +135,7 @@ impl Engine {
     }
 
     pub fn device_count(&self) -> usize {
-        self.devices.read().len()
+        self.listed.load(Relaxed)
     }
 
     pub fn device(&self, index: i32) -> Result<Arc<Device>> {
@@ -149,6 +153,33 @@ impl Engine {
 
     /// Returns the index of the virtual device with these members, which is made if it is new.
     pub fn fuse(&self, members: &[i32]) -> Result<usize> {
+        let index = self.find_or_fuse(members)?;
+        self.listed.fetch_max(index + 1, Relaxed);
+        Ok(index)
+    }
+
+    /// The members of each virtual device.
+    pub fn groups(&self) -> Vec<Vec<i32>> {
+        let members = |it: &Arc<Device>| it.members.iter().map(|&nic| nic as i32).collect();
+        let devices = self.devices.read();
+        devices
+            .iter()
+            .filter(|it| it.is_virtual)
+            .map(members)
+            .collect()
+    }
+
+    /// For a host that starts anew. It may still use the numbers of these groups, as NCCL 2.24 to
+    /// 2.27 do after a reload, or take all that is counted for physical.
+    pub fn keep_unlisted(&self, groups: &[Vec<i32>]) {
+        // After one that cannot be made again, the others would get wrong numbers.
+        let _ = (groups.iter()).try_for_each(|group| self.find_or_fuse(group).map(drop));
+        let devices = self.devices.read();
+        let physical = devices.iter().filter(|it| !it.is_virtual).count();
+        self.listed.store(physical, Relaxed);
+    }
+
+    fn find_or_fuse(&self, members: &[i32]) -> Result<usize> {
         let members = members.iter().map(|&index| self.device(index));
         let members = members.collect::<Result<Vec<_>>>()?;
         let members: Vec<_> = members.iter().map(|member| &**member).collect();

@@ -54,10 +54,12 @@ impl Session {
     pub fn open(&mut self, id: usize, traffic_class: Option<u8>) -> Result<()> {
         let settings = Settings::from_environment()?;
         // An older host has reloaded us, or is another copy of NCCL in this process.
+        let groups = self.contexts.get(&id).map(|old| old.engine.groups());
         if self.listeners.is_empty() && self.attempts.is_empty() {
             self.contexts.remove(&id);
         }
         let engine = Engine::shared(settings)?;
+        groups.inspect(|groups| engine.keep_unlisted(groups));
         self.contexts.insert(
             id,
             Context {

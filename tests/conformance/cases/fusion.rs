@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Case> {
     let cases = [
         with_the_slot(Case::alone(a_group_of_one_is_a_new_device)),
         with_the_slot(Case::alone(a_bad_group_is_refused_and_adds_nothing)).skip_on_nccl(LAX),
-        with_the_slot(Case::alone(virtual_devices_end_with_the_last_context))
+        with_the_slot(Case::alone(virtual_devices_are_not_counted_after_a_reload))
             .skip_on_nccl("NCCL's transports are never reloaded"),
         with_two_nics(Case::alone(a_fused_device_is_the_sum_of_its_members)),
         with_two_nics(Case::alone(fusing_can_be_turned_off)).with("NCCL_IB_MERGE_NICS", "0"),
@@ -78,8 +78,9 @@ fn a_bad_group_is_refused_and_adds_nothing(rank: &Rank) {
     assert_eq!(net.devices(), Ok(fused + 1));
 }
 
-/// After a reload the host takes all that `devices` counts for physical.
-fn virtual_devices_end_with_the_last_context(rank: &Rank) {
+/// After a reload the host takes all that `devices` counts for physical, or, from 2.24 to 2.27, goes
+/// on with the numbers that it had.
+fn virtual_devices_are_not_counted_after_a_reload(rank: &Rank) {
     let plugin = rank.load();
     let first = plugin.init().unwrap();
     let fused = fuse(&first, &[0]);
@@ -91,7 +92,11 @@ fn virtual_devices_end_with_the_last_context(rank: &Rank) {
     }
     let reloaded = plugin.init().unwrap();
     assert_eq!(reloaded.devices(), Ok(fused));
-    assert!(reloaded.properties(fused).is_err());
+    match rank.version {
+        11.. => assert!(reloaded.properties(fused).is_err()),
+        _ => carry_between(&reloaded, fused, fused),
+    }
+    assert_eq!(fuse(&reloaded, &[0]), fused);
     reloaded.finalize().unwrap();
 }
 
