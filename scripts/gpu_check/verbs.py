@@ -68,8 +68,8 @@ MANY_CHANNELS = {"NCCL_MIN_NCHANNELS": "8"}
 # NCCL fuses adapters that have no place on the bus.
 UNFUSED = {"NCCL_NET_MERGE_LEVEL": "LOC"}
 
-# Send and receive have no LL128, and in host memory it would need whole lines to land at once,
-# which a processor's stores do not promise.
+# NCCL keeps LL in host memory. Send and receive have no LL128, and in host memory it would need
+# whole lines to land at once, which a processor's stores do not promise.
 CASES = (
     Case("all_reduce", "host", "Simple"),
     Case("all_reduce", "gpu", "Simple", "flushed", flushed=True),
@@ -79,7 +79,6 @@ CASES = (
     Case("alltoall", "gpu", "Simple", "peer memory", peer_memory=True),
     Case("sendrecv", "host", "LL"),
     Case("alltoall", "host", "Simple"),
-    Case("all_reduce", "gpu", "LL", settings=MANY_CHANNELS),
     Case("all_reduce", "host", "LL", settings=MANY_CHANNELS),
     Case("all_reduce", "host", "Simple", "cut, fused", cut=True),
     Case("all_reduce", "gpu", "Simple", "registered", registered=True),

@@ -40,8 +40,12 @@ pub fn fuse(members: &[&Device], index: usize, settings: &Settings) -> Result<De
         name = format!("fused{index}");
     }
     let speeds = members.iter().map(|member| member.megabits);
+    // NCCL loses a new name whose members have no place on the bus, and then finds no network.
+    // Under a member's name, the device takes that member's place.
+    let is_off_the_bus = members.iter().any(|member| member.pci_path.is_none());
     Ok(Device {
         name,
+        alias: is_off_the_bus.then(|| first.name.clone()),
         pci_path: first.pci_path.clone(),
         megabits: speeds.fold(0, i32::saturating_add),
         max_links: members.iter().map(|it| it.max_links).min().unwrap_or(0),

@@ -33,6 +33,8 @@ const LOCAL_MEGABITS: i32 = 300_000;
 #[derive(Clone)]
 pub struct Device {
     pub name: String,
+    /// What the host is told in place of the name.
+    pub alias: Option<String>,
     pub pci_path: Option<String>,
     /// Devices equal in `guid` and `port_id` share one budget of bandwidth at the host.
     pub guid: u64,
@@ -93,6 +95,7 @@ fn ip_device(index: u64, interface: &Interface, settings: &Settings) -> Device {
         || settings.gpu_direct == GpuDirect::On && settings.allowed_transports().cuda_ipc;
     Device {
         name: interface.name.clone(),
+        alias: None,
         pci_path: sysfs::pci_path("net", &interface.name),
         guid: index,
         port_id: 0,

@@ -144,6 +144,7 @@ impl Survey {
                 .flatten();
             let takes_gpu = settings.gpu_direct != GpuDirect::Off;
             let device = Device {
+                alias: None,
                 // The host's topology needs a name for each port.
                 name: if self.devices.len() == before {
                     name.to_owned()

@@ -65,7 +65,7 @@ pub fn describe(device: &Device) -> PropertiesV12 {
         ptr_support |= PTR_DMABUF;
     }
     PropertiesV12 {
-        name: lasting(&device.name),
+        name: lasting(device.alias.as_ref().unwrap_or(&device.name)),
         pci_path: device.pci_path.as_deref().map_or(std::ptr::null(), lasting),
         guid: device.guid,
         ptr_support,

@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         equal_members_share_the_load_however_seldom_the_host_polls,
         a_lost_member_leaves_the_other_and_is_taken_back,
         a_flush_reads_through_every_member,
+        a_group_that_is_off_the_bus_has_its_first_members_name,
         infiniband_is_not_fused_with_roce,
         gpu_memory_is_offered_only_if_every_member_takes_it,
     ];
@@ -157,6 +158,19 @@ fn a_flush_reads_through_every_member() {
         assert_eq!(NICS.map(|nic| reads(&rig, nic).len()), [0, 0, count, count]);
     }
     assert_eq!(route::current().split(' ').count(), 2);
+}
+
+/// NCCL can place no other name, and would be left without a network.
+fn a_group_that_is_off_the_bus_has_its_first_members_name() {
+    let mut host = host();
+    host.devices[3].pci = None;
+    let rig = Rig::start(&host, &[]);
+    let name_of = |members: &[i32]| {
+        let fused = rig.net().make_v_device(members).unwrap();
+        rig.names()[fused as usize].clone()
+    };
+    assert_eq!(name_of(&[2, 3]), NICS[2]);
+    assert_eq!(name_of(&[0, 1]), NICS[..2].join("+"));
 }
 
 fn infiniband_is_not_fused_with_roce() {
