@@ -29,6 +29,9 @@ const DEFAULT_MEGABITS: i32 = 10_000;
 /// NCCL divides the speed that it is told into channels, and each moves 20 GB/s at most. On Hopper
 /// this gives six, where 200,000 gives two and 400,000 four.
 const LOCAL_MEGABITS: i32 = 300_000;
+/// For TCP on loopback, which has no speed of its own. Two channels would hold it to 8 GB/s. This
+/// gives four, and keeps LL, which doubles the bytes, to the smallest messages.
+const LOOPBACK_MEGABITS: i32 = 3_840;
 
 #[derive(Clone)]
 pub struct Device {
@@ -90,19 +93,22 @@ fn rdma_devices(settings: &Settings) -> Result<Vec<(Device, Arc<Port>)>> {
 
 fn ip_device(index: u64, interface: &Interface, settings: &Settings) -> Device {
     let speed = interface.megabits().unwrap_or(DEFAULT_MEGABITS);
-    let has_neighbours = interface.address().is_loopback()
-        || settings.local_dir.is_some() && settings.allowed_transports().shm
-        || settings.gpu_direct == GpuDirect::On && settings.allowed_transports().cuda_ipc;
+    let (allowed, is_loopback) = (
+        settings.allowed_transports(),
+        interface.address().is_loopback(),
+    );
+    let has_neighbours = allowed.shm && (is_loopback || settings.local_dir.is_some())
+        || allowed.cuda_ipc && settings.gpu_direct == GpuDirect::On;
     Device {
         name: interface.name.clone(),
         alias: None,
         pci_path: sysfs::pci_path("net", &interface.name),
         guid: index,
         port_id: 0,
-        megabits: if has_neighbours {
-            speed.max(LOCAL_MEGABITS)
-        } else {
-            speed
+        megabits: match (has_neighbours, is_loopback) {
+            (true, _) => speed.max(LOCAL_MEGABITS),
+            (false, true) => LOOPBACK_MEGABITS,
+            (false, false) => speed,
         },
         max_links: 65_536,
         placement: Placement::default(),

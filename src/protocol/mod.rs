@@ -46,7 +46,7 @@ pub const CHUNK_ALIGNMENT: u32 = 256;
 /// The largest message that may be sent ahead of its receive.
 pub const EAGER_LIMIT: usize = 64 << 10;
 /// Up to this size a copy is cheaper than waiting for an acknowledgement, even with a grant at hand.
-const ALWAYS_EAGER: usize = 8 << 10;
+const ALWAYS_EAGER: usize = 16 << 10;
 /// The credit for eager messages.
 const EAGER_BYTES: usize = 512 << 10;
 pub const EAGER_MESSAGES: usize = 256;

@@ -6,8 +6,8 @@ use super::frame::Frame;
 use super::handover::{Commit, Confirmed, Resume, Seen};
 use super::stash::Stash;
 use super::{
-    ALWAYS_EAGER, Buffer, Carried, Grant, MAX_GROUP, MAX_RECEIVES, PathId, RequestId, SLOTS,
-    Target, oversize,
+    ALWAYS_EAGER, Buffer, Carried, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PathId, RequestId,
+    SLOTS, Target, oversize,
 };
 use crate::error::{Error, Result};
 
@@ -306,6 +306,17 @@ impl<L: Landing> Receiver<L> {
         (unfilled.map(|slot| slot.buffer))
             .chain(open.filter_map(|(_, group)| group.on_gpu))
             .any(|buffer| buffer.region == region)
+    }
+
+    /// Whether the sender has at least two large buffers to fill.
+    pub fn has_granted_plenty(&self) -> bool {
+        let is_granted = |slot: &Slot| !matches!(slot.state, Filling::Posted | Filling::Filled);
+        let is_large = |slot: &Slot| slot.buffer.len as usize > EAGER_LIMIT;
+        let mut plenty = self
+            .slots
+            .iter()
+            .filter(|it| is_granted(it) && is_large(it));
+        plenty.nth(1).is_some()
     }
 
     pub fn has_unfilled(&self) -> bool {

@@ -17,8 +17,9 @@ const MAPPED_PATH: PathId = 1;
 /// How a link uses its paths.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Striping {
-    /// Path 0 is the express path: it alone carries eager messages and those up to this size, and
-    /// larger ones only while there is no other. With `None`, all paths are alike.
+    /// Path 0 is the express path: it alone carries eager messages and those up to this size, or up
+    /// to half of it while it holds a chunk. It carries larger ones only while there is no other.
+    /// With `None`, all paths are alike.
     pub express_limit: Option<u32>,
     pub min_chunk: u32,
     pub max_chunk: u32,
@@ -118,7 +119,9 @@ impl Schedule {
     /// Whether that message would go on a path other than the express path, if there were one.
     pub fn is_bulk(&self, len: u32, is_heavy: bool) -> bool {
         let limit = self.striping.express_limit;
-        limit.is_some_and(|limit| len > limit || is_heavy)
+        // One message is best served at once, but a run of them would tie up the caller.
+        let is_in_a_run = || self.paths.first().is_some_and(|express| express.bytes > 0);
+        limit.is_some_and(|limit| is_heavy || len > limit || len > limit / 2 && is_in_a_run())
     }
 
     pub fn maps(&self) -> bool {

@@ -128,7 +128,7 @@ settings! {
     comm_id: Option<String> = "NCCL_COMM_ID", optional(text("HOST:PORT")), UNSET,
         "With no filter and no `ib*` interface, the interfaces in this host's subnet are used.";
     socket_threads: Option<usize> = "NCCL_SOCKET_NTHREADS", integer_or(-2, 0..=COUNT), "-2",
-        "Workers in the process's one pool, of which 8 are used at most; -2 is half the usable cores, and none on fewer than 4.";
+        "Workers in the process's one pool, of which 8 are used at most; -2 is half the usable cores up to 6, and none on fewer than 4.";
     sockets_per_thread: Option<usize> = "NCCL_NSOCKS_PERTHREAD", integer_or(-2, 0..=COUNT), "-2",
         "A connection's bulk streams per worker, 64 in all at most; -2 is one. The smaller of the two ends' totals holds.";
     socket_min_task: u32 = "NCCL_SOCKET_MIN_TASKSIZE", integer(0..=COUNT), "262144",

@@ -1,17 +1,23 @@
 //! The receiver's paths of one epoch.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::device::Port;
 use crate::error::Result;
 use crate::link::stall::Stalls;
 use crate::protocol::PathId;
+use crate::protocol::card::Fabric;
 use crate::protocol::frame::Frame;
 use crate::protocol::message::Move;
 use crate::protocol::route::Route;
 use crate::runtime::Watch;
 use crate::transport::stream::{Control, Targets};
 use crate::transport::{Approach, Pulse, Receiver, RecvPath};
+
+/// A reply over TCP takes the caller a fifth of this. So while the sender has work, replies wait
+/// for company.
+const REPLY_INTERVAL: Duration = Duration::from_micros(50);
 
 /// Dropping it is the fence.
 #[derive(Default)]
@@ -25,6 +31,8 @@ pub struct Weave {
     pub watch: Option<Watch>,
     /// On TCP and shared memory.
     pub control: Option<Control>,
+    /// Kept only where replies are paced.
+    pub replied_at: Option<Instant>,
     pub targets: Option<Arc<Targets>>,
     /// The path after the express path carries the addresses of mapped memory.
     pub maps: bool,
@@ -69,11 +77,18 @@ impl Weave {
 
     pub fn reply(&mut self, receiver: &mut Receiver) -> Result<()> {
         if let Some(control) = &mut self.control {
+            let is_recent = |at: Instant| at.elapsed() < REPLY_INTERVAL;
+            if self.replied_at.is_some_and(is_recent) && receiver.has_granted_plenty() {
+                return Ok(());
+            }
             while let Some(grant) = receiver.next_grant() {
                 control.push(Frame::Grant(grant));
             }
             while let Some(frame) = receiver.next_reply() {
                 control.push(frame);
+            }
+            if self.paths.len() > 1 && control.has_unsent() && self.routes[0].fabric == Fabric::Ip {
+                self.replied_at = Some(Instant::now());
             }
             return control.flush();
         }

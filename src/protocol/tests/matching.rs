@@ -136,6 +136,32 @@ fn a_middling_message_is_copied_only_when_it_has_no_grant() {
 }
 
 #[test]
+fn of_a_run_of_middling_messages_only_the_first_takes_the_express_path() {
+    let mut pair = Pair::new(TCP, 2);
+    let bytes = payload(0, EAGER_LIMIT);
+    pair.post(&[(0, bytes.len()); 3]);
+    pair.settle();
+    for _ in 0..3 {
+        pair.send(0, &bytes).unwrap();
+    }
+    let bytes_on = |path: usize| pair.paths[path].iter().map(|it| it.1.len()).sum();
+    assert_eq!([0, 1].map(bytes_on), [EAGER_LIMIT, 2 * EAGER_LIMIT]);
+}
+
+#[test]
+fn replies_may_wait_only_while_the_sender_has_two_large_buffers() {
+    let mut pair = Pair::new(TCP, 1);
+    let large = EAGER_LIMIT + 1;
+    for (len, is_plenty) in [(large, false), (8, false), (large, true)] {
+        pair.post(&[(0, len)]);
+        assert_eq!(pair.receiver.has_granted_plenty(), is_plenty);
+    }
+    pair.send(0, &payload(0, large)).unwrap();
+    pair.settle();
+    assert!(!pair.receiver.has_granted_plenty());
+}
+
+#[test]
 fn a_stalled_path_gets_no_more_than_its_window() {
     let mut pair = Pair::new(VERBS, 2);
     pair.post(&[(0, 2 << 20)]);

@@ -34,6 +34,10 @@ impl Control {
         self.outbox.extend_from_slice(&frame.encode());
     }
 
+    pub fn has_unsent(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
     /// The protocol bounds what can be unread to less than a socket holds, so one call sends all.
     pub fn flush(&mut self) -> Result<()> {
         if !self.outbox.is_empty() {

@@ -27,14 +27,16 @@ pub(super) use targets::Claim;
 pub use targets::Targets;
 
 use crate::error::Error;
-use crate::protocol::{EAGER_LIMIT, Striping};
+use crate::protocol::Striping;
 use crate::settings::Settings;
 
 pub const MAX_BULK_STREAMS: usize = 64;
+/// Up to this size, a send by the caller takes less time than waking a worker.
+const EXPRESS_BYTES: u32 = 32 << 10;
 
 pub fn tcp_striping(settings: &Settings) -> Striping {
     Striping {
-        express_limit: Some(EAGER_LIMIT as u32),
+        express_limit: Some(EXPRESS_BYTES),
         min_chunk: settings.socket_min_task,
         max_chunk: settings.socket_min_task.max(1 << 20),
         chunks_per_path: 1,

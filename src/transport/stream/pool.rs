@@ -16,6 +16,8 @@ use crate::sys::epoll::{self, Epoll};
 use crate::sys::process;
 
 const MAX_WORKERS: usize = 8;
+/// With two ranks on 16 cores, more than these crowd out the progress threads.
+const DEFAULT_WORKERS: usize = 6;
 
 /// The threads start with the first stream.
 pub struct Pool {
@@ -51,7 +53,7 @@ impl Pool {
         // there a worker would only take turns with them.
         let by_cores = match thread::available_parallelism().map_or(1, usize::from) {
             ..4 => 0,
-            cores => cores / 2,
+            cores => DEFAULT_WORKERS.min(cores / 2),
         };
         Self {
             size: settings.socket_threads.unwrap_or(by_cores).min(MAX_WORKERS),
