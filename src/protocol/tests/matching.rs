@@ -138,14 +138,13 @@ fn a_middling_message_is_copied_only_when_it_has_no_grant() {
 #[test]
 fn of_a_run_of_middling_messages_only_the_first_takes_the_express_path() {
     let mut pair = Pair::new(TCP, 2);
-    let bytes = payload(0, EAGER_LIMIT);
+    let bytes = payload(0, EAGER_LIMIT / 2 + 1);
     pair.post(&[(0, bytes.len()); 3]);
     pair.settle();
     for _ in 0..3 {
         pair.send(0, &bytes).unwrap();
     }
-    let bytes_on = |path: usize| pair.paths[path].iter().map(|it| it.1.len()).sum();
-    assert_eq!([0, 1].map(bytes_on), [EAGER_LIMIT, 2 * EAGER_LIMIT]);
+    assert_eq!([0, 1].map(|path| pair.paths[path].len()), [1, 2]);
 }
 
 #[test]
@@ -156,6 +155,7 @@ fn replies_may_wait_only_while_the_sender_has_two_large_buffers() {
         pair.post(&[(0, len)]);
         assert_eq!(pair.receiver.has_granted_plenty(), is_plenty);
     }
+    pair.settle();
     pair.send(0, &payload(0, large)).unwrap();
     pair.settle();
     assert!(!pair.receiver.has_granted_plenty());
