@@ -7,6 +7,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::fence;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -72,10 +74,19 @@ impl Board {
     pub fn post(&mut self, report: &Report) -> io::Result<()> {
         let body = postcard::to_stdvec(report).map_err(io::Error::other)?;
         self.header.edition |= 1;
-        self.file.write_all_at(self.header.as_bytes(), 0)?;
-        self.file.write_all_at(&body, HEADER_BYTES)?;
-        self.header.edition += 1;
+        self.write_header()?;
+        // The kernel copies with no lock against readers, and in no set order. So the length, like
+        // the body, changes only while the edition is odd.
+        fence(Release);
         self.header.len = body.len() as u64;
+        self.write_header()?;
+        self.file.write_all_at(&body, HEADER_BYTES)?;
+        fence(Release);
+        self.header.edition += 1;
+        self.write_header()
+    }
+
+    fn write_header(&self) -> io::Result<()> {
         self.file.write_all_at(self.header.as_bytes(), 0)
     }
 }
@@ -103,7 +114,9 @@ impl Header {
             return Err(DAMAGED);
         }
         let mut body = vec![0; self.len as usize];
+        fence(Acquire);
         let was_read = board.read_exact_at(&mut body, HEADER_BYTES).is_ok();
+        fence(Acquire);
         if self.edition % 2 == 1 || Self::read(board) != Some(*self) {
             return Ok(None);
         }
