@@ -154,8 +154,9 @@ impl Errand {
         if pace != Pace::Idle {
             return Some(pace);
         }
-        // Either this second run sees the new work, or its raiser sees that we are not listed.
-        self.is_listed.store(false, SeqCst);
+        // Either this second run sees the new work, or its raiser sees that we are not listed. A
+        // plain store would not show us what that raiser had done.
+        self.is_listed.swap(false, SeqCst);
         Some(chore.run()).filter(|&pace| pace != Pace::Idle && !self.is_listed.swap(true, SeqCst))
     }
 }
