@@ -69,11 +69,12 @@ impl<T: Default + Send + Sync> PerProcess<T> {
             {
                 return value;
             }
-            // The loser of a race leaks one empty value.
             let fresh = Box::into_raw(Box::new((Origin::here(), T::default())));
-            let _ = self
-                .0
-                .compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
+            let (set, get) = (Ordering::AcqRel, Ordering::Acquire);
+            if self.0.compare_exchange(current, fresh, set, get).is_err() {
+                // SAFETY: nobody else has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
         }
     }
 }
