@@ -4,9 +4,11 @@
 //! abort it abandons them, and `finalize` reclaims them without leaving anything to dangle.
 
 use std::collections::BTreeMap;
+use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 
+use nccl_plugin_abi::TRAFFIC_CLASS_UNDEF;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::engine::Engine;
@@ -25,6 +27,9 @@ pub struct Session {
     pub listeners: BTreeMap<usize, Owned<Listener>>,
     pub attempts: BTreeMap<usize, Owned<Dialing>>,
     contexts: BTreeMap<usize, Context>,
+    /// A context's number is the address of its `CommConfig`. We never read that, but some hosts
+    /// hand it to their own one-sided IB transport, which reads and writes it.
+    configs: BTreeMap<usize, Arc<AtomicI32>>,
 }
 
 #[derive(Clone)]
@@ -70,7 +75,17 @@ impl Session {
         Ok(())
     }
 
+    pub fn open_new(&mut self, traffic_class: Option<u8>) -> Result<*mut c_void> {
+        let class = traffic_class.map_or(TRAFFIC_CLASS_UNDEF, i32::from);
+        let config = Arc::new(AtomicI32::new(class));
+        let context = config.as_ptr();
+        self.open(context.addr(), traffic_class)?;
+        self.configs.insert(context.addr(), config);
+        Ok(context.cast())
+    }
+
     pub fn close(&mut self, id: usize) {
+        self.configs.remove(&id);
         self.listeners.retain(|_, listener| listener.context != id);
         self.attempts.retain(|_, attempt| attempt.context != id);
         self.contexts.remove(&id);

@@ -3,9 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use nccl_plugin_abi::{
-    CommConfig, DeviceHandle, HANDLE_SIZE, Logger, NcclResult, Profiler, TRAFFIC_CLASS_UNDEF,
-};
+use nccl_plugin_abi::{CommConfig, DeviceHandle, HANDLE_SIZE, Logger, NcclResult, Profiler};
 
 use super::comm::{Comm, End};
 use super::session::{self, LEGACY, Owned};
@@ -31,18 +29,9 @@ pub unsafe extern "C" fn init(
         // SAFETY: the slot's contract.
         let (context, class) =
             unsafe { (output(context, ptr::null_mut())?, traffic_class(config)?) };
-        let token = context_token(class);
-        session::lock().open(token.addr(), class)?;
-        *context = token;
+        *context = session::lock().open_new(class)?;
         Ok(())
     })
-}
-
-/// To us a context is only a number. But some hosts hand it to their own one-sided IB transport,
-/// which reads and writes it as a `CommConfig`. It is never freed, so no number comes twice.
-fn context_token(class: Option<u8>) -> *mut c_void {
-    let traffic_class = class.map_or(TRAFFIC_CLASS_UNDEF, c_int::from);
-    Box::into_raw(Box::new(CommConfig { traffic_class })).cast()
 }
 
 pub extern "C" fn init_legacy(log: Option<Logger>) -> NcclResult {
