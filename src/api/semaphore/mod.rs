@@ -1,5 +1,7 @@
 //! Counters by which two ranks tell each other that their writes have landed.
 
+mod claim;
+
 use std::ffi::c_void;
 use std::fmt;
 use std::pin;
@@ -92,18 +94,7 @@ impl Semaphore {
     /// Takes one signal, if there is one.
     pub fn try_wait(&self) -> bool {
         let word = |offset| word(&self.0.inbound, offset);
-        let (arrived, ours, theirs) = (word(ARRIVED), word(TAKEN_BY_HOST), word(TAKEN_BY_DEVICE));
-        let is_covered = |ours: u64| ours + theirs.load(SeqCst) <= arrived.load(SeqCst);
-        let claim = |taken| is_covered(taken + 1).then_some(taken + 1);
-        // No atomic spans the bus. So each side claims in a word of its own, and then looks whether
-        // the other has claimed the same signal. The last to step back finds it free again.
-        while ours.fetch_update(SeqCst, SeqCst, claim).is_ok() {
-            if is_covered(ours.load(SeqCst)) {
-                return true;
-            }
-            ours.fetch_sub(1, SeqCst);
-        }
-        false
+        claim::take_signal(word(ARRIVED), word(TAKEN_BY_HOST), word(TAKEN_BY_DEVICE))
     }
 
     /// A `braid_device_semaphore_t *` of `braid_device.h`, on which the kernels of one GPU can wait.
