@@ -85,7 +85,7 @@ impl Plugin {
                 .map_err(|slot| LoadError(format!("{path}: {slot} is NULL in {symbol}")))?;
             return Ok(Self {
                 library: library.into_raw() as usize,
-                slots: Box::leak(Box::new(slots)),
+                slots: slots.keep(),
             });
         }
         let wanted = match versions.into_inner() {

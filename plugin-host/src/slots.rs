@@ -1,6 +1,7 @@
 //! The seven tables, brought into one shape.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::sync::Mutex;
 
 use nccl_plugin_abi::*;
 
@@ -84,6 +85,14 @@ pub(crate) enum Fuse {
 }
 
 impl Slots {
+    /// They last as long as the process, and stay where a leak checker can find them.
+    pub fn keep(self) -> &'static Self {
+        static KEPT: Mutex<Vec<&Slots>> = Mutex::new(Vec::new());
+        let slots = &*Box::leak(Box::new(self));
+        KEPT.lock().unwrap().push(slots);
+        slots
+    }
+
     /// Fails with the name of a required slot that is NULL.
     ///
     /// # Safety

@@ -44,6 +44,7 @@ impl Program {
             .args(["-std=c99", "-pthread", "-I"])
             .arg(source("include"))
             .args(sources)
+            .args(env::var("LDFLAGS").unwrap_or_default().split_whitespace())
             .arg("-L")
             .arg(path)
             .args(["-lnccl-net-braid", "-Wl,-rpath,$ORIGIN", "-o"])

@@ -13,6 +13,14 @@ pub fn during(action: impl FnOnce()) -> usize {
     COUNT.get() - before
 }
 
+/// The sanitizer has the allocator's names for itself, and calls this.
+#[cfg(sanitized)]
+#[unsafe(no_mangle)]
+extern "C" fn __sanitizer_malloc_hook(_block: *const c_void, _size: usize) {
+    COUNT.set(COUNT.get() + 1);
+}
+
+#[cfg(not(sanitized))]
 macro_rules! count {
     ($($name:ident = $real:ident($($argument:ident: $type:ty),*);)*) => {$(
         #[unsafe(no_mangle)]
@@ -27,6 +35,7 @@ macro_rules! count {
     )*};
 }
 
+#[cfg(not(sanitized))]
 count! {
     malloc = __libc_malloc(size: usize);
     calloc = __libc_calloc(count: usize, size: usize);

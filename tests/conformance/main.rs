@@ -12,6 +12,8 @@ mod cases;
 mod emulation;
 mod endpoint;
 mod gpu;
+#[path = "../sanitizer/heap.rs"]
+mod heap;
 mod launch;
 #[path = "../mock/mod.rs"]
 mod mock;
@@ -23,10 +25,11 @@ mod target;
 mod wait;
 
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 
-use crate::case::Run;
+use crate::case::{Case, Run};
 use crate::target::Target;
 
 fn main() -> ExitCode {
@@ -54,8 +57,8 @@ fn main() -> ExitCode {
 }
 
 fn runs() -> impl Iterator<Item = Run> {
-    let cases: &'static [_] = cases::all().leak();
+    static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases::all);
     Target::ALL
         .into_iter()
-        .flat_map(move |target| cases.iter().flat_map(move |case| case.runs(target)))
+        .flat_map(move |target| CASES.iter().flat_map(move |case| case.runs(target)))
 }

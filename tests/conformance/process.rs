@@ -1,4 +1,4 @@
-//! What the kernel and the allocator know about this process.
+//! What the kernel knows about this process.
 
 use std::fs;
 use std::path::PathBuf;
@@ -58,13 +58,6 @@ pub fn descriptors(process: &str) -> Vec<String> {
         .map(|target| target.display().to_string())
         .filter(|target| !target.starts_with("/proc/"))
         .collect()
-}
-
-/// Bytes that `malloc` has handed out and not got back.
-pub fn heap_bytes() -> usize {
-    // SAFETY: it takes nothing and only reads.
-    let heap = unsafe { libc::mallinfo2() };
-    heap.uordblks + heap.hblkhd
 }
 
 /// The TCP ports listened on in this network namespace.

@@ -149,11 +149,13 @@ fn an_import_outlives_its_export_and_is_counted() {
 
 fn only_memory_with_the_handle_type_is_exported() {
     let (it, mut fd) = (Driver::start(&[]), 0);
-    let arguments = [&raw mut fd as _, it.gpu.create(0, false), POSIX_FD, 0];
+    let handle = it.gpu.create(0, false);
+    let arguments = [&raw mut fd as _, handle, POSIX_FD, 0];
     assert_eq!(
         it.call(c"cuMemExportToShareableHandle", &arguments),
         INVALID_VALUE
     );
+    it.must(c"cuMemRelease", &[handle]);
 }
 
 fn access_needs_a_peer() {

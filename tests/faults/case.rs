@@ -1,5 +1,7 @@
 //! A case, and where it runs.
 
+use std::sync::Mutex;
+
 use crate::network::{Network, Plan, facilities};
 use crate::target::Target;
 
@@ -57,7 +59,10 @@ impl Case {
 
 impl Run {
     pub fn all(cases: Vec<Case>) -> impl Iterator<Item = Self> {
+        // Where a leak checker can find them.
+        static KEPT: Mutex<Vec<&[Case]>> = Mutex::new(Vec::new());
         let cases: &'static [Case] = cases.leak();
+        KEPT.lock().unwrap().push(cases);
         let runs = |case: &'static Case| {
             case.targets
                 .iter()

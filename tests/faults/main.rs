@@ -8,6 +8,8 @@
 mod case;
 mod cases;
 mod crowd;
+#[path = "../sanitizer/heap.rs"]
+mod heap;
 mod job;
 mod journal;
 mod launch;

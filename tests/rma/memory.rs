@@ -1,6 +1,7 @@
 //! Registered memory of each kind that NCCL brings. It lasts as long as the case.
 
 use std::os::fd::AsRawFd;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use nccl_plugin_host::Buffer;
@@ -144,7 +145,10 @@ impl Memory<'_> {
 }
 
 pub fn host_memory(len: usize) -> *mut u8 {
-    Box::leak(Box::new(Buffer::new(len))).as_ptr()
+    static KEPT: Mutex<Vec<Buffer>> = Mutex::new(Vec::new());
+    let buffer = Buffer::new(len);
+    KEPT.lock().unwrap().push(buffer.clone());
+    buffer.as_ptr()
 }
 
 pub fn pattern(len: usize, seed: u32) -> Vec<u8> {

@@ -111,7 +111,8 @@ fn has_not_grown(network: &Network, before: Footprint, now: Footprint) -> bool {
     now.descriptors <= before.descriptors + 4
         && now.threads <= before.threads
         && now.heap <= before.heap + network.target.scaled(64, 256) * KIB
-        && now.resident <= before.resident + 4 * MIB
+        // The sanitizer holds on to freed memory, to catch its use.
+        && (now.resident <= before.resident + 4 * MIB || cfg!(sanitized))
 }
 
 /// Breaks the rail in use, sees traffic go on, and repairs it.

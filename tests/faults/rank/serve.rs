@@ -166,12 +166,10 @@ fn footprint() -> Footprint {
         .1
         .split_whitespace()
         .next();
-    // SAFETY: it takes nothing and only reads.
-    let heap = unsafe { libc::mallinfo2() };
     Footprint {
         descriptors: count("/proc/self/fd"),
         threads: count("/proc/self/task"),
-        heap: heap.uordblks + heap.hblkhd,
+        heap: crate::heap::heap_bytes(),
         resident: resident.unwrap().parse::<usize>().unwrap() * 1024,
     }
 }

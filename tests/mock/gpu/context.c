@@ -124,6 +124,7 @@ int cuCtxCreate_v2(struct context **created, unsigned flags, int device) {
 int cuCtxDestroy_v2(struct context *context) {
   TRY(check_thread(__func__) ?: check_context(__func__, context));
   context->alive = false;
+  keep(context);
   for (unsigned i = 0; i < context->stream_count; i++) end_stream(context->streams[i]);
   for (struct allocation a = {0}; next_allocation(a.id, &a);)
     if (a.owner == context) unmap_allocation(a.base, false);

@@ -41,7 +41,9 @@ struct memory *create_memory(enum kind kind, size_t size, int device) {
 }
 
 void release_memory(struct memory *memory) {
-  if (--memory->users == 0) close(memory->fd);
+  if (--memory->users) return;
+  close(memory->fd);
+  keep(memory);
 }
 
 static char *map(struct memory *memory, void *at, int protection) {

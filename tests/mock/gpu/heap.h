@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 #include "export.h"
+#include "keep.h"
 
 enum { MAX_GPUS = 8 };
 

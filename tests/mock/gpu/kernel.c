@@ -22,7 +22,7 @@ int cuModuleLoadData(struct module **module, const char *source) {
   ENTER(context);
   bool rows = strstr(source, ".entry copy_rows("), batch = strstr(source, ".entry copy_batch(");
   if (rows == batch) return violation("%s: an unknown kernel", __func__);
-  *module = malloc(sizeof **module);
+  keep(*module = malloc(sizeof **module));
   **module = (struct module){context, rows ? ROWS_KERNEL : BATCH_KERNEL};
   record("cuda_load kernel=%s", names[(*module)->kernel]);
   return SUCCESS;

@@ -36,7 +36,7 @@ int ibv_destroy_cq(struct ibv_cq *ibv) {
   if (!usable(&cq->object, "destroy_cq")) return EINVAL;
   if (cq->object.children) return violation("destroy_cq: a queue pair still uses it"), EBUSY;
   await_acks(&cq->object, "destroy_cq");
-  cq->object.alive = false;
+  retire(&cq->object);
   shared_free(cq->shared, shared_size(ibv->cqe));
   context_of(ibv->context)->object.children--;
   record("destroy_cq id=%u", ibv->handle);

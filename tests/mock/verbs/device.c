@@ -189,7 +189,7 @@ int ibv_close_device(struct ibv_context *ibv) {
   if (!usable(&context->object, "close_device")) return -1;
   if (context->object.children)
     violation("close_device: %d domains or completion queues remain", context->object.children);
-  context->object.alive = false;
+  retire(&context->object);
   close_events(context);
   record("close_device id=%u", context->id);
   return 0;

@@ -1,4 +1,5 @@
 // The dialogue with the test: calls and violations go out, injected faults come in.
+#include "../gpu/keep.h"
 #include "mock.h"
 
 #include <fcntl.h>
@@ -69,6 +70,11 @@ int violation(const char *format, ...) {
 bool usable(struct object *object, const char *call) {
   if (!object->alive) violation("%s: the object was already destroyed", call);
   return object->alive;
+}
+
+void retire(struct object *object) {
+  object->alive = false;
+  keep(object);
 }
 
 static int inject(const char *call, uint32_t qp_number) {

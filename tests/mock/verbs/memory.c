@@ -35,7 +35,7 @@ int ibv_dealloc_pd(struct ibv_pd *ibv) {
   if (!usable(&pd->object, "dealloc_pd")) return EINVAL;
   if (pd->object.children)
     return violation("dealloc_pd: %d regions or queue pairs remain", pd->object.children), EBUSY;
-  pd->object.alive = false;
+  retire(&pd->object);
   context_of(ibv->context)->object.children--;
   record("dealloc_pd id=%u", ibv->handle);
   return 0;
@@ -199,7 +199,7 @@ int ibv_dereg_mr(struct ibv_mr *ibv) {
   LOCKED;
   struct mr *mr = (struct mr *)ibv;
   if (!usable(&mr->object, "dereg_mr")) return EINVAL;
-  mr->object.alive = false;
+  retire(&mr->object);
   fabric->mrs[ibv->handle % MAX_MRS].number = 0;
   if (mr->alias) munmap(mr->alias, mr->alias_size);
   ((struct pd *)ibv->pd)->object.children--;

@@ -216,6 +216,7 @@ void open_journal(void);
 PRINTF void record(const char *format, ...);
 PRINTF int violation(const char *format, ...);  // Returns EINVAL.
 bool usable(struct object *object, const char *call);
+void retire(struct object *object);
 int injected(const char *call);
 bool fabric_held(void);
 int injected_on(const struct qp *qp, const char *call);

@@ -94,7 +94,7 @@ static int destroy(struct qp *qp) {
   await_acks(&qp->object, "destroy_qp");
   record("destroy_qp id=%u unsent=%lu", qp->ibv.qp_num, qp->posted - qp->executed);
   empty_queues(qp);
-  qp->object.alive = false;
+  retire(&qp->object);
   qp->shared->number = 0;
   shared_free(shared_at(qp->shared->recv_ring), qp->shared->recv_depth * sizeof(uint64_t));
   free(qp->sends);
