@@ -1,0 +1,28 @@
+//! Counts instructions with callgrind. That shows differences between plugins which are far below
+//! the noise of any clock.
+//!
+//!     BRAID_TRANSPORTS=shm cargo bench --bench instructions -- [OTHER_PLUGIN...]
+//!     cargo bench --bench instructions -- --verbs [OTHER_PLUGIN...]
+
+mod callgrind;
+#[path = "../../tests/mock/mod.rs"]
+mod mock;
+mod verbs;
+mod whole;
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+fn main() -> Result<()> {
+    let arguments: Vec<_> = env::args().skip(1).filter(|it| it != "--bench").collect();
+    let own = env::current_exe()?.with_file_name("libbraid.so");
+    let paths = |others: &[String]| others.iter().map(PathBuf::from).collect::<Vec<_>>();
+    match &arguments[..] {
+        [role, plugin] if role == whole::ROLE => whole::exchange(plugin),
+        [role, plugin] if role == verbs::ROLE => verbs::exchange(plugin),
+        [flag, others @ ..] if flag == "--verbs" => verbs::compare(&own, &paths(others)),
+        others => whole::compare(&own, &paths(others)),
+    }
+}

@@ -1,0 +1,233 @@
+//! What runs inside a plugin on the in-memory libibverbs: from each call's entry to its return,
+//! less what libibverbs does.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use nccl_plugin_host::{Buffer, Plugin, RecvComm, Region, Request, SendComm};
+
+use crate::callgrind::{self, Profile, batch, counted};
+use crate::mock::{self, Device, Fabric, Host};
+
+pub const ROLE: &str = "--counted-on-verbs";
+/// A whole turn of either plugin's rings, so that a batch has its share of what is done rarely.
+const REPEATS: usize = 256;
+const BATCHES: usize = 7;
+const SMALL: usize = 8;
+const LARGE: usize = 1 << 20;
+const HUGE: usize = 8 << 20;
+/// NCCL keeps at most so many messages in flight on a connection.
+const PIPELINE: usize = 8;
+/// Longer than the mock's adapter takes to fetch a request.
+const FETCH_TIME: Duration = Duration::from_micros(25);
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+enum Work {
+    /// An `irecv`, an `isend`, and one `test` of each.
+    Messages { bytes: usize, in_flight: usize },
+    IdleSend,
+    IdleReceive,
+    RefusedSend,
+}
+
+const ROWS: [(&str, Work); 8] = [
+    ("message of 8 B", messages(SMALL, 1)),
+    ("message of 1 MiB", messages(LARGE, 1)),
+    ("message of 8 B, 8 in flight", messages(SMALL, PIPELINE)),
+    ("message of 1 MiB, 8 in flight", messages(LARGE, PIPELINE)),
+    ("message of 8 MiB", messages(HUGE, 1)),
+    ("idle test of a send", Work::IdleSend),
+    ("idle test of a receive", Work::IdleReceive),
+    ("isend before its receive", Work::RefusedSend),
+];
+
+const fn messages(bytes: usize, in_flight: usize) -> Work {
+    Work::Messages { bytes, in_flight }
+}
+
+pub fn compare(own: &Path, others: &[PathBuf]) -> Result<()> {
+    let own_counts = count(own)?;
+    let other_counts: Result<Vec<_>> = others.iter().map(|other| count(other)).collect();
+    let other_counts = other_counts?;
+    print!("{:30} {:>6}", "instructions inside the plugin", "Braid");
+    for other in others {
+        print!(" {:>20}  ratio", other.file_name().unwrap_or_default().to_string_lossy());
+    }
+    for (row, (name, _)) in ROWS.iter().enumerate() {
+        print!("\n{name:30} {:6.0}", own_counts[row]);
+        for counts in &other_counts {
+            print!(" {:20.0} {:6.2}", counts[row], own_counts[row] / counts[row]);
+        }
+    }
+    println!("\nEvery message was checked, and went as RDMA writes from the caller's buffer.");
+    Ok(())
+}
+
+fn count(plugin: &Path) -> Result<Vec<f64>> {
+    let (program, mocks) = (env::current_exe()?, mock::library_dir().canonicalize()?);
+    let inside = |profile: &Profile| {
+        let entered = profile.within_calls(|caller, callee| {
+            caller == program && callee != program && !callee.ends_with("libc.so.6")
+        })?;
+        let left = profile.within_calls(|caller, callee| {
+            !caller.starts_with(&mocks) && callee.starts_with(&mocks)
+        })?;
+        ensure!(entered > left, "the profile shows no call of {plugin:?}");
+        Ok(entered - left)
+    };
+    let profiles = callgrind::run(ROLE, plugin, ROWS.len() * BATCHES)?;
+    let row = |profiles| Ok(callgrind::median(profiles, inside)? / REPEATS as f64);
+    profiles.chunks(BATCHES).map(row).collect()
+}
+
+pub fn exchange(plugin: &str) -> Result<()> {
+    let fabric = Fabric::new();
+    let host = Host {
+        trace: true,
+        ..Host::new([1, 2].map(|number| Device::infiniband(&format!("mlx5_{number}"), number)))
+    };
+    let apart = ("NCCL_SHM_DISABLE".into(), "1".into());
+    for (name, value) in fabric.environment(&host).into_iter().chain([apart]) {
+        // SAFETY: this process has no other thread yet.
+        unsafe { env::set_var(name, value) };
+    }
+    let net = Plugin::load(plugin)?.init()?;
+    let (sender, receiver) = net.connect_to_self(0, 1)?;
+    let (_silent, pacer) = net.connect_to_self(0, 1)?;
+    let (source, target) = (Buffer::new(HUGE), Buffer::new(HUGE));
+    let unused = pacer.register(&target)?;
+    let mut rig = Rig {
+        from: sender.register(&source)?,
+        to: receiver.register(&target)?,
+        never_done: until(|| Ok(pacer.irecv(&[unused.all()])?))?,
+        fabric,
+        sender,
+        receiver,
+        pacer,
+        source,
+        target,
+        sent: 0,
+    };
+    for (_, work) in ROWS {
+        (0..BATCHES).try_for_each(|_| batch(&mut || rig.perform(work)))?;
+    }
+    rig.check_writes()
+}
+
+struct Rig {
+    fabric: Fabric,
+    sender: SendComm,
+    receiver: RecvComm,
+    /// Testing a receive of another connection runs the mock's adapter, and is not counted.
+    pacer: RecvComm,
+    never_done: Request,
+    source: Buffer,
+    target: Buffer,
+    from: Region,
+    to: Region,
+    sent: usize,
+}
+
+impl Rig {
+    fn perform(&mut self, work: Work) -> Result<()> {
+        let (bytes, in_flight, rounds) = match work {
+            Work::Messages { bytes, in_flight } => (bytes, in_flight, REPEATS / in_flight),
+            _ => (LARGE, 1, 1),
+        };
+        let places = || (0..in_flight).map(|index| index * bytes..(index + 1) * bytes);
+        let (whole, seed) = (0..in_flight * bytes, self.sent as u64);
+        self.source.fill_pattern(whole.clone(), seed);
+        let tally = |call: &mut dyn FnMut() -> Result<()>| match work {
+            Work::Messages { .. } => counted(call),
+            _ => call(),
+        };
+        let (mut receives, mut sends) = (Vec::new(), Vec::new());
+        for _ in 0..rounds {
+            if let Work::RefusedSend = work {
+                repeat_in_vain(|| Ok(self.sender.isend(self.from.slice(0..bytes))?))?;
+            }
+            tally(&mut || {
+                let posted = places().map(|place: std::ops::Range<usize>| {
+                    until(|| Ok(self.receiver.irecv(&[self.to.slice(place.clone())])?))
+                });
+                receives = posted.collect::<Result<_>>()?;
+                Ok(())
+            })?;
+            self.settle(0)?;
+            if let Work::IdleReceive = work {
+                repeat_in_vain(|| Ok(self.receiver.test(&mut receives[0])?))?;
+            }
+            self.fabric.hold(matches!(work, Work::IdleSend));
+            tally(&mut || {
+                let posted = places().map(|place| {
+                    until(|| Ok(self.sender.isend(self.from.slice(place.clone()))?))
+                });
+                sends = posted.collect::<Result<_>>()?;
+                Ok(())
+            })?;
+            if let Work::IdleSend = work {
+                repeat_in_vain(|| Ok(self.sender.test(&mut sends[0])?))?;
+                self.fabric.hold(false);
+            }
+            self.settle(bytes)?;
+            tally(&mut || {
+                for (comm, requests) in [(&*self.sender, &mut sends), (&self.receiver, &mut receives)] {
+                    for request in requests {
+                        let sizes = until(|| Ok(comm.test(request)?))?;
+                        ensure!(*sizes == [bytes], "a message of {bytes} came as {sizes:?}");
+                    }
+                }
+                Ok(())
+            })?;
+            self.sent += whole.len();
+        }
+        let wrong = self.target.pattern_mismatch(whole, seed);
+        ensure!(wrong.is_none(), "byte {wrong:?} of a message is wrong");
+        Ok(())
+    }
+
+    /// Lets the adapter finish what is posted, so that no counted call has to be made twice.
+    fn settle(&mut self, bytes: usize) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < FETCH_TIME {}
+        // The mock moves 1 MiB in a turn.
+        for _ in 0..=bytes >> 20 {
+            self.pacer.test(&mut self.never_done)?;
+        }
+        Ok(())
+    }
+
+    fn check_writes(&self) -> Result<()> {
+        let source = self.source.as_ptr() as u64..self.source.as_ptr() as u64 + HUGE as u64;
+        let mut posts = self.fabric.calls("post_send");
+        posts.retain(|post| source.contains(&post.number("local")));
+        let written: u64 = posts.iter().map(|post| post.number("length")).sum();
+        ensure!(written == self.sent as u64, "verbs carried {written} of {} bytes", self.sent);
+        Ok(())
+    }
+}
+
+fn repeat_in_vain<T>(mut call: impl FnMut() -> Result<Option<T>>) -> Result<()> {
+    counted(&mut || {
+        for _ in 0..REPEATS {
+            ensure!(call()?.is_none(), "a call that had to wait did not");
+        }
+        Ok(())
+    })
+}
+
+fn until<T>(mut call: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let mut start = None;
+    loop {
+        if let Some(value) = call()? {
+            return Ok(value);
+        }
+        if start.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            bail!("a request made no progress");
+        }
+        std::thread::yield_now();
+    }
+}
