@@ -66,6 +66,7 @@ impl Life {
     }
 
     /// Fails a link that has been ending for `grace`.
+    #[inline]
     pub fn expire(&mut self, grace: Duration) {
         if let Health::Ending { cause, since } = &self.health
             && since.elapsed() >= grace

@@ -177,6 +177,7 @@ impl Registrar {
     }
 
     /// Checks one buffer of a data call against its region.
+    #[inline(always)]
     pub fn locate(&self, address: u64, len: usize, region: Option<&Region>) -> Result<Buffer> {
         if len == 0 {
             return Ok(Buffer::default());
@@ -196,9 +197,7 @@ impl Registrar {
         };
         let Range { start, end } = *region.range();
         if address < start || address.saturating_add(len as u64) > end {
-            return Err(Error::argument(format!(
-                "{len} bytes at {address:#x} lie outside their registration, {start:#x} to {end:#x}"
-            )));
+            return Err(outside(address, len, region));
         }
         if region.owner != self.id && (self.terms.may_use_rdma || region.is_on_gpu()) {
             return Err(Error::argument(
@@ -258,4 +257,13 @@ fn can_be_staged(region: &Region) -> Result<()> {
         Some(Err(error)) => Err(error.context("GPU memory cannot travel over TCP")),
         _ => Ok(()),
     }
+}
+
+#[cold]
+#[inline(never)]
+fn outside(address: u64, len: usize, region: &Region) -> Error {
+    let Range { start, end } = region.range();
+    Error::argument(format!(
+        "{len} bytes at {address:#x} lie outside their registration, {start:#x} to {end:#x}"
+    ))
 }

@@ -12,6 +12,7 @@ use crate::link::RecvLink;
 use crate::memory::Region;
 use crate::protocol::{Buffer, MAX_GROUP, RequestId, SLOTS};
 
+#[inline(never)]
 pub unsafe extern "C" fn isend<S: Size>(
     comm: *mut c_void,
     data: *mut c_void,
@@ -21,26 +22,28 @@ pub unsafe extern "C" fn isend<S: Size>(
     request: *mut *mut c_void,
 ) -> NcclResult {
     // SAFETY: the slot's contract; the host lends the buffer until the request is done.
-    guard(|| unsafe {
-        let (request, comm) = (output(request, ptr::null_mut())?, Comm::from_handle(comm)?);
-        let End::Send(link) = &comm.end else {
-            return Err(Error::argument("isend was given a receive comm"));
-        };
-        let len = size.bytes()?;
-        if len > MAX_MESSAGE_BYTES {
-            return Err(Error::argument(format!(
-                "a send of {len} bytes is past the limit of 1 GiB; split it"
-            )));
-        }
-        *request = comm.request(
-            link.send(tag, locate(comm, data, len, region)?)?
-                .map(usize::from),
-        );
-        Ok(())
-    })
+    guard(
+        #[inline(always)]
+        || unsafe {
+            let (request, comm) = (output(request, ptr::null_mut())?, Comm::from_handle(comm)?);
+            let End::Send(link) = &comm.end else {
+                return Err(Error::argument("isend was given a receive comm"));
+            };
+            let len = size.bytes()?;
+            if len > MAX_MESSAGE_BYTES {
+                return Err(too_long(len));
+            }
+            *request = comm.request(
+                link.send(tag, locate(comm, data, len, region)?)?
+                    .map(usize::from),
+            );
+            Ok(())
+        },
+    )
 }
 
 /// `MARKED` is true of the tables whose hosts mark the receives that a GPU polls.
+#[inline(never)]
 pub unsafe extern "C" fn irecv<S: Size, const MARKED: bool>(
     comm: *mut c_void,
     count: c_int,
@@ -51,31 +54,47 @@ pub unsafe extern "C" fn irecv<S: Size, const MARKED: bool>(
     request: *mut *mut c_void,
 ) -> NcclResult {
     // SAFETY: the slot's contract; the host lends the buffers until the request is done.
-    guard(|| unsafe {
-        let marked = MARKED
-            && !request.is_null()
-            && request.read_volatile().addr() == abi::OPTIONAL_RECV_COMPLETION;
-        let (request, comm) = (output(request, ptr::null_mut())?, Comm::from_handle(comm)?);
-        let (link, group) = (receiving(comm)?, Group::new(count, data, sizes, regions)?);
-        let settings = comm.engine.settings();
-        let known_simple = MARKED
-            && !marked
-            && settings.marks_polled_receives
-            && (count == 1 || !settings.polled_groups);
-        let mut buffers = [(0, Buffer::default()); MAX_GROUP];
-        let tags = array(tags, group.len())?;
-        for (index, (&tag, entry)) in tags.iter().zip(&mut buffers).enumerate() {
-            *entry = (
-                tag,
-                Buffer {
-                    polled: !known_simple,
-                    ..group.buffer(comm, index)?
-                },
-            );
-        }
-        *request = comm.request(link.receive(&buffers[..tags.len()])?.map(usize::from));
-        Ok(())
-    })
+    guard(
+        #[inline(always)]
+        || unsafe {
+            let marked = MARKED
+                && !request.is_null()
+                && request.read_volatile().addr() == abi::OPTIONAL_RECV_COMPLETION;
+            let (request, comm) = (output(request, ptr::null_mut())?, Comm::from_handle(comm)?);
+            let settings = comm.engine.settings();
+            let known_simple = MARKED && !marked && settings.marks_polled_receives;
+            let id = if count == 1 {
+                let (link, group) = (receiving(comm)?, Group::new(1, data, sizes, regions)?);
+                let (tag, buffer) = (array(tags, 1)?[0], group.buffer(comm, 0)?);
+                let polled = !known_simple;
+                link.receive_one(tag, Buffer { polled, ..buffer })?
+            } else {
+                let polled = !known_simple || settings.polled_groups;
+                receive_group(comm, Group::new(count, data, sizes, regions)?, tags, polled)?
+            };
+            *request = comm.request(id.map(usize::from));
+            Ok(())
+        },
+    )
+}
+
+#[inline(never)]
+unsafe fn receive_group<S: Size>(
+    comm: &Comm,
+    group: Group<S>,
+    tags: *mut c_int,
+    polled: bool,
+) -> Result<Option<RequestId>> {
+    // SAFETY: the slot's contract.
+    let (link, tags) = (receiving(comm)?, unsafe { array(tags, group.len()) }?);
+    let mut buffers = [(0, Buffer::default()); MAX_GROUP];
+    for (index, (&tag, entry)) in tags.iter().zip(&mut buffers).enumerate() {
+        // SAFETY: as above.
+        let buffer = unsafe { group.buffer(comm, index) }?;
+        *entry = (tag, Buffer { polled, ..buffer });
+    }
+    // SAFETY: the host lends the buffers until the request is done.
+    unsafe { link.receive(&buffers[..tags.len()]) }
 }
 
 pub unsafe extern "C" fn iflush(
@@ -106,23 +125,44 @@ pub unsafe extern "C" fn test(
     done: *mut c_int,
     sizes: *mut c_int,
 ) -> NcclResult {
-    guard(|| {
-        // SAFETY: the slot's contract.
-        let (done, (comm, number)) = unsafe { (output(done, 0)?, Comm::from_request(request)?) };
-        let report = |lens: &[u32]| {
-            if !sizes.is_null() {
-                // SAFETY: the host has room for a size for each message; each fits an `int`.
-                unsafe { ptr::copy_nonoverlapping(lens.as_ptr().cast(), sizes, lens.len()) };
+    guard(
+        #[inline(always)]
+        || {
+            // SAFETY: the slot's contract.
+            let (done, (comm, number)) =
+                unsafe { (output(done, 0)?, Comm::from_request(request)?) };
+            let mut report = move |lens: &[u32]| {
+                // SAFETY: the host has room for a size for each message.
+                unsafe { report_sizes(lens, sizes) };
+                *done = 1;
+            };
+            match (&comm.end, RequestId::try_from(number)) {
+                (End::Send(link), Ok(id)) => link.when_done(id, move |len| report(&[len])),
+                (End::Recv(link), Ok(id)) => link.when_done(id, report),
+                _ => test_flush(comm, number - SLOTS, report),
             }
-        };
-        let finished = match (&comm.end, RequestId::try_from(number)) {
-            (End::Send(link), Ok(id)) => link.test(id)?.inspect(|&len| report(&[len])).is_some(),
-            (End::Recv(link), Ok(id)) => link.test(id, report)?,
-            _ => receiving(comm)?.test_flush(number - SLOTS)?,
-        };
-        *done = finished.into();
-        Ok(())
-    })
+        },
+    )
+}
+
+#[inline(never)]
+fn test_flush(comm: &Comm, id: usize, report: impl FnOnce(&[u32])) -> Result<()> {
+    if receiving(comm)?.test_flush(id)? {
+        report(&[]);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+unsafe fn report_sizes(lens: &[u32], sizes: *mut c_int) {
+    // SAFETY: the caller has room for them; each fits an `int`.
+    unsafe {
+        match *lens {
+            _ if sizes.is_null() => {}
+            [len] => sizes.write(len as c_int),
+            _ => ptr::copy_nonoverlapping(lens.as_ptr().cast(), sizes, lens.len()),
+        }
+    }
 }
 
 /// The parallel arrays of `irecv` and `iflush`.
@@ -134,6 +174,7 @@ struct Group<'a, S> {
 }
 
 impl<S: Size> Group<'_, S> {
+    #[inline(always)]
     unsafe fn new(
         count: c_int,
         data: *mut *mut c_void,
@@ -141,9 +182,7 @@ impl<S: Size> Group<'_, S> {
         regions: *mut *mut c_void,
     ) -> Result<Self> {
         let Ok(count @ 1..=MAX_GROUP) = usize::try_from(count) else {
-            return Err(Error::argument(format!(
-                "a group of {count} buffers; it may have 1 to {MAX_GROUP}"
-            )));
+            return Err(bad_group(count));
         };
         // SAFETY: the host's arrays have `count` entries.
         unsafe {
@@ -164,6 +203,7 @@ impl<S: Size> Group<'_, S> {
         self.data.len()
     }
 
+    #[inline(always)]
     unsafe fn buffer(&self, comm: &Comm, index: usize) -> Result<Buffer> {
         // A size here is a capacity, and no message can use more than this of it.
         let len = self.sizes[index].bytes()?.min(MAX_MESSAGE_BYTES);
@@ -173,6 +213,7 @@ impl<S: Size> Group<'_, S> {
     }
 }
 
+#[inline(always)]
 unsafe fn locate(
     comm: &Comm,
     data: *mut c_void,
@@ -201,4 +242,20 @@ fn receiving(comm: &Comm) -> Result<&RecvLink> {
             "a call for receive comms was given a send comm",
         )),
     }
+}
+
+#[cold]
+#[inline(never)]
+fn too_long(len: usize) -> Error {
+    Error::argument(format!(
+        "a send of {len} bytes is past the limit of 1 GiB; split it"
+    ))
+}
+
+#[cold]
+#[inline(never)]
+fn bad_group(count: c_int) -> Error {
+    Error::argument(format!(
+        "a group of {count} buffers; it may have 1 to {MAX_GROUP}"
+    ))
 }

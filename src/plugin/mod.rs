@@ -12,6 +12,7 @@ mod session;
 mod setup;
 mod tables;
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use nccl_plugin_abi::{self as abi, NcclResult};
@@ -19,20 +20,25 @@ use nccl_plugin_abi::{self as abi, NcclResult};
 use crate::error::{Error, Fault, Result};
 
 /// Turns an error into a log line and a result code, and lets no panic cross into the host.
-#[inline]
+#[inline(always)]
 fn guard(call: impl FnOnce() -> Result<()>) -> NcclResult {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => abi::SUCCESS,
-        Ok(Err(error)) => report(&error),
-        Err(_) => {
-            log::warn!("a call panicked; please report this, with the message on stderr");
-            abi::INTERNAL_ERROR
-        }
+        Ok(Err(error)) => report(error),
+        Err(panic) => report_panic(panic),
     }
 }
 
 #[cold]
-fn report(error: &Error) -> NcclResult {
+#[inline(never)]
+fn report_panic(_: Box<dyn Any + Send>) -> NcclResult {
+    log::warn!("a call panicked; please report this, with the message on stderr");
+    abi::INTERNAL_ERROR
+}
+
+#[cold]
+#[inline(never)]
+fn report(error: Error) -> NcclResult {
     log::warn!("{error}");
     match error.fault() {
         Fault::Local => abi::SYSTEM_ERROR,

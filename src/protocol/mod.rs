@@ -13,6 +13,7 @@ pub mod handover;
 pub mod handshake;
 pub mod mail;
 pub mod message;
+mod numbered;
 mod receiver;
 pub mod record;
 pub mod route;
@@ -36,6 +37,8 @@ pub const MAX_GROUP: usize = 8;
 pub const MAX_RECEIVES: usize = 32;
 /// Buffers that may be posted and unfilled, and sends that may be open.
 pub const SLOTS: usize = MAX_GROUP * MAX_RECEIVES;
+/// An end starts with room for so many, twice what NCCL keeps open, and makes more on demand.
+const USUAL_SLOTS: usize = 16;
 /// Unconfirmed chunks on one path.
 pub const PATH_CHUNKS: usize = 64;
 /// Pairs of NICs that one link stripes over.
@@ -130,6 +133,7 @@ pub struct Carried {
     pub abandoned: [u64; LANES],
 }
 
+#[cold]
 fn dead_request() -> Error {
     Error::argument(
         "test was given a request that is not open; a request dies when it is reported done",

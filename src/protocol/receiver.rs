@@ -1,13 +1,12 @@
 //! The receiving end: grants posted buffers, counts what lands in them, and answers the sender.
 
-use std::collections::VecDeque;
-
 use super::frame::Frame;
 use super::handover::{Commit, Confirmed, Resume, Seen};
+use super::numbered::Numbered;
 use super::stash::Stash;
 use super::{
     ALWAYS_EAGER, Buffer, Carried, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PathId, RequestId,
-    SLOTS, Target, oversize,
+    SLOTS, Target, USUAL_SLOTS, oversize,
 };
 use crate::error::{Error, Result};
 
@@ -29,9 +28,8 @@ pub struct Receiver<L> {
     landing: L,
     groups: [Group; MAX_RECEIVES],
     open_groups: u32,
-    /// From the oldest unfilled buffer on; its number is `first_slot`.
-    slots: VecDeque<Slot>,
-    first_slot: u64,
+    /// From the oldest unfilled buffer on.
+    slots: Numbered<Slot>,
     /// Each unfilled slot below this has been granted.
     granted: u64,
     granting: Granting,
@@ -55,6 +53,7 @@ struct Group {
     on_gpu: Option<Buffer>,
 }
 
+#[derive(Clone, Copy, Default)]
 struct Slot {
     buffer: Buffer,
     tag: i32,
@@ -63,8 +62,9 @@ struct Slot {
     state: Filling,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Filling {
+    #[default]
     Posted,
     Granted,
     /// Chunks arrive in any order; the last one tells the total.
@@ -96,8 +96,7 @@ impl<L: Landing> Receiver<L> {
             landing,
             groups: [Group::default(); MAX_RECEIVES],
             open_groups: 0,
-            slots: VecDeque::with_capacity(SLOTS),
-            first_slot: 0,
+            slots: Numbered::with_capacity(USUAL_SLOTS),
             granted: 0,
             granting: Granting::On,
             eager_run: 0,
@@ -117,22 +116,14 @@ impl<L: Landing> Receiver<L> {
 
     /// Posts 1 to [`MAX_GROUP`] tagged buffers as one request, unless too many are open.
     pub fn post(&mut self, buffers: &[(i32, Buffer)]) -> Result<Option<RequestId>> {
-        let id = self.open_groups.trailing_ones() as usize;
-        if id == MAX_RECEIVES || self.slots.len() + buffers.len() > SLOTS {
+        let Some(group) = self.open_group(buffers.len()) else {
             return Ok(None);
-        }
-        self.open_groups |= 1 << id;
-        let count = buffers.len() as u8;
-        self.groups[id] = Group {
-            count,
-            unfilled: count,
-            ..Group::default()
         };
         for (position, &(tag, buffer)) in (0..).zip(buffers) {
-            self.slots.push_back(Slot {
+            self.slots.push(Slot {
                 buffer,
                 tag,
-                group: id as RequestId,
+                group,
                 position,
                 state: Filling::Posted,
             });
@@ -140,10 +131,33 @@ impl<L: Landing> Receiver<L> {
                 let len = bytes.len() as u32;
                 admit_eager(&buffer, len)?;
                 self.landing.copy(&buffer, bytes);
-                self.fill(self.slots.len() - 1, len);
+                self.fill(self.slots.end() - 1, len);
             }
         }
-        Ok(Some(id as RequestId))
+        Ok(Some(group))
+    }
+
+    /// [`Receiver::post`] and [`Receiver::next_grant`] in one step. Returns the request and the
+    /// first of the slots to grant, or does nothing where it takes those two.
+    #[inline(always)]
+    pub fn post_granted(&mut self, buffers: &[(i32, Buffer)]) -> Option<(RequestId, u64)> {
+        let first = self.slots.end();
+        if self.granted != first || self.granting != Granting::On || !self.stash.is_empty() {
+            return None;
+        }
+        let group = self.open_group(buffers.len())?;
+        for (position, &(tag, buffer)) in buffers.iter().enumerate() {
+            let entry = self.slots.push(Slot {
+                buffer,
+                tag,
+                group,
+                position: position as u8,
+                state: Filling::Granted,
+            });
+            self.landing.expose(first + position as u64, &entry.buffer);
+        }
+        self.granted = first + buffers.len() as u64;
+        Some((group, first))
     }
 
     pub fn on_eager(&mut self, tag: i32, first_slot: u64, bytes: &[u8]) -> Result<()> {
@@ -156,26 +170,25 @@ impl<L: Landing> Receiver<L> {
         if self.eager_run >= self.patience && self.granting == Granting::On {
             self.granting = Granting::Stopping;
         }
-        let from = first_slot.saturating_sub(self.first_slot) as usize;
-        let found = (from..self.slots.len()).find(|&index| {
-            let slot = &self.slots[index];
+        let found = self.slots.from(first_slot).find(|(_, slot)| {
             slot.tag == tag && matches!(slot.state, Filling::Posted | Filling::Granted)
         });
-        let Some(index) = found else {
+        let Some((slot, Slot { buffer, state, .. })) = found else {
             return self.stash.keep(tag, bytes);
         };
-        let (Slot { buffer, state, .. }, len) = (&self.slots[index], bytes.len() as u32);
+        let len = bytes.len() as u32;
         admit_eager(buffer, len)?;
         if *state == Filling::Granted {
-            self.landing.seal(self.first_slot + index as u64)?;
+            self.landing.seal(slot)?;
         }
         self.landing.copy(buffer, bytes);
         self.stash.pass(bytes.len());
-        self.fill(index, len);
+        self.fill(slot, len);
         Ok(())
     }
 
     /// A path has put `len` bytes in a granted buffer. The message's last chunk tells its `total`.
+    #[inline(never)]
     pub fn on_chunk(
         &mut self,
         path: PathId,
@@ -183,32 +196,35 @@ impl<L: Landing> Receiver<L> {
         len: u32,
         total: Option<u32>,
     ) -> Result<()> {
-        let index = slot.wrapping_sub(self.first_slot) as usize;
-        let unasked = || Error::violation("data for a buffer that is not granted");
-        let entry = self.slots.get_mut(index).ok_or_else(unasked)?;
-        let (arrived, total) = match entry.state {
-            Filling::Granted => (len, total),
-            Filling::Partly {
-                arrived,
-                total: known,
-            } => (arrived.saturating_add(len), known.or(total)),
-            Filling::Posted | Filling::Filled => return Err(unasked()),
-        };
-        if !(arrived..=entry.buffer.len).contains(&total.unwrap_or(arrived)) {
-            return Err(Error::violation(
-                "more data than its message or buffer holds",
-            ));
-        }
-        entry.state = Filling::Partly { arrived, total };
-        if total == Some(arrived) {
+        let entry = self.slots.get_mut(slot).ok_or_else(unasked)?;
+        if let Some(len) = entry.take_part(len, total)? {
             self.landing.seal(slot)?;
-            self.fill(index, arrived);
+            self.fill(slot, len);
         }
-        self.paths[path].arrived += 1;
-        self.paths[path].carried += u64::from(len);
+        self.count_chunk(path, len);
+        Ok(())
+    }
+
+    /// The same for a chunk that is all of its message.
+    #[inline(always)]
+    pub fn on_whole(&mut self, path: PathId, slot: u64, len: u32) -> Result<()> {
+        match self.slots.get_mut(slot) {
+            Some(entry) if matches!(entry.state, Filling::Granted) && len <= entry.buffer.len => {}
+            _ => return self.on_chunk(path, slot, len, Some(len)),
+        }
+        self.landing.seal(slot)?;
+        self.fill(slot, len);
+        self.count_chunk(path, len);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn count_chunk(&mut self, path: PathId, len: u32) {
+        let tally = &mut self.paths[path];
+        tally.arrived += 1;
+        tally.carried += u64::from(len);
         self.acks_due = true;
         self.eager_run = 0;
-        Ok(())
     }
 
     pub fn on_frame(&mut self, frame: Frame) -> Result<()> {
@@ -223,16 +239,18 @@ impl<L: Landing> Receiver<L> {
 
     /// The open slot whose number ends in these bits.
     pub fn slot_ending_in(&self, low: u8) -> u64 {
-        self.first_slot + u64::from(low.wrapping_sub(self.first_slot as u8))
+        let first = self.slots.first();
+        first + u64::from(low.wrapping_sub(first as u8))
     }
 
+    #[inline]
     pub fn next_grant(&mut self) -> Option<Grant> {
         if self.granting != Granting::On {
             return None;
         }
         loop {
-            let slot = self.granted.max(self.first_slot);
-            let entry = self.slots.get_mut((slot - self.first_slot) as usize)?;
+            let slot = self.granted.max(self.slots.first());
+            let entry = self.slots.get_mut(slot)?;
             self.granted = slot + 1;
             if entry.state == Filling::Posted {
                 entry.state = Filling::Granted;
@@ -278,20 +296,29 @@ impl<L: Landing> Receiver<L> {
         group.on_gpu.filter(|_| is_open && group.unfilled == 0)
     }
 
+    #[inline(always)]
     pub fn is_complete(&self, id: RequestId) -> Result<bool> {
-        match self.open_groups.checked_shr(id.into()).unwrap_or(0) & 1 {
-            0 => Err(super::dead_request()),
-            _ => Ok(self.groups[usize::from(id)].unfilled == 0),
+        match self.is_open(id) {
+            false => Err(super::dead_request()),
+            true => Ok(self.group(id).unfilled == 0),
         }
     }
 
+    /// Whether that request is open and lacks data.
+    #[inline(always)]
+    pub fn is_waiting(&self, id: RequestId) -> bool {
+        let group = self.groups.get(usize::from(id));
+        group.is_some_and(|group| group.unfilled > 0)
+    }
+
     /// Retires the request if it is complete, and returns its messages' lengths.
+    #[inline(always)]
     pub fn take_completed(&mut self, id: RequestId) -> Result<Option<&[u32]>> {
         if !self.is_complete(id)? {
             return Ok(None);
         }
         self.open_groups &= !(1 << id);
-        let group = &self.groups[usize::from(id)];
+        let group = self.group(id);
         Ok(Some(&group.lens[..group.count.into()]))
     }
 
@@ -299,11 +326,7 @@ impl<L: Landing> Receiver<L> {
     pub fn uses(&self, region: usize) -> bool {
         let open = (0..).zip(&self.groups);
         let open = open.filter(|(id, _)| self.open_groups & 1 << id != 0);
-        let unfilled = self
-            .slots
-            .iter()
-            .filter(|slot| slot.state != Filling::Filled);
-        (unfilled.map(|slot| slot.buffer))
+        (self.unfilled().map(|slot| self.slots[slot].buffer))
             .chain(open.filter_map(|(_, group)| group.on_gpu))
             .any(|buffer| buffer.region == region)
     }
@@ -312,19 +335,17 @@ impl<L: Landing> Receiver<L> {
     pub fn has_granted_plenty(&self) -> bool {
         let is_granted = |slot: &Slot| !matches!(slot.state, Filling::Posted | Filling::Filled);
         let is_large = |slot: &Slot| slot.buffer.len as usize > EAGER_LIMIT;
-        let mut plenty = self
-            .slots
-            .iter()
-            .filter(|it| is_granted(it) && is_large(it));
+        let slots = self.slots.from(0);
+        let mut plenty = slots.filter(|(_, it)| is_granted(it) && is_large(it));
         plenty.nth(1).is_some()
     }
 
     pub fn has_unfilled(&self) -> bool {
-        !self.slots.is_empty()
+        self.slots.len() > 0
     }
 
     pub fn unfilled(&self) -> impl Iterator<Item = u64> {
-        let numbered = (self.first_slot..).zip(&self.slots);
+        let numbered = self.slots.from(0);
         numbered.filter_map(|(number, slot)| (slot.state != Filling::Filled).then_some(number))
     }
 
@@ -350,24 +371,39 @@ impl<L: Landing> Receiver<L> {
         carried
     }
 
-    fn fill(&mut self, index: usize, len: u32) {
-        let slot = &mut self.slots[index];
+    fn is_open(&self, id: RequestId) -> bool {
+        self.open_groups.checked_shr(id.into()).unwrap_or(0) & 1 == 1
+    }
+
+    fn group(&self, id: RequestId) -> &Group {
+        &self.groups[usize::from(id) % MAX_RECEIVES]
+    }
+
+    #[inline(always)]
+    fn open_group(&mut self, count: usize) -> Option<RequestId> {
+        let id = self.open_groups.trailing_ones() as usize;
+        let has_room = self.slots.len() + count <= SLOTS;
+        let group = self.groups.get_mut(id).filter(|_| has_room)?;
+        self.open_groups |= 1 << id;
+        (group.count, group.unfilled, group.on_gpu) = (count as u8, count as u8, None);
+        Some(id as RequestId)
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, number: u64, len: u32) {
+        let slot = &mut self.slots[number];
         slot.state = Filling::Filled;
-        let group = &mut self.groups[usize::from(slot.group)];
-        group.lens[usize::from(slot.position)] = len;
+        let group = &mut self.groups[usize::from(slot.group) % MAX_RECEIVES];
+        group.lens[usize::from(slot.position) % MAX_GROUP] = len;
         group.unfilled -= 1;
         if slot.buffer.on_gpu && len > 0 {
             group.on_gpu = Some(slot.buffer);
         }
         self.bytes_received += u64::from(len);
         self.carried.messages += 1;
-        while self
-            .slots
-            .front()
-            .is_some_and(|slot| slot.state == Filling::Filled)
-        {
-            self.slots.pop_front();
-            self.first_slot += 1;
+        if number == self.slots.first() {
+            self.slots
+                .pop_run(|slot| matches!(slot.state, Filling::Filled));
         }
     }
 }
@@ -377,7 +413,7 @@ impl<L: Landing> Receiver<L> {
     pub fn seen(&self) -> Seen {
         Seen {
             eager: self.stash.seen(),
-            first_slot: self.first_slot,
+            first_slot: self.slots.first(),
         }
     }
 
@@ -407,8 +443,7 @@ impl<L: Landing> Receiver<L> {
         }
         (self.granting, self.eager_run) = (Granting::On, 0);
         let open = self.unfilled().take_while(|&slot| slot < commit.next_slot);
-        let buffer = |slot| &self.slots[(slot - self.first_slot) as usize].buffer;
-        let open = open.map(|slot| (slot, self.landing.target(buffer(slot))));
+        let open = open.map(|slot| (slot, self.landing.target(&self.slots[slot].buffer)));
         Ok(Resume {
             open: open.collect(),
             released: self.stash.report(),
@@ -418,7 +453,8 @@ impl<L: Landing> Receiver<L> {
     /// Chunks arrived in any order, so a count of them says nothing about which to send again.
     fn forget_chunks(&mut self, next_slot: u64) {
         self.granted = next_slot;
-        for (number, slot) in (self.first_slot..).zip(&mut self.slots) {
+        for number in self.slots.first()..self.slots.end() {
+            let slot = &mut self.slots[number];
             slot.state = match slot.state {
                 Filling::Filled => Filling::Filled,
                 _ if number >= next_slot => Filling::Posted,
@@ -431,24 +467,50 @@ impl<L: Landing> Receiver<L> {
     }
 
     fn take_as_arrived(&mut self, slot: u64, confirmed: Confirmed) -> Result<()> {
-        let Some(index) = slot.checked_sub(self.first_slot) else {
+        if slot < self.slots.first() {
             return Ok(());
-        };
+        }
         let (Confirmed::Prefix(arrived) | Confirmed::Whole(arrived)) = confirmed;
-        match self.slots.get_mut(index as usize) {
+        match self.slots.get_mut(slot) {
             Some(entry) if entry.state == Filling::Filled => {}
             Some(entry) if entry.state == Filling::Granted && arrived <= entry.buffer.len => {
                 let total = None;
                 entry.state = Filling::Partly { arrived, total };
                 if confirmed == Confirmed::Whole(arrived) {
                     self.landing.seal(slot)?;
-                    self.fill(index as usize, arrived);
+                    self.fill(slot, arrived);
                 }
             }
             _ => return Err(Error::violation("an account of data that was not granted")),
         }
         Ok(())
     }
+}
+
+impl Slot {
+    /// Returns the message's length once all of it has arrived.
+    fn take_part(&mut self, len: u32, total: Option<u32>) -> Result<Option<u32>> {
+        let (arrived, total) = match self.state {
+            Filling::Granted => (len, total),
+            Filling::Partly {
+                arrived,
+                total: known,
+            } => (arrived.saturating_add(len), known.or(total)),
+            Filling::Posted | Filling::Filled => return Err(unasked()),
+        };
+        if !(arrived..=self.buffer.len).contains(&total.unwrap_or(arrived)) {
+            return Err(Error::violation(
+                "more data than its message or buffer holds",
+            ));
+        }
+        self.state = Filling::Partly { arrived, total };
+        Ok(total.filter(|&total| total == arrived))
+    }
+}
+
+#[cold]
+fn unasked() -> Error {
+    Error::violation("data for a buffer that is not granted")
 }
 
 fn admit_eager(buffer: &Buffer, len: u32) -> Result<()> {

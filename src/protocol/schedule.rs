@@ -1,6 +1,5 @@
 //! Cuts messages into chunks, and gives each to the path that will deliver it soonest.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::{CHUNK_ALIGNMENT, Carried, LANES, PATH_CHUNKS, PathId, RequestId};
@@ -55,8 +54,11 @@ pub struct Schedule {
 /// A path delivers in order, so one count tells which of its chunks have arrived.
 struct Ledger {
     lane: usize,
-    unconfirmed: VecDeque<(RequestId, Range<u32>)>,
+    /// Those from `confirmed` up to `booked`, each at its number.
+    chunks: [Booking; PATH_CHUNKS],
+    /// Of those.
     bytes: u64,
+    booked: u64,
     confirmed: u64,
     /// A chunk is confirmed once it is both. The peer's word alone must not free memory that the
     /// path has yet to read.
@@ -64,6 +66,13 @@ struct Ledger {
     read: u64,
     /// The confirmed bytes that nobody has asked for yet.
     carried: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Booking {
+    request: RequestId,
+    offset: u32,
+    len: u32,
 }
 
 /// What lanes drain while all of them are busy is in proportion to their speeds, with no clock.
@@ -101,10 +110,12 @@ impl Schedule {
 
     pub fn add_path(&mut self, lane: usize) {
         self.lanes.count = self.lanes.count.max(lane + 1);
+        self.paths.reserve_exact(1);
         self.paths.push(Ledger {
             lane,
-            unconfirmed: VecDeque::with_capacity(PATH_CHUNKS),
+            chunks: [Booking::default(); PATH_CHUNKS],
             bytes: 0,
+            booked: 0,
             confirmed: 0,
             delivered: 0,
             read: 0,
@@ -129,6 +140,7 @@ impl Schedule {
     }
 
     /// Books the next chunk of a message, if a path has room. Returns the path and the length.
+    #[inline(always)]
     pub fn book(&mut self, rest: Rest) -> Option<(PathId, u32)> {
         let (mut striping, paths) = (self.striping, self.paths.len());
         let first_bulk = 1 + usize::from(striping.maps);
@@ -158,24 +170,29 @@ impl Schedule {
             .next_multiple_of(CHUNK_ALIGNMENT)
             .min(rest.len - rest.offset);
 
-        // Equally loaded paths take turns. A chunk waits for the lane that is best for it, since a
-        // slow lane would hold it for longer than a fast one stays full.
-        let turn = self.turn.clamp(usable.start, usable.end);
-        let has_room = |path: &PathId| self.paths[*path].has_room(striping.window);
-        let path = (turn..usable.end)
-            .chain(usable.start..turn)
-            .min_by_key(|&path| {
-                let Ledger { lane, bytes, .. } = self.paths[path];
-                (self.lanes.wait(lane, chunk), !has_room(&path), bytes)
-            })
-            .filter(has_room)?;
+        let path = match usable.len() {
+            1 => usable.start,
+            _ => self.best_path(usable, chunk, striping.window),
+        };
+        if !self.paths[path].has_room(striping.window) {
+            return None;
+        }
         self.turn = path + 1;
-        let ledger = &mut self.paths[path];
-        let range = rest.offset..rest.offset + chunk;
-        ledger.unconfirmed.push_back((rest.request, range));
-        ledger.bytes += u64::from(chunk);
-        self.lanes.unconfirmed[ledger.lane] += u64::from(chunk);
+        self.paths[path].book(&mut self.lanes, rest.request, rest.offset, chunk);
         Some((path, chunk))
+    }
+
+    /// Whether there is one path, with room for another chunk. The window does not count: it is
+    /// there to share bytes among paths.
+    #[inline(always)]
+    pub fn takes_whole(&self) -> bool {
+        matches!(&self.paths[..], [only] if only.takes_chunk())
+    }
+
+    /// Books a message as one chunk, where the schedule [`Schedule::takes_whole`].
+    #[inline(always)]
+    pub fn book_whole(&mut self, request: RequestId, len: u32) {
+        self.paths[0].book(&mut self.lanes, request, 0, len);
     }
 
     /// Notes that a path has delivered `chunks` in all, and reports each that this confirms.
@@ -188,7 +205,7 @@ impl Schedule {
         let ledger = self
             .paths
             .get_mut(path)
-            .filter(|ledger| chunks <= ledger.confirmed + ledger.unconfirmed.len() as u64);
+            .filter(|ledger| chunks <= ledger.booked);
         let ledger = ledger
             .ok_or_else(|| Error::violation("an acknowledgement of chunks that were not sent"))?;
         ledger.delivered = ledger.delivered.max(chunks);
@@ -202,7 +219,16 @@ impl Schedule {
         self.paths[path].settle(&mut self.lanes, confirmed);
     }
 
+    /// Both at once, for a path whose own adapter tells of deliveries.
+    #[inline(always)]
+    pub fn confirm(&mut self, path: PathId, chunks: u64, confirmed: impl FnMut(RequestId)) {
+        let ledger = &mut self.paths[path];
+        (ledger.read, ledger.delivered) = (chunks, chunks);
+        ledger.settle(&mut self.lanes, confirmed);
+    }
+
     /// Every path has reported what it has to.
+    #[inline(always)]
     pub fn end_round(&mut self) {
         if self.lanes.count > 1 {
             self.lanes.end_round();
@@ -212,12 +238,11 @@ impl Schedule {
     /// How many chunks that path has been given, and how many of them are confirmed.
     pub fn chunks(&self, path: PathId) -> (u64, u64) {
         let ledger = &self.paths[path];
-        let booked = ledger.confirmed + ledger.unconfirmed.len() as u64;
-        (booked, ledger.confirmed)
+        (ledger.booked, ledger.confirmed)
     }
 
     pub fn has_unconfirmed(&self) -> bool {
-        self.paths.iter().any(|path| !path.unconfirmed.is_empty())
+        self.paths.iter().any(|path| path.confirmed < path.booked)
     }
 
     pub fn hand_in(&mut self, carried: &mut Carried) {
@@ -236,27 +261,60 @@ impl Schedule {
     ) -> impl Iterator<Item = (RequestId, u32)> + use<> {
         self.hand_in(carried);
         for path in &self.paths {
-            carried.abandoned[path.lane] += path.unconfirmed.len() as u64;
+            carried.abandoned[path.lane] += path.booked - path.confirmed;
         }
-        let chunks = self.paths.into_iter().flat_map(|path| path.unconfirmed);
-        chunks.map(|(request, range)| (request, range.start))
+        self.paths.into_iter().flat_map(|path| {
+            let chunk = move |number| path.chunks[number as usize % PATH_CHUNKS];
+            let chunks = (path.confirmed..path.booked).map(chunk);
+            chunks.map(|chunk| (chunk.request, chunk.offset))
+        })
+    }
+
+    /// Equally loaded paths take turns. A chunk waits for the lane that is best for it, since a
+    /// slow lane would hold it for longer than a fast one stays full.
+    fn best_path(&self, usable: Range<PathId>, chunk: u32, window: u64) -> PathId {
+        let turn = self.turn.clamp(usable.start, usable.end);
+        let load = |&path: &PathId| {
+            let ledger = &self.paths[path];
+            let wait = self.lanes.wait(ledger.lane, chunk);
+            (wait, !ledger.has_room(window), ledger.bytes)
+        };
+        let in_turn = (turn..usable.end).chain(usable.start..turn);
+        in_turn.min_by_key(load).unwrap_or(usable.start)
     }
 }
 
 impl Ledger {
     fn has_room(&self, window: u64) -> bool {
-        self.unconfirmed.len() < PATH_CHUNKS && self.bytes < window
+        self.takes_chunk() && self.bytes < window
     }
 
+    fn takes_chunk(&self) -> bool {
+        self.booked - self.confirmed < PATH_CHUNKS as u64
+    }
+
+    #[inline(always)]
+    fn book(&mut self, lanes: &mut Lanes, request: RequestId, offset: u32, len: u32) {
+        self.chunks[self.booked as usize % PATH_CHUNKS] = Booking {
+            request,
+            offset,
+            len,
+        };
+        self.booked += 1;
+        self.bytes += u64::from(len);
+        lanes.unconfirmed[self.lane % LANES] += u64::from(len);
+    }
+
+    #[inline(always)]
     fn settle(&mut self, lanes: &mut Lanes, mut confirmed: impl FnMut(RequestId)) {
-        while self.confirmed < self.delivered.min(self.read)
-            && let Some((request, range)) = self.unconfirmed.pop_front()
-        {
-            self.bytes -= range.len() as u64;
+        let end = self.delivered.min(self.read).min(self.booked);
+        while self.confirmed < end {
+            let chunk = self.chunks[self.confirmed as usize % PATH_CHUNKS];
             self.confirmed += 1;
-            self.carried += range.len() as u64;
-            lanes.drain(self.lane, range.len() as u64);
-            confirmed(request);
+            self.bytes -= u64::from(chunk.len);
+            self.carried += u64::from(chunk.len);
+            lanes.drain(self.lane % LANES, chunk.len.into());
+            confirmed(chunk.request);
         }
     }
 }
@@ -278,6 +336,7 @@ impl Lanes {
         self.unconfirmed[lane] -= bytes;
     }
 
+    #[inline(never)]
     fn end_round(&mut self) {
         let (round, lanes) = (std::mem::take(&mut self.round), 0..self.count);
         let all_were_busy = lanes

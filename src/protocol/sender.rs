@@ -9,7 +9,8 @@ use super::frame::Frame;
 use super::handover::{Commit, Confirmed, Resume, Seen};
 use super::schedule::{Rest, Schedule, Striping};
 use super::{
-    ALWAYS_EAGER, Buffer, Carried, Chunk, Grant, PathId, Piece, RequestId, SLOTS, oversize,
+    ALWAYS_EAGER, Buffer, Carried, Chunk, Grant, PathId, Piece, RequestId, SLOTS, Target,
+    USUAL_SLOTS, oversize,
 };
 use crate::error::{Error, Result};
 
@@ -29,7 +30,7 @@ pub struct Sender {
     /// It has no paths from a commit until the receiver resumes.
     schedule: Schedule,
     /// The slot and length of each chunked message that the receiver may not have counted yet.
-    chunked: Box<[Option<(u64, u32)>; SLOTS]>,
+    chunked: Box<Chunked>,
     wants_bulk: bool,
     chunks_confirmed: u64,
     bytes_sent: u64,
@@ -41,25 +42,37 @@ pub struct Sender {
 struct Send {
     open: bool,
     buffer: Buffer,
-    grant: Grant,
+    slot: u64,
+    /// Holds only while the send is in the backlog.
+    target: Target,
     booked: u32,
     /// Its unconfirmed chunks, plus one while it is in the backlog or the eager log's queue.
     waits: u32,
 }
 
+/// Each message is at its slot's last bits.
+struct Chunked {
+    /// Plus one, so that zero is none.
+    slots: [u64; SLOTS],
+    lens: [u32; SLOTS],
+}
+
 impl Default for Sender {
     fn default() -> Self {
         Self {
-            sends: Vec::with_capacity(SLOTS),
+            sends: Vec::with_capacity(USUAL_SLOTS),
             free: Vec::with_capacity(SLOTS),
             backlog: VecDeque::with_capacity(SLOTS),
-            grants: VecDeque::with_capacity(SLOTS),
+            grants: VecDeque::with_capacity(USUAL_SLOTS),
             next_slot: 0,
             receiver_quiet: false,
             missed_grant: false,
             eager: EagerLog::default(),
             schedule: Schedule::default(),
-            chunked: Box::new([None; SLOTS]),
+            chunked: Box::new(Chunked {
+                slots: [0; SLOTS],
+                lens: [0; SLOTS],
+            }),
             wants_bulk: false,
             chunks_confirmed: 0,
             bytes_sent: 0,
@@ -96,28 +109,89 @@ impl Sender {
         let Some(id) = self.unused_request() else {
             return Ok(None);
         };
-        let grant = position.and_then(|position| self.grants.remove(position));
+        let grant = position.and_then(|position| self.remove_grant(position));
         if let Some(Grant { capacity, .. }) = grant.filter(|grant| buffer.len > grant.capacity) {
             return Err(oversize(buffer.len, capacity));
         }
         let send = &mut self.sends[usize::from(id)];
-        *send = Send {
-            open: true,
-            buffer,
-            grant: grant.unwrap_or_default(),
-            booked: 0,
-            waits: 1,
-        };
-        if eager {
-            let first_slot = grant.map_or(self.next_slot, |grant| grant.slot);
-            copy(self.eager.append(id, tag, len, first_slot, grant.is_some()));
-            self.carried.bytes[0] += len as u64;
-        } else {
-            let slot = send.grant.slot;
-            self.chunked[slot as usize % SLOTS] = Some((slot, buffer.len));
-            self.backlog.push_back(id);
+        (send.open, send.buffer, send.booked, send.waits) = (true, buffer, 0, 1);
+        match grant {
+            Some(grant) if !eager => {
+                (send.slot, send.target) = (grant.slot, grant.target);
+                self.chunked.note(grant.slot, buffer.len);
+                self.backlog.push_back(id);
+            }
+            _ => {
+                let first_slot = grant.map_or(self.next_slot, |grant| grant.slot);
+                copy(self.eager.append(id, tag, len, first_slot, grant.is_some()));
+                self.carried.bytes[0] += len as u64;
+            }
         }
         Ok(Some(id))
+    }
+
+    /// Whether a send may take [`Sender::send_whole`], on a weave without streams.
+    #[inline(always)]
+    pub fn takes_whole(&self) -> bool {
+        let has_request = !self.free.is_empty() || self.sends.len() < SLOTS;
+        !self.has_backlog() && self.schedule.takes_whole() && has_request
+    }
+
+    /// [`Sender::on_grant`], [`Sender::send`] and [`Sender::next_piece`] in one step: the piece is
+    /// all of the message, for path 0. `arrival` gives the next grant that has come, and is called
+    /// only until one has the tag. `None` if none has.
+    #[inline(always)]
+    pub fn send_whole(
+        &mut self,
+        tag: i32,
+        buffer: Buffer,
+        mut arrival: impl FnMut() -> Option<Grant>,
+    ) -> Result<Option<(RequestId, Piece)>> {
+        let essence = |it: Grant| (it.slot, it.capacity, it.target.address, it.target.keys[0]);
+        let (slot, capacity, remote_address, remote_key) = 'found: {
+            if !self.grants.is_empty()
+                && let Some(grant) = self.take_grant(tag)
+            {
+                break 'found essence(grant);
+            }
+            loop {
+                let Some(grant) = arrival() else {
+                    return Ok(None);
+                };
+                self.admit(grant.slot)?;
+                if grant.tag == tag {
+                    break 'found essence(grant);
+                }
+                self.grants.push_back(grant);
+            }
+        };
+        let len = buffer.len;
+        if len > capacity {
+            return Err(oversize(len, capacity));
+        }
+        let id = self.unused_request().expect("it takes the send whole");
+        let send = &mut self.sends[usize::from(id)];
+        (send.open, send.buffer, send.booked, send.waits) = (true, buffer, len, 1);
+        send.slot = slot;
+        self.chunked.note(slot, len);
+        self.schedule.book_whole(id, len);
+        let piece = Piece {
+            header: Frame::Chunk(Chunk {
+                slot,
+                offset: 0,
+                len,
+                last: true,
+            }),
+            source: buffer,
+            remote_address,
+            remote_key,
+        };
+        Ok(Some((id, piece)))
+    }
+
+    /// Whether a send has bytes that no path has been given.
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
     }
 
     /// Whether a look for new grants might help this send.
@@ -149,12 +223,17 @@ impl Sender {
     }
 
     /// The next piece to carry, and the path that must carry it.
+    #[inline(always)]
     pub fn next_piece(&mut self) -> Option<(PathId, Piece)> {
         self.schedule.end_round();
         if let Some(piece) = self.eager.next_piece() {
             return Some((0, piece));
         }
-        let id = *self.backlog.front()?;
+        self.next_chunk(*self.backlog.front()?)
+    }
+
+    #[inline]
+    fn next_chunk(&mut self, id: RequestId) -> Option<(PathId, Piece)> {
         let send = &mut self.sends[usize::from(id)];
         let offset = send.booked;
         let rest = send.rest(id, self.schedule.maps());
@@ -166,7 +245,7 @@ impl Sender {
         } else {
             send.waits += 1;
         }
-        let slot = send.grant.slot;
+        let slot = send.slot;
         let chunk = Chunk {
             slot,
             offset,
@@ -194,8 +273,8 @@ impl Sender {
         let piece = Piece {
             header,
             source,
-            remote_address: send.grant.target.address.wrapping_add(offset.into()),
-            remote_key: send.grant.target.keys[self.schedule.lane_of(path)],
+            remote_address: send.target.address.wrapping_add(offset.into()),
+            remote_key: send.target.keys[self.schedule.lane_of(path)],
         };
         Some((path, piece))
     }
@@ -213,11 +292,9 @@ impl Sender {
         }
     }
 
+    #[inline]
     pub fn on_grant(&mut self, grant: Grant) -> Result<()> {
-        if grant.slot < self.next_slot || grant.slot == u64::MAX || self.grants.len() == SLOTS {
-            return Err(Error::violation("a grant out of turn"));
-        }
-        self.next_slot = grant.slot + 1;
+        self.admit(grant.slot)?;
         if !self.eager.claims(&grant) {
             self.grants.push_back(grant);
         }
@@ -240,12 +317,29 @@ impl Sender {
         });
     }
 
+    /// That path's own adapter has delivered, and so read, so many chunks in all.
+    #[inline(always)]
+    pub fn on_confirmed(&mut self, path: PathId, chunks: u64) {
+        self.schedule.confirm(path, chunks, |id| {
+            self.sends[usize::from(id)].waits -= 1;
+            self.chunks_confirmed += 1;
+        });
+    }
+
     /// The express path has handed the kernel one more eager message, whole.
     pub fn on_eager_written(&mut self) {
         self.sends[usize::from(self.eager.mark_written())].waits = 0;
     }
 
+    /// Whether that request is open and not complete.
+    #[inline(always)]
+    pub fn is_waiting(&self, id: RequestId) -> bool {
+        let send = self.sends.get(usize::from(id));
+        send.is_some_and(|send| send.waits > 0)
+    }
+
     /// Retires the request if it is complete, and returns its length.
+    #[inline(always)]
     pub fn take_completed(&mut self, id: RequestId) -> Result<Option<u32>> {
         let send = self.sends.get_mut(usize::from(id)).filter(|send| send.open);
         let send = send.ok_or_else(super::dead_request)?;
@@ -303,12 +397,40 @@ impl Sender {
         self.bytes_mapped
     }
 
+    #[inline(always)]
+    fn admit(&mut self, slot: u64) -> Result<()> {
+        if slot < self.next_slot || slot == u64::MAX || self.grants.len() == SLOTS {
+            return Err(Error::violation("a grant out of turn"));
+        }
+        self.next_slot = slot + 1;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_grant(&mut self, tag: i32) -> Option<Grant> {
+        let position = self.grants.iter().position(|grant| grant.tag == tag)?;
+        self.remove_grant(position)
+    }
+
+    #[inline(always)]
+    fn remove_grant(&mut self, position: usize) -> Option<Grant> {
+        match position {
+            0 => self.grants.pop_front(),
+            _ => self.grants.remove(position),
+        }
+    }
+
+    #[inline(always)]
     fn unused_request(&mut self) -> Option<RequestId> {
-        self.free.pop().or_else(|| {
-            let id = RequestId::try_from(self.sends.len()).ok()?;
-            self.sends.push(Send::default());
-            Some(id)
-        })
+        self.free.pop().or_else(|| self.new_request())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn new_request(&mut self) -> Option<RequestId> {
+        let id = RequestId::try_from(self.sends.len()).ok()?;
+        self.sends.push(Send::default());
+        Some(id)
     }
 }
 
@@ -319,11 +441,11 @@ impl Sender {
         self.rewind();
         let replayed = |slot| {
             let mut backlog = self.backlog.iter().map(|&id| &self.sends[usize::from(id)]);
-            backlog.find(|send| send.grant.slot == slot)
+            backlog.find(|send| send.slot == slot)
         };
-        let confirmed = (self.chunked.iter().flatten())
+        let confirmed = (self.chunked.iter())
             .filter(|(slot, _)| *slot >= seen.first_slot)
-            .map(|&(slot, len)| match replayed(slot) {
+            .map(|(slot, len)| match replayed(slot) {
                 Some(send) => (slot, Confirmed::Prefix(send.booked)),
                 None => (slot, Confirmed::Whole(len)),
             });
@@ -346,7 +468,7 @@ impl Sender {
         self.schedule = Schedule::new(striping);
         for &id in &self.backlog {
             let send = &mut self.sends[usize::from(id)];
-            send.grant.target = target_of(send.grant.slot).unwrap_or_default();
+            send.target = target_of(send.slot).unwrap_or_default();
             self.wants_bulk |= self
                 .schedule
                 .is_bulk(send.buffer.len, send.rest(id, false).on_gpu);
@@ -377,16 +499,28 @@ impl Sender {
                 self.backlog.push_back(id);
             }
         }
-        let slot = |id: &RequestId| self.sends[usize::from(*id)].grant.slot;
+        let slot = |id: &RequestId| self.sends[usize::from(*id)].slot;
         self.backlog.make_contiguous().sort_unstable_by_key(slot);
     }
 
     fn complete_unless(&mut self, is_unfilled: impl Fn(u64) -> bool) {
         self.backlog.retain(|&id| {
             let send = &mut self.sends[usize::from(id)];
-            send.waits = is_unfilled(send.grant.slot).into();
+            send.waits = is_unfilled(send.slot).into();
             send.waits > 0
         });
+    }
+}
+
+impl Chunked {
+    fn note(&mut self, slot: u64, len: u32) {
+        let index = slot as usize % SLOTS;
+        (self.slots[index], self.lens[index]) = (slot + 1, len);
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (u64, u32)> {
+        let entries = self.slots.iter().zip(&self.lens);
+        entries.filter_map(|(slot, &len)| Some((slot.checked_sub(1)?, len)))
     }
 }
 
@@ -396,9 +530,9 @@ impl Send {
             request,
             offset: self.booked,
             len: self.buffer.len,
-            on_gpu: self.buffer.on_gpu || self.grant.target.staged,
+            on_gpu: self.buffer.on_gpu || self.target.staged,
             is_batched: self.buffer.is_batched,
-            is_mapped: maps && self.buffer.share != 0 && self.grant.target.staged,
+            is_mapped: maps && self.buffer.share != 0 && self.target.staged,
         }
     }
 }

@@ -34,6 +34,10 @@ impl Stash {
         self.seen
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     /// Counts a message that went straight to its buffer.
     pub fn pass(&mut self, len: usize) {
         self.seen += 1;

@@ -8,6 +8,7 @@ pub mod shm;
 pub mod stream;
 pub mod verbs;
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::error::Result;
@@ -32,7 +33,7 @@ pub enum Pulse {
     },
 }
 
-pub trait SendPath: Send {
+pub trait SendPath: Any + Send {
     /// Takes a piece, and may hold it back until [`SendPath::flush`].
     ///
     /// # Safety
@@ -59,7 +60,7 @@ pub trait SendPath: Send {
     }
 }
 
-pub trait RecvPath: Send {
+pub trait RecvPath: Any + Send {
     /// Reports what has arrived.
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()>;
 
@@ -123,6 +124,7 @@ impl protocol::Landing for HostMemory {
         target
     }
 
+    #[inline]
     fn expose(&mut self, slot: u64, buffer: &Buffer) {
         if let Approach::Streams(targets) = &self.0 {
             // SAFETY: the promise made to `new`; the receiver seals a buffer before it is filled.
@@ -130,6 +132,7 @@ impl protocol::Landing for HostMemory {
         }
     }
 
+    #[inline]
     fn seal(&mut self, slot: u64) -> Result<()> {
         match &self.0 {
             Approach::Streams(targets) => targets.seal(slot),

@@ -71,6 +71,7 @@ pub struct Port {
     pub state: u32,
     pub lid: u16,
     pub mtu: u32,
+    pub max_message: u32,
     /// Width and speed in the encoding of `ibv_port_attr`. Speeds over 128 go to `active_speed_ex`.
     pub width: u8,
     pub speed: u32,
@@ -209,6 +210,7 @@ impl Port {
             state: 4,
             lid: number.into(),
             mtu: 4096,
+            max_message: 1 << 30,
             width: 2,
             speed: 64,
             rate: 0,
@@ -252,6 +254,7 @@ impl Port {
             ("state", self.state),
             ("lid", self.lid.into()),
             ("mtu", self.mtu),
+            ("max_message", self.max_message),
             ("width", self.width.into()),
             ("speed", self.speed),
             ("rate", self.rate),

@@ -1,6 +1,8 @@
 //! What is posted, and how much of it at once.
 
 use std::collections::BTreeMap;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use nccl_plugin_host::{Buffer, Comm, Request};
 
@@ -17,9 +19,14 @@ const SPLIT: &str = "NCCL_IB_SPLIT_DATA_ON_QPS";
 const ADAPTIVE: &str = "NCCL_IB_ADAPTIVE_ROUTING";
 const THRESHOLD: &str = "NCCL_IB_AR_THRESHOLD";
 
+/// Of the watchdog.
+const TICK: Duration = Duration::from_millis(50);
+
 /// What NCCL may have outstanding on a connection.
 const RECEIVES: usize = 32;
 const GROUP: usize = 8;
+/// More than a notice can tell as a plain length.
+const LONG: u64 = 5 << 20;
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
@@ -33,7 +40,12 @@ pub fn cases() -> Vec<Case> {
         a_device_without_inline_works,
         requests_are_chained,
         large_messages_wait_for_a_receiver_that_does_not_poll,
+        a_sender_of_large_messages_never_finds_its_receiver_unready,
+        a_long_message_is_one_write,
+        a_long_message_under_adaptive_routing_ends_with_its_odd_bytes,
+        no_write_exceeds_the_ports_limit,
         most_grants_are_unsignalled,
+        a_lone_grant_is_not_asked_after,
     ];
     let loads: [(&str, Settings); 5] = [
         ("default", &[]),
@@ -206,14 +218,30 @@ fn inline_keeps_to_a_small_limit() {
     saturate(&rig, &rig.link(), GROUP, 1);
 }
 
+fn with_longest_write(host: Host, bytes: u32) -> Host {
+    with_each(host, |device| device.ports[0].max_message = bytes)
+}
+
 /// More chunks than the receiver has receives posted for.
 fn large_messages_wait_for_a_receiver_that_does_not_poll() {
-    const SIZE: usize = 32 << 20;
+    let rig = Rig::start(&with_longest_write(infiniband(), 2 << 20), &[]);
+    send_ahead_of_polling(&rig, 32 << 20);
+}
+
+/// A notice for each message, and a receive for each notice.
+fn a_sender_of_large_messages_never_finds_its_receiver_unready() {
     let rig = Rig::start(&infiniband(), &[]);
+    send_ahead_of_polling(&rig, 5 << 20);
+    let is_notice = |post: &&Call| post.number("opcode") == WRITE_WITH_IMMEDIATE;
+    assert_eq!(rig.posts(SENDER).iter().filter(is_notice).count(), RECEIVES);
+    assert!(rig.fabric.calls("receiver_not_ready").is_empty());
+}
+
+fn send_ahead_of_polling(rig: &Rig, size: usize) {
     let link = rig.link();
     let (sender, receiver) = (link.sender(), link.receiver());
-    let (source, target) = (Buffer::new(SIZE), Buffer::new(SIZE));
-    source.fill_pattern(0..SIZE, 1);
+    let (source, target) = (Buffer::new(size), Buffer::new(size));
+    source.fill_pattern(0..size, 1);
     let from = sender.register(&source).unwrap();
     let to = receiver.register(&target).unwrap();
     let receive = |_| until("irecv", || receiver.irecv(&[to.all()])).unwrap();
@@ -235,9 +263,35 @@ fn large_messages_wait_for_a_receiver_that_does_not_poll() {
     eventually("the rest", || {
         advance(sender, &mut sends) & advance(receiver, &mut receives)
     });
-    assert_eq!(target.pattern_mismatch(0..SIZE, 1), None);
+    assert_eq!(target.pattern_mismatch(0..size, 1), None);
     sender.dereg_mr(from).unwrap();
     receiver.dereg_mr(to).unwrap();
+}
+
+fn shapes(rig: &Rig) -> Vec<(u64, u64)> {
+    let shape = |post: &Call| (post.number("opcode"), post.number("length"));
+    rig.posts(SENDER).iter().map(shape).collect()
+}
+
+fn a_long_message_is_one_write() {
+    let rig = Rig::start(&roce(), &[]);
+    rig.link().transfer(&[LONG as usize + 77]);
+    assert_eq!(shapes(&rig), [(WRITE_WITH_IMMEDIATE, LONG + 77)]);
+}
+
+fn a_long_message_under_adaptive_routing_ends_with_its_odd_bytes() {
+    let rig = Rig::start(&infiniband(), &[]);
+    let odd = [0, 7, 511];
+    rig.link().transfer(&odd.map(|odd| (LONG + odd) as usize));
+    let expected = odd.map(|odd| [(WRITE, LONG), (WRITE_WITH_IMMEDIATE, odd)]);
+    assert_eq!(shapes(&rig), expected.concat());
+}
+
+fn no_write_exceeds_the_ports_limit() {
+    let rig = Rig::start(&with_longest_write(roce(), LONG as u32), &[]);
+    rig.link().transfer(&[LONG as usize, LONG as usize + 1]);
+    let lengths: Vec<_> = shapes(&rig).iter().map(|shape| shape.1).collect();
+    assert_eq!(lengths, [LONG, 2 << 20, 2 << 20, (1 << 20) + 1]);
 }
 
 fn requests_are_chained() {
@@ -252,19 +306,34 @@ fn requests_are_chained() {
 
 fn most_grants_are_unsignalled() {
     let rig = Rig::start(&roce(), &[]);
-    rig.link().transfer(&[8; 1000]);
+    let (link, start) = (rig.link(), Instant::now());
+    link.transfer(&[8; 1000]);
+    // A run of 8 is signalled at first, and after each of the watchdog's looks.
+    let most = 100 + 8 * start.elapsed().div_duration_f64(TICK) as usize;
     let grants = rig.posts(RECEIVER);
     let signalled = grants.iter().filter(|post| post.flag("signalled")).count();
     assert_eq!(grants.len(), 1000);
-    assert!((1..=250).contains(&signalled), "{signalled} signalled");
+    assert!((1..=most).contains(&signalled), "{signalled} signalled");
+}
+
+/// An empty write to learn of its fate would cost two packets.
+fn a_lone_grant_is_not_asked_after() {
+    let rig = Rig::start(&roce(), &[]);
+    let link = rig.link();
+    for _ in 0..2 {
+        link.transfer(&[8]);
+        thread::sleep(4 * TICK);
+    }
+    let mut posts = rig.fabric.calls("post_send");
+    posts.retain(|post| !post.flag("probe"));
+    assert_eq!(posts.len(), 4, "{posts:#?}");
 }
 
 /// Packets of a plain write may take any route; those of one with an immediate may not.
 fn assert_adaptive(host: &Host, settings: Settings, size: usize, apart: bool) {
     let rig = Rig::start(host, settings);
     rig.link().transfer(&[size]);
-    let shape = |post: &Call| (post.number("opcode"), post.number("length"));
-    let found: Vec<_> = rig.posts(SENDER).iter().map(shape).collect();
+    let found = shapes(&rig);
     match apart {
         true => assert_eq!(found, [(WRITE, size as u64), (WRITE_WITH_IMMEDIATE, 0)]),
         false => assert_eq!(found, [(WRITE_WITH_IMMEDIATE, size as u64)]),

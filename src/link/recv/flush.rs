@@ -55,6 +55,11 @@ impl Flushers {
         }
     }
 
+    /// Whether a receive may need a flush of our own before it is done.
+    pub fn holds_back(&self) -> bool {
+        self.is_foreign
+    }
+
     pub fn stop(&mut self) {
         self.lanes.clear();
         self.is_stopped = true;
@@ -118,7 +123,7 @@ impl RecvLink {
             ))
         })?;
         let mut ticket = None;
-        self.attempt(|state| state.flush(&buffer, &mut ticket).map(Some))?;
+        self.attempt(|state| state.in_full(|state| state.flush(&buffer, &mut ticket).map(Some)))?;
         flushes[id] = Some((buffer, ticket));
         Ok(Some(id))
     }
@@ -129,9 +134,11 @@ impl RecvLink {
         let (buffer, ticket) =
             flush.ok_or_else(|| Error::argument("test was given a flush that is not open"))?;
         let done = self.attempt(|state| {
-            // The host may be testing only this, and the receives behind it must advance too.
-            state.advance();
-            state.flush(buffer, ticket).map(Some)
+            state.in_full(|state| {
+                // The host may be testing only this, and the receives behind it must advance too.
+                state.advance();
+                state.flush(buffer, ticket).map(Some)
+            })
         });
         let is_done = done? == Some(true);
         flushes[id].take_if(|_| is_done);

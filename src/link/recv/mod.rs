@@ -1,5 +1,6 @@
 //! The receiving end of a link: the host's calls.
 
+mod direct;
 mod flush;
 mod follow;
 mod glance;
@@ -14,7 +15,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 pub use listener::{Arrival, Listener};
-use parking_lot::{FairMutex, Mutex};
+use parking_lot::{FairMutex, FairMutexGuard, Mutex};
 
 use self::flush::{Flushers, HostFlushes};
 use self::follow::Proposed;
@@ -30,8 +31,10 @@ use crate::memory::{Region, Registrar};
 use crate::peer::{Enrolment, Relation};
 use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Report, Word};
 use crate::protocol::{Buffer, RequestId};
+use crate::sys::verbs::Polled;
 use crate::telemetry::trace::{Step, Track};
 use crate::transport::Receiver;
+use crate::transport::verbs::VerbsRecv;
 
 /// How long after the last arrival a departed sender's data may still come. Its kernel may be
 /// retransmitting; normally the end of the stream comes much sooner.
@@ -66,6 +69,8 @@ struct Core {
 
 struct State {
     weave: Weave,
+    /// The weave's only path, while it is lent to the calls in [`direct`].
+    direct: Option<Box<VerbsRecv>>,
     proposed: Option<Proposed>,
     receiver: Receiver,
     flushers: Flushers,
@@ -106,41 +111,52 @@ impl RecvLink {
     /// The buffers come from this link's registrar. Each may be written until the request is done,
     /// its region released or the link dropped.
     pub unsafe fn receive(&self, buffers: &[(i32, Buffer)]) -> Result<Option<RequestId>> {
-        self.attempt(|state| {
-            state.attention.raise();
-            // Even on a failed link: the message may have arrived ahead.
-            let request = state.receiver.post(buffers);
-            let request = request.inspect_err(|error| state.fail(error.clone()))?;
-            if state.meter.track.is_on() {
-                state.trace_post(request, buffers);
-            }
-            state.reply();
-            match (request, state.life.failure()) {
-                (None, Some(error)) => Err(error.clone()),
-                _ => Ok(request),
-            }
+        // SAFETY: the caller's promise.
+        self.attempt(|state| match unsafe { state.receive_directly(buffers) } {
+            None => state.in_full(|state| state.receive(buffers)),
+            request => Ok(request),
         })
+    }
+
+    /// The same for a single buffer, which then stays in registers.
+    ///
+    /// # Safety
+    /// As for [`RecvLink::receive`].
+    #[inline(always)]
+    pub unsafe fn receive_one(&self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
+        self.attempt(
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            |state| match unsafe { state.receive_directly(&[(tag, buffer)]) } {
+                None => {
+                    let request = state.in_full(move |state| state.receive(&[(tag, buffer)]))?;
+                    Ok(request)
+                }
+                request => Ok(request),
+            },
+        )
     }
 
     /// Once the request is done, gives `report` its messages' lengths and returns true.
     pub fn test(&self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<bool> {
-        let done = self.attempt(|state| {
-            if !state.receiver.is_complete(id)? {
-                state.advance();
-            }
-            if !state.receiver.is_complete(id)? {
-                return state.life.failure().cloned().map_or(Ok(None), Err);
-            }
-            if !state.is_visible(id)? {
-                return Ok(None);
-            }
-            let lens = state.receiver.take_completed(id)?;
-            if state.meter.track.is_on() {
-                trace_done(&state.meter.track, id, lens);
-            }
-            Ok(lens.map(report))
-        });
-        Ok(done?.is_some())
+        let mut is_done = false;
+        self.when_done(id, |lens| {
+            report(lens);
+            is_done = true;
+        })?;
+        Ok(is_done)
+    }
+
+    /// The same, for a caller that counts instructions.
+    #[inline(always)]
+    pub fn when_done(&self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<()> {
+        let Some(mut guard) = self.core.state.try_lock() else {
+            return Ok(());
+        };
+        match guard.as_mut().and_then(|state| state.look(id)) {
+            Some(polled) => self.conclude(guard, id, polled, report),
+            None => Ok(()),
+        }
     }
 
     /// It is woken when a message is announced, and when the sender leaves.
@@ -163,9 +179,8 @@ impl RecvLink {
     /// The error of a link whose sender has left. What it had sent may still be received.
     pub fn check(&self) -> Result<()> {
         let cause = self.core.with(|state| state.life.cause().cloned());
-        let context =
-            |error: Error| error.context(format_args!("receiving from {}", self.core.host));
-        cause.flatten().map(context).map_or(Ok(()), Err)
+        let cause = cause.flatten();
+        cause.map_or(Ok(()), |error| Err(self.core.in_context(error)))
     }
 
     /// Closes it, and tells the sender why.
@@ -185,10 +200,26 @@ impl RecvLink {
         });
     }
 
+    /// Apart from [`RecvLink::when_done`], so that an idle one has few registers to save.
+    #[inline(never)]
+    fn conclude(
+        &self,
+        mut guard: FairMutexGuard<Option<State>>,
+        id: RequestId,
+        polled: Polled,
+        report: impl FnOnce(&[u32]),
+    ) -> Result<()> {
+        if let Some(state) = &mut *guard {
+            let done = state.test_directly(id, polled, report);
+            done.map_err(|error| self.core.in_context(error))?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
     fn attempt<T>(&self, call: impl FnOnce(&mut State) -> Result<Option<T>>) -> Result<Option<T>> {
         match self.core.state.try_lock().as_deref_mut() {
-            Some(Some(state)) => call(state)
-                .map_err(|error| error.context(format_args!("receiving from {}", self.core.host))),
+            Some(Some(state)) => call(state).map_err(|error| self.core.in_context(error)),
             _ => Ok(None),
         }
     }
@@ -198,6 +229,7 @@ impl Drop for RecvLink {
     fn drop(&mut self) {
         let mut state = self.core.state.lock();
         if let Some(mut state) = state.take() {
+            state.leave_direct();
             self.core.finish(&mut state);
             state.meter.track.record(|| Step::Closed);
             state.tally.close(
@@ -213,7 +245,13 @@ impl Drop for RecvLink {
 
 impl Core {
     fn with<T>(&self, call: impl FnOnce(&mut State) -> T) -> Option<T> {
-        self.state.lock().as_mut().map(call)
+        self.state.lock().as_mut().map(|state| state.in_full(call))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn in_context(&self, error: Error) -> Error {
+        error.context(format_args!("receiving from {}", self.host))
     }
 
     fn say(&self, word: Word) {
@@ -239,6 +277,38 @@ impl Core {
 }
 
 impl State {
+    fn receive(&mut self, buffers: &[(i32, Buffer)]) -> Result<Option<RequestId>> {
+        self.attention.raise();
+        // Even on a failed link: the message may have arrived ahead.
+        let request = self.receiver.post(buffers);
+        let request = request.inspect_err(|error| self.fail(error.clone()))?;
+        if self.meter.track.is_on() {
+            self.trace_post(request, buffers);
+        }
+        self.reply();
+        match (request, self.life.failure()) {
+            (None, Some(error)) => Err(error.clone()),
+            _ => Ok(request),
+        }
+    }
+
+    fn test(&mut self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<Option<()>> {
+        if self.receiver.is_waiting(id) {
+            self.advance();
+        }
+        if !self.receiver.is_complete(id)? {
+            return self.life.failure().cloned().map_or(Ok(None), Err);
+        }
+        if !self.is_visible(id)? {
+            return Ok(None);
+        }
+        let lens = self.receiver.take_completed(id)?;
+        if self.meter.track.is_on() {
+            trace_done(&self.meter.track, id, lens);
+        }
+        Ok(lens.map(report))
+    }
+
     fn advance(&mut self) {
         if self.life.failure().is_some() {
             return;

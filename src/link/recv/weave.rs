@@ -71,8 +71,12 @@ impl Weave {
         let Some(path) = &mut self.paths[id] else {
             return Ok(());
         };
-        path.poll(id, receiver)
-            .inspect_err(|_| self.ended.extend(self.paths[id].take()))
+        path.poll(id, receiver).inspect_err(|_| self.end_path(id))
+    }
+
+    #[cold]
+    pub fn end_path(&mut self, id: PathId) {
+        self.ended.extend(self.paths[id].take());
     }
 
     pub fn reply(&mut self, receiver: &mut Receiver) -> Result<()> {

@@ -120,6 +120,7 @@ impl Dialing<'_> {
         Arc::new_cyclic(|core: &Weak<Core>| Core {
             state: FairMutex::new(Some(State {
                 weave: None,
+                direct: None,
                 sender: Default::default(),
                 life: Default::default(),
                 attention: services.watchdog.watch(core.clone()),

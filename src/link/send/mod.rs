@@ -1,6 +1,7 @@
 //! The sending end of a link: the host's calls.
 
 mod dial;
+mod direct;
 mod glance;
 mod handover;
 mod inspect;
@@ -13,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub(super) use dial::dial;
 use event_listener::Event;
-use parking_lot::FairMutex;
+use parking_lot::{FairMutex, FairMutexGuard};
 
 use self::inspect::Outage;
 use self::share::Shares;
@@ -33,7 +34,9 @@ use crate::protocol::handover::Seen;
 use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Word};
 use crate::protocol::{Buffer, RequestId, Sender};
 use crate::runtime::Task;
+use crate::sys::verbs::Polled;
 use crate::telemetry::trace::Step;
+use crate::transport::verbs::VerbsSend;
 
 /// An adapter's acknowledgement may be slower than the news that the receiver has exited.
 const GRACE: Duration = Duration::from_millis(200);
@@ -65,6 +68,8 @@ struct State {
     /// `None` from a commit until the receiver resumes. Before the sender, whose copies of eager
     /// messages it reads.
     weave: Option<Weave>,
+    /// The weave's only path, while it is lent to the calls in [`direct`].
+    direct: Option<Box<VerbsSend>>,
     sender: Sender,
     life: Life,
     attention: Attention,
@@ -108,23 +113,32 @@ impl SendLink {
     /// # Safety
     /// The buffer comes from this link's registrar. It may be read until the request is done, its
     /// region released or the link dropped.
+    #[inline(always)]
     pub unsafe fn send(&self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
         // SAFETY: the caller's promise.
-        self.attempt(|state| unsafe { state.send(tag, buffer) })
+        self.attempt(
+            #[inline(always)]
+            |state| unsafe { state.send_directly(tag, buffer) },
+        )
     }
 
     /// The message's length, once the request is done.
     pub fn test(&self, id: RequestId) -> Result<Option<u32>> {
-        self.attempt(|state| {
-            if let Some(len) = state.take_completed(id)? {
-                return Ok(Some(len));
-            }
-            state.advance();
-            match (state.take_completed(id)?, state.life.failure()) {
-                (None, Some(error)) => Err(error.clone()),
-                (done, _) => Ok(done),
-            }
-        })
+        let mut done = None;
+        self.when_done(id, |len| done = Some(len))?;
+        Ok(done)
+    }
+
+    /// The same, for a caller that counts instructions.
+    #[inline(always)]
+    pub fn when_done(&self, id: RequestId, report: impl FnOnce(u32)) -> Result<()> {
+        let Some(mut guard) = self.core.state.try_lock() else {
+            return Ok(());
+        };
+        match guard.as_mut().and_then(|state| state.look(id)) {
+            Some(polled) => self.conclude(guard, id, polled, report),
+            None => Ok(()),
+        }
     }
 
     /// Wakes a receiver that posts only on demand: the message of that number is coming.
@@ -167,10 +181,26 @@ impl SendLink {
         });
     }
 
+    /// Apart from [`SendLink::when_done`], so that an idle one has few registers to save.
+    #[inline(never)]
+    fn conclude(
+        &self,
+        mut guard: FairMutexGuard<Option<State>>,
+        id: RequestId,
+        polled: Polled,
+        report: impl FnOnce(u32),
+    ) -> Result<()> {
+        if let Some(state) = &mut *guard {
+            let done = state.test_directly(id, polled).map(|len| len.map(report));
+            done.map_err(|error| self.core.in_context(error))?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
     fn attempt<T>(&self, call: impl FnOnce(&mut State) -> Result<Option<T>>) -> Result<Option<T>> {
         match self.core.state.try_lock().as_deref_mut() {
-            Some(Some(state)) => call(state)
-                .map_err(|error| error.context(format_args!("sending to {}", self.core.host))),
+            Some(Some(state)) => call(state).map_err(|error| self.core.in_context(error)),
             _ => Ok(None),
         }
     }
@@ -180,6 +210,7 @@ impl Drop for SendLink {
     fn drop(&mut self) {
         let mut guard = self.core.state.lock();
         if let Some(mut state) = guard.take() {
+            state.leave_direct();
             self.core.finish(&mut state);
             state.meter.track.record(|| Step::Closed);
             drop(guard);
@@ -195,7 +226,13 @@ impl Drop for SendLink {
 
 impl Core {
     fn with<T>(&self, call: impl FnOnce(&mut State) -> T) -> Option<T> {
-        self.state.lock().as_mut().map(call)
+        self.state.lock().as_mut().map(|state| state.in_full(call))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn in_context(&self, error: Error) -> Error {
+        error.context(format_args!("sending to {}", self.host))
     }
 
     fn say(&self, word: Word) {
@@ -259,9 +296,24 @@ impl State {
                 self.attention.alarm();
             }
         }
+        Ok(self.note_outcome(tag, request))
+    }
+
+    #[inline(always)]
+    fn note_outcome(&mut self, tag: i32, request: Option<RequestId>) -> Option<RequestId> {
         self.was_refused |= request.is_none();
         self.refused_tag = request.is_none().then_some(tag);
-        Ok(request)
+        request
+    }
+
+    fn test(&mut self, id: RequestId) -> Result<Option<u32>> {
+        if self.sender.is_waiting(id) {
+            self.advance();
+        }
+        match (self.take_completed(id)?, self.life.failure()) {
+            (None, Some(error)) => Err(error.clone()),
+            (done, _) => Ok(done),
+        }
     }
 
     fn take_completed(&mut self, id: RequestId) -> Result<Option<u32>> {
@@ -286,10 +338,18 @@ impl State {
             && self.life.failure().is_none()
             && let Err(error) = call(weave, &mut self.sender)
         {
-            // The receiver may have exited, after its last acknowledgements.
-            let _ = weave.poll(&mut self.sender);
-            self.suffer(error);
+            self.stumble(error);
         }
+    }
+
+    /// For an error of a path.
+    #[cold]
+    fn stumble(&mut self, error: Error) {
+        // The receiver may have exited, after its last acknowledgements.
+        if let Some(weave) = &mut self.weave {
+            let _ = weave.poll(&mut self.sender);
+        }
+        self.suffer(error);
     }
 
     #[cold]

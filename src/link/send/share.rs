@@ -76,6 +76,11 @@ impl SendLink {
 }
 
 impl Shares {
+    /// Whether [`State::with_share`] might have anything to say of it.
+    pub fn may_hold(&self, buffer: &Buffer) -> bool {
+        buffer.on_gpu && !self.by_region.is_empty()
+    }
+
     pub fn remove(&mut self, region: usize) -> Option<Share> {
         let id = self.by_region.remove(&region)?;
         let was_offered = self.unoffered.remove(&id).is_none();

@@ -12,6 +12,7 @@ mod events;
 mod library;
 mod memory;
 mod queue_pair;
+mod request;
 
 use std::ffi::c_int;
 use std::io;
@@ -21,14 +22,24 @@ pub use context::{Context, DeviceList, GidEntry};
 pub use events::{Alarm, Event};
 pub use library::Verbs;
 pub use memory::{MemoryRegion, Source};
-pub use queue_pair::{Depths, QueuePair};
+pub use queue_pair::{Depths, Polled, QueuePair};
+pub use request::{Rdma, WorkRequest};
 
-/// Providers return an error number, its negative, or -1 with `errno` set.
+#[inline(always)]
 fn status(result: c_int) -> io::Result<()> {
     match result {
         0 => Ok(()),
-        -1 => Err(io::Error::last_os_error()),
-        code => Err(io::Error::from_raw_os_error(code.abs())),
+        _ => Err(failure(result)),
+    }
+}
+
+/// Providers return an error number, its negative, or -1 with `errno` set.
+#[cold]
+#[inline(never)]
+fn failure(result: c_int) -> io::Error {
+    match result {
+        -1 => io::Error::last_os_error(),
+        code => io::Error::from_raw_os_error(code.abs()),
     }
 }
 

@@ -1,11 +1,13 @@
 //! A reliable queue pair with a completion queue of its own.
 
+use std::ffi::c_int;
 use std::io;
+use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::bindings::*;
-use super::{Alarm, Context, created, status, unsupported};
+use super::{Alarm, Context, WorkRequest, created, status, unsupported};
 
 #[derive(Clone, Copy)]
 pub struct Depths {
@@ -21,7 +23,15 @@ pub struct QueuePair {
     completions: NonNull<ibv_cq>,
     alarm: Arc<Alarm>,
     inline_bytes: u32,
+    // From the context's table, which does not change.
+    post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
+    post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
+    poll_cq: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
 }
+
+/// What one poll has put in its batch.
+#[derive(Clone, Copy)]
+pub struct Polled(c_int);
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for QueuePair {}
@@ -31,6 +41,13 @@ unsafe impl Sync for QueuePair {}
 impl QueuePair {
     pub fn new(context: &Arc<Context>, depths: Depths) -> io::Result<Self> {
         let verbs = &context.verbs;
+        // SAFETY: the context is open.
+        let table = unsafe { &(*context.raw.as_ptr()).ops };
+        let (Some(post_send), Some(post_recv), Some(poll_cq)) =
+            (table.post_send, table.post_recv, table.poll_cq)
+        else {
+            return Err(unsupported());
+        };
         let alarm = Arc::new(Alarm::new());
         let alarm_pointer = Arc::as_ptr(&alarm).cast_mut().cast();
         // After an error every work request completes, signalled or not.
@@ -84,6 +101,9 @@ impl QueuePair {
                 completions,
                 alarm,
                 inline_bytes,
+                post_send,
+                post_recv,
+                poll_cq,
             })
         }
     }
@@ -93,8 +113,9 @@ impl QueuePair {
         unsafe { (*self.raw.as_ptr()).qp_num }
     }
 
+    /// Not true of an empty message.
     pub fn fits_inline(&self, len: u32) -> bool {
-        len > 0 && len <= self.inline_bytes
+        len.wrapping_sub(1) < self.inline_bytes
     }
 
     pub fn alarm(&self) -> &Alarm {
@@ -137,27 +158,15 @@ impl QueuePair {
         status(unsafe { set(self.raw.as_ptr(), &mut ece) })
     }
 
-    /// Posts the requests as one chain, each with the scatter entry of the same index.
+    /// Posts the requests, of which there is at least one, as a chain.
     ///
     /// # Safety
     /// The memory that they name may be used as they say until they complete.
-    pub unsafe fn post(
-        &self,
-        requests: &mut [ibv_send_wr],
-        entries: &mut [ibv_sge],
-    ) -> io::Result<()> {
-        assert_eq!(requests.len(), entries.len());
-        let mut next = ptr::null_mut();
-        for (request, entry) in requests.iter_mut().zip(entries).rev() {
-            request.next = next;
-            // Some adapters read a length of 0 as 2 GiB.
-            request.num_sge = (entry.length > 0).into();
-            request.sg_list = entry;
-            next = request;
-        }
-        let post = self.operations().post_send.ok_or_else(unsupported)?;
+    #[inline(always)]
+    pub unsafe fn post(&self, requests: &mut [WorkRequest]) -> io::Result<()> {
+        let (first, mut refused) = (WorkRequest::chain(requests), MaybeUninit::uninit());
         // SAFETY: the chain lives through the call; the rest is the caller's promise.
-        status(unsafe { post(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
+        status(unsafe { (self.post_send)(self.raw.as_ptr(), first, refused.as_mut_ptr()) })
     }
 
     /// Posts `N` receives without buffers, for writes with an immediate value to consume.
@@ -168,31 +177,30 @@ impl QueuePair {
             request.next = next;
             next = request;
         }
-        let post = self.operations().post_recv.ok_or_else(unsupported)?;
         // SAFETY: the chain lives through the call, and names no memory.
-        status(unsafe { post(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
+        status(unsafe { (self.post_recv)(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
     }
 
     /// Providers fill in only the fields that apply, so `batch` is reused rather than cleared.
-    pub fn poll<'a>(&self, batch: &'a mut [ibv_wc]) -> io::Result<&'a [ibv_wc]> {
-        let poll = self.operations().poll_cq.ok_or_else(unsupported)?;
+    #[inline(always)]
+    pub fn poll(&self, batch: &mut [ibv_wc]) -> Polled {
+        let (queue, room) = (self.completions.as_ptr(), batch.len() as c_int);
         // SAFETY: `batch` has room for its length.
-        let count = unsafe {
-            poll(
-                self.completions.as_ptr(),
-                batch.len() as i32,
-                batch.as_mut_ptr(),
-            )
-        };
-        usize::try_from(count)
-            .ok()
-            .and_then(|count| batch.get(..count))
-            .ok_or_else(|| io::ErrorKind::Other.into())
+        Polled(unsafe { (self.poll_cq)(queue, room, batch.as_mut_ptr()) })
+    }
+}
+
+impl Polled {
+    pub const NOTHING: Self = Self(0);
+
+    pub fn is_nothing(self) -> bool {
+        self.0 == 0
     }
 
-    fn operations(&self) -> &ibv_context_ops {
-        // SAFETY: the context is open, and its table does not change.
-        unsafe { &(*self.context.raw.as_ptr()).ops }
+    /// `None` if the poll failed.
+    #[inline(always)]
+    pub fn completions(self, batch: &[ibv_wc]) -> Option<&[ibv_wc]> {
+        batch.get(..self.0 as u32 as usize)
     }
 }
 

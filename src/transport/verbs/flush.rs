@@ -3,15 +3,16 @@
 
 use std::sync::Arc;
 
+use super::Queue;
 use super::registered::Registered;
 use super::states::{Heading, initialize};
-use super::{Queue, rdma_request};
 use crate::device::Port;
 use crate::error::Result;
 use crate::memory::Region;
 use crate::protocol::{Buffer, MAX_RECEIVES};
 use crate::settings::Settings;
 use crate::sys::verbs::bindings::*;
+use crate::sys::verbs::{Rdma, WorkRequest};
 
 /// Flushes that the host may have open on one link.
 pub const FLUSHES: usize = 64;
@@ -51,20 +52,22 @@ impl Flusher {
     /// # Safety
     /// The buffer's region lives until the flush has finished or the flusher is dropped.
     pub unsafe fn start(&mut self, buffer: &Buffer) -> Result<u64> {
-        let slot = self.queue.port.adapter.slot;
+        let slot = self.queue.slot;
         // SAFETY: the caller's promise.
         let key = unsafe { Region::of(buffer) }.map_or(0, |region| region.key(slot));
-        let mut request = rdma_request(IBV_WR_RDMA_READ, buffer.address, key);
         self.started += 1;
-        request.wr_id = self.started;
-        request.send_flags = IBV_SEND_SIGNALED;
+        let request = WorkRequest::from(Rdma {
+            id: self.started,
+            opcode: IBV_WR_RDMA_READ,
+            flags: IBV_SEND_SIGNALED,
+            immediate: 0,
+            local: self.scratch.entry(0, 1),
+            remote_address: buffer.address,
+            remote_key: key,
+        });
         // SAFETY: it writes only our scratch page, which outlives the queue pair.
-        unsafe {
-            self.queue
-                .pair
-                .post(&mut [request], &mut [self.scratch.entry(0, 1)])
-        }
-        .map_err(|cause| self.queue.refused("post a flush", cause))?;
+        unsafe { self.queue.pair.post(&mut [request]) }
+            .map_err(|cause| self.queue.refused("post a flush", cause))?;
         Ok(self.started)
     }
 

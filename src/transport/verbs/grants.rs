@@ -29,6 +29,7 @@ impl GrantRing {
         Self { pages, count, last }
     }
 
+    #[inline(always)]
     pub fn store(&mut self, grant: Grant) {
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
         let keys = grant.target.keys;
@@ -38,22 +39,29 @@ impl GrantRing {
             2 => pair(grant.tag as u32, grant.capacity),
             _ => pair(keys[2 * index - 5], keys[2 * index - 6]),
         });
-        let values = fields.into_iter().chain([seal(fields)]);
-        for (word, value) in self.entry().iter().zip(values) {
+        let entry = self.entry();
+        for (word, value) in entry.iter().zip(fields) {
             word.store(value.to_le(), Ordering::Relaxed);
         }
+        entry[FIELDS].store(seal_of(fields).to_le(), Ordering::Relaxed);
         self.count += 1;
     }
 
-    /// `None` until the next entry has arrived whole.
-    pub fn take(&mut self) -> Option<Grant> {
+    /// `None` until the next entry has arrived whole. The weave has at most `lanes` lanes.
+    #[inline(always)]
+    pub fn take(&mut self, lanes: usize) -> Option<Grant> {
         let entry = self.entry();
         let word = |index: usize| u64::from_le(entry[index].load(Ordering::Acquire));
-        if word(0) <= self.last {
+        let first = word(0);
+        if first <= self.last {
             return None;
         }
-        let fields: [u64; FIELDS] = std::array::from_fn(word);
-        if word(FIELDS) != seal(fields) || fields[0] <= self.last {
+        let fields: [u64; FIELDS] = std::array::from_fn(|index| match index {
+            0 => first,
+            _ if index < 3 + lanes.div_ceil(2) => word(index),
+            _ => 0,
+        });
+        if word(FIELDS) != seal_of(fields) {
             return None;
         }
         (self.count, self.last) = (self.count + 1, fields[0]);
@@ -71,7 +79,14 @@ impl GrantRing {
         })
     }
 
-    fn entry(&self) -> &[AtomicU64] {
-        &self.pages.words()[self.count as usize % SLOTS * ENTRY_WORDS..][..ENTRY_WORDS]
+    #[inline(always)]
+    fn entry(&self) -> &[AtomicU64; ENTRY_WORDS] {
+        &self.pages.words().as_chunks().0[self.count as usize % SLOTS]
     }
+}
+
+/// Last field first, so that the keys of lanes that do not exist cost nothing.
+#[inline(always)]
+fn seal_of(fields: [u64; FIELDS]) -> u64 {
+    seal(fields.into_iter().rev())
 }

@@ -6,12 +6,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::Queue;
 use super::end::{End, Shape, Site};
 use super::registered::{Registered, seal};
-use super::{Queue, rdma_request};
 use crate::error::{Error, Result};
 use crate::protocol::message::{RdmaOffer, Window};
 use crate::sys::verbs::bindings::*;
+use crate::sys::verbs::{Rdma, WorkRequest};
 
 /// The largest MTU, so that a whole page makes a full-size packet.
 const PAGE_BYTES: usize = 4096;
@@ -104,11 +105,17 @@ impl Mailbox {
         for (word, value) in self.pages.words()[PAGE_WORDS..].iter().zip(values) {
             word.store(value.to_le(), Ordering::Relaxed);
         }
-        let mut request = rdma_request(IBV_WR_RDMA_WRITE, self.remote.address, self.remote.key);
-        (request.wr_id, request.send_flags) = (self.sent, IBV_SEND_SIGNALED);
-        let entry = self.pages.entry(PAGE_BYTES, PAGE_BYTES);
+        let request = WorkRequest::from(Rdma {
+            id: self.sent,
+            opcode: IBV_WR_RDMA_WRITE,
+            flags: IBV_SEND_SIGNALED,
+            immediate: 0,
+            local: self.pages.entry(PAGE_BYTES, PAGE_BYTES),
+            remote_address: self.remote.address,
+            remote_key: self.remote.key,
+        });
         // SAFETY: the pages outlive the queue pair.
-        unsafe { self.queue.pair.post(&mut [request], &mut [entry]) }
+        unsafe { self.queue.pair.post(&mut [request]) }
             .map_err(|cause| self.queue.refused("post a probe", cause))
     }
 

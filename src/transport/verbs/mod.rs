@@ -19,6 +19,8 @@ pub use connect::{Offering, answer};
 pub use end::Site;
 pub use flush::{FLUSHES, Flusher};
 pub use mailbox::{LETTER_BYTES, Mailbox, UnconnectedMailbox};
+pub use recv::VerbsRecv;
+pub use send::VerbsSend;
 
 use crate::device::Port;
 use crate::error::{Error, Result, Scope};
@@ -26,7 +28,7 @@ use crate::protocol::Striping;
 use crate::settings::Settings;
 use crate::sys::memlock;
 use crate::sys::verbs::bindings::*;
-use crate::sys::verbs::{Depths, QueuePair};
+use crate::sys::verbs::{Depths, Polled, QueuePair};
 
 /// Enough for one grant. More would lengthen every entry of the send queue.
 const INLINE_BYTES: u32 = 64;
@@ -51,6 +53,8 @@ pub fn striping(settings: &Settings) -> Striping {
 struct Queue {
     pair: Arc<QueuePair>,
     port: Arc<Port>,
+    /// The adapter's, nearer at hand for the data calls.
+    slot: usize,
     heeds_alarms: bool,
 }
 
@@ -76,42 +80,65 @@ impl Queue {
         Ok(Self {
             pair: Arc::new(pair),
             port: port.clone(),
+            slot: port.adapter.slot,
             heeds_alarms: settings.ib_fatal_events,
         })
     }
 
-    /// Reports each good completion. Returns whether more may be waiting.
+    /// Reports each good completion.
+    #[inline(always)]
     fn poll(
         &self,
         batch: &mut [ibv_wc],
-        mut completed: impl FnMut(&ibv_wc) -> Result<()>,
-    ) -> Result<bool> {
-        let room = batch.len();
-        let completions = self
-            .pair
-            .poll(batch)
-            .map_err(|cause| self.refused("poll completions", cause))?;
-        for completion in completions {
-            if completion.status != IBV_WC_SUCCESS {
-                return Err(self.failed(completion));
-            }
-            completed(completion)?;
-        }
-        if completions.is_empty() {
-            self.check_alarms()?;
-        }
-        Ok(completions.len() == room)
+        completed: impl FnMut(&ibv_wc) -> Result<()>,
+    ) -> Result<()> {
+        let polled = self.pair.poll(batch);
+        self.drain(batch, polled, completed)
     }
 
+    /// The second half of a poll. Alarms count only once there is nothing left to report.
+    #[inline(always)]
+    fn drain(
+        &self,
+        batch: &mut [ibv_wc],
+        mut polled: Polled,
+        mut completed: impl FnMut(&ibv_wc) -> Result<()>,
+    ) -> Result<()> {
+        while !polled.is_nothing() {
+            let Some(completions) = polled.completions(batch) else {
+                return Err(self.refused("poll completions", io::ErrorKind::Other.into()));
+            };
+            for completion in completions {
+                if completion.status != IBV_WC_SUCCESS {
+                    return Err(self.failed(completion));
+                }
+                completed(completion)?;
+            }
+            if completions.len() < batch.len() {
+                return Ok(());
+            }
+            polled = self.pair.poll(batch);
+        }
+        self.check_alarms()
+    }
+
+    #[inline]
     fn check_alarms(&self) -> Result<()> {
-        match self.pair.alarm().get().or(self.port.adapter.alarm.get()) {
-            Some(&(what, scope)) if self.heeds_alarms => Err(Error::local(format!(
-                "on {} {what}; see the kernel's log",
-                self.port.label()
-            ))
-            .scoped(scope)),
+        match self
+            .pair
+            .alarm()
+            .get()
+            .or_else(|| self.port.adapter.alarm.get())
+        {
+            Some(&(what, scope)) if self.heeds_alarms => Err(self.alarmed(what).scoped(scope)),
             _ => Ok(()),
         }
+    }
+
+    #[cold]
+    fn alarmed(&self, what: &str) -> Error {
+        let port = self.port.label();
+        Error::local(format!("on {port} {what}; see the kernel's log"))
     }
 
     #[cold]
@@ -154,13 +181,4 @@ impl Queue {
         ))
         .scoped(scope)
     }
-}
-
-fn rdma_request(opcode: ibv_wr_opcode, remote_addr: u64, rkey: u32) -> ibv_send_wr {
-    let mut request = ibv_send_wr {
-        opcode,
-        ..Default::default()
-    };
-    request.wr.rdma = ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey };
-    request
 }

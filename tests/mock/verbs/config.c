@@ -49,6 +49,7 @@ static bool set_port(struct port *port, const char *key, const char *value, uint
   if (!strcmp(key, "state")) attr->state = number;
   else if (!strcmp(key, "lid")) attr->lid = number;
   else if (!strcmp(key, "mtu")) attr->active_mtu = __builtin_ctzl(number) - 7;
+  else if (!strcmp(key, "max_message")) attr->max_msg_sz = number;
   else if (!strcmp(key, "width")) attr->active_width = number;
   else if (!strcmp(key, "speed") && number <= 128) attr->active_speed = number;
   else if (!strcmp(key, "speed")) attr->active_speed = 128, port->speed_ex = number;
@@ -84,7 +85,6 @@ int configured_devices(struct device **out) {
       port = &device->ports[device->port_count++];
       port->attr.link_layer = number;
       port->attr.max_mtu = IBV_MTU_4096;
-      port->attr.max_msg_sz = MAX_MESSAGE;
     } else if (port ? !set_port(port, key, value, number)
                     : !device || !set_device(device, key, number)) {
       reject(key);

@@ -33,7 +33,6 @@ enum {
   MAX_CQE = 1 << 18,
   MAX_SGE = 4,
   MAX_RD_ATOMIC = 16,
-  MAX_MESSAGE = 1 << 30,
   ECE_VENDOR = 0x15b3,
   RELAY_BYTES = 256 << 10,
 };

@@ -67,7 +67,8 @@ static int enqueue(struct qp *qp, const struct ibv_send_wr *wr, int place_in_cha
   *send = (struct send){.wr = *wr};
   if (qp->init.sq_sig_all) send->wr.send_flags |= IBV_SEND_SIGNALED;
   for (int i = 0; i < wr->num_sge; i++) send->length += (send->sges[i] = wr->sg_list[i]).length;
-  if (send->length > MAX_MESSAGE)
+  struct port *port = find_port(context_of(qp->ibv.context)->device, qp->shared->attr.port_num);
+  if (send->length > port->attr.max_msg_sz)
     return violation("post_send: %lu bytes exceed the port's limit", send->length);
 
   uint64_t source = send->sges[0].addr;

@@ -58,6 +58,8 @@ rare_cases! {
     OutOfCredit,
     Plea,
     PathFull,
+    SentWhole,
+    GrantedAtOnce,
     SlotsWrapped,
     Staged,
     ThirdLane,

@@ -12,7 +12,7 @@ use crate::protocol::frame::Frame;
 use crate::protocol::handover::{Commit, Resume};
 use crate::protocol::handshake::Side;
 use crate::protocol::message::{Acceptance, Objection, Report, Word};
-use crate::protocol::{Buffer, Grant, PathId, Receiver, RequestId, SLOTS};
+use crate::protocol::{Buffer, Grant, Landing, PathId, Receiver, RequestId, SLOTS};
 
 pub struct Receiving {
     pub receiver: Receiver<Approach>,
@@ -90,7 +90,9 @@ impl World {
             (message.tag, buffer)
         });
         let buffers: Vec<_> = buffers.collect();
-        let Some(request) = rx.receiver.post(&buffers).unwrap() else {
+        let direct = self.post_directly(&buffers);
+        let rx = &mut self.rx;
+        let Some(request) = direct.or_else(|| rx.receiver.post(&buffers).unwrap()) else {
             let sinks = &mut self.memory.borrow_mut().sinks;
             buffers
                 .iter()
@@ -235,6 +237,34 @@ impl World {
         self.rx.life = Life::Closed;
     }
 
+    fn post_directly(&mut self, buffers: &[(i32, Buffer)]) -> Option<RequestId> {
+        let rx = &mut self.rx;
+        let index = rx
+            .weave
+            .filter(|_| rx.life == Life::Good && !rx.is_broken)?;
+        let weave = &mut self.weaves[index];
+        if weave.is_stream() || weave.paths.len() > 1 || self.random.one_in(4) {
+            return None;
+        }
+        let (request, first) = rx.receiver.post_granted(buffers)?;
+        let approach = Approach {
+            memory: self.memory.clone(),
+            epoch: weave.epoch,
+            targets: None,
+        };
+        for (slot, &(tag, buffer)) in (first..).zip(buffers) {
+            weave.replies.push(Frame::Grant(Grant {
+                slot,
+                tag,
+                capacity: buffer.len,
+                eager_seen: u64::MAX,
+                target: approach.target(&buffer),
+            }));
+        }
+        self.reached.note(Rare::GrantedAtOnce, true);
+        Some(request)
+    }
+
     fn replace_weave(&mut self, next: Option<usize>, commit: &Commit) -> Resume {
         let (old, weave) = (self.rx.weave, next.map(|index| &self.weaves[index]));
         let approach = Approach {
@@ -300,9 +330,13 @@ impl World {
                         true => chunk.slot,
                         false => receiver.slot_ending_in(chunk.slot as u8),
                     };
-                    receiver
-                        .on_chunk(id, slot, chunk.len, chunk.total())
-                        .unwrap();
+                    match chunk.total() {
+                        Some(len) if len == chunk.len && !weave.is_stream() => {
+                            receiver.on_whole(id, slot, len)
+                        }
+                        total => receiver.on_chunk(id, slot, chunk.len, total),
+                    }
+                    .unwrap();
                     weave.paths[id].polled += 1;
                     self.reached
                         .note(Rare::SlotsWrapped, slot >= SLOTS as u64 && weave.epoch > 1);

@@ -92,15 +92,34 @@ impl World {
             on_gpu: message.from_gpu,
             ..Buffer::default()
         };
-        if self.tx.sender.lacks_grant(message.tag, &buffer) {
+        let is_direct = !self.weaves[index].is_stream()
+            && self.tx.sender.takes_whole()
+            && self.random.one_in(2);
+        if !is_direct && self.tx.sender.lacks_grant(message.tag, &buffer) {
             self.hear_replies(index);
         }
         let (mut memory, mut is_eager) = (self.memory.borrow_mut(), false);
-        let taken = self.tx.sender.send(message.tag, buffer, |copy| {
-            assert!(!buffer.on_gpu, "the CPU copied message {number} from a GPU");
-            copy.copy_from_slice(memory.content(number));
-            is_eager = true;
-        });
+        let taken = if is_direct {
+            let weave = &mut self.weaves[index];
+            let arrival = || match weave.replies.arrived.pop_front()? {
+                Frame::Grant(grant) => Some(grant),
+                other => panic!("{other:?} in the ring of grants"),
+            };
+            let taken = self.tx.sender.send_whole(message.tag, buffer, arrival);
+            self.reached
+                .note(Rare::SentWhole, matches!(taken, Ok(Some(_))));
+            let post = |(request, piece)| {
+                weave.post(0, piece, &memory);
+                request
+            };
+            taken.map(|taken| taken.map(post))
+        } else {
+            self.tx.sender.send(message.tag, buffer, |copy| {
+                assert!(!buffer.on_gpu, "the CPU copied message {number} from a GPU");
+                copy.copy_from_slice(memory.content(number));
+                is_eager = true;
+            })
+        };
         if is_eager {
             memory.ahead.insert(number, message.len as usize);
             let (count, bytes) = (memory.ahead.len(), memory.ahead.values().sum::<usize>());
@@ -170,9 +189,11 @@ impl World {
         let (weave, sender) = (&mut self.weaves[index], &mut self.tx.sender);
         let is_stream = weave.is_stream();
         for (id, path) in weave.paths[..self.tx.paths].iter_mut().enumerate() {
-            sender.on_read(id, if is_stream { path.read } else { path.posted });
+            if is_stream {
+                sender.on_read(id, path.read);
+            }
             for chunks in path.acks.arrived.drain(..) {
-                sender.on_delivered(id, chunks).unwrap();
+                sender.on_confirmed(id, chunks);
             }
         }
         if self.random.one_in(4) && weave.express_is_idle() {
