@@ -14,12 +14,13 @@ use crate::mock::{self, Device, Fabric, Host};
 pub const ROLE: &str = "--counted-on-verbs";
 /// A whole turn of either plugin's rings, so that a batch has its share of what is done rarely.
 const REPEATS: usize = 256;
-const BATCHES: usize = 7;
+const BATCHES: usize = 5;
 const SMALL: usize = 8;
 const LARGE: usize = 1 << 20;
-const HUGE: usize = 8 << 20;
+const HUGE: usize = 4 << 20;
 /// NCCL keeps at most so many messages in flight on a connection.
 const PIPELINE: usize = 8;
+const ROOM: usize = PIPELINE * LARGE;
 /// Longer than the mock's adapter takes to fetch a request.
 const FETCH_TIME: Duration = Duration::from_micros(25);
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -27,25 +28,42 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy)]
 enum Work {
     /// An `irecv`, an `isend`, and one `test` of each.
-    Messages { bytes: usize, in_flight: usize },
+    Messages {
+        bytes: usize,
+        in_flight: usize,
+        /// Messages to an `irecv`.
+        group: usize,
+    },
     IdleSend,
     IdleReceive,
     RefusedSend,
 }
 
-const ROWS: [(&str, Work); 8] = [
+const ROWS: [(&str, Work); 9] = [
     ("message of 8 B", messages(SMALL, 1)),
     ("message of 1 MiB", messages(LARGE, 1)),
     ("message of 8 B, 8 in flight", messages(SMALL, PIPELINE)),
     ("message of 1 MiB, 8 in flight", messages(LARGE, PIPELINE)),
-    ("message of 8 MiB", messages(HUGE, 1)),
+    (
+        "message of 1 MiB, groups of 8",
+        Work::Messages {
+            bytes: LARGE,
+            in_flight: PIPELINE,
+            group: PIPELINE,
+        },
+    ),
+    ("message of 4 MiB", messages(HUGE, 1)),
     ("idle test of a send", Work::IdleSend),
     ("idle test of a receive", Work::IdleReceive),
     ("isend before its receive", Work::RefusedSend),
 ];
 
 const fn messages(bytes: usize, in_flight: usize) -> Work {
-    Work::Messages { bytes, in_flight }
+    Work::Messages {
+        bytes,
+        in_flight,
+        group: 1,
+    }
 }
 
 pub fn compare(own: &Path, others: &[PathBuf]) -> Result<()> {
@@ -54,12 +72,19 @@ pub fn compare(own: &Path, others: &[PathBuf]) -> Result<()> {
     let other_counts = other_counts?;
     print!("{:30} {:>6}", "instructions inside the plugin", "Braid");
     for other in others {
-        print!(" {:>20}  ratio", other.file_name().unwrap_or_default().to_string_lossy());
+        print!(
+            " {:>20}  ratio",
+            other.file_name().unwrap_or_default().to_string_lossy()
+        );
     }
     for (row, (name, _)) in ROWS.iter().enumerate() {
         print!("\n{name:30} {:6.0}", own_counts[row]);
         for counts in &other_counts {
-            print!(" {:20.0} {:6.2}", counts[row], own_counts[row] / counts[row]);
+            print!(
+                " {:20.0} {:6.2}",
+                counts[row],
+                own_counts[row] / counts[row]
+            );
         }
     }
     println!("\nEvery message was checked, and went as RDMA writes from the caller's buffer.");
@@ -97,7 +122,7 @@ pub fn exchange(plugin: &str) -> Result<()> {
     let net = Plugin::load(plugin)?.init()?;
     let (sender, receiver) = net.connect_to_self(0, 1)?;
     let (_silent, pacer) = net.connect_to_self(0, 1)?;
-    let (source, target) = (Buffer::new(HUGE), Buffer::new(HUGE));
+    let (source, target) = (Buffer::new(ROOM), Buffer::new(ROOM));
     let unused = pacer.register(&target)?;
     let mut rig = Rig {
         from: sender.register(&source)?,
@@ -133,11 +158,16 @@ struct Rig {
 
 impl Rig {
     fn perform(&mut self, work: Work) -> Result<()> {
-        let (bytes, in_flight, rounds) = match work {
-            Work::Messages { bytes, in_flight } => (bytes, in_flight, REPEATS / in_flight),
-            _ => (LARGE, 1, 1),
+        let (bytes, in_flight, group, rounds) = match work {
+            Work::Messages {
+                bytes,
+                in_flight,
+                group,
+            } => (bytes, in_flight, group, REPEATS / in_flight),
+            _ => (LARGE, 1, 1, 1),
         };
-        let places = || (0..in_flight).map(|index| index * bytes..(index + 1) * bytes);
+        let place = |index: usize| index * bytes..(index + 1) * bytes;
+        let tag = |index: usize| (index % group) as i32;
         let (whole, seed) = (0..in_flight * bytes, self.sent as u64);
         self.source.fill_pattern(whole.clone(), seed);
         let tally = |call: &mut dyn FnMut() -> Result<()>| match work {
@@ -150,9 +180,10 @@ impl Rig {
                 repeat_in_vain(|| Ok(self.sender.isend(self.from.slice(0..bytes))?))?;
             }
             tally(&mut || {
-                let posted = places().map(|place: std::ops::Range<usize>| {
-                    until(|| Ok(self.receiver.irecv(&[self.to.slice(place.clone())])?))
-                });
+                let slice = |index| self.to.slice(place(index)).tagged(tag(index));
+                let slices: Vec<_> = (0..in_flight).map(slice).collect();
+                let post = |group| until(|| Ok(self.receiver.irecv(group)?));
+                let posted = slices.chunks(group).map(post);
                 receives = posted.collect::<Result<_>>()?;
                 Ok(())
             })?;
@@ -162,9 +193,9 @@ impl Rig {
             }
             self.fabric.hold(matches!(work, Work::IdleSend));
             tally(&mut || {
-                let posted = places().map(|place| {
-                    until(|| Ok(self.sender.isend(self.from.slice(place.clone()))?))
-                });
+                let slice = |index| self.from.slice(place(index)).tagged(tag(index));
+                let post = |index| until(|| Ok(self.sender.isend(slice(index))?));
+                let posted = (0..in_flight).map(post);
                 sends = posted.collect::<Result<_>>()?;
                 Ok(())
             })?;
@@ -174,10 +205,13 @@ impl Rig {
             }
             self.settle(bytes)?;
             tally(&mut || {
-                for (comm, requests) in [(&*self.sender, &mut sends), (&self.receiver, &mut receives)] {
+                for (comm, requests) in
+                    [(&*self.sender, &mut sends), (&self.receiver, &mut receives)]
+                {
                     for request in requests {
                         let sizes = until(|| Ok(comm.test(request)?))?;
-                        ensure!(*sizes == [bytes], "a message of {bytes} came as {sizes:?}");
+                        let are_right = sizes.iter().all(|&size| size == bytes);
+                        ensure!(are_right, "a message of {bytes} came as {sizes:?}");
                     }
                 }
                 Ok(())
@@ -201,11 +235,15 @@ impl Rig {
     }
 
     fn check_writes(&self) -> Result<()> {
-        let source = self.source.as_ptr() as u64..self.source.as_ptr() as u64 + HUGE as u64;
+        let source = self.source.as_ptr() as u64..self.source.as_ptr() as u64 + ROOM as u64;
         let mut posts = self.fabric.calls("post_send");
         posts.retain(|post| source.contains(&post.number("local")));
         let written: u64 = posts.iter().map(|post| post.number("length")).sum();
-        ensure!(written == self.sent as u64, "verbs carried {written} of {} bytes", self.sent);
+        ensure!(
+            written == self.sent as u64,
+            "verbs carried {written} of {} bytes",
+            self.sent
+        );
         Ok(())
     }
 }
