@@ -1,0 +1,54 @@
+//! The table, in Markdown.
+
+use crate::Shape;
+use crate::target::Target;
+use crate::trial::{Figures, Idle};
+
+const COLUMNS: [&str; 13] = [
+    "Transport  ",
+    "Each way",
+    "Peers",
+    "Set-up, s",
+    "CPU, s",
+    "Most threads",
+    "Idle, % core",
+    "KiB unused",
+    "KiB used",
+    "Files unused",
+    "Files used",
+    "Queue pairs",
+    "Status, ms",
+];
+
+pub fn print_head() {
+    println!("Memory, files and queue pairs are for each connection.\n");
+    print(COLUMNS.map(String::from));
+    print(COLUMNS.map(|column| "-".repeat(column.len())));
+}
+
+pub fn print_row(target: Target, shape: Shape, figures: &Figures) {
+    let Figures { unused, used, .. } = figures;
+    let each = |total: f64| format!("{:.1}", total / (2 * shape.connections) as f64);
+    let memory = |idle: &Idle| each(idle.bytes as f64 / 1024.0);
+    print([
+        format!("{target:11}"),
+        shape.connections.to_string(),
+        shape.peers.to_string(),
+        format!("{:.2}", figures.set_up.as_secs_f64()),
+        format!("{:.2}", figures.set_up_cpu.as_secs_f64()),
+        figures.most_threads.to_string(),
+        format!("{:.2}", 100.0 * unused.cores.max(used.cores)),
+        memory(unused),
+        memory(used),
+        each(unused.descriptors as f64),
+        each(used.descriptors as f64),
+        each(figures.queue_pairs as f64),
+        (figures.status).map_or(String::new(), |time| time.as_millis().to_string()),
+    ]);
+}
+
+fn print(cells: [String; COLUMNS.len()]) {
+    let padded = cells.iter().zip(COLUMNS);
+    let padded = padded.map(|(cell, column)| format!("{cell:>0$}", column.len()));
+    println!("| {} |", padded.collect::<Vec<_>>().join(" | "));
+}

@@ -1,0 +1,176 @@
+//! One measurement: a process makes its connections, rests, carries traffic on each, and rests again.
+
+use std::path::Path;
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Shape;
+use crate::mock::{Device, Fabric, Host};
+use crate::rank::{Order, Rank};
+use crate::target::Target;
+use crate::usage::Usage;
+
+const ADAPTERS: u8 = 8;
+/// A connection counts as idle after this.
+const REST: Duration = Duration::from_secs(8);
+const WATCH: Duration = Duration::from_secs(3);
+
+pub struct Figures {
+    pub set_up: Duration,
+    /// Of the whole process, whose own thread polls.
+    pub set_up_cpu: Duration,
+    pub most_threads: usize,
+    pub unused: Idle,
+    pub used: Idle,
+    pub queue_pairs: usize,
+    pub status: Option<Duration>,
+}
+
+pub struct Idle {
+    pub bytes: u64,
+    pub descriptors: usize,
+    pub threads: usize,
+    pub cores: f64,
+}
+
+struct Job {
+    /// The one that is measured comes first.
+    ranks: Vec<Rank>,
+    shape: Shape,
+}
+
+pub fn run(target: Target, plugin: &Path, shape: Shape) -> Result<Figures> {
+    let fabric = target.is_on_mock().then(Fabric::new);
+    let [ours, theirs] = [0, 1].map(|host| settings(target, fabric.as_ref(), host));
+    let ranks = (0..=shape.peers).map(|it| Rank::start(plugin, if it == 0 { &ours } else { &theirs }));
+    let ranks = ranks.collect::<Result<_>>()?;
+    let mut job = Job { ranks, shape };
+    let usage = job.ranks[0].usage();
+    let (bytes, descriptors, cpu) = (usage.memory()?, usage.descriptors()?, usage.cpu_time()?);
+    let rest = || -> Result<Idle> {
+        thread::sleep(REST);
+        let (before, began) = (usage.plugin_threads()?, Instant::now());
+        thread::sleep(WATCH);
+        let (after, watched) = (usage.plugin_threads()?, began.elapsed());
+        let used = (after.iter().sum::<Duration>()).saturating_sub(before.iter().sum());
+        Ok(Idle {
+            bytes: usage.memory()?.saturating_sub(bytes),
+            descriptors: usage.descriptors()?.saturating_sub(descriptors),
+            threads: after.len(),
+            cores: used.div_duration_f64(watched),
+        })
+    };
+
+    let (set_up, most_threads) = counting_threads(&usage, || job.set_up())?;
+    let (set_up_cpu, unused) = (usage.cpu_time()? - cpu, rest()?);
+    job.carry()?;
+    let used = rest()?;
+    let queue_pairs = fabric.iter().flat_map(|it| it.live("create_qp", "destroy_qp"));
+    let queue_pairs = queue_pairs.filter(|it| it.pid == usage.0).count();
+    let status = target.is_braid().then(|| time_status(&usage, shape));
+    job.close(target)?;
+    Ok(Figures {
+        set_up,
+        set_up_cpu,
+        most_threads: most_threads.max(used.threads),
+        unused,
+        used,
+        queue_pairs,
+        status: status.transpose()?,
+    })
+}
+
+fn settings(target: Target, fabric: Option<&Fabric>, host: u8) -> Vec<(String, String)> {
+    let adapter = |it| Device::roce(&format!("mlx5_{it}"), 1 + host * ADAPTERS + it);
+    let mock = fabric.map(|it| it.environment(&Host::new((0..ADAPTERS).map(adapter))));
+    let own = target.settings().iter();
+    let own = own.map(|&(name, value)| (name.to_owned(), value.to_owned()));
+    own.chain(mock.unwrap_or_default()).collect()
+}
+
+/// Returns how long the work took, and the most threads that were seen meanwhile.
+fn counting_threads(
+    usage: &Usage,
+    work: impl FnOnce() -> Result<()> + Send,
+) -> Result<(Duration, usize)> {
+    thread::scope(|scope| {
+        let began = Instant::now();
+        let (worker, mut most) = (scope.spawn(move || work().map(|()| began.elapsed())), 0);
+        while !worker.is_finished() {
+            thread::sleep(Duration::from_millis(10));
+            most = most.max(usage.plugin_threads()?.len());
+        }
+        Ok((worker.join().expect("the work does not panic")?, most))
+    })
+}
+
+fn time_status(usage: &Usage, shape: Shape) -> Result<Duration> {
+    let began = Instant::now();
+    let output = Command::new(env!("CARGO_BIN_EXE_braid"))
+        .args(["status", "--json", "--interval", "0", "--pid"])
+        .arg(usage.0.to_string())
+        .output()?;
+    let time = began.elapsed();
+    let status: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+    let peers = status["ranks"][0]["peers"].as_array();
+    let peers = peers.context("braid status shows no peers")?.iter();
+    let links: u64 = peers.filter_map(|it| it["sending_links"].as_u64()).sum();
+    ensure!(
+        links == shape.connections as u64,
+        "braid status shows {links} links"
+    );
+    Ok(time)
+}
+
+impl Job {
+    fn set_up(&mut self) -> Result<()> {
+        let (share, pause) = (self.share(), Duration::from_millis(1));
+        // So many peers must leave the measured process its share of a small machine.
+        let peers_pause = pause * (1 + self.shape.peers as u32 / 4);
+        let (first, peers) = self.ranks.split_first_mut().context("no rank")?;
+        first.tell(Order::Listen(self.shape.connections))?;
+        let ours: Vec<Vec<u8>> = first.answer()?;
+        let mut theirs = Vec::new();
+        for peer in peers.iter_mut() {
+            peer.tell(Order::Listen(share))?;
+        }
+        for peer in peers.iter_mut() {
+            theirs.extend(peer.answer::<Vec<Vec<u8>>>()?);
+        }
+        let handles = if peers.is_empty() { ours.clone() } else { theirs };
+        first.tell(Order::Connect(handles, pause))?;
+        for (peer, handles) in peers.iter_mut().zip(ours.chunks(share)) {
+            peer.tell(Order::Connect(handles.to_vec(), peers_pause))?;
+        }
+        self.ranks.iter_mut().try_for_each(Rank::answer)
+    }
+
+    /// With one peer at a time.
+    fn carry(&mut self) -> Result<()> {
+        let share = self.share();
+        for turn in 0..self.shape.peers.max(1) {
+            self.ranks[0].tell(Order::Carry(turn * share..(turn + 1) * share))?;
+            if let Some(peer) = self.ranks.get_mut(turn + 1) {
+                peer.tell(Order::Carry(0..share))?;
+                peer.answer::<()>()?;
+            }
+            self.ranks[0].answer::<()>()?;
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, target: Target) -> Result<()> {
+        let (transport, ends) = (target.transport(), 2 * self.shape.connections);
+        self.ranks[0].tell(Order::Close(transport.into()))?;
+        let proven: usize = self.ranks[0].answer()?;
+        ensure!(proven == ends, "{proven} of {ends} were on {transport}");
+        Ok(())
+    }
+
+    fn share(&self) -> usize {
+        self.shape.connections / self.shape.peers.max(1)
+    }
+}

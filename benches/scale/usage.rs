@@ -1,0 +1,81 @@
+//! What the kernel knows of another process.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+/// Stands for the adapter, so it is not the plugin's.
+const MOCK_THREAD: &str = "mock-adapter";
+
+pub struct Usage(pub u32);
+
+impl Usage {
+    /// Of all its threads, also those that have ended.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let mut clock = 0;
+        let mut time = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 0,
+        };
+        // SAFETY: the outputs outlive the calls.
+        let failed = unsafe {
+            libc::clock_getcpuclockid(self.0 as i32, &mut clock) != 0
+                || libc::clock_gettime(clock, &mut time) != 0
+        };
+        ensure!(!failed, "process {} has no clock", self.0);
+        Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+    }
+
+    /// The CPU time of each that the plugin has started.
+    pub fn plugin_threads(&self) -> Result<Vec<Duration>> {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.0))?.flatten();
+        let others = tasks.filter(|task| task.file_name() != *self.0.to_string());
+        let cpu_time = |task: fs::DirEntry| {
+            let read = |file| fs::read_to_string(task.path().join(file)).ok();
+            read("comm").filter(|name| name.trim() != MOCK_THREAD)?;
+            let nanoseconds = read("schedstat")?.split(' ').next()?.parse().ok()?;
+            Some(Duration::from_nanos(nanoseconds))
+        };
+        Ok(others.filter_map(cpu_time).collect())
+    }
+
+    /// Resident, with its share of what it shares with peers. The in-memory libibverbs keeps its
+    /// completion queues in a file, which does not count, and its send queues on the heap.
+    pub fn memory(&self) -> Result<u64> {
+        let (mut bytes, mut is_counted) = (0, false);
+        for line in fs::read_to_string(format!("/proc/{}/smaps", self.0))?.lines() {
+            let mut words = line.split_whitespace();
+            match words.next() {
+                Some("Pss:") if is_counted => {
+                    bytes += 1024 * words.next().context("an empty Pss")?.parse::<u64>()?
+                }
+                Some(range) if !range.ends_with(':') => {
+                    let file = words.nth(4).unwrap_or_default();
+                    is_counted = !file.starts_with('/') || file.starts_with("/memfd:");
+                }
+                _ => {}
+            }
+        }
+        Ok(bytes)
+    }
+
+    pub fn descriptors(&self) -> Result<usize> {
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.0))?.count())
+    }
+}
+
+/// Returns the new limit, which children inherit.
+pub fn raise_limit_on_descriptors() -> usize {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: `limit` outlives the calls.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        limit.rlim_cur = limit.rlim_max;
+        libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+    }
+    limit.rlim_cur as usize
+}
