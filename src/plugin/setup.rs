@@ -1,7 +1,9 @@
 //! The calls that start and end the plugin and its connections.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::time::{Duration, Instant};
 
 use nccl_plugin_abi::{CommConfig, DeviceHandle, HANDLE_SIZE, Logger, NcclResult, Profiler};
 
@@ -147,8 +149,7 @@ pub unsafe fn poll_connect(
         }
     }
     drop(session);
-    // The host calls again at once, and the background may need this core.
-    std::thread::yield_now();
+    make_way();
     Ok(())
 }
 
@@ -174,11 +175,22 @@ pub unsafe extern "C" fn accept(
             }
             None => {
                 drop(session);
-                std::thread::yield_now();
+                make_way();
             }
         }
         Ok(())
     })
+}
+
+/// The host calls again at once, and the background may need this core. But a host with thousands
+/// of set-ups to poll must not lose a time slice for each.
+fn make_way() {
+    const INTERVAL: Duration = Duration::from_micros(50);
+    thread_local!(static LAST: Cell<Option<Instant>> = const { Cell::new(None) });
+    if LAST.get().is_none_or(|last| last.elapsed() >= INTERVAL) {
+        std::thread::yield_now();
+        LAST.set(Some(Instant::now()));
+    }
 }
 
 pub extern "C" fn close_listen(listen_comm: *mut c_void) -> NcclResult {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
 use futures_lite::FutureExt;
@@ -14,12 +14,13 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::Handle;
 use crate::error::{Error, Result};
 use crate::sys::process;
+use crate::sys::thread::ThreadId;
 
 const MAX_THREADS: usize = 128;
 /// A long queue gets up to so many, even if no call blocks.
-const BUSY_THREADS: usize = 8;
-const JOBS_PER_THREAD: usize = 32;
-/// A call that has not started by then is behind one that blocks, and gets a thread of its own.
+const BUSY_THREADS: usize = 3;
+const JOBS_PER_THREAD: usize = 8;
+/// If no call ends for so long while others wait, and no thread wants a core, the threads double.
 const QUEUE_TIME: Duration = Duration::from_millis(10);
 const IDLE_TIME: Duration = Duration::from_secs(2);
 
@@ -33,8 +34,12 @@ struct Queue {
     jobs: VecDeque<Job>,
     /// Jobs that have left the queue, in all.
     started: u64,
+    /// When a job last ended, began to wait with none ahead, or got more threads.
+    moved: Option<Instant>,
     threads: Vec<JoinHandle<()>>,
     running: usize,
+    /// Of those, the ones that have had a core.
+    begun: Vec<ThreadId>,
     closed: bool,
 }
 
@@ -62,21 +67,28 @@ impl Offload {
         {
             let _ = self.add_thread(&mut queue);
         }
+        if queue.jobs.is_empty() {
+            queue.moved = Some(Instant::now());
+        }
         queue.jobs.push_back(job);
         wanted.notify_one();
         Ok(queue.started + queue.jobs.len() as u64 - 1)
     }
 
-    /// `started` is the count at the last look. While it moves, no thread is stuck.
-    fn relieve(&self, job: u64, started: &mut u64) -> bool {
+    /// Returns how many are ahead of the job, while it waits.
+    fn relieve(&self, job: u64) -> Option<u64> {
         let mut queue = self.0.0.lock();
-        let is_waiting = queue.started <= job;
-        let is_stuck = std::mem::replace(started, queue.started) == queue.started;
-        if is_waiting && is_stuck && queue.running < MAX_THREADS {
-            // If none can be started, the job waits for those that there are.
-            let _ = self.add_thread(&mut queue);
+        let ahead = job.checked_sub(queue.started)?;
+        if queue.moved.is_some_and(|time| time.elapsed() >= QUEUE_TIME) {
+            queue.moved = Some(Instant::now());
+            let wanted = queue.jobs.len().min(queue.running);
+            let allowed = wanted.min(MAX_THREADS - queue.running);
+            if allowed > 0 && queue.is_blocked() {
+                // If none can be started, the jobs wait for those that there are.
+                let _ = (0..allowed).try_for_each(|_| self.add_thread(&mut queue));
+            }
         }
-        is_waiting
+        Some(ahead)
     }
 
     fn add_thread(&self, queue: &mut Queue) -> Result<()> {
@@ -91,16 +103,26 @@ impl Offload {
     }
 }
 
+impl Queue {
+    /// On a busy machine a thread may as long wait for a core, and more would not help.
+    fn is_blocked(&self) -> bool {
+        self.begun.len() == self.running && !self.begun.iter().any(|it| it.is_runnable())
+    }
+}
+
 fn work(queue: &Mutex<Queue>, wanted: &Condvar) {
-    let mut queue = queue.lock();
+    let (mut queue, own) = (queue.lock(), ThreadId::current());
+    queue.begun.push(own);
     loop {
         if let Some(job) = queue.jobs.pop_front() {
             queue.started += 1;
             let _ = MutexGuard::unlocked(&mut queue, || catch_unwind(AssertUnwindSafe(job)));
+            queue.moved = Some(Instant::now());
         } else if queue.closed
             || wanted.wait_for(&mut queue, IDLE_TIME).timed_out() && queue.jobs.is_empty()
         {
             queue.running -= 1;
+            queue.begun.retain(|other| *other != own);
             return;
         }
     }
@@ -125,13 +147,11 @@ impl Handle {
             }
         }))?;
         let relief = async {
-            let mut started = offload.0.0.lock().started;
-            while {
+            while let Some(ahead) = offload.relieve(job) {
                 // Those ahead of it look more often.
-                let ahead = job.saturating_sub(started) / MAX_THREADS as u64;
-                self.sleep(QUEUE_TIME * (1 + ahead.min(100) as u32)).await;
-                offload.relieve(job, &mut started)
-            } {}
+                let turns = (ahead / MAX_THREADS as u64).min(100) as u32;
+                self.sleep(QUEUE_TIME * (1 + turns)).await;
+            }
             std::future::pending().await
         };
         let outcome = outcome.or(relief).await;

@@ -14,6 +14,7 @@ pub mod shared;
 pub mod socket;
 pub mod staging;
 pub mod sysfs;
+pub mod thread;
 pub mod verbs;
 
 use std::io;
