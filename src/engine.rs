@@ -99,7 +99,7 @@ impl Engine {
         ));
         let services = Arc::new(Services {
             switchboard: Switchboard::start(base.clone(), bulk_streams)?,
-            watchdog: Watchdog::start(base.clone())?,
+            watchdog: Watchdog::start(&base)?,
             base,
             pool,
             copier: Default::default(),
@@ -213,8 +213,10 @@ impl Engine {
     /// Gives the last words of closed links a little time to find a way.
     fn linger(&self) {
         let deadline = Instant::now() + LINGER.min(self.settings().peer_timeout());
-        while self.services.switchboard.holds_precious_mail() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
+        for relation in self.services.switchboard.relations() {
+            while relation.holds_precious_mail() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(1));
+            }
         }
     }
 }

@@ -96,6 +96,7 @@ impl Error {
     pub fn os(action: impl fmt::Display, cause: io::Error) -> Self {
         let fix = match cause.raw_os_error() {
             Some(libc::EMFILE | libc::ENFILE) => "; raise the limit on open files (ulimit -n)",
+            Some(libc::ENOMEM) => "; free memory, or raise the sysctl vm.max_map_count",
             _ => "",
         };
         Self::local(format!("cannot {action}: {cause}{fix}"))

@@ -128,6 +128,7 @@ impl Wait {
         progress: u64,
         relation: &Relation,
     ) -> Option<Instant> {
+        relation.note_work();
         let since = self.0.observe(is_pending, progress);
         let interval = heartbeat_interval(relation);
         if since.is_some_and(|since| since.elapsed() >= interval) {

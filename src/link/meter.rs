@@ -96,10 +96,16 @@ impl Meter {
         self.relation.describe_with_transport(&self.routes)
     }
 
+    pub fn note_set_up(&self) {
+        if self.track.is_on() {
+            self.track.mark("set-up", self.opened, &self.describe());
+        }
+    }
+
     /// Tells of the move that was just made, for which traffic had paused `since` then.
     pub fn note(&self, reason: Reason, since: Instant, detail: String) {
         let kind = match reason {
-            Reason::SetUp => return self.track.mark("set-up", since, &detail),
+            Reason::SetUp => return self.note_set_up(),
             Reason::Failover => EventKind::Failover,
             Reason::Failback => EventKind::Failback,
         };

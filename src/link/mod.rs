@@ -10,6 +10,7 @@ mod dock;
 mod glance;
 mod life;
 mod meter;
+mod pager;
 mod recv;
 pub mod reporter;
 mod send;

@@ -1,31 +1,38 @@
-//! Looks after the links that have anything under way, whether or not the host calls them. It
-//! sleeps while none has.
+//! Looks after the links that have anything under way, whether or not the host calls them, and has
+//! those that have long had nothing give their memory back. It sleeps while neither is due.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use event_listener::Event;
 use futures_lite::future;
 use parking_lot::Mutex;
 
 use super::glance::Glance;
 use crate::error::{Error, Result};
 use crate::peer::Base;
-use crate::runtime::{Bell, Rings};
+use crate::runtime::{Bell, Handle, Rings};
 
 const TICKS_PER_TIMEOUT: u32 = 10;
 const TICKS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(2)..=Duration::from_millis(50);
 /// So that steady traffic does not have to wake it again and again.
 const LINGER: Duration = Duration::from_millis(500);
-
-const ACTIVE: u8 = 1;
-const URGENT: u8 = 2;
+/// Taking the pages again costs a link about a millisecond, which is nothing after this pause.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
+/// The sweeps since its last inspection at which a link is asked to shed. The receiver gives
+/// credit, the sender then reads it, and only then is the receiver's own ring empty.
+const SHEDDING_SWEEPS: std::ops::RangeInclusive<u8> = 2..=5;
+const LINKS_IN_BLOCK: usize = u64::BITS as usize;
 
 pub trait Watched: Send + Sync {
     /// Calls [`Attention::rest`] if nothing is under way.
     fn inspect(self: Arc<Self>);
+
+    /// Gives back the pages of its empty buffers. False if a later call might give back more.
+    fn shed(self: Arc<Self>) -> bool;
 
     /// `None` once it is closed.
     fn glance(self: Arc<Self>) -> Option<Glance>;
@@ -36,51 +43,83 @@ pub struct Watchdog(Arc<Shared>);
 /// A link's way to call the watchdog, with no lock and no allocation. It is used under the link's
 /// own lock.
 pub struct Attention {
-    flags: Arc<AtomicU8>,
+    flags: Arc<Flags>,
+    bit: u64,
+    place: usize,
     shared: Arc<Shared>,
 }
 
 struct Shared {
-    links: Mutex<Vec<Ward>>,
+    table: Mutex<Table>,
     is_awake: AtomicBool,
     bell: Bell,
+    has_worked: Event,
 }
 
-type Ward = (Arc<AtomicU8>, Weak<dyn Watched>);
+#[derive(Default)]
+struct Table {
+    wards: Vec<Option<Ward>>,
+    vacant: Vec<usize>,
+    blocks: Vec<Arc<Flags>>,
+}
+
+struct Ward {
+    link: Weak<dyn Watched>,
+    /// Since its last inspection, while it may have memory to give back.
+    sweeps: Option<u8>,
+}
+
+/// A bit for each link of a block, so that idle links cost a look next to nothing.
+#[derive(Default)]
+struct Flags {
+    active: AtomicU64,
+    urgent: AtomicU64,
+}
 
 impl Watchdog {
-    pub fn start(base: Arc<Base>) -> Result<Self> {
+    pub fn start(base: &Base) -> Result<Self> {
+        let runtime = &base.runtime;
         let (bell, rings) =
-            Bell::new(&base.runtime).map_err(|cause| Error::os("create an eventfd", cause))?;
+            Bell::new(runtime).map_err(|cause| Error::os("create an eventfd", cause))?;
         let shared = Arc::new(Shared {
-            links: Mutex::default(),
+            table: Mutex::default(),
             is_awake: AtomicBool::new(false),
             bell,
+            has_worked: Event::new(),
         });
-        let runtime = base.runtime.clone();
-        runtime.spawn(shared.clone().run(base, rings)).detach();
+        let tick = base.settings.probe_timeout() / TICKS_PER_TIMEOUT;
+        let tick = tick.clamp(*TICKS.start(), *TICKS.end());
+        let run = shared.clone().run(runtime.clone(), tick, rings);
+        runtime.spawn(run).detach();
+        let sweep = shared.clone().keep_sweeping(runtime.clone());
+        runtime.spawn(sweep).detach();
         Ok(Self(shared))
     }
 
     pub fn watch(&self, link: Weak<dyn Watched>) -> Attention {
-        let (flags, mut links) = (Arc::<AtomicU8>::default(), self.0.links.lock());
-        links.retain(|(flags, _)| Arc::strong_count(flags) > 1);
-        links.push((flags.clone(), link));
-        let shared = self.0.clone();
-        Attention { flags, shared }
+        let mut table = self.0.table.lock();
+        let place = table.vacancy();
+        table.wards[place] = Some(Ward { link, sweeps: None });
+        Attention {
+            flags: table.blocks[place / LINKS_IN_BLOCK].clone(),
+            bit: 1 << (place % LINKS_IN_BLOCK),
+            place,
+            shared: self.0.clone(),
+        }
     }
 
     pub fn links(&self) -> Vec<Weak<dyn Watched>> {
-        let links = self.0.links.lock();
-        links.iter().map(|(_, link)| link.clone()).collect()
+        let table = self.0.table.lock();
+        let wards = table.wards.iter().flatten();
+        wards.map(|ward| ward.link.clone()).collect()
     }
 }
 
 impl Attention {
     #[inline]
     pub fn raise(&self) {
-        if self.flags.load(Relaxed) & ACTIVE == 0 {
-            self.flags.fetch_or(ACTIVE, SeqCst);
+        if self.flags.active.load(Relaxed) & self.bit == 0 {
+            self.flags.active.fetch_or(self.bit, SeqCst);
             if !self.shared.is_awake.swap(true, SeqCst) {
                 self.shared.bell.ring();
             }
@@ -90,64 +129,126 @@ impl Attention {
     /// Asks for an inspection at once.
     #[cold]
     pub fn alarm(&self) {
-        self.flags.fetch_or(ACTIVE | URGENT, SeqCst);
+        self.flags.active.fetch_or(self.bit, SeqCst);
+        self.flags.urgent.fetch_or(self.bit, SeqCst);
         self.shared.bell.ring();
     }
 
     pub fn rest(&self) {
-        self.flags.fetch_and(!ACTIVE, SeqCst);
+        self.flags.active.fetch_and(!self.bit, SeqCst);
+    }
+}
+
+impl Drop for Attention {
+    fn drop(&mut self) {
+        self.rest();
+        let mut table = self.shared.table.lock();
+        table.wards[self.place] = None;
+        table.vacant.push(self.place);
     }
 }
 
 impl Shared {
-    async fn run(self: Arc<Self>, base: Arc<Base>, mut rings: Rings) {
-        let tick = base.settings.probe_timeout() / TICKS_PER_TIMEOUT;
-        let tick = tick.clamp(*TICKS.start(), *TICKS.end());
+    async fn run(self: Arc<Self>, runtime: Handle, tick: Duration, mut rings: Rings) {
+        let active = |flags: &Flags| flags.active.load(SeqCst);
+        let urgent = |flags: &Flags| flags.urgent.swap(0, SeqCst);
         loop {
             // Either we see a link's flag here, or the link sees that we are asleep.
             self.is_awake.store(false, SeqCst);
-            if self.flagged(ACTIVE | URGENT).is_empty() {
-                base.is_busy.store(false, Relaxed);
+            if self.table.lock().blocks.iter().all(|it| active(it) == 0) {
                 rings.next().await;
             }
             self.is_awake.store(true, SeqCst);
-            base.is_busy.store(true, Relaxed);
-            base.stirred.notify(1);
             let mut last_work = Instant::now();
             while last_work.elapsed() < LINGER {
                 let next_tick = Instant::now() + tick;
                 while {
-                    self.inspect(URGENT).await;
+                    self.inspect(urgent).await;
                     Instant::now() < next_tick
-                        && base.runtime.before(next_tick, rings.next()).await.is_some()
+                        && runtime.before(next_tick, rings.next()).await.is_some()
                 } {}
-                if self.inspect(ACTIVE).await {
+                if self.inspect(active).await {
                     last_work = Instant::now();
                 }
             }
         }
     }
 
-    /// Returns whether any link has that flag.
-    async fn inspect(&self, flag: u8) -> bool {
-        let flagged = self.flagged(flag);
-        for (flags, link) in &flagged {
-            flags.fetch_and(!URGENT, SeqCst);
-            match link.upgrade() {
-                Some(link) => link.inspect(),
-                None => flags.store(0, SeqCst),
-            }
+    /// Returns whether there was any link among those.
+    async fn inspect(&self, chosen: impl Fn(&Flags) -> u64) -> bool {
+        let links = self.table.lock().summon(chosen);
+        for link in &links {
+            link.upgrade().into_iter().for_each(Watched::inspect);
             future::yield_now().await;
         }
-        !flagged.is_empty()
+        if !links.is_empty() {
+            self.has_worked.notify(1);
+        }
+        !links.is_empty()
     }
 
-    fn flagged(&self, flag: u8) -> Vec<Ward> {
-        let links = self.links.lock();
+    async fn keep_sweeping(self: Arc<Self>, runtime: Handle) {
+        loop {
+            let has_worked = self.has_worked.listen();
+            if !self.table.lock().awaits_sweep() {
+                has_worked.await;
+            }
+            runtime.sleep(SWEEP_INTERVAL).await;
+            let due = self.table.lock().sweep();
+            for (place, link) in due {
+                if link.upgrade().is_some_and(Watched::shed) {
+                    self.table.lock().excuse(place);
+                }
+                future::yield_now().await;
+            }
+        }
+    }
+}
+
+impl Table {
+    fn vacancy(&mut self) -> usize {
+        self.vacant.pop().unwrap_or_else(|| {
+            self.wards.push(None);
+            let blocks = self.wards.len().div_ceil(LINKS_IN_BLOCK);
+            self.blocks.resize_with(blocks, Arc::default);
+            self.wards.len() - 1
+        })
+    }
+
+    fn summon(&mut self, chosen: impl Fn(&Flags) -> u64) -> Vec<Weak<dyn Watched>> {
+        let mut links = Vec::new();
+        for (flags, wards) in (self.blocks.iter()).zip(self.wards.chunks_mut(LINKS_IN_BLOCK)) {
+            let mut bits = chosen(flags);
+            while bits != 0 {
+                if let Some(ward) = &mut wards[bits.trailing_zeros() as usize] {
+                    ward.sweeps = Some(0);
+                    links.push(ward.link.clone());
+                }
+                bits &= bits - 1;
+            }
+        }
         links
-            .iter()
-            .filter(|(flags, _)| flags.load(SeqCst) & flag != 0)
-            .cloned()
-            .collect()
+    }
+
+    fn awaits_sweep(&self) -> bool {
+        self.wards.iter().flatten().any(|it| it.sweeps.is_some())
+    }
+
+    /// Returns the links that are to shed, with their places.
+    fn sweep(&mut self) -> Vec<(usize, Weak<dyn Watched>)> {
+        let age = |(place, ward): (usize, &mut Option<Ward>)| {
+            let ward = ward.as_mut()?;
+            let sweeps = ward.sweeps? + 1;
+            ward.sweeps = Some(sweeps).filter(|sweeps| sweeps < SHEDDING_SWEEPS.end());
+            (SHEDDING_SWEEPS.contains(&sweeps)).then(|| (place, ward.link.clone()))
+        };
+        self.wards.iter_mut().enumerate().filter_map(age).collect()
+    }
+
+    /// Unless it has worked again since the sweep began.
+    fn excuse(&mut self, place: usize) {
+        if let Some(ward) = &mut self.wards[place] {
+            ward.sweeps.take_if(|sweeps| *sweeps > 0);
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::exchange::{self, interrupted};
+use super::shortage::{Spare, is_shortage};
 use super::{Relation, Switchboard};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{Hello, MAX_PROBE_BYTES, Purpose, Reply, Side};
@@ -23,7 +24,7 @@ const MAX_WAIT_FOR_HELLO: Duration = Duration::from_secs(10);
 pub async fn take_calls(mut listening: Stream, switchboard: Arc<Switchboard>) {
     let runtime = &switchboard.base.runtime;
     let mut unknown = VecDeque::<(Instant, Task<()>)>::new();
-    let mut troubled = false;
+    let (mut spare, mut troubled) = (Spare::new(), false);
     loop {
         match listening
             .accept()
@@ -32,6 +33,7 @@ pub async fn take_calls(mut listening: Stream, switchboard: Arc<Switchboard>) {
         {
             Ok(stream) => {
                 troubled = false;
+                spare.renew();
                 // Its wait in the kernel's queue counts, so a crowd holds others up only once.
                 let wait = MIN_WAIT_FOR_HELLO.saturating_sub(stream.socket().silence());
                 unknown.push_back((
@@ -40,11 +42,31 @@ pub async fn take_calls(mut listening: Stream, switchboard: Arc<Switchboard>) {
                 ));
             }
             Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
-            Err(cause) => {
-                if !std::mem::replace(&mut troubled, true) {
-                    log::warn!("{}", Error::os("accept a connection", cause));
+            // Strangers make room before anybody is turned away.
+            Err(cause) if is_shortage(&cause) && !unknown.is_empty() => {
+                if let Some((deadline, answering)) = unknown.pop_front() {
+                    runtime.before(deadline, answering).await;
                 }
-                runtime.sleep(MIN_WAIT_FOR_HELLO).await;
+            }
+            Err(cause) => {
+                let is_short = is_shortage(&cause);
+                let error = Error::os("accept a connection", cause);
+                let outcome = match is_short {
+                    true => spare.turn_away(&listening, &switchboard, &error).await,
+                    false => Err(io::ErrorKind::Other.into()),
+                };
+                match outcome {
+                    // The kernel looks for a descriptor before it looks for a caller.
+                    Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                        listening.edge().await;
+                        continue;
+                    }
+                    Err(_) => runtime.sleep(MIN_WAIT_FOR_HELLO).await,
+                    Ok(()) => {}
+                }
+                if !std::mem::replace(&mut troubled, true) {
+                    log::warn!("{error}");
+                }
             }
         }
         // Lets the new caller speak, and keeps a flood from starving the other tasks.

@@ -23,13 +23,15 @@ use crate::transport::verbs::UnconnectedMailbox;
 
 /// A check that waits for a stopped peer must not keep other peers' checks waiting.
 const PERMIT_TIME: Duration = Duration::from_secs(3);
+/// A check that fails keeps its permit for so long, so that a dead rail costs a large job little.
+const FAILURE_TIME: Duration = Duration::from_millis(50);
 
 /// Takes back a probe's address for mail.
 struct Registered<'a>(&'a Peer, u64);
 
 impl Peer {
     /// Does nothing if one is under way.
-    pub fn start_check(self: &Arc<Self>, route: Route, permit: Option<SemaphoreGuardArc>) {
+    pub fn start_check(self: &Arc<Self>, route: Route, mut permit: Option<SemaphoreGuardArc>) {
         let (candidate, worked) = match self.chart.lock().atlas.entry_mut(&route) {
             Some(entry) if entry.check.is_none() && entry.is_present() => {
                 entry.check = Some(Check { silent_since: None });
@@ -48,19 +50,25 @@ impl Peer {
             let cut_short = async {
                 let permitted = peer.relation.base.runtime.sleep(PERMIT_TIME);
                 permitted.await;
-                drop(permit);
+                permit = None;
                 Err(peer.relation.end().await)
             };
-            peer.conclude(route, checked.or(cut_short).await);
+            let outcome = checked.or(cut_short).await;
+            let permit = permit.filter(|_| outcome.is_err());
+            peer.conclude(route, outcome);
+            if permit.is_some() {
+                peer.relation.base.runtime.sleep(FAILURE_TIME).await;
+            }
         };
         self.relation.base.runtime.spawn(check).detach();
     }
 
     fn conclude(&self, route: Route, outcome: Result<()>) {
-        let mut is_news = false;
+        let (mut is_news, mut is_routine) = (false, false);
         if let Some(entry) = self.chart.lock().atlas.entry_mut(&route) {
             entry.check = None;
             let had_worked = entry.record.has_worked;
+            is_routine = outcome.is_ok() && entry.record.is_trusted(Instant::now());
             match outcome {
                 _ if !entry.is_present() => {}
                 Ok(()) => entry.record.succeed(Instant::now()),
@@ -72,7 +80,10 @@ impl Peer {
             let (host, name) = (self.relation.host(), self.relation.describe(&[route]));
             log::info!("proved a route to {host}: {} ({name})", route.transport());
         }
-        self.changed.notify(usize::MAX);
+        match is_routine {
+            true => _ = self.changed.notify(usize::MAX),
+            false => self.tell_links(),
+        }
     }
 
     /// Starts or stops the clock by which a search gives up on the route.

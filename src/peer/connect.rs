@@ -78,8 +78,12 @@ impl Peer {
                     .await;
             }
             drop(turn);
-            let cards = until(&self.changed, || self.chart.lock().cards.clone());
-            runtime.before(deadline, cards).await.ok_or_else(late)
+            let cards = until(&relation.changed, || relation.cards());
+            let cards = runtime.before(deadline, cards).await.ok_or_else(late)?;
+            if self.chart.lock().cards.is_none() {
+                self.survey()?;
+            }
+            Ok(cards)
         };
         async { Err(relation.end().await) }.or(introduced).await
     }
@@ -231,7 +235,7 @@ impl Peer {
             }
         });
         let (mut calls, mut misses, mut all_refuse) = (base.runtime.race(calls), Vec::new(), true);
-        let mut fault = Fault::Remote;
+        let (mut fault, mut any_refuses) = (Fault::Remote, false);
         while let Some((outcome, way)) = calls.next().await {
             let failure = match outcome {
                 Ok((stream, Reply::Welcome)) => return self.take_up(stream, way),
@@ -245,14 +249,17 @@ impl Peer {
             if failure.error.is_lasting() {
                 fault = failure.error.fault();
             }
+            any_refuses |= failure.is_refusal;
             all_refuse &= failure.is_refusal || failure.error.is_lasting();
             misses.push(format!("{way}: {}", failure.error));
         }
         let fix = match all_refuse {
-            true => "it has exited, or a firewall rejects its port (see BRAID_PORTS)",
-            false => "choose an interface that reaches it with NCCL_SOCKET_IFNAME",
+            // The cause is here, and names its own fix.
+            true if !any_refuses && fault == Fault::Local => "",
+            true => "; it has exited, or a firewall rejects its port (see BRAID_PORTS)",
+            false => "; choose an interface that reaches it with NCCL_SOCKET_IFNAME",
         };
-        let message = format!("no path to the peer: {}; {fix}", misses.join("; "));
+        let message = format!("no path to the peer: {}{fix}", misses.join("; "));
         Err(Miss::Unreached(Error::new(fault, message), all_refuse))
     }
 

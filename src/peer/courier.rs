@@ -1,62 +1,128 @@
-//! Looks into the RDMA lifelines of all relations, which raise no event.
+//! Looks into a relation's RDMA lifelines, which raise no event.
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Base, Relation, Switchboard};
+use super::Relation;
 
-/// A relation's pause grows from the first to the second while anything waits, else to the third.
+/// The pause between two looks grows from this, to that of the relation's pace.
 const BRISK: Duration = Duration::from_millis(1);
 const BUSY: Duration = Duration::from_millis(20);
 const IDLE: Duration = Duration::from_millis(250);
+/// Past so many relations at one pace, each waits longer, and together they cost no more.
+const CROWD: usize = 1000;
+/// A relation counts as busy for so long after a link had anything under way.
+const LINGER: Duration = Duration::from_millis(500);
 /// A probe that the sender has not used by then was given up.
 const PROBE_LIFE: Duration = Duration::from_secs(10);
 
-/// When a relation was last looked at, and the pause after that. `None` if it is due now.
-pub type Round = Option<(Instant, Duration)>;
+/// The pause after the last look. `None` if there is news, and the next is due now.
+pub type Round = Option<Duration>;
 
-pub async fn run(base: Arc<Base>, switchboard: Weak<Switchboard>) {
-    loop {
-        let stirred = base.stirred.listen();
-        let Some(relations) = switchboard.upgrade().map(|it| it.relations()) else {
-            return;
-        };
-        let (now, is_busy) = (Instant::now(), base.is_busy.load(Ordering::Relaxed));
-        match relations
-            .into_iter()
-            .filter_map(|it| visit(&it, is_busy, now))
-            .min()
-        {
-            Some(due) => {
-                base.runtime.sleep(BRISK).await;
-                base.runtime.before(due, stirred).await;
-            }
-            None => stirred.await,
+/// For all relations of a process.
+pub struct Paces {
+    busy: Arc<Pace>,
+    idle: Arc<Pace>,
+}
+
+/// Each relation that keeps it holds a reference.
+struct Pace {
+    beat: Duration,
+    start: Instant,
+}
+
+impl Default for Paces {
+    fn default() -> Self {
+        let start = Instant::now();
+        let [busy, idle] = [BUSY, IDLE].map(|beat| Arc::new(Pace { beat, start }));
+        Self { busy, idle }
+    }
+}
+
+impl Pace {
+    fn longest_pause(self: &Arc<Self>) -> Duration {
+        self.beat * Arc::strong_count(self).div_ceil(CROWD) as u32
+    }
+
+    /// Long pauses end on a beat, so that one wake-up serves many relations.
+    fn end_of(&self, pause: Duration) -> Instant {
+        let end = Instant::now() + pause;
+        let past_beat = (end - self.start).as_nanos() % self.beat.as_nanos();
+        match pause < self.beat {
+            true => end,
+            false => end - Duration::from_nanos(past_beat as u64),
         }
     }
 }
 
-/// Returns when the relation is next due, if it has an RDMA lifeline.
-fn visit(relation: &Relation, is_busy: bool, now: Instant) -> Option<Instant> {
-    let state = relation.state.lock();
-    state.lines.iter().find(|line| !line.is_stream())?;
-    let is_probed = state.lines.iter().any(|line| !line.has_heard);
-    let waits = is_busy || is_probed || state.unacknowledged_since.is_some();
-    let longest = if waits { BUSY } else { IDLE };
-    let pause = match state.round.map(|(last, pause)| (last, pause.min(longest))) {
-        // Those that are nearly due go along, so that one wake-up serves all.
-        Some((last, pause)) if now < last + pause / 2 => return Some(last + pause),
-        // It slows down gently, since the peer's answer takes a few of the peer's pauses.
-        Some((_, pause)) => longest.min(pause + pause / 4),
-        None => BRISK,
-    };
-    drop(state);
-    if is_probed {
-        relation.discard_lines(|line| !line.has_heard && line.attached.elapsed() > PROBE_LIFE);
+impl Relation {
+    /// A link has something under way, so mail that comes by RDMA must be noticed soon.
+    pub fn note_work(&self) {
+        let last = self.state.lock().last_work.replace(Instant::now());
+        if !is_recent(last) {
+            self.stirred.notify(1);
+        }
     }
-    let is_lively = relation.exchange(|line| !line.is_stream());
-    let pause = if is_lively { BRISK } else { pause };
-    relation.state.lock().round = Some((now, pause));
-    Some(now + pause)
+
+    /// It never returns.
+    pub(super) async fn look_into_mailboxes(&self) {
+        loop {
+            let stirred = self.stirred.listen();
+            match self.visit() {
+                Some((pace, pause)) => {
+                    let runtime = &self.base.runtime;
+                    if runtime.before(pace.end_of(pause), stirred).await.is_some() {
+                        // TCP usually delivers meanwhile, and one look serves a run of messages.
+                        runtime.sleep(BRISK).await;
+                    }
+                }
+                None => stirred.await,
+            }
+        }
+    }
+
+    /// Returns the pause before the next, if there is an RDMA lifeline.
+    fn visit(&self) -> Option<(Arc<Pace>, Duration)> {
+        let state = self.state.lock();
+        state.lines.iter().find(|line| !line.is_stream())?;
+        let is_probed = state.lines.iter().any(|line| !line.has_heard);
+        let waits = is_recent(state.last_work) || state.unacknowledged_since.is_some();
+        drop(state);
+        if is_probed {
+            self.discard_lines(|line| !line.has_heard && line.attached.elapsed() > PROBE_LIFE);
+        }
+        let is_lively = self.exchange(|line| !line.is_stream());
+        let pace = match waits || is_probed {
+            true => self.base.paces.busy.clone(),
+            false => self.base.paces.idle.clone(),
+        };
+        let round = &mut self.state.lock().round;
+        let pause = match round.filter(|_| !is_lively) {
+            // It slows down gently, since the peer's answer takes a few of the peer's pauses.
+            Some(pause) => pace.longest_pause().min(pause + pause / 4),
+            None => BRISK,
+        };
+        Some((pace, *round.insert(pause)))
+    }
+}
+
+fn is_recent(work: Option<Instant>) -> bool {
+    work.is_some_and(|time| time.elapsed() < LINGER)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crowd_of_relations_is_looked_at_no_more_often_than_a_thousand() {
+        let idle = Paces::default().idle;
+        for count in [1, 500, 2_000, 32_766] {
+            let keepers = vec![idle.clone(); count];
+            let pause = idle.longest_pause();
+            let looks_in_a_second = keepers.len() as f64 / pause.as_secs_f64();
+            assert!(looks_in_a_second <= 4000.0, "{count}: {pause:?}");
+            assert_eq!(pause == IDLE, count <= 500);
+        }
+    }
 }

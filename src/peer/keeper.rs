@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_lite::FutureExt;
+use futures_lite::{FutureExt, future};
 
 use super::Peer;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::protocol::card::Card;
 use crate::protocol::message::Message;
 use crate::protocol::route::{self, Route};
@@ -15,8 +15,6 @@ use crate::sys::socket;
 
 /// How often the kernel's routes are looked up again while some route is missed.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(2);
-/// The wait for another turn when the process has as many long shots under way as it allows.
-const CROWDED_PAUSE: Duration = Duration::from_millis(500);
 /// Bounds the work of a relation whose routes change all the time.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 
@@ -49,7 +47,7 @@ impl Peer {
             let address =
                 |(a, b): &(Arc<Card>, Arc<Card>)| (Arc::as_ptr(a).addr(), Arc::as_ptr(b).addr());
             let known = self.chart.lock().cards.as_ref().map(address);
-            if self.relation.cards().as_ref().map(address) != known && !self.survey() {
+            if self.relation.cards().as_ref().map(address) != known && self.survey().is_err() {
                 self.relation.base.runtime.sleep(SURVEY_INTERVAL / 10).await;
                 continue;
             }
@@ -57,20 +55,20 @@ impl Peer {
         }
     }
 
-    /// Brings the atlas up to date. False if the kernel could not be asked.
-    fn survey(&self) -> bool {
+    /// Brings the atlas up to date. It fails if the kernel could not be asked.
+    pub(super) fn survey(&self) -> Result<()> {
         let Some((ours, theirs)) = self.relation.cards() else {
-            return true;
+            return Ok(());
         };
-        let mut is_complete = true;
+        let mut failure = None;
         let source_for = |ip| {
             socket::source_for(ip)
-                .inspect_err(|_| is_complete = false)
+                .map_err(|cause| failure = Some(cause))
                 .ok()?
         };
         let candidates = route::candidates(&ours, &theirs, source_for);
-        if !is_complete {
-            return false;
+        if let Some(cause) = failure {
+            return Err(Error::os("look up a route", cause));
         }
         let absence = |route: &Route| {
             let absence = route.absence(&ours, &theirs);
@@ -79,24 +77,29 @@ impl Peer {
         let mut chart = self.chart.lock();
         chart.atlas.update(candidates, absence, Instant::now());
         chart.cards = Some((ours, theirs));
-        self.changed.notify(usize::MAX);
-        true
+        self.tell_links();
+        Ok(())
     }
 
     async fn tend_routes(self: &Arc<Self>) {
         let (relation, runtime) = (&self.relation, &self.relation.base.runtime);
-        let mut surveyed = Instant::now();
+        let (mut surveyed, mut held) = (Instant::now(), 0);
         loop {
             let changed = self.changed.listen().or(relation.changed.listen());
             let now = Instant::now();
+            // A route whose hold is over gets no further check that would tell of it.
+            let still_held = self.count_held(now);
+            if std::mem::replace(&mut held, still_held) > still_held {
+                self.shifted.notify(usize::MAX);
+            }
             let mut checks = self.prune(now);
             checks.sort_by_key(|(due, _)| *due);
             if !checks.is_empty() && now >= surveyed + SURVEY_INTERVAL {
                 surveyed = now;
-                self.survey();
+                let _ = self.survey();
             }
             let waiting = checks.split_off(checks.partition_point(|(due, _)| *due <= now));
-            let mut next = waiting.first().map(|(due, _)| *due);
+            let (next, mut crowded_out) = (waiting.first().map(|(due, _)| *due), None);
             for (_, route) in checks {
                 let is_long_shot = self.with_atlas(|atlas| {
                     let record = atlas.entry(&route).map(|entry| &entry.record);
@@ -108,20 +111,32 @@ impl Peer {
                 };
                 match permit {
                     Some(permit) => self.start_check(route, Some(permit)),
-                    None => next = next.into_iter().chain([now + CROWDED_PAUSE]).min(),
+                    None => crowded_out = crowded_out.or(Some(route)),
                 }
             }
             runtime.sleep(MIN_PAUSE).await;
+            let changed = changed.or(async {
+                let Some(route) = crowded_out else {
+                    return future::pending().await;
+                };
+                self.start_check(route, Some(relation.base.long_shots.acquire_arc().await));
+            });
             match next {
                 Some(due) => {
                     if runtime.before(due, changed).await.is_none() {
                         // A route's hold may have run out.
-                        self.changed.notify(usize::MAX);
+                        self.tell_links();
                     }
                 }
                 None => changed.await,
             }
         }
+    }
+
+    fn count_held(&self, now: Instant) -> usize {
+        let chart = self.chart.lock();
+        let entries = chart.atlas.entries().iter();
+        entries.filter(|entry| entry.record.is_held(now)).count()
     }
 
     /// Ends the lifelines that are not worth keeping. Returns the checks to make, and when.
@@ -131,7 +146,12 @@ impl Peer {
             return Vec::new();
         }
         let has_lifeline = |route: &Route| relation.line_of(route).is_some();
-        let upkeep = chart.atlas.upkeep(chart.wishes.keys(), has_lifeline, now);
+        let upkeep = chart.atlas.upkeep(
+            chart.wishes.keys(),
+            self.standbys.is_some(),
+            has_lifeline,
+            now,
+        );
         let entry = |route: &Route| chart.atlas.entry(route);
         let is_sound = |route: &Route| {
             !route.is_rdma()

@@ -19,14 +19,13 @@ mod local;
 mod relation;
 mod routes;
 mod sentinel;
+mod shortage;
 mod switchboard;
 mod vigil;
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Once};
 
-use async_lock::Semaphore;
-use event_listener::Event;
+use async_lock::{Semaphore, SemaphoreGuardArc};
 
 pub use relation::{Correspondent, Enrolment, Relation, Warning};
 pub use routes::{Claim, Lease, Peer};
@@ -48,6 +47,9 @@ use crate::transport::verbs::Site;
 const REPAIR_PROBES: usize = 64;
 const LONG_SHOTS: usize = 16;
 const SPECULATIVE_PROBES: usize = 256;
+/// A standby for each of a large job's ranks would use up an adapter's queue pairs. The first
+/// peers are the neighbours in rings and trees.
+const PEERS_WITH_STANDBYS: usize = 1024;
 
 /// What all relations of a process share.
 pub struct Base {
@@ -60,13 +62,12 @@ pub struct Base {
     pub identity: Process,
     pub history: History,
     pub recorder: Recorder,
-    /// Some link has requests, so mail that comes by RDMA must be noticed soon.
-    pub is_busy: AtomicBool,
-    /// Wakes the courier.
-    pub stirred: Event,
+    paces: courier::Paces,
     repairs: Arc<Semaphore>,
     long_shots: Arc<Semaphore>,
     speculations: Arc<Semaphore>,
+    standbys: Arc<Semaphore>,
+    out_of_standbys: Once,
 }
 
 impl Base {
@@ -87,12 +88,26 @@ impl Base {
             allowed,
             runtime,
             network,
-            is_busy: AtomicBool::new(false),
-            stirred: Event::new(),
+            paces: Default::default(),
             repairs: Arc::new(Semaphore::new(REPAIR_PROBES)),
             long_shots: Arc::new(Semaphore::new(LONG_SHOTS)),
             speculations: Arc::new(Semaphore::new(SPECULATIVE_PROBES)),
+            standbys: Arc::new(Semaphore::new(PEERS_WITH_STANDBYS)),
+            out_of_standbys: Once::new(),
         }
+    }
+
+    fn permit_for_standbys(&self) -> Option<SemaphoreGuardArc> {
+        let permit = self.standbys.try_acquire_arc();
+        if permit.is_none() {
+            self.out_of_standbys.call_once(|| {
+                log::info!(
+                    "sending to more than {PEERS_WITH_STANDBYS} processes; for the later ones, \
+                     standby routes are probed only when a path fails"
+                )
+            });
+        }
+        permit
     }
 
     /// Our end of an RDMA route.

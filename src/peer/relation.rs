@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use event_listener::Event;
+use futures_lite::FutureExt;
 use parking_lot::Mutex;
 
 use super::Base;
@@ -41,6 +42,8 @@ pub struct Relation {
     /// The lifelines, a card, or a sign of life.
     pub(super) changed: Event,
     has_mail: Event,
+    /// The RDMA lifelines need a look.
+    pub(super) stirred: Event,
 }
 
 pub(super) struct State {
@@ -59,6 +62,8 @@ pub(super) struct State {
     pub links: HashMap<LinkId, Weak<dyn Correspondent>>,
     pub signs: Signs,
     pub round: Round,
+    /// When a link was last seen with anything under way.
+    pub last_work: Option<Instant>,
     /// Since when the oldest mail that is not acknowledged has waited.
     pub unacknowledged_since: Option<Instant>,
     /// The last news came by RDMA, so the answer had better go that way too.
@@ -119,6 +124,7 @@ impl Relation {
             links: HashMap::new(),
             signs: Signs::default(),
             round: None,
+            last_work: None,
             unacknowledged_since: None,
             heard_by_rdma: false,
             precious: 0,
@@ -134,9 +140,11 @@ impl Relation {
             state: Mutex::new(state),
             changed: Event::new(),
             has_mail: Event::new(),
+            stirred: Event::new(),
         });
-        let vigil = relation.clone().keep_vigil();
-        relation.base.runtime.spawn(vigil).detach();
+        let kept = relation.clone();
+        let keep = async move { kept.keep_vigil().or(kept.look_into_mailboxes()).await };
+        relation.base.runtime.spawn(keep).detach();
         relation
     }
 
@@ -178,7 +186,7 @@ impl Relation {
             && !matches!(message, Message::Heartbeat)
         {
             state.round = None;
-            self.base.stirred.notify(1);
+            self.stirred.notify(1);
         }
     }
 
@@ -364,7 +372,7 @@ impl Relation {
     pub(super) fn attach_mailbox(&self, mailbox: Mailbox, route: Route) -> Result<LineId> {
         let id = self.attach(Some(route), Carrier::Rdma(Box::new(mailbox)))?;
         self.state.lock().round = None;
-        self.base.stirred.notify(1);
+        self.stirred.notify(1);
         Ok(id)
     }
 

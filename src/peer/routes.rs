@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use async_lock::{Semaphore, SemaphoreGuard, SemaphoreGuardArc};
 use event_listener::Event;
 use futures_channel::mpsc;
 use parking_lot::Mutex;
@@ -19,6 +20,8 @@ use crate::protocol::route::{Candidate, Route};
 
 /// How often a search looks at the time while checks are under way.
 const SEARCH_STEP: Duration = Duration::from_millis(10);
+/// Enough to hide the round trips. More would only wake each other, and overrun the peer's backlog.
+const SET_UPS_AT_ONCE: usize = 32;
 
 pub struct Peer {
     pub relation: Arc<Relation>,
@@ -26,6 +29,11 @@ pub struct Peer {
     pub(super) chart: Mutex<Chart>,
     /// What is known of a route, or what links wish for.
     pub changed: Event,
+    /// Of those changes, the ones that may move a link which is at rest.
+    pub shifted: Event,
+    set_ups: Semaphore,
+    /// Without it, no standby has a lifeline.
+    pub(super) standbys: Option<SemaphoreGuardArc>,
     /// One link at a time presents its ticket, until one is let in.
     pub(super) introduction: async_lock::Mutex<()>,
     pub(super) introducers: AtomicUsize,
@@ -60,10 +68,13 @@ pub struct Lease {
 impl Peer {
     pub(super) fn new(relation: Arc<Relation>, process: ProcessId) -> Arc<Self> {
         Arc::new(Self {
+            standbys: relation.base.permit_for_standbys(),
             relation,
             process,
             chart: Mutex::default(),
             changed: Event::new(),
+            shifted: Event::new(),
+            set_ups: Semaphore::new(SET_UPS_AT_ONCE),
             introduction: async_lock::Mutex::new(()),
             introducers: AtomicUsize::new(0),
             next_number: AtomicU64::new(0),
@@ -76,9 +87,21 @@ impl Peer {
         self.next_number.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub fn claim(self: &Arc<Self>, wish: Wish) -> Claim {
-        *self.chart.lock().wishes.entry(wish).or_default() += 1;
+    pub async fn turn_to_set_up(&self) -> SemaphoreGuard<'_> {
+        self.set_ups.acquire().await
+    }
+
+    pub(super) fn tell_links(&self) {
         self.changed.notify(usize::MAX);
+        self.shifted.notify(usize::MAX);
+    }
+
+    pub fn claim(self: &Arc<Self>, wish: Wish) -> Claim {
+        let wishes = &mut self.chart.lock().wishes;
+        if !wishes.contains_key(&wish) {
+            self.changed.notify(usize::MAX);
+        }
+        *wishes.entry(wish).or_default() += 1;
         let peer = self.clone();
         Claim { peer, wish }
     }
@@ -145,7 +168,7 @@ impl Peer {
         if let Some(entry) = self.chart.lock().atlas.entry_mut(route) {
             entry.record.evict(cause, Instant::now());
         }
-        self.changed.notify(usize::MAX);
+        self.tell_links();
     }
 
     /// Keeps links from choosing that route until it has been checked again.
@@ -153,7 +176,7 @@ impl Peer {
         if let Some(entry) = self.chart.lock().atlas.entry_mut(route) {
             entry.record.fail(cause, Instant::now());
         }
-        self.changed.notify(usize::MAX);
+        self.tell_links();
     }
 
     /// Whether the route has not answered `since` then, and has failed or kept a check waiting for

@@ -1,14 +1,15 @@
 //! All relations of a process, and the tickets by which new links come in.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::home::Home;
-use super::{Base, Peer, Relation, acceptor, courier, guest};
+use super::{Base, Peer, Relation, acceptor, guest};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::protocol::card::Card;
@@ -50,6 +51,8 @@ pub struct Reservation {
 struct Interest {
     since: Instant,
     last_poll: Mutex<Option<Instant>>,
+    /// Why its sender was turned away.
+    failure: OnceLock<Error>,
 }
 
 impl Switchboard {
@@ -63,8 +66,6 @@ impl Switchboard {
             tickets: Mutex::default(),
             next_ticket: AtomicU64::new(0),
         });
-        let courier = courier::run(base.clone(), Arc::downgrade(&this));
-        base.runtime.spawn(courier).detach();
         let switchboard = this.clone();
         let follow_network = async move {
             loop {
@@ -97,6 +98,7 @@ impl Switchboard {
         let interest = Arc::new(Interest {
             since: Instant::now(),
             last_poll: Mutex::default(),
+            failure: OnceLock::new(),
         });
         let entry = (ticket, admit, interest.clone());
         self.tickets.lock().insert(ticket.id, entry);
@@ -122,9 +124,7 @@ impl Switchboard {
         let keep = async move {
             kept.clone().keep().await;
             this.forget(&kept.relation);
-            this.peers
-                .lock()
-                .retain(|_, other| !Arc::ptr_eq(other, &kept));
+            remove_unless_replaced(&mut this.peers.lock(), &process, &kept);
         };
         self.base.runtime.spawn(keep).detach();
         Ok(peer)
@@ -146,14 +146,7 @@ impl Switchboard {
         wanted.map(|interest| interest.since).collect()
     }
 
-    /// Whether an exit now could lose a send that was reported done.
-    pub fn holds_precious_mail(&self) -> bool {
-        self.relations()
-            .iter()
-            .any(|relation| relation.holds_precious_mail())
-    }
-
-    pub(super) fn relations(&self) -> Vec<Arc<Relation>> {
+    pub fn relations(&self) -> Vec<Arc<Relation>> {
         self.relations.lock().values().cloned().collect()
     }
 
@@ -184,6 +177,13 @@ impl Switchboard {
         };
         self.base.runtime.spawn(serve).detach();
         Ok(relation)
+    }
+
+    /// False if the ticket is no good.
+    pub(super) fn fail_listener(&self, ticket: Ticket, cause: &Error) -> bool {
+        let tickets = self.tickets.lock();
+        let booking = tickets.get(&ticket.id).filter(|it| it.0.admits(&ticket));
+        (booking.map(|it| it.2.failure.set(cause.clone()))).is_some()
     }
 
     pub(super) fn admit(
@@ -223,9 +223,8 @@ impl Switchboard {
     }
 
     fn forget(&self, relation: &Arc<Relation>) {
-        self.relations
-            .lock()
-            .retain(|_, other| !Arc::ptr_eq(other, relation));
+        let key = (relation.secret, relation.side);
+        remove_unless_replaced(&mut self.relations.lock(), &key, relation);
     }
 
     fn refresh_card(self: &Arc<Self>) {
@@ -247,8 +246,10 @@ impl Switchboard {
 }
 
 impl Reservation {
-    pub fn note_poll(&self) {
+    /// The error is that of a sender that was turned away.
+    pub fn note_poll(&self) -> Result<()> {
         *self.interest.last_poll.lock() = Some(Instant::now());
+        self.interest.failure.get().cloned().map_or(Ok(()), Err)
     }
 }
 
@@ -260,6 +261,12 @@ impl Drop for Reservation {
                 .lock()
                 .remove(&self.invitation.ticket.id);
         }
+    }
+}
+
+fn remove_unless_replaced<K: Eq + Hash, V>(map: &mut HashMap<K, Arc<V>>, key: &K, value: &Arc<V>) {
+    if map.get(key).is_some_and(|it| Arc::ptr_eq(it, value)) {
+        map.remove(key);
     }
 }
 

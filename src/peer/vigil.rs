@@ -113,7 +113,7 @@ impl Relation {
         }
     }
 
-    pub(super) async fn keep_vigil(self: Arc<Self>) {
+    pub(super) async fn keep_vigil(self: &Arc<Self>) {
         let vigil = async {
             until(&self.changed, || {
                 self.state.lock().signs.is_established().then_some(())

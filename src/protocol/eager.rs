@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::arena::Arena;
 use super::frame::Frame;
 use super::handover::EagerMessage;
-use super::{Buffer, EAGER_MESSAGES, Grant, Piece, RequestId};
+use super::{Buffer, EAGER_MESSAGES, Grant, Pager, Piece, RequestId};
 use crate::error::{Error, Result};
 
 /// Messages are numbered from 0, and `released <= written <= posted`.
@@ -40,6 +40,15 @@ impl EagerLog {
 
     pub fn has_credit(&self, len: usize) -> bool {
         self.enabled && self.arena.has_room(len) && self.entries.len() < EAGER_MESSAGES
+    }
+
+    /// Returns whether it is empty.
+    pub fn shed<P: Pager>(&mut self) -> bool {
+        P::release_spare_of_queue(&mut self.entries);
+        if self.entries.is_empty() {
+            P::release(&mut self.arena.bytes);
+        }
+        self.entries.is_empty()
     }
 
     /// How many messages there have been.

@@ -16,6 +16,7 @@ pub mod message;
 mod numbered;
 mod receiver;
 pub mod record;
+mod rest;
 pub mod route;
 mod schedule;
 mod sender;
@@ -24,6 +25,7 @@ mod stash;
 mod tests;
 
 pub use receiver::{Landing, Receiver};
+pub use rest::Pager;
 pub use schedule::Striping;
 pub use sender::Sender;
 

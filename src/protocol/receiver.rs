@@ -35,7 +35,7 @@ pub struct Receiver<L> {
     granting: Granting,
     eager_run: u32,
     patience: u32,
-    stash: Stash,
+    pub(super) stash: Stash,
     paths: Vec<Tally>,
     /// The chunks that came by the paths before these.
     earlier_chunks: u64,

@@ -20,7 +20,7 @@ pub struct Sender {
     /// Sends with bytes that no path has been given yet.
     backlog: VecDeque<RequestId>,
     /// Granted buffers that no send has taken.
-    grants: VecDeque<Grant>,
+    pub(super) grants: VecDeque<Grant>,
     /// One past the last slot that was granted.
     next_slot: u64,
     receiver_quiet: bool,

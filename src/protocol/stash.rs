@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::arena::Arena;
-use super::{EAGER_BYTES, EAGER_MESSAGES};
+use super::{EAGER_BYTES, EAGER_MESSAGES, Pager};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
@@ -27,6 +27,13 @@ impl Stash {
     pub fn allocate(&mut self) {
         self.arena.allocate();
         self.entries.reserve(EAGER_MESSAGES - self.entries.len());
+    }
+
+    pub fn shed<P: Pager>(&mut self) {
+        P::release_spare_of_queue(&mut self.entries);
+        if self.entries.is_empty() {
+            P::release(&mut self.arena.bytes);
+        }
     }
 
     /// How many eager messages have arrived.
@@ -84,6 +91,13 @@ impl Stash {
         let due = messages >= EAGER_MESSAGES / 4
             || messages > 0 && self.unreported_bytes >= EAGER_BYTES / 4;
         due.then(|| self.report())
+    }
+
+    /// Makes whatever has been released due.
+    pub fn hasten_credit(&mut self) {
+        if self.released() > self.reported {
+            self.unreported_bytes = EAGER_BYTES;
+        }
     }
 
     /// The count of released messages, which the sender is about to learn.

@@ -42,6 +42,11 @@ impl Stream {
         }
     }
 
+    /// Returns once anything may have happened since the last wait.
+    pub async fn edge(&mut self) {
+        self.edges.next().await;
+    }
+
     pub async fn read_exact(&mut self, mut buffer: &mut [u8]) -> io::Result<()> {
         while !buffer.is_empty() {
             match self.socket.receive(buffer)? {

@@ -10,6 +10,7 @@ pub mod netdev;
 pub mod netlink;
 pub mod pages;
 pub mod process;
+pub mod resident;
 pub mod shared;
 pub mod socket;
 pub mod staging;

@@ -54,6 +54,9 @@ pub trait SendPath: Any + Send {
 
     fn pulse(&mut self) -> Result<Pulse>;
 
+    /// Gives back the pages of its buffers, if they are empty.
+    fn shed(&mut self) {}
+
     /// Packets that were sent again, where that can be known. An adapter does not tell.
     fn retransmitted(&self) -> u32 {
         0
@@ -68,6 +71,9 @@ pub trait RecvPath: Any + Send {
     fn sounding(&self) -> Option<u32> {
         None
     }
+
+    /// Gives back the pages of its buffers, if they are empty.
+    fn shed(&mut self) {}
 
     /// `None` where grants go by the control stream.
     fn grant_carrier(&mut self) -> Option<&mut dyn GrantCarrier> {

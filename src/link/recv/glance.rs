@@ -43,14 +43,11 @@ impl State {
         let (meter, how) = (&mut self.meter, self.weave.how);
         let left = (!meter.routes.is_empty()).then(|| meter.describe());
         meter.switch(self.weave.routes.clone(), how);
-        let (since, detail) = match left {
-            None => (meter.opened, meter.describe()),
-            Some(left) => (
-                (self.halt.since.filter(|_| how.reason == Reason::Failover))
-                    .unwrap_or_else(Instant::now),
-                format!("the sender left {left}; now over {}", meter.describe()),
-            ),
+        let Some(left) = left else {
+            return meter.note_set_up();
         };
-        meter.note(how.reason, since, detail);
+        let since = self.halt.since.filter(|_| how.reason == Reason::Failover);
+        let detail = format!("the sender left {left}; now over {}", meter.describe());
+        meter.note(how.reason, since.unwrap_or_else(Instant::now), detail);
     }
 }

@@ -7,8 +7,11 @@ use super::{Core, State};
 use crate::error::{Error, Scope};
 use crate::link::glance::Glance;
 use crate::link::life::{has_vanished, no_path};
+use crate::link::pager::Kernel;
 use crate::link::watchdog::Watched;
+use crate::protocol::card::Fabric;
 use crate::protocol::message::{Report, Word};
+use crate::transport::stream::Control;
 
 impl Watched for Core {
     fn inspect(self: Arc<Self>) {
@@ -24,8 +27,24 @@ impl Watched for Core {
         });
     }
 
+    fn shed(self: Arc<Self>) -> bool {
+        self.with(State::shed).unwrap_or(true)
+    }
+
     fn glance(self: Arc<Self>) -> Option<Glance> {
         self.with(|state| self.take_glance(state))
+    }
+}
+
+impl State {
+    fn shed(&mut self) -> bool {
+        self.receiver.shed::<Kernel>();
+        self.reply();
+        let weave = &mut self.weave;
+        weave.paths.iter_mut().flatten().for_each(|it| it.shed());
+        weave.control.iter_mut().for_each(Control::shed);
+        // The last replies lie in shared memory until the sender has read them.
+        !weave.routes.iter().any(|it| it.fabric == Fabric::Local)
     }
 }
 

@@ -72,7 +72,7 @@ impl Listener {
     }
 
     fn take_call(&mut self) -> Result<Option<Arrival>> {
-        self.reservation.note_poll();
+        self.reservation.note_poll()?;
         let waited = self.first_polled.get_or_insert_with(Instant::now).elapsed();
         match self.opened.try_recv() {
             Ok(Some(arrival)) => Ok(Some(arrival)),

@@ -8,12 +8,14 @@ use super::{Core, State};
 use crate::error::{Error, Scope};
 use crate::link::glance::Glance;
 use crate::link::life::{closed_by_peer, has_vanished, heartbeat_interval, no_path};
+use crate::link::pager::Kernel;
 use crate::link::stall::Stall;
 use crate::link::watchdog::Watched;
 use crate::peer::Correspondent;
 use crate::protocol::Striping;
 use crate::protocol::atlas::Wish;
 use crate::protocol::message::{Report, Word};
+use crate::transport::stream::Control;
 
 /// Weaves that break as soon as they are made are one outage, with lulls shorter than this.
 const LULL: Duration = Duration::from_secs(2);
@@ -50,6 +52,10 @@ impl Watched for Core {
                 state.attention.rest();
             }
         });
+    }
+
+    fn shed(self: Arc<Self>) -> bool {
+        self.with(State::shed).unwrap_or(true)
     }
 
     fn glance(self: Arc<Self>) -> Option<Glance> {
@@ -127,6 +133,18 @@ impl Core {
         }
         let timeout = relation.base.settings.peer_timeout();
         span.is_some_and(|(start, end)| end >= start + timeout) || has_vanished(relation, since)
+    }
+}
+
+impl State {
+    fn shed(&mut self) -> bool {
+        // Credit may have come since the host last called.
+        self.advance();
+        if let Some(weave) = &mut self.weave {
+            weave.paths.iter_mut().for_each(|(_, path)| path.shed());
+            weave.control.iter_mut().for_each(Control::shed);
+        }
+        self.sender.shed::<Kernel>()
     }
 }
 

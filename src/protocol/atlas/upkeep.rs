@@ -27,9 +27,11 @@ pub struct Upkeep {
 }
 
 impl Atlas {
+    /// Unless it `keeps_standbys`, one lifeline of each kind is kept.
     pub fn upkeep<'a>(
         &self,
         wishes: impl IntoIterator<Item = &'a Wish>,
+        keeps_standbys: bool,
         has_lifeline: impl Fn(&Route) -> bool,
         now: Instant,
     ) -> Upkeep {
@@ -52,7 +54,9 @@ impl Atlas {
             .filter(|it| it.route().fabric != Fabric::Local);
         let (rdma, tcp): (Vec<_>, Vec<_>) = networked.partition(|it| it.route().is_rdma());
         let in_use = ranked.iter().copied().filter(|entry| entry.users > 0);
-        for entry in in_use.chain(standbys(&rdma)).chain(standbys(&tcp)) {
+        let most = 1 + usize::from(keeps_standbys);
+        let lined = [rdma, tcp].map(|kind| standbys(&kind).into_iter().take(most));
+        for entry in in_use.chain(lined.into_iter().flatten()) {
             upkeep.kept.push(*entry.route());
             if !entry.record.works() || !has_lifeline(entry.route()) {
                 upkeep.ask(entry, UNLIKELY_PAUSE, now);

@@ -7,6 +7,7 @@ mod ring;
 mod tests;
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -19,6 +20,7 @@ use self::ring::{End, Signpost};
 use crate::error::{Error, Result};
 use crate::protocol::{EAGER_LIMIT, Striping};
 use crate::sys::fork::Private;
+use crate::sys::resident;
 use crate::sys::shared::SharedMemory;
 use crate::sys::socket::{Received, Socket};
 
@@ -54,6 +56,8 @@ pub struct Channel {
     permit: Option<Permit>,
     /// At the receiver, if it can read the sender's memory.
     pub source: Option<Source>,
+    /// Where each lies in the memory, the sender's first.
+    rings: [Range<usize>; 2],
     // After the rings, which lie in it.
     memory: SharedMemory,
 }
@@ -157,6 +161,21 @@ impl Channel {
         false
     }
 
+    /// Gives back the pages of the outgoing ring, if the peer has read all. A peer that lies about
+    /// that loses only its own bytes.
+    pub fn shed(&mut self) {
+        let header = self.header();
+        let (posts, ring) = match self.permit {
+            Some(_) => (&header.forward, &self.rings[0]),
+            None => (&header.back, &self.rings[1]),
+        };
+        let [written, read] = posts.each_ref().map(|post| post.position.0.load(Acquire));
+        if written == read {
+            // SAFETY: the ring lies in the memory, and only this end writes it.
+            unsafe { resident::release_shared(self.memory.start().add(ring.start), ring.len()) };
+        }
+    }
+
     /// Takes what woke us off the socket. False once the peer is gone.
     fn hear(&self, socket: &Socket) -> bool {
         let mut scrap = [0; 64];
@@ -216,6 +235,10 @@ impl Channel {
             has_ended: AtomicBool::new(false),
             permit: None,
             source: None,
+            rings: [
+                HEADER_BYTES..HEADER_BYTES + forward_bytes,
+                HEADER_BYTES + forward_bytes..Self::bytes(is_control),
+            ],
             memory,
         }
     }

@@ -24,7 +24,7 @@ pub struct Word(pub AtomicU64);
 #[repr(C)]
 pub struct Signpost {
     /// Bytes written, or read, in all.
-    position: Word,
+    pub position: Word,
     /// Not zero while it waits to be woken.
     sleeps: Word,
 }

@@ -6,6 +6,7 @@ use super::{Pipe, broken, ended};
 use crate::error::Result;
 use crate::protocol::SLOTS;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
+use crate::sys::resident;
 use crate::sys::socket::Received;
 use crate::transport::Pulse;
 
@@ -62,6 +63,11 @@ impl Control {
 
     pub fn pulse(&self) -> Result<Pulse> {
         self.pipe.pulse()
+    }
+
+    pub fn shed(&mut self) {
+        resident::release_spare(&mut self.outbox);
+        self.pipe.shed();
     }
 
     /// Returns how many bytes it read.

@@ -49,6 +49,10 @@ impl SendPath for ExpressSend {
         }
     }
 
+    fn shed(&mut self) {
+        self.pipe.shed();
+    }
+
     fn retransmitted(&self) -> u32 {
         self.pipe.socket.retransmitted()
     }
@@ -80,5 +84,9 @@ impl RecvPath for ExpressRecv {
             Arrival::Chunk(chunk) => receiver.on_chunk(path, chunk.slot, chunk.len, chunk.total()),
         })?;
         if open { Ok(()) } else { Err(super::ended()) }
+    }
+
+    fn shed(&mut self) {
+        self.reader.shed();
     }
 }

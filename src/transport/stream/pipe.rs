@@ -37,6 +37,11 @@ impl Pipe {
         self.channel.as_ref().is_none_or(Channel::is_withdrawn)
     }
 
+    /// Gives back the pages that it writes to, if the peer has read all.
+    pub(super) fn shed(&mut self) {
+        self.channel.iter_mut().for_each(Channel::shed);
+    }
+
     pub(super) fn source(&self) -> Option<&Source> {
         self.channel.as_ref()?.source.as_ref()
     }

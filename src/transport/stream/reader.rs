@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::memory;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
 use crate::protocol::{Chunk, EAGER_LIMIT};
+use crate::sys::resident;
 use crate::sys::socket::{Received, part};
 
 const BUFFER_BYTES: usize = 2 * (FRAME_BYTES + EAGER_LIMIT);
@@ -96,6 +97,13 @@ impl Reader {
             }
         }
         Ok(true)
+    }
+
+    pub fn shed(&mut self) {
+        if self.start == self.end {
+            resident::release(&mut self.buffer);
+        }
+        resident::release(&mut self.pulled);
     }
 
     /// One system call. Also returns how much it asked for.

@@ -67,19 +67,26 @@ impl Steering {
     /// Makes the first weave. It waits for the network, but not for what the network cannot cure.
     pub async fn set_up(&mut self) -> Result<()> {
         let (core, began) = (self.core.clone(), Instant::now());
+        let mut turn = Some(core.peer.turn_to_set_up().await);
         loop {
             let when_stranded = || {
+                // Others may wish for routes that work.
+                turn = None;
                 let lasting = core.peer.lasting_failure(&self.claim.wish, began);
                 lasting.map_or_else(|| self.warn_of_outage(began), Err)
             };
             let quest = self.quest(false);
             let Some(lanes) = core.peer.search(&quest, when_stranded).await? else {
+                turn = None;
                 match self.forgive().await {
                     Some(error) if error.is_lasting() => return Err(self.no_weave(&error)),
                     _ => continue,
                 }
             };
-            if let Some((detail, _)) = self.hand_over(&lanes, Reason::SetUp, || true).await? {
+            if let Some((detail, _)) =
+                Box::pin(self.hand_over(&lanes, Reason::SetUp, || true)).await?
+            {
+                drop(turn);
                 self.announce_set_up(&detail);
                 self.warn_of_detour();
                 return self.mind_fallback().map(drop);
@@ -102,7 +109,7 @@ impl Steering {
 
     async fn step(&mut self) -> Result<()> {
         let (core, runtime) = (self.core.clone(), self.core.services.base.runtime.clone());
-        let changed = core.changed.listen().or(core.peer.changed.listen());
+        let changed = core.changed.listen().or(core.peer.shifted.listen());
         if core.with(|state| state.sender.progress()) != Some(self.woven.1) {
             self.vain_attempts = 0;
         }
@@ -117,9 +124,12 @@ impl Steering {
         match motive {
             Motive::None(Some(time)) => _ = runtime.before(time, changed).await,
             Motive::None(None) => changed.await,
-            Motive::Failed(since, cause) => self.fail_over(since, &cause, || true).await?,
-            Motive::Stalled(stall) => self.judge(stall).await?,
-            Motive::Better => self.fail_back().await?,
+            // Boxed, so that a link at rest does not hold the room for them.
+            Motive::Failed(since, cause) => {
+                Box::pin(self.fail_over(since, &cause, || true)).await?
+            }
+            Motive::Stalled(stall) => Box::pin(self.judge(stall)).await?,
+            Motive::Better => Box::pin(self.fail_back()).await?,
         }
         Ok(())
     }

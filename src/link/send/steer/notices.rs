@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use super::Steering;
 use crate::error::{Error, Result};
-use crate::link::meter::Meter;
 use crate::peer::Warning;
 use crate::protocol::card::Fabric;
 use crate::protocol::message::Reason;
@@ -22,8 +21,7 @@ impl Steering {
             "sending to {} over {transport} ({routes}; {detail})",
             core.host
         );
-        let note = |meter: &Meter| meter.note(Reason::SetUp, meter.opened, meter.describe());
-        core.with(|state| note(&state.meter));
+        core.with(|state| state.meter.note_set_up());
     }
 
     /// TCP to a process on this very machine is a loss that the user can mend.

@@ -72,7 +72,7 @@ fn any_card_that_passes_its_check_can_be_routed() {
                 }
                 now += Duration::from_millis(random.pick(&[0, 20, 100_000]));
             }
-            let upkeep = atlas.upkeep([&wish], |_| false, now);
+            let upkeep = atlas.upkeep([&wish], true, |_| false, now);
             assert!(
                 upkeep
                     .kept

@@ -15,6 +15,7 @@ struct Keeper {
     scout: Scout,
     wishes: Vec<Wish>,
     lifelines: Vec<Route>,
+    keeps_standbys: bool,
 }
 
 impl Keeper {
@@ -31,6 +32,7 @@ impl Keeper {
             scout,
             wishes: wishes.to_vec(),
             lifelines,
+            keeps_standbys: true,
         }
     }
 
@@ -41,9 +43,12 @@ impl Keeper {
         scout.checked.clear();
         lifelines.retain(|route| cable(route) == Cable::Works);
         while scout.now < end {
-            let upkeep = scout
-                .atlas
-                .upkeep(&self.wishes, |it| lifelines.contains(it), scout.now);
+            let upkeep = scout.atlas.upkeep(
+                &self.wishes,
+                self.keeps_standbys,
+                |it| lifelines.contains(it),
+                scout.now,
+            );
             lifelines.retain(|route| upkeep.kept.contains(route));
             let mut next = end;
             for (due, route) in upkeep.checks {
@@ -68,6 +73,14 @@ impl Keeper {
         let record = &mut self.scout.atlas.entry_mut(&route).unwrap().record;
         record.evict(Error::path("the link is down"), self.scout.now);
     }
+}
+
+#[test]
+fn a_peer_of_a_crowd_keeps_one_lifeline_of_each_kind() {
+    let mut keeper = Keeper::new(8, &[wish(&[0], &[0])], |_| Cable::Works);
+    keeper.keeps_standbys = false;
+    assert_eq!(keeper.run(ms(600_000), |_| Cable::Works).len(), 1);
+    assert_eq!(all_ends(&keeper.lifelines), [(0, 0), (8, 8)]);
 }
 
 #[test]

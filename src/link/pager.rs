@@ -1,0 +1,16 @@
+//! Gives the kernel the pages that the protocol can do without.
+
+use crate::protocol::Pager;
+use crate::sys::resident;
+
+pub struct Kernel;
+
+impl Pager for Kernel {
+    fn release(bytes: &mut [u8]) {
+        resident::release(bytes);
+    }
+
+    fn release_spare<T>(items: &mut Vec<T>) {
+        resident::release_spare(items);
+    }
+}
