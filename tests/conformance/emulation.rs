@@ -4,7 +4,8 @@ use std::env;
 use std::ffi::OsString;
 
 /// Part of a run's name, and what qemu-user does that keeps it from being judged.
-const OBSTACLES: [(&str, &str); 2] = [
+const OBSTACLES: [(&str, &str); 3] = [
+    ("::a_long_rest", "counts its own pages with the plugin's"),
     ("::silence::", "cuts TCP_INFO down to its first four bytes"),
     (
         "::a_buffer_that_the_kernel_will_not_read",

@@ -60,6 +60,14 @@ pub fn descriptors(process: &str) -> Vec<String> {
         .collect()
 }
 
+/// The process's own pages, without those of files and shared memory.
+pub fn resident_bytes() -> usize {
+    let totals = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+    let (_, rest) = totals.split_once("Anonymous:").unwrap();
+    let kib = rest.split_whitespace().next().unwrap();
+    1024 * kib.parse::<usize>().unwrap()
+}
+
 /// The TCP ports listened on in this network namespace.
 pub fn listening_ports() -> Vec<u16> {
     const LISTEN: &str = "0A";

@@ -158,6 +158,12 @@ impl Fabric {
         self.control.write_all_at(&fault, offset).unwrap();
     }
 
+    /// Takes back every [`Fabric::fail`].
+    pub fn cease_failing(&self) {
+        let blank = [0; (CONTROL_ROW * (CONTROL_ROWS - 1)) as usize];
+        self.control.write_all_at(&blank, CONTROL_ROW).unwrap();
+    }
+
     /// Raises an event in every open context of `device`. The element is a port, or the number of
     /// a queue pair (for `CqError`, of one that uses the queue).
     pub fn raise(&self, device: &str, event: Event, element: u64) {

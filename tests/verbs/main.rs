@@ -28,6 +28,7 @@ mod rccl;
 mod registering;
 mod rig;
 mod route;
+mod shortage;
 mod staged;
 mod transports;
 
@@ -54,6 +55,7 @@ fn main() {
         ("queues", queues::cases(), false),
         ("rccl", rccl::cases(), false),
         ("registering", registering::cases(), true),
+        ("shortage", shortage::cases(), false),
         ("staged", staged::cases(), true),
         ("transports", transports::cases(), true),
     ];

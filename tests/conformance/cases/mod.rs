@@ -20,6 +20,7 @@ mod resources;
 mod same_machine;
 mod setup;
 mod shared_comm;
+mod shortage;
 mod silence;
 mod transports;
 
@@ -43,6 +44,7 @@ pub fn all() -> Vec<Case> {
         life_cycle::cases(),
         resources::cases(),
         disturbances::cases(),
+        shortage::cases(),
         not_on_gpu(logging::cases()),
         rccl::cases(),
         silence::cases(),

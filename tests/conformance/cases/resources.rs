@@ -1,5 +1,6 @@
 //! The plugin as a guest in the process: threads, descriptors, memory, signals and forks.
 
+use std::ops::Range;
 use std::thread;
 use std::time::Duration;
 
@@ -11,10 +12,10 @@ use crate::allocations;
 use crate::case::Case;
 use crate::endpoint::{KIB, Loopback, MIB};
 use crate::heap::heap_bytes;
-use crate::process::{descriptors, fork_idle_child, threads, threads_named};
-use crate::rank::Rank;
+use crate::process::{descriptors, fork_idle_child, resident_bytes, threads, threads_named};
+use crate::rank::{End, Rank};
 use crate::target::Target;
-use crate::wait::{A_WHILE, within};
+use crate::wait::{A_WHILE, until, within};
 
 /// How long the background may take to give things back.
 const CLEAN_UP: Duration = Duration::from_secs(5);
@@ -34,6 +35,8 @@ pub fn cases() -> Vec<Case> {
         Case::pair(data_calls_do_not_allocate)
             .only_on(Target::is_braid)
             .not_on_gpu(),
+        Case::pair(a_long_rest_gives_pages_back_and_loses_no_message)
+            .only_on(|target| matches!(target, Target::Tcp | Target::Shm)),
         Case::alone(many_connections_share_the_threads),
         Case::alone(threads_block_signals_keep_affinity_and_rest).only_on(Target::is_braid),
         Case::alone(a_forked_child_holds_no_socket_and_harms_nothing)
@@ -177,6 +180,41 @@ fn data_calls_do_not_allocate(rank: &Rank) {
         |sender| after_warming_up(&|| stream.send(sender)),
         |receiver| after_warming_up(&|| stream.receive(receiver)),
     );
+}
+
+fn a_long_rest_gives_pages_back_and_loses_no_message(rank: &Rank) {
+    const LEN: usize = 8 * KIB;
+    // All are sent ahead of their receives, and so fill the room for that at both ends.
+    let send_ahead = |end: &End, seeds: Range<usize>| {
+        if let End::Sender(sender) = end {
+            seeds.for_each(|seed| sender.send(LEN, seed));
+        }
+        rank.meet();
+    };
+    let receive = |end: &End, seeds: Range<usize>| {
+        if let End::Receiver(receiver) = end {
+            seeds.for_each(|seed| receiver.receive(LEN, seed));
+        }
+        rank.meet();
+    };
+    let [waiting, drained] = [(); 2].map(|()| rank.connect(LEN));
+    send_ahead(&waiting, 0..16);
+    receive(&waiting, 0..1);
+    send_ahead(&waiting, 16..32);
+    send_ahead(&drained, 0..48);
+    receive(&drained, 0..48);
+
+    // A standby's probe takes memory too.
+    thread::sleep(A_WHILE);
+    let busy = resident_bytes();
+    until("the pages to go", || {
+        (resident_bytes() + 24 * LEN < busy).then_some(())
+    });
+    rank.meet();
+    receive(&waiting, 1..32);
+    send_ahead(&drained, 48..96);
+    receive(&drained, 48..96);
+    [waiting, drained].into_iter().for_each(End::close);
 }
 
 #[track_caller]

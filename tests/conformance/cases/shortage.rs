@@ -1,0 +1,107 @@
+//! One of two ranks runs out of descriptors, at each step of a set-up in turn.
+
+use std::fs::File;
+use std::thread;
+use std::time::Duration;
+
+use nccl_plugin_host::{Result, log};
+
+use crate::case::Case;
+use crate::endpoint::KIB;
+use crate::process::descriptors;
+use crate::rank::{Rank, logged};
+use crate::target::Target;
+use crate::wait::{A_WHILE, PATIENCE, until, within};
+
+const ADVICE: &str = "ulimit -n";
+/// More than a first connection takes.
+const PLENTY: usize = 12;
+
+pub fn cases() -> Vec<Case> {
+    let both = || {
+        [
+            Case::pair(a_sender_out_of_descriptors_says_so_and_leaks_none),
+            Case::pair(a_receiver_out_of_descriptors_says_so_and_leaks_none),
+        ]
+    };
+    let on_tcp = both().map(|case| case.only_on(|target| target == Target::Tcp));
+    // TCP takes fewer descriptors, and would stand in.
+    let on_shm = both().map(|case| case.with("BRAID_TRANSPORTS", "shm"));
+    let on_shm = on_shm.map(|case| case.only_on(|target| target == Target::Shm));
+    on_tcp.into_iter().chain(on_shm).collect()
+}
+
+fn a_sender_out_of_descriptors_says_so_and_leaks_none(rank: &Rank) {
+    run_short(rank, !rank.receives);
+}
+
+fn a_receiver_out_of_descriptors_says_so_and_leaks_none(rank: &Rank) {
+    run_short(rank, rank.receives);
+}
+
+/// `BRAID_PEER_TIMEOUT` is longer than the case's patience, so no error here comes from waiting.
+fn run_short(rank: &Rank, is_short: bool) {
+    let limit = libc::rlimit {
+        rlim_cur: 128,
+        rlim_max: 128,
+    };
+    // SAFETY: the limit outlives the call.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+    rank.net().listen(0).unwrap().0.close().unwrap();
+    thread::sleep(A_WHILE);
+    let failures = || {
+        let fails = |&spare: &usize| {
+            let _hoard = is_short.then(|| leave_descriptors(spare));
+            !try_to_connect(rank, is_short)
+        };
+        let count = (0..PLENTY).take_while(fails).count();
+        assert!((1..PLENTY).contains(&count), "{count} attempts failed");
+        rank.carry(KIB);
+        thread::sleep(A_WHILE);
+    };
+    // The first time the two are strangers, and afterwards they have their lifelines.
+    failures();
+    let held = descriptors("self").len();
+    (0..2).for_each(|_| failures());
+    let is_back = || (descriptors("self").len() <= held).then_some(());
+    let is_back = within(*PATIENCE, is_back).is_some();
+    assert!(is_back, "had {held}, has {:?}", descriptors("self"));
+    rank.meet();
+}
+
+fn leave_descriptors(spare: usize) -> Vec<File> {
+    // The background must not free one afterwards.
+    thread::sleep(Duration::from_millis(50));
+    let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+    hoard.truncate(hoard.len() - spare);
+    hoard
+}
+
+/// The sender must name the fix, and so must a receiver that is at fault.
+fn try_to_connect(rank: &Rank, is_short: bool) -> bool {
+    log::take();
+    let explained = |outcome: Result<()>| {
+        let is_explained = !logged(ADVICE).is_empty();
+        assert!(outcome.is_ok() || is_explained, "{:?}", log::lines());
+        assert!(logged("firewall").is_empty(), "the network is blamed");
+        outcome.is_ok()
+    };
+    if !rank.receives {
+        let mut connecting = rank.net().connect(0, &rank.hear_handle());
+        let sender = until("connect", || connecting.poll().transpose());
+        rank.tell(sender.is_ok().into());
+        rank.meet();
+        return explained(sender.and_then(|it| it.close()));
+    }
+    let (mut listener, handle) = rank.net().listen(0).unwrap();
+    rank.tell_handle(&handle);
+    let is_connected = rank.hear() == 1;
+    // A sender that could open no socket has told us nothing.
+    if is_connected || is_short {
+        let receiver = until("accept", || listener.accept().transpose());
+        assert_eq!(explained(receiver.and_then(|it| it.close())), is_connected);
+    }
+    listener.close().unwrap();
+    rank.meet();
+    is_connected
+}

@@ -1,0 +1,66 @@
+//! An adapter that has no queue pair left, and a process that may lock no more memory.
+
+use libc::ENOMEM;
+use nccl_plugin_host::log;
+
+use crate::rig::{Rig, VERBS_ALONE, eventually, infiniband, until, warned};
+use crate::{Case, case, route};
+
+pub fn cases() -> Vec<Case> {
+    let shortages = [
+        ("queue_pairs", "create_qp", "limit on queue pairs"),
+        ("lockable_memory", "reg_mr", "ulimit -l"),
+    ];
+    let cases = |(what, verb, advice): (&str, &'static str, &'static str)| {
+        [
+            case(format!("lack_of_{what}_fails_only_new_links"), move || {
+                fails_only_new_links(verb, advice)
+            }),
+            case(format!("lack_of_{what}_explains_tcp"), move || {
+                explains_tcp(verb, advice)
+            }),
+        ]
+    };
+    shortages.into_iter().flat_map(cases).collect()
+}
+
+/// From now on, for links and probes alike.
+fn exhaust(rig: &Rig, verb: &str) {
+    for verb in [verb, &format!("probe_{verb}")] {
+        rig.fabric.fail(verb, 0, u32::MAX, ENOMEM);
+    }
+}
+
+fn fails_only_new_links(verb: &str, advice: &str) {
+    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]);
+    let old = rig.link();
+    route::await_standby(&rig);
+    let held = rig.fabric.leaks().len();
+    exhaust(&rig, verb);
+    for _ in 0..5 {
+        log::take();
+        assert!(rig.try_link().is_err());
+        assert!(warned(&["mlx5_", advice]));
+        assert!(!warned(&["within BRAID_PEER_TIMEOUT"]));
+    }
+    eventually("the failed attempts to give all back", || {
+        rig.fabric.leaks().len() <= held
+    });
+    rig.fabric.cease_failing();
+    old.exercise();
+    let new = until("a new link", || Ok(rig.try_link().ok()));
+    new.unwrap().exercise();
+}
+
+fn explains_tcp(verb: &str, advice: &str) {
+    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    exhaust(&rig, verb);
+    let link = rig.link();
+    assert_eq!(route::current(), route::TCP);
+    assert!(warned(&["using TCP with", advice]));
+    rig.fabric.cease_failing();
+    eventually("the way back to RDMA", || {
+        link.exercise();
+        route::current() == route::HOME
+    });
+}
