@@ -11,6 +11,8 @@ pub struct Case {
     pub plan: Plan,
     pub settings: Vec<(&'static str, &'static str)>,
     pub targets: &'static [Target],
+    /// It keeps every core busy, so no other case runs beside it.
+    pub is_greedy: bool,
 }
 
 /// One case on one target.
@@ -40,7 +42,13 @@ impl Case {
             plan: Plan::rails(2),
             settings: Vec::new(),
             targets: &[Target::Tcp, Target::TcpWorkers, Target::Verbs],
+            is_greedy: false,
         }
+    }
+
+    pub fn greedy(mut self) -> Self {
+        self.is_greedy = true;
+        self
     }
 
     pub fn on(self, targets: &'static [Target]) -> Self {

@@ -23,6 +23,7 @@ pub struct Move {
     pub peer: String,
     pub left: Path,
     pub now: Path,
+    pub pause_ms: f64,
 }
 
 #[derive(Debug)]
@@ -82,12 +83,12 @@ impl Move {
         let (left, rest) = rest.split_once(") since ")?;
         let (cause, rest) = rest.split_once("; now over ")?;
         let (now, rest) = rest.split_once("); paused ")?;
-        rest.split_once(" ms")?.0.parse::<f64>().ok()?;
         (!cause.is_empty()).then_some(Self {
             back,
             peer: peer.to_owned(),
             left: Path::parse(left)?,
             now: Path::parse(now)?,
+            pause_ms: rest.split_once(" ms")?.0.parse().ok()?,
         })
     }
 }

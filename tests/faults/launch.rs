@@ -4,6 +4,7 @@ use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::RwLock;
 use std::time::Duration;
 use std::{env, io};
 
@@ -19,6 +20,9 @@ const SHOWN_LINES: usize = 50;
 
 /// Gives what the director and its ranks printed; after a failure, only the end of it.
 pub fn launch(run: Run) -> Result<String, String> {
+    static MACHINE: RwLock<()> = RwLock::new(());
+    let _whole = run.case.is_greedy.then(|| MACHINE.write());
+    let _share = (!run.case.is_greedy).then(|| MACHINE.read());
     let (succeeded, output) = supervise(run).map_err(|error| error.to_string())?;
     if succeeded {
         return Ok(output);

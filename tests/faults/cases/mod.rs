@@ -1,5 +1,6 @@
 //! The cases, by topic.
 
+mod cluster;
 mod control;
 mod doctor;
 mod failback;
@@ -17,7 +18,7 @@ mod trace;
 
 use crate::case::Case;
 
-/// The longest come first, so that the rest run beside them.
+/// The longest come first, so that the rest run beside them. A greedy one comes last.
 pub fn all() -> Vec<Case> {
     let topics = [
         soak::cases(),
@@ -34,6 +35,7 @@ pub fn all() -> Vec<Case> {
         settings::cases(),
         strangers::cases(),
         doctor::cases(),
+        cluster::cases(),
     ];
     topics.into_iter().flatten().collect()
 }

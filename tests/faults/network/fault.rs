@@ -20,6 +20,8 @@ pub enum Fault {
 
     // The rest is dropped in the switch.
     Silent(Nic),
+    /// Everything in that segment.
+    DeadSwitch(usize),
     /// Silent once so many TCP and RDMA packets have passed.
     SilentAfter(Nic, u32),
     /// Nothing reaches the NIC.
@@ -54,6 +56,9 @@ impl Network {
         match fault {
             Fault::Down(nic) => self.ip(nic, &format!("link set {nic} {state}")),
             Fault::Unplugged(nic) => _ = run(&format!("ip link set to-{nic} {state}"), ""),
+            Fault::DeadSwitch(segment) => {
+                _ = run(&format!("ip link set segment{segment} {state}"), "")
+            }
             Fault::NoAddress(nic) => {
                 let (verb, address) = (
                     if broken { "delete" } else { "add" },

@@ -114,6 +114,18 @@ impl Network {
         self.ip(nic, &format!("address add {address}/32 dev {nic}"));
     }
 
+    /// All namespaces share the kernel's table of neighbours, which by default learns only 1,024.
+    pub fn fix_neighbours(&self) {
+        let plan = self.plan;
+        self.on_their_hosts(&Vec::from_iter(plan.nics()), "ip -batch -", |nic| {
+            let add = |&other: &Nic| {
+                let (address, hardware) = (plan.address(other), plan.hardware_address(other));
+                format!("neighbour replace {address} lladdr {hardware} dev {nic} nud permanent\n")
+            };
+            plan.segments[plan.segment(nic)].iter().map(add).collect()
+        });
+    }
+
     fn ip(&self, nic: Nic, command: &str) {
         self.on(host_of(nic), || run(&format!("ip {command}"), ""));
     }
@@ -127,8 +139,9 @@ impl Network {
             let index = 100 + 10 * usize::from(number) + segment;
             format!(
                 "link add to-{nic} index {index} mtu {mtu} master segment{segment} up type veth \
-                 peer name {nic} index {} address 02:00:00:00:0{segment}:0{number} mtu {mtu} netns {host}\n",
-                index + 100
+                 peer name {nic} index {} address {} mtu {mtu} netns {host}\n",
+                index + 100,
+                self.plan.hardware_address(nic)
             )
         };
         run("ip -batch -", &nics.iter().map(cable).collect::<String>());

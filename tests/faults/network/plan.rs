@@ -1,6 +1,6 @@
 //! Which NICs are cabled together, and their addresses.
 
-/// A host's letter and a number, such as `a0`.
+/// A host's letters and a digit, such as `a0`. After `z` comes `aa`.
 pub type Nic = &'static str;
 
 const SUBNETS: [&str; 3] = ["192.0.2", "198.51.100", "203.0.113"];
@@ -22,6 +22,17 @@ impl Plan {
     pub fn rails(count: usize) -> Self {
         const RAILS: &[&[Nic]] = &[&["a0", "b0"], &["a1", "b1"], &["a2", "b2"]];
         Self::of(&RAILS[..count])
+    }
+
+    /// So many hosts, each on both of two rails.
+    pub fn cluster(hosts: u8) -> Self {
+        let letter = |index: u8| char::from(b'a' + index);
+        let nic = |host: u8, rail| -> Nic {
+            let letters = (host / 26).checked_sub(1).into_iter().chain([host % 26]);
+            format!("{}{rail}", String::from_iter(letters.map(letter))).leak()
+        };
+        let rail = |rail| &*Vec::from_iter((0..hosts).map(|host| nic(host, rail))).leak();
+        Self::of(Vec::from_iter((0..2).map(rail)).leak()).without_ipv6()
     }
 
     /// Leaves each NIC one address, and no link-local one to fall back on.
@@ -74,10 +85,15 @@ impl Plan {
     pub fn address(self, nic: Nic) -> String {
         address_in(SUBNETS[self.segment(nic)], nic)
     }
+
+    pub fn hardware_address(self, nic: Nic) -> String {
+        let (segment, host) = (self.segment(nic), host_number(nic));
+        format!("02:00:00:00:{segment:02x}:{host:02x}")
+    }
 }
 
 pub fn host_of(nic: Nic) -> &'static str {
-    &nic[..1]
+    &nic[..nic.len() - 1]
 }
 
 pub fn address_in(subnet: &str, nic: Nic) -> String {
@@ -85,5 +101,6 @@ pub fn address_in(subnet: &str, nic: Nic) -> String {
 }
 
 pub fn host_number(nic: Nic) -> u8 {
-    nic.as_bytes()[0] - b'a' + 1
+    let letters = host_of(nic).bytes();
+    letters.fold(0, |number, letter| 26 * number + (letter - b'a' + 1))
 }

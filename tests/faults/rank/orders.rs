@@ -28,6 +28,9 @@ pub enum Order {
     Allow(EndId, u64),
     /// Answered with a [`Status`].
     Status(EndId),
+    AllowEach(u64),
+    /// Answered with the [`Status`] of every end.
+    Statuses,
     /// Answered with the longest time between two completions since this was last asked.
     LongestPause(EndId),
     /// Answered with a [`Footprint`].

@@ -109,6 +109,10 @@ impl Server {
             }
             Order::Allow(end, groups) => json!(self.ends[end].allow(groups)),
             Order::Status(end) => json!(self.ends[end].status),
+            Order::AllowEach(groups) => {
+                json!(self.ends.iter_mut().for_each(|end| _ = end.allow(groups)))
+            }
+            Order::Statuses => self.ends.iter().map(|end| json!(end.status)).collect(),
             Order::LongestPause(end) => json!(mem::take(&mut self.ends[end].longest_pause)),
             Order::Footprint => json!(footprint()),
             Order::Close(end) => json!(self.ends[end].close().unwrap()),
