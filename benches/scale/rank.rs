@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{env, ffi::OsString};
 
 use anyhow::{Context, Result};
-use nccl_plugin_host::Plugin;
+use nccl_plugin_host::{Plugin, abi, log};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -79,6 +79,7 @@ impl Drop for Rank {
 }
 
 pub fn serve(plugin: &Path) -> Result<()> {
+    log::echo_up_to(abi::LOG_WARN);
     let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut connections = Connections::new(&Plugin::load(plugin)?)?;
     say(&channel, &())?;

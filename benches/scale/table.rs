@@ -4,24 +4,26 @@ use crate::Shape;
 use crate::target::Target;
 use crate::trial::{Figures, Idle};
 
-const COLUMNS: [&str; 13] = [
+const COLUMNS: [&str; 15] = [
     "Transport  ",
     "Each way",
     "Peers",
     "Set-up, s",
     "CPU, s",
+    "Background, s",
     "Most threads",
     "Idle, % core",
     "KiB unused",
     "KiB used",
     "Files unused",
     "Files used",
+    "Mappings",
     "Queue pairs",
     "Status, ms",
 ];
 
 pub fn print_head() {
-    println!("Memory, files and queue pairs are for each connection.\n");
+    println!("Memory, files, mappings and queue pairs are for each connection.\n");
     print(COLUMNS.map(String::from));
     print(COLUMNS.map(|column| "-".repeat(column.len())));
 }
@@ -36,12 +38,14 @@ pub fn print_row(target: Target, shape: Shape, figures: &Figures) {
         shape.peers.to_string(),
         format!("{:.2}", figures.set_up.as_secs_f64()),
         format!("{:.2}", figures.set_up_cpu.as_secs_f64()),
+        format!("{:.2}", figures.background_cpu.as_secs_f64()),
         figures.most_threads.to_string(),
         format!("{:.2}", 100.0 * unused.cores.max(used.cores)),
         memory(unused),
         memory(used),
         each(unused.descriptors as f64),
         each(used.descriptors as f64),
+        each(figures.mappings as f64),
         each(figures.queue_pairs as f64),
         (figures.status).map_or(String::new(), |time| time.as_millis().to_string()),
     ]);

@@ -15,16 +15,19 @@ use crate::usage::Usage;
 
 const ADAPTERS: u8 = 8;
 /// A connection counts as idle after this.
-const REST: Duration = Duration::from_secs(8);
+const REST: Duration = Duration::from_secs(11);
 const WATCH: Duration = Duration::from_secs(3);
 
 pub struct Figures {
     pub set_up: Duration,
     /// Of the whole process, whose own thread polls.
     pub set_up_cpu: Duration,
+    /// Of the plugin's threads, to the end of the first rest.
+    pub background_cpu: Duration,
     pub most_threads: usize,
     pub unused: Idle,
     pub used: Idle,
+    pub mappings: usize,
     pub queue_pairs: usize,
     pub status: Option<Duration>,
 }
@@ -45,11 +48,13 @@ struct Job {
 pub fn run(target: Target, plugin: &Path, shape: Shape) -> Result<Figures> {
     let fabric = target.is_on_mock().then(Fabric::new);
     let [ours, theirs] = [0, 1].map(|host| settings(target, fabric.as_ref(), host));
-    let ranks = (0..=shape.peers).map(|it| Rank::start(plugin, if it == 0 { &ours } else { &theirs }));
+    let ranks =
+        (0..=shape.peers).map(|it| Rank::start(plugin, if it == 0 { &ours } else { &theirs }));
     let ranks = ranks.collect::<Result<_>>()?;
     let mut job = Job { ranks, shape };
     let usage = job.ranks[0].usage();
     let (bytes, descriptors, cpu) = (usage.memory()?, usage.descriptors()?, usage.cpu_time()?);
+    let (mappings, background) = (usage.mappings()?, usage.background_time()?);
     let rest = || -> Result<Idle> {
         thread::sleep(REST);
         let (before, began) = (usage.plugin_threads()?, Instant::now());
@@ -66,15 +71,21 @@ pub fn run(target: Target, plugin: &Path, shape: Shape) -> Result<Figures> {
 
     let (set_up, most_threads) = counting_threads(&usage, || job.set_up())?;
     let (set_up_cpu, unused) = (usage.cpu_time()? - cpu, rest()?);
+    // Standbys are probed after the set-up has ended.
+    let background_cpu = usage.background_time()?.saturating_sub(background);
     job.carry()?;
-    let used = rest()?;
-    let queue_pairs = fabric.iter().flat_map(|it| it.live("create_qp", "destroy_qp"));
+    let (used, mappings) = (rest()?, usage.mappings()?.saturating_sub(mappings));
+    let queue_pairs = fabric
+        .iter()
+        .flat_map(|it| it.live("create_qp", "destroy_qp"));
     let queue_pairs = queue_pairs.filter(|it| it.pid == usage.0).count();
     let status = target.is_braid().then(|| time_status(&usage, shape));
     job.close(target)?;
     Ok(Figures {
         set_up,
         set_up_cpu,
+        background_cpu,
+        mappings,
         most_threads: most_threads.max(used.threads),
         unused,
         used,
@@ -140,7 +151,11 @@ impl Job {
         for peer in peers.iter_mut() {
             theirs.extend(peer.answer::<Vec<Vec<u8>>>()?);
         }
-        let handles = if peers.is_empty() { ours.clone() } else { theirs };
+        let handles = if peers.is_empty() {
+            ours.clone()
+        } else {
+            theirs
+        };
         first.tell(Order::Connect(handles, pause))?;
         for (peer, handles) in peers.iter_mut().zip(ours.chunks(share)) {
             peer.tell(Order::Connect(handles.to_vec(), peers_pause))?;

@@ -1,6 +1,7 @@
 //! What the kernel knows of another process.
 
 use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -27,15 +28,19 @@ impl Usage {
         Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
     }
 
+    /// Of the threads that the plugin has started, also those that have ended.
+    pub fn background_time(&self) -> Result<Duration> {
+        let caller = cpu_time_of(Path::new(&format!("/proc/{0}/task/{0}", self.0)));
+        Ok((self.cpu_time()?).saturating_sub(caller.context("the process has ended")?))
+    }
+
     /// The CPU time of each that the plugin has started.
     pub fn plugin_threads(&self) -> Result<Vec<Duration>> {
         let tasks = fs::read_dir(format!("/proc/{}/task", self.0))?.flatten();
         let others = tasks.filter(|task| task.file_name() != *self.0.to_string());
         let cpu_time = |task: fs::DirEntry| {
-            let read = |file| fs::read_to_string(task.path().join(file)).ok();
-            read("comm").filter(|name| name.trim() != MOCK_THREAD)?;
-            let nanoseconds = read("schedstat")?.split(' ').next()?.parse().ok()?;
-            Some(Duration::from_nanos(nanoseconds))
+            let name = fs::read_to_string(task.path().join("comm")).ok()?;
+            cpu_time_of(&task.path()).filter(|_| name.trim() != MOCK_THREAD)
         };
         Ok(others.filter_map(cpu_time).collect())
     }
@@ -50,10 +55,7 @@ impl Usage {
                 Some("Pss:") if is_counted => {
                     bytes += 1024 * words.next().context("an empty Pss")?.parse::<u64>()?
                 }
-                Some(range) if !range.ends_with(':') => {
-                    let file = words.nth(4).unwrap_or_default();
-                    is_counted = !file.starts_with('/') || file.starts_with("/memfd:");
-                }
+                Some(range) if !range.ends_with(':') => is_counted = is_memory(words.nth(4)),
                 _ => {}
             }
         }
@@ -63,6 +65,22 @@ impl Usage {
     pub fn descriptors(&self) -> Result<usize> {
         Ok(fs::read_dir(format!("/proc/{}/fd", self.0))?.count())
     }
+
+    /// Of the memory that [`Usage::memory`] counts.
+    pub fn mappings(&self) -> Result<usize> {
+        let maps = fs::read_to_string(format!("/proc/{}/maps", self.0))?;
+        let is_ours = |line: &&str| is_memory(line.split_whitespace().nth(5));
+        Ok(maps.lines().filter(is_ours).count())
+    }
+}
+
+fn is_memory(file: Option<&str>) -> bool {
+    file.is_none_or(|file| !file.starts_with('/') || file.starts_with("/memfd:"))
+}
+
+fn cpu_time_of(task: &Path) -> Option<Duration> {
+    let times = fs::read_to_string(task.join("schedstat")).ok()?;
+    Some(Duration::from_nanos(times.split(' ').next()?.parse().ok()?))
 }
 
 /// Returns the new limit, which children inherit.
