@@ -19,7 +19,8 @@ struct properties {
 };
 typedef int get_properties_t(int, struct properties *);
 
-void *ncclNetPlugin_v12[SLOTS];
+// Protected, since a sanitized command exports a table of this name too.
+__attribute__((visibility("protected"))) void *ncclNetPlugin_v12[SLOTS];
 static get_properties_t *wrapped_get_properties;
 static isend_t *wrapped_isend;
 static long sends;
