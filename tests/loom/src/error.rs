@@ -8,7 +8,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error(pub String);
 
 impl Error {
-    pub fn local(text: &str) -> Self {
+    pub fn local(text: impl Into<String>) -> Self {
         Self(text.into())
     }
 
