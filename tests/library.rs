@@ -27,6 +27,7 @@ fn readelf_of(file: &Path, options: &[&str]) -> String {
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "the sanitizer pads each table")]
 fn it_exports_its_tables_and_the_c_api_and_nothing_else() {
     let symbols = readelf("--dyn-syms");
     let mut exported: Vec<_> = symbols

@@ -9,7 +9,7 @@ use std::{env, thread};
 use libtest_mimic::Failed;
 
 const CASE_VARIABLE: &str = "BRAID_TEST_CASE";
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(if cfg!(sanitized) { 240 } else { 60 });
 
 /// The plugin under test: `BRAID_TEST_LIBRARY`, or the one that cargo built beside this binary.
 pub fn plugin_path() -> PathBuf {
