@@ -81,7 +81,7 @@ pub fn compare(own: &Path, others: &[PathBuf]) -> Result<()> {
         print!("\n{name:30} {:6.0}", own_counts[row]);
         for counts in &other_counts {
             print!(
-                " {:20.0} {:6.2}",
+                " {:20.0} {:6.3}",
                 counts[row],
                 own_counts[row] / counts[row]
             );

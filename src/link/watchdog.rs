@@ -116,7 +116,7 @@ impl Watchdog {
 }
 
 impl Attention {
-    #[inline]
+    #[inline(always)]
     pub fn raise(&self) {
         if self.flags.active.load(Relaxed) & self.bit == 0 {
             self.flags.active.fetch_or(self.bit, SeqCst);

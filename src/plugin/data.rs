@@ -12,6 +12,7 @@ use crate::link::RecvLink;
 use crate::memory::Region;
 use crate::protocol::{Buffer, MAX_GROUP, RequestId, SLOTS};
 
+// Copied into each table's adapter, the guarded closure would stay a call of its own.
 #[inline(never)]
 pub unsafe extern "C" fn isend<S: Size>(
     comm: *mut c_void,

@@ -84,7 +84,8 @@ pub trait RecvPath: Any + Send {
 pub trait GrantCarrier {
     fn push(&mut self, grant: Grant);
     fn flush(&mut self) -> Result<()>;
-    fn pulse(&mut self) -> Result<Pulse>;
+    /// With no buffer unfilled, every grant is known to have arrived.
+    fn pulse(&mut self, has_unfilled: bool) -> Result<Pulse>;
 }
 
 /// The posted buffers of one link, as one set of paths reaches them.

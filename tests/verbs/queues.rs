@@ -45,7 +45,7 @@ pub fn cases() -> Vec<Case> {
         a_long_message_under_adaptive_routing_ends_with_its_odd_bytes,
         no_write_exceeds_the_ports_limit,
         most_grants_are_unsignalled,
-        a_lone_grant_is_not_asked_after,
+        grants_that_were_used_are_not_asked_after,
     ];
     let loads: [(&str, Settings); 5] = [
         ("default", &[]),
@@ -316,17 +316,17 @@ fn most_grants_are_unsignalled() {
     assert!((1..=most).contains(&signalled), "{signalled} signalled");
 }
 
-/// An empty write to learn of its fate would cost two packets.
-fn a_lone_grant_is_not_asked_after() {
+/// An empty write to learn of their fate would cost two packets.
+fn grants_that_were_used_are_not_asked_after() {
     let rig = Rig::start(&roce(), &[]);
     let link = rig.link();
-    for _ in 0..2 {
-        link.transfer(&[8]);
+    for count in [1, 12] {
+        link.transfer(&vec![8; count]);
         thread::sleep(4 * TICK);
     }
     let mut posts = rig.fabric.calls("post_send");
     posts.retain(|post| !post.flag("probe"));
-    assert_eq!(posts.len(), 4, "{posts:#?}");
+    assert_eq!(posts.len(), 2 * 13, "{posts:#?}");
 }
 
 /// Packets of a plain write may take any route; those of one with an immediate may not.

@@ -53,7 +53,7 @@ impl Core {
     fn examine(&self, state: &mut State) -> bool {
         let (now, timeout) = (Instant::now(), self.services.base.settings.probe_timeout());
         if state.broken.is_none() {
-            match state.weave.pulse() {
+            match state.weave.pulse(state.receiver.has_unfilled()) {
                 Ok(pulse) => state.weave.stalls.observe(0, 0, pulse, now),
                 Err(error) => state.suffer(error),
             }

@@ -107,11 +107,11 @@ impl Weave {
     }
 
     /// Of what carries the replies.
-    pub fn pulse(&mut self) -> Result<Pulse> {
+    pub fn pulse(&mut self, has_unfilled: bool) -> Result<Pulse> {
         let first = self.paths.first_mut().and_then(Option::as_mut);
         match (&self.control, first.and_then(|path| path.grant_carrier())) {
             (Some(control), _) => control.pulse(),
-            (_, Some(carrier)) => carrier.pulse(),
+            (_, Some(carrier)) => carrier.pulse(has_unfilled),
             _ => Ok(Pulse::Idle),
         }
     }

@@ -8,6 +8,12 @@ pub const MAX_CHUNK: u32 = 2 << 20;
 pub const BLOCK: u32 = 2 * CHUNK_ALIGNMENT;
 const VALUE_BITS: u32 = 22;
 
+// The kinds.
+const LAST: u32 = 0;
+const PART: u32 = 1;
+const OFFSET: u32 = 2;
+const LONG: u32 = 3;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
     Part {
@@ -76,12 +82,14 @@ impl Cursor {
         }
     }
 
-    /// The slot and length of a message that [`Cursor::follow`] would find whole in one
-    /// [`Notice::Last`], with nothing to change here.
+    /// What [`Cursor::follow`] would find, sooner, where that is a whole message: its slot and length.
     #[inline(always)]
-    pub fn plain_message(&self, immediate: u32) -> Option<(u8, u32)> {
-        let (kind, slot, len) = fields(immediate);
-        (kind == 0 && self.offset == 0).then_some((slot, len))
+    pub fn whole_message(&self, immediate: u32, written: u32) -> Option<(u8, u32)> {
+        match fields(immediate) {
+            (LAST, slot, len) if self.offset == 0 => Some((slot, len)),
+            (LONG, slot, blocks) => Some((slot, written.saturating_add(blocks * BLOCK))),
+            _ => None,
+        }
     }
 
     fn advance(&mut self, slot: u8, len: u32) {
@@ -99,10 +107,10 @@ impl Notice {
     /// In network byte order, as verbs takes it.
     pub fn encode(self) -> u32 {
         let (kind, slot, value) = match self {
-            Self::Last { slot, len } => (0u32, slot, len),
-            Self::Part { slot, len } => (1, slot, len),
-            Self::Offset { slot, offset } => (2, slot, offset / CHUNK_ALIGNMENT),
-            Self::Long { slot, before } => (3, slot, before / BLOCK),
+            Self::Last { slot, len } => (LAST, slot, len),
+            Self::Part { slot, len } => (PART, slot, len),
+            Self::Offset { slot, offset } => (OFFSET, slot, offset / CHUNK_ALIGNMENT),
+            Self::Long { slot, before } => (LONG, slot, before / BLOCK),
         };
         (kind << 30 | u32::from(slot) << VALUE_BITS | value).to_be()
     }
@@ -111,9 +119,9 @@ impl Notice {
     pub fn decode(immediate: u32) -> Self {
         let (kind, slot, value) = fields(immediate);
         match kind {
-            0 => Self::Last { slot, len: value },
-            1 => Self::Part { slot, len: value },
-            2 => Self::Offset {
+            LAST => Self::Last { slot, len: value },
+            PART => Self::Part { slot, len: value },
+            OFFSET => Self::Offset {
                 slot,
                 offset: value * CHUNK_ALIGNMENT,
             },

@@ -188,7 +188,7 @@ impl VerbsRecv {
                 self.has_heard = true;
                 // SAFETY: both members of the union are plain 32-bit integers.
                 let immediate = unsafe { completion.__bindgen_anon_1.imm_data };
-                match self.cursor.plain_message(immediate) {
+                match self.cursor.whole_message(immediate, completion.byte_len) {
                     Some((slot, len)) => {
                         receiver.on_whole(path, receiver.slot_ending_in(slot), len)
                     }
@@ -269,7 +269,7 @@ impl GrantCarrier for VerbsRecv {
         grants.map_or(Ok(()), |grants| grants.flush(&self.queue))
     }
 
-    fn pulse(&mut self) -> Result<Pulse> {
+    fn pulse(&mut self, has_unfilled: bool) -> Result<Pulse> {
         let Some(grants) = &mut self.grants else {
             return Ok(Pulse::Idle);
         };
@@ -277,7 +277,7 @@ impl GrantCarrier for VerbsRecv {
         // Most grants are not signalled. While data comes there is no need to ask after them.
         let has_heard = std::mem::take(&mut self.has_heard);
         let is_in_doubt = grants.signalled == grants.retired && grants.retired < grants.posted;
-        if is_in_doubt && !has_heard && grants.has_room() {
+        if is_in_doubt && has_unfilled && !has_heard && grants.has_room() {
             grants.write(&self.queue, 0)?;
         }
         Ok(match grants.signalled == grants.retired {
