@@ -101,6 +101,18 @@ impl Connections {
         connections.into_iter().try_for_each(|it| self.exchange(it))
     }
 
+    /// Returns once each sender has logged one.
+    pub fn await_failovers(&self) -> Result<()> {
+        let (began, mut left) = (Instant::now(), self.senders.len());
+        while left > 0 {
+            ensure!(began.elapsed() < PATIENCE, "{left} links did not move");
+            thread::sleep(Duration::from_millis(5));
+            let is_move = |line: &&log::Line| line.text.contains("failover with");
+            left = left.saturating_sub(log::take().iter().filter(is_move).count());
+        }
+        Ok(())
+    }
+
     /// Returns how many ends were on that transport alone.
     pub fn close(&mut self, transport: &str) -> Result<usize> {
         let mut proven = 0;

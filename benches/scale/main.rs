@@ -23,11 +23,14 @@ use crate::target::Target;
 #[derive(Parser)]
 struct Options {
     /// CONNECTIONS each way to the process itself, or CONNECTIONS/PEERS to so many others.
-    #[arg(default_values = ["1000", "10000", "250", "250/250"])]
+    #[arg(default_values = ["1000", "10000", "200/200"])]
     shapes: Vec<Shape>,
     /// All, unless any is given.
     #[arg(long)]
     target: Vec<Target>,
+    /// On verbs, also take the links' port down.
+    #[arg(long)]
+    failover: bool,
     /// Another build of Braid.
     #[arg(long)]
     plugin: Option<PathBuf>,
@@ -59,7 +62,8 @@ fn main() -> Result<()> {
         };
         for &shape in &options.shapes {
             let shape = shape.at_most(target.connections_within(descriptors));
-            match trial::run(target, &plugin, shape) {
+            let shape = shape.within_peers(target.most_peers());
+            match trial::run(target, &plugin, shape, options.failover) {
                 Ok(figures) => table::print_row(target, shape, &figures),
                 Err(error) if target.is_braid() => return Err(error.context(target)),
                 Err(error) => eprintln!("{target} fails at {}: {error}", shape.connections),
@@ -70,6 +74,15 @@ fn main() -> Result<()> {
 }
 
 impl Shape {
+    /// Each keeps its share of the connections.
+    fn within_peers(self, peers: usize) -> Self {
+        if self.peers <= peers {
+            return self;
+        }
+        let connections = self.connections / self.peers * peers;
+        Self { connections, peers }
+    }
+
     fn at_most(self, connections: usize) -> Self {
         let peers = self.peers.min(connections);
         let connections = self.connections.min(connections);

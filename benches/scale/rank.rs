@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{env, ffi::OsString};
 
 use anyhow::{Context, Result};
-use nccl_plugin_host::{Plugin, abi, log};
+use nccl_plugin_host::Plugin;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +29,7 @@ pub enum Order {
     /// Connects to these, and accepts, with such a pause between two rounds of calls.
     Connect(Vec<Vec<u8>>, Duration),
     Carry(Range<usize>),
+    AwaitFailovers,
     /// Answered with how many connections were on that transport alone.
     Close(String),
 }
@@ -79,7 +80,6 @@ impl Drop for Rank {
 }
 
 pub fn serve(plugin: &Path) -> Result<()> {
-    log::echo_up_to(abi::LOG_WARN);
     let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut connections = Connections::new(&Plugin::load(plugin)?)?;
     say(&channel, &())?;
@@ -88,6 +88,7 @@ pub fn serve(plugin: &Path) -> Result<()> {
             Order::Listen(count) => say(&channel, &connections.listen(count)?),
             Order::Connect(handles, pause) => say(&channel, &connections.connect(handles, pause)?),
             Order::Carry(range) => say(&channel, &connections.carry(range)?),
+            Order::AwaitFailovers => say(&channel, &connections.await_failovers()?),
             Order::Close(transport) => say(&channel, &connections.close(&transport)?),
         }?;
     }

@@ -1,10 +1,12 @@
 //! The table, in Markdown.
 
+use std::time::Duration;
+
 use crate::Shape;
 use crate::target::Target;
 use crate::trial::{Figures, Idle};
 
-const COLUMNS: [&str; 15] = [
+const COLUMNS: [&str; 17] = [
     "Transport  ",
     "Each way",
     "Peers",
@@ -20,6 +22,8 @@ const COLUMNS: [&str; 15] = [
     "Mappings",
     "Queue pairs",
     "Status, ms",
+    "Failover, s",
+    "Its CPU, s",
 ];
 
 pub fn print_head() {
@@ -36,9 +40,9 @@ pub fn print_row(target: Target, shape: Shape, figures: &Figures) {
         format!("{target:11}"),
         shape.connections.to_string(),
         shape.peers.to_string(),
-        format!("{:.2}", figures.set_up.as_secs_f64()),
-        format!("{:.2}", figures.set_up_cpu.as_secs_f64()),
-        format!("{:.2}", figures.background_cpu.as_secs_f64()),
+        seconds(figures.set_up),
+        seconds(figures.set_up_cpu),
+        seconds(figures.background_cpu),
         figures.most_threads.to_string(),
         format!("{:.2}", 100.0 * unused.cores.max(used.cores)),
         memory(unused),
@@ -48,7 +52,13 @@ pub fn print_row(target: Target, shape: Shape, figures: &Figures) {
         each(figures.mappings as f64),
         each(figures.queue_pairs as f64),
         (figures.status).map_or(String::new(), |time| time.as_millis().to_string()),
+        (figures.failover).map_or(String::new(), |(time, _)| seconds(time)),
+        (figures.failover).map_or(String::new(), |(_, cpu)| seconds(cpu)),
     ]);
+}
+
+fn seconds(time: Duration) -> String {
+    format!("{:.2}", time.as_secs_f64())
 }
 
 fn print(cells: [String; COLUMNS.len()]) {

@@ -30,6 +30,8 @@ pub struct Figures {
     pub mappings: usize,
     pub queue_pairs: usize,
     pub status: Option<Duration>,
+    /// Until every link has left a port that went down: the time, and the background's CPU time.
+    pub failover: Option<(Duration, Duration)>,
 }
 
 pub struct Idle {
@@ -45,7 +47,7 @@ struct Job {
     shape: Shape,
 }
 
-pub fn run(target: Target, plugin: &Path, shape: Shape) -> Result<Figures> {
+pub fn run(target: Target, plugin: &Path, shape: Shape, fails_over: bool) -> Result<Figures> {
     let fabric = target.is_on_mock().then(Fabric::new);
     let [ours, theirs] = [0, 1].map(|host| settings(target, fabric.as_ref(), host));
     let ranks =
@@ -80,6 +82,8 @@ pub fn run(target: Target, plugin: &Path, shape: Shape) -> Result<Figures> {
         .flat_map(|it| it.live("create_qp", "destroy_qp"));
     let queue_pairs = queue_pairs.filter(|it| it.pid == usage.0).count();
     let status = target.is_braid().then(|| time_status(&usage, shape));
+    let fabric_to_break = fabric.as_ref().filter(|_| fails_over && target.is_braid());
+    let failover = fabric_to_break.map(|it| job.fail_over(it)).transpose()?;
     job.close(target)?;
     Ok(Figures {
         set_up,
@@ -91,12 +95,18 @@ pub fn run(target: Target, plugin: &Path, shape: Shape) -> Result<Figures> {
         used,
         queue_pairs,
         status: status.transpose()?,
+        failover,
     })
 }
 
 fn settings(target: Target, fabric: Option<&Fabric>, host: u8) -> Vec<(String, String)> {
-    let adapter = |it| Device::roce(&format!("mlx5_{it}"), 1 + host * ADAPTERS + it);
-    let mock = fabric.map(|it| it.environment(&Host::new((0..ADAPTERS).map(adapter))));
+    // NCCL looks for a RoCE port's GIDs in the real sysfs.
+    let adapter = |it| match target.is_braid() {
+        true => Device::roce(&format!("mlx5_{it}"), 1 + it),
+        false => Device::infiniband(&format!("mlx5_{it}"), 1 + it),
+    };
+    let adapters = (host * ADAPTERS..(host + 1) * ADAPTERS).map(adapter);
+    let mock = fabric.map(|it| it.environment(&Host::new(adapters)));
     let own = target.settings().iter();
     let own = own.map(|&(name, value)| (name.to_owned(), value.to_owned()));
     own.chain(mock.unwrap_or_default()).collect()
@@ -175,6 +185,16 @@ impl Job {
             self.ranks[0].answer::<()>()?;
         }
         Ok(())
+    }
+
+    fn fail_over(&mut self, fabric: &Fabric) -> Result<(Duration, Duration)> {
+        let (rank, began) = (&mut self.ranks[0], Instant::now());
+        let cpu = rank.usage().background_time()?;
+        rank.tell(Order::AwaitFailovers)?;
+        fabric.take_down("mlx5_0");
+        rank.answer::<()>()?;
+        let (time, cpu_now) = (began.elapsed(), rank.usage().background_time()?);
+        Ok((time, cpu_now.saturating_sub(cpu)))
     }
 
     fn close(&mut self, target: Target) -> Result<()> {
