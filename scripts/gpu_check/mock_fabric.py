@@ -60,5 +60,5 @@ def adapter(index: int, peer_memory: bool) -> str:
         f"device=mlx5_{index} guid={0x100 + number} system_guid={0x200 + number} transport=0"
         f" reliable=1 dmabuf={int(not peer_memory)} peer_memory={int(peer_memory)}"
         f" max_inline=220 max_wr=32768 port=1 state=4 lid={number} mtu=4096 width=2 speed=64"
-        f" gid_slots=8 pkey=0xffff gid=0/0/fe80::1:{number}"
+        f" max_message={1 << 30} gid_slots=8 pkey=0xffff gid=0/0/fe80::1:{number}"
     )

@@ -15,7 +15,7 @@ from .rivals import Rival, in_turns, list_runs
 
 LEAST_BANDWIDTH, MOST_PROCESSOR_TIME = 1.2, 1.0
 # Threads for each connection, and sockets for each thread.
-SHAPES = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1))
+SHAPES = ((1, 1), (2, 1), (2, 2))
 CHANNELS = (2, 4, 8)
 
 
