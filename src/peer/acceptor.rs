@@ -21,10 +21,15 @@ const MAX_UNKNOWN_CALLERS: usize = 256;
 const MIN_WAIT_FOR_HELLO: Duration = Duration::from_millis(100);
 const MAX_WAIT_FOR_HELLO: Duration = Duration::from_secs(10);
 
-pub async fn take_calls(mut listening: Stream, switchboard: Arc<Switchboard>) {
+pub fn take_calls(listening: Stream, switchboard: Arc<Switchboard>) -> impl Future<Output = ()> {
+    // At once: by the time that the task runs, the caller may have used up the descriptors.
+    keep_taking_calls(listening, Spare::new(), switchboard)
+}
+
+async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, switchboard: Arc<Switchboard>) {
     let runtime = &switchboard.base.runtime;
     let mut unknown = VecDeque::<(Instant, Task<()>)>::new();
-    let (mut spare, mut troubled) = (Spare::new(), false);
+    let mut troubled = false;
     loop {
         match listening
             .accept()
