@@ -98,6 +98,10 @@ impl SendPath for BulkSend {
         self.pipe.pulse()
     }
 
+    fn shed(&mut self) {
+        self.stream.0.unless_served(|flow| flow.writer.shed());
+    }
+
     fn retransmitted(&self) -> u32 {
         self.pipe.socket.retransmitted()
     }
@@ -141,6 +145,10 @@ impl RecvPath for BulkRecv {
         }
         health
     }
+
+    fn shed(&mut self) {
+        self.stream.0.unless_served(|flow| flow.reader.shed());
+    }
 }
 
 impl Flow for Inflow {
@@ -162,6 +170,13 @@ impl Flow for Inflow {
 impl<F> Stream<F> {
     fn health(&self) -> Result<()> {
         self.error.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// A worker may be waiting for a GPU, and the background must not wait with it.
+    fn unless_served(&self, call: impl FnOnce(&mut F)) {
+        if let Some(Some((_, flow))) = self.work.try_lock().as_deref_mut() {
+            call(flow);
+        }
     }
 }
 

@@ -104,6 +104,7 @@ impl Reader {
             resident::release(&mut self.buffer);
         }
         resident::release(&mut self.pulled);
+        self.gather = Gather::default();
     }
 
     /// One system call. Also returns how much it asked for.

@@ -66,6 +66,12 @@ impl Writer {
         self.queue.is_empty()
     }
 
+    pub fn shed(&mut self) {
+        if self.is_empty() {
+            self.staged.1 = Vec::new();
+        }
+    }
+
     /// Makes one call of the pipe, if anything is queued, and reports each eager message that it ends.
     pub fn write(&mut self, pipe: &Pipe, mut eager_written: impl FnMut()) -> Result<()> {
         self.written += match self.queue.front() {
