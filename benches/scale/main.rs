@@ -4,6 +4,8 @@
 //!     NCCL_BUILTIN_DIR=DIR cargo bench --bench scale -- [--target NAME]... [SHAPE]...
 
 mod connections;
+#[path = "../../tests/faults/descriptors.rs"]
+mod descriptors;
 #[path = "../../tests/mock/mod.rs"]
 mod mock;
 mod rank;
@@ -52,7 +54,7 @@ fn main() -> Result<()> {
     if let Some(plugin) = options.serve {
         return rank::serve(&plugin);
     }
-    let descriptors = usage::raise_limit_on_descriptors();
+    let descriptors = descriptors::raise_descriptor_limit();
     let is_chosen = |target: &&Target| options.target.is_empty() || options.target.contains(target);
     table::print_head();
     for &target in Target::value_variants().iter().filter(is_chosen) {

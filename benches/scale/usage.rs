@@ -82,18 +82,3 @@ fn cpu_time_of(task: &Path) -> Option<Duration> {
     let times = fs::read_to_string(task.join("schedstat")).ok()?;
     Some(Duration::from_nanos(times.split(' ').next()?.parse().ok()?))
 }
-
-/// Returns the new limit, which children inherit.
-pub fn raise_limit_on_descriptors() -> usize {
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` outlives the calls.
-    unsafe {
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-        limit.rlim_cur = limit.rlim_max;
-        libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-    }
-    limit.rlim_cur as usize
-}

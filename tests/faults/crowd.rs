@@ -81,20 +81,6 @@ impl Crowd {
     }
 }
 
-/// Lets this process, and the ranks that it starts later, open all the descriptors that it may.
-pub fn raise_descriptor_limit() {
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: the struct outlives the calls.
-    unsafe {
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-        limit.rlim_cur = limit.rlim_max;
-        libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-    }
-}
-
 /// How many TCP connections a host has answered, by its kernel's count.
 pub fn calls_answered(network: &Network, host: &str) -> usize {
     let table = network

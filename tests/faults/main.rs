@@ -8,6 +8,7 @@
 mod case;
 mod cases;
 mod crowd;
+mod descriptors;
 #[path = "../sanitizer/heap.rs"]
 mod heap;
 mod job;

@@ -3,7 +3,8 @@
 use std::rc::Rc;
 
 use crate::case::{Case, EACH_TRANSPORT};
-use crate::crowd::{Crowd, Manner, calls_answered, raise_descriptor_limit};
+use crate::crowd::{Crowd, Manner, calls_answered};
+use crate::descriptors::raise_descriptor_limit;
 use crate::job::Step::{Back, Over};
 use crate::job::{Job, LIGHT};
 use crate::journal::note;

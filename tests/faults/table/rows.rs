@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::figure::{Figure, WATCH};
 use crate::case::Case;
-use crate::crowd::{Crowd, Manner, raise_descriptor_limit};
+use crate::crowd::{Crowd, Manner};
+use crate::descriptors::raise_descriptor_limit;
 use crate::job::Job;
 use crate::network::{Fault, Network, Nic, Plan};
 use crate::rank::{KIB, MIB, Mix, Order, WINDOW};
