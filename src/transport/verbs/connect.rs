@@ -4,7 +4,6 @@ use std::io;
 
 use super::end::{End, Shape, Site};
 use super::grants::{GrantRing, RING_BYTES};
-use super::notice::MAX_CHUNK;
 use super::recv::{GRANT_DEPTH, Granter, RECEIVE_DEPTH, VerbsRecv};
 use super::send::{SEND_DEPTH, VerbsSend};
 use crate::error::{Error, Result};
@@ -16,8 +15,6 @@ use crate::transport::{RecvPath, SendPath};
 /// The sender's queue pairs, waiting for the receiver's answer.
 pub struct Offering {
     end: End,
-    /// The port's limit on one write.
-    longest: u32,
     pub offer: RdmaOffer,
 }
 
@@ -44,23 +41,11 @@ impl Offering {
         };
         let end = End::new(site, shape).await?;
         let offer = end.offer(class, end.site.settings.ib_ece);
-        let port = end.site.port.clone();
-        let query = move || port.adapter.context.port(port.number);
-        let attributes = end.site.runtime.offload(query).await?;
-        let longest = attributes.map_or(MAX_CHUNK, |port| port.max_msg_sz);
-        Ok(Self {
-            end,
-            longest,
-            offer,
-        })
+        Ok(Self { end, offer })
     }
 
     pub async fn finish(self, answer: &RdmaEndpoint) -> Result<Lane<dyn SendPath>> {
-        let Self {
-            end,
-            longest,
-            offer,
-        } = self;
+        let Self { end, offer } = self;
         let Site { settings, port, .. } = &end.site;
         // The receiver is bound to these options already. An mlx5 without ECE answers the query
         // with no options and refuses only now, when none can have been agreed.
@@ -83,7 +68,7 @@ impl Offering {
             .try_into()
             .unwrap_or(u32::MAX);
         let adaptive_above = if adaptive { threshold } else { u32::MAX };
-        let detail = end.describe(answer);
+        let (detail, longest) = (end.describe(answer), end.address.longest_write);
         let mut ring = end.pages.map(GrantRing::new);
         let path =
             |(queue, _)| Box::new(VerbsSend::new(queue, ring.take(), adaptive_above, longest)) as _;

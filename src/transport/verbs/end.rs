@@ -44,7 +44,7 @@ pub(super) struct End {
     pub site: Site,
     pub queues: Vec<(Queue, QueuePairId)>,
     pub pages: Option<Registered>,
-    address: PortAddress,
+    pub address: PortAddress,
     /// Waiting for a thread is not the network's silence, so probes time only the call itself.
     pub on_network: Option<Arc<dyn Fn(bool) + Send + Sync>>,
 }
