@@ -38,7 +38,9 @@ struct Queue {
     moved: Option<Instant>,
     threads: Vec<JoinHandle<()>>,
     running: usize,
-    /// Of those, the ones that have had a core.
+    /// Of those, the ones that wait for a job.
+    idle: usize,
+    /// Of those that run, the ones that have had a core.
     begun: Vec<ThreadId>,
     closed: bool,
 }
@@ -113,17 +115,25 @@ impl Queue {
 fn work(queue: &Mutex<Queue>, wanted: &Condvar) {
     let (mut queue, own) = (queue.lock(), ThreadId::current());
     queue.begun.push(own);
+    let mut needed = Instant::now();
     loop {
         if let Some(job) = queue.jobs.pop_front() {
             queue.started += 1;
+            // Idle threads are woken in turn, so a trickle of jobs would otherwise keep them all.
+            let is_needed = queue.idle <= queue.jobs.len();
             let _ = MutexGuard::unlocked(&mut queue, || catch_unwind(AssertUnwindSafe(job)));
             queue.moved = Some(Instant::now());
-        } else if queue.closed
-            || wanted.wait_for(&mut queue, IDLE_TIME).timed_out() && queue.jobs.is_empty()
-        {
+            if is_needed {
+                needed = Instant::now();
+            }
+        } else if queue.closed || needed.elapsed() >= IDLE_TIME {
             queue.running -= 1;
             queue.begun.retain(|other| *other != own);
             return;
+        } else {
+            queue.idle += 1;
+            wanted.wait_until(&mut queue, needed + IDLE_TIME);
+            queue.idle -= 1;
         }
     }
 }
@@ -156,5 +166,27 @@ impl Handle {
         };
         let outcome = outcome.or(relief).await;
         outcome.map_err(|_| Error::local("a set-up call panicked; please report this"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trickle_of_calls_keeps_no_spare_thread() {
+        let offload = Offload::default();
+        for _ in 0..8 {
+            offload.add_thread(&mut offload.0.0.lock()).unwrap();
+        }
+        let deadline = Instant::now() + 10 * IDLE_TIME;
+        while offload.0.0.lock().running > 1 {
+            assert!(Instant::now() < deadline, "the spare threads stay");
+            let (done, wait) = std::sync::mpsc::channel();
+            offload.submit(Box::new(move || _ = done.send(()))).unwrap();
+            wait.recv().unwrap();
+            std::thread::sleep(IDLE_TIME / 100);
+        }
+        offload.join();
     }
 }
