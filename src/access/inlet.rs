@@ -125,14 +125,19 @@ impl Inlet {
         self.segments_landed >= mark
     }
 
-    /// Returns whether any payload moved.
-    pub fn pump(&mut self) -> Result<bool> {
-        let mut has_moved = false;
-        while self.groups.len() < MAX_GROUPS && self.post_group()? {
-            has_moved = true;
-        }
-        // One at a time: each test moves bytes, and the sender would run out of grants meanwhile.
-        Ok(has_moved | self.reap_group()?)
+    /// Returns whether any payload was posted.
+    pub fn post(&mut self) -> Result<bool> {
+        let before = self.groups.len();
+        while self.groups.len() < MAX_GROUPS && self.post_group()? {}
+        Ok(self.groups.len() > before)
+    }
+
+    /// Returns whether any payload landed.
+    pub fn reap(&mut self) -> Result<bool> {
+        let has_landed = self.reap_group()?;
+        // A test of any other would move bytes, and the sender would run out of grants meanwhile.
+        while has_landed && self.has_next_arrived() && self.reap_group()? {}
+        Ok(has_landed)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -203,6 +208,11 @@ impl Inlet {
                 Ok(self.sink.insert(sink).whole().prefix(*len))
             }
         }
+    }
+
+    fn has_next_arrived(&self) -> bool {
+        let next = self.groups.front().map(|group| &group.stage);
+        matches!(next, Some(&Stage::Receiving(request)) if self.berth.link.has_arrived(request))
     }
 
     fn reap_group(&mut self) -> Result<bool> {

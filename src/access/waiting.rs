@@ -1,7 +1,7 @@
 //! How a session's callers wait for the peer: for any change, or for a note.
 
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,9 +13,14 @@ use super::session::Session;
 use crate::error::Result;
 use crate::protocol::access::Topic;
 use crate::runtime::until;
+use crate::sys::thread::spare_cores;
 
-/// A waiter polls for this long first, since waking it takes as long as a small operation.
-const SPIN_TIME: Duration = Duration::from_micros(100);
+/// A waiter polls first, since waking it takes up to 100 us. That is a sixth of what 128 MiB take
+/// within a GPU. With no core to spare, a long spin would take its time from the agent.
+static SPIN_TIME: LazyLock<Duration> = LazyLock::new(|| match spare_cores() {
+    0 => Duration::from_micros(100),
+    _ => Duration::from_millis(2),
+});
 const BRIEF_WAIT: Duration = Duration::from_millis(100);
 
 /// A claim to the next note of a topic.
@@ -36,7 +41,7 @@ impl Session {
     pub fn wait<T>(&self, timeout: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let (began, mut waiter) = (Instant::now(), None);
         loop {
-            let notified = (began.elapsed() >= SPIN_TIME).then(|| self.changed.listen());
+            let notified = (began.elapsed() >= *SPIN_TIME).then(|| self.changed.listen());
             let found = look();
             let left = timeout.saturating_sub(began.elapsed());
             match notified {

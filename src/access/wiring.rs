@@ -180,9 +180,16 @@ impl Wiring {
         }
         has_moved |= self.server.begin(inlet, &mut self.issuer)?;
         // What landed before an error still counts.
-        let pumped = inlet.pump();
-        has_moved |= (self.server).finish(inlet, self.outlet.as_mut(), &mut self.issuer, ledger)?;
-        Ok(has_moved | pumped?)
+        let pumped = inlet.post().and_then(|posted| Ok(posted | inlet.reap()?));
+        let has_finished =
+            (self.server).finish(inlet, self.outlet.as_mut(), &mut self.issuer, ledger)?;
+        has_moved |= has_finished | pumped?;
+        // Commands that waited for those get their grants in this round.
+        if has_finished {
+            self.server.begin(inlet, &mut self.issuer)?;
+            inlet.post()?;
+        }
+        Ok(has_moved)
     }
 
     fn give_out(&mut self, ledger: &Mutex<Ledger>) -> bool {

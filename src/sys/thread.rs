@@ -1,6 +1,6 @@
-//! Whether a thread of ours waits in a call, or only for a core.
+//! Whether there are cores for our threads, and whether one waits in a call or only for a core.
 
-use std::fs;
+use std::{fs, thread};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct ThreadId(libc::c_long);
@@ -19,5 +19,14 @@ impl ThreadId {
             stat.rsplit_once(") ")
                 .is_some_and(|it| it.1.starts_with('R'))
         })
+    }
+}
+
+/// How many threads may be kept busy beside the host's. Its progress thread spins on one core, and
+/// on a small machine so does a peer's: there ours would only take turns with them.
+pub fn spare_cores() -> usize {
+    match thread::available_parallelism().map_or(1, usize::from) {
+        ..4 => 0,
+        cores => cores / 2,
     }
 }

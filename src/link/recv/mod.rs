@@ -159,6 +159,12 @@ impl RecvLink {
         }
     }
 
+    /// Whether the request's bytes are known to be in place. It moves none.
+    pub fn has_arrived(&self, id: RequestId) -> bool {
+        let state = self.core.state.try_lock();
+        matches!(state.as_deref(), Some(Some(state)) if !state.receiver.is_waiting(id))
+    }
+
     /// It is woken when a message is announced, and when the sender leaves.
     pub fn wake_with(&self, waker: Waker) {
         let _ = self.core.waker.set(waker);

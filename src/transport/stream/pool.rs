@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use parking_lot::{Mutex, RwLock};
 
@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::settings::Settings;
 use crate::sys::epoll::{self, Epoll};
 use crate::sys::process;
+use crate::sys::thread::spare_cores;
 
 const MAX_WORKERS: usize = 8;
 /// With two ranks on 16 cores, more than these crowd out the progress threads.
@@ -49,12 +50,7 @@ pub(super) struct Seat {
 
 impl Pool {
     pub fn new(settings: &Settings) -> Self {
-        // The host's progress thread spins on one core, and on a small machine so does a peer's:
-        // there a worker would only take turns with them.
-        let by_cores = match thread::available_parallelism().map_or(1, usize::from) {
-            ..4 => 0,
-            cores => DEFAULT_WORKERS.min(cores / 2),
-        };
+        let by_cores = DEFAULT_WORKERS.min(spare_cores());
         Self {
             size: settings.socket_threads.unwrap_or(by_cores).min(MAX_WORKERS),
             running: Mutex::new(None),
