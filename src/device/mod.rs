@@ -28,10 +28,9 @@ use crate::sys::sysfs;
 const DEFAULT_MEGABITS: i32 = 10_000;
 /// NCCL divides the speed that it is told into channels, and each moves 20 GB/s at most. On Hopper
 /// this gives six, where 200,000 gives two and 400,000 four.
-const LOCAL_MEGABITS: i32 = 300_000;
-/// For TCP on loopback, which has no speed of its own. Two channels would hold it to 8 GB/s. This
-/// gives four, and keeps LL, which doubles the bytes, to the smallest messages.
-const LOOPBACK_MEGABITS: i32 = 3_840;
+const CUDA_IPC_MEGABITS: i32 = 300_000;
+/// This gives four. A higher speed would have NCCL use LL, which doubles the bytes, up to 1 MiB.
+const SHM_MEGABITS: i32 = 39_000;
 
 #[derive(Clone)]
 pub struct Device {
@@ -93,23 +92,22 @@ fn rdma_devices(settings: &Settings) -> Result<Vec<(Device, Arc<Port>)>> {
 
 fn ip_device(index: u64, interface: &Interface, settings: &Settings) -> Device {
     let speed = interface.megabits().unwrap_or(DEFAULT_MEGABITS);
-    let (allowed, is_loopback) = (
-        settings.allowed_transports(),
-        interface.address().is_loopback(),
-    );
-    let has_neighbours = allowed.shm && (is_loopback || settings.local_dir.is_some())
-        || allowed.cuda_ipc && settings.gpu_direct == GpuDirect::On;
+    let allowed = settings.allowed_transports();
+    let has_neighbours = interface.address().is_loopback() || settings.local_dir.is_some();
+    let local_speed = if allowed.cuda_ipc && settings.gpu_direct == GpuDirect::On {
+        CUDA_IPC_MEGABITS
+    } else if allowed.shm && has_neighbours {
+        SHM_MEGABITS
+    } else {
+        0
+    };
     Device {
         name: interface.name.clone(),
         alias: None,
         pci_path: sysfs::pci_path("net", &interface.name),
         guid: index,
         port_id: 0,
-        megabits: match (has_neighbours, is_loopback) {
-            (true, _) => speed.max(LOCAL_MEGABITS),
-            (false, true) => LOOPBACK_MEGABITS,
-            (false, false) => speed,
-        },
+        megabits: speed.max(local_speed),
         max_links: 65_536,
         placement: Placement::default(),
         fabric: Fabric::Ip,

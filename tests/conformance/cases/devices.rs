@@ -35,11 +35,24 @@ fn every_property_is_set_and_usable(rank: &Rank) {
         if rank.target.is_braid() {
             assert_eq!(device.max_recvs, 8);
         }
+        if let Some(speed) = speed_on_loopback(rank) {
+            assert_eq!(device.speed, speed);
+        }
         if !rank.target.is_verbs() {
             let gpu = rank.target.gpu().map_or(0, |_| abi::PTR_CUDA);
             assert_eq!(device.ptr_support, abi::PTR_HOST | gpu);
         }
         assert!(names.insert(device.name), "two devices share a name");
+    }
+}
+
+/// NCCL's channels and protocols follow from it.
+fn speed_on_loopback(rank: &Rank) -> Option<i32> {
+    match rank.target {
+        target if target.is_cuda_ipc() => Some(300_000),
+        target if target.is_shm() => Some(39_000),
+        target if target.is_braid_tcp() => Some(10_000),
+        _ => None,
     }
 }
 
