@@ -9,7 +9,9 @@ use crate::protocol::Buffer;
 use crate::sys::staging::{BOUNCE_BYTES, Stager};
 
 /// The shortest LL128 line, RCCL's.
-const LINE_BYTES: u64 = 64;
+const SHORT_LINE_BYTES: u64 = 64;
+/// The longest, NCCL's.
+const LINE_BYTES: usize = 128;
 
 /// # Safety
 /// `bytes.len()` bytes at `address` are host memory that the caller may read.
@@ -25,23 +27,52 @@ pub unsafe fn copy_out(address: u64, bytes: &mut [u8]) {
 ///
 /// # Safety
 /// `bytes.len()` bytes at `address` are host memory that the caller may write.
-pub unsafe fn copy_in(mut address: u64, mut bytes: &[u8], polled: bool) {
+pub unsafe fn copy_in(address: u64, bytes: &[u8], polled: bool) {
     // A GPU polls only aligned words.
-    if polled && address.is_multiple_of(8) {
-        let words;
-        (words, bytes) = bytes.as_chunks::<8>();
-        for word in words {
-            // SAFETY: the word is aligned and inside the buffer.
-            let target = unsafe { AtomicU64::from_ptr(address as *mut u64) };
-            address += 8;
-            // On x86 every store is a release, and the test would only cost time.
-            if cfg!(target_arch = "x86_64") || address.is_multiple_of(LINE_BYTES) {
-                target.store(u64::from_ne_bytes(*word), Ordering::Release);
-            } else {
-                target.store(u64::from_ne_bytes(*word), Ordering::Relaxed);
-            }
+    if !polled || !address.is_multiple_of(8) {
+        // SAFETY: the caller's promise.
+        return unsafe { store_unordered(address, bytes) };
+    }
+    let head_len = (address.next_multiple_of(LINE_BYTES as u64) - address) as usize;
+    let (head, rest) = bytes.split_at(head_len.min(bytes.len()));
+    let (lines, tail) = rest.as_chunks::<LINE_BYTES>();
+    let line_address = |index| address + (head.len() + index * LINE_BYTES) as u64;
+    // SAFETY: the caller's promise; the three parts tile the buffer, and each is empty or aligned.
+    unsafe {
+        store_in_order(address, head);
+        // The GPU polls the first lines that it lacks. Behind a copy from the front it would take
+        // each cache line away while it is written, which makes the copy several times as long.
+        for (index, line) in lines.iter().enumerate().rev() {
+            store_in_order(line_address(index), line);
+        }
+        store_in_order(line_address(lines.len()), tail);
+    }
+}
+
+/// # Safety
+/// As for [`copy_in`], and `address` is a multiple of 8 unless `bytes` is empty.
+#[inline(always)]
+unsafe fn store_in_order(mut address: u64, bytes: &[u8]) {
+    let (words, rest) = bytes.as_chunks::<8>();
+    for word in words {
+        // SAFETY: the word is aligned and inside the buffer.
+        let target = unsafe { AtomicU64::from_ptr(address as *mut u64) };
+        address += 8;
+        // On x86 every store is a release, and the test would only cost time.
+        if cfg!(target_arch = "x86_64") || address.is_multiple_of(SHORT_LINE_BYTES) {
+            target.store(u64::from_ne_bytes(*word), Ordering::Release);
+        } else {
+            target.store(u64::from_ne_bytes(*word), Ordering::Relaxed);
         }
     }
+    // SAFETY: the caller's promise.
+    unsafe { store_unordered(address, rest) };
+}
+
+/// # Safety
+/// As for [`copy_in`].
+#[inline(always)]
+unsafe fn store_unordered(address: u64, bytes: &[u8]) {
     if !bytes.is_empty() {
         // SAFETY: the caller's promise.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) };

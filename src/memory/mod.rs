@@ -6,6 +6,8 @@ mod offer;
 mod pin;
 mod region;
 mod registrar;
+#[cfg(test)]
+mod tests;
 
 pub use cache::Cache;
 pub use copy::{FILL_ALL_BYTES, copy_in, copy_out, fetch, fill, fill_all};

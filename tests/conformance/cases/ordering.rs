@@ -62,9 +62,13 @@ fn read_as_flags_show(buffer: &Buffer, line: usize, step: u32) {
     let start = buffer.as_ptr().cast::<AtomicU32>();
     // SAFETY: the buffer is aligned and outlives the slice, and atomics allow for other writers.
     let words = unsafe { std::slice::from_raw_parts(start, buffer.len() / 4) };
-    let lines = words.chunks_exact(line / 4);
+    let mut lines: Vec<_> = words.chunks_exact(line / 4).enumerate().collect();
+    // Only a reader that follows the copy sees lines as they fill, and either end may come first.
+    if step.is_multiple_of(2) {
+        lines.reverse();
+    }
     let started = Instant::now();
-    for (index, line) in lines.enumerate() {
+    for (index, line) in lines {
         let (flag, data) = line.split_last().unwrap();
         for spins in 1u32.. {
             match flag.load(Ordering::Acquire) {
