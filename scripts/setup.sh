@@ -70,12 +70,15 @@ set_up_building() {
   fi
 }
 
+set_up_venv() {
+  [ ! -x "$venv/bin/pip" ] || return 0
+  python3 -c 'import ensurepip' 2>/dev/null || apt_install python3 python3-venv
+  python3 -m venv "$venv"
+}
+
 # pip_install NAME...   Into $venv, at the versions in scripts/constraints.txt.
 pip_install() {
-  if [ ! -x "$venv/bin/pip" ]; then
-    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3 python3-venv
-    python3 -m venv "$venv"
-  fi
+  set_up_venv
   "$venv/bin/pip" install --quiet --disable-pip-version-check \
     --constraint "$checkout/scripts/constraints.txt" "$@"
 }
