@@ -33,6 +33,9 @@ struct Options {
     /// On verbs, also take the links' port down.
     #[arg(long)]
     failover: bool,
+    /// Only set up: no traffic, and no rests in which to measure idle connections.
+    #[arg(long)]
+    brief: bool,
     /// Another build of Braid.
     #[arg(long)]
     plugin: Option<PathBuf>,
@@ -65,7 +68,7 @@ fn main() -> Result<()> {
         for &shape in &options.shapes {
             let shape = shape.at_most(target.connections_within(descriptors));
             let shape = shape.within_peers(target.most_peers());
-            match trial::run(target, &plugin, shape, options.failover) {
+            match trial::run(target, &plugin, shape, &options) {
                 Ok(figures) => table::print_row(target, shape, &figures),
                 Err(error) if target.is_braid() => return Err(error.context(target)),
                 Err(error) => eprintln!("{target} fails at {}: {error}", shape.connections),

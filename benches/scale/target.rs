@@ -59,7 +59,7 @@ impl Target {
 
     /// All processes on the in-memory libibverbs share one lock.
     pub fn most_peers(self) -> usize {
-        if self.is_on_mock() { 8 } else { usize::MAX }
+        if self.is_on_mock() { 64 } else { usize::MAX }
     }
 
     /// How many each way fit under a limit on open files.

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::Shape;
-use crate::mock::{Device, Fabric, Host};
+use crate::mock::{Call, Device, Fabric, Host};
 use crate::rank::{Order, Rank};
 use crate::target::Target;
 use crate::usage::Usage;
+use crate::{Options, Shape};
 
 const ADAPTERS: u8 = 8;
 /// A connection counts as idle after this.
@@ -25,10 +25,12 @@ pub struct Figures {
     /// Of the plugin's threads, to the end of the first rest.
     pub background_cpu: Duration,
     pub most_threads: usize,
-    pub unused: Idle,
-    pub used: Idle,
+    /// Before and after the traffic.
+    pub idle: Option<[Idle; 2]>,
     pub mappings: usize,
     pub queue_pairs: usize,
+    /// RDMA probes that it has made or answered, to the end of the trial.
+    pub probes: usize,
     pub status: Option<Duration>,
     /// Until every link has left a port that went down: the time, and the background's CPU time.
     pub failover: Option<(Duration, Duration)>,
@@ -36,6 +38,8 @@ pub struct Figures {
 
 pub struct Idle {
     pub bytes: u64,
+    /// Not among those: the send queues of the in-memory libibverbs.
+    pub mock_bytes: u64,
     pub descriptors: usize,
     pub threads: usize,
     pub cores: f64,
@@ -47,7 +51,7 @@ struct Job {
     shape: Shape,
 }
 
-pub fn run(target: Target, plugin: &Path, shape: Shape, fails_over: bool) -> Result<Figures> {
+pub fn run(target: Target, plugin: &Path, shape: Shape, options: &Options) -> Result<Figures> {
     let fabric = target.is_on_mock().then(Fabric::new);
     let [ours, theirs] = [0, 1].map(|host| settings(target, fabric.as_ref(), host));
     let ranks =
@@ -57,14 +61,23 @@ pub fn run(target: Target, plugin: &Path, shape: Shape, fails_over: bool) -> Res
     let usage = job.ranks[0].usage();
     let (bytes, descriptors, cpu) = (usage.memory()?, usage.descriptors()?, usage.cpu_time()?);
     let (mappings, background) = (usage.mappings()?, usage.background_time()?);
+    let own = |mut calls: Vec<Call>| {
+        calls.retain(|call| call.pid == usage.0);
+        calls
+    };
+    let live = |fabric: &Fabric| own(fabric.live("create_qp", "destroy_qp"));
+    let queue_pairs = || fabric.iter().flat_map(live);
     let rest = || -> Result<Idle> {
         thread::sleep(REST);
         let (before, began) = (usage.plugin_threads()?, Instant::now());
         thread::sleep(WATCH);
         let (after, watched) = (usage.plugin_threads()?, began.elapsed());
         let used = (after.iter().sum::<Duration>()).saturating_sub(before.iter().sum());
+        let queue = |it: Call| it.number("queue")..it.number("queue") + it.number("queue_bytes");
+        let mock_bytes = usage.resident(queue_pairs().map(queue))?;
         Ok(Idle {
-            bytes: usage.memory()?.saturating_sub(bytes),
+            bytes: usage.memory()?.saturating_sub(bytes + mock_bytes),
+            mock_bytes,
             descriptors: usage.descriptors()?.saturating_sub(descriptors),
             threads: after.len(),
             cores: used.div_duration_f64(watched),
@@ -72,28 +85,31 @@ pub fn run(target: Target, plugin: &Path, shape: Shape, fails_over: bool) -> Res
     };
 
     let (set_up, most_threads) = counting_threads(&usage, || job.set_up())?;
-    let (set_up_cpu, unused) = (usage.cpu_time()? - cpu, rest()?);
+    let set_up_cpu = usage.cpu_time()? - cpu;
+    let unused = (!options.brief).then(rest).transpose()?;
     // Standbys are probed after the set-up has ended.
     let background_cpu = usage.background_time()?.saturating_sub(background);
-    job.carry()?;
-    let (used, mappings) = (rest()?, usage.mappings()?.saturating_sub(mappings));
-    let queue_pairs = fabric
-        .iter()
-        .flat_map(|it| it.live("create_qp", "destroy_qp"));
-    let queue_pairs = queue_pairs.filter(|it| it.pid == usage.0).count();
+    let carry_and_rest = |unused| job.carry().and_then(|()| Ok([unused, rest()?]));
+    let idle = unused.map(carry_and_rest).transpose()?;
+    let mappings = usage.mappings()?.saturating_sub(mappings);
+    let queue_pairs = queue_pairs().count();
     let status = target.is_braid().then(|| time_status(&usage, shape));
-    let fabric_to_break = fabric.as_ref().filter(|_| fails_over && target.is_braid());
+    let fabric_to_break = fabric
+        .as_ref()
+        .filter(|_| options.failover && target.is_braid());
     let failover = fabric_to_break.map(|it| job.fail_over(it)).transpose()?;
+    let created = fabric.iter().flat_map(|it| own(it.calls("create_qp")));
+    let probes = created.filter(|it| it.number("send_depth") == 1).count();
     job.close(target)?;
     Ok(Figures {
         set_up,
         set_up_cpu,
         background_cpu,
         mappings,
-        most_threads: most_threads.max(used.threads),
-        unused,
-        used,
+        most_threads: most_threads.max(idle.as_ref().map_or(0, |[_, used]| used.threads)),
+        idle,
         queue_pairs,
+        probes,
         status: status.transpose()?,
         failover,
     })

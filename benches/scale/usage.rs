@@ -1,6 +1,8 @@
 //! What the kernel knows of another process.
 
-use std::fs;
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -57,6 +59,24 @@ impl Usage {
                 }
                 Some(range) if !range.ends_with(':') => is_counted = is_memory(words.nth(4)),
                 _ => {}
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// How many bytes of these ranges are resident.
+    pub fn resident(&self, ranges: impl Iterator<Item = Range<u64>>) -> Result<u64> {
+        const PRESENT: u64 = 1 << 63;
+        let pagemap = File::open(format!("/proc/{}/pagemap", self.0))?;
+        // SAFETY: it takes no pointer.
+        let (page, mut bytes) = (unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64, 0);
+        for Range { start, end } in ranges {
+            for number in start / page..end.div_ceil(page) {
+                let mut entry = [0; 8];
+                pagemap.read_exact_at(&mut entry, 8 * number)?;
+                if u64::from_ne_bytes(entry) & PRESENT != 0 {
+                    bytes += end.min((number + 1) * page) - start.max(number * page);
+                }
             }
         }
         Ok(bytes)

@@ -46,8 +46,9 @@ static struct qp *create(struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
                             .qp_type = IBV_QPT_RC};
   qp->object.alive = true;
   qp->init = *init;
-  qp->sends = malloc(cap.max_send_wr * sizeof *qp->sends + 1);
-  qp->inline_data = malloc((size_t)cap.max_send_wr * cap.max_inline_data + 1);
+  size_t queue_bytes = cap.max_send_wr * (sizeof *qp->sends + cap.max_inline_data);
+  qp->sends = malloc(queue_bytes + 1);
+  qp->inline_data = (char *)(qp->sends + cap.max_send_wr);
   qp->shared = &fabric->qps[number % MAX_QPS];
   *qp->shared = (struct shared_qp){.owner = self,
                                    .local = qp,
@@ -66,9 +67,9 @@ static struct qp *create(struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
   ((struct cq *)init->recv_cq)->object.children++;
   record(
       "create_qp id=%u device=%s context=%u send_depth=%u recv_depth=%u max_inline=%u "
-      "signal_all=%d",
+      "signal_all=%d queue=%lu queue_bytes=%zu",
       number, qp->shared->device, qp->shared->context, cap.max_send_wr, cap.max_recv_wr,
-      cap.max_inline_data, init->sq_sig_all);
+      cap.max_inline_data, init->sq_sig_all, (uintptr_t)qp->sends, queue_bytes);
   return qp;
 }
 
@@ -98,7 +99,6 @@ static int destroy(struct qp *qp) {
   qp->shared->number = 0;
   shared_free(shared_at(qp->shared->recv_ring), qp->shared->recv_depth * sizeof(uint64_t));
   free(qp->sends);
-  free(qp->inline_data);
   ((struct pd *)qp->ibv.pd)->object.children--;
   ((struct cq *)qp->ibv.send_cq)->object.children--;
   ((struct cq *)qp->ibv.recv_cq)->object.children--;
