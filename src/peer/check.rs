@@ -11,7 +11,6 @@ use futures_lite::{FutureExt, StreamExt, future};
 
 use super::Peer;
 use super::exchange::{CONNECT_TIME, greet, interrupted};
-use super::lifeline::{Lifeline, LineId};
 use crate::error::{Error, Result};
 use crate::protocol::atlas::Check;
 use crate::protocol::card::Fabric;
@@ -64,11 +63,10 @@ impl Peer {
     }
 
     fn conclude(&self, route: Route, outcome: Result<()>) {
-        let (mut is_news, mut is_routine) = (false, false);
+        let mut is_news = false;
         if let Some(entry) = self.chart.lock().atlas.entry_mut(&route) {
             entry.check = None;
             let had_worked = entry.record.has_worked;
-            is_routine = outcome.is_ok() && entry.record.is_trusted(Instant::now());
             match outcome {
                 _ if !entry.is_present() => {}
                 Ok(()) => entry.record.succeed(Instant::now()),
@@ -80,10 +78,7 @@ impl Peer {
             let (host, name) = (self.relation.host(), self.relation.describe(&[route]));
             log::info!("proved a route to {host}: {} ({name})", route.transport());
         }
-        match is_routine {
-            true => _ = self.changed.notify(usize::MAX),
-            false => self.tell_links(),
-        }
+        self.tell_links();
     }
 
     /// Starts or stops the clock by which a search gives up on the route.
@@ -172,17 +167,18 @@ impl Peer {
         let Some(line) = self.relation.line_of(&route) else {
             return self.probe_rdma(route).await;
         };
+        let (relation, limit) = (&self.relation, self.crossing_time());
         if worked {
-            self.awaits_network(&route, true);
-            if let Some(outcome) = self.ping(line, self.crossing_time()).await {
+            let on_network = |is_on| self.awaits_network(&route, is_on);
+            if let Some(outcome) = relation.ping_mailbox(line, limit, on_network).await {
                 return outcome;
             }
-            self.awaits_network(&route, false);
+            on_network(false);
             return self.probe_rdma(route).await;
         }
         // The old lifeline may be the only one, and a new one needs mail.
         let revived = async {
-            while let Some(outcome) = self.ping(line, self.crossing_time()).await {
+            while let Some(outcome) = relation.ping_mailbox(line, limit, |_| {}).await {
                 if outcome.is_ok() {
                     return outcome;
                 }
@@ -190,23 +186,6 @@ impl Peer {
             future::pending().await
         };
         revived.or(self.probe_rdma(route)).await
-    }
-
-    /// `None` if the lifeline has broken, which says nothing about its route.
-    async fn ping(&self, line: LineId, limit: Duration) -> Option<Result<()>> {
-        let relation = &self.relation;
-        relation.with_line(line, |line| line.ping_is_due = true)?;
-        let has_crossed = |line: &mut Lifeline| line.is_answered() && line.has_heard;
-        let outcome = relation.poll(limit, || match relation.with_line(line, has_crossed) {
-            Some(false) => None,
-            outcome => Some(outcome),
-        });
-        match outcome.await {
-            Some(outcome) => outcome.map(|_| Ok(())),
-            None => Some(Err(Error::path(
-                "no answer to a full-size probe; check cables, MTU and firewalls",
-            ))),
-        }
     }
 
     async fn probe_rdma(self: &Arc<Self>, route: Route) -> Result<()> {
@@ -230,10 +209,13 @@ impl Peer {
         };
         let peer = self.clone();
         let on_network = move |is_on| peer.awaits_network(&route, is_on);
-        let line =
-            relation.attach_mailbox(mailbox.connect(&answer, &offer, on_network).await?, route)?;
-        self.awaits_network(&route, true);
-        let outcome = self.ping(line, self.crossing_time()).await;
+        let mailbox = mailbox.connect(&answer, &offer, on_network.clone()).await?;
+        let line = relation.attach_mailbox(mailbox, route)?;
+        // A call that had to be repeated has left the clock running.
+        on_network(false);
+        let outcome = relation
+            .ping_mailbox(line, self.crossing_time(), on_network)
+            .await;
         let outcome = outcome.unwrap_or_else(|| Err(Error::path("the probe's queue pair failed")));
         if outcome.is_err() {
             relation.discard_lines(|other| other.id == line);

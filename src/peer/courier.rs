@@ -14,7 +14,7 @@ const CROWD: usize = 1000;
 /// A relation counts as busy for so long after a link had anything under way.
 const LINGER: Duration = Duration::from_millis(500);
 /// A probe that the sender has not used by then was given up.
-const PROBE_LIFE: Duration = Duration::from_secs(10);
+pub const PROBE_LIFE: Duration = Duration::from_secs(10);
 
 /// The pause after the last look. `None` if there is news, and the next is due now.
 pub type Round = Option<Duration>;

@@ -44,10 +44,8 @@ impl Peer {
     async fn follow_cards(&self) {
         loop {
             let changed = self.relation.changed.listen();
-            let address =
-                |(a, b): &(Arc<Card>, Arc<Card>)| (Arc::as_ptr(a).addr(), Arc::as_ptr(b).addr());
-            let known = self.chart.lock().cards.as_ref().map(address);
-            if self.relation.cards().as_ref().map(address) != known && self.survey().is_err() {
+            let known = self.chart.lock().cards.as_ref().map(identity);
+            if self.relation.cards().as_ref().map(identity) != known && self.survey().is_err() {
                 self.relation.base.runtime.sleep(SURVEY_INTERVAL / 10).await;
                 continue;
             }
@@ -76,22 +74,23 @@ impl Peer {
         };
         let mut chart = self.chart.lock();
         chart.atlas.update(candidates, absence, Instant::now());
-        chart.cards = Some((ours, theirs));
+        let cards = (ours, theirs);
+        if chart.cards.as_ref().map(identity) != Some(identity(&cards)) {
+            (chart.cards, chart.evictions) = (Some(cards), None);
+        }
+        drop(chart);
         self.tell_links();
         Ok(())
     }
 
     async fn tend_routes(self: &Arc<Self>) {
         let (relation, runtime) = (&self.relation, &self.relation.base.runtime);
-        let (mut surveyed, mut held) = (Instant::now(), 0);
+        let mut surveyed = Instant::now();
         loop {
             let changed = self.changed.listen().or(relation.changed.listen());
             let now = Instant::now();
             // A route whose hold is over gets no further check that would tell of it.
-            let still_held = self.count_held(now);
-            if std::mem::replace(&mut held, still_held) > still_held {
-                self.shifted.notify(usize::MAX);
-            }
+            self.mind_shift();
             let mut checks = self.prune(now);
             checks.sort_by_key(|(due, _)| *due);
             if !checks.is_empty() && now >= surveyed + SURVEY_INTERVAL {
@@ -122,21 +121,10 @@ impl Peer {
                 self.start_check(route, Some(relation.base.long_shots.acquire_arc().await));
             });
             match next {
-                Some(due) => {
-                    if runtime.before(due, changed).await.is_none() {
-                        // A route's hold may have run out.
-                        self.tell_links();
-                    }
-                }
+                Some(due) => _ = runtime.before(due, changed).await,
                 None => changed.await,
             }
         }
-    }
-
-    fn count_held(&self, now: Instant) -> usize {
-        let chart = self.chart.lock();
-        let entries = chart.atlas.entries().iter();
-        entries.filter(|entry| entry.record.is_held(now)).count()
     }
 
     /// Ends the lifelines that are not worth keeping. Returns the checks to make, and when.
@@ -175,4 +163,8 @@ impl Peer {
         }
         upkeep.checks
     }
+}
+
+fn identity((ours, theirs): &(Arc<Card>, Arc<Card>)) -> [usize; 2] {
+    [ours, theirs].map(|card| Arc::as_ptr(card).addr())
 }

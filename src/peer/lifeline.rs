@@ -21,6 +21,8 @@ pub struct Lifeline {
     pub has_heard: bool,
     /// A packet is to go even if there is no mail, for the peer's kernel or adapter to acknowledge.
     pub ping_is_due: bool,
+    /// The letter that the adapter has yet to acknowledge is a ping.
+    ping_is_out: bool,
     cursor: Cursor,
     carrier: Carrier,
 }
@@ -103,6 +105,7 @@ impl Lifeline {
             attached: Instant::now(),
             has_heard: matches!(carrier, Carrier::Stream(_)),
             ping_is_due: false,
+            ping_is_out: false,
             cursor: Cursor::default(),
             carrier,
         }
@@ -148,7 +151,8 @@ impl Lifeline {
                 let mut cursor = self.cursor.rewound();
                 let letter = mail.packet(&mut cursor, LETTER_BYTES);
                 let is_news = std::mem::replace(&mut self.cursor, cursor) != cursor;
-                if !(std::mem::take(&mut self.ping_is_due) | is_news) {
+                self.ping_is_out = std::mem::take(&mut self.ping_is_due);
+                if !(self.ping_is_out || is_news) {
                     return Ok(false);
                 }
                 mailbox.send(&letter).map_err(|_| Loss::Broken)?;
@@ -157,13 +161,16 @@ impl Lifeline {
         }
     }
 
-    /// Whether the peer's kernel or adapter has acknowledged all that was sent.
+    /// Whether the peer's kernel has acknowledged all that was sent, or its adapter the last ping.
     pub fn is_answered(&mut self) -> bool {
         match &mut self.carrier {
             Carrier::Stream(line) => line.socket.delivery().is_ok_and(|delivery| {
                 delivery.is_open && (delivery.is_complete || delivery.is_blocked)
             }),
-            Carrier::Rdma(mailbox) => !self.ping_is_due && mailbox.is_free().unwrap_or(false),
+            // Under a flood of mail it is never free for long.
+            Carrier::Rdma(mailbox) => {
+                !self.ping_is_due && (mailbox.is_free()).is_ok_and(|free| free || !self.ping_is_out)
+            }
         }
     }
 

@@ -8,6 +8,7 @@ mod acceptor;
 mod account;
 mod census;
 mod check;
+mod claim;
 mod connect;
 mod courier;
 mod exchange;
@@ -16,6 +17,7 @@ mod home;
 mod keeper;
 mod lifeline;
 mod local;
+mod ping;
 mod relation;
 mod routes;
 mod sentinel;
@@ -27,8 +29,9 @@ use std::sync::{Arc, Once};
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
 
+pub use claim::Claim;
 pub use relation::{Correspondent, Enrolment, Relation, Warning};
-pub use routes::{Claim, Lease, Peer};
+pub use routes::{Lease, Peer};
 pub use switchboard::{Admit, Reservation, Switchboard};
 
 use crate::device::Network;

@@ -361,7 +361,8 @@ impl Relation {
         let relation = self.clone();
         let serve = async move {
             while edges.next().await {
-                relation.exchange(|line| line.id == id);
+                // A prober takes our acknowledgement to mean that its probe has been looked for.
+                relation.exchange(|line| line.id == id || !line.has_heard);
             }
         };
         runtime.spawn(serve).detach();

@@ -11,6 +11,7 @@ use futures_channel::mpsc;
 use parking_lot::Mutex;
 
 use super::Relation;
+use super::claim::Demand;
 use crate::error::{Error, Fault, Result};
 use crate::protocol::atlas::{Atlas, Plan, Preference, Quest, Wish};
 use crate::protocol::card::Card;
@@ -21,7 +22,7 @@ use crate::protocol::route::{Candidate, Route};
 /// How often a search looks at the time while checks are under way.
 const SEARCH_STEP: Duration = Duration::from_millis(10);
 /// Enough to hide the round trips. More would only wake each other, and overrun the peer's backlog.
-const SET_UPS_AT_ONCE: usize = 32;
+pub(super) const HANDOVERS_AT_ONCE: usize = 32;
 
 pub struct Peer {
     pub relation: Arc<Relation>,
@@ -29,7 +30,7 @@ pub struct Peer {
     pub(super) chart: Mutex<Chart>,
     /// What is known of a route, or what links wish for.
     pub changed: Event,
-    /// Of those changes, the ones that may move a link which is at rest.
+    /// Of those changes, the few that may move a link: an eviction, or another best route.
     pub shifted: Event,
     set_ups: Semaphore,
     /// Without it, no standby has a lifeline.
@@ -46,16 +47,11 @@ pub(super) struct Chart {
     pub atlas: Atlas,
     /// Those that the atlas was made from.
     pub cards: Option<(Arc<Card>, Arc<Card>)>,
-    /// With how many links have each.
-    pub wishes: HashMap<Wish, usize>,
+    pub wishes: HashMap<Wish, Demand>,
+    /// Of all routes, when the links were last told. `None` once the cards have changed.
+    pub evictions: Option<u64>,
     /// The RDMA probes that wait for mail.
     pub probes: HashMap<u64, mpsc::UnboundedSender<Message>>,
-}
-
-/// While it lasts, routes that would serve its wish better are probed.
-pub struct Claim {
-    peer: Arc<Peer>,
-    pub wish: Wish,
 }
 
 /// The routes that a link's paths lie on.
@@ -74,7 +70,7 @@ impl Peer {
             chart: Mutex::default(),
             changed: Event::new(),
             shifted: Event::new(),
-            set_ups: Semaphore::new(SET_UPS_AT_ONCE),
+            set_ups: Semaphore::new(HANDOVERS_AT_ONCE),
             introduction: async_lock::Mutex::new(()),
             introducers: AtomicUsize::new(0),
             next_number: AtomicU64::new(0),
@@ -93,17 +89,22 @@ impl Peer {
 
     pub(super) fn tell_links(&self) {
         self.changed.notify(usize::MAX);
-        self.shifted.notify(usize::MAX);
+        self.mind_shift();
     }
 
-    pub fn claim(self: &Arc<Self>, wish: Wish) -> Claim {
-        let wishes = &mut self.chart.lock().wishes;
-        if !wishes.contains_key(&wish) {
-            self.changed.notify(usize::MAX);
+    /// Thousands of links may listen, so a probe that changes nothing for them must not wake them.
+    pub(super) fn mind_shift(&self) {
+        let (chart, now) = (&mut *self.chart.lock(), Instant::now());
+        let entries = chart.atlas.entries().iter();
+        let evictions = entries.map(|entry| entry.record.evictions).sum();
+        let mut has_shifted = chart.evictions.replace(evictions) != Some(evictions);
+        for (wish, demand) in &mut chart.wishes {
+            let best = chart.atlas.best_merit(wish, now);
+            has_shifted |= demand.best.replace(best) != Some(best);
         }
-        *wishes.entry(wish).or_default() += 1;
-        let peer = self.clone();
-        Claim { peer, wish }
+        if has_shifted {
+            self.shifted.notify(usize::MAX);
+        }
     }
 
     pub fn lease(self: &Arc<Self>, lanes: &[Candidate]) -> Lease {
@@ -288,13 +289,5 @@ impl Drop for Lease {
                 entry.users = entry.users.saturating_sub(1);
             }
         }
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        let wishes = &mut self.peer.chart.lock().wishes;
-        wishes.entry(self.wish).and_modify(|count| *count -= 1);
-        wishes.retain(|_, count| *count > 0);
     }
 }

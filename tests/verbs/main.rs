@@ -9,6 +9,7 @@ mod visit;
 
 mod addressing;
 mod cache;
+mod crowds;
 mod discovery;
 mod doctor;
 mod events;
@@ -40,6 +41,7 @@ fn main() {
     let modules = [
         ("addressing", addressing::cases(), false),
         ("cache", cache::cases(), true),
+        ("crowds", crowds::cases(), false),
         ("discovery", discovery::cases(), false),
         ("doctor", doctor::cases(), false),
         ("events", events::cases(), false),

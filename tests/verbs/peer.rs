@@ -86,6 +86,10 @@ impl Peer {
         assert_eq!(self.reply(), "done");
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn kill(&mut self) {
         self.child.kill().unwrap();
         self.child.wait().unwrap();

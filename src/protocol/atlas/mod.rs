@@ -20,6 +20,8 @@ const MAX_ABSENT: usize = 256;
 /// How long a route that has come back waits for a better one between the same NICs to do so too.
 const SIBLING_TIME: Duration = Duration::from_millis(2500);
 const MAX_EXPLAINED: usize = 40;
+/// For each route that has missed, so many of the next are tried.
+const FAN_OUT: usize = 4;
 
 #[derive(Default)]
 pub struct Atlas {
@@ -91,6 +93,14 @@ impl Wish {
 
     fn lanes(&self) -> usize {
         self.from.count().max(self.to.count()).min(LANES)
+    }
+
+    /// Those that it admits, the best first and those that are held back last.
+    fn rank<'a>(&self, entries: impl Iterator<Item = &'a Entry>, now: Instant) -> Vec<&'a Entry> {
+        let admitted = entries.filter(|entry| entry.is_present() && self.admits(entry.route()));
+        let mut ranked: Vec<_> = admitted.collect();
+        ranked.sort_by_cached_key(|entry| (entry.record.is_held(now), entry.rank(self)));
+        ranked
     }
 
     /// The best of `ranked`, and for a fused device its equals that bring in further NICs.
@@ -208,7 +218,11 @@ impl Atlas {
 
     /// Whether routes that work, and are not held back, would serve better than these.
     pub fn has_better(&self, wish: &Wish, routes: &[Route], now: Instant) -> bool {
-        wish.merit(&self.best(wish, now)) < self.merit(wish, routes)
+        self.best_merit(wish, now) < self.merit(wish, routes)
+    }
+
+    pub fn best_merit(&self, wish: &Wish, now: Instant) -> Merit {
+        wish.merit(&self.best(wish, now))
     }
 
     /// Whether a link on `current` should go back to `other`.
@@ -268,7 +282,9 @@ impl Atlas {
     }
 
     fn best(&self, wish: &Wish, now: Instant) -> Vec<&Entry> {
-        let ranked = self.ranked(wish, now);
+        // Every link asks, and of hundreds of routes only a few have ever been needed.
+        let proven = self.entries.iter().filter(|entry| entry.record.has_worked);
+        let ranked = wish.rank(proven, now);
         // One repair brings back all addresses of a NIC, and should cost one move.
         let is_early = |entry: &Entry| ranked.iter().any(|other| entry.awaits(other, now));
         let trusted = ranked
@@ -286,13 +302,8 @@ impl Atlas {
         wish.merit(&lanes)
     }
 
-    /// The routes that the wish admits, the best first and those that are held back last.
     fn ranked(&self, wish: &Wish, now: Instant) -> Vec<&Entry> {
-        let mut ranked: Vec<_> = (self.entries.iter())
-            .filter(|entry| entry.is_present() && wish.admits(entry.route()))
-            .collect();
-        ranked.sort_by_cached_key(|entry| (entry.record.is_held(now), entry.rank(wish)));
-        ranked
+        wish.rank(self.entries.iter(), now)
     }
 }
 
@@ -303,6 +314,16 @@ impl Entry {
 
     pub fn is_present(&self) -> bool {
         self.record.standing != Standing::Absent
+    }
+
+    fn has_failed(&self) -> bool {
+        matches!(self.record.standing, Standing::Failed { .. })
+    }
+
+    /// For how long its check has waited for the network.
+    fn silence(&self, now: Instant) -> Duration {
+        let since = self.check.and_then(|check| check.silent_since);
+        since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 
     /// A sibling that came back in time is awaited to the end of its hold. That may be the longer

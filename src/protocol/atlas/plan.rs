@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Atlas, Entry, Wish};
+use super::{Atlas, Entry, FAN_OUT, Wish};
 use crate::protocol::record::Standing;
 use crate::protocol::route::{Candidate, Route};
 
-/// While the best routes are silent, four times as many are tried after each such time.
-const WIDENING: Duration = Duration::from_millis(50);
+/// A route that has been silent for so long counts as a miss, and others are tried beside it.
+const WIDENING: Duration = Duration::from_millis(30);
 const HASTY_WIDENING: Duration = Duration::from_millis(15);
 /// How long traffic that is stopped waits for a better route that has never worked, unless the
 /// choice is between RDMA and TCP.
@@ -41,55 +41,78 @@ impl Atlas {
     pub fn plan(&self, quest: &Quest, now: Instant) -> Plan {
         let (wish, elapsed) = (&quest.wish, now.saturating_duration_since(quest.began));
         let is_fresh = |entry: &Entry| entry.record.was_checked_after(quest.fresh_after);
-        let silence = |entry: &Entry| {
-            let since = entry.check.and_then(|check| check.silent_since);
-            since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
-        };
-        let mut hopes = self.ranked(wish, now);
-        hopes.retain(|entry| !matches!(entry.record.standing, Standing::Failed { .. }));
-        hopes.retain(|entry| !quest.shunned.contains(entry.route()));
-        let longest_silence = hopes.iter().map(|entry| silence(entry)).max();
-        let fallback = hopes.iter().find(|entry| is_fresh(entry));
+        let mut ranked = self.ranked(wish, now);
+        ranked.retain(|entry| !quest.shunned.contains(entry.route()));
+        let fallback = ranked.iter().find(|entry| is_fresh(entry));
         let fallback_is_rdma = fallback.map(|entry| entry.route().is_rdma());
-        hopes.retain(|entry| {
+        let is_hope = |entry: &Entry| {
             let has_fallback =
                 fallback_is_rdma.is_some_and(|rdma| rdma || !entry.route().is_rdma());
             let is_a_gamble = quest.hasty && has_fallback && !entry.record.has_worked;
-            is_fresh(entry)
-                || silence(entry) < quest.patience && !(is_a_gamble && elapsed > HASTY_PATIENCE)
-        });
+            let is_overdue =
+                entry.silence(now) >= quest.patience || is_a_gamble && elapsed > HASTY_PATIENCE;
+            is_fresh(entry) || !entry.has_failed() && !is_overdue
+        };
+        let hopes = || ranked.iter().copied().filter(|entry| is_hope(entry));
 
-        let mut lanes = wish.weave(hopes.iter().copied());
+        let mut lanes = wish.weave(hopes());
         if !lanes.is_empty() && lanes.iter().all(|lane| is_fresh(lane)) {
             return Plan::Ready(lanes.iter().map(|lane| lane.candidate).collect());
         }
+        let hopeless = lanes.is_empty();
+        let mut rivals = quest.rivals(&lanes, &ranked, is_hope, now);
         if quest.hasty {
-            lanes.extend(hopes.iter().filter(|entry| entry.record.works()));
+            lanes.extend(hopes().filter(|entry| entry.record.works()));
         }
         let is_unasked = |lane: &&Entry| !is_fresh(lane) && lane.check.is_none();
-        let needed = lanes.iter().copied().filter(is_unasked).count();
-        let steps = match quest.hasty {
-            true => elapsed.div_duration_f32(HASTY_WIDENING),
-            false => longest_silence.map_or(0.0, |silence| silence.div_duration_f32(WIDENING)),
-        };
-        if steps >= 1.0 {
-            let fallback = hopes.iter().position(|entry| is_fresh(entry));
-            let might_win = |(position, entry): &(usize, &&Entry)| match fallback {
-                Some(at) if wish.lanes() > 1 && *position > at => {
-                    wish.tier(entry.route()) == wish.tier(hopes[at].route())
-                }
-                Some(at) => *position < at,
-                None => true,
-            };
-            let contenders = hopes.iter().enumerate().filter(might_win);
-            let width = wish.lanes() + 4usize.pow((steps as u32).min(8));
-            lanes.extend(contenders.take(width).map(|(_, entry)| *entry));
-        }
         lanes.retain(is_unasked);
+        rivals.retain(is_unasked);
         Plan::Wait {
-            check: lanes.iter().map(|lane| *lane.route()).collect(),
-            needed,
-            hopeless: hopes.is_empty(),
+            check: lanes.iter().chain(&rivals).map(|it| *it.route()).collect(),
+            needed: lanes.len(),
+            hopeless,
         }
+    }
+}
+
+impl Quest {
+    /// The routes to try beside `lanes`. Only a miss makes room for more, so a slow peer, which
+    /// keeps checks waiting and not silent, gets no more than it has answered.
+    fn rivals<'a>(
+        &self,
+        lanes: &[&Entry],
+        ranked: &[&'a Entry],
+        is_hope: impl Fn(&Entry) -> bool,
+        now: Instant,
+    ) -> Vec<&'a Entry> {
+        let widening = if self.hasty { HASTY_WIDENING } else { WIDENING };
+        let is_miss = |entry: &Entry| match entry.record.standing {
+            Standing::Failed { at } => self.hasty && at > self.began,
+            _ => entry.silence(now) >= widening.min(self.patience),
+        };
+        let mut room = FAN_OUT * lanes.iter().filter(|lane| is_miss(lane)).count();
+        let (mut rivals, mut fallback_tier) = (Vec::new(), None);
+        for &entry in ranked {
+            // Past a route that works, only its equals can serve, as further lanes.
+            let tier = self.wish.tier(entry.route());
+            if fallback_tier.is_some_and(|it| it != tier || self.wish.lanes() == 1) {
+                break;
+            }
+            if entry.record.works() && is_hope(entry) && !is_miss(entry) {
+                fallback_tier = Some(tier);
+            }
+            if lanes.iter().any(|lane| lane.route() == entry.route()) {
+                continue;
+            }
+            if is_hope(entry) {
+                let Some(left) = room.checked_sub(1) else {
+                    break;
+                };
+                room = left;
+                rivals.push(entry);
+            }
+            room += FAN_OUT * usize::from(is_miss(entry));
+        }
+        rivals
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Atlas, Entry, Wish};
+use super::{Atlas, Entry, FAN_OUT, Wish};
 use crate::protocol::card::Fabric;
 use crate::protocol::record::Standing;
 use crate::protocol::route::Route;
@@ -17,6 +17,8 @@ const LIKELY_ROUTES: usize = 4;
 /// For a route that has never worked in so many tries: most likely no cable joins its ends.
 const HOPELESS_PAUSE: Duration = Duration::from_secs(60);
 const PATIENT_MISSES: u32 = 100;
+/// Of the routes of which nothing is known, at most so many are checked at a time.
+const MAX_EXPLORED: usize = 16;
 
 #[derive(Default)]
 pub struct Upkeep {
@@ -74,7 +76,16 @@ impl Atlas {
             let adds = best.len() < wish.lanes() || entry.candidate.demerit < merit.demerit;
             !entry.record.is_trusted(now) && (tier < merit.tier || tier == merit.tier && adds)
         };
+        let (mut explored, mut failed) = (0, 0);
         for (position, entry) in ranked.into_iter().filter(would_help).enumerate() {
+            failed += usize::from(entry.has_failed());
+            // The first of these that works makes the rest needless.
+            if entry.record.standing == Standing::Unknown && !entry.record.has_worked {
+                if explored >= MAX_EXPLORED.min(wish.lanes() + FAN_OUT * failed) {
+                    continue;
+                }
+                explored += 1;
+            }
             // Containers that share no directory will not come to.
             let is_likely = position < LIKELY_ROUTES && entry.route().fabric != Fabric::Local;
             let pause = match (entry.record.has_worked, best.is_empty()) {

@@ -122,8 +122,7 @@ impl Steering {
     /// Whether the weave that is being left was given work, and did none of it.
     pub(super) fn was_in_vain(&mut self) -> bool {
         let (woven, progress) = self.woven;
-        let has_work = |state: &mut State| state.was_refused || state.sender.has_incomplete_sends();
-        let is_stuck = |state: &mut State| state.sender.progress() == progress && has_work(state);
+        let is_stuck = |state: &mut State| state.sender.progress() == progress && state.has_work();
         let is_young = woven.elapsed() < MAX_PAUSE * (2 << self.vain_attempts.min(6));
         let was_in_vain = is_young && self.core.with(is_stuck) == Some(true);
         if !was_in_vain {

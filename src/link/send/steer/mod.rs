@@ -6,6 +6,7 @@ mod notices;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use async_lock::SemaphoreGuardArc;
 use futures_lite::{FutureExt, future};
 
 use super::{Core, State, Trouble};
@@ -187,12 +188,18 @@ impl Steering {
             self.suffer_setback(&routes, cause, false).await;
         }
         while is_still_due() {
-            let quest = self.quest(true);
+            let mut quest = self.quest(true);
+            let Some(turn) = core.unless(self.turn_to_leave(), || !is_still_due()).await else {
+                break;
+            };
+            // What the links ahead of it have proved will do, unless it has waited long.
+            quest.fresh_after = quest.fresh_after.max(self.quest(false).fresh_after);
             let search = core.peer.search(&quest, || self.warn_of_outage(since));
             let Some(found) = core.unless(search, || !is_still_due()).await else {
                 break;
             };
             let Some(lanes) = found? else {
+                drop(turn);
                 self.forgive().await;
                 continue;
             };
@@ -206,6 +213,22 @@ impl Steering {
             }
         }
         Ok(())
+    }
+
+    /// A link with traffic does not wait for the idle ones.
+    async fn turn_to_leave(&self) -> SemaphoreGuardArc {
+        let is_in_use = |state: &mut State| {
+            let is_unsettled = state.settled_eager < state.sender.eager_count();
+            state.has_work() || is_unsettled || state.trouble.stall.is_some()
+        };
+        let urgent = async {
+            until(&self.core.changed, || {
+                self.core.with(is_in_use)?.then_some(())
+            })
+            .await;
+            self.claim.urgent_turn().await
+        };
+        urgent.or(self.claim.leisurely_turn()).await
     }
 
     /// While the stall runs up to the timeout, finds out which routes still work.
@@ -223,9 +246,11 @@ impl Steering {
             .iter()
             .for_each(|route| core.peer.start_check(*route, None));
         let verdict = async {
-            let search = core
-                .peer
-                .search(&quest, || self.warn_of_outage(stall.since));
+            let search = async {
+                let _turn = self.claim.urgent_turn().await;
+                let when_stranded = || self.warn_of_outage(stall.since);
+                core.peer.search(&quest, when_stranded).await
+            };
             let sounded = base
                 .runtime
                 .within(2 * timeout, core.sound(stall.since, timeout / 5));
@@ -265,8 +290,12 @@ impl Steering {
 
     async fn fail_back(&mut self) -> Result<()> {
         self.shunned = None;
-        let (core, quest, left) = (self.core.clone(), self.quest(false), self.describe());
+        let core = self.core.clone();
         let is_urgent = || !matches!(self.motive(), Ok(Motive::Better));
+        let Some(_turn) = core.unless(self.claim.leisurely_turn(), is_urgent).await else {
+            return Ok(());
+        };
+        let (quest, left) = (self.quest(false), self.describe());
         let search = core.unless(core.peer.search(&quest, || Ok(())), is_urgent);
         let Some(lanes) = search.await.transpose()?.flatten() else {
             return Ok(());
@@ -312,6 +341,12 @@ impl Steering {
     }
 }
 
+impl State {
+    fn has_work(&self) -> bool {
+        self.was_refused || self.sender.has_incomplete_sends()
+    }
+}
+
 impl Core {
     fn trouble(&self) -> Trouble {
         self.with(|state| state.trouble.clone()).unwrap_or_default()
@@ -349,7 +384,7 @@ impl Core {
     ) -> Option<T> {
         let moot = async {
             loop {
-                let changed = self.changed.listen().or(self.peer.changed.listen());
+                let changed = self.changed.listen().or(self.peer.shifted.listen());
                 if is_moot() {
                     return None;
                 }

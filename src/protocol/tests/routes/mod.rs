@@ -7,10 +7,10 @@ mod upkeep;
 
 use std::time::{Duration, Instant};
 
-use super::hosts::{ip, railed};
+use super::hosts::{card, ip, nic, railed};
 use crate::error::Error;
 use crate::protocol::atlas::{Atlas, Check, Plan, Preference, Quest, Wish};
-use crate::protocol::card::Card;
+use crate::protocol::card::{Card, Fabric};
 use crate::protocol::route::{Route, candidates};
 
 const ROUND_TRIP: Duration = ms(2);
@@ -25,6 +25,8 @@ enum Cable {
     Works,
     Refuses,
     Silent,
+    /// It works, but the peer's process takes as long to answer as a silent route does to fail.
+    Slow,
 }
 
 /// An atlas, with its checks run as `peer` runs them.
@@ -55,6 +57,27 @@ impl Scout {
         Self::new(&railed(1, ports), &railed(2, ports))
     }
 
+    /// Eight ports with four kinds of GID each, which make 256 routes.
+    fn on_roce() -> Self {
+        let host = |host: u8| {
+            let port = |rail| {
+                let gids = [
+                    format!("10.0.{rail}.{host}"),
+                    format!("fe80::{rail}:{host}"),
+                ];
+                let mut port = nic(Fabric::RoCE, &[&gids[0], &gids[0], &gids[1], &gids[1]]);
+                for gid in port.addresses.iter_mut().flatten() {
+                    gid.roce_v1 = gid.demerit % 2 == 1;
+                }
+                port
+            };
+            card((0..8).map(port))
+        };
+        let scout = Self::new(&host(1), &host(2));
+        assert_eq!(scout.atlas.entries().len(), 256);
+        scout
+    }
+
     fn survey(&mut self, sender: &Card, receiver: &Card) {
         let candidates = candidates(sender, receiver, |_| Some(ip("192.168.0.1")));
         self.atlas
@@ -65,15 +88,14 @@ impl Scout {
         let entry = self.atlas.entry_mut(&route).unwrap();
         if entry.check.is_none() {
             entry.check = Some(Check {
-                silent_since: Some(self.now),
+                silent_since: (cable != Cable::Slow).then_some(self.now),
             });
-            let time = if cable == Cable::Silent {
-                CHECK_TIMEOUT
-            } else {
-                ROUND_TRIP
+            let time = match cable {
+                Cable::Silent | Cable::Slow => CHECK_TIMEOUT,
+                Cable::Works | Cable::Refuses => ROUND_TRIP,
             };
-            self.under_way
-                .push((route, self.now + time, cable == Cable::Works));
+            let works = matches!(cable, Cable::Works | Cable::Slow);
+            self.under_way.push((route, self.now + time, works));
             self.checked.push(route);
         }
     }

@@ -109,6 +109,39 @@ fn a_check_that_waits_for_a_stopped_process_is_not_silence() {
     assert!(matches!(plan, Plan::Wait { check, hopeless: false, .. } if check.is_empty()));
 }
 
+#[test]
+fn a_slow_peer_gets_one_probe_however_hasty_the_search() {
+    for hasty in [false, true] {
+        let mut scout = Scout::on_roce();
+        let (lanes, _) = scout.search(wish(&[0], &[0]), hasty, |_| Cable::Slow);
+        assert_eq!((all_ends(&lanes), scout.checked), (vec![(0, 0)], lanes));
+    }
+}
+
+#[test]
+fn one_silent_route_costs_a_slow_peer_the_next_and_its_four_rivals() {
+    for hasty in [false, true] {
+        let mut scout = Scout::on_roce();
+        let (best, wish) = (scout.atlas.entries()[0].candidate.route, wish(&[0], &[0]));
+        scout.start_check(best, Cable::Silent);
+        let (lanes, _) = scout.search(wish, hasty, |_| Cable::Slow);
+        assert_eq!((all_ends(&lanes), scout.checked.len()), (vec![(0, 0)], 6));
+    }
+}
+
+#[test]
+fn the_last_of_256_routes_is_found_within_a_second() {
+    let mut scout = Scout::on_roce();
+    let last = scout.atlas.entries()[255].candidate.route;
+    let cable = |route: &Route| match *route == last {
+        true => Cable::Works,
+        false => Cable::Silent,
+    };
+    let (lanes, time) = scout.search(wish(&[0], &[0]), false, cable);
+    assert_eq!((lanes, scout.checked.len()), (vec![last], 256));
+    assert!(time < ms(1000), "{time:?}");
+}
+
 /// How long a link on the first of eight rails, which fails, takes to settle for a proven standby.
 fn time_to_standby(standby: Ends, others: Cable) -> Duration {
     let (mut scout, own) = (Scout::on_rails(8), route(8, (0, 0)));

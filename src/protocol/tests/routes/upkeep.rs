@@ -1,5 +1,6 @@
 //! What is checked while no link searches.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::{Cable, Scout, all_ends, ends, ms, only, route, wish};
@@ -89,6 +90,34 @@ fn a_healthy_peer_gets_two_standbys_and_then_no_more_checks() {
     assert_eq!(keeper.run(ms(1000), |_| Cable::Works).len(), 2);
     assert_eq!(all_ends(&keeper.lifelines), [(0, 0), (1, 1), (8, 8)]);
     assert_eq!(keeper.run(ms(600_000), |_| Cable::Works), []);
+}
+
+/// No route has been tried yet.
+fn newcomer() -> Keeper {
+    Keeper {
+        scout: Scout::on_roce(),
+        wishes: vec![wish(&[0], &[0])],
+        lifelines: Vec::new(),
+        keeps_standbys: true,
+    }
+}
+
+#[test]
+fn a_slow_peer_is_probed_on_its_best_route_and_one_standby() {
+    let checks = newcomer().run(ms(60_000), |_| Cable::Slow);
+    assert_eq!(all_ends(&checks), [(0, 0), (1, 1)]);
+}
+
+#[test]
+fn with_no_search_a_few_probes_at_a_time_reach_every_route() {
+    let (mut keeper, mut tried) = (newcomer(), HashSet::new());
+    for _ in 0..30 {
+        let checks = keeper.run(ms(1000), |_| Cable::Silent);
+        let new = checks.into_iter().filter(|route| tried.insert(*route));
+        // With the two that would serve as standbys.
+        assert!(new.count() <= 16 + 2);
+    }
+    assert_eq!(tried.len(), 256);
 }
 
 #[test]

@@ -1,0 +1,64 @@
+//! Sends a full-size letter over an RDMA lifeline, and tells the network's silence from the slowness
+//! of either process.
+
+use std::time::Duration;
+
+use super::Relation;
+use super::courier::PROBE_LIFE;
+use super::lifeline::{Lifeline, LineId};
+use crate::error::{Error, Result};
+use crate::protocol::message::Message;
+
+impl Relation {
+    /// `None` if the lifeline has broken, which says nothing about its route. `on_network` is told
+    /// when a silence starts and ends, and one that lasts for `limit` is the error.
+    pub(super) async fn ping_mailbox(
+        &self,
+        line: LineId,
+        limit: Duration,
+        on_network: impl Fn(bool),
+    ) -> Option<Result<()>> {
+        self.with_line(line, |line| line.ping_is_due = true)?;
+        let has_heard = |line: &mut Lifeline| line.has_heard;
+        let mut has_crossed =
+            (self.await_sign(line, Lifeline::is_answered, limit, &on_network)).await?;
+        if has_crossed && !self.with_line(line, has_heard)? {
+            // The way back is proved by the peer's process, which owes that once it has read its mail.
+            on_network(false);
+            self.send(&Message::Heartbeat);
+            let posted = self.state.lock().mail.posted();
+            let is_owed = || {
+                let has_run = self.state.lock().mail.acknowledged() >= posted;
+                (has_run || self.with_line(line, has_heard) != Some(false)).then_some(())
+            };
+            self.poll(PROBE_LIFE, is_owed).await;
+            has_crossed = self.await_sign(line, has_heard, limit, &on_network).await?;
+        }
+        let lost =
+            || Error::path("no answer to a full-size probe; check cables, MTU and firewalls");
+        Some(has_crossed.then_some(()).ok_or_else(lost))
+    }
+
+    /// Returns whether it came. Silence starts at the second look in vain, since this thread may
+    /// be kept from that for much longer than a packet takes.
+    async fn await_sign(
+        &self,
+        line: LineId,
+        sign: fn(&mut Lifeline) -> bool,
+        limit: Duration,
+        on_network: &impl Fn(bool),
+    ) -> Option<bool> {
+        let mut vain_looks = 0;
+        let look = || match self.with_line(line, sign) {
+            Some(false) => {
+                vain_looks += 1;
+                if vain_looks == 2 {
+                    on_network(true);
+                }
+                None
+            }
+            outcome => Some(outcome),
+        };
+        self.poll(limit, look).await.unwrap_or(Some(false))
+    }
+}

@@ -1,0 +1,108 @@
+//! Hosts with hundreds of routes between them, and more links than may move at once.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use crate::mock::{Device, Host};
+use crate::peer::Peer;
+use crate::rig::{RECEIVER, Rig, SENDER, VERBS_ALONE, eventually, infiniband, traced, warned};
+use crate::route::{self, HOME};
+use crate::{Case, cases};
+
+/// Of 256 routes. A peer that is stopped stops its mock adapter too, which looks like a few misses.
+const FEW_PROBES: usize = 32;
+const LINKS: usize = 100;
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        a_slow_peer_gets_few_probes_at_set_up,
+        a_slow_peer_gets_few_probes_after_a_failure,
+        a_hundred_links_leave_a_port_and_return,
+        a_hundred_links_outlast_an_outage,
+    ]
+}
+
+/// Eight RoCE ports, `a0` to `a7` or `b0` to `b7`.
+fn host(letter: char) -> Host {
+    let first = 1 + 8 * (letter as u8 - b'a');
+    traced((0..8).map(|index| Device::roce(&format!("{letter}{index}"), first + index)))
+}
+
+/// Meanwhile that process runs for a fiftieth of the time.
+fn slowing<T>(pid: u32, work: impl FnOnce() -> T) -> T {
+    // SAFETY: it takes no pointer, and the process is our child.
+    let signal = |signal| assert_eq!(unsafe { libc::kill(pid as i32, signal) }, 0);
+    thread::scope(|scope| {
+        let (_working, done) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while done.recv_timeout(Duration::from_millis(2)) == Err(RecvTimeoutError::Timeout) {
+                signal(libc::SIGSTOP);
+                thread::sleep(Duration::from_millis(100));
+                signal(libc::SIGCONT);
+            }
+        });
+        work()
+    })
+}
+
+fn assert_few_probes(rig: &Rig) {
+    let mut probes = rig.fabric.calls("create_qp");
+    probes.retain(|qp| qp.pid == std::process::id() && qp.number("send_depth") == 1);
+    let count = probes.len();
+    assert!((2..=FEW_PROBES).contains(&count), "{count} probes");
+}
+
+fn a_slow_peer_gets_few_probes_at_set_up() {
+    let rig = Rig::start(&host('a'), &[]);
+    let mut peer = Peer::spawn(&rig, &host('b'), &[]);
+    let sender = slowing(peer.id(), || peer.connect_to(&rig).unwrap());
+    route::await_standby(&rig);
+    peer.carry(&sender);
+    assert_eq!(route::taken(), ["a0>b0"]);
+    assert_few_probes(&rig);
+    sender.close().unwrap();
+}
+
+fn a_slow_peer_gets_few_probes_after_a_failure() {
+    let rig = Rig::start(&host('a'), &[]).with_detours();
+    let mut peer = Peer::spawn(&rig, &host('b'), &[]);
+    let sender = peer.connect_to(&rig).unwrap();
+    route::await_standby(&rig);
+    slowing(peer.id(), || {
+        rig.fabric.take_down("a0");
+        route::await_failovers(1);
+    });
+    peer.carry_over(&sender, "a1>b0");
+    assert_few_probes(&rig);
+    sender.close().unwrap();
+}
+
+fn await_links_on(route: &str, count: usize) {
+    let arrivals = || route::taken().iter().filter(|it| *it == route).count();
+    eventually(route, || arrivals() == count);
+}
+
+fn a_hundred_links_leave_a_port_and_return() {
+    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_detours();
+    let links: Vec<_> = (0..LINKS).map(|_| rig.link()).collect();
+    rig.fabric.take_down(SENDER);
+    await_links_on(&route::without(SENDER), LINKS);
+    links.iter().for_each(|link| _ = link.transfer(&[4096]));
+    rig.fabric.bring_up(SENDER);
+    await_links_on(HOME, 2 * LINKS);
+    links.iter().for_each(|link| _ = link.transfer(&[4096]));
+}
+
+fn a_hundred_links_outlast_an_outage() {
+    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_detours();
+    let mut links: Vec<_> = (0..LINKS).map(|_| rig.link()).collect();
+    rig.fabric.cut(RECEIVER);
+    rig.fabric.take_down(SENDER);
+    eventually("the outage", || warned(&["every path to"]));
+    // Those that have the turns are among these.
+    links.drain(..LINKS / 2);
+    rig.fabric.mend(RECEIVER);
+    await_links_on(&route::without(SENDER), LINKS / 2);
+    links.iter().for_each(|link| _ = link.transfer(&[4096]));
+}
