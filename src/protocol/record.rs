@@ -1,6 +1,7 @@
 //! What is known of one route: whether it works, how it failed, and how long to distrust it.
 
 use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use crate::error::Error;
@@ -10,9 +11,8 @@ const MAX_HOLD: Duration = Duration::from_secs(60);
 const PROBATION: Duration = Duration::from_secs(30);
 const REMEMBERED_EVENTS: usize = 3;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
-    #[default]
     Unknown,
     Works {
         since: Instant,
@@ -25,7 +25,6 @@ pub enum Standing {
     Absent,
 }
 
-#[derive(Default)]
 pub struct Record {
     pub standing: Standing,
     pub has_worked: bool,
@@ -39,7 +38,38 @@ pub struct Record {
     history: VecDeque<(Instant, String)>,
 }
 
+/// A record that takes no room until it is changed, as most of a peer's hundreds never are.
+#[derive(Default)]
+pub struct LazyRecord(Option<Box<Record>>);
+
+impl Deref for LazyRecord {
+    type Target = Record;
+
+    fn deref(&self) -> &Record {
+        static BLANK: Record = Record::new();
+        self.0.as_deref().unwrap_or(&BLANK)
+    }
+}
+
+impl DerefMut for LazyRecord {
+    fn deref_mut(&mut self) -> &mut Record {
+        self.0.get_or_insert_with(|| Box::new(Record::new()))
+    }
+}
+
 impl Record {
+    pub const fn new() -> Self {
+        Self {
+            standing: Standing::Unknown,
+            has_worked: false,
+            evictions: 0,
+            misses: 0,
+            falls: 0,
+            last_error: None,
+            history: VecDeque::new(),
+        }
+    }
+
     pub fn succeed(&mut self, now: Instant) {
         let since = match self.standing {
             Standing::Works { since, .. } => since,

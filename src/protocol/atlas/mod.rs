@@ -11,7 +11,7 @@ pub use plan::{Plan, Quest};
 
 use super::LANES;
 use super::card::Fabric;
-use super::record::{Record, Standing};
+use super::record::{LazyRecord, Standing};
 use super::route::{Candidate, NicSet, Route};
 use crate::error::Error;
 
@@ -30,7 +30,7 @@ pub struct Atlas {
 
 pub struct Entry {
     pub candidate: Candidate,
-    pub record: Record,
+    pub record: LazyRecord,
     pub check: Option<Check>,
     /// Links whose paths lie on it.
     pub users: usize,
@@ -165,11 +165,15 @@ impl Atlas {
         for entry in self.entries.iter_mut().filter(|entry| entry.is_present()) {
             if !offered.contains(entry.route()) {
                 if entry.record.was_tried() {
-                    entry.record.evict(absence(entry.route()), now);
+                    let cause = absence(entry.route());
+                    entry.record.evict(cause, now);
                 }
                 entry.record.standing = Standing::Absent;
             }
         }
+        let is_new = |route: &&Route| !positions.contains_key(route);
+        self.entries
+            .reserve_exact(offered.iter().filter(is_new).count());
         // A card may list an address twice.
         let mut unseen = offered;
         for candidate in candidates
@@ -188,7 +192,7 @@ impl Atlas {
                 }
                 None => self.entries.push(Entry {
                     candidate,
-                    record: Record::default(),
+                    record: LazyRecord::default(),
                     check: None,
                     users: 0,
                 }),

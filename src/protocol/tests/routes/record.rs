@@ -16,7 +16,7 @@ fn flap(record: &mut Record, now: Instant) -> u64 {
 }
 
 fn working(now: Instant) -> Record {
-    let mut record = Record::default();
+    let mut record = Record::new();
     record.succeed(now);
     record
 }
