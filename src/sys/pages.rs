@@ -1,15 +1,18 @@
-//! Whole pages of our own, for an adapter to read or write.
+//! Whole pages of our own, for an adapter to read or write, or to give back whole.
 //!
 //! Fork protection hides a registered page from children, so none may be shared with the heap.
 
 use std::io;
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::AtomicU64;
 
 pub struct Pages {
     address: usize,
     len: usize,
 }
+
+/// Bytes that can all be given back, where a block of the heap would keep the pages at its ends.
+pub struct PagedBytes(Pages);
 
 impl Pages {
     pub fn zeroed(len: usize) -> io::Result<Self> {
@@ -41,6 +44,29 @@ impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and no borrow of it is left.
         unsafe { libc::munmap(self.address as *mut _, self.len) };
+    }
+}
+
+impl PagedBytes {
+    /// At least so many.
+    pub fn zeroed(len: usize) -> io::Result<Self> {
+        Pages::zeroed(len.next_multiple_of(page_size() as usize)).map(Self)
+    }
+}
+
+impl Deref for PagedBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the mapping is initialised, lives as long as `self`, and has no other view.
+        unsafe { std::slice::from_raw_parts(self.0.address as *const u8, self.0.len) }
+    }
+}
+
+impl DerefMut for PagedBytes {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and this borrow is the only one.
+        unsafe { std::slice::from_raw_parts_mut(self.0.address as *mut u8, self.0.len) }
     }
 }
 

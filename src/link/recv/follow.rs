@@ -246,7 +246,7 @@ impl Core {
             .map_err(|cause| Error::os("take a stream", cause))?;
         let path: Box<dyn RecvPath> = match path {
             None => {
-                weave.control = Some(Control::new(pipe));
+                weave.control = Some(Control::of_receiver(pipe));
                 return Ok(true);
             }
             Some(1) if weave.maps => {
@@ -256,7 +256,7 @@ impl Core {
             Some(1..) if self.services.uses_workers(&self.device) => {
                 Box::new(BulkRecv::new(pipe, targets, &self.services.pool)?)
             }
-            Some(_) => Box::new(ExpressRecv::new(pipe, targets)),
+            Some(_) => Box::new(ExpressRecv::new(pipe, targets)?),
         };
         weave.paths.push(Some(path));
         Ok(true)

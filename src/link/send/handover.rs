@@ -203,7 +203,7 @@ impl Core {
         let (streams, maps) = (streams.next_multiple_of(lanes.len()), self.maps_over(lanes));
         let weave = Weave {
             paths: vec![(0, Box::new(ExpressSend::new(express, false)))],
-            control: Some(Control::new(control)),
+            control: Some(Control::of_sender(control)),
             lanes: lanes.to_vec(),
             striping: Striping {
                 maps,

@@ -1,5 +1,6 @@
 //! Streams that the workers read and write. The caller's thread only passes notes to them.
 
+use std::num::NonZeroU32;
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, OnceLock};
 
@@ -9,23 +10,24 @@ use rtrb::{Consumer, Producer, RingBuffer};
 use super::pool::{Job, Pool, Seat};
 use super::reader::{Arrival, Reader};
 use super::shift::Shift;
-use super::writer::Writer;
+use super::writer::{Queued, Writer};
 use super::{Pipe, Targets};
 use crate::error::{Error, Result};
-use crate::protocol::{Chunk, PATH_CHUNKS, PathId, Piece, Sender};
+use crate::protocol::{PATH_CHUNKS, PathId, Piece, Sender};
 use crate::sys::epoll::{READABLE, WRITABLE};
 use crate::transport::{Pulse, Receiver, RecvPath, SendPath};
 
 pub struct BulkSend {
     stream: Fenced<Outflow>,
     pipe: Arc<Pipe>,
-    pieces: Producer<Piece>,
+    pieces: Producer<Queued>,
+    pulled: bool,
     posted: bool,
 }
 
 pub struct BulkRecv {
     stream: Fenced<Inflow>,
-    arrivals: Consumer<Chunk>,
+    arrivals: Consumer<Landed>,
 }
 
 /// What a worker does with a ready stream.
@@ -46,13 +48,21 @@ struct Stream<F> {
 struct Fenced<F>(Arc<Stream<F>>);
 
 struct Outflow {
-    pieces: Consumer<Piece>,
+    pieces: Consumer<Queued>,
     writer: Writer,
 }
 
 struct Inflow {
     reader: Reader,
-    arrivals: Producer<Chunk>,
+    arrivals: Producer<Landed>,
+}
+
+/// What the receiver needs of a chunk, in two words.
+struct Landed {
+    slot: u64,
+    len: u32,
+    /// One more than its message's length, if it is the last.
+    past_total: Option<NonZeroU32>,
 }
 
 impl BulkSend {
@@ -61,10 +71,12 @@ impl BulkSend {
         let (producer, pieces) = RingBuffer::new(PATH_CHUNKS);
         let flow = Outflow {
             pieces,
-            writer: Writer::new(PATH_CHUNKS, pipe.can_pull()),
+            // A worker may allocate, and most streams never have more than a few pieces.
+            writer: Writer::new(0),
         };
         Ok(Self {
             stream: Fenced::new(pipe.clone(), flow, pool, 0)?,
+            pulled: pipe.can_pull(),
             pipe,
             pieces: producer,
             posted: false,
@@ -76,7 +88,7 @@ impl SendPath for BulkSend {
     unsafe fn post(&mut self, piece: Piece) -> Result<()> {
         self.posted = true;
         self.pieces
-            .push(piece)
+            .push(Queued::new(piece, self.pulled))
             .map_err(|_| Error::violation("an acknowledgement of chunks that were not sent"))
     }
 
@@ -126,7 +138,7 @@ impl BulkRecv {
     pub fn new(pipe: Pipe, targets: Arc<Targets>, pool: &Pool) -> Result<Self> {
         let (arrivals, consumer) = RingBuffer::new(PATH_CHUNKS);
         let flow = Inflow {
-            reader: Reader::new(&pipe, targets, true),
+            reader: Reader::new(&pipe, targets, true)?,
             arrivals,
         };
         Ok(Self {
@@ -141,7 +153,8 @@ impl RecvPath for BulkRecv {
         // Read first, so that all that arrived before a failure is reported before it.
         let health = self.stream.0.health();
         while let Ok(chunk) = self.arrivals.pop() {
-            receiver.on_chunk(path, chunk.slot, chunk.len, chunk.total())?;
+            let total = chunk.past_total.map(|past| past.get() - 1);
+            receiver.on_chunk(path, chunk.slot, chunk.len, total)?;
         }
         health
     }
@@ -156,7 +169,13 @@ impl Flow for Inflow {
         let open = self.reader.read(pipe, |arrival| match arrival {
             Arrival::Chunk(chunk) => self
                 .arrivals
-                .push(chunk)
+                .push(Landed {
+                    slot: chunk.slot,
+                    len: chunk.len,
+                    past_total: chunk
+                        .total()
+                        .map(|total| NonZeroU32::MIN.saturating_add(total)),
+                })
                 .map_err(|_| Error::violation("too many chunks at once")),
             Arrival::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
         })?;

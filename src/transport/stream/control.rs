@@ -20,14 +20,23 @@ pub struct Control {
 }
 
 impl Control {
-    pub fn new(pipe: Pipe) -> Self {
+    /// It has one plea out at a time.
+    pub fn of_sender(pipe: Pipe) -> Self {
+        Self::new(pipe, 2)
+    }
+
+    pub fn of_receiver(pipe: Pipe) -> Self {
+        Self::new(pipe, 2 * SLOTS)
+    }
+
+    fn new(pipe: Pipe, frames: usize) -> Self {
         // A link's last word goes by mail, so nothing here is worth a lingering socket.
         pipe.socket.reset_on_close(true);
         Self {
             pipe,
             inbox: [0; INBOX_BYTES],
             buffered: 0,
-            outbox: Vec::with_capacity(2 * SLOTS * FRAME_BYTES),
+            outbox: Vec::with_capacity(frames * FRAME_BYTES),
         }
     }
 

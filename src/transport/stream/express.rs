@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::reader::{Arrival, Reader};
-use super::writer::Writer;
+use super::writer::{Queued, Writer};
 use super::{Pipe, Targets};
 use crate::error::{Error, Result};
 use crate::protocol::{EAGER_MESSAGES, PATH_CHUNKS, PathId, Piece, Sender};
@@ -13,6 +13,7 @@ use crate::transport::{Pulse, Receiver, RecvPath, SendPath};
 pub struct ExpressSend {
     pipe: Pipe,
     writer: Writer,
+    pulled: bool,
 }
 
 impl ExpressSend {
@@ -20,7 +21,8 @@ impl ExpressSend {
     pub fn new(pipe: Pipe, pulled: bool) -> Self {
         Self {
             pipe,
-            writer: Writer::new(EAGER_MESSAGES + PATH_CHUNKS, pulled),
+            writer: Writer::new(EAGER_MESSAGES + PATH_CHUNKS),
+            pulled,
         }
     }
 }
@@ -29,7 +31,7 @@ impl SendPath for ExpressSend {
     unsafe fn post(&mut self, piece: Piece) -> Result<()> {
         // The caller may not wait for a GPU.
         assert!(!piece.source.on_gpu);
-        self.writer.push(piece);
+        self.writer.push(Queued::new(piece, self.pulled));
         Ok(())
     }
 
@@ -51,6 +53,7 @@ impl SendPath for ExpressSend {
 
     fn shed(&mut self) {
         self.pipe.shed();
+        self.writer.shed();
     }
 
     fn retransmitted(&self) -> u32 {
@@ -64,11 +67,11 @@ pub struct ExpressRecv {
 }
 
 impl ExpressRecv {
-    pub fn new(pipe: Pipe, targets: Arc<Targets>) -> Self {
-        Self {
-            reader: Reader::new(&pipe, targets, false),
+    pub fn new(pipe: Pipe, targets: Arc<Targets>) -> Result<Self> {
+        Ok(Self {
+            reader: Reader::new(&pipe, targets, false)?,
             pipe,
-        }
+        })
     }
 }
 

@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::memory;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
 use crate::protocol::{Chunk, EAGER_LIMIT};
+use crate::sys::pages::PagedBytes;
 use crate::sys::resident;
 use crate::sys::socket::{Received, part};
 
@@ -29,7 +30,7 @@ pub enum Arrival<'a> {
 
 pub struct Reader {
     targets: Arc<Targets>,
-    buffer: Box<[u8]>,
+    buffer: PagedBytes,
     /// For pulled bytes that cannot go straight to their place.
     pulled: Box<[u8]>,
     start: usize,
@@ -45,10 +46,11 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(pipe: &Pipe, targets: Arc<Targets>, stages: bool) -> Self {
-        Self {
+    pub fn new(pipe: &Pipe, targets: Arc<Targets>, stages: bool) -> Result<Self> {
+        let buffer = PagedBytes::zeroed(BUFFER_BYTES);
+        Ok(Self {
             targets,
-            buffer: vec![0; BUFFER_BYTES].into(),
+            buffer: buffer.map_err(|cause| Error::os("map a stream's buffer", cause))?,
             pulled: vec![
                 0;
                 if pipe.source().is_some() {
@@ -64,7 +66,7 @@ impl Reader {
             gather: Gather::default(),
             expects_chunk: true,
             stages,
-        }
+        })
     }
 
     /// Reads until the socket is empty or the turn is over. False at the end of the stream.
