@@ -7,7 +7,6 @@ use crate::error::Result;
 use crate::memory;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
 use crate::protocol::{Buffer, Piece};
-use crate::sys::resident;
 use crate::sys::socket::part;
 
 const BATCH_PIECES: usize = 16;
@@ -21,63 +20,42 @@ pub struct Writer {
     /// Of the first piece, header included.
     written: usize,
     chunks_written: u64,
+    /// The receiver reads chunks from host memory itself.
+    pulled: bool,
     /// A copy of the first piece's bytes from that offset, if it is on a GPU.
     staged: (usize, Vec<u8>),
 }
 
-/// What a stream needs of a piece.
-pub struct Queued {
+struct Queued {
     header: [u8; FRAME_BYTES],
-    address: u64,
-    len: u32,
-    region: usize,
-    on_gpu: bool,
+    source: Buffer,
     eager: bool,
 }
 
-impl Queued {
-    /// With `pulled`, the receiver reads chunks from host memory itself.
-    pub fn new(mut piece: Piece, pulled: bool) -> Self {
+impl Writer {
+    pub fn new(capacity: usize, pulled: bool) -> Self {
+        Self {
+            queue: VecDeque::with_capacity(capacity),
+            written: 0,
+            chunks_written: 0,
+            pulled,
+            staged: (0, Vec::new()),
+        }
+    }
+
+    pub fn push(&mut self, mut piece: Piece) {
         if let Frame::Chunk(chunk) = piece.header
-            && pulled
+            && self.pulled
             && !piece.source.on_gpu
         {
             piece.header = Frame::Pull(chunk, piece.source.address);
             piece.source = Buffer::default();
         }
-        Self {
+        self.queue.push_back(Queued {
             header: piece.header.encode(),
-            address: piece.source.address,
-            len: piece.source.len,
-            region: piece.source.region,
-            on_gpu: piece.source.on_gpu,
+            source: piece.source,
             eager: matches!(piece.header, Frame::Eager { .. }),
-        }
-    }
-
-    fn source(&self) -> Buffer {
-        Buffer {
-            address: self.address,
-            len: self.len,
-            region: self.region,
-            on_gpu: self.on_gpu,
-            ..Buffer::default()
-        }
-    }
-}
-
-impl Writer {
-    pub fn new(capacity: usize) -> Self {
-        Self {
-            queue: VecDeque::with_capacity(capacity),
-            written: 0,
-            chunks_written: 0,
-            staged: (0, Vec::new()),
-        }
-    }
-
-    pub fn push(&mut self, piece: Queued) {
-        self.queue.push_back(piece);
+        });
     }
 
     pub fn chunks_written(&self) -> u64 {
@@ -91,9 +69,6 @@ impl Writer {
     pub fn shed(&mut self) {
         if self.is_empty() {
             self.staged.1 = Vec::new();
-            let mut room = Vec::from(std::mem::take(&mut self.queue));
-            resident::release_spare(&mut room);
-            self.queue = room.into();
         }
     }
 
@@ -101,11 +76,13 @@ impl Writer {
     pub fn write(&mut self, pipe: &Pipe, mut eager_written: impl FnMut()) -> Result<()> {
         self.written += match self.queue.front() {
             None => return Ok(()),
-            Some(piece) if piece.on_gpu => self.send_staged(pipe)?,
+            Some(piece) if piece.source.on_gpu => self.send_staged(pipe)?,
             Some(_) => self.send_batch(pipe)?,
         };
         while let Some(piece) = self.queue.front()
-            && let Some(rest) = self.written.checked_sub(FRAME_BYTES + piece.len as usize)
+            && let Some(rest) = self
+                .written
+                .checked_sub(FRAME_BYTES + piece.source.len as usize)
         {
             self.written = rest;
             if piece.eager {
@@ -123,11 +100,11 @@ impl Writer {
     fn send_batch(&self, pipe: &Pipe) -> Result<usize> {
         let mut parts = [part(0, 0); 2 * BATCH_PIECES];
         let (mut count, mut bytes, mut skip) = (0, 0, self.written);
-        let on_host = self.queue.iter().take_while(|piece| !piece.on_gpu);
+        let on_host = self.queue.iter().take_while(|piece| !piece.source.on_gpu);
         for piece in on_host.take(BATCH_PIECES) {
             for (address, len) in [
                 (piece.header.as_ptr() as u64, FRAME_BYTES),
-                (piece.address, piece.len as usize),
+                (piece.source.address, piece.source.len as usize),
             ] {
                 let skipped = skip.min(len);
                 skip -= skipped;
@@ -147,8 +124,7 @@ impl Writer {
 
     /// Waits for the GPU.
     fn send_staged(&mut self, pipe: &Pipe) -> Result<usize> {
-        let (piece, (start, copy)) = (&self.queue[0], &mut self.staged);
-        let (header, source) = (&piece.header, &piece.source());
+        let (Queued { header, source, .. }, (start, copy)) = (&self.queue[0], &mut self.staged);
         let sent = self.written.saturating_sub(FRAME_BYTES);
         if sent == *start + copy.len() {
             *start = sent;

@@ -41,28 +41,6 @@ int ibv_dealloc_pd(struct ibv_pd *ibv) {
   return 0;
 }
 
-enum kind { UNMAPPED, READ_ONLY, HOST, MANAGED, MOCK_GPU, REAL_GPU };
-
-// What the kernel would find on pinning a range. A real GPU's addresses are reserved and closed.
-static enum kind classify(uintptr_t start, uintptr_t end) {
-  // qemu-user makes up its own /proc/self/maps, which can lack a range.
-  FILE *maps = fopen("/proc/thread-self/maps", "re");
-  enum kind kind = HOST;
-  char line[4400], mode[5];
-  uintptr_t from, to;
-  while (start < end && fgets(line, sizeof line, maps)) {
-    if (sscanf(line, "%lx-%lx %4s", &from, &to, mode) != 3 || to <= start) continue;
-    if (from > start) break;
-    if (strstr(line, DEVICE_MEMORY_NAME)) kind = MOCK_GPU;
-    else if (strstr(line, MANAGED_MEMORY_NAME)) kind = MANAGED;
-    else if (mode[0] != 'r') kind = REAL_GPU;
-    else if (mode[1] != 'w') kind = READ_ONLY;
-    start = to;
-  }
-  fclose(maps);
-  return start < end ? UNMAPPED : kind;
-}
-
 static int check_access(struct ibv_pd *pd, unsigned access, const char *call) {
   unsigned known = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                    IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_ON_DEMAND;

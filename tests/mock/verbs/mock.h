@@ -248,6 +248,10 @@ void close_events(struct context *context);
 void raise_event(uint32_t context, enum ibv_event_type type, uint32_t element);
 void await_acks(struct object *object, const char *call);
 
+// mappings.c
+enum kind { UNMAPPED, READ_ONLY, HOST, MANAGED, MOCK_GPU, REAL_GPU };
+enum kind classify(uintptr_t start, uintptr_t end);
+
 // memory.c
 enum key_check { KEY_OK, KEY_REVOKED, KEY_MISUSED };
 enum key_check resolve_key(uint32_t key, bool remote, uint32_t pd, unsigned access,
