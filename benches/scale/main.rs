@@ -33,6 +33,9 @@ struct Options {
     /// On verbs, also take the links' port down.
     #[arg(long)]
     failover: bool,
+    /// The peers connect to each other too.
+    #[arg(long)]
+    all_to_all: bool,
     /// Only set up: no traffic, and no rests in which to measure idle connections.
     #[arg(long)]
     brief: bool,

@@ -49,6 +49,7 @@ struct Job {
     /// The one that is measured comes first.
     ranks: Vec<Rank>,
     shape: Shape,
+    all_to_all: bool,
 }
 
 pub fn run(target: Target, plugin: &Path, shape: Shape, options: &Options) -> Result<Figures> {
@@ -57,7 +58,11 @@ pub fn run(target: Target, plugin: &Path, shape: Shape, options: &Options) -> Re
     let ranks =
         (0..=shape.peers).map(|it| Rank::start(plugin, if it == 0 { &ours } else { &theirs }));
     let ranks = ranks.collect::<Result<_>>()?;
-    let mut job = Job { ranks, shape };
+    let mut job = Job {
+        ranks,
+        shape,
+        all_to_all: options.all_to_all,
+    };
     let usage = job.ranks[0].usage();
     let (bytes, descriptors, cpu) = (usage.memory()?, usage.descriptors()?, usage.cpu_time()?);
     let (mappings, background) = (usage.mappings()?, usage.background_time()?);
@@ -167,26 +172,29 @@ impl Job {
         let (share, pause) = (self.share(), Duration::from_millis(1));
         // So many peers must leave the measured process its share of a small machine.
         let peers_pause = pause * (1 + self.shape.peers as u32 / 4);
-        let (first, peers) = self.ranks.split_first_mut().context("no rank")?;
-        first.tell(Order::Listen(self.shape.connections))?;
-        let ours: Vec<Vec<u8>> = first.answer()?;
-        let mut theirs = Vec::new();
-        for peer in peers.iter_mut() {
-            peer.tell(Order::Listen(share))?;
+        let partners: Vec<_> = (0..self.ranks.len()).map(|it| self.partners(it)).collect();
+        for (rank, partners) in self.ranks.iter_mut().zip(&partners) {
+            rank.tell(Order::Listen(share * partners.len()))?;
         }
-        for peer in peers.iter_mut() {
-            theirs.extend(peer.answer::<Vec<Vec<u8>>>()?);
-        }
-        let handles = if peers.is_empty() {
-            ours.clone()
-        } else {
-            theirs
-        };
-        first.tell(Order::Connect(handles, pause))?;
-        for (peer, handles) in peers.iter_mut().zip(ours.chunks(share)) {
-            peer.tell(Order::Connect(handles.to_vec(), peers_pause))?;
+        let handles = self.ranks.iter_mut().map(Rank::answer::<Vec<Vec<u8>>>);
+        let mut handles = handles.collect::<Result<Vec<_>>>()?;
+        for (number, (rank, partners)) in self.ranks.iter_mut().zip(&partners).enumerate() {
+            let mut theirs = Vec::new();
+            for &partner in partners {
+                theirs.extend(handles[partner].drain(..share));
+            }
+            let pause = if number == 0 { pause } else { peers_pause };
+            rank.tell(Order::Connect(theirs, pause))?;
         }
         self.ranks.iter_mut().try_for_each(Rank::answer)
+    }
+
+    /// The ranks that it has connections with, in order.
+    fn partners(&self, rank: usize) -> Vec<usize> {
+        match self.shape.peers > 0 && (rank == 0 || self.all_to_all) {
+            true => (0..self.ranks.len()).filter(|it| *it != rank).collect(),
+            false => vec![0],
+        }
     }
 
     /// With one peer at a time.
