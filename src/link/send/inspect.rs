@@ -90,7 +90,10 @@ impl Core {
         state.settled_eager = settled;
         self.mind_overdue_mapping(state);
         let trouble = &mut state.trouble;
-        if trouble.broken.is_some() || std::mem::replace(&mut trouble.stall, stall) != stall {
+        let is_news =
+            trouble.broken.is_some() || std::mem::replace(&mut trouble.stall, stall) != stall;
+        // A link that waits among the idle for its turn to leave may have got work.
+        if is_news || state.outage.is_leaving {
             self.changed.notify(usize::MAX);
         }
 
