@@ -1,6 +1,6 @@
 //! Streams that the workers read and write. The caller's thread only passes notes to them.
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, OnceLock};
 
@@ -10,18 +10,18 @@ use rtrb::{Consumer, Producer, RingBuffer};
 use super::pool::{Job, Pool, Seat};
 use super::reader::{Arrival, Reader};
 use super::shift::Shift;
-use super::writer::{Queued, Writer};
+use super::writer::Writer;
 use super::{Pipe, Targets};
 use crate::error::{Error, Result};
-use crate::protocol::{PATH_CHUNKS, PathId, Piece, Sender};
+use crate::protocol::frame::Frame;
+use crate::protocol::{Buffer, Chunk, PATH_CHUNKS, PathId, Piece, Sender};
 use crate::sys::epoll::{READABLE, WRITABLE};
 use crate::transport::{Pulse, Receiver, RecvPath, SendPath};
 
 pub struct BulkSend {
     stream: Fenced<Outflow>,
     pipe: Arc<Pipe>,
-    pieces: Producer<Queued>,
-    pulled: bool,
+    pieces: Producer<Posted>,
     posted: bool,
 }
 
@@ -48,7 +48,7 @@ struct Stream<F> {
 struct Fenced<F>(Arc<Stream<F>>);
 
 struct Outflow {
-    pieces: Consumer<Queued>,
+    pieces: Consumer<Posted>,
     writer: Writer,
 }
 
@@ -57,7 +57,15 @@ struct Inflow {
     arrivals: Producer<Landed>,
 }
 
-/// What the receiver needs of a chunk, in two words.
+/// What a worker needs of a piece. The rings of notes are most of an idle stream's memory.
+struct Posted {
+    chunk: Chunk,
+    address: u64,
+    /// Set if the bytes are on a GPU.
+    region: Option<NonZeroUsize>,
+}
+
+/// What the receiver needs of a chunk.
 struct Landed {
     slot: u64,
     len: u32,
@@ -72,11 +80,10 @@ impl BulkSend {
         let flow = Outflow {
             pieces,
             // A worker may allocate, and most streams never have more than a few pieces.
-            writer: Writer::new(0),
+            writer: Writer::new(0, pipe.can_pull()),
         };
         Ok(Self {
             stream: Fenced::new(pipe.clone(), flow, pool, 0)?,
-            pulled: pipe.can_pull(),
             pipe,
             pieces: producer,
             posted: false,
@@ -88,7 +95,7 @@ impl SendPath for BulkSend {
     unsafe fn post(&mut self, piece: Piece) -> Result<()> {
         self.posted = true;
         self.pieces
-            .push(Queued::new(piece, self.pulled))
+            .push(piece.into())
             .map_err(|_| Error::violation("an acknowledgement of chunks that were not sent"))
     }
 
@@ -119,10 +126,42 @@ impl SendPath for BulkSend {
     }
 }
 
+impl From<Piece> for Posted {
+    fn from(Piece { header, source, .. }: Piece) -> Self {
+        let Frame::Chunk(chunk) = header else {
+            unreachable!("eager and mapped messages have paths of their own");
+        };
+        Self {
+            chunk,
+            address: source.address,
+            region: NonZeroUsize::new(source.region).filter(|_| source.on_gpu),
+        }
+    }
+}
+
+impl From<Posted> for Piece {
+    fn from(posted: Posted) -> Self {
+        Self {
+            header: Frame::Chunk(posted.chunk),
+            source: Buffer {
+                address: posted.address,
+                len: posted.chunk.len,
+                region: posted.region.map_or(0, NonZeroUsize::get),
+                on_gpu: posted.region.is_some(),
+                ..Buffer::default()
+            },
+            remote_address: 0,
+            remote_key: 0,
+        }
+    }
+}
+
 impl Flow for Outflow {
     fn turn(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()> {
-        while let Ok(piece) = self.pieces.pop() {
-            self.writer.push(piece);
+        while !self.writer.has_batch()
+            && let Ok(posted) = self.pieces.pop()
+        {
+            self.writer.push(posted.into());
         }
         self.writer.write(pipe, || {})?;
         let (shift, is_drained) = (&stream.shift, || self.pieces.is_empty());
@@ -164,18 +203,23 @@ impl RecvPath for BulkRecv {
     }
 }
 
+impl From<Chunk> for Landed {
+    fn from(chunk: Chunk) -> Self {
+        let past = |total| NonZeroU32::MIN.saturating_add(total);
+        Self {
+            slot: chunk.slot,
+            len: chunk.len,
+            past_total: chunk.total().map(past),
+        }
+    }
+}
+
 impl Flow for Inflow {
     fn turn(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()> {
         let open = self.reader.read(pipe, |arrival| match arrival {
             Arrival::Chunk(chunk) => self
                 .arrivals
-                .push(Landed {
-                    slot: chunk.slot,
-                    len: chunk.len,
-                    past_total: chunk
-                        .total()
-                        .map(|total| NonZeroU32::MIN.saturating_add(total)),
-                })
+                .push(chunk.into())
                 .map_err(|_| Error::violation("too many chunks at once")),
             Arrival::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
         })?;

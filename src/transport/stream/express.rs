@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::reader::{Arrival, Reader};
-use super::writer::{Queued, Writer};
+use super::writer::Writer;
 use super::{Pipe, Targets};
 use crate::error::{Error, Result};
 use crate::protocol::{EAGER_MESSAGES, PATH_CHUNKS, PathId, Piece, Sender};
@@ -13,7 +13,6 @@ use crate::transport::{Pulse, Receiver, RecvPath, SendPath};
 pub struct ExpressSend {
     pipe: Pipe,
     writer: Writer,
-    pulled: bool,
 }
 
 impl ExpressSend {
@@ -21,8 +20,7 @@ impl ExpressSend {
     pub fn new(pipe: Pipe, pulled: bool) -> Self {
         Self {
             pipe,
-            writer: Writer::new(EAGER_MESSAGES + PATH_CHUNKS),
-            pulled,
+            writer: Writer::new(EAGER_MESSAGES + PATH_CHUNKS, pulled),
         }
     }
 }
@@ -31,7 +29,7 @@ impl SendPath for ExpressSend {
     unsafe fn post(&mut self, piece: Piece) -> Result<()> {
         // The caller may not wait for a GPU.
         assert!(!piece.source.on_gpu);
-        self.writer.push(Queued::new(piece, self.pulled));
+        self.writer.push(piece);
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::memory;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
 use crate::protocol::{Buffer, Piece};
+use crate::sys::resident;
 use crate::sys::socket::part;
 
 const BATCH_PIECES: usize = 16;
@@ -66,9 +67,17 @@ impl Writer {
         self.queue.is_empty()
     }
 
+    /// Whether it has all the pieces that one write can take.
+    pub fn has_batch(&self) -> bool {
+        self.queue.len() >= BATCH_PIECES
+    }
+
     pub fn shed(&mut self) {
         if self.is_empty() {
             self.staged.1 = Vec::new();
+            let mut room = Vec::from(std::mem::take(&mut self.queue));
+            resident::release_spare(&mut room);
+            self.queue = room.into();
         }
     }
 

@@ -15,7 +15,7 @@ use crate::heap::heap_bytes;
 use crate::process::{descriptors, fork_idle_child, resident_bytes, threads, threads_named};
 use crate::rank::{End, Rank};
 use crate::target::Target;
-use crate::wait::{A_WHILE, until, within};
+use crate::wait::{A_WHILE, PATIENCE, until, within};
 
 /// How long the background may take to give things back.
 const CLEAN_UP: Duration = Duration::from_secs(5);
@@ -37,6 +37,9 @@ pub fn cases() -> Vec<Case> {
             .not_on_gpu(),
         Case::pair(a_long_rest_gives_pages_back_and_loses_no_message)
             .only_on(|target| matches!(target, Target::Tcp | Target::Shm)),
+        Case::alone(idle_connections_hold_little_memory)
+            .only_on(|target| matches!(target, Target::Tcp | Target::TcpWorkers))
+            .skip_if(|_| cfg!(sanitized), "the sanitizer keeps what is freed"),
         Case::alone(many_connections_share_the_threads),
         Case::alone(threads_block_signals_keep_affinity_and_rest).only_on(Target::is_braid),
         Case::alone(a_forked_child_holds_no_socket_and_harms_nothing)
@@ -215,6 +218,30 @@ fn a_long_rest_gives_pages_back_and_loses_no_message(rank: &Rank) {
     send_ahead(&drained, 48..96);
     receive(&drained, 48..96);
     [waiting, drained].into_iter().for_each(End::close);
+}
+
+fn idle_connections_hold_little_memory(rank: &Rank) {
+    const LINKS: usize = 50;
+    const FOR_AN_END: usize = 64 * KIB;
+    let used_link = |seed| {
+        let link = Loopback::new(rank.net(), MIB);
+        for len in [8 * KIB, 64 * KIB, MIB].repeat(8) {
+            link.carry(len, seed);
+        }
+        log::take();
+        (link.sender.release(), link.receiver.release())
+    };
+    // The first brings the threads and the relation.
+    let mut links = vec![used_link(0)];
+    let before = resident_bytes();
+    links.extend((1..=LINKS).map(used_link));
+    let each = || resident_bytes().saturating_sub(before) / (2 * LINKS);
+    let fits = within(*PATIENCE, || (each() < FOR_AN_END).then_some(()));
+    assert!(fits.is_some(), "an end holds {} bytes", each());
+    for (sender, receiver) in links {
+        sender.close().unwrap();
+        receiver.close().unwrap();
+    }
 }
 
 #[track_caller]
