@@ -19,9 +19,13 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = env::args().skip(1).filter(|it| it != "--bench").collect();
     let own = env::current_exe()?.with_file_name("libbraid.so");
     let paths = |others: &[String]| others.iter().map(PathBuf::from).collect::<Vec<_>>();
+    if let [role, plugin] = &arguments[..]
+        && let Some(setup) = verbs::setup_of(role)
+    {
+        return verbs::exchange(setup, plugin);
+    }
     match &arguments[..] {
         [role, plugin] if role == whole::ROLE => whole::exchange(plugin),
-        [role, plugin] if role == verbs::ROLE => verbs::exchange(plugin),
         [flag, others @ ..] if flag == "--verbs" => verbs::compare(&own, &paths(others)),
         others => whole::compare(&own, &paths(others)),
     }

@@ -11,7 +11,6 @@ use nccl_plugin_host::{Buffer, Plugin, RecvComm, Region, Request, SendComm};
 use crate::callgrind::{self, Profile, batch, counted};
 use crate::mock::{self, Device, Fabric, Host};
 
-pub const ROLE: &str = "--counted-on-verbs";
 /// A whole turn of either plugin's rings, so that a batch has its share of what is done rarely.
 const REPEATS: usize = 256;
 const BATCHES: usize = 5;
@@ -38,6 +37,37 @@ enum Work {
     IdleReceive,
     RefusedSend,
 }
+
+/// How both plugins are set up.
+pub struct Setup {
+    /// The argument that has this program make the calls.
+    role: &'static str,
+    title: &'static str,
+    queue_pairs: &'static str,
+    /// The NICs in each end's device.
+    members: u8,
+}
+
+const SETUPS: [Setup; 3] = [
+    Setup {
+        role: "--counted-on-verbs",
+        title: "one queue pair",
+        queue_pairs: "1",
+        members: 1,
+    },
+    Setup {
+        role: "--counted-on-two-queue-pairs",
+        title: "NCCL_IB_QPS_PER_CONNECTION=2",
+        queue_pairs: "2",
+        members: 1,
+    },
+    Setup {
+        role: "--counted-on-fused-devices",
+        title: "fused devices of two NICs",
+        queue_pairs: "1",
+        members: 2,
+    },
+];
 
 const ROWS: [(&str, Work); 9] = [
     ("message of 8 B", messages(SMALL, 1)),
@@ -66,11 +96,24 @@ const fn messages(bytes: usize, in_flight: usize) -> Work {
     }
 }
 
+pub fn setup_of(role: &str) -> Option<&'static Setup> {
+    SETUPS.iter().find(|setup| setup.role == role)
+}
+
 pub fn compare(own: &Path, others: &[PathBuf]) -> Result<()> {
-    let own_counts = count(own)?;
-    let other_counts: Result<Vec<_>> = others.iter().map(|other| count(other)).collect();
+    println!("Instructions inside the plugin\n");
+    for setup in &SETUPS {
+        print_table(setup, own, others)?;
+    }
+    println!("Every message was checked, and went as RDMA writes from the caller's buffer.");
+    Ok(())
+}
+
+fn print_table(setup: &Setup, own: &Path, others: &[PathBuf]) -> Result<()> {
+    let own_counts = count(setup, own)?;
+    let other_counts: Result<Vec<_>> = others.iter().map(|other| count(setup, other)).collect();
     let other_counts = other_counts?;
-    print!("{:30} {:>6}", "instructions inside the plugin", "Braid");
+    print!("{:30} {:>6}", setup.title, "Braid");
     for other in others {
         print!(
             " {:>20}  ratio",
@@ -87,11 +130,11 @@ pub fn compare(own: &Path, others: &[PathBuf]) -> Result<()> {
             );
         }
     }
-    println!("\nEvery message was checked, and went as RDMA writes from the caller's buffer.");
+    println!("\n");
     Ok(())
 }
 
-fn count(plugin: &Path) -> Result<Vec<f64>> {
+fn count(setup: &Setup, plugin: &Path) -> Result<Vec<f64>> {
     let (program, mocks) = (env::current_exe()?, mock::library_dir().canonicalize()?);
     let inside = |profile: &Profile| {
         let entered = profile.within_calls(|caller, callee| {
@@ -103,25 +146,35 @@ fn count(plugin: &Path) -> Result<Vec<f64>> {
         ensure!(entered > left, "the profile shows no call of {plugin:?}");
         Ok(entered - left)
     };
-    let profiles = callgrind::run(ROLE, plugin, ROWS.len() * BATCHES)?;
+    let profiles = callgrind::run(setup.role, plugin, ROWS.len() * BATCHES)?;
     let row = |profiles| Ok(callgrind::median(profiles, inside)? / REPEATS as f64);
     profiles.chunks(BATCHES).map(row).collect()
 }
 
-pub fn exchange(plugin: &str) -> Result<()> {
+pub fn exchange(setup: &Setup, plugin: &str) -> Result<()> {
     let fabric = Fabric::new();
+    let nic = |number| Device::infiniband(&format!("mlx5_{number}"), number);
     let host = Host {
         trace: true,
-        ..Host::new([1, 2].map(|number| Device::infiniband(&format!("mlx5_{number}"), number)))
+        ..Host::new((1..=2 * setup.members).map(nic))
     };
-    let apart = ("NCCL_SHM_DISABLE".into(), "1".into());
-    for (name, value) in fabric.environment(&host).into_iter().chain([apart]) {
+    let settings = [
+        ("NCCL_SHM_DISABLE", "1"),
+        ("NCCL_IB_QPS_PER_CONNECTION", setup.queue_pairs),
+    ];
+    let settings = settings.map(|(name, value)| (name.into(), value.into()));
+    for (name, value) in fabric.environment(&host).into_iter().chain(settings) {
         // SAFETY: this process has no other thread yet.
         unsafe { env::set_var(name, value) };
     }
     let net = Plugin::load(plugin)?.init()?;
-    let (sender, receiver) = net.connect_to_self(0, 1)?;
-    let (_silent, pacer) = net.connect_to_self(0, 1)?;
+    let device = |end: i32| match i32::from(setup.members) {
+        1 => Ok(end),
+        members => net.make_v_device(&Vec::from_iter(end * members..(end + 1) * members)),
+    };
+    let (from, to) = (device(0)?, device(1)?);
+    let (sender, receiver) = net.connect_to_self(from, to)?;
+    let (_silent, pacer) = net.connect_to_self(from, to)?;
     let (source, target) = (Buffer::new(ROOM), Buffer::new(ROOM));
     let unused = pacer.register(&target)?;
     let mut rig = Rig {
