@@ -21,6 +21,8 @@ pub struct Comm {
     // Before the engine, which must outlive it.
     pub end: End,
     pub engine: Arc<Engine>,
+    /// The engine's setting, nearer at hand for `irecv`.
+    pub marks_polled_receives: bool,
 }
 
 const _: () = assert!(SLOTS + FLUSHES <= align_of::<Comm>());
@@ -31,6 +33,14 @@ pub enum End {
 }
 
 impl Comm {
+    pub fn new(end: End, engine: Arc<Engine>) -> Self {
+        Self {
+            marks_polled_receives: engine.settings().marks_polled_receives,
+            end,
+            engine,
+        }
+    }
+
     pub fn into_handle(self) -> *mut c_void {
         Box::into_raw(Box::new(self)).cast()
     }
@@ -50,13 +60,12 @@ impl Comm {
         })
     }
 
-    pub unsafe fn from_request<'a>(request: *mut c_void) -> Result<(&'a Self, usize)> {
+    /// `None` for NULL.
+    pub unsafe fn from_request<'a>(request: *mut c_void) -> Option<(&'a Self, usize)> {
         let number = request.addr() % align_of::<Self>();
         // SAFETY: a request's comm is alive.
-        Ok((
-            unsafe { Self::from_handle(request.wrapping_byte_sub(number)) }?,
-            number,
-        ))
+        let comm = unsafe { request.wrapping_byte_sub(number).cast::<Self>().as_ref() };
+        Some((comm?, number))
     }
 
     pub fn registrar(&self) -> &Registrar {

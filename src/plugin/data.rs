@@ -8,13 +8,36 @@ use nccl_plugin_abi::{self as abi, MAX_MESSAGE_BYTES, NcclResult};
 use super::comm::{Comm, End, Size};
 use super::{guard, null, output};
 use crate::error::{Error, Result};
-use crate::link::RecvLink;
+use crate::link::{RecvLink, SendLink};
 use crate::memory::Region;
 use crate::protocol::{Buffer, MAX_GROUP, RequestId, SLOTS};
 
-// Copied into each table's adapter, the guarded closure would stay a call of its own.
-#[inline(never)]
+// The calls that a waiting host repeats are in two halves. The first saves few registers, and jumps
+// to the second, which has the same calling convention for that.
+#[inline(always)]
 pub unsafe extern "C" fn isend<S: Size>(
+    comm: *mut c_void,
+    data: *mut c_void,
+    size: S,
+    tag: c_int,
+    region: *mut c_void,
+    request: *mut *mut c_void,
+) -> NcclResult {
+    // SAFETY: the slot's contract, by which a comm's data calls come from one thread.
+    unsafe {
+        if !request.is_null()
+            && let Some(End::Send(link)) = comm.cast::<Comm>().as_ref().map(|comm| &comm.end)
+            && link.refuses_again()
+        {
+            request.write(ptr::null_mut());
+            return abi::SUCCESS;
+        }
+        send(comm, data, size, tag, region, request)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send<S: Size>(
     comm: *mut c_void,
     data: *mut c_void,
     size: S,
@@ -62,15 +85,14 @@ pub unsafe extern "C" fn irecv<S: Size, const MARKED: bool>(
                 && !request.is_null()
                 && request.read_volatile().addr() == abi::OPTIONAL_RECV_COMPLETION;
             let (request, comm) = (output(request, ptr::null_mut())?, Comm::from_handle(comm)?);
-            let settings = comm.engine.settings();
-            let known_simple = MARKED && !marked && settings.marks_polled_receives;
+            let known_simple = MARKED && !marked && comm.marks_polled_receives;
             let id = if count == 1 {
                 let (link, group) = (receiving(comm)?, Group::new(1, data, sizes, regions)?);
                 let (tag, buffer) = (array(tags, 1)?[0], group.buffer(comm, 0)?);
                 let polled = !known_simple;
                 link.receive_one(tag, Buffer { polled, ..buffer })?
             } else {
-                let polled = !known_simple || settings.polled_groups;
+                let polled = !known_simple || comm.engine.settings().polled_groups;
                 receive_group(comm, Group::new(count, data, sizes, regions)?, tags, polled)?
             };
             *request = comm.request(id.map(usize::from));
@@ -126,32 +148,70 @@ pub unsafe extern "C" fn test(
     done: *mut c_int,
     sizes: *mut c_int,
 ) -> NcclResult {
+    // SAFETY: the slot's contract.
+    unsafe {
+        if let Some((comm, number)) = Comm::from_request(request)
+            && let Some(done) = done.as_mut()
+        {
+            *done = 0;
+            let Ok(id) = RequestId::try_from(number) else {
+                return test_flush(request, done);
+            };
+            return match &comm.end {
+                End::Send(link) => test_send(link, done, sizes, id),
+                End::Recv(link) => test_receive(link, done, sizes, id),
+            };
+        }
+        test_flush(request, done)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn test_send(
+    link: &SendLink,
+    done: &mut c_int,
+    sizes: *mut c_int,
+    id: RequestId,
+) -> NcclResult {
+    let report = move |len| {
+        // SAFETY: the host has room for the size.
+        unsafe { report_sizes(&[len], sizes) };
+        *done = 1;
+    };
     guard(
         #[inline(always)]
-        || {
-            // SAFETY: the slot's contract.
-            let (done, (comm, number)) =
-                unsafe { (output(done, 0)?, Comm::from_request(request)?) };
-            let mut report = move |lens: &[u32]| {
-                // SAFETY: the host has room for a size for each message.
-                unsafe { report_sizes(lens, sizes) };
-                *done = 1;
-            };
-            match (&comm.end, RequestId::try_from(number)) {
-                (End::Send(link), Ok(id)) => link.when_done(id, move |len| report(&[len])),
-                (End::Recv(link), Ok(id)) => link.when_done(id, report),
-                _ => test_flush(comm, number - SLOTS, report),
-            }
-        },
+        || link.when_done(id, report),
     )
 }
 
 #[inline(never)]
-fn test_flush(comm: &Comm, id: usize, report: impl FnOnce(&[u32])) -> Result<()> {
-    if receiving(comm)?.test_flush(id)? {
-        report(&[]);
-    }
-    Ok(())
+unsafe extern "C" fn test_receive(
+    link: &RecvLink,
+    done: &mut c_int,
+    sizes: *mut c_int,
+    id: RequestId,
+) -> NcclResult {
+    let report = move |lens: &[u32]| {
+        // SAFETY: the host has room for a size for each message.
+        unsafe { report_sizes(lens, sizes) };
+        *done = 1;
+    };
+    guard(
+        #[inline(always)]
+        || link.when_done(id, report),
+    )
+}
+
+/// It also names what is wrong with the arguments of any test.
+#[inline(never)]
+unsafe extern "C" fn test_flush(request: *mut c_void, done: *mut c_int) -> NcclResult {
+    guard(|| {
+        // SAFETY: the slot's contract.
+        let (done, found) = unsafe { (output(done, 0)?, Comm::from_request(request)) };
+        let (comm, number) = found.ok_or_else(|| null("a comm or request"))?;
+        *done = receiving(comm)?.test_flush(number - SLOTS)?.into();
+        Ok(())
+    })
 }
 
 #[inline(always)]

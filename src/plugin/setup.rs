@@ -123,11 +123,7 @@ pub unsafe fn poll_connect(
     match session.attempts.remove(&id) {
         Some(Owned { value: dialing, .. }) if dialing.is_finished() => {
             attempt.fill(0);
-            *send_comm = Comm {
-                end: End::Send(dialing.finish()?),
-                engine: context.engine,
-            }
-            .into_handle();
+            *send_comm = Comm::new(End::Send(dialing.finish()?), context.engine).into_handle();
             return Ok(());
         }
         Some(pending) => _ = session.attempts.insert(id, pending),
@@ -166,13 +162,7 @@ pub unsafe extern "C" fn accept(
         let listener = listener
             .ok_or_else(|| Error::argument("accept was given a listen comm that is not open"))?;
         match listener.value.poll()? {
-            Some(link) => {
-                *recv_comm = Comm {
-                    end: End::Recv(link),
-                    engine: session.engine()?,
-                }
-                .into_handle()
-            }
+            Some(link) => *recv_comm = Comm::new(End::Recv(link), session.engine()?).into_handle(),
             None => {
                 drop(session);
                 make_way();

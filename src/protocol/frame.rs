@@ -114,6 +114,7 @@ impl Frame {
                     tag: tag as i32,
                     capacity,
                     eager_seen,
+                    followers: 0,
                     target: Target {
                         staged: staged == 1,
                         ..Target::default()

@@ -15,7 +15,7 @@ use crate::error::{Error, Fault, Result, Scope};
 
 pub const PREAMBLE_BYTES: usize = 8;
 const MAGIC: [u8; 4] = *b"BRAI";
-const WIRE_VERSION: u16 = 6;
+const WIRE_VERSION: u16 = 7;
 const MAX_BODY_BYTES: usize = 4 << 10;
 const MAX_REASON_CHARS: usize = 8000;
 pub const MAX_PROBE_BYTES: u32 = 66 << 10;

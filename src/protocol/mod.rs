@@ -27,7 +27,7 @@ mod tests;
 pub use receiver::{Landing, Receiver};
 pub use rest::Pager;
 pub use schedule::Striping;
-pub use sender::Sender;
+pub use sender::{Membership, Sender};
 
 use serde::{Deserialize, Serialize};
 
@@ -39,8 +39,6 @@ pub const MAX_GROUP: usize = 8;
 pub const MAX_RECEIVES: usize = 32;
 /// Buffers that may be posted and unfilled, and sends that may be open.
 pub const SLOTS: usize = MAX_GROUP * MAX_RECEIVES;
-/// An end starts with room for so many, twice what NCCL keeps open, and makes more on demand.
-const USUAL_SLOTS: usize = 16;
 /// Unconfirmed chunks on one path.
 pub const PATH_CHUNKS: usize = 64;
 /// Pairs of NICs that one link stripes over.
@@ -90,6 +88,8 @@ pub struct Grant {
     pub capacity: u32,
     /// How many eager messages had arrived. One of the later ones may be bound for this buffer.
     pub eager_seen: u64,
+    /// So many slots after it are of the same receive, and granted with it. Zero is always allowed.
+    pub followers: u8,
     pub target: Target,
 }
 
@@ -121,6 +121,14 @@ pub struct Chunk {
     pub len: u32,
     /// It ends the message, though others may arrive after it.
     pub last: bool,
+}
+
+/// How much of its message a chunk is, where a message's chunks are counted and none tells the total.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Portion {
+    Whole,
+    First { others: u8 },
+    Other,
 }
 
 /// What the paths have done since they were last asked.

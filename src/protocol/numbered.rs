@@ -1,17 +1,20 @@
 //! A queue whose items keep their numbers, so that finding one takes only a mask.
 
-/// It doubles when it is full, and never shrinks.
+/// It doubles when it is full, within room that it has reserved and not touched. It never shrinks.
 pub struct Numbered<T> {
     /// A power of two of them.
-    places: Box<[T]>,
+    places: Vec<T>,
     first: u64,
     end: u64,
 }
 
 impl<T: Copy + Default> Numbered<T> {
-    pub fn with_capacity(capacity: usize) -> Self {
+    /// It starts with places for `usual` items, and allocates no more for up to `most`.
+    pub fn new(usual: usize, most: usize) -> Self {
+        let mut places = Vec::with_capacity(most.next_power_of_two());
+        places.resize(usual.next_power_of_two(), T::default());
         Self {
-            places: vec![T::default(); capacity.next_power_of_two()].into(),
+            places,
             first: 0,
             end: 0,
         }
@@ -68,7 +71,7 @@ impl<T: Copy + Default> Numbered<T> {
     #[inline(never)]
     fn grow(&mut self) {
         // Each item is then in both halves, and so wherever its number leads.
-        self.places = self.places.repeat(2).into();
+        self.places.extend_from_within(..);
     }
 }
 
@@ -84,6 +87,7 @@ impl<T> std::ops::Index<u64> for Numbered<T> {
 impl<T> std::ops::IndexMut<u64> for Numbered<T> {
     #[inline(always)]
     fn index_mut(&mut self, number: u64) -> &mut T {
-        &mut self.places[number as usize & self.places.len().wrapping_sub(1)]
+        let mask = self.places.len().wrapping_sub(1);
+        &mut self.places[number as usize & mask]
     }
 }

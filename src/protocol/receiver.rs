@@ -5,8 +5,8 @@ use super::handover::{Commit, Confirmed, Resume, Seen};
 use super::numbered::Numbered;
 use super::stash::Stash;
 use super::{
-    ALWAYS_EAGER, Buffer, Carried, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PathId, RequestId,
-    SLOTS, Target, USUAL_SLOTS, oversize,
+    ALWAYS_EAGER, Buffer, Carried, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PathId, Portion,
+    RequestId, SLOTS, Target, oversize,
 };
 use crate::error::{Error, Result};
 
@@ -23,6 +23,8 @@ pub trait Landing {
 /// Small messages in a row after which granting stops. It doubles each time that was a mistake.
 const FIRST_PATIENCE: u32 = 16;
 const MAX_PATIENCE: u32 = 1024;
+/// Twice what NCCL keeps open.
+const USUAL_SLOTS: usize = 16;
 
 pub struct Receiver<L> {
     landing: L,
@@ -62,7 +64,9 @@ struct Slot {
     state: Filling,
 }
 
+// A tag of its own is quicker to read than one that is folded into `total`.
 #[derive(Clone, Copy, Default, PartialEq)]
+#[repr(u8)]
 enum Filling {
     #[default]
     Posted,
@@ -71,6 +75,11 @@ enum Filling {
     Partly {
         arrived: u32,
         total: Option<u32>,
+    },
+    /// Likewise, but the first tells how many others there are. `due` is below zero until it comes.
+    Counting {
+        arrived: u32,
+        due: i32,
     },
     Filled,
 }
@@ -96,7 +105,7 @@ impl<L: Landing> Receiver<L> {
             landing,
             groups: [Group::default(); MAX_RECEIVES],
             open_groups: 0,
-            slots: Numbered::with_capacity(USUAL_SLOTS),
+            slots: Numbered::new(USUAL_SLOTS, SLOTS),
             granted: 0,
             granting: Granting::On,
             eager_run: 0,
@@ -202,10 +211,11 @@ impl<L: Landing> Receiver<L> {
             self.fill(slot, len);
         }
         self.count_chunk(path, len);
+        (self.acks_due, self.eager_run) = (true, 0);
         Ok(())
     }
 
-    /// The same for a chunk that is all of its message.
+    /// The same for a chunk that is all of its message, on a path whose adapter acknowledges it.
     #[inline(always)]
     pub fn on_whole(&mut self, path: PathId, slot: u64, len: u32) -> Result<()> {
         match self.slots.get_mut(slot) {
@@ -218,13 +228,46 @@ impl<L: Landing> Receiver<L> {
         Ok(())
     }
 
+    /// Likewise, for any chunk of a message whose chunks are counted.
+    #[inline(always)]
+    pub fn on_portion(
+        &mut self,
+        path: PathId,
+        slot: u64,
+        len: u32,
+        portion: Portion,
+    ) -> Result<()> {
+        let announced = match portion {
+            Portion::Whole => 0,
+            Portion::First { others } => others.into(),
+            Portion::Other => -1,
+        };
+        let entry = self.slots.get_mut(slot).ok_or_else(unasked)?;
+        let (arrived, due) = match entry.state {
+            Filling::Granted => (len, announced),
+            Filling::Counting { arrived, due } => {
+                (arrived.saturating_add(len), due.wrapping_add(announced))
+            }
+            _ => return Err(unasked()),
+        };
+        if arrived > entry.buffer.len {
+            return Err(overfull());
+        }
+        if due == 0 {
+            self.landing.seal(slot)?;
+            self.fill(slot, arrived);
+        } else {
+            entry.state = Filling::Counting { arrived, due };
+        }
+        self.count_chunk(path, len);
+        Ok(())
+    }
+
     #[inline(always)]
     fn count_chunk(&mut self, path: PathId, len: u32) {
         let tally = &mut self.paths[path];
         tally.arrived += 1;
         tally.carried += u64::from(len);
-        self.acks_due = true;
-        self.eager_run = 0;
     }
 
     pub fn on_frame(&mut self, frame: Frame) -> Result<()> {
@@ -260,6 +303,7 @@ impl<L: Landing> Receiver<L> {
                     tag: entry.tag,
                     capacity: entry.buffer.len,
                     eager_seen: self.stash.seen(),
+                    followers: 0,
                     target: self.landing.target(&entry.buffer),
                 });
             }
@@ -496,12 +540,10 @@ impl Slot {
                 arrived,
                 total: known,
             } => (arrived.saturating_add(len), known.or(total)),
-            Filling::Posted | Filling::Filled => return Err(unasked()),
+            _ => return Err(unasked()),
         };
         if !(arrived..=self.buffer.len).contains(&total.unwrap_or(arrived)) {
-            return Err(Error::violation(
-                "more data than its message or buffer holds",
-            ));
+            return Err(overfull());
         }
         self.state = Filling::Partly { arrived, total };
         Ok(total.filter(|&total| total == arrived))
@@ -511,6 +553,11 @@ impl Slot {
 #[cold]
 fn unasked() -> Error {
     Error::violation("data for a buffer that is not granted")
+}
+
+#[cold]
+fn overfull() -> Error {
+    Error::violation("more data than its message or buffer holds")
 }
 
 fn admit_eager(buffer: &Buffer, len: u32) -> Result<()> {

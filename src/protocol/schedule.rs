@@ -93,7 +93,7 @@ impl Striping {
             _ => Self {
                 min_chunk: self.min_chunk.min(64 << 10),
                 max_chunk: self.max_chunk.min(512 << 10),
-                chunks_per_path: 8,
+                chunks_per_path: self.chunks_per_path.max(8),
                 ..self
             },
         }
@@ -182,17 +182,76 @@ impl Schedule {
         Some((path, chunk))
     }
 
-    /// Whether there is one path, with room for another chunk. The window does not count: it is
-    /// there to share bytes among paths.
+    /// Whether there are so many paths, each with room for so many more chunks. The window does not
+    /// count: it is there so that chunks can wait for the best path.
     #[inline(always)]
-    pub fn takes_whole(&self) -> bool {
-        matches!(&self.paths[..], [only] if only.takes_chunk())
+    pub fn takes(&self, paths: usize, chunks: u32) -> bool {
+        self.paths.len() == paths && self.paths.iter().all(|path| path.takes(chunks))
     }
 
-    /// Books a message as one chunk, where the schedule [`Schedule::takes_whole`].
+    /// Books a message as one chunk, on a path that [takes](Schedule::takes) it.
     #[inline(always)]
-    pub fn book_whole(&mut self, request: RequestId, len: u32) {
-        self.paths[0].book(&mut self.lanes, request, 0, len);
+    pub fn book_whole(&mut self, path: PathId, request: RequestId, len: u32) {
+        self.paths[path].book(&mut self.lanes, request, 0, len);
+    }
+
+    /// Of so many lanes, each with one path, the one that would deliver a chunk first.
+    #[inline(always)]
+    pub fn soonest(&self, lanes: usize, len: u32) -> PathId {
+        let wait = |&lane: &usize| self.lanes.wait(lane, len);
+        (0..lanes).min_by_key(wait).unwrap_or(0)
+    }
+
+    /// Whether a message is long enough to be cut into so many parts.
+    #[inline(always)]
+    pub fn cuts(&self, len: u32, count: u32) -> bool {
+        len > self.striping.min_chunk && len >= count * CHUNK_ALIGNMENT
+    }
+
+    /// Shares a message that it [cuts](Schedule::cuts) among so many lanes, each with one path, so
+    /// that all would finish together. Each lane's share is so many `parts`, none of them empty.
+    /// Reports each part's path, offset and length.
+    #[inline(always)]
+    pub fn book_parts(
+        &mut self,
+        request: RequestId,
+        len: u32,
+        (lanes, parts): (usize, u32),
+        mut booked: impl FnMut(PathId, u32, u32),
+    ) {
+        let aligned = |bytes: u32| bytes / CHUNK_ALIGNMENT * CHUNK_ALIGNMENT;
+        let (paths, least) = (&mut self.paths[..lanes], parts * CHUNK_ALIGNMENT);
+        // Of the lanes that have no share yet.
+        let mut speed: u64 = (0..lanes).map(|lane| self.lanes.speed(lane)).sum();
+        let mut queued: u64 = paths.iter().map(|path| path.bytes).sum();
+        let mut offset = 0;
+        for_each_lane(
+            lanes,
+            #[inline(always)]
+            |lane| {
+                let path = &mut paths[lane];
+                let (rest, later) = (len - offset, (lanes - 1 - lane) as u32);
+                let share = if later == 0 {
+                    rest
+                } else {
+                    let own_speed = self.lanes.speed(lane);
+                    let level = (queued + u64::from(rest)).saturating_mul(own_speed) / speed;
+                    (speed, queued) = (speed - own_speed, queued - path.bytes);
+                    let most = u64::from(rest - later * least);
+                    aligned(level.saturating_sub(path.bytes).min(most) as u32).max(least)
+                };
+                let end = offset + share;
+                for left in (1..parts + 1).rev() {
+                    let part = match left {
+                        1 => end - offset,
+                        _ => aligned((end - offset) / left),
+                    };
+                    path.book(&mut self.lanes, request, offset, part);
+                    booked(lane, offset, part);
+                    offset += part;
+                }
+            },
+        );
     }
 
     /// Notes that a path has delivered `chunks` in all, and reports each that this confirms.
@@ -222,9 +281,7 @@ impl Schedule {
     /// Both at once, for a path whose own adapter tells of deliveries.
     #[inline(always)]
     pub fn confirm(&mut self, path: PathId, chunks: u64, confirmed: impl FnMut(RequestId)) {
-        let ledger = &mut self.paths[path];
-        (ledger.read, ledger.delivered) = (chunks, chunks);
-        ledger.settle(&mut self.lanes, confirmed);
+        self.paths[path].confirm(&mut self.lanes, chunks, confirmed);
     }
 
     /// Every path has reported what it has to.
@@ -233,6 +290,12 @@ impl Schedule {
         if self.lanes.count > 1 {
             self.lanes.end_round();
         }
+    }
+
+    /// The same where there are two lanes.
+    #[inline(always)]
+    pub fn end_round_of_two(&mut self) {
+        self.lanes.end_round_of(2);
     }
 
     /// How many chunks that path has been given, and how many of them are confirmed.
@@ -284,13 +347,25 @@ impl Schedule {
     }
 }
 
+/// The compiler would keep a loop over the usual two, and its variables in memory.
+#[inline(always)]
+fn for_each_lane(lanes: usize, mut step: impl FnMut(usize)) {
+    if lanes == 2 {
+        step(0);
+        step(1);
+    } else {
+        (0..lanes).for_each(step);
+    }
+}
+
 impl Ledger {
     fn has_room(&self, window: u64) -> bool {
-        self.takes_chunk() && self.bytes < window
+        self.takes(1) && self.bytes < window
     }
 
-    fn takes_chunk(&self) -> bool {
-        self.booked - self.confirmed < PATH_CHUNKS as u64
+    #[inline(always)]
+    fn takes(&self, chunks: u32) -> bool {
+        self.booked - self.confirmed <= PATH_CHUNKS as u64 - u64::from(chunks)
     }
 
     #[inline(always)]
@@ -306,11 +381,15 @@ impl Ledger {
     }
 
     #[inline(always)]
-    fn settle(&mut self, lanes: &mut Lanes, mut confirmed: impl FnMut(RequestId)) {
-        let end = self.delivered.min(self.read).min(self.booked);
-        while self.confirmed < end {
-            let chunk = self.chunks[self.confirmed as usize % PATH_CHUNKS];
-            self.confirmed += 1;
+    fn settle(&mut self, lanes: &mut Lanes, confirmed: impl FnMut(RequestId)) {
+        self.confirm(lanes, self.delivered.min(self.read), confirmed);
+    }
+
+    #[inline(always)]
+    fn confirm(&mut self, lanes: &mut Lanes, chunks: u64, mut confirmed: impl FnMut(RequestId)) {
+        for number in self.confirmed..chunks.min(self.booked) {
+            let chunk = self.chunks[number as usize % PATH_CHUNKS];
+            self.confirmed = number + 1;
             self.bytes -= u64::from(chunk.len);
             self.carried += u64::from(chunk.len);
             lanes.drain(self.lane % LANES, chunk.len.into());
@@ -324,11 +403,13 @@ impl Lanes {
     fn wait(&self, lane: usize, chunk: u32) -> u64 {
         match self.count {
             1 => 0,
-            _ => {
-                ((self.unconfirmed[lane] + u64::from(chunk)) << 16)
-                    / (self.drained[lane] + SHARE_FLOOR)
-            }
+            _ => ((self.unconfirmed[lane] + u64::from(chunk)) << 16) / self.speed(lane),
         }
+    }
+
+    /// In no unit.
+    fn speed(&self, lane: usize) -> u64 {
+        self.drained[lane] + SHARE_FLOOR
     }
 
     fn drain(&mut self, lane: usize, bytes: u64) {
@@ -338,18 +419,23 @@ impl Lanes {
 
     #[inline(never)]
     fn end_round(&mut self) {
-        let (round, lanes) = (std::mem::take(&mut self.round), 0..self.count);
-        let all_were_busy = lanes
-            .clone()
-            .all(|lane| self.unconfirmed[lane] + round[lane] > 0);
-        let is_telling = all_were_busy && self.unconfirmed.iter().any(|&bytes| bytes > 0);
+        self.end_round_of(self.count);
+    }
+
+    #[inline(always)]
+    fn end_round_of(&mut self, count: usize) {
+        let (round, drained) = (&mut self.round[..count], &mut self.drained[..count]);
+        let unconfirmed = &self.unconfirmed[..count];
+        let is_telling = unconfirmed.iter().any(|&bytes| bytes > 0)
+            && (0..count).all(|lane| unconfirmed[lane] + round[lane] > 0);
         // A round that tells nothing evens the shares a little, so that no lane is forgotten.
-        let even_share = round.iter().sum::<u64>() / (16 * self.count as u64);
-        for lane in lanes {
-            self.drained[lane] += if is_telling { round[lane] } else { even_share };
+        let even_share = round.iter().sum::<u64>() / (16 * count as u64);
+        for (drained, round) in drained.iter_mut().zip(round) {
+            *drained += if is_telling { *round } else { even_share };
+            *round = 0;
         }
-        if self.drained.iter().any(|&bytes| bytes > SHARE_MEMORY) {
-            self.drained = self.drained.map(|bytes| bytes / 2);
+        if drained.iter().any(|&bytes| bytes > SHARE_MEMORY) {
+            drained.iter_mut().for_each(|bytes| *bytes /= 2);
         }
     }
 }

@@ -102,7 +102,7 @@ settings! {
     ib_queue_pairs: u8 = "NCCL_IB_QPS_PER_CONNECTION", integer(1..=128), "1",
         "Queue pairs per connection. The larger of the two ends' values holds.";
     ib_split_data: bool = "NCCL_IB_SPLIT_DATA_ON_QPS", flag(), "0",
-        "Split each message over all queue pairs. Otherwise they take turns, 2 MiB at most at a time.";
+        "Split each message over all queue pairs. Otherwise they take turns.";
     ib_adaptive_routing: Option<u8> = "NCCL_IB_ADAPTIVE_ROUTING", integer_or(-2, 0..=255), "-2",
         "Write large data and its completion separately; -2 is on for InfiniBand and off for RoCE.";
     ib_adaptive_threshold: Option<u64> = "NCCL_IB_AR_THRESHOLD", integer_or(-2, 0..=i64::MAX), "8192",

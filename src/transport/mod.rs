@@ -67,6 +67,11 @@ pub trait RecvPath: Any + Send {
     /// Reports what has arrived.
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()>;
 
+    /// Whether a part of it may still deliver after an error.
+    fn outlives_errors(&self) -> bool {
+        false
+    }
+
     /// Changes with every packet, where the sender has no such count of its own. It may block.
     fn sounding(&self) -> Option<u32> {
         None

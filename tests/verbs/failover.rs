@@ -27,6 +27,7 @@ pub fn cases() -> Vec<Case> {
     let mut all = cases![
         a_message_whose_acknowledgement_is_lost_arrives_once,
         queue_pairs_may_fail_again_and_again,
+        later_messages_may_overtake_one_whose_queue_pair_fails,
         without_a_path_timeout_the_adapters_retries_move_a_link,
         requests_wait_while_every_port_is_down,
         a_link_follows_a_new_lid,
@@ -114,6 +115,17 @@ fn queue_pairs_may_fail_again_and_again() {
     });
     flow.carry_over(HOME);
     route::await_failovers(2);
+}
+
+fn later_messages_may_overtake_one_whose_queue_pair_fails() {
+    let rig = Rig::start(&roce(), &[("NCCL_IB_QPS_PER_CONNECTION", "3")]).with_detours();
+    let faults = ["completion", "acknowledgement"].map(|verb| (0..6).map(move |skip| (verb, skip)));
+    for ((verb, skip), count) in faults.into_iter().flatten().zip(1..) {
+        let link = rig.link();
+        rig.fabric.fail(verb, skip, 1, RETRY_EXCEEDED);
+        Flow::of_host_memory(&link).carry(&[5 * MIB, 8, 4096, 3 * MIB, 0, 9000, MIB, 1]);
+        route::await_failovers(count);
+    }
 }
 
 fn without_a_path_timeout_the_adapters_retries_move_a_link() {

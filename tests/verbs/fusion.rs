@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use nccl_plugin_host::abi::{INVALID_USAGE, PTR_HOST};
 
+use crate::failover::RETRY_EXCEEDED;
 use crate::flow::{Flow, Kind, MIB, SIZES};
 use crate::gpu_failover::reads;
 use crate::mock::{Device, Gpu, Host};
@@ -18,6 +19,8 @@ const BOTH_RAILS: &str = "n0>n2 n1>n3";
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
         a_small_message_takes_one_member,
+        a_usual_message_is_one_write_on_each_member,
+        a_shared_message_outlives_a_fault_at_any_of_its_writes,
         equal_members_share_the_load_however_seldom_the_host_polls,
         a_lost_member_leaves_the_other_and_is_taken_back,
         a_flush_reads_through_every_member,
@@ -120,6 +123,28 @@ fn a_small_message_takes_one_member() {
     let mut lengths: Vec<_> = writes(&rig, &flow).iter().map(|write| write.2).collect();
     lengths.sort();
     assert_eq!(lengths, [8, 4096, 32 << 10]);
+}
+
+fn a_usual_message_is_one_write_on_each_member() {
+    let rig = Rig::start(&host(), &[]);
+    let link = fused_link(&rig, &[0, 1], &[2, 3]);
+    let mut flow = Flow::of_host_memory(&link);
+    flow.carry(&[MIB + 5]);
+    let half = MIB as u64 / 2;
+    let mut shares: Vec<_> = writes(&rig, &flow).iter().map(|it| it.2).collect();
+    shares.sort();
+    assert_eq!(shares, [half, half + 5]);
+}
+
+fn a_shared_message_outlives_a_fault_at_any_of_its_writes() {
+    let rig = Rig::start(&host(), &[]).with_detours();
+    let faults = ["completion", "acknowledgement"].map(|verb| (0..6).map(move |skip| (verb, skip)));
+    for ((verb, skip), count) in faults.into_iter().flatten().zip(1..) {
+        let link = fused_link(&rig, &[0, 1], &[2, 3]);
+        rig.fabric.fail(verb, skip, 1, RETRY_EXCEEDED);
+        Flow::of_host_memory(&link).carry(&[MIB, 70_001, 8, 4 * MIB, MIB + 1, 0, MIB]);
+        route::await_failovers(count);
+    }
 }
 
 fn a_lost_member_leaves_the_other_and_is_taken_back() {

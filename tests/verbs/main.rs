@@ -1,5 +1,7 @@
 //! The verbs transport and GPU memory, through the built plugin and the mock libibverbs.
 
+#[path = "../conformance/allocations.rs"]
+mod allocations;
 #[path = "../mock/mod.rs"]
 mod mock;
 #[path = "../mock/suite.rs"]
@@ -20,6 +22,7 @@ mod flow;
 mod fusion;
 mod gpu_failover;
 mod gpu_memory;
+mod groups;
 mod layout;
 mod misuse;
 mod options;
@@ -51,6 +54,7 @@ fn main() {
         ("fusion", fusion::cases(), true),
         ("gpu_failover", gpu_failover::cases(), true),
         ("gpu_memory", gpu_memory::cases(), true),
+        ("groups", groups::cases(), false),
         ("layout", layout::cases(), false),
         ("misuse", misuse::cases(), false),
         ("options", options::cases(), false),

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nccl_plugin_host::abi::REMOTE_ERROR;
 use nccl_plugin_host::{Buffer, Comm, Request};
 
 use crate::mock::{Call, Host};
 use crate::peer::Peer;
 use crate::rig::{
-    Link, NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, Settings, WRITE, WRITE_WITH_IMMEDIATE,
+    Link, NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, Settings, WRITE, WRITE_WITH_IMMEDIATE, code,
     eventually, finish, infiniband, roce, until, with_each,
 };
-use crate::{Case, case, cases};
+use crate::{Case, allocations, case, cases};
 
 const QPS: &str = "NCCL_IB_QPS_PER_CONNECTION";
 const SPLIT: &str = "NCCL_IB_SPLIT_DATA_ON_QPS";
@@ -33,6 +34,8 @@ pub fn cases() -> Vec<Case> {
         data_is_written_straight_from_the_callers_buffer,
         messages_rotate_over_queue_pairs,
         messages_are_split_over_queue_pairs,
+        a_long_message_takes_one_of_the_queue_pairs,
+        chunks_and_whole_messages_may_follow_each_other,
         ranks_may_disagree_on_queue_pairs,
         small_messages_and_grants_are_inline,
         inline_can_be_turned_off,
@@ -45,6 +48,9 @@ pub fn cases() -> Vec<Case> {
         a_long_message_under_adaptive_routing_ends_with_its_odd_bytes,
         no_write_exceeds_the_ports_limit,
         most_grants_are_unsignalled,
+        a_refused_send_is_taken_once_its_tag_is_granted,
+        a_refused_send_fails_once_the_receiver_has_closed,
+        the_first_full_load_allocates_nothing,
         grants_that_were_used_are_not_asked_after,
     ];
     let loads: [(&str, Settings); 5] = [
@@ -175,6 +181,29 @@ fn messages_are_split_over_queue_pairs() {
     assert!(shares.iter().all(|share| share.abs_diff(SIZE / 4) < 1024));
     // An LL128 line must not be cut in two.
     assert!(posts.iter().all(|post| post.number("local") % 128 == 0));
+}
+
+fn a_long_message_takes_one_of_the_queue_pairs() {
+    let rig = Rig::start(&roce(), &[(QPS, "2")]);
+    let posts = data_posts(&rig, &[LONG as usize; 2]);
+    assert_eq!(
+        (posts.len(), bytes_by_queue_pair(&posts)),
+        (2, vec![LONG; 2])
+    );
+}
+
+/// A queue pair that carried a chunk does not see its message end. A notice has only 8 bits of
+/// slot, so the message that comes 256 later must not be taken for that end.
+fn chunks_and_whole_messages_may_follow_each_other() {
+    let mut host = with_longest_write(roce(), 4 << 20);
+    host.trace = false;
+    let rig = Rig::start(&host, &[(QPS, "2"), (SPLIT, "1")]);
+    let link = rig.link();
+    for chunked in [5 << 20, 7 << 20] {
+        link.transfer(&[chunked]);
+        link.transfer(&[1024; 255]);
+        link.transfer(&[8; 256]);
+    }
 }
 
 fn ranks_may_disagree_on_queue_pairs() {
@@ -327,6 +356,79 @@ fn grants_that_were_used_are_not_asked_after() {
     let mut posts = rig.fabric.calls("post_send");
     posts.retain(|post| !post.flag("probe"));
     assert_eq!(posts.len(), 2 * 13, "{posts:#?}");
+}
+
+fn a_refused_send_is_taken_once_its_tag_is_granted() {
+    let rig = Rig::start(&roce(), &[]);
+    let (link, buffer) = (rig.link(), Buffer::new(8));
+    let (sender, receiver) = (link.sender(), link.receiver());
+    let from = sender.register(&buffer).unwrap();
+    let to = receiver.register(&Buffer::new(8)).unwrap();
+    let send = |tag| sender.isend(from.all().tagged(tag));
+    let mut receives = Vec::new();
+    for tag in [1, 2] {
+        receives.push(until("irecv", || receiver.irecv(&[to.all().tagged(tag)])).unwrap());
+        let start = Instant::now();
+        while start.elapsed() < TICK {
+            assert!(send(3).unwrap().is_none());
+            assert_eq!(receiver.test(&mut receives[0]), Ok(None));
+        }
+    }
+    // The refusals have taken both grants from the ring.
+    for tag in [2, 1] {
+        assert!(send(3).unwrap().is_none());
+        finish(sender, &mut until("isend", || send(tag)).unwrap()).unwrap();
+        assert_eq!(finish(receiver, &mut receives.pop().unwrap()).unwrap(), [8]);
+    }
+    sender.dereg_mr(from).unwrap();
+    receiver.dereg_mr(to).unwrap();
+}
+
+fn a_refused_send_fails_once_the_receiver_has_closed() {
+    let rig = Rig::start(&roce(), &[]);
+    let (sender, receiver) = rig.net().connect_to_self(0, 1).unwrap();
+    let from = sender.register(&Buffer::new(8)).unwrap();
+    for _ in 0..10 {
+        assert!(sender.isend(from.all()).unwrap().is_none());
+    }
+    receiver.close().unwrap();
+    assert_eq!(
+        code(until("isend", || sender.isend(from.all()))),
+        REMOTE_ERROR
+    );
+    sender.dereg_mr(from).unwrap();
+    sender.close().unwrap();
+}
+
+fn the_first_full_load_allocates_nothing() {
+    let mut host = roce();
+    host.trace = false;
+    let rig = Rig::start(&host, &[]);
+    let seen = allocations::during(|| rig.net().listen(0).unwrap().0.close().unwrap());
+    assert!(seen > 0, "the plugin's allocations are not being counted");
+    let link = rig.link();
+    let (sender, receiver) = (link.sender(), link.receiver());
+    let from = sender.register(&Buffer::new(8)).unwrap();
+    let to = receiver.register(&Buffer::new(8)).unwrap();
+    let group: [_; GROUP] = std::array::from_fn(|tag| to.all().tagged(tag as i32));
+    let mut receives = Vec::with_capacity(RECEIVES);
+    let mut sends = Vec::with_capacity(RECEIVES * GROUP);
+    let count = allocations::during(|| {
+        let receive = |_| until("irecv", || receiver.irecv(&group)).unwrap();
+        receives.extend((0..RECEIVES).map(receive));
+        // Tag by tag, so that nearly every grant has to be kept.
+        let message = |i: usize| from.all().tagged((i / RECEIVES) as i32);
+        let send = |i| until("isend", || sender.isend(message(i))).unwrap();
+        sends.extend((0..RECEIVES * GROUP).map(send));
+        for (comm, requests) in [(&**sender, &mut sends), (receiver, &mut receives)] {
+            for request in requests {
+                until("a request", || comm.test(request)).unwrap();
+            }
+        }
+    });
+    assert_eq!(count, 0);
+    sender.dereg_mr(from).unwrap();
+    receiver.dereg_mr(to).unwrap();
 }
 
 /// Packets of a plain write may take any route; those of one with an immediate may not.

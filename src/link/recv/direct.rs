@@ -1,18 +1,37 @@
-//! The host's calls in the usual case on RDMA: a healthy link with one queue pair, on the device's
-//! own NIC.
+//! The host's calls in the usual case on RDMA: a healthy link on the device's own NICs.
 //!
-//! While a link is in that state its path is taken out of the weave, so that one look tells so.
-//! Everything else goes through [`State::in_full`], which puts the path back for its duration.
+//! While a link is in that state its paths are taken out of the weave, so that one look tells so.
+//! Everything else goes through [`State::in_full`], which puts the paths back for its duration.
 //! Its results are unpacked and packed again, which keeps those of the usual case in registers.
 
 use std::any::Any;
 
 use super::State;
 use crate::error::{Error, Result};
-use crate::protocol::{Buffer, RequestId};
+use crate::protocol::{Buffer, LANES, PathId, RequestId};
 use crate::sys::verbs::Polled;
-use crate::transport::GrantCarrier;
 use crate::transport::verbs::VerbsRecv;
+use crate::transport::{GrantCarrier, Receiver};
+
+/// An error comes with the path that it ends, if any.
+type Heard = std::result::Result<(), (Option<PathId>, Error)>;
+
+/// The weave's paths, while they are lent to the calls here.
+pub struct Direct {
+    #[expect(clippy::vec_box, reason = "they pass to the weave and back")]
+    lanes: Vec<Box<VerbsRecv>>,
+    /// The slot of each lane's.
+    adapters: [u8; LANES],
+}
+
+impl Default for Direct {
+    fn default() -> Self {
+        Self {
+            lanes: Vec::with_capacity(LANES),
+            adapters: [0; LANES],
+        }
+    }
+}
 
 impl State {
     /// `None` if it did nothing.
@@ -24,53 +43,88 @@ impl State {
         &mut self,
         buffers: &[(i32, Buffer)],
     ) -> Option<RequestId> {
-        let path = self.direct.as_mut()?;
+        let Direct { lanes, adapters } = &mut self.direct;
+        let count = lanes.len();
+        let path = lanes.first_mut()?;
         let (id, first) = self.receiver.post_granted(buffers)?;
         // SAFETY: the caller's promise.
-        if let Err(error) = unsafe { path.grant(first, buffers) } {
-            self.suffer_directly(error);
+        let outcome = unsafe {
+            // The usual counts get code without loops.
+            match count {
+                1 => path.grant(first, buffers, &adapters[..1]),
+                2 => path.grant(first, buffers, &adapters[..2]),
+                _ => path.grant(first, buffers, &adapters[..count]),
+            }
+        };
+        if let Err(error) = outcome {
+            self.suffer_directly(None, error);
         }
         self.attention.raise();
         Some(id)
     }
 
-    /// The start of a test. `None` if that is all of it. The watchdog looks for alarms.
-    #[inline(always)]
-    pub(super) fn look(&mut self, id: RequestId) -> Option<Polled> {
-        match &mut self.direct {
-            Some(path) if self.receiver.is_waiting(id) => {
-                Some(path.look()).filter(|it| !it.is_nothing())
-            }
-            _ => Some(Polled::NOTHING),
-        }
-    }
-
+    /// The watchdog looks for alarms.
     #[inline(always)]
     pub(super) fn test_directly(
         &mut self,
         id: RequestId,
-        polled: Polled,
         report: impl FnOnce(&[u32]),
     ) -> Result<Option<()>> {
         'direct: {
-            let Some(path) = &mut self.direct else {
-                break 'direct;
+            let outcome = match &mut self.direct.lanes[..] {
+                [only] if self.receiver.is_waiting(id) => match only.look() {
+                    polled if polled.is_nothing() => return Ok(None),
+                    polled => hear(only, polled, 0, &mut self.receiver),
+                },
+                [] => break 'direct,
+                _ if !self.receiver.is_waiting(id) => Ok(()),
+                [first, second] => match [first.look(), second.look()] {
+                    [one, other] if one.is_nothing() && other.is_nothing() => return Ok(None),
+                    [one, other] if self.hear_pair(one, other) => Ok(()),
+                    _ => break 'direct,
+                },
+                _ => self.hear_all(),
             };
-            if !polled.is_nothing() {
-                if let Err(error) = path.report(polled, 0, &mut self.receiver) {
-                    self.end_path_directly(error);
-                    break 'direct;
-                }
-                // A completion may have made room for grants.
-                if let Err(error) = path.flush() {
-                    self.suffer_directly(error);
-                    break 'direct;
-                }
+            if let Err((path, error)) = outcome {
+                self.suffer_directly(path, error);
+                break 'direct;
             }
             return Ok(self.receiver.take_completed(id)?.map(report));
         }
         let done = self.in_full(move |state| state.test(id, report))?;
         Ok(done)
+    }
+
+    /// What has been polled must be reported, whatever becomes of the other lane. False if
+    /// either has failed.
+    #[inline(never)]
+    fn hear_pair(&mut self, one: Polled, other: Polled) -> bool {
+        let [first, second] = &mut self.direct.lanes[..] else {
+            unreachable!("it has looked at two lanes");
+        };
+        let one = hear(first, one, 0, &mut self.receiver);
+        // It carries no grants.
+        let other = match other.is_nothing() {
+            true => Ok(()),
+            false => second.report(other, 1, &mut self.receiver),
+        };
+        let is_sound = one.is_ok() && other.is_ok();
+        if let Err((path, error)) = one {
+            self.suffer_directly(path, error);
+        }
+        if let Err(error) = other {
+            self.suffer_directly(Some(1), error);
+        }
+        is_sound
+    }
+
+    #[inline(never)]
+    fn hear_all(&mut self) -> Heard {
+        for (path, lane) in self.direct.lanes.iter_mut().enumerate() {
+            let polled = lane.look();
+            hear(lane, polled, path, &mut self.receiver)?;
+        }
+        Ok(())
     }
 
     #[inline(never)]
@@ -85,42 +139,50 @@ impl State {
 
     #[inline(always)]
     pub(super) fn leave_direct(&mut self) {
-        if self.direct.is_some() {
-            self.put_path_back();
+        if !self.direct.lanes.is_empty() {
+            self.put_paths_back();
         }
     }
 
     #[inline(never)]
-    fn put_path_back(&mut self) {
-        self.weave.paths[0] = self.direct.take().map(|path| path as _);
+    fn put_paths_back(&mut self) {
+        let paths = self.direct.lanes.drain(..);
+        self.weave.paths.extend(paths.map(|path| Some(path as _)));
     }
 
     #[inline(never)]
     fn go_direct(&mut self) {
         let is_healthy = self.life.is_good() && self.broken.is_none();
-        if let [only] = &mut self.weave.paths[..]
-            && is_healthy
+        if is_healthy
+            && self.weave.paths.iter().all(Option::is_some)
             && !self.flushers.holds_back()
             && !self.meter.track.is_on()
-            && let Some(path) = only.take()
         {
-            let path = (path as Box<dyn Any>).downcast::<VerbsRecv>();
-            self.direct = Some(path.expect("a weave without streams has queue pairs"));
+            for path in self.weave.paths.drain(..).flatten() {
+                let path = (path as Box<dyn Any>).downcast::<VerbsRecv>();
+                let path = path.expect("a weave without streams has queue pairs");
+                self.direct.adapters[self.direct.lanes.len()] = path.adapter_slot() as u8;
+                self.direct.lanes.push(path);
+            }
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn suffer_directly(&mut self, error: Error) {
-        self.in_full(|state| state.suffer(error));
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn end_path_directly(&mut self, error: Error) {
+    fn suffer_directly(&mut self, ended: Option<PathId>, error: Error) {
         self.in_full(|state| {
-            state.weave.end_path(0);
+            ended.inspect(|&path| state.weave.end_path(path));
             state.suffer(error);
         });
     }
+}
+
+#[inline(always)]
+fn hear(lane: &mut VerbsRecv, polled: Polled, path: PathId, receiver: &mut Receiver) -> Heard {
+    if polled.is_nothing() {
+        return Ok(());
+    }
+    (lane.report(polled, path, receiver)).map_err(|error| (Some(path), error))?;
+    // A completion may have made room for grants.
+    lane.flush().map_err(|error| (None, error))
 }

@@ -150,7 +150,7 @@ impl RecvLink {
         let core = Arc::new_cyclic(|core: &Weak<Core>| Core {
             state: FairMutex::new(Some(State {
                 weave: Default::default(),
-                direct: None,
+                direct: Default::default(),
                 proposed: None,
                 receiver,
                 flushers: Default::default(),

@@ -15,8 +15,9 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 pub use listener::{Arrival, Listener};
-use parking_lot::{FairMutex, FairMutexGuard, Mutex};
+use parking_lot::{FairMutex, Mutex};
 
+use self::direct::Direct;
 use self::flush::{Flushers, HostFlushes};
 use self::follow::Proposed;
 use self::share::Shares;
@@ -31,10 +32,8 @@ use crate::memory::{Region, Registrar};
 use crate::peer::{Enrolment, Relation};
 use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Report, Word};
 use crate::protocol::{Buffer, RequestId};
-use crate::sys::verbs::Polled;
 use crate::telemetry::trace::{Step, Track};
 use crate::transport::Receiver;
-use crate::transport::verbs::VerbsRecv;
 
 /// How long after the last arrival a departed sender's data may still come. Its kernel may be
 /// retransmitting; normally the end of the stream comes much sooner.
@@ -69,8 +68,7 @@ struct Core {
 
 struct State {
     weave: Weave,
-    /// The weave's only path, while it is lent to the calls in [`direct`].
-    direct: Option<Box<VerbsRecv>>,
+    direct: Direct,
     proposed: Option<Proposed>,
     receiver: Receiver,
     flushers: Flushers,
@@ -150,13 +148,11 @@ impl RecvLink {
     /// The same, for a caller that counts instructions.
     #[inline(always)]
     pub fn when_done(&self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<()> {
-        let Some(mut guard) = self.core.state.try_lock() else {
-            return Ok(());
-        };
-        match guard.as_mut().and_then(|state| state.look(id)) {
-            Some(polled) => self.conclude(guard, id, polled, report),
-            None => Ok(()),
-        }
+        self.attempt(
+            #[inline(always)]
+            |state| state.test_directly(id, report),
+        )
+        .map(drop)
     }
 
     /// Whether the request's bytes are known to be in place. It moves none.
@@ -204,22 +200,6 @@ impl RecvLink {
                 self.core.finish(state);
             }
         });
-    }
-
-    /// Apart from [`RecvLink::when_done`], so that an idle one has few registers to save.
-    #[inline(never)]
-    fn conclude(
-        &self,
-        mut guard: FairMutexGuard<Option<State>>,
-        id: RequestId,
-        polled: Polled,
-        report: impl FnOnce(&[u32]),
-    ) -> Result<()> {
-        if let Some(state) = &mut *guard {
-            let done = state.test_directly(id, polled, report);
-            done.map_err(|error| self.core.in_context(error))?;
-        }
-        Ok(())
     }
 
     #[inline(always)]

@@ -76,7 +76,8 @@ impl Weave {
 
     #[cold]
     pub fn end_path(&mut self, id: PathId) {
-        self.ended.extend(self.paths[id].take());
+        let path = self.paths[id].take_if(|path| !path.outlives_errors());
+        self.ended.extend(path);
     }
 
     pub fn reply(&mut self, receiver: &mut Receiver) -> Result<()> {

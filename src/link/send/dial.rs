@@ -7,8 +7,10 @@ use event_listener::Event;
 use futures_lite::FutureExt;
 use parking_lot::FairMutex;
 
+use super::direct::Direct;
 use super::inspect::Outage;
 use super::steer::Steering;
+use super::vigil::Vigil;
 use super::{Core, SendLink, State};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -78,11 +80,13 @@ impl Dialing<'_> {
                 false => Preference::First,
             },
         };
-        let core = self.core(peer, accord, wish);
+        let vigil = Arc::<Vigil>::default();
+        let core = self.core(peer, accord, wish, vigil.clone());
         let mut link = SendLink {
             _enrolment: relation.enrol(core.id, Arc::downgrade(&core) as _)?,
             core: core.clone(),
             steering: None,
+            vigil,
         };
         // The listener hears of us even if we share no transport, so that its accept fails too.
         relation.send(&Message::Open {
@@ -115,12 +119,12 @@ impl Dialing<'_> {
         }
     }
 
-    fn core(&self, peer: &Arc<Peer>, accord: Accord, wish: Wish) -> Arc<Core> {
+    fn core(&self, peer: &Arc<Peer>, accord: Accord, wish: Wish, vigil: Arc<Vigil>) -> Arc<Core> {
         let (services, id) = (self.services, peer.next_number());
         Arc::new_cyclic(|core: &Weak<Core>| Core {
             state: FairMutex::new(Some(State {
                 weave: None,
-                direct: None,
+                direct: Direct::new(vigil),
                 sender: Default::default(),
                 life: Default::default(),
                 attention: services.watchdog.watch(core.clone()),

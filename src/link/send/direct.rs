@@ -1,17 +1,32 @@
-//! The host's calls in the usual case on RDMA: a healthy link with one queue pair. Each message is
-//! then one chunk, however long; only its replay is cut up.
+//! The host's calls in the usual case on RDMA: a healthy link. Each message is then one chunk,
+//! however long, or one for each lane; only its replay is cut finely.
 //!
-//! While a link is in that state its path is taken out of the weave, so that one look tells so.
-//! Everything else goes through [`State::in_full`], which puts the path back for its duration.
+//! While a link is in that state its paths are taken out of the weave, so that one look tells so.
+//! Everything else goes through [`State::in_full`], which puts the paths back for its duration.
 //! Its results are unpacked and packed again, which keeps those of the usual case in registers.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use super::State;
+use super::vigil::{Keeper, Vigil};
 use crate::error::{Error, Result};
-use crate::protocol::{Buffer, RequestId};
+use crate::protocol::{Buffer, LANES, PathId, RequestId, Sender};
 use crate::sys::verbs::Polled;
-use crate::transport::verbs::VerbsSend;
+use crate::transport::verbs::{MAX_PARTS, MAX_SHARED, VerbsSend};
+
+/// The weave's paths, while they are lent to the calls here.
+pub struct Direct {
+    #[expect(clippy::vec_box, reason = "they pass to the weave and back")]
+    lanes: Vec<Box<VerbsSend>>,
+    /// Messages shorter than this go whole on the only lane. Zero if there is no such.
+    whole_below: u32,
+    /// The same for those that are shared out.
+    shared_below: u32,
+    /// Of such a message, for each lane.
+    parts: u32,
+    vigil: Keeper,
+}
 
 impl State {
     /// # Safety
@@ -22,58 +37,174 @@ impl State {
         tag: i32,
         buffer: Buffer,
     ) -> Result<Option<RequestId>> {
+        let (len, direct) = (buffer.len, &self.direct);
         let is_plain = !buffer.is_batched && !self.shares.may_hold(&buffer);
-        let path = self.direct.as_mut().filter(|it| it.takes_whole(buffer.len));
-        let Some(path) = path.filter(|_| is_plain && self.sender.takes_whole()) else {
-            // SAFETY: the caller's promise.
-            let request = self.in_full(move |state| unsafe { state.send(tag, buffer) })?;
-            return Ok(request);
-        };
-        let request = match self.sender.send_whole(
-            tag,
-            buffer,
-            #[inline(always)]
-            || path.next_grant(),
-        ) {
-            Ok(Some((id, piece))) => {
-                // SAFETY: the caller's promise.
-                if let Err(error) = unsafe { path.post_whole(piece) } {
-                    self.stumble_directly(error);
-                }
-                Some(id)
+        // SAFETY: the caller's promise.
+        let request = unsafe {
+            if is_plain && len < direct.whole_below && self.sender.takes_directly(1, 1) {
+                self.send_whole(tag, buffer)?
+            } else if is_plain && len < direct.shared_below {
+                self.send_shared(tag, buffer)?
+            } else {
+                self.in_full(move |state| state.send(tag, buffer))?
             }
-            Ok(None) => None,
-            Err(error) => return Err(self.fail_directly(error)),
         };
         self.attention.raise();
         Ok(self.note_outcome(tag, request))
     }
 
-    /// The start of a test. `None` if that is all of it. The watchdog looks for alarms.
     #[inline(always)]
-    pub(super) fn look(&mut self, id: RequestId) -> Option<Polled> {
-        match &mut self.direct {
-            Some(path) if self.sender.is_waiting(id) => {
-                Some(path.look()).filter(|it| !it.is_nothing())
+    unsafe fn send_whole(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
+        let path = &mut *self.direct.lanes[0];
+        match self.sender.send_whole(
+            tag,
+            buffer,
+            #[inline(always)]
+            || path.next_grant(1),
+        ) {
+            Ok(Some((id, piece, membership))) => {
+                // SAFETY: the caller's promise.
+                if let Err(error) = unsafe { path.post_whole(piece, membership) } {
+                    self.stumble_directly(error);
+                }
+                Ok(Some(id))
             }
-            _ => Some(Polled::NOTHING),
+            Ok(None) => {
+                self.await_grant();
+                Ok(None)
+            }
+            Err(error) => Err(self.fail_directly(error)),
         }
     }
 
     #[inline(always)]
-    pub(super) fn test_directly(&mut self, id: RequestId, polled: Polled) -> Result<Option<u32>> {
-        if let Some(path) = &mut self.direct {
-            let outcome = match polled.is_nothing() {
-                true => Ok(()),
-                false => path.confirm(polled, 0, &mut self.sender),
-            };
-            match outcome {
-                Ok(()) => return self.sender.take_completed(id),
-                Err(error) => self.stumble_directly(error),
+    unsafe fn send_shared(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (self.direct.lanes.len(), self.direct.parts) {
+                // The two ports of a card are the usual fusion, and get code without loops.
+                (2, 1) => self.send_in_parts::<2>(tag, buffer, (2, 1)),
+                shape => {
+                    let send =
+                        move |state: &mut Self| state.send_in_parts::<LANES>(tag, buffer, shape);
+                    let request = self.aside(send)?;
+                    Ok(request)
+                }
             }
+        }
+    }
+
+    /// Keeps a rarer case out of the code of the usual ones.
+    #[inline(never)]
+    fn aside<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
+        call(self)
+    }
+
+    /// For a send that found no grant.
+    #[inline(never)]
+    fn await_grant(&mut self) {
+        let entry = self.direct.lanes.first().and_then(|lane| lane.next_entry());
+        if let Some(entry) = entry.filter(|_| !self.sender.has_any_grant()) {
+            self.direct.vigil.begin(entry);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn send_in_parts<const N: usize>(
+        &mut self,
+        tag: i32,
+        buffer: Buffer,
+        (count, parts): (usize, u32),
+    ) -> Result<Option<RequestId>> {
+        if !self.sender.takes_directly(count, parts) {
+            // SAFETY: the caller's promise.
+            let request = self.in_full(move |state| unsafe { state.send(tag, buffer) })?;
+            return Ok(request);
+        }
+        let lanes = &mut self.direct.lanes[..count];
+        let claim = match self.sender.claim::<N>(
+            tag,
+            buffer,
+            #[inline(always)]
+            || lanes[0].next_grant(N),
+        ) {
+            Ok(Some(claim)) => claim,
+            Ok(None) => {
+                self.await_grant();
+                return Ok(None);
+            }
+            Err(error) => return Err(self.fail_directly(error)),
+        };
+        let mut failure = None;
+        let id = self.sender.share_out(
+            claim,
+            buffer,
+            (count, parts),
+            #[inline(always)]
+            |lane, piece, portion| {
+                // SAFETY: the caller's promise.
+                if let Err(error) = unsafe { lanes[lane].post_portion(piece, portion) } {
+                    failure = Some(error);
+                }
+            },
+        );
+        if let Some(error) = failure {
+            self.stumble_directly(error);
+        }
+        Ok(Some(id))
+    }
+
+    /// The watchdog looks for alarms.
+    #[inline(always)]
+    pub(super) fn test_directly(&mut self, id: RequestId) -> Result<Option<u32>> {
+        'direct: {
+            let outcome = match &mut self.direct.lanes[..] {
+                [only] if self.sender.is_waiting(id) => match only.look() {
+                    polled if polled.is_nothing() => return Ok(None),
+                    polled => only.confirm(polled, 0, &mut self.sender),
+                },
+                [] => break 'direct,
+                _ if !self.sender.is_waiting(id) => Ok(()),
+                [first, second] => match [first.look(), second.look()] {
+                    [one, other] if one.is_nothing() && other.is_nothing() => return Ok(None),
+                    [one, other] => self.confirm_pair(one, other),
+                },
+                _ => self.confirm_all(),
+            };
+            if let Err(error) = outcome {
+                self.stumble_directly(error);
+                break 'direct;
+            }
+            return self.sender.take_completed(id);
         }
         let len = self.in_full(move |state| state.test(id))?;
         Ok(len)
+    }
+
+    /// One lane's error keeps no other from being heard.
+    #[inline(never)]
+    fn confirm_pair(&mut self, one: Polled, other: Polled) -> Result<()> {
+        let [first, second] = &mut self.direct.lanes[..] else {
+            unreachable!("it has looked at two lanes");
+        };
+        let one = confirm(first, one, 0, &mut self.sender);
+        let other = confirm(second, other, 1, &mut self.sender);
+        self.sender.end_round(2);
+        one.and(other)
+    }
+
+    #[inline(never)]
+    fn confirm_all(&mut self) -> Result<()> {
+        let mut has_news = false;
+        for (path, lane) in self.direct.lanes.iter_mut().enumerate() {
+            let polled = lane.look();
+            has_news |= !polled.is_nothing();
+            confirm(lane, polled, path, &mut self.sender)?;
+        }
+        if has_news {
+            self.sender.end_round(self.direct.lanes.len());
+        }
+        Ok(())
     }
 
     #[inline(never)]
@@ -92,29 +223,36 @@ impl State {
 
     #[inline(always)]
     pub(super) fn leave_direct(&mut self) {
-        if self.direct.is_some() {
-            self.put_path_back();
+        if !self.direct.lanes.is_empty() {
+            self.put_paths_back();
         }
     }
 
     #[inline(never)]
-    fn put_path_back(&mut self) {
-        if let (Some(path), Some(weave)) = (self.direct.take(), &mut self.weave) {
-            weave.paths.push((0, path));
+    fn put_paths_back(&mut self) {
+        (self.direct.whole_below, self.direct.shared_below) = (0, 0);
+        // So the first send after each of the watchdog's looks tells it again that the host waits.
+        self.direct.vigil.end();
+        let paths = self.direct.lanes.drain(..).map(|path| path as _);
+        if let Some(weave) = &mut self.weave {
+            weave.paths.extend(paths.enumerate());
         }
     }
 
     #[inline(never)]
     fn go_direct(&mut self) {
         let is_healthy = self.life.is_good() && self.trouble.broken.is_none();
-        if let Some(weave) = self.weave.as_mut().filter(|weave| weave.paths.len() == 1)
+        if let Some(weave) = self.weave.as_mut().filter(|it| !it.paths.is_empty())
             && is_healthy
             && !self.sender.has_backlog()
             && !self.meter.track.is_on()
         {
-            let path = weave.paths.pop().map(|(_, path)| path as Box<dyn Any>);
-            let path = path.and_then(|path| path.downcast::<VerbsSend>().ok());
-            self.direct = Some(path.expect("a weave without streams has queue pairs"));
+            let paths = weave.paths.drain(..).map(|(_, path)| {
+                let path = (path as Box<dyn Any>).downcast::<VerbsSend>();
+                path.expect("a weave without streams has queue pairs")
+            });
+            self.direct.lanes.extend(paths);
+            self.direct.set_limits();
         }
     }
 
@@ -129,5 +267,36 @@ impl State {
     fn fail_directly(&mut self, error: Error) -> Error {
         self.in_full(|state| state.fail(error.clone()));
         error
+    }
+}
+
+#[inline(always)]
+fn confirm(lane: &mut VerbsSend, polled: Polled, path: PathId, sender: &mut Sender) -> Result<()> {
+    match polled.is_nothing() {
+        true => Ok(()),
+        false => lane.confirm(polled, path, sender),
+    }
+}
+
+impl Direct {
+    pub fn new(vigil: Arc<Vigil>) -> Self {
+        Self {
+            lanes: Vec::with_capacity(LANES),
+            whole_below: 0,
+            shared_below: 0,
+            parts: 0,
+            vigil: Keeper::new(vigil),
+        }
+    }
+
+    fn set_limits(&mut self) {
+        let lanes = self.lanes.iter();
+        let longest = lanes.map(|lane| lane.longest_write()).min().unwrap_or(0);
+        let most_parts = MAX_PARTS / self.lanes.len() as u32;
+        self.parts = self.lanes[0].parts().min(most_parts);
+        match (self.lanes.len(), self.parts) {
+            (1, 1) => self.whole_below = longest.saturating_add(1),
+            _ => self.shared_below = longest.min(MAX_SHARED) + 1,
+        }
     }
 }

@@ -160,7 +160,7 @@ impl Core {
             paths,
             control: None,
             lanes: lanes.to_vec(),
-            striping: verbs::striping(&base.settings).over(lanes.len()),
+            striping: verbs::striping(&base.settings, self.accord.queue_pairs).over(lanes.len()),
             takes_eager: false,
             growth: Growth::default(),
             stalls: Stalls::default(),

@@ -7,6 +7,7 @@ mod handover;
 mod inspect;
 mod share;
 mod steer;
+mod vigil;
 mod weave;
 
 use std::sync::Arc;
@@ -14,10 +15,12 @@ use std::time::{Duration, Instant};
 
 pub(super) use dial::dial;
 use event_listener::Event;
-use parking_lot::{FairMutex, FairMutexGuard};
+use parking_lot::FairMutex;
 
+use self::direct::Direct;
 use self::inspect::Outage;
 use self::share::Shares;
+use self::vigil::Vigil;
 use self::weave::Weave;
 use super::life::{Halt, Life, Wait};
 use super::meter::Meter;
@@ -34,9 +37,7 @@ use crate::protocol::handover::Seen;
 use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Word};
 use crate::protocol::{Buffer, RequestId, Sender};
 use crate::runtime::Task;
-use crate::sys::verbs::Polled;
 use crate::telemetry::trace::Step;
-use crate::transport::verbs::VerbsSend;
 
 /// An adapter's acknowledgement may be slower than the news that the receiver has exited.
 const GRACE: Duration = Duration::from_millis(200);
@@ -46,6 +47,7 @@ pub struct SendLink {
     core: Arc<Core>,
     _enrolment: Enrolment,
     steering: Option<Task<()>>,
+    vigil: Arc<Vigil>,
 }
 
 struct Core {
@@ -68,8 +70,7 @@ struct State {
     /// `None` from a commit until the receiver resumes. Before the sender, whose copies of eager
     /// messages it reads.
     weave: Option<Weave>,
-    /// The weave's only path, while it is lent to the calls in [`direct`].
-    direct: Option<Box<VerbsSend>>,
+    direct: Direct,
     sender: Sender,
     life: Life,
     attention: Attention,
@@ -122,6 +123,16 @@ impl SendLink {
         )
     }
 
+    /// True only if [`SendLink::send`] would take nothing, whatever the tag. It costs far less.
+    ///
+    /// # Safety
+    /// No other thread sends on this link meanwhile.
+    #[inline(always)]
+    pub unsafe fn refuses_again(&self) -> bool {
+        // SAFETY: the keeper is in the state until the link is dropped, and only a send begins a vigil.
+        unsafe { self.vigil.holds() }
+    }
+
     /// The message's length, once the request is done.
     pub fn test(&self, id: RequestId) -> Result<Option<u32>> {
         let mut done = None;
@@ -132,13 +143,11 @@ impl SendLink {
     /// The same, for a caller that counts instructions.
     #[inline(always)]
     pub fn when_done(&self, id: RequestId, report: impl FnOnce(u32)) -> Result<()> {
-        let Some(mut guard) = self.core.state.try_lock() else {
-            return Ok(());
-        };
-        match guard.as_mut().and_then(|state| state.look(id)) {
-            Some(polled) => self.conclude(guard, id, polled, report),
-            None => Ok(()),
-        }
+        self.attempt(
+            #[inline(always)]
+            |state| Ok(state.test_directly(id)?.map(report)),
+        )
+        .map(drop)
     }
 
     /// Wakes a receiver that posts only on demand: the message of that number is coming.
@@ -179,22 +188,6 @@ impl SendLink {
             let share = state.shares.remove(region.id());
             share.inspect(|_| _ = self.core.changed.notify(usize::MAX))
         });
-    }
-
-    /// Apart from [`SendLink::when_done`], so that an idle one has few registers to save.
-    #[inline(never)]
-    fn conclude(
-        &self,
-        mut guard: FairMutexGuard<Option<State>>,
-        id: RequestId,
-        polled: Polled,
-        report: impl FnOnce(u32),
-    ) -> Result<()> {
-        if let Some(state) = &mut *guard {
-            let done = state.test_directly(id, polled).map(|len| len.map(report));
-            done.map_err(|error| self.core.in_context(error))?;
-        }
-        Ok(())
     }
 
     #[inline(always)]
@@ -266,11 +259,11 @@ impl State {
     /// # Safety
     /// As for [`SendLink::send`].
     unsafe fn send(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
-        self.attention.raise();
         if self.sender.lacks_grant(tag, &buffer) {
             self.on_weave(Weave::hear_grants);
         }
         if let Some(cause) = self.life.cause() {
+            self.attention.raise();
             self.refused_tag = Some(tag);
             return Err(cause.clone());
         }
@@ -296,13 +289,15 @@ impl State {
                 self.attention.alarm();
             }
         }
-        Ok(self.note_outcome(tag, request))
+        Ok(request)
     }
 
     #[inline(always)]
     fn note_outcome(&mut self, tag: i32, request: Option<RequestId>) -> Option<RequestId> {
-        self.was_refused |= request.is_none();
-        self.refused_tag = request.is_none().then_some(tag);
+        match request {
+            Some(_) => self.refused_tag = None,
+            None => (self.was_refused, self.refused_tag) = (true, Some(tag)),
+        }
         request
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::protocol::schedule::{Rest, Schedule};
-use crate::protocol::{EAGER_LIMIT, PathId, Striping};
+use crate::protocol::{CHUNK_ALIGNMENT, EAGER_LIMIT, PathId, Striping};
 
 /// The transports' own, with the default settings.
 const TCP: Striping = Striping {
@@ -33,6 +33,8 @@ struct Link {
     /// For each lane: when it has sent all that it was given.
     free_at: [f64; 2],
     now: f64,
+    /// Each message is shared out at once, in so many parts for each lane.
+    parts: Option<u32>,
 }
 
 impl Link {
@@ -48,7 +50,39 @@ impl Link {
             paths: vec![Default::default(); paths],
             free_at: [0.0; 2],
             now: 0.0,
+            parts: None,
         }
+    }
+
+    fn direct(parts: u32) -> Self {
+        Self {
+            parts: Some(parts),
+            ..Self::new(VERBS, 1)
+        }
+    }
+
+    /// The paths and lengths of the next chunks, if there is room for any.
+    fn book(&mut self, request: u8, offset: u32, len: u32) -> Option<Vec<(PathId, u32)>> {
+        let Some(parts) = self.parts else {
+            let chunk = self.schedule.book(Rest {
+                request,
+                offset,
+                len,
+                on_gpu: false,
+                is_mapped: false,
+                is_batched: false,
+            });
+            return Some(vec![chunk?]);
+        };
+        self.schedule.takes(2, parts).then_some(())?;
+        let (mut chunks, mut end) = (Vec::new(), 0);
+        (self.schedule).book_parts(request, len, (2, parts), |path, offset, len| {
+            assert!(offset == end && offset.is_multiple_of(CHUNK_ALIGNMENT) && len > 0);
+            end += len;
+            chunks.push((path, len));
+        });
+        assert_eq!((end, chunks.len()), (len, 2 * parts as usize));
+        Some(chunks)
     }
 
     /// Sends so many MiB, and returns the share that it got of the lanes' sum. Speeds are in bytes per
@@ -60,22 +94,17 @@ impl Link {
         while done < count {
             while booking < count.min(done + window) {
                 let request = (booking % window) as u8;
-                let Some((path, chunk)) = self.schedule.book(Rest {
-                    request,
-                    offset,
-                    len,
-                    on_gpu: false,
-                    is_mapped: false,
-                    is_batched: false,
-                }) else {
+                let Some(booked) = self.book(request, offset, len) else {
                     break;
                 };
-                let lane = self.schedule.lane_of(path);
-                self.free_at[lane] =
-                    self.free_at[lane].max(self.now) + f64::from(chunk) / speeds[lane];
-                self.paths[path].0.push_back(self.free_at[lane] + LATENCY);
-                chunks[booking % window] += 1;
-                offset = (offset + chunk) % len;
+                for (path, chunk) in booked {
+                    let lane = self.schedule.lane_of(path);
+                    self.free_at[lane] =
+                        self.free_at[lane].max(self.now) + f64::from(chunk) / speeds[lane];
+                    self.paths[path].0.push_back(self.free_at[lane] + LATENCY);
+                    chunks[booking % window] += 1;
+                    offset = (offset + chunk) % len;
+                }
                 booking += usize::from(offset == 0);
             }
             let (path, count) = self.next_acknowledgement();
@@ -117,6 +146,42 @@ fn unequal_lanes_deliver_nine_tenths_of_their_sum() {
                     "{share:.3} of {speeds:?} with {load:?}, {paths} paths a lane, {striping:?}"
                 );
             }
+        }
+    }
+}
+
+#[test]
+fn one_share_of_each_message_keeps_unequal_lanes_busy() {
+    // With a single message in flight, the lanes stand idle between two.
+    for (load, least) in [
+        ((8, 512 << 10), 0.9),
+        ((4, 1 << 20), 0.9),
+        ((8, 1 << 20), 0.9),
+        ((1, 4 << 20), 0.85),
+    ] {
+        let mut shares = Vec::new();
+        for speeds in [[3e3, 3e3], [3e3, 1e3], [1e3, 3e3], [1e4, 1e3], [1e3, 1e4]] {
+            for parts in [1, 4] {
+                let mut link = Link::direct(parts);
+                // The second time, the lanes have traded speeds.
+                for (mib, speeds) in [(64, speeds), (512, [speeds[1], speeds[0]])] {
+                    link.efficiency(mib, speeds, load);
+                    shares.push(link.efficiency(256, speeds, load));
+                }
+            }
+        }
+        println!("{load:?}: {shares:.3?}");
+        assert!(shares.iter().all(|&share| share >= least), "{load:?}");
+    }
+}
+
+#[test]
+fn no_part_is_empty_however_uneven_the_lanes() {
+    for speeds in [[1e5, 1.0], [1.0, 1e5]] {
+        let mut link = Link::direct(4);
+        link.efficiency(64, speeds, (8, 1 << 20));
+        for len in [(64 << 10) + 1, 4 << 20, (4 << 20) - 1, 70_001] {
+            assert!(link.book(0, 0, len).is_some());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A reliable queue pair with a completion queue of its own.
+//! Reliable queue pairs. Those that are made together share a completion queue and an alarm.
 
 use std::ffi::c_int;
 use std::io;
@@ -22,6 +22,8 @@ pub struct QueuePair {
     raw: NonNull<ibv_qp>,
     completions: NonNull<ibv_cq>,
     alarm: Arc<Alarm>,
+    /// Counts the queue pairs that use the completion queue. `None` only while it is dropped.
+    users: Option<Arc<()>>,
     inline_bytes: u32,
     // From the context's table, which does not change.
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
@@ -39,7 +41,42 @@ unsafe impl Send for QueuePair {}
 unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
-    pub fn new(context: &Arc<Context>, depths: Depths) -> io::Result<Self> {
+    /// The first of `count`. [`QueuePair::sibling`] makes the others.
+    pub fn new(context: &Arc<Context>, depths: Depths, count: u8) -> io::Result<Self> {
+        let alarm = Arc::new(Alarm::new());
+        // After an error every work request completes, signalled or not.
+        let entries = (depths.sends + depths.receives) * u32::from(count);
+        // SAFETY: the context is open, and the alarm outlives the queue.
+        unsafe {
+            let completions = created((context.verbs.ibv_create_cq)(
+                context.raw.as_ptr(),
+                entries as i32,
+                Arc::as_ptr(&alarm).cast_mut().cast(),
+                ptr::null_mut(),
+                0,
+            ))?;
+            Self::on(context, depths, completions, alarm, Arc::default()).inspect_err(|_| {
+                (context.verbs.ibv_destroy_cq)(completions.as_ptr());
+            })
+        }
+    }
+
+    /// With the depths of the first.
+    pub fn sibling(&self, depths: Depths) -> io::Result<Self> {
+        let (alarm, users) = (self.alarm.clone(), self.users.clone().unwrap_or_default());
+        // SAFETY: all of these belong together.
+        unsafe { Self::on(&self.context, depths, self.completions, alarm, users) }
+    }
+
+    /// # Safety
+    /// The completion queue is of that context, has that alarm, and lives as long as `users`.
+    unsafe fn on(
+        context: &Arc<Context>,
+        depths: Depths,
+        completions: NonNull<ibv_cq>,
+        alarm: Arc<Alarm>,
+        users: Arc<()>,
+    ) -> io::Result<Self> {
         let verbs = &context.verbs;
         // SAFETY: the context is open.
         let table = unsafe { &(*context.raw.as_ptr()).ops };
@@ -48,20 +85,9 @@ impl QueuePair {
         else {
             return Err(unsupported());
         };
-        let alarm = Arc::new(Alarm::new());
         let alarm_pointer = Arc::as_ptr(&alarm).cast_mut().cast();
-        // After an error every work request completes, signalled or not.
-        let entries = (depths.sends + depths.receives) as i32;
-        // SAFETY: the context is open, and the alarm outlives both queues.
+        // SAFETY: the context is open, and the alarm outlives the queue pair.
         unsafe {
-            let completions = (verbs.ibv_create_cq)(
-                context.raw.as_ptr(),
-                entries,
-                alarm_pointer,
-                ptr::null_mut(),
-                0,
-            );
-            let completions = created(completions)?;
             let create = |inline_bytes| {
                 let mut attributes = ibv_qp_init_attr {
                     qp_context: alarm_pointer,
@@ -84,22 +110,19 @@ impl QueuePair {
                 io::Result::Ok((raw, inline_bytes.min(attributes.cap.max_inline_data)))
             };
             // No query tells an adapter's inline limit.
-            let (raw, inline_bytes) = create(depths.inline_bytes)
-                .or_else(|error| {
-                    if depths.inline_bytes > 0 {
-                        create(0)
-                    } else {
-                        Err(error)
-                    }
-                })
-                .inspect_err(|_| {
-                    (verbs.ibv_destroy_cq)(completions.as_ptr());
-                })?;
+            let (raw, inline_bytes) = create(depths.inline_bytes).or_else(|error| {
+                if depths.inline_bytes > 0 {
+                    create(0)
+                } else {
+                    Err(error)
+                }
+            })?;
             Ok(Self {
                 context: context.clone(),
                 raw,
                 completions,
                 alarm,
+                users: Some(users),
                 inline_bytes,
                 post_send,
                 post_recv,
@@ -170,17 +193,19 @@ impl QueuePair {
     }
 
     /// Posts `N` receives without buffers, for writes with an immediate value to consume.
-    pub fn post_receives<const N: usize>(&self) -> io::Result<()> {
+    pub fn post_receives<const N: usize>(&self, id: u64) -> io::Result<()> {
         let mut requests = [ibv_recv_wr::default(); N];
         let mut next = ptr::null_mut();
         for request in requests.iter_mut().rev() {
-            request.next = next;
+            (request.wr_id, request.next) = (id, next);
             next = request;
         }
         // SAFETY: the chain lives through the call, and names no memory.
         status(unsafe { (self.post_recv)(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
     }
 
+    /// For its siblings too.
+    ///
     /// Providers fill in only the fields that apply, so `batch` is reused rather than cleared.
     #[inline(always)]
     pub fn poll(&self, batch: &mut [ibv_wc]) -> Polled {
@@ -191,10 +216,16 @@ impl QueuePair {
 }
 
 impl Polled {
-    pub const NOTHING: Self = Self(0);
-
     pub fn is_nothing(self) -> bool {
         self.0 == 0
+    }
+
+    /// The completion, if there is just one and it is good.
+    #[inline(always)]
+    pub fn only(self, batch: &[ibv_wc]) -> Option<&ibv_wc> {
+        batch
+            .first()
+            .filter(|it| self.0 == 1 && it.status == IBV_WC_SUCCESS)
     }
 
     /// `None` if the poll failed.
@@ -208,10 +239,15 @@ impl Polled {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         let verbs = &self.context.verbs;
-        // SAFETY: this is the last use of both.
+        let users = self.users.take();
+        // SAFETY: this is the last use of the queue pair, and with no user left, of the other queue.
         let result = unsafe {
-            status((verbs.ibv_destroy_qp)(self.raw.as_ptr()))
-                .and_then(|()| status((verbs.ibv_destroy_cq)(self.completions.as_ptr())))
+            status((verbs.ibv_destroy_qp)(self.raw.as_ptr())).and_then(|()| {
+                match users.and_then(Arc::into_inner) {
+                    Some(()) => status((verbs.ibv_destroy_cq)(self.completions.as_ptr())),
+                    None => Ok(()),
+                }
+            })
         };
         if let Err(cause) = result {
             // An event may yet name the queue that is left.

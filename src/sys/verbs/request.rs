@@ -39,6 +39,12 @@ impl WorkRequest {
         self.local = rdma.local;
     }
 
+    /// Changes only that, in network byte order.
+    #[inline(always)]
+    pub fn set_immediate(&mut self, immediate: u32) {
+        self.raw.__bindgen_anon_1.imm_data = immediate;
+    }
+
     /// Asks for a completion with that id.
     #[inline(always)]
     pub fn signal(&mut self, id: u64) {

@@ -69,10 +69,10 @@ impl Offering {
             .unwrap_or(u32::MAX);
         let adaptive_above = if adaptive { threshold } else { u32::MAX };
         let (detail, longest) = (end.describe(answer), end.address.longest_write);
-        let mut ring = end.pages.map(GrantRing::new);
-        let path =
-            |(queue, _)| Box::new(VerbsSend::new(queue, ring.take(), adaptive_above, longest)) as _;
-        let paths = end.queues.into_iter().map(path).collect();
+        let (ring, splits) = (end.pages.map(GrantRing::new), settings.ib_split_data);
+        let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
+        let path = VerbsSend::new(queues, ring, adaptive_above, longest, splits);
+        let paths = vec![Box::new(path) as _];
         Ok(Lane { paths, detail })
     }
 }
@@ -100,8 +100,8 @@ pub async fn answer(
     let answer = end.endpoint(|index| matches!(adopted[index], Some(Ok(()))));
     let detail = end.describe(&offer.endpoint);
     let ring = end.pages.map(GrantRing::new);
-    let mut granter = ring.map(|ring| Granter::new(ring, offer.window));
-    let path = |(queue, _)| Ok(Box::new(VerbsRecv::new(queue, granter.take())?) as _);
-    let paths = end.queues.into_iter().map(path).collect::<Result<_>>()?;
+    let granter = ring.map(|ring| Granter::new(ring, offer.window));
+    let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
+    let paths = vec![Box::new(VerbsRecv::new(queues, granter)?) as _];
     Ok((Lane { paths, detail }, answer))
 }

@@ -65,14 +65,16 @@ impl End {
         let runtime = site.runtime.clone();
         let create = move || {
             let Site { settings, port, .. } = &site;
-            let queues = (0..shape.queue_pairs).map(|_| {
-                let queue = Queue::new(port, settings, shape.sends, shape.receives)?;
+            let address = port.address(settings, Some((site.gids().0, site.route.roce_v1)))?;
+            let count = shape.queue_pairs;
+            let queues = Queue::several(port, settings, shape.sends, shape.receives, count)?;
+            let queues = queues.into_iter().map(|queue| {
                 let id = initialize(&queue, settings, IBV_ACCESS_REMOTE_WRITE)?;
                 Ok((queue, id))
             });
             let pages = |(len, access)| Registered::new(port, len, access);
             Ok(Self {
-                address: port.address(settings, Some((site.gids().0, site.route.roce_v1)))?,
+                address,
                 queues: queues.collect::<Result<_>>()?,
                 pages: shape.pages.map(pages).transpose()?,
                 site,

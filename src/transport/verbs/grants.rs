@@ -2,31 +2,53 @@
 //!
 //! It cannot overflow: entry n + [`SLOTS`] is granted only after the buffer of entry n is filled.
 
+use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::registered::{Registered, seal};
-use crate::protocol::{Grant, LANES, SLOTS, Target};
+use crate::protocol::{Grant, LANES, MAX_GROUP, SLOTS, Target};
+use crate::sys::pages::Pages;
 
 /// One cache line.
 pub const ENTRY_BYTES: usize = 64;
 pub const RING_BYTES: usize = SLOTS * ENTRY_BYTES;
 const ENTRY_WORDS: usize = ENTRY_BYTES / 8;
-/// The slot plus one, the address, the tag with the capacity, and the keys. A seal follows.
+/// The slot plus one with its followers, the address, the tag with the capacity, and the keys. A
+/// seal follows.
 const FIELDS: usize = 3 + LANES / 2;
+const GROUP: u64 = MAX_GROUP as u64;
 const _: () = assert!(FIELDS < ENTRY_WORDS);
 
 pub struct GrantRing {
     pub pages: Registered,
+    /// In those pages, nearer at hand for the data calls.
+    entries: NonNull<[[AtomicU64; ENTRY_WORDS]; SLOTS]>,
     /// Entries stored, or taken.
     pub count: u64,
     /// The first field of the last entry taken, which each later one exceeds.
     last: u64,
 }
 
+// SAFETY: the pointer stands for a shared borrow of atomics.
+unsafe impl Send for GrantRing {}
+
+/// Where the next grant will show: the word, in little-endian order, then exceeds `last`.
+pub struct NextEntry<'a> {
+    pub pages: &'a Arc<Pages>,
+    pub word: &'a AtomicU64,
+    pub last: u64,
+}
+
 impl GrantRing {
     pub fn new(pages: Registered) -> Self {
-        let (count, last) = (0, 0);
-        Self { pages, count, last }
+        let entries = pages.words().as_chunks().0.first_chunk();
+        Self {
+            entries: NonNull::from(entries.expect("the pages hold a ring")),
+            pages,
+            count: 0,
+            last: 0,
+        }
     }
 
     #[inline(always)]
@@ -34,7 +56,7 @@ impl GrantRing {
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
         let keys = grant.target.keys;
         let fields: [u64; FIELDS] = std::array::from_fn(|index| match index {
-            0 => grant.slot + 1,
+            0 => (grant.slot + 1) * GROUP + u64::from(grant.followers),
             1 => grant.target.address,
             2 => pair(grant.tag as u32, grant.capacity),
             _ => pair(keys[2 * index - 5], keys[2 * index - 6]),
@@ -45,6 +67,14 @@ impl GrantRing {
         }
         entry[FIELDS].store(seal_of(fields).to_le(), Ordering::Relaxed);
         self.count += 1;
+    }
+
+    pub fn next_entry(&self) -> NextEntry<'_> {
+        NextEntry {
+            pages: &self.pages.pages,
+            word: &self.entry()[0],
+            last: self.last,
+        }
     }
 
     /// `None` until the next entry has arrived whole. The weave has at most `lanes` lanes.
@@ -66,7 +96,8 @@ impl GrantRing {
         }
         (self.count, self.last) = (self.count + 1, fields[0]);
         Some(Grant {
-            slot: fields[0] - 1,
+            slot: (fields[0] / GROUP).wrapping_sub(1),
+            followers: (fields[0] % GROUP) as u8,
             tag: (fields[2] >> 32) as i32,
             capacity: fields[2] as u32,
             // None is sent on these paths, and the handover brought those from before.
@@ -81,7 +112,9 @@ impl GrantRing {
 
     #[inline(always)]
     fn entry(&self) -> &[AtomicU64; ENTRY_WORDS] {
-        &self.pages.words().as_chunks().0[self.count as usize % SLOTS]
+        // SAFETY: the pages stay where they are for as long as we have them.
+        let entries = unsafe { self.entries.as_ref() };
+        &entries[self.count as usize % SLOTS]
     }
 }
 

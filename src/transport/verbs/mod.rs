@@ -1,5 +1,5 @@
-//! RDMA paths, one queue pair each. The receiver writes grants into a ring at the sender, and the
-//! sender writes each chunk straight to its place.
+//! RDMA paths, each of them all the queue pairs of one lane. The receiver writes grants into a ring
+//! at the sender, and the sender writes each chunk straight to its place.
 
 mod connect;
 mod end;
@@ -11,6 +11,7 @@ mod recv;
 mod registered;
 mod send;
 mod states;
+mod withheld;
 
 use std::io;
 use std::sync::Arc;
@@ -18,7 +19,9 @@ use std::sync::Arc;
 pub use connect::{Offering, answer};
 pub use end::Site;
 pub use flush::{FLUSHES, Flusher};
+pub use grants::NextEntry;
 pub use mailbox::{LETTER_BYTES, Mailbox, UnconnectedMailbox};
+pub use notice::{MAX_PARTS, MAX_SHARED};
 pub use recv::VerbsRecv;
 pub use send::VerbsSend;
 
@@ -33,16 +36,16 @@ use crate::sys::verbs::{Depths, Polled, QueuePair};
 /// Enough for one grant. More would lengthen every entry of the send queue.
 const INLINE_BYTES: u32 = 64;
 
-pub fn striping(settings: &Settings) -> Striping {
+pub fn striping(settings: &Settings, queue_pairs: u8) -> Striping {
+    let (min_chunk, chunks_per_path) = match settings.ib_split_data {
+        true => (0, queue_pairs.into()),
+        false => (notice::MAX_CHUNK, 1),
+    };
     Striping {
         express_limit: None,
-        min_chunk: if settings.ib_split_data {
-            0
-        } else {
-            notice::MAX_CHUNK
-        },
+        min_chunk,
         max_chunk: notice::MAX_CHUNK,
-        chunks_per_path: 1,
+        chunks_per_path,
         window: 32 << 20,
         maps: false,
     }
@@ -60,29 +63,44 @@ struct Queue {
 
 impl Queue {
     fn new(port: &Arc<Port>, settings: &Settings, sends: u32, receives: u32) -> Result<Self> {
-        let inline_bytes = if settings.ib_inline { INLINE_BYTES } else { 0 };
-        let pair = QueuePair::new(
-            &port.adapter.context,
-            Depths {
-                sends,
-                receives,
-                inline_bytes,
-            },
-        );
-        let pair = pair.map_err(|cause| {
-            Error::local(format!(
-                "cannot create a queue pair on {}: {cause}; check the adapter's limit on queue \
-                 pairs, and {}",
-                port.label(),
-                memlock::ADVICE
-            ))
-        })?;
-        Ok(Self {
-            pair: Arc::new(pair),
-            port: port.clone(),
-            slot: port.adapter.slot,
-            heeds_alarms: settings.ib_fatal_events,
-        })
+        Ok(Self::several(port, settings, sends, receives, 1)?.remove(0))
+    }
+
+    /// Polling one of them polls all.
+    fn several(
+        port: &Arc<Port>,
+        settings: &Settings,
+        sends: u32,
+        receives: u32,
+        count: u8,
+    ) -> Result<Vec<Self>> {
+        let depths = Depths {
+            sends,
+            receives,
+            inline_bytes: if settings.ib_inline { INLINE_BYTES } else { 0 },
+        };
+        let mut queues: Vec<Self> = Vec::with_capacity(count.into());
+        for _ in 0..count {
+            let pair = match queues.first() {
+                None => QueuePair::new(&port.adapter.context, depths, count),
+                Some(first) => first.pair.sibling(depths),
+            };
+            let pair = pair.map_err(|cause| {
+                Error::local(format!(
+                    "cannot create a queue pair on {}: {cause}; check the adapter's limit on queue \
+                     pairs, and {}",
+                    port.label(),
+                    memlock::ADVICE
+                ))
+            })?;
+            queues.push(Self {
+                pair: Arc::new(pair),
+                port: port.clone(),
+                slot: port.adapter.slot,
+                heeds_alarms: settings.ib_fatal_events,
+            });
+        }
+        Ok(queues)
     }
 
     /// Reports each good completion.
@@ -96,7 +114,8 @@ impl Queue {
         self.drain(batch, polled, completed)
     }
 
-    /// The second half of a poll. Alarms count only once there is nothing left to report.
+    /// The second half of a poll. Errors and alarms count only once there is nothing left to
+    /// report: what the other queue pairs have acknowledged may have been reported sent.
     #[inline(always)]
     fn drain(
         &self,
@@ -104,22 +123,24 @@ impl Queue {
         mut polled: Polled,
         mut completed: impl FnMut(&ibv_wc) -> Result<()>,
     ) -> Result<()> {
+        let mut outcome = Ok(());
         while !polled.is_nothing() {
             let Some(completions) = polled.completions(batch) else {
                 return Err(self.refused("poll completions", io::ErrorKind::Other.into()));
             };
             for completion in completions {
-                if completion.status != IBV_WC_SUCCESS {
-                    return Err(self.failed(completion));
+                match completion.status {
+                    IBV_WC_SUCCESS => completed(completion)?,
+                    _ if outcome.is_ok() => outcome = Err(self.failed(completion)),
+                    _ => {}
                 }
-                completed(completion)?;
             }
             if completions.len() < batch.len() {
-                return Ok(());
+                return outcome;
             }
             polled = self.pair.poll(batch);
         }
-        self.check_alarms()
+        outcome.and_then(|()| self.check_alarms())
     }
 
     #[inline]

@@ -1,26 +1,55 @@
-//! The 32-bit immediate value that tells the receiver of a chunk: 2 bits of kind, 8 of slot and 22
-//! of length or offset.
+//! The 32-bit immediate value that tells the receiver of a chunk: 8 bits of slot, and a code whose
+//! range tells the kind, and whose place in that range a length or an offset.
 
 use crate::protocol::{CHUNK_ALIGNMENT, Chunk};
 
 pub const MAX_CHUNK: u32 = 2 << 20;
-/// Twice the chunks' alignment, so that a count of them can reach 1 GiB.
-pub const BLOCK: u32 = 2 * CHUNK_ALIGNMENT;
-const VALUE_BITS: u32 = 22;
+/// The longest message whose parts are counted, and the most parts that it may have.
+pub const MAX_SHARED: u32 = 4 << 20;
+pub const MAX_PARTS: u32 = 64;
+/// Large enough for a count of them to reach 1 GiB.
+pub const BLOCK: u32 = 2048;
+const SLOT_SHIFT: u32 = 24;
 
-// The kinds.
-const LAST: u32 = 0;
-const PART: u32 = 1;
-const OFFSET: u32 = 2;
-const LONG: u32 = 3;
+// The kinds. Each has the codes up to the next.
+const WHOLE: u32 = 0;
+const LAST: u32 = WHOLE + MAX_CHUNK + 1;
+const OTHER: u32 = LAST + MAX_CHUNK + 1;
+const OFFSET: u32 = 8 << 20;
+const LONG: u32 = 12 << 20;
+const PART: u32 = 13 << 20;
+const SEVERAL: u32 = 14 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
+    /// A message in one chunk.
+    Whole {
+        slot: u8,
+        len: u32,
+    },
+    /// A chunk of a message that a [`Notice::Last`] ends.
     Part {
         slot: u8,
         len: u32,
     },
-    /// Ends a message. It starts where the path's [`Cursor`] stands.
+    /// Starts a message whose parts are counted. There is at least one other.
+    First {
+        slot: u8,
+        len: u32,
+        others: u8,
+    },
+    Other {
+        slot: u8,
+        len: u32,
+    },
+    /// Whole messages of one length, which [`Notice::tells_several_of`]. Bit n of `members` stands
+    /// for the slot that is n before this one.
+    Several {
+        slot: u8,
+        len: u32,
+        members: u8,
+    },
+    /// Ends a message. It starts where the queue pair's [`Cursor`] stands.
     Last {
         slot: u8,
         len: u32,
@@ -39,7 +68,10 @@ pub enum Notice {
 }
 
 /// Where a message's last chunk is taken to start: after the run of its parts that came just before
-/// it on the path. Both ends keep one, so an offset is sent only where that is wrong.
+/// it on the queue pair. Both ends keep one, so an offset is sent only where that is wrong.
+///
+/// Only [`Notice::Part`], [`Notice::Offset`] and [`Notice::Last`] read or move it. The others may
+/// pass it by, although it can stand in a message that another queue pair has ended.
 #[derive(Default)]
 pub struct Cursor {
     slot: u8,
@@ -55,44 +87,26 @@ impl Cursor {
             self.advance(slot, len);
             return (None, Notice::Part { slot, len });
         }
+        if offset == 0 {
+            return (None, Notice::Whole { slot, len });
+        }
         let ahead = (self.take(slot) != offset).then_some(Notice::Offset { slot, offset });
         (ahead, Notice::Last { slot, len })
     }
 
-    /// The slot and length of the chunk that has arrived, if one has, and its message's length if
-    /// it is the last. `written` is the length of the notice's own write.
-    #[inline(always)]
-    pub fn follow(&mut self, notice: Notice, written: u32) -> Option<(u8, u32, Option<u32>)> {
-        match notice {
-            Notice::Last { slot, len } => {
-                Some((slot, len, Some(self.take(slot).saturating_add(len))))
-            }
-            Notice::Part { slot, len } => {
-                self.advance(slot, len);
-                Some((slot, len, None))
-            }
-            Notice::Offset { slot, offset } => {
-                *self = Self { slot, offset };
-                None
-            }
-            Notice::Long { slot, before } => {
-                let len = before.saturating_add(written);
-                Some((slot, len, Some(len)))
-            }
-        }
+    /// Takes in a [`Notice::Offset`].
+    pub fn move_to(&mut self, slot: u8, offset: u32) {
+        *self = Self { slot, offset };
     }
 
-    /// What [`Cursor::follow`] would find, sooner, where that is a whole message: its slot and length.
+    /// Takes in a [`Notice::Last`], and returns its message's length.
     #[inline(always)]
-    pub fn whole_message(&self, immediate: u32, written: u32) -> Option<(u8, u32)> {
-        match fields(immediate) {
-            (LAST, slot, len) if self.offset == 0 => Some((slot, len)),
-            (LONG, slot, blocks) => Some((slot, written.saturating_add(blocks * BLOCK))),
-            _ => None,
-        }
+    pub fn finish(&mut self, slot: u8, len: u32) -> u32 {
+        self.take(slot).saturating_add(len)
     }
 
-    fn advance(&mut self, slot: u8, len: u32) {
+    /// Takes in a [`Notice::Part`].
+    pub fn advance(&mut self, slot: u8, len: u32) {
         let offset = self.take(slot).saturating_add(len);
         *self = Self { slot, offset };
     }
@@ -104,44 +118,58 @@ impl Cursor {
 }
 
 impl Notice {
+    #[inline(always)]
+    pub fn tells_several_of(len: u32) -> bool {
+        len.is_multiple_of(CHUNK_ALIGNMENT) && len < MAX_CHUNK
+    }
+
     /// In network byte order, as verbs takes it.
+    #[inline(always)]
     pub fn encode(self) -> u32 {
-        let (kind, slot, value) = match self {
-            Self::Last { slot, len } => (LAST, slot, len),
-            Self::Part { slot, len } => (PART, slot, len),
-            Self::Offset { slot, offset } => (OFFSET, slot, offset / CHUNK_ALIGNMENT),
-            Self::Long { slot, before } => (LONG, slot, before / BLOCK),
+        let part = |len: u32| PART + len / CHUNK_ALIGNMENT * MAX_PARTS;
+        let (slot, code) = match self {
+            Self::Whole { slot, len } => (slot, WHOLE + len),
+            Self::Last { slot, len } => (slot, LAST + len),
+            Self::Other { slot, len } => (slot, OTHER + len),
+            Self::Offset { slot, offset } => (slot, OFFSET + offset / CHUNK_ALIGNMENT),
+            Self::Long { slot, before } => (slot, LONG + before / BLOCK),
+            Self::Part { slot, len } => (slot, part(len)),
+            Self::First { slot, len, others } => (slot, part(len) + u32::from(others)),
+            Self::Several { slot, len, members } => (slot, SEVERAL + len + u32::from(members)),
         };
-        (kind << 30 | u32::from(slot) << VALUE_BITS | value).to_be()
+        (u32::from(slot) << SLOT_SHIFT | code).to_be()
     }
 
     #[inline(always)]
     pub fn decode(immediate: u32) -> Self {
-        let (kind, slot, value) = fields(immediate);
-        match kind {
-            LAST => Self::Last { slot, len: value },
-            PART => Self::Part { slot, len: value },
-            OFFSET => Self::Offset {
-                slot,
-                offset: value * CHUNK_ALIGNMENT,
-            },
-            _ => Self::Long {
-                slot,
-                before: value * BLOCK,
-            },
+        let bits = u32::from_be(immediate);
+        let (slot, code) = ((bits >> SLOT_SHIFT) as u8, bits % (1 << SLOT_SHIFT));
+        if code < LAST {
+            Self::Whole { slot, len: code }
+        } else if (OTHER..OFFSET).contains(&code) {
+            let len = code - OTHER;
+            Self::Other { slot, len }
+        } else if code >= SEVERAL {
+            let members = code as u8;
+            let len = code - SEVERAL - u32::from(members);
+            Self::Several { slot, len, members }
+        } else if code >= PART {
+            let len = (code - PART) / MAX_PARTS * CHUNK_ALIGNMENT;
+            match (code % MAX_PARTS) as u8 {
+                0 => Self::Part { slot, len },
+                others => Self::First { slot, len, others },
+            }
+        } else if code >= LONG {
+            let before = (code - LONG) * BLOCK;
+            Self::Long { slot, before }
+        } else if code >= OFFSET {
+            let offset = (code - OFFSET) * CHUNK_ALIGNMENT;
+            Self::Offset { slot, offset }
+        } else {
+            let len = code - LAST;
+            Self::Last { slot, len }
         }
     }
-}
-
-/// The kind, the slot and the value.
-#[inline(always)]
-fn fields(immediate: u32) -> (u32, u8, u32) {
-    let bits = u32::from_be(immediate);
-    (
-        bits >> 30,
-        (bits >> VALUE_BITS) as u8,
-        bits % (1 << VALUE_BITS),
-    )
 }
 
 #[cfg(test)]
@@ -151,7 +179,13 @@ mod tests {
     #[test]
     fn the_extremes_survive_the_wire() {
         for notice in [
+            Notice::Whole { slot: 0, len: 0 },
+            Notice::Whole {
+                slot: 255,
+                len: MAX_CHUNK,
+            },
             Notice::Last { slot: 0, len: 0 },
+            Notice::Other { slot: 0, len: 0 },
             Notice::Last {
                 slot: 255,
                 len: MAX_CHUNK,
@@ -167,6 +201,30 @@ mod tests {
             Notice::Long {
                 slot: 255,
                 before: 1 << 30,
+            },
+            Notice::First {
+                slot: 255,
+                len: MAX_SHARED - CHUNK_ALIGNMENT,
+                others: MAX_PARTS as u8 - 1,
+            },
+            Notice::First {
+                slot: 0,
+                len: CHUNK_ALIGNMENT,
+                others: 1,
+            },
+            Notice::Other {
+                slot: 255,
+                len: MAX_SHARED - CHUNK_ALIGNMENT,
+            },
+            Notice::Several {
+                slot: 255,
+                len: MAX_CHUNK - CHUNK_ALIGNMENT,
+                members: 255,
+            },
+            Notice::Several {
+                slot: 0,
+                len: 0,
+                members: 1,
             },
         ] {
             assert_eq!(Notice::decode(notice.encode()), notice);
@@ -189,7 +247,8 @@ mod tests {
             (5, 512, true, true),
             // These two slots end in the same bits.
             (6, 0, false, false),
-            (262, 0, true, true),
+            (262, 0, true, false),
+            (518, 1024, true, true),
         ] {
             let chunk = Chunk {
                 slot,
@@ -199,11 +258,20 @@ mod tests {
             };
             let (ahead, notice) = sender.announce(chunk);
             assert_eq!(ahead.is_some(), needs_offset, "{chunk:?}");
-            assert_eq!(ahead.and_then(|ahead| receiver.follow(ahead, 0)), None);
-            assert_eq!(
-                receiver.follow(notice, 512),
-                Some((slot as u8, 512, chunk.total()))
-            );
+            if let Some(Notice::Offset { slot, offset }) = ahead {
+                receiver.move_to(slot, offset);
+            }
+            let total = match notice {
+                Notice::Whole { len, .. } => Some(len),
+                Notice::Last { slot, len } => Some(receiver.finish(slot, len)),
+                _ => {
+                    let (slot, len) = (slot as u8, chunk.len);
+                    assert_eq!(notice, Notice::Part { slot, len });
+                    receiver.advance(slot, len);
+                    None
+                }
+            };
+            assert_eq!(total, chunk.total());
         }
     }
 }

@@ -1,12 +1,13 @@
-//! The receiving end of a queue pair.
+//! The receiving end of a lane's queue pairs.
 
 use super::Queue;
 use super::grants::{ENTRY_BYTES, GrantRing};
 use super::notice::{Cursor, Notice};
+use crate::device::MAX_PORTS;
 use crate::error::{Error, Result};
 use crate::memory::Region;
 use crate::protocol::message::Window;
-use crate::protocol::{Buffer, Grant, PathId, SLOTS, Target};
+use crate::protocol::{Buffer, Grant, PathId, Portion, SLOTS, Target};
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Polled, Rdma, WorkRequest};
 use crate::transport::{GrantCarrier, Pulse, Receiver, RecvPath};
@@ -21,15 +22,22 @@ const SIGNAL_EVERY: u64 = 32;
 const SIGNALLED_RUN: u64 = 8;
 
 pub struct VerbsRecv {
-    // Before the ring, so that the adapter is done with the ring first.
+    /// The first, which carries the grants. Before the ring, as the others are, so that the adapter
+    /// is done with the ring first.
     queue: Queue,
+    /// A receive's id is the position of its queue pair here.
+    inlets: Box<[Inlet]>,
     /// On the first path only.
     grants: Option<Granter>,
-    consumed: usize,
-    cursor: Cursor,
     /// Data has come since the last pulse.
     has_heard: bool,
-    batch: [ibv_wc; 16],
+    batch: [ibv_wc; 32],
+}
+
+struct Inlet {
+    queue: Queue,
+    consumed: usize,
+    cursor: Cursor,
 }
 
 pub(super) struct Granter {
@@ -118,12 +126,16 @@ impl Granter {
 }
 
 impl VerbsRecv {
-    pub(super) fn new(queue: Queue, grants: Option<Granter>) -> Result<Self> {
-        let mut this = Self {
+    pub(super) fn new(queues: Vec<Queue>, grants: Option<Granter>) -> Result<Self> {
+        let inlet = |queue| Inlet {
             queue,
-            grants,
             consumed: RECEIVE_DEPTH as usize,
             cursor: Cursor::default(),
+        };
+        let mut this = Self {
+            queue: queues[0].clone(),
+            inlets: queues.into_iter().map(inlet).collect(),
+            grants,
             has_heard: false,
             batch: Default::default(),
         };
@@ -131,13 +143,22 @@ impl VerbsRecv {
         Ok(this)
     }
 
-    /// [`GrantCarrier::push`] and [`GrantCarrier::flush`] in one step, on a weave with no other
-    /// lane.
+    pub fn adapter_slot(&self) -> usize {
+        self.queue.slot
+    }
+
+    /// [`GrantCarrier::push`] and [`GrantCarrier::flush`] in one step, for the buffers of one
+    /// receive. `adapters` has the slot of each lane's.
     ///
     /// # Safety
     /// The buffers came from the link's registrar, and are posted in the slots from `first` on.
     #[inline(always)]
-    pub unsafe fn grant(&mut self, first: u64, buffers: &[(i32, Buffer)]) -> Result<()> {
+    pub unsafe fn grant(
+        &mut self,
+        first: u64,
+        buffers: &[(i32, Buffer)],
+        adapters: &[u8],
+    ) -> Result<()> {
         let Some(grants) = &mut self.grants else {
             unreachable!("a weave's first path carries its grants");
         };
@@ -147,13 +168,16 @@ impl VerbsRecv {
             // SAFETY: the caller's promise.
             if let Some(region) = unsafe { Region::of(buffer) } {
                 target.address = buffer.address;
-                target.keys[0] = region.key(self.queue.slot);
+                for (key, &slot) in target.keys.iter_mut().zip(adapters) {
+                    *key = region.key(usize::from(slot) % MAX_PORTS);
+                }
             }
             grants.ring.store(Grant {
                 slot: first + index as u64,
                 tag: *tag,
                 capacity: buffer.len,
                 eager_seen: 0,
+                followers: (buffers.len() - 1 - index) as u8,
                 target,
             });
         }
@@ -171,38 +195,39 @@ impl VerbsRecv {
 
     #[inline(always)]
     pub fn report(&mut self, polled: Polled, path: PathId, receiver: &mut Receiver) -> Result<()> {
+        match polled.only(&self.batch) {
+            Some(completion) if completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM => {
+                self.has_heard = true;
+                let inlet = &mut self.inlets[completion.wr_id as usize];
+                inlet.hear(completion, path, receiver)?;
+                match inlet.consumed >= REFILL {
+                    true => self.refill(),
+                    false => Ok(()),
+                }
+            }
+            _ => self.report_many(polled, path, receiver),
+        }
+    }
+
+    #[inline(never)]
+    fn report_many(&mut self, polled: Polled, path: PathId, receiver: &mut Receiver) -> Result<()> {
         self.queue.drain(
             &mut self.batch,
             polled,
             #[inline(always)]
-            |completion| {
-                match (completion.opcode, &mut self.grants) {
-                    (IBV_WC_RECV_RDMA_WITH_IMM, _) => {}
-                    (IBV_WC_RDMA_WRITE, Some(grants)) => {
-                        grants.retired = completion.wr_id;
-                        return Ok(());
-                    }
-                    _ => return Err(Error::violation("a malformed RDMA notice")),
+            |completion| match (completion.opcode, &mut self.grants) {
+                (IBV_WC_RECV_RDMA_WITH_IMM, _) => {
+                    self.has_heard = true;
+                    self.inlets[completion.wr_id as usize].hear(completion, path, receiver)
                 }
-                self.consumed += 1;
-                self.has_heard = true;
-                // SAFETY: both members of the union are plain 32-bit integers.
-                let immediate = unsafe { completion.__bindgen_anon_1.imm_data };
-                match self.cursor.whole_message(immediate, completion.byte_len) {
-                    Some((slot, len)) => {
-                        receiver.on_whole(path, receiver.slot_ending_in(slot), len)
-                    }
-                    None => follow(
-                        &mut self.cursor,
-                        immediate,
-                        completion.byte_len,
-                        path,
-                        receiver,
-                    ),
+                (IBV_WC_RDMA_WRITE, Some(grants)) => {
+                    grants.retired = completion.wr_id;
+                    Ok(())
                 }
+                _ => Err(Error::violation("a malformed RDMA notice")),
             },
         )?;
-        match self.consumed >= REFILL {
+        match self.inlets.iter().any(|inlet| inlet.consumed >= REFILL) {
             true => self.refill(),
             false => Ok(()),
         }
@@ -210,33 +235,78 @@ impl VerbsRecv {
 
     #[inline(never)]
     fn refill(&mut self) -> Result<()> {
-        while self.consumed >= REFILL {
-            self.consumed -= REFILL;
-            self.queue
-                .pair
-                .post_receives::<REFILL>()
-                .map_err(|cause| self.queue.refused("post receives", cause))?;
+        for (id, inlet) in (0..).zip(&mut self.inlets) {
+            while inlet.consumed >= REFILL {
+                inlet.consumed -= REFILL;
+                (inlet.queue.pair.post_receives::<REFILL>(id))
+                    .map_err(|cause| inlet.queue.refused("post receives", cause))?;
+            }
         }
         Ok(())
     }
 }
 
+impl Inlet {
+    #[inline(always)]
+    fn hear(&mut self, completion: &ibv_wc, path: PathId, receiver: &mut Receiver) -> Result<()> {
+        self.consumed += 1;
+        // SAFETY: both members of the union are plain 32-bit integers.
+        let immediate = unsafe { completion.__bindgen_anon_1.imm_data };
+        let (slot, len) = 'whole: {
+            let (slot, len, portion) = match Notice::decode(immediate) {
+                Notice::Whole { slot, len } => break 'whole (slot, len),
+                Notice::Long { slot, before } => {
+                    break 'whole (slot, before.saturating_add(completion.byte_len));
+                }
+                Notice::First { slot, len, others } => (slot, len, Portion::First { others }),
+                Notice::Other { slot, len } => (slot, len, Portion::Other),
+                Notice::Several { slot, len, members } => {
+                    return hear_several(slot, len, members, path, receiver);
+                }
+                _ => return self.follow(immediate, path, receiver),
+            };
+            return receiver.on_portion(path, receiver.slot_ending_in(slot), len, portion);
+        };
+        receiver.on_whole(path, receiver.slot_ending_in(slot), len)
+    }
+
+    /// For the notices that go by the cursor.
+    #[inline(never)]
+    fn follow(&mut self, immediate: u32, path: PathId, receiver: &mut Receiver) -> Result<()> {
+        let (slot, len, total) = match Notice::decode(immediate) {
+            Notice::Last { slot, len } => (slot, len, Some(self.cursor.finish(slot, len))),
+            Notice::Part { slot, len } => {
+                self.cursor.advance(slot, len);
+                (slot, len, None)
+            }
+            Notice::Offset { slot, offset } => {
+                self.cursor.move_to(slot, offset);
+                return Ok(());
+            }
+            other => unreachable!("{other:?} needs no cursor"),
+        };
+        receiver.on_chunk(path, receiver.slot_ending_in(slot), len, total)
+    }
+}
+
 #[inline(never)]
-fn follow(
-    cursor: &mut Cursor,
-    immediate: u32,
-    written: u32,
+fn hear_several(
+    last: u8,
+    len: u32,
+    mut members: u8,
     path: PathId,
     receiver: &mut Receiver,
 ) -> Result<()> {
-    let Some((slot, len, total)) = cursor.follow(Notice::decode(immediate), written) else {
-        return Ok(());
-    };
-    let slot = receiver.slot_ending_in(slot);
-    match total == Some(len) {
-        true => receiver.on_whole(path, slot, len),
-        false => receiver.on_chunk(path, slot, len, total),
+    while members != 0 {
+        let before = members.trailing_zeros() as u8;
+        members &= members - 1;
+        receiver.on_whole(
+            path,
+            receiver.slot_ending_in(last.wrapping_sub(before)),
+            len,
+        )?;
     }
+    Ok(())
 }
 
 impl RecvPath for VerbsRecv {
@@ -247,8 +317,13 @@ impl RecvPath for VerbsRecv {
         }
     }
 
+    fn outlives_errors(&self) -> bool {
+        self.inlets.len() > 1
+    }
+
     fn sounding(&self) -> Option<u32> {
-        self.queue.pair.next_packet()
+        let add = |sum: u32, inlet: &Inlet| Some(sum.wrapping_add(inlet.queue.pair.next_packet()?));
+        self.inlets.iter().try_fold(0, add)
     }
 
     fn grant_carrier(&mut self) -> Option<&mut dyn GrantCarrier> {

@@ -1,83 +1,134 @@
-//! The sending end of a queue pair.
+//! The sending end of a lane's queue pairs. They take turns, and their chunks are confirmed in the
+//! order of posting, so that the protocol sees one path.
 
 use std::ops::Range;
 
 use super::Queue;
-use super::grants::GrantRing;
+use super::grants::{GrantRing, NextEntry};
 use super::notice::{BLOCK, Cursor, MAX_CHUNK, Notice};
+use super::withheld::Withheld;
+use crate::device::MAX_PORTS;
 use crate::error::Result;
 use crate::memory::Region;
 use crate::protocol::frame::Frame;
-use crate::protocol::{Grant, LANES, PATH_CHUNKS, PathId, Piece, Sender};
+use crate::protocol::{
+    Chunk, Grant, LANES, Membership, PATH_CHUNKS, PathId, Piece, Portion, Sender,
+};
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Polled, Rdma, WorkRequest};
 use crate::transport::{Pulse, SendPath};
 
 /// The last chunk of a split message under adaptive routing: offset, data, notice.
 const MAX_REQUESTS_PER_CHUNK: usize = 3;
-/// The queue cannot overrun, since a chunk counts until a completion at or after it is polled.
-pub const SEND_DEPTH: u32 = (MAX_REQUESTS_PER_CHUNK * PATH_CHUNKS) as u32;
+/// A queue cannot overrun, since a chunk counts until a completion at or after it is polled. One
+/// more is for a withheld notice, whose own chunks may be confirmed by then.
+pub const SEND_DEPTH: u32 = (MAX_REQUESTS_PER_CHUNK * PATH_CHUNKS) as u32 + 1;
 /// Only a chain's last request is signalled. Short chains keep the window moving.
 const CHAIN_CHUNKS: usize = 4;
 /// They also show in time that a slow path is alive.
 const CHAIN_BYTES: u64 = 1 << 20;
 
+/// A set of unconfirmed chunks, with a bit for each at the last bits of its number. A completion's
+/// id is the set that it confirms.
+type Chunks = u64;
+const _: () = assert!(PATH_CHUNKS == Chunks::BITS as usize);
+
 pub struct VerbsSend {
-    // Before the ring, so that the peer loses its way to the ring first.
+    /// The first. Before the ring, as the others are, so that the peer loses its way to the ring
+    /// first.
     queue: Queue,
+    outlets: Box<[Outlet]>,
+    /// The outlet of the next chunk.
+    turn: usize,
     /// On the first path only.
     grants: Option<GrantRing>,
     /// Data above this size is written apart from its notice, so that switches may reorder it.
     adaptive_above: u32,
     /// The port's limit on one write.
     longest: u32,
-    cursor: Cursor,
+    /// Each message is to use all queue pairs.
+    splits: bool,
+    /// On the outlet whose turn it is.
+    withheld: Withheld,
+    /// For a chunk that is posted at once: its data, and an empty write for its notice.
+    single: [WorkRequest; 2],
     chain: [WorkRequest; CHAIN_CHUNKS * MAX_REQUESTS_PER_CHUNK],
     /// How many requests are in the chain, and for how many chunks.
     requests: usize,
     chained: usize,
     posted: u64,
     confirmed: u64,
+    /// Those that have completed ahead of an earlier one, from bit 0 for the next to confirm.
+    completed: u64,
+    /// Of all the chunks, and of each that is chained or posted.
     bytes: u64,
-    /// What `bytes` was before each chunk that is chained or posted.
-    starts: [u64; PATH_CHUNKS],
-    batch: [ibv_wc; 8],
+    lens: [u32; PATH_CHUNKS],
+    batch: [ibv_wc; 16],
+}
+
+struct Outlet {
+    queue: Queue,
+    cursor: Cursor,
+    next: usize,
 }
 
 impl VerbsSend {
     pub(super) fn new(
-        queue: Queue,
+        queues: Vec<Queue>,
         ring: Option<GrantRing>,
         adaptive_above: u32,
         longest: u32,
+        splits: bool,
     ) -> Self {
+        let (queue, count) = (queues[0].clone(), queues.len());
+        let outlet = |(index, queue)| Outlet {
+            queue,
+            cursor: Cursor::default(),
+            next: (index + 1) % count,
+        };
         Self {
             queue,
+            outlets: queues.into_iter().enumerate().map(outlet).collect(),
+            turn: 0,
             grants: ring,
             adaptive_above,
             longest,
-            cursor: Cursor::default(),
+            splits,
+            withheld: Withheld::default(),
+            single: [WorkRequest::default(), bare_notice()],
             chain: Default::default(),
             requests: 0,
             chained: 0,
             posted: 0,
             confirmed: 0,
+            completed: 0,
             bytes: 0,
-            starts: [0; PATH_CHUNKS],
+            lens: [0; PATH_CHUNKS],
             batch: Default::default(),
         }
     }
 
-    /// The next grant, on a weave with no other lane.
-    #[inline(always)]
-    pub fn next_grant(&mut self) -> Option<Grant> {
-        self.grants.as_mut()?.take(1)
+    pub fn longest_write(&self) -> u32 {
+        self.longest
     }
 
-    /// Whether [`VerbsSend::post_whole`] takes a message of that length.
+    /// Into how many parts its share of a message is to be cut.
+    pub fn parts(&self) -> u32 {
+        match self.splits {
+            true => self.outlets.len() as u32,
+            false => 1,
+        }
+    }
+
+    /// On the first path only.
+    pub fn next_entry(&self) -> Option<NextEntry<'_>> {
+        self.grants.as_ref().map(GrantRing::next_entry)
+    }
+
+    /// The next grant, on a weave with at most so many lanes.
     #[inline(always)]
-    pub fn takes_whole(&self, len: u32) -> bool {
-        len <= self.longest
+    pub fn next_grant(&mut self, lanes: usize) -> Option<Grant> {
+        self.grants.as_mut()?.take(lanes)
     }
 
     /// [`SendPath::post`] and [`SendPath::flush`] in one step, on a weave with no other path and
@@ -86,36 +137,46 @@ impl VerbsSend {
     /// # Safety
     /// As for [`SendPath::post`].
     #[inline(always)]
-    pub unsafe fn post_whole(&mut self, piece: Piece) -> Result<()> {
-        let Frame::Chunk(chunk) = piece.header else {
-            return Err(piece.header.misplaced());
-        };
-        debug_assert!(self.requests == 0 && self.cursor.announce(chunk).0.is_none());
-        let (slot, len) = (chunk.slot as u8, chunk.len);
-        self.count(self.posted, len);
-        self.posted += 1;
-        let is_apart = len > self.adaptive_above;
-        let (notice, before) = match len {
-            0..=MAX_CHUNK => (Notice::Last { slot, len }.encode(), len),
-            _ => {
-                let before = if is_apart { len / BLOCK * BLOCK } else { 0 };
-                (Notice::Long { slot, before }.encode(), before)
+    pub unsafe fn post_whole(&mut self, piece: Piece, membership: Membership) -> Result<()> {
+        let Chunk { slot, len, .. } = chunk_of(&piece)?;
+        let Membership {
+            followers,
+            is_early,
+        } = membership;
+        let has_company = !self.withheld.is_empty() || is_early && len > self.adaptive_above;
+        let notice = if has_company && self.withheld.add(slot, followers, len) {
+            (!is_early).then(|| self.withheld.take().encode())
+        } else {
+            if has_company {
+                self.post_withheld()?;
             }
+            if len > MAX_CHUNK {
+                // SAFETY: the caller's promise.
+                return unsafe { self.post_long(&piece, slot as u8) };
+            }
+            let slot = slot as u8;
+            Some(Notice::Whole { slot, len }.encode())
         };
         // SAFETY: the caller's promise.
-        unsafe {
-            if is_apart {
-                self.describe(0, &piece, 0..before, None);
-                match before == len {
-                    true => self.describe(1, &piece, 0..0, Some(notice)),
-                    false => self.describe(1, &piece, before..len, Some(notice)),
-                }
-                self.post_requests(2)
-            } else {
-                self.describe(0, &piece, 0..len, Some(notice));
-                self.post_requests(1)
-            }
-        }
+        unsafe { self.post_single(&piece, notice) }
+    }
+
+    /// The same on any weave, for a chunk of a message of up to [`MAX_SHARED`](super::MAX_SHARED)
+    /// bytes. If it is all of that, it is no longer than a chunk of the schedule's.
+    ///
+    /// # Safety
+    /// As for [`SendPath::post`].
+    #[inline(always)]
+    pub unsafe fn post_portion(&mut self, piece: Piece, portion: Portion) -> Result<()> {
+        let chunk = chunk_of(&piece)?;
+        let (slot, len) = (chunk.slot as u8, chunk.len);
+        let notice = match portion {
+            Portion::Whole => Notice::Whole { slot, len },
+            Portion::First { others } => Notice::First { slot, len, others },
+            Portion::Other => Notice::Other { slot, len },
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.post_single(&piece, Some(notice.encode())) }
     }
 
     /// The first half of [`SendPath::poll`]. [`VerbsSend::confirm`] must follow if it found anything.
@@ -126,92 +187,222 @@ impl VerbsSend {
 
     #[inline(always)]
     pub fn confirm(&mut self, polled: Polled, path: PathId, sender: &mut Sender) -> Result<()> {
+        let Some(completion) = polled.only(&self.batch) else {
+            return self.confirm_many(polled, path, sender);
+        };
+        self.take_news(completion.wr_id, path, sender);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn confirm_many(&mut self, polled: Polled, path: PathId, sender: &mut Sender) -> Result<()> {
+        let mut news: Chunks = 0;
         let outcome = self.queue.drain(&mut self.batch, polled, |completion| {
-            self.confirmed = completion.wr_id;
+            news |= completion.wr_id;
             Ok(())
         });
-        sender.on_confirmed(path, self.confirmed);
+        self.take_news(news, path, sender);
         outcome
     }
 
-    /// Sets one request of the chain, to write that part of the piece.
     #[inline(always)]
-    fn describe(&mut self, index: usize, piece: &Piece, part: Range<u32>, notice: Option<u32>) {
-        let (source, start, len) = (&piece.source, u64::from(part.start), part.end - part.start);
-        // The CPU copies inline data, and cannot read a GPU's.
-        let is_inline = self.queue.pair.fits_inline(len) && !source.on_gpu;
-        // SAFETY: the promise made to `post`.
-        let region = unsafe { Region::of(source) };
-        self.chain[index].set(Rdma {
-            id: 0,
-            opcode: notice.map_or(IBV_WR_RDMA_WRITE, |_| IBV_WR_RDMA_WRITE_WITH_IMM),
-            flags: if is_inline { IBV_SEND_INLINE } else { 0 },
-            immediate: notice.unwrap_or(0),
-            local: ibv_sge {
-                addr: source.address + start,
-                length: len,
-                lkey: region.map_or(0, |region| region.key(self.queue.slot)),
-            },
-            remote_address: piece.remote_address.wrapping_add(start),
-            remote_key: piece.remote_key,
-        });
+    fn take_news(&mut self, news: Chunks, path: PathId, sender: &mut Sender) {
+        let completed = self.completed | news.rotate_right(self.confirmed as u32);
+        let run = completed.trailing_ones();
+        self.completed = completed.unbounded_shr(run);
+        self.confirmed += u64::from(run);
+        sender.on_confirmed(path, self.confirmed);
     }
 
+    /// With no notice, the queue pair keeps its turn for that.
+    ///
+    /// # Safety
+    /// As for [`SendPath::post`].
     #[inline(always)]
-    fn append(&mut self, piece: &Piece, len: u32, notice: Option<Notice>) {
-        self.describe(self.requests, piece, 0..len, notice.map(Notice::encode));
-        self.requests += 1;
-    }
-
-    fn count(&mut self, chunk: u64, len: u32) {
-        self.starts[chunk as usize % PATH_CHUNKS] = self.bytes;
-        self.bytes += u64::from(len);
-    }
-
-    /// The bytes of the chunk with that number, and of those after it.
-    fn bytes_from(&self, chunk: u64) -> u64 {
-        self.bytes - self.starts[chunk as usize % PATH_CHUNKS]
-    }
-
-    fn post_chain(&mut self) -> Result<()> {
-        self.posted += std::mem::take(&mut self.chained) as u64;
-        let count = std::mem::take(&mut self.requests);
-        // SAFETY: the promise made to `post`.
-        unsafe { self.post_requests(count) }
+    unsafe fn post_single(&mut self, piece: &Piece, notice: Option<u32>) -> Result<()> {
+        let (len, id) = (piece.source.len, Chunks::rotate_left(1, self.posted as u32));
+        self.count(self.posted, len);
+        self.posted += 1;
+        let outlet = &self.outlets[self.turn];
+        if notice.is_some() {
+            self.turn = outlet.next;
+        }
+        let (queue, [data, apart]) = (&outlet.queue, &mut self.single);
+        // SAFETY: the caller's promise.
+        let outcome = unsafe {
+            match notice {
+                Some(notice) if len > self.adaptive_above => {
+                    data.set(write(queue, piece, 0..len, None));
+                    apart.set_immediate(notice);
+                    apart.signal(id);
+                    queue.pair.post(&mut self.single)
+                }
+                _ => {
+                    data.set(write(queue, piece, 0..len, notice));
+                    data.signal(id);
+                    queue.pair.post(&mut self.single[..1])
+                }
+            }
+        };
+        outcome.map_err(|cause| self.queue.refused("post a write", cause))
     }
 
     /// # Safety
-    /// As for [`SendPath::post`], of the pieces in the first `count` requests.
+    /// As for [`SendPath::post`].
     #[inline(always)]
-    unsafe fn post_requests(&mut self, count: usize) -> Result<()> {
-        self.chain[count - 1].signal(self.posted);
+    unsafe fn post_long(&mut self, piece: &Piece, slot: u8) -> Result<()> {
+        let len = piece.source.len;
+        let before = match len > self.adaptive_above {
+            true => len / BLOCK * BLOCK,
+            false => 0,
+        };
+        let notice = Some(Notice::Long { slot, before }.encode());
         // SAFETY: the caller's promise.
-        unsafe { self.queue.pair.post(&mut self.chain[..count]) }
+        unsafe {
+            match before {
+                _ if before == 0 || before == len => self.post_single(piece, notice),
+                _ => self.post_with_odd_bytes(*piece, before, notice),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`SendPath::post`].
+    #[inline(never)]
+    unsafe fn post_with_odd_bytes(
+        &mut self,
+        piece: Piece,
+        before: u32,
+        notice: Option<u32>,
+    ) -> Result<()> {
+        let len = piece.source.len;
+        self.append(&piece, 0..before, None);
+        self.append(&piece, before..len, notice);
+        self.count(self.posted, len);
+        self.chained = 1;
+        self.post_chain()
+    }
+
+    /// A chunk must follow, whose completion then stands for this too.
+    #[cold]
+    #[inline(never)]
+    fn post_withheld(&mut self) -> Result<()> {
+        if self.withheld.is_empty() {
+            return Ok(());
+        }
+        let mut request = bare_notice();
+        request.set_immediate(self.withheld.take().encode());
+        // SAFETY: it names no memory.
+        unsafe { self.outlets[self.turn].queue.pair.post(&mut [request]) }
+            .map_err(|cause| self.queue.refused("post a write", cause))
+    }
+
+    fn append(&mut self, piece: &Piece, part: Range<u32>, notice: Option<u32>) {
+        let queue = &self.outlets[self.turn].queue;
+        // SAFETY: the promise made to `post`.
+        self.chain[self.requests].set(unsafe { write(queue, piece, part, notice) });
+        self.requests += 1;
+    }
+
+    #[inline(always)]
+    fn count(&mut self, chunk: u64, len: u32) {
+        self.lens[chunk as usize % PATH_CHUNKS] = len;
+        self.bytes += u64::from(len);
+    }
+
+    fn len_of(&self, chunk: u64) -> u64 {
+        self.lens[chunk as usize % PATH_CHUNKS].into()
+    }
+
+    fn chain_is_full(&self) -> bool {
+        let chunks = self.posted..self.posted + self.chained as u64;
+        self.outlets.len() > 1
+            || self.chained == CHAIN_CHUNKS
+            || chunks.map(|chunk| self.len_of(chunk)).sum::<u64>() >= CHAIN_BYTES
+    }
+
+    fn post_chain(&mut self) -> Result<()> {
+        let chunks = std::mem::take(&mut self.chained);
+        let id = Chunks::rotate_left((1 << chunks) - 1, self.posted as u32);
+        self.posted += chunks as u64;
+        let chain = &mut self.chain[..std::mem::take(&mut self.requests)];
+        chain[chain.len() - 1].signal(id);
+        let outlet = &self.outlets[self.turn];
+        self.turn = outlet.next;
+        // SAFETY: the promise made to `post`.
+        unsafe { outlet.queue.pair.post(chain) }
             .map_err(|cause| self.queue.refused("post a write", cause))
     }
 }
 
+#[inline(always)]
+fn chunk_of(piece: &Piece) -> Result<Chunk> {
+    match piece.header {
+        Frame::Chunk(chunk) => Ok(chunk),
+        other => Err(other.misplaced()),
+    }
+}
+
+/// A request to write that part of the piece.
+///
+/// # Safety
+/// As for [`SendPath::post`].
+#[inline(always)]
+unsafe fn write(queue: &Queue, piece: &Piece, part: Range<u32>, notice: Option<u32>) -> Rdma {
+    let (source, start, len) = (&piece.source, u64::from(part.start), part.end - part.start);
+    // The CPU copies inline data, and cannot read a GPU's.
+    let is_inline = queue.pair.fits_inline(len) && !source.on_gpu;
+    // SAFETY: the caller's promise.
+    let region = unsafe { Region::of(source) };
+    Rdma {
+        id: 0,
+        opcode: notice.map_or(IBV_WR_RDMA_WRITE, |_| IBV_WR_RDMA_WRITE_WITH_IMM),
+        flags: if is_inline { IBV_SEND_INLINE } else { 0 },
+        immediate: notice.unwrap_or(0),
+        local: ibv_sge {
+            addr: source.address + start,
+            length: len,
+            lkey: region.map_or(0, |region| region.key(queue.slot % MAX_PORTS)),
+        },
+        remote_address: piece.remote_address.wrapping_add(start),
+        remote_key: piece.remote_key,
+    }
+}
+
+/// An adapter checks neither the address nor the key of an empty write.
+fn bare_notice() -> WorkRequest {
+    WorkRequest::from(Rdma {
+        id: 0,
+        opcode: IBV_WR_RDMA_WRITE_WITH_IMM,
+        flags: 0,
+        immediate: 0,
+        local: ibv_sge::default(),
+        remote_address: 0,
+        remote_key: 0,
+    })
+}
+
 impl SendPath for VerbsSend {
     unsafe fn post(&mut self, piece: Piece) -> Result<()> {
-        let Frame::Chunk(chunk) = piece.header else {
-            return Err(piece.header.misplaced());
-        };
-        let (ahead, notice) = self.cursor.announce(chunk);
-        if ahead.is_some() {
-            self.append(&piece, 0, ahead);
+        let chunk = chunk_of(&piece)?;
+        if !self.withheld.is_empty() {
+            self.post_withheld()?;
+        }
+        let (ahead, notice) = self.outlets[self.turn].cursor.announce(chunk);
+        if let Some(ahead) = ahead {
+            self.append(&piece, 0..0, Some(ahead.encode()));
         }
         if chunk.len > self.adaptive_above {
-            self.append(&piece, chunk.len, None);
-            self.append(&piece, 0, Some(notice));
+            self.append(&piece, 0..chunk.len, None);
+            self.append(&piece, 0..0, Some(notice.encode()));
         } else {
-            self.append(&piece, chunk.len, Some(notice));
+            self.append(&piece, 0..chunk.len, Some(notice.encode()));
         }
         self.count(self.posted + self.chained as u64, chunk.len);
         self.chained += 1;
-        if self.chained == CHAIN_CHUNKS || self.bytes_from(self.posted) >= CHAIN_BYTES {
-            self.post_chain()
-        } else {
-            Ok(())
+        match self.chain_is_full() {
+            true => self.post_chain(),
+            false => Ok(()),
         }
     }
 
@@ -230,7 +421,7 @@ impl SendPath for VerbsSend {
     }
 
     fn poll_grants(&mut self, sender: &mut Sender) -> Result<()> {
-        while let Some(grant) = self.grants.as_mut().and_then(|ring| ring.take(LANES)) {
+        while let Some(grant) = self.next_grant(LANES) {
             sender.on_grant(grant)?;
         }
         self.queue.check_alarms()
@@ -240,13 +431,14 @@ impl SendPath for VerbsSend {
         if self.confirmed == self.posted {
             return Ok(Pulse::Idle);
         }
-        let unconfirmed = self.bytes_from(self.confirmed);
-        let oldest = match self.confirmed + 1 {
-            next if next < self.posted => unconfirmed - self.bytes_from(next),
-            _ => unconfirmed,
-        };
+        let is_open = |chunk: &u64| self.completed >> (chunk - self.confirmed) & 1 == 0;
+        let open = (self.confirmed..self.posted).filter(is_open);
+        let open = open.map(|chunk| self.len_of(chunk));
+        let (unconfirmed, count) = (open.clone().sum::<u64>(), open.clone().count() as u64);
+        // Each queue pair's oldest write shares the wire with those of the others.
+        let oldest = open.take(self.outlets.len()).sum::<u64>();
         Ok(Pulse::Busy {
-            acknowledged: self.bytes - unconfirmed + self.confirmed,
+            acknowledged: self.bytes - unconfirmed + self.posted - count,
             stride: unconfirmed.min(oldest.max(CHAIN_BYTES + u64::from(MAX_CHUNK))),
         })
     }

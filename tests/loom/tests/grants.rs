@@ -26,6 +26,7 @@ mod device {
 
 mod protocol {
     pub const LANES: usize = 2;
+    pub const MAX_GROUP: usize = 8;
     pub const SLOTS: usize = 1;
 
     #[derive(Debug, PartialEq)]
@@ -34,6 +35,7 @@ mod protocol {
         pub tag: i32,
         pub capacity: u32,
         pub eager_seen: u64,
+        pub followers: u8,
         pub target: Target,
     }
 
@@ -135,6 +137,7 @@ fn grant(slot: u64) -> Grant {
         tag: number as i32,
         capacity: number,
         eager_seen: u64::MAX,
+        followers: number as u8,
         target: Target {
             address: number.into(),
             keys: [number; LANES],

@@ -104,7 +104,13 @@ impl Victim {
                             .one_in(2)
                             .then(|| about(capacity.into(), random) as u32);
                         let slot = about(slot, random);
-                        verdicts.count(self.receiver.on_chunk(0, slot, len, total))?;
+                        let others = about(1, random) as u8;
+                        let portion = random.pick(&[Portion::First { others }, Portion::Other]);
+                        verdicts.count(match random.below(8) {
+                            0 => self.receiver.on_whole(0, slot, len),
+                            1 | 2 => self.receiver.on_portion(0, slot, len, portion),
+                            _ => self.receiver.on_chunk(0, slot, len, total),
+                        })?;
                     }
                 }
                 6 => self.receiver.on_frame(Frame::Want).unwrap(),

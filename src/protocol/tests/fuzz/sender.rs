@@ -93,6 +93,7 @@ impl Victim {
                     tag: random.below(2) as i32,
                     capacity: about(1 << 20, random) as u32,
                     eager_seen: about(self.sender.eager_count(), random),
+                    followers: 0,
                     target: Target {
                         staged: random.one_in(8),
                         ..Target::default()

@@ -4,6 +4,7 @@
 //! A schedule is a sequence of small steps by hosts, threads, adapters and cables, all chosen from
 //! one seed. The rules are checked where they could be broken, most of them in [`memory`].
 
+mod direct;
 mod faults;
 mod lifelines;
 mod memory;
@@ -59,6 +60,9 @@ rare_cases! {
     Plea,
     PathFull,
     SentWhole,
+    SharedOut,
+    NoticeWithheld,
+    WithheldAtTheFence,
     GrantedAtOnce,
     SlotsWrapped,
     Staged,

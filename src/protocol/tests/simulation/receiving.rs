@@ -5,14 +5,14 @@ use std::rc::Rc;
 
 use super::Rare;
 use super::memory::{Approach, Memory};
-use super::weave::Arrival;
+use super::weave::{Arrival, Notice};
 use super::world::World;
 use crate::error::Error;
 use crate::protocol::frame::Frame;
 use crate::protocol::handover::{Commit, Resume};
 use crate::protocol::handshake::Side;
 use crate::protocol::message::{Acceptance, Objection, Report, Word};
-use crate::protocol::{Buffer, Grant, Landing, PathId, Receiver, RequestId, SLOTS};
+use crate::protocol::{Buffer, Chunk, Grant, Landing, PathId, Receiver, RequestId, SLOTS};
 
 pub struct Receiving {
     pub receiver: Receiver<Approach>,
@@ -243,7 +243,7 @@ impl World {
             .weave
             .filter(|_| rx.life == Life::Good && !rx.is_broken)?;
         let weave = &mut self.weaves[index];
-        if weave.is_stream() || weave.paths.len() > 1 || self.random.one_in(4) {
+        if !weave.is_direct() || self.random.one_in(4) {
             return None;
         }
         let (request, first) = rx.receiver.post_granted(buffers)?;
@@ -258,6 +258,7 @@ impl World {
                 tag,
                 capacity: buffer.len,
                 eager_seen: u64::MAX,
+                followers: (first + buffers.len() as u64 - 1 - slot) as u8,
                 target: approach.target(&buffer),
             }));
         }
@@ -279,6 +280,8 @@ impl World {
         if let Some(old) = old.map(|index| &self.weaves[index]) {
             let is_grant = old.replies.pending() > 0 && !old.is_stream();
             let is_in_mid_chunk = old.paths.iter().any(|path| path.is_in_mid_chunk);
+            let is_untold = old.paths.iter().any(|path| !path.withheld.is_empty());
+            self.reached.note(Rare::WithheldAtTheFence, is_untold);
             self.reached.note(Rare::GrantsLost, is_grant);
             self.reached.note(Rare::FenceInMidChunk, is_in_mid_chunk);
             self.reached
@@ -326,15 +329,28 @@ impl World {
                     receiver.on_eager(tag, first_slot, &bytes).unwrap();
                 }
                 Some(Arrival::Chunk(chunk)) => {
+                    let path = &mut weave.paths[id];
+                    let notice = path.notices.pop_front().unwrap();
+                    if let Notice::Withheld = notice {
+                        path.withheld.push(chunk);
+                        continue;
+                    }
+                    for Chunk { slot, len, .. } in path.withheld.drain(..) {
+                        let slot = receiver.slot_ending_in(slot as u8);
+                        receiver.on_whole(id, slot, len).unwrap();
+                    }
                     let slot = match weave.is_stream() {
                         true => chunk.slot,
                         false => receiver.slot_ending_in(chunk.slot as u8),
                     };
-                    match chunk.total() {
-                        Some(len) if len == chunk.len && !weave.is_stream() => {
+                    match (notice, chunk.total()) {
+                        (Notice::Counted(portion), _) => {
+                            receiver.on_portion(id, slot, chunk.len, portion)
+                        }
+                        (_, Some(len)) if len == chunk.len && !weave.is_stream() => {
                             receiver.on_whole(id, slot, len)
                         }
-                        total => receiver.on_chunk(id, slot, chunk.len, total),
+                        (_, total) => receiver.on_chunk(id, slot, chunk.len, total),
                     }
                     .unwrap();
                     weave.paths[id].polled += 1;

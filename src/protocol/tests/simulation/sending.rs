@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::Rare;
 use super::plan::Plan;
-use super::weave::Weave;
+use super::weave::{Notice, Weave};
 use super::world::World;
 use crate::protocol::frame::Frame;
 use crate::protocol::handover::{Confirmed, Seen};
@@ -92,27 +92,18 @@ impl World {
             on_gpu: message.from_gpu,
             ..Buffer::default()
         };
-        let is_direct = !self.weaves[index].is_stream()
-            && self.tx.sender.takes_whole()
+        let (weave, parts) = (&self.weaves[index], self.random.pick(&[1, 1, 1, 3]));
+        let is_direct = weave.is_direct()
+            && self.tx.sender.takes_directly(weave.lanes, parts)
             && self.random.one_in(2);
         if !is_direct && self.tx.sender.lacks_grant(message.tag, &buffer) {
             self.hear_replies(index);
         }
         let (mut memory, mut is_eager) = (self.memory.borrow_mut(), false);
         let taken = if is_direct {
-            let weave = &mut self.weaves[index];
-            let arrival = || match weave.replies.arrived.pop_front()? {
-                Frame::Grant(grant) => Some(grant),
-                other => panic!("{other:?} in the ring of grants"),
-            };
-            let taken = self.tx.sender.send_whole(message.tag, buffer, arrival);
-            self.reached
-                .note(Rare::SentWhole, matches!(taken, Ok(Some(_))));
-            let post = |(request, piece)| {
-                weave.post(0, piece, &memory);
-                request
-            };
-            taken.map(|taken| taken.map(post))
+            let (weave, sender) = (&mut self.weaves[index], &mut self.tx.sender);
+            let send = (message.tag, buffer);
+            Ok(weave.send_directly(sender, send, parts, &memory, &mut self.reached))
         } else {
             self.tx.sender.send(message.tag, buffer, |copy| {
                 assert!(!buffer.on_gpu, "the CPU copied message {number} from a GPU");
@@ -403,7 +394,7 @@ impl World {
     fn pump(&mut self, index: usize) {
         let weave = &mut self.weaves[index];
         while let Some((id, piece)) = self.tx.sender.next_piece() {
-            weave.post(id, piece, &self.memory.borrow());
+            weave.post(id, piece, Notice::Plain, &self.memory.borrow());
             let path = &weave.paths[id];
             let seen = if weave.is_stream() {
                 path.polled

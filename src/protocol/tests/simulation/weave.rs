@@ -6,7 +6,9 @@ use super::memory::{Bytes, Memory, Targets, key};
 use super::plan::Plan;
 use crate::protocol::frame::Frame;
 use crate::protocol::tests::random::Random;
-use crate::protocol::{CHUNK_ALIGNMENT, Chunk, EAGER_LIMIT, PathId, Piece, Sender, Striping};
+use crate::protocol::{
+    CHUNK_ALIGNMENT, Chunk, EAGER_LIMIT, PathId, Piece, Portion, Sender, Striping,
+};
 
 pub struct Weave {
     pub epoch: u64,
@@ -42,6 +44,10 @@ pub struct Path {
     /// What has landed, until the receiver polls.
     pub completions: VecDeque<Arrival>,
     pub polled: u64,
+    /// For each chunk that is posted and not polled.
+    pub notices: VecDeque<Notice>,
+    /// Whole messages that have landed, and that the next notice tells of.
+    pub withheld: Vec<Chunk>,
     /// The receiving adapter's.
     pub acks: Pipe<u64>,
     /// The receiver's end is in error, and takes nothing more.
@@ -65,6 +71,14 @@ pub enum Packet {
         at: u32,
         bytes: Bytes,
     },
+}
+
+/// How the receiver hears of a chunk.
+#[derive(Clone, Copy)]
+pub enum Notice {
+    Plain,
+    Counted(Portion),
+    Withheld,
 }
 
 pub enum Arrival {
@@ -156,6 +170,11 @@ impl Weave {
         self.targets.is_some()
     }
 
+    /// Whether the host's calls may skip the backlog on it.
+    pub fn is_direct(&self) -> bool {
+        !self.is_stream() && self.paths.len() == self.lanes
+    }
+
     pub fn is_express(&self, id: PathId) -> bool {
         self.is_stream() && id == 0
     }
@@ -169,7 +188,7 @@ impl Weave {
         self.sender_has_left && self.is_fenced && self.paths.iter().all(|it| it.data.pending() == 0)
     }
 
-    pub fn post(&mut self, id: PathId, piece: Piece, memory: &Memory) {
+    pub fn post(&mut self, id: PathId, piece: Piece, notice: Notice, memory: &Memory) {
         let message = match piece.header {
             Frame::Chunk(chunk) => {
                 assert!(
@@ -190,6 +209,7 @@ impl Weave {
             assert_eq!(piece.remote_key, key, "the key of another weave or lane");
         }
         self.paths[id].posted += u64::from(message.is_some());
+        self.paths[id].notices.extend(message.map(|_| notice));
         self.paths[id].queue.push_back((piece, message));
     }
 

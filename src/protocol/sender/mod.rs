@@ -2,6 +2,8 @@
 //!
 //! Matching is first-in first-out for each tag.
 
+mod direct;
+
 use std::collections::VecDeque;
 
 use super::eager::EagerLog;
@@ -9,10 +11,10 @@ use super::frame::Frame;
 use super::handover::{Commit, Confirmed, Resume, Seen};
 use super::schedule::{Rest, Schedule, Striping};
 use super::{
-    ALWAYS_EAGER, Buffer, Carried, Chunk, Grant, PathId, Piece, RequestId, SLOTS, Target,
-    USUAL_SLOTS, oversize,
+    ALWAYS_EAGER, Buffer, Carried, Chunk, Grant, PathId, Piece, RequestId, SLOTS, Target, oversize,
 };
 use crate::error::{Error, Result};
+pub use direct::Membership;
 
 pub struct Sender {
     sends: Vec<Send>,
@@ -60,10 +62,11 @@ struct Chunked {
 impl Default for Sender {
     fn default() -> Self {
         Self {
-            sends: Vec::with_capacity(USUAL_SLOTS),
+            // Only the pages that come to be used are resident.
+            sends: Vec::with_capacity(SLOTS),
             free: Vec::with_capacity(SLOTS),
             backlog: VecDeque::with_capacity(SLOTS),
-            grants: VecDeque::with_capacity(USUAL_SLOTS),
+            grants: VecDeque::with_capacity(SLOTS),
             next_slot: 0,
             receiver_quiet: false,
             missed_grant: false,
@@ -130,65 +133,6 @@ impl Sender {
         Ok(Some(id))
     }
 
-    /// Whether a send may take [`Sender::send_whole`], on a weave without streams.
-    #[inline(always)]
-    pub fn takes_whole(&self) -> bool {
-        let has_request = !self.free.is_empty() || self.sends.len() < SLOTS;
-        !self.has_backlog() && self.schedule.takes_whole() && has_request
-    }
-
-    /// [`Sender::on_grant`], [`Sender::send`] and [`Sender::next_piece`] in one step: the piece is
-    /// all of the message, for path 0. `arrival` gives the next grant that has come, and is called
-    /// only until one has the tag. `None` if none has.
-    #[inline(always)]
-    pub fn send_whole(
-        &mut self,
-        tag: i32,
-        buffer: Buffer,
-        mut arrival: impl FnMut() -> Option<Grant>,
-    ) -> Result<Option<(RequestId, Piece)>> {
-        let essence = |it: Grant| (it.slot, it.capacity, it.target.address, it.target.keys[0]);
-        let (slot, capacity, remote_address, remote_key) = 'found: {
-            if !self.grants.is_empty()
-                && let Some(grant) = self.take_grant(tag)
-            {
-                break 'found essence(grant);
-            }
-            loop {
-                let Some(grant) = arrival() else {
-                    return Ok(None);
-                };
-                self.admit(grant.slot)?;
-                if grant.tag == tag {
-                    break 'found essence(grant);
-                }
-                self.grants.push_back(grant);
-            }
-        };
-        let len = buffer.len;
-        if len > capacity {
-            return Err(oversize(len, capacity));
-        }
-        let id = self.unused_request().expect("it takes the send whole");
-        let send = &mut self.sends[usize::from(id)];
-        (send.open, send.buffer, send.booked, send.waits) = (true, buffer, len, 1);
-        send.slot = slot;
-        self.chunked.note(slot, len);
-        self.schedule.book_whole(id, len);
-        let piece = Piece {
-            header: Frame::Chunk(Chunk {
-                slot,
-                offset: 0,
-                len,
-                last: true,
-            }),
-            source: buffer,
-            remote_address,
-            remote_key,
-        };
-        Ok(Some((id, piece)))
-    }
-
     /// Whether a send has bytes that no path has been given.
     pub fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
@@ -202,8 +146,9 @@ impl Sender {
         !goes_anyway && !self.has_grant(tag)
     }
 
+    #[inline(always)]
     pub fn has_grant(&self, tag: i32) -> bool {
-        self.grants.iter().any(|grant| grant.tag == tag)
+        !self.grants.is_empty() && self.grants.iter().any(|grant| grant.tag == tag)
     }
 
     /// Whether the next send with that tag would go from GPU to GPU, if its buffer were mapped.
@@ -296,7 +241,7 @@ impl Sender {
     pub fn on_grant(&mut self, grant: Grant) -> Result<()> {
         self.admit(grant.slot)?;
         if !self.eager.claims(&grant) {
-            self.grants.push_back(grant);
+            self.keep_grant(grant)?;
         }
         Ok(())
     }
@@ -399,25 +344,34 @@ impl Sender {
 
     #[inline(always)]
     fn admit(&mut self, slot: u64) -> Result<()> {
-        if slot < self.next_slot || slot == u64::MAX || self.grants.len() == SLOTS {
-            return Err(Error::violation("a grant out of turn"));
+        let next_slot = slot.wrapping_add(1);
+        if next_slot <= self.next_slot {
+            return Err(out_of_turn());
         }
-        self.next_slot = slot + 1;
+        self.next_slot = next_slot;
         Ok(())
     }
 
-    #[inline(never)]
-    fn take_grant(&mut self, tag: i32) -> Option<Grant> {
-        let position = self.grants.iter().position(|grant| grant.tag == tag)?;
-        self.remove_grant(position)
+    #[inline(always)]
+    fn keep_grant(&mut self, grant: Grant) -> Result<()> {
+        if self.grants.len() == SLOTS {
+            return Err(out_of_turn());
+        }
+        self.grants.push_back(grant);
+        Ok(())
     }
 
     #[inline(always)]
     fn remove_grant(&mut self, position: usize) -> Option<Grant> {
-        match position {
+        let grant = match position {
             0 => self.grants.pop_front(),
             _ => self.grants.remove(position),
+        };
+        if self.grants.is_empty() {
+            // It then starts from its first page again.
+            self.grants.clear();
         }
+        grant
     }
 
     #[inline(always)]
@@ -476,6 +430,8 @@ impl Sender {
         for grant in &mut self.grants {
             let target = target_of(grant.slot);
             grant.target = target.ok_or_else(|| Error::violation("a grant that it took back"))?;
+            // The rest of its group may be granted anew, or be filled by eager messages.
+            grant.followers = 0;
         }
         self.receiver_quiet = false;
         self.eager.enable(eager && striping.express_limit.is_some());
@@ -510,6 +466,11 @@ impl Sender {
             send.waits > 0
         });
     }
+}
+
+#[cold]
+fn out_of_turn() -> Error {
+    Error::violation("a grant out of turn")
 }
 
 impl Chunked {
