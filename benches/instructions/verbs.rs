@@ -176,6 +176,8 @@ pub fn exchange(setup: &Setup, plugin: &str) -> Result<()> {
     let (sender, receiver) = net.connect_to_self(from, to)?;
     let (_silent, pacer) = net.connect_to_self(from, to)?;
     let (source, target) = (Buffer::new(ROOM), Buffer::new(ROOM));
+    // The pages of an earlier probe may have lain where the source is now.
+    let earlier_posts = fabric.calls("post_send").len();
     let unused = pacer.register(&target)?;
     let mut rig = Rig {
         from: sender.register(&source)?,
@@ -192,7 +194,7 @@ pub fn exchange(setup: &Setup, plugin: &str) -> Result<()> {
     for (_, work) in ROWS {
         (0..BATCHES).try_for_each(|_| batch(&mut || rig.perform(work)))?;
     }
-    rig.check_writes()
+    rig.check_writes(earlier_posts)
 }
 
 struct Rig {
@@ -287,9 +289,9 @@ impl Rig {
         Ok(())
     }
 
-    fn check_writes(&self) -> Result<()> {
+    fn check_writes(&self, earlier_posts: usize) -> Result<()> {
         let source = self.source.as_ptr() as u64..self.source.as_ptr() as u64 + ROOM as u64;
-        let mut posts = self.fabric.calls("post_send");
+        let mut posts = self.fabric.calls("post_send").split_off(earlier_posts);
         posts.retain(|post| source.contains(&post.number("local")));
         let written: u64 = posts.iter().map(|post| post.number("length")).sum();
         ensure!(
