@@ -4,7 +4,7 @@ use libc::ENOMEM;
 use nccl_plugin_host::log;
 
 use crate::rig::{Rig, VERBS_ALONE, eventually, infiniband, until, warned};
-use crate::{Case, case, route};
+use crate::{Case, case, cases, route};
 
 pub fn cases() -> Vec<Case> {
     let shortages = [
@@ -21,7 +21,17 @@ pub fn cases() -> Vec<Case> {
             }),
         ]
     };
-    shortages.into_iter().flat_map(cases).collect()
+    let mut all: Vec<_> = shortages.into_iter().flat_map(cases).collect();
+    all.extend(cases![a_lack_with_several_queue_pairs_names_the_setting]);
+    all
+}
+
+fn a_lack_with_several_queue_pairs_names_the_setting() {
+    let settings = [VERBS_ALONE, ("NCCL_IB_QPS_PER_CONNECTION", "2")];
+    let rig = Rig::start(&infiniband(), &settings);
+    rig.fabric.fail("create_qp", 0, u32::MAX, ENOMEM);
+    assert!(rig.try_link().is_err());
+    assert!(warned(&["mlx5_", "lower NCCL_IB_QPS_PER_CONNECTION"]));
 }
 
 /// From now on, for links and probes alike.

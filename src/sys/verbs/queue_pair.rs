@@ -55,9 +55,11 @@ impl QueuePair {
                 ptr::null_mut(),
                 0,
             ))?;
-            Self::on(context, depths, completions, alarm, Arc::default()).inspect_err(|_| {
-                (context.verbs.ibv_destroy_cq)(completions.as_ptr());
-            })
+            Self::on(context, depths, completions, alarm.clone(), Arc::default()).inspect_err(
+                |_| {
+                    (context.verbs.ibv_destroy_cq)(completions.as_ptr());
+                },
+            )
         }
     }
 

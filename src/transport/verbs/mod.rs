@@ -80,6 +80,11 @@ impl Queue {
             inline_bytes: if settings.ib_inline { INLINE_BYTES } else { 0 },
         };
         let mut queues: Vec<Self> = Vec::with_capacity(count.into());
+        // The completion queue that they share may be more than the adapter allows.
+        let fewer = match count {
+            1 => "",
+            _ => "lower NCCL_IB_QPS_PER_CONNECTION at both ends, or ",
+        };
         for _ in 0..count {
             let pair = match queues.first() {
                 None => QueuePair::new(&port.adapter.context, depths, count),
@@ -87,8 +92,8 @@ impl Queue {
             };
             let pair = pair.map_err(|cause| {
                 Error::local(format!(
-                    "cannot create a queue pair on {}: {cause}; check the adapter's limit on queue \
-                     pairs, and {}",
+                    "cannot create a queue pair on {}: {cause}; {fewer}check the adapter's limit on \
+                     queue pairs, and {}",
                     port.label(),
                     memlock::ADVICE
                 ))
