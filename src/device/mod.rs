@@ -31,6 +31,9 @@ const DEFAULT_MEGABITS: i32 = 10_000;
 const CUDA_IPC_MEGABITS: i32 = 300_000;
 /// This gives four. A higher speed would have NCCL use LL, which doubles the bytes, up to 1 MiB.
 const SHM_MEGABITS: i32 = 39_000;
+/// For TCP on loopback, which has no speed of its own. Two channels would hold it to 8 GB/s. This
+/// gives four, and keeps LL to the smallest messages.
+const LOOPBACK_MEGABITS: i32 = 3_840;
 
 #[derive(Clone)]
 pub struct Device {
@@ -91,9 +94,13 @@ fn rdma_devices(settings: &Settings) -> Result<Vec<(Device, Arc<Port>)>> {
 }
 
 fn ip_device(index: u64, interface: &Interface, settings: &Settings) -> Device {
-    let speed = interface.megabits().unwrap_or(DEFAULT_MEGABITS);
+    let is_loopback = interface.address().is_loopback();
+    let speed = match is_loopback {
+        true => LOOPBACK_MEGABITS,
+        false => interface.megabits().unwrap_or(DEFAULT_MEGABITS),
+    };
     let allowed = settings.allowed_transports();
-    let has_neighbours = interface.address().is_loopback() || settings.local_dir.is_some();
+    let has_neighbours = is_loopback || settings.local_dir.is_some();
     let local_speed = if allowed.cuda_ipc && settings.gpu_direct == GpuDirect::On {
         CUDA_IPC_MEGABITS
     } else if allowed.shm && has_neighbours {

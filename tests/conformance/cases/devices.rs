@@ -51,7 +51,7 @@ fn speed_on_loopback(rank: &Rank) -> Option<i32> {
     match rank.target {
         target if target.is_cuda_ipc() => Some(300_000),
         target if target.is_shm() => Some(39_000),
-        target if target.is_braid_tcp() => Some(10_000),
+        target if target.is_braid_tcp() => Some(3_840),
         _ => None,
     }
 }
