@@ -7,6 +7,7 @@ use nccl_plugin_host::{POISON, Properties, abi};
 
 use crate::case::Case;
 use crate::rank::Rank;
+use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -49,6 +50,8 @@ fn every_property_is_set_and_usable(rank: &Rank) {
 /// NCCL's channels and protocols follow from it.
 fn speed_on_loopback(rank: &Rank) -> Option<i32> {
     match rank.target {
+        // Its address on `lo` is routable, so other hosts may reach it.
+        Target::TcpIpv6 => Some(10_000),
         target if target.is_cuda_ipc() => Some(300_000),
         target if target.is_shm() => Some(39_000),
         target if target.is_braid_tcp() => Some(3_840),
