@@ -9,8 +9,8 @@ use parking_lot::FairMutex;
 
 use super::direct::Direct;
 use super::inspect::Outage;
+use super::lookout::Lookout;
 use super::steer::Steering;
-use super::vigil::Vigil;
 use super::{Core, SendLink, State};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -80,13 +80,13 @@ impl Dialing<'_> {
                 false => Preference::First,
             },
         };
-        let vigil = Arc::<Vigil>::default();
-        let core = self.core(peer, accord, wish, vigil.clone());
+        let lookout = Arc::<Lookout>::default();
+        let core = self.core(peer, accord, wish, lookout.clone());
         let mut link = SendLink {
             _enrolment: relation.enrol(core.id, Arc::downgrade(&core) as _)?,
             core: core.clone(),
             steering: None,
-            vigil,
+            lookout,
         };
         // The listener hears of us even if we share no transport, so that its accept fails too.
         relation.send(&Message::Open {
@@ -119,12 +119,18 @@ impl Dialing<'_> {
         }
     }
 
-    fn core(&self, peer: &Arc<Peer>, accord: Accord, wish: Wish, vigil: Arc<Vigil>) -> Arc<Core> {
+    fn core(
+        &self,
+        peer: &Arc<Peer>,
+        accord: Accord,
+        wish: Wish,
+        lookout: Arc<Lookout>,
+    ) -> Arc<Core> {
         let (services, id) = (self.services, peer.next_number());
         Arc::new_cyclic(|core: &Weak<Core>| Core {
             state: FairMutex::new(Some(State {
                 weave: None,
-                direct: Direct::new(vigil),
+                direct: Direct::new(lookout),
                 sender: Default::default(),
                 life: Default::default(),
                 attention: services.watchdog.watch(core.clone()),

@@ -9,7 +9,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::State;
-use super::vigil::{Keeper, Vigil};
+use super::lookout::{Keeper, Lookout};
 use crate::error::{Error, Result};
 use crate::protocol::{Buffer, LANES, PathId, RequestId, Sender};
 use crate::sys::verbs::Polled;
@@ -25,7 +25,7 @@ pub struct Direct {
     shared_below: u32,
     /// Of such a message, for each lane.
     parts: u32,
-    vigil: Keeper,
+    lookout: Keeper,
 }
 
 impl State {
@@ -105,7 +105,7 @@ impl State {
     fn await_grant(&mut self) {
         let entry = self.direct.lanes.first().and_then(|lane| lane.next_entry());
         if let Some(entry) = entry.filter(|_| !self.sender.has_any_grant()) {
-            self.direct.vigil.begin(entry);
+            self.direct.lookout.begin(entry);
         }
     }
 
@@ -232,7 +232,7 @@ impl State {
     fn put_paths_back(&mut self) {
         (self.direct.whole_below, self.direct.shared_below) = (0, 0);
         // So the first send after each of the watchdog's looks tells it again that the host waits.
-        self.direct.vigil.end();
+        self.direct.lookout.end();
         let paths = self.direct.lanes.drain(..).map(|path| path as _);
         if let Some(weave) = &mut self.weave {
             weave.paths.extend(paths.enumerate());
@@ -279,13 +279,13 @@ fn confirm(lane: &mut VerbsSend, polled: Polled, path: PathId, sender: &mut Send
 }
 
 impl Direct {
-    pub fn new(vigil: Arc<Vigil>) -> Self {
+    pub fn new(lookout: Arc<Lookout>) -> Self {
         Self {
             lanes: Vec::with_capacity(LANES),
             whole_below: 0,
             shared_below: 0,
             parts: 0,
-            vigil: Keeper::new(vigil),
+            lookout: Keeper::new(lookout),
         }
     }
 

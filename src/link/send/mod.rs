@@ -5,9 +5,9 @@ mod direct;
 mod glance;
 mod handover;
 mod inspect;
+mod lookout;
 mod share;
 mod steer;
-mod vigil;
 mod weave;
 
 use std::sync::Arc;
@@ -19,8 +19,8 @@ use parking_lot::FairMutex;
 
 use self::direct::Direct;
 use self::inspect::Outage;
+use self::lookout::Lookout;
 use self::share::Shares;
-use self::vigil::Vigil;
 use self::weave::Weave;
 use super::life::{Halt, Life, Wait};
 use super::meter::Meter;
@@ -47,7 +47,7 @@ pub struct SendLink {
     core: Arc<Core>,
     _enrolment: Enrolment,
     steering: Option<Task<()>>,
-    vigil: Arc<Vigil>,
+    lookout: Arc<Lookout>,
 }
 
 struct Core {
@@ -129,8 +129,8 @@ impl SendLink {
     /// No other thread sends on this link meanwhile.
     #[inline(always)]
     pub unsafe fn refuses_again(&self) -> bool {
-        // SAFETY: the keeper is in the state until the link is dropped, and only a send begins a vigil.
-        unsafe { self.vigil.holds() }
+        // SAFETY: the keeper is in the state until the link is dropped, and only a send begins a lookout.
+        unsafe { self.lookout.holds() }
     }
 
     /// The message's length, once the request is done.

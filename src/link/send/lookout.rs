@@ -13,7 +13,7 @@ use crate::transport::verbs::NextEntry;
 
 /// The part that is read without the lock.
 #[derive(Default)]
-pub struct Vigil {
+pub struct Lookout {
     /// Null, or in [`Keeper::pages`].
     word: AtomicPtr<AtomicU64>,
     /// Entries only grow, so once the word is above this it stays so.
@@ -23,14 +23,14 @@ pub struct Vigil {
 /// The part that is under the lock.
 #[derive(Default)]
 pub struct Keeper {
-    vigil: Arc<Vigil>,
-    /// Only a send replaces them, since a reader may still be there when the vigil has ended.
+    lookout: Arc<Lookout>,
+    /// Only a send replaces them, since a reader may still be there when the lookout has ended.
     pages: Option<Arc<Pages>>,
     /// Those before, which a send has no time to unmap.
     retired: Option<Arc<Pages>>,
 }
 
-impl Vigil {
+impl Lookout {
     /// # Safety
     /// Its keeper lives, and [`Keeper::begin`] is not called meanwhile.
     #[inline(always)]
@@ -42,9 +42,9 @@ impl Vigil {
 }
 
 impl Keeper {
-    pub fn new(vigil: Arc<Vigil>) -> Self {
+    pub fn new(lookout: Arc<Lookout>) -> Self {
         Self {
-            vigil,
+            lookout,
             ..Self::default()
         }
     }
@@ -53,12 +53,12 @@ impl Keeper {
         if !(self.pages.as_ref()).is_some_and(|pages| Arc::ptr_eq(pages, entry.pages)) {
             self.retired = self.pages.replace(entry.pages.clone());
         }
-        self.vigil.last.store(entry.last, Relaxed);
-        (self.vigil.word).store(ptr::from_ref(entry.word).cast_mut(), Release);
+        self.lookout.last.store(entry.last, Relaxed);
+        (self.lookout.word).store(ptr::from_ref(entry.word).cast_mut(), Release);
     }
 
     pub fn end(&mut self) {
-        self.vigil.word.store(ptr::null_mut(), Relaxed);
+        self.lookout.word.store(ptr::null_mut(), Relaxed);
         self.retired = None;
     }
 }
