@@ -33,6 +33,8 @@ pub(super) struct Signs {
     pub tcp_is_doubted: bool,
     /// Nothing has answered since then.
     silent_since: Option<Instant>,
+    /// The latest. A Unix socket that is merely discarded gives one too, and an exit may follow
+    /// while that is being disproved.
     hang_up: Option<Instant>,
     heartbeat_is_wanted: bool,
     last_heartbeat: Option<Instant>,
@@ -53,7 +55,15 @@ impl Signs {
     }
 
     pub fn hang_up(&mut self) {
-        self.hang_up.get_or_insert_with(Instant::now);
+        self.hang_up = Some(Instant::now());
+    }
+
+    /// The peer has answered an inquiry that `began` then.
+    fn take_answer(&mut self, began: Instant, knocked: Knocked, tcp_answers: bool) {
+        self.hear();
+        self.hang_up.take_if(|time| {
+            knocked == Knocked::Alive && *time < began || tcp_answers && began > *time + EXIT_TIME
+        });
     }
 
     pub fn reconnect(&mut self) {
@@ -225,12 +235,7 @@ impl Relation {
             return true;
         }
         if has_answered {
-            signs.hear();
-            let is_belied = |time: &mut Instant| {
-                knocked == Knocked::Alive && *time < began
-                    || tcp_answers && began > *time + EXIT_TIME
-            };
-            signs.hang_up.take_if(is_belied);
+            signs.take_answer(began, knocked, tcp_answers);
             return false;
         }
         signs.silent_since.get_or_insert(began);
@@ -325,6 +330,27 @@ impl Relation {
             Ok(_) => Knocked::Nobody,
             Err(error) if error.is_lasting() => Knocked::Nobody,
             Err(_) => Knocked::Cut,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_disproves_no_hang_up_that_came_after_the_question() {
+        for exits_meanwhile in [false, true] {
+            let began = Instant::now();
+            let mut signs = Signs {
+                hang_up: Some(began - 2 * EXIT_TIME),
+                ..Signs::default()
+            };
+            if exits_meanwhile {
+                signs.hang_up();
+            }
+            signs.take_answer(began, Knocked::Alive, true);
+            assert_eq!(signs.hang_up.is_some(), exits_meanwhile);
         }
     }
 }
