@@ -8,7 +8,7 @@ use clap::ValueEnum;
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Target {
     Tcp,
-    /// With the 8 workers of a large machine.
+    /// With the 6 workers that a large machine gets.
     TcpWorkers,
     NcclSocket,
     Shm,
@@ -50,7 +50,7 @@ impl Target {
     pub fn settings(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Tcp => &[("BRAID_TRANSPORTS", "tcp"), ("NCCL_SOCKET_NTHREADS", "0")],
-            Self::TcpWorkers => &[("BRAID_TRANSPORTS", "tcp"), ("NCCL_SOCKET_NTHREADS", "8")],
+            Self::TcpWorkers => &[("BRAID_TRANSPORTS", "tcp"), ("NCCL_SOCKET_NTHREADS", "6")],
             Self::Shm => &[("NCCL_IB_DISABLE", "1"), ("NCCL_SOCKET_NTHREADS", "0")],
             Self::Verbs => &[("NCCL_SHM_DISABLE", "1")],
             Self::NcclSocket | Self::NcclIb => &[],
@@ -67,7 +67,7 @@ impl Target {
         const RESERVE: usize = 400;
         let each_way = match self {
             Self::Tcp | Self::Shm => 4,
-            Self::TcpWorkers => 20,
+            Self::TcpWorkers => 16,
             // With the listener's.
             Self::NcclSocket | Self::NcclIb => 3,
             Self::Verbs => return usize::MAX,
