@@ -21,6 +21,7 @@ use crate::wait::{A_WHILE, PATIENCE, until, within};
 const CLEAN_UP: Duration = Duration::from_secs(5);
 
 pub fn cases() -> Vec<Case> {
+    const QUARANTINE: &str = "the sanitizer keeps what is freed";
     const CROWDED: &str = "the driver has threads, descriptors and a heap of its own";
     let cases = [
         Case::alone(the_last_finalize_leaves_nothing_behind)
@@ -36,10 +37,11 @@ pub fn cases() -> Vec<Case> {
             .only_on(Target::is_braid)
             .not_on_gpu(),
         Case::pair(a_long_rest_gives_pages_back_and_loses_no_message)
-            .only_on(|target| matches!(target, Target::Tcp | Target::Shm)),
+            .only_on(|target| matches!(target, Target::Tcp | Target::Shm))
+            .skip_if(|_| cfg!(sanitized), QUARANTINE),
         Case::alone(idle_connections_hold_little_memory)
             .only_on(|target| matches!(target, Target::Tcp | Target::TcpWorkers))
-            .skip_if(|_| cfg!(sanitized), "the sanitizer keeps what is freed"),
+            .skip_if(|_| cfg!(sanitized), QUARANTINE),
         Case::alone(many_connections_share_the_threads),
         Case::alone(threads_block_signals_keep_affinity_and_rest).only_on(Target::is_braid),
         Case::alone(a_forked_child_holds_no_socket_and_harms_nothing)
