@@ -31,8 +31,7 @@ pub fn run_rank(options: &RankOptions) -> Result<()> {
     let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
     let mut control = Control(BufReader::new(socket.into()));
     if let Err(error) = obey(&mut control, options) {
-        // If nobody listens any more, the run has already failed for another reason.
-        let _ = control.reply(Reply::Failed(format!("{error:#}")));
+        control.complain(&error);
     }
     Ok(())
 }
@@ -76,18 +75,11 @@ fn obey(control: &mut Control, options: &RankOptions) -> Result<()> {
     let handle = Handle::try_from(&handle[..]).context("the peer's handle is malformed")?;
     let (sender, receiver) = connect(&net, device, listener, &handle)?;
     let link = Link::new(sender, receiver, largest, memory)?;
-    control.reply(Reply::Connected)?;
-
-    loop {
-        let elapsed = match control.next()? {
-            Order::Lead(pass) => link.lead(pass)?,
-            Order::Follow(pass) => link.follow(pass)?,
-            Order::Close => break,
-            _ => bail!("expected a pass or the order to close"),
-        };
-        control.reply(Reply::Passed {
-            seconds: elapsed.as_secs_f64(),
-        })?;
+    if let Err(error) = run_passes(control, &link) {
+        // First, since a plugin that has failed may also hang as it closes.
+        control.complain(&error);
+        let _ = link.close();
+        return Ok(());
     }
     link.close()?;
     net.finalize()?;
@@ -97,6 +89,22 @@ fn obey(control: &mut Control, options: &RankOptions) -> Result<()> {
     // The coordinator takes an exit before it hangs up for a crash.
     let _ = control.next();
     Ok(())
+}
+
+/// Until the order to close.
+fn run_passes(control: &mut Control, link: &Link) -> Result<()> {
+    control.reply(Reply::Connected)?;
+    loop {
+        let elapsed = match control.next()? {
+            Order::Lead(pass) => link.lead(pass)?,
+            Order::Follow(pass) => link.follow(pass)?,
+            Order::Close => return Ok(()),
+            _ => bail!("expected a pass or the order to close"),
+        };
+        control.reply(Reply::Passed {
+            seconds: elapsed.as_secs_f64(),
+        })?;
+    }
 }
 
 /// Alternates `connect` and `accept`, as NCCL's service thread does.
@@ -156,5 +164,10 @@ impl Control {
 
     fn reply(&self, reply: Reply) -> Result<()> {
         Ok(protocol::write(self.0.get_ref(), &reply)?)
+    }
+
+    fn complain(&self, error: &anyhow::Error) {
+        // If nobody listens any more, the run has already failed for another reason.
+        let _ = self.reply(Reply::Failed(format!("{error:#}")));
     }
 }
