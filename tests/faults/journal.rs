@@ -26,7 +26,7 @@ pub struct Move {
     pub pause_ms: f64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Path {
     pub transport: String,
     pub routes: String,
