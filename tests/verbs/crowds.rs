@@ -4,7 +4,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use crate::mock::{Device, Host};
+use nccl_plugin_host::Buffer;
+
+use crate::mock::{Call, Device, Host};
 use crate::peer::Peer;
 use crate::rig::{RECEIVER, Rig, SENDER, VERBS_ALONE, eventually, infiniband, traced, warned};
 use crate::route::{self, HOME};
@@ -13,6 +15,8 @@ use crate::{Case, cases};
 /// Of 256 routes. A peer that is stopped stops its mock adapter too, which looks like a few misses.
 const FEW_PROBES: usize = 32;
 const LINKS: usize = 100;
+const CROWD: usize = 300;
+const SEVERAL_LOOKS: Duration = Duration::from_millis(300);
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -20,6 +24,7 @@ pub fn cases() -> Vec<Case> {
         a_slow_peer_gets_few_probes_after_a_failure,
         a_hundred_links_leave_a_port_and_return,
         a_hundred_links_outlast_an_outage,
+        a_link_with_a_refused_send_leaves_ahead_of_the_idle,
     ]
 }
 
@@ -29,17 +34,20 @@ fn host(letter: char) -> Host {
     traced((0..8).map(|index| Device::roce(&format!("{letter}{index}"), first + index)))
 }
 
+fn signal(pid: u32, signal: i32) {
+    // SAFETY: it takes no pointer, and the process is our child.
+    assert_eq!(unsafe { libc::kill(pid as i32, signal) }, 0);
+}
+
 /// Meanwhile that process runs for a fiftieth of the time.
 fn slowing<T>(pid: u32, work: impl FnOnce() -> T) -> T {
-    // SAFETY: it takes no pointer, and the process is our child.
-    let signal = |signal| assert_eq!(unsafe { libc::kill(pid as i32, signal) }, 0);
     thread::scope(|scope| {
         let (_working, done) = mpsc::channel::<()>();
         scope.spawn(move || {
             while done.recv_timeout(Duration::from_millis(2)) == Err(RecvTimeoutError::Timeout) {
-                signal(libc::SIGSTOP);
+                signal(pid, libc::SIGSTOP);
                 thread::sleep(Duration::from_millis(100));
-                signal(libc::SIGCONT);
+                signal(pid, libc::SIGCONT);
             }
         });
         work()
@@ -105,4 +113,34 @@ fn a_hundred_links_outlast_an_outage() {
     rig.fabric.mend(RECEIVER);
     await_links_on(&route::without(SENDER), LINKS / 2);
     links.iter().for_each(|link| _ = link.transfer(&[4096]));
+}
+
+fn a_link_with_a_refused_send_leaves_ahead_of_the_idle() {
+    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_detours();
+    let mut peer = Peer::spawn(&rig, &infiniband(), &[VERBS_ALONE]);
+    let connect = |_| peer.connect_to(&rig).unwrap();
+    let senders: Vec<_> = (0..CROWD).map(connect).collect();
+    route::await_standby(&rig);
+    let last = senders.last().unwrap();
+    let region = last.register(&Buffer::new(1)).unwrap();
+    // While the peer is stopped no turn ends, so one call is all that tells of the link's work.
+    signal(peer.id(), libc::SIGSTOP);
+    rig.fabric.take_down(SENDER);
+    thread::sleep(SEVERAL_LOOKS);
+    assert!(last.isend(region.all()).unwrap().is_none());
+    thread::sleep(SEVERAL_LOOKS);
+    signal(peer.id(), libc::SIGCONT);
+    route::await_failovers(CROWD);
+
+    peer.carry(last);
+    let ours = |name| {
+        let calls = rig.fabric.calls(name).into_iter();
+        calls.filter(|call| call.pid == std::process::id())
+    };
+    let post = ours("post_send").rfind(|post| !post.flag("probe")).unwrap();
+    let is_later = |qp: &Call| qp.number("id") > post.number("id") && qp.number("send_depth") > 1;
+    let later = ours("create_qp").filter(is_later).count();
+    assert!(later > CROWD / 2, "only {later} links moved after it");
+    last.dereg_mr(region).unwrap();
+    senders.into_iter().for_each(|it| it.close().unwrap());
 }

@@ -219,7 +219,9 @@ impl Steering {
     async fn turn_to_leave(&self) -> SemaphoreGuardArc {
         let is_in_use = |state: &mut State| {
             let is_unsettled = state.settled_eager < state.sender.eager_count();
-            state.has_work() || is_unsettled || state.trouble.stall.is_some()
+            // Each of the watchdog's looks clears `was_refused` before it is read here.
+            let has_work = state.refused_tag.is_some() || state.has_work();
+            has_work || is_unsettled || state.trouble.stall.is_some()
         };
         let urgent = async {
             until(&self.core.changed, || {
