@@ -17,11 +17,10 @@ use crate::wait::{A_WHILE, until};
 pub fn cases() -> Vec<Case> {
     let cases = [
         Case::alone(a_forgotten_data_stream_is_replaced),
-        Case::alone(a_silent_host_fails_both_ends),
+        Case::alone(a_silent_host_fails_both_ends).with("BRAID_PEER_TIMEOUT", "2s"),
     ];
     let fit = |case: Case| {
-        case.with("BRAID_PEER_TIMEOUT", "2s")
-            .isolated()
+        case.isolated()
             .only_on(|target| target == Target::Tcp)
             .skip_if(
                 |_| nft().arg("--version").output().is_err(),
