@@ -21,6 +21,7 @@ mod namespace;
 mod process;
 mod rank;
 mod remote;
+mod seccomp;
 mod target;
 mod wait;
 

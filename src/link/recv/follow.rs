@@ -25,7 +25,7 @@ use crate::runtime::Task;
 use crate::sys::epoll::{HUNG_UP, READABLE};
 use crate::sys::staging::Export;
 use crate::transport::cuda_ipc::Imports;
-use crate::transport::stream::{BulkRecv, Control, ExpressRecv, MAX_BULK_STREAMS, Pipe};
+use crate::transport::stream::{BulkRecv, Control, ExpressRecv, MAX_BULK_STREAMS, Pipe, Reader};
 use crate::transport::{HostMemory, RecvPath, verbs};
 
 pub struct Proposed {
@@ -240,23 +240,35 @@ impl Core {
         // cannot be mistaken for silence here.
         let socket = &pipe.socket;
         let buffer = settings.socket_receive_buffer.filter(|_| path.is_some());
-        (socket.fail_after_silence(settings.peer_timeout()))
-            .and_then(|()| socket.set_buffers(None, buffer))
-            .and_then(|()| socket.send(&handshake::encode(&Reply::Welcome)))
-            .map_err(|cause| Error::os("take a stream", cause))?;
+        let reply = |reply| socket.send(&handshake::encode(&reply));
+        let welcome = || {
+            (socket.fail_after_silence(settings.peer_timeout()))
+                .and_then(|()| socket.set_buffers(None, buffer))
+                .and_then(|()| reply(Reply::Welcome))
+                .map_err(|cause| Error::os("take a stream", cause))
+        };
         let path: Box<dyn RecvPath> = match path {
             None => {
+                welcome()?;
                 weave.control = Some(Control::of_receiver(pipe));
                 return Ok(true);
             }
             Some(1) if weave.maps => {
+                welcome()?;
                 let (copier, runtime) = (&self.services.copier, &self.services.base.runtime);
                 Box::new(copier.path(runtime, pipe, targets, imports.clone())?)
             }
             Some(1..) if self.services.uses_workers(&self.device) => {
+                welcome()?;
                 Box::new(BulkRecv::new(pipe, targets, &self.services.pool)?)
             }
-            Some(_) => Box::new(ExpressRecv::new(pipe, targets)?),
+            Some(_) => {
+                // The sender commits to a weave whose first path is welcomed.
+                let reader = Reader::new(&pipe, targets, false)
+                    .inspect_err(|error| _ = reply(Reply::Refused(error.into())))?;
+                welcome()?;
+                Box::new(ExpressRecv::new(pipe, reader))
+            }
         };
         weave.paths.push(Some(path));
         Ok(true)

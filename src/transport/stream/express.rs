@@ -1,11 +1,9 @@
 //! Streams that the caller's thread reads and writes itself: a link's first, and where there are
 //! no workers, one for each lane of a fused device.
 
-use std::sync::Arc;
-
+use super::Pipe;
 use super::reader::{Arrival, Reader};
 use super::writer::Writer;
-use super::{Pipe, Targets};
 use crate::error::{Error, Result};
 use crate::protocol::{EAGER_MESSAGES, PATH_CHUNKS, PathId, Piece, Sender};
 use crate::transport::{Pulse, Receiver, RecvPath, SendPath};
@@ -65,11 +63,9 @@ pub struct ExpressRecv {
 }
 
 impl ExpressRecv {
-    pub fn new(pipe: Pipe, targets: Arc<Targets>) -> Result<Self> {
-        Ok(Self {
-            reader: Reader::new(&pipe, targets, false)?,
-            pipe,
-        })
+    /// The reader must be that pipe's, and one that does not stage.
+    pub fn new(pipe: Pipe, reader: Reader) -> Self {
+        Self { pipe, reader }
     }
 }
 

@@ -23,6 +23,7 @@ pub use control::Control;
 pub use express::{ExpressRecv, ExpressSend};
 pub use pipe::Pipe;
 pub use pool::Pool;
+pub use reader::Reader;
 pub(super) use targets::Claim;
 pub use targets::Targets;
 

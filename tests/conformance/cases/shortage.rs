@@ -1,4 +1,4 @@
-//! One of two ranks runs out of descriptors, at each step of a set-up in turn.
+//! One of two ranks runs out of descriptors, at each step of a set-up in turn, or of mappings.
 
 use std::fs::File;
 use std::thread;
@@ -10,23 +10,27 @@ use crate::case::Case;
 use crate::endpoint::KIB;
 use crate::process::descriptors;
 use crate::rank::{Rank, logged};
+use crate::seccomp;
 use crate::target::Target;
 use crate::wait::{A_WHILE, PATIENCE, until, within};
 
-const ADVICE: &str = "ulimit -n";
 /// More than a first connection takes.
 const PLENTY: usize = 12;
+/// What a receiver maps for each stream: room for two small messages and their frames.
+const READ_BUFFER: usize = 2 * (64 * KIB + 32);
 
 pub fn cases() -> Vec<Case> {
-    let both = || {
+    let all = || {
         [
             Case::pair(a_sender_out_of_descriptors_says_so_and_leaks_none),
             Case::pair(a_receiver_out_of_descriptors_says_so_and_leaks_none),
+            Case::pair(a_receiver_that_cannot_map_a_buffer_says_so)
+                .skip_if(|_| !seccomp::is_available(), "there is no seccomp"),
         ]
     };
-    let on_tcp = both().map(|case| case.only_on(|target| target == Target::Tcp));
+    let on_tcp = all().map(|case| case.only_on(|target| target == Target::Tcp));
     // TCP takes fewer descriptors, and would stand in.
-    let on_shm = both().map(|case| case.with("BRAID_TRANSPORTS", "shm"));
+    let on_shm = all().map(|case| case.with("BRAID_TRANSPORTS", "shm"));
     let on_shm = on_shm.map(|case| case.only_on(|target| target == Target::Shm));
     on_tcp.into_iter().chain(on_shm).collect()
 }
@@ -37,6 +41,13 @@ fn a_sender_out_of_descriptors_says_so_and_leaks_none(rank: &Rank) {
 
 fn a_receiver_out_of_descriptors_says_so_and_leaks_none(rank: &Rank) {
     run_short(rank, rank.receives);
+}
+
+fn a_receiver_that_cannot_map_a_buffer_says_so(rank: &Rank) {
+    if rank.receives {
+        seccomp::refuse_mappings_of(READ_BUFFER);
+    }
+    assert!(!try_to_connect(rank, rank.receives, "vm.max_map_count"));
 }
 
 /// `BRAID_PEER_TIMEOUT` is longer than the case's patience, so no error here comes from waiting.
@@ -52,7 +63,7 @@ fn run_short(rank: &Rank, is_short: bool) {
     let failures = || {
         let fails = |&spare: &usize| {
             let _hoard = is_short.then(|| leave_descriptors(spare));
-            !try_to_connect(rank, is_short)
+            !try_to_connect(rank, is_short, "ulimit -n")
         };
         let count = (0..PLENTY).take_while(fails).count();
         assert!((1..PLENTY).contains(&count), "{count} attempts failed");
@@ -78,10 +89,10 @@ fn leave_descriptors(spare: usize) -> Vec<File> {
 }
 
 /// The sender must name the fix, and so must a receiver that is at fault.
-fn try_to_connect(rank: &Rank, is_short: bool) -> bool {
+fn try_to_connect(rank: &Rank, is_short: bool, advice: &str) -> bool {
     log::take();
     let explained = |outcome: Result<()>| {
-        let is_explained = !logged(ADVICE).is_empty();
+        let is_explained = !logged(advice).is_empty();
         assert!(outcome.is_ok() || is_explained, "{:?}", log::lines());
         assert!(logged("firewall").is_empty(), "the network is blamed");
         outcome.is_ok()

@@ -1,0 +1,49 @@
+//! Fails one system call of this process, where a real shortage would also abort its allocator.
+
+use std::mem::offset_of;
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, seccomp_data, sock_filter};
+
+/// An emulator may have none.
+pub fn is_available() -> bool {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::prctl(libc::PR_GET_SECCOMP, 0, 0, 0, 0) >= 0 }
+}
+
+/// From now on no thread can map the pages that hold just so many bytes.
+pub fn refuse_mappings_of(bytes: usize) {
+    // SAFETY: it takes no pointer.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let step = |code: u32, k: u32, jf: u8| sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
+    let skip_unless = |value: u32, steps| step(BPF_JMP | BPF_JEQ, value, steps);
+    let mut steps = [
+        load(offset_of!(seccomp_data, nr)),
+        skip_unless(libc::SYS_mmap as u32, 3),
+        load(offset_of!(seccomp_data, args) + size_of::<u64>()),
+        skip_unless(bytes.next_multiple_of(page) as u32, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOMEM as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog {
+        len: steps.len() as u16,
+        filter: steps.as_mut_ptr(),
+    };
+    let (mode, all_threads) = (
+        libc::SECCOMP_SET_MODE_FILTER,
+        libc::SECCOMP_FILTER_FLAG_TSYNC,
+    );
+    // SAFETY: the program and its steps outlive the calls.
+    let outcomes = unsafe {
+        (
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0),
+            libc::syscall(libc::SYS_seccomp, mode, all_threads, &raw const program),
+        )
+    };
+    assert_eq!(outcomes, (0, 0), "{}", std::io::Error::last_os_error());
+}
