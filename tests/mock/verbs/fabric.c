@@ -2,9 +2,12 @@
 #include "mock.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
+#include <signal.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <time.h>
 
 enum { FABRIC_SIZE = 1 << 30 };  // Sparse.
@@ -30,7 +33,11 @@ static void after_fork(void) {
   adapter_after_fork();
 }
 
+static bool has_robust_lists;
+
 static void attach(void) {
+  size_t head, length;
+  has_robust_lists = !syscall(SYS_get_robust_list, 0, &head, &length) || errno != ENOSYS;
   open_journal();
   open_network();
   char path[600];
@@ -57,11 +64,27 @@ static void attach(void) {
   pthread_atfork(NULL, NULL, after_fork);
 }
 
+// Does what the kernel does for a holder that has exited, since qemu-user does not.
+static int lock_without_robust_lists(pthread_mutex_t *lock) {
+  int outcome, *word = &lock->__data.__lock;
+  for (;;) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_nsec += 20000000;
+    deadline.tv_sec += deadline.tv_nsec / 1000000000, deadline.tv_nsec %= 1000000000;
+    if ((outcome = pthread_mutex_timedlock(lock, &deadline)) != ETIMEDOUT) return outcome;
+    int held = __atomic_load_n(word, __ATOMIC_SEQ_CST), holder = held & FUTEX_TID_MASK;
+    if (holder && kill(holder, 0) && errno == ESRCH)
+      __sync_bool_compare_and_swap(word, held, FUTEX_OWNER_DIED | FUTEX_WAITERS);
+  }
+}
+
 int lock_fabric(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, attach);
   // Entries are published by their last store, so a killed holder leaves nothing to repair.
-  if (pthread_mutex_lock(&fabric->lock) == EOWNERDEAD) pthread_mutex_consistent(&fabric->lock);
+  int (*take)(pthread_mutex_t *) = has_robust_lists ? pthread_mutex_lock : lock_without_robust_lists;
+  if (take(&fabric->lock) == EOWNERDEAD) pthread_mutex_consistent(&fabric->lock);
   return 0;
 }
 
