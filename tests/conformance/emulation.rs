@@ -3,9 +3,12 @@
 use std::env;
 use std::ffi::OsString;
 
+const OWN_PAGES: &str = "counts its own pages with the plugin's";
+
 /// Part of a run's name, and what qemu-user does that keeps it from being judged.
-const OBSTACLES: [(&str, &str); 3] = [
-    ("::a_long_rest", "counts its own pages with the plugin's"),
+const OBSTACLES: [(&str, &str); 4] = [
+    ("::a_long_rest", OWN_PAGES),
+    ("::idle_connections_hold_little_memory", OWN_PAGES),
     ("::silence::", "cuts TCP_INFO down to its first four bytes"),
     (
         "::a_buffer_that_the_kernel_will_not_read",
