@@ -18,6 +18,8 @@ pub fn cases() -> Vec<Case> {
             soak(network, count)
         })
         .cabled(Plan::rails(3).without_ipv6())
+        // Freed blocks in a thread's cache count as used, and it fills for thousands of faults.
+        .with("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
     };
     vec![
         soak("a_thousand_faults", 1000)
@@ -68,10 +70,13 @@ fn soak(network: &Network, count: usize) {
         let most = |field: fn(&Footprint) -> usize| {
             early.iter().map(|both| field(&both[index])).max().unwrap()
         };
+        // One sample taken in the middle of a failover would hide a leak of half a megabyte.
+        let mut heaps = Vec::from_iter(early.iter().map(|both| both[index].heap));
+        heaps.sort_unstable();
         let before = Footprint {
             descriptors: most(|used| used.descriptors),
             threads: most(|used| used.threads),
-            heap: most(|used| used.heap),
+            heap: heaps[heaps.len() / 2],
             resident: most(|used| used.resident),
         };
         let settled = within(PATIENCE, || {
