@@ -11,7 +11,7 @@ use super::life_cycle::use_once;
 use crate::allocations;
 use crate::case::Case;
 use crate::endpoint::{KIB, Loopback, MIB};
-use crate::heap::heap_bytes;
+use crate::heap::{NO_THREAD_CACHES, heap_bytes};
 use crate::process::{descriptors, fork_idle_child, resident_bytes, threads, threads_named};
 use crate::rank::{End, Rank};
 use crate::target::Target;
@@ -31,8 +31,9 @@ pub fn cases() -> Vec<Case> {
             .every_version_from(11)
             .skip_on_nccl("NCCL's transports leak them")
             .not_on_gpu(),
-        Case::alone(closed_connections_leave_nothing_behind),
-        Case::pair(traffic_does_not_grow_the_heap),
+        Case::alone(closed_connections_leave_nothing_behind)
+            .with("GLIBC_TUNABLES", NO_THREAD_CACHES),
+        Case::pair(traffic_does_not_grow_the_heap).with("GLIBC_TUNABLES", NO_THREAD_CACHES),
         Case::pair(data_calls_do_not_allocate)
             .only_on(Target::is_braid)
             .not_on_gpu(),
@@ -248,7 +249,7 @@ fn idle_connections_hold_little_memory(rank: &Rank) {
 
 #[track_caller]
 fn expect_no_growth(before: usize) {
-    // The allocator counts what its per-thread caches hold as in use.
+    // The mock GPU keeps its record of each freed allocation, and a queue may grow late.
     const SLACK: usize = 64 * KIB;
     let growth = || heap_bytes().saturating_sub(before);
     let settled = within(CLEAN_UP, || (growth() < SLACK).then_some(()));

@@ -3,6 +3,7 @@
 use std::env;
 
 use crate::case::Case;
+use crate::heap::NO_THREAD_CACHES;
 use crate::job::Job;
 use crate::journal::note;
 use crate::network::{Fault, Network, Nic, Plan};
@@ -18,8 +19,7 @@ pub fn cases() -> Vec<Case> {
             soak(network, count)
         })
         .cabled(Plan::rails(3).without_ipv6())
-        // Freed blocks in a thread's cache count as used, and it fills for thousands of faults.
-        .with("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+        .with("GLIBC_TUNABLES", NO_THREAD_CACHES)
     };
     vec![
         soak("a_thousand_faults", 1000)
