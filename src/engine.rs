@@ -212,7 +212,7 @@ impl Engine {
 
     /// Gives the last words of closed links a little time to find a way.
     fn linger(&self) {
-        let deadline = Instant::now() + LINGER.min(self.settings().peer_timeout());
+        let deadline = Instant::now() + LINGER.min(self.services.base.peer_timeout);
         for relation in self.services.switchboard.relations() {
             while relation.holds_precious_mail() && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(1));

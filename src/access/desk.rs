@@ -103,7 +103,7 @@ impl Desk {
             only,
             invitation: self.invitation.clone(),
         };
-        let timeout = self.dock.settings().peer_timeout();
+        let timeout = self.dock.peer_timeout();
         let wiring = Wiring::new(dialing, greeting, self.areas.clone(), timeout);
         let session = Session::start(address, only, wiring, &self.board);
         book.sessions.insert(address, session.clone());

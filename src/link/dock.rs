@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_lite::future;
 
@@ -43,6 +44,10 @@ impl Dock {
 
     pub fn settings(&self) -> &Settings {
         &self.services.base.settings
+    }
+
+    pub fn peer_timeout(&self) -> Duration {
+        self.services.base.peer_timeout
     }
 
     pub fn listen(&self) -> Result<Listener> {

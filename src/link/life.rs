@@ -139,20 +139,20 @@ impl Wait {
 }
 
 pub fn heartbeat_interval(relation: &Relation) -> Duration {
-    Duration::from_secs(1).min(relation.base.settings.peer_timeout() / 4)
+    Duration::from_secs(1).min(relation.base.peer_timeout / 4)
 }
 
 /// Whether requests that have waited `since` then have had no sign of the peer for the timeout.
 pub fn has_vanished(relation: &Relation, since: Instant) -> bool {
     let silent_since = relation.silent_since().map(|silent| silent.max(since));
-    silent_since.is_some_and(|time| time.elapsed() >= relation.base.settings.peer_timeout())
+    silent_since.is_some_and(|time| time.elapsed() >= relation.base.peer_timeout)
 }
 
 pub fn no_path(relation: &Relation, history: &str) -> Error {
     Error::remote(format!(
         "no path to {} within BRAID_PEER_TIMEOUT ({:?}): {history}",
         relation.host(),
-        relation.base.settings.peer_timeout()
+        relation.base.peer_timeout
     ))
 }
 

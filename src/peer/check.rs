@@ -1,7 +1,6 @@
 //! Checks one route: full-size packets must cross it both ways. What carried them stays, as the
 //! route's lifeline.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,7 +16,6 @@ use crate::protocol::card::Fabric;
 use crate::protocol::handshake::{Hello, MAX_PROBE_BYTES, Purpose, Side};
 use crate::protocol::message::Message;
 use crate::protocol::route::{Candidate, Route};
-use crate::sys::socket::Way;
 use crate::transport::verbs::UnconnectedMailbox;
 
 /// A check that waits for a stopped peer must not keep other peers' checks waiting.
@@ -135,32 +133,6 @@ impl Peer {
         crossed.ok_or_else(dropped)?.map_err(interrupted)?;
         self.relation
             .attach_stream(stream.into_socket(), Some(route))
-    }
-
-    pub(super) fn way_of(&self, candidate: &Candidate) -> Result<Way> {
-        let (Route { from, to, .. }, cards) = (candidate.route, self.relation.cards());
-        let lost = || Error::path("an address of the route is gone");
-        let (ours, theirs) = cards.ok_or_else(lost)?;
-        if candidate.route.fabric == Fabric::Local {
-            return self.relation.base.local_way(self.process).ok_or_else(lost);
-        }
-        let door = theirs
-            .doors()
-            .find(|door| door.ip() == to.ip)
-            .ok_or_else(lost)?;
-        let name = from.nic.and_then(|nic| ours.nic(nic)).map(|nic| &nic.name);
-        let interfaces = self.relation.base.network.interfaces();
-        let mut addresses = interfaces.iter().flat_map(|(_, addresses)| addresses);
-        let interface = addresses.find(|it| Some(&it.name) == name && it.address() == from.ip);
-        let interface = match candidate.bound {
-            true => Some(interface.ok_or_else(lost)?),
-            false => None,
-        };
-        Ok(Way::Tcp {
-            to: interface.map_or(door, |it| it.scoped(door)),
-            from: interface.map(|it| (it.name.clone(), it.scoped(SocketAddr::new(from.ip, 0)))),
-            small_packets: false,
-        })
     }
 
     async fn check_rdma(self: &Arc<Self>, route: Route, worked: bool) -> Result<()> {

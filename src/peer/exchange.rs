@@ -1,6 +1,5 @@
 //! The first words on a stream.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -8,7 +7,6 @@ use serde::de::DeserializeOwned;
 
 use super::Base;
 use crate::error::{Error, Result};
-use crate::protocol::card::is_link_local;
 use crate::protocol::handshake::{self, Hello, PREAMBLE_BYTES, Reply};
 use crate::runtime::Stream;
 use crate::sys::socket::Way;
@@ -26,19 +24,6 @@ pub struct Failure {
 }
 
 impl Base {
-    /// The ways to an address. A link-local one may lie behind any interface.
-    pub(super) fn ways_to(&self, to: SocketAddr) -> Vec<Way> {
-        let way = |to| Way::Tcp {
-            to,
-            from: None,
-            small_packets: true,
-        };
-        match is_link_local(to.ip()) {
-            true => (self.network.chosen.iter().map(|it| way(it.scoped(to)))).collect(),
-            false => vec![way(to)],
-        }
-    }
-
     /// The stream resets when it is dropped, since an orderly end would look like our exit.
     pub(super) async fn connect(&self, way: &Way) -> std::result::Result<Stream, Failure> {
         let limit = CONNECT_TIME.max(2 * self.settings.probe_timeout());

@@ -24,8 +24,10 @@ mod sentinel;
 mod shortage;
 mod switchboard;
 mod vigil;
+mod way;
 
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
 
@@ -57,6 +59,8 @@ const PEERS_WITH_STANDBYS: usize = 1024;
 /// What all relations of a process share.
 pub struct Base {
     pub settings: Arc<Settings>,
+    /// `BRAID_PEER_TIMEOUT`, or its default for this process's kind of device.
+    pub peer_timeout: Duration,
     /// What the settings allow and the devices can use.
     allowed: Transports,
     pub runtime: Handle,
@@ -83,6 +87,7 @@ impl Base {
         recorder: Recorder,
     ) -> Self {
         Self {
+            peer_timeout: settings.peer_timeout(!network.port_nics().is_empty()),
             process,
             identity: identify(process),
             history: History::default(),

@@ -166,7 +166,7 @@ impl Relation {
                 let repeated = mail_is_late.into_iter().chain(signs.hang_up).map(rested);
                 (
                     repeated.chain(heartbeat).min(),
-                    forlorn.map(|it| it + settings.peer_timeout()),
+                    forlorn.map(|it| it + self.base.peer_timeout),
                 )
             };
             let now = Instant::now();

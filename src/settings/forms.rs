@@ -177,8 +177,15 @@ fn c_integer(text: &str) -> Option<i64> {
     Some(sign * i64::from_str_radix(digits, radix).ok()?)
 }
 
-pub(super) fn duration() -> Form<Duration> {
-    form(format!("{TIMES}; a bare number is seconds"), |text| {
+/// The time that `off` stands for. It is a century, so that it can be added to an `Instant`.
+pub const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+pub(super) fn duration_or_never() -> Form<Duration> {
+    let accepted = format!("off, or {TIMES}; a bare number is seconds");
+    form(accepted, |text| {
+        if text.trim().eq_ignore_ascii_case("off") {
+            return Some(NEVER);
+        }
         time(text, "s").filter(|time| !time.is_zero())
     })
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 pub use filter::{NameFilter, Placement};
 use forms::*;
-pub use forms::{Family, GpuDirect, Subnet, Transports};
+pub use forms::{Family, GpuDirect, NEVER, Subnet, Transports};
 
 use crate::error::{Error, Result};
 
@@ -54,8 +54,8 @@ settings! {
         "How long a path may be silent before it is left. With `off`, only a path that reports a failure is.";
     fallback_limit: Option<Duration> = "BRAID_FALLBACK_LIMIT", optional(duration_or_zero()), UNSET,
         "How long a connection between two RDMA hosts may stay on TCP before that is an error; 0 forbids it. The smaller of the two ends' values holds.";
-    chosen_peer_timeout: Option<Duration> = "BRAID_PEER_TIMEOUT", optional(duration()), UNSET,
-        "How long set-up may take, and how long a request waits while every path to its peer is down, before that is an error. Unset, 120 s; but a listener then waits 30 min for its sender, which NCCL may hold up behind a late rank.";
+    chosen_peer_timeout: Option<Duration> = "BRAID_PEER_TIMEOUT", optional(duration_or_never()), UNSET,
+        "How long set-up, or a request, waits while every path to its peer is down, before that is an error. Unset, as long as NCCL's own transport would: 930 s where the devices are IP interfaces, and on RDMA 120 s or what `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` come to, whichever is longer. A listener that nobody has called waits this long if it is set, and otherwise without limit.";
     ports: Option<RangeInclusive<u16>> = "BRAID_PORTS", optional(ports()), UNSET,
         "TCP ports to listen on; unset, any. A process takes one port on each address of the interfaces that it uses.";
     local_dir: Option<PathBuf> = "BRAID_LOCAL_DIR", optional(socket_directory()), UNSET,
@@ -175,8 +175,18 @@ impl Settings {
         (settings, complaints)
     }
 
-    pub fn peer_timeout(&self) -> Duration {
-        self.chosen_peer_timeout.unwrap_or(Duration::from_secs(120))
+    /// The default is no shorter than the time for which NCCL's own transport would keep trying.
+    pub fn peer_timeout(&self, devices_are_rdma: bool) -> Duration {
+        /// Linux retransmits for 924.6 s, with the default `tcp_retries2` of 15.
+        const TCP: Duration = Duration::from_secs(930);
+        const LEAST_ON_RDMA: Duration = Duration::from_secs(120);
+        let tries = u32::from(self.ib_retry_count.min(7)) + 1;
+        let default = match self.ib_timeout {
+            _ if !devices_are_rdma => TCP,
+            0 => NEVER,
+            exponent => LEAST_ON_RDMA.max(Duration::from_nanos(4096 << exponent) * tries),
+        };
+        self.chosen_peer_timeout.unwrap_or(default)
     }
 
     /// The scale of the waits for probes, which are needed even with no path timeout.
@@ -187,8 +197,7 @@ impl Settings {
     /// How long a listener waits to be called. NCCL connects only once all of a rank's peers have
     /// reached the same operation, and one of those may be loading a checkpoint.
     pub fn listen_timeout(&self) -> Duration {
-        self.chosen_peer_timeout
-            .unwrap_or(Duration::from_secs(30 * 60))
+        self.chosen_peer_timeout.unwrap_or(NEVER)
     }
 
     pub fn allowed_transports(&self) -> Transports {

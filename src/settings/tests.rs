@@ -61,7 +61,9 @@ fn times_take_units() {
         ("2m", 120_000),
     ] {
         assert_eq!(
-            with("BRAID_PEER_TIMEOUT", text).peer_timeout().as_millis(),
+            with("BRAID_PEER_TIMEOUT", text)
+                .peer_timeout(true)
+                .as_millis(),
             ms,
             "{text:?}"
         );
@@ -93,15 +95,15 @@ fn the_path_timeout_may_be_off_and_the_fallback_limit_zero() {
 }
 
 #[test]
-fn by_default_a_listener_outwaits_a_late_rank() {
+fn by_default_a_peer_gets_as_long_as_under_nccl() {
     let unset = Settings::from_pairs(&[]).unwrap();
-    assert_eq!(
-        (
-            unset.peer_timeout().as_secs(),
-            unset.listen_timeout().as_secs()
-        ),
-        (120, 1800)
-    );
+    assert_eq!(unset.peer_timeout(false).as_secs(), 930);
+    assert_eq!(unset.peer_timeout(true).as_secs(), 120);
+    let on_rdma = |exponent| with("NCCL_IB_TIMEOUT", exponent).peer_timeout(true);
+    assert_eq!(on_rdma("23").as_secs(), 274);
+    assert_eq!(on_rdma("0"), NEVER);
+    assert_eq!(with("BRAID_PEER_TIMEOUT", "off").peer_timeout(false), NEVER);
+    assert_eq!(unset.listen_timeout(), NEVER);
     assert_eq!(
         with("BRAID_PEER_TIMEOUT", "2s").listen_timeout().as_secs(),
         2

@@ -93,9 +93,7 @@ impl Core {
             (Some(since), None) if now >= since + 2 * timeout => {
                 state.suffer(Error::path("a flush went unanswered"));
             }
-            (Some(since), Some((_, cause)))
-                if now >= since + self.services.base.settings.peer_timeout() =>
-            {
+            (Some(since), Some((_, cause))) if now >= since + self.services.base.peer_timeout => {
                 let routes = self.relation.describe(&state.weave.routes);
                 state.fail(no_path(&self.relation, &format!("{routes}: {cause}")));
             }

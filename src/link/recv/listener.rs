@@ -112,7 +112,7 @@ impl Arrival {
         let Some(core) = self.link.as_ref().map(|link| link.core.clone()) else {
             return Ok(None);
         };
-        let timeout = core.services.base.settings.peer_timeout() + SENDERS_LEAD;
+        let timeout = core.services.base.peer_timeout + SENDERS_LEAD;
         let deadline = *self
             .deadline
             .get_or_insert_with(|| Instant::now() + timeout);

@@ -5,6 +5,7 @@ mod flush;
 mod follow;
 mod glance;
 mod inspect;
+mod join;
 mod listener;
 mod share;
 mod weave;

@@ -26,7 +26,7 @@ use crate::protocol::message::Message;
 /// Opens a link to a listener, within the peer timeout.
 pub async fn dial(services: Arc<Services>, device: Arc<Device>, call: Call) -> Result<SendLink> {
     let invitation = &call.invitation;
-    let deadline = Instant::now() + services.base.settings.peer_timeout();
+    let deadline = Instant::now() + services.base.peer_timeout;
     let opened = async {
         loop {
             let peer = services.switchboard.peer(invitation.process)?;

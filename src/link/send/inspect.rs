@@ -134,7 +134,7 @@ impl Core {
         } else {
             span.take_if(|(_, end)| now > *end + LULL);
         }
-        let timeout = relation.base.settings.peer_timeout();
+        let timeout = relation.base.peer_timeout;
         span.is_some_and(|(start, end)| end >= start + timeout) || has_vanished(relation, since)
     }
 }

@@ -79,7 +79,7 @@ impl Prober {
     pub fn probe(&self, handle: &[u8], limit: Duration) -> std::result::Result<Vec<Probe>, String> {
         let (services, handle) = (self.engine.services().clone(), handle.to_owned());
         let began = Instant::now();
-        let patience = INTRODUCTION_TIME.min(self.engine.settings().peer_timeout());
+        let patience = INTRODUCTION_TIME.min(services.base.peer_timeout);
         let probes = async move {
             let invitation: Invitation = handshake::decode(&handle)?;
             let peer = services.switchboard.peer(invitation.process)?;
