@@ -4,6 +4,7 @@
 //! descriptor and the last `finalize` can join every thread.
 
 mod bell;
+mod countdown;
 mod offload;
 mod stream;
 mod timer;
@@ -21,6 +22,7 @@ use std::time::Duration;
 use async_executor::Executor;
 pub use async_executor::Task;
 pub use bell::{Bell, Rings};
+pub use countdown::Countdown;
 use event_listener::Event;
 use futures_channel::{mpsc, oneshot};
 use futures_lite::StreamExt;
