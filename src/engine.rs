@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once, Weak};
-use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -18,8 +17,6 @@ use crate::sys::{gpu, process};
 use crate::telemetry::{self, trace::Tracer};
 use crate::transport::stream::{self, Pool};
 
-/// How long the end of the engine waits for sends that were reported done to find a way.
-const LINGER: Duration = Duration::from_secs(3);
 const MAX_DEVICES: usize = 256;
 
 /// Its users hold it; the last to go stops its threads.
@@ -209,21 +206,11 @@ impl Engine {
         device.takes_gpu_pointers |= can_stage(&device, self.settings());
         Ok(Dock::new(self.services.clone(), Arc::new(device)))
     }
-
-    /// Gives the last words of closed links a little time to find a way.
-    fn linger(&self) {
-        let deadline = Instant::now() + LINGER.min(self.services.base.peer_timeout);
-        for relation in self.services.switchboard.relations() {
-            while relation.holds_precious_mail() && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-        }
-    }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.linger();
+        self.services.switchboard.linger();
     }
 }
 
@@ -235,7 +222,7 @@ fn can_stage(device: &Device, settings: &Settings) -> bool {
 extern "C" fn linger_at_exit() {
     let running = RUNNING.get().try_lock();
     if let Some(engine) = running.and_then(|running| running.upgrade()) {
-        engine.linger();
+        engine.services.switchboard.linger();
         engine.tracer.iter().for_each(Tracer::flush);
         // Another thread may let go meanwhile, and an exit is no time to take the engine down.
         std::mem::forget(engine);

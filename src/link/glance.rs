@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::life::{Life, heartbeat_interval};
+use super::life::Life;
 use super::meter::Meter;
-use crate::error::Error;
 use crate::peer::Relation;
 use crate::protocol::message::Holdup;
 use crate::protocol::route::Route;
@@ -43,13 +42,11 @@ impl Glance {
     ) -> Self {
         let (relation, is_connecting) = (&meter.relation, meter.routes.is_empty());
         let is_silent = holdup == Some(Holdup::PathDown) || relation.silent_since().is_some();
-        let is_closed = !has_requests && life.cause().is_some_and(Error::is_peer_gone);
+        let is_closed = !has_requests && life.has_peer_left();
         let since = is_connecting.then_some(meter.opened).or(since);
         let (cause, began) = match life.ended() {
             Some(ended) => (Cause::Failed, since.or(Some(ended)).filter(|_| !is_closed)),
-            None if relation.is_stopped(heartbeat_interval(relation)) => {
-                (Cause::PeerStopped, since)
-            }
+            None if relation.is_stopped() => (Cause::PeerStopped, since),
             None if is_connecting => (Cause::Connecting, since),
             None if is_silent => (Cause::PathDown, since),
             None if holdup.is_some() => (Cause::InTransit, since),

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use crate::error::Error;
 use crate::peer::Relation;
 use crate::protocol::handshake::Refusal;
+use crate::runtime::Countdown;
 
 #[derive(Default)]
 pub struct Life {
@@ -23,7 +24,8 @@ enum Health {
     /// Nothing new can be sent, but what is under way may still arrive.
     Ending {
         cause: Error,
-        since: Instant,
+        /// The time since the last arrival.
+        quiet: Countdown,
     },
     Failed(Error),
 }
@@ -36,16 +38,20 @@ pub struct Halt {
 }
 
 /// A halt of the paths themselves.
-#[derive(Default)]
-pub struct Wait(Halt);
+pub struct Wait {
+    halt: Halt,
+    /// How long the peer has given no sign of life during the halt.
+    silence: Countdown,
+}
 
 impl Life {
     /// The peer has left. The first cause stands.
     pub fn end(&mut self, cause: Error) {
         self.is_told = true;
         if self.is_good() {
-            let since = *self.ended.insert(Instant::now());
-            self.health = Health::Ending { cause, since };
+            self.ended = Some(Instant::now());
+            let quiet = Countdown::default();
+            self.health = Health::Ending { cause, quiet };
         }
     }
 
@@ -68,8 +74,8 @@ impl Life {
     /// Fails a link that has been ending for `grace`.
     #[inline]
     pub fn expire(&mut self, grace: Duration) {
-        if let Health::Ending { cause, since } = &self.health
-            && since.elapsed() >= grace
+        if let Health::Ending { cause, quiet } = &mut self.health
+            && quiet.poll() >= grace
         {
             self.health = Health::Failed(cause.clone());
         }
@@ -77,13 +83,18 @@ impl Life {
 
     /// Restarts the grace of a link that is ending, since data still arrives.
     pub fn reprieve(&mut self) {
-        if let Health::Ending { since, .. } = &mut self.health {
-            *since = Instant::now();
+        if let Health::Ending { quiet, .. } = &mut self.health {
+            quiet.restart();
         }
     }
 
     pub fn is_good(&self) -> bool {
         matches!(self.health, Health::Good)
+    }
+
+    /// Whether the peer has closed the link or exited, and has named no error.
+    pub fn has_peer_left(&self) -> bool {
+        self.cause().is_some_and(Error::is_peer_gone)
     }
 
     /// When it ceased to be good.
@@ -120,6 +131,13 @@ impl Halt {
 }
 
 impl Wait {
+    pub fn new(relation: &Relation) -> Self {
+        Self {
+            halt: Halt::default(),
+            silence: Countdown::new(relation.base.peer_timeout),
+        }
+    }
+
     /// Returns since when requests have waited, if they do. Meanwhile the peer is asked for signs
     /// of life, since it may have vanished with nothing of ours unacknowledged.
     pub fn observe(
@@ -129,23 +147,20 @@ impl Wait {
         relation: &Relation,
     ) -> Option<Instant> {
         relation.note_work();
-        let since = self.0.observe(is_pending, progress);
-        let interval = heartbeat_interval(relation);
+        let since = self.halt.observe(is_pending, progress);
+        let interval = relation.heartbeat_interval();
         if since.is_some_and(|since| since.elapsed() >= interval) {
             relation.heartbeat(interval);
         }
         since
     }
-}
 
-pub fn heartbeat_interval(relation: &Relation) -> Duration {
-    Duration::from_secs(1).min(relation.base.peer_timeout / 4)
-}
-
-/// Whether requests that have waited `since` then have had no sign of the peer for the timeout.
-pub fn has_vanished(relation: &Relation, since: Instant) -> bool {
-    let silent_since = relation.silent_since().map(|silent| silent.max(since));
-    silent_since.is_some_and(|time| time.elapsed() >= relation.base.peer_timeout)
+    /// Whether requests have waited for the peer timeout with no sign of the peer. It must be
+    /// called after each [`Wait::observe`].
+    pub fn has_peer_vanished(&mut self, relation: &Relation) -> bool {
+        let is_silent = self.halt.since.is_some() && relation.silent_since().is_some();
+        self.silence.has_expired_while(is_silent)
+    }
 }
 
 pub fn no_path(relation: &Relation, history: &str) -> Error {

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::exchange::{self, interrupted};
+use super::exchange::{self, TCP_PATIENCE, interrupted};
 use super::shortage::{Spare, is_shortage};
 use super::{Relation, Switchboard};
 use crate::error::{Error, Result};
@@ -127,13 +127,18 @@ async fn serve(mut stream: Stream, relation: Arc<Relation>, purpose: Purpose) ->
                 .attach_stream(stream.into_socket(), None)
                 .and(welcomed)
         }
-        Purpose::Probe { route, bytes } => {
+        Purpose::Probe {
+            route,
+            bytes,
+            is_patient,
+        } => {
+            let limit = if is_patient {
+                TCP_PATIENCE
+            } else {
+                MAX_WAIT_FOR_HELLO
+            };
             let probed = answer_probe(stream, &relation, route, bytes);
-            let probed = relation
-                .base
-                .runtime
-                .within(MAX_WAIT_FOR_HELLO, probed)
-                .await;
+            let probed = relation.base.runtime.within(limit, probed).await;
             probed.unwrap_or(Ok(()))
         }
         Purpose::Join { link, epoch, path } => {

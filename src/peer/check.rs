@@ -9,7 +9,7 @@ use futures_channel::mpsc;
 use futures_lite::{FutureExt, StreamExt, future};
 
 use super::Peer;
-use super::exchange::{CONNECT_TIME, greet, interrupted};
+use super::exchange::{Patience, greet, interrupted};
 use crate::error::{Error, Result};
 use crate::protocol::atlas::Check;
 use crate::protocol::card::Fabric;
@@ -22,6 +22,8 @@ use crate::transport::verbs::UnconnectedMailbox;
 const PERMIT_TIME: Duration = Duration::from_secs(3);
 /// A check that fails keeps its permit for so long, so that a dead rail costs a large job little.
 const FAILURE_TIME: Duration = Duration::from_millis(50);
+/// How often a patient probe looks whether it is still needed.
+const PATIENT_POLL: Duration = Duration::from_millis(100);
 
 /// Takes back a probe's address for mail.
 struct Registered<'a>(&'a Peer, u64);
@@ -38,10 +40,11 @@ impl Peer {
         };
         let peer = self.clone();
         let check = async move {
+            let began = Instant::now();
             let checked = async {
                 match route.is_rdma() {
                     true => peer.check_rdma(route, worked).await,
-                    false => peer.probe_stream(&candidate).await,
+                    false => peer.probe_stream(&candidate, Patience::Usual).await,
                 }
             };
             let cut_short = async {
@@ -52,7 +55,14 @@ impl Peer {
             };
             let outcome = checked.or(cut_short).await;
             let permit = permit.filter(|_| outcome.is_err());
-            peer.conclude(route, outcome);
+            let has_timed_out = outcome.is_err() && began.elapsed() >= peer.crossing_time();
+            if let Some(entry) = peer.chart.lock().atlas.entry_mut(&route) {
+                entry.check = None;
+            }
+            peer.conclude(route, began, outcome);
+            if has_timed_out && route.fabric == Fabric::Ip {
+                peer.start_patient_probe(candidate);
+            }
             if permit.is_some() {
                 peer.relation.base.runtime.sleep(FAILURE_TIME).await;
             }
@@ -60,14 +70,53 @@ impl Peer {
         self.relation.base.runtime.spawn(check).detach();
     }
 
-    fn conclude(&self, route: Route, outcome: Result<()>) {
+    /// Gives a route that was too slow for a check all the time that TCP needs, for as long as a
+    /// link has no other. The usual checks go on meanwhile.
+    fn start_patient_probe(self: &Arc<Self>, candidate: Candidate) {
+        let (route, base) = (candidate.route, &self.relation.base);
+        let is_under_way = self.relation.state.lock().patient_probes.contains(&route);
+        if is_under_way || !self.has_stranded_link() {
+            return;
+        }
+        let Some(permit) = base.patient_probes.try_acquire_arc() else {
+            return;
+        };
+        self.relation.state.lock().patient_probes.push(route);
+        let peer = self.clone();
+        let probe = async move {
+            let (_permit, began) = (permit, Instant::now());
+            let is_needless = || !peer.has_stranded_link() || peer.relation.gone().is_some();
+            let needless = async {
+                while !is_needless() {
+                    peer.relation.base.runtime.sleep(PATIENT_POLL).await;
+                }
+                false
+            };
+            let probe = peer.probe_stream(&candidate, Patience::AsTcpNeeds);
+            if async { probe.await.is_ok() }.or(needless).await {
+                peer.conclude(route, began, Ok(()));
+            }
+            (peer.relation.state.lock().patient_probes).retain(|other| *other != route);
+        };
+        base.runtime.spawn(probe).detach();
+    }
+
+    /// Whether a link that could use TCP has no working route.
+    fn has_stranded_link(&self) -> bool {
+        let chart = self.chart.lock();
+        let mut wishes = chart.wishes.keys();
+        wishes.any(|wish| wish.takes_tcp && !chart.atlas.has_working_route(wish))
+    }
+
+    fn conclude(&self, route: Route, began: Instant, outcome: Result<()>) {
         let mut is_news = false;
         if let Some(entry) = self.chart.lock().atlas.entry_mut(&route) {
-            entry.check = None;
             let had_worked = entry.record.has_worked;
             match outcome {
                 _ if !entry.is_present() => {}
                 Ok(()) => entry.record.succeed(Instant::now()),
+                // The route's patient probe has crossed it meanwhile.
+                Err(_) if entry.record.was_checked_after(began) => {}
                 Err(error) => entry.record.fail(error, Instant::now()),
             }
             is_news = entry.record.has_worked && !had_worked;
@@ -91,44 +140,59 @@ impl Peer {
     }
 
     fn crossing_time(&self) -> Duration {
-        CONNECT_TIME.max(2 * self.relation.base.settings.probe_timeout())
+        self.relation.time_for(Patience::Usual)
     }
 
-    async fn probe_stream(&self, candidate: &Candidate) -> Result<()> {
+    async fn probe_stream(&self, candidate: &Candidate, patience: Patience) -> Result<()> {
         let (route, base) = (candidate.route, &self.relation.base);
         // Nothing can come between two ends of a Unix socket.
         if route.fabric == Fabric::Local && self.relation.line_of(&route).is_some() {
             return Ok(());
         }
-        self.awaits_network(&route, true);
-        let connected = base.connect(&self.way_of(candidate)?).await;
+        let (limit, is_patient) = (
+            self.relation.time_for(patience),
+            patience != Patience::Usual,
+        );
+        // The clock in the atlas belongs to the usual check.
+        let awaits_network = |it_does| {
+            if !is_patient {
+                self.awaits_network(&route, it_does);
+            }
+        };
+        awaits_network(true);
+        let way = self.way_of(candidate)?;
+        let connected = self.relation.connect(&way, patience).await;
         let mut stream = connected.map_err(|failure| failure.error)?;
-        self.awaits_network(&route, false);
+        awaits_network(false);
         let segment = stream.socket().segment_bytes().map_err(interrupted)?;
         let bytes = MAX_PROBE_BYTES.min(2 * segment);
         let hello = Hello {
             secret: self.relation.secret,
-            purpose: Purpose::Probe { route, bytes },
+            purpose: Purpose::Probe {
+                route,
+                bytes,
+                is_patient,
+            },
         };
         // A peer that reads its mail is not stopped, so then somebody else has taken the call.
         let unanswered = async {
             base.runtime.sleep(base.settings.probe_timeout() / 2).await;
             self.relation.has_run().await;
-            self.awaits_network(&route, true);
-            base.runtime.sleep(self.crossing_time()).await;
+            awaits_network(true);
+            base.runtime.sleep(limit).await;
             Err(Error::path("a connection is taken and never answered"))
         };
         greet(&mut stream, &hello)
             .or(unanswered)
             .await?
             .welcomed()?;
-        self.awaits_network(&route, true);
+        awaits_network(true);
         let crossing = async {
             let mut filler = vec![0; bytes as usize];
             stream.write_all(&filler).await?;
             stream.read_exact(&mut filler).await
         };
-        let crossed = base.runtime.within(self.crossing_time(), crossing).await;
+        let crossed = base.runtime.within(limit, crossing).await;
         let dropped = || Error::path("small packets pass and full-size ones do not; check the MTU");
         crossed.ok_or_else(dropped)?.map_err(interrupted)?;
         self.relation

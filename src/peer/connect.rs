@@ -1,6 +1,6 @@
 //! The sender's connections to a peer: the first lifeline, its successors, and links' streams.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 
-use super::Peer;
-use super::exchange::{self, Failure, greet, interrupted};
+use super::exchange::{self, Failure, Patience, greet, interrupted};
+use super::{Peer, Relation, Warning};
 use crate::error::{Error, Fault, Result};
 use crate::protocol::ShareId;
 use crate::protocol::card::Card;
@@ -22,10 +22,14 @@ use crate::sys::staging::Export;
 use crate::transport::shm::Channel;
 use crate::transport::stream::Pipe;
 
-/// NCCL's count, about a minute in all.
+/// NCCL's count of refusals, about a minute in all. A firewall refuses just as a closed port does.
 const RETRIES: u32 = 34;
-/// A listener is up before its handle leaves, so a refusal most likely means that it is gone.
-const RETRIES_IF_REFUSED: u32 = 5;
+/// A listener is up before its handle leaves, so with no network between it is most likely gone.
+const RETRIES_IF_GONE: u32 = 5;
+/// The longest pause between two calls that the network has swallowed.
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// The user is told of a first call that has failed for this long.
+const QUIET_TIME: Duration = Duration::from_secs(5);
 /// The lead of the likeliest address over the others.
 const HEAD_START: Duration = Duration::from_millis(50);
 /// How long the first link waits for the sentinel, without which an exit may go unnoticed.
@@ -35,8 +39,24 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 enum Miss {
     /// The right process said no.
     Denied(Error),
-    /// With whether each address refused, or led to another process.
-    Unreached(Error, bool),
+    /// With the retries that it is worth. `None` for silence, which gets the peer timeout.
+    Unreached(Error, Option<u32>),
+}
+
+/// Counts a first call as taken by the peer's kernel, for as long as it lives.
+struct UnansweredCall<'a>(&'a Relation);
+
+impl<'a> UnansweredCall<'a> {
+    fn new(relation: &'a Relation) -> Self {
+        relation.state.lock().signs.unanswered_calls += 1;
+        Self(relation)
+    }
+}
+
+impl Drop for UnansweredCall<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().signs.unanswered_calls -= 1;
+    }
 }
 
 /// The last to give up ends a relation that never began.
@@ -59,33 +79,36 @@ impl Peer {
     pub async fn introduce(
         self: &Arc<Self>,
         invitation: &Invitation,
-        deadline: Instant,
+        timeout: impl Future<Output = ()>,
     ) -> Result<(Arc<Card>, Arc<Card>)> {
         let (relation, runtime) = (&self.relation, &self.relation.base.runtime);
         self.introducers.fetch_add(1, Ordering::Relaxed);
         let _introducer = Introducer(self);
         let introduced = async {
-            let late = || unanswered(&invitation.addresses);
-            let turn = runtime
-                .before(deadline, self.introduction.lock())
-                .await
-                .ok_or_else(late)?;
+            let turn = self.introduction.lock().await;
             if !relation.state.lock().signs.is_established() {
-                self.call_first(invitation, deadline).await?;
+                self.call_first(invitation).await?;
                 let is_guarded = || relation.state.lock().sentinel.as_ref().map(drop);
                 runtime
                     .within(SENTINEL_TIME, until(&relation.changed, is_guarded))
                     .await;
             }
             drop(turn);
-            let cards = until(&relation.changed, || relation.cards());
-            let cards = runtime.before(deadline, cards).await.ok_or_else(late)?;
+            let cards = until(&relation.changed, || relation.cards()).await;
             if self.chart.lock().cards.is_none() {
                 self.survey()?;
             }
             Ok(cards)
         };
-        async { Err(relation.end().await) }.or(introduced).await
+        let late = async {
+            timeout.await;
+            let last_miss = relation.state.lock().last_miss.clone();
+            Err(last_miss.unwrap_or_else(|| unanswered(&invitation.addresses)))
+        };
+        async { Err(relation.end().await) }
+            .or(introduced)
+            .or(late)
+            .await
     }
 
     /// Opens one of a link's streams.
@@ -97,8 +120,7 @@ impl Peer {
         path: Option<u8>,
     ) -> Result<Pipe> {
         let base = &self.relation.base;
-        let connected = base.connect(&self.way_of(lane)?).await;
-        let mut stream = connected.map_err(|failure| failure.error)?;
+        let mut stream = self.connect_over(lane).await?;
         let hello = Hello {
             secret: self.relation.secret,
             purpose: Purpose::Join { link, epoch, path },
@@ -132,8 +154,7 @@ impl Peer {
         share: ShareId,
         export: &Export,
     ) -> Result<()> {
-        let connected = self.relation.base.connect(&self.way_of(lane)?).await;
-        let mut stream = connected.map_err(|failure| failure.error)?;
+        let mut stream = self.connect_over(lane).await?;
         let hello = Hello {
             secret: self.relation.secret,
             purpose: Purpose::Share { link, share },
@@ -164,48 +185,79 @@ impl Peer {
         };
         loop {
             let doors: Vec<_> = until(&relation.changed, doors_to_try).await;
-            let needless = until(&relation.changed, || {
-                doors_to_try().is_none().then_some(Ok(()))
-            });
-            if needless.or(self.call(&doors, None)).await.is_err() {
-                relation.base.runtime.sleep(RECONNECT_PAUSE).await;
-            }
+            let needless = until(&relation.changed, || doors_to_try().is_none().then_some(()));
+            let call = self.call(&doors, None, Patience::Usual);
+            let call = async {
+                if call.await.is_err() {
+                    relation.base.runtime.sleep(RECONNECT_PAUSE).await;
+                }
+            };
+            needless.or(call).await;
         }
     }
 
-    async fn call_first(
-        self: &Arc<Self>,
-        invitation: &Invitation,
-        deadline: Instant,
-    ) -> Result<()> {
+    async fn connect_over(&self, lane: &Candidate) -> Result<Stream> {
+        let way = self.way_of(lane)?;
+        let connected = self.relation.connect(&way, Patience::Usual).await;
+        connected.map_err(|failure| failure.error)
+    }
+
+    async fn call_first(self: &Arc<Self>, invitation: &Invitation) -> Result<()> {
+        let (doors, ticket) = (&invitation.addresses, Some(invitation.ticket));
+        self.relation.state.lock().first_doors.clone_from(doors);
         let (settings, runtime) = (&self.relation.base.settings, &self.relation.base.runtime);
-        (self.relation.state.lock().first_doors).clone_from(&invitation.addresses);
-        let (mut retry, mut last_error) = (0, None);
-        let error = loop {
-            let call = self.call(&invitation.addresses, Some(invitation.ticket));
-            let (error, retries) = match runtime.before(deadline, call).await {
-                Some(Ok(())) => return Ok(()),
-                Some(Err(Miss::Denied(error))) => return Err(error),
-                Some(Err(Miss::Unreached(error, true))) => (error, RETRIES_IF_REFUSED),
-                Some(Err(Miss::Unreached(error, false))) => (error, RETRIES),
-                None => return Err(last_error.unwrap_or_else(|| unanswered(&invitation.addresses))),
-            };
-            retry += 1;
-            let again = retry <= settings.socket_retries.unwrap_or(retries);
-            if !again {
-                break error;
+        let retry_step = Duration::from_millis(settings.socket_retry_sleep_ms.into());
+        let usual = async {
+            let (began, mut misses, mut refusals) = (Instant::now(), 0u32, 0u32);
+            loop {
+                let (error, retries) = match self.call(doors, ticket, Patience::Usual).await {
+                    Ok(()) => return Ok(()),
+                    Err(Miss::Denied(error)) => return Err(error),
+                    Err(Miss::Unreached(error, retries)) => (error, retries),
+                };
+                misses = misses.saturating_add(1);
+                refusals = refusals.saturating_add(retries.is_some().into());
+                let pause = match retries {
+                    Some(usual) if refusals > settings.socket_retries.unwrap_or(usual) => {
+                        // The links that wait their turn would fare no better.
+                        self.relation.break_off(error.clone());
+                        return Err(error);
+                    }
+                    Some(_) => retry_step * refusals,
+                    None => MAX_PAUSE.min(RECONNECT_PAUSE / 2 * misses),
+                };
+                if began.elapsed() >= QUIET_TIME && self.relation.turn_to_warn(Warning::Outage).0 {
+                    log::warn!("still connecting, within BRAID_PEER_TIMEOUT: {error}");
+                }
+                self.relation.state.lock().last_miss = Some(error);
+                runtime.sleep(pause).await;
             }
-            if !runtime
-                .back_off(retry, settings.socket_retry_sleep_ms, deadline)
-                .await
-            {
-                return Err(error);
-            }
-            last_error = Some(error);
         };
-        // The links that wait their turn would fare no better.
-        self.relation.break_off(error.clone());
-        Err(error)
+        let outcome = usual.or(self.call_patiently(doors, ticket)).await;
+        self.relation
+            .state
+            .lock()
+            .last_miss
+            .take_if(|_| outcome.is_ok());
+        outcome
+    }
+
+    /// Runs beside the usual calls, for a network that is too slow for those. It returns only
+    /// with the peer's answer.
+    async fn call_patiently(
+        self: &Arc<Self>,
+        doors: &[SocketAddr],
+        ticket: Option<Ticket>,
+    ) -> Result<()> {
+        loop {
+            let pause = self.relation.time_for(Patience::Usual);
+            self.relation.base.runtime.sleep(pause).await;
+            match self.call(doors, ticket, Patience::AsTcpNeeds).await {
+                Ok(()) => return Ok(()),
+                Err(Miss::Denied(error)) => return Err(error),
+                Err(Miss::Unreached(..)) => {}
+            }
+        }
     }
 
     /// Makes a lifeline of the first of these addresses at which the peer answers.
@@ -213,10 +265,11 @@ impl Peer {
         self: &Arc<Self>,
         doors: &[SocketAddr],
         ticket: Option<Ticket>,
+        patience: Patience,
     ) -> std::result::Result<(), Miss> {
         let base = &self.relation.base;
         if let Some(way) = base.local_way(self.process)
-            && let Ok((stream, reply)) = self.call_at(&way, ticket).await
+            && let Ok((stream, reply)) = self.call_at(&way, ticket, patience).await
         {
             reply.welcomed().map_err(Miss::Denied)?;
             return self.take_up(stream, way);
@@ -231,11 +284,13 @@ impl Peer {
                 if position > 0 {
                     peer.relation.base.runtime.sleep(HEAD_START).await;
                 }
-                (peer.call_at(&way, ticket).await, way)
+                (peer.call_at(&way, ticket, patience).await, way)
             }
         });
         let (mut calls, mut misses, mut all_refuse) = (base.runtime.race(calls), Vec::new(), true);
-        let (mut fault, mut any_refuses) = (Fault::Remote, false);
+        let (mut fault, mut any_refuses, mut may_be_firewall) = (Fault::Remote, false, false);
+        let ours = self.relation.state.lock().ours.clone();
+        let is_here = |ip: IpAddr| ip.is_loopback() || ours.doors().any(|door| door.ip() == ip);
         while let Some((outcome, way)) = calls.next().await {
             let failure = match outcome {
                 Ok((stream, Reply::Welcome)) => return self.take_up(stream, way),
@@ -244,7 +299,11 @@ impl Peer {
                     error: Error::path("another process answers there"),
                     is_refusal: true,
                 },
-                Err(failure) => failure,
+                Err(failure) => {
+                    let is_remote = matches!(way, Way::Tcp { to, .. } if !is_here(to.ip()));
+                    may_be_firewall |= failure.is_refusal && is_remote;
+                    failure
+                }
             };
             if failure.error.is_lasting() {
                 fault = failure.error.fault();
@@ -260,7 +319,15 @@ impl Peer {
             false => "; choose an interface that reaches it with NCCL_SOCKET_IFNAME",
         };
         let message = format!("no path to the peer: {}{fix}", misses.join("; "));
-        Err(Miss::Unreached(Error::new(fault, message), all_refuse))
+        let retries = if may_be_firewall {
+            RETRIES
+        } else {
+            RETRIES_IF_GONE
+        };
+        Err(Miss::Unreached(
+            Error::new(fault, message),
+            all_refuse.then_some(retries),
+        ))
     }
 
     fn take_up(&self, stream: Stream, way: Way) -> std::result::Result<(), Miss> {
@@ -274,8 +341,12 @@ impl Peer {
         &self,
         way: &Way,
         ticket: Option<Ticket>,
+        patience: Patience,
     ) -> std::result::Result<(Stream, Reply), Failure> {
-        let mut stream = self.relation.base.connect(way).await?;
+        let mut stream = self.relation.connect(way, patience).await?;
+        // A usual call fails soon after the peer's kernel falls silent, so it tells of a stop.
+        let is_telling = ticket.is_some() && patience == Patience::Usual;
+        let _unanswered = is_telling.then(|| UnansweredCall::new(&self.relation));
         let hello = Hello {
             secret: self.relation.secret,
             purpose: Purpose::Lifeline(ticket.map(|ticket| (self.process, ticket))),

@@ -5,16 +5,30 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Base;
+use super::Relation;
+use super::lifeline::Lifeline;
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{self, Hello, PREAMBLE_BYTES, Reply};
 use crate::runtime::Stream;
 use crate::sys::socket::Way;
 
 /// Long enough for the kernel to send its first packet twice.
-pub const CONNECT_TIME: Duration = Duration::from_millis(1500);
+const CONNECT_TIME: Duration = Duration::from_millis(1500);
 /// A stopped process may take any time to reply, but its kernel has to answer within this.
 const KERNEL_SILENCE: Duration = Duration::from_secs(2);
+
+/// About as long as Linux itself tries to connect.
+pub const TCP_PATIENCE: Duration = Duration::from_secs(120);
+
+/// How long the network may take for one step of a new connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    /// Short, since a new attempt notices a repair sooner than TCP's retransmissions would.
+    Usual,
+    /// For the one attempt that runs beside those while nothing else works. A path with deep
+    /// queues, or one whose MTU has to be discovered, may need this much.
+    AsTcpNeeds,
+}
 
 /// Why a connection could not be made.
 pub struct Failure {
@@ -23,13 +37,35 @@ pub struct Failure {
     pub is_refusal: bool,
 }
 
-impl Base {
+impl Relation {
+    pub(super) fn time_for(&self, patience: Patience) -> Duration {
+        let least = match patience {
+            Patience::Usual => CONNECT_TIME,
+            Patience::AsTcpNeeds => TCP_PATIENCE,
+        };
+        let state = self.state.lock();
+        let round_trip = state
+            .lines
+            .iter()
+            .rev()
+            .find_map(Lifeline::round_trip_bound);
+        least.max(
+            2 * self
+                .base
+                .settings
+                .probe_timeout()
+                .max(round_trip.unwrap_or_default()),
+        )
+    }
+
     /// The stream resets when it is dropped, since an orderly end would look like our exit.
-    pub(super) async fn connect(&self, way: &Way) -> std::result::Result<Stream, Failure> {
-        let limit = CONNECT_TIME.max(2 * self.settings.probe_timeout());
-        let connecting = self
-            .runtime
-            .within(limit, Stream::connect(&self.runtime, way));
+    pub(super) async fn connect(
+        &self,
+        way: &Way,
+        patience: Patience,
+    ) -> std::result::Result<Stream, Failure> {
+        let (runtime, limit) = (&self.base.runtime, self.time_for(patience));
+        let connecting = runtime.within(limit, Stream::connect(runtime, way));
         let failure = |error, is_refusal| Failure { error, is_refusal };
         match connecting.await {
             Some(Ok(stream)) => {
@@ -47,7 +83,7 @@ impl Base {
                     let error = Error::path(
                         "it is in another network namespace; give both the same directory as BRAID_LOCAL_DIR",
                     );
-                    failure(error, false)
+                    failure(error, true)
                 }
                 code => {
                     let error = Error::path(format!("cannot connect: {cause}"));

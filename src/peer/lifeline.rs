@@ -1,7 +1,7 @@
 //! Lifelines: small connections between two processes, any one of which can carry their mail.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::error::Error;
 use crate::protocol::mail::{Cursor, MAX_PACKET_BYTES, Mail};
@@ -171,6 +171,20 @@ impl Lifeline {
             Carrier::Rdma(mailbox) => {
                 !self.ping_is_due && (mailbox.is_free()).is_ok_and(|free| free || !self.ping_is_out)
             }
+        }
+    }
+
+    /// Whether the peer's kernel has acknowledged all the mail on this stream.
+    pub fn has_delivered(&self, mail: &Mail) -> bool {
+        matches!(&self.carrier, Carrier::Stream(line) if line.outbox.is_empty()
+            && !mail.is_ahead_of(self.cursor)
+            && line.socket.delivery().is_ok_and(|it| it.is_open && it.is_complete))
+    }
+
+    pub fn round_trip_bound(&self) -> Option<Duration> {
+        match &self.carrier {
+            Carrier::Stream(line) => Some(line.socket.round_trip_bound()),
+            Carrier::Rdma(_) => None,
         }
     }
 

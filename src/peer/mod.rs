@@ -16,6 +16,7 @@ mod guest;
 mod home;
 mod keeper;
 mod lifeline;
+mod linger;
 mod local;
 mod ping;
 mod relation;
@@ -27,9 +28,10 @@ mod vigil;
 mod way;
 
 use std::sync::{Arc, Once};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
+use parking_lot::Mutex;
 
 pub use claim::Claim;
 pub use relation::{Correspondent, Enrolment, Relation, Warning};
@@ -52,6 +54,8 @@ use crate::transport::verbs::Site;
 const REPAIR_PROBES: usize = 64;
 const LONG_SHOTS: usize = 16;
 const SPECULATIVE_PROBES: usize = 256;
+/// Probes at a time that wait for as long as TCP needs, in the whole process.
+const PATIENT_PROBES: usize = 64;
 /// A standby for each of a large job's ranks would use up an adapter's queue pairs. The first
 /// peers are the neighbours in rings and trees.
 const PEERS_WITH_STANDBYS: usize = 1024;
@@ -73,8 +77,10 @@ pub struct Base {
     repairs: Arc<Semaphore>,
     long_shots: Arc<Semaphore>,
     speculations: Arc<Semaphore>,
+    patient_probes: Arc<Semaphore>,
     standbys: Arc<Semaphore>,
     out_of_standbys: Once,
+    last_abort: Mutex<Option<Instant>>,
 }
 
 impl Base {
@@ -100,8 +106,10 @@ impl Base {
             repairs: Arc::new(Semaphore::new(REPAIR_PROBES)),
             long_shots: Arc::new(Semaphore::new(LONG_SHOTS)),
             speculations: Arc::new(Semaphore::new(SPECULATIVE_PROBES)),
+            patient_probes: Arc::new(Semaphore::new(PATIENT_PROBES)),
             standbys: Arc::new(Semaphore::new(PEERS_WITH_STANDBYS)),
             out_of_standbys: Once::new(),
+            last_abort: Mutex::default(),
         }
     }
 

@@ -69,7 +69,11 @@ pub(super) struct State {
     /// The last news came by RDMA, so the answer had better go that way too.
     pub heard_by_rdma: bool,
     /// The end of the last mail that an exit must not cut off.
-    precious: u64,
+    pub precious: u64,
+    /// Why the last attempt at a first lifeline failed.
+    pub last_miss: Option<Error>,
+    /// The routes on which a probe is being given all the time that TCP needs.
+    pub patient_probes: Vec<Route>,
     /// When each [`Warning`] was last given.
     warned: [Option<Instant>; 4],
     /// The routes that have had a lifeline, each with when it last got one.
@@ -87,6 +91,10 @@ pub trait Correspondent: Send + Sync {
 
     /// The sender offers GPU memory.
     fn offer(self: Arc<Self>, _share: ShareId, _export: Export) {}
+
+    /// Whether an exit now could lose a send that was reported done, or fail one that arrived. It
+    /// must not wait for the link's lock, which the exiting thread may hold.
+    fn has_undelivered(&self) -> bool;
 
     /// The peer has exited, or broke the protocol. No word follows.
     fn mourn(self: Arc<Self>, cause: Error);
@@ -128,6 +136,8 @@ impl Relation {
             unacknowledged_since: None,
             heard_by_rdma: false,
             precious: 0,
+            last_miss: None,
+            patient_probes: Vec::new(),
             warned: [None; 4],
             proven: Vec::new(),
             accounts: Vec::new(),
@@ -160,6 +170,8 @@ impl Relation {
                     ..
                 },
             ) => !account.eager.is_empty(),
+            // It completes the sends that arrived by the old paths or in the commit.
+            Message::Link(_, Word::Resume(..)) => true,
             // It may stand for a lost acknowledgement, and only TCP delivers after our exit.
             Message::Link(_, Word::ReceiverClosed { .. }) => state.needs_rdma(),
             _ => false,
@@ -188,12 +200,6 @@ impl Relation {
             state.round = None;
             self.stirred.notify(1);
         }
-    }
-
-    /// Whether an exit now could lose a send that was reported done, or fail one that arrived.
-    pub fn holds_precious_mail(&self) -> bool {
-        let state = self.state.lock();
-        state.gone.is_none() && state.mail.acknowledged() < state.precious
     }
 
     pub fn enrol(
@@ -353,6 +359,8 @@ impl Relation {
         socket: Socket,
         route: Option<Route>,
     ) -> Result<()> {
+        // If it cannot be watched, its end must not look like our exit.
+        socket.reset_on_close(true);
         self.state.lock().was_local |= socket.is_local();
         let (runtime, interest) = (&self.base.runtime, READABLE | WRITABLE | HUNG_UP);
         let watched = runtime.watch(socket.as_raw_fd(), interest);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_lite::FutureExt;
 
-use super::exchange::greet;
+use super::exchange::{Patience, greet};
 use super::{Peer, Relation};
 use crate::error::{Error, Result};
 use crate::protocol::card::LOCAL_ADDRESS;
@@ -35,6 +35,8 @@ impl Relation {
         socket: Socket,
         door: Option<IpAddr>,
     ) -> Result<()> {
+        // If it cannot be watched, its end must not look like our exit.
+        socket.reset_on_close(true);
         let watched = self.base.runtime.watch(socket.as_raw_fd(), HUNG_UP);
         let (_watch, mut edges) = watched.map_err(|cause| Error::os("watch a peer", cause))?;
         socket.reset_on_close(false);
@@ -87,7 +89,7 @@ impl Peer {
                 continue;
             };
             let posted = async {
-                let connected = relation.base.connect(&way).await;
+                let connected = relation.connect(&way, Patience::Usual).await;
                 let mut stream = connected.map_err(|failure| failure.error)?;
                 let (secret, purpose) = (relation.secret, Purpose::Sentinel);
                 greet(&mut stream, &Hello { secret, purpose })

@@ -19,6 +19,8 @@ use crate::sys::process;
 
 /// The host polls a listener in a busy loop.
 const ABANDONED_AFTER: Duration = Duration::from_secs(2);
+/// A listener that the host has never polled counts as abandoned after this.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 60);
 
 pub struct Switchboard {
     pub(super) base: Arc<Base>,
@@ -53,6 +55,8 @@ struct Interest {
     last_poll: Mutex<Option<Instant>>,
     /// Why its sender was turned away.
     failure: OnceLock<Error>,
+    /// The relation that was started with its ticket.
+    caller: OnceLock<Weak<Relation>>,
 }
 
 impl Switchboard {
@@ -99,6 +103,7 @@ impl Switchboard {
             since: Instant::now(),
             last_poll: Mutex::default(),
             failure: OnceLock::new(),
+            caller: OnceLock::new(),
         });
         let entry = (ticket, admit, interest.clone());
         self.tickets.lock().insert(ticket.id, entry);
@@ -138,9 +143,10 @@ impl Switchboard {
     pub fn uncalled_listeners(&self) -> Vec<Instant> {
         let tickets = self.tickets.lock();
         let listeners = tickets.values().filter(|it| matches!(it.1, Admit::Once(_)));
+        let patience = FORGOTTEN_AFTER.min(self.base.settings.listen_timeout());
         let is_wanted = |interest: &&Interest| match *interest.last_poll.lock() {
             Some(time) => time.elapsed() < ABANDONED_AFTER,
-            None => interest.since.elapsed() < self.base.settings.listen_timeout(),
+            None => interest.since.elapsed() < patience,
         };
         let wanted = listeners.map(|it| &*it.2).filter(is_wanted);
         wanted.map(|interest| interest.since).collect()
@@ -161,15 +167,9 @@ impl Switchboard {
         secret: Secret,
         ticket: Ticket,
     ) -> Result<Arc<Relation>> {
-        if !self
-            .tickets
-            .lock()
-            .get(&ticket.id)
-            .is_some_and(|it| it.0.admits(&ticket))
-        {
-            return Err(no_listener());
-        }
+        let interest = self.interest_in(ticket).ok_or_else(no_listener)?;
         let relation = self.relate(secret, Side::Receiving);
+        let _ = interest.caller.set(Arc::downgrade(&relation));
         let (this, served) = (self.clone(), relation.clone());
         let serve = async move {
             guest::serve(served.clone(), Arc::downgrade(&this)).await;
@@ -181,9 +181,14 @@ impl Switchboard {
 
     /// False if the ticket is no good.
     pub(super) fn fail_listener(&self, ticket: Ticket, cause: &Error) -> bool {
+        let interest = self.interest_in(ticket);
+        (interest.map(|it| it.failure.set(cause.clone()))).is_some()
+    }
+
+    fn interest_in(&self, ticket: Ticket) -> Option<Arc<Interest>> {
         let tickets = self.tickets.lock();
-        let booking = tickets.get(&ticket.id).filter(|it| it.0.admits(&ticket));
-        (booking.map(|it| it.2.failure.set(cause.clone()))).is_some()
+        let (booked, _, interest) = tickets.get(&ticket.id)?;
+        booked.admits(&ticket).then(|| interest.clone())
     }
 
     pub(super) fn admit(
@@ -246,6 +251,11 @@ impl Switchboard {
 }
 
 impl Reservation {
+    /// The process that has presented the ticket, and has yet to open its link.
+    pub fn caller(&self) -> Option<Arc<Relation>> {
+        self.interest.caller.get()?.upgrade()
+    }
+
     /// The error is that of a sender that was turned away.
     pub fn note_poll(&self) -> Result<()> {
         *self.interest.last_poll.lock() = Some(Instant::now());

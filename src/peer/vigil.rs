@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 
 use super::Relation;
-use super::exchange::greet;
+use super::exchange::{Patience, greet};
 use super::lifeline::Lifeline;
 use crate::error::Error;
 use crate::protocol::handshake::{Hello, Purpose, Reply, Side};
 use crate::protocol::message::Message;
-use crate::runtime::until;
+use crate::runtime::{Countdown, until};
 use crate::sys::socket::Way;
 
 /// How long an answer may take, at the least. A kernel may delay an acknowledgement by 200 ms.
@@ -38,13 +38,15 @@ pub(super) struct Signs {
     hang_up: Option<Instant>,
     heartbeat_is_wanted: bool,
     last_heartbeat: Option<Instant>,
+    /// The first calls that the peer's kernel has taken, and its process has yet to answer.
+    pub unanswered_calls: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Knocked {
     Nothing,
     Nobody,
-    /// The connection was taken and then broke, as it does while a process exits.
+    /// The knock could not be made, or was cut off, as it is while a process exits.
     Cut,
     Alive,
 }
@@ -95,13 +97,34 @@ impl Relation {
         self.state.lock().signs.silent_since
     }
 
-    /// Whether its host answers, but its process has left mail unread for `time`.
-    pub fn is_stopped(&self, time: Duration) -> bool {
+    pub fn heartbeat_interval(&self) -> Duration {
+        Duration::from_secs(1).min(self.base.peer_timeout / 4)
+    }
+
+    /// Whether its host answers, but its process leaves a first call or its mail unread.
+    pub fn is_stopped(&self) -> bool {
         let state = self.state.lock();
         let is_late = state
             .unacknowledged_since
-            .is_some_and(|since| since.elapsed() >= time);
-        is_late && state.signs.silent_since.is_none()
+            .is_some_and(|since| since.elapsed() >= self.heartbeat_interval());
+        is_late && state.signs.silent_since.is_none() || state.signs.unanswered_calls > 0
+    }
+
+    /// Polls a limit on set-up, which starts anew whenever the peer is found stopped.
+    pub fn has_timed_out(&self, countdown: &mut Countdown) -> bool {
+        let interval = self.heartbeat_interval();
+        if countdown.poll() < interval {
+            return false;
+        }
+        self.heartbeat(interval);
+        countdown.has_expired_while(!self.is_stopped())
+    }
+
+    /// Returns once [`Relation::has_timed_out`].
+    pub async fn timeout(&self, countdown: &mut Countdown) {
+        while !self.has_timed_out(countdown) {
+            self.base.runtime.sleep(countdown.poll_interval()).await;
+        }
     }
 
     /// Looks ever more seldom until `look` finds something, since no event tells of an
@@ -130,8 +153,9 @@ impl Relation {
             })
             .await;
             let mut pause = Duration::ZERO;
+            let mut out_of_touch = Countdown::new(self.base.peer_timeout);
             loop {
-                if let Err(cause) = self.reason_to_inquire(&mut pause).await {
+                if let Err(cause) = self.reason_to_inquire(&mut pause, &mut out_of_touch).await {
                     break cause;
                 }
                 if self.has_exited().await {
@@ -144,20 +168,18 @@ impl Relation {
 
     /// An error means that the relation has no link and no contact, and so is over. `pause` grows
     /// while inquiries follow each other.
-    async fn reason_to_inquire(&self, pause: &mut Duration) -> Result<(), Error> {
+    async fn reason_to_inquire(
+        &self,
+        pause: &mut Duration,
+        out_of_touch: &mut Countdown,
+    ) -> Result<(), Error> {
         let (settings, began) = (&self.base.settings, Instant::now());
-        let mut lonely_since = None;
         loop {
             let changed = self.changed.listen();
-            let (due, expiry) = {
+            let (due, is_out_of_touch) = {
                 let state = self.state.lock();
                 let signs = &state.signs;
-                lonely_since =
-                    (!state.has_stream()).then(|| lonely_since.unwrap_or_else(Instant::now));
-                let forlorn = signs
-                    .silent_since
-                    .or(lonely_since)
-                    .filter(|_| state.links.is_empty());
+                let has_no_contact = signs.silent_since.is_some() || !state.has_stream();
                 let card_is_awaited = signs.established.filter(|_| state.theirs.is_none());
                 let mail_is_late = (card_is_awaited.or(state.unacknowledged_since))
                     .map(|it| it + settings.probe_timeout() / 2);
@@ -166,11 +188,11 @@ impl Relation {
                 let repeated = mail_is_late.into_iter().chain(signs.hang_up).map(rested);
                 (
                     repeated.chain(heartbeat).min(),
-                    forlorn.map(|it| it + self.base.peer_timeout),
+                    has_no_contact && state.links.is_empty(),
                 )
             };
             let now = Instant::now();
-            if expiry.is_some_and(|expiry| expiry <= now) {
+            if out_of_touch.has_expired_while(is_out_of_touch) {
                 return Err(Error::remote(
                     "the peer has not been heard of for BRAID_PEER_TIMEOUT",
                 ));
@@ -179,7 +201,8 @@ impl Relation {
                 *pause = MAX_PAUSE.min(2 * *pause + Duration::from_millis(20));
                 return Ok(());
             }
-            match due.into_iter().chain(expiry).min() {
+            let next_poll = is_out_of_touch.then(|| now + out_of_touch.poll_interval());
+            match due.into_iter().chain(next_poll).min() {
                 Some(time) => _ = self.base.runtime.before(time, changed).await,
                 None => changed.await,
             }
@@ -302,14 +325,17 @@ impl Relation {
     }
 
     async fn knock_at(self: Arc<Self>, way: Way) -> Knocked {
-        let connecting = self.base.connect(&way);
+        let is_local = matches!(way, Way::Local(_));
+        // A Unix socket that was never seen may be in another network namespace.
+        if is_local && !self.state.lock().was_local {
+            return Knocked::Nothing;
+        }
+        let connecting = self.connect(&way, Patience::Usual);
         let mut stream = match self.base.runtime.within(self.patience(), connecting).await {
             Some(Ok(stream)) => stream,
             Some(Err(failure)) if failure.is_refusal => return Knocked::Nobody,
-            // Where it was seen before, a Unix socket is missing only if its process is.
-            _ if matches!(way, Way::Local(_)) && self.state.lock().was_local => {
-                return Knocked::Nobody;
-            }
+            // A Unix socket has no network to be silent, so this is a limit at one of the ends.
+            _ if is_local => return Knocked::Cut,
             _ => return Knocked::Nothing,
         };
         let hello = Hello {

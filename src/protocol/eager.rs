@@ -68,16 +68,19 @@ impl EagerLog {
         (first, copies.collect())
     }
 
-    /// The receiver has every message, so none is left to write, or to claim a later grant.
-    /// Reports the requests that were still waiting.
-    pub fn mark_all_seen(&mut self, mut done: impl FnMut(RequestId)) {
-        self.posted = self.count();
-        while self.written < self.posted {
+    /// The receiver has the messages below `count`, so none of them is left to write, or to claim
+    /// a later grant. Reports the requests that were still waiting.
+    pub fn mark_seen(&mut self, count: u64, mut done: impl FnMut(RequestId)) {
+        let count = count.clamp(self.released, self.count());
+        self.posted = self.posted.max(count);
+        while self.written < count {
             done(self.mark_written());
         }
-        self.entries
+        let seen = self
+            .entries
             .iter_mut()
-            .for_each(|entry| entry.paired = true);
+            .take((count - self.released) as usize);
+        seen.for_each(|entry| entry.paired = true);
     }
 
     /// Returns the room for the caller to copy the message into.

@@ -3,6 +3,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::handover::Seen;
 use super::{Chunk, EAGER_LIMIT, Grant, ShareId, Target};
 use crate::error::{Error, Result};
 
@@ -37,6 +38,9 @@ pub enum Frame {
     Quiet,
     /// The sender needs grants again.
     Want,
+    /// What has arrived during a handover, on the new paths' control stream. It stands in for the
+    /// answer to the commit if the receiver exits first.
+    Seen(Seen),
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -69,6 +73,7 @@ impl Frame {
             Self::Credit { released } => (5, [0; 3], [released, 0]),
             Self::Quiet => (6, [0; 3], [0; 2]),
             Self::Want => (7, [0; 3], [0; 2]),
+            Self::Seen(seen) => (10, [0; 3], [seen.eager, seen.first_slot]),
             Self::Pull(chunk, address) => (
                 8,
                 [chunk.offset, chunk.len, chunk.last.into()],
@@ -130,6 +135,7 @@ impl Frame {
                 (9, [offset, len, both], [slot, address]) => {
                     Self::Mapped(chunk(slot, offset, len, both & 1), both >> 1, address)
                 }
+                (10, [0, 0, 0], [eager, first_slot]) => Self::Seen(Seen { eager, first_slot }),
                 (kind, ..) => {
                     return Err(Error::violation(format_args!(
                         "a malformed frame of kind {kind}"

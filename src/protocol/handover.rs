@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Target;
 
 /// What the receiver had at some time before the commit, and so need not be told.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seen {
     pub eager: u64,
     /// Every slot below this is filled.

@@ -15,7 +15,7 @@ use crate::error::{Error, Fault, Result, Scope};
 
 pub const PREAMBLE_BYTES: usize = 8;
 const MAGIC: [u8; 4] = *b"BRAI";
-const WIRE_VERSION: u16 = 7;
+const WIRE_VERSION: u16 = 8;
 const MAX_BODY_BYTES: usize = 4 << 10;
 const MAX_REASON_CHARS: usize = 8000;
 pub const MAX_PROBE_BYTES: u32 = 66 << 10;
@@ -76,7 +76,12 @@ pub enum Purpose {
     /// The socket becomes a lifeline. The first needs a ticket, and makes the secret known.
     Lifeline(Option<(ProcessId, Ticket)>),
     /// So many bytes cross the socket each way, and it becomes that route's lifeline.
-    Probe { route: Route, bytes: u32 },
+    Probe {
+        route: Route,
+        bytes: u32,
+        /// The caller waits for as long as TCP needs.
+        is_patient: bool,
+    },
     /// The socket becomes one of a link's streams: its control stream, or the path of that number.
     /// On a Unix socket, the descriptor of the stream's memory follows.
     Join {

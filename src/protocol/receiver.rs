@@ -399,6 +399,11 @@ impl<L: Landing> Receiver<L> {
         self.stash.seen() + self.earlier_chunks + chunks
     }
 
+    /// Whether a send has had to wait for this end's acknowledgement, which eager sends do not.
+    pub fn has_had_chunks(&self) -> bool {
+        self.arrivals() > self.stash.seen()
+    }
+
     pub fn bytes_received(&self) -> u64 {
         self.bytes_received
     }

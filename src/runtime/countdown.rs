@@ -1,13 +1,16 @@
 //! A time limit that does not run while this process is stopped.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-/// A longer gap between two polls means that the process was stopped or starved.
-const LONGEST_STEP: Duration = Duration::from_millis(200);
+/// The longest gap between two polls that counts in full. It grows with the limit, so that a long
+/// wait needs few polls.
+const LONGEST_STEP: RangeInclusive<Duration> = Duration::from_millis(200)..=Duration::from_secs(2);
 
-/// Counts the time between polls, and at most [`LONGEST_STEP`] of each gap. No clock of the kernel
-/// stands still under SIGSTOP or a cgroup freezer, so a plain deadline would expire meanwhile.
-#[derive(Clone, Debug)]
+/// Adds up the gaps between polls, and takes a long gap to mean that the process was stopped. No
+/// clock of the kernel stands still under SIGSTOP or a cgroup freezer, so a plain deadline would
+/// expire meanwhile.
+#[derive(Clone, Debug, Default)]
 pub struct Countdown {
     limit: Duration,
     elapsed: Duration,
@@ -16,14 +19,10 @@ pub struct Countdown {
 }
 
 impl Countdown {
-    /// How often a task that only waits for the limit has to poll.
-    pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
-
     pub fn new(limit: Duration) -> Self {
         Self {
             limit,
-            elapsed: Duration::ZERO,
-            last_poll: None,
+            ..Self::default()
         }
     }
 
@@ -31,8 +30,18 @@ impl Countdown {
         *self = Self::new(self.limit);
     }
 
-    pub fn has_expired(&mut self) -> bool {
+    /// How often the countdown has to be polled to keep up with the wall clock.
+    pub fn poll_interval(&self) -> Duration {
+        self.longest_step() / 2
+    }
+
+    /// Returns the time that has been counted so far.
+    pub fn poll(&mut self) -> Duration {
         self.poll_at(Instant::now())
+    }
+
+    pub fn has_expired(&mut self) -> bool {
+        self.poll() >= self.limit
     }
 
     /// Like [`Countdown::has_expired`], for a limit on how long a condition holds without a break.
@@ -43,11 +52,15 @@ impl Countdown {
         condition && self.has_expired()
     }
 
-    fn poll_at(&mut self, now: Instant) -> bool {
+    fn poll_at(&mut self, now: Instant) -> Duration {
         if let Some(last) = self.last_poll.replace(now) {
-            self.elapsed += LONGEST_STEP.min(now - last);
+            self.elapsed += self.longest_step().min(now - last);
         }
-        self.elapsed >= self.limit
+        self.elapsed
+    }
+
+    fn longest_step(&self) -> Duration {
+        (self.limit / 32).clamp(*LONGEST_STEP.start(), *LONGEST_STEP.end())
     }
 }
 
@@ -57,11 +70,10 @@ mod tests {
 
     #[test]
     fn a_stop_of_an_hour_counts_as_one_step() {
-        let (mut countdown, start) = (Countdown::new(3 * LONGEST_STEP), Instant::now());
-        let resumed = start + Duration::from_secs(3600);
-        assert!(!countdown.poll_at(start));
-        assert!(!countdown.poll_at(resumed));
-        assert!(!countdown.poll_at(resumed + LONGEST_STEP));
-        assert!(countdown.poll_at(resumed + 2 * LONGEST_STEP));
+        let (mut countdown, start) = (Countdown::new(Duration::from_secs(1)), Instant::now());
+        let (resumed, poll) = (start + Duration::from_secs(3600), countdown.poll_interval());
+        assert_eq!(countdown.poll_at(start), Duration::ZERO);
+        assert_eq!(countdown.poll_at(resumed).as_millis(), 200);
+        assert_eq!(countdown.poll_at(resumed + poll).as_millis(), 300);
     }
 }

@@ -81,10 +81,18 @@ impl Correspondent for Core {
 
     fn join(self: Arc<Self>, epoch: Epoch, path: Option<u8>, pipe: Pipe) {
         self.take_stream(epoch, path, pipe);
+        if path.is_none() {
+            self.with(State::reply);
+        }
     }
 
     fn offer(self: Arc<Self>, share: ShareId, export: Export) {
         self.with(|state| self.take_offer(state, share, export));
+    }
+
+    fn has_undelivered(&self) -> bool {
+        let state = self.state.try_lock();
+        state.is_none_or(|state| state.as_ref().is_some_and(State::has_undelivered_acks))
     }
 
     fn mourn(self: Arc<Self>, cause: Error) {
@@ -215,6 +223,7 @@ impl Core {
             .switch(&weave.routes[0], state.receiver.bytes_received());
         state.epoch = epoch;
         let resume = self.replace_weave(state, weave, commit)?;
+        state.weave.tell_seen(state.receiver.seen());
         state.note_move();
         if let Err(error) = is_in_reach {
             // Ahead of the resume, so that the sender never uses keys that were not made.

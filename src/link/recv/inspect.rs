@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{Core, State};
 use crate::error::{Error, Scope};
 use crate::link::glance::Glance;
-use crate::link::life::{has_vanished, no_path};
+use crate::link::life::no_path;
 use crate::link::pager::Kernel;
 use crate::link::watchdog::Watched;
 use crate::protocol::card::Fabric;
@@ -85,15 +85,17 @@ impl Core {
         state.halt.observe(is_pending, state.receiver.arrivals());
         let progress = state.receiver.arrivals() + state.weave.stalls.movements;
         let waiting_since = state.wait.observe(is_pending, progress, &self.relation);
-        if waiting_since.is_some_and(|since| has_vanished(&self.relation, since)) {
+        if state.wait.has_peer_vanished(&self.relation) {
             state.fail(no_path(&self.relation, &self.relation.explain_silence()));
         }
         // The sender may have nothing to send, and then sets no limit of its own.
+        let is_outage = flush_waits && state.broken.is_some() && !self.relation.is_stopped();
+        let has_lasted = state.flush_outage.has_expired_while(is_outage);
         match (waiting_since.filter(|_| flush_waits), &state.broken) {
             (Some(since), None) if now >= since + 2 * timeout => {
                 state.suffer(Error::path("a flush went unanswered"));
             }
-            (Some(since), Some((_, cause))) if now >= since + self.services.base.peer_timeout => {
+            (_, Some((_, cause))) if has_lasted => {
                 let routes = self.relation.describe(&state.weave.routes);
                 state.fail(no_path(&self.relation, &format!("{routes}: {cause}")));
             }

@@ -1,7 +1,7 @@
 //! Set-up at the receiver.
 
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_channel::oneshot;
 use parking_lot::FairMutex;
@@ -9,13 +9,14 @@ use parking_lot::FairMutex;
 use super::{Core, RecvLink, State};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::link::life::no_path;
+use crate::link::life::{Wait, no_path};
 use crate::link::meter::Meter;
 use crate::link::{Accord, Services};
 use crate::memory::Access;
 use crate::peer::{Admit, Relation, Reservation};
 use crate::protocol::handshake::Invitation;
 use crate::protocol::message::{LinkId, Report};
+use crate::runtime::Countdown;
 use crate::transport::{Approach, HostMemory, Receiver};
 
 /// The sender gives up first, and says why.
@@ -27,13 +28,13 @@ pub struct Listener {
     opened: oneshot::Receiver<Arrival>,
     arrival: Option<Arrival>,
     timeout: Duration,
-    first_polled: Option<Instant>,
+    countdown: Countdown,
 }
 
 /// A link that has been called, and may have no paths yet.
 pub struct Arrival {
     link: Option<RecvLink>,
-    deadline: Option<Instant>,
+    countdown: Countdown,
 }
 
 impl Listener {
@@ -45,14 +46,15 @@ impl Listener {
             let _ = deliver.send(Arrival::new(shared, own, relation, id)?);
             Ok(())
         };
+        let timeout = services.base.settings.listen_timeout();
         Ok(Self {
             reservation: services
                 .switchboard
                 .reserve(device, Admit::Once(Box::new(admit)))?,
             opened,
             arrival: None,
-            timeout: services.base.settings.listen_timeout(),
-            first_polled: None,
+            timeout,
+            countdown: Countdown::new(timeout),
         })
     }
 
@@ -73,10 +75,13 @@ impl Listener {
 
     fn take_call(&mut self) -> Result<Option<Arrival>> {
         self.reservation.note_poll()?;
-        let waited = self.first_polled.get_or_insert_with(Instant::now).elapsed();
+        let has_timed_out = match self.reservation.caller() {
+            Some(relation) => relation.has_timed_out(&mut self.countdown),
+            None => self.countdown.has_expired(),
+        };
         match self.opened.try_recv() {
             Ok(Some(arrival)) => Ok(Some(arrival)),
-            Ok(None) if waited < self.timeout => Ok(None),
+            Ok(None) if !has_timed_out => Ok(None),
             Ok(None) => {
                 let addresses = self.invitation().addresses.iter().map(ToString::to_string);
                 Err(Error::remote(format!(
@@ -102,8 +107,8 @@ impl Arrival {
         id: LinkId,
     ) -> Result<Self> {
         Ok(Self {
+            countdown: Countdown::new(services.base.peer_timeout + SENDERS_LEAD),
             link: Some(RecvLink::new(services, device, relation, id)?),
-            deadline: None,
         })
     }
 
@@ -112,10 +117,6 @@ impl Arrival {
         let Some(core) = self.link.as_ref().map(|link| link.core.clone()) else {
             return Ok(None);
         };
-        let timeout = core.services.base.peer_timeout + SENDERS_LEAD;
-        let deadline = *self
-            .deadline
-            .get_or_insert_with(|| Instant::now() + timeout);
         let look = |state: &mut State| (state.epoch > 0, state.life.cause().cloned());
         let error = match core
             .state
@@ -124,7 +125,7 @@ impl Arrival {
         {
             Some((true, _)) => return Ok(self.link.take()),
             Some((_, Some(cause))) => cause,
-            _ if Instant::now() < deadline => return Ok(None),
+            _ if !core.relation.has_timed_out(&mut self.countdown) => return Ok(None),
             _ => no_path(
                 &core.relation,
                 "set-up did not finish; see the sender's log",
@@ -160,8 +161,9 @@ impl RecvLink {
                 broken: None,
                 reported: Report::Flowing,
                 flush_waits: false,
+                flush_outage: Countdown::new(services.base.peer_timeout),
                 is_awaited: false,
-                wait: Default::default(),
+                wait: Wait::new(relation),
                 halt: Default::default(),
                 holdup: None,
                 meter: Meter::new(relation, id),

@@ -33,12 +33,14 @@ use crate::memory::{Region, Registrar};
 use crate::peer::{Enrolment, Relation};
 use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Report, Word};
 use crate::protocol::{Buffer, RequestId};
+use crate::runtime::Countdown;
 use crate::telemetry::trace::{Step, Track};
-use crate::transport::Receiver;
+use crate::transport::stream::Control;
+use crate::transport::{Pulse, Receiver};
 
-/// How long after the last arrival a departed sender's data may still come. Its kernel may be
-/// retransmitting; normally the end of the stream comes much sooner.
-const TCP_GRACE: Duration = Duration::from_millis(800);
+/// How long a departed sender's express stream is read after the last arrival, where no kernel can
+/// be retransmitting a send that was reported done.
+const STREAM_GRACE: Duration = Duration::from_millis(800);
 /// An adapter acknowledges a write a moment before its completion can be polled.
 const VERBS_GRACE: Duration = Duration::from_millis(200);
 
@@ -83,6 +85,8 @@ struct State {
     reported: Report,
     /// A flush has been found unfinished since the last inspection.
     flush_waits: bool,
+    /// How long a flush has waited for a broken weave to be replaced.
+    flush_outage: Countdown,
     is_awaited: bool,
     wait: Wait,
     halt: Halt,
@@ -255,6 +259,11 @@ impl Core {
         if let Some(error) = state.life.farewell() {
             let unfilled = state.receiver.unfilled().collect();
             self.say(Word::ReceiverClosed { error, unfilled });
+            if state.receiver.has_unfilled() {
+                self.services.base.note_abort();
+            } else if state.has_undelivered_acks() {
+                self.relation.make_mail_precious();
+            }
         }
         state.collect();
         (state.weave, state.proposed) = (Weave::default(), None);
@@ -314,18 +323,41 @@ impl State {
             if Some(self.receiver.arrivals()) != before {
                 self.life.reprieve();
             }
-            // Only the first path carries sends that are done before they are acknowledged.
-            self.life
-                .expire(match (self.weave.is_streamed(), self.weave.paths.first()) {
-                    (false, _) => VERBS_GRACE,
-                    (true, Some(Some(_))) => TCP_GRACE,
-                    (true, _) => Duration::ZERO,
-                });
+            self.life.expire(self.grace());
         }
+    }
+
+    /// How long to wait for more data once the sender has left. Only the express stream carries
+    /// sends that are done before they are acknowledged. An exited sender's kernel retransmits
+    /// those through an outage, so over TCP the stream is read to its end.
+    #[cold]
+    fn grace(&self) -> Duration {
+        match self.weave.paths.first() {
+            _ if !self.weave.is_streamed() => VERBS_GRACE,
+            Some(Some(_)) if self.weave.is_on_tcp() && self.life.has_peer_left() => {
+                self.meter.relation.base.peer_timeout
+            }
+            Some(Some(_)) => STREAM_GRACE,
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// Whether all receives are filled, and the sender may yet lack the acknowledgements.
+    fn has_undelivered_acks(&self) -> bool {
+        let is_delivered = |control: &Control| matches!(control.pulse(), Ok(Pulse::Idle));
+        self.life.is_good()
+            && self.weave.is_on_tcp()
+            && self.receiver.has_had_chunks()
+            && !self.receiver.has_unfilled()
+            && (self.broken.is_some() || !self.weave.control.as_ref().is_some_and(is_delivered))
     }
 
     /// Sends the grants and acknowledgements that are due.
     fn reply(&mut self) {
+        // The sender may already have committed, and then it no longer reads the old paths.
+        if let Some(next) = self.proposed.as_mut().and_then(|it| it.weave.as_mut()) {
+            next.tell_seen(self.receiver.seen());
+        }
         if self.life.is_good()
             && self.broken.is_none()
             && let Err(error) = self.weave.reply(&mut self.receiver)

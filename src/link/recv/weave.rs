@@ -9,6 +9,7 @@ use crate::link::stall::Stalls;
 use crate::protocol::PathId;
 use crate::protocol::card::Fabric;
 use crate::protocol::frame::Frame;
+use crate::protocol::handover::Seen;
 use crate::protocol::message::Move;
 use crate::protocol::route::Route;
 use crate::runtime::Watch;
@@ -33,6 +34,8 @@ pub struct Weave {
     pub control: Option<Control>,
     /// Kept only where replies are paced.
     pub replied_at: Option<Instant>,
+    /// The last [`Frame::Seen`] that the control stream carried.
+    pub told_seen: Seen,
     pub targets: Option<Arc<Targets>>,
     /// The path after the express path carries the addresses of mapped memory.
     pub maps: bool,
@@ -48,6 +51,24 @@ pub struct Weave {
 impl Weave {
     pub fn is_streamed(&self) -> bool {
         self.targets.is_some()
+    }
+
+    pub fn is_on_tcp(&self) -> bool {
+        (self.routes.first()).is_some_and(|route| route.fabric == Fabric::Ip)
+    }
+
+    /// Tells the sender what has arrived, on a stream that outlives this process. Mail does not:
+    /// a lifeline is reset by the first bytes that reach it after an exit.
+    pub fn tell_seen(&mut self, seen: Seen) {
+        let Some(control) = &mut self.control else {
+            return;
+        };
+        if seen != self.told_seen && !control.has_unsent() {
+            self.told_seen = seen;
+            control.push(Frame::Seen(seen));
+        }
+        // An error stays with the socket, and shows once the weave is in use.
+        let _ = control.flush();
     }
 
     pub fn approach(&self) -> Approach {

@@ -1,7 +1,6 @@
 //! Set-up at the sender.
 
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use event_listener::Event;
 use futures_lite::FutureExt;
@@ -14,7 +13,7 @@ use super::steer::Steering;
 use super::{Core, SendLink, State};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::link::life::no_path;
+use crate::link::life::{Wait, no_path};
 use crate::link::meter::Meter;
 use crate::link::{Accord, Call, Services};
 use crate::memory::Access;
@@ -22,11 +21,12 @@ use crate::peer::Peer;
 use crate::protocol::atlas::{Preference, Wish};
 use crate::protocol::card::Card;
 use crate::protocol::message::Message;
+use crate::runtime::Countdown;
 
 /// Opens a link to a listener, within the peer timeout.
 pub async fn dial(services: Arc<Services>, device: Arc<Device>, call: Call) -> Result<SendLink> {
     let invitation = &call.invitation;
-    let deadline = Instant::now() + services.base.peer_timeout;
+    let mut countdown = Countdown::new(services.base.peer_timeout);
     let opened = async {
         loop {
             let peer = services.switchboard.peer(invitation.process)?;
@@ -35,9 +35,8 @@ pub async fn dial(services: Arc<Services>, device: Arc<Device>, call: Call) -> R
                 services: &services,
                 device: &device,
                 call: &call,
-                deadline,
             };
-            match dialing.open(&peer).await {
+            match dialing.open(&peer, &mut countdown).await {
                 // The peer may have let go of a relation that had long been silent.
                 Err(_) if was_known && peer.relation.gone().is_some() => {}
                 outcome => return outcome,
@@ -56,14 +55,15 @@ struct Dialing<'a> {
     services: &'a Arc<Services>,
     device: &'a Arc<Device>,
     call: &'a Call,
-    deadline: Instant,
 }
 
 impl Dialing<'_> {
-    async fn open(&self, peer: &Arc<Peer>) -> Result<SendLink> {
+    async fn open(&self, peer: &Arc<Peer>, countdown: &mut Countdown) -> Result<SendLink> {
         let (relation, runtime) = (&peer.relation, &self.services.base.runtime);
         let (invitation, transports) = (&self.call.invitation, self.call.transports);
-        let (ours, theirs) = peer.introduce(invitation, self.deadline).await?;
+        let (ours, theirs) = peer
+            .introduce(invitation, relation.timeout(countdown))
+            .await?;
         let takes_gpu_memory = [self.device.takes_gpu_memory(), invitation.takes_gpu_memory];
         let mut accord = Accord::of(&ours, &theirs);
         accord.may_use_cuda_ipc &= takes_gpu_memory == [true; 2];
@@ -106,8 +106,11 @@ impl Dialing<'_> {
             }
             steering.set_up().or(async { Err(core.end().await) }).await
         };
-        let woven = runtime.before(self.deadline, woven).await;
-        match woven.unwrap_or_else(|| Err(no_path(relation, &peer.explain(&wish)))) {
+        let timeout = async {
+            relation.timeout(countdown).await;
+            Err(no_path(relation, &peer.explain(&wish)))
+        };
+        match woven.or(timeout).await {
             Ok(()) => {
                 link.steering = Some(runtime.spawn(steering.run()));
                 Ok(link)
@@ -130,6 +133,7 @@ impl Dialing<'_> {
         Arc::new_cyclic(|core: &Weak<Core>| Core {
             state: FairMutex::new(Some(State {
                 weave: None,
+                next_control: None,
                 direct: Direct::new(lookout),
                 sender: Default::default(),
                 life: Default::default(),
@@ -140,11 +144,11 @@ impl Dialing<'_> {
                 settled_eager: 0,
                 was_refused: false,
                 refused_tag: None,
-                wait: Default::default(),
+                wait: Wait::new(&peer.relation),
                 halt: Default::default(),
                 told_holdup: None,
                 meter: Meter::new(&peer.relation, id),
-                outage: Outage::new(wish),
+                outage: Outage::new(wish, services.base.peer_timeout),
                 shares: Default::default(),
                 tally: Default::default(),
             })),

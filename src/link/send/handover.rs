@@ -74,7 +74,7 @@ impl Core {
     pub(super) async fn commit(&self, prepared: Prepared) -> Result<String> {
         let Prepared {
             epoch,
-            weave,
+            mut weave,
             seen,
             how,
         } = prepared;
@@ -82,6 +82,7 @@ impl Core {
             state.advance();
             if state.life.is_good() {
                 state.leave_weave();
+                state.next_control = weave.control.take();
                 state.meter.track.record(|| Step::PathsLeft);
                 state.trouble = Trouble::default();
                 state.epoch = epoch;
@@ -341,6 +342,7 @@ impl Core {
 
 impl State {
     fn take_up(&mut self, mut weave: Weave, how: Move) {
+        weave.control = self.next_control.take();
         self.collect();
         let routes = weave.lanes.iter().map(|lane| lane.route);
         self.meter.switch(routes.collect(), how);

@@ -4,10 +4,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::weave::Weave;
 use super::{Core, State};
 use crate::error::{Error, Scope};
 use crate::link::glance::Glance;
-use crate::link::life::{closed_by_peer, has_vanished, heartbeat_interval, no_path};
+use crate::link::life::{closed_by_peer, no_path};
 use crate::link::pager::Kernel;
 use crate::link::stall::Stall;
 use crate::link::watchdog::Watched;
@@ -15,6 +16,7 @@ use crate::peer::Correspondent;
 use crate::protocol::Striping;
 use crate::protocol::atlas::Wish;
 use crate::protocol::message::{Report, Word};
+use crate::runtime::Countdown;
 use crate::transport::stream::Control;
 
 /// Weaves that break as soon as they are made are one outage, with lulls shorter than this.
@@ -26,16 +28,17 @@ pub struct Outage {
     pub wish: Wish,
     /// The steering has a reason of its own to leave the weave.
     pub is_leaving: bool,
-    /// From when, and until when as far as is known.
-    span: Option<(Instant, Instant)>,
+    countdown: Countdown,
+    last_trouble: Instant,
 }
 
 impl Outage {
-    pub fn new(wish: Wish) -> Self {
+    pub fn new(wish: Wish, peer_timeout: Duration) -> Self {
         Self {
             wish,
             is_leaving: false,
-            span: None,
+            countdown: Countdown::new(peer_timeout),
+            last_trouble: Instant::now(),
         }
     }
 }
@@ -105,19 +108,21 @@ impl Core {
         let waiting_since = state
             .wait
             .observe(is_pending, progress, &self.peer.relation);
-        if self.has_waited_enough(state, waiting_since, now) {
+        let has_vanished = state.wait.has_peer_vanished(&self.peer.relation);
+        if self.has_outage_lasted(state, waiting_since.is_some(), now) || has_vanished {
             let history = self.peer.explain(&state.outage.wish);
             state.fail(no_path(&self.peer.relation, &history));
         }
         is_pending || !is_idle || reported.is_some() && state.trouble.broken.is_none()
     }
 
-    fn has_waited_enough(&self, state: &mut State, since: Option<Instant>, now: Instant) -> bool {
-        let (relation, trouble) = (&self.peer.relation, &state.trouble);
-        let Some(since) = since else {
-            state.outage.span = None;
+    fn has_outage_lasted(&self, state: &mut State, is_waiting: bool, now: Instant) -> bool {
+        let trouble = &state.trouble;
+        // No path can be mended, or shown to be dead, while the peer's process stands still.
+        if !is_waiting || self.peer.relation.is_stopped() {
+            state.outage.countdown.restart();
             return false;
-        };
+        }
         // A slow path stalls too, but its route answers.
         let has_route =
             || (self.peer).with_atlas(|atlas| atlas.has_working_route(&state.outage.wish));
@@ -125,21 +130,24 @@ impl Core {
             || state.outage.is_leaving
             || trouble.broken.is_some()
             || trouble.stall.is_some() && !has_route();
-        let span = &mut state.outage.span;
-        // No path can be mended, or shown to be dead, while the peer's process stands still.
-        if relation.is_stopped(heartbeat_interval(relation)) {
-            *span = None;
-        } else if is_troubled {
-            *span = Some((span.map_or(now, |(start, _)| start), now));
-        } else {
-            span.take_if(|(_, end)| now > *end + LULL);
+        let outage = &mut state.outage;
+        if is_troubled {
+            outage.last_trouble = now;
         }
-        let timeout = relation.base.peer_timeout;
-        span.is_some_and(|(start, end)| end >= start + timeout) || has_vanished(relation, since)
+        let is_outage = now <= outage.last_trouble + LULL;
+        outage.countdown.has_expired_while(is_outage) && is_troubled
     }
 }
 
 impl State {
+    /// Whether a send that was reported done may still need another path. One that waits only for
+    /// room at the receiver does not, since its route answers.
+    fn has_undelivered_sends(&mut self) -> bool {
+        let is_delivered = self.settled_eager == self.sender.eager_count()
+            || self.weave.as_mut().is_some_and(Weave::express_is_answered);
+        self.life.is_good() && !is_delivered
+    }
+
     fn shed(&mut self) -> bool {
         // Credit may have come since the host last called.
         self.advance();
@@ -197,6 +205,15 @@ impl Correspondent for Core {
             _ => state.fail(Error::violation("a sender's word")),
         });
         self.changed.notify(usize::MAX);
+    }
+
+    fn has_undelivered(&self) -> bool {
+        let mut state = self.state.try_lock();
+        match state.as_deref_mut() {
+            Some(Some(state)) => state.in_full(State::has_undelivered_sends),
+            Some(None) => false,
+            None => true,
+        }
     }
 
     fn mourn(self: Arc<Self>, cause: Error) {

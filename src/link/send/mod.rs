@@ -33,11 +33,13 @@ use crate::memory::{self, Region, Registrar};
 use crate::peer::{Enrolment, Peer};
 use crate::protocol::access::Transport;
 use crate::protocol::card::Fabric;
+use crate::protocol::frame::Frame;
 use crate::protocol::handover::Seen;
 use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Word};
 use crate::protocol::{Buffer, RequestId, Sender};
 use crate::runtime::Task;
 use crate::telemetry::trace::Step;
+use crate::transport::stream::Control;
 
 /// An adapter's acknowledgement may be slower than the news that the receiver has exited.
 const GRACE: Duration = Duration::from_millis(200);
@@ -70,6 +72,8 @@ struct State {
     /// `None` from a commit until the receiver resumes. Before the sender, whose copies of eager
     /// messages it reads.
     weave: Option<Weave>,
+    /// The control stream of the weave that was committed to, until the receiver resumes.
+    next_control: Option<Control>,
     direct: Direct,
     sender: Sender,
     life: Life,
@@ -239,7 +243,11 @@ impl Core {
             .as_mut()
             .is_some_and(|weave| weave.express_is_idle());
         let is_streamed = state.leave_weave().is_some_and(|weave| weave.is_streamed());
+        state.next_control = None;
         if let Some(error) = state.life.farewell() {
+            if state.sender.has_incomplete_sends() {
+                self.services.base.note_abort();
+            }
             let is_settled = express_has_all || state.settled_eager == state.sender.eager_count();
             // What has reached the receiver's kernel needs only to be read.
             let eager = if is_settled { u64::MAX } else { 0 };
@@ -323,7 +331,40 @@ impl State {
             weave.poll(sender)?;
             if may_send { weave.pump(sender) } else { Ok(()) }
         });
-        self.life.expire(GRACE);
+        if !may_send || self.trouble.broken.is_some() {
+            self.drain_acknowledgements();
+        }
+    }
+
+    /// A receiver that has exited breaks the weave at once, while its kernel may go on
+    /// retransmitting its last acknowledgements. So the control stream is read to its end.
+    #[cold]
+    fn drain_acknowledgements(&mut self) {
+        if self.life.failure().is_some() {
+            return;
+        }
+        let weave = self.weave.as_mut().filter(|weave| weave.is_streamed());
+        if let Some(Err(error)) = weave.map(|weave| weave.poll(&mut self.sender))
+            && error.scope() != Scope::Path
+        {
+            self.suffer(error);
+        }
+        if let Some(control) = self.next_control.as_mut().filter(|_| !self.life.is_good()) {
+            // Its end is expected, and no other frame means anything without the resume.
+            let _ = control.read(|frame| {
+                if let Frame::Seen(seen) = frame {
+                    self.sender.on_seen(seen);
+                }
+                Ok(())
+            });
+        }
+        let control = self.weave.as_ref().and_then(|weave| weave.control.as_ref());
+        let may_complete = self.life.has_peer_left()
+            && self.sender.has_incomplete_sends()
+            && (control.or(self.next_control.as_ref())).is_some_and(Control::may_deliver_more);
+        let peer_timeout = self.meter.relation.base.peer_timeout;
+        self.life
+            .expire(if may_complete { peer_timeout } else { GRACE });
     }
 
     /// The paths of a failed link, or of a broken weave, are left alone.

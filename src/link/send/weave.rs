@@ -115,6 +115,11 @@ impl Weave {
         self.is_streamed() && matches!(self.paths[0].1.pulse(), Ok(Pulse::Idle))
     }
 
+    /// Whether the receiver's host has taken all eager messages that it has room for.
+    pub fn express_is_answered(&mut self) -> bool {
+        self.is_streamed() && matches!(self.paths[0].1.pulse(), Ok(Pulse::Idle | Pulse::Blocked))
+    }
+
     pub fn take_soundings(&mut self, soundings: Vec<u32>) {
         self.sounded = self.sounding.take();
         for (id, sounding) in soundings.into_iter().enumerate() {

@@ -233,6 +233,8 @@ impl Sender {
                 self.receiver_quiet = true;
                 Ok(())
             }
+            // The receiver's resume, which has come by now, says as much.
+            Frame::Seen(_) => Ok(()),
             other => Err(other.misplaced()),
         }
     }
@@ -435,8 +437,7 @@ impl Sender {
         }
         self.receiver_quiet = false;
         self.eager.enable(eager && striping.express_limit.is_some());
-        self.eager
-            .mark_all_seen(|id| self.sends[usize::from(id)].waits = 0);
+        self.complete_eager(u64::MAX);
         self.eager.release(resume.released)
     }
 
@@ -444,6 +445,17 @@ impl Sender {
     pub fn on_parting(&mut self, unfilled: &[u64]) {
         self.rewind();
         self.complete_unless(|slot| unfilled.contains(&slot));
+    }
+
+    /// The receiver has exited without answering the commit, and had this much by then.
+    pub fn on_seen(&mut self, seen: Seen) {
+        self.complete_unless(|slot| slot >= seen.first_slot);
+        self.complete_eager(seen.eager);
+    }
+
+    fn complete_eager(&mut self, count: u64) {
+        self.eager
+            .mark_seen(count, |id| self.sends[usize::from(id)].waits = 0);
     }
 
     /// Puts each incomplete chunked send back in the backlog, from its first unconfirmed byte.

@@ -117,10 +117,7 @@ impl Socket {
     fn open_local() -> io::Result<Self> {
         let inner =
             Private::open(|| socket2::Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None))?;
-        Ok(Self {
-            inner,
-            is_local: true,
-        })
+        Ok(Self::new(inner, true))
     }
 }
 

@@ -5,6 +5,7 @@ mod local;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -18,6 +19,9 @@ pub struct Socket {
     inner: Private<socket2::Socket>,
     /// A Unix socket, which loses nothing and has none of TCP's options.
     is_local: bool,
+    /// The kernel reports a reset or a timeout to one call only, and later calls then look as if
+    /// the peer had closed the connection. This keeps that first error for them.
+    first_error: AtomicI32,
 }
 
 /// The outcome of a read that did not fail.
@@ -102,10 +106,7 @@ impl Socket {
         if !self.is_local {
             socket.set_tcp_nodelay(true)?;
         }
-        Ok(Self {
-            inner: socket,
-            is_local: self.is_local,
-        })
+        Ok(Self::new(socket, self.is_local))
     }
 
     pub fn local_address(&self) -> io::Result<SocketAddr> {
@@ -188,6 +189,13 @@ impl Socket {
         Duration::from_millis(info.map_or(0, |info| info.tcpi_last_data_recv.into()))
     }
 
+    /// The round trip with TCP's allowance for its variance, as the kernel has measured them.
+    pub fn round_trip_bound(&self) -> Duration {
+        let micros =
+            |info: libc::tcp_info| u64::from(info.tcpi_rtt) + 4 * u64::from(info.tcpi_rttvar);
+        Duration::from_micros(self.tcp_info().map_or(0, micros))
+    }
+
     /// Segments that were sent again.
     pub fn retransmitted(&self) -> u32 {
         let info = (!self.is_local).then(|| self.tcp_info().ok());
@@ -213,13 +221,13 @@ impl Socket {
 
     /// Why the connection ended, unless a call has told already.
     pub fn take_error(&self) -> Option<io::Error> {
-        self.inner.take_error().ok().flatten()
+        let error = self.inner.take_error().ok()??;
+        Some(self.failed(error))
     }
 
     /// Returns how much the kernel took, which may be nothing.
     pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        nothing_if_blocked(self.inner.send_with_flags(bytes, libc::MSG_NOSIGNAL))
-            .map(Option::unwrap_or_default)
+        self.sent(self.inner.send_with_flags(bytes, libc::MSG_NOSIGNAL))
     }
 
     /// Like [`Socket::send`]. The kernel checks the addresses.
@@ -227,13 +235,13 @@ impl Socket {
         // SAFETY: the kernel only reads the header and what it points to.
         let sent =
             unsafe { libc::sendmsg(self.as_raw_fd(), &message_of(parts), libc::MSG_NOSIGNAL) };
-        Ok(nothing_if_blocked(check(sent).map(|sent| sent as usize))?.unwrap_or(0))
+        self.sent(check(sent).map(|sent| sent as usize))
     }
 
     /// `buffer` must not be empty.
     pub fn receive(&self, buffer: &mut [u8]) -> io::Result<Received> {
         // SAFETY: the kernel writes at most the buffer's length.
-        received(unsafe {
+        self.received(unsafe {
             libc::recv(
                 self.as_raw_fd(),
                 buffer.as_mut_ptr().cast(),
@@ -247,7 +255,7 @@ impl Socket {
     /// The caller may write every part.
     pub unsafe fn receive_parts(&self, parts: &[libc::iovec]) -> io::Result<Received> {
         // SAFETY: the caller's promise.
-        received(unsafe { libc::recvmsg(self.as_raw_fd(), &mut message_of(parts), 0) })
+        self.received(unsafe { libc::recvmsg(self.as_raw_fd(), &mut message_of(parts), 0) })
     }
 
     /// For options that only help.
@@ -263,10 +271,41 @@ impl Socket {
         let socket =
             Private::open(|| socket2::Socket::new(Domain::for_address(address), kind, None))?;
         socket.set_tcp_nodelay(true)?;
-        Ok(Self {
-            inner: socket,
-            is_local: false,
-        })
+        Ok(Self::new(socket, false))
+    }
+
+    fn new(inner: Private<socket2::Socket>, is_local: bool) -> Self {
+        Self {
+            inner,
+            is_local,
+            first_error: AtomicI32::new(0),
+        }
+    }
+
+    /// Returns the connection's first error in place of a later one.
+    #[cold]
+    fn failed(&self, error: io::Error) -> io::Error {
+        let code = error.raw_os_error().unwrap_or(libc::EIO);
+        let first = self.first_error.compare_exchange(0, code, Relaxed, Relaxed);
+        first.map_or_else(io::Error::from_raw_os_error, |_| error)
+    }
+
+    fn sent(&self, result: io::Result<usize>) -> io::Result<usize> {
+        let count = nothing_if_blocked(result).map_err(|error| self.failed(error))?;
+        Ok(count.unwrap_or(0))
+    }
+
+    fn received(&self, result: isize) -> io::Result<Received> {
+        let count = nothing_if_blocked(check(result).map(|count| count as usize));
+        match count.map_err(|error| self.failed(error))? {
+            None => Ok(Received::Nothing),
+            Some(0) => match self.first_error.load(Relaxed) {
+                // A first error of EPIPE means that the peer had closed before we wrote.
+                0 | libc::EPIPE => Ok(Received::End),
+                code => Err(io::Error::from_raw_os_error(code)),
+            },
+            Some(count) => Ok(Received::Bytes(count)),
+        }
     }
 }
 
@@ -317,19 +356,38 @@ fn message_of(parts: &[libc::iovec]) -> libc::msghdr {
     message
 }
 
-fn received(result: isize) -> io::Result<Received> {
-    Ok(
-        match nothing_if_blocked(check(result).map(|count| count as usize))? {
-            None => Received::Nothing,
-            Some(0) => Received::End,
-            Some(count) => Received::Bytes(count),
-        },
-    )
-}
-
 fn nothing_if_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
     match result {
         Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => Ok(None),
         other => other.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use super::*;
+
+    #[test]
+    fn a_reset_that_a_write_has_reported_does_not_read_as_an_orderly_end() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let address = listener.local_addr().unwrap();
+        let ours = Socket::open(address).unwrap();
+        let _in_progress = ours.inner.connect(&address.into());
+        let theirs = socket2::Socket::from(listener.accept().unwrap().0);
+        theirs.set_linger(Some(Duration::ZERO)).unwrap();
+        drop(theirs);
+        let failed_write = (0..1000).find_map(|_| {
+            std::thread::sleep(Duration::from_millis(1));
+            ours.send(b"welcome").err()
+        });
+        let errors = [
+            failed_write,
+            ours.receive(&mut [0]).err(),
+            ours.send(b"x").err(),
+        ];
+        let codes = errors.map(|error| error?.raw_os_error());
+        assert_eq!(codes, [Some(libc::ECONNRESET); 3]);
     }
 }

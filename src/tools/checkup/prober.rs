@@ -83,8 +83,9 @@ impl Prober {
         let probes = async move {
             let invitation: Invitation = handshake::decode(&handle)?;
             let peer = services.switchboard.peer(invitation.process)?;
-            (peer.introduce(&invitation, began + patience.min(limit))).await?;
             let runtime = &services.base.runtime;
+            let timeout = runtime.sleep_until(began + patience.min(limit));
+            peer.introduce(&invitation, timeout).await?;
             runtime
                 .before(began + limit, peer.check_every_route())
                 .await;

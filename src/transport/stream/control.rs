@@ -17,26 +17,29 @@ pub struct Control {
     inbox: [u8; INBOX_BYTES],
     buffered: usize,
     outbox: Vec<u8>,
+    has_ended: bool,
 }
 
 impl Control {
-    /// It has one plea out at a time.
+    /// It has one plea out at a time, and no plea is worth a lingering socket.
     pub fn of_sender(pipe: Pipe) -> Self {
+        pipe.socket.reset_on_close(true);
         Self::new(pipe, 2)
     }
 
+    /// The socket closes in an orderly way, so that the kernel delivers the last acknowledgements
+    /// even after this process has exited.
     pub fn of_receiver(pipe: Pipe) -> Self {
         Self::new(pipe, 2 * SLOTS)
     }
 
     fn new(pipe: Pipe, frames: usize) -> Self {
-        // A link's last word goes by mail, so nothing here is worth a lingering socket.
-        pipe.socket.reset_on_close(true);
         Self {
             pipe,
             inbox: [0; INBOX_BYTES],
             buffered: 0,
             outbox: Vec::with_capacity(frames * FRAME_BYTES),
+            has_ended: false,
         }
     }
 
@@ -70,6 +73,11 @@ impl Control {
         Ok(())
     }
 
+    /// Whether the peer's kernel may still deliver frames, even if its process has exited.
+    pub fn may_deliver_more(&self) -> bool {
+        !self.has_ended && !self.pipe.socket.is_local()
+    }
+
     pub fn pulse(&self) -> Result<Pulse> {
         self.pipe.pulse()
     }
@@ -82,6 +90,7 @@ impl Control {
     /// Returns how many bytes it read.
     fn read_once(&mut self, on_frame: &mut impl FnMut(Frame) -> Result<()>) -> Result<usize> {
         let received = self.pipe.receive(&mut self.inbox[self.buffered..]);
+        self.has_ended |= matches!(received, Err(_) | Ok(Received::End));
         let count = match received.map_err(broken)? {
             Received::Bytes(count) => count,
             Received::Nothing => return Ok(0),

@@ -46,6 +46,7 @@ fn a_frame_decodes_only_from_its_own_encoding() {
         Frame::Credit { released: 64 },
         Frame::Quiet,
         Frame::Want,
+        Frame::Seen(Default::default()),
     ];
     fuzz(|random, verdicts| {
         let mut bytes = random.pick(&frames).encode().to_vec();
@@ -66,6 +67,7 @@ fn a_damaged_hello_is_refused_or_read() {
         Purpose::Lifeline(None),
         Purpose::Lifeline(Some(([1; 8], TICKET))),
         Purpose::Probe {
+            is_patient: true,
             route: route(),
             bytes: 3000,
         },
