@@ -23,6 +23,8 @@ pub struct Run {
 }
 
 pub const TCP: &[Target] = &[Target::Tcp, Target::TcpWorkers];
+/// For what NCCL's own transport survives, which shows that the case asks no more than that.
+pub const TCP_AND_SOCKET: &[Target] = &[Target::Tcp, Target::TcpWorkers, Target::NcclSocket];
 pub const VERBS: &[Target] = &[Target::Verbs];
 /// For what workers have no part in.
 pub const EACH_TRANSPORT: &[Target] = &[Target::Tcp, Target::Verbs];

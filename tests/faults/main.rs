@@ -9,6 +9,7 @@ mod case;
 mod cases;
 mod crowd;
 mod descriptors;
+mod differential;
 #[path = "../sanitizer/heap.rs"]
 mod heap;
 mod job;
@@ -42,7 +43,9 @@ fn main() -> ExitCode {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [rank::ROLE, host, target] => rank::serve(host, Target::named(target)),
         [launch::ROLE, name] => {
-            let mut runs = Run::all(cases::all()).chain(Run::all(table::cases()));
+            let mut runs = [cases::all(), differential::cases(), table::cases()]
+                .into_iter()
+                .flat_map(Run::all);
             let run = runs.find(|run| run.name() == name);
             run.expect("the launcher names a known run").direct();
         }
@@ -69,5 +72,6 @@ fn test() -> ExitCode {
             }
         })
     });
+    let trials = trials.chain(differential::trials(show));
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }

@@ -27,11 +27,6 @@ pub fn cases() -> Vec<Case> {
             .with("BRAID_PEER_TIMEOUT", "500ms")
             .skip_on_nccl(NO_DEADLINE)
             .not_on_gpu(),
-        Case::pair(connect_has_a_deadline)
-            .stops_its_peer()
-            .with("BRAID_PEER_TIMEOUT", "500ms")
-            .skip_on_nccl(NO_DEADLINE)
-            .not_on_gpu(),
     ]
 }
 
@@ -177,23 +172,6 @@ fn accept_has_a_deadline(rank: &Rank) {
     let (mut listener, _) = net.listen(0).unwrap();
     expect_timeout(start, || listener.accept());
     listener.close().unwrap();
-}
-
-fn connect_has_a_deadline(rank: &Rank) {
-    let net = rank.net();
-    if rank.receives {
-        let (listener, handle) = net.listen(0).unwrap();
-        rank.tell_handle(&handle);
-        rank.tell(std::process::id() as usize);
-        rank.hear();
-        listener.close().unwrap();
-    } else {
-        let mut connecting = net.connect(0, &rank.hear_handle());
-        let stopped = Stopped::new(rank.hear());
-        expect_timeout(Instant::now(), || connecting.poll());
-        drop(stopped);
-        rank.tell(0);
-    }
 }
 
 fn expect_timeout<T>(start: Instant, mut attempt: impl FnMut() -> Result<Option<T>>) {

@@ -3,14 +3,17 @@
 mod cluster;
 mod control;
 mod doctor;
+mod endings;
 mod failback;
 mod failover;
 mod one_sided;
 mod outage;
 mod settings;
 mod setup;
+mod slow_paths;
 mod soak;
 mod status;
+mod stops;
 mod strangers;
 mod streams;
 mod striping;
@@ -21,7 +24,11 @@ use crate::case::Case;
 /// The longest come first, so that the rest run beside them. A greedy one comes last.
 pub fn all() -> Vec<Case> {
     let topics = [
+        outage::cases(),
         soak::cases(),
+        slow_paths::cases(),
+        endings::cases(),
+        stops::cases(),
         failback::cases(),
         control::cases(),
         setup::cases(),
@@ -29,7 +36,6 @@ pub fn all() -> Vec<Case> {
         failover::cases(),
         one_sided::cases(),
         streams::cases(),
-        outage::cases(),
         status::cases(),
         trace::cases(),
         settings::cases(),

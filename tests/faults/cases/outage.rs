@@ -1,28 +1,24 @@
-//! Times when nothing arrives: which of them are failures, and what must not be lost in them.
+//! Times when nothing arrives: which of them are failures.
 
 use std::time::Instant;
 
-use crate::case::{Case, EACH_TRANSPORT, TCP};
+use crate::case::{Case, TCP};
 use crate::job::{Job, expect_warning, route};
 use crate::network::{Fault, Network, Plan};
-use crate::rank::{KIB, MIB, Mix, Order, WINDOW};
-use crate::stream::Stream;
+use crate::rank::{KIB, MIB, Mix};
+use crate::target::Target;
 use crate::wait::{seconds, until};
 
 pub fn cases() -> Vec<Case> {
     let impatient = |case: Case| case.with("BRAID_PEER_TIMEOUT", "3s");
     vec![
+        Case::new(an_outage_of_over_two_minutes_ends_no_job).on(&[Target::Tcp]),
         Case::new(requests_wait_until_any_path_is_repaired),
         Case::new(the_only_link_goes_down_and_comes_back).cabled(Plan::rails(1)),
         impatient(Case::new(both_ends_fail_after_the_peer_timeout)),
         impatient(Case::new(a_stopped_receiver_is_not_failed)),
         impatient(Case::new(a_stopped_sender_is_not_failed)).on(TCP),
         impatient(Case::new(a_slow_link_is_not_left)),
-        Case::new(sends_that_were_done_outlive_their_sender).on(EACH_TRANSPORT),
-        Case::new(they_also_wait_for_a_late_receiver).on(TCP),
-        Case::new(they_also_outlive_a_reset)
-            .cabled(Plan::rails(1))
-            .on(TCP),
     ]
 }
 
@@ -33,6 +29,17 @@ fn requests_wait_until_any_path_is_repaired(network: &Network) {
     stream.stays_healthy_for(seconds(3));
     network.repair(Fault::Silent("b1"));
     stream.expect_on("b1");
+    stream.finish();
+}
+
+/// NCCL's Socket survives it too, but its backed-off retransmission would take 75 s more.
+fn an_outage_of_over_two_minutes_ends_no_job(network: &Network) {
+    let (_job, stream) = Job::running(network);
+    let faults = ["b0", "b1"].map(Fault::Silent);
+    faults.iter().for_each(|&fault| network.inject(fault));
+    stream.stays_healthy_for(seconds(130));
+    faults.iter().for_each(|&fault| network.repair(fault));
+    stream.expect_progress();
     stream.finish();
 }
 
@@ -104,51 +111,4 @@ fn a_slow_link_is_not_left(network: &Network) {
     assert!(traffic.bytes("b0") > 512 * KIB as u64, "{traffic:?}");
     stream.finish();
     job.expect_no_warning();
-}
-
-fn sends_that_were_done_outlive_their_sender(network: &Network) {
-    let (job, stream, last) = last_words(network);
-    stream.receiver.allow(last);
-    network.inject(Fault::Silent("b0"));
-    job.a.ask::<u64>(Order::LeaveAfter(stream.sender.id, last));
-    expect_delivery(&stream, last);
-}
-
-fn they_also_wait_for_a_late_receiver(network: &Network) {
-    let (job, stream, last) = last_words(network);
-    network.inject(Fault::Silent("b0"));
-    job.a.ask::<u64>(Order::LeaveAfter(stream.sender.id, last));
-    std::thread::sleep(seconds(4));
-    expect_delivery(&stream, last);
-}
-
-/// The reset takes the kernel's copy of what was sent.
-fn they_also_outlive_a_reset(network: &Network) {
-    let (job, stream, last) = last_words(network);
-    network.inject(Fault::Deaf("b0"));
-    stream.allow(last);
-    until("the sends to be done", || {
-        (stream.sender.healthy().groups == last).then_some(())
-    });
-    assert!(network.reset_all("a0") > 0);
-    job.a.ask::<u64>(Order::LeaveAfter(stream.sender.id, last));
-    network.repair(Fault::Deaf("b0"));
-    expect_delivery(&stream, last);
-}
-
-/// A link that has carried small messages, and the number of the last that it is to carry.
-fn last_words(network: &Network) -> (Job<'_>, Stream<'_>, u64) {
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], Mix::Only(KIB));
-    stream.carry_up_to(WINDOW);
-    (job, stream, 2 * WINDOW)
-}
-
-fn expect_delivery(stream: &Stream, last: u64) {
-    stream.receiver.allow(last);
-    assert!(stream.sender.rank.wait_for_exit().success());
-    until("the last messages", || {
-        (stream.receiver.healthy().groups == last).then_some(())
-    });
-    stream.receiver.close();
 }

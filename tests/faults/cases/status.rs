@@ -6,7 +6,7 @@ use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Network};
 use crate::operator::{Seen, list};
-use crate::rank::{KIB, MIB, Mix, Order};
+use crate::rank::{Exit, KIB, MIB, Mix};
 use crate::target::Target;
 
 const PLAIN_TCP: &[Target] = &[Target::Tcp];
@@ -98,7 +98,7 @@ fn a_peer_that_leaves_with_nothing_under_way_is_no_failure(network: &Network) {
     let job = Job::start(network);
     let stream = job.open(&["a0"], &["b0"], LARGE);
     stream.carry_up_to(1);
-    job.a.ask::<u64>(Order::LeaveAfter(stream.sender.id, 1));
+    job.a.leave_after(1, Exit::Finalize);
     let seen = Seen::when(&job.b, "the close", |it| it.peer()["state"] == "closed");
     assert_eq!(seen.exit_status, 0);
     stream.receiver.allow(2);

@@ -8,7 +8,7 @@ use crate::case::{Case, EACH_TRANSPORT};
 use crate::job::Job;
 use crate::network::{Fault, Network};
 use crate::operator::{TRACE_DIR, trace_of};
-use crate::rank::{KIB, MIB, Mix, Order, Rank};
+use crate::rank::{Exit, KIB, MIB, Mix, Rank};
 use crate::target::Target;
 use crate::wait::until;
 
@@ -28,7 +28,7 @@ fn every_request_and_chunk_has_its_span(network: &Network) {
     let stream = job.open(&["a0"], &["b0"], Mix::Only(MIB));
     stream.carry_up_to(MESSAGES);
     for end in stream.ends() {
-        leave(&end.rank, end.id, MESSAGES);
+        leave(&end.rank, MESSAGES);
     }
     let (sent, received) = (trace_of(&job.a).0, trace_of(&job.b).0);
     let bytes = |event: &Value| event["args"]["bytes"].as_u64().unwrap();
@@ -62,7 +62,7 @@ fn a_full_trace_keeps_its_failovers_and_its_latest(network: &Network) {
     leave_a_receive_open(&job.b);
     job.b.signal(libc::SIGKILL);
     job.b.wait_for_exit();
-    leave(&job.a, stream.sender.id, last);
+    leave(&job.a, last);
     for rank in [&job.a, &job.b] {
         let (events, size) = trace_of(rank);
         assert!((MIB / 2..=MIB).contains(&size), "{size} bytes");
@@ -98,8 +98,8 @@ fn leave_a_receive_open(rank: &Rank) {
     });
 }
 
-fn leave(rank: &Rank, end: usize, groups: u64) {
-    rank.ask::<u64>(Order::LeaveAfter(end, groups));
+fn leave(rank: &Rank, groups: u64) {
+    rank.leave_after(groups, Exit::Finalize);
     assert!(rank.wait_for_exit().success());
 }
 

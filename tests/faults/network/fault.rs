@@ -28,6 +28,10 @@ pub enum Fault {
     Deaf(Nic),
     /// Nothing from it reaches others.
     Mute(Nic),
+    /// Some of the packets that reach the NIC.
+    LossTo(Nic, Loss),
+    /// Some of the packets that leave it.
+    LossFrom(Nic, Loss),
     /// Large packets, as by a port with too small an MTU.
     Narrow(Nic),
     NoRdma(Nic),
@@ -38,11 +42,29 @@ pub enum Fault {
     Firewall(u16, u16),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loss {
+    pub percent: usize,
+    /// So many TCP packets pass first.
+    pub after: usize,
+}
+
 impl Network {
     pub fn inject(&self, fault: Fault) {
         self.faults.borrow_mut().push(fault);
         self.apply(fault, true);
         note(format_args!("injected {fault:?}"));
+    }
+
+    /// `key` is a path below `/proc/sys`.
+    pub fn set_sysctl(&self, host: &str, key: &str, value: &str) {
+        let write = || std::fs::write(format!("/proc/sys/{key}"), value);
+        self.on(host, write).unwrap();
+    }
+
+    /// Otherwise the switch sees TCP's packets before they are cut to the size of a segment.
+    pub fn turn_segmentation_offload_off(&self, nic: Nic) {
+        self.ip(nic, &format!("link set {nic} gso_max_segs 1"));
     }
 
     pub fn repair(&self, fault: Fault) {
@@ -100,6 +122,14 @@ impl Network {
 /// Counts the packets that reach it, from 0.
 const PACKET_NUMBER: &str = "numgen inc mod 1000000000";
 
+impl Loss {
+    fn packets(self) -> String {
+        let Self { percent, after } = self;
+        let late = format!("meta l4proto tcp {PACKET_NUMBER} >= {after}");
+        format!("{late} numgen random mod 100 <= {}", percent - 1)
+    }
+}
+
 impl Fault {
     fn rules_in_host(self) -> Vec<String> {
         let (nic, which) = match self {
@@ -127,6 +157,8 @@ impl Fault {
             ),
             Self::Deaf(nic) => vec![format!("oifname to-{nic}")],
             Self::Mute(nic) => vec![format!("iifname to-{nic}")],
+            Self::LossTo(nic, loss) => vec![format!("oifname to-{nic} {}", loss.packets())],
+            Self::LossFrom(nic, loss) => vec![format!("iifname to-{nic} {}", loss.packets())],
             Self::Narrow(nic) => both_ways(nic, "meta length > 1400"),
             Self::NoRdma(nic) => both_ways(nic, "udp dport 4791"),
             Self::NoFlow(Flow { from, to }) => vec![

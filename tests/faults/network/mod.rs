@@ -13,7 +13,7 @@ mod plan;
 use std::cell::RefCell;
 use std::fs;
 
-pub use fault::Fault;
+pub use fault::{Fault, Loss};
 pub use flows::Flow;
 pub use meter::Reading;
 pub use plan::{DECOY_SUBNET, Nic, Plan, host_of};

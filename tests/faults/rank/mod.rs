@@ -15,9 +15,10 @@ use std::rc::Rc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 pub use mix::{KIB, MIB, Mix};
-pub use orders::{EndId, Footprint, Order, Status};
+pub use orders::{EndId, Exit, Footprint, Order, Status};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 pub use serve::serve;
@@ -30,6 +31,8 @@ use crate::network::Network;
 use crate::wait::{PATIENCE, until};
 
 pub const ROLE: &str = "--rank";
+/// The exit status of a rank to which the plugin returned an error. Wrong data makes it panic.
+pub const FAILED: i32 = 3;
 
 pub struct Rank {
     pub host: &'static str,
@@ -74,8 +77,7 @@ impl Rank {
 
     #[track_caller]
     pub fn ask<T: DeserializeOwned>(&self, order: Order) -> T {
-        // A rank that is gone shows in the lack of an answer.
-        let _ = say(&self.channel, &order);
+        self.tell(&order);
         match self.answers.recv_timeout(PATIENCE) {
             Ok(answer) => serde_json::from_value(answer).unwrap(),
             Err(error) => {
@@ -86,6 +88,26 @@ impl Rank {
                 )
             }
         }
+    }
+
+    /// For a rank that may be stopped. The answer stays unread, so [`Rank::ask`] must not follow.
+    pub fn tell(&self, order: &Order) {
+        // A rank that is gone shows in the lack of an answer, or in its exit status.
+        let _ = say(&self.channel, order);
+    }
+
+    /// Has the rank leave as soon as all its ends have done so many groups.
+    pub fn leave_after(&self, groups: u64, exit: Exit) {
+        let pause = Duration::ZERO;
+        self.ask(Order::Leave {
+            groups,
+            pause,
+            exit,
+        })
+    }
+
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.process.borrow_mut().try_wait().unwrap()
     }
 
     pub fn footprint(&self) -> Footprint {
@@ -105,9 +127,7 @@ impl Rank {
     }
 
     pub fn wait_for_exit(&self) -> ExitStatus {
-        let status = until("a rank to exit", || {
-            self.process.borrow_mut().try_wait().unwrap()
-        });
+        let status = until("a rank to exit", || self.exit_status());
         note(format_args!("{} ended with {status}", self.host));
         status
     }

@@ -36,8 +36,40 @@ pub enum Order {
     /// Answered with a [`Footprint`].
     Footprint,
     Close(EndId),
-    /// As soon as so many groups are done: close the end, finalize and exit.
-    LeaveAfter(EndId, u64),
+    /// Lets every end begin so many groups in all. Once they are done, the rank waits for `pause`
+    /// and leaves. An error at any end makes it exit with a failure.
+    Leave {
+        groups: u64,
+        pause: Duration,
+        exit: Exit,
+    },
+}
+
+/// The ways in which a process leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    /// It closes its links, finalizes, and calls `_exit`.
+    Finalize,
+    /// It closes its links and calls `exit`.
+    Close,
+    /// It calls `exit` with its links open.
+    Plain,
+    /// It closes its links and calls `_exit`.
+    CloseAndAbrupt,
+    /// It calls `_exit` with its links open.
+    Abrupt,
+}
+
+impl Exit {
+    /// Those in which the plugin gets to run before the process ends.
+    pub const ORDERLY: [Self; 3] = [Self::Finalize, Self::Close, Self::Plain];
+    pub const ALL: [Self; 5] = [
+        Self::Finalize,
+        Self::Close,
+        Self::Plain,
+        Self::CloseAndAbrupt,
+        Self::Abrupt,
+    ];
 }
 
 #[derive(Serialize, Deserialize)]

@@ -12,8 +12,8 @@ use nccl_plugin_host::{Net, Plugin, abi, log};
 use serde_json::{Value, json};
 
 use super::end::{End, Stage};
-use super::orders::{EndId, Footprint, Order, Report, say};
-use super::{Mix, host_name};
+use super::orders::{EndId, Exit, Footprint, Order, Report, say};
+use super::{FAILED, Mix, host_name};
 use crate::network::namespace;
 use crate::target::Target;
 
@@ -22,7 +22,7 @@ struct Server {
     /// By the names of their members.
     devices: HashMap<Vec<String>, i32>,
     ends: Vec<End>,
-    last_groups: Option<(EndId, u64)>,
+    departure: Option<(u64, Duration, Exit)>,
 }
 
 pub fn serve(host: &str, target: Target) {
@@ -38,7 +38,10 @@ pub fn serve(host: &str, target: Target) {
     let mut server = Server::new(net.unwrap());
     let shortest_nap = Duration::from_micros(target.scaled(200, 1500));
     let mut last_progress = Instant::now();
-    while !server.may_leave() {
+    let (pause, exit) = loop {
+        if let Some(departure) = server.due_departure() {
+            break departure;
+        }
         let progress = server
             .ends
             .iter_mut()
@@ -62,10 +65,20 @@ pub fn serve(host: &str, target: Target) {
         if let Some(answer) = answer {
             say(&channel, &Report::Answer(answer)).unwrap();
         }
+    };
+    thread::sleep(pause);
+    if !matches!(exit, Exit::Plain | Exit::Abrupt) {
+        server.ends.iter_mut().for_each(|end| end.close().unwrap());
     }
-    server.ends.iter_mut().for_each(|end| end.close().unwrap());
-    server.net.finalize().unwrap();
+    if exit == Exit::Finalize {
+        server.net.finalize().unwrap();
+    }
     forward_log(&channel);
+    if matches!(exit, Exit::Close | Exit::Plain) {
+        std::process::exit(0);
+    }
+    // SAFETY: it takes no pointer, and does not return.
+    unsafe { libc::_exit(0) }
 }
 
 impl Server {
@@ -76,16 +89,19 @@ impl Server {
             net,
             devices,
             ends: Vec::new(),
-            last_groups: None,
+            departure: None,
         }
     }
 
-    fn may_leave(&self) -> bool {
-        self.last_groups.is_some_and(|(end, groups)| {
-            let status = &self.ends[end].status;
-            assert_eq!(status.error, None);
-            status.groups == groups
-        })
+    fn due_departure(&self) -> Option<(Duration, Exit)> {
+        let (groups, pause, exit) = self.departure?;
+        let statuses = self.ends.iter().map(|end| &end.status);
+        if let Some(error) = statuses.clone().find_map(|status| status.error.as_ref()) {
+            eprintln!("{error}");
+            // SAFETY: it takes no pointer, and does not return.
+            unsafe { libc::_exit(FAILED) }
+        }
+        (statuses.clone().all(|status| status.groups == groups)).then_some((pause, exit))
     }
 
     fn obey(&mut self, order: Order) -> Value {
@@ -116,9 +132,13 @@ impl Server {
             Order::LongestPause(end) => json!(mem::take(&mut self.ends[end].longest_pause)),
             Order::Footprint => json!(footprint()),
             Order::Close(end) => json!(self.ends[end].close().unwrap()),
-            Order::LeaveAfter(end, groups) => {
-                self.last_groups = Some((end, groups));
-                json!(self.ends[end].allow(groups))
+            Order::Leave {
+                groups,
+                pause,
+                exit,
+            } => {
+                self.departure = Some((groups, pause, exit));
+                self.obey(Order::AllowEach(groups))
             }
         }
     }

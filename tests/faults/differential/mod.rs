@@ -1,0 +1,147 @@
+//! Runs whole jobs under random faults, on Braid and on NCCL's Socket transport, and fails for any
+//! that only Socket finishes. Socket survives no reset, so with those Braid runs alone.
+//!
+//! `FAULTS_SCHEDULES` is the number of schedules of each kind, and `FAULTS_SEED` the first seed.
+
+mod schedule;
+
+use std::time::Instant;
+use std::{env, thread};
+
+use libtest_mimic::{Completion, Failed, Trial};
+
+use self::schedule::{Action, Schedule};
+use crate::case::{Case, Run};
+use crate::job::Job;
+use crate::journal::note;
+use crate::launch::launch;
+use crate::network::{Network, Plan};
+use crate::rank::{FAILED, Order, Rank};
+use crate::stream::End;
+use crate::target::Target;
+use crate::wait::{PATIENCE, within};
+
+/// The director's last line, if a rank got an error or hung. Anything worse makes it panic.
+const UNFINISHED: &str = "the job did not finish";
+
+pub fn cases() -> Vec<Case> {
+    let number = |name, default| env::var(name).map_or(default, |text| text.parse().unwrap());
+    let (first, count) = (number("FAULTS_SEED", 1), number("FAULTS_SCHEDULES", 16));
+    let case = |seed: u64, has_resets| {
+        let schedule = Schedule::new(seed, has_resets);
+        let targets: &[Target] = match (has_resets, seed % 2) {
+            (false, 0) => &[Target::Tcp, Target::NcclSocket],
+            (false, _) => &[Target::TcpWorkers, Target::NcclSocket],
+            (true, 0) => &[Target::Tcp],
+            (true, _) => &[Target::TcpWorkers],
+        };
+        let kind = if has_resets {
+            "with_resets"
+        } else {
+            "beside_socket"
+        };
+        let (name, plan) = (
+            format!("differential::{kind}::{seed}"),
+            Plan::rails(schedule.rails),
+        );
+        let case = Case::named(&name, move |network| direct(network, &schedule));
+        case.cabled(plan).on(targets)
+    };
+    let seeds = first..first + count;
+    seeds
+        .flat_map(|seed| [case(seed, false), case(seed, true)])
+        .collect()
+}
+
+/// With `show`, each prints who finished.
+pub fn trials(show: bool) -> impl Iterator<Item = Trial> {
+    let runs: Vec<_> = Run::all(cases()).collect();
+    let trial = |runs: &[Run]| {
+        let runs = runs.to_vec();
+        Trial::ignorable_test(runs[0].case.name.clone(), move || compare(&runs, show))
+    };
+    let schedules = runs.chunk_by(|a, b| a.case.name == b.case.name);
+    Vec::from_iter(schedules.map(trial)).into_iter()
+}
+
+/// Braid's run comes first.
+fn compare(runs: &[Run], show: bool) -> Result<Completion, Failed> {
+    if let Some(reason) = runs.iter().find_map(Run::obstacle) {
+        return Ok(Completion::ignored_with(reason));
+    }
+    let (braid, socket) = thread::scope(|scope| {
+        let socket = runs.get(1).map(|&run| scope.spawn(move || launch(run)));
+        (launch(runs[0]), socket.map(|thread| thread.join().unwrap()))
+    });
+    let has_finished = |story: &String| !story.contains(UNFINISHED);
+    let (story, socket_finished) = (braid?, socket.transpose()?.as_ref().map(has_finished));
+    if show {
+        let (name, braid_finished) = (&runs[0].case.name, has_finished(&story));
+        println!("{name}: Braid finished: {braid_finished}, Socket: {socket_finished:?}");
+    }
+    if !has_finished(&story) && socket_finished != Some(false) {
+        return Err(story.into());
+    }
+    Ok(Completion::Completed)
+}
+
+fn direct(network: &Network, schedule: &Schedule) {
+    note(format_args!("{schedule:?}"));
+    let job = Job::start(network);
+    let (ranks, mix) = ([&job.a, &job.b], schedule.mix);
+    let listen = |rank, nic| End::listen(network, rank, &[nic], mix).1;
+    let mut connects = vec![(&job.a, "a0", listen(&job.b, "b0"))];
+    connects.extend(
+        schedule
+            .is_two_way
+            .then(|| (&job.b, "b0", listen(&job.a, "a0"))),
+    );
+    let start = Instant::now();
+    for &(time, action) in &schedule.events {
+        thread::sleep(time.saturating_sub(start.elapsed()));
+        let statuses = ranks.map(|rank| rank.exit_status());
+        if statuses.iter().all(Option::is_some) {
+            break;
+        }
+        match action {
+            Action::Connect => {
+                for (rank, nic, handle) in connects.drain(..) {
+                    let devices = vec![network.device(nic)];
+                    rank.tell(&Order::Connect {
+                        devices,
+                        mix,
+                        handle,
+                    });
+                }
+            }
+            Action::Allow(rank, groups) => ranks[rank].tell(&Order::AllowEach(groups)),
+            Action::Leave(rank, pause, exit) => {
+                let groups = schedule.groups;
+                note(format_args!("{} may finish", ranks[rank].host));
+                ranks[rank].tell(&Order::Leave {
+                    groups,
+                    pause,
+                    exit,
+                });
+            }
+            Action::Inject(fault) => network.inject(fault),
+            Action::Repair(fault) => network.repair(fault),
+            Action::Signal(rank, _) if statuses[rank].is_some() => {}
+            Action::Signal(rank, signal) => ranks[rank].signal(signal),
+            // Once a process is gone, nobody is left to replay what a reset destroys.
+            Action::Reset(_) if statuses.iter().any(Option::is_some) => {}
+            Action::Reset(nic) => _ = network.reset_all(nic),
+        }
+    }
+    let has_failed = |rank: &Rank| rank.exit_status().is_some_and(|it| !it.success());
+    within(2 * PATIENCE, || {
+        let have_left = ranks.iter().all(|rank| rank.exit_status().is_some());
+        (have_left || ranks.iter().any(|rank| has_failed(rank))).then_some(())
+    });
+    let codes = ranks.map(|rank| rank.exit_status().map(|status| status.code()));
+    let is_sane = |code| matches!(code, None | Some(Some(0 | FAILED)));
+    assert!(codes.into_iter().all(is_sane), "a rank crashed: {codes:?}");
+    if codes != [Some(Some(0)); 2] {
+        note(format_args!("{UNFINISHED}: {codes:?}"));
+    }
+}
