@@ -53,8 +53,11 @@ impl Relation {
     /// The links come first, because a handover moves what they hold into the mail.
     fn holds_up_exit(&self) -> bool {
         let links: Vec<_> = self.state.lock().links.values().cloned().collect();
-        let mut links = links.iter().filter_map(Weak::upgrade);
-        links.any(|link| link.has_undelivered()) || self.has_precious_mail()
+        let mut are_ready = true;
+        for link in links.iter().filter_map(Weak::upgrade) {
+            are_ready &= link.prepare_exit();
+        }
+        !are_ready || self.has_precious_mail()
     }
 
     fn has_precious_mail(&self) -> bool {

@@ -92,9 +92,10 @@ pub trait Correspondent: Send + Sync {
     /// The sender offers GPU memory.
     fn offer(self: Arc<Self>, _share: ShareId, _export: Export) {}
 
-    /// Whether an exit now could lose a send that was reported done, or fail one that arrived. It
-    /// must not wait for the link's lock, which the exiting thread may hold.
-    fn has_undelivered(&self) -> bool;
+    /// Called again and again while the process exits with the link open. Returns false for as
+    /// long as an exit could lose a send that was reported done, or fail one that arrived. It must
+    /// not wait for the link's lock, which the exiting thread may hold.
+    fn prepare_exit(&self) -> bool;
 
     /// The peer has exited, or broke the protocol. No word follows.
     fn mourn(self: Arc<Self>, cause: Error);
@@ -170,8 +171,8 @@ impl Relation {
                     ..
                 },
             ) => !account.eager.is_empty(),
-            // It completes the sends that arrived by the old paths or in the commit.
-            Message::Link(_, Word::Resume(..)) => true,
+            // These complete sends whose acknowledgements did not reach the sender.
+            Message::Link(_, Word::Resume(..) | Word::Exiting(_)) => true,
             // It may stand for a lost acknowledgement, and only TCP delivers after our exit.
             Message::Link(_, Word::ReceiverClosed { .. }) => state.needs_rdma(),
             _ => false,

@@ -74,6 +74,9 @@ pub enum Word {
     /// For each path, a number that changes with every packet.
     Soundings(Epoch, Vec<u32>),
     Mapped(ShareId, Result<(), Refusal>),
+    /// Its process is exiting with the link open, and the adapter's acknowledgements of these
+    /// messages may be lost with it.
+    Exiting(Seen),
     ReceiverClosed {
         error: Option<Refusal>,
         unfilled: Vec<u64>,

@@ -90,9 +90,22 @@ impl Correspondent for Core {
         self.with(|state| self.take_offer(state, share, export));
     }
 
-    fn has_undelivered(&self) -> bool {
-        let state = self.state.try_lock();
-        state.is_none_or(|state| state.as_ref().is_some_and(State::has_undelivered_acks))
+    fn prepare_exit(&self) -> bool {
+        let Some(mut state) = self.state.try_lock() else {
+            return false;
+        };
+        let Some(state) = state.as_mut().filter(|it| it.may_owe_acks()) else {
+            return true;
+        };
+        // A stream's acknowledgements either arrive, or make the sender fail over.
+        if state.weave.is_streamed() {
+            return false;
+        }
+        let seen = state.receiver.seen();
+        if std::mem::replace(&mut state.weave.told_seen, seen) != seen {
+            self.say(Word::Exiting(seen));
+        }
+        true
     }
 
     fn mourn(self: Arc<Self>, cause: Error) {

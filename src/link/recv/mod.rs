@@ -35,7 +35,6 @@ use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Report, Word};
 use crate::protocol::{Buffer, RequestId};
 use crate::runtime::Countdown;
 use crate::telemetry::trace::{Step, Track};
-use crate::transport::stream::Control;
 use crate::transport::{Pulse, Receiver};
 
 /// How long a departed sender's express stream is read after the last arrival, where no kernel can
@@ -261,7 +260,7 @@ impl Core {
             self.say(Word::ReceiverClosed { error, unfilled });
             if state.receiver.has_unfilled() {
                 self.services.base.note_abort();
-            } else if state.has_undelivered_acks() {
+            } else if state.may_owe_acks() {
                 self.relation.make_mail_precious();
             }
         }
@@ -342,14 +341,18 @@ impl State {
         }
     }
 
-    /// Whether all receives are filled, and the sender may yet lack the acknowledgements.
-    fn has_undelivered_acks(&self) -> bool {
-        let is_delivered = |control: &Control| matches!(control.pulse(), Ok(Pulse::Idle));
+    /// Whether all receives are filled, and the sender may yet lack the acknowledgements. An
+    /// adapter does not tell whether its own have arrived.
+    fn may_owe_acks(&self) -> bool {
+        let is_delivered = match &self.weave.control {
+            Some(_) if !self.weave.is_on_tcp() => true,
+            Some(control) => self.broken.is_none() && matches!(control.pulse(), Ok(Pulse::Idle)),
+            None => false,
+        };
         self.life.is_good()
-            && self.weave.is_on_tcp()
             && self.receiver.has_had_chunks()
             && !self.receiver.has_unfilled()
-            && (self.broken.is_some() || !self.weave.control.as_ref().is_some_and(is_delivered))
+            && !is_delivered
     }
 
     /// Sends the grants and acknowledgements that are due.

@@ -34,7 +34,7 @@ pub struct Weave {
     pub control: Option<Control>,
     /// Kept only where replies are paced.
     pub replied_at: Option<Instant>,
-    /// The last [`Frame::Seen`] that the control stream carried.
+    /// What the sender was last told has arrived, in a [`Frame::Seen`] or at exit.
     pub told_seen: Seen,
     pub targets: Option<Arc<Targets>>,
     /// The path after the express path carries the addresses of mapped memory.

@@ -134,6 +134,7 @@ impl Dialing<'_> {
             state: FairMutex::new(Some(State {
                 weave: None,
                 next_control: None,
+                seen_at_exit: None,
                 direct: Direct::new(lookout),
                 sender: Default::default(),
                 life: Default::default(),

@@ -189,6 +189,7 @@ impl Correspondent for Core {
                 let cause = Error::remote(format!("at the receiver {}", cause.reason()));
                 state.suffer(cause.scoped(Scope::Path));
             }
+            Word::Exiting(seen) => state.seen_at_exit = Some(seen),
             Word::ReceiverClosed { error, unfilled } => {
                 state.advance();
                 state.leave_weave();
@@ -207,12 +208,11 @@ impl Correspondent for Core {
         self.changed.notify(usize::MAX);
     }
 
-    fn has_undelivered(&self) -> bool {
-        let mut state = self.state.try_lock();
-        match state.as_deref_mut() {
-            Some(Some(state)) => state.in_full(State::has_undelivered_sends),
-            Some(None) => false,
-            None => true,
+    fn prepare_exit(&self) -> bool {
+        match self.state.try_lock().as_deref_mut() {
+            Some(Some(state)) => !state.in_full(State::has_undelivered_sends),
+            Some(None) => true,
+            None => false,
         }
     }
 

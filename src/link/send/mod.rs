@@ -74,6 +74,8 @@ struct State {
     weave: Option<Weave>,
     /// The control stream of the weave that was committed to, until the receiver resumes.
     next_control: Option<Control>,
+    /// What the receiver had when its process began to exit.
+    seen_at_exit: Option<Seen>,
     direct: Direct,
     sender: Sender,
     life: Life,
@@ -365,6 +367,11 @@ impl State {
         let peer_timeout = self.meter.relation.base.peer_timeout;
         self.life
             .expire(if may_complete { peer_timeout } else { GRACE });
+        if let Some(seen) = self.seen_at_exit.take_if(|_| self.life.failure().is_some()) {
+            // The paths end first, since they may still be reading those sends' buffers.
+            self.leave_weave();
+            self.sender.on_seen(seen);
+        }
     }
 
     /// The paths of a failed link, or of a broken weave, are left alone.

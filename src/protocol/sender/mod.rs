@@ -447,8 +447,9 @@ impl Sender {
         self.complete_unless(|slot| unfilled.contains(&slot));
     }
 
-    /// The receiver has exited without answering the commit, and had this much by then.
+    /// The receiver has exited without closing the link, and had this much by then.
     pub fn on_seen(&mut self, seen: Seen) {
+        self.rewind();
         self.complete_unless(|slot| slot >= seen.first_slot);
         self.complete_eager(seen.eager);
     }

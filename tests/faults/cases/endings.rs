@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::case::{Case, EACH_TRANSPORT, TCP, TCP_AND_SOCKET};
+use crate::case::{Case, EACH_TRANSPORT, TCP, TCP_AND_SOCKET, VERBS};
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Loss, Network, Plan};
 use crate::rank::{Exit, KIB, Mix, Order, WINDOW};
@@ -28,6 +28,10 @@ pub fn cases() -> Vec<Case> {
         let name = format!("endings::{name}::{exit:?}");
         Case::named(&name, move |network| body(network, exit))
     };
+    for exit in [Exit::Finalize, Exit::Plain] {
+        let case = for_exit("a_write_that_arrived_is_done", lose_last_acks, exit);
+        cases.push(one_rail(case).on(VERBS));
+    }
     for exit in Exit::ALL {
         cases.extend([
             for_exit("a_done_send_outlasts_an_outage", outlast_outage, exit).on(PLAIN_AND_SOCKET),

@@ -319,6 +319,7 @@ fn messages() -> [Message; 18] {
         link(Word::Resume(2, resume)),
         link(Word::Report(2, Report::Stalled(Duration::from_millis(300)))),
         link(Word::Report(2, Report::Broken(refusal()))),
+        link(Word::Exiting(Default::default())),
         link(Word::ReceiverClosed {
             error: None,
             unfilled: vec![8, 9],
