@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use super::atomic_bytes::AtomicBytes;
 use crate::error::{Error, Result};
 use crate::link::Dock;
-use crate::memory::{self, Offer};
+use crate::memory::Offer;
 use crate::protocol::access::{self, Checked, Denial, Key, Place, Rights, SEGMENT_BYTES, Verb};
 use crate::protocol::card::Fabric;
 use crate::sys::fork::Private;
@@ -177,6 +178,14 @@ impl Area {
         }
     }
 
+    /// # Safety
+    /// The area is host memory.
+    unsafe fn host_bytes(&self) -> AtomicBytes<'_> {
+        // SAFETY: the memory lives as long as the area. Links reach it only by `copy_shared` and
+        // through the kernel or an adapter, and the application's own accesses are `unsafe`.
+        unsafe { AtomicBytes::new(&self.range) }
+    }
+
     fn stager(&self) -> Result<Option<&Stager>> {
         let stager = self.stager.as_ref().map(Result::as_deref).transpose();
         stager.map_err(|error| match gpu::is_hip() {
@@ -197,11 +206,11 @@ impl Span {
     /// Copies `bytes` to its start. For GPU memory it blocks.
     pub fn store(&self, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() as u64 <= self.len);
-        // SAFETY: the bytes lie within the area, which we hold.
+        // SAFETY: the bytes lie within the area, which we hold. Only host memory has no stager.
         unsafe {
             match self.area.stager()? {
                 Some(stager) => stager.copy_in(self.address, bytes, false)?,
-                None => memory::copy_in(self.address, bytes, false),
+                None => self.area.host_bytes().store(self.offset(), bytes),
             }
         }
         Ok(())
@@ -214,7 +223,7 @@ impl Span {
         unsafe {
             match self.area.stager()? {
                 Some(stager) => stager.copy_out(self.address, bytes)?,
-                None => memory::copy_out(self.address, bytes),
+                None => self.area.host_bytes().load(self.offset(), bytes),
             }
         }
         Ok(())
@@ -225,7 +234,7 @@ impl Span {
         if !self.address.is_multiple_of(8) {
             return Err(Denial::Misaligned);
         }
-        if let Some(word) = self.area.word(self.address - self.area.address()) {
+        if let Some(word) = self.area.word(self.offset() as u64) {
             word.fetch_add(amount, Ordering::AcqRel);
             return Ok(());
         }
@@ -236,6 +245,10 @@ impl Span {
 
     pub(super) fn address(&self) -> u64 {
         self.address
+    }
+
+    fn offset(&self) -> usize {
+        (self.address - self.area.address()) as usize
     }
 
     pub(super) fn lies_in(&self, area: &Arc<Area>) -> bool {

@@ -7,6 +7,7 @@
 
 mod agent;
 mod area;
+mod atomic_bytes;
 mod berth;
 mod desk;
 mod inlet;

@@ -71,6 +71,7 @@ impl Memory {
         self.area().size() as usize
     }
 
+    /// An access through the pointer must not race with an operation, a store or a load.
     pub fn as_ptr(&self) -> *mut c_void {
         self.area().address() as *mut c_void
     }
@@ -90,8 +91,9 @@ impl Memory {
         }
     }
 
-    /// Copies `bytes` in, on a GPU too. As with any memory that processes share, bytes that an
-    /// operation is using meanwhile may be torn.
+    /// Copies `bytes` in, on a GPU too. Other threads and operations may use the memory meanwhile:
+    /// that is no data race, but whoever reads the same bytes may get a mix of old and new ones.
+    /// In host memory, stores, loads and atomic adds never tear an aligned 64-bit word.
     pub fn store(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         Ok(self.span(offset, bytes.len())?.store(bytes)?)
     }

@@ -1,11 +1,12 @@
-//! Copies between our memory and the host's buffers.
+//! Copies between our memory and the host's buffers. The library lets other threads use those
+//! buffers meanwhile, so no copy here is one that the compiler may assume to be free of races.
 
-use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Region;
 use crate::error::{Error, Result};
 use crate::protocol::Buffer;
+use crate::sys::shared::copy_shared;
 use crate::sys::staging::{BOUNCE_BYTES, Stager};
 
 /// The shortest LL128 line, RCCL's.
@@ -17,8 +18,8 @@ const LINE_BYTES: usize = 128;
 /// `bytes.len()` bytes at `address` are host memory that the caller may read.
 pub unsafe fn copy_out(address: u64, bytes: &mut [u8]) {
     if !bytes.is_empty() {
-        // SAFETY: the caller's promise.
-        unsafe { ptr::copy_nonoverlapping(address as *const u8, bytes.as_mut_ptr(), bytes.len()) };
+        // SAFETY: the caller may read the source, and the slice is borrowed apart from it.
+        unsafe { copy_shared(address as *const u8, bytes.as_mut_ptr(), bytes.len()) };
     }
 }
 
@@ -74,8 +75,8 @@ unsafe fn store_in_order(mut address: u64, bytes: &[u8]) {
 #[inline(always)]
 unsafe fn store_unordered(address: u64, bytes: &[u8]) {
     if !bytes.is_empty() {
-        // SAFETY: the caller's promise.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) };
+        // SAFETY: the caller may write the destination, and the slice is borrowed apart from it.
+        unsafe { copy_shared(bytes.as_ptr(), address as *mut u8, bytes.len()) };
     }
 }
 

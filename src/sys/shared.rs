@@ -1,6 +1,7 @@
 //! Memory that two processes share by a descriptor, and reading another process's own.
 
 use std::ffi::CStr;
+use std::ffi::c_void;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -118,29 +119,53 @@ pub unsafe fn read_process<const N: usize>(
     }
 }
 
-/// Writes whole lines straight to memory where the processor can. Later stores follow them.
+/// Copies bytes that another thread may be reading or writing meanwhile. Such bytes may be torn.
+///
+/// The compiler may assume that nothing races with a [`ptr::copy_nonoverlapping`], or with a call
+/// that it knows to be `memcpy`. It can assume nothing of this call, whose machine code does only
+/// what a series of relaxed atomic loads and stores could do.
 ///
 /// # Safety
-/// As for [`ptr::copy_nonoverlapping`].
+/// `len` bytes are readable at `from` and writable at `to`, and the two ranges do not overlap.
+#[inline(always)]
+pub unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
+    type Memcpy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    static MEMCPY: Memcpy = libc::memcpy;
+    // SAFETY: the static is initialised and never written, and the caller vouches for both ranges.
+    unsafe { ptr::read_volatile(&raw const MEMCPY)(to.cast(), from.cast(), len) };
+}
+
+/// Like [`copy_shared`], but writes whole lines straight to memory where the processor can. Later
+/// stores follow them.
+///
+/// # Safety
+/// As for [`copy_shared`].
 pub unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
     const LINE: usize = 64;
     let start = to.align_offset(LINE).min(len);
     let end = start + (len - start) / LINE * LINE;
-    // SAFETY: the caller's promise; the three ranges make up `len`, and the second is aligned.
+    // SAFETY: the three ranges make up the caller's `len` bytes, and the second is aligned.
     unsafe {
-        ptr::copy_nonoverlapping(from, to, start);
+        copy_shared(from, to, start);
         #[cfg(target_arch = "x86_64")]
         {
-            use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
             for line in (start..end).step_by(LINE) {
-                for at in [line, line + 16, line + 32, line + 48] {
-                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
-                }
+                // The intrinsic for these loads is a plain read, which must not race with a write.
+                std::arch::asm!(
+                    ".irp offset, 0, 16, 32, 48",
+                    "movdqu {part}, [{from} + \\offset]",
+                    "movntdq [{to} + \\offset], {part}",
+                    ".endr",
+                    from = in(reg) from.add(line),
+                    to = in(reg) to.add(line),
+                    part = out(xmm_reg) _,
+                    options(nostack, preserves_flags),
+                );
             }
-            _mm_sfence();
+            std::arch::x86_64::_mm_sfence();
         }
         #[cfg(not(target_arch = "x86_64"))]
-        ptr::copy_nonoverlapping(from.add(start), to.add(start), end - start);
-        ptr::copy_nonoverlapping(from.add(end), to.add(end), len - end);
+        copy_shared(from.add(start), to.add(start), end - start);
+        copy_shared(from.add(end), to.add(end), len - end);
     }
 }

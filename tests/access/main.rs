@@ -12,6 +12,7 @@ mod examples;
 mod failover;
 mod gpu_memory;
 mod life;
+mod races;
 mod refusals;
 mod rig;
 
@@ -26,6 +27,7 @@ fn main() {
         ("failover", failover::cases(), false),
         ("gpu_memory", gpu_memory::cases(), true),
         ("life", life::cases(), false),
+        ("races", races::cases(), false),
         ("refusals", refusals::cases(), false),
     ];
     suite::run(modules, None);

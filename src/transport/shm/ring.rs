@@ -4,11 +4,10 @@
 //! the other's, and copies bytes out before it looks at them.
 
 use std::io;
-use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-use crate::sys::shared::copy_past_cache;
+use crate::sys::shared::{copy_past_cache, copy_shared};
 
 /// The other end is told after this many bytes, so that both copy at once.
 const SLICE_BYTES: usize = 32 << 10;
@@ -98,9 +97,9 @@ impl End {
                     let (own, shared) =
                         (part.iov_base.cast::<u8>().add(done), self.bytes.add(offset));
                     match self.lead {
-                        0 => ptr::copy_nonoverlapping(shared, own, count),
+                        0 => copy_shared(shared, own, count),
                         _ if part.iov_len >= UNCACHED_BYTES => copy_past_cache(own, shared, count),
-                        _ => ptr::copy_nonoverlapping(own, shared, count),
+                        _ => copy_shared(own, shared, count),
                     }
                 }
                 (done, position) = (done + count, position + count as u64);

@@ -15,6 +15,10 @@ mod protocol {
 
 /// No GPU memory takes part.
 mod sys {
+    pub mod shared {
+        pub use std::ptr::copy_nonoverlapping as copy_shared;
+    }
+
     pub mod staging {
         use crate::error::Result;
 

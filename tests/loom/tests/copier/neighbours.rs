@@ -32,6 +32,7 @@ pub mod sys {
 
     pub mod shared {
         pub use std::ptr::copy_nonoverlapping as copy_past_cache;
+        pub use std::ptr::copy_nonoverlapping as copy_shared;
     }
 
     pub mod staging {
