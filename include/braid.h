@@ -7,8 +7,9 @@
 //           They mean nothing in another process, not even in a forked child.
 // Pointers  NULL is BRAID_ERROR_INVALID_ARGUMENT, except for an array of length 0. Any other must
 //           be valid during the call, and is not kept unless the call says so.
-// Threads   Any thread may make any call. Destroying a handle does not interrupt a call that
-//           another thread is making with it.
+// Threads   Any thread may make any call. Destroying a handle ends the calls that wait with it in
+//           other threads, with BRAID_ERROR_INVALID_HANDLE or a channel's own error. It does not
+//           interrupt an application's callback.
 // Units     Sizes and offsets are in bytes, and timeouts in milliseconds.
 
 #ifndef BRAID_H
@@ -125,6 +126,9 @@ typedef int32_t braid_transport_t;
 // Operations only start in their calls, and their memory is in use until a flush. A fault that
 // this rank can see is the call's error; one that only the owner finds is the next flush's.
 // Neither changes any memory, and the connection goes on.
+//
+// With 65,536 operations unfinished, a call that starts another waits for room. Destroying the
+// connection or the call's memory ends that wait, and the operation is then not started.
 typedef struct {
   uint64_t id;
 } braid_connection_t;
@@ -296,7 +300,8 @@ braid_result_t braid_unique_id_to_text(const braid_unique_id_t *id, char *text, 
 braid_result_t braid_unique_id_from_text(const char *text, braid_unique_id_t *id);
 
 // Braid's own bootstrap. Returns once all `size` ranks have joined. `timeout_ms` bounds this, and
-// each later wait for a message. After a timeout here, start again with a new id.
+// each later wait for a message, though a send gets at least 30 s. An id serves one join, so after
+// a timeout here, start again with a new id.
 braid_result_t braid_bootstrap_join(const braid_unique_id_t *id,
                                     uint32_t rank,
                                     uint32_t size,
@@ -308,7 +313,9 @@ braid_result_t braid_bootstrap_rank(braid_bootstrap_t bootstrap, uint32_t *rank)
 // The number of ranks.
 braid_result_t braid_bootstrap_size(braid_bootstrap_t bootstrap, uint32_t *size);
 
-// Does not wait for the peer to receive. Messages of one tag arrive in order.
+// Does not wait for the peer to receive. Messages of one tag arrive in order. With Braid's own
+// bootstrap, a message whose send has returned arrives even if this process exits at once, and so
+// do those of a barrier or an all-gather.
 braid_result_t braid_bootstrap_send(braid_bootstrap_t bootstrap,
                                     uint32_t peer,
                                     uint32_t tag,
@@ -408,8 +415,8 @@ braid_result_t braid_memory_store(braid_memory_t memory,
 // Copies out, as braid_memory_store copies in.
 braid_result_t braid_memory_load(braid_memory_t memory, size_t offset, void *buffer, size_t size);
 
-// Deregisters it, and frees it if Braid allocated it. This waits for other threads' calls on it,
-// then up to 3 s for operations on it, and ends any connection that still has one. Nothing
+// Deregisters it, and frees it if Braid allocated it. This ends other threads' calls on it,
+// then waits up to 3 s for operations on it, and ends any connection that still has one. Nothing
 // touches the memory afterwards. While a queue has it in a table, this is
 // BRAID_ERROR_INVALID_USAGE.
 braid_result_t braid_memory_destroy(braid_memory_t memory);
@@ -510,7 +517,7 @@ braid_result_t braid_semaphore_create(braid_connection_t connection, braid_futur
 braid_result_t braid_semaphore_connection(braid_semaphore_t semaphore,
                                           braid_connection_t *connection);
 
-// Does not wait.
+// Waits only for room on the connection, as a write does.
 braid_result_t braid_semaphore_signal(braid_semaphore_t semaphore);
 
 // Takes one signal. A wait that times out takes none.

@@ -13,7 +13,7 @@ use super::wiring::Wiring;
 use crate::error::{Error, Result};
 use crate::link::{Arrival, Call, Dock};
 use crate::peer::Reservation;
-use crate::protocol::access::{Greeting, Rank, Record, Transport};
+use crate::protocol::access::{Greeting, Purpose, Rank, Record, Transport};
 use crate::protocol::handshake::Invitation;
 use crate::settings::Transports;
 
@@ -23,7 +23,7 @@ pub struct Desk {
     pub invitation: Invitation,
     board: Arc<Board>,
     lobby: Arc<Mutex<Vec<Arrival>>>,
-    /// Only the agent and the close take this lock.
+    /// The agent holds this lock while it hears and seats them.
     callers: Mutex<Vec<Caller>>,
     book: Mutex<Book>,
 }
@@ -33,6 +33,7 @@ struct Book {
     door: Option<Reservation>,
     sessions: HashMap<Address, Arc<Session>>,
     traffic_class: Option<u8>,
+    has_joining_ended: bool,
 }
 
 enum Caller {
@@ -60,6 +61,7 @@ impl Desk {
                 door: Some(door),
                 sessions: HashMap::new(),
                 traffic_class: None,
+                has_joining_ended: false,
             }),
         });
         bell.get_or_init(|| desk.board.errand(Arc::downgrade(&desk) as _));
@@ -118,6 +120,12 @@ impl Desk {
         self.book.lock().traffic_class = class;
     }
 
+    pub fn end_joining(&self) {
+        // The agent holds this lock while it seats a caller, so each is either listed or refused.
+        let _callers = self.callers.lock();
+        self.book.lock().has_joining_ended = true;
+    }
+
     /// No session starts after this.
     pub fn close(&self) {
         let mut callers = self.callers.lock();
@@ -147,6 +155,11 @@ impl Desk {
         let Some(Record::Greeting(greeting)) = inlet.records.pop_front() else {
             return inlet.abort(Error::violation("a link that starts with no greeting"));
         };
+        if greeting.purpose == Purpose::Joining && self.book.lock().has_joining_ended {
+            return inlet.abort(Error::usage(
+                "the unique id has been used, and serves only one join; make a new id for each",
+            ));
+        }
         let address = Address {
             peer: greeting.from,
             purpose: greeting.purpose,

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::agent::Pace;
 use super::area::{Area, Span};
 use super::berth::Berth;
 use crate::error::{Error, Result};
@@ -73,12 +72,12 @@ impl Inlet {
         })
     }
 
-    /// Adds to the records, and returns whether an envelope came. With `awaits_answer` the next is
+    /// Adds to the records, and returns whether an envelope came. With `is_expected` the next is
     /// posted without being announced.
-    pub fn open_envelope(&mut self, awaits_answer: bool) -> Result<bool> {
+    pub fn open_envelope(&mut self, is_expected: bool) -> Result<bool> {
         // An envelope that stays unfilled would hold up the payloads that are posted after it.
         let is_clear = self.records.is_empty() && self.payloads.is_empty();
-        if self.envelope.is_none() && (self.is_envelope_due() || awaits_answer && is_clear) {
+        if self.envelope.is_none() && (self.is_envelope_due() || is_expected && is_clear) {
             let buffer = self.berth.locate(&self.slot)?;
             // SAFETY: the slot outlives the link, and is not read until the request is done.
             self.envelope = unsafe { self.berth.link.receive(&[(ENVELOPE_TAG, buffer)]) }?;
@@ -144,14 +143,9 @@ impl Inlet {
         self.envelope.is_none() && !self.is_envelope_due() && self.records.is_empty()
     }
 
-    /// For an idle inlet: the error of a peer that has left with nothing more to say.
-    pub fn rest(&self) -> Result<Pace> {
-        let standing = self.berth.link.check();
-        // Its last announcement may have come just before its farewell.
-        match self.is_envelope_due() {
-            true => Ok(Pace::Waiting),
-            false => standing.map(|()| Pace::Idle),
-        }
+    /// Whether a receive is posted, which the link will either complete or fail.
+    pub fn is_receiving(&self) -> bool {
+        self.envelope.is_some() || !self.groups.is_empty()
     }
 
     pub fn abort(self, cause: Error) {

@@ -29,7 +29,13 @@ pub enum Failure {
 pub struct Ledger {
     pub orders: VecDeque<Order>,
     pub submitted: Sequence,
+    /// How many commands the link has reported sent.
+    pub sent: Sequence,
     pub done: Sequence,
+    /// A note or an answer has come, so the peer has finished its set-up.
+    pub is_peer_up: bool,
+    /// A caller sleeps on [`Ledger::send_outcome`], and is to be woken when anything moves.
+    pub is_send_awaited: bool,
     /// Those that nobody has been told of, oldest first.
     denials: VecDeque<(RangeInclusive<Sequence>, Failure)>,
     /// Other than an add that was left out. No pardon takes it away.
@@ -80,6 +86,17 @@ impl Ledger {
         }
     }
 
+    /// `None` while the ticket's commands could still be lost by an exit of this process.
+    pub fn send_outcome(&self, ticket: Ticket) -> Option<Result<(), Error>> {
+        // A peer whose own set-up is unfinished would drop the session when we exit. A peer that
+        // has left may have read the commands without answering.
+        let is_peer_ready = self.is_peer_up || self.failure.is_some();
+        if self.done >= ticket.0 || self.sent >= ticket.0 && is_peer_ready {
+            return Some(Ok(()));
+        }
+        self.failure.clone().map(Err)
+    }
+
     pub fn wake_at(&mut self, ticket: Ticket) {
         self.awaited = Some(self.awaited.map_or(ticket, |other| other.min(ticket)));
     }
@@ -90,7 +107,7 @@ impl Ledger {
             .awaited
             .take_if(|ticket| self.done >= ticket.0)
             .is_some();
-        is_due | std::mem::take(&mut self.has_news)
+        is_due | std::mem::take(&mut self.has_news) | std::mem::take(&mut self.is_send_awaited)
     }
 
     /// Forgets the denials of the ticket's commands, and has the owner take adds again.

@@ -18,6 +18,7 @@ mod notes;
 mod outlet;
 mod serve;
 mod session;
+mod timeout;
 mod waiting;
 mod wiring;
 
@@ -28,4 +29,5 @@ pub use ledger::{Failure, Ticket};
 pub use node::{Node, Registration};
 pub use notes::MAX_NOTE_BYTES;
 pub use session::{Address, Session};
+pub use timeout::Timeout;
 pub use waiting::Waiter;

@@ -3,12 +3,13 @@
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::agent::{Agent, Chore, Errand};
 use super::area::{Area, Areas, Numbering};
 use super::desk::Desk;
 use super::session::{Address, Session};
+use super::timeout::Timeout;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::memory::Offer;
@@ -72,6 +73,11 @@ impl Node {
         self.parts.desk.sessions()
     }
 
+    /// From now on a rank that calls to join is told that the unique id has been used.
+    pub fn end_joining(&self) {
+        self.parts.desk.end_joining();
+    }
+
     /// For the sessions that start from now on.
     pub fn set_traffic_class(&self, class: Option<u8>) {
         self.parts.desk.set_traffic_class(class);
@@ -115,11 +121,11 @@ impl Drop for Node {
         if self.parts.engine.is_inherited() {
             return;
         }
-        let (desk, deadline) = (&self.parts.desk, Instant::now() + LINGER);
+        let (desk, linger) = (&self.parts.desk, &mut Timeout::new(LINGER));
         // The door stays open meanwhile: a session of ours may be waiting to be called back.
-        desk.sessions().iter().for_each(|it| it.close(deadline));
+        desk.sessions().iter().for_each(|it| it.close(linger));
         desk.close();
-        desk.sessions().iter().for_each(|it| it.close(deadline));
+        desk.sessions().iter().for_each(|it| it.close(linger));
         // SAFETY: this is their last use.
         unsafe { ManuallyDrop::drop(&mut self.parts) };
     }
@@ -147,10 +153,9 @@ impl Drop for Registration {
             return;
         }
         desk.areas.remove(self.key);
-        let (deadline, is_held) = (Instant::now() + LINGER, || {
-            Arc::strong_count(&self.area) > 1
-        });
-        while is_held() && Instant::now() < deadline {
+        let is_held = || Arc::strong_count(&self.area) > 1;
+        let mut linger = Timeout::new(LINGER);
+        while is_held() && linger.next_sleep().is_some() {
             thread::sleep(LINGER_PAUSE);
         }
         for session in desk.sessions() {

@@ -8,7 +8,9 @@ use super::area::{Area, Span};
 use super::berth::Berth;
 use crate::error::{Error, Result};
 use crate::link::SendLink;
-use crate::protocol::access::{self, ENVELOPE_BYTES, ENVELOPE_TAG, PAYLOAD_TAG, Record, Rights};
+use crate::protocol::access::{
+    self, ENVELOPE_BYTES, ENVELOPE_TAG, PAYLOAD_TAG, Record, Rights, Sequence,
+};
 use crate::protocol::{Buffer, RequestId, SLOTS};
 
 const ENVELOPES: usize = 4;
@@ -26,6 +28,8 @@ pub struct Outlet {
     // First, so that it is closed before any memory is let go of.
     pub berth: Berth<SendLink>,
     records: VecDeque<Record>,
+    /// For each of `records`, since packing consumes those.
+    is_command: VecDeque<bool>,
     /// What is left of each that has not been sent whole.
     payloads: VecDeque<Span>,
     segments: VecDeque<(RequestId, Span)>,
@@ -34,8 +38,11 @@ pub struct Outlet {
     draft: Box<[u8; ENVELOPE_BYTES]>,
     /// The next envelope, which the link has yet to take.
     packed: Option<Span>,
-    envelopes: VecDeque<RequestId>,
+    /// Each with the number of commands in it and in all before it.
+    envelopes: VecDeque<(RequestId, Sequence)>,
     envelopes_packed: u64,
+    commands_packed: Sequence,
+    commands_sent: Sequence,
     /// The receiver has not been told that the last envelope was the last.
     is_expected: bool,
     segments_since_envelope: usize,
@@ -49,6 +56,7 @@ impl Outlet {
         Ok(Self {
             berth: Berth::new(link),
             records: VecDeque::new(),
+            is_command: VecDeque::new(),
             payloads: VecDeque::new(),
             segments: VecDeque::new(),
             rack: Arc::new(rack),
@@ -56,6 +64,8 @@ impl Outlet {
             packed: None,
             envelopes: VecDeque::new(),
             envelopes_packed: 0,
+            commands_packed: 0,
+            commands_sent: 0,
             is_expected: true,
             segments_since_envelope: 0,
             active_at: Instant::now(),
@@ -63,6 +73,8 @@ impl Outlet {
     }
 
     pub fn say(&mut self, record: Record) {
+        self.is_command
+            .push_back(matches!(record, Record::Command(_)));
         self.records.push_back(record);
     }
 
@@ -81,7 +93,23 @@ impl Outlet {
         if awaits_answer || self.backlog() > 0 || !self.segments.is_empty() {
             self.active_at = Instant::now();
         }
-        Ok(self.send_envelope()? | self.send_segments()? | self.reap()?)
+        let posted = (self.send_envelope()).and_then(|posted| Ok(posted | self.send_segments()?));
+        let has_reaped = self.reap()?;
+        match posted {
+            // A link whose peer has left takes nothing new, but has yet to tell whether the
+            // earlier envelopes arrived. The error comes again after that.
+            Err(_) if self.has_envelopes_in_flight() => Ok(has_reaped),
+            posted => Ok(posted? | has_reaped),
+        }
+    }
+
+    /// How many commands the link has reported sent.
+    pub fn commands_sent(&self) -> Sequence {
+        self.commands_sent
+    }
+
+    pub fn has_envelopes_in_flight(&self) -> bool {
+        !self.envelopes.is_empty()
     }
 
     pub fn backlog(&self) -> usize {
@@ -115,7 +143,8 @@ impl Outlet {
         let buffer = self.berth.locate(envelope)?;
         // SAFETY: the rack outlives the link, and this place is not packed again until it is done.
         let request = unsafe { self.berth.link.send(ENVELOPE_TAG, buffer) }?;
-        self.envelopes.extend(request);
+        self.envelopes
+            .extend(request.map(|request| (request, self.commands_packed)));
         Ok(self.packed.take_if(|_| request.is_some()).is_some())
     }
 
@@ -130,6 +159,8 @@ impl Outlet {
         }
         (self.is_expected, self.segments_since_envelope) = (!is_last, 0);
         let len = access::pack(&mut self.records, is_last, &mut self.draft);
+        let packed = self.is_command.len() - self.records.len();
+        self.commands_packed += self.is_command.drain(..packed).map(u64::from).sum::<u64>();
         let mut place = self.rack.whole();
         place.advance(self.envelopes_packed % ENVELOPES as u64 * ENVELOPE_BYTES as u64);
         place.store(&self.draft[..len])?;
@@ -164,10 +195,11 @@ impl Outlet {
 
     fn reap(&mut self) -> Result<bool> {
         let (link, before) = (&self.berth.link, self.envelopes.len() + self.segments.len());
-        while let Some(&request) = self.envelopes.front()
+        while let Some(&(request, commands)) = self.envelopes.front()
             && link.test(request)?.is_some()
         {
             self.envelopes.pop_front();
+            self.commands_sent = commands;
         }
         while let Some(&(request, _)) = self.segments.front()
             && link.test(request)?.is_some()

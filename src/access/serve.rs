@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -15,12 +15,12 @@ use super::outlet::Outlet;
 use crate::error::{Error, Result};
 use crate::protocol::SLOTS;
 use crate::protocol::access::{Checked, Command, Denial, Place, Record, Sequence, Topic, Verb};
+use crate::runtime::Countdown;
 
 pub struct Server {
     areas: Arc<Areas>,
     /// How long a command may wait for memory that this rank has yet to register.
-    patience: Duration,
-    waiting_since: Option<Instant>,
+    patience: Countdown,
     /// Each with the inlet's mark.
     begun: VecDeque<(Step, u64)>,
     served: Sequence,
@@ -49,8 +49,7 @@ impl Server {
     pub fn new(areas: Arc<Areas>, patience: Duration) -> Self {
         Self {
             areas,
-            patience,
-            waiting_since: None,
+            patience: Countdown::new(patience),
             begun: VecDeque::new(),
             served: 0,
             unpardoned: None,
@@ -102,6 +101,7 @@ impl Server {
                     let mut ledger = ledger.lock();
                     ledger.notes.add(topic, &piece, is_last)?;
                     ledger.has_news |= is_last;
+                    ledger.is_peer_up = true;
                     self.served += 1;
                 }
                 Step::Serve(deed) => {
@@ -115,7 +115,9 @@ impl Server {
                 }
                 Step::Done(count) => {
                     issuer.on_done(count)?;
-                    ledger.lock().done = issuer.done();
+                    let mut ledger = ledger.lock();
+                    ledger.done = issuer.done();
+                    ledger.is_peer_up = true;
                 }
             }
         }
@@ -150,13 +152,9 @@ impl Server {
             _ => (None, None),
         };
         if place.is_some_and(|place| self.areas.is_awaited(place.key)) {
-            return self
-                .waiting_since
-                .get_or_insert_with(Instant::now)
-                .elapsed()
-                < self.patience;
+            return !self.patience.has_expired();
         }
-        self.waiting_since = None;
+        self.patience.restart();
         let mut earlier = self.begun.iter().filter_map(|(step, _)| step.span());
         landing.is_some_and(|new| earlier.any(|(old, changes)| changes && old.overlaps(&new)))
     }

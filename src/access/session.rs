@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use event_listener::Event;
 use parking_lot::{FairMutex, Mutex, MutexGuard};
@@ -13,6 +13,7 @@ use super::area::Area;
 use super::inlet::Inlet;
 use super::issue::Order;
 use super::ledger::{Failure, Ledger, Ticket};
+use super::timeout::Timeout;
 use super::wiring::Wiring;
 use crate::error::{Error, Result};
 use crate::protocol::access::{Purpose, Rank, Transport};
@@ -26,6 +27,11 @@ const CLOSE_PAUSE: Duration = Duration::from_micros(100);
 pub struct Address {
     pub peer: Rank,
     pub purpose: Purpose,
+}
+
+impl Address {
+    /// What a joining rank calls the rank that made the unique id, whose number it does not know.
+    pub const MAKER_OF_ID: Rank = Rank::MAX;
 }
 
 pub struct Session {
@@ -128,10 +134,10 @@ impl Session {
         .await
     }
 
-    /// Ends it once nothing is under way, or else at the deadline.
-    pub fn close(&self, deadline: Instant) {
+    /// Ends it once nothing is under way, or else when the time is up.
+    pub fn close(&self, timeout: &mut Timeout) {
         let is_settled = |it: &Wiring| it.is_settled() && self.unfinished() == 0;
-        while Instant::now() < deadline && !self.wiring.lock().iter().all(is_settled) {
+        while !self.wiring.lock().iter().all(is_settled) && timeout.next_sleep().is_some() {
             thread::sleep(CLOSE_PAUSE);
         }
         let mut wiring = self.wiring.lock();
@@ -171,7 +177,10 @@ impl Session {
 
     /// Once this returns, nothing more is read or written for it.
     pub fn fail(&self, cause: Error) {
-        self.abort(&mut self.wiring.lock(), cause);
+        // In a forked child the links are the parent's.
+        if !self.origin.is_inherited() {
+            self.abort(&mut self.wiring.lock(), cause);
+        }
     }
 
     pub(super) fn stir(&self) {
@@ -194,7 +203,10 @@ impl Session {
     fn abort(&self, wiring: &mut Option<Wiring>, cause: Error) {
         if let Some(wiring) = wiring.take() {
             wiring.abort(&cause);
-            self.record_end(cause.context(format_args!("with rank {}", self.address.peer)));
+            self.record_end(match self.address.peer {
+                Address::MAKER_OF_ID => cause.context("with the rank that made the unique id"),
+                peer => cause.context(format_args!("with rank {peer}")),
+            });
         }
     }
 

@@ -10,6 +10,7 @@ use event_listener::Listener;
 use super::ledger::{Failure, Ticket};
 use super::notes;
 use super::session::Session;
+use super::timeout::Timeout;
 use crate::error::Result;
 use crate::protocol::access::Topic;
 use crate::runtime::until;
@@ -38,20 +39,21 @@ pub struct Waiter<S: Deref<Target = Session>>(S);
 impl Session {
     /// Blocks until `look` finds something, or the time is up. It is called again whenever the
     /// peer has added to our memory, and when the session ends.
-    pub fn wait<T>(&self, timeout: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    pub fn wait<T>(&self, timeout: &mut Timeout, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let (began, mut waiter) = (Instant::now(), None);
         loop {
-            let notified = (began.elapsed() >= *SPIN_TIME).then(|| self.changed.listen());
-            let found = look();
-            let left = timeout.saturating_sub(began.elapsed());
+            let waited = began.elapsed();
+            let notified = (waited >= *SPIN_TIME).then(|| self.changed.listen());
+            if let Some(found) = look() {
+                return Some(found);
+            }
+            let sleep = timeout.next_sleep()?;
+            // Most waits are over before it matters whether the peer's host has vanished.
+            if waited >= BRIEF_WAIT {
+                waiter.get_or_insert_with(|| Waiter::new(self));
+            }
             match notified {
-                _ if found.is_some() || left.is_zero() => return found,
-                // Most waits are over before it matters.
-                Some(notified) if waiter.is_none() => {
-                    notified.wait_timeout(left.min(BRIEF_WAIT));
-                    waiter = (began.elapsed() >= BRIEF_WAIT).then(|| Waiter::new(self));
-                }
-                Some(notified) => _ = notified.wait_timeout(left.min(Duration::from_secs(3600))),
+                Some(notified) => _ = notified.wait_timeout(sleep),
                 None => thread::yield_now(),
             }
         }
@@ -61,7 +63,7 @@ impl Session {
     pub fn finish(
         &self,
         ticket: Ticket,
-        timeout: Duration,
+        timeout: &mut Timeout,
     ) -> Option<std::result::Result<(), Failure>> {
         self.wait(timeout, || {
             let mut ledger = self.ledger();
@@ -69,6 +71,17 @@ impl Session {
             if outcome.is_none() {
                 ledger.wake_at(ticket);
             }
+            outcome
+        })
+    }
+
+    /// Waits until the ticket's commands will reach the peer even if this process exits at once.
+    /// `None` if the time is up.
+    pub fn await_sent(&self, ticket: Ticket, timeout: &mut Timeout) -> Option<Result<()>> {
+        self.wait(timeout, || {
+            let mut ledger = self.ledger();
+            let outcome = ledger.send_outcome(ticket);
+            ledger.is_send_awaited |= outcome.is_none();
             outcome
         })
     }

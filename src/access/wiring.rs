@@ -1,7 +1,7 @@
 //! A session's two links, from their set-up to their end, and one turn of all the work on them.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -12,11 +12,12 @@ use super::issue::Issuer;
 use super::ledger::Ledger;
 use super::outlet::Outlet;
 use super::serve::Server;
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::link::Dialing;
 use crate::protocol::access::{Greeting, Record, Transport, WINDOW};
+use crate::runtime::Countdown;
 
-/// How long after the last arrival more may come from a peer that has left.
+/// How long a session with a failed link goes on while nothing moves, and no link has a say in it.
 const GRACE: Duration = Duration::from_secs(1);
 /// For each command in either window: the command, or its data or denial and its `Done`.
 const MAX_RECORDS: usize = 3 * WINDOW;
@@ -28,10 +29,11 @@ pub struct Wiring {
     dialing: Option<(Dialing, Greeting)>,
     issuer: Issuer,
     server: Server,
-    /// By when the peer must have called back.
-    deadline: Instant,
-    /// The first error of a link, and when it came.
-    ending: Option<(Error, Instant)>,
+    /// The time that the peer has to call back, once our own link is up.
+    call_back: Countdown,
+    /// The first error of a link.
+    ending: Option<Error>,
+    grace: Countdown,
     is_up: bool,
     is_awaited: bool,
     /// No more envelopes can come.
@@ -46,9 +48,10 @@ impl Wiring {
             dialing: Some((dialing, greeting)),
             issuer: Issuer::default(),
             server: Server::new(areas, timeout),
-            // Each end has the timeout for its own link.
-            deadline: Instant::now() + 2 * timeout + GRACE,
+            // The peer has the timeout to accept our link, and again to dial its own.
+            call_back: Countdown::new(2 * timeout + GRACE),
             ending: None,
+            grace: Countdown::new(GRACE),
             is_up: false,
             is_awaited: false,
             is_deaf: false,
@@ -119,25 +122,38 @@ impl Wiring {
             return self.set_up();
         }
         let has_moved = self.take_in(ledger)? | self.give_out(ledger);
-        let is_served = self.server.is_idle() && self.inlet.iter().all(Inlet::is_idle);
-        match &mut self.ending {
-            Some((_, since)) if has_moved => {
-                *since = Instant::now();
-                Ok(Pace::Moved)
-            }
-            None if has_moved => Ok(Pace::Moved),
-            Some((cause, since)) => {
-                let has_records = self.inlet.iter().any(|it| !it.records.is_empty());
-                let is_spent = self.is_deaf && self.server.is_idle() && !has_records;
-                match is_spent || since.elapsed() >= GRACE {
-                    true => Err(cause.clone()),
-                    false => Ok(Pace::Dozing),
-                }
-            }
-            None if !is_served || self.issuer.awaits_answer() => Ok(Pace::Waiting),
-            None if !self.outlet.iter().all(Outlet::is_idle) => Ok(Pace::Waiting),
-            None => self.inlet.as_ref().map_or(Ok(Pace::Idle), Inlet::rest),
+        if has_moved {
+            self.grace.restart();
+            return Ok(Pace::Moved);
         }
+        if let Some(cause) = self.ending.clone() {
+            return self.drain(cause);
+        }
+        let is_served = self.server.is_idle() && self.inlet.iter().all(Inlet::is_idle);
+        if !is_served || self.issuer.awaits_answer() || !self.outlet.iter().all(Outlet::is_idle) {
+            return Ok(Pace::Waiting);
+        }
+        self.ending = (self.inlet.as_ref()).and_then(|inlet| inlet.berth.link.check().err());
+        Ok(if self.ending.is_some() {
+            Pace::Waiting
+        } else {
+            Pace::Idle
+        })
+    }
+
+    /// Ends the session with `cause` once nothing more can come of either link.
+    fn drain(&mut self, cause: Error) -> Result<Pace> {
+        let has_records = self.inlet.iter().any(|it| !it.records.is_empty());
+        let is_sending = self.outlet.iter().any(Outlet::has_envelopes_in_flight);
+        let is_spent = self.is_deaf && self.server.is_idle() && !has_records && !is_sending;
+        // An outage may hold up a departed peer's last messages and acknowledgements. Only the
+        // links know when those can no longer arrive, and they fail their requests then.
+        let is_receiving = !self.is_deaf && self.inlet.iter().any(Inlet::is_receiving);
+        let may_arrive = cause.fault() == Fault::Remote && (is_receiving || is_sending);
+        if is_spent || self.grace.has_expired_while(!may_arrive) {
+            return Err(cause);
+        }
+        Ok(Pace::Dozing)
     }
 
     fn set_up(&mut self) -> Result<Pace> {
@@ -146,16 +162,18 @@ impl Wiring {
             outlet.say(Record::Greeting(Box::new(greeting)));
             return Ok(Pace::Moved);
         }
-        if let Some(outlet) = &mut self.outlet {
-            outlet.berth.link.check()?;
-            outlet.pump(false)?;
-        }
-        match Instant::now() < self.deadline {
-            true => Ok(Pace::Dozing),
-            false => Err(Error::remote(
+        // The dial has a time limit of its own.
+        let Some(outlet) = &mut self.outlet else {
+            return Ok(Pace::Dozing);
+        };
+        outlet.berth.link.check()?;
+        outlet.pump(false)?;
+        if outlet.berth.link.has_timed_out(&mut self.call_back) {
+            return Err(Error::remote(
                 "it did not call back within BRAID_PEER_TIMEOUT; see its log",
-            )),
+            ));
         }
+        Ok(Pace::Dozing)
     }
 
     fn take_in(&mut self, ledger: &Mutex<Ledger>) -> Result<bool> {
@@ -165,12 +183,14 @@ impl Wiring {
         let mut has_moved = false;
         // The answer may have come already, and wait behind its payload.
         let awaits_answer = self.issuer.awaits_answer() && self.server.is_idle();
+        // The last envelope of a peer that has exited may have come without its announcement.
+        let is_draining = self.ending.is_some() && self.server.is_idle();
         if !self.is_deaf {
-            match inlet.open_envelope(awaits_answer) {
+            match inlet.open_envelope(awaits_answer || is_draining) {
                 Ok(is_opened) => has_moved = is_opened,
                 Err(cause) => {
                     self.is_deaf = true;
-                    self.ending.get_or_insert((cause, Instant::now()));
+                    self.ending.get_or_insert(cause);
                 }
             }
         }
@@ -197,11 +217,16 @@ impl Wiring {
             return false;
         };
         let had_orders = self.issuer.issue(ledger, outlet, inlet);
-        match outlet.pump(self.issuer.awaits_answer()) {
+        let sent = outlet.commands_sent();
+        let pumped = outlet.pump(self.issuer.awaits_answer());
+        if outlet.commands_sent() > sent {
+            ledger.lock().sent = outlet.commands_sent();
+        }
+        match pumped {
             Ok(has_moved) => has_moved | had_orders,
             // The peer's last answers may still be on the other link.
             Err(cause) => {
-                self.ending.get_or_insert((cause, Instant::now()));
+                self.ending.get_or_insert(cause);
                 self.outlet = None;
                 true
             }

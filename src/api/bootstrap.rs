@@ -2,7 +2,7 @@
 
 use std::ops::RangeFrom;
 
-use super::{Error, ErrorKind, Result, check_rank};
+use super::{Error, ErrorKind, Result, allocation, check_job, check_rank};
 
 /// The tags that are kept for [`Bootstrap`]'s own collective calls.
 pub const RESERVED_TAGS: RangeFrom<u32> = 0xffff_ff00..;
@@ -17,38 +17,26 @@ pub trait Bootstrap {
 
     fn size(&self) -> u32;
 
-    /// Must not wait for the peer to receive. Messages of one tag arrive in order.
+    /// Must not wait for the peer to receive. Messages of one tag arrive in order. A rank may exit
+    /// right after a collective call only if what `send` has returned from is sure to arrive.
     fn send(&self, peer: u32, tag: u32, bytes: &[u8]) -> Result<()>;
 
     fn recv(&self, peer: u32, tag: u32) -> Result<Vec<u8>>;
 
     /// Every rank's bytes, by rank. They may differ in length.
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (rank, size) = (self.rank() as usize, self.size() as usize);
-        check_rank(self.rank(), size)?;
-        // Those of the ranks from ours on. Each round doubles them.
-        let mut known = vec![bytes.to_vec()];
-        while known.len() < size {
-            let (step, count) = (known.len(), known.len().min(size - known.len()));
-            let (to, from) = ((rank + size - step) % size, (rank + step) % size);
-            let message = postcard::to_stdvec(&known[..count]).expect("bytes are plain data");
-            self.send(to as u32, ALL_GATHER, &message)?;
-            let more = postcard::from_bytes::<Vec<Vec<u8>>>(&self.recv(from as u32, ALL_GATHER)?);
-            let more = more.ok().filter(|more| more.len() == count);
-            known.extend(more.ok_or_else(|| out_of_step(from))?);
-        }
-        known.rotate_right(rank);
-        Ok(known)
+        all_gather_by_messages(self, bytes)
     }
 
     fn barrier(&self) -> Result<()> {
+        check_job(self.rank(), self.size())?;
         self.barrier_among(&(0..self.size()).collect::<Vec<_>>())
     }
 
     /// Returns once all those ranks have called it. Each lists the same ones, in any order, and
     /// ranks that share several barriers enter them in the same order.
     fn barrier_among(&self, ranks: &[u32]) -> Result<()> {
-        let mut ranks = ranks.to_vec();
+        let mut ranks = allocation::copy_of(ranks)?;
         ranks.sort_unstable();
         ranks.dedup();
         for &rank in &ranks {
@@ -68,6 +56,36 @@ pub trait Bootstrap {
         }
         Ok(())
     }
+}
+
+pub(super) fn all_gather_by_messages(
+    bootstrap: &(impl Bootstrap + ?Sized),
+    bytes: &[u8],
+) -> Result<Vec<Vec<u8>>> {
+    check_job(bootstrap.rank(), bootstrap.size())?;
+    let (rank, size) = (bootstrap.rank() as usize, bootstrap.size() as usize);
+    // Those of the ranks from ours on. Each round doubles them.
+    let mut known = vec![allocation::copy_of(bytes)?];
+    while known.len() < size {
+        let (step, count) = (known.len(), known.len().min(size - known.len()));
+        let (to, from) = ((rank + size - step) % size, (rank + step) % size);
+        bootstrap.send(to as u32, ALL_GATHER, &encode(&known[..count])?)?;
+        let message = bootstrap.recv(from as u32, ALL_GATHER)?;
+        let parts = postcard::from_bytes::<Vec<&[u8]>>(&message).ok();
+        let parts = parts.filter(|parts| parts.len() == count);
+        for part in parts.ok_or_else(|| out_of_step(from))? {
+            known.push(allocation::copy_of(part)?);
+        }
+    }
+    known.rotate_right(rank);
+    Ok(known)
+}
+
+fn encode(parts: &[Vec<u8>]) -> Result<Vec<u8>> {
+    const LONGEST_VARINT: usize = 10;
+    let parts_bytes: usize = parts.iter().map(|part| LONGEST_VARINT + part.len()).sum();
+    let message = allocation::with_capacity(LONGEST_VARINT + parts_bytes)?;
+    Ok(postcard::to_extend(parts, message).expect("bytes are plain data"))
 }
 
 fn out_of_step(rank: usize) -> Error {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::{
     Bootstrap, Connection, Error, ErrorKind, Location, Memory, Pending, Permissions, RemoteMemory,
-    Result, Subject, Transport, UniqueId, check_rank, engine,
+    Result, Subject, Transport, UniqueId, check_job, check_rank, engine,
 };
-use crate::access::{Address, MAX_NOTE_BYTES, Node, Numbering, Session};
+use crate::access::{Address, MAX_NOTE_BYTES, Node, Numbering, Session, Ticket};
 use crate::memory::Offer;
 use crate::protocol::access::{Purpose, Rank};
 use crate::protocol::handshake::Invitation;
@@ -44,7 +44,7 @@ impl Communicator {
     /// Data takes that NIC while it works; the others stand by.
     pub fn on_device(bootstrap: &dyn Bootstrap, device: usize) -> Result<Self> {
         let (rank, size) = (bootstrap.rank(), bootstrap.size());
-        check_rank(rank, size as usize)?;
+        check_job(rank, size)?;
         let node = Node::new(
             engine()?,
             device.try_into().unwrap_or(i32::MAX),
@@ -86,7 +86,8 @@ impl Communicator {
     ///
     /// # Safety
     /// Until the result and its clones are dropped, the `len` bytes at `address` stay allocated and
-    /// may be read and written at any time, so no Rust reference to them may be held meanwhile.
+    /// may be read and written at any time, so no Rust reference to them may be held meanwhile,
+    /// and the application's own accesses must not race with an operation, a store or a load.
     pub unsafe fn register(
         &self,
         address: *mut c_void,
@@ -108,7 +109,9 @@ impl Communicator {
     /// Sends the memory's descriptor, and does not wait.
     pub fn send_memory(&self, memory: &Memory, peer: u32, tag: u32) -> Result<()> {
         memory.check_node(&self.group.node)?;
-        self.group.send(peer, tag, &memory.descriptor().to_bytes())
+        self.group
+            .send(peer, tag, &memory.descriptor().to_bytes())
+            .map(drop)
     }
 
     /// The nth call for a peer and a tag gets the nth descriptor that was sent with them.
@@ -158,17 +161,12 @@ impl Group {
         self.invitations.len() as u32
     }
 
-    pub fn send(&self, peer: Rank, tag: u32, bytes: &[u8]) -> Result<()> {
-        if bytes.len() > MAX_NOTE_BYTES {
-            return Err(Error::argument(format!(
-                "a message of {} bytes is past the limit of {} MiB; write it on a connection",
-                bytes.len(),
-                MAX_NOTE_BYTES >> 20
-            )));
-        }
+    /// Only queues the message. The ticket tells when it has been sent.
+    pub fn send(&self, peer: Rank, tag: u32, bytes: &[u8]) -> Result<(Arc<Session>, Ticket)> {
+        check_message(bytes)?;
         let session = self.session(peer, Purpose::Notes, None)?;
-        session.send_note(Subject::Tagged(tag).into(), bytes)?;
-        Ok(())
+        let ticket = session.send_note(Subject::Tagged(tag).into(), bytes)?;
+        Ok((session, ticket))
     }
 
     pub fn recv(&self, peer: Rank, tag: u32) -> impl Future<Output = Result<Vec<u8>>> + use<> {
@@ -189,4 +187,15 @@ impl Group {
         let invitation = &self.invitations[check_rank(peer, self.invitations.len())?];
         Ok((self.node).session(self.rank, Address { peer, purpose }, invitation, only)?)
     }
+}
+
+pub(super) fn check_message(bytes: &[u8]) -> Result<()> {
+    if bytes.len() > MAX_NOTE_BYTES {
+        return Err(Error::argument(format!(
+            "a message of {} bytes is past the limit of {} MiB; write it on a connection",
+            bytes.len(),
+            MAX_NOTE_BYTES >> 20
+        )));
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::{Error, ErrorKind, Memory, RemoteMemory, Result, Transport};
-use crate::access::{Failure, Node, Order, Session, Span, Ticket};
+use crate::access::{Failure, Node, Order, Session, Span, Ticket, Timeout};
 use crate::protocol::access::{Place, Rank, Verb};
 
 /// Operations that may be unfinished before the next call waits for room.
@@ -23,6 +23,9 @@ const MAX_UNFINISHED: u64 = 1 << 16;
 /// A fault that this rank can see is the call's error. One that only the owner finds is the next
 /// flush's, and until then the owner leaves out atomic adds and signals. Neither changes any memory,
 /// and the connection goes on.
+///
+/// With 65,536 operations unfinished, a call that starts another waits for room. That wait ends when
+/// the peer catches up or is lost, or when another thread calls [`abandon`](Self::abandon).
 #[derive(Clone)]
 pub struct Connection {
     pub(super) session: Arc<Session>,
@@ -82,7 +85,7 @@ impl Connection {
         src_offset: usize,
         size: usize,
     ) -> Result<()> {
-        self.submit([self.write_order(dst, dst_offset, src, src_offset, size)?])
+        self.start([self.write_order(dst, dst_offset, src, src_offset, size)?])
     }
 
     /// Copies `size` bytes of the peer's memory into local memory.
@@ -100,32 +103,26 @@ impl Connection {
             src_offset,
             size,
         };
-        self.submit([self.read_order(src, &piece)?])
+        self.start([self.read_order(src, &piece)?])
     }
 
     /// Reads parts of one remote memory into many local ones, host or GPU. If one piece is at
     /// fault, none is read.
     pub fn read_scattered(&self, src: &RemoteMemory, pieces: &[Piece]) -> Result<()> {
-        let order = |(index, piece)| {
-            (self.read_order(src, piece))
-                .map_err(|error| error.context(format_args!("piece {index}")))
-        };
-        self.submit(
-            pieces
-                .iter()
-                .enumerate()
-                .map(order)
-                .collect::<Result<Vec<_>>>()?,
-        )
+        self.start(self.read_orders(src, pieces)?)
     }
 
     /// Adds to an aligned 64-bit word, which wraps. On a GPU it is atomic only among Braid's adds.
     pub fn atomic_add(&self, dst: &RemoteMemory, offset: usize, amount: u64) -> Result<()> {
-        self.submit([self.add_order(dst, offset, amount)?])
+        self.start([self.add_order(dst, offset, amount)?])
     }
 
     /// Waits until every operation that was started before has taken effect, at both ends.
     pub fn flush(&self, timeout: Duration) -> Result<()> {
+        self.flush_within(&mut Timeout::new(timeout))
+    }
+
+    pub(super) fn flush_within(&self, timeout: &mut Timeout) -> Result<()> {
         let (session, ticket) = (&self.session, self.session.ticket());
         let Some(outcome) = session.finish(ticket, timeout) else {
             let what = format!(
@@ -146,6 +143,13 @@ impl Connection {
         self.session
             .trouble()
             .map_or(Ok(()), |failure| Err(failure.into()))
+    }
+
+    /// Ends the connection at both ranks, for all its clones and semaphores, and releases the calls
+    /// that wait on it. Unfinished operations may or may not have taken effect.
+    pub fn abandon(&self) {
+        let cause = crate::error::Error::usage("the connection was abandoned");
+        self.session.fail(cause);
     }
 
     pub(super) fn write_order(
@@ -173,22 +177,41 @@ impl Connection {
         Ok(Order::add(self.place(dst, Verb::Add, offset, 8)?, amount))
     }
 
-    fn read_order(&self, src: &RemoteMemory, piece: &Piece) -> Result<Order> {
+    pub(super) fn read_order(&self, src: &RemoteMemory, piece: &Piece) -> Result<Order> {
         Ok(Order::Read {
             from: self.place(src, Verb::Read, piece.src_offset, piece.size)?,
             to: self.span(piece.dst, piece.dst_offset, piece.size)?,
         })
     }
 
-    fn submit(&self, orders: impl IntoIterator<Item = Order>) -> Result<()> {
+    pub(super) fn read_orders(&self, src: &RemoteMemory, pieces: &[Piece]) -> Result<Vec<Order>> {
+        let order = |(index, piece)| {
+            (self.read_order(src, piece))
+                .map_err(|error| error.context(format_args!("piece {index}")))
+        };
+        pieces.iter().enumerate().map(order).collect()
+    }
+
+    /// Starts nothing if the time is up before there is room.
+    pub(super) fn start_within(
+        &self,
+        orders: impl IntoIterator<Item = Order>,
+        timeout: &mut Timeout,
+    ) -> Result<()> {
         let session = &self.session;
         if session.unfinished() >= MAX_UNFINISHED {
-            // A failure is the submission's or the next flush's to report.
             let older_half = Ticket(session.ticket().0 - MAX_UNFINISHED / 2);
-            let _ = session.finish(older_half, Duration::MAX);
+            // A failure is the submission's or the next flush's to report.
+            if session.finish(older_half, timeout).is_none() {
+                return Err(Error::timeout("room on the connection", timeout));
+            }
         }
         session.submit(orders)?;
         Ok(())
+    }
+
+    fn start(&self, orders: impl IntoIterator<Item = Order>) -> Result<()> {
+        self.start_within(orders, &mut Timeout::new(Duration::MAX))
     }
 
     fn span(&self, memory: &Memory, offset: usize, size: usize) -> Result<Span> {

@@ -1,9 +1,8 @@
 //! The library's errors.
 
 use std::fmt;
-use std::time::Duration;
 
-use crate::access::Failure;
+use crate::access::{Failure, Timeout};
 use crate::error::{self, Fault};
 use crate::protocol::access::Denial;
 
@@ -57,8 +56,8 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
-    pub(super) fn timeout(what: impl fmt::Display, timeout: Duration) -> Self {
-        let message = format!("gave up waiting for {what} after {timeout:?}");
+    pub(super) fn timeout(what: impl fmt::Display, timeout: &Timeout) -> Self {
+        let message = format!("gave up waiting for {what} after {:?}", timeout.limit());
         Self::new(ErrorKind::Timeout, message)
     }
 

@@ -1,5 +1,6 @@
 //! The one-sided library. `docs/library.md` is its manual.
 
+mod allocation;
 mod bootstrap;
 mod c;
 mod channel;
@@ -29,11 +30,15 @@ pub use semaphore::Semaphore;
 
 use std::sync::Arc;
 
+use crate::access::MAX_NOTE_BYTES;
 use crate::engine::Engine;
 use crate::logger;
 pub use crate::protocol::access::Transport;
 use crate::protocol::access::{Rank, Topic};
 use crate::settings::Settings;
+
+/// The invitations of all ranks must fit one note.
+const MAX_RANKS: u32 = (MAX_NOTE_BYTES / (2 * UniqueId::BYTES)) as u32;
 
 /// What a note is about.
 #[derive(Clone, Copy)]
@@ -56,6 +61,17 @@ impl From<Subject> for Topic {
 fn engine() -> Result<Arc<Engine>> {
     logger::attach_stderr();
     Ok(Engine::shared(Settings::from_environment()?)?)
+}
+
+/// Checks a rank's place in its job, before anything is allocated for each rank.
+fn check_job(rank: Rank, size: u32) -> Result<()> {
+    check_rank(rank, size as usize)?;
+    if size > MAX_RANKS {
+        return Err(Error::argument(format!(
+            "a job may have {MAX_RANKS} ranks, not {size}"
+        )));
+    }
+    Ok(())
 }
 
 fn check_rank(rank: Rank, size: usize) -> Result<usize> {

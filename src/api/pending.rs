@@ -4,9 +4,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Error, ErrorKind, Result};
+use crate::access::Timeout;
 
 /// A result that comes in the background, whether or not it is polled. Block for it with
 /// [`Pending::wait`], or `.await` it on any executor.
@@ -30,19 +31,20 @@ impl<T> Pending<T> {
     /// After [`ErrorKind::Timeout`] it may be waited for again. Zero only looks, and
     /// [`Duration::MAX`] waits for ever.
     pub fn wait(&mut self, timeout: Duration) -> Result<T> {
-        let (began, waker) = (
-            Instant::now(),
-            Waker::from(Arc::new(Unparker(thread::current()))),
-        );
+        self.wait_within(&mut Timeout::new(timeout))
+    }
+
+    pub(super) fn wait_within(&mut self, timeout: &mut Timeout) -> Result<T> {
+        let waker = Waker::from(Arc::new(Unparker(thread::current())));
         loop {
             if let Poll::Ready(outcome) =
                 Pin::new(&mut *self).poll(&mut Context::from_waker(&waker))
             {
                 return outcome;
             }
-            match timeout.saturating_sub(began.elapsed()) {
-                Duration::ZERO => return Err(Error::timeout(&self.what, timeout)),
-                left => thread::park_timeout(left),
+            match timeout.next_sleep() {
+                Some(sleep) => thread::park_timeout(sleep),
+                None => return Err(Error::timeout(&self.what, timeout)),
             }
         }
     }

@@ -4,22 +4,22 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::communicator::Group;
-use super::{Bootstrap, Error, ErrorKind, Pending, Result, Subject, check_rank, engine};
-use crate::access::{Address, MAX_NOTE_BYTES, Node, Numbering, Session};
+use super::bootstrap::all_gather_by_messages;
+use super::communicator::{Group, check_message};
+use super::{Bootstrap, Error, ErrorKind, Pending, Result, Subject, check_job, engine};
+use crate::access::{Address, Node, Numbering, Session, Timeout};
 use crate::protocol::access::{Purpose, Rank};
 use crate::protocol::handshake::{self, Invitation};
 use crate::sys::fork::PerProcess;
 
-/// What the others call the rank that made the id, until they know better.
-const HOST: Rank = Rank::MAX;
-/// Their invitations must fit one note.
-const MAX_RANKS: u32 = (MAX_NOTE_BYTES / (2 * UniqueId::BYTES)) as u32;
+/// A send may have to set its connection up, however briefly the application waits for receives.
+const SHORTEST_SEND_TIMEOUT: Duration = Duration::from_secs(30);
 const LOOK_PAUSE: Duration = Duration::from_millis(2);
 
 /// The nodes that listen for the ids which this process has made and not yet joined.
@@ -34,6 +34,7 @@ pub struct UniqueId([u8; Self::BYTES]);
 pub struct Rendezvous {
     group: Group,
     timeout: Duration,
+    is_cancelled: Arc<AtomicBool>,
 }
 
 impl UniqueId {
@@ -102,14 +103,19 @@ impl FromStr for UniqueId {
 }
 
 impl Rendezvous {
-    /// Returns once all `size` ranks have joined. `timeout` bounds this, and each later receive.
+    /// Returns once all `size` ranks have joined. `timeout` bounds this, each later receive, and
+    /// each send, though a send gets at least 30 s.
     pub fn join(id: &UniqueId, rank: u32, size: u32, timeout: Duration) -> Result<Self> {
-        check_rank(rank, size as usize)?;
-        if size > MAX_RANKS {
-            return Err(Error::argument(format!(
-                "a job may have {MAX_RANKS} ranks, not {size}"
-            )));
-        }
+        Self::join_within(id, rank, size, &mut Timeout::new(timeout))
+    }
+
+    pub(super) fn join_within(
+        id: &UniqueId,
+        rank: u32,
+        size: u32,
+        timeout: &mut Timeout,
+    ) -> Result<Self> {
+        check_job(rank, size)?;
         let own = HOSTS.get().lock().remove(id);
         let (node, ids) = match own {
             Some(node) => {
@@ -122,8 +128,20 @@ impl Rendezvous {
                 (node, ids)
             }
         };
-        let group = Group::new(node, rank, size, ids.chunks(UniqueId::BYTES))?;
-        Ok(Self { group, timeout })
+        Ok(Self {
+            group: Group::new(node, rank, size, ids.chunks(UniqueId::BYTES))?,
+            timeout: timeout.limit(),
+            is_cancelled: Arc::default(),
+        })
+    }
+
+    /// Setting the flag makes every wait of this bootstrap time out.
+    pub(super) fn cancellation_flag(&self) -> Arc<AtomicBool> {
+        self.is_cancelled.clone()
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Ordering::Relaxed)
     }
 }
 
@@ -136,38 +154,60 @@ impl Bootstrap for Rendezvous {
         self.group.size()
     }
 
+    /// Returns once the message will arrive even if this process exits at once.
     fn send(&self, peer: u32, tag: u32, bytes: &[u8]) -> Result<()> {
-        self.group.send(peer, tag, bytes)
+        let (session, ticket) = self.group.send(peer, tag, bytes)?;
+        let is_cancelled = || self.is_cancelled();
+        let limit = self.timeout.max(SHORTEST_SEND_TIMEOUT);
+        let timeout = &mut Timeout::cancellable(limit, &is_cancelled);
+        let Some(outcome) = session.await_sent(ticket, timeout) else {
+            let what = format!("a message to rank {peer} with tag {tag} to be sent");
+            return Err(Error::timeout(what, timeout));
+        };
+        Ok(outcome?)
     }
 
     fn recv(&self, peer: u32, tag: u32) -> Result<Vec<u8>> {
         let what = format!("a message from rank {peer} with tag {tag}");
-        Pending::new(what, self.group.recv(peer, tag)).wait(self.timeout)
+        let is_cancelled = || self.is_cancelled();
+        let timeout = &mut Timeout::cancellable(self.timeout, &is_cancelled);
+        Pending::new(what, self.group.recv(peer, tag)).wait_within(timeout)
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        check_message(bytes)?;
+        all_gather_by_messages(self, bytes)
     }
 }
 
 /// Hears from every other rank, and tells each of them all ids. They learn of a failure too.
-fn host(node: &Node, rank: Rank, size: u32, timeout: Duration) -> Result<Vec<u8>> {
+fn host(node: &Node, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
     let ids = gather(node, rank, size, timeout);
+    node.end_joining();
     let answer = postcard::to_stdvec(&ids.as_ref().map_err(Error::to_string));
     let (answer, guests) = (answer.expect("it is plain data"), guests(node));
     for guest in &guests {
         // One that has left is missed at the next collective call.
         let _ = guest.send_note(Subject::Joining.into(), &answer);
     }
-    if ids.is_ok() {
-        let deadline = Instant::now() + timeout.min(Duration::from_secs(3600));
-        guests.iter().for_each(|guest| guest.close(deadline));
+    let ids = ids?;
+    let timeout = &mut Timeout::new(timeout.limit().max(SHORTEST_SEND_TIMEOUT));
+    for guest in &guests {
+        if guest.await_sent(guest.ticket(), timeout).is_none() {
+            let what = format!("rank {} to take the list of ranks", guest.address.peer);
+            return Err(Error::timeout(what, timeout));
+        }
     }
-    ids
+    guests.iter().for_each(|guest| guest.close(timeout));
+    Ok(ids)
 }
 
-fn gather(node: &Node, rank: Rank, size: u32, timeout: Duration) -> Result<Vec<u8>> {
-    let (began, mut ids) = (Instant::now(), vec![None; size as usize]);
+fn gather(node: &Node, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
+    let mut ids = vec![None; size as usize];
     ids[rank as usize] = Some(UniqueId::of(node));
     let mut heard = HashSet::new();
     while let Some(missing) = ids.iter().position(Option::is_none) {
-        if began.elapsed() >= timeout {
+        if timeout.next_sleep().is_none() {
             let count = ids.iter().filter(|id| id.is_none()).count();
             let what = format!("{count} of {size} ranks to join, the first being rank {missing},");
             return Err(Error::timeout(what, timeout));
@@ -177,10 +217,10 @@ fn gather(node: &Node, rank: Rank, size: u32, timeout: Duration) -> Result<Vec<u
             .into_iter()
             .filter(|it| heard.insert(it.address.peer))
         {
-            let (peer, left) = (guest.address.peer, timeout.saturating_sub(began.elapsed()));
+            let peer = guest.address.peer;
             let note = guest.next_note(Subject::Joining.into()).read();
             let what = format!("rank {peer} to join");
-            let note = Pending::new(what, async { Ok(note.await?) }).wait(left)?;
+            let note = Pending::new(what, async { Ok(note.await?) }).wait_within(timeout)?;
             let (its_size, id) = note.split_first_chunk().unwrap_or((&[0; 4], &[]));
             let (its_size, id) = (u32::from_le_bytes(*its_size), UniqueId::from_bytes(id)?);
             let problem = match ids.get_mut(peer as usize) {
@@ -207,17 +247,32 @@ fn guests(node: &Node) -> Vec<Arc<Session>> {
     sessions
 }
 
-fn visit(node: &Node, id: &UniqueId, rank: Rank, size: u32, timeout: Duration) -> Result<Vec<u8>> {
+fn visit(
+    node: &Node,
+    id: &UniqueId,
+    rank: Rank,
+    size: u32,
+    timeout: &mut Timeout,
+) -> Result<Vec<u8>> {
     let address = Address {
-        peer: HOST,
+        peer: Address::MAKER_OF_ID,
         purpose: Purpose::Joining,
     };
     let session = node.session(rank, address, &id.invitation()?, None)?;
     let note = [&size.to_le_bytes()[..], &UniqueId::of(node).0].concat();
-    session.send_note(Subject::Joining.into(), &note)?;
+    // If the session has failed already, the wait for the answer gives that error.
+    let _ = session.send_note(Subject::Joining.into(), &note);
     let answer = session.next_note(Subject::Joining.into()).read();
     let what = "all ranks to join, and the one that made the id to say so,".into();
-    let answer = Pending::new(what, async { Ok(answer.await?) }).wait(timeout)?;
+    let answer = Pending::new(what, async { Ok(answer.await?) }).wait_within(timeout);
+    let answer = answer.map_err(|error| match error.kind() {
+        // The maker of a used id may have closed its bootstrap or exited, and cannot say so then.
+        ErrorKind::Remote => Error::new(
+            ErrorKind::Remote,
+            format!("{error}. A unique id serves only one join; if this one has been used, make a new id"),
+        ),
+        _ => error,
+    })?;
     let answer = postcard::from_bytes::<std::result::Result<Vec<u8>, String>>(&answer);
     answer
         .unwrap_or(Err("its answer is malformed".into()))

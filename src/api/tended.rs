@@ -12,12 +12,11 @@ use event_listener::{Event, Listener};
 use parking_lot::Mutex;
 
 use super::Result;
-use crate::access::{Chore, Errand, Node, Pace};
+use crate::access::{Chore, Errand, Node, Pace, Timeout};
 use crate::sys::fork::Origin;
 
 /// A waiter polls for this long first, since waking it takes as long as a small operation.
 const SPIN_TIME: Duration = Duration::from_micros(100);
-const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 pub trait Work: Send + 'static {
     /// Must not wait. The waker asks for another turn.
@@ -60,15 +59,22 @@ impl<W: Work> Tended<W> {
     }
 
     /// Blocks until `look` finds something after a change or a turn, or the time is up.
-    pub fn wait<T>(&self, timeout: Duration, look: impl Fn(&W) -> Option<T>) -> Result<Option<T>> {
+    pub fn wait<T>(
+        &self,
+        timeout: &mut Timeout,
+        look: impl Fn(&W) -> Option<T>,
+    ) -> Result<Option<T>> {
         let began = Instant::now();
         loop {
             let notified = (began.elapsed() >= SPIN_TIME).then(|| self.shared.changed.listen());
-            let found = self.look(&look)?;
-            let left = timeout.saturating_sub(began.elapsed());
+            if let Some(found) = self.look(&look)? {
+                return Ok(Some(found));
+            }
+            let Some(sleep) = timeout.next_sleep() else {
+                return Ok(None);
+            };
             match notified {
-                _ if found.is_some() || left.is_zero() => return Ok(found),
-                Some(notified) => _ = notified.wait_timeout(left.min(LONGEST_SLEEP)),
+                Some(notified) => _ = notified.wait_timeout(sleep),
                 None => thread::yield_now(),
             }
         }

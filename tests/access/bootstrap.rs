@@ -22,6 +22,8 @@ pub fn cases() -> Vec<Case> {
         ranks_must_agree_on_the_size,
         a_rank_may_be_claimed_once,
         a_wrong_token_cannot_join,
+        a_used_id_is_named,
+        a_send_waits_until_its_link_has_sent_it,
         a_receive_that_times_out_loses_nothing,
         an_all_gather_in_the_wrong_order_is_noticed,
     ]
@@ -193,6 +195,48 @@ fn a_wrong_token_cannot_join() {
     bytes[8 + 8 + 1 + 4] ^= 1;
     let outcome = Rendezvous::join(&UniqueId::from_bytes(&bytes).unwrap(), 1, 2, PATIENCE);
     assert_fails(outcome.map(drop), Remote, "no listener");
+}
+
+fn a_used_id_is_named() {
+    let id = UniqueId::new().unwrap();
+    let join = |rank, size| Rendezvous::join(&id, rank, size, PATIENCE);
+    let joined = on_threads(2, |rank| join(rank, 2).unwrap());
+    for (rank, size) in [(0, 2), (1, 2), (2, 3)] {
+        let error = join(rank, size).map(drop).unwrap_err();
+        assert!(
+            !error.to_string().contains(&u32::MAX.to_string()),
+            "{error}"
+        );
+        assert_fails::<()>(
+            Err(error),
+            InvalidUsage,
+            "has been used, and serves only one join; make a new id",
+        );
+    }
+    let _keeps_the_engine = communicators::<1>();
+    drop(joined);
+    assert_fails(join(1, 2).map(drop), Remote, "make a new id");
+}
+
+fn a_send_waits_until_its_link_has_sent_it() {
+    let fabric = fabric(&infiniband());
+    set("BRAID_TRANSPORTS", "verbs");
+    set("BRAID_PATH_TIMEOUT", "off");
+    let id = UniqueId::new().unwrap();
+    let ranks = on_threads(2, |rank| {
+        let bootstrap = Rendezvous::join(&id, rank, 2, PATIENCE).unwrap();
+        bootstrap.barrier().unwrap();
+        bootstrap
+    });
+    fabric.hold(true);
+    thread::scope(|scope| {
+        let sending = scope.spawn(|| ranks[0].send(1, 0, b"last").unwrap());
+        thread::sleep(Duration::from_millis(100));
+        let has_returned = sending.is_finished();
+        fabric.hold(false);
+        assert!(!has_returned);
+    });
+    assert_eq!(ranks[1].recv(0, 0).unwrap(), b"last");
 }
 
 fn a_receive_that_times_out_loses_nothing() {

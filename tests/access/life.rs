@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         both_ends_must_insist_alike,
         a_timeout_loses_nothing,
         what_is_given_up_keeps_the_pairs_right,
+        abandoning_a_connection_releases_a_wait_for_room,
         memory_that_is_stuck_in_flight_ends_its_connection,
         memory_that_cannot_be_pinned_fails_one_operation,
         links_share_the_pins_of_host_memory,
@@ -239,6 +240,23 @@ fn held_pair() -> (Fabric, Pair, Duration) {
     set("BRAID_TRANSPORTS", "verbs");
     set("BRAID_PATH_TIMEOUT", "off");
     (fabric, Pair::new(), Duration::from_millis(30))
+}
+
+fn abandoning_a_connection_releases_a_wait_for_room() {
+    let (fabric, pair, moment) = held_pair();
+    let counter = zeroed(&pair.b, 8);
+    let add = || pair.forth.atomic_add(&counter.descriptor(), 0, 1);
+    fabric.hold(true);
+    (0..1 << 16).for_each(|_| add().unwrap());
+    thread::scope(|scope| {
+        let waiting = scope.spawn(add);
+        thread::sleep(moment);
+        assert!(!waiting.is_finished());
+        pair.forth.abandon();
+        assert_fails(waiting.join().unwrap(), InvalidUsage, "abandoned");
+    });
+    fabric.hold(false);
+    eventually("the peer to hear", || pair.back.check().is_err());
 }
 
 fn memory_that_is_stuck_in_flight_ends_its_connection() {

@@ -51,3 +51,23 @@ fn no_handle_or_null_output_crashes() {
 fn a_stopped_peer_is_a_timeout_and_a_dead_one_an_error() {
     check("stopped_peer", EACH_TRANSPORT);
 }
+
+#[test]
+fn what_a_bootstrap_call_sent_arrives_however_its_rank_leaves() {
+    check("exits", EACH_TRANSPORT);
+}
+
+#[test]
+fn a_timeout_stands_still_while_its_process_is_stopped() {
+    check("stopped_self", &["tcp"]);
+}
+
+#[test]
+fn destroying_a_handle_releases_the_calls_that_wait_with_it() {
+    check("released_waits", &["tcp"]);
+}
+
+#[test]
+fn no_size_count_or_timeout_aborts() {
+    check("huge_arguments", &["tcp"]);
+}

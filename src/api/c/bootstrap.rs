@@ -2,16 +2,18 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
 use super::arguments::{Output, array, array_mut, check_array, produce, timeout};
-use super::handles::{Handle, handle};
+use super::handles::{Handle, blame_destruction, handle};
 use super::result::{
     BRAID_ERROR_INVALID_USAGE, BRAID_ERROR_OUT_OF_BOUNDS, Failure, Outcome, braid_result_t, guard,
 };
 use super::unique_id::{self, braid_unique_id_t};
-use crate::api::{Bootstrap, RESERVED_TAGS, Rendezvous, check_rank};
+use crate::api::{Bootstrap, RESERVED_TAGS, Rendezvous, Result, check_rank};
 
 /// A bootstrap's tags from this one on are Braid's own.
 pub const BRAID_FIRST_RESERVED_TAG: u32 = 0xffff_ff00;
@@ -28,14 +30,17 @@ handle!(braid_bootstrap_t, Mailbox);
 
 /// A bootstrap, and the messages that did not fit their receiver's buffer, by peer and tag.
 pub(super) struct Mailbox {
-    pub bootstrap: Box<dyn Bootstrap + Send + Sync>,
+    bootstrap: Box<dyn Bootstrap + Send + Sync>,
+    /// Ends the waits of Braid's own bootstrap. An application's callbacks cannot be interrupted.
+    cancellation_flag: Option<Arc<AtomicBool>>,
     kept: Mutex<HashMap<(u32, u32), Messages>>,
 }
 
 type Messages = VecDeque<Vec<u8>>;
 
 /// Braid's own bootstrap. Returns once all `size` ranks have joined. `timeout_ms` bounds this, and
-/// each later wait for a message. After a timeout here, start again with a new id.
+/// each later wait for a message, though a send gets at least 30 s. An id serves one join, so after
+/// a timeout here, start again with a new id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_join(
     id: *const braid_unique_id_t,
@@ -48,7 +53,9 @@ pub unsafe extern "C" fn braid_bootstrap_join(
     unsafe {
         produce(bootstrap, "bootstrap", || {
             let (id, timeout) = (unique_id::parse(id)?, timeout(timeout_ms)?);
-            Ok(Mailbox::open(Rendezvous::join(&id, rank, size, timeout)?))
+            let rendezvous = Rendezvous::join(&id, rank, size, timeout)?;
+            let cancellation_flag = rendezvous.cancellation_flag();
+            Ok(Mailbox::open(rendezvous, Some(cancellation_flag)))
         })
     }
 }
@@ -72,7 +79,9 @@ pub unsafe extern "C" fn braid_bootstrap_size(
     unsafe { produce(size, "size", || Ok(bootstrap.get()?.bootstrap.size())) }
 }
 
-/// Does not wait for the peer to receive. Messages of one tag arrive in order.
+/// Does not wait for the peer to receive. Messages of one tag arrive in order. With Braid's own
+/// bootstrap, a message whose send has returned arrives even if this process exits at once, and so
+/// do those of a barrier or an all-gather.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_send(
     bootstrap: braid_bootstrap_t,
@@ -86,7 +95,7 @@ pub unsafe extern "C" fn braid_bootstrap_send(
         mailbox.check_address(peer, tag)?;
         // SAFETY: the header's contract.
         let data = unsafe { array(data.cast(), size, "data") }?;
-        Ok(mailbox.bootstrap.send(peer, tag, data)?)
+        bootstrap.call(|it| it.send(peer, tag, data))
     })
 }
 
@@ -109,7 +118,7 @@ pub unsafe extern "C" fn braid_bootstrap_recv(
         let size = unsafe { Output::new(size, "size") }?;
         // SAFETY: likewise.
         let buffer = unsafe { array_mut(buffer.cast(), capacity, "buffer") }?;
-        let message = mailbox.next(peer, tag)?;
+        let message = blame_destruction(mailbox.next(peer, tag), || bootstrap.check())?;
         let len = message.len();
         if len > capacity {
             mailbox.keep(peer, tag, message);
@@ -135,9 +144,9 @@ pub unsafe extern "C" fn braid_bootstrap_all_gather(
     all: *mut c_void,
 ) -> braid_result_t {
     guard(|| {
-        let bootstrap = &*bootstrap.get()?.bootstrap;
+        let ranks = bootstrap.get()?.bootstrap.size() as usize;
         // SAFETY: the header's contract.
-        unsafe { gather(bootstrap, data, &vec![size; bootstrap.size() as usize], all) }
+        unsafe { gather(bootstrap, data, &vec![size; ranks], all) }
     })
 }
 
@@ -151,10 +160,10 @@ pub unsafe extern "C" fn braid_bootstrap_all_gather_varying(
     all: *mut c_void,
 ) -> braid_result_t {
     guard(|| {
-        let bootstrap = &*bootstrap.get()?.bootstrap;
+        let ranks = bootstrap.get()?.bootstrap.size() as usize;
         // SAFETY: the header's contract.
         unsafe {
-            let sizes = array(sizes, bootstrap.size() as usize, "sizes")?.to_vec();
+            let sizes = array(sizes, ranks, "sizes")?.to_vec();
             gather(bootstrap, data, &sizes, all)
         }
     })
@@ -163,7 +172,7 @@ pub unsafe extern "C" fn braid_bootstrap_all_gather_varying(
 /// Returns once all ranks have called it.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_bootstrap_barrier(bootstrap: braid_bootstrap_t) -> braid_result_t {
-    guard(|| Ok(bootstrap.get()?.bootstrap.barrier()?))
+    guard(|| bootstrap.call(|it| it.barrier()))
 }
 
 /// Returns once those `count` ranks have called it. Each lists the same ones, in any order, and
@@ -177,27 +186,33 @@ pub unsafe extern "C" fn braid_bootstrap_barrier_among(
     guard(|| {
         // SAFETY: the header's contract.
         let ranks = unsafe { array(ranks, count, "ranks") }?;
-        Ok(bootstrap.get()?.bootstrap.barrier_among(ranks)?)
+        bootstrap.call(|it| it.barrier_among(ranks))
     })
 }
 
 /// Communicators that were made with it go on.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_bootstrap_destroy(bootstrap: braid_bootstrap_t) -> braid_result_t {
-    guard(|| bootstrap.remove().map(drop))
+    guard(|| {
+        if let Some(flag) = &bootstrap.remove()?.cancellation_flag {
+            flag.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    })
 }
 
 unsafe fn gather(
-    bootstrap: &dyn Bootstrap,
+    bootstrap: braid_bootstrap_t,
     data: *const c_void,
     sizes: &[usize],
     all: *mut c_void,
 ) -> Outcome<()> {
     let total = sizes.iter().copied().fold(0, usize::saturating_add);
     check_array(all.cast::<u8>(), total, "all")?;
+    let own_size = sizes[bootstrap.get()?.bootstrap.rank() as usize];
     // SAFETY: the header's contract.
-    let data = unsafe { array(data.cast(), sizes[bootstrap.rank() as usize], "data") }?;
-    let parts = bootstrap.all_gather(data)?;
+    let data = unsafe { array(data.cast(), own_size, "data") }?;
+    let parts = bootstrap.call(|it| it.all_gather(data))?;
     if let Some(rank) = (0..sizes.len()).find(|&rank| parts[rank].len() != sizes[rank]) {
         let (given, expected) = (parts[rank].len(), sizes[rank]);
         let message = format!(
@@ -207,14 +222,30 @@ unsafe fn gather(
         return Err(Failure::new(BRAID_ERROR_INVALID_USAGE, message));
     }
     // SAFETY: the header's contract; `data`, which may lie within, is no longer used.
-    unsafe { array_mut(all.cast(), total, "all") }?.copy_from_slice(&parts.concat());
+    let all = unsafe { array_mut(all.cast(), total, "all") }?;
+    let mut offset = 0;
+    for part in parts {
+        all[offset..][..part.len()].copy_from_slice(&part);
+        offset += part.len();
+    }
     Ok(())
 }
 
+impl braid_bootstrap_t {
+    /// Makes a call that may block, and that destroying the handle may end.
+    pub(super) fn call<T>(self, call: impl FnOnce(&dyn Bootstrap) -> Result<T>) -> Outcome<T> {
+        blame_destruction(call(&*self.get()?.bootstrap), || self.check())
+    }
+}
+
 impl Mailbox {
-    pub fn open(bootstrap: impl Bootstrap + Send + Sync + 'static) -> braid_bootstrap_t {
+    pub fn open(
+        bootstrap: impl Bootstrap + Send + Sync + 'static,
+        cancellation_flag: Option<Arc<AtomicBool>>,
+    ) -> braid_bootstrap_t {
         braid_bootstrap_t::insert(Self {
             bootstrap: Box::new(bootstrap),
+            cancellation_flag,
             kept: Mutex::default(),
         })
     }
@@ -229,12 +260,12 @@ impl Mailbox {
         }
     }
 
-    fn next(&self, peer: u32, tag: u32) -> Outcome<Vec<u8>> {
+    fn next(&self, peer: u32, tag: u32) -> Result<Vec<u8>> {
         let mut kept = self.kept.lock();
         let message = kept.get_mut(&(peer, tag)).and_then(VecDeque::pop_front);
         kept.retain(|_, queue| !queue.is_empty());
         drop(kept);
-        Ok(message.map_or_else(|| self.bootstrap.recv(peer, tag), Ok)?)
+        message.map_or_else(|| self.bootstrap.recv(peer, tag), Ok)
     }
 
     fn keep(&self, peer: u32, tag: u32, message: Vec<u8>) {

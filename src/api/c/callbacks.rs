@@ -7,7 +7,8 @@ use super::bootstrap::{Mailbox, braid_bootstrap_t};
 use super::result::{
     BRAID_ERROR_OUT_OF_BOUNDS, BRAID_OK, Failure, Outcome, braid_result_t, kind_of,
 };
-use crate::api::{Bootstrap, Error, ErrorKind, Result, check_rank};
+use crate::api::allocation::{self, zeroes};
+use crate::api::{Bootstrap, Error, ErrorKind, Result, check_job};
 
 /// What a receive offers before it knows the length.
 const FIRST_CAPACITY: usize = 4096;
@@ -84,7 +85,7 @@ pub unsafe extern "C" fn braid_bootstrap_create(
     bootstrap: *mut braid_bootstrap_t,
 ) -> braid_result_t {
     let create = || {
-        check_rank(rank, size as usize)?;
+        check_job(rank, size)?;
         // SAFETY: the header's contract.
         let callbacks = unsafe { copy(callbacks) }?;
         let (sends, receives) = (callbacks.send.is_some(), callbacks.recv.is_some());
@@ -93,11 +94,12 @@ pub unsafe extern "C" fn braid_bootstrap_create(
                 "callbacks are missing; set `all_gather`, or `send` and `recv`, or all three",
             ));
         }
-        Ok(Mailbox::open(Application {
+        let application = Application {
             callbacks,
             rank,
             size,
-        }))
+        };
+        Ok(Mailbox::open(application, None))
     };
     // SAFETY: the header's contract.
     unsafe { produce(bootstrap, "bootstrap", create) }
@@ -192,7 +194,9 @@ impl Bootstrap for Application {
         padded[..bytes.len()].copy_from_slice(bytes);
         let all = self.gather_equal(&padded)?;
         let parts = all.chunks(padded.len()).zip(lengths);
-        Ok(parts.map(|(part, len)| part[..len].to_vec()).collect())
+        parts
+            .map(|(part, len)| allocation::copy_of(&part[..len]))
+            .collect()
     }
 
     fn barrier(&self) -> Result<()> {
@@ -228,17 +232,6 @@ impl Bootstrap for Messages<'_> {
     fn recv(&self, peer: u32, tag: u32) -> Result<Vec<u8>> {
         self.0.recv(peer, tag)
     }
-}
-
-/// The length is a callback's word, and a wrong one must not abort the process.
-fn zeroes(len: usize) -> Result<Vec<u8>> {
-    let mut buffer = Vec::new();
-    buffer.try_reserve_exact(len).map_err(|_| {
-        let message = format!("cannot allocate {len} bytes; check the bootstrap's callbacks");
-        Error::new(ErrorKind::System, message)
-    })?;
-    buffer.resize(len, 0);
-    Ok(buffer)
 }
 
 fn check(callback: &str, code: braid_result_t) -> Result<()> {

@@ -7,7 +7,7 @@ use super::connection::{braid_transport_t, parse_transport, transport_code};
 use super::handles::{Handle, handle};
 use super::result::{Failure, Outcome, braid_result_t, guard};
 use super::unique_id::{self, braid_unique_id_t};
-use crate::api::{Channel, ChannelOptions, Staging, StreamBuffer};
+use crate::api::{Channel, ChannelOptions, Staging, StreamBuffer, allocation};
 
 /// A BRAID_STAGING_ constant: where an end keeps the chunks that are on their way.
 pub type braid_staging_t = i32;
@@ -176,8 +176,8 @@ pub unsafe extern "C" fn braid_channel_exchange_on(
 ) -> braid_result_t {
     // SAFETY: the header's contract, and that of `braid_channel_send_on`.
     guard(|| unsafe {
-        let sends = for_stream(array(sends, send_count, "sends")?);
-        let receives = for_stream(array(receives, receive_count, "receives")?);
+        let sends = for_stream(array(sends, send_count, "sends")?)?;
+        let receives = for_stream(array(receives, receive_count, "receives")?)?;
         Ok(channel.get()?.exchange_on(stream, &sends, &receives)?)
     })
 }
@@ -216,7 +216,7 @@ fn parse(options: braid_channel_options_t) -> Outcome<ChannelOptions> {
     })
 }
 
-fn for_stream(buffers: &[braid_buffer_t]) -> Vec<StreamBuffer> {
+fn for_stream(buffers: &[braid_buffer_t]) -> Outcome<Vec<StreamBuffer>> {
     let convert = |&braid_buffer_t { address, size }: &_| StreamBuffer { address, size };
-    buffers.iter().map(convert).collect()
+    Ok(allocation::collect(buffers.iter().map(convert))?)
 }

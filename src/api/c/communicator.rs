@@ -61,7 +61,7 @@ pub unsafe extern "C" fn braid_comm_create(
     comm: *mut braid_comm_t,
 ) -> braid_result_t {
     let create = || {
-        let comm = Communicator::on_device(&*bootstrap.get()?.bootstrap, device as usize)?;
+        let comm = bootstrap.call(|it| Communicator::on_device(it, device as usize))?;
         Ok(Handle::insert(comm))
     };
     // SAFETY: the header's contract.

@@ -1,15 +1,17 @@
 //! Connections, and the operations on them.
 
 use std::ffi::c_char;
+use std::time::Duration;
 
 use super::arguments::{array, produce, timeout};
 use super::communicator::braid_comm_t;
 use super::descriptor::{self, braid_descriptor_t};
 use super::future::{self, braid_future_t};
-use super::handles::{Handle, handle};
+use super::handles::{Handle, handle, until_destroyed};
 use super::memory::braid_memory_t;
 use super::result::{Failure, Outcome, braid_result_t, guard};
-use crate::api::{Connection, Piece, Transport, check_rank};
+use crate::access::Order;
+use crate::api::{Connection, Piece, Transport, allocation, check_rank};
 
 /// A BRAID_TRANSPORT_ constant. Later releases may add some.
 pub type braid_transport_t = i32;
@@ -29,6 +31,9 @@ pub const BRAID_TRANSPORT_CUDA_IPC: braid_transport_t = 4;
 /// Operations only start in their calls, and their memory is in use until a flush. A fault that
 /// this rank can see is the call's error; one that only the owner finds is the next flush's.
 /// Neither changes any memory, and the connection goes on.
+///
+/// With 65,536 operations unfinished, a call that starts another waits for room. Destroying the
+/// connection or the call's memory ends that wait, and the operation is then not started.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct braid_connection_t {
@@ -125,10 +130,11 @@ pub unsafe extern "C" fn braid_connection_write(
     size: usize,
 ) -> braid_result_t {
     guard(|| {
-        let (connection, src) = (connection.get()?, src.get()?);
+        let (object, memory) = (connection.get()?, src.get()?);
         // SAFETY: the header's contract.
         let dst = unsafe { descriptor::parse(dst, "dst") }?;
-        Ok(connection.write(&dst, dst_offset, &src, src_offset, size)?)
+        let order = object.write_order(&dst, dst_offset, &memory, src_offset, size)?;
+        start(&object, [order], || connection.check().and(src.check()))
     })
 }
 
@@ -143,10 +149,17 @@ pub unsafe extern "C" fn braid_connection_read(
     size: usize,
 ) -> braid_result_t {
     guard(|| {
-        let (connection, dst) = (connection.get()?, dst.get()?);
+        let (object, memory) = (connection.get()?, dst.get()?);
         // SAFETY: the header's contract.
         let src = unsafe { descriptor::parse(src, "src") }?;
-        Ok(connection.read(&dst, dst_offset, &src, src_offset, size)?)
+        let piece = Piece {
+            dst: &memory,
+            dst_offset,
+            src_offset,
+            size,
+        };
+        let order = object.read_order(&src, &piece)?;
+        start(&object, [order], || connection.check().and(dst.check()))
     })
 }
 
@@ -160,7 +173,7 @@ pub unsafe extern "C" fn braid_connection_read_scattered(
     count: usize,
 ) -> braid_result_t {
     guard(|| {
-        let connection = connection.get()?;
+        let object = connection.get()?;
         // SAFETY: the header's contract.
         let src = unsafe { descriptor::parse(src, "src") }?;
         // SAFETY: likewise.
@@ -169,13 +182,17 @@ pub unsafe extern "C" fn braid_connection_read_scattered(
             (piece.dst.get()).map_err(|failure| failure.context(format_args!("piece {index}")))
         });
         let memories = memories.collect::<Outcome<Vec<_>>>()?;
-        let pieces = pieces.iter().zip(&memories).map(|(piece, dst)| Piece {
+        let resolved = pieces.iter().zip(&memories).map(|(piece, dst)| Piece {
             dst,
             dst_offset: piece.dst_offset,
             src_offset: piece.src_offset,
             size: piece.size,
         });
-        Ok(connection.read_scattered(&src, &pieces.collect::<Vec<_>>())?)
+        let orders = object.read_orders(&src, &allocation::collect(resolved)?)?;
+        start(&object, orders, || {
+            connection.check()?;
+            pieces.iter().try_for_each(|piece| piece.dst.check())
+        })
     })
 }
 
@@ -189,10 +206,11 @@ pub unsafe extern "C" fn braid_connection_atomic_add(
     amount: u64,
 ) -> braid_result_t {
     guard(|| {
-        let connection = connection.get()?;
+        let object = connection.get()?;
         // SAFETY: the header's contract.
         let dst = unsafe { descriptor::parse(dst, "dst") }?;
-        Ok(connection.atomic_add(&dst, offset, amount)?)
+        let order = object.add_order(&dst, offset, amount)?;
+        start(&object, [order], || connection.check())
     })
 }
 
@@ -202,7 +220,10 @@ pub extern "C" fn braid_connection_flush(
     connection: braid_connection_t,
     timeout_ms: i64,
 ) -> braid_result_t {
-    guard(|| Ok(connection.get()?.flush(timeout(timeout_ms)?)?))
+    guard(|| {
+        let (object, limit) = (connection.get()?, timeout(timeout_ms)?);
+        until_destroyed(|| connection.check(), limit, |it| object.flush_within(it))
+    })
 }
 
 /// The error that a flush would give, or what has ended the connection. It does not wait.
@@ -215,6 +236,17 @@ pub extern "C" fn braid_connection_check(connection: braid_connection_t) -> brai
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_connection_destroy(connection: braid_connection_t) -> braid_result_t {
     guard(|| connection.remove().map(drop))
+}
+
+/// Waits for room on the connection for as long as the call's handles exist.
+pub(super) fn start(
+    connection: &Connection,
+    orders: impl IntoIterator<Item = Order>,
+    check_handles: impl Fn() -> Outcome<()>,
+) -> Outcome<()> {
+    until_destroyed(check_handles, Duration::MAX, |timeout| {
+        connection.start_within(orders, timeout)
+    })
 }
 
 pub(super) fn transport_code(transport: Transport) -> braid_transport_t {

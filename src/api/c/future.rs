@@ -7,11 +7,12 @@ use parking_lot::Mutex;
 use super::arguments::{produce, timeout};
 use super::connection::braid_connection_t;
 use super::descriptor::braid_descriptor_t;
-use super::handles::{Handle, handle};
+use super::handles::{Handle, blame_destruction, handle};
 use super::result::{
     BRAID_ERROR_INVALID_HANDLE, BRAID_ERROR_INVALID_USAGE, Failure, Outcome, braid_result_t, guard,
 };
 use super::semaphore::braid_semaphore_t;
+use crate::access::Timeout;
 use crate::api::{ErrorKind, Pending, RemoteMemory, Result};
 
 /// A result that comes in the background, so that a rank can ask for many before it waits for any.
@@ -88,12 +89,14 @@ pub(super) fn wait<T: 'static>(handle: braid_future_t, timeout_ms: i64) -> Outco
         let message = "another thread is waiting for the future; let one wait at a time";
         Failure::new(BRAID_ERROR_INVALID_USAGE, message)
     })?;
-    let outcome = state.as_mut().map_err(|error| error.clone())?.wait(timeout);
+    let pending = state.as_mut().map_err(|error| error.clone())?;
+    let is_destroyed = || handle.check().is_err();
+    let outcome = pending.wait_within(&mut Timeout::cancellable(timeout, &is_destroyed));
     match &outcome {
         // Another thread may have destroyed it meanwhile, and the result is good all the same.
         Ok(_) => _ = handle.remove(),
         Err(error) if error.kind() == ErrorKind::Timeout => {}
         Err(error) => *state = Err(error.clone()),
     }
-    Ok(outcome?)
+    blame_destruction(outcome, || handle.check())
 }

@@ -11,6 +11,8 @@ use std::thread;
 use std::time::Duration;
 
 use super::result::{BRAID_ERROR_INVALID_HANDLE, Failure, Outcome};
+use crate::access::Timeout;
+use crate::api::{self, ErrorKind};
 use crate::sys::fork::PerProcess;
 
 /// Odd, so that it maps counts to numbers one to one. Small and nearby numbers are then no handles.
@@ -65,6 +67,11 @@ pub(super) trait Handle: Copy {
         })
     }
 
+    /// Fails once the handle has been destroyed.
+    fn check(self) -> Outcome<()> {
+        self.get().map(drop)
+    }
+
     /// Ends the handle. Its object goes with the last call that holds it.
     fn remove(self) -> Outcome<Arc<Self::Object>> {
         let object = self.get()?;
@@ -85,6 +92,32 @@ pub(super) trait Handle: Copy {
             thread::sleep(CALL_PAUSE);
         }
     }
+}
+
+/// Runs a call that may block for `limit`. It ends sooner, with the error of `check_handles`, once
+/// another thread has destroyed one of its handles.
+pub(super) fn until_destroyed<T>(
+    check_handles: impl Fn() -> Outcome<()>,
+    limit: Duration,
+    call: impl FnOnce(&mut Timeout) -> api::Result<T>,
+) -> Outcome<T> {
+    let is_destroyed = || check_handles().is_err();
+    let outcome = call(&mut Timeout::cancellable(limit, &is_destroyed));
+    blame_destruction(outcome, check_handles)
+}
+
+/// A wait that a destroyed handle has cut short looks like a timeout. This gives the real cause.
+pub(super) fn blame_destruction<T>(
+    outcome: api::Result<T>,
+    check_handles: impl Fn() -> Outcome<()>,
+) -> Outcome<T> {
+    if outcome
+        .as_ref()
+        .is_err_and(|error| error.kind() == ErrorKind::Timeout)
+    {
+        check_handles()?;
+    }
+    Ok(outcome?)
 }
 
 /// `handle!(braid_thing_t, Thing)`. The struct is written out, since cbindgen expands no macros.

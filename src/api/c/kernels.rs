@@ -3,7 +3,7 @@
 use super::arguments::{array, input, produce, timeout};
 use super::connection::braid_connection_t;
 use super::descriptor::{self, braid_descriptor_t};
-use super::handles::{Handle, handle};
+use super::handles::{Handle, handle, until_destroyed};
 use super::memory::braid_memory_t;
 use super::result::{Outcome, braid_result_t, guard};
 use super::semaphore::braid_semaphore_t;
@@ -97,7 +97,10 @@ pub unsafe extern "C" fn braid_queue_device_handle(
 /// Waits until all that kernels have started so far has taken effect.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_queue_flush(queue: braid_queue_t, timeout_ms: i64) -> braid_result_t {
-    guard(|| Ok(queue.get()?.flush(timeout(timeout_ms)?)?))
+    guard(|| {
+        let (object, limit) = (queue.get()?, timeout(timeout_ms)?);
+        until_destroyed(|| queue.check(), limit, |it| object.flush_within(it))
+    })
 }
 
 /// The fault that has ended it. It does not wait, so the latest entries may be unchecked.

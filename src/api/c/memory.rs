@@ -139,8 +139,8 @@ pub unsafe extern "C" fn braid_memory_load(
     })
 }
 
-/// Deregisters it, and frees it if Braid allocated it. This waits for other threads' calls on it,
-/// then up to 3 s for operations on it, and ends any connection that still has one. Nothing
+/// Deregisters it, and frees it if Braid allocated it. This ends other threads' calls on it,
+/// then waits up to 3 s for operations on it, and ends any connection that still has one. Nothing
 /// touches the memory afterwards. While a queue has it in a table, this is
 /// BRAID_ERROR_INVALID_USAGE.
 #[unsafe(no_mangle)]

@@ -1,9 +1,9 @@
 //! Semaphores between two hosts.
 
 use super::arguments::{produce, timeout};
-use super::connection::braid_connection_t;
+use super::connection::{braid_connection_t, start};
 use super::future::{self, braid_future_t};
-use super::handles::{Handle, handle};
+use super::handles::{Handle, handle, until_destroyed};
 use super::result::{braid_result_t, guard};
 use crate::api::Semaphore;
 
@@ -39,10 +39,15 @@ pub unsafe extern "C" fn braid_semaphore_connection(
     unsafe { produce(connection, "connection", share) }
 }
 
-/// Does not wait.
+/// Waits only for room on the connection, as a write does.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_semaphore_signal(semaphore: braid_semaphore_t) -> braid_result_t {
-    guard(|| Ok(semaphore.get()?.signal()?))
+    guard(|| {
+        let object = semaphore.get()?;
+        start(object.connection(), [object.signal_order()?], || {
+            semaphore.check()
+        })
+    })
 }
 
 /// Takes one signal. A wait that times out takes none.
@@ -51,7 +56,10 @@ pub extern "C" fn braid_semaphore_wait(
     semaphore: braid_semaphore_t,
     timeout_ms: i64,
 ) -> braid_result_t {
-    guard(|| Ok(semaphore.get()?.wait(timeout(timeout_ms)?)?))
+    guard(|| {
+        let (object, limit) = (semaphore.get()?, timeout(timeout_ms)?);
+        until_destroyed(|| semaphore.check(), limit, |it| object.wait_within(it))
+    })
 }
 
 /// Takes one signal if there is one, and says whether it did.

@@ -1,12 +1,13 @@
 //! The two things that can follow a script: the calling thread, and a CUDA stream.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::StreamBuffer;
 use super::buffers::Buffers;
 use super::gates::Gate;
 use super::pump::Pump;
 use super::script::{Chunk, Lane};
+use crate::access::Timeout;
 use crate::api::tended::Tended;
 use crate::api::{Error, Result};
 use crate::sys::application::Stream;
@@ -16,8 +17,7 @@ pub struct ThreadLane<'a, 'b> {
     buffers: &'a Buffers,
     sends: &'a [&'a [u8]],
     receives: &'a mut [&'b mut [u8]],
-    began: Instant,
-    timeout: Duration,
+    timeout: Timeout<'static>,
 }
 
 /// The channel keeps its buffers until the stream has taken a script's last step.
@@ -41,8 +41,7 @@ impl<'a, 'b> ThreadLane<'a, 'b> {
             buffers,
             sends,
             receives,
-            began: Instant::now(),
-            timeout,
+            timeout: Timeout::new(timeout),
         }
     }
 }
@@ -53,13 +52,12 @@ impl Lane for ThreadLane<'_, '_> {
             let is_open = || self.buffers.gates.get(gate) >= count;
             pump.failure().map(Err).or(is_open().then_some(Ok(())))
         };
-        let left = self.timeout.saturating_sub(self.began.elapsed());
-        self.pump.wait(left, look)?.unwrap_or_else(|| {
+        self.pump.wait(&mut self.timeout, look)?.unwrap_or_else(|| {
             let what = match gate {
                 Gate::Admitted | Gate::Drained => "the peer to send",
                 _ => "the peer to receive",
             };
-            Err(Error::timeout(what, self.timeout).context("the channel has ended"))
+            Err(Error::timeout(what, &self.timeout).context("the channel has ended"))
         })
     }
 

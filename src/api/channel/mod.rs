@@ -17,7 +17,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -28,6 +28,7 @@ use self::script::Script;
 pub use self::setup::{ChannelOptions, Staging};
 use super::tended::Tended;
 use super::{Connection, Error, ErrorKind, Result, Transport, UniqueId};
+use crate::access::Timeout;
 use crate::memory::Offer;
 use crate::sys::application::Stream;
 
@@ -187,9 +188,9 @@ impl Drop for Channel {
         let Ok(planned) = self.pump.change(Pump::close) else {
             return;
         };
-        let deadline = Instant::now() + LINGER;
+        let mut linger = Timeout::new(LINGER);
         while self.buffers.context().is_some() && !self.buffers.gates.are_passed(planned) {
-            if Instant::now() >= deadline {
+            if linger.next_sleep().is_none() {
                 log::warn!(
                     "a channel was destroyed while a stream had yet to reach its transfers, so its \
                      buffers and connection stay until the process exits; synchronise first"

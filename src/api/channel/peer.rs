@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::Duration;
 
 use super::buffers::{Buffers, DEPTH};
-use crate::access::{Order, Session, Ticket, Waiter};
+use crate::access::{Order, Session, Ticket, Timeout, Waiter};
 use crate::api::words::{self, word};
 use crate::api::{
     Connection, Error, ErrorKind, Memory, Pending, Permissions, RemoteMemory, Result, Subject,
@@ -36,7 +35,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn greet(connection: Connection, buffers: &Buffers, timeout: Duration) -> Result<Self> {
+    pub fn greet(connection: Connection, buffers: &Buffers, timeout: &mut Timeout) -> Result<Self> {
         let permissions = Permissions::WRITE | Permissions::ATOMIC;
         let mailbox = words::allocate(&connection, BYTES, permissions)?;
         let (session, topic) = (&connection.session, Subject::Tagged(0).into());
@@ -49,7 +48,7 @@ impl Peer {
             Ok((parse(first.read().await?)?, parse(second.read().await?)?))
         };
         let what = "the channel's other end".into();
-        let (its_mailbox, its_slots) = Pending::new(what, descriptors).wait(timeout)?;
+        let (its_mailbox, its_slots) = Pending::new(what, descriptors).wait_within(timeout)?;
         let (ours, its) = (buffers.chunk_bytes, its_slots.size() / DEPTH as usize);
         if its != ours {
             let message = format!(

@@ -1,9 +1,10 @@
 //! How the two ends of a channel meet.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::buffers::Buffers;
 use super::peer::Peer;
+use crate::access::Timeout;
 use crate::api::{Communicator, Error, Rendezvous, Result, Transport, UniqueId};
 
 const MAX_CHUNK_BYTES: usize = 1 << 30;
@@ -55,9 +56,8 @@ pub fn meet(
             options.chunk_bytes
         )));
     }
-    let began = Instant::now();
-    let left = || timeout.saturating_sub(began.elapsed());
-    let rendezvous = Rendezvous::join(id, rank, 2, timeout)?;
+    let timeout = &mut Timeout::new(timeout);
+    let rendezvous = Rendezvous::join_within(id, rank, 2, timeout)?;
     let (communicator, peer) = (
         Communicator::on_device(&rendezvous, options.device)?,
         1 - rank,
@@ -66,8 +66,8 @@ pub fn meet(
         Some(transport) => communicator.connect_over(peer, 0, transport),
         None => communicator.connect(peer, 0),
     };
-    let connection = connecting.wait(left())?;
+    let connection = connecting.wait_within(timeout)?;
     let buffers = Buffers::new(&communicator, &connection, options)?;
-    let peer = Peer::greet(connection, &buffers, left())?;
+    let peer = Peer::greet(connection, &buffers, timeout)?;
     Ok((buffers, peer))
 }

@@ -12,6 +12,7 @@ use self::drain::{Drain, Tables};
 use self::ring::Ring;
 use super::tended::Tended;
 use super::{Connection, Error, Memory, RemoteMemory, Result, Semaphore};
+use crate::access::Timeout;
 
 const MAX_CAPACITY: usize = 1 << 20;
 /// How long a drop waits for what kernels have started.
@@ -76,6 +77,10 @@ impl DeviceQueue {
 
     /// Waits until all that kernels have started so far has taken effect.
     pub fn flush(&self, timeout: Duration) -> Result<()> {
+        self.flush_within(&mut Timeout::new(timeout))
+    }
+
+    pub(super) fn flush_within(&self, timeout: &mut Timeout) -> Result<()> {
         let started = self.drain.look(Drain::started)?;
         let outcome = self.drain.wait(timeout, |drain| drain.outcome(started))?;
         outcome.unwrap_or_else(|| Err(Error::timeout("a queue's operations", timeout)))

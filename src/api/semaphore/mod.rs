@@ -15,7 +15,7 @@ use once_cell::sync::OnceCell;
 use super::tended::{Tended, Work};
 use super::words::{self, word};
 use super::{Connection, Error, Memory, Pending, Permissions, RemoteMemory, Result, Subject};
-use crate::access::{Order, Pace};
+use crate::access::{Order, Pace, Timeout};
 use crate::sys::application::{AppContext, Pin};
 
 // The layout of `braid_device_semaphore_t` in `braid_device.h`.
@@ -69,13 +69,17 @@ impl Semaphore {
         &self.0.connection
     }
 
-    /// Does not wait.
+    /// Waits only for [room on the connection](Connection).
     pub fn signal(&self) -> Result<()> {
         self.connection().atomic_add(&self.0.outbound, ARRIVED, 1)
     }
 
     /// Takes one signal. A wait that times out takes none.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
+        self.wait_within(&mut Timeout::new(timeout))
+    }
+
+    pub(super) fn wait_within(&self, timeout: &mut Timeout) -> Result<()> {
         let session = &self.connection().session;
         let look = || {
             // A peer's last signals come before its end.

@@ -37,7 +37,7 @@ use crate::protocol::frame::Frame;
 use crate::protocol::handover::Seen;
 use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Word};
 use crate::protocol::{Buffer, RequestId, Sender};
-use crate::runtime::Task;
+use crate::runtime::{Countdown, Task};
 use crate::telemetry::trace::Step;
 use crate::transport::stream::Control;
 
@@ -176,6 +176,11 @@ impl SendLink {
     pub fn check(&self) -> Result<()> {
         let cause = |state: &mut State| state.life.cause().cloned().map_or(Ok(None::<()>), Err);
         self.attempt(cause).map(drop)
+    }
+
+    /// Polls a limit on the receiver, which starts anew whenever that is found stopped.
+    pub fn has_timed_out(&self, countdown: &mut Countdown) -> bool {
+        self.core.peer.relation.has_timed_out(countdown)
     }
 
     /// Closes it, and tells the receiver why.

@@ -1,6 +1,9 @@
 #include "job.h"
 
+#include <signal.h>
 #include <stdio.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { HANG_SECONDS = 180 };
@@ -48,6 +51,34 @@ void on_all_ranks(void (*body)(uint32_t rank)) {
   rank_body = body;
   for (uintptr_t rank = 0; rank < RANKS; rank++) threads[rank] = spawn(run_rank, (void *)rank);
   for (int rank = 0; rank < RANKS; rank++) join(threads[rank]);
+}
+
+pid_t fork_rank(uint32_t rank, int64_t timeout_ms, void (*body)(braid_bootstrap_t, uint32_t rank)) {
+  static int ends[2];
+  CHECK(rank > 0 || pipe(ends) == 0);
+  pid_t child = fork();
+  CHECK(child >= 0);
+  if (child > 0) {
+    close(ends[1 - rank]);
+    return child;
+  }
+  CHECK(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0);
+  if (rank == 0) OK(braid_unique_id_create(&id));
+  ssize_t passed = rank == 0 ? write(ends[1], &id, sizeof id) : read(ends[0], &id, sizeof id);
+  CHECK(passed == (ssize_t)sizeof id);
+  OK(braid_bootstrap_join(&id, rank, 2, timeout_ms, &bootstraps[rank]));
+  body(bootstraps[rank], rank);
+  _exit(0);
+}
+
+void stop_process(pid_t child) {
+  int status;
+  CHECK(kill(child, SIGSTOP) == 0 && waitpid(child, &status, WUNTRACED) == child);
+}
+
+void await_process(pid_t child) {
+  int status;
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 
 static void start_rank(uint32_t rank) {

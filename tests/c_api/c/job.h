@@ -10,6 +10,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/types.h>
 
 enum { RANKS = 3, PATIENCE_MS = 60000 };
 
@@ -29,6 +30,13 @@ void test(void);
 void on_all_ranks(void (*body)(uint32_t rank));
 pthread_t spawn(void *(*body)(void *), void *argument);
 void join(pthread_t thread);
+
+// Runs `body` in a child process that has joined a job of two, and gives the child's id. Rank 0
+// must be started first. A child whose body returns leaves by _exit.
+pid_t fork_rank(uint32_t rank, int64_t timeout_ms, void (*body)(braid_bootstrap_t, uint32_t rank));
+void stop_process(pid_t child);
+// The child must exit with 0.
+void await_process(pid_t child);
 
 extern braid_bootstrap_t bootstraps[RANKS];
 extern braid_comm_t comms[RANKS];
