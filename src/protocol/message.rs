@@ -73,6 +73,7 @@ pub enum Word {
     Report(Epoch, Report),
     /// For each path, a number that changes with every packet.
     Soundings(Epoch, Vec<u32>),
+    /// An error says that the memory is not mapped: mapping it failed, or it has been unmapped.
     Mapped(ShareId, Result<(), Refusal>),
     /// Its process is exiting with the link open, and the adapter's acknowledgements of these
     /// messages may be lost with it.

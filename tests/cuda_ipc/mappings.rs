@@ -1,10 +1,12 @@
 //! When the receiver maps the sender's memory, and when it lets go.
 
+use std::time::{Duration, Instant};
+
 use crate::link::{Link, MIB, Message, ROOM, over};
 use crate::machine::{Layout, Machine};
 use crate::rank::Kind::{self, Host, Owned, Vmm};
 use crate::rank::{Order, eventually};
-use crate::{Case, case};
+use crate::{Case, case, cases};
 
 pub fn cases() -> Vec<Case> {
     type Check = fn(Kind);
@@ -39,7 +41,12 @@ pub fn cases() -> Vec<Case> {
             assert_parking_is_bounded,
         ),
     ];
-    let mut all = Vec::new();
+    let mut all = cases![
+        deregistration_waits_until_a_legacy_handle_is_closed,
+        deregistration_waits_for_a_copy_from_a_legacy_handle,
+        a_stopped_receiver_holds_deregistration_up_once,
+        a_dead_receiver_does_not_hold_deregistration_up,
+    ];
     for (memory, kind) in [("vmm", Vmm), ("owned", Owned)] {
         for (name, check) in checks {
             all.push(case(format!("{memory}_memory_{name}"), move || check(kind)));
@@ -54,6 +61,66 @@ fn await_imports(machine: &Machine, count: i32) {
         let census = machine.receiver().census();
         census.imports == count && census.reservations <= count && census.handles == 0
     });
+}
+
+/// In odd rounds the offer may still be on its way, or being mapped.
+fn deregistration_waits_until_a_legacy_handle_is_closed() {
+    let machine = Machine::new(Layout::Apart, &[]);
+    let link = machine.link();
+    let _target = link.receiver.buffer(Vmm, 0, ROOM);
+    for round in 0..40 {
+        let source = link.sender.buffer(Owned, 0, MIB);
+        if round % 2 == 0 {
+            await_imports(&machine, 1);
+        }
+        source.deregister();
+        assert_eq!(machine.receiver().census().imports, 0);
+    }
+    machine.assert_no_warnings();
+}
+
+fn deregistration_waits_for_a_copy_from_a_legacy_handle() {
+    let machine = Machine::new(Layout::Apart, &[]);
+    let link = machine.link();
+    let [source, target] = link.buffers([Owned, Vmm]);
+    Message::of(8).carry(&source, &target);
+    machine.receiver().tell(Order::HoldCopies);
+    let _requests = (target.post(0..MIB, false), source.post(0..MIB, false));
+    eventually("a copy", || machine.receiver().ask(Order::IsCopying));
+    machine.receiver().tell(Order::ReleaseCopies(200));
+    source.deregister();
+    assert_eq!(machine.calls("cuda_unmap").len(), 1);
+}
+
+fn a_stopped_receiver_holds_deregistration_up_once() {
+    let machine = Machine::new(Layout::Apart, &[]);
+    let link = machine.link();
+    let _target = link.receiver.buffer(Vmm, 0, ROOM);
+    let [vmm, first, second] = [Vmm, Owned, Owned].map(|kind| link.sender.buffer(kind, 0, MIB));
+    await_imports(&machine, 3);
+    machine.receiver().stop();
+    let warnings = [vmm, first, second].map(|source| {
+        source.deregister();
+        machine
+            .sender()
+            .logged("still has a cudaMalloc buffer open")
+            .len()
+    });
+    machine.receiver().signal(libc::SIGCONT);
+    assert_eq!(warnings, [0, 1, 1]);
+    await_imports(&machine, 0);
+}
+
+fn a_dead_receiver_does_not_hold_deregistration_up() {
+    let machine = Machine::new(Layout::Apart, &[]);
+    let link = machine.link();
+    let [source, _target] = link.buffers([Owned, Vmm]);
+    await_imports(&machine, 1);
+    machine.receiver().kill();
+    let began = Instant::now();
+    source.deregister();
+    assert!(began.elapsed() < Duration::from_secs(2));
+    assert!(machine.sender().logged("still has").is_empty());
 }
 
 fn assert_mapped_once(kind: Kind) {

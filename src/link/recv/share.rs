@@ -1,15 +1,18 @@
 //! Maps the GPU memory that a sender on this machine offers.
+//!
+//! Every offer ends with a [`Word::Mapped`] that holds an error, once its memory is not mapped and
+//! will not be. The sender's `deregMr` may be waiting for that.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Core, State};
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::memory::Region;
 use crate::protocol::ShareId;
-use crate::protocol::message::Word;
-use crate::sys::staging::{Export, Mapping, Stager};
-use crate::transport::cuda_ipc::Imports;
+use crate::protocol::message::{Message, Word};
+use crate::sys::staging::{Export, Stager};
+use crate::transport::cuda_ipc::{Import, Imports};
 
 /// Each may hold a descriptor.
 const MAX_PARKED: usize = 64;
@@ -45,7 +48,7 @@ impl Core {
     pub(super) fn take_offer(self: &Arc<Self>, state: &mut State, id: ShareId, export: Export) {
         let shares = &mut state.shares;
         let refusal = match shares.stager.clone() {
-            _ if !state.life.is_good() => return,
+            _ if !state.life.is_good() => Error::peer_gone(),
             _ if !self.accord.may_use_cuda_ipc => Error::violation("an offer of GPU memory"),
             Some(stager) => {
                 shares.pending.insert(id, None);
@@ -65,7 +68,10 @@ impl Core {
     }
 
     pub(super) fn unmap(&self, state: &mut State, id: ShareId) {
-        state.shares.pending.remove(&id);
+        // An offer that is being mapped is answered when that has ended.
+        if let Some(Some(_parked)) = state.shares.pending.remove(&id) {
+            self.say(unmapped(id));
+        }
         if let Some(mapping) = state.shares.imports.remove(id) {
             self.in_the_background(move || drop(mapping));
         }
@@ -73,7 +79,11 @@ impl Core {
 
     /// A mapping would keep a dead sender's memory from being freed.
     pub(super) fn unmap_all(&self, state: &mut State) {
-        state.shares.pending.clear();
+        for (id, parked) in state.shares.pending.drain() {
+            if parked.is_some() {
+                self.say(unmapped(id));
+            }
+        }
         let mappings = state.shares.imports.drain();
         if !mappings.is_empty() {
             self.in_the_background(move || drop(mappings));
@@ -82,21 +92,34 @@ impl Core {
 
     /// Blocks.
     fn map(&self, stager: &Arc<Stager>, id: ShareId, export: &Export) {
-        let mapped: Result<Arc<Mapping>> = stager.map(self.relation.secret, export);
-        // What is not kept is dropped here, where no lock is held.
-        let _replaced = self.with(|state| {
-            state.shares.pending.remove(&id)?;
-            let replaced = (mapped.as_ref().ok())
-                .and_then(|mapping| state.shares.imports.insert(id, mapping.clone()));
-            self.say(Word::Mapped(
-                id,
-                mapped.as_ref().map(drop).map_err(Into::into),
-            ));
-            replaced
-        });
+        let (relation, link) = (self.relation.clone(), self.id);
+        let on_release = move || relation.send(&Message::Link(link, unmapped(id)));
+        match stager.map(self.relation.secret, export) {
+            Ok(mapping) => {
+                let import = Import::new(mapping, on_release);
+                // What is not kept is dropped here, where no lock is held.
+                let _replaced = self.with(|state| {
+                    state.shares.pending.remove(&id)?;
+                    let replaced = state.shares.imports.insert(id, import.clone());
+                    self.say(Word::Mapped(id, Ok(())));
+                    replaced
+                });
+            }
+            Err(cause) => {
+                self.with(|state| state.shares.pending.remove(&id));
+                self.say(Word::Mapped(id, Err((&cause).into())));
+            }
+        }
     }
 
     fn in_the_background(&self, call: impl FnOnce() + Send + 'static) {
         self.services.base.runtime.offload_and_forget(call);
     }
+}
+
+fn unmapped(id: ShareId) -> Word {
+    Word::Mapped(
+        id,
+        Err((&Error::remote("the memory has been unmapped")).into()),
+    )
 }

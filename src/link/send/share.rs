@@ -1,9 +1,11 @@
 //! Offers the link's GPU memory to a receiver on this machine, and knows what that has mapped.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use event_listener::Listener;
 
 use super::{Core, SendLink, State};
 use crate::error::{Error, Result};
@@ -12,7 +14,7 @@ use crate::peer::Warning;
 use crate::protocol::message::Word;
 use crate::protocol::route::Candidate;
 use crate::protocol::{Buffer, MAX_SHARE_ID, ShareId};
-use crate::runtime::{Task, until};
+use crate::runtime::{Countdown, Task, until};
 use crate::settings::Transports;
 use crate::sys::process;
 use crate::sys::staging::{Export, Loan};
@@ -23,6 +25,9 @@ const MAPPING_TIME: Duration = Duration::from_secs(1);
 /// An offer that breaks off is made again for longer than it takes to learn that the receiver left.
 const OFFER_ATTEMPTS: u32 = 25;
 const OFFER_PAUSE: Duration = Duration::from_millis(100);
+/// How long `deregMr` waits for the receiver to close a legacy handle. That takes a millisecond,
+/// unless the receiver is stopped or its driver waits for a kernel.
+const UNMAPPING_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Shares {
@@ -32,6 +37,10 @@ pub struct Shares {
     /// They wait until the link is on a weave that can use them.
     unoffered: BTreeMap<ShareId, Result<Export>>,
     retracted: Vec<ShareId>,
+    /// The legacy handles that the receiver may have open, whether or not they are still registered.
+    open_handles: HashSet<ShareId>,
+    /// The last of those that `deregMr` gave up waiting for.
+    overdue_handle: Option<ShareId>,
     /// Since when a send has waited for a mapping.
     held_since: Option<Instant>,
     is_announced: bool,
@@ -41,6 +50,7 @@ pub struct Shares {
 }
 
 pub struct Share {
+    id: ShareId,
     /// `None` until the receiver has answered.
     is_mapped: Option<bool>,
     method: &'static str,
@@ -96,6 +106,7 @@ impl Shares {
         }
         self.last_id += 1;
         let share = Share {
+            id: self.last_id,
             is_mapped: None,
             method: export.as_ref().map_or("", |it| it.description.method()),
             _loan,
@@ -133,6 +144,9 @@ impl State {
         }
         let weave = self.weave.as_ref().filter(|weave| weave.striping.maps)?;
         let (id, export) = self.shares.unoffered.pop_first()?;
+        if export.as_ref().is_ok_and(|it| it.description.is_legacy()) {
+            self.shares.open_handles.insert(id);
+        }
         Some(Errand::Offer(weave.lanes[0], id, export))
     }
 }
@@ -169,6 +183,36 @@ impl Core {
         self.peer.share(lane, self.id, id, export).await
     }
 
+    /// Blocks until the receiver has closed its legacy handle of a share that was removed. The host
+    /// may free the memory next, and CUDA leaves that undefined while a peer has it open.
+    pub(super) fn await_unmapping(&self, share: &Share) {
+        let must_wait = |state: &mut State| {
+            let shares = &state.shares;
+            // A receiver that is stuck must not cost the limit for each of many buffers.
+            let is_stuck =
+                (shares.overdue_handle).is_some_and(|id| shares.open_handles.contains(&id));
+            shares.open_handles.contains(&share.id) && !is_stuck
+        };
+        let mut countdown = Countdown::new(UNMAPPING_TIME);
+        loop {
+            let changed = self.changed.listen();
+            if self.with(must_wait) != Some(true) || self.peer.relation.gone().is_some() {
+                return;
+            }
+            if countdown.has_expired() {
+                break;
+            }
+            changed.wait_timeout(countdown.poll_interval());
+        }
+        self.with(|state| state.shares.overdue_handle = Some(share.id));
+        log::warn!(
+            "{} still has a cudaMalloc buffer open {UNMAPPING_TIME:?} after it was deregistered, and \
+             CUDA leaves it undefined to free that meanwhile; check that the process is running, or \
+             take such buffers from ncclMemAlloc",
+            self.host
+        );
+    }
+
     pub(super) fn mind_overdue_mapping(&self, state: &State) {
         let is_overdue = |since: Instant| since.elapsed() >= MAPPING_TIME;
         if state.shares.held_since.is_some_and(is_overdue) {
@@ -193,6 +237,9 @@ impl Core {
 
     pub(super) fn take_verdict(&self, state: &mut State, id: ShareId, verdict: Result<()>) {
         let (shares, accord, host) = (&mut state.shares, &self.accord, &self.host);
+        if verdict.is_err() {
+            shares.open_handles.remove(&id);
+        }
         let Some(share) = shares.shares.get_mut(&id).filter(|_| state.life.is_good()) else {
             return;
         };

@@ -12,21 +12,46 @@ use crate::sys::staging::Mapping;
 
 #[derive(Default)]
 pub struct Imports {
-    mappings: RwLock<HashMap<ShareId, Arc<Mapping>>>,
+    mappings: RwLock<HashMap<ShareId, Arc<Import>>>,
     bytes_copied: AtomicU64,
+}
+
+/// One link's use of a mapping, which other links may share. Dropping it may block.
+pub struct Import {
+    // First, so that a mapping with no other user is closed before that is reported.
+    pub(super) mapping: Arc<Mapping>,
+    _on_release: OnDrop,
+}
+
+struct OnDrop(Box<dyn Fn() + Send + Sync>);
+
+impl Import {
+    /// `on_release` is called once the link has let go of the mapping, and no copy of its reads it.
+    pub fn new(mapping: Arc<Mapping>, on_release: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self {
+            mapping,
+            _on_release: OnDrop(Box::new(on_release)),
+        })
+    }
+}
+
+impl Drop for OnDrop {
+    fn drop(&mut self) {
+        (self.0)();
+    }
 }
 
 impl Imports {
     /// Returns the mapping that had that id. As with all that this hands back, dropping it may block.
-    pub fn insert(&self, id: ShareId, mapping: Arc<Mapping>) -> Option<Arc<Mapping>> {
-        self.mappings.write().insert(id, mapping)
+    pub fn insert(&self, id: ShareId, import: Arc<Import>) -> Option<Arc<Import>> {
+        self.mappings.write().insert(id, import)
     }
 
-    pub fn remove(&self, id: ShareId) -> Option<Arc<Mapping>> {
+    pub fn remove(&self, id: ShareId) -> Option<Arc<Import>> {
         self.mappings.write().remove(&id)
     }
 
-    pub fn drain(&self) -> Vec<Arc<Mapping>> {
+    pub fn drain(&self) -> Vec<Arc<Import>> {
         let mappings = std::mem::take(&mut *self.mappings.write());
         mappings.into_values().collect()
     }
@@ -40,17 +65,12 @@ impl Imports {
     }
 
     /// The mapping that holds those bytes of the sender's, and our address for them.
-    pub(super) fn locate(
-        &self,
-        id: ShareId,
-        address: u64,
-        len: u32,
-    ) -> Result<(Arc<Mapping>, u64)> {
+    pub(super) fn locate(&self, id: ShareId, address: u64, len: u32) -> Result<(Arc<Import>, u64)> {
         let mappings = self.mappings.read();
         // The word that takes a buffer back may overtake the end of the stream.
-        let mapping = mappings.get(&id).ok_or_else(Error::taken_back)?;
+        let import = mappings.get(&id).ok_or_else(Error::taken_back)?;
         let outside = || Error::violation("a chunk that lies outside its export");
-        let from = mapping.locate(address, len).ok_or_else(outside)?;
-        Ok((mapping.clone(), from))
+        let from = import.mapping.locate(address, len).ok_or_else(outside)?;
+        Ok((import.clone(), from))
     }
 }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use rtrb::Producer;
 
-use super::Imports;
+use super::{Import, Imports};
 use crate::error::{Error, Result};
 use crate::memory::{self, Region};
 use crate::protocol::frame::{FRAME_BYTES, Frame};
 use crate::protocol::{Buffer, Chunk};
 use crate::sys::socket::Received;
-use crate::sys::staging::{MAX_TRANSFERS, Mapping, Transfer};
+use crate::sys::staging::{MAX_TRANSFERS, Transfer};
 use crate::transport::stream::{Claim, Pipe, Targets, broken, ended};
 
 /// For a chunk that must pass through the host.
@@ -20,7 +20,7 @@ const RELAY_BYTES: usize = 256 << 10;
 pub struct Batch {
     pub transfers: Vec<Transfer>,
     /// Of every chunk that was looked at, so that no transfer is the last to hold its mapping.
-    pub mappings: Vec<Arc<Mapping>>,
+    pub mappings: Vec<Arc<Import>>,
 }
 
 pub struct Inflow {
@@ -68,8 +68,9 @@ impl Inflow {
                 Frame::Mapped(chunk, share, address) => (chunk, share, address),
                 other => return Err(other.misplaced()),
             };
-            let (mapping, from) = self.imports.locate(share, address, chunk.len)?;
-            batch.mappings.push(mapping.clone());
+            let (import, from) = self.imports.locate(share, address, chunk.len)?;
+            let mapping = import.mapping.clone();
+            batch.mappings.push(import);
             let claim = self.targets.claim(chunk)?;
             let transfer = Transfer {
                 mapping,

@@ -9,4 +9,4 @@ mod imports;
 mod inflow;
 
 pub use copier::Copier;
-pub use imports::Imports;
+pub use imports::{Import, Imports};

@@ -44,6 +44,11 @@ impl Description {
         matches!(self.method, Method::Descriptor)
     }
 
+    /// Whether freeing the memory is undefined while another process has it open.
+    pub fn is_legacy(&self) -> bool {
+        matches!(self.method, Method::Legacy(_))
+    }
+
     pub fn method(&self) -> &'static str {
         match self.method {
             Method::Descriptor => "VMM export",
