@@ -61,6 +61,7 @@ struct Book {
     /// Why a region that came after the proposal is out of its reach.
     spoilt: Option<Error>,
     has_had_gpu_memory: bool,
+    has_had_gpu_memory_without_stager: bool,
     stagers: Vec<Arc<Stager>>,
 }
 
@@ -155,12 +156,20 @@ impl Registrar {
         self.book.lock().has_had_gpu_memory
     }
 
-    /// Has the driver make all that adapters have written visible to the GPU. False if there is no
-    /// context to ask it in.
+    /// Has the driver make all that adapters have written visible to the GPU. False if the driver
+    /// cannot, or if some GPU memory has no context to ask it in.
     pub fn flush_remote_writes(&self) -> Result<bool> {
-        let stagers = self.book.lock().stagers.clone();
-        stagers.iter().try_for_each(|it| it.flush_remote_writes())?;
-        Ok(!stagers.is_empty())
+        let (stagers, mut is_flushed) = {
+            let book = self.book.lock();
+            (
+                book.stagers.clone(),
+                !book.has_had_gpu_memory_without_stager,
+            )
+        };
+        for stager in &stagers {
+            is_flushed &= stager.flush_remote_writes()?;
+        }
+        Ok(is_flushed)
     }
 
     /// A byte of GPU memory, with the region that keeps it valid.
@@ -232,6 +241,7 @@ impl Book {
         }
         self.regions.push(Arc::downgrade(region));
         self.has_had_gpu_memory |= region.is_on_gpu();
+        self.has_had_gpu_memory_without_stager |= region.is_on_gpu() && region.stager().is_none();
         if let Some(stager) = region.stager()
             && !self.stagers.iter().any(|other| Arc::ptr_eq(other, stager))
         {

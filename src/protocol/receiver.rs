@@ -340,6 +340,23 @@ impl<L: Landing> Receiver<L> {
         group.on_gpu.filter(|_| is_open && group.unfilled == 0)
     }
 
+    /// Whether that request is open, and a GPU buffer of its holds bytes that count as arrived.
+    pub fn has_gpu_data(&self, id: RequestId) -> bool {
+        let is_partly_filled = |slot: &Slot| match slot.state {
+            Filling::Partly { arrived, .. } | Filling::Counting { arrived, .. } => arrived > 0,
+            _ => false,
+        };
+        let mut slots = self.slots.from(0).map(|(_, slot)| slot);
+        self.is_open(id)
+            && (self.group(id).on_gpu.is_some()
+                || slots.any(|it| it.group == id && it.buffer.on_gpu && is_partly_filled(it)))
+    }
+
+    /// How many chunks have arrived on that path.
+    pub fn arrivals_on(&self, path: PathId) -> u64 {
+        self.paths.get(path).map_or(0, |tally| tally.arrived)
+    }
+
     #[inline(always)]
     pub fn is_complete(&self, id: RequestId) -> Result<bool> {
         match self.is_open(id) {

@@ -18,7 +18,6 @@ pub fn cases() -> Vec<Case> {
         data_through_a_standby_is_flushed_there_before_it_is_done,
         data_through_the_devices_own_nic_is_left_to_the_host,
         a_flush_that_is_pending_at_a_failover_is_done_by_the_driver,
-        a_pending_flush_finishes_with_verbs_alone,
         a_flush_whose_read_fails_moves_the_link,
         a_standby_that_cannot_take_the_memory_gives_way_to_tcp,
         a_standby_that_refuses_a_new_region_spoils_only_the_move,
@@ -174,10 +173,6 @@ fn flush_across_a_failover(settings: Settings, fault: impl Fn(&Rig)) -> usize {
 
 fn a_flush_that_is_pending_at_a_failover_is_done_by_the_driver() {
     assert!(flush_across_a_failover(&[], |rig| rig.fabric.take_down(RECEIVER)) > 0);
-}
-
-fn a_pending_flush_finishes_with_verbs_alone() {
-    flush_across_a_failover(&[VERBS_ALONE], |rig| rig.fabric.remove(RECEIVER));
 }
 
 fn a_flush_whose_read_fails_moves_the_link() {

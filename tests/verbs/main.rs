@@ -21,6 +21,7 @@ mod faults;
 mod flow;
 mod fusion;
 mod gpu_failover;
+mod gpu_flush;
 mod gpu_memory;
 mod groups;
 mod layout;
@@ -53,6 +54,7 @@ fn main() {
         ("faults", faults::cases(), false),
         ("fusion", fusion::cases(), true),
         ("gpu_failover", gpu_failover::cases(), true),
+        ("gpu_flush", gpu_flush::cases(), true),
         ("gpu_memory", gpu_memory::cases(), true),
         ("groups", groups::cases(), false),
         ("layout", layout::cases(), false),

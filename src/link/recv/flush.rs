@@ -2,20 +2,24 @@
 //! through a NIC that the host does not know of.
 //!
 //! A handover flushes all that the old paths wrote, which finishes every flush of an earlier epoch.
+//! Where it cannot, the receives and flushes that depended on it fail.
+
+mod handover;
+mod lane;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use self::handover::Unflushed;
+use self::lane::Lane;
 use super::{Core, RecvLink, State};
 use crate::device::Port;
 use crate::error::{Error, Result, Scope};
 use crate::memory::Region;
 use crate::protocol::message::Epoch;
 use crate::protocol::{Buffer, MAX_RECEIVES, RequestId};
+use crate::transport::Receiver;
 use crate::transport::verbs::{FLUSHES, Flusher};
-
-/// A read through an adapter that works takes microseconds.
-const LAST_FLUSH_TIME: Duration = Duration::from_millis(5);
 
 /// One flusher for each lane of a weave. They outlive it if the sender leaves.
 #[derive(Default)]
@@ -24,16 +28,19 @@ pub struct Flushers {
     /// Empty where nothing needs a flush.
     ports: Vec<Arc<Port>>,
     /// Made once the link has GPU memory.
-    lanes: Vec<Flusher>,
+    lanes: Vec<Lane>,
     /// Some lane is not one of the device's own.
     is_foreign: bool,
     /// For each receive, the flush that holds it back.
     gates: Vec<Option<Ticket>>,
     /// A buffer that might be flushed was released.
     is_stopped: bool,
+    /// What earlier handovers could not flush.
+    unflushed: Option<Unflushed>,
 }
 
-#[derive(Clone, Copy)]
+/// Names a flush. Later flushes compare greater.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Ticket {
     epoch: Epoch,
     number: u64,
@@ -41,7 +48,15 @@ struct Ticket {
 
 /// The host's open flushes, by their numbers.
 #[derive(Default)]
-pub struct HostFlushes(Vec<Option<(Buffer, Option<Ticket>)>>);
+pub struct HostFlushes(Vec<Option<HostFlush>>);
+
+#[derive(Clone)]
+struct HostFlush {
+    buffer: Buffer,
+    /// `None` until the reads have been posted.
+    ticket: Option<Ticket>,
+    requested_at: Instant,
+}
 
 impl Flushers {
     pub fn new(epoch: Epoch, ports: Vec<Arc<Port>>, is_foreign: bool) -> Self {
@@ -55,9 +70,15 @@ impl Flushers {
         }
     }
 
-    /// Whether a receive may need a flush of our own before it is done.
+    /// Moves on to the lanes of the next epoch.
+    pub fn replace_lanes(&mut self, next: Self) {
+        let unflushed = self.unflushed.take();
+        *self = Self { unflushed, ..next };
+    }
+
+    /// Whether each receive must pass [`State::is_visible`] before it is done.
     pub fn holds_back(&self) -> bool {
-        self.is_foreign
+        self.is_foreign || self.unflushed.as_ref().is_some_and(Unflushed::is_pending)
     }
 
     pub fn stop(&mut self) {
@@ -66,7 +87,12 @@ impl Flushers {
     }
 
     /// Starts the flush if there is no ticket yet, and returns whether it has finished.
-    fn advance(&mut self, buffer: &Buffer, ticket: &mut Option<Ticket>) -> Result<bool> {
+    fn advance(
+        &mut self,
+        buffer: &Buffer,
+        ticket: &mut Option<Ticket>,
+        receiver: &Receiver,
+    ) -> Result<bool> {
         if self.is_stopped {
             return Err(Error::deregistered_in_flight());
         }
@@ -74,9 +100,10 @@ impl Flushers {
             return Ok(true);
         }
         if ticket.is_none() {
-            for lane in &mut self.lanes {
+            for (path, lane) in self.lanes.iter_mut().enumerate() {
+                let chunks = receiver.arrivals_on(path);
                 // SAFETY: releasing the buffer's region stops the flushers.
-                let (number, epoch) = (unsafe { lane.start(buffer) }?, self.epoch);
+                let (number, epoch) = (unsafe { lane.start(buffer, chunks) }?, self.epoch);
                 *ticket = Some(Ticket { epoch, number });
             }
         }
@@ -85,7 +112,7 @@ impl Flushers {
         };
         self.lanes
             .iter_mut()
-            .try_fold(true, |all, lane| Ok(lane.finished()? >= number && all))
+            .try_fold(true, |all, lane| Ok(lane.poll()? >= number && all))
     }
 }
 
@@ -95,7 +122,7 @@ impl HostFlushes {
         self.0
             .iter()
             .flatten()
-            .any(|(buffer, _)| buffer.region == region)
+            .any(|flush| flush.buffer.region == region)
     }
 }
 
@@ -122,22 +149,26 @@ impl RecvLink {
                 "more than {FLUSHES} flushes are open on one connection"
             ))
         })?;
-        let mut ticket = None;
-        self.attempt(|state| state.in_full(|state| state.flush(&buffer, &mut ticket).map(Some)))?;
-        flushes[id] = Some((buffer, ticket));
+        let mut flush = HostFlush {
+            buffer,
+            ticket: None,
+            requested_at: Instant::now(),
+        };
+        self.attempt(|state| state.in_full(|state| state.flush_for_host(&mut flush).map(Some)))?;
+        flushes[id] = Some(flush);
         Ok(Some(id))
     }
 
     pub fn test_flush(&self, id: usize) -> Result<bool> {
         let flushes = &mut self.flushes.lock().0;
         let flush = flushes.get_mut(id).and_then(Option::as_mut);
-        let (buffer, ticket) =
+        let flush =
             flush.ok_or_else(|| Error::argument("test was given a flush that is not open"))?;
         let done = self.attempt(|state| {
             state.in_full(|state| {
                 // The host may be testing only this, and the receives behind it must advance too.
                 state.advance();
-                state.flush(buffer, ticket).map(Some)
+                state.flush_for_host(flush).map(Some)
             })
         });
         let is_done = done? == Some(true);
@@ -151,29 +182,6 @@ impl RecvLink {
 }
 
 impl Core {
-    /// By the GPU's driver; failing that, by a read through each adapter that still works.
-    pub(super) fn flush_old_paths(&self, state: &mut State) {
-        let by_driver = self.registrar.flush_remote_writes();
-        if by_driver
-            .inspect_err(|error| log::warn!("{error}"))
-            .unwrap_or(false)
-        {
-            return;
-        }
-        let Some((byte, _region)) = self.registrar.any_gpu_byte() else {
-            return;
-        };
-        let deadline = Instant::now() + LAST_FLUSH_TIME;
-        for mut lane in std::mem::take(&mut state.flushers.lanes) {
-            // SAFETY: we hold the region until the flusher is dropped.
-            let number = unsafe { lane.start(&byte) }.unwrap_or(0);
-            while lane.finished().is_ok_and(|count| count < number) && Instant::now() < deadline {
-                std::thread::yield_now();
-            }
-        }
-        state.flushers.ports.clear();
-    }
-
     /// Blocks.
     pub(super) fn make_flushers(&self) -> Result<()> {
         let lacking = |state: &mut State| {
@@ -189,7 +197,7 @@ impl Core {
         while let Some((epoch, ports)) = self.with(lacking).flatten() {
             let lanes = ports
                 .iter()
-                .map(|port| Flusher::new(port, &self.services.base.settings));
+                .map(|port| Flusher::new(port, &self.services.base.settings).map(Lane::new));
             let lanes = lanes.collect::<Result<_>>()?;
             self.with(|state| {
                 if lacking(state).is_some_and(|(current, _)| current == epoch) {
@@ -202,27 +210,45 @@ impl Core {
 }
 
 impl State {
-    /// Whether the GPU can see all of a receive that is complete.
+    /// Whether the GPU can see all of a receive that is complete. If so, the caller reports it done.
     #[inline]
     pub(super) fn is_visible(&mut self, id: RequestId) -> Result<bool> {
-        let on_gpu = self
-            .flushers
-            .is_foreign
-            .then(|| self.receiver.completed_on_gpu(id));
-        let Some(buffer) = on_gpu.flatten() else {
+        if !self.flushers.holds_back() {
             return Ok(true);
-        };
-        let mut ticket = self.flushers.gates[usize::from(id)];
-        let is_flushed = self.flush(&buffer, &mut ticket)?;
-        self.flushers.gates[usize::from(id)] = ticket.filter(|_| !is_flushed);
-        Ok(is_flushed)
+        }
+        if let Some(unflushed) = &self.flushers.unflushed {
+            let checked = unflushed.check_receive(id);
+            checked.inspect_err(|error| self.fail(error.clone()))?;
+        }
+        if self.flushers.is_foreign
+            && let Some(buffer) = self.receiver.completed_on_gpu(id)
+        {
+            let mut ticket = self.flushers.gates[usize::from(id)];
+            let is_flushed = self.flush(&buffer, &mut ticket)?;
+            self.flushers.gates[usize::from(id)] = ticket.filter(|_| !is_flushed);
+            if !is_flushed {
+                return Ok(false);
+            }
+        }
+        if let Some(unflushed) = &mut self.flushers.unflushed {
+            unflushed.on_reported(id);
+        }
+        Ok(true)
+    }
+
+    fn flush_for_host(&mut self, flush: &mut HostFlush) -> Result<bool> {
+        if let Some(unflushed) = &self.flushers.unflushed {
+            let checked = unflushed.check_host_flush(flush);
+            checked.inspect_err(|error| self.fail(error.clone()))?;
+        }
+        self.flush(&flush.buffer, &mut flush.ticket)
     }
 
     /// While the link lives, a flush that a path's fault holds up waits for the handover.
     fn flush(&mut self, buffer: &Buffer, ticket: &mut Option<Ticket>) -> Result<bool> {
         let is_held_up =
             self.broken.is_some() && self.life.is_good() && !self.flushers.ports.is_empty();
-        match (!is_held_up).then(|| self.flushers.advance(buffer, ticket)) {
+        match (!is_held_up).then(|| self.flushers.advance(buffer, ticket, &self.receiver)) {
             Some(Ok(true)) => return Ok(true),
             Some(Err(error)) if !self.life.is_good() || error.scope() == Scope::Link => {
                 return Err(error);

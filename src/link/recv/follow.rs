@@ -254,7 +254,8 @@ impl Core {
             .routes
             .iter()
             .any(|route| !self.device.nics().contains(route.to.nic));
-        state.flushers = self.flushers_for(epoch, weave.ports.clone(), is_foreign);
+        let flushers = self.flushers_for(epoch, weave.ports.clone(), is_foreign);
+        state.flushers.replace_lanes(flushers);
         if is_first {
             let (transport, routes) = (
                 weave.routes[0].transport(),
@@ -279,6 +280,7 @@ impl Core {
     fn replace_weave(&self, state: &mut State, weave: Weave, commit: &Commit) -> Result<Resume> {
         let (was_on_verbs, takes_eager) = (!state.weave.ports.is_empty(), weave.is_streamed());
         state.collect();
+        let arrivals = state.arrivals_before_handover();
         let resume = state.receiver.on_commit(commit, takes_eager, || {
             let old = std::mem::replace(&mut state.weave, weave).targets;
             if let (Some(old), Some(new)) = (old, &state.weave.targets)
@@ -297,7 +299,7 @@ impl Core {
             .for_each(|_| state.receiver.add_path());
         (state.broken, state.reported) = (None, Report::Flowing);
         if was_on_verbs {
-            self.flush_old_paths(state);
+            self.flush_old_paths(state, &arrivals);
         }
         resume
     }

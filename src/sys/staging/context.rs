@@ -74,8 +74,7 @@ impl Context {
         Ok(Entered(relaxed))
     }
 
-    /// Whether the driver can flush adapters' writes, and the GPU does not order them by itself.
-    pub fn needs_flush(&self) -> bool {
+    pub fn remote_writes(&self) -> RemoteWrites {
         let ask = |attribute| {
             let mut value = 0;
             // SAFETY: the output is a live variable. An old driver fails, and leaves it zero.
@@ -88,8 +87,24 @@ impl Context {
         let by_host =
             CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST;
         let for_owner = CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
-        ways & by_host as i32 != 0 && order < for_owner as i32
+        if order >= for_owner as i32 {
+            RemoteWrites::Ordered
+        } else if ways & by_host as i32 != 0 {
+            RemoteWrites::Flushable
+        } else {
+            RemoteWrites::NotFlushable
+        }
     }
+}
+
+/// What it takes for a GPU's kernels to see what adapters have written.
+#[derive(Clone, Copy)]
+pub enum RemoteWrites {
+    /// The GPU orders them by itself.
+    Ordered,
+    Flushable,
+    /// Only a read through the adapter flushes them.
+    NotFlushable,
 }
 
 impl Drop for Context {
@@ -116,7 +131,8 @@ impl Entered {
         Ok(Self(relaxed))
     }
 
-    pub fn flush_remote_writes(&self) -> Result<()> {
+    /// False if the driver cannot do it.
+    pub fn flush_remote_writes(&self) -> Result<bool> {
         let target =
             CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
         let scope = CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
@@ -127,8 +143,8 @@ impl Entered {
         // SAFETY: it takes no pointer.
         let code = FLUSH.map(|flush| unsafe { flush(target as u32, scope as u32) });
         match code {
-            None | Some(NOT_SUPPORTED) => Ok(()),
-            Some(code) => self.check("flush an adapter's writes", code),
+            None | Some(NOT_SUPPORTED) => Ok(false),
+            Some(code) => self.check("flush an adapter's writes", code).map(|()| true),
         }
     }
 }

@@ -21,7 +21,7 @@ pub use sharing::{Description, Export, Loan, MAX_TRANSFERS, Mapping, Transfer};
 
 pub use self::bounce::BOUNCE_BYTES;
 use self::bounce::{Bounce, Pool};
-use self::context::{Context, Entered};
+use self::context::{Context, Entered, RemoteWrites};
 use self::driver::{Driver, Place};
 use self::kernel::Kernel;
 use self::rows::{Direction, Rows};
@@ -96,7 +96,7 @@ pub struct Stager {
     context: Context,
     pool: Pool,
     kernel: OnceLock<Result<Kernel>>,
-    needs_flush: bool,
+    remote_writes: RemoteWrites,
     batcher: OnceLock<Result<Batcher>>,
     mappings: Mappings,
     /// Those of the whole process.
@@ -108,7 +108,7 @@ impl Stager {
         let context = Context::new(driver, device)?;
         let pool = Pool::new(&context.enter()?)?;
         Ok(Self {
-            needs_flush: context.needs_flush(),
+            remote_writes: context.remote_writes(),
             context,
             pool,
             kernel: OnceLock::new(),
@@ -179,12 +179,13 @@ impl Stager {
         Ok(())
     }
 
-    /// Makes what adapters have written visible to this GPU's kernels.
-    pub fn flush_remote_writes(&self) -> Result<()> {
-        if self.needs_flush {
-            self.context.enter()?.flush_remote_writes()?;
+    /// Makes what adapters have written visible to this GPU's kernels. False if the driver cannot.
+    pub fn flush_remote_writes(&self) -> Result<bool> {
+        match self.remote_writes {
+            RemoteWrites::Ordered => Ok(true),
+            RemoteWrites::Flushable => self.context.enter()?.flush_remote_writes(),
+            RemoteWrites::NotFlushable => Ok(false),
         }
-        Ok(())
     }
 
     /// The driver makes a copy wait for the context that owns the memory, whichever stream it is

@@ -1,0 +1,187 @@
+//! Failovers at which an adapter cannot flush what it wrote to a GPU, and no driver does it either.
+
+use nccl_plugin_host::Result;
+
+use crate::flow::{Flow, Kind, MIB, SIZES};
+use crate::gpu_failover::reads;
+use crate::gpu_memory::amd;
+use crate::mock::{Device, Gpu, Memory};
+use crate::rig::{
+    Link, RECEIVER, Rig, SENDER, Settings, VERBS_ALONE, WRITE_WITH_IMMEDIATE, finish, traced,
+    warned, with_dmabuf, with_each,
+};
+use crate::route;
+use crate::{Case, case, cases};
+
+const NICS: [&str; 4] = ["n0", "n1", "n2", "n3"];
+
+pub fn cases() -> Vec<Case> {
+    type Check = fn(&Rig, &Link, &mut Flow);
+    let checks: [(&str, Check); 5] = [
+        ("a_pending_flush_fails", a_pending_flush_fails),
+        (
+            "a_flush_after_the_failover_fails",
+            a_flush_after_the_failover_fails,
+        ),
+        (
+            "a_receive_through_a_standby_fails",
+            a_receive_through_a_standby_fails,
+        ),
+        (
+            "a_message_that_is_replayed_whole_is_unharmed",
+            a_message_that_is_replayed_whole_is_unharmed,
+        ),
+        ("later_messages_are_unharmed", later_messages_are_unharmed),
+    ];
+    let mut all = cases![
+        a_driver_that_cannot_flush_does_not_count,
+        a_confirmed_part_cannot_be_flushed,
+        a_dead_lane_matters_only_if_it_carried_the_data,
+    ];
+    for (name, check) in checks {
+        all.push(case(format!("{name}_under_cuda"), move || {
+            with_cuda_flow(&Gpu::cuda(), &[VERBS_ALONE], check);
+        }));
+        all.push(case(format!("{name}_under_hip"), move || {
+            let gpu = Gpu::hip();
+            let rig = Rig::start(&amd(), &[]).with_detours();
+            let link = rig.link();
+            check(
+                &rig,
+                &link,
+                &mut Flow::new(&link, Kind::Host, Kind::Gpu(&gpu, Memory::Device)),
+            );
+        }));
+    }
+    all
+}
+
+fn with_cuda_flow(gpu: &Gpu, settings: Settings, check: fn(&Rig, &Link, &mut Flow)) {
+    let rig = Rig::start(&with_dmabuf(), settings).with_detours();
+    let link = rig.link();
+    check(
+        &rig,
+        &link,
+        &mut Flow::new(&link, Kind::Host, Kind::DmaBuf(gpu)),
+    );
+}
+
+fn flush(link: &Link, flow: &Flow) -> Result<()> {
+    let request = link
+        .receiver()
+        .iflush(&[flow.target.region().slice(0..1)])?;
+    finish(link.receiver(), &mut request.expect("a request")).map(drop)
+}
+
+#[track_caller]
+fn assert_unflushed<T>(outcome: Result<T>, adapter: &str) {
+    assert!(outcome.is_err());
+    assert!(warned(&[&format!(
+        "came through {adapter} cannot be flushed"
+    )]));
+}
+
+fn a_pending_flush_fails(rig: &Rig, link: &Link, flow: &mut Flow) {
+    flow.carry(&[MIB]);
+    rig.fabric.hold_reads(RECEIVER, true);
+    let request = link
+        .receiver()
+        .iflush(&[flow.target.region().slice(0..MIB)]);
+    let mut request = request.unwrap().expect("a request");
+    rig.fabric.remove(RECEIVER);
+    assert_unflushed(finish(link.receiver(), &mut request), RECEIVER);
+}
+
+fn a_driver_that_cannot_flush_does_not_count() {
+    let gpu = Gpu::cuda();
+    gpu.set_remote_writes(false, false);
+    with_cuda_flow(&gpu, &[], a_pending_flush_fails);
+}
+
+fn a_flush_after_the_failover_fails(rig: &Rig, link: &Link, flow: &mut Flow) {
+    flow.carry(&[MIB]);
+    rig.fabric.remove(RECEIVER);
+    route::await_failovers(1);
+    assert_unflushed(flush(link, flow), RECEIVER);
+}
+
+fn a_receive_through_a_standby_fails(rig: &Rig, _: &Link, flow: &mut Flow) {
+    rig.fabric.take_down(RECEIVER);
+    route::await_failovers(1);
+    rig.fabric.hold_reads(SENDER, true);
+    flow.queue(&[MIB]);
+    flow.step_until("the read", |_| !reads(rig, SENDER).is_empty());
+    rig.fabric.bring_up(RECEIVER);
+    rig.fabric.remove(SENDER);
+    assert_unflushed(flow.drain(), SENDER);
+}
+
+fn a_message_that_is_replayed_whole_is_unharmed(rig: &Rig, link: &Link, flow: &mut Flow) {
+    flow.carry(&[MIB]);
+    flush(link, flow).unwrap();
+    rig.fabric.hold_reads(RECEIVER, true);
+    rig.fabric.cut_after(SENDER, 1000);
+    flow.carry(&[70_000]);
+    route::await_failovers(1);
+    rig.fabric.hold_reads(RECEIVER, false);
+    flush(link, flow).unwrap();
+}
+
+/// The host did not flush the first message, and so had no need to.
+fn later_messages_are_unharmed(rig: &Rig, link: &Link, flow: &mut Flow) {
+    flow.carry(&[MIB]);
+    rig.fabric.remove(RECEIVER);
+    route::await_failovers(1);
+    for size in SIZES {
+        flow.carry(&[size]);
+        flush(link, flow).unwrap();
+    }
+}
+
+/// With the sender's fused device, and the receiver's.
+fn fused_rig() -> (Rig, i32, i32) {
+    let devices = NICS
+        .iter()
+        .zip(1..)
+        .map(|(name, number)| Device::infiniband(name, number));
+    let host = with_each(traced(devices), |device| device.dmabuf = true);
+    let rig = Rig::start(&host, &[VERBS_ALONE]).with_detours();
+    let [from, to] = [[0, 1], [2, 3]].map(|it| rig.net().make_v_device(&it).unwrap());
+    (rig, from, to)
+}
+
+/// The first lane delivers its share of the message, so the replay leaves that share out.
+fn a_confirmed_part_cannot_be_flushed() {
+    let ((rig, from, to), gpu) = (fused_rig(), Gpu::cuda());
+    let link = rig.link_between(from, to);
+    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    rig.fabric.hold_reads(NICS[2], true);
+    rig.fabric.cut_after(NICS[1], 1000);
+    flow.carry(&[4 * MIB]);
+    rig.fabric.hold_reads(NICS[2], false);
+    assert_unflushed(flush(&link, &flow), NICS[2]);
+}
+
+fn a_dead_lane_matters_only_if_it_carried_the_data() {
+    let ((rig, from, to), gpu) = (fused_rig(), Gpu::cuda());
+    let notices = |nic| {
+        let posts = rig.posts(nic);
+        posts
+            .iter()
+            .filter(|it| it.number("opcode") == WRITE_WITH_IMMEDIATE)
+            .count()
+    };
+    let links = [(); 2].map(|()| rig.link_between(from, to));
+    let mut flows = links
+        .each_ref()
+        .map(|link| Flow::new(link, Kind::Host, Kind::DmaBuf(&gpu)));
+    flows[0].carry(&[100]);
+    let idle_lane = usize::from(notices(NICS[0]) > 0);
+    assert_eq!(notices(NICS[idle_lane]), 0);
+    flows[1].carry(&[4 * MIB]);
+
+    let dead = NICS[2 + idle_lane];
+    rig.fabric.take_down(dead);
+    flush(&links[0], &flows[0]).unwrap();
+    assert_unflushed(flush(&links[1], &flows[1]), dead);
+}
