@@ -214,12 +214,43 @@ fn killing_either_host_fails_the_other() {
 }
 
 #[test]
-fn another_program_at_the_other_end_is_an_error() {
+fn a_server_ignores_other_programs() {
     let (server, address) = serve(&mut bench(&LIBRARY));
-    let mut stranger = TcpStream::connect(address).unwrap();
-    stranger.write_all(b"hello\n").unwrap();
-    server.fails_with("not this version of braid bench");
+    let call = |words: &str| {
+        let mut stranger = TcpStream::connect(&address).unwrap();
+        stranger.write_all(words.as_bytes()).unwrap();
+        stranger
+    };
+    drop(call(""));
+    let _strangers = ["hello\n", "\"Goodbye\"\n", "{", ""].map(call);
+    let mut client = bench(&LIBRARY);
+    Run::start(
+        client
+            .args(QUICK)
+            .args(["--sizes", "8", "--peer", &address]),
+    )
+    .succeeds();
+    server.succeeds();
+}
 
+#[test]
+fn a_client_that_drips_cannot_outlast_the_timeout() {
+    let (mut server, address) = serve(bench(&LIBRARY).args(["--timeout", "1"]));
+    let mut client = TcpStream::connect(address).unwrap();
+    let version = env!("CARGO_PKG_VERSION");
+    let hello = serde_json::json!({"Hello": {"version": version, "plugins": 1, "patience_ms": 0}});
+    writeln!(client, "{hello}").unwrap();
+    let has_ended = (0..100).any(|_| {
+        let _ = client.write_all(b" ");
+        thread::sleep(Duration::from_millis(100));
+        server.child.try_wait().unwrap().is_some()
+    });
+    assert!(has_ended);
+    server.fails_with("the client fell silent");
+}
+
+#[test]
+fn a_silent_server_is_an_error() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = silent.local_addr().unwrap().to_string();
     Run::start(bench(&LIBRARY).args(["--peer", &address, "--timeout", "1"]))

@@ -1,12 +1,13 @@
 //! `braid doctor` on loopback: settings, their files, and the meeting with a peer. The verbs and
 //! fault suites show it adapters and networks.
 
+mod strangers;
 mod visit;
 
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
@@ -192,13 +193,15 @@ fn another_program_or_release_is_named() {
         ("{\"braid_doctor\":\"0.0.0\"}\n", "is version 0.0.0"),
         ("", "hung up"),
     ] {
-        let mut listener = Visit::start(doctor().args(["--json", "--listen", "127.0.0.1:0"]));
-        let mut stranger = TcpStream::connect(listener.address()).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let caller = Visit::start(doctor().args(["--json", "--peer", &address]));
+        let (mut stranger, _) = listener.accept().unwrap();
         let mut heard = String::new();
         BufReader::new(&stranger).read_line(&mut heard).unwrap();
         assert!(heard.contains(env!("CARGO_PKG_VERSION")), "{heard}");
         stranger.write_all(greeting.as_bytes()).unwrap();
         drop(stranger);
-        listener.diagnosis().failure("peer", &[complaint]);
+        caller.diagnosis().failure("peer", &[complaint]);
     }
 }

@@ -1,5 +1,6 @@
 //! How a command on one host meets its like on another, and the lines of JSON that they exchange.
 
+use std::collections::VecDeque;
 use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::thread;
@@ -13,6 +14,23 @@ const SMALLEST_SEGMENT: u32 = 536;
 const REDIAL: Duration = Duration::from_millis(100);
 /// Holds the probes between two hosts with 32 ports each.
 const LONGEST_LINE: u64 = 16 << 20;
+const LONGEST_GREETING: usize = 4096;
+/// Beyond so many connections that have yet to greet, the oldest is closed.
+const MAX_CALLERS: usize = 64;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
+
+/// A stream whose reads and writes end at one deadline. The socket's own timeout would start anew
+/// with each byte that trickles in.
+pub struct TimedStream {
+    pub stream: TcpStream,
+    pub deadline: Instant,
+}
+
+enum Caller {
+    Peer,
+    Stranger,
+    Undecided,
+}
 
 /// Says where, since the kernel may have chosen the port.
 pub fn listen(address: impl ToSocketAddrs) -> io::Result<TcpListener> {
@@ -21,6 +39,61 @@ pub fn listen(address: impl ToSocketAddrs) -> io::Result<TcpListener> {
     let _ = SockRef::from(&listener).set_tcp_mss(SMALLEST_SEGMENT);
     eprintln!("listening on {}", listener.local_addr()?);
     Ok(listener)
+}
+
+/// Waits for the first connection whose first line passes `is_greeting`, and leaves that line
+/// unread. Port scanners and health checks may connect too, so all callers are heard at once.
+/// `None` if the deadline comes first.
+pub fn accept<T: DeserializeOwned>(
+    listener: TcpListener,
+    command: &str,
+    deadline: Option<Instant>,
+    is_greeting: impl Fn(T) -> bool,
+) -> io::Result<Option<TcpStream>> {
+    listener.set_nonblocking(true)?;
+    let mut callers = VecDeque::new();
+    let mut has_warned = false;
+    while deadline.is_none_or(|deadline| Instant::now() < deadline) {
+        match listener.accept() {
+            Ok((stream, address)) => {
+                stream.set_nonblocking(true)?;
+                callers.push_back((stream, address));
+            }
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => thread::sleep(ACCEPT_PAUSE),
+            Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
+            // Descriptors may have run out, and closing a caller frees one.
+            Err(cause) => _ = callers.pop_front().ok_or(cause)?,
+        }
+        for (stream, address) in std::mem::take(&mut callers) {
+            match identify(&stream, &is_greeting) {
+                Caller::Peer => return stream.set_nonblocking(false).map(|()| Some(stream)),
+                Caller::Undecided => callers.push_back((stream, address)),
+                Caller::Stranger if has_warned => {}
+                Caller::Stranger => {
+                    has_warned = true;
+                    eprintln!("ignoring callers that are not `braid {command}`, such as {address}");
+                }
+            }
+        }
+        if callers.len() > MAX_CALLERS {
+            callers.pop_front();
+        }
+    }
+    Ok(None)
+}
+
+fn identify<T: DeserializeOwned>(stream: &TcpStream, is_greeting: impl Fn(T) -> bool) -> Caller {
+    let mut bytes = [0; LONGEST_GREETING];
+    let len = match stream.peek(&mut bytes) {
+        Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Caller::Undecided,
+        Ok(0) | Err(_) => return Caller::Stranger,
+        Ok(len) => len,
+    };
+    match bytes[..len].iter().position(|&byte| byte == b'\n') {
+        Some(end) if serde_json::from_slice(&bytes[..end]).is_ok_and(is_greeting) => Caller::Peer,
+        None if len < LONGEST_GREETING => Caller::Undecided,
+        _ => Caller::Stranger,
+    }
 }
 
 /// Waits for a `braid COMMAND --listen` that has not started yet.
@@ -75,4 +148,37 @@ pub fn read<T: DeserializeOwned>(
         let complaint = format!("the other end is not this version of braid {command}");
         io::Error::new(ErrorKind::InvalidData, complaint)
     })
+}
+
+impl TimedStream {
+    pub fn new(stream: TcpStream, limit: Duration) -> Self {
+        let deadline = Instant::now() + limit;
+        Self { stream, deadline }
+    }
+
+    /// Fails as the socket's own timeout does.
+    fn time_left(&self) -> io::Result<Duration> {
+        match self.deadline.saturating_duration_since(Instant::now()) {
+            Duration::ZERO => Err(ErrorKind::WouldBlock.into()),
+            left => Ok(left),
+        }
+    }
+}
+
+impl Read for TimedStream {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.stream.set_read_timeout(Some(self.time_left()?))?;
+        self.stream.read(bytes)
+    }
+}
+
+impl Write for TimedStream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.set_write_timeout(Some(self.time_left()?))?;
+        self.stream.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.stream.flush()
+    }
 }

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::Options;
 use super::local::{LocalRanks, Placement};
 use super::protocol::{self, Answer, Call, Order, Reply};
-use crate::rendezvous;
+use crate::rendezvous::{self, TimedStream};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -75,8 +75,10 @@ impl Drop for RemoteRanks {
 pub fn serve(address: &str, libraries: &[PathBuf], options: &Options) -> Result<()> {
     let listener =
         rendezvous::listen(address).with_context(|| format!("cannot listen on {address}"))?;
-    let (stream, client) = listener.accept()?;
-    drop(listener);
+    let is_hello = |call| matches!(call, Call::Hello { .. });
+    let stream = rendezvous::accept(listener, protocol::COMMAND, None, is_hello)?;
+    let stream = stream.context("no client called")?;
+    let client = stream.peer_addr()?;
     let outcome = relay(&stream, libraries, options);
     if let Err(error) = &outcome {
         let _ = protocol::write(&stream, &failure(format!("{error:#}")));
@@ -86,13 +88,12 @@ pub fn serve(address: &str, libraries: &[PathBuf], options: &Options) -> Result<
 
 fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result<()> {
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(options.timeout()))?;
-    let mut calls = BufReader::new(stream);
+    let mut calls = BufReader::new(TimedStream::new(stream.try_clone()?, options.timeout()));
     let Call::Hello {
         version,
         plugins,
         patience_ms,
-    } = next_call(&mut calls)?
+    } = next_call(&mut calls, options.timeout())?
     else {
         bail!("the client did not introduce itself");
     };
@@ -104,7 +105,7 @@ fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result
         plugins == libraries.len(),
         "give --against on both hosts or on neither"
     );
-    stream.set_read_timeout(Some(options.timeout() + Duration::from_millis(patience_ms)))?;
+    let patience = options.timeout() + Duration::from_millis(patience_ms);
 
     let writer = Arc::new(Mutex::new(stream.try_clone()?));
     let first_failure = Arc::new(Mutex::new(None));
@@ -120,7 +121,7 @@ fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result
         let _ = protocol::write(&*writer.lock(), &answer);
     })?;
     loop {
-        match next_call(&mut calls) {
+        match next_call(&mut calls, patience) {
             Ok(Call::Order { plugin, order }) => ranks.order(plugin, &order)?,
             Ok(Call::Goodbye) => return Ok(()),
             Ok(Call::Hello { .. }) => bail!("the client introduced itself twice"),
@@ -134,7 +135,8 @@ fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result
     }
 }
 
-fn next_call(calls: &mut BufReader<&TcpStream>) -> Result<Call> {
+fn next_call(calls: &mut BufReader<TimedStream>, limit: Duration) -> Result<Call> {
+    calls.get_mut().deadline = Instant::now() + limit;
     match protocol::read(calls) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("the client fell silent"),
         call => call?.context("the client left before the end"),

@@ -2,9 +2,8 @@
 
 use std::io::{self, BufReader, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
-use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use braid::tools::checkup::{Checkup, Finding, Nic, Probe, Severity};
@@ -12,13 +11,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::options::{Address, Options};
-use crate::rendezvous;
+use crate::rendezvous::{self, TimedStream};
 
 const COMMAND: &str = "doctor";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub struct Meeting {
-    stream: BufReader<TcpStream>,
+    stream: BufReader<TimedStream>,
     patience: Duration,
 }
 
@@ -56,14 +55,13 @@ impl Meeting {
             _ => return Ok(None),
         };
         stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(patience))?;
-        let stream = BufReader::new(stream);
+        let stream = BufReader::new(TimedStream::new(stream, patience));
         Ok(Some(Self { stream, patience }))
     }
 
     /// Returns our side and the peer's.
     pub fn hold(mut self, checkup: &Checkup, findings: &[Finding]) -> Result<(Side, Side)> {
-        let peer = self.stream.get_ref().peer_addr()?;
+        let peer = self.stream.get_ref().stream.peer_addr()?;
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let sides = self.converse(checkup, findings);
         sides.with_context(|| format!("the meeting with {peer} failed"))
@@ -106,12 +104,12 @@ impl Meeting {
         ours: &T,
         wait: Duration,
     ) -> Result<T> {
-        let writer = self.stream.get_ref().try_clone()?;
-        writer.set_read_timeout(Some(wait))?;
+        let writer = TimedStream::new(self.stream.get_ref().stream.try_clone()?, wait);
+        self.stream.get_mut().deadline = writer.deadline;
         // Both ends write first, and may have more to say than the sockets hold. A failure to
         // write shows in what is read.
         let theirs = thread::scope(|scope| {
-            scope.spawn(|| rendezvous::write(&writer, ours));
+            scope.spawn(|| rendezvous::write(writer, ours));
             rendezvous::read(&mut self.stream, COMMAND)
         });
         const FIX: &str = "check that `braid doctor` is what runs there";
@@ -146,13 +144,12 @@ fn await_caller(address: &Address, patience: Duration) -> Result<TcpStream> {
     let listener = listener.map_err(|cause: io::Error| {
         anyhow!("cannot listen on {address}: {cause}; give --listen another address or port")
     })?;
-    let (arrived, caller) = mpsc::channel();
-    thread::spawn(move || arrived.send(listener.accept()));
-    let accepted = caller.recv_timeout(patience).map_err(|_| {
+    let deadline = Some(Instant::now() + patience);
+    let caller = rendezvous::accept(listener, COMMAND, deadline, |_: Greeting| true);
+    caller.context("cannot take a call")?.ok_or_else(|| {
         anyhow!(
             "nobody called within {patience:?}; run `braid doctor --peer` on the other host \
              meanwhile, or raise --timeout"
         )
-    })?;
-    Ok(accepted.context("cannot take a call")?.0)
+    })
 }
