@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::glance::NOTABLE_WAIT;
 use crate::error::Error;
-use crate::peer::Relation;
+use crate::peer::{Relation, Warning};
 use crate::protocol::handshake::Refusal;
 use crate::runtime::Countdown;
 
@@ -78,6 +79,20 @@ impl Life {
             && quiet.poll() >= grace
         {
             self.health = Health::Failed(cause.clone());
+        }
+    }
+
+    /// Tells the user of requests that wait for the kernel of a peer that has left.
+    pub fn warn_of_long_drain(&mut self, relation: &Relation) {
+        if let Health::Ending { quiet, .. } = &mut self.health
+            && quiet.poll() >= NOTABLE_WAIT
+            && relation.turn_to_warn(Warning::Outage).0
+        {
+            log::warn!(
+                "{} has exited while the path to it is down; requests wait for its last data, \
+                 within BRAID_PEER_TIMEOUT",
+                relation.host()
+            );
         }
     }
 

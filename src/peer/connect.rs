@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 
-use super::exchange::{self, Failure, Patience, greet, interrupted};
+use super::exchange::{self, Failure, Patience, interrupted};
 use super::{Peer, Relation, Warning};
 use crate::error::{Error, Fault, Result};
 use crate::protocol::ShareId;
@@ -17,7 +17,7 @@ use crate::protocol::handshake::{Hello, Invitation, Purpose, Reply, Ticket};
 use crate::protocol::message::{Epoch, LinkId};
 use crate::protocol::route::Candidate;
 use crate::runtime::{Stream, until};
-use crate::sys::socket::Way;
+use crate::sys::socket::{Delivery, Way};
 use crate::sys::staging::Export;
 use crate::transport::shm::Channel;
 use crate::transport::stream::Pipe;
@@ -284,7 +284,14 @@ impl Peer {
                 if position > 0 {
                     peer.relation.base.runtime.sleep(HEAD_START).await;
                 }
-                (peer.call_at(&way, ticket, patience).await, way)
+                loop {
+                    let outcome = peer.call_at(&way, ticket, patience).await;
+                    // What holds the call at another address may be no Braid, and never answer.
+                    if outcome.is_ok() || peer.relation.state.lock().signs.unanswered_calls == 0 {
+                        return (outcome, way);
+                    }
+                    peer.relation.base.runtime.sleep(MAX_PAUSE).await;
+                }
             }
         });
         let (mut calls, mut misses, mut all_refuse) = (base.runtime.race(calls), Vec::new(), true);
@@ -344,14 +351,23 @@ impl Peer {
         patience: Patience,
     ) -> std::result::Result<(Stream, Reply), Failure> {
         let mut stream = self.relation.connect(way, patience).await?;
-        // A usual call fails soon after the peer's kernel falls silent, so it tells of a stop.
-        let is_telling = ticket.is_some() && patience == Patience::Usual;
-        let _unanswered = is_telling.then(|| UnansweredCall::new(&self.relation));
         let hello = Hello {
             secret: self.relation.secret,
             purpose: Purpose::Lifeline(ticket.map(|ticket| (self.process, ticket))),
         };
-        let reply = greet(&mut stream, &hello).await;
+        let reply = async {
+            exchange::write(&mut stream, &hello).await?;
+            let is_in_flight = |it: Delivery| it.is_open && !it.is_complete;
+            while stream.socket().delivery().is_ok_and(is_in_flight) {
+                let runtime = &self.relation.base.runtime;
+                runtime.within(HEAD_START, stream.edge()).await;
+            }
+            // A usual call fails soon after the peer's kernel falls silent, so it tells of a stop.
+            let is_telling = ticket.is_some() && patience == Patience::Usual;
+            let _unanswered = is_telling.then(|| UnansweredCall::new(&self.relation));
+            exchange::read(&mut stream).await
+        };
+        let reply = reply.await;
         let is_refusal = false;
         Ok((
             stream,

@@ -3,16 +3,24 @@
 //! The kernel goes on retransmitting after an exit, but only on the path in use, and only until a
 //! reset. While the process stays, it can also fail over and replay.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::{Base, Relation, Switchboard};
+use super::{Base, Correspondent, Relation, Switchboard};
 use crate::runtime::Countdown;
 
 /// The longest wait, counted from when the peer fell silent.
 const LINGER: Duration = Duration::from_secs(20);
 /// The same after an abort, since the peer's host may well be dead and the job wants to restart.
 const LINGER_AFTER_ABORT: Duration = Duration::from_secs(3);
+
+/// What is still owed to one peer.
+struct Lingering {
+    relation: Arc<Relation>,
+    /// The open links that have not yet been ready. What other threads send later is not waited for.
+    links: Vec<Weak<dyn Correspondent>>,
+    limit: Duration,
+}
 
 impl Switchboard {
     /// Blocks the caller, at the last `finalize` or at `exit`.
@@ -25,14 +33,35 @@ impl Switchboard {
             LINGER
         };
         let limit = limit.min(self.base.peer_timeout);
-        let (began, mut waited) = (Instant::now(), Countdown::default());
-        for relation in self.relations() {
+        let began = Instant::now();
+        let owed = |relation: Arc<Relation>| {
             let silent_since = relation.silent_since().unwrap_or(began);
             let limit = limit.saturating_sub(began.saturating_duration_since(silent_since));
-            while relation.holds_up_exit() && waited.poll() < limit {
-                std::thread::sleep(Duration::from_millis(1));
+            let links = relation.state.lock().links.values().cloned().collect();
+            Lingering {
+                relation,
+                links,
+                limit,
             }
+        };
+        let mut peers: Vec<_> = self.relations().into_iter().map(owed).collect();
+        let mut countdown = Countdown::default();
+        loop {
+            let waited = countdown.poll();
+            peers.retain_mut(|peer| peer.holds_up_exit() && waited < peer.limit);
+            if peers.is_empty() {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(1));
         }
+    }
+}
+
+impl Lingering {
+    /// The links come first, because a handover moves what they hold into the mail.
+    fn holds_up_exit(&mut self) -> bool {
+        (self.links).retain(|link| link.upgrade().is_some_and(|link| !link.prepare_exit()));
+        !self.links.is_empty() || self.relation.has_precious_mail()
     }
 }
 
@@ -48,16 +77,6 @@ impl Relation {
     pub fn make_mail_precious(&self) {
         let mut state = self.state.lock();
         state.precious = state.mail.posted();
-    }
-
-    /// The links come first, because a handover moves what they hold into the mail.
-    fn holds_up_exit(&self) -> bool {
-        let links: Vec<_> = self.state.lock().links.values().cloned().collect();
-        let mut are_ready = true;
-        for link in links.iter().filter_map(Weak::upgrade) {
-            are_ready &= link.prepare_exit();
-        }
-        !are_ready || self.has_precious_mail()
     }
 
     fn has_precious_mail(&self) -> bool {

@@ -53,7 +53,7 @@ pub struct Reservation {
 struct Interest {
     since: Instant,
     last_poll: Mutex<Option<Instant>>,
-    /// Why its sender was turned away.
+    /// Why its sender was turned away, or will not come.
     failure: OnceLock<Error>,
     /// The relation that was started with its ticket.
     caller: OnceLock<Weak<Relation>>,
@@ -174,6 +174,9 @@ impl Switchboard {
         let serve = async move {
             guest::serve(served.clone(), Arc::downgrade(&this)).await;
             this.forget(&served);
+            if let Some(cause) = served.gone().filter(Error::is_peer_gone) {
+                let _ = interest.failure.set(cause);
+            }
         };
         self.base.runtime.spawn(serve).detach();
         Ok(relation)
@@ -256,7 +259,7 @@ impl Reservation {
         self.interest.caller.get()?.upgrade()
     }
 
-    /// The error is that of a sender that was turned away.
+    /// The error is that of a sender that was turned away, or has exited.
     pub fn note_poll(&self) -> Result<()> {
         *self.interest.last_poll.lock() = Some(Instant::now());
         self.interest.failure.get().cloned().map_or(Ok(()), Err)

@@ -107,7 +107,8 @@ impl Relation {
         let is_late = state
             .unacknowledged_since
             .is_some_and(|since| since.elapsed() >= self.heartbeat_interval());
-        is_late && state.signs.silent_since.is_none() || state.signs.unanswered_calls > 0
+        let host_answers = state.signs.is_established() && state.signs.silent_since.is_none();
+        is_late && host_answers || state.signs.unanswered_calls > 0
     }
 
     /// Polls a limit on set-up, which starts anew whenever the peer is found stopped.

@@ -70,6 +70,7 @@ impl Correspondent for Core {
                 Word::Commit(epoch, commit) => self.move_on(state, epoch, &commit),
                 Word::SenderClosed { error, account } => {
                     state.life.end(closed_by_peer(error));
+                    state.may_lack_done_sends = false;
                     state.attention.alarm();
                     account.map_or(Ok(()), |account| self.settle(state, &account))
                 }
@@ -94,6 +95,7 @@ impl Correspondent for Core {
         let Some(mut state) = self.state.try_lock() else {
             return false;
         };
+        state.iter_mut().for_each(State::send_held_acks);
         let Some(state) = state.as_mut().filter(|it| it.may_owe_acks()) else {
             return true;
         };

@@ -21,6 +21,9 @@ impl Watched for Core {
                 self.finish(state);
                 return state.attention.rest();
             }
+            if state.receiver.has_unfilled() {
+                state.life.warn_of_long_drain(&self.relation);
+            }
             if state.life.is_good() && !self.examine(state) {
                 state.attention.rest();
             }

@@ -74,14 +74,15 @@ impl Listener {
     }
 
     fn take_call(&mut self) -> Result<Option<Arrival>> {
-        self.reservation.note_poll()?;
+        // A sender that has left may have opened its link first, so that outranks a failure.
+        let outcome = self.reservation.note_poll();
         let has_timed_out = match self.reservation.caller() {
             Some(relation) => relation.has_timed_out(&mut self.countdown),
             None => self.countdown.has_expired(),
         };
         match self.opened.try_recv() {
             Ok(Some(arrival)) => Ok(Some(arrival)),
-            Ok(None) if !has_timed_out => Ok(None),
+            Ok(None) if !has_timed_out => outcome.map(|()| None),
             Ok(None) => {
                 let addresses = self.invitation().addresses.iter().map(ToString::to_string);
                 Err(Error::remote(format!(
@@ -163,6 +164,7 @@ impl RecvLink {
                 flush_waits: false,
                 flush_outage: Countdown::new(services.base.peer_timeout),
                 is_awaited: false,
+                may_lack_done_sends: !device.takes_gpu_memory(),
                 wait: Wait::new(relation),
                 halt: Default::default(),
                 holdup: None,

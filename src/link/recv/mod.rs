@@ -87,6 +87,9 @@ struct State {
     /// How long a flush has waited for a broken weave to be replaced.
     flush_outage: Countdown,
     is_awaited: bool,
+    /// False on a device that takes no eager message, and once the sender has closed the link,
+    /// since its last word accounts for all sends that were done.
+    may_lack_done_sends: bool,
     wait: Wait,
     halt: Halt,
     /// By the sender's last word.
@@ -260,7 +263,8 @@ impl Core {
             self.say(Word::ReceiverClosed { error, unfilled });
             if state.receiver.has_unfilled() {
                 self.services.base.note_abort();
-            } else if state.may_owe_acks() {
+            }
+            if state.may_owe_acks() {
                 self.relation.make_mail_precious();
             }
         }
@@ -297,6 +301,8 @@ impl State {
         if !self.is_visible(id)? {
             return Ok(None);
         }
+        // The host may exit as soon as it has the data.
+        self.send_held_acks();
         let lens = self.receiver.take_completed(id)?;
         if self.meter.track.is_on() {
             trace_done(&self.meter.track, id, lens);
@@ -331,17 +337,17 @@ impl State {
     /// those through an outage, so over TCP the stream is read to its end.
     #[cold]
     fn grace(&self) -> Duration {
+        let may_be_in_flight =
+            self.weave.is_on_tcp() && self.life.has_peer_left() && self.may_lack_done_sends;
         match self.weave.paths.first() {
             _ if !self.weave.is_streamed() => VERBS_GRACE,
-            Some(Some(_)) if self.weave.is_on_tcp() && self.life.has_peer_left() => {
-                self.meter.relation.base.peer_timeout
-            }
+            Some(Some(_)) if may_be_in_flight => self.meter.relation.base.peer_timeout,
             Some(Some(_)) => STREAM_GRACE,
             _ => Duration::ZERO,
         }
     }
 
-    /// Whether all receives are filled, and the sender may yet lack the acknowledgements. An
+    /// Whether the sender may yet lack acknowledgements. An
     /// adapter does not tell whether its own have arrived.
     fn may_owe_acks(&self) -> bool {
         let is_delivered = match &self.weave.control {
@@ -349,10 +355,7 @@ impl State {
             Some(control) => self.broken.is_none() && matches!(control.pulse(), Ok(Pulse::Idle)),
             None => false,
         };
-        self.life.is_good()
-            && self.receiver.has_had_chunks()
-            && !self.receiver.has_unfilled()
-            && !is_delivered
+        self.life.is_good() && self.receiver.has_had_chunks() && !is_delivered
     }
 
     /// Sends the grants and acknowledgements that are due.
@@ -366,6 +369,13 @@ impl State {
             && let Err(error) = self.weave.reply(&mut self.receiver)
         {
             self.suffer(error);
+        }
+    }
+
+    /// Sends the acknowledgements that [`Weave::reply`] has held back to share a system call.
+    fn send_held_acks(&mut self) {
+        if self.receiver.has_acks_due() && self.weave.replied_at.take().is_some() {
+            self.reply();
         }
     }
 

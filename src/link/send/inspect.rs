@@ -51,6 +51,7 @@ impl Watched for Core {
                 self.finish(state);
                 return state.attention.rest();
             }
+            state.life.warn_of_long_drain(&self.peer.relation);
             if state.life.is_good() && !self.examine(state) {
                 state.attention.rest();
             }

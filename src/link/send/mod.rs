@@ -351,7 +351,7 @@ impl State {
     #[cold]
     fn drain_acknowledgements(&mut self) {
         if self.life.failure().is_some() {
-            return;
+            return self.complete_seen_at_exit();
         }
         let weave = self.weave.as_mut().filter(|weave| weave.is_streamed());
         if let Some(Err(error)) = weave.map(|weave| weave.poll(&mut self.sender))
@@ -375,6 +375,11 @@ impl State {
         let peer_timeout = self.meter.relation.base.peer_timeout;
         self.life
             .expire(if may_complete { peer_timeout } else { GRACE });
+        self.complete_seen_at_exit();
+    }
+
+    /// Completes the sends of a failed link that the receiver is known to have got.
+    fn complete_seen_at_exit(&mut self) {
         if let Some(seen) = self.seen_at_exit.take_if(|_| self.life.failure().is_some()) {
             // The paths end first, since they may still be reading those sends' buffers.
             self.leave_weave();

@@ -36,6 +36,7 @@ pub fn cases() -> Vec<Case> {
         Case::pair(a_message_cut_short_by_an_exit_is_not_delivered)
             .skip_if(Target::is_nccl_ib, WAITS),
         Case::pair(done_sends_arrive_after_the_sender_has_gone),
+        Case::pair(a_send_is_done_although_the_receiver_exits_with_more_posted),
         ahead(Case::pair(sends_done_ahead_arrive_after_close_and_exit)),
         ahead(Case::pair(sends_done_ahead_arrive_after_a_bare_exit)),
         Case::pair(an_idle_peers_close_is_no_cause_for_warning)
@@ -160,6 +161,34 @@ fn done_sends_arrive_after_the_sender_has_gone(rank: &Rank) {
                 receiver.expect(range(index), index);
             }
             receiver.close();
+        }
+    }
+}
+
+/// While the sender has large buffers to fill, acknowledgements over TCP may be held back.
+fn a_send_is_done_although_the_receiver_exits_with_more_posted(rank: &Rank) {
+    const LEN: usize = 128 * KIB;
+    const SENT: usize = 5;
+    let range = |index| slot(index, LEN, LEN);
+    match rank.connect(8 * LEN) {
+        End::Sender(sender) => {
+            // This opens the bulk streams.
+            (0..4).for_each(|index| sender.send(8 * LEN, index));
+            rank.meet();
+            let post = |index| sender.post(sender.message(range(index), index));
+            let requests: Vec<_> = (0..SENT).map(post).collect();
+            requests.into_iter().for_each(|it| _ = sender.wait(it));
+            sender.close();
+        }
+        End::Receiver(receiver) => {
+            (0..4).for_each(|index| receiver.receive(8 * LEN, index));
+            let post = |index| receiver.post(&[receiver.region.slice(range(index))]);
+            let requests: Vec<_> = (0..8).map(post).collect();
+            rank.meet();
+            for request in requests.into_iter().take(SENT) {
+                assert_eq!(receiver.wait(request), [LEN]);
+            }
+            exit_at_once(0);
         }
     }
 }

@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         one_rail(Case::new(an_abandoned_dial_is_no_exit)).on(PLAIN_AND_SOCKET),
         one_rail(Case::new(a_refusal_during_set_up_is_no_exit)).on(PLAIN_AND_SOCKET),
+        Case::new(a_close_is_noticed_through_the_second_rail).on(&[Target::Tcp]),
         Case::new(sends_that_were_done_outlive_their_sender).on(EACH_TRANSPORT),
         Case::new(they_also_wait_for_a_late_receiver).on(TCP),
         one_rail(Case::new(they_also_outlive_a_reset)).on(TCP),
@@ -76,6 +77,17 @@ fn a_refusal_during_set_up_is_no_exit(network: &Network) {
     network.repair(Fault::Refusing("b0"));
     stream.connected();
     stream.carry_up_to(WINDOW);
+}
+
+/// The end of the express stream never comes, and is not needed.
+fn a_close_is_noticed_through_the_second_rail(network: &Network) {
+    let (job, stream, last) = last_words(network);
+    job.await_proof("tcp", "a1", "b1");
+    stream.receiver.allow(last);
+    sleep(Duration::from_millis(300));
+    network.inject(Fault::Silent("b0"));
+    stream.sender.close();
+    until("the receive to fail", || stream.receiver.status().error);
 }
 
 fn sends_that_were_done_outlive_their_sender(network: &Network) {

@@ -28,6 +28,12 @@ pub fn cases() -> Vec<Case> {
         Case::new(the_error_lists_each_address_of_a_silent_peer)
             .with("BRAID_PEER_TIMEOUT", "2s")
             .on(&[Target::Tcp]),
+        Case::new(connect_times_out_although_an_address_has_changed)
+            .with("BRAID_PEER_TIMEOUT", "2s")
+            .on(&[Target::Tcp]),
+        Case::new(connect_times_out_although_handshakes_complete)
+            .with("BRAID_PEER_TIMEOUT", "2s")
+            .on(&[Target::Tcp]),
     ]);
     cases
 }
@@ -152,6 +158,23 @@ fn the_error_lists_each_address_of_a_silent_peer(network: &Network) {
     until("connect to fail", || stream.sender.status().error);
     let [silent, refusing] = ["b0", "b1"].map(|nic| network.plan.address(nic));
     expect_warning(&job.a, &["no path to ", &silent, &refusing, "refused"]);
+}
+
+/// The new card is mail that nobody acknowledges, which must not pass for a stopped peer.
+fn connect_times_out_although_an_address_has_changed(network: &Network) {
+    network.inject(Fault::Silent("b0"));
+    network.inject(Fault::Silent("b1"));
+    let job = Job::start(network);
+    let stream = job.dial(&["a0"], &["b0"], LIGHT);
+    network.inject(Fault::Down("a1"));
+    until("connect to fail", || stream.sender.status().error);
+}
+
+fn connect_times_out_although_handshakes_complete(network: &Network) {
+    network.inject(Fault::NoPayload);
+    let job = Job::start(network);
+    let stream = job.dial(&["a0"], &["b0"], LIGHT);
+    until("connect to fail", || stream.sender.status().error);
 }
 
 fn the_rail_may_fall_silent_at_any_packet(network: &Network) {

@@ -38,6 +38,8 @@ pub enum Fault {
     NoFlow(Flow),
     /// Everything between the plan's decoy addresses.
     NoDecoys,
+    /// TCP packets that carry data, so that only handshakes complete.
+    NoPayload,
     /// TCP connections to ports outside this range.
     Firewall(u16, u16),
 }
@@ -165,6 +167,7 @@ impl Fault {
                 format!("meta l4proto {{ tcp, udp }} th sport {from} th dport {to}"),
                 format!("tcp sport {to} tcp dport {from}"),
             ],
+            Self::NoPayload => vec!["tcp flags & psh == psh".into()],
             Self::NoDecoys => vec![format!("ip daddr {DECOY_SUBNET}.0/24")],
             Self::Firewall(first, last) => {
                 vec![format!(
