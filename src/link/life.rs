@@ -138,6 +138,13 @@ impl Life {
 }
 
 impl Halt {
+    /// Whether closing the link now would abort a job that hangs, and not merely withdraw a
+    /// receive that was posted ahead.
+    pub fn is_long(&self) -> bool {
+        self.since
+            .is_some_and(|since| since.elapsed() >= Duration::from_secs(1))
+    }
+
     pub fn observe(&mut self, is_pending: bool, progress: u64) -> Option<Instant> {
         let has_moved = std::mem::replace(&mut self.progress, progress) != progress;
         self.since = (is_pending && !has_moved).then(|| self.since.unwrap_or_else(Instant::now));

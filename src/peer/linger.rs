@@ -66,7 +66,7 @@ impl Lingering {
 }
 
 impl Base {
-    /// A link is being closed with requests in flight.
+    /// A link is being closed with requests that have long been waiting.
     pub fn note_abort(&self) {
         *self.last_abort.lock() = Some(Instant::now());
     }

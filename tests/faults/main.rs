@@ -49,6 +49,7 @@ fn main() -> ExitCode {
             let run = runs.find(|run| run.name() == name);
             run.expect("the launcher names a known run").direct();
         }
+        [cases::bootstrap::ROLE, id, exit] => cases::bootstrap::serve(id, exit),
         [facilities::ROLE] => facilities::try_all(),
         ["--table", ref options @ ..] => return table::print(options),
         _ => return test(),

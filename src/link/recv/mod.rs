@@ -261,7 +261,7 @@ impl Core {
         if let Some(error) = state.life.farewell() {
             let unfilled = state.receiver.unfilled().collect();
             self.say(Word::ReceiverClosed { error, unfilled });
-            if state.receiver.has_unfilled() {
+            if state.receiver.has_unfilled() && state.halt.is_long() {
                 self.services.base.note_abort();
             }
             if state.may_owe_acks() {

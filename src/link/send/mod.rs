@@ -255,7 +255,7 @@ impl Core {
         let is_streamed = state.leave_weave().is_some_and(|weave| weave.is_streamed());
         state.next_control = None;
         if let Some(error) = state.life.farewell() {
-            if state.sender.has_incomplete_sends() {
+            if state.sender.has_incomplete_sends() && state.halt.is_long() {
                 self.services.base.note_abort();
             }
             let is_settled = express_has_all || state.settled_eager == state.sender.eager_count();

@@ -1,5 +1,6 @@
 //! The cases, by topic.
 
+pub mod bootstrap;
 mod cluster;
 mod control;
 mod doctor;
@@ -28,6 +29,7 @@ pub fn all() -> Vec<Case> {
         soak::cases(),
         slow_paths::cases(),
         endings::cases(),
+        bootstrap::cases(),
         stops::cases(),
         failback::cases(),
         control::cases(),
