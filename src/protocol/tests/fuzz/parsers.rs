@@ -246,7 +246,7 @@ fn refusal() -> Refusal {
     (&Error::usage("the port is down, and 5 µs is too long")).into()
 }
 
-fn messages() -> [Message; 18] {
+fn messages() -> [Message; 19] {
     let endpoint = RdmaEndpoint {
         lid: 3,
         mtu: 4096,
