@@ -95,7 +95,11 @@ impl Error {
     #[cold]
     pub fn os(action: impl fmt::Display, cause: io::Error) -> Self {
         let fix = match cause.raw_os_error() {
-            Some(libc::EMFILE | libc::ENFILE) => "; raise the limit on open files (ulimit -n)",
+            Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
+            Some(libc::ENFILE) => "; raise the host's limit on open files (the sysctl fs.file-max)",
+            Some(libc::EADDRINUSE) => {
+                "; no port is free, so widen the sysctl net.ipv4.ip_local_port_range"
+            }
             Some(libc::ENOMEM) => "; free memory, or raise the sysctl vm.max_map_count",
             _ => "",
         };

@@ -12,6 +12,7 @@ mod sys {
     pub mod fork;
     pub mod gpu;
     mod library;
+    mod limits;
     mod pages;
     pub mod staging;
 }

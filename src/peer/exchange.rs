@@ -76,7 +76,7 @@ impl Relation {
                 Ok(stream)
             }
             Some(Err(cause)) => Err(match cause.raw_os_error() {
-                Some(libc::EMFILE | libc::ENFILE | libc::EAFNOSUPPORT) => {
+                Some(libc::EMFILE | libc::ENFILE | libc::EADDRINUSE | libc::EAFNOSUPPORT) => {
                     failure(Error::os("open a socket", cause), false)
                 }
                 Some(libc::ECONNREFUSED | libc::ENOENT) if matches!(way, Way::Local(_)) => {

@@ -95,6 +95,7 @@ impl<T: AsRawFd> Private<T> {
 
     /// No fork can fall between `open` and the descriptor's being listed.
     pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        super::limits::keep_descriptors_plentiful();
         let origin = Origin::here();
         let mut listed = descriptors();
         let inner = open()?;

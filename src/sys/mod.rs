@@ -5,6 +5,7 @@ pub mod epoll;
 pub mod fork;
 pub mod gpu;
 mod library;
+pub mod limits;
 pub mod memlock;
 pub mod netdev;
 pub mod netlink;

@@ -89,6 +89,13 @@ impl Socket {
             let _ = this.inner.set_tcp_mss(SMALLEST_SEGMENT);
         }
         match this.inner.connect(&to.into()) {
+            // The kernel has this one error for no source address and for no source port.
+            Err(error)
+                if error.raw_os_error() == Some(libc::EADDRNOTAVAIL)
+                    && (from.is_some() || matches!(source_for(to.ip()), Ok(Some(_)))) =>
+            {
+                Err(io::Error::from_raw_os_error(libc::EADDRINUSE))
+            }
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(this),
         }

@@ -3,6 +3,9 @@
 #[path = "../../../src/sys/fork.rs"]
 #[allow(dead_code)]
 mod fork;
+#[path = "../../../src/sys/limits.rs"]
+#[allow(dead_code)]
+mod limits;
 
 use std::model::{self, Plain};
 use std::{models, thread};
