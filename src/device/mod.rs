@@ -84,6 +84,9 @@ fn rdma_devices(settings: &Settings) -> Result<Vec<(Device, Arc<Port>)>> {
         return Ok(Vec::new());
     }
     let survey = rdma::survey(settings)?;
+    if let Some(warning) = &survey.library_warning {
+        log::warn!("{warning}");
+    }
     if let Some(warning) = survey.fallback(settings)? {
         log::warn!("{warning}");
     } else if !survey.passed_over.is_empty() {

@@ -19,13 +19,20 @@ const NO_HARDWARE: &str = "this host has no RDMA device";
 pub struct Survey {
     pub devices: Vec<(Device, Arc<Port>)>,
     pub passed_over: Vec<Omission>,
+    /// Why the library that `NCCL_IBVERBS_LIB` names is not the one in use.
+    pub library_warning: Option<String>,
 }
 
 pub fn survey(settings: &Settings) -> Result<Survey> {
     let mut survey = Survey::default();
     // Containers often see the host's devices in sysfs without being able to open them.
     let mut unlisted = sysfs::devices("infiniband");
-    let no_library = match Verbs::load(settings.ib_library.as_deref()) {
+    let mut loaded = Verbs::load(settings.ib_library.as_deref());
+    if let (Err(error), Some(_)) = (&loaded, &settings.ib_library) {
+        survey.library_warning = Some(format!("{error}. The system's library is tried instead"));
+        loaded = Verbs::load(None);
+    }
+    let no_library = match loaded {
         Ok(verbs) => {
             for listed in DeviceList::new(verbs).iter().flat_map(DeviceList::iter) {
                 let name = listed.name();
@@ -41,7 +48,6 @@ pub fn survey(settings: &Settings) -> Result<Survey> {
             }
             None
         }
-        Err(error) if settings.ib_library.is_some() => return Err(error),
         Err(error) => Some(Reason::NoLibrary(error.to_string())),
     };
     for name in unlisted {

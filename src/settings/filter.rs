@@ -2,12 +2,17 @@
 
 use std::fmt;
 
+use super::form::QUOTES;
+use super::nccl::leading_integer;
+
 #[derive(Clone, Debug)]
 pub struct NameFilter {
     text: String,
     excludes: bool,
     whole_names: bool,
     entries: Vec<Entry>,
+    /// The first part of the list that does not do what it seems to, with its fix.
+    pub(super) mistake: Option<String>,
 }
 
 /// The rail and plane that the filter gives a port.
@@ -25,21 +30,16 @@ struct Entry {
 }
 
 impl NameFilter {
-    pub fn of_adapters(text: &str) -> Option<Self> {
-        Self::parse(text, 32, |fields| {
-            let mut numbers = [None; 3];
-            for (position, field) in fields.split(':').map(str::trim).enumerate() {
-                *numbers.get_mut(position)? = match field {
-                    "" | "-1" => None,
-                    _ => Some(field.parse().ok().filter(|number| *number >= 0)?),
-                };
-            }
-            Some(numbers)
-        })
+    pub(super) const MAX_ADAPTERS: usize = 32;
+    pub(super) const MAX_INTERFACES: usize = 16;
+
+    pub fn of_adapters(text: &str) -> Self {
+        Self::parse(text, Self::MAX_ADAPTERS)
     }
 
+    /// `None` for a value of one byte, which NCCL ignores.
     pub fn of_interfaces(text: &str) -> Option<Self> {
-        Self::parse(text, 16, |_| Some([None; 3]))
+        (text.len() > 1).then(|| Self::parse(text, Self::MAX_INTERFACES))
     }
 
     pub fn excludes(&self) -> bool {
@@ -69,32 +69,67 @@ impl NameFilter {
         }
     }
 
-    fn parse(
-        text: &str,
-        limit: usize,
-        numbers: impl Fn(&str) -> Option<[Option<i16>; 3]>,
-    ) -> Option<Self> {
+    fn parse(text: &str, limit: usize) -> Self {
         let list = text.strip_prefix('^').unwrap_or(text);
         let names = list.strip_prefix('=').unwrap_or(list);
-        let mut entries = Vec::new();
-        for entry in names.split(',') {
-            let (name, fields) = entry.split_once(':').unwrap_or((entry, ""));
-            let [port, rail, plane] = numbers(fields)?;
-            if !name.is_empty() {
-                entries.push(Entry {
-                    name: name.to_owned(),
-                    port,
-                    placement: Placement { rail, plane },
-                });
-            }
-        }
-        (entries.len() <= limit).then(|| Self {
+        let mut entries: Vec<_> = names.split(',').filter_map(Entry::parse).collect();
+        let excess = entries.split_off(limit.min(entries.len()));
+        let too_long = excess.first().map(|first| {
+            let name = &first.name;
+            format!(
+                "the entries from {name:?} on are ignored; list {limit} at most, or use prefixes"
+            )
+        });
+        Self {
             text: text.to_owned(),
             excludes: text.starts_with('^'),
             whole_names: list.starts_with('='),
             entries,
+            mistake: names.split(',').find_map(mistake_in).or(too_long),
+        }
+    }
+}
+
+impl Entry {
+    fn parse(text: &str) -> Option<Self> {
+        let mut fields = text.split(':');
+        let name = fields.next().filter(|name| !name.is_empty())?;
+        let mut number = || {
+            let field = fields.next().filter(|field| !field.is_empty())?;
+            Some(leading_integer(field, 10).map_or(0, |(number, _)| number as i16))
+        };
+        Some(Self {
+            name: name.to_owned(),
+            port: number().filter(|&port| port != -1),
+            placement: Placement {
+                rail: number().filter(|&rail| rail >= 0),
+                plane: number().filter(|&plane| plane >= 0),
+            },
         })
     }
+}
+
+/// Says what becomes of an entry that cannot have been meant as NCCL reads it, and what to write.
+fn mistake_in(entry: &str) -> Option<String> {
+    let mut fields = entry.split(':');
+    let name = fields.next()?;
+    let is_odd = |c: char| !c.is_ascii_graphic() || "#;*$".contains(c);
+    let fix = if name.contains(QUOTES) {
+        "remove the quotes"
+    } else if name.starts_with(['^', '=']) {
+        "write ^ and = once, in that order, before the whole list"
+    } else if name.contains(is_odd) {
+        "write only names, with a comma and nothing else between them"
+    } else {
+        let is_number = |field: &str| field.is_empty() || field.trim().parse::<i16>().is_ok();
+        let field = fields.find(|field| !is_number(field))?;
+        return Some(format!(
+            "only the leading digits of {field:?} count, and none count as 0; write a number there"
+        ));
+    };
+    Some(format!(
+        "{name:?} is taken for a name, and matches no device; {fix}"
+    ))
 }
 
 impl fmt::Display for NameFilter {

@@ -1,19 +1,27 @@
 //! Every setting, declared once. `docs/settings.md` holds a table made from these declarations.
 
+mod braid;
 mod filter;
-mod forms;
+mod form;
+mod nccl;
 #[cfg(test)]
 mod tests;
+mod values;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub use filter::{NameFilter, Placement};
-use forms::*;
-pub use forms::{Family, GpuDirect, NEVER, Subnet, Transports};
+use parking_lot::Mutex;
+pub use values::{Family, GpuDirect, NEVER, Subnet, Transports};
 
+use self::braid::*;
+pub use self::form::Complaints;
+use self::form::optional;
+use self::nccl::*;
 use crate::error::{Error, Result};
 
 macro_rules! settings {
@@ -27,15 +35,15 @@ macro_rules! settings {
             /// The name and the default of each.
             pub const DECLARED: &[(&str, &str)] = &[$(($name, $default),)*];
 
-            fn read(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-                Ok(Self { $($field: read_one($name, &$form, $default, lookup($name))?,)* })
+            fn read(lookup: impl Fn(&str) -> Option<OsString>, complaints: &mut Complaints) -> Self {
+                Self { $($field: $form.read($name, $default, lookup($name), complaints),)* }
             }
 
             /// Name, default, accepted forms and help of each setting.
             #[cfg(test)]
             fn reference() -> Vec<(&'static str, &'static str, String, &'static str)> {
                 vec![$({
-                    let form: Form<$type> = $form;
+                    let form: form::Form<$type> = $form;
                     ($name, $default, form.accepted, $help)
                 },)*]
             }
@@ -45,6 +53,8 @@ macro_rules! settings {
 
 const UNSET: &str = "";
 
+// The function beside a range of integers gives what is used for a value outside it. Where NCCL runs
+// with such a value, that is what NCCL's narrower field or the adapter makes of it.
 settings! {
     transports: Option<Transports> = "BRAID_TRANSPORTS", optional(transports()), UNSET,
         "What may carry data; unset, everything. Set-up uses TCP, or within one machine a Unix socket.";
@@ -60,118 +70,122 @@ settings! {
         "TCP ports to listen on; unset, any. A process takes one port on each address of the interfaces that it uses.";
     local_dir: Option<PathBuf> = "BRAID_LOCAL_DIR", optional(socket_directory()), UNSET,
         "A directory that the containers on one machine share, so that they can use shared memory across network namespaces.";
-    trace_dir: Option<PathBuf> = "BRAID_TRACE", optional(directory()), UNSET,
+    trace_dir: Option<PathBuf> = "BRAID_TRACE", directory_or_off(), UNSET,
         "Where each process writes a trace of its requests, chunks and failovers; unset, none is kept.";
     trace_limit: u64 = "BRAID_TRACE_LIMIT", size(), "64M",
         "The size of a trace, past which new events replace the oldest.";
 
-    shm_disable: bool = "NCCL_SHM_DISABLE", flag(), "0", "Do not use shared memory, unless `BRAID_TRANSPORTS` names it.";
-    p2p_disable: bool = "NCCL_P2P_DISABLE", flag(), "0", "Do not use CUDA IPC, unless `BRAID_TRANSPORTS` names it.";
+    shm_disable: bool = "NCCL_SHM_DISABLE", strict_flag(), "0", "Do not use shared memory, unless `BRAID_TRANSPORTS` names it.";
+    p2p_disable: bool = "NCCL_P2P_DISABLE", strict_flag(), "0", "Do not use CUDA IPC, unless `BRAID_TRANSPORTS` names it.";
     ib_disable: bool = "NCCL_IB_DISABLE", flag(), "0", "Do not use RDMA.";
     ib_hca: Option<NameFilter> = "NCCL_IB_HCA", optional(adapter_filter()), UNSET,
         "RDMA ports to use; unset, all that are active.";
     ib_library: Option<String> = "NCCL_IBVERBS_LIB", optional(text("a file name or path")), UNSET,
-        "The verbs library; unset, `libibverbs.so.1`.";
+        "The verbs library; unset, or where it cannot be loaded, `libibverbs.so.1`.";
     ib_pci_order: bool = "NCCL_IB_DEVICE_PCI_ORDER", flag(), "1", "Sort devices by PCI address.";
     ib_merge_vfs: bool = "NCCL_IB_MERGE_VFS", flag(), "1",
         "Report a virtual function under its card's PCI address.";
     ib_merge_nics: bool = "NCCL_IB_MERGE_NICS", flag(), "1", "Let NCCL fuse RDMA ports into one device.";
     ib_query_port_speed: bool = "NCCL_IB_QUERY_PORT_SPEED", flag(), "1",
         "Ask for a port's effective speed where the verbs library can tell.";
-    ib_gid_index: Option<u8> = "NCCL_IB_GID_INDEX", integer_or(-1, 0..=255), "-1",
+    ib_gid_index: Option<u8> = "NCCL_IB_GID_INDEX", integer_or(-1, 0..=255, |_| -1), "-1",
         "The RoCE GID; -1 probes them all, the preferred first.";
     ib_family: Option<Family> = "NCCL_IB_ADDR_FAMILY", optional(family()), UNSET,
         "The preferred family of the RoCE GID; unset, IPv4.";
     ib_range: Option<Subnet> = "NCCL_IB_ADDR_RANGE", optional(subnet()), UNSET,
-        "The range that the RoCE GID must lie in.";
-    ib_roce_version: u8 = "NCCL_IB_ROCE_VERSION_NUM", integer(1..=2), "2",
+        "The range that the RoCE GID must lie in. An IPv6 range counts only with `NCCL_IB_ADDR_FAMILY=AF_INET6`.";
+    ib_roce_version: u8 = "NCCL_IB_ROCE_VERSION_NUM", integer(1..=2, |_| 2), "2",
         "The preferred RoCE version.";
-    ib_flid_gid_index: u8 = "NCCL_IB_ROUTABLE_FLID_GID_INDEX", integer(0..=255), "1",
+    ib_flid_gid_index: u8 = "NCCL_IB_ROUTABLE_FLID_GID_INDEX", integer(0..=255, |_| 0), "1",
         "The InfiniBand GID to use if it carries a router LID; otherwise GID 0 is used.";
-    ib_timeout: u8 = "NCCL_IB_TIMEOUT", integer(0..=31), "20",
-        "The adapter waits 4.096 us x 2^n for an acknowledgement; 0 is for ever.";
-    ib_retry_count: u8 = "NCCL_IB_RETRY_CNT", integer(0..=255), "7",
+    ib_timeout: u8 = "NCCL_IB_TIMEOUT", integer(0..=31, |_| 0), "20",
+        "The adapter waits 4.096 us x 2^n for an acknowledgement; 0 is for ever, and so is 32 or more.";
+    ib_retry_count: u8 = "NCCL_IB_RETRY_CNT", integer(0..=7, |_| 7), "7",
         "How often it then retries. Adapters count to 7, so more is 7.";
-    ib_pkey_index: u16 = "NCCL_IB_PKEY", integer(0..=65535), "0", "Index of the partition key.";
-    ib_service_level: Option<u8> = "NCCL_IB_SL", integer_or(-1, 0..=15), "-1",
+    ib_pkey_index: u16 = "NCCL_IB_PKEY", integer(0..=65535, |n| n & 0xffff), "0", "Index of the partition key.";
+    ib_service_level: Option<u8> = "NCCL_IB_SL", integer_or(-1, 0..=15, |n| n & 0xf), "-1",
         "Service level; -1 takes the communicator's traffic class if that is 0 to 15, else 0. The sender's value holds.";
-    ib_traffic_class: Option<u8> = "NCCL_IB_TC", integer_or(-1, 0..=255), "-1",
+    ib_traffic_class: Option<u8> = "NCCL_IB_TC", integer_or(-1, 0..=255, |n| n & 0xff), "-1",
         "Traffic class; -1 takes the communicator's, else 0. The sender's value holds.";
-    ib_grant_class: Option<u8> = "NCCL_IB_FIFO_TC", integer_or(-1, 0..=255), "-1",
+    ib_grant_class: Option<u8> = "NCCL_IB_FIFO_TC", integer_or(-1, 0..=255, |n| n & 0xff), "-1",
         "Traffic class of the receiver's grants on RoCE; -1 takes that of the data.";
-    ib_queue_pairs: u8 = "NCCL_IB_QPS_PER_CONNECTION", integer(1..=128), "1",
+    ib_queue_pairs: u8 = "NCCL_IB_QPS_PER_CONNECTION", integer(1..=128, |n| n.clamp(1, 128)), "1",
         "Queue pairs per connection. The larger of the two ends' values holds.";
     ib_split_data: bool = "NCCL_IB_SPLIT_DATA_ON_QPS", flag(), "0",
         "Split each message over all queue pairs. Otherwise they take turns.";
-    ib_adaptive_routing: Option<u8> = "NCCL_IB_ADAPTIVE_ROUTING", integer_or(-2, 0..=255), "-2",
+    ib_adaptive_routing: Option<u8> = "NCCL_IB_ADAPTIVE_ROUTING", integer_or(-2, 0..=255, |_| 1), "-2",
         "Write large data and its completion separately; -2 is on for InfiniBand and off for RoCE.";
-    ib_adaptive_threshold: Option<u64> = "NCCL_IB_AR_THRESHOLD", integer_or(-2, 0..=i64::MAX), "8192",
+    ib_adaptive_threshold: Option<u64> = "NCCL_IB_AR_THRESHOLD", integer_or(-2, 0..=i64::MAX, |_| 0), "8192",
         "Bytes above which data is large for adaptive routing; -2 is the default.";
     ib_inline: bool = "NCCL_IB_USE_INLINE", flag(), "1",
         "Put grants and host messages of up to 64 bytes in the work request. NCCL's own default is 0.";
     ib_ece: bool = "NCCL_IB_ECE_ENABLE", flag(), "1", "Negotiate vendor connection options (ECE).";
-    ib_relaxed_ordering: u8 = "NCCL_IB_PCI_RELAXED_ORDERING", integer(0..=2), "2",
+    ib_relaxed_ordering: u8 = "NCCL_IB_PCI_RELAXED_ORDERING", integer(0..=2, |_| 0), "2",
         "1 or 2: register memory with relaxed ordering where the library and adapter allow.";
     ib_fatal_events: bool = "NCCL_IB_RETURN_ASYNC_EVENTS", flag(), "1",
         "A fatal asynchronous event fails the paths that it concerns.";
-    ib_modify_retries: u32 = "NCCL_IB_MQP_RETRY_CNT", integer(0..=COUNT), "34",
+    ib_modify_retries: u32 = "NCCL_IB_MQP_RETRY_CNT", integer(0..=COUNT, |n| c_int(n).max(0)), "34",
         "Retries of a queue pair's connection that timed out, within one attempt at a path.";
-    ib_modify_sleep_ms: u32 = "NCCL_IB_MQP_RETRY_SLEEP_MSEC", integer(0..=COUNT), "100",
+    ib_modify_sleep_ms: u32 = "NCCL_IB_MQP_RETRY_SLEEP_MSEC", integer(0..=COUNT, |n| c_int(n).max(0)), "100",
         "The pause before retry n is n times this.";
     ib_modify_retry_all: bool = "NCCL_IB_MQP_RETRY_ALL", flag(), "0", "Retry after any error.";
     flush_disable: bool = "NCCL_GDR_FLUSH_DISABLE", flag(), "0", "Do not flush GPU receives.";
 
-    socket_interfaces: Option<NameFilter> = "NCCL_SOCKET_IFNAME", interface_filter(), UNSET,
+    socket_interfaces: Option<NameFilter> = "NCCL_SOCKET_IFNAME", optional(interface_filter()), UNSET,
         "IP interfaces to use; unset, chosen as NCCL does.";
     socket_family: Option<Family> = "NCCL_SOCKET_FAMILY", optional(family()), UNSET,
         "The address family; unset, both.";
     comm_id: Option<String> = "NCCL_COMM_ID", optional(text("HOST:PORT")), UNSET,
         "With no filter and no `ib*` interface, the interfaces in this host's subnet are used.";
-    socket_threads: Option<usize> = "NCCL_SOCKET_NTHREADS", integer_or(-2, 0..=COUNT), "-2",
+    socket_threads: Option<usize> = "NCCL_SOCKET_NTHREADS", integer_or(-2, 0..=COUNT, |n| c_int(n).max(0)), "-2",
         "Workers in the process's one pool, of which 8 are used at most; -2 is half the usable cores up to 6, and none on fewer than 4.";
-    sockets_per_thread: Option<usize> = "NCCL_NSOCKS_PERTHREAD", integer_or(-2, 0..=COUNT), "-2",
+    sockets_per_thread: Option<usize> = "NCCL_NSOCKS_PERTHREAD", integer_or(-2, 0..=COUNT, |n| c_int(n).max(0)), "-2",
         "A connection's bulk streams per worker, 64 in all at most; -2 is one. The smaller of the two ends' totals holds.";
-    socket_min_task: u32 = "NCCL_SOCKET_MIN_TASKSIZE", integer(0..=COUNT), "262144",
+    socket_min_task: u32 = "NCCL_SOCKET_MIN_TASKSIZE", integer(0..=COUNT, |n| c_int(n).max(0)), "262144",
         "The smallest piece that a message is cut into for the workers. NCCL's own default is 65536.";
-    socket_retries: Option<u32> = "NCCL_SOCKET_RETRY_CNT", optional(integer(0..=COUNT)), UNSET,
-        "Retries of the first TCP connection to a peer, within `BRAID_PEER_TIMEOUT`; unset, 34, or 5 where the peer refuses.";
-    socket_retry_sleep_ms: u32 = "NCCL_SOCKET_RETRY_SLEEP_MSEC", integer(0..=COUNT), "100",
+    socket_retries: Option<u32> = "NCCL_SOCKET_RETRY_CNT", optional(integer(0..=COUNT, |_| COUNT)), UNSET,
+        "Retries of the first TCP connection to a peer while all its addresses refuse it; unset, 34, or 5 where the peer is on this host. A peer that is silent gets `BRAID_PEER_TIMEOUT`.";
+    socket_retry_sleep_ms: u32 = "NCCL_SOCKET_RETRY_SLEEP_MSEC", integer(0..=COUNT, |n| c_int(n).max(0)), "100",
         "The pause before retry n is n times this.";
-    socket_send_buffer: Option<u32> = "NCCL_SOCKET_SNDBUF", integer_or(-1, 0..=COUNT), "-1",
+    socket_send_buffer: Option<u32> = "NCCL_SOCKET_SNDBUF", integer_or(-1, 0..=COUNT, |n| c_int(n).max(-1)), "-1",
         "Send buffer of data streams, in bytes; -1 or 0 leaves it to the kernel.";
-    socket_receive_buffer: Option<u32> = "NCCL_SOCKET_RCVBUF", integer_or(-1, 0..=COUNT), "-1",
+    socket_receive_buffer: Option<u32> = "NCCL_SOCKET_RCVBUF", integer_or(-1, 0..=COUNT, |n| c_int(n).max(-1)), "-1",
         "Receive buffer of data streams, likewise.";
-    marks_polled_receives: bool = "NCCL_NET_OPTIONAL_RECV_COMPLETION", flag(), "1",
+    marks_polled_receives: bool = "NCCL_NET_OPTIONAL_RECV_COMPLETION", flag_off_in_doubt(), "1",
         "At 0 NCCL no longer marks LL and LL128 receives, so all TCP receives take an extra, ordered copy.";
-    polled_groups: bool = "NCCL_ALLOC_P2P_NET_LL_BUFFERS", flag(), "0",
+    polled_groups: bool = "NCCL_ALLOC_P2P_NET_LL_BUFFERS", strict_flag(), "0",
         "At 1 grouped receives may be LL, so on TCP they take that copy.";
     rma_plugin: Option<String> = "NCCL_RMA_PLUGIN", optional(text("`none`, or libraries that NCCL tries first")), UNSET,
         "With `none`, Braid leaves NCCL's one-sided calls to NCCL's own transports.";
 
     hip_needs_ordered_writes: bool = "RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", flag(), "1",
         "Register receive buffers on an AMD GPU without relaxed ordering, so that a flush covers them.";
-    hip_assumes_peer_memory: Option<u8> = "RCCL_FORCE_ENABLE_GDRDMA", integer_or(-1, 0..=1), "-1",
+    hip_assumes_peer_memory: Option<u8> = "RCCL_FORCE_ENABLE_GDRDMA", integer_or(-1, 0..=1, |_| -1), "-1",
         "1: with an AMD GPU, take it that a peer memory module is loaded.";
 }
 
-const COUNT: i64 = i32::MAX as i64;
-
 impl Settings {
+    /// Logs each warning once in the life of the process, however many communicators it makes.
     pub fn from_environment() -> Result<Self> {
-        let settings = Self::read(|name| std::env::var_os(name))?;
-        settings.check_combinations()?;
-        Ok(settings)
+        static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        let (settings, complaints) = Self::review(|name| std::env::var_os(name));
+        // A thread that holds the lock is logging the same warnings, and a forked child may lack it.
+        if let Some(mut logged) = LOGGED.try_lock() {
+            for warning in complaints.warnings {
+                if logged.insert(warning.clone()) {
+                    log::warn!("{warning}");
+                }
+            }
+        }
+        let first_error = complaints.errors.into_iter().next();
+        first_error.map_or(Ok(settings), Err)
     }
 
-    /// Every complaint that `init` could have, and the settings with each bad value left out.
-    pub fn review(lookup: impl Fn(&str) -> Option<OsString>) -> (Self, Vec<Error>) {
-        let alone = |one: &str| Self::read(|name| lookup(name).filter(|_| name == one));
-        let settings = Self::read(|name| lookup(name).filter(|_| alone(name).is_ok()));
-        let settings = settings.expect("the defaults are valid");
-        let names = Self::DECLARED.iter().map(|(name, _)| name);
-        let complaints = names.filter_map(|name| alone(name).err());
-        let complaints = complaints.chain(settings.check_combinations().err());
-        let complaints = complaints.collect();
+    /// The settings, with the default in place of each invalid value, and all that `init` would say.
+    pub fn review(lookup: impl Fn(&str) -> Option<OsString>) -> (Self, Complaints) {
+        let mut complaints = Complaints::default();
+        let mut settings = Self::read(lookup, &mut complaints);
+        settings.reconcile(&mut complaints);
         (settings, complaints)
     }
 
@@ -180,7 +194,7 @@ impl Settings {
         /// Linux retransmits for 924.6 s, with the default `tcp_retries2` of 15.
         const TCP: Duration = Duration::from_secs(930);
         const LEAST_ON_RDMA: Duration = Duration::from_secs(120);
-        let tries = u32::from(self.ib_retry_count.min(7)) + 1;
+        let tries = u32::from(self.ib_retry_count) + 1;
         let default = match self.ib_timeout {
             _ if !devices_are_rdma => TCP,
             0 => NEVER,
@@ -215,45 +229,31 @@ impl Settings {
         allowed.tcp || allowed.shm || allowed.cuda_ipc && self.gpu_direct == GpuDirect::On
     }
 
-    fn check_combinations(&self) -> Result<()> {
+    fn reconcile(&mut self, complaints: &mut Complaints) {
         if !self.allowed_transports().verbs && !self.works_without_rdma() {
-            return Err(Error::usage(
+            complaints.errors.push(Error::usage(
                 "BRAID_TRANSPORTS leaves nothing to carry data: list tcp or shm, list cuda-ipc and \
                  set BRAID_GPU_DIRECT=on, or list verbs and leave NCCL_IB_DISABLE at 0",
             ));
         }
-        match (self.ib_range, self.ib_family) {
-            (Some(range), Some(family)) if Family::of(range.address) != family => {
-                Err(Error::usage(format!(
-                    "NCCL_IB_ADDR_RANGE={range} is not of the family that NCCL_IB_ADDR_FAMILY \
-                     names; correct one of them"
-                )))
-            }
-            _ => Ok(()),
+        let family = self.ib_family.unwrap_or(Family::V4);
+        if let Some(range) = self.ib_range.take_if(|it| Family::of(it.address) != family) {
+            let wanted = if range.address.is_ipv4() {
+                "AF_INET"
+            } else {
+                "AF_INET6"
+            };
+            complaints.warnings.push(format!(
+                "NCCL_IB_ADDR_RANGE={range} is ignored, since it is not of the preferred family; \
+                 set NCCL_IB_ADDR_FAMILY={wanted}"
+            ));
         }
     }
 
     #[cfg(test)]
     pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self> {
-        let settings = Self::read(|name| {
-            let pair = pairs.iter().find(|pair| pair.0 == name)?;
-            Some(pair.1.into())
-        })?;
-        settings.check_combinations()?;
-        Ok(settings)
+        let (settings, complaints) = tests::review(pairs);
+        let first_error = complaints.errors.into_iter().next();
+        first_error.map_or(Ok(settings), Err)
     }
-}
-
-/// As in NCCL, an empty value is the same as none.
-fn read_one<T>(name: &str, form: &Form<T>, default: &str, value: Option<OsString>) -> Result<T> {
-    let value = value
-        .filter(|value| !value.is_empty())
-        .unwrap_or_else(|| default.into());
-    value.to_str().and_then(&form.parse).ok_or_else(|| {
-        let shown: String = value.to_string_lossy().chars().take(200).collect();
-        Error::usage(format!(
-            "{name}={shown:?} is not valid; it takes {}",
-            form.accepted
-        ))
-    })
 }

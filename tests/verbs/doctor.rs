@@ -31,7 +31,7 @@ pub fn cases() -> Vec<Case> {
     ];
     let in_state = |state| with_each(infiniband(), move |device| device.ports[0].state = state);
     let (efa, other) = (Host::new([Device::efa("efa0", 1)]), &[("NCCL_IB_HCA", "x")]);
-    let faults: [(&str, Host, Settings, &str); 7] = [
+    let faults: [(&str, Host, Settings, &str); 6] = [
         (
             "down",
             in_state(1),
@@ -57,12 +57,6 @@ pub fn cases() -> Vec<Case> {
             Host::default(),
             &[("BRAID_TRANSPORTS", "verbs")],
             "no RDMA device",
-        ),
-        (
-            "library",
-            infiniband(),
-            &[("NCCL_IBVERBS_LIB", "/none")],
-            "cannot be loaded",
         ),
     ];
     for (name, host, settings, words) in faults {

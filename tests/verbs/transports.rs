@@ -172,6 +172,6 @@ fn a_kernel_without_rdma_leaves_tcp() {
 fn a_missing_library_is_named() {
     let settings = [("NCCL_IBVERBS_LIB", "/nonexistent/libibverbs.so")];
     let mut rig = Rig::prepare(&infiniband(), &settings);
-    assert_eq!(code(rig.init(Options::default())), INVALID_USAGE);
-    assert!(warned(&[settings[0].0, settings[0].1]));
+    rig.init(Options::default()).unwrap();
+    assert!(warned(&[settings[0].0, settings[0].1, "tried instead"]));
 }

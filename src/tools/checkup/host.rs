@@ -85,6 +85,7 @@ impl Host {
             return Ok(());
         }
         let survey = rdma::survey(settings)?;
+        findings.extend((survey.library_warning.iter()).map(|it| Topic::Settings.warning(it)));
         self.pass_over((survey.passed_over.iter()).map(|it| (it.name.clone(), &it.reason)));
         if let Some(fallback) = survey.fallback(settings)? {
             findings.push(Topic::Rdma.finding(gravity_of_fallback(&survey), fallback));

@@ -56,11 +56,17 @@ impl Checkup {
     /// `lookup` stands for the environment of a job.
     pub fn of(lookup: impl Fn(&str) -> Option<OsString>) -> Self {
         let (settings, complaints) = Settings::review(lookup);
-        let mut findings: Vec<_> = (complaints.iter())
-            .map(|complaint| Topic::Settings.failure(complaint))
-            .collect();
+        let failures = complaints
+            .errors
+            .iter()
+            .map(|it| Topic::Settings.failure(it));
+        let warnings = complaints
+            .warnings
+            .iter()
+            .map(|it| Topic::Settings.warning(it));
+        let mut findings: Vec<_> = failures.chain(warnings).collect();
         let mut host = Host::examine(&settings, &mut findings);
-        host.plugin_starts &= complaints.is_empty();
+        host.plugin_starts &= complaints.errors.is_empty();
         Self {
             settings: host.plugin_starts.then_some(settings),
             host,

@@ -54,7 +54,7 @@ impl Choices {
 /// These two also govern other transports, so they are the user's to change.
 fn cuda_ipc_obstacle() -> Option<&'static str> {
     match current("BRAID_TRANSPORTS") {
-        Some(list) if list.to_lowercase().contains("cuda-ipc") => None,
+        Some(list) if list.to_lowercase().contains("cuda") => None,
         Some(_) => Some("BRAID_TRANSPORTS leaves it out: add cuda-ipc there"),
         None => current("NCCL_P2P_DISABLE")
             .filter(|value| value != "0")
