@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use nccl_plugin_abi::{self as abi, NcclResult};
 
-use super::{guard, null, output};
+use super::{guard, guard_and_flush, null, output};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::link::{RecvLink, SendLink};
@@ -189,7 +189,7 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
 }
 
 pub unsafe extern "C" fn close(comm: *mut c_void) -> NcclResult {
-    guard(|| {
+    guard_and_flush(|| {
         // SAFETY: it is NULL or from `into_handle`, and the host is done with it.
         unsafe {
             if comm

@@ -18,6 +18,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use nccl_plugin_abi::{self as abi, NcclResult};
 
 use crate::error::{Error, Fault, Result};
+use crate::logger;
 
 /// Turns an error into a log line and a result code, and lets no panic cross into the host.
 #[inline(always)]
@@ -29,17 +30,31 @@ fn guard(call: impl FnOnce() -> Result<()>) -> NcclResult {
     }
 }
 
+/// For the calls that may block: all that has been logged is printed before they return.
+fn guard_and_flush(call: impl FnOnce() -> Result<()>) -> NcclResult {
+    let outcome = logger::on_this_thread(|| catch_unwind(AssertUnwindSafe(call)));
+    outcome.map_or_else(report_panic, |outcome| guard(|| outcome))
+}
+
+/// For `init` and `finalize`, which may end the engine and must then leave no thread behind.
+fn guard_and_join(call: impl FnOnce() -> Result<()>) -> NcclResult {
+    let code = guard_and_flush(call);
+    logger::flush_and_join();
+    code
+}
+
 #[cold]
 #[inline(never)]
 fn report_panic(_: Box<dyn Any + Send>) -> NcclResult {
-    log::warn!("a call panicked; please report this, with the message on stderr");
+    let message = "a call panicked; please report this, with the message on stderr";
+    logger::on_this_thread(|| log::warn!("{message}"));
     abi::INTERNAL_ERROR
 }
 
 #[cold]
 #[inline(never)]
 fn report(error: Error) -> NcclResult {
-    log::warn!("{error}");
+    logger::on_this_thread(|| log::warn!("{error}"));
     match error.fault() {
         Fault::Local => abi::SYSTEM_ERROR,
         Fault::Remote => abi::REMOTE_ERROR,

@@ -6,7 +6,7 @@ use std::ffi::{CString, c_char, c_int};
 use nccl_plugin_abi::*;
 use parking_lot::Mutex;
 
-use super::{guard, null, output, session};
+use super::{guard, guard_and_flush, null, output, session};
 use crate::device::Device;
 use crate::error::Error;
 use crate::protocol::MAX_GROUP;
@@ -37,7 +37,7 @@ pub unsafe extern "C" fn make_v_device<const N: usize>(
     index: *mut c_int,
     wanted: *mut VDeviceProps<N>,
 ) -> NcclResult {
-    guard(|| {
+    guard_and_flush(|| {
         // SAFETY: the slot's contract.
         let (index, wanted) = unsafe { (output(index, -1)?, wanted.as_ref()) };
         let wanted = wanted.ok_or_else(|| null("the members of a device"))?;

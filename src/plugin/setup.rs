@@ -9,7 +9,7 @@ use nccl_plugin_abi::{CommConfig, DeviceHandle, HANDLE_SIZE, Logger, NcclResult,
 
 use super::comm::{Comm, End};
 use super::session::{self, LEGACY, Owned};
-use super::{guard, null, output};
+use super::{guard, guard_and_flush, guard_and_join, null, output};
 use crate::error::{Error, Result};
 use crate::link::Call;
 use crate::logger;
@@ -26,7 +26,7 @@ pub unsafe extern "C" fn init(
     log: Option<Logger>,
     _: Option<Profiler>,
 ) -> NcclResult {
-    guard(|| {
+    guard_and_join(|| {
         logger::attach(log);
         // SAFETY: the slot's contract.
         let (context, class) =
@@ -37,14 +37,14 @@ pub unsafe extern "C" fn init(
 }
 
 pub extern "C" fn init_legacy(log: Option<Logger>) -> NcclResult {
-    guard(|| {
+    guard_and_join(|| {
         logger::attach(log);
         session::lock().open(LEGACY, None)
     })
 }
 
 pub extern "C" fn finalize(context: *mut c_void) -> NcclResult {
-    guard(|| {
+    guard_and_join(|| {
         session::lock().close(context.addr());
         Ok(())
     })
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn listen(
     handle: *mut c_void,
     listen_comm: *mut *mut c_void,
 ) -> NcclResult {
-    guard(|| {
+    guard_and_flush(|| {
         // SAFETY: the slot's contract.
         let (listen_comm, handle) = unsafe {
             (
@@ -124,6 +124,8 @@ pub unsafe fn poll_connect(
         Some(Owned { value: dialing, .. }) if dialing.is_finished() => {
             attempt.fill(0);
             *send_comm = Comm::new(End::Send(dialing.finish()?), context.engine).into_handle();
+            drop(session);
+            logger::flush();
             return Ok(());
         }
         Some(pending) => _ = session.attempts.insert(id, pending),
@@ -162,7 +164,11 @@ pub unsafe extern "C" fn accept(
         let listener = listener
             .ok_or_else(|| Error::argument("accept was given a listen comm that is not open"))?;
         match listener.value.poll()? {
-            Some(link) => *recv_comm = Comm::new(End::Recv(link), session.engine()?).into_handle(),
+            Some(link) => {
+                *recv_comm = Comm::new(End::Recv(link), session.engine()?).into_handle();
+                drop(session);
+                logger::flush();
+            }
             None => {
                 drop(session);
                 make_way();

@@ -1,8 +1,9 @@
-//! Threads, randomness, and the names of the host and the rank.
+//! Threads, stderr, randomness, and the names of the host and the rank.
 
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
 
 use super::check;
 use crate::error::{Error, Result};
@@ -18,7 +19,36 @@ pub fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> Result<JoinH
     let thread = Builder::new().name(name).spawn(body);
     // SAFETY: `before` was written above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    thread.map_err(|cause| Error::os("start a thread", cause))
+    thread.map_err(|cause| {
+        Error::local(format!(
+            "cannot start a thread: {cause}; raise the limit on processes (ulimit -u, or the \
+             container's pids.max) or on address space (ulimit -v)"
+        ))
+    })
+}
+
+/// False if stderr has had no room within `patience`, or has no reader. A pipe that has any room
+/// takes a page at once, so `bytes` should be no longer.
+pub fn write_to_stderr(bytes: &[u8], patience: Duration) -> bool {
+    let deadline = Instant::now() + patience;
+    let mut stderr = libc::pollfd {
+        fd: libc::STDERR_FILENO,
+        events: libc::POLLOUT,
+        revents: 0,
+    };
+    loop {
+        let ms = deadline
+            .saturating_duration_since(Instant::now())
+            .as_millis() as libc::c_int;
+        // SAFETY: the array has the one entry that the count says.
+        if unsafe { libc::poll(&mut stderr, 1, ms) } >= 0 || ms == 0 {
+            break;
+        }
+    }
+    // A pipe with no reader also reports an error, and a write to it would raise SIGPIPE.
+    // SAFETY: the kernel reads no more than the slice's length.
+    stderr.revents == libc::POLLOUT
+        && unsafe { libc::write(stderr.fd, bytes.as_ptr().cast(), bytes.len()) } > 0
 }
 
 pub fn random<const N: usize>() -> Result<[u8; N]> {

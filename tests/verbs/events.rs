@@ -83,7 +83,9 @@ fn assert_moves_one_connection(event: Event) {
     let mut send = until("isend", || sender.isend(Slice::empty())).unwrap();
     assert_eq!(finish(sender, &mut send).unwrap(), [0]);
     assert_eq!(finish(receiver, &mut receive).unwrap(), [0]);
-    assert!(warned(&["failover", RECEIVER, "failed"]));
+    eventually("the failover's line", || {
+        warned(&["failover", RECEIVER, "failed"])
+    });
     spared.exercise();
     assert_eq!(rig.queue_pairs(RECEIVER).len(), 3);
 }

@@ -11,6 +11,7 @@ use super::keys::{Attempt, Keys};
 use super::peer::Peer;
 use crate::access::{Node, Registration};
 use crate::error::{Error, Result};
+use crate::logger;
 use crate::plugin::{null, session};
 use crate::protocol::access::Rank;
 use crate::protocol::handshake::Invitation;
@@ -99,7 +100,7 @@ impl Group {
         if !self.has_failed.load(Ordering::Relaxed)
             && let Some(error) = self.peers.iter().find_map(Peer::lost_work)
         {
-            log::warn!("{error}");
+            logger::on_this_thread(|| log::warn!("{error}"));
             self.record_failure();
         }
         self.has_failed.load(Ordering::Relaxed)

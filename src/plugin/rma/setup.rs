@@ -17,7 +17,7 @@ use crate::logger;
 use crate::plugin::data::array;
 use crate::plugin::session::{self, Owned};
 use crate::plugin::setup::checked_class;
-use crate::plugin::{guard, null, output};
+use crate::plugin::{guard, guard_and_flush, guard_and_join, null, output};
 use crate::protocol::handshake::{self, Invitation};
 
 type Handle = [u8; HANDLE_SIZE];
@@ -29,7 +29,7 @@ pub unsafe extern "C" fn init(
     log: Option<Logger>,
 ) -> NcclResult {
     let mut has_declined = false;
-    let code = guard(|| {
+    let code = guard_and_flush(|| {
         logger::attach(log);
         // SAFETY: the slot's contract.
         let context = unsafe { output(context, ptr::null_mut()) }?;
@@ -51,7 +51,7 @@ pub unsafe extern "C" fn init(
 }
 
 pub extern "C" fn finalize(context: *mut c_void) -> NcclResult {
-    guard(|| {
+    guard_and_join(|| {
         let left_open = registry::lock().split_off(context.addr());
         drop(left_open);
         Ok(())
@@ -97,7 +97,7 @@ pub unsafe extern "C" fn connect(
     coll_comm: *mut *mut c_void,
     abort_flag: *mut u32,
 ) -> NcclResult {
-    guard(|| {
+    guard_and_flush(|| {
         // SAFETY: the slot's contract.
         let coll_comm = unsafe { output(coll_comm, ptr::null_mut()) }?;
         // SAFETY: as above.
@@ -136,7 +136,7 @@ pub extern "C" fn close_listen(listen_comm: *mut c_void) -> NcclResult {
 }
 
 pub extern "C" fn close_coll(coll_comm: *mut c_void) -> NcclResult {
-    guard(|| {
+    guard_and_flush(|| {
         let group = registry::lock().groups.remove(&coll_comm.addr());
         drop(group);
         Ok(())

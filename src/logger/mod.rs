@@ -1,0 +1,160 @@
+//! Sends `log` records through the host's logger, and warnings to stderr if the host is silent.
+//!
+//! Either may block, and a record is often made under a link's lock or by the thread that steers
+//! failover. So making one only queues its lines.
+
+mod queue;
+mod rccl;
+mod stderr;
+
+use std::ffi::{CString, c_int};
+use std::sync::Once;
+
+use log::{Level, LevelFilter, Metadata, Record};
+use nccl_plugin_abi::{self as abi, Logger};
+use parking_lot::RwLock;
+pub use queue::{flush, flush_and_join, on_this_thread};
+
+use crate::sys::fork::PerProcess;
+
+static HOST: PerProcess<RwLock<Option<Host>>> = PerProcess::new();
+
+#[derive(Clone, Copy)]
+struct Host {
+    logger: Option<Logger>,
+    renumbered: bool,
+    prints_warnings: bool,
+    /// `NCCL_DEBUG` asks for every line, and there is no logger to print them.
+    is_verbose: bool,
+}
+
+struct Line {
+    /// The host as it was when the line was made.
+    host: Host,
+    text: String,
+    is_warning: bool,
+    is_for_stderr: bool,
+    file: &'static str,
+    number: u32,
+}
+
+pub fn attach(logger: Option<Logger>) {
+    let address = |logger: Option<Logger>| logger.map(|logger| logger as usize);
+    let known = HOST
+        .get()
+        .read()
+        .filter(|host| address(host.logger) == address(logger));
+    let level = std::env::var("NCCL_DEBUG")
+        .unwrap_or_default()
+        .to_ascii_uppercase();
+    *HOST.get().write() = Some(Host {
+        logger,
+        renumbered: known.map_or_else(
+            || address(logger).is_some_and(rccl::is_renumbered),
+            |host| host.renumbered,
+        ),
+        prints_warnings: logger.is_some()
+            && matches!(&*level, "WARN" | "ATTN" | "INFO" | "ABORT" | "TRACE"),
+        is_verbose: logger.is_none() && matches!(&*level, "INFO" | "TRACE"),
+    });
+    // A Rust program that links us may have a logger of its own, which then stays.
+    if log::set_logger(&Forwarder).is_ok() {
+        log::set_max_level(LevelFilter::Info);
+    }
+    static AT_EXIT: Once = Once::new();
+    // SAFETY: the function stays mapped, since the library is linked with `nodelete`.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush_at_exit) });
+}
+
+extern "C" fn flush_at_exit() {
+    flush();
+}
+
+/// For the library, which may have no host.
+pub fn attach_stderr() {
+    if HOST.get().read().is_none() {
+        attach(None);
+    }
+}
+
+struct Forwarder;
+
+impl log::Log for Forwarder {
+    fn enabled(&self, _: &Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &Record) {
+        let Some(host) = *HOST.get().read() else {
+            return;
+        };
+        let is_warning = record.level() <= Level::Warn;
+        let text = record.args().to_string().replace(char::is_control, "?");
+        let mut rest = text.as_str();
+        let mut lead = "";
+        while !rest.is_empty() {
+            let line;
+            (line, rest) = rest.split_at(line_end(rest));
+            let is_for_stderr =
+                host.is_verbose || is_warning && !host.prints_warnings && stderr::take_budget();
+            if is_for_stderr || host.logger.is_some() {
+                queue::push(Line {
+                    host,
+                    text: format!("NET/Braid : {lead}{line}"),
+                    is_warning,
+                    is_for_stderr,
+                    file: record.file_static().unwrap_or_default(),
+                    number: record.line().unwrap_or(0),
+                });
+            }
+            lead = "... ";
+        }
+    }
+
+    fn flush(&self) {
+        flush();
+    }
+}
+
+/// The host cuts a line near 1 KiB, so a long list is broken after one of its items.
+fn line_end(text: &str) -> usize {
+    const MAX_BYTES: usize = 800;
+    if text.len() <= MAX_BYTES {
+        return text.len();
+    }
+    let limit = (0..=MAX_BYTES)
+        .rfind(|&at| text.is_char_boundary(at))
+        .unwrap_or(0);
+    text[..limit].rfind("; ").map_or(limit, |at| at + 2)
+}
+
+impl Line {
+    /// May block for as long as the host's logger does.
+    fn print(&self) {
+        if self.is_for_stderr {
+            stderr::write(&self.text, queue::PATIENCE);
+        }
+        let Some(logger) = self.host.logger else {
+            return;
+        };
+        let (level, subsystems) = match (self.is_warning, self.host.renumbered) {
+            (true, false) => (abi::LOG_WARN, abi::SUBSYS_ALL),
+            (true, true) => (abi::RCCL_LOG_WARN, abi::SUBSYS_ALL),
+            (false, false) => (abi::LOG_INFO, abi::SUBSYS_INIT | abi::SUBSYS_NET),
+            (false, true) => (abi::RCCL_LOG_INFO, abi::SUBSYS_INIT | abi::SUBSYS_NET),
+        };
+        let [file, text] =
+            [self.file, &self.text].map(|text| CString::new(text).unwrap_or_default());
+        // SAFETY: the format takes one string, so no text of ours or a peer's is read as a format.
+        unsafe {
+            logger(
+                level,
+                subsystems,
+                file.as_ptr(),
+                self.number as c_int,
+                c"%s".as_ptr(),
+                text.as_ptr(),
+            )
+        };
+    }
+}

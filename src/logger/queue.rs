@@ -1,0 +1,177 @@
+//! The lines that wait to be printed, and the thread that prints them.
+//!
+//! The thread lives only while lines come, so an idle process has none. The host's own threads print
+//! too, at the end of calls that may block, and so a line precedes the result that it explains.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::{Line, stderr};
+use crate::sys::fork::PerProcess;
+use crate::sys::process;
+
+/// A logger or a stderr that takes longer than this over one line is no longer waited for.
+pub const PATIENCE: Duration = Duration::from_secs(1);
+/// The thread stays for this long after its last line, so that a burst starts only one.
+const IDLE_TIME: Duration = Duration::from_millis(50);
+/// A blocked logger must not use up the memory. This many lines take a few MiB.
+const MAX_LINES: usize = 16_384;
+
+static SHARED: PerProcess<Shared> = PerProcess::new();
+
+thread_local! {
+    /// The lines that this thread has made within [`on_this_thread`], and `None` outside it.
+    static OWN_LINES: Cell<Option<Vec<Line>>> = const { Cell::new(None) };
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    lines: VecDeque<Line>,
+    /// The lines that found the queue full, and have not been reported yet.
+    lost: usize,
+    /// Set while a line is being printed. Only one is at a time, which keeps them in order.
+    printing_since: Option<Instant>,
+    printed: u64,
+    thread: Option<JoinHandle<()>>,
+    /// Whether the thread will look at the queue again before it ends.
+    is_served: bool,
+}
+
+/// Never waits for a line to be printed.
+pub fn push(mut line: Line) {
+    if let Ok(Some(mut own)) = OWN_LINES.try_with(Cell::take) {
+        own.push(line);
+        return OWN_LINES.set(Some(own));
+    }
+    let shared = SHARED.get();
+    let mut queue = shared.queue.lock();
+    if !queue.is_served {
+        queue.thread = process::spawn("braid-log".into(), || shared.serve()).ok();
+        queue.is_served = queue.thread.is_some();
+    }
+    // With no thread, the host's logger gets the line at the next flush, which may be hours away.
+    if !queue.is_served && std::mem::take(&mut line.is_for_stderr) {
+        stderr::write(&line.text, Duration::ZERO);
+    }
+    if queue.lines.len() < MAX_LINES {
+        queue.lines.push_back(line);
+    } else {
+        queue.lost += 1;
+    }
+    shared.changed.notify_all();
+}
+
+/// Prints the lines that are queued. Only for the host's threads, while they hold no lock of ours.
+pub fn flush() {
+    let shared = SHARED.get();
+    // A signal handler may call `exit` on a thread that holds the lock.
+    if let Some(mut queue) = shared.queue.try_lock_for(PATIENCE) {
+        shared.drain(&mut queue);
+    }
+}
+
+/// Flushes, and ends the thread unless that is blocked in the host's logger.
+pub fn flush_and_join() {
+    let shared = SHARED.get();
+    let mut queue = shared.queue.lock();
+    // Lines that have come meanwhile are from an engine that still runs, and need the thread.
+    if !shared.drain(&mut queue) || !queue.lines.is_empty() || queue.printing_since.is_some() {
+        return;
+    }
+    if let Some(thread) = queue.thread.take() {
+        queue.is_served = false;
+        drop(queue);
+        shared.changed.notify_all();
+        let _ = thread.join();
+    }
+}
+
+/// Runs one of the host's calls, flushes, and then prints the call's own lines. NCCL keeps its last
+/// error, and whether a warning is expected, by what the calling thread logs.
+pub fn on_this_thread<T>(call: impl FnOnce() -> T) -> T {
+    // The host may call us from a destructor, after this thread's variables have gone.
+    let _ = OWN_LINES.try_with(|own| own.set(Some(Vec::new())));
+    let outcome = call();
+    let own = OWN_LINES.try_with(Cell::take).ok().flatten();
+    flush();
+    own.iter().flatten().for_each(Line::print);
+    outcome
+}
+
+impl Shared {
+    /// Returns once the lines that are queued now have been printed. False if another thread is blocked on one.
+    fn drain(&self, queue: &mut MutexGuard<Queue>) -> bool {
+        let owed = queue.lines.len() + usize::from(queue.printing_since.is_some());
+        let goal = queue.printed + owed as u64;
+        while queue.printed < goal {
+            match queue.printing_since {
+                Some(since) if since.elapsed() >= PATIENCE => return false,
+                Some(since) => _ = self.changed.wait_until(queue, since + PATIENCE),
+                None => self.print_next(queue),
+            }
+        }
+        true
+    }
+
+    fn serve(&self) {
+        let own = std::thread::current().id();
+        let is_wanted = |queue: &Queue| {
+            queue
+                .thread
+                .as_ref()
+                .is_some_and(|it| it.thread().id() == own)
+        };
+        let mut queue = self.queue.lock();
+        while is_wanted(&queue) {
+            if queue.lines.is_empty() {
+                let has_rested = self.changed.wait_for(&mut queue, IDLE_TIME).timed_out();
+                if has_rested && queue.lines.is_empty() && is_wanted(&queue) {
+                    queue.is_served = false;
+                    return;
+                }
+            } else if queue.printing_since.is_some() {
+                self.changed.wait(&mut queue);
+            } else {
+                self.print_next(&mut queue);
+            }
+        }
+    }
+
+    fn print_next(&self, queue: &mut MutexGuard<Queue>) {
+        let Some(line) = queue.lines.pop_front() else {
+            return;
+        };
+        let lost = if queue.lines.is_empty() {
+            std::mem::take(&mut queue.lost)
+        } else {
+            0
+        };
+        queue.printing_since = Some(Instant::now());
+        MutexGuard::unlocked(queue, || {
+            line.print();
+            if lost > 0 {
+                let text =
+                    format!("NET/Braid : the logger was blocked, and {lost} lines were lost");
+                Line {
+                    text,
+                    is_warning: true,
+                    ..line
+                }
+                .print();
+            }
+        });
+        queue.printing_since = None;
+        queue.printed += 1;
+        self.changed.notify_all();
+    }
+}
