@@ -27,8 +27,10 @@ pub use send::SendLink;
 pub use watchdog::Watchdog;
 
 use crate::device::Device;
+use crate::error::Result;
 use crate::memory::{Access, Cache, Registrar, Terms};
 use crate::peer::{Base, Switchboard};
+use crate::protocol::LANES;
 use crate::protocol::card::Card;
 use crate::protocol::route::Route;
 use crate::settings::Transports;
@@ -63,6 +65,10 @@ struct Accord {
     queue_pairs: u8,
     bulk_streams: usize,
 }
+
+/// Set in the number of a joining stream if its link can do without it. Only the sender knows that.
+const OPTIONAL_STREAM: u8 = 0x80;
+const _: () = assert!(MAX_BULK_STREAMS + LANES < OPTIONAL_STREAM as usize);
 
 /// The bytes that each transport has carried.
 #[derive(Default)]
@@ -110,9 +116,13 @@ impl Services {
         ports.any(|port| port.adapter.registers_dma_bufs && !port.adapter.registers_peer_memory)
     }
 
-    /// Whether this end's bulk streams go to the workers, and not to the caller's thread.
-    fn uses_workers(&self, device: &Device) -> bool {
-        self.pool.size() > 0 || device.takes_gpu_memory()
+    /// Whether this end's bulk streams go to the workers, which this starts. Without workers the
+    /// caller's thread drives the streams, unless they may carry GPU memory: it cannot wait for that.
+    fn uses_workers(&self, device: &Device) -> Result<bool> {
+        if device.takes_gpu_memory() {
+            return self.pool.start().map(|()| true);
+        }
+        Ok(self.pool.size() > 0 && self.pool.start().is_ok())
     }
 }
 

@@ -43,6 +43,7 @@ struct Queue {
     /// Of those that run, the ones that have had a core.
     begun: Vec<ThreadId>,
     closed: bool,
+    has_warned: bool,
 }
 
 impl Offload {
@@ -59,12 +60,22 @@ impl Offload {
         }
     }
 
-    /// Returns the job's number.
-    fn submit(&self, job: Job) -> Result<u64> {
+    /// Returns the job's number, or `None` if no thread could be started and the job has been run here.
+    /// That holds up the background, but to fail the job would end a link that can work.
+    fn submit(&self, job: Job) -> Option<u64> {
         let (queue, wanted) = &*self.0;
         let mut queue = queue.lock();
         if queue.running == 0 {
-            self.add_thread(&mut queue)?;
+            if let Err(error) = self.add_thread(&mut queue) {
+                if !std::mem::replace(&mut queue.has_warned, true) {
+                    log::warn!(
+                        "set-up has no thread of its own, so a slow call delays the handling of faults: {error}"
+                    );
+                }
+                drop(queue);
+                let _ = catch_unwind(AssertUnwindSafe(job));
+                return None;
+            }
         } else if queue.running < BUSY_THREADS && queue.jobs.len() > JOBS_PER_THREAD * queue.running
         {
             let _ = self.add_thread(&mut queue);
@@ -74,7 +85,7 @@ impl Offload {
         }
         queue.jobs.push_back(job);
         wanted.notify_one();
-        Ok(queue.started + queue.jobs.len() as u64 - 1)
+        Some(queue.started + queue.jobs.len() as u64 - 1)
     }
 
     /// Returns how many are ahead of the job, while it waits.
@@ -155,9 +166,9 @@ impl Handle {
             if !reply.is_canceled() {
                 let _ = reply.send(call());
             }
-        }))?;
+        }));
         let relief = async {
-            while let Some(ahead) = offload.relieve(job) {
+            while let Some(ahead) = job.and_then(|job| offload.relieve(job)) {
                 // Those ahead of it look more often.
                 let turns = (ahead / MAX_THREADS as u64).min(100) as u32;
                 self.sleep(QUEUE_TIME * (1 + turns)).await;

@@ -2,7 +2,6 @@
 //! stands.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::weave::{Growth, Weave};
 use super::{Core, State, Trouble};
@@ -15,13 +14,11 @@ use crate::protocol::handover::Seen;
 use crate::protocol::handshake::Side;
 use crate::protocol::message::{Acceptance, Epoch, Move, Objection, Proposal, RdmaOffer, Word};
 use crate::protocol::route::Candidate;
-use crate::runtime::{Task, until};
+use crate::runtime::until;
 use crate::telemetry::trace::{Step, Track};
-use crate::transport::stream::{self, BulkSend, Control, ExpressSend, Pipe};
+use crate::transport::shm;
+use crate::transport::stream::{self, Control, ExpressSend};
 use crate::transport::verbs::{self, Offering};
-use crate::transport::{SendPath, shm};
-
-const JOIN_PAUSE: Duration = Duration::from_secs(1);
 
 /// Why a weave could not be made.
 pub enum Setback {
@@ -111,10 +108,6 @@ impl Core {
         });
         self.changed.notify(usize::MAX);
         Ok(detail)
-    }
-
-    pub(super) fn start_growth(self: &Arc<Self>) -> Task<()> {
-        self.services.base.runtime.spawn(self.clone().grow())
     }
 
     async fn prepare_verbs(
@@ -225,7 +218,7 @@ impl Core {
         Ok((weave, acceptance.seen))
     }
 
-    fn maps_over(&self, lanes: &[Candidate]) -> bool {
+    pub(super) fn maps_over(&self, lanes: &[Candidate]) -> bool {
         self.accord.may_use_cuda_ipc && lanes[0].route.fabric == Fabric::Local
     }
 
@@ -263,81 +256,6 @@ impl Core {
         })
         .await
     }
-
-    /// Adds the bulk streams, each lane's in turn. Until then the express stream carries all that
-    /// it can. The task ends with its weave.
-    async fn grow(self: Arc<Self>) {
-        let Some(epoch) = self.with(|state| state.epoch) else {
-            return;
-        };
-        let on_weave = |call: &mut dyn FnMut(&mut Weave)| {
-            self.with(|state| {
-                state
-                    .weave
-                    .as_mut()
-                    .filter(|_| state.epoch == epoch)
-                    .map(call)
-            });
-        };
-        let mut has_warned = false;
-        loop {
-            let mut next = None;
-            on_weave(&mut |weave| {
-                let (id, lanes) = (weave.paths.len(), &weave.lanes);
-                weave.growth.is_joining = id <= weave.growth.streams;
-                let lane = (id - 1) % lanes.len();
-                next = weave
-                    .growth
-                    .is_joining
-                    .then_some((id as u8, lane, lanes[lane]));
-            });
-            let Some((id, lane, candidate)) = next else {
-                return;
-            };
-            self.with(|state| state.attention.raise());
-            let pipe = self.peer.join(&candidate, self.id, epoch, Some(id)).await;
-            let first_bulk = 1 + u8::from(self.maps_over(&[candidate]));
-            let path = pipe.and_then(|pipe| match id < first_bulk {
-                // It carries only addresses.
-                true => Ok(Box::new(ExpressSend::new(pipe, false)) as _),
-                false => self.bulk_path(pipe),
-            });
-            match path {
-                Ok(path) => _ = self.with(|state| state.add_path(epoch, lane, path)),
-                Err(error) => {
-                    // This host's limits are no reason to leave a route.
-                    if error.is_lasting() {
-                        // But GPU messages cannot move without the first stream.
-                        let stages = self.device.takes_gpu_memory();
-                        on_weave(&mut |weave| {
-                            weave.growth.is_joining =
-                                id <= first_bulk && (stages || !weave.takes_eager)
-                        });
-                        if !std::mem::replace(&mut has_warned, true) {
-                            log::warn!(
-                                "only {} bulk streams to {} are open, so it may be slow: {error}",
-                                id.saturating_sub(first_bulk),
-                                self.host
-                            );
-                        }
-                    }
-                    self.services.base.runtime.sleep(JOIN_PAUSE).await;
-                }
-            }
-        }
-    }
-
-    fn bulk_path(&self, pipe: Pipe) -> Result<Box<dyn SendPath>> {
-        // No send is done until its chunks are acknowledged, so what is left at the end is waste.
-        pipe.socket.reset_on_close(true);
-        // What the receiver pulls leaves nothing for a worker to do here.
-        let is_pulled = pipe.can_pull();
-        let is_heavy = !is_pulled || self.device.takes_gpu_memory();
-        Ok(match is_heavy && self.services.uses_workers(&self.device) {
-            true => Box::new(BulkSend::new(pipe, &self.services.pool)?),
-            false => Box::new(ExpressSend::new(pipe, is_pulled)),
-        })
-    }
 }
 
 impl State {
@@ -360,13 +278,5 @@ impl State {
         self.weave = Some(weave);
         self.attention.raise();
         self.advance();
-    }
-
-    fn add_path(&mut self, epoch: Epoch, lane: usize, path: Box<dyn SendPath>) {
-        if let Some(weave) = self.weave.as_mut().filter(|_| self.epoch == epoch) {
-            weave.paths.push((lane, path));
-            weave.traced.push(0);
-            self.sender.add_path(lane);
-        }
     }
 }

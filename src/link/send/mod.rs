@@ -3,6 +3,7 @@
 mod dial;
 mod direct;
 mod glance;
+mod growth;
 mod handover;
 mod inspect;
 mod lookout;

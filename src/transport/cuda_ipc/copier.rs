@@ -59,6 +59,11 @@ type Awake = (Arc<Stream>, Option<Instant>);
 type Held<'a> = [Option<(&'a Stream, MutexGuard<'a, Option<Inflow>>)>; MAX_TRANSFERS];
 
 impl Copier {
+    /// Starts the thread, so that [`Copier::path`] cannot fail for want of it.
+    pub fn start(&self, runtime: &Handle) -> Result<()> {
+        self.board(runtime).map(drop)
+    }
+
     pub fn path(
         &self,
         runtime: &Handle,

@@ -7,11 +7,11 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rtrb::{Consumer, Producer, RingBuffer};
 
+use super::Pipe;
 use super::pool::{Job, Pool, Seat};
 use super::reader::{Arrival, Reader};
 use super::shift::Shift;
 use super::writer::Writer;
-use super::{Pipe, Targets};
 use crate::error::{Error, Result};
 use crate::protocol::frame::Frame;
 use crate::protocol::{Buffer, Chunk, PATH_CHUNKS, PathId, Piece, Sender};
@@ -174,12 +174,10 @@ impl Flow for Outflow {
 }
 
 impl BulkRecv {
-    pub fn new(pipe: Pipe, targets: Arc<Targets>, pool: &Pool) -> Result<Self> {
+    /// The reader must be that pipe's, and one that stages.
+    pub fn new(pipe: Pipe, reader: Reader, pool: &Pool) -> Result<Self> {
         let (arrivals, consumer) = RingBuffer::new(PATH_CHUNKS);
-        let flow = Inflow {
-            reader: Reader::new(&pipe, targets, true)?,
-            arrivals,
-        };
+        let flow = Inflow { reader, arrivals };
         Ok(Self {
             stream: Fenced::new(Arc::new(pipe), flow, pool, READABLE | WRITABLE)?,
             arrivals: consumer,

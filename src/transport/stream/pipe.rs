@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
-use super::{broken, ended};
+use super::{Permit, broken, ended};
 use crate::error::Result;
 use crate::sys::epoll::{READABLE, WRITABLE};
 use crate::sys::socket::{Received, Socket, part};
@@ -15,11 +15,17 @@ pub struct Pipe {
     // Before the socket, so that the peer loses its permit before it hears of the end.
     channel: Option<Channel>,
     pub socket: Socket,
+    /// Held by a stream that its link could do without.
+    pub permit: Option<Permit>,
 }
 
 impl Pipe {
     pub fn new(socket: Socket, channel: Option<Channel>) -> Self {
-        Self { channel, socket }
+        Self {
+            channel,
+            socket,
+            permit: None,
+        }
     }
 
     /// Whether the receiver can read the sender's buffers itself.

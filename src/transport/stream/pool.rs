@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak, mpsc};
 use std::thread::JoinHandle;
 
 use parking_lot::{Mutex, RwLock};
 
+use super::Quota;
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 use crate::sys::epoll::{self, Epoll};
@@ -20,10 +21,13 @@ const MAX_WORKERS: usize = 8;
 /// With two ranks on 16 cores, more than these crowd out the progress threads.
 const DEFAULT_WORKERS: usize = 6;
 
-/// The threads start with the first stream.
+/// The threads start with the first stream, as many as can.
 pub struct Pool {
     size: usize,
     running: Mutex<Option<Running>>,
+    has_lacked_workers: AtomicBool,
+    /// Bounds the streams that the workers are there to serve.
+    pub quota: Quota,
 }
 
 type Running = (Arc<Board>, Vec<JoinHandle<()>>);
@@ -54,6 +58,8 @@ impl Pool {
         Self {
             size: settings.socket_threads.unwrap_or(by_cores).min(MAX_WORKERS),
             running: Mutex::new(None),
+            has_lacked_workers: AtomicBool::new(false),
+            quota: Quota::new(),
         }
     }
 
@@ -70,30 +76,62 @@ impl Pool {
         })
     }
 
+    /// Starts the workers unless they run. Fails only if there is none.
+    pub fn start(&self) -> Result<()> {
+        self.board().map(drop)
+    }
+
     fn board(&self) -> Result<Arc<Board>> {
         let mut running = self.running.lock();
-        let (board, workers) = match &mut *running {
-            Some(running) => running,
-            None => {
-                let epoll =
-                    Epoll::new().map_err(|cause| Error::os("create an epoll instance", cause))?;
-                let board = Board {
-                    epoll,
-                    jobs: RwLock::default(),
-                    next_token: AtomicU64::new(0),
-                };
-                running.insert((Arc::new(board), Vec::new()))
-            }
-        };
-        // Even where the caller does all other copying, it cannot stage GPU memory.
-        while workers.len() < self.size.max(1) {
-            let board = board.clone();
-            workers.push(process::spawn(
-                format!("braid-tcp-{}", workers.len()),
-                move || board.work(),
-            )?);
+        if let Some((board, _)) = &*running {
+            return Ok(board.clone());
         }
-        Ok(board.clone())
+        let started = self.start_workers();
+        let started = started.inspect_err(|error| self.warn_of_shortage(0, error))?;
+        Ok(running.insert(started).0.clone())
+    }
+
+    fn start_workers(&self) -> Result<Running> {
+        let board = Arc::new(Board {
+            epoll: Epoll::new().map_err(|cause| Error::os("create an epoll instance", cause))?,
+            jobs: RwLock::default(),
+            next_token: AtomicU64::new(0),
+        });
+        let mut workers = Vec::new();
+        // Even where the caller does all other copying, it cannot stage GPU memory.
+        for index in 0..self.size.max(1) {
+            let (board, (keep, is_kept)) = (board.clone(), mpsc::channel());
+            let work = move || {
+                if is_kept.recv().is_ok() {
+                    board.work();
+                }
+            };
+            match process::spawn(format!("braid-tcp-{index}"), work) {
+                Ok(thread) => workers.push((keep, thread)),
+                Err(error) if workers.is_empty() => return Err(error),
+                // The job needs threads of its own, so half of the last ones are given back.
+                Err(error) => {
+                    workers.truncate(index.div_ceil(2));
+                    self.warn_of_shortage(workers.len(), &error);
+                    break;
+                }
+            }
+        }
+        let mut threads = Vec::new();
+        for (keep, thread) in workers {
+            let _ = keep.send(());
+            threads.push(thread);
+        }
+        Ok((board, threads))
+    }
+
+    fn warn_of_shortage(&self, workers: usize, cause: &Error) {
+        if !self.has_lacked_workers.swap(true, Ordering::Relaxed) {
+            log::warn!(
+                "running with {workers} of {} workers, so large messages may be slow: {cause}",
+                self.size.max(1)
+            );
+        }
     }
 }
 
