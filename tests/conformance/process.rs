@@ -95,6 +95,33 @@ pub fn set_variable(name: &str, value: Option<&str>) {
     }
 }
 
+/// Sets the limits on open files. With no hard limit given, that one stays.
+pub fn limit_descriptors(soft: u64, hard: Option<u64>) {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: the limit outlives the calls.
+    unsafe {
+        assert_eq!(libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit), 0);
+        (limit.rlim_cur, limit.rlim_max) = (soft, hard.unwrap_or(limit.rlim_max));
+        assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &limit), 0);
+    }
+}
+
+/// From now on the process can map only so many more bytes.
+pub fn limit_address_space(more: usize) {
+    let mapped = threads()[0].status("VmSize");
+    let kib: usize = mapped.split_whitespace().next().unwrap().parse().unwrap();
+    let bytes = (1024 * kib + more) as u64;
+    let limit = libc::rlimit {
+        rlim_cur: bytes,
+        rlim_max: bytes,
+    };
+    // SAFETY: the limit outlives the call.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+}
+
 /// Ends as a killed process does, with no clean-up.
 pub fn exit_at_once(code: i32) -> ! {
     // SAFETY: nothing runs afterwards.

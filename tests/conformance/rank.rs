@@ -153,7 +153,12 @@ impl Rank {
 
     /// Neither rank calls the plugin between its own success and its peer's, as NCCL may not.
     pub fn connect(&self, bytes: usize) -> End {
-        let end = match self.receives {
+        self.connect_as(self.receives, bytes)
+    }
+
+    /// For a link in either direction.
+    pub fn connect_as(&self, receives: bool, bytes: usize) -> End {
+        let end = match receives {
             true => End::Receiver(Receiver::new(self.accept(), bytes)),
             false => End::Sender(Sender::new(self.dial(), bytes)),
         };

@@ -2,7 +2,9 @@
 
 use std::mem::offset_of;
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, seccomp_data, sock_filter};
+use libc::{
+    BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, seccomp_data, sock_filter,
+};
 
 /// An emulator may have none.
 pub fn is_available() -> bool {
@@ -14,22 +16,50 @@ pub fn is_available() -> bool {
 pub fn refuse_mappings_of(bytes: usize) {
     // SAFETY: it takes no pointer.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    let step = |code: u32, k: u32, jf: u8| sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf,
-        k,
-    };
-    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
-    let skip_unless = |value: u32, steps| step(BPF_JMP | BPF_JEQ, value, steps);
-    let mut steps = [
+    install(&mut [
         load(offset_of!(seccomp_data, nr)),
         skip_unless(libc::SYS_mmap as u32, 3),
         load(offset_of!(seccomp_data, args) + size_of::<u64>()),
         skip_unless(bytes.next_multiple_of(page) as u32, 1),
         step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOMEM as u32, 0),
         step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
+    ]);
+}
+
+/// From now on no thread can be started, as at the limit on processes.
+pub fn refuse_threads() {
+    let refuse = step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EAGAIN as u32, 0);
+    install(&mut [
+        load(offset_of!(seccomp_data, nr)),
+        skip_unless(libc::SYS_clone3 as u32, 1),
+        refuse,
+        skip_unless(libc::SYS_clone as u32, 3),
+        // A sanitizer clones a process at exit, to look for leaks.
+        load(offset_of!(seccomp_data, args)),
+        step(BPF_JMP | BPF_JSET, libc::CLONE_THREAD as u32, 1),
+        refuse,
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ]);
+}
+
+fn step(code: u32, k: u32, jf: u8) -> sock_filter {
+    sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    }
+}
+
+fn load(offset: usize) -> sock_filter {
+    step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0)
+}
+
+fn skip_unless(value: u32, steps: u8) -> sock_filter {
+    step(BPF_JMP | BPF_JEQ, value, steps)
+}
+
+fn install(steps: &mut [sock_filter]) {
     let program = libc::sock_fprog {
         len: steps.len() as u16,
         filter: steps.as_mut_ptr(),

@@ -56,17 +56,34 @@ fn a_healthy_host_shows_its_interface_and_settings() {
 
 #[test]
 fn every_invalid_setting_fails_and_the_rest_is_still_examined() {
-    let file = conf("NCCL_IB_TC=106 # lossless\n");
+    let file = conf("BRAID_PATH_TIMEOUT=1s # patient\n");
     let mut command = doctor();
     command.env("BRAID_PORTS", "many");
     let diagnosis = Diagnosis::of(command.env("NCCL_CONF_FILE", file.path()));
     diagnosis.failure("settings", &["BRAID_PORTS=\"many\"", "FIRST-LAST"]);
-    diagnosis.failure("settings", &["NCCL_IB_TC=\"106 # lossless\""]);
+    diagnosis.failure("settings", &["BRAID_PATH_TIMEOUT=\"1s # patient\""]);
     let place = format!("{}:1: ", file.path().display());
     diagnosis.warning("conf_file", &[&place, "comment"]);
     diagnosis.assert_counts(2, 1);
     assert_eq!(diagnosis.0["plugin_starts"], false);
     assert_eq!(diagnosis.names("interfaces"), ["lo"]);
+}
+
+#[test]
+fn values_that_nccl_runs_with_only_warn() {
+    let file = conf("NCCL_IB_TIMEOUT=50\nNCCL_IB_DISABLE=true\n");
+    let mut command = doctor();
+    command.env("NCCL_SOCKET_SNDBUF", "4M");
+    let diagnosis = Diagnosis::of(command.env("NCCL_CONF_FILE", file.path()));
+    diagnosis.warning("settings", &["NCCL_IB_TIMEOUT=\"50\"", "0 is used"]);
+    diagnosis.warning("settings", &["NCCL_IB_DISABLE=\"true\"", "write 0 or 1"]);
+    diagnosis.warning("settings", &["NCCL_SOCKET_SNDBUF=\"4M\"", "4 is used"]);
+    diagnosis.assert_counts(0, 3);
+    assert_eq!(diagnosis.0["plugin_starts"], true);
+
+    let settings = [("BRAID_TRANSPORTS", ""), ("NCCL_IBVERBS_LIB", "/none")];
+    let diagnosis = Diagnosis::of(doctor().envs(settings));
+    diagnosis.warning("settings", &["NCCL_IBVERBS_LIB", "cannot be loaded"]);
 }
 
 #[test]
@@ -100,7 +117,7 @@ fn a_named_file_that_cannot_be_read_warns() {
 fn colour_is_for_terminals_and_foreign_text_stays_text() {
     let odd = OsStr::from_bytes(b"\"\x1b[2J\n\xc2\x9b\xff");
     let mut command = doctor();
-    command.env("NCCL_COMM_ID", odd);
+    command.env("NCCL_COMM_ID", odd).env("BRAID_PORTS", odd);
     let plain = stdout(&mut command);
     assert!(plain.contains("NCCL_COMM_ID=\"?[2J??\u{fffd}"), "{plain}");
     assert!(!plain.contains(|c: char| c.is_control() && c != '\n'));

@@ -11,7 +11,8 @@ use super::data::Stream;
 use super::life_cycle::use_once;
 use crate::case::Case;
 use crate::endpoint::{KIB, Loopback, MIB};
-use crate::process::{descriptors, exit_at_once};
+use crate::process::{descriptors, exit_at_once, limit_descriptors};
+
 use crate::rank::Rank;
 use crate::target::Target;
 
@@ -144,12 +145,7 @@ fn a_started_program_inherits_no_socket(rank: &Rank) {
 /// With each number of spare descriptors, set-up ends one way or the other, and so does traffic.
 fn running_out_of_descriptors_is_an_error_that_passes(rank: &Rank) {
     let net = rank.net();
-    let limit = libc::rlimit {
-        rlim_cur: 128,
-        rlim_max: 128,
-    };
-    // SAFETY: the limit outlives the call.
-    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+    limit_descriptors(128, Some(128));
     let mut failures = 0;
     for spare in 0..10 {
         let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();

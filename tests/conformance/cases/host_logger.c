@@ -7,6 +7,7 @@ typedef void (*logger_t)(int, unsigned long, const char *, int, const char *, ..
 const char label[] = LABEL;
 
 static logger_t next;
+static void (*hook)(void);
 
 static void forward(int level, unsigned long subsystems, const char *file, int line,
                     const char *format, ...) {
@@ -15,10 +16,12 @@ static void forward(int level, unsigned long subsystems, const char *file, int l
   va_start(arguments, format);
   vsnprintf(text, sizeof text, format, arguments);
   va_end(arguments);
+  if (hook) hook();
   next(level, subsystems, file, line, "%s", text);
 }
 
-logger_t wrap(logger_t logger) {
+logger_t wrap(logger_t logger, void (*before_each_line)(void)) {
+  hook = before_each_line;
   next = logger;
   return forward;
 }

@@ -1,8 +1,11 @@
-//! Settings that are refused, and how the plugin speaks.
+//! How the plugin speaks, and that a listener which blocks holds nothing up.
 
-use std::io::{Read, Seek};
+use std::ffi::c_int;
+use std::io::{Read, Seek, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
 
 use nccl_plugin_host::abi::{self, Logger};
 use nccl_plugin_host::{Options, log};
@@ -10,56 +13,25 @@ use nccl_plugin_host::{Options, log};
 use super::life_cycle::use_once;
 use super::misuse::expect_code;
 use crate::case::Case;
-use crate::process::set_variable;
+use crate::endpoint::{KIB, Loopback, MIB};
+use crate::process::{limit_descriptors, set_variable, threads_named};
 use crate::rank::{Rank, logged};
 use crate::target::Target;
-
-/// A variable, a bad value, and part of the accepted forms.
-const MALFORMED: [(&str, &str, &str); 12] = [
-    ("BRAID_TRANSPORTS", "tcp,pigeon", "verbs"),
-    ("BRAID_GPU_DIRECT", "maybe", "auto"),
-    ("BRAID_GPU_DIRECT", "%s%s%n", "auto"),
-    ("BRAID_PEER_TIMEOUT", "soon", "ms"),
-    ("BRAID_PEER_TIMEOUT", "-3s", "ms"),
-    ("BRAID_PORTS", "9000-8000", "FIRST-LAST"),
-    ("BRAID_PORTS", "70000", "FIRST-LAST"),
-    ("NCCL_SOCKET_FAMILY", "AF_UNIX", "AF_INET6"),
-    ("NCCL_SOCKET_NTHREADS", "many", "integer"),
-    ("NCCL_IB_TC", "high", "integer"),
-    ("NCCL_IB_GID_INDEX", "first", "integer"),
-    ("NCCL_IB_QPS_PER_CONNECTION", "lots", "integer"),
-];
+use crate::wait::{A_WHILE, until};
 
 /// What only the RCCL builds with an ERROR level print.
 const RENUMBERED: &str = "[FATAL ERROR]";
 
 pub fn cases() -> Vec<Case> {
     let cases = [
-        Case::alone(a_malformed_setting_fails_init_and_is_explained).every_version(),
         Case::alone(errors_reach_stderr_only_where_nccl_is_silent),
+        Case::alone(a_blocked_logger_holds_up_no_link_and_loses_no_line),
+        Case::alone(a_full_stderr_holds_up_no_link_and_no_error).with("NCCL_SOCKET_NTHREADS", "2"),
         Case::alone(nccl_gets_its_own_levels).every_version(),
         Case::alone(an_older_rccl_gets_nccls_levels),
         Case::alone(a_newer_rccl_gets_its_own_levels).every_version(),
     ];
     Vec::from(cases.map(|case| case.only_on(|target| target == Target::Tcp)))
-}
-
-fn a_malformed_setting_fails_init_and_is_explained(rank: &Rank) {
-    let plugin = rank.load();
-    for (name, value, form) in MALFORMED {
-        let usual = std::env::var(name).ok();
-        set_variable(name, Some(value));
-        expect_code(plugin.init(), abi::INVALID_USAGE);
-        let explained = log::take().iter().any(|line| {
-            let complete = [name, value, form]
-                .iter()
-                .all(|part| line.text.contains(part));
-            complete && line.level == abi::LOG_WARN
-        });
-        assert!(explained, "no warning names {name}, {value} and {form}");
-        set_variable(name, usual.as_deref());
-    }
-    use_once(rank.net(), 1);
 }
 
 fn errors_reach_stderr_only_where_nccl_is_silent(rank: &Rank) {
@@ -74,16 +46,105 @@ fn errors_reach_stderr_only_where_nccl_is_silent(rank: &Rank) {
     assert_eq!(stderr_of(|| use_once(rank.net(), 1)), "");
 }
 
-fn stderr_of(action: impl FnOnce()) -> String {
+fn a_blocked_logger_holds_up_no_link_and_loses_no_line(rank: &Rank) {
+    static BLOCKS: AtomicBool = AtomicBool::new(true);
+    static HAS_BLOCKED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn block_the_plugins_threads() {
+        // SAFETY: the call takes no argument.
+        let is_ours = unsafe { libc::syscall(libc::SYS_gettid) } == std::process::id().into();
+        while !is_ours && BLOCKS.load(SeqCst) {
+            HAS_BLOCKED.store(true, SeqCst);
+            thread::sleep(A_WHILE / 10);
+        }
+    }
+    let options = Options {
+        logger: Some(hooked_logger_in(
+            "libnccl.so.2",
+            "",
+            Some(block_the_plugins_threads),
+        )),
+        ..Options::default()
+    };
+    let net = rank.load().init_with(options).unwrap();
+    // This thread prints the lines of a set-up itself if it comes to them first.
+    let mut links = Vec::new();
+    until("the logger to block", || {
+        let (mut listener, handle) = net.listen(0).unwrap();
+        let mut connecting = net.connect(0, &handle);
+        assert!(connecting.poll().unwrap().is_none());
+        thread::sleep(A_WHILE);
+        links.push(Loopback::join(&mut connecting, &mut listener, MIB));
+        listener.close().unwrap();
+        HAS_BLOCKED.load(SeqCst).then_some(())
+    });
+    links.push(Loopback::new(&net, MIB));
+    let count = links.len();
+    for link in links {
+        link.carry(MIB, 1);
+        link.close();
+    }
+    expect_code(net.properties(99), abi::INVALID_ARGUMENT);
+    assert_eq!(logged("there is no device 99").len(), 1);
+
+    BLOCKS.store(false, SeqCst);
+    until("the logger to go on", || {
+        (logged("sending to ").len() == count).then_some(())
+    });
+    net.finalize().unwrap();
+    assert_eq!(logged("receiving from ").len(), count);
+    assert!(threads_named("braid-").is_empty());
+}
+
+fn a_full_stderr_holds_up_no_link_and_no_error(rank: &Rank) {
+    log::echo_up_to(0);
+    set_variable("NCCL_DEBUG", None);
+    let (mut reader, mut writer) = std::io::pipe().unwrap();
+    // SAFETY: the descriptor is open, and the call takes no pointer.
+    let room: c_int = unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ) };
+    let mut filler = vec![b'x'; room as usize];
+    writer.write_all(&filler).unwrap();
+    with_stderr(&writer, || {
+        let net = rank.net();
+        // The background warns when the fourth link finds no descriptors for its bulk streams.
+        limit_descriptors(96, Some(96));
+        let links = [(); 5].map(|()| Loopback::new(net, MIB));
+        links.iter().for_each(|link| link.carry(MIB, 1));
+        until("a warning", || {
+            logged("bulk streams")
+                .into_iter()
+                .find(|it| it.level == abi::LOG_WARN)
+        });
+        let last = Loopback::new(net, KIB);
+        last.carry(KIB, 2);
+        expect_code(net.properties(99), abi::INVALID_ARGUMENT);
+        assert_eq!(logged("there is no device 99").len(), 1);
+
+        reader.read_exact(&mut filler).unwrap();
+        expect_code(net.properties(98), abi::INVALID_ARGUMENT);
+        links.into_iter().chain([last]).for_each(Loopback::close);
+    });
+    drop(writer);
+    let printed = std::io::read_to_string(reader).unwrap();
+    assert!(
+        printed.contains("2 lines were lost") && printed.contains("no device 98"),
+        "{printed}"
+    );
+}
+
+fn with_stderr(file: &dyn AsRawFd, action: impl FnOnce()) {
     let redirect = |to: &dyn AsRawFd| {
         // SAFETY: both descriptors are open, and nothing owns the number of stderr.
         assert!(unsafe { libc::dup2(to.as_raw_fd(), libc::STDERR_FILENO) } >= 0);
     };
     let usual = std::io::stderr().as_fd().try_clone_to_owned().unwrap();
-    let mut file = tempfile::tempfile().unwrap();
-    redirect(&file);
+    redirect(file);
     action();
     redirect(&usual);
+}
+
+fn stderr_of(action: impl FnOnce()) -> String {
+    let mut file = tempfile::tempfile().unwrap();
+    with_stderr(&file, action);
     let mut text = String::new();
     file.rewind().unwrap();
     file.read_to_string(&mut text).unwrap();
@@ -127,6 +188,11 @@ fn expect_levels(rank: &Rank, logger: Logger, warn: i32, info: i32) {
 
 /// A logger that lives in a library called `file` which holds `text`, and passes lines on to ours.
 fn logger_in(file: &str, text: &str) -> Logger {
+    hooked_logger_in(file, text, None)
+}
+
+/// The logger calls `hook` before each line.
+fn hooked_logger_in(file: &str, text: &str, hook: Option<extern "C" fn()>) -> Logger {
     let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let (source, library) = (directory.path().join("host.c"), directory.path().join(file));
     std::fs::write(&source, include_str!("host_logger.c")).unwrap();
@@ -140,8 +206,8 @@ fn logger_in(file: &str, text: &str) -> Logger {
     unsafe {
         let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
         assert!(!library.is_null());
-        let wrap: extern "C" fn(Logger) -> Logger =
+        let wrap: extern "C" fn(Logger, Option<extern "C" fn()>) -> Logger =
             std::mem::transmute(libc::dlsym(library, c"wrap".as_ptr()));
-        wrap(log::logger())
+        wrap(log::logger(), hook)
     }
 }

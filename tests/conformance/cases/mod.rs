@@ -18,6 +18,8 @@ mod peer_exit;
 mod rccl;
 mod resources;
 mod same_machine;
+mod scarcity;
+mod settings;
 mod setup;
 mod shared_comm;
 mod shortage;
@@ -45,6 +47,8 @@ pub fn all() -> Vec<Case> {
         resources::cases(),
         disturbances::cases(),
         shortage::cases(),
+        scarcity::cases(),
+        settings::cases(),
         not_on_gpu(logging::cases()),
         rccl::cases(),
         silence::cases(),

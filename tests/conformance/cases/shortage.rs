@@ -8,7 +8,7 @@ use nccl_plugin_host::{Result, log};
 
 use crate::case::Case;
 use crate::endpoint::KIB;
-use crate::process::descriptors;
+use crate::process::{descriptors, limit_descriptors};
 use crate::rank::{Rank, logged};
 use crate::seccomp;
 use crate::target::Target;
@@ -52,12 +52,7 @@ fn a_receiver_that_cannot_map_a_buffer_says_so(rank: &Rank) {
 
 /// `BRAID_PEER_TIMEOUT` is longer than the case's patience, so no error here comes from waiting.
 fn run_short(rank: &Rank, is_short: bool) {
-    let limit = libc::rlimit {
-        rlim_cur: 128,
-        rlim_max: 128,
-    };
-    // SAFETY: the limit outlives the call.
-    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+    limit_descriptors(128, Some(128));
     rank.net().listen(0).unwrap().0.close().unwrap();
     thread::sleep(A_WHILE);
     let failures = || {
