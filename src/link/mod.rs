@@ -68,7 +68,10 @@ struct Accord {
 
 /// Set in the number of a joining stream if its link can do without it. Only the sender knows that.
 const OPTIONAL_STREAM: u8 = 0x80;
-const _: () = assert!(MAX_BULK_STREAMS + LANES < OPTIONAL_STREAM as usize);
+/// The number of a joining TCP socket that carries the express stream one way and the control
+/// stream the other. An exit may reset such a socket, so it takes no eager messages.
+const SINGLE_SOCKET: u8 = 0x7f;
+const _: () = assert!(MAX_BULK_STREAMS + LANES < SINGLE_SOCKET as usize);
 
 /// The bytes that each transport has carried.
 #[derive(Default)]

@@ -123,6 +123,8 @@ pub struct Acceptance {
     pub seen: Seen,
     /// Its buffers may be on a GPU, so over TCP it needs a bulk stream and takes no eager message.
     pub stages: bool,
+    /// It is short of descriptors, and asks for control and express streams on one socket.
+    pub wants_single_socket: bool,
     pub endpoints: Vec<RdmaEndpoint>,
 }
 

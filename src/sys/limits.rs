@@ -15,6 +15,12 @@ pub fn has_reached(count: u64) -> bool {
     unsafe { libc::fcntl(number, libc::F_GETFD) >= 0 }
 }
 
+/// Whether a quarter of the hard limit on descriptors is in use. Beyond that, a link that takes two
+/// sockets might use up what a later one needs.
+pub fn are_descriptors_scarce() -> bool {
+    has_reached(descriptor_limits().rlim_max / 4)
+}
+
 /// Raises the soft limit on descriptors once a quarter of it is in use. Braid needs more of them
 /// than NCCL's own transports, and the job must not find that it has fewer left.
 pub fn keep_descriptors_plentiful() {

@@ -14,3 +14,15 @@ pub fn raise_descriptor_limit() -> usize {
     }
     limit.rlim_cur as usize
 }
+
+/// Lowers both limits to 1,024, and uses a third of that for good.
+#[allow(dead_code, reason = "the benchmarks include this file too")]
+pub fn run_short() {
+    let limit = libc::rlimit {
+        rlim_cur: 1024,
+        rlim_max: 1024,
+    };
+    // SAFETY: the struct outlives the call.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+    (0..340).for_each(|_| std::mem::forget(std::fs::File::open("/dev/null").unwrap()));
+}

@@ -23,6 +23,7 @@ use crate::protocol::message::{
 use crate::protocol::{LANES, ShareId};
 use crate::runtime::Task;
 use crate::sys::epoll::{HUNG_UP, READABLE};
+use crate::sys::limits;
 use crate::sys::staging::Export;
 use crate::transport::stream::Pipe;
 use crate::transport::{HostMemory, verbs};
@@ -82,9 +83,7 @@ impl Correspondent for Core {
 
     fn join(self: Arc<Self>, epoch: Epoch, path: Option<u8>, pipe: Pipe) {
         self.take_stream(epoch, path, pipe);
-        if path.is_none() {
-            self.with(State::reply);
-        }
+        self.with(State::reply);
     }
 
     fn offer(self: Arc<Self>, share: ShareId, export: Export) {
@@ -217,6 +216,7 @@ impl Core {
             Acceptance {
                 seen: state.receiver.seen(),
                 stages: self.device.takes_gpu_memory(),
+                wants_single_socket: limits::are_descriptors_scarce(),
                 endpoints,
             }
         });
@@ -308,7 +308,8 @@ impl Core {
 
     /// The sender may ask for grants while the host is not calling.
     fn hear_pleas(self: &Arc<Self>, state: &mut State) {
-        let (Some(control), runtime) = (&state.weave.control, &self.services.base.runtime) else {
+        let (weave, runtime) = (&state.weave, &self.services.base.runtime);
+        let Some(control) = weave.control.as_ref().filter(|_| !weave.has_single_socket) else {
             return;
         };
         let (watch, mut edges) = match runtime.watch(control.as_raw_fd(), READABLE | HUNG_UP) {

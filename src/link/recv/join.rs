@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Core;
 use super::weave::Weave;
 use crate::error::{Error, Result, Scope};
-use crate::link::OPTIONAL_STREAM;
+use crate::link::{OPTIONAL_STREAM, SINGLE_SOCKET};
 use crate::protocol::LANES;
 use crate::protocol::handshake::{self, Reply};
 use crate::protocol::message::Epoch;
@@ -31,6 +31,7 @@ impl Core {
             let proposed = state.proposed.as_mut().filter(|it| it.epoch == epoch);
             match (proposed.and_then(|it| it.weave.as_mut()), number) {
                 (Some(weave), None | Some(0)) => _ = self.add_stream(weave, number, pipe, imports),
+                (Some(weave), Some(SINGLE_SOCKET)) => self.add_single_socket(weave, pipe, imports),
                 (None, Some(1..)) if epoch == state.epoch && state.life.is_good() => {
                     match self.add_stream(&mut state.weave, number, pipe, imports) {
                         Ok(true) => state.receiver.add_path(),
@@ -42,6 +43,17 @@ impl Core {
                 _ => {}
             }
         });
+    }
+
+    fn add_single_socket(&self, weave: &mut Weave, pipe: Pipe, imports: &Arc<Imports>) {
+        if weave.control.is_some() || pipe.socket.is_local() {
+            return;
+        }
+        let replies = pipe.other_direction();
+        if matches!(self.add_stream(weave, Some(0), pipe, imports), Ok(true)) {
+            weave.control = Some(Control::of_receiver(replies));
+            weave.has_single_socket = true;
+        }
     }
 
     /// Paths are numbered alike at both ends, so they must join in order. False if it is not this

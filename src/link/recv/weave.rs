@@ -32,6 +32,8 @@ pub struct Weave {
     pub watch: Option<Watch>,
     /// On TCP and shared memory.
     pub control: Option<Control>,
+    /// The control stream only writes, since what its socket reads is the express stream.
+    pub has_single_socket: bool,
     /// Kept only where replies are paced.
     pub replied_at: Option<Instant>,
     /// What the sender was last told has arrived, in a [`Frame::Seen`] or at exit.

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::weave::Weave;
 use super::{Core, State};
@@ -12,7 +12,7 @@ use crate::link::OPTIONAL_STREAM;
 use crate::protocol::card::Fabric;
 use crate::protocol::message::Epoch;
 use crate::protocol::route::Candidate;
-use crate::runtime::Task;
+use crate::runtime::{Countdown, Task};
 use crate::transport::SendPath;
 use crate::transport::stream::{BulkSend, ExpressSend};
 
@@ -63,7 +63,14 @@ impl Core {
                     }
                 });
             }
-            self.services.base.runtime.sleep(pause).await;
+            let poll = stuck
+                .as_ref()
+                .map(|(_, it): &(_, Countdown)| it.poll_interval());
+            self.services
+                .base
+                .runtime
+                .sleep(poll.unwrap_or(pause))
+                .await;
             if error.is_lasting() && next.is_optional {
                 pause = MAX_RETRY_PAUSE.min(2 * pause);
             }
@@ -79,13 +86,12 @@ impl Core {
             (id - 1) % weave.lanes.len(),
             1 + usize::from(weave.striping.maps),
         );
-        let may_carry_gpu_memory = self.device.takes_gpu_memory() || !weave.takes_eager;
         let next = weave.growth.is_joining.then_some(NextStream {
             id: id as u8,
             lane,
             candidate: weave.lanes[lane],
             is_mapped: id < first_bulk,
-            is_optional: id > first_bulk || !may_carry_gpu_memory,
+            is_optional: id > first_bulk || !weave.growth.may_carry_gpu_memory,
         })?;
         state.attention.raise();
         Some(next)
@@ -125,27 +131,33 @@ impl Core {
     }
 
     /// Warns once in the life of the process, since every link meets the same limit.
-    fn warn_of_shortage(&self, cause: &Error) {
+    pub(super) fn warn_of_shortage(&self, cause: &Error) {
         static HAS_WARNED: AtomicBool = AtomicBool::new(false);
         if !HAS_WARNED.swap(true, Ordering::Relaxed) {
             log::warn!(
-                "links have fewer bulk streams than they want, the first to {}, so large messages \
-                 may be slow: {cause}",
+                "links have fewer streams than they want, the first to {}, so they may be slow: \
+                 {cause}",
                 self.host
             );
         }
     }
 
     /// Host messages need no bulk stream, so the lack of one fails the link only if its sends stand
-    /// still for the peer timeout. `stuck` holds the link's progress, and since when it has had that.
-    fn fail_if_stuck(&self, state: &mut State, stuck: &mut Option<(u64, Instant)>, cause: &Error) {
+    /// still for the peer timeout. `stuck` holds the link's progress, and how long it has had that.
+    fn fail_if_stuck(
+        &self,
+        state: &mut State,
+        stuck: &mut Option<(u64, Countdown)>,
+        cause: &Error,
+    ) {
         let progress = state.sender.progress();
         if !state.sender.has_incomplete_sends() {
             return *stuck = None;
         }
         stuck.take_if(|(earlier, _)| *earlier != progress);
-        let (_, since) = stuck.get_or_insert((progress, Instant::now()));
-        if since.elapsed() >= self.services.base.peer_timeout {
+        let timeout = self.services.base.peer_timeout;
+        let (_, countdown) = stuck.get_or_insert_with(|| (progress, Countdown::new(timeout)));
+        if countdown.has_expired() {
             state.fail(cause.context("GPU memory cannot be sent without a bulk stream"));
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::weave::{Growth, Weave};
 use super::{Core, State, Trouble};
 use crate::error::{Error, Result};
+use crate::link::SINGLE_SOCKET;
 use crate::link::stall::Stalls;
 use crate::memory::Reach;
 use crate::protocol::Striping;
@@ -15,6 +16,7 @@ use crate::protocol::handshake::Side;
 use crate::protocol::message::{Acceptance, Epoch, Move, Objection, Proposal, RdmaOffer, Word};
 use crate::protocol::route::Candidate;
 use crate::runtime::until;
+use crate::sys::limits;
 use crate::telemetry::trace::{Step, Track};
 use crate::transport::shm;
 use crate::transport::stream::{self, Control, ExpressSend};
@@ -179,8 +181,20 @@ impl Core {
         self.propose(epoch, lanes, how, Vec::new());
         let acceptance = self.acceptance(epoch).await?;
         let join = |path| self.peer.join(&lanes[0], self.id, epoch, path);
-        let (control, express) = futures_lite::future::try_zip(join(None), join(Some(0))).await?;
-        let is_needed = lanes.len() > 1 || acceptance.stages || self.device.takes_gpu_memory();
+        let is_short = acceptance.wants_single_socket || limits::are_descriptors_scarce();
+        let has_single_socket = is_short && lanes[0].route.fabric == Fabric::Ip;
+        let (control, express) = if has_single_socket {
+            self.warn_of_shortage(&Error::local(
+                "one end has used a quarter of its descriptors; raise the limit on open files \
+                 (ulimit -n)",
+            ));
+            let express = join(Some(SINGLE_SOCKET)).await?;
+            (express.other_direction(), express)
+        } else {
+            futures_lite::future::try_zip(join(None), join(Some(0))).await?
+        };
+        let may_carry_gpu_memory = acceptance.stages || self.device.takes_gpu_memory();
+        let is_needed = lanes.len() > 1 || may_carry_gpu_memory;
         let (striping, most) = match lanes[0].route.fabric {
             Fabric::Local => (shm::striping(), shm::MAX_BULK_STREAMS),
             _ => (
@@ -203,9 +217,10 @@ impl Core {
                 maps,
                 ..striping.over(lanes.len())
             },
-            takes_eager: !acceptance.stages,
+            takes_eager: !acceptance.stages && !has_single_socket,
             growth: Growth {
                 streams: streams + usize::from(maps),
+                may_carry_gpu_memory,
                 ..Growth::default()
             },
             stalls: Stalls::default(),

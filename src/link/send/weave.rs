@@ -41,6 +41,8 @@ pub struct Weave {
 #[derive(Default)]
 pub struct Growth {
     pub streams: usize,
+    /// Then the first bulk stream is not optional.
+    pub may_carry_gpu_memory: bool,
     pub is_asked_for: bool,
     pub task: Option<Task<()>>,
     /// A stream is being opened, which takes a working route as much as data does.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 
 use super::{Permit, broken, ended};
 use crate::error::Result;
@@ -14,7 +15,7 @@ use crate::transport::shm::{Channel, Source};
 pub struct Pipe {
     // Before the socket, so that the peer loses its permit before it hears of the end.
     channel: Option<Channel>,
-    pub socket: Socket,
+    pub socket: Arc<Socket>,
     /// Held by a stream that its link could do without.
     pub permit: Option<Permit>,
 }
@@ -23,7 +24,16 @@ impl Pipe {
     pub fn new(socket: Socket, channel: Option<Channel>) -> Self {
         Self {
             channel,
-            socket,
+            socket: Arc::new(socket),
+            permit: None,
+        }
+    }
+
+    /// A second pipe on the same TCP socket, for the bytes that go the other way.
+    pub fn other_direction(&self) -> Self {
+        Self {
+            channel: None,
+            socket: self.socket.clone(),
             permit: None,
         }
     }

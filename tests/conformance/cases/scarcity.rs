@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
     let descriptors = || {
         [
             Case::pair(three_hundred_links_each_way_outgrow_a_soft_limit),
+            Case::pair(three_hundred_links_each_way_fit_a_hard_limit),
             Case::pair(a_hard_limit_leaves_room_for_later_links_and_files),
             Case::pair(a_receiver_alone_may_be_short_of_descriptors),
         ]
@@ -104,6 +105,13 @@ fn expect_warning(rank: &Rank, advice: &str) {
 fn three_hundred_links_each_way_outgrow_a_soft_limit(rank: &Rank) {
     limit_descriptors(1024, None);
     UsedLinks::each_way(rank, 300).close(rank);
+}
+
+fn three_hundred_links_each_way_fit_a_hard_limit(rank: &Rank) {
+    limit_descriptors(1024, Some(1024));
+    let links = UsedLinks::each_way(rank, 300);
+    expect_warning(rank, "ulimit -n");
+    links.close(rank);
 }
 
 fn a_hard_limit_leaves_room_for_later_links_and_files(rank: &Rank) {

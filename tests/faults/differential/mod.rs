@@ -89,6 +89,9 @@ fn direct(network: &Network, schedule: &Schedule) {
     note(format_args!("{schedule:?}"));
     let job = Job::start(network);
     let (ranks, mix) = ([&job.a, &job.b], schedule.mix);
+    if let Some(rank) = schedule.short_rank {
+        ranks[rank].ask::<()>(Order::RunShortOfDescriptors);
+    }
     let listen = |rank, nic| End::listen(network, rank, &[nic], mix).1;
     let mut connects = vec![(&job.a, "a0", listen(&job.b, "b0"))];
     connects.extend(

@@ -16,6 +16,8 @@ pub struct Schedule {
     pub rails: usize,
     /// Host b also sends to host a.
     pub is_two_way: bool,
+    /// The rank that is short of descriptors, so that each link gets a single socket.
+    pub short_rank: Option<usize>,
     pub mix: Mix,
     /// How many groups of messages each link carries.
     pub groups: u64,
@@ -43,6 +45,7 @@ impl Schedule {
         let mut schedule = Self {
             rails: random.pick(&[1, 2]),
             is_two_way: random.below(3) == 0,
+            short_rank: Some(random.below(10)).filter(|&rank| rank < 2),
             mix: random.pick(&[
                 Mix::Only(KIB),
                 Mix::Only(20 * KIB),

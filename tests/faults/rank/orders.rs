@@ -36,6 +36,8 @@ pub enum Order {
     /// Answered with a [`Footprint`].
     Footprint,
     Close(EndId),
+    /// Lowers the hard limit on descriptors to 1,024, and uses a third of them.
+    RunShortOfDescriptors,
     /// Lets every end begin so many groups in all. Once they are done, the rank waits for `pause`
     /// and leaves. An error at any end makes it exit with a failure.
     Leave {

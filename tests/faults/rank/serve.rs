@@ -130,6 +130,7 @@ impl Server {
             }
             Order::Statuses => self.ends.iter().map(|end| json!(end.status)).collect(),
             Order::LongestPause(end) => json!(mem::take(&mut self.ends[end].longest_pause)),
+            Order::RunShortOfDescriptors => json!(crate::descriptors::run_short()),
             Order::Footprint => json!(footprint()),
             Order::Close(end) => json!(self.ends[end].close().unwrap()),
             Order::Leave {

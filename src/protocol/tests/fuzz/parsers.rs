@@ -275,6 +275,7 @@ fn messages() -> [Message; 19] {
     let acceptance = Acceptance {
         seen: Seen::default(),
         stages: true,
+        wants_single_socket: true,
         endpoints: vec![endpoint],
     };
     let resume = Resume {

@@ -202,6 +202,7 @@ impl World {
                 false => Ok(Acceptance {
                     seen: self.rx.receiver.seen(),
                     stages: self.plan.receiver_stages,
+                    wants_single_socket: false,
                     endpoints: Vec::new(),
                 }),
             };
