@@ -4,12 +4,13 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use if_addrs::IfAddr;
 
+use super::subnet;
 use crate::error::{Error, Result};
-use crate::protocol::card::{MAX_ADDRESSES, is_link_local};
+use crate::protocol::card::{MAX_ADDRESSES, SharedSubnet, is_link_local};
 use crate::settings::{Family, NameFilter, Settings, Subnet};
-use crate::sys::{netdev, sysfs};
+use crate::sys::{netdev, routing, sysfs};
 
-const MAX_INTERFACES: usize = 16;
+pub const MAX_INTERFACES: usize = 16;
 
 /// One address of an interface.
 #[derive(Clone, Debug)]
@@ -17,6 +18,30 @@ pub struct Interface {
     pub name: String,
     pub index: u32,
     pub subnet: Subnet,
+    /// The interface drops a packet for this address unless the reply would leave through it.
+    pub has_strict_rp_filter: bool,
+    pub shared: Option<SharedSubnet>,
+}
+
+/// The rules by which interfaces were chosen at `init`, and by which later ones are admitted: the
+/// first that matched any, and those that NCCL prefers to it.
+#[derive(Debug)]
+pub struct Selection(Vec<Rule>);
+
+#[derive(Debug)]
+enum Rule {
+    Named(NameFilter),
+    /// In the subnet of `NCCL_COMM_ID`.
+    Near(IpAddr),
+}
+
+impl Selection {
+    pub fn admits(&self, entry: &Interface) -> bool {
+        self.0.iter().any(|rule| match rule {
+            Rule::Named(filter) => filter.admit(&entry.name, None).is_some(),
+            Rule::Near(root) => entry.subnet.contains(*root),
+        })
+    }
 }
 
 impl Interface {
@@ -27,6 +52,11 @@ impl Interface {
 
     pub fn address(&self) -> IpAddr {
         self.subnet.address
+    }
+
+    /// The name without the label that an address may add, as in `eth0:1`.
+    pub fn device(&self) -> &str {
+        self.name.split(':').next().unwrap_or(&self.name)
     }
 
     pub fn megabits(&self) -> Option<i32> {
@@ -46,29 +76,42 @@ impl Interface {
 }
 
 /// The chosen interfaces, each with its first address. Never empty.
-pub fn discover(settings: &Settings) -> Result<Vec<Interface>> {
-    choose(list()?, settings)
+pub fn discover(settings: &Settings) -> Result<(Vec<Interface>, Selection)> {
+    let up = list()?.into_iter().filter(|(_, is_up)| *is_up);
+    choose(up.map(|(entry, _)| entry).collect(), settings)
 }
 
-/// Every usable address of every interface that is up.
-pub fn running(settings: &Settings) -> Result<Vec<Interface>> {
-    let mut running = list()?;
-    running.retain(|entry| is_usable(entry, settings));
-    Ok(running)
+/// Every address of every interface that is up, with what the host's routing makes of it.
+pub fn running() -> Result<Vec<Interface>> {
+    let (mut all, are_up): (Vec<_>, Vec<_>) = list()?.into_iter().unzip();
+    for entry in all.iter_mut().filter(|entry| entry.address().is_ipv4()) {
+        entry.has_strict_rp_filter = routing::ipv4_setting(entry.device(), "rp_filter") == 1;
+    }
+    let up = all.iter().zip(are_up).filter(|(_, is_up)| *is_up);
+    let examine = |(entry, _): (&Interface, _)| {
+        let shared = subnet::sharing(entry, &all);
+        Ok(Interface {
+            shared: shared.map_err(|cause| Error::os("look up a route", cause))?,
+            ..entry.clone()
+        })
+    };
+    up.map(examine).collect()
 }
 
 /// The name of each interface that was not chosen, and why.
 pub fn passed_over(chosen: &[Interface], settings: &Settings) -> Result<Vec<(String, String)>> {
-    let running = running(settings)?;
+    let running = running()?;
     let reason = |netdev: &netdev::Netdev| match &settings.socket_interfaces {
         Some(filter) if filter.admit(&netdev.name, None).is_none() => {
             format!("left out by NCCL_SOCKET_IFNAME={filter}")
         }
         _ if !netdev.is_running => "the interface is down".into(),
-        _ if addresses_of(&netdev.name, &running).is_empty() => match settings.socket_family {
-            Some(_) => "it has no address of the family in NCCL_SOCKET_FAMILY".into(),
-            None => "it has no address".into(),
-        },
+        _ if addresses_of(&netdev.name, &running, settings).is_empty() => {
+            match settings.socket_family {
+                Some(_) => "it has no address of the family in NCCL_SOCKET_FAMILY".into(),
+                None => "it has no address".into(),
+            }
+        }
         _ if chosen.len() == MAX_INTERFACES => {
             format!("past the limit of {MAX_INTERFACES} interfaces")
         }
@@ -80,48 +123,72 @@ pub fn passed_over(chosen: &[Interface], settings: &Settings) -> Result<Vec<(Str
     Ok(explained.collect())
 }
 
-/// A link-local address counts only where there is no other.
-pub fn addresses_of(name: &str, running: &[Interface]) -> Vec<Interface> {
-    let all = running.iter().filter(|entry| entry.name == name).cloned();
-    let (local, routable): (Vec<_>, Vec<_>) = all.partition(|it| is_link_local(it.address()));
-    let mut addresses = if routable.is_empty() { local } else { routable };
+/// The usable ones. A link-local address counts where there is no other, and where the interface
+/// shares a subnet with another: neither the routes, nor ARP, nor `rp_filter` can mistake it.
+pub fn addresses_of(name: &str, running: &[Interface], settings: &Settings) -> Vec<Interface> {
+    let all = (running.iter()).filter(|entry| entry.name == name && is_usable(entry, settings));
+    let (local, mut addresses): (Vec<_>, Vec<_>) =
+        all.cloned().partition(|it| is_link_local(it.address()));
+    if addresses.is_empty() {
+        addresses = local;
+    } else if addresses.iter().any(|it| it.shared.is_some()) {
+        addresses.extend(local.into_iter().next());
+    }
     addresses.truncate(MAX_ADDRESSES);
     addresses
 }
 
-fn is_usable(entry: &Interface, settings: &Settings) -> bool {
+pub fn is_usable(entry: &Interface, settings: &Settings) -> bool {
     let family = settings.socket_family;
     entry.address() != Ipv6Addr::LOCALHOST
         && family.is_none_or(|family| family == Family::of(entry.address()))
 }
 
-fn list() -> Result<Vec<Interface>> {
+/// Every address, and whether its interface is up.
+fn list() -> Result<Vec<(Interface, bool)>> {
     let addresses =
         if_addrs::get_if_addrs().map_err(|cause| Error::os("list the IP interfaces", cause))?;
-    let running = addresses
-        .into_iter()
-        .filter(|entry| entry.is_oper_up())
-        .map(|entry| {
-            let prefix = match &entry.addr {
-                IfAddr::V4(address) => address.prefixlen,
-                IfAddr::V6(address) => address.prefixlen,
-            };
-            Interface {
-                index: entry.index.unwrap_or(0),
-                subnet: Subnet {
-                    address: entry.ip(),
-                    prefix: prefix.into(),
-                },
-                name: entry.name,
-            }
-        });
-    Ok(running.collect())
+    let listed = addresses.into_iter().map(|entry| {
+        let prefix = match &entry.addr {
+            IfAddr::V4(address) => address.prefixlen,
+            IfAddr::V6(address) => address.prefixlen,
+        };
+        let is_up = entry.is_oper_up();
+        let interface = Interface {
+            index: entry.index.unwrap_or(0),
+            subnet: Subnet {
+                address: entry.ip(),
+                prefix: prefix.into(),
+            },
+            name: entry.name,
+            has_strict_rp_filter: false,
+            shared: None,
+        };
+        (interface, is_up)
+    });
+    Ok(listed.collect())
 }
 
-fn choose(running: Vec<Interface>, settings: &Settings) -> Result<Vec<Interface>> {
-    let select = |wanted: &dyn Fn(&Interface) -> bool| {
+/// In NCCL's order of preference. The name of the root is resolved only if its turn comes.
+fn rules(settings: &Settings) -> Box<dyn Iterator<Item = Rule> + '_> {
+    if let Some(filter) = &settings.socket_interfaces {
+        return Box::new([Rule::Named(filter.clone())].into_iter());
+    }
+    let named = |list| NameFilter::of_interfaces(list).map(Rule::Named);
+    let root = settings.comm_id.iter();
+    let root = root.filter_map(|root| root.to_socket_addrs().ok()?.next());
+    let others = ["^docker,lo,virbr", "docker", "lo", "virbr"];
+    let rules = named("ib").into_iter();
+    let rules = rules.chain(root.map(|root| Rule::Near(root.ip())));
+    Box::new(rules.chain(others.into_iter().filter_map(named)))
+}
+
+fn choose(running: Vec<Interface>, settings: &Settings) -> Result<(Vec<Interface>, Selection)> {
+    let mut selection = Selection(Vec::new());
+    let chosen = rules(settings).find_map(|rule| {
+        selection.0.push(rule);
         let mut chosen: Vec<Interface> = Vec::new();
-        for entry in running.iter().filter(|entry| wanted(entry)) {
+        for entry in running.iter().filter(|entry| selection.admits(entry)) {
             if is_usable(entry, settings)
                 && chosen.len() < MAX_INTERFACES
                 && chosen.iter().all(|other| other.name != entry.name)
@@ -130,22 +197,8 @@ fn choose(running: Vec<Interface>, settings: &Settings) -> Result<Vec<Interface>
             }
         }
         (!chosen.is_empty()).then_some(chosen)
-    };
-    let matching = |filter: &NameFilter| select(&|entry| filter.admit(&entry.name, None).is_some());
-    let named = |list| matching(&NameFilter::of_interfaces(list)?);
-    let near_root = || {
-        let root = settings.comm_id.as_ref()?.to_socket_addrs().ok()?.next()?;
-        select(&|entry| entry.subnet.contains(root.ip()))
-    };
-    let chosen = match &settings.socket_interfaces {
-        Some(filter) => matching(filter),
-        None => named("ib").or_else(near_root).or_else(|| {
-            ["^docker,lo,virbr", "docker", "lo", "virbr"]
-                .into_iter()
-                .find_map(named)
-        }),
-    };
-    chosen.ok_or_else(|| {
+    });
+    chosen.map(|chosen| (chosen, selection)).ok_or_else(|| {
         let filter = settings
             .socket_interfaces
             .as_ref()
@@ -170,19 +223,23 @@ fn choose(running: Vec<Interface>, settings: &Settings) -> Result<Vec<Interface>
 mod tests {
     use super::*;
 
+    fn interface(entry: &&str) -> Interface {
+        let (name, address) = entry.split_once(' ').unwrap();
+        Interface {
+            name: name.into(),
+            index: 1,
+            subnet: Subnet {
+                address: address.parse().unwrap(),
+                prefix: 24,
+            },
+            has_strict_rp_filter: false,
+            shared: None,
+        }
+    }
+
     fn chosen(present: &[&str], variables: &[(&str, &str)]) -> Result<Vec<String>> {
-        let running = present.iter().map(|entry| {
-            let (name, address) = entry.split_once(' ').unwrap();
-            Interface {
-                name: name.into(),
-                index: 1,
-                subnet: Subnet {
-                    address: address.parse().unwrap(),
-                    prefix: 24,
-                },
-            }
-        });
-        let chosen = choose(running.collect(), &Settings::from_pairs(variables).unwrap())?;
+        let running = present.iter().map(interface).collect();
+        let (chosen, _) = choose(running, &Settings::from_pairs(variables).unwrap())?;
         Ok(chosen
             .iter()
             .map(|entry| format!("{} {}", entry.name, entry.address()))
@@ -209,6 +266,14 @@ mod tests {
         );
         assert_eq!(chosen(&HOST[..2], &[]).unwrap(), [HOST[1]]);
         assert_eq!(chosen(&HOST[..1], &[]).unwrap(), [HOST[0]]);
+    }
+
+    #[test]
+    fn a_later_interface_is_admitted_unless_nccl_likes_it_less_than_those_it_chose() {
+        let running = HOST[..3].iter().map(interface).collect();
+        let (_, selection) = choose(running, &Settings::from_pairs(&[]).unwrap()).unwrap();
+        let admitted = [0, 1, 3, 6].map(|index| selection.admits(&interface(&HOST[index])));
+        assert_eq!(admitted, [false, false, true, true]);
     }
 
     #[test]

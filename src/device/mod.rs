@@ -8,13 +8,15 @@ mod network;
 pub mod omission;
 mod port;
 pub mod rdma;
+mod sources;
+mod subnet;
 
 use std::sync::Arc;
 
 pub use adapter::{Adapter, GPU_DIRECT_ADVICE};
 pub use fusion::fuse;
 pub use interface::Interface;
-pub use network::Network;
+pub use network::{Network, NicState};
 pub use port::{Port, PortAddress};
 pub use rdma::MAX_PORTS;
 
@@ -66,7 +68,7 @@ impl Device {
 }
 
 pub fn discover(settings: &Arc<Settings>) -> Result<(Vec<Device>, Network)> {
-    let interfaces = interface::discover(settings)?;
+    let (interfaces, selection) = interface::discover(settings)?;
     let (mut devices, ports): (Vec<_>, Vec<_>) = rdma_devices(settings)?.into_iter().unzip();
     if devices.is_empty() {
         let numbered = (0..).zip(&interfaces);
@@ -75,7 +77,8 @@ pub fn discover(settings: &Arc<Settings>) -> Result<(Vec<Device>, Network)> {
     for (index, device) in (0..).zip(&mut devices) {
         device.members = vec![index];
     }
-    Ok((devices, Network::new(settings.clone(), ports, &interfaces)?))
+    let network = Network::new(settings.clone(), ports, interfaces, selection)?;
+    Ok((devices, network))
 }
 
 /// Empty if TCP will do.

@@ -53,14 +53,12 @@ impl Port {
             return Err(Error::path(format!("{} is down", self.label())));
         }
         let address = |entry: &GidEntry| Address {
-            ip: entry.gid.to_canonical(),
             roce_v1: self.is_roce_v1(entry),
             demerit: match self.fabric {
                 Fabric::RoCE => gid::demerit(entry, settings),
                 _ => 0,
             },
-            prefix: 0,
-            port: 0,
+            ..Address::new(entry.gid.to_canonical())
         };
         Ok(self
             .read_gids(&port, settings)?

@@ -125,12 +125,8 @@ impl Survey {
 
     fn add_ports(&mut self, context: Context, settings: &Settings) -> std::io::Result<()> {
         let attributes = context.attributes()?;
-        let assumes_peer_memory = settings.hip_assumes_peer_memory == Some(1) && gpu::is_hip();
-        let adapter = Arc::new(Adapter::new(
-            context,
-            self.devices.len(),
-            assumes_peer_memory,
-        ));
+        let slot = self.devices.len();
+        let adapter = Arc::new(Adapter::new(context, slot, assumes_peer_memory(settings)));
         let (name, before) = (adapter.name(), self.devices.len());
         for number in 1..=attributes.phys_port_cnt {
             let has_room = self.devices.len() < MAX_PORTS;
@@ -179,26 +175,70 @@ impl Survey {
     }
 }
 
+/// Whether an adapter of that name is worth opening for its ports.
+pub fn may_have_ports(name: &str, settings: &Settings) -> bool {
+    let is_admitted = |number| placement(name, number, settings).is_ok();
+    (1..=u8::MAX).any(is_admitted) && !has_foreign_driver(name)
+}
+
+/// Opens one adapter after `init`. It may block.
+pub fn open(verbs: Verbs, name: &str, slot: usize, settings: &Settings) -> Option<Adapter> {
+    let list = DeviceList::new(verbs)?;
+    let listed = (list.iter()).find(|it| it.name() == name && it.speaks_infiniband())?;
+    let context = listed.open().ok()?;
+    Some(Adapter::new(context, slot, assumes_peer_memory(settings)))
+}
+
+/// The adapter's ports that are `wanted` and that the settings admit, whether active or not.
+pub fn ports_of(
+    adapter: &Arc<Adapter>,
+    wanted: impl Fn(u8) -> bool,
+    settings: &Settings,
+) -> Vec<Port> {
+    let count = (adapter.context.attributes()).map_or(0, |it| it.phys_port_cnt);
+    let port = |number| {
+        placement(adapter.name(), number, settings).ok()?;
+        let fabric = fabric_of(&adapter.context.port(number).ok()?)?;
+        Some(Port::new(adapter.clone(), number, fabric))
+    };
+    let numbers = (1..=count).filter(|&number| wanted(number));
+    numbers.filter_map(port).collect()
+}
+
+fn assumes_peer_memory(settings: &Settings) -> bool {
+    settings.hip_assumes_peer_memory == Some(1) && gpu::is_hip()
+}
+
+fn placement(name: &str, port: u8, settings: &Settings) -> std::result::Result<Placement, Reason> {
+    match &settings.ib_hca {
+        Some(filter) => filter
+            .admit(name, Some(port))
+            .ok_or_else(|| Reason::Filtered(filter.to_string())),
+        None => Ok(Placement::default()),
+    }
+}
+
+fn fabric_of(port: &ibv_port_attr) -> Option<Fabric> {
+    match port.link_layer.into() {
+        IBV_LINK_LAYER_INFINIBAND => Some(Fabric::InfiniBand),
+        IBV_LINK_LAYER_ETHERNET => Some(Fabric::RoCE),
+        _ => None,
+    }
+}
+
 fn usable(
     context: &Context,
     number: u8,
     settings: &Settings,
 ) -> std::result::Result<(ibv_port_attr, Fabric, Placement), Reason> {
-    let placement = match &settings.ib_hca {
-        Some(filter) => filter
-            .admit(context.name(), Some(number))
-            .ok_or_else(|| Reason::Filtered(filter.to_string()))?,
-        None => Placement::default(),
-    };
+    let placement = placement(context.name(), number, settings)?;
     let port = context
         .port(number)
         .map_err(|cause| Reason::CannotQuery(cause.to_string()))?;
-    let fabric = match port.link_layer.into() {
-        _ if port.state != IBV_PORT_ACTIVE => return Err(Reason::inactive(port.state)),
-        IBV_LINK_LAYER_INFINIBAND => Fabric::InfiniBand,
-        IBV_LINK_LAYER_ETHERNET => Fabric::RoCE,
-        _ => return Err(Reason::UnknownLink),
-    };
+    if port.state != IBV_PORT_ACTIVE {
+        return Err(Reason::inactive(port.state));
+    }
+    let fabric = fabric_of(&port).ok_or(Reason::UnknownLink)?;
     Ok((port, fabric, placement))
 }
 

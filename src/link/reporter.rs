@@ -8,7 +8,7 @@ use futures_lite::future;
 
 use super::Services;
 use super::glance::{Glance, NOTABLE_WAIT};
-use crate::device::Interface;
+use crate::device::{Interface, NicState};
 use crate::peer::{Peer, Relation};
 use crate::protocol::handshake::Side;
 use crate::sys::{process, sysfs};
@@ -134,23 +134,29 @@ impl Services {
     }
 
     fn nics(&self) -> Vec<Nic> {
-        let network = &self.base.network;
-        let ports = network.port_nics().into_iter().map(|port| {
-            let problem = port.addresses.err().map(|problem| problem.reason());
-            (port.name, Transport::Verbs, problem)
-        });
-        let interfaces = network.interfaces().into_iter().map(|(name, addresses)| {
-            let problem = || Interface::absence(name).to_string();
-            let problem = addresses.is_empty().then(problem);
-            (name.to_owned(), Transport::Tcp, problem)
-        });
+        let describe = |nic| match nic {
+            NicState::Port(port) => {
+                let problem = port.addresses.err().map(|problem| problem.reason());
+                Some((port.name, Transport::Verbs, problem))
+            }
+            NicState::Interface(name, addresses) => {
+                let problem = || Interface::absence(&name).to_string();
+                let problem = addresses.is_empty().then(problem);
+                Some((name, Transport::Tcp, problem))
+            }
+            NicState::SharedMemory => None,
+        };
         let nic = |(name, transport, problem)| Nic {
             name,
             transport,
             problem,
             port_retries: None,
         };
-        ports.chain(interfaces).map(nic).collect()
+        let nics = self.base.network.nics().into_iter().filter_map(describe);
+        let mut nics: Vec<_> = nics.map(nic).collect();
+        // `port_retries` expects the ports first.
+        nics.sort_by_key(|nic| nic.transport);
+        nics
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::Peer;
+use crate::error::Error;
 use crate::protocol::atlas::Atlas;
 use crate::protocol::message::Message;
 use crate::protocol::route::{Candidate, Route};
@@ -23,6 +24,13 @@ impl Peer {
 
     /// The likeliest go first, in case time runs out.
     async fn check_each(self: &Arc<Self>, mut due: Vec<Candidate>) {
+        if !self.with_atlas(Atlas::may_intrude) {
+            for candidate in due.extract_if(.., |candidate| candidate.is_intrusive) {
+                let cause = "it is not probed, since a strict rp_filter drops what arrives on a \
+                             second NIC in one subnet";
+                self.distrust(&candidate.route, Error::path(cause));
+            }
+        }
         due.sort_by_key(|candidate| (candidate.demerit, Reverse(candidate.nearness)));
         let (mut due, mut under_way) = (due.into_iter(), Vec::<Route>::new());
         loop {

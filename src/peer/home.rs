@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::Base;
 use super::local::{self, Nameplate};
-use crate::device::Interface;
+use crate::device::{Interface, NicState};
 use crate::error::{Error, Result};
-use crate::protocol::card::{Address, Card, Fabric, LOCAL_ADDRESS, Nic, is_link_local};
+use crate::protocol::card::{Address, Card, Egress, Fabric, LOCAL_ADDRESS, Nic, is_link_local};
 use crate::protocol::route::NicSet;
 use crate::runtime::{Stream, Task};
 use crate::sys::socket::Socket;
@@ -21,6 +21,8 @@ const MAX_DOORS: usize = 256;
 pub struct Home {
     /// Each with its port, and the index of its interface.
     doors: HashMap<IpAddr, (u16, u32, Task<()>)>,
+    /// The same for the listeners that are bound to their interface; see [`Address::device_port`].
+    device_doors: HashMap<IpAddr, (u16, u32, Task<()>)>,
     local_doors: Vec<(Task<()>, Option<Nameplate>)>,
     /// `None` until the first listener or link.
     pub card: Option<Arc<Card>>,
@@ -36,10 +38,13 @@ impl Home {
         bulk_streams: u8,
         take_calls: impl Fn(Stream) -> Task<()>,
     ) -> Option<Arc<Card>> {
-        let (settings, interfaces) = (&base.settings, base.network.interfaces());
-        let present: Vec<_> = interfaces
+        let (settings, states) = (&base.settings, base.network.nics());
+        let present: Vec<_> = states
             .iter()
-            .flat_map(|(_, addresses)| addresses)
+            .flat_map(|state| match state {
+                NicState::Interface(_, addresses) => &addresses[..],
+                _ => &[],
+            })
             .collect();
         if self.doors.len() > MAX_DOORS {
             self.doors
@@ -52,9 +57,9 @@ impl Home {
         });
         let first = base.network.chosen.iter().filter(|_| self.card.is_none());
         self.problem = None;
-        for interface in present.into_iter().chain(first) {
+        for interface in present.iter().copied().chain(first) {
             if let Entry::Vacant(door) = self.doors.entry(interface.address()) {
-                match listen(base, interface) {
+                match listen(base, interface, None) {
                     Ok((port, stream)) => {
                         _ = door.insert((port, interface.index, take_calls(stream)))
                     }
@@ -62,15 +67,13 @@ impl Home {
                 }
             }
         }
-        let mut nics = base.network.port_nics();
-        nics.extend(
-            interfaces
-                .iter()
-                .map(|(name, addresses)| self.nic(name, addresses)),
-        );
-        if base.allowed.is_local() {
-            nics.push(self.local_nic(base, &take_calls));
-        }
+        self.refresh_device_doors(base, &present, &take_calls);
+        let nics = states.into_iter().map(|state| match state {
+            NicState::Port(nic) => nic,
+            NicState::Interface(name, addresses) => self.nic(&name, &addresses),
+            NicState::SharedMemory => self.local_nic(base, &take_calls),
+        });
+        let nics = nics.collect();
         let card = Card {
             process: base.process,
             machine: self
@@ -100,9 +103,8 @@ impl Home {
             .iter()
             .flat_map(|card| card.places(Fabric::Ip))
             .collect();
-        let mut doors: Vec<_> = self
-            .doors
-            .iter()
+        // The sort is stable, so at each address the listener that keeps to its NIC comes first.
+        let mut doors: Vec<_> = (self.device_doors.iter().chain(&self.doors))
             .map(|(&ip, door)| SocketAddr::new(ip, door.0))
             .collect();
         doors.sort_by_key(
@@ -122,16 +124,39 @@ impl Home {
         }
     }
 
+    /// Without such a listener the address still serves, through the NIC that the kernel prefers.
+    fn refresh_device_doors(
+        &mut self,
+        base: &Base,
+        present: &[&Interface],
+        take_calls: impl Fn(Stream) -> Task<()>,
+    ) {
+        let needs_one = |it: &&&Interface| {
+            it.shared
+                .is_some_and(|shared| shared.egress == Egress::OtherUnlessBound)
+        };
+        let wanted: Vec<_> = present.iter().filter(needs_one).collect();
+        self.device_doors
+            .retain(|ip, door| (wanted.iter()).any(|it| (it.address(), it.index) == (*ip, door.1)));
+        for interface in wanted {
+            if let Entry::Vacant(door) = self.device_doors.entry(interface.address()) {
+                match listen(base, interface, Some(interface.device())) {
+                    Ok((port, stream)) => {
+                        door.insert((port, interface.index, take_calls(stream)));
+                    }
+                    Err(error) => log::info!("replies cannot be kept to their interface: {error}"),
+                }
+            }
+        }
+    }
+
     fn local_nic(&mut self, base: &Base, take_calls: impl Fn(Stream) -> Task<()>) -> Nic {
         let doors = &mut self.local_doors;
-        let mut addresses = Ok(vec![Address {
-            ip: LOCAL_ADDRESS,
-            roce_v1: false,
-            demerit: 0,
-            prefix: 0,
-            port: 0,
-        }]);
-        if doors.is_empty() {
+        let is_allowed = base.allowed.is_local();
+        let mut addresses = Ok(Vec::from_iter(
+            is_allowed.then(|| Address::new(LOCAL_ADDRESS)),
+        ));
+        if is_allowed && doors.is_empty() {
             match base.listen_in_namespace(base.process) {
                 Ok(stream) => doors.push((take_calls(stream), None)),
                 Err(error) => {
@@ -167,6 +192,8 @@ impl Home {
                 .doors
                 .get(&interface.address())
                 .map_or(0, |door| door.0),
+            device_port: (self.device_doors.get(&interface.address())).map_or(0, |door| door.0),
+            shared: interface.shared,
         };
         Nic {
             name: name.to_owned(),
@@ -179,19 +206,19 @@ impl Home {
     }
 }
 
-fn listen(base: &Base, interface: &Interface) -> Result<(u16, Stream)> {
+fn listen(base: &Base, interface: &Interface, device: Option<&str>) -> Result<(u16, Stream)> {
     let (name, ip) = (&interface.name, interface.address());
     let failed = |cause| Error::os(format_args!("listen on {name} ({ip})"), cause);
     let ports = base.settings.ports.clone().unwrap_or(0..=0);
     let (first, last) = (*ports.start(), *ports.end());
     let is_taken = |cause: &io::Error| first != 0 && cause.kind() == io::ErrorKind::AddrInUse;
     let socket = ports
-        .map(|port| Socket::listen(interface.scoped(SocketAddr::new(ip, port))))
+        .map(|port| Socket::listen(interface.scoped(SocketAddr::new(ip, port)), device))
         .find(|bound| !bound.as_ref().is_err_and(is_taken))
         .ok_or_else(|| {
             Error::usage(format!(
                 "every port of BRAID_PORTS={first}-{last} is taken on {name}; allow one for each \
-                 rank on the host"
+                 rank on the host, or two where NICs share a subnet"
             ))
         })?
         .map_err(failed)?;

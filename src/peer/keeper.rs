@@ -1,7 +1,7 @@
 //! The sender's upkeep of a relation: its atlas follows the cards, failed routes are tried again,
 //! and standbys have lifelines.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use futures_lite::{FutureExt, future};
@@ -11,7 +11,6 @@ use crate::error::{Error, Result};
 use crate::protocol::card::Card;
 use crate::protocol::message::Message;
 use crate::protocol::route::{self, Route};
-use crate::sys::socket;
 
 /// How often the kernel's routes are looked up again while some route is missed.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(2);
@@ -41,15 +40,31 @@ impl Peer {
         mail.or(upkeep).await;
     }
 
+    /// Also follows the kernel's routes, on which the candidates depend as much.
     async fn follow_cards(&self) {
+        let base = &self.relation.base;
+        let mut rerouted = base.network.rerouted.listen();
+        let mut is_stale = false;
         loop {
             let changed = self.relation.changed.listen();
             let known = self.chart.lock().cards.as_ref().map(identity);
-            if self.relation.cards().as_ref().map(identity) != known && self.survey().is_err() {
-                self.relation.base.runtime.sleep(SURVEY_INTERVAL / 10).await;
+            is_stale |= self.relation.cards().as_ref().map(identity) != known;
+            if is_stale && self.survey().is_err() {
+                base.runtime.sleep(SURVEY_INTERVAL / 10).await;
                 continue;
             }
-            changed.await;
+            let is_rerouted = async {
+                (&mut rerouted).await;
+                true
+            };
+            let is_not = async {
+                changed.await;
+                false
+            };
+            is_stale = is_rerouted.or(is_not).await;
+            if is_stale {
+                rerouted = base.network.rerouted.listen();
+            }
         }
     }
 
@@ -59,15 +74,18 @@ impl Peer {
             return Ok(());
         };
         let mut failure = None;
-        let source_for = |ip| {
-            socket::source_for(ip)
-                .map_err(|cause| failure = Some(cause))
-                .ok()?
+        let sources_for = |ip| match self.relation.base.network.sources(ip) {
+            Ok(sources) => sources.into_iter().map(|(source, _)| source).collect(),
+            Err(cause) => {
+                failure = Some(cause);
+                Vec::new()
+            }
         };
-        let candidates = route::candidates(&ours, &theirs, source_for);
+        let candidates = route::candidates(&ours, &theirs, sources_for);
         if let Some(cause) = failure {
             return Err(Error::os("look up a route", cause));
         }
+        warn_of_shared_subnet(&ours, &theirs);
         let absence = |route: &Route| {
             let absence = route.absence(&ours, &theirs);
             Error::path(absence.unwrap_or("the kernel no longer has that route".into()))
@@ -162,6 +180,20 @@ impl Peer {
             relation.send(&Message::Retire(route));
         }
         upkeep.checks
+    }
+}
+
+/// Warns once in the life of the process, since the hosts of a cluster are configured alike.
+fn warn_of_shared_subnet(ours: &Card, theirs: &Card) {
+    static WARNED: Once = Once::new();
+    // Traffic within a host passes no NIC.
+    if WARNED.is_completed() || (&ours.host, &ours.machine) == (&theirs.host, &theirs.machine) {
+        return;
+    }
+    for (card, peer) in [(ours, theirs), (theirs, ours)] {
+        if let Some(trouble) = card.subnet_trouble(peer) {
+            WARNED.call_once(|| log::warn!("on {}, {trouble}", card.host));
+        }
     }
 }
 

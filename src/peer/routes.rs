@@ -210,6 +210,28 @@ impl Peer {
         ))
     }
 
+    /// Whether a link on `routes` would leave out a NIC that NCCL chose, at a loss.
+    pub fn bypasses_a_nic(&self, wish: &Wish, routes: &[Route]) -> bool {
+        let chart = self.chart.lock();
+        let cards = chart.cards.as_ref();
+        cards.is_some_and(|(ours, theirs)| {
+            chart.atlas.bypassed(wish, routes, (ours, theirs)).is_some()
+        })
+    }
+
+    /// Names that NIC, and says why it is left out.
+    pub fn explain_bypass(&self, wish: &Wish, routes: &[Route]) -> Option<String> {
+        let chart = self.chart.lock();
+        let (ours, theirs) = chart.cards.as_ref()?;
+        let bypassed = chart.atlas.bypassed(wish, routes, (ours, theirs))?;
+        Some(format!(
+            "{} on {}, which NCCL chose: {}",
+            bypassed.card.nic(bypassed.nic)?.name,
+            bypassed.card.host,
+            bypassed.cause(|route| route.describe(ours, theirs), Instant::now())
+        ))
+    }
+
     /// Why shared memory is not to be had, if the peer is on this machine.
     pub fn explain_local(&self) -> Option<Error> {
         self.with_atlas(|atlas| atlas.local_failure().cloned())

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::handshake::{ProcessId, Refusal, printable};
 use super::route::{NicId, Place};
 use crate::error::{Error, Result};
-use crate::settings::Transports;
+use crate::settings::{Subnet, Transports};
 
 pub const MAX_NICS: usize = 49;
 /// The one address on [`Fabric::Local`].
@@ -58,9 +58,32 @@ pub struct Address {
     pub roce_v1: bool,
     /// How far a GID is from what the settings prefer; 0 is best.
     pub demerit: u8,
-    /// Of an IP address: its subnet, and the port that listens there or 0.
+    /// The length of its subnet's prefix. 0 for a GID that no interface has as an address.
     pub prefix: u8,
+    /// The TCP port that listens there, or 0.
     pub port: u16,
+    /// Under [`Egress::OtherUnlessBound`], the port of a second listener that is bound to the NIC,
+    /// so that its replies leave by it. Otherwise 0.
+    pub device_port: u16,
+    pub shared: Option<SharedSubnet>,
+}
+
+/// How a host treats an address whose subnet is also that of another of its NICs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SharedSubnet {
+    pub egress: Egress,
+    /// The other NIC answers ARP for the address, so a peer may send to either.
+    pub has_arp_flux: bool,
+}
+
+/// The NIC by which packets from an address leave for its own subnet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Egress {
+    Own,
+    /// Another NIC, unless the socket is bound to the address's own.
+    OtherUnlessBound,
+    /// Another NIC, and a strict `rp_filter` drops what arrives on the address's own.
+    OtherOnly,
 }
 
 impl Card {
@@ -110,9 +133,35 @@ impl Card {
 
     /// Where the process listens.
     pub fn doors(&self) -> impl Iterator<Item = SocketAddr> {
-        let doors = self.places(Fabric::Ip);
-        let doors = doors.map(|(_, address)| SocketAddr::new(address.ip, address.port));
+        let doors = self.places(Fabric::Ip).flat_map(|(_, address)| {
+            [address.device_port, address.port].map(|port| SocketAddr::new(address.ip, port))
+        });
         doors.filter(|door| door.port() != 0)
+    }
+
+    /// The cause and the fix, if a NIC here shares its subnet with another in a way that keeps
+    /// traffic with `peer` off it. Link-local addresses on one link are a way round that.
+    pub fn subnet_trouble(&self, peer: &Self) -> Option<String> {
+        // Between RDMA hosts the interfaces carry only set-up and the fallback.
+        let is_rdma = self.shares_rdma_fabric_with(peer);
+        let mut nics = self
+            .nics
+            .iter()
+            .filter(|nic| nic.fabric.is_rdma() == is_rdma);
+        nics.find_map(|nic| {
+            let theirs = || peer.places(nic.fabric).map(|(_, address)| address);
+            // A port has a link-local GID even where IPv6 is off, but that GID then has no subnet.
+            let is_link_local = |it: Address| is_link_local(it.ip) && it.prefix != 0;
+            let has_link_local =
+                nic.addresses().iter().copied().any(is_link_local) && theirs().any(is_link_local);
+            nic.addresses().iter().find_map(|address| {
+                let shared = address.shared?;
+                if has_link_local && theirs().any(|it| address.subnet().contains(it.ip)) {
+                    return None;
+                }
+                shared.trouble(&nic.name, address.ip)
+            })
+        })
     }
 
     /// Why that place cannot be used just now, if it cannot.
@@ -123,6 +172,56 @@ impl Card {
             Ok(_) if self.places(fabric).any(|(other, _)| other == place) => None,
             Ok(_) => Some(format!("on {host}, {} lost its address", nic.name)),
         }
+    }
+}
+
+impl Address {
+    /// With nothing listening there.
+    pub fn new(ip: IpAddr) -> Self {
+        Self {
+            ip,
+            roce_v1: false,
+            demerit: 0,
+            prefix: 0,
+            port: 0,
+            device_port: 0,
+            shared: None,
+        }
+    }
+
+    pub fn subnet(&self) -> Subnet {
+        Subnet {
+            address: self.ip,
+            prefix: self.prefix.into(),
+        }
+    }
+
+    pub fn egress(&self) -> Egress {
+        self.shared.map_or(Egress::Own, |shared| shared.egress)
+    }
+}
+
+impl SharedSubnet {
+    /// The cause and the fix, unless the NIC can be relied on to carry its address's traffic.
+    pub fn trouble(self, nic: &str, ip: IpAddr) -> Option<String> {
+        const ARP_FIX: &str = "the sysctls net.ipv4.conf.all.arp_ignore=1 and arp_announce=2";
+        let consequence = if self.egress == Egress::OtherOnly {
+            format!(
+                "rp_filter=1 drops what arrives on it, so it can carry traffic only once the other \
+                 is taken down; give each NIC a routing table and a rule for its source address, \
+                 or set rp_filter=2 with {ARP_FIX}"
+            )
+        } else if self.has_arp_flux {
+            format!(
+                "both answer ARP for that address, so traffic may arrive on either, and a failover \
+                 may wait a minute for ARP; set {ARP_FIX}"
+            )
+        } else {
+            return None;
+        };
+        Some(format!(
+            "{nic} ({ip}) shares its subnet with another NIC, and {consequence}"
+        ))
     }
 }
 

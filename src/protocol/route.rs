@@ -4,8 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::card::{Address, Card, Fabric, gid_of, is_link_local};
-use crate::settings::Subnet;
+use super::card::{Address, Card, Egress, Fabric, gid_of, is_link_local};
 
 /// A NIC's position on its card.
 pub type NicId = u8;
@@ -15,7 +14,8 @@ pub struct NicSet(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Place {
-    /// `None` where the kernel sends from an interface that is not on the card.
+    /// `None` where the kernel sends from an interface that is not on the card, or replies through
+    /// another than the one that has the address.
     pub nic: Option<NicId>,
     pub ip: IpAddr,
 }
@@ -35,8 +35,27 @@ pub struct Candidate {
     pub demerit: u8,
     /// Leading bits that the two addresses share: the more, the likelier that a cable joins them.
     pub nearness: u8,
-    /// The kernel would choose another interface, so sockets must be bound to this one.
-    pub bound: bool,
+    pub binding: Binding,
+    /// A probe would teach ARP caches to send an address's IP traffic to a NIC that drops it.
+    pub is_intrusive: bool,
+}
+
+/// What a socket must be bound to, for its packets to leave by a certain NIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Binding {
+    /// The kernel chooses that NIC by itself.
+    None,
+    /// The NIC's address, for which the kernel has a routing rule.
+    Address,
+    /// The NIC's address, and the NIC itself.
+    Device,
+}
+
+/// A local address from which a destination can be reached over TCP.
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    pub ip: IpAddr,
+    pub binding: Binding,
 }
 
 impl NicSet {
@@ -68,6 +87,10 @@ impl FromIterator<NicId> for NicSet {
 impl Route {
     pub fn is_rdma(&self) -> bool {
         self.fabric.is_rdma()
+    }
+
+    pub fn is_link_local(&self) -> bool {
+        is_link_local(self.to.ip)
     }
 
     pub fn transport(&self) -> &'static str {
@@ -102,11 +125,11 @@ impl Route {
     }
 }
 
-/// Every pair worth a probe. `source_for` tells the address from which the kernel would reach one.
+/// Every pair worth a probe. `sources_for` tells the addresses from which TCP can reach one.
 pub fn candidates(
     sender: &Card,
     receiver: &Card,
-    mut source_for: impl FnMut(IpAddr) -> Option<IpAddr>,
+    mut sources_for: impl FnMut(IpAddr) -> Vec<Source>,
 ) -> Vec<Candidate> {
     let mut found = Vec::new();
     let local = sender.is_beside(receiver).then_some(Fabric::Local);
@@ -115,42 +138,63 @@ pub fn candidates(
         .chain(local)
     {
         for (to, theirs) in receiver.places(fabric) {
-            let mut add = |from: Place, demerit: u8, bound| {
-                let roce_v1 = theirs.roce_v1;
-                found.push(Candidate {
-                    route: Route {
-                        fabric,
-                        roce_v1,
-                        from,
-                        to,
-                    },
-                    demerit: demerit.saturating_add(theirs.demerit),
-                    nearness: nearness(fabric, from.ip, to.ip),
-                    bound,
-                });
+            let candidate = |from: Place, to: Place| Candidate {
+                route: Route {
+                    fabric,
+                    roce_v1: theirs.roce_v1,
+                    from,
+                    to,
+                },
+                demerit: theirs.demerit,
+                nearness: nearness(fabric, from.ip, to.ip),
+                binding: Binding::None,
+                is_intrusive: false,
             };
-            let ours = sender.places(fabric);
             if fabric != Fabric::Ip {
-                ours.filter(|(_, ours)| fabric == Fabric::InfiniBand || can_pair(ours, &theirs))
-                    .for_each(|(from, ours)| add(from, ours.demerit, false));
+                let is_remote = sender.places(fabric).all(|(own, _)| own.ip != to.ip);
+                let pairs = (sender.places(fabric))
+                    .filter(|(_, ours)| fabric == Fabric::InfiniBand || can_pair(ours, &theirs));
+                found.extend(pairs.map(|(from, ours)| Candidate {
+                    demerit: ours.demerit.saturating_add(theirs.demerit),
+                    // Each end of a queue pair resolves the other's address through its own NIC.
+                    is_intrusive: is_remote
+                        && [ours.egress(), theirs.egress()].contains(&Egress::OtherOnly),
+                    ..candidate(from, to)
+                }));
             } else if theirs.port != 0 {
-                let source = source_for(to.ip);
-                if let Some(ip) = source {
-                    let known = sender.places(fabric).find(|(from, _)| from.ip == ip);
-                    add(
-                        known.map_or(Place { nic: None, ip }, |known| known.0),
-                        0,
-                        false,
-                    );
+                for source in sources_for(to.ip) {
+                    for from in senders(sender, source) {
+                        found.extend(listeners(to, &theirs, from.ip).map(|to| Candidate {
+                            binding: source.binding,
+                            ..candidate(from, to)
+                        }));
+                    }
                 }
-                // An address of this very host is reached in one way only.
-                ours.filter(|(from, _)| ![Some(from.ip), Some(to.ip)].contains(&source))
-                    .filter(|(_, ours)| subnet(ours).contains(to.ip))
-                    .for_each(|(from, _)| add(from, 0, true));
             }
         }
     }
     found
+}
+
+/// The places that have the source's address. Several interfaces may have one link-local address.
+fn senders(sender: &Card, Source { ip, binding }: Source) -> Vec<Place> {
+    let places = sender.places(Fabric::Ip).map(|(place, _)| place);
+    let mut places = places.filter(|place| place.ip == ip);
+    match binding {
+        Binding::None => vec![places.next().unwrap_or(Place { nic: None, ip })],
+        Binding::Address | Binding::Device => places.collect(),
+    }
+}
+
+/// The listeners at `to` that can answer `from`: one that replies through the address's own NIC,
+/// and one that replies through another, which is a place with no NIC.
+fn listeners(to: Place, address: &Address, from: IpAddr) -> impl Iterator<Item = Place> + use<> {
+    let is_own = address.egress() == Egress::Own || from == to.ip;
+    // The NIC may have no route beyond its subnet.
+    let is_bound = address.device_port != 0 && address.subnet().contains(from);
+    let through_own = (is_own || is_bound).then_some(to);
+    let through_other = (!is_own).then_some(Place { nic: None, ..to });
+    through_own.into_iter().chain(through_other)
 }
 
 fn can_pair(a: &Address, b: &Address) -> bool {
@@ -159,17 +203,10 @@ fn can_pair(a: &Address, b: &Address) -> bool {
 }
 
 /// The low half of a link-local address or an InfiniBand GID names the card, not its cable.
-fn nearness(fabric: Fabric, a: IpAddr, b: IpAddr) -> u8 {
+pub fn nearness(fabric: Fabric, a: IpAddr, b: IpAddr) -> u8 {
     let shared = (gid_of(a).to_bits() ^ gid_of(b).to_bits()).leading_zeros() as u8;
     match a {
         IpAddr::V4(_) if fabric != Fabric::InfiniBand => shared.min(96 + 30),
         _ => shared.min(64),
-    }
-}
-
-fn subnet(address: &Address) -> Subnet {
-    Subnet {
-        address: address.ip,
-        prefix: address.prefix.into(),
     }
 }

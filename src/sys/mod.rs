@@ -12,6 +12,7 @@ pub mod netlink;
 pub mod pages;
 pub mod process;
 pub mod resident;
+pub mod routing;
 pub mod shared;
 pub mod socket;
 pub mod staging;

@@ -15,9 +15,12 @@ pub fn read(relative: &str) -> Option<String> {
 
 /// The devices of a class, such as `infiniband`.
 pub fn devices(class: &str) -> Vec<String> {
-    let entries = fs::read_dir(path(format!("class/{class}")))
-        .into_iter()
-        .flatten();
+    names_in(&path(format!("class/{class}")))
+}
+
+/// The sorted names of a directory's entries.
+pub fn names_in(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten();
     let mut names: Vec<_> = entries
         .filter_map(|entry| Some(entry.ok()?.file_name().to_string_lossy().into_owned()))
         .collect();

@@ -24,6 +24,7 @@ mod gpu_failover;
 mod gpu_flush;
 mod gpu_memory;
 mod groups;
+mod late_ports;
 mod layout;
 mod misuse;
 mod options;
@@ -57,6 +58,7 @@ fn main() {
         ("gpu_flush", gpu_flush::cases(), true),
         ("gpu_memory", gpu_memory::cases(), true),
         ("groups", groups::cases(), false),
+        ("late_ports", late_ports::cases(), false),
         ("layout", layout::cases(), false),
         ("misuse", misuse::cases(), false),
         ("options", options::cases(), false),

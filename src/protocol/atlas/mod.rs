@@ -1,5 +1,6 @@
 //! All the routes to one peer, and the choice among them.
 
+mod bypass;
 mod plan;
 mod upkeep;
 
@@ -12,7 +13,7 @@ pub use plan::{Plan, Quest};
 use super::LANES;
 use super::card::Fabric;
 use super::record::{LazyRecord, Standing};
-use super::route::{Candidate, NicSet, Route};
+use super::route::{Binding, Candidate, NicSet, Route};
 use crate::error::Error;
 
 /// Routes that are gone are remembered, for their history, up to this many.
@@ -80,14 +81,16 @@ impl Wish {
     }
 
     /// RDMA before TCP, and within each the devices' own NICs before standbys.
-    fn tier(&self, route: &Route) -> u8 {
+    fn tier(&self, candidate: &Candidate) -> u8 {
+        let route = &candidate.route;
         let standby = |own: NicSet, nic| u8::from(!own.contains(nic));
         let standbys = standby(self.from, route.from.nic) + standby(self.to, route.to.nic);
         match route.fabric {
             Fabric::Local if self.shared_memory == Preference::First => 0,
+            _ if candidate.is_intrusive => 5 + standbys,
             Fabric::InfiniBand | Fabric::RoCE => 1 + standbys,
             Fabric::Local => 4,
-            Fabric::Ip => 5 + standbys,
+            Fabric::Ip => 8 + standbys,
         }
     }
 
@@ -109,7 +112,7 @@ impl Wish {
         let Some(first) = ranked.next() else {
             return Vec::new();
         };
-        let is_equal = |entry: &&Entry| self.tier(entry.route()) == self.tier(first.route());
+        let is_equal = |entry: &&Entry| self.tier(&entry.candidate) == self.tier(&first.candidate);
         let equals: Vec<_> = ranked.take_while(is_equal).collect();
         let mut lanes = vec![first];
         let mut add = |clash: &dyn Fn(&Route, &Route) -> bool| {
@@ -140,7 +143,7 @@ impl Wish {
     fn merit(&self, lanes: &[&Entry]) -> Merit {
         let demerits = lanes.iter().map(|lane| lane.candidate.demerit);
         Merit {
-            tier: (lanes.first()).map_or(u8::MAX, |lane| self.tier(lane.route())),
+            tier: (lanes.first()).map_or(u8::MAX, |lane| self.tier(&lane.candidate)),
             lanes: Reverse(lanes.len()),
             demerit: demerits.max().unwrap_or(0),
         }
@@ -185,6 +188,14 @@ impl Atlas {
                 .map(|&at: &usize| &mut self.entries[at])
             {
                 Some(entry) => {
+                    // The sockets that were opened without that binding now leave by another NIC.
+                    if candidate.binding == Binding::Device
+                        && entry.candidate.binding != Binding::Device
+                        && entry.record.works()
+                    {
+                        let cause = Error::path("the kernel's route to the peer has changed");
+                        entry.record.evict(cause, now);
+                    }
                     entry.candidate = candidate;
                     if !entry.is_present() {
                         entry.record.standing = Standing::Unknown;
@@ -274,10 +285,7 @@ impl Atlas {
             .filter(|entry| wish.admits(entry.route()))
             .collect();
         tried.sort_by_key(|entry| (!entry.record.has_worked, entry.rank(wish)));
-        let explain = |entry: &&Entry| match entry.record.was_tried() {
-            true => format!("{}: {}", name(entry.route()), entry.record.history(now)),
-            false => format!("{}: its probe has had no answer yet", name(entry.route())),
-        };
+        let explain = |entry: &&Entry| entry.explain(&name, now);
         let mut lines: Vec<_> = tried.iter().take(MAX_EXPLAINED).map(explain).collect();
         if tried.len() > MAX_EXPLAINED {
             lines.push(format!("and {} more", tried.len() - MAX_EXPLAINED));
@@ -307,7 +315,32 @@ impl Atlas {
     }
 
     fn ranked(&self, wish: &Wish, now: Instant) -> Vec<&Entry> {
-        wish.rank(self.entries.iter(), now)
+        let has_intrusive = self.entries.iter().any(|it| it.candidate.is_intrusive);
+        let may_intrude = has_intrusive && self.may_intrude();
+        let is_allowed =
+            |entry: &&Entry| may_intrude || !entry.candidate.is_intrusive || entry.record.works();
+        wish.rank(self.entries.iter().filter(is_allowed), now)
+    }
+
+    /// Whether intrusive routes may be probed. They may once every other RDMA route has failed, and
+    /// TCP between the same addresses shows no life either: the traffic that a probe could disturb
+    /// is then broken anyway.
+    pub fn may_intrude(&self) -> bool {
+        let harmless = |is_rdma: bool| {
+            self.entries.iter().filter(move |it| {
+                it.is_present() && !it.candidate.is_intrusive && it.route().is_rdma() == is_rdma
+            })
+        };
+        if !harmless(true).all(Entry::has_failed) {
+            return false;
+        }
+        let ips = |entry: &Entry| (entry.route().from.ip, entry.route().to.ip);
+        harmless(false).all(|tcp| {
+            // Nobody probes every TCP route, so a fall of the RDMA route must do as evidence.
+            let is_dead =
+                |rdma: &Entry| tcp.has_failed() || !tcp.record.works() && rdma.record.has_worked;
+            harmless(true).filter(|it| ips(it) == ips(tcp)).all(is_dead)
+        })
     }
 }
 
@@ -318,6 +351,15 @@ impl Entry {
 
     pub fn is_present(&self) -> bool {
         self.record.standing != Standing::Absent
+    }
+
+    fn explain(&self, name: impl Fn(&Route) -> String, now: Instant) -> String {
+        let name = name(self.route());
+        if self.record.was_tried() {
+            format!("{name}: {}", self.record.history(now))
+        } else {
+            format!("{name}: its probe has had no answer yet")
+        }
     }
 
     fn has_failed(&self) -> bool {
@@ -350,13 +392,20 @@ impl Entry {
             route,
             demerit,
             nearness,
-            bound,
+            binding,
+            ..
         } = self.candidate;
         let (from, to) = (route.from.nic, route.to.nic);
         // Rails usually join NICs of the same position.
         let likelihood = (Reverse(nearness / 8), from != to);
         let distance = wish.from.distance(from) + wish.to.distance(to);
-        let rest = (Reverse(nearness), bound, from, to);
-        (wish.tier(&route), demerit, likelihood, distance, rest)
+        let rest = (Reverse(nearness), binding, from, to);
+        (
+            wish.tier(&self.candidate),
+            demerit,
+            likelihood,
+            distance,
+            rest,
+        )
     }
 }

@@ -94,7 +94,7 @@ impl Quest {
         let (mut rivals, mut fallback_tier) = (Vec::new(), None);
         for &entry in ranked {
             // Past a route that works, only its equals can serve, as further lanes.
-            let tier = self.wish.tier(entry.route());
+            let tier = self.wish.tier(&entry.candidate);
             if fallback_tier.is_some_and(|it| it != tier || self.wish.lanes() == 1) {
                 break;
             }

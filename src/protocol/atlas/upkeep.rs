@@ -53,7 +53,7 @@ impl Atlas {
         ranked.sort_by_cached_key(|entry| (entry.users == 0, !has_lifeline(entry.route())));
         let networked = ranked
             .iter()
-            .filter(|it| it.route().fabric != Fabric::Local);
+            .filter(|it| it.route().fabric != Fabric::Local && !it.candidate.is_intrusive);
         let (rdma, tcp): (Vec<_>, Vec<_>) = networked.partition(|it| it.route().is_rdma());
         let in_use = ranked.iter().copied().filter(|entry| entry.users > 0);
         let most = 1 + usize::from(keeps_standbys);
@@ -72,7 +72,7 @@ impl Atlas {
         upkeep.kept.extend(best.iter().map(|lane| *lane.route()));
         let merit = wish.merit(&best);
         let would_help = |entry: &&Entry| {
-            let tier = wish.tier(entry.route());
+            let tier = wish.tier(&entry.candidate);
             let adds = best.len() < wish.lanes() || entry.candidate.demerit < merit.demerit;
             !entry.record.is_trusted(now) && (tier < merit.tier || tier == merit.tier && adds)
         };

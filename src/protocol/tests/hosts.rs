@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use crate::protocol::card::{Address, Card, Fabric, Nic};
+use crate::protocol::route::{Binding, Source};
 use crate::settings::Transports;
 
 pub fn card(nics: impl IntoIterator<Item = Nic>) -> Card {
@@ -23,11 +24,10 @@ pub fn card(nics: impl IntoIterator<Item = Nic>) -> Card {
 /// Each address is in a /24, and is less preferred than the one before.
 pub fn nic(fabric: Fabric, addresses: &[&str]) -> Nic {
     let addresses = (0..).zip(addresses).map(|(demerit, text)| Address {
-        ip: ip(text),
-        roce_v1: false,
         demerit,
         prefix: 24,
         port: 7000,
+        ..Address::new(ip(text))
     });
     Nic {
         name: "nic".into(),
@@ -41,6 +41,12 @@ pub fn railed(host: u8, ports: u8) -> Card {
     let port = |rail| nic(Fabric::RoCE, &[&format!("10.0.{rail}.{host}")]);
     let ethernet = nic(Fabric::Ip, &[&format!("192.168.0.{host}")]);
     card((0..ports).map(port).chain([ethernet]))
+}
+
+/// A kernel that reaches every destination from that one address.
+pub fn always_from(text: &str) -> impl Fn(IpAddr) -> Vec<Source> + use<> {
+    let (ip, binding) = (ip(text), Binding::None);
+    move |_| vec![Source { ip, binding }]
 }
 
 pub fn ip(text: &str) -> IpAddr {

@@ -2,7 +2,7 @@
 
 mod local;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
@@ -37,8 +37,10 @@ pub enum Received {
 pub enum Way {
     Tcp {
         to: SocketAddr,
-        /// An interface and its address, in place of the kernel's choice.
-        from: Option<(String, SocketAddr)>,
+        /// The source address, in place of the kernel's choice.
+        from: Option<SocketAddr>,
+        /// The only interface through which packets leave and arrive.
+        device: Option<String>,
         /// Send only packets that any link passes.
         small_packets: bool,
     },
@@ -57,8 +59,12 @@ pub struct Delivery {
 }
 
 impl Socket {
-    pub fn listen(address: SocketAddr) -> io::Result<Self> {
+    /// With a `device`, it takes only the calls that arrive there, and replies through it.
+    pub fn listen(address: SocketAddr, device: Option<&str>) -> io::Result<Self> {
         let this = Self::open(address)?;
+        if let Some(device) = device {
+            this.inner.bind_device(Some(device.as_bytes()))?;
+        }
         // A job that restarts on a fixed port must not wait for its old connections to expire.
         this.inner.set_reuse_address(address.port() != 0)?;
         this.inner.bind(&address.into())?;
@@ -69,18 +75,21 @@ impl Socket {
     /// The connection is under way until [`Socket::is_connected`].
     pub fn connect(way: &Way) -> io::Result<Self> {
         const SMALLEST_SEGMENT: u32 = 536;
-        let (to, from, small_packets) = match way {
+        let (to, from, device, small_packets) = match way {
             Way::Tcp {
                 to,
                 from,
+                device,
                 small_packets,
-            } => (*to, from, *small_packets),
+            } => (*to, from, device, *small_packets),
             Way::Local(paths) => return Self::connect_locally(paths),
         };
         let this = Self::open(to)?;
-        if let Some((interface, address)) = from {
-            // Before Linux 5.7 this needs a privilege; the address may still select the interface.
-            let _ = this.inner.bind_device(Some(interface.as_bytes()));
+        if let Some(device) = device {
+            // Before Linux 5.7 this needs a privilege.
+            this.inner.bind_device(Some(device.as_bytes()))?;
+        }
+        if let Some(address) = from {
             // Otherwise each connection would use up a port for every destination.
             this.enable(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT);
             this.inner.bind(&(*address).into())?;
@@ -319,7 +328,10 @@ impl Socket {
 impl fmt::Display for Way {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Tcp { to, .. } => to.fmt(f),
+            Self::Tcp { to, from, .. } => match from {
+                Some(from) => write!(f, "{to} from {}", from.ip()),
+                None => to.fmt(f),
+            },
             Self::Local(_) => f.write_str("a Unix socket"),
         }
     }
@@ -329,23 +341,6 @@ impl AsRawFd for Socket {
     fn as_raw_fd(&self) -> RawFd {
         self.inner.as_raw_fd()
     }
-}
-
-/// The address from which the kernel would reach `ip`, if it has a route. Sends nothing.
-pub fn source_for(ip: IpAddr) -> io::Result<Option<IpAddr>> {
-    let to = SocketAddr::new(ip, 1);
-    let open = || socket2::Socket::new(Domain::for_address(to), Type::DGRAM, None);
-    let socket = match Private::open(open) {
-        Err(cause) if cause.raw_os_error() == Some(libc::EAFNOSUPPORT) => return Ok(None),
-        other => other?,
-    };
-    let from = socket
-        .connect(&to.into())
-        .and_then(|()| socket.local_addr());
-    Ok(from
-        .ok()
-        .and_then(|from| from.as_socket())
-        .map(|from| from.ip()))
 }
 
 pub fn part(address: u64, len: usize) -> libc::iovec {

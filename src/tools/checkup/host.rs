@@ -6,6 +6,7 @@ use super::{Finding, Port, Severity, Topic, ports};
 use crate::device::rdma::{self, Survey};
 use crate::device::{interface, omission};
 use crate::error::Result;
+use crate::protocol::card::is_link_local;
 use crate::settings::Settings;
 use crate::sys::{memlock, netdev, process, sysfs};
 
@@ -102,12 +103,12 @@ impl Host {
     }
 
     fn find_interfaces(&mut self, settings: &Settings, findings: &mut Vec<Finding>) -> Result<()> {
-        let chosen = interface::discover(settings);
+        let chosen = interface::discover(settings).map(|(chosen, _)| chosen);
         let taken = chosen.as_deref().unwrap_or_default();
         self.pass_over(interface::passed_over(taken, settings)?);
-        let (chosen, running, netdevs) = (chosen?, interface::running(settings)?, netdev::list());
+        let (chosen, running, netdevs) = (chosen?, interface::running()?, netdev::list());
         let describe = |chosen: &interface::Interface| {
-            let addresses = interface::addresses_of(&chosen.name, &running);
+            let addresses = interface::addresses_of(&chosen.name, &running, settings);
             let netdev = netdevs.iter().find(|netdev| netdev.index == chosen.index);
             Interface {
                 name: chosen.name.clone(),
@@ -117,6 +118,15 @@ impl Host {
             }
         };
         self.interfaces = chosen.iter().map(describe).collect();
+        let trouble = chosen.iter().find_map(|chosen| {
+            let addresses = interface::addresses_of(&chosen.name, &running, settings);
+            // Peers in the subnet reach the NIC by its link-local address instead.
+            if addresses.iter().any(|it| is_link_local(it.address())) {
+                return None;
+            }
+            (addresses.iter()).find_map(|it| it.shared?.trouble(&it.name, it.address()))
+        });
+        findings.extend(trouble.map(|trouble| Topic::Interfaces.warning(trouble)));
         let is_cut_off = chosen.iter().all(|it| it.address().is_loopback());
         if is_cut_off && settings.socket_interfaces.is_none() {
             findings.push(Topic::Interfaces.warning(

@@ -287,6 +287,8 @@ impl Route {
 fn no_route(transport: Transport) -> &'static str {
     match transport {
         Transport::Verbs => "they are on different fabrics, or have no GIDs of one kind",
-        _ => "they share no subnet, and the kernel routes nothing between them",
+        _ => {
+            "they share no subnet, and the kernel routes nothing between them, or rp_filter forbids it"
+        }
     }
 }

@@ -56,7 +56,9 @@ impl Steering {
         let is_fallback = core.accord.tcp_is_fallback && lanes[0].route.fabric == Fabric::Ip;
         let merit = (core.peer).with_atlas(|atlas| atlas.merit(&self.claim.wish, &lease.routes));
         let best = self.best.map_or(merit, |best| best.min(merit));
-        let is_detour = is_fallback || merit > best;
+        let is_detour = is_fallback
+            || merit > best
+            || core.peer.bypasses_a_nic(&self.claim.wish, &lease.routes);
         let how = Move { reason, is_detour };
         let preparing = async { Some(core.prepare(self.epoch, lanes, how).await) };
         let preparing = preparing.or(async {

@@ -1,17 +1,27 @@
 //! What the user is told of a link's paths.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::Steering;
 use crate::error::{Error, Result};
 use crate::peer::Warning;
 use crate::protocol::card::Fabric;
 use crate::protocol::message::Reason;
+use crate::protocol::route::NicSet;
 use crate::settings::Transports;
+use crate::sys::fork::PerProcess;
 
 /// An outage shorter than this is told only by the failover that ends it.
 const QUIET_OUTAGE: Duration = Duration::from_secs(1);
+const BYPASS_INTERVAL: Duration = Duration::from_secs(30);
+
+/// When a bypassed NIC was last warned of, for each pair of devices. The limit is the process's,
+/// since one bad NIC of ours affects the links to thousands of peers.
+static BYPASS_WARNINGS: PerProcess<Mutex<HashMap<(NicSet, NicSet), Instant>>> = PerProcess::new();
 
 impl Steering {
     pub(super) fn announce_set_up(&self, detail: &str) {
@@ -22,6 +32,34 @@ impl Steering {
             core.host
         );
         core.with(|state| state.meter.note_set_up());
+        self.warn_of_bypass();
+    }
+
+    fn warn_of_bypass(&self) {
+        let (core, wish) = (&self.core, &self.claim.wish);
+        let Some(bypassed) = core.peer.explain_bypass(wish, self.routes()) else {
+            return;
+        };
+        let mut warnings = BYPASS_WARNINGS.get().lock();
+        warnings.retain(|_, time| time.elapsed() < BYPASS_INTERVAL);
+        if warnings.contains_key(&(wish.from, wish.to)) {
+            return;
+        }
+        warnings.insert((wish.from, wish.to), Instant::now());
+        drop(warnings);
+        let fix = match (
+            self.routes()[0].is_rdma(),
+            core.services.base.settings.ib_gid_index,
+        ) {
+            (true, Some(_)) => "unset NCCL_IB_GID_INDEX, or leave the NIC out with NCCL_IB_HCA",
+            (true, None) => "or leave the NIC out with NCCL_IB_HCA",
+            (false, _) => "or leave the NIC out with NCCL_SOCKET_IFNAME",
+        };
+        log::warn!(
+            "a link to {} starts over {}, without {bypassed}. Repair what braid doctor --peer finds, {fix}",
+            core.host,
+            self.describe()
+        );
     }
 
     /// TCP to a process on this very machine is a loss that the user can mend.

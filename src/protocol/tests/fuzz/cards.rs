@@ -6,8 +6,10 @@ use super::{about, fuzz, over_the_wire};
 use crate::error::Error;
 use crate::protocol::LANES;
 use crate::protocol::atlas::{Atlas, Plan, Preference, Quest, Wish};
-use crate::protocol::card::{Address, Card, Fabric, MAX_ADDRESSES, MAX_NICS, Nic};
-use crate::protocol::route::{self, NicSet, Route};
+use crate::protocol::card::{
+    Address, Card, Egress, Fabric, MAX_ADDRESSES, MAX_NICS, Nic, SharedSubnet,
+};
+use crate::protocol::route::{self, Binding, NicSet, Route, Source};
 use crate::protocol::tests::hosts::{card, ip, nic, railed};
 use crate::protocol::tests::random::Random;
 
@@ -33,8 +35,13 @@ fn any_card_that_passes_its_check_can_be_routed() {
                 now.checked_add(theirs.fallback_limit.unwrap_or_default())
                     .is_some()
             );
-            let source = random.pick(&[None, Some(ip("192.168.0.1")), Some(ip("::1"))]);
-            let candidates = route::candidates(&ours, &theirs, |_| source);
+            let source = Source {
+                ip: ip(random.pick(&["192.168.0.1", "::1"])),
+                binding: random.pick(&[Binding::None, Binding::Address, Binding::Device]),
+            };
+            let candidates = route::candidates(&ours, &theirs, |_| vec![source]);
+            let trouble = theirs.subnet_trouble(&ours).unwrap_or_default();
+            assert!(!trouble.contains(char::is_control));
             let absence =
                 |route: &Route| Error::path(route.absence(&ours, &theirs).unwrap_or_default());
             atlas.update(candidates.clone(), absence, now);
@@ -62,6 +69,10 @@ fn any_card_that_passes_its_check_can_be_routed() {
                     Plan::Wait { check, .. } => (check, false),
                 };
                 assert!(!is_ready || (1..=LANES).contains(&routes.len()));
+                if let Some(bypassed) = atlas.bypassed(&wish, &routes, (&ours, &theirs)) {
+                    let cause = bypassed.cause(|route| route.describe(&ours, &theirs), now);
+                    assert!(!cause.contains(char::is_control));
+                }
                 for route in &routes {
                     assert!(candidates.iter().any(|candidate| candidate.route == *route));
                     let record = &mut atlas.entry_mut(route).unwrap().record;
@@ -94,7 +105,7 @@ fn a_peer_whose_addresses_keep_changing_costs_bounded_memory() {
             Fabric::RoCE,
             &[&format!("10.1.{}.{}", number / 250, number % 250)],
         )]);
-        let candidates = route::candidates(&ours, &theirs, |_| None);
+        let candidates = route::candidates(&ours, &theirs, |_| Vec::new());
         routes.push(candidates[0].route);
         atlas.update(candidates, |_| Error::path("it is gone"), now);
     }
@@ -138,6 +149,11 @@ fn strange_nic(random: &mut Random) -> Nic {
         demerit: random.pick(&[0, 1, 255]),
         prefix: random.pick(&[0, 24, 129, 255]),
         port: random.pick(&[0, 7000, 7000]),
+        device_port: random.pick(&[0, 7001]),
+        shared: random.one_in(2).then(|| SharedSubnet {
+            egress: random.pick(&[Egress::Own, Egress::OtherUnlessBound, Egress::OtherOnly]),
+            has_arp_flux: random.one_in(2),
+        }),
     });
     let addresses = addresses.collect();
     Nic {

@@ -1,29 +1,30 @@
 //! Which pairs of addresses are worth a probe.
 
 use super::{Cable, Ends, Scout, all_ends, ends, only, wish};
-use crate::protocol::card::Card;
 use crate::protocol::card::Fabric::{InfiniBand, Ip, RoCE};
-use crate::protocol::route::{Candidate, candidates};
-use crate::protocol::tests::hosts::{card, ip, nic, railed};
+use crate::protocol::card::{Card, Egress, SharedSubnet};
+use crate::protocol::route::{Binding, Candidate, Source, candidates};
+use crate::protocol::tests::hosts::{always_from, card, ip, nic, railed};
 
 fn rdma_pairs(sender: &Card, receiver: &Card) -> Vec<Ends> {
-    let found = candidates(sender, receiver, |_| None);
+    let found = candidates(sender, receiver, |_| Vec::new());
     let rdma = found.iter().filter(|it| it.route.is_rdma());
     rdma.map(|it| ends(&it.route)).collect()
 }
 
-/// The sender's NIC and whether the socket is bound, when the kernel would send from `source`.
-fn tcp_ways(sender: &Card, to: &str, source: Option<&str>) -> Vec<(Option<u8>, bool)> {
-    let found = candidates(sender, &card([nic(Ip, &[to])]), |_| source.map(ip));
-    found
-        .iter()
-        .map(|it| (it.route.from.nic, it.bound))
-        .collect()
+/// The NICs at both ends of each TCP route, when the kernel offers that one source.
+fn tcp_ends(receiver: &Card, source: &str, binding: Binding) -> Vec<[Option<u8>; 2]> {
+    let sender = card(["10.0.0.1", "10.0.1.1"].map(|address| nic(Ip, &[address])));
+    let ip = ip(source);
+    let found = candidates(&sender, receiver, |_| vec![Source { ip, binding }]);
+    assert!(found.iter().all(|it| it.binding == binding));
+    let ends = |it: &Candidate| [it.route.from.nic, it.route.to.nic];
+    found.iter().map(ends).collect()
 }
 
 #[test]
 fn rails_may_be_routed_so_all_pairs_count_and_a_rails_own_is_nearest() {
-    let found = candidates(&railed(1, 4), &railed(2, 4), |_| None);
+    let found = candidates(&railed(1, 4), &railed(2, 4), |_| Vec::new());
     let rdma = found.iter().filter(|it| it.route.is_rdma());
     let (along, across): (Vec<&Candidate>, Vec<_>) =
         rdma.partition(|it| it.route.from.nic == it.route.to.nic);
@@ -94,32 +95,26 @@ fn link_local_gids_that_look_alike_are_no_nearer() {
 }
 
 #[test]
-fn a_second_nic_in_the_subnet_is_reached_by_binding() {
-    let sender = card(["10.0.0.1", "10.0.0.2", "10.0.1.1"].map(|address| nic(Ip, &[address])));
-    assert_eq!(
-        tcp_ways(&sender, "10.0.0.9", Some("10.0.0.1")),
-        [(Some(0), false), (Some(1), true)]
-    );
-    assert_eq!(tcp_ways(&sender, "10.0.1.9", None), [(Some(2), true)]);
-    // An address of this very host.
-    assert_eq!(
-        tcp_ways(&sender, "10.0.0.2", Some("10.0.0.2")),
-        [(Some(1), false)]
-    );
+fn only_the_kernels_own_choice_may_be_an_address_that_is_not_on_the_card() {
+    let receiver = card([nic(Ip, &["10.9.0.9"])]);
+    let ends = |source, binding| tcp_ends(&receiver, source, binding);
+    assert_eq!(ends("10.0.1.1", Binding::Address), [[Some(1), Some(0)]]);
+    assert_eq!(ends("172.16.0.1", Binding::None), [[None, Some(0)]]);
+    assert!(ends("172.16.0.1", Binding::Device).is_empty());
 }
 
 #[test]
-fn a_routed_address_is_reached_as_the_kernel_would() {
-    let sender = card([nic(Ip, &["10.0.0.1"])]);
-    assert_eq!(
-        tcp_ways(&sender, "10.9.0.9", Some("10.0.0.1")),
-        [(Some(0), false)]
-    );
-    assert_eq!(
-        tcp_ways(&sender, "10.9.0.9", Some("172.16.0.1")),
-        [(None, false)]
-    );
-    assert_eq!(tcp_ways(&sender, "10.9.0.9", None), []);
+fn a_listener_that_is_bound_to_its_nic_is_called_only_from_its_subnet() {
+    let mut receiver = card([nic(Ip, &["10.0.0.9"])]);
+    let address = &mut receiver.nics[0].addresses.as_mut().unwrap()[0];
+    address.device_port = 7001;
+    address.shared = Some(SharedSubnet {
+        egress: Egress::OtherUnlessBound,
+        has_arp_flux: false,
+    });
+    let ends = |source| tcp_ends(&receiver, source, Binding::None);
+    assert_eq!(ends("10.0.0.1"), [[Some(0), Some(0)], [Some(0), None]]);
+    assert_eq!(ends("10.0.1.1"), [[Some(1), None]]);
 }
 
 #[test]
@@ -127,7 +122,7 @@ fn an_address_where_nothing_listens_is_left_out() {
     let mut receiver = railed(2, 0);
     receiver.nics[0].addresses.as_mut().unwrap()[0].port = 0;
     assert_eq!(
-        candidates(&railed(1, 0), &receiver, |_| Some(ip("192.168.0.1"))),
+        candidates(&railed(1, 0), &receiver, always_from("192.168.0.1")),
         []
     );
 }

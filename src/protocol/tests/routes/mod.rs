@@ -1,13 +1,14 @@
 //! The choice of routes, on made-up hosts at made-up times.
 
 mod candidates;
+mod intrusion;
 mod record;
 mod search;
 mod upkeep;
 
 use std::time::{Duration, Instant};
 
-use super::hosts::{card, ip, nic, railed};
+use super::hosts::{always_from, card, nic, railed};
 use crate::error::Error;
 use crate::protocol::atlas::{Atlas, Check, Plan, Preference, Quest, Wish};
 use crate::protocol::card::{Card, Fabric};
@@ -79,7 +80,7 @@ impl Scout {
     }
 
     fn survey(&mut self, sender: &Card, receiver: &Card) {
-        let candidates = candidates(sender, receiver, |_| Some(ip("192.168.0.1")));
+        let candidates = candidates(sender, receiver, always_from("192.168.0.1"));
         self.atlas
             .update(candidates, |_| Error::path("it is gone"), self.now);
     }
@@ -169,9 +170,11 @@ fn wish(from: &[u8], to: &[u8]) -> Wish {
 
 /// Between hosts with so many rails.
 fn route(ports: u8, pair: Ends) -> Route {
-    let all = candidates(&railed(1, ports), &railed(2, ports), |_| {
-        Some(ip("192.168.0.1"))
-    });
+    let all = candidates(
+        &railed(1, ports),
+        &railed(2, ports),
+        always_from("192.168.0.1"),
+    );
     let mut routes = all.iter().map(|candidate| candidate.route);
     routes.find(|route| ends(route) == pair).unwrap()
 }

@@ -179,7 +179,7 @@ fn a_nics_lesser_address_waits_for_the_better_however_long_both_were_held() {
         );
         card([port, nic(Fabric::RoCE, &[&format!("10.0.2.{n}")])])
     };
-    let all = candidates(&host(1), &host(2), |_| None);
+    let all = candidates(&host(1), &host(2), |_| Vec::new());
     let find = |pair, demerit| {
         let found = all
             .iter()

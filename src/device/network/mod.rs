@@ -1,0 +1,212 @@
+//! The NICs that may carry traffic, kept current as links, addresses and adapters come and go.
+
+mod adapters;
+
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use event_listener::Event;
+use parking_lot::Mutex;
+
+use self::adapters::PortState;
+use super::Port;
+use super::interface::{self, Interface, MAX_INTERFACES, Selection};
+use crate::error::{Error, Result};
+use crate::protocol::card::{Nic, is_link_local};
+use crate::protocol::route::NicId;
+use crate::runtime::Handle;
+use crate::settings::Settings;
+use crate::sys::epoll::READABLE;
+use crate::sys::netlink::{InterfaceEvents, Topic};
+
+/// The pause before the interfaces are listed again, after that has failed.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// Bounds the work that a storm of events causes.
+const EVENT_PAUSE: Duration = Duration::from_millis(5);
+/// The same for changes of routes, each of which has every peer's routes looked up again.
+const ROUTING_PAUSE: Duration = Duration::from_millis(500);
+
+pub struct Network {
+    settings: Arc<Settings>,
+    /// The interfaces that were chosen at `init`, with the address that each had then.
+    pub chosen: Vec<Interface>,
+    selection: Selection,
+    state: Mutex<State>,
+    /// A NIC, or an address of one, may have changed.
+    pub changed: Event,
+    /// The kernel's routes or rules may have changed.
+    pub rerouted: Event,
+}
+
+struct State {
+    /// In the order of their numbers: the RDMA ports and the IP interfaces of `init`, shared memory,
+    /// and then the NICs that have appeared since. None is ever removed.
+    numbered: Vec<Numbered>,
+    /// The devices' ports come first. Any other has no number until it has had an address.
+    ports: Vec<PortState>,
+    /// Every address of the host, on our interfaces or not.
+    running: Vec<Interface>,
+}
+
+#[derive(PartialEq)]
+enum Numbered {
+    /// Its index in [`State::ports`].
+    Port(usize),
+    Interface(String),
+    SharedMemory,
+}
+
+/// A NIC as it is just now.
+pub enum NicState {
+    Port(Nic),
+    /// Its name, and the addresses that it has while it is up.
+    Interface(String, Vec<Interface>),
+    SharedMemory,
+}
+
+impl Network {
+    pub fn new(
+        settings: Arc<Settings>,
+        ports: Vec<Arc<Port>>,
+        chosen: Vec<Interface>,
+        selection: Selection,
+    ) -> Result<Self> {
+        let names = chosen.iter().map(|it| Numbered::Interface(it.name.clone()));
+        let numbered = (0..ports.len()).map(Numbered::Port).chain(names);
+        let state = State {
+            numbered: numbered.chain([Numbered::SharedMemory]).collect(),
+            ports: Vec::from_iter(ports.into_iter().map(|it| PortState::new(it, &settings))),
+            running: interface::running()?,
+        };
+        Ok(Self {
+            state: Mutex::new(state),
+            chosen,
+            selection,
+            changed: Event::new(),
+            rerouted: Event::new(),
+            settings,
+        })
+    }
+
+    /// Follows the kernel's and the adapters' events for as long as the runtime lives.
+    pub fn watch(self: &Arc<Self>, runtime: &Handle) {
+        self.watch_adapters(runtime);
+        for topic in [Topic::Interfaces, Topic::Routing] {
+            if let Err(cause) = self.follow(topic, runtime) {
+                log::info!("changes of interfaces and routes will be noticed late: {cause}");
+            }
+        }
+    }
+
+    /// Every NIC, in the order of their numbers.
+    pub fn nics(&self) -> Vec<NicState> {
+        let state = self.state.lock();
+        let describe = |nic: &Numbered| match nic {
+            Numbered::Port(index) => NicState::Port(state.ports[*index].nic(&state.running)),
+            Numbered::Interface(name) => NicState::Interface(
+                name.clone(),
+                interface::addresses_of(name, &state.running, &self.settings),
+            ),
+            Numbered::SharedMemory => NicState::SharedMemory,
+        };
+        state.numbered.iter().map(describe).collect()
+    }
+
+    /// The RDMA ports that are devices, as they appear on a card.
+    pub fn port_nics(&self) -> Vec<Nic> {
+        let port = |nic| match nic {
+            NicState::Port(nic) => Some(nic),
+            _ => None,
+        };
+        self.nics().into_iter().map_while(port).collect()
+    }
+
+    /// The addresses of all our IP interfaces that are up.
+    pub fn addresses(&self) -> Vec<Interface> {
+        let state = self.state.lock();
+        let addresses = |name| interface::addresses_of(name, &state.running, &self.settings);
+        state.interface_names().flat_map(addresses).collect()
+    }
+
+    pub fn port(&self, nic: Option<NicId>) -> Result<Arc<Port>> {
+        let state = self.state.lock();
+        match nic.and_then(|nic| state.numbered.get(usize::from(nic))) {
+            Some(Numbered::Port(index)) => state.ports[*index].port(),
+            _ => Err(Error::violation("a route through no port")),
+        }
+    }
+
+    fn follow(self: &Arc<Self>, topic: Topic, runtime: &Handle) -> std::io::Result<()> {
+        let events = InterfaceEvents::subscribe(topic)?;
+        // In this order the watch is dropped before its socket.
+        let mut watched = (runtime.watch(events.as_raw_fd(), READABLE)?, events);
+        let (network, timers) = (self.clone(), runtime.clone());
+        let task = runtime.spawn(async move {
+            let ((_, edges), events) = &mut watched;
+            // Something may have changed before the subscription.
+            if topic == Topic::Interfaces {
+                network.read_interfaces(&timers).await;
+            }
+            while edges.next().await {
+                if !events.discard() {
+                    continue;
+                }
+                network.read_interfaces(&timers).await;
+                timers.sleep(EVENT_PAUSE).await;
+                if topic == Topic::Routing {
+                    // The kernel removes an interface's routes just after it reports it down.
+                    network.read_interfaces(&timers).await;
+                    network.rerouted.notify(usize::MAX);
+                    timers.sleep(ROUTING_PAUSE).await;
+                }
+            }
+        });
+        task.detach();
+        Ok(())
+    }
+
+    async fn read_interfaces(&self, timers: &Handle) {
+        // A failure, such as a lack of descriptors, says nothing about the interfaces.
+        let running = loop {
+            match interface::running() {
+                Ok(running) => break running,
+                Err(_) => timers.sleep(RETRY_PAUSE).await,
+            }
+        };
+        // Each container that starts brings an interface with only a link-local address.
+        let takes_link_local = self.chosen.iter().all(|it| is_link_local(it.address()));
+        let mut state = self.state.lock();
+        let mut added = Vec::new();
+        for entry in &running {
+            if (takes_link_local || !is_link_local(entry.address()))
+                && self.selection.admits(entry)
+                && interface::is_usable(entry, &self.settings)
+                && state.interface_names().all(|name| name != entry.name)
+                && state.interface_names().count() < MAX_INTERFACES
+            {
+                state.numbered.push(Numbered::Interface(entry.name.clone()));
+                added.push(entry.name.clone());
+            }
+        }
+        state.running = running;
+        drop(state);
+        self.announce(&added);
+    }
+
+    fn announce(&self, added: &[String]) {
+        for name in added {
+            log::info!("{name} has come up, and is a standby");
+        }
+        self.changed.notify(usize::MAX);
+    }
+}
+
+impl State {
+    fn interface_names(&self) -> impl Iterator<Item = &str> {
+        self.numbered.iter().filter_map(|nic| match nic {
+            Numbered::Interface(name) => Some(name.as_str()),
+            _ => None,
+        })
+    }
+}
