@@ -7,8 +7,11 @@ mod doctor;
 mod endings;
 mod failback;
 mod failover;
+mod late_nics;
 mod one_sided;
+mod one_subnet;
 mod outage;
+mod routed;
 mod settings;
 mod setup;
 mod slow_paths;
@@ -36,6 +39,9 @@ pub fn all() -> Vec<Case> {
         setup::cases(),
         striping::cases(),
         failover::cases(),
+        one_subnet::cases(),
+        routed::cases(),
+        late_nics::cases(),
         one_sided::cases(),
         streams::cases(),
         status::cases(),

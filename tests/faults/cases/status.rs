@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::case::{Case, EACH_TRANSPORT, VERBS};
-use crate::job::{Job, LIGHT};
+use crate::job::{Job, LIGHT, expect_warning};
 use crate::network::{Fault, Network};
 use crate::operator::{Seen, list};
 use crate::rank::{Exit, KIB, MIB, Mix};
@@ -27,6 +27,7 @@ pub fn cases() -> Vec<Case> {
             .on(&[Target::TcpWorkers, Target::Verbs]),
         Case::new(each_lane_is_credited_with_its_own_bytes)
             .on(&[Target::TcpWorkers, Target::Verbs]),
+        Case::new(a_link_that_starts_on_another_nic_is_degraded).on(EACH_TRANSPORT),
         Case::new(tcp_in_place_of_rdma_is_degraded).on(VERBS),
     ]
 }
@@ -200,6 +201,25 @@ fn each_lane_is_credited_with_its_own_bytes(network: &Network) {
         let is_near = (share - on_the_wire.share(to)).abs() < 0.1;
         assert!(counted > 0 && is_near, "{share} on {to}: {on_the_wire:?}");
     }
+}
+
+fn a_link_that_starts_on_another_nic_is_degraded(network: &Network) {
+    let job = Job::start(network);
+    let fault = network
+        .target
+        .scaled(Fault::Silent("b1"), Fault::NoRdma("b1"));
+    network.inject(fault);
+    let streams = [(); 3].map(|()| job.open(&["a1"], &["b1"], LIGHT));
+    expect_warning(&job.a, &["which NCCL chose", &network.device("b1")]);
+    assert_eq!(job.a.log().warnings().len(), 1);
+    for rank in [&job.a, &job.b] {
+        Seen::when(rank, "the detour", |it| it.peer()["state"] == "degraded");
+    }
+    network.repair(fault);
+    for rank in [&job.a, &job.b] {
+        Seen::when(rank, "the repair", |it| it.peer()["state"] == "ok");
+    }
+    streams.iter().for_each(|stream| stream.carry_up_to(1));
 }
 
 fn tcp_in_place_of_rdma_is_degraded(network: &Network) {

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use super::{Network, Nic};
+use super::{Network, Nic, host_of};
+use crate::stream::Stream;
+use crate::wait::until;
 
 #[derive(Clone, Debug)]
 pub struct Reading {
@@ -12,12 +14,39 @@ pub struct Reading {
 }
 
 impl Network {
-    pub fn meter(&self, host: &str) -> Reading {
+    /// Waits until the stream's data leaves by `from` and arrives at `to`, and its acknowledgements
+    /// take the same NICs back.
+    #[track_caller]
+    pub fn expect_through(&self, stream: &Stream, from: Nic, to: Nic) {
+        until(&format!("traffic from {from} to {to}"), || {
+            let before = [from, to].map(|nic| self.sent(host_of(nic)));
+            stream.expect_on(to);
+            let is_busiest = |(nic, before): (Nic, &Reading)| {
+                self.sent(host_of(nic)).since(before).share(nic) > 0.75
+            };
+            let mut ends = [from, to].into_iter().zip(&before);
+            ends.all(is_busiest).then_some(())
+        });
+    }
+
+    /// What the switch has received from each of the host's NICs.
+    fn sent(&self, host: &str) -> Reading {
+        Reading {
+            delivered: self.port_counters(host, 0),
+            rdma_packets: 0,
+        }
+    }
+
+    fn port_counters(&self, host: &str, column: usize) -> Vec<(Nic, u64)> {
         let ports = table("dev");
-        let delivered = |nic| {
+        let counter = |nic| {
             let row = ports.split_once(&format!("to-{nic}:"));
-            (nic, row.map_or(0, |(_, counters)| number(counters, 8)))
+            (nic, row.map_or(0, |(_, counters)| number(counters, column)))
         };
+        self.plan.nics_of(host).into_iter().map(counter).collect()
+    }
+
+    pub fn meter(&self, host: &str) -> Reading {
         let count_udp = || {
             let (ipv4, ipv6) = (table("snmp"), table("snmp6"));
             let rows = [
@@ -30,7 +59,7 @@ impl Network {
                 .sum()
         };
         Reading {
-            delivered: self.plan.nics_of(host).into_iter().map(delivered).collect(),
+            delivered: self.port_counters(host, 8),
             rdma_packets: if self.target.in_guest() {
                 self.on(host, count_udp)
             } else {

@@ -9,9 +9,11 @@ mod flows;
 mod meter;
 pub mod namespace;
 mod plan;
+mod routing;
 
 use std::cell::RefCell;
 use std::fs;
+use std::os::fd::AsRawFd;
 
 pub use fault::{Fault, Loss};
 pub use flows::Flow;
@@ -59,6 +61,9 @@ impl Network {
         }
         let nics: Vec<_> = plan.nics().collect();
         network.plug(&nics);
+        if plan.layout == plan::Layout::Routed {
+            network.add_router();
+        }
         if target.in_guest() {
             network.add_rdma_devices(&nics);
         }
@@ -134,11 +139,11 @@ impl Network {
         let mtu = self.target.scaled(1500, 4200);
         let cable = |&nic: &Nic| {
             let (host, segment) = (host_of(nic), self.plan.segment(nic));
-            let number = plan::host_number(nic);
+            let (number, bridge) = (plan::host_number(nic), self.plan.bridge(nic));
             // The kernel reports a veth's carrier late if both its ends have the same index.
             let index = 100 + 10 * usize::from(number) + segment;
             format!(
-                "link add to-{nic} index {index} mtu {mtu} master segment{segment} up type veth \
+                "link add to-{nic} index {index} mtu {mtu} master segment{bridge} up type veth \
                  peer name {nic} index {} address {} mtu {mtu} netns {host}\n",
                 index + 100,
                 self.plan.hardware_address(nic)
@@ -151,7 +156,8 @@ impl Network {
             let decoy = self.plan.decoys && self.plan.segment(nic) == 0;
             let decoy = decoy.then(|| plan::address_in(DECOY_SUBNET, nic));
             let addresses = decoy.into_iter().chain([self.plan.address(nic)]);
-            let add = |address| format!("address add {address}/24 dev {nic}\n");
+            let prefix = self.plan.prefix();
+            let add = |address| format!("address add {address}/{prefix} dev {nic}\n");
             addresses.map(add).collect::<String>() + &format!("link set lo up\nlink set {nic} up\n")
         });
         for &nic in nics {
@@ -165,6 +171,10 @@ impl Network {
     }
 
     fn add_rdma_devices(&self, nics: &[Nic]) {
+        // The `rdma` tool can miss a device if another case changes the list while it is read.
+        let lock = fs::File::open(std::env::current_exe().unwrap()).unwrap();
+        // SAFETY: `flock` takes no pointer, and `lock` keeps the descriptor open.
+        assert_eq!(unsafe { libc::flock(lock.as_raw_fd(), libc::LOCK_EX) }, 0);
         self.on_their_hosts(nics, "rdma -b -", |nic| {
             format!("link add {} type rxe netdev {nic}\n", self.device(nic))
         });

@@ -8,11 +8,21 @@ pub const DECOY_SUBNET: &str = "198.18.0";
 
 #[derive(Clone, Copy)]
 pub struct Plan {
-    /// Each is a bridge with a subnet of its own. Nothing routes between them.
     pub segments: &'static [&'static [Nic]],
     pub ipv6: bool,
     /// The NICs of the first segment get another address ahead of their own.
     pub decoys: bool,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    /// Each segment is a bridge with a subnet of its own. Nothing routes between them.
+    Rails,
+    /// All segments are one bridge, with one subnet.
+    OneSubnet,
+    /// Each segment is a bridge, on which each NIC has a /31 to the one router.
+    Routed,
 }
 
 impl Plan {
@@ -22,6 +32,20 @@ impl Plan {
     pub fn rails(count: usize) -> Self {
         const RAILS: &[&[Nic]] = &[&["a0", "b0"], &["a1", "b1"], &["a2", "b2"]];
         Self::of(&RAILS[..count])
+    }
+
+    pub fn one_subnet() -> Self {
+        Self {
+            layout: Layout::OneSubnet,
+            ..Self::rails(2)
+        }
+    }
+
+    pub fn routed() -> Self {
+        Self {
+            layout: Layout::Routed,
+            ..Self::rails(2)
+        }
     }
 
     /// So many hosts, each on both of two rails.
@@ -55,6 +79,7 @@ impl Plan {
             segments,
             ipv6: true,
             decoys: false,
+            layout: Layout::Rails,
         }
     }
 
@@ -83,7 +108,32 @@ impl Plan {
     }
 
     pub fn address(self, nic: Nic) -> String {
-        address_in(SUBNETS[self.segment(nic)], nic)
+        let (segment, host) = (self.segment(nic), usize::from(host_number(nic)));
+        match self.layout {
+            Layout::Rails => address_in(SUBNETS[segment], nic),
+            Layout::OneSubnet => format!("{}.{}", SUBNETS[0], 100 * segment + host),
+            Layout::Routed => format!("{}.{}", SUBNETS[segment], 2 * host + 1),
+        }
+    }
+
+    pub fn prefix(self) -> u8 {
+        match self.layout {
+            Layout::Rails | Layout::OneSubnet => 24,
+            Layout::Routed => 31,
+        }
+    }
+
+    pub fn gateway(self, nic: Nic) -> Option<String> {
+        let subnet = SUBNETS[self.segment(nic)];
+        (self.layout == Layout::Routed).then(|| format!("{subnet}.{}", 2 * host_number(nic)))
+    }
+
+    /// The number of the bridge that the NIC is plugged into.
+    pub fn bridge(self, nic: Nic) -> usize {
+        match self.layout {
+            Layout::Rails | Layout::Routed => self.segment(nic),
+            Layout::OneSubnet => 0,
+        }
     }
 
     pub fn hardware_address(self, nic: Nic) -> String {

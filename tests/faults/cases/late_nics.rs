@@ -1,0 +1,99 @@
+//! NICs that were not there at `init`.
+
+use crate::case::Case;
+use crate::job::{Job, LIGHT};
+use crate::network::{Fault, Network, Nic, Plan};
+use crate::operator::{Seen, list};
+use crate::stream::Stream;
+use crate::target::Target;
+use crate::wait::{seconds, until};
+
+pub fn cases() -> Vec<Case> {
+    const PLAIN_TCP: &[Target] = &[Target::Tcp];
+    const EACH: &[Target] = &[Target::Tcp, Target::Verbs];
+    let faults = [
+        ("was_down", Fault::Down("b0"), PLAIN_TCP),
+        ("had_no_address", Fault::NoAddress("b0"), PLAIN_TCP),
+        ("did_not_exist", Fault::NoDevice("b0"), EACH),
+    ];
+    let case = |(name, fault, targets)| {
+        let name = format!("late_nics::a_nic_that_{name}_takes_over");
+        let case = Case::named(&name, move |network| takes_over(network, fault));
+        case.cabled(Plan::rails(2).without_ipv6()).on(targets)
+    };
+    let mut cases = Vec::from(faults.map(case));
+    cases.extend([
+        Case::new(rolling_maintenance_ends_no_job).on(PLAIN_TCP),
+        Case::new(a_nic_that_the_settings_leave_out_stays_out)
+            .with("NCCL_SOCKET_IFNAME", "^b0,lo")
+            .on(PLAIN_TCP),
+    ]);
+    cases
+}
+
+/// One stream each way on the second rail.
+fn both_ways<'a>(network: &'a Network, job: &Job) -> [Stream<'a>; 2] {
+    let (a, b) = ((&job.a, &["a1"][..]), (&job.b, &["b1"][..]));
+    [(a, b), (b, a)].map(|(from, to)| {
+        let stream = Stream::dial(network, from, to, LIGHT);
+        stream.connected();
+        stream.flow();
+        stream
+    })
+}
+
+fn expect_on(streams: &[Stream; 2], nics: [Nic; 2]) {
+    for (stream, nic) in streams.iter().zip(nics) {
+        stream.expect_on(nic);
+    }
+}
+
+fn takes_over(network: &Network, fault: Fault) {
+    network.inject(fault);
+    let job = Job::start(network);
+    let streams = both_ways(network, &job);
+    network.repair(fault);
+    let name = network.device("b0");
+    until("the NIC to become a standby", || {
+        let log = job.b.log();
+        let lines = log.containing("is a standby");
+        lines.iter().any(|it| it.contains(&name)).then_some(())
+    });
+    network.inject(Fault::Down("b1"));
+    expect_on(&streams, ["b0", "a0"]);
+    for rank in [&job.a, &job.b] {
+        let seen = Seen::when(rank, "the detour", |it| it.peer()["state"] == "degraded");
+        assert!(list(&seen.peer()["stalls"]).is_empty());
+    }
+    streams.iter().for_each(|stream| _ = stream.finish());
+}
+
+/// The job starts while the first rail is being serviced, and no pause follows a repair.
+fn rolling_maintenance_ends_no_job(network: &Network) {
+    let rails = [["b0", "a0"], ["b1", "a1"]];
+    let service = |rail: usize| rails[rail].map(Fault::Down);
+    service(0).into_iter().for_each(|it| network.inject(it));
+    let job = Job::start(network);
+    let streams = both_ways(network, &job);
+    for (done, next) in [(0, 1), (1, 0), (0, 1)] {
+        service(done).into_iter().for_each(|it| network.repair(it));
+        service(next).into_iter().for_each(|it| network.inject(it));
+        expect_on(&streams, rails[done]);
+    }
+    streams.iter().for_each(|stream| _ = stream.finish());
+}
+
+fn a_nic_that_the_settings_leave_out_stays_out(network: &Network) {
+    network.inject(Fault::Down("b0"));
+    let job = Job::start(network);
+    let stream = job.open(&["a1"], &["b1"], LIGHT);
+    stream.flow();
+    network.repair(Fault::Down("b0"));
+    network.inject(Fault::Down("b1"));
+    stream.stays_healthy_for(seconds(3));
+    assert_eq!(list(&Seen::of(&job.b, "0").rank["nics"]).len(), 1);
+    Seen::stall(&job.a, "send", "path_down");
+    network.repair(Fault::Down("b1"));
+    stream.expect_on("b1");
+    stream.finish();
+}

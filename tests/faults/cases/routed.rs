@@ -1,0 +1,91 @@
+//! Each NIC has a /31 to a router, and a host's default route leads through its first.
+
+use crate::case::Case;
+use crate::job::{Job, LIGHT};
+use crate::network::{Fault, Network, Plan};
+use crate::target::Target;
+use crate::wait::seconds;
+
+pub fn cases() -> Vec<Case> {
+    let cases = [
+        Case::new(traffic_keeps_to_the_chosen_nics_and_fails_over),
+        Case::new(the_first_connection_needs_no_default_route),
+        Case::new(a_reconnection_needs_no_default_route),
+        Case::new(a_rule_may_come_later),
+    ];
+    let mut cases = Vec::from(cases.map(|case| case.on(&[Target::Tcp])));
+    cases.push(
+        Case::new(without_rules_the_default_route_serves).on(&[Target::Tcp, Target::NcclSocket]),
+    );
+    let routed = |case: Case| case.cabled(Plan::routed());
+    cases.into_iter().map(routed).collect()
+}
+
+fn add_rules(network: &Network) {
+    network.configure_ipv4(&[("rp_filter", 1)]);
+    (network.plan.nics()).for_each(|nic| network.add_source_rule(nic));
+}
+
+fn traffic_keeps_to_the_chosen_nics_and_fails_over(network: &Network) {
+    add_rules(network);
+    let job = Job::start(network);
+    let stream = job.open(&["a1"], &["b1"], LIGHT);
+    stream.flow();
+    network.expect_through(&stream, "a1", "b1");
+    network.inject(Fault::Silent("a0"));
+    stream.stays_healthy_for(seconds(1));
+    network.expect_through(&stream, "a1", "b1");
+    job.expect_no_warning();
+    network.repair(Fault::Silent("a0"));
+    network.inject(Fault::Silent("a1"));
+    network.expect_through(&stream, "a0", "b1");
+    network.repair(Fault::Silent("a1"));
+    network.expect_through(&stream, "a1", "b1");
+    stream.finish();
+}
+
+fn the_first_connection_needs_no_default_route(network: &Network) {
+    add_rules(network);
+    network.inject(Fault::Silent("a0"));
+    let job = Job::start(network);
+    let stream = job.open(&["a1"], &["b1"], LIGHT);
+    stream.flow();
+    network.expect_through(&stream, "a1", "b1");
+    stream.finish();
+    job.expect_no_warning();
+}
+
+/// The outage is long enough to end every connection between the two processes.
+fn a_reconnection_needs_no_default_route(network: &Network) {
+    add_rules(network);
+    let (_job, stream) = Job::running_with(network, LIGHT);
+    network.inject(Fault::Silent("a0"));
+    network.inject(Fault::Silent("a1"));
+    stream.stays_healthy_for(seconds(4));
+    network.repair(Fault::Silent("a1"));
+    network.expect_through(&stream, "a1", "b0");
+    stream.finish();
+}
+
+/// Nothing has failed, so only the kernel's event can tell of the better route.
+fn a_rule_may_come_later(network: &Network) {
+    network.add_source_rule("b1");
+    let job = Job::start(network);
+    let stream = job.open(&["a1"], &["b1"], LIGHT);
+    stream.flow();
+    network.expect_through(&stream, "a0", "b1");
+    job.expect_no_warning();
+    network.add_source_rule("a1");
+    network.expect_through(&stream, "a1", "b1");
+    stream.finish();
+}
+
+fn without_rules_the_default_route_serves(network: &Network) {
+    network.configure_ipv4(&[("rp_filter", 2)]);
+    let job = Job::start(network);
+    let stream = job.open(&["a1"], &["b1"], LIGHT);
+    stream.flow();
+    stream.expect_traffic("b1", 1, |traffic| traffic.share("b1") > 0.95);
+    stream.finish();
+    job.expect_no_warning();
+}
