@@ -97,7 +97,7 @@ async fn answer(mut stream: Stream, switchboard: Arc<Switchboard>) {
         None => return,
     };
     let side = match purpose {
-        Purpose::Knock(side) => side,
+        Purpose::Knock(side, _) => side,
         _ => Side::Receiving,
     };
     let relation = match (switchboard.relation(secret, side), &purpose) {
@@ -167,9 +167,10 @@ async fn serve(mut stream: Stream, relation: Arc<Relation>, purpose: Purpose) ->
             exchange::write(&mut stream, &Reply::Welcome).await?;
             relation.post_sentinel(stream.into_socket(), None)
         }
-        Purpose::Knock(side) => {
+        Purpose::Knock(side, doors) => {
             // The receiver knocks when it has lost touch, which only the sender can mend.
             if side == Side::Sending {
+                relation.state.lock().first_doors = doors;
                 relation.heartbeat(Duration::ZERO);
             }
             exchange::write(&mut stream, &Reply::Welcome).await

@@ -179,7 +179,11 @@ impl Peer {
             let is_cut_off = !state.has_stream() || state.signs.tcp_is_doubted;
             let is_due = state.signs.is_established() && matters && is_cut_off;
             is_due.then(|| match &state.theirs {
-                Some(card) => card.doors().collect(),
+                Some(card) => {
+                    let is_new = |door: &SocketAddr| card.doors().all(|known| known != *door);
+                    let new = state.first_doors.iter().copied().filter(is_new);
+                    card.doors().chain(new).collect()
+                }
                 None => state.first_doors.clone(),
             })
         };

@@ -57,7 +57,7 @@ pub(super) struct State {
     pub was_local: bool,
     pub ours: Arc<Card>,
     pub theirs: Option<Arc<Card>>,
-    /// Where the peer listens, by its handle, until its card comes.
+    /// Where the peer listens, by its handle or its last knock. Its card may be held up.
     pub first_doors: Vec<SocketAddr>,
     pub links: HashMap<LinkId, Weak<dyn Correspondent>>,
     pub signs: Signs,

@@ -55,7 +55,7 @@ async fn refuse(mut stream: Stream, switchboard: &Switchboard, error: &Error) ->
     let knows = |side| switchboard.relation(secret, side).is_some();
     let reply = match purpose {
         // It asks only whether we live.
-        Purpose::Knock(side) if knows(side) => Reply::Welcome,
+        Purpose::Knock(side, _) if knows(side) => Reply::Welcome,
         _ if knows(Side::Receiving) => Reply::Refused(error.into()),
         Purpose::Lifeline(Some((_, ticket))) if switchboard.fail_listener(ticket, error) => {
             Reply::Refused(error.into())

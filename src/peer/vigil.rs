@@ -24,6 +24,8 @@ const EXIT_TIME: Duration = Duration::from_millis(300);
 /// After a hang-up, silence for this long means that a container took its network along.
 const VANISH_TIME: Duration = Duration::from_millis(1000);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// So many addresses fit into a `Hello`.
+const MAX_TOLD_DOORS: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Signs {
@@ -339,12 +341,14 @@ impl Relation {
             _ if is_local => return Knocked::Cut,
             _ => return Knocked::Nothing,
         };
+        let ours = self.state.lock().ours.clone();
+        let side = match self.side {
+            Side::Sending => Side::Receiving,
+            Side::Receiving => Side::Sending,
+        };
         let hello = Hello {
             secret: self.secret,
-            purpose: Purpose::Knock(match self.side {
-                Side::Sending => Side::Receiving,
-                Side::Receiving => Side::Sending,
-            }),
+            purpose: Purpose::Knock(side, ours.doors().take(MAX_TOLD_DOORS).collect()),
         };
         // Another process at that address says so at once. Only a stopped one keeps us waiting.
         let is_stopped = async {

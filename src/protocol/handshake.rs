@@ -93,8 +93,8 @@ pub enum Purpose {
     Share { link: LinkId, share: ShareId },
     /// The socket stays silent, and its end tells of an exit.
     Sentinel,
-    /// Asks only whether that side of the relation still exists.
-    Knock(Side),
+    /// Asks whether that side of the relation still exists, and tells where the caller listens.
+    Knock(Side, Vec<SocketAddr>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

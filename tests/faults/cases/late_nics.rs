@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
     };
     let mut cases = Vec::from(faults.map(case));
     cases.extend([
+        Case::new(a_nic_may_come_up_during_an_outage).on(PLAIN_TCP),
         Case::new(rolling_maintenance_ends_no_job).on(PLAIN_TCP),
         Case::new(a_nic_that_the_settings_leave_out_stays_out)
             .with("NCCL_SOCKET_IFNAME", "^b0,lo")
@@ -66,6 +67,19 @@ fn takes_over(network: &Network, fault: Fault) {
         assert!(list(&seen.peer()["stalls"]).is_empty());
     }
     streams.iter().for_each(|stream| _ = stream.finish());
+}
+
+/// No mail can bring the sender the new address, so the receiver must.
+fn a_nic_may_come_up_during_an_outage(network: &Network) {
+    network.inject(Fault::Down("b0"));
+    let job = Job::start(network);
+    let stream = job.open(&["a1"], &["b1"], LIGHT);
+    stream.flow();
+    network.inject(Fault::Down("b1"));
+    stream.stays_healthy_for(seconds(1));
+    network.repair(Fault::Down("b0"));
+    stream.expect_on("b0");
+    stream.finish();
 }
 
 /// The job starts while the first rail is being serviced, and no pause follows a repair.

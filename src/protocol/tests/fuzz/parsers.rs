@@ -77,7 +77,7 @@ fn a_damaged_hello_is_refused_or_read() {
             path: Some(1),
         },
         Purpose::Sentinel,
-        Purpose::Knock(Side::Receiving),
+        Purpose::Knock(Side::Receiving, Vec::new()),
     ];
     let hellos = purposes.map(|purpose| Hello {
         secret: [9; 16],
