@@ -83,6 +83,16 @@ impl Error {
         Self::path("the sender has taken its buffers back")
     }
 
+    /// Set-up has failed on every route, for a reason that waiting cannot cure. A host's limit
+    /// must not read like a fault of the network.
+    pub fn cannot_link(fault: Fault, host: &str, history: &str) -> Self {
+        let message = match fault {
+            Fault::Usage => format!("no path to {host}: {history}"),
+            _ => format!("cannot set up a link to {host}: {history}"),
+        };
+        Self::new(fault, message)
+    }
+
     /// The peer sent something that no correct peer sends.
     #[cold]
     pub fn violation(what: impl fmt::Display) -> Self {

@@ -41,7 +41,9 @@ impl Glance {
         explain: impl FnOnce() -> String + Send + 'static,
     ) -> Self {
         let (relation, is_connecting) = (&meter.relation, meter.routes.is_empty());
-        let is_silent = holdup == Some(Holdup::PathDown) || relation.silent_since().is_some();
+        let is_silent = holdup == Some(Holdup::PathDown)
+            || relation.silent_since().is_some()
+            || relation.is_out_of_reach();
         let is_closed = !has_requests && life.has_peer_left();
         let since = is_connecting.then_some(meter.opened).or(since);
         let (cause, began) = match life.ended() {

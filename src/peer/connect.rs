@@ -323,13 +323,21 @@ impl Peer {
             all_refuse &= failure.is_refusal || failure.error.is_lasting();
             misses.push(format!("{way}: {}", failure.error));
         }
-        let fix = match all_refuse {
+        let misses = misses.join("; ");
+        let message = match all_refuse {
             // The cause is here, and names its own fix.
-            true if !any_refuses && fault == Fault::Local => "",
-            true => "; it has exited, or a firewall rejects its port (see BRAID_PORTS)",
-            false => "; choose an interface that reaches it with NCCL_SOCKET_IFNAME",
+            true if !any_refuses && fault == Fault::Local => {
+                format!("cannot call the peer: {misses}")
+            }
+            true => format!(
+                "no path to the peer: {misses}; it has exited, or a firewall rejects its port (see \
+                 BRAID_PORTS)"
+            ),
+            false => format!(
+                "no path to the peer: {misses}; choose an interface that reaches it with \
+                 NCCL_SOCKET_IFNAME"
+            ),
         };
-        let message = format!("no path to the peer: {}{fix}", misses.join("; "));
         let retries = if may_be_firewall {
             RETRIES
         } else {

@@ -204,10 +204,7 @@ impl Peer {
         };
         let host = theirs.host.clone();
         drop(chart);
-        Some(Error::new(
-            fault,
-            format!("no path to {host}: {}", self.explain(wish)),
-        ))
+        Some(Error::cannot_link(fault, &host, &self.explain(wish)))
     }
 
     /// Whether a link on `routes` would leave out a NIC that NCCL chose, at a loss.

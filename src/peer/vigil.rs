@@ -33,6 +33,8 @@ pub(super) struct Signs {
     established: Option<Instant>,
     /// No TCP lifeline answered the last ping.
     pub tcp_is_doubted: bool,
+    /// The peer's process answered the last knock, so it runs, though no lifeline reaches it.
+    runs_out_of_reach: bool,
     /// Nothing has answered since then.
     silent_since: Option<Instant>,
     /// The latest. A Unix socket that is merely discarded gives one too, and an exit may follow
@@ -56,6 +58,7 @@ enum Knocked {
 impl Signs {
     pub fn hear(&mut self) {
         self.silent_since = None;
+        self.runs_out_of_reach = false;
     }
 
     pub fn hang_up(&mut self) {
@@ -65,6 +68,7 @@ impl Signs {
     /// The peer has answered an inquiry that `began` then.
     fn take_answer(&mut self, began: Instant, knocked: Knocked, tcp_answers: bool) {
         self.hear();
+        self.runs_out_of_reach = knocked == Knocked::Alive && !tcp_answers;
         self.hang_up.take_if(|time| {
             knocked == Knocked::Alive && *time < began || tcp_answers && began > *time + EXIT_TIME
         });
@@ -110,14 +114,21 @@ impl Relation {
             .unacknowledged_since
             .is_some_and(|since| since.elapsed() >= self.heartbeat_interval());
         let host_answers = state.signs.is_established() && state.signs.silent_since.is_none();
-        is_late && host_answers || state.signs.unanswered_calls > 0
+        is_late && host_answers && !state.signs.runs_out_of_reach
+            || state.signs.unanswered_calls > 0
     }
 
-    /// Polls a limit on set-up, which starts anew whenever the peer is found stopped.
+    /// Whether its process runs, and yet mail does not get to it.
+    pub fn is_out_of_reach(&self) -> bool {
+        let state = self.state.lock();
+        state.signs.runs_out_of_reach && state.unacknowledged_since.is_some()
+    }
+
+    /// Polls a limit on a wait for the peer, which starts anew whenever the peer is found stopped.
     pub fn has_timed_out(&self, countdown: &mut Countdown) -> bool {
         let interval = self.heartbeat_interval();
         if countdown.poll() < interval {
-            return false;
+            return countdown.has_expired();
         }
         self.heartbeat(interval);
         countdown.has_expired_while(!self.is_stopped())

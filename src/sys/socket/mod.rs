@@ -13,6 +13,7 @@ use socket2::{Domain, TcpKeepalive, Type};
 
 use super::check;
 use super::fork::Private;
+use super::routing::source_for;
 
 #[derive(Debug)]
 pub struct Socket {

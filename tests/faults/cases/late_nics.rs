@@ -107,6 +107,7 @@ fn a_nic_that_the_settings_leave_out_stays_out(network: &Network) {
     stream.stays_healthy_for(seconds(3));
     assert_eq!(list(&Seen::of(&job.b, "0").rank["nics"]).len(), 1);
     Seen::stall(&job.a, "send", "path_down");
+    Seen::stall(&job.b, "receive", "path_down");
     network.repair(Fault::Down("b1"));
     stream.expect_on("b1");
     stream.finish();

@@ -13,6 +13,8 @@ use crate::protocol::atlas::{Preference, Quest, Wish};
 use crate::protocol::card::Fabric;
 use crate::protocol::message::{Move, Reason};
 use crate::protocol::route::{Candidate, Route};
+use crate::runtime::Countdown;
+use crate::settings::NEVER;
 
 /// A route that answered this recently is trusted: when traffic has stopped, and otherwise.
 const HASTY_FRESHNESS: Duration = Duration::from_millis(10);
@@ -76,7 +78,9 @@ impl Steering {
                 let progress = core.with(|state| state.sender.progress());
                 self.woven = (Instant::now(), progress.unwrap_or(0));
                 self.best = Some(best);
-                self.on_tcp_since = is_fallback.then(|| self.on_tcp_since.unwrap_or(paused));
+                let countdown = || Countdown::new(core.accord.fallback_limit.unwrap_or(NEVER));
+                let fallback = self.fallback.take().unwrap_or_else(|| countdown().into());
+                self.fallback = is_fallback.then_some(fallback);
                 (self.lease, self.shunned) = (Some(lease), None);
                 return Ok(Some((detail, paused)));
             }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use async_lock::SemaphoreGuardArc;
 use futures_lite::{FutureExt, future};
+use parking_lot::Mutex;
 
 use super::{Core, State, Trouble};
 use crate::error::{Error, Result, Scope};
@@ -18,7 +19,7 @@ use crate::protocol::atlas::{Merit, Preference, Wish};
 use crate::protocol::card::Fabric;
 use crate::protocol::message::{Epoch, Reason};
 use crate::protocol::route::Route;
-use crate::runtime::until;
+use crate::runtime::{Countdown, until};
 
 /// A stream that has lost one packet is back by then, and on a route that works it is given that.
 const MIN_STREAM_SILENCE: Duration = Duration::from_millis(300);
@@ -37,7 +38,8 @@ pub struct Steering {
     shunned: Option<(Vec<Route>, Error)>,
     /// When the weave was taken up, and the sender's progress then.
     woven: (Instant, u64),
-    on_tcp_since: Option<Instant>,
+    /// While TCP stands in for RDMA, the time that it has done so.
+    fallback: Option<Mutex<Countdown>>,
     /// Of the weaves that it has had.
     best: Option<Merit>,
 }
@@ -60,7 +62,7 @@ impl Steering {
             vain_attempts: 0,
             shunned: None,
             woven: (Instant::now(), 0),
-            on_tcp_since: None,
+            fallback: None,
             best: None,
         }
     }

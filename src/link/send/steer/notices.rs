@@ -85,24 +85,17 @@ impl Steering {
 
     pub(super) fn no_weave(&self, cause: &Error) -> Error {
         let history = self.core.peer.explain(&self.claim.wish);
-        Error::new(
-            cause.fault(),
-            format!("no path to {}: {history}", self.core.host),
-        )
+        Error::cannot_link(cause.fault(), &self.core.host, &history)
     }
 
     /// Repeats the warning and keeps the limit. Returns when to call again.
     pub(super) fn mind_fallback(&self) -> Result<Option<Instant>> {
-        let (core, Some(since)) = (&self.core, self.on_tcp_since) else {
+        let (core, Some(countdown)) = (&self.core, &self.fallback) else {
             return Ok(None);
         };
         let explain = || core.peer.explain_rdma(&self.claim.wish);
-        let end = core.accord.fallback_limit.map(|limit| since + limit);
-        if let Some(limit) = core
-            .accord
-            .fallback_limit
-            .filter(|limit| since.elapsed() >= *limit)
-        {
+        let (limit, countdown) = (core.accord.fallback_limit, &mut countdown.lock());
+        if let Some(limit) = limit.filter(|_| core.peer.relation.has_timed_out(countdown)) {
             return Err(Error::remote(format!(
                 "no RDMA path to {} within BRAID_FALLBACK_LIMIT ({limit:?}): {}",
                 core.host,
@@ -117,7 +110,8 @@ impl Steering {
                 explain()
             );
         }
-        Ok(Some(end.map_or(next, |end| end.min(next))))
+        let poll = limit.map(|_| Instant::now() + countdown.poll_interval());
+        Ok(Some(poll.map_or(next, |poll| poll.min(next))))
     }
 
     pub(super) fn warn_of_outage(&self, since: Instant) -> Result<()> {
