@@ -22,7 +22,7 @@
 #include <stdint.h>
 
 // The version of this header. It grows with each release that adds something.
-#define BRAID_API_VERSION 1
+#define BRAID_API_VERSION 2
 
 #define BRAID_UNIQUE_ID_BYTES 128
 
@@ -290,6 +290,10 @@ const char *braid_result_name(braid_result_t result);
 // none has. The text lasts until the thread's next failure or its end. Its wording may change.
 const char *braid_last_error(void);
 
+// Returns once the lines that Braid has logged so far have been printed. A thread of Braid's
+// prints them a moment later otherwise, so call it before _exit or abort.
+void braid_flush_log(void);
+
 // Listens from now on. This process must then join as one of the ranks.
 braid_result_t braid_unique_id_create(braid_unique_id_t *id);
 
@@ -506,6 +510,11 @@ braid_result_t braid_connection_flush(braid_connection_t connection, int64_t tim
 // The error that a flush would give, or what has ended the connection. It does not wait.
 braid_result_t braid_connection_check(braid_connection_t connection);
 
+// Ends the connection at both ranks, for all its handles and semaphores, and releases the calls
+// that wait on it. Unfinished operations may or may not have taken effect. The handle must still
+// be destroyed.
+braid_result_t braid_connection_abandon(braid_connection_t connection);
+
 // Operations that were started go on, and so do the connection's semaphores.
 braid_result_t braid_connection_destroy(braid_connection_t connection);
 
@@ -517,7 +526,8 @@ braid_result_t braid_semaphore_create(braid_connection_t connection, braid_futur
 braid_result_t braid_semaphore_connection(braid_semaphore_t semaphore,
                                           braid_connection_t *connection);
 
-// Waits only for room on the connection, as a write does.
+// Waits only for room on the connection. Destroying the semaphore ends that wait, and so does
+// braid_connection_abandon.
 braid_result_t braid_semaphore_signal(braid_semaphore_t semaphore);
 
 // Takes one signal. A wait that times out takes none.

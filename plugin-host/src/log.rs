@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_ulong};
 use std::io::Write;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use nccl_plugin_abi::Logger;
 
 const KEPT_LINES: usize = 10_000;
 
 static LINES: Mutex<VecDeque<Line>> = Mutex::new(VecDeque::new());
+static FLUSH: OnceLock<extern "C" fn()> = OnceLock::new();
 static ECHO_LEVEL: AtomicI32 = AtomicI32::new(0);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,12 +23,12 @@ pub struct Line {
 
 /// The lines kept so far, oldest first.
 pub fn lines() -> Vec<Line> {
-    kept().iter().cloned().collect()
+    flushed().iter().cloned().collect()
 }
 
 /// As [`lines`], and forgets them.
 pub fn take() -> Vec<Line> {
-    kept().drain(..).collect()
+    flushed().drain(..).collect()
 }
 
 /// From now on, also prints lines of `level` and below to stderr. 0, the default, prints none.
@@ -40,6 +41,18 @@ pub fn logger() -> Logger {
     // SAFETY: the shim stores the pointer atomically, and `record` has the type that it calls.
     unsafe { plugin_host_set_sink(record) };
     plugin_host_log
+}
+
+/// For a plugin that queues its lines. The function must stay loaded.
+pub(crate) fn flush_with(flush: extern "C" fn()) {
+    let _ = FLUSH.set(flush);
+}
+
+fn flushed() -> MutexGuard<'static, VecDeque<Line>> {
+    if let Some(flush) = FLUSH.get() {
+        flush();
+    }
+    kept()
 }
 
 fn kept() -> MutexGuard<'static, VecDeque<Line>> {

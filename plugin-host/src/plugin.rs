@@ -74,6 +74,10 @@ impl Plugin {
         versions: RangeInclusive<u32>,
     ) -> std::result::Result<Self, LoadError> {
         let (library, path) = (open(path)?, path.display());
+        // SAFETY: that is its type in braid.h, and Braid's library is linked never to be unloaded.
+        if let Ok(flush) = unsafe { library.get::<extern "C" fn()>(b"braid_flush_log") } {
+            crate::log::flush_with(*flush);
+        }
         for version in versions.clone().rev() {
             let symbol = format!("ncclNetPlugin_v{version}");
             // SAFETY: only the symbol's address is taken.

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -12,6 +12,7 @@ use super::atomic_bytes::AtomicBytes;
 use crate::error::{Error, Result};
 use crate::link::Dock;
 use crate::memory::Offer;
+use crate::peer::OpenHandle;
 use crate::protocol::access::{self, Checked, Denial, Key, Place, Rights, SEGMENT_BYTES, Verb};
 use crate::protocol::card::Fabric;
 use crate::sys::fork::Private;
@@ -29,6 +30,8 @@ pub struct Area {
     /// Set for GPU memory: its way to be copied by this host, or why it has none.
     stager: Option<Result<Arc<Stager>>>,
     dma_buf: Option<(Private<OwnedFd>, u64)>,
+    /// Of every session that has offered the memory, also those that have ended.
+    pub(super) open_handles: Mutex<Vec<Weak<OpenHandle>>>,
     _pages: Option<Pages>,
 }
 
@@ -70,6 +73,7 @@ impl Area {
             rights,
             stager: None,
             dma_buf: None,
+            open_handles: Mutex::default(),
             _pages: Some(pages),
         })
     }
@@ -106,6 +110,7 @@ impl Area {
             rights,
             stager,
             dma_buf,
+            open_handles: Mutex::default(),
             _pages: None,
         })
     }

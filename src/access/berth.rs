@@ -1,12 +1,13 @@
 //! A link, and the areas that have been registered with it.
 
 use std::collections::hash_map::{Entry, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::area::{Area, Span};
 use crate::error::{Error, Result};
 use crate::link::{RecvLink, SendLink};
 use crate::memory::{Region, Registrar};
+use crate::peer::OpenHandle;
 use crate::protocol::Buffer;
 
 pub struct Berth<L> {
@@ -23,10 +24,15 @@ pub trait End {
     fn prepare(&self, region: &Region);
     fn release(&self, region: &Region);
     fn abort(self, cause: Error);
+
+    /// Only a sending link lets its peer open memory.
+    fn open_handle(&self, _: &Region) -> Option<Weak<OpenHandle>> {
+        None
+    }
 }
 
 macro_rules! end {
-    ($($link:ty),*) => {$(
+    ($($link:ty { $($own:item)* })*) => {$(
         impl End for $link {
             fn registrar(&self) -> &Registrar {
                 self.registrar()
@@ -43,10 +49,19 @@ macro_rules! end {
             fn abort(self, cause: Error) {
                 self.abort(cause);
             }
+
+            $($own)*
         }
     )*};
 }
-end!(SendLink, RecvLink);
+end! {
+    SendLink {
+        fn open_handle(&self, region: &Region) -> Option<Weak<OpenHandle>> {
+            self.open_handle(region)
+        }
+    }
+    RecvLink {}
+}
 
 impl<L: End> Berth<L> {
     pub fn new(link: L) -> Self {
@@ -61,6 +76,11 @@ impl<L: End> Berth<L> {
             // SAFETY: the area lends its memory and its descriptor for that long.
             let region = unsafe { self.link.registrar().register(area.offer()) }?;
             self.link.prepare(&region);
+            if let Some(handle) = self.link.open_handle(&region) {
+                let mut handles = area.open_handles.lock();
+                handles.retain(|it| it.strong_count() > 0);
+                handles.push(handle);
+            }
             place.insert(Moored(region));
         }
         Ok(())

@@ -13,6 +13,7 @@ use super::timeout::Timeout;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::memory::Offer;
+use crate::peer::OpenHandle;
 use crate::protocol::access::{Key, Rank, Rights, Transport};
 use crate::protocol::handshake::Invitation;
 
@@ -161,6 +162,8 @@ impl Drop for Registration {
         for session in desk.sessions() {
             session.release(&self.area, is_held());
         }
+        let handles = std::mem::take(&mut *self.area.open_handles.lock());
+        OpenHandle::await_closing(handles);
         // SAFETY: this is its last use.
         unsafe { ManuallyDrop::drop(&mut self.area) };
     }

@@ -104,7 +104,8 @@ impl FromStr for UniqueId {
 
 impl Rendezvous {
     /// Returns once all `size` ranks have joined. `timeout` bounds this, each later receive, and
-    /// each send, though a send gets at least 30 s.
+    /// each send, though a send gets at least 30 s. That includes the list of ranks, which the
+    /// maker of the id sends once all have joined.
     pub fn join(id: &UniqueId, rank: u32, size: u32, timeout: Duration) -> Result<Self> {
         Self::join_within(id, rank, size, &mut Timeout::new(timeout))
     }

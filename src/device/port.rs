@@ -1,7 +1,8 @@
 //! An RDMA port, and its addresses.
 
 use std::net::Ipv6Addr;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 
@@ -18,6 +19,8 @@ pub struct Port {
     pub fabric: Fabric,
     /// The usable GIDs at the last look, which saves reading the whole table for each connection.
     gids: Mutex<Vec<GidEntry>>,
+    /// The last link to leave the port could not read GPU memory back through it.
+    pub has_missed_flush: AtomicBool,
 }
 
 /// How a port is reached just now.
@@ -39,6 +42,7 @@ impl Port {
             number,
             fabric,
             gids: Mutex::default(),
+            has_missed_flush: AtomicBool::new(false),
         }
     }
 
@@ -120,11 +124,19 @@ impl Port {
                 format!("at NCCL_IB_GID_INDEX={index}; unset that to have one chosen by address"),
             ),
             (Fabric::RoCE, None) => {
-                let problem = match settings.ib_range {
-                    Some(range) => format!("in NCCL_IB_ADDR_RANGE={range}; correct the range"),
-                    None => "at all; give its interface an address".to_owned(),
-                };
-                (gid::usable(self.gid_table(port), settings), problem)
+                let mut gids = gid::usable(self.gid_table(port), settings);
+                if let Some(range) = settings.ib_range.filter(|_| gids.is_empty()) {
+                    static WARNING: Once = Once::new();
+                    WARNING.call_once(|| {
+                        log::warn!(
+                            "{} has no GID in NCCL_IB_ADDR_RANGE={range}, so GID 0 is used, as in \
+                             NCCL; correct the range",
+                            self.label()
+                        )
+                    });
+                    gids.extend(entry_at(0));
+                }
+                (gids, "at all; give its interface an address".to_owned())
             }
             _ => {
                 let routed = entry_at(settings.ib_flid_gid_index);

@@ -18,6 +18,7 @@ mod keeper;
 mod lifeline;
 mod linger;
 mod local;
+mod open_handles;
 mod ping;
 mod relation;
 mod routes;
@@ -34,6 +35,7 @@ use async_lock::{Semaphore, SemaphoreGuardArc};
 use parking_lot::Mutex;
 
 pub use claim::Claim;
+pub use open_handles::OpenHandle;
 pub use relation::{Correspondent, Enrolment, Relation, Warning};
 pub use routes::{Lease, Peer};
 pub use switchboard::{Admit, Reservation, Switchboard};

@@ -14,6 +14,7 @@ use super::Base;
 use super::account::Account;
 use super::courier::Round;
 use super::lifeline::{Carrier, Lifeline, LineId, Loss, StreamLine};
+use super::open_handles::OpenHandles;
 use super::sentinel::Sentinel;
 use super::vigil::Signs;
 use crate::error::{Error, Result};
@@ -79,6 +80,7 @@ pub(super) struct State {
     /// The routes that have had a lifeline, each with when it last got one.
     pub proven: Vec<(Route, Instant)>,
     pub accounts: Vec<Account>,
+    pub open_handles: OpenHandles,
     pub gone: Option<Error>,
 }
 
@@ -142,6 +144,7 @@ impl Relation {
             warned: [None; 4],
             proven: Vec::new(),
             accounts: Vec::new(),
+            open_handles: OpenHandles::default(),
             gone: None,
         };
         let relation = Arc::new(Self {
@@ -324,6 +327,9 @@ impl Relation {
             });
             let cause = match next.await {
                 Ok(Message::Link(link, word)) => {
+                    if let Word::Mapped(share, Err(_)) = word {
+                        self.note_handle_closed(link, share);
+                    }
                     if let Some(link) = self.link(link) {
                         link.hear(word);
                     }

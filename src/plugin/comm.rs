@@ -11,6 +11,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::link::{RecvLink, SendLink};
 use crate::memory::{Offer, Region, Registrar};
+use crate::peer::OpenHandle;
 use crate::protocol::SLOTS;
 use crate::sys::verbs::Source;
 use crate::transport::verbs::FLUSHES;
@@ -175,7 +176,11 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
             Some(Comm {
                 end: End::Send(link),
                 ..
-            }) => link.release(region),
+            }) => {
+                let handle = link.open_handle(region);
+                link.release(region);
+                OpenHandle::await_closing(handle);
+            }
             Some(Comm {
                 end: End::Recv(link),
                 ..

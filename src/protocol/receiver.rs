@@ -53,7 +53,12 @@ struct Group {
     unfilled: u8,
     /// One of its buffers on a GPU that got bytes.
     on_gpu: Option<Buffer>,
+    /// How far it had got at the last [`Receiver::note_handover`].
+    at_handover: Option<Progress>,
 }
+
+/// The buffers of a request that are unfilled, and the bytes that its GPU buffers among them hold.
+type Progress = (u8, u64);
 
 #[derive(Clone, Copy, Default)]
 struct Slot {
@@ -340,16 +345,29 @@ impl<L: Landing> Receiver<L> {
         group.on_gpu.filter(|_| is_open && group.unfilled == 0)
     }
 
-    /// Whether that request is open, and a GPU buffer of its holds bytes that count as arrived.
-    pub fn has_gpu_data(&self, id: RequestId) -> bool {
-        let is_partly_filled = |slot: &Slot| match slot.state {
-            Filling::Partly { arrived, .. } | Filling::Counting { arrived, .. } => arrived > 0,
-            _ => false,
-        };
-        let mut slots = self.slots.from(0).map(|(_, slot)| slot);
+    /// Whether that request is open, and has got GPU data since the last handover.
+    pub fn has_new_gpu_data(&self, id: RequestId) -> bool {
+        let (group, progress) = (self.group(id), self.progress(id));
         self.is_open(id)
-            && (self.group(id).on_gpu.is_some()
-                || slots.any(|it| it.group == id && it.buffer.on_gpu && is_partly_filled(it)))
+            && (group.on_gpu.is_some() || progress.1 > 0)
+            && group.at_handover != Some(progress)
+    }
+
+    /// What has arrived so far came by paths that have been left.
+    pub fn note_handover(&mut self) {
+        for id in 0..MAX_RECEIVES {
+            self.groups[id].at_handover = Some(self.progress(id as RequestId));
+        }
+    }
+
+    fn progress(&self, id: RequestId) -> Progress {
+        let arrived = |slot: &Slot| match slot.state {
+            Filling::Partly { arrived, .. } | Filling::Counting { arrived, .. } => arrived.into(),
+            _ => 0,
+        };
+        let slots = self.slots.from(0).map(|(_, slot)| slot);
+        let own = slots.filter(|slot| slot.group == id && slot.buffer.on_gpu);
+        (self.group(id).unfilled, own.map(arrived).sum())
     }
 
     /// How many chunks have arrived on that path.
@@ -456,6 +474,7 @@ impl<L: Landing> Receiver<L> {
         let group = self.groups.get_mut(id).filter(|_| has_room)?;
         self.open_groups |= 1 << id;
         (group.count, group.unfilled, group.on_gpu) = (count as u8, count as u8, None);
+        group.at_handover = None;
         Some(id as RequestId)
     }
 

@@ -39,6 +39,10 @@ fn time(text: &str, bare_unit: &str) -> Option<Duration> {
     const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
     // To humantime a capital M is a month.
     let mut text = text.to_ascii_lowercase();
+    // humantime wants a digit before the point.
+    if text.starts_with('.') {
+        text.insert(0, '0');
+    }
     if !text.contains(char::is_alphabetic) {
         text.push_str(bare_unit);
     }

@@ -65,7 +65,7 @@ settings! {
     fallback_limit: Option<Duration> = "BRAID_FALLBACK_LIMIT", optional(duration_or_zero()), UNSET,
         "How long a connection between two RDMA hosts may stay on TCP before that is an error; 0 forbids it. The smaller of the two ends' values holds.";
     chosen_peer_timeout: Option<Duration> = "BRAID_PEER_TIMEOUT", optional(duration_or_never()), UNSET,
-        "How long set-up, or a request, waits while every path to its peer is down, before that is an error. Unset, as long as NCCL's own transport would: 930 s where the devices are IP interfaces, and on RDMA 120 s or what `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` come to, whichever is longer. A listener that nobody has called waits this long if it is set, and otherwise without limit.";
+        "How long set-up, or a request, waits while every path to its peer is down, before that is an error. Unset, as long as NCCL's own transport would: 930 s where the devices are IP interfaces, and on RDMA 120 s or what `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` come to, whichever is longer. `accept` waits for a sender to begin without limit, unless this is set.";
     ports: Option<RangeInclusive<u16>> = "BRAID_PORTS", optional(ports()), UNSET,
         "TCP ports to listen on; unset, any. A process takes one port on each address of the interfaces that it uses.";
     local_dir: Option<PathBuf> = "BRAID_LOCAL_DIR", optional(socket_directory()), UNSET,
@@ -93,7 +93,7 @@ settings! {
     ib_family: Option<Family> = "NCCL_IB_ADDR_FAMILY", optional(family()), UNSET,
         "The preferred family of the RoCE GID; unset, IPv4.";
     ib_range: Option<Subnet> = "NCCL_IB_ADDR_RANGE", optional(subnet()), UNSET,
-        "The range that the RoCE GID must lie in. An IPv6 range counts only with `NCCL_IB_ADDR_FAMILY=AF_INET6`.";
+        "The range that the RoCE GID must lie in. It is ignored unless it is of the family in `NCCL_IB_ADDR_FAMILY`, which is IPv4 if unset.";
     ib_roce_version: u8 = "NCCL_IB_ROCE_VERSION_NUM", integer(1..=2, |_| 2), "2",
         "The preferred RoCE version.";
     ib_flid_gid_index: u8 = "NCCL_IB_ROUTABLE_FLID_GID_INDEX", integer(0..=255, |_| 0), "1",

@@ -154,7 +154,8 @@ pub(super) fn adapter_filter() -> Form<NameFilter> {
 
 pub(super) fn interface_filter() -> Form<NameFilter> {
     let most = NameFilter::MAX_INTERFACES;
-    let accepted = format!("[^][=]NAME,... with up to {most} entries, and 2 characters at least");
+    let accepted =
+        format!("[^][=]NAME,... with up to {most} entries, and at least 2 characters in all");
     Form::new(accepted, |text| {
         NameFilter::of_interfaces(text).map(checked)
     })

@@ -1,6 +1,6 @@
 //! A connection's operations on GPU memory.
 
-use braid::{Location, Memory, Permissions, Piece};
+use braid::{Location, Memory, Permissions, Piece, Transport};
 
 use crate::Case;
 use crate::mock::Memory::{self as Kind, Device, Mapped};
@@ -21,7 +21,34 @@ pub fn cases() -> Vec<Case> {
             cases.extend(TRANSPORTS.map(|it| over(it, &name, move |rank| run(rank, kind))));
         }
     }
+    cases.push(over(
+        Transport::CudaIpc,
+        "a_peer_closes_cuda_malloc_memory_first",
+        a_peer_closes_cuda_malloc_memory_first,
+    ));
     cases
+}
+
+/// The application may free the memory once it is dropped, even if its connection ended before.
+fn a_peer_closes_cuda_malloc_memory_first(rank: &Rank) {
+    let pair = rank.pair();
+    let kind = if rank.number == 0 { Device } else { Mapped };
+    let memory = pair.on_gpu(kind, &pattern(0, LEN));
+    let theirs = pair.swap(&memory);
+    if rank.number == 0 {
+        pair.connection.write(&theirs, 0, &memory, 0, LEN).unwrap();
+        pair.connection.flush(PATIENCE).unwrap();
+        (0..2).for_each(|_| rank.meet());
+        pair.connection.abandon();
+        drop(memory);
+        rank.meet();
+    } else {
+        rank.meet();
+        assert_eq!(rank.gpu.census().imports, 1);
+        (0..2).for_each(|_| rank.meet());
+        assert_eq!(rank.gpu.census().imports, 0);
+    }
+    rank.meet();
 }
 
 /// Writes and reads by both ranks at once, in each pairing of GPU and host memory that has a GPU.

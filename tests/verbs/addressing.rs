@@ -38,7 +38,7 @@ const ONLY_LINK_LOCAL: Table = &[(0, RoceV2, "fe80::#")];
 const FAMILY: &str = "NCCL_IB_ADDR_FAMILY";
 const RANGE: &str = "NCCL_IB_ADDR_RANGE";
 
-const CHOICES: [(&str, Table, Settings, u64); 11] = [
+const CHOICES: [(&str, Table, Settings, u64); 12] = [
     ("ipv4_v2_by_default", USUAL, &[], 3),
     ("first_of_several", CROWDED, &[], 5),
     ("sparse_table", SPARSE, &[], 254),
@@ -49,6 +49,12 @@ const CHOICES: [(&str, Table, Settings, u64); 11] = [
     ("version_1", USUAL, &[("NCCL_IB_ROCE_VERSION_NUM", "1")], 2),
     ("family", CROWDED, &[(FAMILY, "AF_INET6")], 3),
     ("range", CROWDED, &[(RANGE, "198.51.100.0/24")], 7),
+    (
+        "range_without_a_gid",
+        USUAL,
+        &[(RANGE, "203.0.113.0/24")],
+        0,
+    ),
     (
         "ipv6_range",
         CROWDED,

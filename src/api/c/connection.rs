@@ -232,6 +232,14 @@ pub extern "C" fn braid_connection_check(connection: braid_connection_t) -> brai
     guard(|| Ok(connection.get()?.check()?))
 }
 
+/// Ends the connection at both ranks, for all its handles and semaphores, and releases the calls
+/// that wait on it. Unfinished operations may or may not have taken effect. The handle must still
+/// be destroyed.
+#[unsafe(no_mangle)]
+pub extern "C" fn braid_connection_abandon(connection: braid_connection_t) -> braid_result_t {
+    guard(|| connection.get().map(|connection| connection.abandon()))
+}
+
 /// Operations that were started go on, and so do the connection's semaphores.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_connection_destroy(connection: braid_connection_t) -> braid_result_t {

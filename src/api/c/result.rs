@@ -81,6 +81,13 @@ pub extern "C" fn braid_last_error() -> *const c_char {
     text.unwrap_or(c"the text of an error is not kept while its thread exits".as_ptr())
 }
 
+/// Returns once the lines that Braid has logged so far have been printed. A thread of Braid's
+/// prints them a moment later otherwise, so call it before _exit or abort.
+#[unsafe(no_mangle)]
+pub extern "C" fn braid_flush_log() {
+    let _ = catch_unwind(crate::logger::flush);
+}
+
 /// Turns a failure into a code and this thread's text, and lets no panic cross into C.
 pub(super) fn guard(call: impl FnOnce() -> Outcome<()>) -> braid_result_t {
     let panicked = |_| {
@@ -90,6 +97,8 @@ pub(super) fn guard(call: impl FnOnce() -> Outcome<()>) -> braid_result_t {
     match catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(panicked) {
         Ok(()) => BRAID_OK,
         Err(Failure { code, message }) => {
+            // The program may well abort next, and a queued warning may hold the cause.
+            crate::logger::flush();
             let text = CString::new(message.replace('\0', " ")).unwrap_or_default();
             let _ = LAST_ERROR.try_with(|last| last.replace(text));
             code

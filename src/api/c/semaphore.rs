@@ -39,7 +39,8 @@ pub unsafe extern "C" fn braid_semaphore_connection(
     unsafe { produce(connection, "connection", share) }
 }
 
-/// Waits only for room on the connection, as a write does.
+/// Waits only for room on the connection. Destroying the semaphore ends that wait, and so does
+/// braid_connection_abandon.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_semaphore_signal(semaphore: braid_semaphore_t) -> braid_result_t {
     guard(|| {

@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 /// The version of this header. It grows with each release that adds something.
-pub const BRAID_API_VERSION: u32 = 1;
+pub const BRAID_API_VERSION: u32 = 2;
 
 /// The loaded library's BRAID_API_VERSION. It has all of this header if that is no lower.
 #[unsafe(no_mangle)]

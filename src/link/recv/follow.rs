@@ -303,6 +303,7 @@ impl Core {
         if was_on_verbs {
             self.flush_old_paths(state, &arrivals);
         }
+        state.receiver.note_handover();
         resume
     }
 

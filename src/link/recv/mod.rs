@@ -337,8 +337,10 @@ impl State {
     /// those through an outage, so over TCP the stream is read to its end.
     #[cold]
     fn grace(&self) -> Duration {
-        let may_be_in_flight =
-            self.weave.is_on_tcp() && self.life.has_peer_left() && self.may_lack_done_sends;
+        let may_be_in_flight = self.weave.is_on_tcp()
+            && self.life.has_peer_left()
+            && self.may_lack_done_sends
+            && !self.weave.has_single_socket;
         match self.weave.paths.first() {
             _ if !self.weave.is_streamed() => VERBS_GRACE,
             Some(Some(_)) if may_be_in_flight => self.meter.relation.base.peer_timeout,

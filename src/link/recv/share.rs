@@ -47,6 +47,10 @@ impl Core {
 
     pub(super) fn take_offer(self: &Arc<Self>, state: &mut State, id: ShareId, export: Export) {
         let shares = &mut state.shares;
+        // The sender repeats an offer whose reply was cut off.
+        if shares.pending.contains_key(&id) || shares.imports.contains(id) {
+            return;
+        }
         let refusal = match shares.stager.clone() {
             _ if !state.life.is_good() => Error::peer_gone(),
             _ if !self.accord.may_use_cuda_ipc => Error::violation("an offer of GPU memory"),

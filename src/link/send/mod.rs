@@ -192,7 +192,7 @@ impl SendLink {
     /// Once this returns, nothing reads the region.
     pub fn release(&self, region: &Region) {
         // Taking a loan back may wait, so it is dropped with no lock held.
-        let share = self.core.with(|state| {
+        let _share = self.core.with(|state| {
             if state.sender.uses(region.id()) || !state.life.is_good() {
                 state.life.abort();
                 self.core.finish(state);
@@ -200,9 +200,6 @@ impl SendLink {
             let share = state.shares.remove(region.id());
             share.inspect(|_| _ = self.core.changed.notify(usize::MAX))
         });
-        if let Some(share) = share.flatten() {
-            self.core.await_unmapping(&share);
-        }
     }
 
     #[inline(always)]

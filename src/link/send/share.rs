@@ -1,20 +1,18 @@
 //! Offers the link's GPU memory to a receiver on this machine, and knows what that has mapped.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
-
-use event_listener::Listener;
 
 use super::{Core, SendLink, State};
 use crate::error::{Error, Result};
 use crate::memory::Region;
-use crate::peer::Warning;
+use crate::peer::{OpenHandle, Warning};
 use crate::protocol::message::Word;
 use crate::protocol::route::Candidate;
 use crate::protocol::{Buffer, MAX_SHARE_ID, ShareId};
-use crate::runtime::{Countdown, Task, until};
+use crate::runtime::{Task, until};
 use crate::settings::Transports;
 use crate::sys::process;
 use crate::sys::staging::{Export, Loan};
@@ -25,9 +23,6 @@ const MAPPING_TIME: Duration = Duration::from_secs(1);
 /// An offer that breaks off is made again for longer than it takes to learn that the receiver left.
 const OFFER_ATTEMPTS: u32 = 25;
 const OFFER_PAUSE: Duration = Duration::from_millis(100);
-/// How long `deregMr` waits for the receiver to close a legacy handle. That takes a millisecond,
-/// unless the receiver is stopped or its driver waits for a kernel.
-const UNMAPPING_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Shares {
@@ -35,12 +30,8 @@ pub struct Shares {
     shares: HashMap<ShareId, Share>,
     last_id: ShareId,
     /// They wait until the link is on a weave that can use them.
-    unoffered: BTreeMap<ShareId, Result<Export>>,
+    unoffered: BTreeMap<ShareId, (Result<Export>, Option<Arc<OpenHandle>>)>,
     retracted: Vec<ShareId>,
-    /// The legacy handles that the receiver may have open, whether or not they are still registered.
-    open_handles: HashSet<ShareId>,
-    /// The last of those that `deregMr` gave up waiting for.
-    overdue_handle: Option<ShareId>,
     /// Since when a send has waited for a mapping.
     held_since: Option<Instant>,
     is_announced: bool,
@@ -50,7 +41,8 @@ pub struct Shares {
 }
 
 pub struct Share {
-    id: ShareId,
+    /// Dangling unless the memory is shared through a legacy handle.
+    handle: Weak<OpenHandle>,
     /// `None` until the receiver has answered.
     is_mapped: Option<bool>,
     method: &'static str,
@@ -58,11 +50,29 @@ pub struct Share {
 }
 
 enum Errand {
-    Offer(Candidate, ShareId, Result<Export>),
+    Offer(Candidate, ShareId, Result<Export>, Option<Arc<OpenHandle>>),
     Retract(ShareId),
 }
 
+/// An offer that fails, or is cancelled with its link, gets no word from the receiver.
+struct UnfinishedOffer<'a>(&'a Core, ShareId);
+
+impl Drop for UnfinishedOffer<'_> {
+    fn drop(&mut self) {
+        self.0.peer.relation.note_handle_closed(self.0.id, self.1);
+    }
+}
+
 impl SendLink {
+    /// What to wait for after the region has been released, before its memory may be freed.
+    pub fn open_handle(&self, region: &Region) -> Option<Weak<OpenHandle>> {
+        let handle = |state: &mut State| {
+            let id = state.shares.by_region.get(&region.id())?;
+            Some(state.shares.shares.get(id)?.handle.clone())
+        };
+        self.core.with(handle)?.filter(|it| it.strong_count() > 0)
+    }
+
     /// Exports GPU memory now, since later the driver might wait for the host's kernel.
     pub fn prepare(&self, region: &Region) {
         let core = &self.core;
@@ -77,8 +87,10 @@ impl SendLink {
             },
         };
         let start = || core.services.base.runtime.spawn(core.clone().share());
+        let is_legacy = export.as_ref().is_ok_and(|it| it.description.is_legacy());
+        let handle = is_legacy.then(|| OpenHandle::new(&core.peer.relation));
         core.with(|state| {
-            state.shares.add(region.id(), export, loan);
+            state.shares.add(region.id(), export, handle, loan);
             state.shares.task.get_or_insert_with(start);
         });
         core.changed.notify(usize::MAX);
@@ -99,21 +111,27 @@ impl Shares {
         self.shares.remove(&id)
     }
 
-    fn add(&mut self, region: usize, export: Result<Export>, _loan: Option<Loan>) {
+    fn add(
+        &mut self,
+        region: usize,
+        export: Result<Export>,
+        handle: Option<Arc<OpenHandle>>,
+        _loan: Option<Loan>,
+    ) {
         self.remove(region);
         if self.last_id == MAX_SHARE_ID {
             return;
         }
         self.last_id += 1;
         let share = Share {
-            id: self.last_id,
+            handle: handle.as_ref().map(Arc::downgrade).unwrap_or_default(),
             is_mapped: None,
             method: export.as_ref().map_or("", |it| it.description.method()),
             _loan,
         };
         self.by_region.insert(region, self.last_id);
         self.shares.insert(self.last_id, share);
-        self.unoffered.insert(self.last_id, export);
+        self.unoffered.insert(self.last_id, (export, handle));
     }
 }
 
@@ -143,11 +161,8 @@ impl State {
             return Some(Errand::Retract(id));
         }
         let weave = self.weave.as_ref().filter(|weave| weave.striping.maps)?;
-        let (id, export) = self.shares.unoffered.pop_first()?;
-        if export.as_ref().is_ok_and(|it| it.description.is_legacy()) {
-            self.shares.open_handles.insert(id);
-        }
-        Some(Errand::Offer(weave.lanes[0], id, export))
+        let (id, (export, handle)) = self.shares.unoffered.pop_first()?;
+        Some(Errand::Offer(weave.lanes[0], id, export, handle))
     }
 }
 
@@ -158,11 +173,17 @@ impl Core {
             let errand = until(&self.changed, || self.with(State::next_errand).flatten());
             match errand.await {
                 Errand::Retract(id) => self.say(Word::Unshare(id)),
-                Errand::Offer(lane, id, export) => {
-                    let offered = async { self.offer(&lane, id, &export?).await };
-                    if let Err(cause) = offered.await {
-                        self.with(|state| self.take_verdict(state, id, Err(cause)));
-                        self.changed.notify(usize::MAX);
+                Errand::Offer(lane, id, export, handle) => {
+                    if let Some(handle) = handle {
+                        self.peer.relation.note_handle_offered(self.id, id, handle);
+                    }
+                    let unfinished = UnfinishedOffer(&self, id);
+                    match async { self.offer(&lane, id, &export?).await }.await {
+                        Ok(()) => std::mem::forget(unfinished),
+                        Err(cause) => {
+                            self.with(|state| self.take_verdict(state, id, Err(cause)));
+                            self.changed.notify(usize::MAX);
+                        }
                     }
                 }
             }
@@ -181,36 +202,6 @@ impl Core {
             }
         }
         self.peer.share(lane, self.id, id, export).await
-    }
-
-    /// Blocks until the receiver has closed its legacy handle of a share that was removed. The host
-    /// may free the memory next, and CUDA leaves that undefined while a peer has it open.
-    pub(super) fn await_unmapping(&self, share: &Share) {
-        let must_wait = |state: &mut State| {
-            let shares = &state.shares;
-            // A receiver that is stuck must not cost the limit for each of many buffers.
-            let is_stuck =
-                (shares.overdue_handle).is_some_and(|id| shares.open_handles.contains(&id));
-            shares.open_handles.contains(&share.id) && !is_stuck
-        };
-        let mut countdown = Countdown::new(UNMAPPING_TIME);
-        loop {
-            let changed = self.changed.listen();
-            if self.with(must_wait) != Some(true) || self.peer.relation.gone().is_some() {
-                return;
-            }
-            if countdown.has_expired() {
-                break;
-            }
-            changed.wait_timeout(countdown.poll_interval());
-        }
-        self.with(|state| state.shares.overdue_handle = Some(share.id));
-        log::warn!(
-            "{} still has a cudaMalloc buffer open {UNMAPPING_TIME:?} after it was deregistered, and \
-             CUDA leaves it undefined to free that meanwhile; check that the process is running, or \
-             take such buffers from ncclMemAlloc",
-            self.host
-        );
     }
 
     pub(super) fn mind_overdue_mapping(&self, state: &State) {
@@ -237,9 +228,6 @@ impl Core {
 
     pub(super) fn take_verdict(&self, state: &mut State, id: ShareId, verdict: Result<()>) {
         let (shares, accord, host) = (&mut state.shares, &self.accord, &self.host);
-        if verdict.is_err() {
-            shares.open_handles.remove(&id);
-        }
         let Some(share) = shares.shares.get_mut(&id).filter(|_| state.life.is_good()) else {
             return;
         };

@@ -268,3 +268,23 @@ fn frames_that_no_correct_peer_sends_are_errors() {
     let mut flooded = granted();
     assert!((0..=EAGER_MESSAGES).any(|_| flooded.receiver.on_eager(9, 0, &[]).is_err()));
 }
+
+/// What an earlier handover has flushed must not depend on the flush of the next one.
+#[test]
+fn gpu_data_is_new_only_until_the_next_handover() {
+    let receiver = &mut Pair::new(VERBS, 1).receiver;
+    let buffer = Buffer {
+        len: 1024,
+        on_gpu: true,
+        ..Buffer::default()
+    };
+    let id = receiver.post(&[(0, buffer)]).unwrap().unwrap();
+    let slot = receiver.next_grant().unwrap().slot;
+    for total in [None, None, Some(768)] {
+        assert!(!receiver.has_new_gpu_data(id));
+        receiver.on_chunk(0, slot, 256, total).unwrap();
+        assert!(receiver.has_new_gpu_data(id));
+        receiver.note_handover();
+    }
+    assert!(receiver.is_complete(id).unwrap() && !receiver.has_new_gpu_data(id));
+}

@@ -47,6 +47,10 @@ impl Imports {
         self.mappings.write().insert(id, import)
     }
 
+    pub fn contains(&self, id: ShareId) -> bool {
+        self.mappings.read().contains_key(&id)
+    }
+
     pub fn remove(&self, id: ShareId) -> Option<Arc<Import>> {
         self.mappings.write().remove(&id)
     }

@@ -52,6 +52,11 @@ static void *make_call(void *unused) {
   return unused;
 }
 
+static void *signal_until_abandoned(void *unused) {
+  FAILS(give_signal(), INVALID_USAGE, "abandoned");
+  return unused;
+}
+
 static pthread_t block_in(braid_result_t (*call)(void)) {
   blocking_call = call, has_returned = false;
   pthread_t thread = spawn(make_call, NULL);
@@ -69,7 +74,7 @@ static pthread_t block_in(braid_result_t (*call)(void)) {
 
 static void release_each_call(braid_bootstrap_t joined, uint32_t rank) {
   braid_comm_t comm;
-  braid_semaphore_t semaphores[2];
+  braid_semaphore_t semaphores[3];
   bootstrap = joined;
   OK(braid_comm_create(bootstrap, 0, &comm));
   local = filled_block(comm, 8, BRAID_PERMISSION_ALL, 0);
@@ -77,7 +82,7 @@ static void release_each_call(braid_bootstrap_t joined, uint32_t rank) {
   OK(braid_comm_recv_memory(comm, 1 - rank, 0, &future));
   OK(braid_future_wait_descriptor(future, PATIENCE_MS, &remote));
   connection = open_connection(comm, 1 - rank, 0);
-  for (int i = 0; i < 2; i++) {
+  for (int i = 0; i < 3; i++) {
     OK(braid_semaphore_create(connection, &future));
     OK(braid_future_wait_semaphore(future, PATIENCE_MS, &semaphores[i]));
   }
@@ -100,6 +105,12 @@ static void release_each_call(braid_bootstrap_t joined, uint32_t rank) {
   RELEASED_BY(await_descriptor, braid_future_destroy(future));
   RELEASED_BY(barrier, braid_bootstrap_destroy(bootstrap));
   FAILS(braid_connection_flush(connection, 0), TIMEOUT, "65536 operations");
+
+  semaphore = semaphores[2];
+  pthread_t signaller = spawn(signal_until_abandoned, NULL);
+  usleep(SETTLE_US);
+  OK(braid_connection_abandon(connection));
+  join(signaller);
 }
 
 void test(void) {

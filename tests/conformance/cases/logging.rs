@@ -105,12 +105,12 @@ fn a_full_stderr_holds_up_no_link_and_no_error(rank: &Rank) {
     writer.write_all(&filler).unwrap();
     with_stderr(&writer, || {
         let net = rank.net();
-        // The background warns when the fourth link finds no descriptors for its bulk streams.
+        // The background warns when a link finds too few descriptors for all its streams.
         limit_descriptors(96, Some(96));
         let links = [(); 5].map(|()| Loopback::new(net, MIB));
         links.iter().for_each(|link| link.carry(MIB, 1));
         until("a warning", || {
-            logged("bulk streams")
+            logged("fewer streams")
                 .into_iter()
                 .find(|it| it.level == abi::LOG_WARN)
         });

@@ -3,6 +3,7 @@
 //! Only GPU data that stays in place depends on that flush: a receive that is filled, or the part
 //! of one that the sender has confirmed. The replay writes the rest again.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -52,7 +53,9 @@ impl State {
     pub(in crate::link::recv) fn arrivals_before_handover(&self) -> Arrivals {
         Arrivals {
             chunks_by_lane: std::array::from_fn(|lane| self.receiver.arrivals_on(lane)),
-            complete: receives_where(|id| self.receiver.completed_on_gpu(id).is_some()),
+            complete: receives_where(|id| {
+                self.receiver.completed_on_gpu(id).is_some() && self.receiver.has_new_gpu_data(id)
+            }),
         }
     }
 }
@@ -72,7 +75,7 @@ impl Core {
         let Some((byte, _region)) = self.registrar.any_gpu_byte() else {
             return;
         };
-        let with_data = receives_where(|id| state.receiver.has_gpu_data(id));
+        let with_data = receives_where(|id| state.receiver.has_new_gpu_data(id));
         // The sender's account does not say which lane carried what it confirms.
         let confirmed = with_data & !arrivals.complete;
         for (port, &chunks) in ports.iter().zip(&arrivals.chunks_by_lane) {
@@ -80,7 +83,8 @@ impl Core {
             let flushed_chunks =
                 |lane: &Option<Lane>| lane.as_ref().map_or(0, |it| it.flushed_chunks);
             let may_be_needed = confirmed != 0 || chunks > flushed_chunks(&lane);
-            let limit = if may_be_needed {
+            // Each link on a hung adapter would otherwise hold up the background for that long.
+            let limit = if may_be_needed && !port.has_missed_flush.load(Relaxed) {
                 NEEDED_READ_TIME
             } else {
                 READ_TIME
@@ -90,6 +94,9 @@ impl Core {
                 Some(lane) => unsafe { read_back(lane, &byte, chunks, limit) },
                 None => Err(Error::local("it had no queue pair for flushes yet")),
             };
+            if lane.is_some() && (may_be_needed || outcome.is_ok()) {
+                port.has_missed_flush.store(outcome.is_err(), Relaxed);
+            }
             let Err(cause) = outcome else { continue };
             let has_unflushed_chunks = chunks > flushed_chunks(&lane);
             if !has_unflushed_chunks && confirmed == 0 {
