@@ -30,11 +30,12 @@ pub fn keep_descriptors_plentiful() {
     }
 }
 
-/// Raises the soft limit on descriptors to the hard one, which needs no privilege.
+/// Quadruples the soft limit on descriptors, up to the hard one. The hard limit is 2^30 in some
+/// containers, and a child that closes every possible descriptor in a loop would inherit that.
 pub fn raise_descriptors() {
     let mut limits = descriptor_limits();
     if limits.rlim_cur < limits.rlim_max {
-        limits.rlim_cur = limits.rlim_max;
+        limits.rlim_cur = limits.rlim_max.min(limits.rlim_cur.saturating_mul(4));
         // SAFETY: the kernel reads one `rlimit`, which outlives the call.
         unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limits) };
     }
