@@ -8,7 +8,8 @@ use super::subnet;
 use crate::error::{Error, Result};
 use crate::protocol::card::{MAX_ADDRESSES, SharedSubnet, is_link_local};
 use crate::settings::{Family, NameFilter, Settings, Subnet};
-use crate::sys::{netdev, routing, sysfs};
+use crate::sys::routing::Ipv4Settings;
+use crate::sys::{netdev, sysfs};
 
 pub const MAX_INTERFACES: usize = 16;
 
@@ -84,12 +85,13 @@ pub fn discover(settings: &Settings) -> Result<(Vec<Interface>, Selection)> {
 /// Every address of every interface that is up, with what the host's routing makes of it.
 pub fn running() -> Result<Vec<Interface>> {
     let (mut all, are_up): (Vec<_>, Vec<_>) = list()?.into_iter().unzip();
+    let mut sysctls = Ipv4Settings::default();
     for entry in all.iter_mut().filter(|entry| entry.address().is_ipv4()) {
-        entry.has_strict_rp_filter = routing::ipv4_setting(entry.device(), "rp_filter") == 1;
+        entry.has_strict_rp_filter = sysctls.get(entry.device(), "rp_filter") == 1;
     }
     let up = all.iter().zip(are_up).filter(|(_, is_up)| *is_up);
     let examine = |(entry, _): (&Interface, _)| {
-        let shared = subnet::sharing(entry, &all);
+        let shared = subnet::sharing(entry, &all, &mut sysctls);
         Ok(Interface {
             shared: shared.map_err(|cause| Error::os("look up a route", cause))?,
             ..entry.clone()

@@ -1,17 +1,45 @@
 //! The local addresses from which a TCP connection can reach a destination.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::{Interface, Network};
 use crate::protocol::card::is_link_local;
 use crate::protocol::route::{Binding, Source};
 use crate::sys::routing::{self, Routes};
 
+/// The cache starts anew at this many destinations, which is 1,024 hosts with 8 NICs each.
+const MAX_CACHED: usize = 8192;
+
+/// Each source, with its interface unless the socket needs no binding.
+type Sources = Arc<[(Source, Option<Interface>)]>;
+
+/// The kernel's answers since the last change of an interface or a route. The ranks of a host all
+/// have the same addresses, and every reconnection asks again.
+pub(super) type SourceCache = HashMap<IpAddr, Sources>;
+
 impl Network {
     /// The kernel's own choice, if it has a route, and then each address whose interface can carry
     /// the connection both ways. It fails if the kernel could not be asked.
-    pub fn sources(&self, to: IpAddr) -> io::Result<Vec<(Source, Option<Interface>)>> {
+    pub fn sources(&self, to: IpAddr) -> io::Result<Sources> {
+        // The lock is held throughout, so that an old answer cannot be stored after a change.
+        let mut cache = self.source_cache.lock();
+        if let Some(sources) = cache.get(&to) {
+            return Ok(sources.clone());
+        }
+        let sources = Sources::from(self.look_up_sources(to)?);
+        if cache.len() >= MAX_CACHED {
+            cache.clear();
+        }
+        if self.hears_of_changes() {
+            cache.insert(to, sources.clone());
+        }
+        Ok(sources)
+    }
+
+    fn look_up_sources(&self, to: IpAddr) -> io::Result<Vec<(Source, Option<Interface>)>> {
         let mut own = self.addresses();
         own.retain(|it| {
             let ip = it.address();
@@ -32,15 +60,19 @@ impl Network {
                 own.into_iter().map(|it| bound(it, Binding::Device)),
             ));
         }
-        let default = routing::source_for(to)?;
+        let routes = Routes::open()?;
+        let default = match routes.preferred_source(to) {
+            // A sandbox may forbid netlink.
+            None => routing::source_for(to)?,
+            source => source,
+        };
         let binding = Binding::None;
         let mut sources = Vec::from_iter(default.map(|ip| (Source { ip, binding }, None)));
         own.retain(|it| Some(it.address()) != default);
         // An address of this very host is reached in one way only.
-        if own.is_empty() || default == Some(to) {
+        if default == Some(to) {
             return Ok(sources);
         }
-        let routes = Routes::open()?;
         for interface in own {
             if let Some(binding) = binding_for(&interface, to, &routes) {
                 sources.push(bound(interface, binding));
@@ -62,10 +94,15 @@ fn binding_for(interface: &Interface, to: IpAddr, routes: &Routes) -> Option<Bin
     if interface.has_strict_rp_filter {
         return None;
     }
+    if interface.subnet.contains(to) {
+        return Some(Binding::Device);
+    }
+    // Another NIC reaches the peer directly. This one's gateway is most likely the management
+    // network's router, which must not get the rail's traffic.
+    if hop.is_some_and(|hop| !hop.is_gateway) {
+        return None;
+    }
     // With no route through a given interface, IPv4 assumes that the destination is on its link.
-    let has_gateway = || {
-        let hop = routes.next_hop(from, to, Some(interface.index));
-        hop.is_some_and(|hop| hop.is_gateway && hop.interface == interface.index)
-    };
-    (interface.subnet.contains(to) || has_gateway()).then_some(Binding::Device)
+    let hop = routes.next_hop(from, to, Some(interface.index))?;
+    (hop.is_gateway && hop.interface == interface.index).then_some(Binding::Device)
 }

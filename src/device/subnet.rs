@@ -8,24 +8,39 @@ use std::net::IpAddr;
 
 use super::Interface;
 use crate::protocol::card::{Egress, SharedSubnet, is_link_local};
-use crate::sys::routing::{self, Routes};
+use crate::sys::routing::{Ipv4Settings, Routes};
 
 /// So many addresses near our own are tried in the search for one that another host could have.
 const NEIGHBOURS_TRIED: u8 = 32;
 
-/// `None` if no other interface is in the subnet. `all` includes the interfaces that are down,
-/// since one without a carrier keeps its routes.
-pub fn sharing(own: &Interface, all: &[Interface]) -> io::Result<Option<SharedSubnet>> {
+/// `None` if no other interface of the same VRF is in the subnet. `all` includes the interfaces
+/// that are down, so that a NIC does not lose its link-local address when the other NIC fails.
+pub fn sharing(
+    own: &Interface,
+    all: &[Interface],
+    sysctls: &mut Ipv4Settings,
+) -> io::Result<Option<SharedSubnet>> {
+    // A /32 or /128 has no neighbours, and a Kubernetes node may have thousands of them.
+    let has_neighbours = own.subnet.contains(with_low_bits_flipped(own.address(), 1));
+    if !has_neighbours || is_link_local(own.address()) {
+        return Ok(None);
+    }
     let is_sibling = |other: &&Interface| {
         other.index != own.index
             && other.subnet.contains(own.address())
             && own.subnet.contains(other.address())
     };
-    let siblings: Vec<_> = all.iter().filter(is_sibling).collect();
-    if siblings.is_empty() || is_link_local(own.address()) {
+    let mut siblings: Vec<_> = all.iter().filter(is_sibling).collect();
+    if siblings.is_empty() {
         return Ok(None);
     }
     let routes = Routes::open()?;
+    let vrf_of = |interface: &Interface| routes.link_state(interface.index)?.vrf;
+    let own_vrf = vrf_of(own);
+    siblings.retain(|other| vrf_of(other) == own_vrf);
+    if siblings.is_empty() {
+        return Ok(None);
+    }
     let is_in_subnet = |index| index == own.index || siblings.iter().any(|it| it.index == index);
     let outgoing = (1..=NEIGHBOURS_TRIED)
         .map(|bits| with_low_bits_flipped(own.address(), bits))
@@ -41,11 +56,14 @@ pub fn sharing(own: &Interface, all: &[Interface]) -> io::Result<Option<SharedSu
         Egress::OtherUnlessBound
     };
     let answers_for_us = |other: &&Interface| {
-        let setting = |name| routing::ipv4_setting(other.device(), name);
+        let mut setting = |name| sysctls.get(other.device(), name);
         // Either filter lets only the interface answer through which the reply would be routed.
         let is_filtered = other.has_strict_rp_filter || setting("arp_filter") != 0;
         !matches!(setting("arp_ignore"), 1 | 2 | 8)
             && (!is_filtered || outgoing == Some(other.index))
+            && routes
+                .link_state(other.index)
+                .is_none_or(|it| it.is_enabled)
     };
     Ok(Some(SharedSubnet {
         egress,

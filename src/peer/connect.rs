@@ -187,16 +187,23 @@ impl Peer {
                 None => state.first_doors.clone(),
             })
         };
+        let mut attempt = 0;
         loop {
             let doors: Vec<_> = until(&relation.changed, doors_to_try).await;
             let needless = until(&relation.changed, || doors_to_try().is_none().then_some(()));
-            let call = self.call(&doors, None, Patience::Usual);
             let call = async {
-                if call.await.is_err() {
+                let outcome = self.call(&doors, attempt, None, Patience::Usual).await;
+                if outcome.is_err() {
                     relation.base.runtime.sleep(RECONNECT_PAUSE).await;
                 }
+                outcome.is_ok()
             };
-            needless.or(call).await;
+            let needless = async {
+                needless.await;
+                true
+            };
+            let is_in_touch = needless.or(call).await;
+            attempt = if is_in_touch { 0 } else { attempt + 1 };
         }
     }
 
@@ -214,7 +221,8 @@ impl Peer {
         let usual = async {
             let (began, mut misses, mut refusals) = (Instant::now(), 0u32, 0u32);
             loop {
-                let (error, retries) = match self.call(doors, ticket, Patience::Usual).await {
+                let call = self.call(doors, misses as usize, ticket, Patience::Usual);
+                let (error, retries) = match call.await {
                     Ok(()) => return Ok(()),
                     Err(Miss::Denied(error)) => return Err(error),
                     Err(Miss::Unreached(error, retries)) => (error, retries),
@@ -253,21 +261,27 @@ impl Peer {
         doors: &[SocketAddr],
         ticket: Option<Ticket>,
     ) -> Result<()> {
+        let mut attempt = 0;
         loop {
             let pause = self.relation.time_for(Patience::Usual);
             self.relation.base.runtime.sleep(pause).await;
-            match self.call(doors, ticket, Patience::AsTcpNeeds).await {
+            match self
+                .call(doors, attempt, ticket, Patience::AsTcpNeeds)
+                .await
+            {
                 Ok(()) => return Ok(()),
                 Err(Miss::Denied(error)) => return Err(error),
-                Err(Miss::Unreached(..)) => {}
+                Err(Miss::Unreached(..)) => attempt += 1,
             }
         }
     }
 
-    /// Makes a lifeline of the first of these addresses at which the peer answers.
+    /// Makes a lifeline of the first of these addresses at which the peer answers. `attempt` counts
+    /// the calls that have failed in a row, and selects the source addresses.
     async fn call(
         self: &Arc<Self>,
         doors: &[SocketAddr],
+        attempt: usize,
         ticket: Option<Ticket>,
         patience: Patience,
     ) -> std::result::Result<(), Miss> {
@@ -278,11 +292,8 @@ impl Peer {
             reply.welcomed().map_err(Miss::Denied)?;
             return self.take_up(stream, way);
         }
-        let ways = doors
-            .iter()
-            .flat_map(|&door| base.ways_to(door))
-            .enumerate();
-        let calls = ways.map(|(position, way)| {
+        let [ways, _] = base.ways_to(doors, attempt);
+        let calls = ways.into_iter().enumerate().map(|(position, way)| {
             let peer = self.clone();
             async move {
                 if position > 0 {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::Base;
 use super::local::{self, Nameplate};
 use crate::device::{Interface, NicState};
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::protocol::card::{Address, Card, Egress, Fabric, LOCAL_ADDRESS, Nic, is_link_local};
 use crate::protocol::route::NicSet;
 use crate::runtime::{Stream, Task};
@@ -28,6 +28,7 @@ pub struct Home {
     pub card: Option<Arc<Card>>,
     /// Why the last address that has no door has none.
     problem: Option<Error>,
+    has_warned_of_ports: bool,
 }
 
 impl Home {
@@ -67,7 +68,11 @@ impl Home {
                 }
             }
         }
-        self.refresh_device_doors(base, &present, &take_calls);
+        self.warn_of_too_few_ports();
+        // Within a fixed range, a second listener might take the port that another rank needs.
+        if settings.ports.is_none() {
+            self.refresh_device_doors(base, &present, &take_calls);
+        }
         let nics = states.into_iter().map(|state| match state {
             NicState::Port(nic) => nic,
             NicState::Interface(name, addresses) => self.nic(&name, &addresses),
@@ -103,8 +108,8 @@ impl Home {
             .iter()
             .flat_map(|card| card.places(Fabric::Ip))
             .collect();
-        // The sort is stable, so at each address the listener that keeps to its NIC comes first.
-        let mut doors: Vec<_> = (self.device_doors.iter().chain(&self.doors))
+        // The sort is stable, so at each address the ordinary listener comes first.
+        let mut doors: Vec<_> = (self.doors.iter().chain(&self.device_doors))
             .map(|(&ip, door)| SocketAddr::new(ip, door.0))
             .collect();
         doors.sort_by_key(
@@ -121,6 +126,18 @@ impl Home {
         match &self.problem {
             Some(problem) if doors.is_empty() => Err(problem.clone()),
             _ => Ok(doors),
+        }
+    }
+
+    /// With no door at all, `listen` fails and gives the cause itself.
+    fn warn_of_too_few_ports(&mut self) {
+        if let Some(problem) = &self.problem
+            && problem.fault() == Fault::Usage
+            && !self.doors.is_empty()
+            && !self.has_warned_of_ports
+        {
+            self.has_warned_of_ports = true;
+            log::warn!("peers cannot reach this rank at all of its addresses: {problem}");
         }
     }
 
@@ -218,7 +235,7 @@ fn listen(base: &Base, interface: &Interface, device: Option<&str>) -> Result<(u
         .ok_or_else(|| {
             Error::usage(format!(
                 "every port of BRAID_PORTS={first}-{last} is taken on {name}; allow one for each \
-                 rank on the host, or two where NICs share a subnet"
+                 rank on the host"
             ))
         })?
         .map_err(failed)?;

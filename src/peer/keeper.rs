@@ -8,12 +8,16 @@ use futures_lite::{FutureExt, future};
 
 use super::Peer;
 use crate::error::{Error, Result};
+use crate::protocol::atlas::Atlas;
 use crate::protocol::card::Card;
 use crate::protocol::message::Message;
-use crate::protocol::route::{self, Route};
+use crate::protocol::route::{self, Candidate, Route};
 
-/// How often the kernel's routes are looked up again while some route is missed.
+/// Without netlink, how often the kernel's routes are looked up again while some route is missed.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(2);
+/// After this much work on surveys, the process makes none for as long again. One event starts a
+/// survey of every peer, on the thread that also has to fail their links over.
+const SURVEY_SLICE: Duration = Duration::from_millis(2);
 /// Bounds the work of a relation whose routes change all the time.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 
@@ -49,7 +53,7 @@ impl Peer {
             let changed = self.relation.changed.listen();
             let known = self.chart.lock().cards.as_ref().map(identity);
             is_stale |= self.relation.cards().as_ref().map(identity) != known;
-            if is_stale && self.survey().is_err() {
+            if is_stale && self.survey_in_turn().await.is_err() {
                 base.runtime.sleep(SURVEY_INTERVAL / 10).await;
                 continue;
             }
@@ -68,6 +72,40 @@ impl Peer {
         }
     }
 
+    async fn survey_in_turn(&self) -> Result<()> {
+        let base = &self.relation.base;
+        let turn = base.network.lookup_turn.lock();
+        let mut spent = turn.or(self.follow_cards_without_lookups()).await;
+        let began = Instant::now();
+        let outcome = self.survey();
+        *spent += began.elapsed();
+        if *spent >= SURVEY_SLICE {
+            *spent = Duration::ZERO;
+            base.runtime.sleep(SURVEY_SLICE).await;
+        }
+        outcome
+    }
+
+    /// Applies each new card with the sources that are known, so that links leave a failed NIC
+    /// without waiting for their peer's turn. It never returns.
+    async fn follow_cards_without_lookups<T>(&self) -> T {
+        loop {
+            let changed = self.relation.changed.listen();
+            let known = self.chart.lock().cards.as_ref().map(identity);
+            // The first survey is left to `introduce`, which waits for no turn.
+            if let Some(cards) = self.relation.cards()
+                && known.is_some_and(|known| known != identity(&cards))
+            {
+                let (ours, theirs) = &cards;
+                let candidates = self.with_atlas(|atlas| {
+                    route::candidates(ours, theirs, |ip| atlas.known_sources(ip, ours))
+                });
+                self.update_atlas(candidates, cards);
+            }
+            changed.await;
+        }
+    }
+
     /// Brings the atlas up to date. It fails if the kernel could not be asked.
     pub(super) fn survey(&self) -> Result<()> {
         let Some((ours, theirs)) = self.relation.cards() else {
@@ -75,7 +113,7 @@ impl Peer {
         };
         let mut failure = None;
         let sources_for = |ip| match self.relation.base.network.sources(ip) {
-            Ok(sources) => sources.into_iter().map(|(source, _)| source).collect(),
+            Ok(sources) => sources.iter().map(|(source, _)| *source).collect(),
             Err(cause) => {
                 failure = Some(cause);
                 Vec::new()
@@ -85,7 +123,12 @@ impl Peer {
         if let Some(cause) = failure {
             return Err(Error::os("look up a route", cause));
         }
-        warn_of_shared_subnet(&ours, &theirs);
+        self.update_atlas(candidates, (ours, theirs));
+        Ok(())
+    }
+
+    fn update_atlas(&self, candidates: Vec<Candidate>, (ours, theirs): (Arc<Card>, Arc<Card>)) {
+        warn_of_shared_subnet(&ours, &theirs, false);
         let absence = |route: &Route| {
             let absence = route.absence(&ours, &theirs);
             Error::path(absence.unwrap_or("the kernel no longer has that route".into()))
@@ -98,7 +141,6 @@ impl Peer {
         }
         drop(chart);
         self.tell_links();
-        Ok(())
     }
 
     async fn tend_routes(self: &Arc<Self>) {
@@ -111,9 +153,15 @@ impl Peer {
             self.mind_shift();
             let mut checks = self.prune(now);
             checks.sort_by_key(|(due, _)| *due);
-            if !checks.is_empty() && now >= surveyed + SURVEY_INTERVAL {
+            let must_poll = !checks.is_empty() && !relation.base.network.hears_of_changes();
+            if must_poll && now >= surveyed + SURVEY_INTERVAL {
                 surveyed = now;
                 let _ = self.survey();
+            }
+            if self.with_atlas(Atlas::link_local_fails)
+                && let Some((ours, theirs)) = relation.cards()
+            {
+                warn_of_shared_subnet(&ours, &theirs, true);
             }
             let waiting = checks.split_off(checks.partition_point(|(due, _)| *due <= now));
             let (next, mut crowded_out) = (waiting.first().map(|(due, _)| *due), None);
@@ -184,14 +232,14 @@ impl Peer {
 }
 
 /// Warns once in the life of the process, since the hosts of a cluster are configured alike.
-fn warn_of_shared_subnet(ours: &Card, theirs: &Card) {
+fn warn_of_shared_subnet(ours: &Card, theirs: &Card, link_local_fails: bool) {
     static WARNED: Once = Once::new();
     // Traffic within a host passes no NIC.
     if WARNED.is_completed() || (&ours.host, &ours.machine) == (&theirs.host, &theirs.machine) {
         return;
     }
     for (card, peer) in [(ours, theirs), (theirs, ours)] {
-        if let Some(trouble) = card.subnet_trouble(peer) {
+        if let Some(trouble) = card.subnet_trouble(peer, link_local_fails) {
             WARNED.call_once(|| log::warn!("on {}, {trouble}", card.host));
         }
     }

@@ -194,10 +194,8 @@ impl Peer {
     pub fn lasting_failure(&self, wish: &Wish, since: Instant) -> Option<Error> {
         let chart = self.chart.lock();
         let (ours, theirs) = chart.cards.as_ref()?;
-        let nics = ours.nics.iter().chain(&theirs.nics);
-        let mut problems = nics.filter_map(|nic| nic.addresses.as_ref().err());
         let fault = match chart.atlas.has_candidates(wish) {
-            _ if problems.any(|problem| !problem.is_lasting()) => return None,
+            _ if ours.awaits_a_nic() || theirs.awaits_a_nic() => return None,
             true => chart.atlas.lasting_failure(wish, since)?.fault(),
             false if wish.takes_tcp => return None,
             false => Fault::Usage,

@@ -40,6 +40,8 @@ pub(super) struct Signs {
     /// The latest. A Unix socket that is merely discarded gives one too, and an exit may follow
     /// while that is being disproved.
     hang_up: Option<Instant>,
+    /// Knocks that got no answer. The count selects the source addresses of the next.
+    unanswered_knocks: usize,
     heartbeat_is_wanted: bool,
     last_heartbeat: Option<Instant>,
     /// The first calls that the peer's kernel has taken, and its process has yet to answer.
@@ -320,14 +322,26 @@ impl Relation {
     /// Asks at every address where the peer listens. If it is stopped, this waits for it.
     async fn knock(self: &Arc<Self>) -> Knocked {
         let card = self.state.lock().theirs.clone();
-        let doors = card.iter().flat_map(|card| card.doors());
+        let doors: Vec<_> = card.iter().flat_map(|card| card.doors()).collect();
         let local = card
             .as_ref()
             .and_then(|card| self.base.local_way(card.process));
-        let ways: Vec<_> = doors
-            .flat_map(|door| self.base.ways_to(door))
-            .chain(local)
-            .collect();
+        let attempt = self.state.lock().signs.unanswered_knocks;
+        let [mut ways, left_out] = self.base.ways_to(&doors, attempt);
+        ways.extend(local);
+        let knocked = self.knock_by(ways).await;
+        if knocked != Knocked::Nothing {
+            return knocked;
+        }
+        self.state.lock().signs.unanswered_knocks += 1;
+        if self.state.lock().signs.hang_up.is_none() {
+            return knocked;
+        }
+        // Silence after a hang-up counts as an exit, so no way may be left for a later knock.
+        self.knock_by(left_out).await
+    }
+
+    async fn knock_by(self: &Arc<Self>, ways: Vec<Way>) -> Knocked {
         let knocks = ways.into_iter().map(|way| self.clone().knock_at(way));
         let (mut knocks, mut best) = (self.base.runtime.race(knocks), Knocked::Nothing);
         while best != Knocked::Alive

@@ -1,41 +1,28 @@
 //! The addresses, and the interface, with which a socket to a peer is opened.
 
-use std::cmp::Reverse;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::{Base, Peer};
 use crate::device::Interface;
 use crate::error::{Error, Result};
 use crate::protocol::card::{Fabric, is_link_local};
-use crate::protocol::route::{Binding, Candidate, Route, nearness};
+use crate::protocol::route::{Binding, Candidate, Route, rotation};
 use crate::sys::socket::Way;
 
-/// The ways to one address that are tried at once. Every pair of two hosts' NICs would be a storm.
-const MAX_WAYS: usize = 3;
-
 impl Base {
-    /// The ways to an address: the kernel's own, the one from our nearest other address, and one of
-    /// the rest in turn. A link-local address may lie behind any interface, so all are tried.
-    pub(super) fn ways_to(&self, to: SocketAddr) -> Vec<Way> {
-        static TURN: AtomicUsize = AtomicUsize::new(0);
-        let mut sources = self.network.sources(to.ip()).unwrap_or_default();
-        sources.sort_by_key(|(source, _)| {
-            let nearness = nearness(Fabric::Ip, source.ip, to.ip());
-            (source.binding != Binding::None, Reverse(nearness))
-        });
-        if sources.len() > MAX_WAYS && !is_link_local(to.ip()) {
-            let rest = &mut sources[MAX_WAYS - 1..];
-            rest.swap(0, TURN.fetch_add(1, Ordering::Relaxed) % rest.len());
-            sources.truncate(MAX_WAYS);
-        }
-        if sources.is_empty() {
-            // The attempt fails with the kernel's reason.
-            return vec![way(to, None, Binding::None, true)];
-        }
-        let ways = sources.iter();
-        ways.map(|(source, interface)| way(to, interface.as_ref(), source.binding, true))
-            .collect()
+    /// The ways that attempt number `attempt` at a peer tries, and those that it leaves out.
+    pub(super) fn ways_to(&self, doors: &[SocketAddr], attempt: usize) -> [Vec<Way>; 2] {
+        let look_up = |door: &SocketAddr| self.network.sources(door.ip()).unwrap_or_default();
+        let found: Vec<_> = doors.iter().map(look_up).collect();
+        let targets: Vec<_> = (doors.iter().zip(&found))
+            .map(|(door, sources)| (door.ip(), sources.iter().map(|it| it.0).collect()))
+            .collect();
+        let way_of = |pair: rotation::Pair| match found[pair.door].get(pair.source) {
+            Some((source, from)) => way(doors[pair.door], from.as_ref(), source.binding, true),
+            // With no source, the attempt fails with the kernel's reason.
+            None => way(doors[pair.door], None, Binding::None, true),
+        };
+        rotation::choose(&targets, attempt).map(|pairs| pairs.into_iter().map(way_of).collect())
     }
 }
 
@@ -50,7 +37,7 @@ impl Peer {
         let mut addresses = theirs.places(Fabric::Ip).map(|(_, address)| address);
         let address = addresses.find(|it| it.ip == to.ip && it.port != 0);
         let address = address.ok_or_else(lost)?;
-        let port = if address.device_port != 0 && to.nic.is_some() && from.ip != to.ip {
+        let port = if address.is_device_bound(from.ip, to) {
             address.device_port
         } else {
             address.port

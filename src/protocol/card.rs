@@ -30,7 +30,8 @@ pub struct Card {
     pub bulk_streams: u8,
     pub queue_pairs: u8,
     pub fallback_limit: Option<Duration>,
-    /// A NIC keeps its position for the life of the process.
+    /// The NICs of `init`, then shared memory, then the NICs that came later. A NIC keeps its
+    /// position, except that a later interface that is gone may be replaced.
     pub nics: Vec<Nic>,
 }
 
@@ -63,7 +64,7 @@ pub struct Address {
     /// The TCP port that listens there, or 0.
     pub port: u16,
     /// Under [`Egress::OtherUnlessBound`], the port of a second listener that is bound to the NIC,
-    /// so that its replies leave by it. Otherwise 0.
+    /// so that its replies leave by it. 0 if there is none.
     pub device_port: u16,
     pub shared: Option<SharedSubnet>,
 }
@@ -131,17 +132,28 @@ impl Card {
         })
     }
 
-    /// Where the process listens.
+    /// Whether a NIC is out of service, and its return might give a link a route. Interfaces that
+    /// came after `init` do not count, since most of them are bridges and tunnels that never return.
+    pub fn awaits_a_nic(&self) -> bool {
+        let mut is_late = false;
+        self.nics.iter().any(|nic| {
+            is_late |= nic.fabric == Fabric::Local;
+            let is_out = nic.addresses.as_ref().is_err_and(|it| !it.is_lasting());
+            is_out && !(is_late && nic.fabric == Fabric::Ip)
+        })
+    }
+
+    /// Where the process listens. At each address the ordinary listener comes first.
     pub fn doors(&self) -> impl Iterator<Item = SocketAddr> {
         let doors = self.places(Fabric::Ip).flat_map(|(_, address)| {
-            [address.device_port, address.port].map(|port| SocketAddr::new(address.ip, port))
+            [address.port, address.device_port].map(|port| SocketAddr::new(address.ip, port))
         });
         doors.filter(|door| door.port() != 0)
     }
 
     /// The cause and the fix, if a NIC here shares its subnet with another in a way that keeps
-    /// traffic with `peer` off it. Link-local addresses on one link are a way round that.
-    pub fn subnet_trouble(&self, peer: &Self) -> Option<String> {
+    /// traffic with `peer` off it. Link-local addresses avoid that, unless the network drops them.
+    pub fn subnet_trouble(&self, peer: &Self, link_local_fails: bool) -> Option<String> {
         // Between RDMA hosts the interfaces carry only set-up and the fallback.
         let is_rdma = self.shares_rdma_fabric_with(peer);
         let mut nics = self
@@ -152,14 +164,15 @@ impl Card {
             let theirs = || peer.places(nic.fabric).map(|(_, address)| address);
             // A port has a link-local GID even where IPv6 is off, but that GID then has no subnet.
             let is_link_local = |it: Address| is_link_local(it.ip) && it.prefix != 0;
-            let has_link_local =
-                nic.addresses().iter().copied().any(is_link_local) && theirs().any(is_link_local);
+            let has_link_local = !link_local_fails
+                && nic.addresses().iter().copied().any(is_link_local)
+                && theirs().any(is_link_local);
             nic.addresses().iter().find_map(|address| {
                 let shared = address.shared?;
                 if has_link_local && theirs().any(|it| address.subnet().contains(it.ip)) {
                     return None;
                 }
-                shared.trouble(&nic.name, address.ip)
+                shared.trouble(&nic.name, address.ip, is_rdma || address.device_port != 0)
             })
         })
     }
@@ -196,6 +209,15 @@ impl Address {
         }
     }
 
+    /// Whether a route from `from` to `to`, a place with this address, ends at [`Self::device_port`].
+    pub fn is_device_bound(&self, from: IpAddr, to: Place) -> bool {
+        self.device_port != 0 && to.nic.is_some() && from != to.ip
+    }
+
+    pub fn has_arp_flux(&self) -> bool {
+        self.shared.is_some_and(|shared| shared.has_arp_flux)
+    }
+
     pub fn egress(&self) -> Egress {
         self.shared.map_or(Egress::Own, |shared| shared.egress)
     }
@@ -203,13 +225,20 @@ impl Address {
 
 impl SharedSubnet {
     /// The cause and the fix, unless the NIC can be relied on to carry its address's traffic.
-    pub fn trouble(self, nic: &str, ip: IpAddr) -> Option<String> {
+    /// `can_bind` says whether the receiving end of a connection can be bound to the NIC.
+    pub fn trouble(self, nic: &str, ip: IpAddr, can_bind: bool) -> Option<String> {
         const ARP_FIX: &str = "the sysctls net.ipv4.conf.all.arp_ignore=1 and arp_announce=2";
         let consequence = if self.egress == Egress::OtherOnly {
             format!(
                 "rp_filter=1 drops what arrives on it, so it can carry traffic only once the other \
                  is taken down; give each NIC a routing table and a rule for its source address, \
                  or set rp_filter=2 with {ARP_FIX}"
+            )
+        } else if self.egress == Egress::OtherUnlessBound && !can_bind {
+            format!(
+                "its replies leave by the other NIC, so it cannot take over if that goes silent; \
+                 give each NIC a routing table and a rule for its source address, or unset \
+                 BRAID_PORTS so that a listener can be bound to it, and set {ARP_FIX}"
             )
         } else if self.has_arp_flux {
             format!(

@@ -1,10 +1,16 @@
 //! Routes: the pairs of addresses between two processes that might carry data.
 
+pub mod rotation;
+
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
 use super::card::{Address, Card, Egress, Fabric, gid_of, is_link_local};
+
+/// Under ARP flux a packet may arrive on another NIC than the one that a socket is bound to, and the
+/// kernel then resets the connection. This ranks such a route below the link-local one, which has 1.
+const ARP_FLUX_DEMERIT: u8 = 2;
 
 /// A NIC's position on its card.
 pub type NicId = u8;
@@ -52,7 +58,7 @@ pub enum Binding {
 }
 
 /// A local address from which a destination can be reached over TCP.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Source {
     pub ip: IpAddr,
     pub binding: Binding,
@@ -163,11 +169,17 @@ pub fn candidates(
                 }));
             } else if theirs.port != 0 {
                 for source in sources_for(to.ip) {
-                    for from in senders(sender, source) {
-                        found.extend(listeners(to, &theirs, from.ip).map(|to| Candidate {
-                            binding: source.binding,
-                            ..candidate(from, to)
-                        }));
+                    for (from, has_arp_flux) in senders(sender, source) {
+                        for to in listeners(to, &theirs, from.ip) {
+                            let is_device_bound = source.binding == Binding::Device
+                                || theirs.is_device_bound(from.ip, to);
+                            let mut tcp = candidate(from, to);
+                            tcp.binding = source.binding;
+                            if is_device_bound && (has_arp_flux || theirs.has_arp_flux()) {
+                                tcp.demerit = tcp.demerit.saturating_add(ARP_FLUX_DEMERIT);
+                            }
+                            found.push(tcp);
+                        }
                     }
                 }
             }
@@ -176,12 +188,14 @@ pub fn candidates(
     found
 }
 
-/// The places that have the source's address. Several interfaces may have one link-local address.
-fn senders(sender: &Card, Source { ip, binding }: Source) -> Vec<Place> {
-    let places = sender.places(Fabric::Ip).map(|(place, _)| place);
-    let mut places = places.filter(|place| place.ip == ip);
+/// The places that have the source's address, each with whether it is subject to ARP flux. Several
+/// interfaces may have one link-local address.
+fn senders(sender: &Card, Source { ip, binding }: Source) -> Vec<(Place, bool)> {
+    let places = sender.places(Fabric::Ip);
+    let places = places.filter(|(place, _)| place.ip == ip);
+    let mut places = places.map(|(place, address)| (place, address.has_arp_flux()));
     match binding {
-        Binding::None => vec![places.next().unwrap_or(Place { nic: None, ip })],
+        Binding::None => vec![places.next().unwrap_or((Place { nic: None, ip }, false))],
         Binding::Address | Binding::Device => places.collect(),
     }
 }

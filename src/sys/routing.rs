@@ -1,19 +1,22 @@
 //! Asks the kernel how it would route a packet. Nothing here sends one.
 
-use std::io::{self, Read};
+use std::collections::HashMap;
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use socket2::{Domain, Socket, Type};
 
 use super::fork::Private;
-use super::netlink;
+use super::netlink::{self, attribute};
 
-/// The sizes of `nlmsghdr`, `rtmsg` and `rtattr`.
-const MESSAGE_HEADER: usize = 16;
+/// The sizes of `rtmsg` and `ifinfomsg`.
 const ROUTE_HEADER: usize = 12;
-const ATTRIBUTE_HEADER: usize = 4;
+const LINK_HEADER: usize = 16;
 /// The offset of `rtm_type` in `rtmsg`.
 const ROUTE_TYPE: usize = 7;
+/// The offsets of `ifi_index` and `ifi_flags` in `ifinfomsg`.
+const LINK_INDEX: usize = 4;
+const LINK_FLAGS: usize = 8;
 /// A gateway of another address family. The `libc` crate lacks it on some targets.
 const RTA_VIA: u16 = 18;
 
@@ -23,6 +26,20 @@ pub struct NextHop {
     pub interface: u32,
     pub is_gateway: bool,
 }
+
+/// The state of an interface, as far as routing depends on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkState {
+    /// The interface is administratively up, with or without a carrier.
+    pub is_enabled: bool,
+    /// The index of the VRF device that the interface belongs to.
+    pub vrf: Option<u32>,
+}
+
+/// The IPv4 sysctls of interfaces. Each file is read once, since a device may have thousands of
+/// addresses.
+#[derive(Default)]
+pub struct Ipv4Settings(HashMap<(String, &'static str), u8>);
 
 /// The kernel's routing tables and rules, as `ip route get` consults them.
 pub struct Routes(Option<Private<Socket>>);
@@ -42,12 +59,76 @@ impl Routes {
     /// For a socket that is bound to the address `from`, and to `interface` if one is given.
     /// `None` if `to` is unreachable, or is not the address of one other host.
     pub fn next_hop(&self, from: IpAddr, to: IpAddr, interface: Option<u32>) -> Option<NextHop> {
-        let mut socket: &Socket = self.0.as_ref()?;
-        socket.send(&request(from, to, interface)).ok()?;
-        // The kernel queues its one reply before `send` returns.
-        let mut reply = [0; 1024];
-        let len = socket.read(&mut reply).ok()?;
-        parse(&reply[..len])
+        let reply = self.route(Some(from), to, interface)?;
+        let (header, attributes) = reply.split_at_checked(ROUTE_HEADER)?;
+        let gateway = attribute(attributes, libc::RTA_GATEWAY).or(attribute(attributes, RTA_VIA));
+        let hop = NextHop {
+            interface: number(attribute(attributes, libc::RTA_OIF)?)?,
+            is_gateway: gateway.is_some(),
+        };
+        (header[ROUTE_TYPE] == libc::RTN_UNICAST).then_some(hop)
+    }
+
+    /// The source address that the kernel prefers for `to`. On a multipath route this answer is
+    /// stable, whereas that of [`source_for`] may depend on the random port of its socket.
+    pub fn preferred_source(&self, to: IpAddr) -> Option<IpAddr> {
+        let reply = self.route(None, to, None)?;
+        let octets = attribute(reply.get(ROUTE_HEADER..)?, libc::RTA_PREFSRC)?;
+        match to {
+            IpAddr::V4(_) => <[u8; 4]>::try_from(octets).ok().map(IpAddr::from),
+            IpAddr::V6(_) => <[u8; 16]>::try_from(octets).ok().map(IpAddr::from),
+        }
+    }
+
+    pub fn link_state(&self, interface: u32) -> Option<LinkState> {
+        let mut header = [0; LINK_HEADER];
+        header[LINK_INDEX..][..4].copy_from_slice(&interface.to_ne_bytes());
+        let reply = netlink::ask(self.0.as_ref()?, libc::RTM_GETLINK, &header, &[])?;
+        let (header, attributes) = reply.split_at_checked(LINK_HEADER)?;
+        let master_kind = attribute(attributes, libc::IFLA_LINKINFO)
+            .and_then(|info| attribute(info, libc::IFLA_INFO_SLAVE_KIND));
+        let master = attribute(attributes, libc::IFLA_MASTER).and_then(number);
+        Some(LinkState {
+            is_enabled: number(&header[LINK_FLAGS..])? & libc::IFF_UP as u32 != 0,
+            vrf: master.filter(|_| master_kind == Some(b"vrf\0")),
+        })
+    }
+
+    fn route(&self, from: Option<IpAddr>, to: IpAddr, interface: Option<u32>) -> Option<Vec<u8>> {
+        let octets = |ip| match ip {
+            IpAddr::V4(ip) => ip.octets().to_vec(),
+            IpAddr::V6(ip) => ip.octets().to_vec(),
+        };
+        let (family, bits) = match to {
+            IpAddr::V4(_) => (libc::AF_INET, 32),
+            IpAddr::V6(_) => (libc::AF_INET6, 128),
+        };
+        let mut header = [0; ROUTE_HEADER];
+        header[..3].copy_from_slice(&[family as u8, bits, from.map_or(0, |_| bits)]);
+        let mut attributes = vec![(libc::RTA_DST, octets(to))];
+        if let Some(from) = from {
+            attributes.push((libc::RTA_SRC, octets(from)));
+        }
+        if let Some(index) = interface {
+            attributes.push((libc::RTA_OIF, index.to_ne_bytes().to_vec()));
+        }
+        netlink::ask(self.0.as_ref()?, libc::RTM_GETROUTE, &header, &attributes)
+    }
+}
+
+impl Ipv4Settings {
+    /// For the sysctls of which the greater of the interface's value and that of `all` holds. A
+    /// sysctl that cannot be read counts as 0.
+    pub fn get(&mut self, interface: &str, setting: &'static str) -> u8 {
+        let mut value_of = |name: &str| {
+            let read = || {
+                let path = format!("/proc/sys/net/ipv4/conf/{name}/{setting}");
+                std::fs::read_to_string(path).ok()?.trim().parse().ok()
+            };
+            let entry = self.0.entry((name.to_owned(), setting));
+            *entry.or_insert_with(|| read().unwrap_or(0))
+        };
+        value_of("all").max(value_of(interface))
     }
 }
 
@@ -68,61 +149,18 @@ pub fn source_for(ip: IpAddr) -> io::Result<Option<IpAddr>> {
         .map(|from| from.ip()))
 }
 
-/// An interface's IPv4 sysctl, of the kind for which the greater of its own value and that of
-/// `all` holds. A sysctl that cannot be read counts as 0.
-pub fn ipv4_setting(interface: &str, setting: &str) -> u8 {
-    let read = |name: &str| {
-        let text = std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{name}/{setting}"));
-        text.ok()?.trim().parse().ok()
-    };
-    read("all").max(read(interface)).unwrap_or(0)
+fn number(bytes: &[u8]) -> Option<u32> {
+    Some(u32::from_ne_bytes(*bytes.first_chunk()?))
 }
 
-fn request(from: IpAddr, to: IpAddr, interface: Option<u32>) -> Vec<u8> {
-    let octets = |ip| match ip {
-        IpAddr::V4(ip) => ip.octets().to_vec(),
-        IpAddr::V6(ip) => ip.octets().to_vec(),
-    };
-    let (family, bits) = match to {
-        IpAddr::V4(_) => (libc::AF_INET, 32),
-        IpAddr::V6(_) => (libc::AF_INET6, 128),
-    };
-    let mut bytes = vec![0; MESSAGE_HEADER + ROUTE_HEADER];
-    bytes[4..6].copy_from_slice(&libc::RTM_GETROUTE.to_ne_bytes());
-    bytes[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
-    bytes[MESSAGE_HEADER..][..3].copy_from_slice(&[family as u8, bits, bits]);
-    let addresses = [(libc::RTA_SRC, octets(from)), (libc::RTA_DST, octets(to))];
-    let interface = interface.map(|index| (libc::RTA_OIF, index.to_ne_bytes().to_vec()));
-    for (kind, value) in addresses.into_iter().chain(interface) {
-        bytes.extend(((ATTRIBUTE_HEADER + value.len()) as u16).to_ne_bytes());
-        bytes.extend(kind.to_ne_bytes());
-        bytes.extend(value);
-    }
-    let len = bytes.len() as u32;
-    bytes[..4].copy_from_slice(&len.to_ne_bytes());
-    bytes
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn parse(reply: &[u8]) -> Option<NextHop> {
-    let short = |at: usize| Some(u16::from_ne_bytes(*reply.get(at..)?.first_chunk()?));
-    if short(4)? != libc::RTM_NEWROUTE
-        || *reply.get(MESSAGE_HEADER + ROUTE_TYPE)? != libc::RTN_UNICAST
-    {
-        return None;
+    #[test]
+    fn netlink_names_the_source_for_loopback() {
+        let loopback = IpAddr::from([127, 0, 0, 1]);
+        let source = Routes::open().unwrap().preferred_source(loopback);
+        assert_eq!(source, Some(loopback));
     }
-    let (mut interface, mut is_gateway) = (None, false);
-    let mut at = MESSAGE_HEADER + ROUTE_HEADER;
-    while let (Some(len), Some(kind)) = (short(at), short(at + 2)) {
-        let value = reply.get(at + ATTRIBUTE_HEADER..at + usize::from(len))?;
-        match kind {
-            libc::RTA_OIF => interface = Some(u32::from_ne_bytes(*value.first_chunk()?)),
-            libc::RTA_GATEWAY | RTA_VIA => is_gateway = true,
-            _ => {}
-        }
-        at += usize::from(len).next_multiple_of(4);
-    }
-    Some(NextHop {
-        interface: interface?,
-        is_gateway,
-    })
 }

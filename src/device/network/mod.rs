@@ -4,6 +4,7 @@ mod adapters;
 
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use event_listener::Event;
@@ -12,6 +13,7 @@ use parking_lot::Mutex;
 use self::adapters::PortState;
 use super::Port;
 use super::interface::{self, Interface, MAX_INTERFACES, Selection};
+use super::sources::SourceCache;
 use crate::error::{Error, Result};
 use crate::protocol::card::{Nic, is_link_local};
 use crate::protocol::route::NicId;
@@ -37,16 +39,22 @@ pub struct Network {
     pub changed: Event,
     /// The kernel's routes or rules may have changed.
     pub rerouted: Event,
+    hears_of_changes: AtomicBool,
+    pub(super) source_cache: Mutex<SourceCache>,
+    /// Peers take turns to look their routes up. The value is the time that they have spent on that
+    /// since the last pause.
+    pub lookup_turn: async_lock::Mutex<Duration>,
 }
 
 struct State {
     /// In the order of their numbers: the RDMA ports and the IP interfaces of `init`, shared memory,
-    /// and then the NICs that have appeared since. None is ever removed.
+    /// and then the NICs that have appeared since. Only a later interface can lose its number.
     numbered: Vec<Numbered>,
     /// The devices' ports come first. Any other has no number until it has had an address.
     ports: Vec<PortState>,
     /// Every address of the host, on our interfaces or not.
     running: Vec<Interface>,
+    has_warned_of_limit: bool,
 }
 
 #[derive(PartialEq)]
@@ -78,6 +86,7 @@ impl Network {
             numbered: numbered.chain([Numbered::SharedMemory]).collect(),
             ports: Vec::from_iter(ports.into_iter().map(|it| PortState::new(it, &settings))),
             running: interface::running()?,
+            has_warned_of_limit: false,
         };
         Ok(Self {
             state: Mutex::new(state),
@@ -85,6 +94,9 @@ impl Network {
             selection,
             changed: Event::new(),
             rerouted: Event::new(),
+            hears_of_changes: AtomicBool::new(false),
+            source_cache: Mutex::default(),
+            lookup_turn: async_lock::Mutex::default(),
             settings,
         })
     }
@@ -92,11 +104,19 @@ impl Network {
     /// Follows the kernel's and the adapters' events for as long as the runtime lives.
     pub fn watch(self: &Arc<Self>, runtime: &Handle) {
         self.watch_adapters(runtime);
+        let mut hears_all = true;
         for topic in [Topic::Interfaces, Topic::Routing] {
             if let Err(cause) = self.follow(topic, runtime) {
                 log::info!("changes of interfaces and routes will be noticed late: {cause}");
+                hears_all = false;
             }
         }
+        self.hears_of_changes.store(hears_all, Ordering::Relaxed);
+    }
+
+    /// Whether netlink reports the changes of interfaces and routes, so that nobody need poll.
+    pub fn hears_of_changes(&self) -> bool {
+        self.hears_of_changes.load(Ordering::Relaxed)
     }
 
     /// Every NIC, in the order of their numbers.
@@ -152,13 +172,18 @@ impl Network {
                 if !events.discard() {
                     continue;
                 }
-                network.read_interfaces(&timers).await;
-                timers.sleep(EVENT_PAUSE).await;
-                if topic == Topic::Routing {
-                    // The kernel removes an interface's routes just after it reports it down.
-                    network.read_interfaces(&timers).await;
-                    network.rerouted.notify(usize::MAX);
-                    timers.sleep(ROUTING_PAUSE).await;
+                match topic {
+                    Topic::Interfaces => {
+                        network.read_interfaces(&timers).await;
+                        timers.sleep(EVENT_PAUSE).await;
+                    }
+                    Topic::Routing => {
+                        // The kernel removes an interface's routes just after it reports it down.
+                        timers.sleep(EVENT_PAUSE).await;
+                        network.read_interfaces(&timers).await;
+                        network.rerouted.notify(usize::MAX);
+                        timers.sleep(ROUTING_PAUSE).await;
+                    }
                 }
             }
         });
@@ -177,20 +202,32 @@ impl Network {
         // Each container that starts brings an interface with only a link-local address.
         let takes_link_local = self.chosen.iter().all(|it| is_link_local(it.address()));
         let mut state = self.state.lock();
-        let mut added = Vec::new();
+        let (mut added, mut left_out) = (Vec::new(), None);
         for entry in &running {
-            if (takes_link_local || !is_link_local(entry.address()))
+            let is_wanted = (takes_link_local || !is_link_local(entry.address()))
                 && self.selection.admits(entry)
-                && interface::is_usable(entry, &self.settings)
-                && state.interface_names().all(|name| name != entry.name)
-                && state.interface_names().count() < MAX_INTERFACES
-            {
-                state.numbered.push(Numbered::Interface(entry.name.clone()));
+                && interface::is_usable(entry, &self.settings);
+            if !is_wanted || state.interface_names().any(|name| name == entry.name) {
+                continue;
+            }
+            if state.number_interface(&entry.name, &running) {
                 added.push(entry.name.clone());
+            } else if !state.has_warned_of_limit
+                && state.running.iter().all(|it| it.name != entry.name)
+            {
+                state.has_warned_of_limit = true;
+                left_out = Some(entry.name.clone());
             }
         }
         state.running = running;
         drop(state);
+        self.source_cache.lock().clear();
+        if let Some(name) = left_out {
+            log::warn!(
+                "{name} has come up, but cannot be a standby, since {MAX_INTERFACES} interfaces \
+                 are in use; leave out those that the job does not need with NCCL_SOCKET_IFNAME"
+            );
+        }
         self.announce(&added);
     }
 
@@ -203,6 +240,27 @@ impl Network {
 }
 
 impl State {
+    /// At the limit, the interface takes the number of one that came after `init` and is no longer
+    /// `running`, since bridges and tunnels come and go. Returns false if there is no such number.
+    fn number_interface(&mut self, name: &str, running: &[Interface]) -> bool {
+        let new = Numbered::Interface(name.to_owned());
+        if self.interface_names().count() < MAX_INTERFACES {
+            self.numbered.push(new);
+            return true;
+        }
+        let is_gone = |nic: &&mut Numbered| match nic {
+            Numbered::Interface(name) => running.iter().all(|it| it.name != *name),
+            _ => false,
+        };
+        let nics = self.numbered.iter_mut();
+        let mut later = nics.skip_while(|nic| **nic != Numbered::SharedMemory);
+        let Some(vacant) = later.find(is_gone) else {
+            return false;
+        };
+        *vacant = new;
+        true
+    }
+
     fn interface_names(&self) -> impl Iterator<Item = &str> {
         self.numbered.iter().filter_map(|nic| match nic {
             Numbered::Interface(name) => Some(name.as_str()),

@@ -67,9 +67,11 @@ impl Atlas {
     fn socket_tier(&self, wish: &Wish, receiver: &Card) -> u8 {
         let leads_to_the_device = |entry: &&Entry| {
             let mut places = receiver.places(Fabric::Ip);
+            // Socket uses a link-local address only if it is the NIC's first, which has no demerit.
+            let is_sole_link_local = entry.route().is_link_local() && entry.candidate.demerit == 0;
             entry.is_present()
                 && entry.route().fabric == Fabric::Ip
-                && (entry.candidate.binding == Binding::None || entry.route().is_link_local())
+                && (entry.candidate.binding == Binding::None || is_sole_link_local)
                 && places.any(|(it, _)| it.ip == entry.route().to.ip && wish.to.contains(it.nic))
         };
         let entries = self.entries.iter().filter(leads_to_the_device);

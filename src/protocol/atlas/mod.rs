@@ -6,14 +6,15 @@ mod upkeep;
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 pub use plan::{Plan, Quest};
 
 use super::LANES;
-use super::card::Fabric;
+use super::card::{Card, Fabric};
 use super::record::{LazyRecord, Standing};
-use super::route::{Binding, Candidate, NicSet, Route};
+use super::route::{Binding, Candidate, NicSet, Route, Source};
 use crate::error::Error;
 
 /// Routes that are gone are remembered, for their history, up to this many.
@@ -260,6 +261,35 @@ impl Atlas {
     pub fn has_working_route(&self, wish: &Wish) -> bool {
         let mut working = self.entries.iter().filter(|entry| entry.record.works());
         working.any(|entry| wish.admits(entry.route()))
+    }
+
+    /// Whether the network seems to drop link-local traffic: such a route has failed and none has
+    /// ever worked, while another route of the same fabric works.
+    pub fn link_local_fails(&self) -> bool {
+        let link_local = || self.entries.iter().filter(|it| it.route().is_link_local());
+        let works_otherwise = |failed: &Entry| {
+            let mut working = self.entries.iter().filter(|it| it.record.works());
+            working.any(|it| it.route().fabric == failed.route().fabric)
+        };
+        link_local().all(|it| !it.record.has_worked)
+            && link_local().any(|it| it.has_failed() && works_otherwise(it))
+    }
+
+    /// The sources that the last update had for a TCP address, less those that `sender` has lost.
+    pub fn known_sources(&self, to: IpAddr, sender: &Card) -> Vec<Source> {
+        let mut sources = Vec::new();
+        for entry in self.entries.iter().filter(|entry| entry.is_present()) {
+            let Candidate { route, binding, .. } = entry.candidate;
+            let ip = route.from.ip;
+            let source = Source { ip, binding };
+            if (route.fabric, route.to.ip) == (Fabric::Ip, to)
+                && !sources.contains(&source)
+                && sender.absence(Fabric::Ip, route.from).is_none()
+            {
+                sources.push(source);
+            }
+        }
+        sources
     }
 
     pub fn local_failure(&self) -> Option<&Error> {

@@ -124,7 +124,8 @@ impl Host {
             if addresses.iter().any(|it| is_link_local(it.address())) {
                 return None;
             }
-            (addresses.iter()).find_map(|it| it.shared?.trouble(&it.name, it.address()))
+            let can_bind = settings.ports.is_none() || !self.ports.is_empty();
+            (addresses.iter()).find_map(|it| it.shared?.trouble(&it.name, it.address(), can_bind))
         });
         findings.extend(trouble.map(|trouble| Topic::Interfaces.warning(trouble)));
         let is_cut_off = chosen.iter().all(|it| it.address().is_loopback());

@@ -40,7 +40,7 @@ fn any_card_that_passes_its_check_can_be_routed() {
                 binding: random.pick(&[Binding::None, Binding::Address, Binding::Device]),
             };
             let candidates = route::candidates(&ours, &theirs, |_| vec![source]);
-            let trouble = theirs.subnet_trouble(&ours).unwrap_or_default();
+            let trouble = theirs.subnet_trouble(&ours, false).unwrap_or_default();
             assert!(!trouble.contains(char::is_control));
             let absence =
                 |route: &Route| Error::path(route.absence(&ours, &theirs).unwrap_or_default());

@@ -1,7 +1,8 @@
 //! Which pairs of addresses are worth a probe.
 
 use super::{Cable, Ends, Scout, all_ends, ends, only, wish};
-use crate::protocol::card::Fabric::{InfiniBand, Ip, RoCE};
+use crate::error::Error;
+use crate::protocol::card::Fabric::{InfiniBand, Ip, Local, RoCE};
 use crate::protocol::card::{Card, Egress, SharedSubnet};
 use crate::protocol::route::{Binding, Candidate, Source, candidates};
 use crate::protocol::tests::hosts::{always_from, card, ip, nic, railed};
@@ -125,4 +126,14 @@ fn an_address_where_nothing_listens_is_left_out() {
         candidates(&railed(1, 0), &receiver, always_from("192.168.0.1")),
         []
     );
+}
+
+#[test]
+fn an_interface_that_came_after_init_is_not_waited_for() {
+    let awaited = [0, 2, 3].map(|down| {
+        let mut host = card([Ip, Local, Ip, RoCE].map(|fabric| nic(fabric, &["10.0.0.1"])));
+        host.nics[down].addresses = Err((&Error::path("it is down")).into());
+        host.awaits_a_nic()
+    });
+    assert_eq!(awaited, [true, false, true]);
 }

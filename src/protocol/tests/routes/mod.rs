@@ -2,7 +2,9 @@
 
 mod candidates;
 mod intrusion;
+mod one_subnet;
 mod record;
+mod rotation;
 mod search;
 mod upkeep;
 

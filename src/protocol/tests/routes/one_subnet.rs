@@ -1,0 +1,115 @@
+//! Two interfaces in one subnet, each with a link-local address too.
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use super::wish;
+use crate::error::Error;
+use crate::protocol::atlas::{Atlas, Plan, Quest};
+use crate::protocol::card::{Card, Egress, Fabric, SharedSubnet, is_link_local};
+use crate::protocol::route::{Binding, Route, Source, candidates};
+use crate::protocol::tests::hosts::{card, ip, nic};
+
+fn host(number: u8, egress: Egress, has_arp_flux: bool) -> Card {
+    let mut nics = [0, 1].map(|index| {
+        let ipv4 = format!("10.0.0.{}", 100 * index + number);
+        nic(Fabric::Ip, &[&ipv4, &format!("fe80::{index}:{number}")])
+    });
+    let second = &mut nics[1].addresses.as_mut().unwrap()[0];
+    second.shared = Some(SharedSubnet {
+        egress,
+        has_arp_flux,
+    });
+    if egress == Egress::OtherUnlessBound {
+        second.device_port = 7001;
+    }
+    card(nics)
+}
+
+/// Every route of the atlas has just been proven, if `works` says so, and has failed otherwise.
+fn probed(sender: &Card, receiver: &Card, works: impl Fn(&Route) -> bool) -> Atlas {
+    let sources_for = |to: IpAddr| {
+        let own = sender.places(Fabric::Ip).map(|(_, address)| address);
+        let own = own.filter(|it| it.ip.is_ipv4() == to.is_ipv4());
+        let usable = own.filter(|it| it.egress() != Egress::OtherOnly);
+        let source = |ip, is_bound| Source {
+            ip,
+            binding: [Binding::None, Binding::Device][usize::from(is_bound)],
+        };
+        let sources = usable.map(|it| source(it.ip, is_link_local(to) || it.shared.is_some()));
+        sources.collect()
+    };
+    let (mut atlas, now) = (Atlas::default(), Instant::now());
+    let found = candidates(sender, receiver, sources_for);
+    atlas.update(found.clone(), |_| Error::path("it is gone"), now);
+    for route in found.iter().map(|it| it.route) {
+        let record = &mut atlas.entry_mut(&route).unwrap().record;
+        if works(&route) {
+            record.succeed(now);
+        } else {
+            record.fail(Error::path("no answer"), now);
+        }
+    }
+    atlas
+}
+
+fn choice(atlas: &Atlas, from: u8, to: u8, began: Instant) -> Route {
+    let quest = Quest {
+        wish: wish(&[from], &[to]),
+        began,
+        fresh_after: began - super::ms(1),
+        patience: super::ms(700),
+        hasty: false,
+        shunned: Vec::new(),
+    };
+    match atlas.plan(&quest, Instant::now()) {
+        Plan::Ready(lanes) => lanes[0].route,
+        Plan::Wait { .. } => panic!("no route is ready"),
+    }
+}
+
+#[test]
+fn under_arp_flux_a_link_local_route_beats_one_that_is_bound_to_a_nic() {
+    let loose = |number, flux| host(number, Egress::OtherUnlessBound, flux);
+    for (ours, theirs) in [(false, false), (true, false), (false, true), (true, true)] {
+        let began = Instant::now();
+        let atlas = probed(&loose(1, ours), &loose(2, theirs), |_| true);
+        assert_eq!(choice(&atlas, 1, 1, began).is_link_local(), ours || theirs);
+        assert_eq!(choice(&atlas, 0, 1, began).is_link_local(), theirs);
+        assert!(!choice(&atlas, 0, 0, began).is_link_local());
+    }
+}
+
+#[test]
+fn link_local_addresses_that_the_network_drops_do_not_hide_the_warning() {
+    let [ours, theirs] = [1, 2].map(|number| host(number, Egress::OtherOnly, true));
+    let warns = |works: fn(&Route) -> bool| {
+        let link_local_fails = probed(&ours, &theirs, works).link_local_fails();
+        ours.subnet_trouble(&theirs, link_local_fails).is_some()
+    };
+    assert!(warns(|route| !route.is_link_local()));
+    assert!(!warns(|route| route.to.nic != Some(1)));
+    assert!(!warns(|_| false));
+}
+
+#[test]
+fn the_route_that_nccls_socket_would_take_bypasses_no_nic() {
+    let began = Instant::now();
+    let [ours, theirs] = [1, 2].map(|number| host(number, Egress::OtherOnly, true));
+    let atlas = probed(&ours, &theirs, |route| route.to.ip == ip("10.0.0.102"));
+    let route = choice(&atlas, 0, 1, began);
+    let bypassed = atlas.bypassed(&wish(&[0], &[1]), &[route], (&ours, &theirs));
+    assert!(bypassed.is_none());
+}
+
+#[test]
+fn the_known_sources_leave_out_a_nic_that_has_gone_down() {
+    let [mut ours, theirs] = [1, 2].map(|number| host(number, Egress::OtherUnlessBound, false));
+    let atlas = probed(&ours, &theirs, |_| true);
+    let known = |ours: &Card| atlas.known_sources(ip("10.0.0.102"), ours);
+    let both = known(&ours);
+    let addresses: Vec<_> = both.iter().map(|it| it.ip).collect();
+    assert_eq!(addresses, ["10.0.0.1", "10.0.0.101"].map(ip));
+    ours.nics[0].addresses = Err((&Error::path("it is down")).into());
+    assert_eq!(known(&ours), both[1..]);
+}

@@ -1,0 +1,86 @@
+//! The pairs of addresses that successive attempts to reach a peer try.
+
+use std::collections::HashSet;
+
+use crate::protocol::route::rotation::{Door, Pair, choose};
+use crate::protocol::route::{Binding, Source};
+use crate::protocol::tests::hosts::ip;
+
+const NICS: usize = 8;
+
+fn door(address: String, source: impl Fn(usize) -> (String, Binding)) -> Door {
+    let sources = (0..NICS).map(source).map(|(text, binding)| Source {
+        ip: ip(&text),
+        binding,
+    });
+    (ip(&address), sources.collect())
+}
+
+fn link_local(nic: usize) -> Door {
+    door(format!("fe80::2:{nic}"), |own| {
+        (format!("fe80::1:{own}"), Binding::Device)
+    })
+}
+
+/// Every NIC but the first has a second listener.
+fn one_subnet() -> Vec<Door> {
+    let ipv4 = |nic: usize| {
+        door(format!("10.0.0.{}", 100 + nic), |own| match own {
+            0 => ("10.0.0.1".into(), Binding::None),
+            _ => (format!("10.0.0.{}", 1 + own), Binding::Device),
+        })
+    };
+    let doors_of = |nic| {
+        let mut doors = vec![ipv4(nic); 1 + usize::from(nic > 0)];
+        doors.push(link_local(nic));
+        doors
+    };
+    (0..NICS).flat_map(doors_of).collect()
+}
+
+fn addresses(doors: &[Door], pair: &Pair) -> String {
+    let (to, sources) = &doors[pair.door];
+    format!("{} {to}", sources[pair.source].ip)
+}
+
+#[test]
+fn an_attempt_takes_two_pairs_for_each_nic_and_all_pairs_get_a_turn() {
+    let (doors, mut tried) = (one_subnet(), HashSet::new());
+    for attempt in 0..48 {
+        let [chosen, left_out] = choose(&doors, attempt);
+        assert_eq!(chosen.len(), 2 * NICS);
+        assert_eq!(chosen.len() + left_out.len(), doors.len() * NICS);
+        for (nic, pair) in chosen[..NICS].iter().enumerate() {
+            let kernels = format!("10.0.0.1 10.0.0.{}", 100 + nic);
+            assert_eq!(addresses(&doors, pair), kernels);
+        }
+        tried.extend(chosen);
+    }
+    assert_eq!(tried.len(), doors.len() * NICS);
+}
+
+#[test]
+fn the_first_attempt_pairs_link_local_addresses_by_position() {
+    for doors in [one_subnet(), (0..NICS).map(link_local).collect()] {
+        let [chosen, _] = choose(&doors, 0);
+        let chosen: Vec<_> = chosen.iter().map(|it| addresses(&doors, it)).collect();
+        for nic in 0..NICS {
+            assert!(chosen.contains(&format!("fe80::1:{nic} fe80::2:{nic}")));
+        }
+    }
+}
+
+#[test]
+fn every_second_attempt_tries_each_routed_rail() {
+    let rail = |nic| {
+        door(format!("10.{nic}.0.2"), |own| match own {
+            0 => ("10.0.0.1".into(), Binding::None),
+            _ => (format!("10.{own}.0.1"), Binding::Address),
+        })
+    };
+    let doors: Vec<_> = (0..NICS).map(rail).collect();
+    for attempt in [0, 2, 4] {
+        let [chosen, _] = choose(&doors, attempt);
+        assert!((0..NICS).all(|door| chosen.contains(&Pair { door, source: door })));
+    }
+}
