@@ -1,7 +1,7 @@
 //! NICs that were not there at `init`.
 
 use crate::case::Case;
-use crate::job::{Job, LIGHT};
+use crate::job::{Job, LIGHT, expect_warning};
 use crate::network::{Fault, Network, Nic, Plan};
 use crate::operator::{Seen, list};
 use crate::stream::Stream;
@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend([
         Case::new(a_nic_may_come_up_during_an_outage).on(PLAIN_TCP),
         Case::new(rolling_maintenance_ends_no_job).on(PLAIN_TCP),
+        Case::new(interfaces_that_are_gone_leave_room_for_a_nic).on(PLAIN_TCP),
         Case::new(a_nic_that_the_settings_leave_out_stays_out)
             .with("NCCL_SOCKET_IFNAME", "^b0,lo")
             .on(PLAIN_TCP),
@@ -110,5 +111,32 @@ fn a_nic_that_the_settings_leave_out_stays_out(network: &Network) {
     Seen::stall(&job.b, "receive", "path_down");
     network.repair(Fault::Down("b1"));
     stream.expect_on("b1");
+    stream.finish();
+}
+
+fn interfaces_that_are_gone_leave_room_for_a_nic(network: &Network) {
+    network.inject(Fault::Down("b0"));
+    let job = Job::start(network);
+    let stream = job.open(&["a1"], &["b1"], LIGHT);
+    stream.flow();
+    let await_line = |text: &str| until(text, || job.b.log().containing(text).pop().map(drop));
+    // With `b1`, the last of these is one too many.
+    for number in 0..16 {
+        for command in [
+            format!("link add tunnel{number} up type veth peer name far{number}"),
+            format!("link set far{number} up"),
+            format!("address add 198.18.2.{number}/32 dev tunnel{number}"),
+        ] {
+            network.ip("b1", &command);
+        }
+        await_line(&format!("tunnel{number} has come up"));
+    }
+    expect_warning(&job.b, &["tunnel15", "cannot be a standby"]);
+    network.ip("b1", "link delete tunnel15");
+    network.ip("b1", "link delete tunnel3");
+    network.repair(Fault::Down("b0"));
+    await_line("b0 has come up, and is a standby");
+    network.inject(Fault::Down("b1"));
+    stream.expect_on("b0");
     stream.finish();
 }

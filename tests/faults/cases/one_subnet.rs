@@ -4,6 +4,8 @@ use crate::case::{Case, VERBS};
 use crate::job::{Job, LIGHT, expect_warning};
 use crate::network::{Fault, Network, Plan};
 use crate::operator::Seen;
+use crate::rank::Rank;
+use crate::stream::Stream;
 use crate::target::Target;
 use crate::wait::{seconds, until};
 
@@ -100,6 +102,16 @@ pub fn cases() -> Vec<Case> {
             .cabled(dual_stack)
             .on(PLAIN_TCP),
         Case::new(the_second_nic_takes_over_once_the_first_is_down)
+            .cabled(ipv4)
+            .on(PLAIN_TCP),
+        Case::new(a_nic_that_is_taken_down_causes_no_warning)
+            .cabled(ipv4)
+            .on(PLAIN_TCP),
+        Case::new(an_address_on_both_nics_is_no_shared_subnet)
+            .cabled(Plan::rails(2).without_ipv6())
+            .on(PLAIN_TCP),
+        Case::new(one_port_for_each_rank_is_enough)
+            .with("BRAID_PORTS", "41000-41001")
             .cabled(ipv4)
             .on(PLAIN_TCP),
         Case::new(a_roce_job_does_no_harm)
@@ -206,6 +218,41 @@ fn the_second_nic_takes_over_once_the_first_is_down(network: &Network) {
     network.inject(Fault::Down("a0"));
     network.expect_through(&stream, "a1", "b1");
     stream.finish();
+}
+
+fn a_nic_that_is_taken_down_causes_no_warning(network: &Network) {
+    Hosts::with_rp_filter(2).apply(network);
+    network.inject(Fault::Down("a1"));
+    network.inject(Fault::Down("b1"));
+    let (job, stream) = Job::running_with(network, LIGHT);
+    stream.finish();
+    job.expect_no_warning();
+}
+
+fn an_address_on_both_nics_is_no_shared_subnet(network: &Network) {
+    Hosts::with_rp_filter(2).apply(network);
+    for nic in ["a0", "a1"] {
+        network.add_spare_address(nic);
+    }
+    let (job, stream) = Job::running_with(network, LIGHT);
+    stream.finish();
+    job.expect_no_warning();
+}
+
+fn one_port_for_each_rank_is_enough(network: &Network) {
+    Hosts::with_rp_filter(2).arp_ignore().apply(network);
+    let job = Job::start(network);
+    let first = job.open(&["a0"], &["b0"], LIGHT);
+    expect_warning(&job.a, &[ADVICE, "BRAID_PORTS"]);
+    let neighbour = Rank::start(network, "b");
+    let second = Stream::dial(network, (&job.a, &["a1"]), (&neighbour, &["b1"]), LIGHT);
+    second.connected();
+    assert_eq!(network.listeners("b").len(), 4);
+    assert_eq!(neighbour.log().warnings(), [""; 0]);
+    for stream in [first, second] {
+        stream.carry_up_to(4);
+        stream.finish();
+    }
 }
 
 /// Soft-RoCE's packets pass `rp_filter` too, so the second ports work only by IPv6.

@@ -18,7 +18,9 @@ pub fn cases() -> Vec<Case> {
         Case::new(without_rules_the_default_route_serves).on(&[Target::Tcp, Target::NcclSocket]),
     );
     let routed = |case: Case| case.cabled(Plan::routed());
-    cases.into_iter().map(routed).collect()
+    let mut cases: Vec<_> = cases.into_iter().map(routed).collect();
+    cases.push(Case::new(a_default_gateway_gets_no_traffic_of_a_direct_rail).on(&[Target::Tcp]));
+    cases
 }
 
 fn add_rules(network: &Network) {
@@ -86,6 +88,20 @@ fn without_rules_the_default_route_serves(network: &Network) {
     let stream = job.open(&["a1"], &["b1"], LIGHT);
     stream.flow();
     stream.expect_traffic("b1", 1, |traffic| traffic.share("b1") > 0.95);
+    stream.finish();
+    job.expect_no_warning();
+}
+
+/// This case is on plain rails, where `b0` stands in for the management network's router.
+fn a_default_gateway_gets_no_traffic_of_a_direct_rail(network: &Network) {
+    network.configure_ipv4(&[("rp_filter", 2)]);
+    let router = network.plan.address("b0");
+    network.ip("a0", &format!("route add default via {router}"));
+    let job = Job::start(network);
+    let stream = job.open(&["a0"], &["b1"], LIGHT);
+    let path = job.a.log().first_path("host-b");
+    assert_eq!(path.uses("a0"), path.uses("b0"), "{path:?}");
+    stream.carry_up_to(4);
     stream.finish();
     job.expect_no_warning();
 }

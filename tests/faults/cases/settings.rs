@@ -1,5 +1,6 @@
 //! The settings that bound or switch off a failover.
 
+use std::net::TcpListener;
 use std::time::Instant;
 
 use crate::case::{Case, EACH_TRANSPORT, VERBS};
@@ -27,6 +28,10 @@ pub fn cases() -> Vec<Case> {
         Case::new(a_failover_keeps_to_the_port_range)
             .with("BRAID_PORTS", "41000-41003")
             .on(&[Target::Tcp]),
+        Case::new(an_address_that_gets_no_port_is_named)
+            .with("BRAID_PORTS", "41000")
+            .on(&[Target::Tcp]),
+        Case::new(the_soft_limit_on_descriptors_grows_in_steps).on(&[Target::Tcp]),
     ]
 }
 
@@ -100,4 +105,36 @@ fn a_failover_keeps_to_the_port_range(network: &Network) {
         .iter()
         .all(|address| (41_000..=41_003).contains(&address.port()));
     assert!(inside && !listeners.is_empty(), "{listeners:?}");
+}
+
+fn an_address_that_gets_no_port_is_named(network: &Network) {
+    let address = (network.plan.address("b1"), 41_000);
+    let _squatter = network.on("b", || TcpListener::bind(address)).unwrap();
+    let (job, stream) = Job::running_with(network, LIGHT);
+    stream.finish();
+    expect_warning(&job.b, &["BRAID_PORTS", "is taken on b1"]);
+}
+
+fn the_soft_limit_on_descriptors_grows_in_steps(network: &Network) {
+    let job = Job::start(network);
+    let exchange = |new: Option<&libc::rlimit>| {
+        let mut old = libc::rlimit {
+            rlim_cur: 0,
+            rlim_max: 0,
+        };
+        let (pid, new) = (job.a.pid() as _, new.map_or(std::ptr::null(), |it| it));
+        // SAFETY: `new` is null or points to an `rlimit`, and both structs outlive the call.
+        let result = unsafe { libc::prlimit(pid, libc::RLIMIT_NOFILE, new, &mut old) };
+        assert_eq!(result, 0);
+        old
+    };
+    exchange(Some(&libc::rlimit {
+        rlim_cur: 32,
+        rlim_max: 1024,
+    }));
+    let stream = job.open(&["a0"], &["b0"], LIGHT);
+    stream.carry_up_to(4);
+    let soft = exchange(None).rlim_cur;
+    assert!([128, 512].contains(&soft), "the soft limit is {soft}");
+    stream.finish();
 }

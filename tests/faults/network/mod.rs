@@ -131,7 +131,8 @@ impl Network {
         });
     }
 
-    fn ip(&self, nic: Nic, command: &str) {
+    /// Runs `ip` on the host that has the NIC.
+    pub fn ip(&self, nic: Nic, command: &str) {
         self.on(host_of(nic), || run(&format!("ip {command}"), ""));
     }
 
