@@ -213,7 +213,7 @@ impl Network {
             if state.number_interface(&entry.name, &running) {
                 added.push(entry.name.clone());
             } else if !state.has_warned_of_limit
-                && state.running.iter().all(|it| it.name != entry.name)
+                && state.running.iter().all(|it| it.subnet != entry.subnet)
             {
                 state.has_warned_of_limit = true;
                 left_out = Some(entry.name.clone());
