@@ -434,10 +434,6 @@ impl<L: Landing> Receiver<L> {
         self.stash.seen() + self.earlier_chunks + chunks
     }
 
-    pub fn has_acks_due(&self) -> bool {
-        self.acks_due
-    }
-
     /// Whether a send has had to wait for this end's acknowledgement, which eager sends do not.
     pub fn has_had_chunks(&self) -> bool {
         self.arrivals() > self.stash.seen()

@@ -36,7 +36,7 @@ use crate::network::facilities;
 use crate::target::Target;
 
 /// Cases mostly wait, so more of them run at once than a small machine has cores.
-const CASES_AT_ONCE: usize = 6;
+const CASES_AT_ONCE: usize = 10;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args().skip(1).collect();

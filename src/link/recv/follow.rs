@@ -94,7 +94,10 @@ impl Correspondent for Core {
         let Some(mut state) = self.state.try_lock() else {
             return false;
         };
-        state.iter_mut().for_each(State::send_held_acks);
+        if let Some(state) = state.as_mut().filter(|it| it.weave.replied_at.is_some()) {
+            state.weave.replied_at = None;
+            state.reply();
+        }
         let Some(state) = state.as_mut().filter(|it| it.may_owe_acks()) else {
             return true;
         };

@@ -302,7 +302,11 @@ impl State {
             return Ok(None);
         }
         // The host may exit as soon as it has the data.
-        self.send_held_acks();
+        if self.broken.is_none()
+            && let Err(error) = self.weave.secure_acks(&mut self.receiver)
+        {
+            self.suffer(error);
+        }
         let lens = self.receiver.take_completed(id)?;
         if self.meter.track.is_on() {
             trace_done(&self.meter.track, id, lens);
@@ -371,13 +375,6 @@ impl State {
             && let Err(error) = self.weave.reply(&mut self.receiver)
         {
             self.suffer(error);
-        }
-    }
-
-    /// Sends the acknowledgements that [`Weave::reply`] has held back to share a system call.
-    fn send_held_acks(&mut self) {
-        if self.receiver.has_acks_due() && self.weave.replied_at.take().is_some() {
-            self.reply();
         }
     }
 

@@ -130,6 +130,17 @@ impl Weave {
         carrier.flush()
     }
 
+    /// Puts the acknowledgements that [`Weave::reply`] holds back where an exit cannot lose them.
+    pub fn secure_acks(&mut self, receiver: &mut Receiver) -> Result<()> {
+        let Some(control) = self.control.as_mut().filter(|_| self.replied_at.is_some()) else {
+            return Ok(());
+        };
+        while let Some(frame) = receiver.next_reply() {
+            control.push(frame);
+        }
+        control.queue_in_kernel()
+    }
+
     /// Of what carries the replies.
     pub fn pulse(&mut self, has_unfilled: bool) -> Result<Pulse> {
         let first = self.paths.first_mut().and_then(Option::as_mut);

@@ -247,6 +247,18 @@ impl Socket {
         self.sent(self.inner.send_with_flags(bytes, libc::MSG_NOSIGNAL))
     }
 
+    /// Like [`Socket::send`] on TCP, but the kernel keeps the bytes until the next send, the next
+    /// [`Socket::push`] or the socket's close. That costs a fraction of sending a packet.
+    pub fn queue(&self, bytes: &[u8]) -> io::Result<usize> {
+        let flags = libc::MSG_NOSIGNAL | libc::MSG_MORE;
+        self.sent(self.inner.send_with_flags(bytes, flags))
+    }
+
+    /// Sends what has been queued, as setting `TCP_NODELAY` does even if it is set already.
+    pub fn push(&self) -> io::Result<()> {
+        self.inner.set_tcp_nodelay(true)
+    }
+
     /// Like [`Socket::send`]. The kernel checks the addresses.
     pub fn send_parts(&self, parts: &[libc::iovec]) -> io::Result<usize> {
         // SAFETY: the kernel only reads the header and what it points to.

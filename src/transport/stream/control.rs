@@ -17,6 +17,8 @@ pub struct Control {
     inbox: [u8; INBOX_BYTES],
     buffered: usize,
     outbox: Vec<u8>,
+    /// The kernel holds frames that it has been told not to send yet.
+    has_queued: bool,
     has_ended: bool,
 }
 
@@ -39,6 +41,7 @@ impl Control {
             inbox: [0; INBOX_BYTES],
             buffered: 0,
             outbox: Vec::with_capacity(frames * FRAME_BYTES),
+            has_queued: false,
             has_ended: false,
         }
     }
@@ -48,14 +51,28 @@ impl Control {
     }
 
     pub fn has_unsent(&self) -> bool {
-        !self.outbox.is_empty()
+        !self.outbox.is_empty() || self.has_queued
     }
 
     /// The protocol bounds what can be unread to less than a socket holds, so one call sends all.
     pub fn flush(&mut self) -> Result<()> {
+        let had_queued = std::mem::take(&mut self.has_queued);
         if !self.outbox.is_empty() {
             let sent = self.pipe.send(&self.outbox).map_err(broken)?;
             self.outbox.drain(..sent);
+        } else if had_queued {
+            self.pipe.socket.push().map_err(broken)?;
+        }
+        Ok(())
+    }
+
+    /// On TCP, hands the frames to the kernel, which sends them at the next [`Control::flush`] or
+    /// when the process exits.
+    pub fn queue_in_kernel(&mut self) -> Result<()> {
+        if !self.outbox.is_empty() {
+            let queued = self.pipe.socket.queue(&self.outbox).map_err(broken)?;
+            self.outbox.drain(..queued);
+            self.has_queued = true;
         }
         Ok(())
     }
