@@ -55,6 +55,7 @@ impl Rig {
         // SAFETY: the rig drops the memory last.
         let [sender, end] = [true, false].map(|it| unsafe { End::new(posts, bytes, 2, it) });
         let (copier, host) = (Copier::default(), Arc::<Imports>::default());
+        copier.start(&runtime::Handle).unwrap();
         let path = copier.path(&runtime::Handle, Pipe(end), Arc::default(), host.clone());
         Self {
             path: path.ok(),
