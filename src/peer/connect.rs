@@ -349,7 +349,8 @@ impl Peer {
                  NCCL_SOCKET_IFNAME"
             ),
         };
-        let retries = if may_be_firewall {
+        let has_exited = base.exited.lock().contains(&self.process);
+        let retries = if may_be_firewall && !has_exited {
             RETRIES
         } else {
             RETRIES_IF_GONE

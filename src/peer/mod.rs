@@ -28,6 +28,7 @@ mod switchboard;
 mod vigil;
 mod way;
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -83,6 +84,8 @@ pub struct Base {
     standbys: Arc<Semaphore>,
     out_of_standbys: Once,
     last_abort: Mutex<Option<Instant>>,
+    /// The peers that were last seen to exit, so that their refusals are not blamed on a firewall.
+    exited: Mutex<VecDeque<ProcessId>>,
 }
 
 impl Base {
@@ -112,7 +115,15 @@ impl Base {
             standbys: Arc::new(Semaphore::new(PEERS_WITH_STANDBYS)),
             out_of_standbys: Once::new(),
             last_abort: Mutex::default(),
+            exited: Mutex::default(),
         }
+    }
+
+    fn note_exit(&self, process: ProcessId) {
+        const REMEMBERED: usize = 4096;
+        let mut exited = self.exited.lock();
+        exited.truncate(REMEMBERED - 1);
+        exited.push_front(process);
     }
 
     fn permit_for_standbys(&self) -> Option<SemaphoreGuardArc> {

@@ -175,6 +175,9 @@ impl Relation {
                     break cause;
                 }
                 if self.has_exited().await {
+                    if let Some(card) = self.state.lock().theirs.clone() {
+                        self.base.note_exit(card.process);
+                    }
                     break Error::peer_gone();
                 }
             }

@@ -144,7 +144,7 @@ settings! {
     socket_min_task: u32 = "NCCL_SOCKET_MIN_TASKSIZE", integer(0..=COUNT, |n| c_int(n).max(0)), "262144",
         "The smallest piece that a message is cut into for the workers. NCCL's own default is 65536.";
     socket_retries: Option<u32> = "NCCL_SOCKET_RETRY_CNT", optional(integer(0..=COUNT, |_| COUNT)), UNSET,
-        "Retries of the first TCP connection to a peer while all its addresses refuse it; unset, 34, or 5 where the peer is on this host. A peer that is silent gets `BRAID_PEER_TIMEOUT`.";
+        "Retries of the first TCP connection to a peer while all its addresses refuse it; unset, 34, or 5 where the peer is on this host or has been seen to exit. A peer that is silent gets `BRAID_PEER_TIMEOUT`.";
     socket_retry_sleep_ms: u32 = "NCCL_SOCKET_RETRY_SLEEP_MSEC", integer(0..=COUNT, |n| c_int(n).max(0)), "100",
         "The pause before retry n is n times this.";
     socket_send_buffer: Option<u32> = "NCCL_SOCKET_SNDBUF", integer_or(-1, 0..=COUNT, |n| c_int(n).max(-1)), "-1",

@@ -7,7 +7,7 @@ use crate::case::{Case, EACH_TRANSPORT, TCP, TCP_AND_SOCKET, VERBS};
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Loss, Network, Plan};
 use crate::rank::{Exit, KIB, Mix, Order, WINDOW};
-use crate::stream::Stream;
+use crate::stream::{End, Stream};
 use crate::target::Target;
 use crate::wait::{seconds, until, within};
 
@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         one_rail(Case::new(an_abandoned_dial_is_no_exit)).on(PLAIN_AND_SOCKET),
         one_rail(Case::new(a_refusal_during_set_up_is_no_exit)).on(PLAIN_AND_SOCKET),
         Case::new(a_close_is_noticed_through_the_second_rail).on(&[Target::Tcp]),
+        Case::new(connect_fails_soon_after_a_known_peer_has_exited).on(&[Target::Tcp]),
         Case::new(sends_that_were_done_outlive_their_sender).on(EACH_TRANSPORT),
         Case::new(they_also_wait_for_a_late_receiver).on(TCP),
         one_rail(Case::new(they_also_outlive_a_reset)).on(TCP),
@@ -77,6 +78,16 @@ fn a_refusal_during_set_up_is_no_exit(network: &Network) {
     network.repair(Fault::Refusing("b0"));
     stream.connected();
     stream.carry_up_to(WINDOW);
+}
+
+/// Refusals alone would be retried for a minute, which is longer than this case waits.
+fn connect_fails_soon_after_a_known_peer_has_exited(network: &Network) {
+    let (job, _stream, _) = last_words(network);
+    let (_, handle) = End::listen(network, &job.b, &["b0"], LIGHT);
+    job.b.signal(libc::SIGKILL);
+    job.b.wait_for_exit();
+    let sender = End::connect(network, &job.a, &["a0"], LIGHT, handle);
+    until("connect to fail", || sender.status().error);
 }
 
 /// The end of the express stream never comes, and is not needed.
