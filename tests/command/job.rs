@@ -1,5 +1,7 @@
 //! What this binary does in NCCL's place.
 
+use std::fs::File;
+
 use nccl_plugin_host::{Buffer, Plugin};
 
 use crate::ranks::{ODD_HOST, until};
@@ -38,6 +40,8 @@ fn load_by_name(host: &str) {
 
 /// A rank that is connected to itself. It answers each line of input once it has carried it out.
 fn obey() {
+    // `multiply` closes this, so that one of its files comes before the real report.
+    let mut low_descriptor = Some(File::open("/dev/null").unwrap());
     let net = Plugin::load("libnccl-net-braid.so")
         .unwrap()
         .init()
@@ -58,6 +62,7 @@ fn obey() {
             continue;
         }
         if order == "multiply" {
+            drop(low_descriptor.take());
             for _ in 0..100 {
                 // SAFETY: the name ends with a zero.
                 assert!(unsafe { libc::memfd_create(c"braid-report".as_ptr(), 0) } >= 0);

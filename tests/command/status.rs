@@ -164,17 +164,16 @@ fn odd_names_in_a_container_stay_text() {
 
     let mut traces = std::fs::read_dir(layout.root.join("traces")).unwrap();
     let trace = traces.next().unwrap().unwrap().path();
-    let events: Vec<Value> = until("the trace is written", || {
-        let events: Vec<_> = serde_json::from_slice(&std::fs::read(&trace).unwrap()).ok()?;
-        (events.len() > 1).then_some(events)
+    // The messages reach the file in one write and the set-up, which has a detail, in the next.
+    let (events, detail) = until("the set-up is in the trace", || {
+        let events: Vec<Value> = serde_json::from_slice(&std::fs::read(&trace).unwrap()).ok()?;
+        let detail = events.iter().find_map(|it| it["args"]["detail"].as_str());
+        let detail = detail?.to_owned();
+        Some((events, detail))
     });
     let name = &events.last().unwrap()["args"]["name"];
     assert_eq!(*name, format!("rank 0 on {ODD_HOST}"));
-    assert!(events.iter().any(|it| {
-        it["args"]["detail"]
-            .as_str()
-            .is_some_and(|it| it.contains("<s>"))
-    }));
+    assert!(detail.contains(ODD_NIC), "{detail}");
 }
 
 fn each_user_sees_only_their_own() {

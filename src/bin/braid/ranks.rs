@@ -13,7 +13,9 @@ use braid::tools::report::Report;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(5);
-const BACKGROUND_THREAD: &str = "braid-events";
+const BACKGROUND_THREAD: &[u8] = b"braid-events";
+/// The most times that one survey lists the threads of a process.
+const MAX_LISTINGS: usize = 3;
 /// A process has a thread and a board for each copy of Braid that it has loaded.
 const MAX_COPIES: usize = 4;
 
@@ -73,7 +75,9 @@ pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
             problem: None,
             report: Report::default(),
         };
-        let is_board = |it: &Metadata| it.is_file() && it.dev() == device && it.uid() == user;
+        // An empty file holds no report, and must not end the search for one.
+        let is_board =
+            |it: &Metadata| it.is_file() && it.dev() == device && it.uid() == user && it.len() > 0;
         match boards_of(thread, threads.len(), is_board) {
             Ok(boards) => {
                 let ask = |board| Inquiry::start(rank.clone(), thread, board, user);
@@ -151,12 +155,24 @@ impl Inquiry {
 }
 
 fn background_threads(process: &Path) -> Vec<PathBuf> {
-    let threads = numbers_in(&process.join("task")).into_iter().flatten();
-    let threads = threads.map(|id| process.join(format!("task/{id}")));
-    let is_ours = |thread: &PathBuf| {
-        fs::read_to_string(thread.join("comm")).is_ok_and(|it| it.trim_end() == BACKGROUND_THREAD)
-    };
-    threads.filter(is_ours).take(MAX_COPIES).collect()
+    let mut ours = Vec::new();
+    for _ in 0..MAX_LISTINGS {
+        let ids: Vec<_> = (numbers_in(&process.join("task")).into_iter().flatten()).collect();
+        let mut has_lost_a_thread = false;
+        for thread in ids.iter().map(|id| process.join(format!("task/{id}"))) {
+            match fs::read(thread.join("comm")) {
+                Ok(name) if name.trim_ascii_end() == BACKGROUND_THREAD => ours.push(thread),
+                Ok(_) => {}
+                Err(_) => has_lost_a_thread = true,
+            }
+        }
+        // When a thread exits while the kernel lists it, the listing can skip the next thread.
+        if !ours.is_empty() || !has_lost_a_thread {
+            break;
+        }
+    }
+    ours.truncate(MAX_COPIES);
+    ours
 }
 
 /// They were opened before any connection, so the search ends early however large the job.
