@@ -27,7 +27,8 @@ pub fn take_budget() -> bool {
 /// Waits for room for up to `patience`, unless the line before has already waited in vain.
 pub fn write(text: &str, patience: Duration) {
     let lost = LOST.swap(0, Relaxed);
-    let prefix = format!("{}:{}", process::host_name(), std::process::id());
+    let host = process::host_name().replace(char::is_control, "?");
+    let prefix = format!("{host}:{}", std::process::id());
     let (lines, patience) = match lost {
         0 => (format!("{prefix} {text}\n"), patience),
         _ => {

@@ -128,7 +128,7 @@ fn mistake_in(entry: &str) -> Option<String> {
         ));
     };
     Some(format!(
-        "{name:?} is taken for a name, and matches no device; {fix}"
+        "{name:?} is taken for a name, with every character in it; {fix}"
     ))
 }
 

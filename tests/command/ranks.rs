@@ -1,5 +1,6 @@
 //! Real ranks on loopback, and `braid metrics` for just those.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::{Child, Command, Stdio};
@@ -45,7 +46,7 @@ impl Rank {
         Self::launch(layout, transport, command, "rank")
     }
 
-    /// It has a host name and a network of its own, and keeps a trace.
+    /// It has a host name and a network of its own, keeps a trace, and logs to the file `stderr`.
     pub fn start_in_odd_container(layout: &Layout) -> Self {
         let script = r#"ip link set lo name "$NCCL_SOCKET_IFNAME" up && exec "$@""#;
         let mut command = layout.braid(&["run", "--"]);
@@ -54,6 +55,7 @@ impl Rank {
             .env("NCCL_SOCKET_IFNAME", ODD_NIC)
             .env("PATH", SYSTEM_PATH);
         command.env("BRAID_TRACE", "./traces");
+        command.stderr(File::create(layout.root.join("stderr")).unwrap());
         Self::launch(layout, "tcp", command, "odd-rank")
     }
 

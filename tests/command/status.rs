@@ -155,7 +155,9 @@ fn odd_names_in_a_container_stay_text() {
 
     let metrics = &mut layout.braid(&["metrics", "--once", &format!("--pid={}", rank.pid())]);
     let outputs = [&[][..], &["--json"]].map(|it| quietly(&mut status(&layout, rank.pid(), it)));
-    for text in outputs.into_iter().chain([quietly(metrics)]) {
+    // The rank has warned of the quote in NCCL_SOCKET_IFNAME.
+    let log = std::fs::read_to_string(layout.root.join("stderr")).unwrap();
+    for text in outputs.into_iter().chain([quietly(metrics), log]) {
         assert!(text.contains("</b>") && text.contains("<s>"), "{text}");
         let is_forged = |line: &str| line.starts_with("forged");
         assert!(!text.lines().any(is_forged), "{text}");
