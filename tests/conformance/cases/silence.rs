@@ -1,5 +1,6 @@
 //! A network that drops packets without a word. The filter is set in the case's own namespace.
 
+use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::net::TcpStream;
 use std::os::fd::FromRawFd;
@@ -12,7 +13,7 @@ use crate::endpoint::{KIB, Loopback};
 use crate::process::listening_ports;
 use crate::rank::{Rank, logged};
 use crate::target::Target;
-use crate::wait::{A_WHILE, until};
+use crate::wait::until;
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -32,21 +33,18 @@ pub fn cases() -> Vec<Case> {
 
 /// As when a firewall forgets an idle connection, and keeps the control stream.
 fn a_forgotten_data_stream_is_replaced(rank: &Rank) {
-    // The first link brings the lifelines, so all that the second adds is its own.
-    let first = Loopback::new(rank.net(), KIB);
-    std::thread::sleep(A_WHILE);
-    let earlier = callers_ports();
     let link = Loopback::new(rank.net(), KIB);
+    let before = bytes_sent_by_port();
     link.carry(KIB, 1);
-    let mut own = callers_ports();
-    own.retain(|port| !earlier.contains(port));
-    let [_control, data] = own[..] else {
-        panic!("a link should have two streams, not {own:?}")
+    let mut carriers = bytes_sent_by_port();
+    carriers.retain(|port, sent| before.get(port).is_some_and(|it| *sent >= it + KIB as u64));
+    let [data] = carriers.keys().copied().collect::<Vec<_>>()[..] else {
+        panic!("one stream should have carried the message, not {carriers:?}")
     };
     drop_packets_of(data);
     link.carry(KIB, 2);
     until("a failover", || logged("failover with").pop());
-    [first, link].into_iter().for_each(Loopback::close);
+    link.close();
 }
 
 fn a_silent_host_fails_both_ends(rank: &Rank) {
@@ -69,15 +67,26 @@ fn a_silent_host_fails_both_ends(rank: &Rank) {
     link.close();
 }
 
-/// The local ports of the sockets that called our listener, oldest first.
-fn callers_ports() -> Vec<u16> {
+/// What each socket that called our listener has sent, by its local port.
+fn bytes_sent_by_port() -> HashMap<u16, u64> {
     let listener = listening_ports()[0];
-    let port = |fd| {
-        // SAFETY: it is only asked for its addresses, and never closed.
+    let entry = |fd| {
+        // SAFETY: the socket is only asked for its addresses, and never closed.
         let socket = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(fd) });
-        (socket.peer_addr().ok()?.port() == listener).then(|| socket.local_addr().unwrap().port())
+        if socket.peer_addr().ok()?.port() != listener {
+            return None;
+        }
+        let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+        // SAFETY: zeros are a valid `tcp_info`, and the kernel writes at most `len` bytes of it.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let to = (&raw mut info).cast();
+            libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, to, &mut len);
+            info
+        };
+        Some((socket.local_addr().ok()?.port(), info.tcpi_bytes_sent))
     };
-    (3..64).filter_map(port).collect()
+    (3..64).filter_map(entry).collect()
 }
 
 fn drop_packets_of(port: u16) {
