@@ -61,12 +61,14 @@ impl Lingering {
     /// The links come first, because a handover moves what they hold into the mail.
     fn holds_up_exit(&mut self) -> bool {
         (self.links).retain(|link| link.upgrade().is_some_and(|link| !link.prepare_exit()));
-        !self.links.is_empty() || self.relation.has_precious_mail()
+        (!self.links.is_empty() || self.relation.has_precious_mail())
+            && !self.relation.is_known_to_have_exited()
     }
 }
 
 impl Base {
-    /// A link is being closed with requests that have long been waiting.
+    /// Shortens the wait at exit, since NCCL is aborting a job that hangs. The library never calls
+    /// this: its orderly close also leaves requests waiting if the network is down.
     pub fn note_abort(&self) {
         *self.last_abort.lock() = Some(Instant::now());
     }
@@ -77,6 +79,12 @@ impl Relation {
     pub fn make_mail_precious(&self) {
         let mut state = self.state.lock();
         state.precious = state.mail.posted();
+    }
+
+    /// Two processes have a relation for each direction, and only one of them may see the exit.
+    fn is_known_to_have_exited(&self) -> bool {
+        let card = self.state.lock().theirs.clone();
+        card.is_some_and(|card| self.base.exited.lock().contains(&card.process))
     }
 
     fn has_precious_mail(&self) -> bool {

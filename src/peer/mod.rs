@@ -84,7 +84,8 @@ pub struct Base {
     standbys: Arc<Semaphore>,
     out_of_standbys: Once,
     last_abort: Mutex<Option<Instant>>,
-    /// The peers that were last seen to exit, so that their refusals are not blamed on a firewall.
+    /// The peers that were last seen to exit. Their refusals are not blamed on a firewall, and our
+    /// own exit does not wait for them.
     exited: Mutex<VecDeque<ProcessId>>,
 }
 

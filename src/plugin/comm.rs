@@ -69,6 +69,13 @@ impl Comm {
         Some((comm?, number))
     }
 
+    fn is_hanging(&self) -> bool {
+        match &self.end {
+            End::Send(link) => link.is_hanging(),
+            End::Recv(link) => link.is_hanging(),
+        }
+    }
+
     pub fn registrar(&self) -> &Registrar {
         match &self.end {
             End::Send(link) => link.registrar(),
@@ -195,15 +202,15 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
 
 pub unsafe extern "C" fn close(comm: *mut c_void) -> NcclResult {
     guard_and_flush(|| {
-        // SAFETY: it is NULL or from `into_handle`, and the host is done with it.
-        unsafe {
-            if comm
-                .cast::<Comm>()
-                .as_ref()
-                .is_some_and(|comm| !comm.engine.is_inherited())
-            {
-                drop(Box::from_raw(comm.cast::<Comm>()));
+        // SAFETY: it is NULL or a live `Comm` from `into_handle`.
+        let open = unsafe { comm.cast::<Comm>().as_ref() };
+        if let Some(open) = open.filter(|open| !open.engine.is_inherited()) {
+            // NCCL has no call that aborts: it closes its comms with their requests still waiting.
+            if open.is_hanging() {
+                open.engine.services().base.note_abort();
             }
+            // SAFETY: `into_handle` boxed it, and the host makes no further call with it.
+            drop(unsafe { Box::from_raw(comm.cast::<Comm>()) });
         }
         Ok(())
     })

@@ -192,6 +192,14 @@ impl RecvLink {
         cause.map_or(Ok(()), |error| Err(self.core.in_context(error)))
     }
 
+    /// Whether receives have long been waiting for a sender that has not left.
+    pub fn is_hanging(&self) -> bool {
+        let is_hanging = |state: &mut State| {
+            state.receiver.has_unfilled() && state.halt.is_long() && !state.life.has_peer_left()
+        };
+        self.core.with(is_hanging) == Some(true)
+    }
+
     /// Closes it, and tells the sender why.
     pub fn abort(self, cause: Error) {
         self.core.with(|state| state.life.fail(cause));
@@ -261,9 +269,6 @@ impl Core {
         if let Some(error) = state.life.farewell() {
             let unfilled = state.receiver.unfilled().collect();
             self.say(Word::ReceiverClosed { error, unfilled });
-            if state.receiver.has_unfilled() && state.halt.is_long() {
-                self.services.base.note_abort();
-            }
             if state.may_owe_acks() {
                 self.relation.make_mail_precious();
             }

@@ -184,6 +184,16 @@ impl SendLink {
         self.core.peer.relation.has_timed_out(countdown)
     }
 
+    /// Whether sends have long been waiting for a receiver that has not left.
+    pub fn is_hanging(&self) -> bool {
+        let is_hanging = |state: &mut State| {
+            state.sender.has_incomplete_sends()
+                && state.halt.is_long()
+                && !state.life.has_peer_left()
+        };
+        self.core.with(is_hanging) == Some(true)
+    }
+
     /// Closes it, and tells the receiver why.
     pub fn abort(self, cause: Error) {
         self.core.with(|state| state.life.fail(cause));
@@ -253,9 +263,6 @@ impl Core {
         let is_streamed = state.leave_weave().is_some_and(|weave| weave.is_streamed());
         state.next_control = None;
         if let Some(error) = state.life.farewell() {
-            if state.sender.has_incomplete_sends() && state.halt.is_long() {
-                self.services.base.note_abort();
-            }
             let is_settled = express_has_all || state.settled_eager == state.sender.eager_count();
             // What has reached the receiver's kernel needs only to be read.
             let eager = if is_settled { u64::MAX } else { 0 };

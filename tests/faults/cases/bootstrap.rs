@@ -11,7 +11,7 @@ use crate::case::Case;
 use crate::launch::own_program;
 use crate::network::{Fault, Network};
 use crate::target::Target;
-use crate::wait::{PATIENCE, seconds, until};
+use crate::wait::{PATIENCE, seconds, until, within};
 
 pub const ROLE: &str = "--library-rank";
 
@@ -45,13 +45,17 @@ fn outlast_outage(network: &Network, exit: &str) {
     release(&mut first);
     let repairs = if exit == "_exit" { 2 } else { 1 };
     for fault in faults.into_iter().take(repairs) {
-        sleep(seconds(4));
+        // This is longer than `destroy` waits for its connections before it closes them.
+        sleep(seconds(5));
+        let has_left = first.try_wait().unwrap().is_some();
+        assert_eq!(has_left, exit == "_exit", "whether rank 0 has left");
         network.repair(fault);
     }
-    for mut rank in [first, second] {
-        let status = until("a rank to exit", || rank.try_wait().unwrap());
-        assert!(status.success(), "{status}");
-    }
+    let status = until("rank 0 to exit", || first.try_wait().unwrap());
+    assert!(status.success(), "{status}");
+    // Rank 1 must not wait out its 20 s for a peer that has exited.
+    let status = within(seconds(15), || second.try_wait().unwrap());
+    assert!(status.is_some_and(|it| it.success()), "{status:?}");
 }
 
 /// A rank prints its next line only after the director has acted, so none is read ahead.

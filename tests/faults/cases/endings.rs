@@ -24,6 +24,7 @@ pub fn cases() -> Vec<Case> {
         Case::new(sends_that_were_done_outlive_their_sender).on(EACH_TRANSPORT),
         Case::new(they_also_wait_for_a_late_receiver).on(TCP),
         one_rail(Case::new(they_also_outlive_a_reset)).on(TCP),
+        Case::new(an_abort_shortens_the_wait_at_exit).on(&[Target::Tcp]),
         Case::new(the_receiver_may_exit_at_any_step_of_a_failover).on(&[Target::Tcp]),
     ];
     let for_exit = |name: &str, body: fn(&Network, Exit), exit: Exit| {
@@ -151,6 +152,26 @@ fn they_also_outlive_a_reset(network: &Network) {
     job.a.leave_after(last, Exit::Finalize);
     network.repair(Fault::Deaf("b0"));
     expect_delivery(&stream, last);
+}
+
+/// One link owes sends that were done, and another is closed with a send that hangs. Without the
+/// second, the exit would wait for 20 s.
+fn an_abort_shortens_the_wait_at_exit(network: &Network) {
+    let (job, small, last) = last_words(network);
+    let large = job.open(&["a0"], &["b0"], Mix::Only(256 * KIB));
+    large.carry_up_to(last);
+    large.receiver.allow(last + 1);
+    // With its grant at the sender, the send is taken.
+    sleep(Duration::from_millis(300));
+    let faults = ["b1", "b0"].map(Fault::Silent);
+    faults.iter().for_each(|&fault| network.inject(fault));
+    small.sender.allow(last);
+    large.sender.allow(last + 1);
+    sleep(seconds(2));
+    large.sender.close();
+    job.a.leave_after(last, Exit::Finalize);
+    let status = within(seconds(10), || job.a.exit_status());
+    assert!(status.is_some_and(|it| it.success()), "{status:?}");
 }
 
 fn lose_last_acks(network: &Network, exit: Exit) {
