@@ -81,7 +81,7 @@ impl Relation {
         state.precious = state.mail.posted();
     }
 
-    /// Two processes have a relation for each direction, and only one of them may see the exit.
+    /// The relation for the other direction may have seen the peer's exit when this one has not.
     fn is_known_to_have_exited(&self) -> bool {
         let card = self.state.lock().theirs.clone();
         card.is_some_and(|card| self.base.exited.lock().contains(&card.process))

@@ -166,7 +166,7 @@ fn odd_names_in_a_container_stay_text() {
 
     let mut traces = std::fs::read_dir(layout.root.join("traces")).unwrap();
     let trace = traces.next().unwrap().unwrap().path();
-    // The messages reach the file in one write and the set-up, which has a detail, in the next.
+    // The tracer writes the set-up event, which names the NIC, after the message events.
     let (events, detail) = until("the set-up is in the trace", || {
         let events: Vec<Value> = serde_json::from_slice(&std::fs::read(&trace).unwrap()).ok()?;
         let detail = events.iter().find_map(|it| it["args"]["detail"].as_str());

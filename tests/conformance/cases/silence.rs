@@ -67,7 +67,7 @@ fn a_silent_host_fails_both_ends(rank: &Rank) {
     link.close();
 }
 
-/// What each socket that called our listener has sent, by its local port.
+/// The bytes sent by each socket that is connected to our listener, keyed by its local port.
 fn bytes_sent_by_port() -> HashMap<u16, u64> {
     let listener = listening_ports()[0];
     let entry = |fd| {

@@ -45,7 +45,7 @@ fn outlast_outage(network: &Network, exit: &str) {
     release(&mut first);
     let repairs = if exit == "_exit" { 2 } else { 1 };
     for fault in faults.into_iter().take(repairs) {
-        // This is longer than `destroy` waits for its connections before it closes them.
+        // The outage outlasts the 3 s for which `destroy` waits before it closes its links.
         sleep(seconds(5));
         let has_left = first.try_wait().unwrap().is_some();
         assert_eq!(has_left, exit == "_exit", "whether rank 0 has left");

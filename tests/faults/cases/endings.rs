@@ -154,8 +154,8 @@ fn they_also_outlive_a_reset(network: &Network) {
     expect_delivery(&stream, last);
 }
 
-/// One link owes sends that were done, and another is closed with a send that hangs. Without the
-/// second, the exit would wait for 20 s.
+/// One link has undelivered sends that were reported done, for which the exit would wait 20 s.
+/// Another link is closed with a send that hangs, which Braid takes for an abort.
 fn an_abort_shortens_the_wait_at_exit(network: &Network) {
     let (job, small, last) = last_words(network);
     let large = job.open(&["a0"], &["b0"], Mix::Only(256 * KIB));
