@@ -7,9 +7,9 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::device::{self, Device};
 use crate::error::{Error, Result};
-use crate::link::{Dock, Services, Watchdog, reporter};
-use crate::peer::{Base, Switchboard};
-use crate::protocol::card::Fabric;
+use crate::link::{Endpoint, LinkContext, Watchdog, reporter};
+use crate::peer::{Context, PeerTable};
+use crate::protocol::info::Fabric;
 use crate::runtime::Runtime;
 use crate::settings::{GpuDirect, Settings};
 use crate::sys::fork::{Origin, PerProcess};
@@ -26,7 +26,7 @@ static RUNNING: PerProcess<Mutex<Weak<Engine>>> = PerProcess::new();
 pub struct Engine {
     // First, so that the tasks let go of everything below.
     _runtime: Runtime,
-    services: Arc<Services>,
+    services: Arc<LinkContext>,
     /// The physical ones, and then those that the host has fused.
     devices: RwLock<Vec<Arc<Device>>>,
     /// So many of them are counted for the host.
@@ -86,7 +86,7 @@ impl Engine {
         allowed.cuda_ipc &= devices.iter().any(takes_gpu_memory) && !gpu::is_hip();
         let id = process::random()?;
         let tracer = Tracer::start(&settings, &telemetry::identify(id))?;
-        let base = Arc::new(Base::new(
+        let base = Arc::new(Context::new(
             settings,
             allowed,
             runtime.handle().clone(),
@@ -94,8 +94,8 @@ impl Engine {
             id,
             tracer.as_ref().map(Tracer::recorder).unwrap_or_default(),
         ));
-        let services = Arc::new(Services {
-            switchboard: Switchboard::start(base.clone(), bulk_streams)?,
+        let services = Arc::new(LinkContext {
+            peer_table: PeerTable::start(base.clone(), bulk_streams)?,
             watchdog: Watchdog::start(&base)?,
             base,
             pool,
@@ -114,7 +114,7 @@ impl Engine {
         })
     }
 
-    pub fn services(&self) -> &Arc<Services> {
+    pub fn services(&self) -> &Arc<LinkContext> {
         &self.services
     }
 
@@ -196,21 +196,21 @@ impl Engine {
         Ok(devices.len() - 1)
     }
 
-    pub fn dock(&self, device: i32) -> Result<Dock> {
-        Ok(Dock::new(self.services.clone(), self.device(device)?))
+    pub fn endpoint(&self, device: i32) -> Result<Endpoint> {
+        Ok(Endpoint::new(self.services.clone(), self.device(device)?))
     }
 
     /// For one-sided calls. Their memory is the application's, so nobody else would stage it.
-    pub fn staging_dock(&self, device: i32) -> Result<Dock> {
+    pub fn staging_endpoint(&self, device: i32) -> Result<Endpoint> {
         let mut device = Device::clone(&*self.device(device)?);
         device.takes_gpu_pointers |= can_stage(&device, self.settings());
-        Ok(Dock::new(self.services.clone(), Arc::new(device)))
+        Ok(Endpoint::new(self.services.clone(), Arc::new(device)))
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.services.switchboard.linger();
+        self.services.peer_table.linger();
     }
 }
 
@@ -222,7 +222,7 @@ fn can_stage(device: &Device, settings: &Settings) -> bool {
 extern "C" fn linger_at_exit() {
     let running = RUNNING.get().try_lock();
     if let Some(engine) = running.and_then(|running| running.upgrade()) {
-        engine.services.switchboard.linger();
+        engine.services.peer_table.linger();
         engine.tracer.iter().for_each(Tracer::flush);
         // Another thread may let go meanwhile, and an exit is no time to take the engine down.
         std::mem::forget(engine);

@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 
 use super::atomic_bytes::AtomicBytes;
 use crate::error::{Error, Result};
-use crate::link::Dock;
+use crate::link::Endpoint;
 use crate::memory::Offer;
 use crate::peer::OpenHandle;
-use crate::protocol::access::{self, Checked, Denial, Key, Place, Rights, SEGMENT_BYTES, Verb};
-use crate::protocol::card::Fabric;
+use crate::protocol::info::Fabric;
+use crate::protocol::rma::{self, Checked, Denial, Key, Place, Rights, SEGMENT_BYTES, Verb};
 use crate::sys::fork::Private;
 use crate::sys::pages::Pages;
 use crate::sys::staging::Stager;
@@ -82,8 +82,8 @@ impl Area {
     ///
     /// # Safety
     /// The memory may be read and written until the area is dropped. A descriptor in the offer is open.
-    pub unsafe fn borrow(offer: &Offer, rights: Rights, dock: &Dock) -> Result<Self> {
-        let (device, on_gpu) = (dock.device(), offer.is_on_gpu());
+    pub unsafe fn borrow(offer: &Offer, rights: Rights, endpoint: &Endpoint) -> Result<Self> {
+        let (device, on_gpu) = (endpoint.device(), offer.is_on_gpu());
         if on_gpu && !device.takes_gpu_memory() {
             return Err(Error::usage(format!(
                 "{} cannot reach GPU memory: on RDMA, load the GPU's peer memory module or set \
@@ -91,7 +91,7 @@ impl Area {
                 device.name
             )));
         }
-        let stager = on_gpu.then(|| dock.stager_for(offer.range.clone()));
+        let stager = on_gpu.then(|| endpoint.stager_for(offer.range.clone()));
         match (&stager, device.fabric) {
             (Some(Err(error)), Fabric::Ip) => return Err(error.clone()),
             (Some(Err(error)), _) if rights.atomic && !gpu::is_hip() => {
@@ -102,7 +102,7 @@ impl Area {
         let dma_buf = match device.fabric {
             Fabric::Ip => None,
             // SAFETY: the caller's promise.
-            _ => unsafe { offer.keep_dma_buf(dock.needs_dma_bufs()) },
+            _ => unsafe { offer.keep_dma_buf(endpoint.needs_dma_bufs()) },
         };
         Ok(Self {
             identity: new_identity(),
@@ -132,7 +132,7 @@ impl Area {
     }
 
     pub fn span(self: &Arc<Self>, offset: u64, len: u64) -> Checked<Span> {
-        access::check_bounds(self.size(), offset, len)?;
+        rma::check_bounds(self.size(), offset, len)?;
         Ok(Span {
             area: self.clone(),
             address: self.range.start + offset,
@@ -150,7 +150,7 @@ impl Area {
 
     /// The aligned word at that offset of host memory.
     pub fn word(&self, offset: u64) -> Option<&AtomicU64> {
-        access::check_bounds(self.size(), offset, 8).ok()?;
+        rma::check_bounds(self.size(), offset, 8).ok()?;
         let address = self.range.start + offset;
         // SAFETY: it is aligned, and ours for as long as `self` lives.
         let word = || unsafe { AtomicU64::from_ptr(address as *mut u64) };

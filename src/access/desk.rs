@@ -11,18 +11,18 @@ use super::inlet::Inlet;
 use super::session::{Address, Session};
 use super::wiring::Wiring;
 use crate::error::{Error, Result};
-use crate::link::{Arrival, Call, Dock};
+use crate::link::{ConnectParams, Endpoint, Incoming};
 use crate::peer::Reservation;
-use crate::protocol::access::{Greeting, Purpose, Rank, Record, Transport};
-use crate::protocol::handshake::Invitation;
+use crate::protocol::handshake::ConnectHandle;
+use crate::protocol::rma::{Greeting, Purpose, Rank, Record, Transport};
 use crate::settings::Transports;
 
 pub struct Desk {
-    pub dock: Dock,
+    pub endpoint: Endpoint,
     pub areas: Arc<Areas>,
-    pub invitation: Invitation,
+    pub connect_handle: ConnectHandle,
     board: Arc<Board>,
-    lobby: Arc<Mutex<Vec<Arrival>>>,
+    lobby: Arc<Mutex<Vec<Incoming>>>,
     /// The agent holds this lock while it hears and seats them.
     callers: Mutex<Vec<Caller>>,
     book: Mutex<Book>,
@@ -37,23 +37,23 @@ struct Book {
 }
 
 enum Caller {
-    Arriving(Arrival),
+    Arriving(Incoming),
     Silent(Box<Inlet>),
 }
 
 impl Desk {
-    pub fn open(dock: Dock, areas: Areas, board: Arc<Board>) -> Result<Arc<Self>> {
-        let (lobby, bell) = (Arc::<Mutex<Vec<_>>>::default(), Arc::new(OnceLock::new()));
-        let (its_lobby, its_bell) = (lobby.clone(), bell.clone());
-        let door = dock.open_door(move |arrival| {
+    pub fn open(endpoint: Endpoint, areas: Areas, board: Arc<Board>) -> Result<Arc<Self>> {
+        let (lobby, doorbell) = (Arc::<Mutex<Vec<_>>>::default(), Arc::new(OnceLock::new()));
+        let (its_lobby, its_bell) = (lobby.clone(), doorbell.clone());
+        let door = endpoint.listen_for_many(move |arrival| {
             its_lobby.lock().push(arrival);
             // It is set before anybody has the invitation.
             its_bell.get().map(Errand::raise);
         })?;
         let desk = Arc::new(Self {
-            dock,
+            endpoint,
             areas: Arc::new(areas),
-            invitation: door.invitation.clone(),
+            connect_handle: door.connect_handle.clone(),
             board,
             lobby,
             callers: Mutex::default(),
@@ -64,7 +64,7 @@ impl Desk {
                 has_joining_ended: false,
             }),
         });
-        bell.get_or_init(|| desk.board.errand(Arc::downgrade(&desk) as _));
+        doorbell.get_or_init(|| desk.board.errand(Arc::downgrade(&desk) as _));
         Ok(desk)
     }
 
@@ -74,7 +74,7 @@ impl Desk {
         &self,
         own_rank: Rank,
         address: Address,
-        invitation: &Invitation,
+        connect_handle: &ConnectHandle,
         only: Option<Transport>,
     ) -> Result<Arc<Session>> {
         let mut book = self.book.lock();
@@ -93,8 +93,8 @@ impl Desk {
         if book.door.is_none() {
             return Err(Error::peer_gone());
         }
-        let dialing = self.dock.dial(Call {
-            invitation: invitation.clone(),
+        let connecting = self.endpoint.dial(ConnectParams {
+            connect_handle: connect_handle.clone(),
             traffic_class: book.traffic_class,
             transports: only.map_or(Transports::ALL, Transport::alone),
         });
@@ -103,10 +103,10 @@ impl Desk {
             to: address.peer,
             purpose: address.purpose,
             only,
-            invitation: self.invitation.clone(),
+            connect_handle: self.connect_handle.clone(),
         };
-        let timeout = self.dock.peer_timeout();
-        let wiring = Wiring::new(dialing, greeting, self.areas.clone(), timeout);
+        let timeout = self.endpoint.peer_timeout();
+        let wiring = Wiring::new(connecting, greeting, self.areas.clone(), timeout);
         let session = Session::start(address, only, wiring, &self.board);
         book.sessions.insert(address, session.clone());
         Ok(session)
@@ -164,7 +164,12 @@ impl Desk {
             peer: greeting.from,
             purpose: greeting.purpose,
         };
-        match self.session(greeting.to, address, &greeting.invitation, greeting.only) {
+        match self.session(
+            greeting.to,
+            address,
+            &greeting.connect_handle,
+            greeting.only,
+        ) {
             Ok(session) => session
                 .attach(inlet)
                 .map_or((), |(it, cause)| it.abort(cause)),

@@ -7,7 +7,7 @@ use super::area::{Area, Span};
 use super::berth::Berth;
 use crate::error::{Error, Result};
 use crate::link::RecvLink;
-use crate::protocol::access::{
+use crate::protocol::rma::{
     self, ENVELOPE_BYTES, ENVELOPE_TAG, PAYLOAD_TAG, Record, Rights, SEGMENT_BYTES,
 };
 use crate::protocol::{Buffer, MAX_GROUP, MAX_RECEIVES, RequestId};
@@ -91,7 +91,7 @@ impl Inlet {
             return Ok(false);
         }
         self.slot.load(scratch)?;
-        self.is_promised = !access::unpack(scratch, &mut self.records)?;
+        self.is_promised = !rma::unpack(scratch, &mut self.records)?;
         self.envelopes_opened += 1;
         self.envelope = None;
         Ok(true)

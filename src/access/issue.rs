@@ -10,7 +10,7 @@ use super::inlet::Inlet;
 use super::ledger::{Failure, Ledger};
 use super::outlet::Outlet;
 use crate::error::{Error, Result};
-use crate::protocol::access::{Command, Denial, INLINE_BYTES, Place, Record, Sequence, WINDOW};
+use crate::protocol::rma::{Command, Denial, INLINE_BYTES, Place, Record, Sequence, WINDOW};
 
 pub enum Order {
     Write { from: Span, to: Place },

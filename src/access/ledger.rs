@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use super::issue::Order;
 use super::notes::Notes;
 use crate::error::Error;
-use crate::protocol::access::{Command, Denial, Sequence, Transport};
+use crate::protocol::rma::{Command, Denial, Sequence, Transport};
 
 /// Later ones are counted with the last of these.
 const MAX_DENIALS: usize = 64;

@@ -14,8 +14,8 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::memory::Offer;
 use crate::peer::OpenHandle;
-use crate::protocol::access::{Key, Rank, Rights, Transport};
-use crate::protocol::handshake::Invitation;
+use crate::protocol::handshake::ConnectHandle;
+use crate::protocol::rma::{Key, Rank, Rights, Transport};
 
 /// How long a deregistration or a close waits for the commands that are under way.
 const LINGER: Duration = Duration::from_secs(3);
@@ -42,8 +42,8 @@ pub struct Registration {
 
 impl Node {
     pub fn new(engine: Arc<Engine>, device: i32, numbering: Numbering) -> Result<Arc<Self>> {
-        let (dock, agent) = (engine.staging_dock(device)?, Agent::shared()?);
-        let desk = Desk::open(dock, Areas::new(numbering), agent.board().clone())?;
+        let (endpoint, agent) = (engine.staging_endpoint(device)?, Agent::shared()?);
+        let desk = Desk::open(endpoint, Areas::new(numbering), agent.board().clone())?;
         let parts = ManuallyDrop::new(Parts {
             desk,
             agent,
@@ -53,8 +53,8 @@ impl Node {
     }
 
     /// Good for any number of peers.
-    pub fn invitation(&self) -> &Invitation {
-        &self.parts.desk.invitation
+    pub fn connect_handle(&self) -> &ConnectHandle {
+        &self.parts.desk.connect_handle
     }
 
     /// The session at that address. If neither end has started it yet, this does, and does not wait.
@@ -62,11 +62,11 @@ impl Node {
         &self,
         own_rank: Rank,
         address: Address,
-        invitation: &Invitation,
+        connect_handle: &ConnectHandle,
         only: Option<Transport>,
     ) -> Result<Arc<Session>> {
         self.parts.engine.refuse_inherited()?;
-        (self.parts.desk).session(own_rank, address, invitation, only)
+        (self.parts.desk).session(own_rank, address, connect_handle, only)
     }
 
     /// Those that peers have started too.
@@ -103,7 +103,7 @@ impl Node {
         rights: Rights,
     ) -> Result<Registration> {
         // SAFETY: the caller's promise; the registration waits for all who hold the area.
-        self.publish(unsafe { Area::borrow(offer, rights, &self.parts.desk.dock) }?)
+        self.publish(unsafe { Area::borrow(offer, rights, &self.parts.desk.endpoint) }?)
     }
 
     fn publish(self: &Arc<Self>, area: Area) -> Result<Registration> {

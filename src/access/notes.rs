@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::issue::Order;
 use crate::error::{Error, Result};
-use crate::protocol::access::{Command, NOTE_PIECE_BYTES, Topic};
+use crate::protocol::rma::{Command, NOTE_PIECE_BYTES, Topic};
 
 pub const MAX_NOTE_BYTES: usize = 64 << 20;
 const MAX_UNREAD_BYTES: usize = 4 * MAX_NOTE_BYTES;

@@ -8,7 +8,7 @@ use super::area::{Area, Span};
 use super::berth::Berth;
 use crate::error::{Error, Result};
 use crate::link::SendLink;
-use crate::protocol::access::{
+use crate::protocol::rma::{
     self, ENVELOPE_BYTES, ENVELOPE_TAG, PAYLOAD_TAG, Record, Rights, Sequence,
 };
 use crate::protocol::{Buffer, RequestId, SLOTS};
@@ -158,7 +158,7 @@ impl Outlet {
             self.berth.link.announce(self.envelopes_packed);
         }
         (self.is_expected, self.segments_since_envelope) = (!is_last, 0);
-        let len = access::pack(&mut self.records, is_last, &mut self.draft);
+        let len = rma::pack(&mut self.records, is_last, &mut self.draft);
         let packed = self.is_command.len() - self.records.len();
         self.commands_packed += self.is_command.drain(..packed).map(u64::from).sum::<u64>();
         let mut place = self.rack.whole();

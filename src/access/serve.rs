@@ -14,7 +14,7 @@ use super::ledger::Ledger;
 use super::outlet::Outlet;
 use crate::error::{Error, Result};
 use crate::protocol::SLOTS;
-use crate::protocol::access::{Checked, Command, Denial, Place, Record, Sequence, Topic, Verb};
+use crate::protocol::rma::{Checked, Command, Denial, Place, Record, Sequence, Topic, Verb};
 use crate::runtime::Countdown;
 
 pub struct Server {

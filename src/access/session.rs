@@ -16,7 +16,7 @@ use super::ledger::{Failure, Ledger, Ticket};
 use super::timeout::Timeout;
 use super::wiring::Wiring;
 use crate::error::{Error, Result};
-use crate::protocol::access::{Purpose, Rank, Transport};
+use crate::protocol::rma::{Purpose, Rank, Transport};
 use crate::runtime::until;
 use crate::sys::fork::{Origin, PerProcess};
 

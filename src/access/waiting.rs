@@ -12,7 +12,7 @@ use super::notes;
 use super::session::Session;
 use super::timeout::Timeout;
 use crate::error::Result;
-use crate::protocol::access::Topic;
+use crate::protocol::rma::Topic;
 use crate::runtime::until;
 use crate::sys::thread::spare_cores;
 

@@ -13,8 +13,8 @@ use super::ledger::Ledger;
 use super::outlet::Outlet;
 use super::serve::Server;
 use crate::error::{Error, Fault, Result};
-use crate::link::Dialing;
-use crate::protocol::access::{Greeting, Record, Transport, WINDOW};
+use crate::link::Connecting;
+use crate::protocol::rma::{Greeting, Record, Transport, WINDOW};
 use crate::runtime::Countdown;
 
 /// How long a session with a failed link goes on while nothing moves, and no link has a say in it.
@@ -26,7 +26,7 @@ pub struct Wiring {
     // The links first: nothing touches the memory that the other fields hold once they are gone.
     outlet: Option<Outlet>,
     inlet: Option<Inlet>,
-    dialing: Option<(Dialing, Greeting)>,
+    connecting: Option<(Connecting, Greeting)>,
     issuer: Issuer,
     server: Server,
     /// The time that the peer has to call back, once our own link is up.
@@ -41,11 +41,16 @@ pub struct Wiring {
 }
 
 impl Wiring {
-    pub fn new(dialing: Dialing, greeting: Greeting, areas: Arc<Areas>, timeout: Duration) -> Self {
+    pub fn new(
+        connecting: Connecting,
+        greeting: Greeting,
+        areas: Arc<Areas>,
+        timeout: Duration,
+    ) -> Self {
         Self {
             outlet: None,
             inlet: None,
-            dialing: Some((dialing, greeting)),
+            connecting: Some((connecting, greeting)),
             issuer: Issuer::default(),
             server: Server::new(areas, timeout),
             // The peer has the timeout to accept our link, and again to dial its own.
@@ -77,7 +82,7 @@ impl Wiring {
     /// Whether closing now would take nothing from either end.
     pub fn is_settled(&self) -> bool {
         let is_served = self.server.is_idle() && self.inlet.iter().all(|it| it.records.is_empty());
-        self.dialing.is_none() && is_served && self.outlet.iter().all(Outlet::is_idle)
+        self.connecting.is_none() && is_served && self.outlet.iter().all(Outlet::is_idle)
     }
 
     pub fn transport(&self) -> Option<Transport> {
@@ -157,8 +162,8 @@ impl Wiring {
     }
 
     fn set_up(&mut self) -> Result<Pace> {
-        if let Some((dialing, greeting)) = self.dialing.take_if(|(it, _)| it.is_finished()) {
-            let outlet = self.outlet.insert(Outlet::new(dialing.finish()?)?);
+        if let Some((connecting, greeting)) = self.connecting.take_if(|(it, _)| it.is_finished()) {
+            let outlet = self.outlet.insert(Outlet::new(connecting.finish()?)?);
             outlet.say(Record::Greeting(Box::new(greeting)));
             return Ok(Pace::Moved);
         }

@@ -9,8 +9,8 @@ use super::{
 };
 use crate::access::{Address, MAX_NOTE_BYTES, Node, Numbering, Session, Ticket};
 use crate::memory::Offer;
-use crate::protocol::access::{Purpose, Rank};
-use crate::protocol::handshake::Invitation;
+use crate::protocol::handshake::ConnectHandle;
+use crate::protocol::rma::{Purpose, Rank};
 use crate::sys::verbs::Source;
 
 /// One rank's end of a group. It is open for as long as it, or anything made from it, lives; the
@@ -24,7 +24,7 @@ pub struct Communicator {
 pub(super) struct Group {
     node: Arc<Node>,
     pub rank: Rank,
-    invitations: Vec<Invitation>,
+    connect_handles: Vec<ConnectHandle>,
 }
 
 /// The names of the NICs that a communicator can be made on, by index.
@@ -140,25 +140,25 @@ impl Group {
         size: u32,
         ids: impl Iterator<Item = &'a [u8]>,
     ) -> Result<Self> {
-        let invitations = ids.map(|id| UniqueId::from_bytes(id)?.invitation());
-        let invitations = invitations.collect::<Result<Vec<_>>>();
-        let invitations =
-            invitations.map_err(|error| error.context("the all-gather went wrong"))?;
-        let name = |it: &Invitation| (it.process, it.ticket.id);
-        let own = invitations.get(rank as usize).map(name);
-        if invitations.len() != size as usize || own != Some(name(node.invitation())) {
+        let connect_handles = ids.map(|id| UniqueId::from_bytes(id)?.connect_handle());
+        let connect_handles = connect_handles.collect::<Result<Vec<_>>>();
+        let connect_handles =
+            connect_handles.map_err(|error| error.context("the all-gather went wrong"))?;
+        let name = |it: &ConnectHandle| (it.process, it.token.id);
+        let own = connect_handles.get(rank as usize).map(name);
+        if connect_handles.len() != size as usize || own != Some(name(node.connect_handle())) {
             let message = "the all-gather did not give each rank's bytes in the place of its rank";
             return Err(Error::new(ErrorKind::InvalidUsage, message));
         }
         Ok(Self {
             node,
             rank,
-            invitations,
+            connect_handles,
         })
     }
 
     pub fn size(&self) -> u32 {
-        self.invitations.len() as u32
+        self.connect_handles.len() as u32
     }
 
     /// Only queues the message. The ticket tells when it has been sent.
@@ -184,8 +184,8 @@ impl Group {
         purpose: Purpose,
         only: Option<Transport>,
     ) -> Result<Arc<Session>> {
-        let invitation = &self.invitations[check_rank(peer, self.invitations.len())?];
-        Ok((self.node).session(self.rank, Address { peer, purpose }, invitation, only)?)
+        let connect_handle = &self.connect_handles[check_rank(peer, self.connect_handles.len())?];
+        Ok((self.node).session(self.rank, Address { peer, purpose }, connect_handle, only)?)
     }
 }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{Error, ErrorKind, Memory, RemoteMemory, Result, Transport};
 use crate::access::{Failure, Node, Order, Session, Span, Ticket, Timeout};
-use crate::protocol::access::{Place, Rank, Verb};
+use crate::protocol::rma::{Place, Rank, Verb};
 
 /// Operations that may be unfinished before the next call waits for room.
 const MAX_UNFINISHED: u64 = 1 << 16;

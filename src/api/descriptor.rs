@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::{Error, Location, Permissions, Result};
-use crate::protocol::access::{Key, Rank, Rights};
+use crate::protocol::rma::{Key, Rank, Rights};
 
 const MAGIC: [u8; 4] = *b"BRMD";
 const VERSION: u16 = 1;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::access::{Failure, Timeout};
 use crate::error::{self, Fault};
-use crate::protocol::access::Denial;
+use crate::protocol::rma::Denial;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Error, RemoteMemory, Result};
 use crate::access::{Area, Node, Registration, Span};
-use crate::protocol::access::{Rank, Rights};
+use crate::protocol::rma::{Rank, Rights};
 
 /// What peers may do with memory. Its owner may use it as the local side of any operation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -33,8 +33,8 @@ use std::sync::Arc;
 use crate::access::MAX_NOTE_BYTES;
 use crate::engine::Engine;
 use crate::logger;
-pub use crate::protocol::access::Transport;
-use crate::protocol::access::{Rank, Topic};
+pub use crate::protocol::rma::Transport;
+use crate::protocol::rma::{Rank, Topic};
 use crate::settings::Settings;
 
 /// The invitations of all ranks must fit one note.

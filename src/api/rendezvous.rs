@@ -14,8 +14,8 @@ use super::bootstrap::all_gather_by_messages;
 use super::communicator::{Group, check_message};
 use super::{Bootstrap, Error, ErrorKind, Pending, Result, Subject, check_job, engine};
 use crate::access::{Address, Node, Numbering, Session, Timeout};
-use crate::protocol::access::{Purpose, Rank};
-use crate::protocol::handshake::{self, Invitation};
+use crate::protocol::handshake::{self, ConnectHandle};
+use crate::protocol::rma::{Purpose, Rank};
 use crate::sys::fork::PerProcess;
 
 /// A send may have to set its connection up, however briefly the application waits for receives.
@@ -59,19 +59,19 @@ impl UniqueId {
                 .try_into()
                 .map_err(|_| not_an_id(&"it has another length"))?,
         );
-        id.invitation().map(|_| id)
+        id.connect_handle().map(|_| id)
     }
 
     pub(super) fn of(node: &Node) -> Self {
-        let (mut bytes, invitation) = (
+        let (mut bytes, connect_handle) = (
             [0; Self::BYTES],
-            node.invitation().encode_within(Self::BYTES),
+            node.connect_handle().encode_within(Self::BYTES),
         );
-        bytes[..invitation.len()].copy_from_slice(&invitation);
+        bytes[..connect_handle.len()].copy_from_slice(&connect_handle);
         Self(bytes)
     }
 
-    pub(super) fn invitation(&self) -> Result<Invitation> {
+    pub(super) fn connect_handle(&self) -> Result<ConnectHandle> {
         handshake::decode(&self.0).map_err(|cause| not_an_id(&cause))
     }
 }
@@ -259,7 +259,7 @@ fn visit(
         peer: Address::MAKER_OF_ID,
         purpose: Purpose::Joining,
     };
-    let session = node.session(rank, address, &id.invitation()?, None)?;
+    let session = node.session(rank, address, &id.connect_handle()?, None)?;
     let note = [&size.to_le_bytes()[..], &UniqueId::of(node).0].concat();
     // If the session has failed already, the wait for the answer gives that error.
     let _ = session.send_note(Subject::Joining.into(), &note);

@@ -2,8 +2,8 @@
 
 use super::Device;
 use crate::error::{Error, Result};
-use crate::protocol::LANES;
-use crate::protocol::card::Fabric;
+use crate::protocol::RAILS;
+use crate::protocol::info::Fabric;
 use crate::settings::Settings;
 
 /// The host's limit is 255 bytes.
@@ -13,12 +13,12 @@ const MAX_NAME_BYTES: usize = 240;
 pub fn fuse(members: &[&Device], index: usize, settings: &Settings) -> Result<Device> {
     let indexes: Vec<_> = members.iter().flat_map(|it| it.members.clone()).collect();
     let is_repeated = |(at, index): (usize, _)| indexes[..at].contains(index);
-    if !(1..=LANES).contains(&members.len())
+    if !(1..=RAILS).contains(&members.len())
         || members.iter().any(|member| member.is_virtual)
         || indexes.iter().enumerate().any(is_repeated)
     {
         return Err(Error::usage(format!(
-            "a fused device takes 1 to {LANES} different physical devices; correct \
+            "a fused device takes 1 to {RAILS} different physical devices; correct \
              NCCL_NET_FORCE_MERGE"
         )));
     }

@@ -1,6 +1,6 @@
 //! Ranks a RoCE port's GIDs by their addresses, since indexes differ between hosts and over time.
 
-use crate::protocol::card::MAX_ADDRESSES;
+use crate::protocol::info::MAX_ADDRESSES;
 use crate::settings::{Family, Settings};
 use crate::sys::verbs::GidEntry;
 
@@ -16,13 +16,13 @@ pub fn usable(table: impl Iterator<Item = GidEntry>, settings: &Settings) -> Vec
             entries.push(entry);
         }
     }
-    entries.sort_by_key(|entry| demerit(entry, settings));
+    entries.sort_by_key(|entry| penalty(entry, settings));
     entries.truncate(MAX_ADDRESSES);
     entries
 }
 
 /// The wrong version counts least, then the wrong family, and most that it cannot be routed.
-pub fn demerit(entry: &GidEntry, settings: &Settings) -> u8 {
+pub fn penalty(entry: &GidEntry, settings: &Settings) -> u8 {
     let family = settings.ib_family.unwrap_or(Family::V4);
     let address = match entry.gid.is_unicast_link_local() {
         true => 4,

@@ -6,7 +6,7 @@ use if_addrs::IfAddr;
 
 use super::subnet;
 use crate::error::{Error, Result};
-use crate::protocol::card::{MAX_ADDRESSES, SharedSubnet, is_link_local};
+use crate::protocol::info::{MAX_ADDRESSES, SharedSubnet, is_link_local};
 use crate::settings::{Family, NameFilter, Settings, Subnet};
 use crate::sys::routing::Ipv4Settings;
 use crate::sys::{netdev, sysfs};

@@ -21,7 +21,7 @@ pub use port::{Port, PortAddress};
 pub use rdma::MAX_PORTS;
 
 use crate::error::Result;
-use crate::protocol::card::Fabric;
+use crate::protocol::info::Fabric;
 use crate::protocol::route::{NicId, NicSet};
 use crate::settings::{GpuDirect, Placement, Settings};
 use crate::sys::sysfs;

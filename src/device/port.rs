@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{Adapter, gid};
 use crate::error::{Error, Result};
-use crate::protocol::card::{Address, Fabric};
+use crate::protocol::info::{Address, Fabric};
 use crate::settings::Settings;
 use crate::sys::verbs::GidEntry;
 use crate::sys::verbs::bindings::*;
@@ -58,8 +58,8 @@ impl Port {
         }
         let address = |entry: &GidEntry| Address {
             roce_v1: self.is_roce_v1(entry),
-            demerit: match self.fabric {
-                Fabric::RoCE => gid::demerit(entry, settings),
+            penalty: match self.fabric {
+                Fabric::RoCE => gid::penalty(entry, settings),
                 _ => 0,
             },
             ..Address::new(entry.gid.to_canonical())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::omission::{self, Omission, Reason};
 use super::{Adapter, Device, Port};
 use crate::error::{Error, Result};
-use crate::protocol::card::Fabric;
+use crate::protocol::info::Fabric;
 use crate::settings::{GpuDirect, Placement, Settings};
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Context, DeviceList, Verbs};
@@ -254,8 +254,8 @@ fn has_foreign_driver(name: &str) -> bool {
 
 /// In Mbit/s. Both attributes are one-bit masks.
 fn nominal_speed(port: &ibv_port_attr) -> i32 {
-    const LANES: [i32; 5] = [1, 4, 8, 12, 2];
-    const LANE_SPEEDS: [i32; 9] = [
+    const RAILS: [i32; 5] = [1, 4, 8, 12, 2];
+    const RAIL_SPEEDS: [i32; 9] = [
         2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000,
     ];
     let pick =
@@ -265,10 +265,10 @@ fn nominal_speed(port: &ibv_port_attr) -> i32 {
     } else {
         port.active_speed.into()
     };
-    pick(&LANES, port.active_width.into()) * pick(&LANE_SPEEDS, speed)
+    pick(&RAILS, port.active_width.into()) * pick(&RAIL_SPEEDS, speed)
 }
 
-/// Sorts by PCI address, then reports the functions of one card under one address, as its ports.
+/// Sorts by PCI address, then reports the functions of one peer info under one address, as its ports.
 fn arrange(devices: &mut [(Device, Arc<Port>)], settings: &Settings) {
     if settings.ib_pci_order {
         devices.sort_by_cached_key(|(device, _)| {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::{Interface, Network};
-use crate::protocol::card::is_link_local;
+use crate::protocol::info::is_link_local;
 use crate::protocol::route::{Binding, Source};
 use crate::sys::routing::{self, Routes};
 

@@ -7,7 +7,7 @@ use std::io;
 use std::net::IpAddr;
 
 use super::Interface;
-use crate::protocol::card::{Egress, SharedSubnet, is_link_local};
+use crate::protocol::info::{Egress, SharedSubnet, is_link_local};
 use crate::sys::routing::{Ipv4Settings, Routes};
 
 /// So many addresses near our own are tried in the search for one that another host could have.

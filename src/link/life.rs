@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::glance::NOTABLE_WAIT;
+use super::snapshot::NOTABLE_WAIT;
 use crate::error::Error;
-use crate::peer::{Relation, Warning};
+use crate::peer::{PeerSession, Warning};
 use crate::protocol::handshake::Refusal;
 use crate::runtime::Countdown;
 
@@ -83,15 +83,15 @@ impl Life {
     }
 
     /// Tells the user of requests that wait for the kernel of a peer that has left.
-    pub fn warn_of_long_drain(&mut self, relation: &Relation) {
+    pub fn warn_of_long_drain(&mut self, session: &PeerSession) {
         if let Health::Ending { quiet, .. } = &mut self.health
             && quiet.poll() >= NOTABLE_WAIT
-            && relation.turn_to_warn(Warning::Outage).0
+            && session.turn_to_warn(Warning::Outage).0
         {
             log::warn!(
                 "{} has exited while the path to it is down; requests wait for its last data, \
                  within BRAID_PEER_TIMEOUT",
-                relation.host()
+                session.host()
             );
         }
     }
@@ -153,10 +153,10 @@ impl Halt {
 }
 
 impl Wait {
-    pub fn new(relation: &Relation) -> Self {
+    pub fn new(session: &PeerSession) -> Self {
         Self {
             halt: Halt::default(),
-            silence: Countdown::new(relation.base.peer_timeout),
+            silence: Countdown::new(session.base.peer_timeout),
         }
     }
 
@@ -166,30 +166,30 @@ impl Wait {
         &mut self,
         is_pending: bool,
         progress: u64,
-        relation: &Relation,
+        session: &PeerSession,
     ) -> Option<Instant> {
-        relation.note_work();
+        session.note_work();
         let since = self.halt.observe(is_pending, progress);
-        let interval = relation.heartbeat_interval();
+        let interval = session.heartbeat_interval();
         if since.is_some_and(|since| since.elapsed() >= interval) {
-            relation.heartbeat(interval);
+            session.heartbeat(interval);
         }
         since
     }
 
     /// Whether requests have waited for the peer timeout with no sign of the peer. It must be
     /// called after each [`Wait::observe`].
-    pub fn has_peer_vanished(&mut self, relation: &Relation) -> bool {
-        let is_silent = self.halt.since.is_some() && relation.silent_since().is_some();
+    pub fn has_peer_vanished(&mut self, session: &PeerSession) -> bool {
+        let is_silent = self.halt.since.is_some() && session.silent_since().is_some();
         self.silence.has_expired_while(is_silent)
     }
 }
 
-pub fn no_path(relation: &Relation, history: &str) -> Error {
+pub fn no_path(session: &PeerSession, history: &str) -> Error {
     Error::remote(format!(
         "no path to {} within BRAID_PEER_TIMEOUT ({:?}): {history}",
-        relation.host(),
-        relation.base.peer_timeout
+        session.host(),
+        session.base.peer_timeout
     ))
 }
 

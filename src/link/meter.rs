@@ -4,57 +4,57 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::peer::Relation;
+use crate::peer::PeerSession;
 use crate::protocol::handshake::Side;
-use crate::protocol::message::{LinkId, Move, Reason};
+use crate::protocol::message::{LinkId, MigrationInfo, Reason};
 use crate::protocol::route::Route;
-use crate::protocol::{Carried, LANES};
+use crate::protocol::{RAILS, TrafficCounts};
 use crate::telemetry::report::{Counts, EventKind, Transport};
 use crate::telemetry::trace::Track;
 
 pub struct Meter {
-    pub relation: Arc<Relation>,
+    pub session: Arc<PeerSession>,
     pub track: Track,
     pub opened: Instant,
-    /// Of the weave that was taken up last.
+    /// Of the path set that was taken up last.
     pub routes: Vec<Route>,
     pub is_detour: bool,
-    /// Those of that weave's retransmissions that are counted.
-    retransmitted: [u64; LANES],
+    /// Those of that path set's retransmissions that are counted.
+    retransmitted: [u64; RAILS],
 }
 
 impl Meter {
-    pub fn new(relation: &Arc<Relation>, id: LinkId) -> Self {
+    pub fn new(session: &Arc<PeerSession>, id: LinkId) -> Self {
         let name = || {
-            let peer = relation.process().unwrap_or_default();
-            match relation.side {
+            let peer = session.process().unwrap_or_default();
+            match session.side {
                 Side::Sending => format!("to {peer} #{id}"),
                 Side::Receiving => format!("from {peer} #{id}"),
             }
         };
         Self {
-            relation: relation.clone(),
-            track: relation.base.recorder.track(name),
+            session: session.clone(),
+            track: session.base.recorder.track(name),
             opened: Instant::now(),
             routes: Vec::new(),
             is_detour: false,
-            retransmitted: [0; LANES],
+            retransmitted: [0; RAILS],
         }
     }
 
-    /// `retransmitted` is the weave's count so far.
-    pub fn collect(&mut self, carried: Carried, retransmitted: [u64; LANES]) {
-        for (lane, &route) in self.routes.iter().enumerate() {
-            let again = retransmitted[lane].saturating_sub(self.retransmitted[lane]);
-            self.retransmitted[lane] += again;
+    /// `retransmitted` is the path set's count so far.
+    pub fn collect(&mut self, carried: TrafficCounts, retransmitted: [u64; RAILS]) {
+        for (rail, &route) in self.routes.iter().enumerate() {
+            let again = retransmitted[rail].saturating_sub(self.retransmitted[rail]);
+            self.retransmitted[rail] += again;
             let counts = Counts {
-                bytes: carried.bytes[lane],
-                messages: if lane == 0 { carried.messages } else { 0 },
-                retries: again + carried.abandoned[lane],
+                bytes: carried.bytes[rail],
+                messages: if rail == 0 { carried.messages } else { 0 },
+                retries: again + carried.abandoned[rail],
                 ..Counts::default()
             };
             if counts != Counts::default() {
-                self.relation.count(route, route.fabric.into(), counts);
+                self.session.count(route, route.fabric.into(), counts);
             }
         }
         if let Some(&route) = self.routes.first().filter(|_| carried.mapped > 0) {
@@ -62,14 +62,14 @@ impl Meter {
                 bytes: carried.mapped,
                 ..Counts::default()
             };
-            self.relation.count(route, Transport::CudaIpc, counts);
+            self.session.count(route, Transport::CudaIpc, counts);
         }
     }
 
-    /// What the old weave carried must have been collected.
-    pub fn switch(&mut self, routes: Vec<Route>, how: Move) {
-        let count = |route: Route, counts| self.relation.count(route, route.fabric.into(), counts);
-        // Of several lanes, the one that the move is about.
+    /// What the old path set carried must have been collected.
+    pub fn switch(&mut self, routes: Vec<Route>, how: MigrationInfo) {
+        let count = |route: Route, counts| self.session.count(route, route.fabric.into(), counts);
+        // Of several rails, the one that the move is about.
         let first_only_in = |these: &[Route], those: &[Route]| {
             let changed = these.iter().find(|route| !those.contains(route));
             changed.or(these.first()).copied()
@@ -89,11 +89,11 @@ impl Meter {
         };
         concerned.into_iter().for_each(|route| count(route, counts));
         (self.routes, self.is_detour) = (routes, how.is_detour);
-        self.retransmitted = [0; LANES];
+        self.retransmitted = [0; RAILS];
     }
 
     pub fn describe(&self) -> String {
-        self.relation.describe_with_transport(&self.routes)
+        self.session.describe_with_transport(&self.routes)
     }
 
     pub fn note_set_up(&self) {
@@ -110,6 +110,6 @@ impl Meter {
             Reason::Failback => EventKind::Failback,
         };
         self.track.mark(kind.name(), since, &detail);
-        self.relation.note(kind, detail);
+        self.session.note(kind, detail);
     }
 }

@@ -1,19 +1,19 @@
 //! Links: one-way connections that drive the protocol over their paths.
 //!
-//! The paths of one epoch are a *weave*. Set-up, failover and failback are all one handover to a
-//! new weave, which the sender leads and the receiver follows.
+//! The paths of one epoch are a *path set*. Set-up, failover and failback are all one migration to a
+//! new path set, which the sender leads and the receiver follows.
 //!
 //! A link's state is behind one lock. Data calls only try it, and answer "not yet" if the
 //! background has it; the lock is fair, so a spinning caller cannot keep the background out.
 
-mod dock;
-mod glance;
+mod endpoint;
 mod life;
 mod meter;
 mod pager;
 mod recv;
 pub mod reporter;
 mod send;
+mod snapshot;
 mod stall;
 mod watchdog;
 
@@ -21,17 +21,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use dock::{Call, Dialing, Dock};
-pub use recv::{Arrival, Listener, RecvLink};
+pub use endpoint::{ConnectParams, Connecting, Endpoint};
+pub use recv::{Incoming, Listener, RecvLink};
 pub use send::SendLink;
 pub use watchdog::Watchdog;
 
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{Access, Cache, Registrar, Terms};
-use crate::peer::{Base, Switchboard};
-use crate::protocol::LANES;
-use crate::protocol::card::Card;
+use crate::peer::{Context, PeerTable};
+use crate::protocol::RAILS;
+use crate::protocol::info::PeerInfo;
 use crate::protocol::route::Route;
 use crate::settings::Transports;
 use crate::sys::gpu;
@@ -40,9 +40,9 @@ use crate::transport::cuda_ipc::Copier;
 use crate::transport::stream::{MAX_BULK_STREAMS, Pool};
 
 /// What the links of a process share.
-pub struct Services {
-    pub base: Arc<Base>,
-    pub switchboard: Arc<Switchboard>,
+pub struct LinkContext {
+    pub base: Arc<Context>,
+    pub peer_table: Arc<PeerTable>,
     pub watchdog: Watchdog,
     pub pool: Pool,
     pub copier: Copier,
@@ -50,9 +50,9 @@ pub struct Services {
     pub stagers: Arc<Stagers>,
 }
 
-/// What two cards come to. Both ends work it out alike.
+/// What two peer infos come to. Both ends work it out alike.
 #[derive(Clone, Copy)]
-struct Accord {
+struct NegotiatedParams {
     may_use_rdma: bool,
     may_use_tcp: bool,
     may_use_shm: bool,
@@ -71,7 +71,7 @@ const OPTIONAL_STREAM: u8 = 0x80;
 /// The number of a joining TCP socket that carries the express stream one way and the control
 /// stream the other. An exit may reset such a socket, so it takes no eager messages.
 const SINGLE_SOCKET: u8 = 0x7f;
-const _: () = assert!(MAX_BULK_STREAMS + LANES < SINGLE_SOCKET as usize);
+const _: () = assert!(MAX_BULK_STREAMS + RAILS < SINGLE_SOCKET as usize);
 
 /// The bytes that each transport has carried.
 #[derive(Default)]
@@ -82,10 +82,10 @@ struct Tally {
     counted: u64,
 }
 
-impl Services {
-    fn registrar(&self, access: Access, accord: &Accord, device: &Device) -> Registrar {
-        let stages = (accord.may_use_tcp || accord.may_stay_local()) && device.takes_gpu_memory();
-        let ports = device.members.iter().filter(|_| accord.may_use_rdma);
+impl LinkContext {
+    fn registrar(&self, access: Access, params: &NegotiatedParams, device: &Device) -> Registrar {
+        let stages = (params.may_use_tcp || params.may_stay_local()) && device.takes_gpu_memory();
+        let ports = device.members.iter().filter(|_| params.may_use_rdma);
         let ports: Vec<_> = ports
             .filter_map(|&nic| self.base.network.port(Some(nic)).ok())
             .collect();
@@ -104,9 +104,9 @@ impl Services {
             orders_gpu_writes: access == Access::Receive
                 && gpu::is_hip()
                 && self.base.settings.hip_needs_ordered_writes,
-            exports: accord.may_use_rdma && self.needs_dma_bufs(device),
-            starts_on_rdma: accord.may_use_rdma && device.takes_gpu_memory() && gpu::is_hip(),
-            may_use_rdma: accord.may_use_rdma,
+            exports: params.may_use_rdma && self.needs_dma_bufs(device),
+            starts_on_rdma: params.may_use_rdma && device.takes_gpu_memory() && gpu::is_hip(),
+            may_use_rdma: params.may_use_rdma,
             stagers: stages.then(|| self.stagers.clone()),
             cache: self.cache.clone(),
         })
@@ -129,8 +129,8 @@ impl Services {
     }
 }
 
-impl Accord {
-    fn of(sender: &Card, receiver: &Card) -> Self {
+impl NegotiatedParams {
+    fn of(sender: &PeerInfo, receiver: &PeerInfo) -> Self {
         let tcp_is_fallback = sender.has_rdma() && receiver.has_rdma();
         let limits = sender
             .fallback_limit
@@ -153,7 +153,7 @@ impl Accord {
         }
     }
 
-    /// For one link, whose sender asks for less than the cards allow.
+    /// For one link, whose sender asks for less than the peer infos allow.
     fn keep_to(&mut self, transports: Transports) {
         self.may_use_rdma &= transports.verbs;
         self.tcp_is_fallback &= transports.verbs;

@@ -1,11 +1,11 @@
 //! Gives the kernel the pages that the protocol can do without.
 
-use crate::protocol::Pager;
+use crate::protocol::PageTrimmer;
 use crate::sys::resident;
 
 pub struct Kernel;
 
-impl Pager for Kernel {
+impl PageTrimmer for Kernel {
     fn release(bytes: &mut [u8]) {
         resident::release(bytes);
     }

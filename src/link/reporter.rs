@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future;
 
-use super::Services;
-use super::glance::{Glance, NOTABLE_WAIT};
+use super::LinkContext;
+use super::snapshot::{LinkSnapshot, NOTABLE_WAIT};
 use crate::device::{Interface, NicState};
-use crate::peer::{Peer, Relation};
+use crate::peer::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
 use crate::sys::{process, sysfs};
 use crate::telemetry::board::Board;
@@ -23,14 +23,14 @@ const MAX_REST: Duration = Duration::from_millis(500);
 const COUNTER_PATIENCE: Duration = Duration::from_millis(300);
 const MAX_DETAIL_CHARS: usize = 600;
 
-/// The links of one relation.
+/// The links of one peer session.
 struct Bundle {
-    relation: Arc<Relation>,
+    session: Arc<PeerSession>,
     peer: Option<Arc<Peer>>,
-    links: Vec<Glance>,
+    links: Vec<LinkSnapshot>,
 }
 
-pub fn start(services: &Arc<Services>) {
+pub fn start(services: &Arc<LinkContext>) {
     let runtime = &services.base.runtime;
     match Board::new(runtime) {
         Ok(board) => runtime.spawn(serve(services.clone(), board)).detach(),
@@ -38,7 +38,7 @@ pub fn start(services: &Arc<Services>) {
     }
 }
 
-async fn serve(services: Arc<Services>, mut board: Board) {
+async fn serve(services: Arc<LinkContext>, mut board: Board) {
     let (started, runtime) = (Instant::now(), &services.base.runtime);
     // The first report names the process even if it stops before anybody asks.
     let (mut is_asked_for, mut counting) = (false, None);
@@ -77,13 +77,13 @@ async fn serve(services: Arc<Services>, mut board: Board) {
     }
 }
 
-impl Services {
+impl LinkContext {
     async fn report(&self) -> Report {
         let mut peers = BTreeMap::<String, report::Peer>::new();
         for bundle in self.bundles().await {
             let unanswered = bundle.peer.as_ref().and_then(|peer| peer.unanswered());
             let (process, stall) = unanswered.unzip();
-            if let Some(process) = process.or_else(|| bundle.relation.process()) {
+            if let Some(process) = process.or_else(|| bundle.session.process()) {
                 let known = peers.entry(process.id.clone());
                 bundle.add_to(known.or_insert_with(|| unused(process)), stall);
             }
@@ -92,7 +92,7 @@ impl Services {
         let mut peers: Vec<_> = peers.into_values().collect();
         peers.retain(|peer| peer.sending_links + peer.receiving_links > 0);
         peers.sort_by_cached_key(|it| (it.process.rank, it.process.host.clone(), it.process.pid));
-        let listeners = self.switchboard.uncalled_listeners();
+        let listeners = self.peer_table.uncalled_listeners();
         let longest = listeners.iter().map(Instant::elapsed).max();
         Report {
             process: self.base.identity.clone(),
@@ -108,28 +108,28 @@ impl Services {
 
     /// The sending ones first.
     async fn bundles(&self) -> Vec<Bundle> {
-        let key = |relation: &Arc<Relation>| Arc::as_ptr(relation).addr();
-        let bundle = |relation: &Arc<Relation>, peer| Bundle {
-            relation: relation.clone(),
+        let key = |session: &Arc<PeerSession>| Arc::as_ptr(session).addr();
+        let bundle = |session: &Arc<PeerSession>, peer| Bundle {
+            session: session.clone(),
             peer,
             links: Vec::new(),
         };
         let mut bundles = HashMap::new();
-        for peer in self.switchboard.peers() {
-            let relation = peer.relation.clone();
-            bundles.insert(key(&relation), bundle(&relation, Some(peer)));
+        for peer in self.peer_table.peers() {
+            let session = peer.session.clone();
+            bundles.insert(key(&session), bundle(&session, Some(peer)));
         }
-        // A link outlives the relation with a peer that has exited.
+        // A link outlives the peer session with a peer that has exited.
         for link in self.watchdog.links() {
-            if let Some(glance) = link.upgrade().and_then(|link| link.glance()) {
-                let known = bundles.entry(key(&glance.relation));
-                let known = known.or_insert_with(|| bundle(&glance.relation, None));
-                known.links.push(glance);
+            if let Some(snapshot) = link.upgrade().and_then(|link| link.snapshot()) {
+                let known = bundles.entry(key(&snapshot.session));
+                let known = known.or_insert_with(|| bundle(&snapshot.session, None));
+                known.links.push(snapshot);
             }
             future::yield_now().await;
         }
         let mut bundles: Vec<_> = bundles.into_values().collect();
-        bundles.sort_by_key(|bundle| bundle.relation.side == Side::Receiving);
+        bundles.sort_by_key(|bundle| bundle.session.side == Side::Receiving);
         bundles
     }
 
@@ -164,16 +164,16 @@ impl Bundle {
     /// `unanswered` stands for the links that wait for the peer's first word.
     fn add_to(self, peer: &mut report::Peer, unanswered: Option<Stall>) {
         let links = self.links.len() as u32 + unanswered.as_ref().map_or(0, |stall| stall.links);
-        match self.relation.side {
+        match self.session.side {
             Side::Sending => peer.sending_links += links,
             Side::Receiving => peer.receiving_links += links,
         }
-        for (route, mut path) in self.relation.paths(self.peer.as_deref()) {
+        for (route, mut path) in self.session.paths(self.peer.as_deref()) {
             let users = self.links.iter().filter(|it| it.routes.contains(&route));
             path.links = users.clone().count() as u32;
             let is_silent = users.clone().any(|link| link.is_silent);
             (path.state, path.problem) = match (path.links, is_silent, path.state) {
-                (0, ..) if self.relation.gone().is_some() => (PathState::Closed, None),
+                (0, ..) if self.session.gone().is_some() => (PathState::Closed, None),
                 (0, ..) | (_, true, PathState::Down) => (path.state, path.problem),
                 (_, true, _) => (PathState::Silent, None),
                 (_, false, _) => (PathState::Active, None),
@@ -215,7 +215,7 @@ impl Bundle {
                 (Some((cause, since)), _) => {
                     let detail: String = (link.explain)().chars().take(MAX_DETAIL_CHARS).collect();
                     stalls.push(Stall {
-                        direction: self.relation.side.into(),
+                        direction: self.session.side.into(),
                         cause,
                         links: 1,
                         seconds: since.elapsed().as_secs_f64(),

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::protocol::LANES;
-use crate::transport::Pulse;
+use crate::protocol::RAILS;
+use crate::transport::AckProgress;
 
 /// Bytes a second that a path is credited with before it has shown more.
 const SLOWEST_RATE: f64 = 1e6;
@@ -15,39 +15,39 @@ pub struct Stall {
     pub allowance: Duration,
 }
 
-/// A clock for each path of a weave. The paths of a lane may share one long queue, so none of them
+/// A clock for each path of a path set. The paths of a rail may share one long queue, so none of them
 /// counts as stalled while another moves.
 #[derive(Default)]
 pub struct Stalls {
     clocks: Vec<Clock>,
-    /// When each lane last moved.
-    moved: [Option<Instant>; LANES],
+    /// When each rail last moved.
+    moved: [Option<Instant>; RAILS],
     /// Grows whenever a path moves.
     pub movements: u64,
 }
 
 #[derive(Clone, Default)]
 struct Clock {
-    lane: usize,
+    rail: usize,
     /// What was acknowledged at the last look that found it busy, and when that was first seen.
     mark: Option<(u64, Instant)>,
     stall: Option<Stall>,
     rate: f64,
     /// The receiver's last count of its packets, during this stall.
-    sounding: Option<u32>,
+    psn_query: Option<u32>,
 }
 
 impl Stalls {
-    pub fn observe(&mut self, path: usize, lane: usize, pulse: Pulse, now: Instant) {
+    pub fn observe(&mut self, path: usize, rail: usize, ack_progress: AckProgress, now: Instant) {
         if self.clocks.len() <= path {
             self.clocks.resize(path + 1, Clock::default());
         }
         let clock = &mut self.clocks[path];
-        clock.lane = lane;
-        let Pulse::Busy {
+        clock.rail = rail;
+        let AckProgress::Busy {
             acknowledged,
             stride,
-        } = pulse
+        } = ack_progress
         else {
             clock.stall = None;
             return;
@@ -58,11 +58,11 @@ impl Stalls {
                 let rate = (acknowledged - mark) as f64 / (now - time).as_secs_f64().max(1e-3);
                 clock.rate = rate.max(clock.rate / 2.0);
                 self.movements += 1;
-                self.moved[lane] = Some(now);
+                self.moved[rail] = Some(now);
             }
             _ => {}
         }
-        (clock.mark, clock.sounding) = (Some((acknowledged, now)), None);
+        (clock.mark, clock.psn_query) = (Some((acknowledged, now)), None);
         let seconds = 3.0 * stride as f64 / clock.rate.max(SLOWEST_RATE);
         clock.stall = Some(Stall {
             since: now,
@@ -71,18 +71,18 @@ impl Stalls {
     }
 
     /// Packets that arrive are movement, even before their write is whole.
-    pub fn sound(&mut self, path: usize, sounding: u32, now: Instant) {
+    pub fn sound(&mut self, path: usize, psn_query: u32, now: Instant) {
         if let Some(clock) = self
             .clocks
             .get_mut(path)
             .filter(|clock| clock.stall.is_some())
             && clock
-                .sounding
-                .replace(sounding)
-                .is_some_and(|last| last != sounding)
+                .psn_query
+                .replace(psn_query)
+                .is_some_and(|last| last != psn_query)
         {
             self.movements += 1;
-            self.moved[clock.lane] = Some(now);
+            self.moved[clock.rail] = Some(now);
         }
     }
 
@@ -90,11 +90,11 @@ impl Stalls {
         self.clocks.iter().all(|clock| clock.stall.is_none())
     }
 
-    /// The longest that has lasted for `time`. `reported` is the peer's, which is on the first lane.
+    /// The longest that has lasted for `time`. `reported` is the peer's, which is on the first rail.
     pub fn longest(&self, reported: Option<Stall>, time: Duration, now: Instant) -> Option<Stall> {
-        let own = self.clocks.iter().map(|clock| (clock.lane, clock.stall));
-        let stalls = own.chain([(0, reported)]).filter_map(|(lane, stall)| {
-            let since = self.moved[lane]
+        let own = self.clocks.iter().map(|clock| (clock.rail, clock.stall));
+        let stalls = own.chain([(0, reported)]).filter_map(|(rail, stall)| {
+            let since = self.moved[rail]
                 .into_iter()
                 .fold(stall?.since, Instant::max);
             (now >= since + time).then_some(Stall { since, ..stall? })

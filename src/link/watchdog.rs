@@ -10,10 +10,10 @@ use event_listener::Event;
 use futures_lite::future;
 use parking_lot::Mutex;
 
-use super::glance::Glance;
+use super::snapshot::LinkSnapshot;
 use crate::error::{Error, Result};
-use crate::peer::Base;
-use crate::runtime::{Bell, Handle, Rings};
+use crate::peer::Context;
+use crate::runtime::{Doorbell, Handle, Rings};
 
 const TICKS_PER_TIMEOUT: u32 = 10;
 const TICKS: std::ops::RangeInclusive<Duration> =
@@ -32,10 +32,10 @@ pub trait Watched: Send + Sync {
     fn inspect(self: Arc<Self>);
 
     /// Gives back the pages of its empty buffers. False if a later call might give back more.
-    fn shed(self: Arc<Self>) -> bool;
+    fn trim(self: Arc<Self>) -> bool;
 
     /// `None` once it is closed.
-    fn glance(self: Arc<Self>) -> Option<Glance>;
+    fn snapshot(self: Arc<Self>) -> Option<LinkSnapshot>;
 }
 
 pub struct Watchdog(Arc<Shared>);
@@ -52,7 +52,7 @@ pub struct Attention {
 struct Shared {
     table: Mutex<Table>,
     is_awake: AtomicBool,
-    bell: Bell,
+    doorbell: Doorbell,
     has_worked: Event,
 }
 
@@ -77,14 +77,14 @@ struct Flags {
 }
 
 impl Watchdog {
-    pub fn start(base: &Base) -> Result<Self> {
+    pub fn start(base: &Context) -> Result<Self> {
         let runtime = &base.runtime;
-        let (bell, rings) =
-            Bell::new(runtime).map_err(|cause| Error::os("create an eventfd", cause))?;
+        let (doorbell, rings) =
+            Doorbell::new(runtime).map_err(|cause| Error::os("create an eventfd", cause))?;
         let shared = Arc::new(Shared {
             table: Mutex::default(),
             is_awake: AtomicBool::new(false),
-            bell,
+            doorbell,
             has_worked: Event::new(),
         });
         let tick = base.settings.probe_timeout() / TICKS_PER_TIMEOUT;
@@ -121,7 +121,7 @@ impl Attention {
         if self.flags.active.load(Relaxed) & self.bit == 0 {
             self.flags.active.fetch_or(self.bit, SeqCst);
             if !self.shared.is_awake.swap(true, SeqCst) {
-                self.shared.bell.ring();
+                self.shared.doorbell.ring();
             }
         }
     }
@@ -131,7 +131,7 @@ impl Attention {
     pub fn alarm(&self) {
         self.flags.active.fetch_or(self.bit, SeqCst);
         self.flags.urgent.fetch_or(self.bit, SeqCst);
-        self.shared.bell.ring();
+        self.shared.doorbell.ring();
     }
 
     pub fn rest(&self) {
@@ -196,7 +196,7 @@ impl Shared {
             runtime.sleep(SWEEP_INTERVAL).await;
             let due = self.table.lock().sweep();
             for (place, link) in due {
-                if link.upgrade().is_some_and(Watched::shed) {
+                if link.upgrade().is_some_and(Watched::trim) {
                     self.table.lock().excuse(place);
                 }
                 future::yield_now().await;

@@ -1,4 +1,4 @@
-//! Takes the calls at one address, and hands each to the relation or link that it names.
+//! Takes the calls at one address, and hands each to the peer session or link that it names.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::exchange::{self, TCP_PATIENCE, interrupted};
 use super::shortage::{Spare, is_shortage};
-use super::{Relation, Switchboard};
+use super::{PeerSession, PeerTable};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{Hello, MAX_PROBE_BYTES, Purpose, Reply, Side};
 use crate::protocol::route::Route;
@@ -21,13 +21,13 @@ const MAX_UNKNOWN_CALLERS: usize = 256;
 const MIN_WAIT_FOR_HELLO: Duration = Duration::from_millis(100);
 const MAX_WAIT_FOR_HELLO: Duration = Duration::from_secs(10);
 
-pub fn take_calls(listening: Stream, switchboard: Arc<Switchboard>) -> impl Future<Output = ()> {
+pub fn take_calls(listening: Stream, peer_table: Arc<PeerTable>) -> impl Future<Output = ()> {
     // At once: by the time that the task runs, the caller may have used up the descriptors.
-    keep_taking_calls(listening, Spare::new(), switchboard)
+    keep_taking_calls(listening, Spare::new(), peer_table)
 }
 
-async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, switchboard: Arc<Switchboard>) {
-    let runtime = &switchboard.base.runtime;
+async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, peer_table: Arc<PeerTable>) {
+    let runtime = &peer_table.base.runtime;
     let mut unknown = VecDeque::<(Instant, Task<()>)>::new();
     let mut troubled = false;
     loop {
@@ -43,7 +43,7 @@ async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, switchboard:
                 let wait = MIN_WAIT_FOR_HELLO.saturating_sub(stream.socket().silence());
                 unknown.push_back((
                     Instant::now() + wait,
-                    runtime.spawn(answer(stream, switchboard.clone())),
+                    runtime.spawn(answer(stream, peer_table.clone())),
                 ));
             }
             Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -57,7 +57,7 @@ async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, switchboard:
                 let is_short = is_shortage(&cause);
                 let error = Error::os("accept a connection", cause);
                 let outcome = match is_short {
-                    true => spare.turn_away(&listening, &switchboard, &error).await,
+                    true => spare.turn_away(&listening, &peer_table, &error).await,
                     false => Err(io::ErrorKind::Other.into()),
                 };
                 match outcome {
@@ -85,8 +85,8 @@ async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, switchboard:
     }
 }
 
-async fn answer(mut stream: Stream, switchboard: Arc<Switchboard>) {
-    let runtime = &switchboard.base.runtime;
+async fn answer(mut stream: Stream, peer_table: Arc<PeerTable>) {
+    let runtime = &peer_table.base.runtime;
     let hello = runtime
         .within(MAX_WAIT_FOR_HELLO, exchange::read(&mut stream))
         .await;
@@ -100,30 +100,30 @@ async fn answer(mut stream: Stream, switchboard: Arc<Switchboard>) {
         Purpose::Knock(side, _) => side,
         _ => Side::Receiving,
     };
-    let relation = match (switchboard.relation(secret, side), &purpose) {
-        (Some(relation), _) => Ok(relation),
-        (None, &Purpose::Lifeline(Some((process, ticket))))
-            if process == switchboard.base.process =>
+    let session = match (peer_table.session(secret, side), &purpose) {
+        (Some(session), _) => Ok(session),
+        (None, &Purpose::ControlPath(Some((process, token))))
+            if process == peer_table.base.process =>
         {
-            let guest = switchboard.receive_guest(secret, ticket);
+            let guest = peer_table.receive_guest(secret, token);
             guest.map_err(|error| Reply::Refused((&error).into()))
         }
         (None, _) => Err(Reply::Stranger),
     };
-    match relation {
+    match session {
         // It is no longer a stranger, whose call a crowd could cut short.
-        Ok(relation) => runtime.spawn(serve(stream, relation, purpose)).detach(),
+        Ok(session) => runtime.spawn(serve(stream, session, purpose)).detach(),
         Err(reply) => _ = exchange::write(&mut stream, &reply).await,
     }
 }
 
 /// The caller sees any failure for itself.
-async fn serve(mut stream: Stream, relation: Arc<Relation>, purpose: Purpose) -> Result<()> {
+async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) -> Result<()> {
     match purpose {
-        Purpose::Lifeline(_) => {
+        Purpose::ControlPath(_) => {
             let welcomed = exchange::write(&mut stream, &Reply::Welcome).await;
-            // Even a dead one, whose loss starts the end of a relation that came to nothing.
-            relation
+            // Even a dead one, whose loss starts the end of a peer session that came to nothing.
+            session
                 .attach_stream(stream.into_socket(), None)
                 .and(welcomed)
         }
@@ -137,8 +137,8 @@ async fn serve(mut stream: Stream, relation: Arc<Relation>, purpose: Purpose) ->
             } else {
                 MAX_WAIT_FOR_HELLO
             };
-            let probed = answer_probe(stream, &relation, route, bytes);
-            let probed = relation.base.runtime.within(limit, probed).await;
+            let probed = answer_probe(stream, &session, route, bytes);
+            let probed = session.base.runtime.within(limit, probed).await;
             probed.unwrap_or(Ok(()))
         }
         Purpose::Join { link, epoch, path } => {
@@ -146,14 +146,14 @@ async fn serve(mut stream: Stream, relation: Arc<Relation>, purpose: Purpose) ->
                 true => Some(take_channel(&mut stream, path.is_none()).await?),
                 false => None,
             };
-            if let Some(link) = relation.link(link) {
+            if let Some(link) = session.link(link) {
                 link.join(epoch, path, Pipe::new(stream.into_socket(), channel));
             }
             Ok(())
         }
         Purpose::Share { link, share } => {
             let export = take_export(&mut stream).await;
-            let reply = match (export, relation.link(link)) {
+            let reply = match (export, session.link(link)) {
                 (Ok(export), Some(link)) => {
                     link.offer(share, export);
                     Reply::Welcome
@@ -163,15 +163,15 @@ async fn serve(mut stream: Stream, relation: Arc<Relation>, purpose: Purpose) ->
             };
             exchange::write(&mut stream, &reply).await
         }
-        Purpose::Sentinel => {
+        Purpose::ExitWatch => {
             exchange::write(&mut stream, &Reply::Welcome).await?;
-            relation.post_sentinel(stream.into_socket(), None)
+            session.post_exit_watch(stream.into_socket(), None)
         }
-        Purpose::Knock(side, doors) => {
+        Purpose::Knock(side, listen_addrs) => {
             // The receiver knocks when it has lost touch, which only the sender can mend.
             if side == Side::Sending {
-                relation.state.lock().first_doors = doors;
-                relation.heartbeat(Duration::ZERO);
+                session.state.lock().first_listen_addrs = listen_addrs;
+                session.heartbeat(Duration::ZERO);
             }
             exchange::write(&mut stream, &Reply::Welcome).await
         }
@@ -207,7 +207,7 @@ async fn take_export(stream: &mut Stream) -> Result<Export> {
 
 async fn answer_probe(
     mut stream: Stream,
-    relation: &Arc<Relation>,
+    session: &Arc<PeerSession>,
     route: Route,
     bytes: u32,
 ) -> Result<()> {
@@ -219,5 +219,5 @@ async fn answer_probe(
     let mut filler = vec![0; bytes as usize];
     stream.read_exact(&mut filler).await.map_err(interrupted)?;
     stream.write_all(&filler).await.map_err(interrupted)?;
-    relation.attach_stream(stream.into_socket(), Some(route))
+    session.attach_stream(stream.into_socket(), Some(route))
 }

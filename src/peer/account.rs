@@ -1,11 +1,11 @@
-//! What a relation's routes have carried, and how they stand.
+//! What a peer session's routes have carried, and how they stand.
 
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use super::{Peer, Relation};
-use crate::protocol::card::{Card, Fabric};
+use super::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
+use crate::protocol::info::{Fabric, PeerInfo};
 use crate::protocol::route::{Place, Route};
 use crate::telemetry::name_of;
 use crate::telemetry::report::{
@@ -23,7 +23,7 @@ pub(super) struct Account {
     left: Option<Instant>,
 }
 
-impl Relation {
+impl PeerSession {
     pub fn count(&self, route: Route, transport: Transport, counts: Counts) {
         let nic = self.ends(&route).unwrap_or_default().0.nic;
         let history = &self.base.history;
@@ -51,18 +51,18 @@ impl Relation {
         });
     }
 
-    /// The peer, once its card has come.
+    /// The peer, once its peer info has come.
     pub fn process(&self) -> Option<Process> {
-        let card = self.state.lock().theirs.clone()?;
+        let info = self.state.lock().theirs.clone()?;
         Some(Process {
-            id: name_of(card.process),
-            host: card.host.clone(),
-            pid: card.pid,
-            rank: card.rank,
+            id: name_of(info.process),
+            host: info.host.clone(),
+            pid: info.pid,
+            rank: info.rank,
         })
     }
 
-    /// The routes that have been used or have a lifeline, as they stand for a link that is not on
+    /// The routes that have been used or have a control path, as they stand for a link that is not on
     /// them. The sender, which is given as `peer`, knows more.
     pub fn paths(&self, peer: Option<&Peer>) -> Vec<(Route, Path)> {
         let state = self.state.lock();
@@ -80,8 +80,8 @@ impl Relation {
         let known: Vec<_> = known.collect();
         drop(state);
         let path = |(route, transport, counts, is_forsaken): (Route, _, _, bool)| {
-            let ((local, remote), cards) = (self.ends(&route)?, self.cards()?);
-            let (state, problem) = match (route.absence(&cards.0, &cards.1), peer) {
+            let ((local, remote), infos) = (self.ends(&route)?, self.infos()?);
+            let (state, problem) = match (route.absence(&infos.0, &infos.1), peer) {
                 (Some(absence), _) => (PathState::Down, Some(absence)),
                 (None, Some(peer)) => peer.standing(&route),
                 (None, None) if is_forsaken => (PathState::Down, Some("the sender left it".into())),
@@ -104,8 +104,8 @@ impl Relation {
 
     /// Ours first.
     fn ends(&self, route: &Route) -> Option<(End, End)> {
-        let end = |card: &Card, place: Place| End {
-            nic: (place.nic.and_then(|nic| card.nic(nic)))
+        let end = |info: &PeerInfo, place: Place| End {
+            nic: (place.nic.and_then(|nic| info.nic(nic)))
                 .map_or(String::new(), |nic| nic.name.clone()),
             address: match route.fabric {
                 Fabric::Local => String::new(),
@@ -113,7 +113,7 @@ impl Relation {
                 _ => place.ip.to_string(),
             },
         };
-        let (sender, receiver) = self.cards()?;
+        let (sender, receiver) = self.infos()?;
         let (from, to) = (end(&sender, route.from), end(&receiver, route.to));
         Some(match self.side {
             Side::Sending => (from, to),
@@ -125,15 +125,19 @@ impl Relation {
 impl Peer {
     /// Its address and the links that wait for it, while it has not answered.
     pub fn unanswered(&self) -> Option<(Process, Stall)> {
-        let state = self.relation.state.lock();
-        let door = state
-            .first_doors
+        let state = self.session.state.lock();
+        let listen_addr = state
+            .first_listen_addrs
             .first()
             .filter(|_| state.theirs.is_none())?;
-        let doors: Vec<_> = state.first_doors.iter().map(ToString::to_string).collect();
+        let listen_addrs: Vec<_> = state
+            .first_listen_addrs
+            .iter()
+            .map(ToString::to_string)
+            .collect();
         let process = Process {
             id: name_of(self.process),
-            host: door.ip().to_string(),
+            host: listen_addr.ip().to_string(),
             ..Process::default()
         };
         let stall = Stall {
@@ -141,22 +145,22 @@ impl Peer {
             cause: Cause::Connecting,
             links: self.introducers.load(Ordering::Relaxed) as u32,
             seconds: self.since.elapsed().as_secs_f64(),
-            detail: Some(format!("no answer at {}", doors.join(" or "))),
+            detail: Some(format!("no answer at {}", listen_addrs.join(" or "))),
         };
         Some((process, stall))
     }
 
     fn standing(&self, route: &Route) -> (PathState, Option<String>) {
-        self.with_atlas(
-            |atlas| match atlas.entry(route).map(|entry| &entry.record) {
+        self.with_route_table(|route_table| {
+            match route_table.entry(route).map(|entry| &entry.record) {
                 Some(record) if record.is_trusted(Instant::now()) => (PathState::Standby, None),
                 Some(record) if record.works() => (PathState::Held, None),
                 record => {
                     let error = record.and_then(|record| record.last_error());
                     (PathState::Down, error.map(ToString::to_string))
                 }
-            },
-        )
+            }
+        })
     }
 }
 

@@ -1,5 +1,5 @@
 //! Checks one route: full-size packets must cross it both ways. What carried them stays, as the
-//! route's lifeline.
+//! route's control path.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,12 +11,12 @@ use futures_lite::{FutureExt, StreamExt, future};
 use super::Peer;
 use super::exchange::{Patience, greet, interrupted};
 use crate::error::{Error, Result};
-use crate::protocol::atlas::Check;
-use crate::protocol::card::Fabric;
 use crate::protocol::handshake::{Hello, MAX_PROBE_BYTES, Purpose, Side};
+use crate::protocol::info::Fabric;
 use crate::protocol::message::Message;
 use crate::protocol::route::{Candidate, Route};
-use crate::transport::verbs::UnconnectedMailbox;
+use crate::protocol::route_table::Check;
+use crate::transport::verbs::UnconnectedControlQp;
 
 /// A check that waits for a stopped peer must not keep other peers' checks waiting.
 const PERMIT_TIME: Duration = Duration::from_secs(3);
@@ -31,7 +31,7 @@ struct Registered<'a>(&'a Peer, u64);
 impl Peer {
     /// Does nothing if one is under way.
     pub fn start_check(self: &Arc<Self>, route: Route, mut permit: Option<SemaphoreGuardArc>) {
-        let (candidate, worked) = match self.chart.lock().atlas.entry_mut(&route) {
+        let (candidate, worked) = match self.chart.lock().route_table.entry_mut(&route) {
             Some(entry) if entry.check.is_none() && entry.is_present() => {
                 entry.check = Some(Check { silent_since: None });
                 (entry.candidate, entry.record.works())
@@ -48,15 +48,15 @@ impl Peer {
                 }
             };
             let cut_short = async {
-                let permitted = peer.relation.base.runtime.sleep(PERMIT_TIME);
+                let permitted = peer.session.base.runtime.sleep(PERMIT_TIME);
                 permitted.await;
                 permit = None;
-                Err(peer.relation.end().await)
+                Err(peer.session.end().await)
             };
             let outcome = checked.or(cut_short).await;
             let permit = permit.filter(|_| outcome.is_err());
             let has_timed_out = outcome.is_err() && began.elapsed() >= peer.crossing_time();
-            if let Some(entry) = peer.chart.lock().atlas.entry_mut(&route) {
+            if let Some(entry) = peer.chart.lock().route_table.entry_mut(&route) {
                 entry.check = None;
             }
             peer.conclude(route, began, outcome);
@@ -64,31 +64,31 @@ impl Peer {
                 peer.start_patient_probe(candidate);
             }
             if permit.is_some() {
-                peer.relation.base.runtime.sleep(FAILURE_TIME).await;
+                peer.session.base.runtime.sleep(FAILURE_TIME).await;
             }
         };
-        self.relation.base.runtime.spawn(check).detach();
+        self.session.base.runtime.spawn(check).detach();
     }
 
     /// Gives a route that was too slow for a check all the time that TCP needs, for as long as a
     /// link has no other. The usual checks go on meanwhile.
     fn start_patient_probe(self: &Arc<Self>, candidate: Candidate) {
-        let (route, base) = (candidate.route, &self.relation.base);
-        let is_under_way = self.relation.state.lock().patient_probes.contains(&route);
+        let (route, base) = (candidate.route, &self.session.base);
+        let is_under_way = self.session.state.lock().patient_probes.contains(&route);
         if is_under_way || !self.has_stranded_link() {
             return;
         }
         let Some(permit) = base.patient_probes.try_acquire_arc() else {
             return;
         };
-        self.relation.state.lock().patient_probes.push(route);
+        self.session.state.lock().patient_probes.push(route);
         let peer = self.clone();
         let probe = async move {
             let (_permit, began) = (permit, Instant::now());
-            let is_needless = || !peer.has_stranded_link() || peer.relation.gone().is_some();
+            let is_needless = || !peer.has_stranded_link() || peer.session.gone().is_some();
             let needless = async {
                 while !is_needless() {
-                    peer.relation.base.runtime.sleep(PATIENT_POLL).await;
+                    peer.session.base.runtime.sleep(PATIENT_POLL).await;
                 }
                 false
             };
@@ -96,7 +96,7 @@ impl Peer {
             if async { probe.await.is_ok() }.or(needless).await {
                 peer.conclude(route, began, Ok(()));
             }
-            (peer.relation.state.lock().patient_probes).retain(|other| *other != route);
+            (peer.session.state.lock().patient_probes).retain(|other| *other != route);
         };
         base.runtime.spawn(probe).detach();
     }
@@ -104,13 +104,15 @@ impl Peer {
     /// Whether a link that could use TCP has no working route.
     fn has_stranded_link(&self) -> bool {
         let chart = self.chart.lock();
-        let mut wishes = chart.wishes.keys();
-        wishes.any(|wish| wish.takes_tcp && !chart.atlas.has_working_route(wish))
+        let mut constraint_sets = chart.constraint_sets.keys();
+        constraint_sets.any(|constraints| {
+            constraints.takes_tcp && !chart.route_table.has_working_route(constraints)
+        })
     }
 
     fn conclude(&self, route: Route, began: Instant, outcome: Result<()>) {
         let mut is_news = false;
-        if let Some(entry) = self.chart.lock().atlas.entry_mut(&route) {
+        if let Some(entry) = self.chart.lock().route_table.entry_mut(&route) {
             let had_worked = entry.record.has_worked;
             match outcome {
                 _ if !entry.is_present() => {}
@@ -122,7 +124,7 @@ impl Peer {
             is_news = entry.record.has_worked && !had_worked;
         }
         if is_news {
-            let (host, name) = (self.relation.host(), self.relation.describe(&[route]));
+            let (host, name) = (self.session.host(), self.session.describe(&[route]));
             log::info!("proved a route to {host}: {} ({name})", route.transport());
         }
         self.tell_links();
@@ -130,8 +132,8 @@ impl Peer {
 
     /// Starts or stops the clock by which a search gives up on the route.
     fn awaits_network(&self, route: &Route, it_does: bool) {
-        let atlas = &mut self.chart.lock().atlas;
-        if let Some(check) = atlas
+        let route_table = &mut self.chart.lock().route_table;
+        if let Some(check) = route_table
             .entry_mut(route)
             .and_then(|entry| entry.check.as_mut())
         {
@@ -140,20 +142,17 @@ impl Peer {
     }
 
     fn crossing_time(&self) -> Duration {
-        self.relation.time_for(Patience::Usual)
+        self.session.time_for(Patience::Usual)
     }
 
     async fn probe_stream(&self, candidate: &Candidate, patience: Patience) -> Result<()> {
-        let (route, base) = (candidate.route, &self.relation.base);
+        let (route, base) = (candidate.route, &self.session.base);
         // Nothing can come between two ends of a Unix socket.
-        if route.fabric == Fabric::Local && self.relation.line_of(&route).is_some() {
+        if route.fabric == Fabric::Local && self.session.line_of(&route).is_some() {
             return Ok(());
         }
-        let (limit, is_patient) = (
-            self.relation.time_for(patience),
-            patience != Patience::Usual,
-        );
-        // The clock in the atlas belongs to the usual check.
+        let (limit, is_patient) = (self.session.time_for(patience), patience != Patience::Usual);
+        // The clock in the route table belongs to the usual check.
         let awaits_network = |it_does| {
             if !is_patient {
                 self.awaits_network(&route, it_does);
@@ -161,13 +160,13 @@ impl Peer {
         };
         awaits_network(true);
         let way = self.way_of(candidate)?;
-        let connected = self.relation.connect(&way, patience).await;
+        let connected = self.session.connect(&way, patience).await;
         let mut stream = connected.map_err(|failure| failure.error)?;
         awaits_network(false);
         let segment = stream.socket().segment_bytes().map_err(interrupted)?;
         let bytes = MAX_PROBE_BYTES.min(2 * segment);
         let hello = Hello {
-            secret: self.relation.secret,
+            secret: self.session.secret,
             purpose: Purpose::Probe {
                 route,
                 bytes,
@@ -177,7 +176,7 @@ impl Peer {
         // A peer that reads its mail is not stopped, so then somebody else has taken the call.
         let unanswered = async {
             base.runtime.sleep(base.settings.probe_timeout() / 2).await;
-            self.relation.has_run().await;
+            self.session.has_run().await;
             awaits_network(true);
             base.runtime.sleep(limit).await;
             Err(Error::path("a connection is taken and never answered"))
@@ -195,26 +194,26 @@ impl Peer {
         let crossed = base.runtime.within(limit, crossing).await;
         let dropped = || Error::path("small packets pass and full-size ones do not; check the MTU");
         crossed.ok_or_else(dropped)?.map_err(interrupted)?;
-        self.relation
+        self.session
             .attach_stream(stream.into_socket(), Some(route))
     }
 
     async fn check_rdma(self: &Arc<Self>, route: Route, worked: bool) -> Result<()> {
-        let Some(line) = self.relation.line_of(&route) else {
+        let Some(line) = self.session.line_of(&route) else {
             return self.probe_rdma(route).await;
         };
-        let (relation, limit) = (&self.relation, self.crossing_time());
+        let (session, limit) = (&self.session, self.crossing_time());
         if worked {
             let on_network = |is_on| self.awaits_network(&route, is_on);
-            if let Some(outcome) = relation.ping_mailbox(line, limit, on_network).await {
+            if let Some(outcome) = session.ping_control_qp(line, limit, on_network).await {
                 return outcome;
             }
             on_network(false);
             return self.probe_rdma(route).await;
         }
-        // The old lifeline may be the only one, and a new one needs mail.
+        // The old control path may be the only one, and a new one needs mail.
         let revived = async {
-            while let Some(outcome) = relation.ping_mailbox(line, limit, |_| {}).await {
+            while let Some(outcome) = session.ping_control_qp(line, limit, |_| {}).await {
                 if outcome.is_ok() {
                     return outcome;
                 }
@@ -225,19 +224,20 @@ impl Peer {
     }
 
     async fn probe_rdma(self: &Arc<Self>, route: Route) -> Result<()> {
-        let relation = &self.relation;
-        let mailbox = UnconnectedMailbox::new(relation.base.site(route, Side::Sending)?).await?;
-        let (number, offer) = (self.next_number(), mailbox.offer.clone());
-        let (forward, mut mail) = mpsc::unbounded();
+        let session = &self.session;
+        let control_qp =
+            UnconnectedControlQp::new(session.base.local_port(route, Side::Sending)?).await?;
+        let (number, offer) = (self.next_number(), control_qp.offer.clone());
+        let (forward, mut control_channel) = mpsc::unbounded();
         self.chart.lock().probes.insert(number, forward);
         let _registered = Registered(self, number);
-        relation.send(&Message::Probe {
+        session.send(&Message::Probe {
             number,
             route,
             offer: offer.clone(),
         });
         let answer = loop {
-            let message = mail.next().await.ok_or_else(Error::peer_gone)?;
+            let message = control_channel.next().await.ok_or_else(Error::peer_gone)?;
             self.awaits_network(&route, matches!(message, Message::Probing { .. }));
             if let Message::Probed { answer, .. } = message {
                 break answer?;
@@ -245,16 +245,18 @@ impl Peer {
         };
         let peer = self.clone();
         let on_network = move |is_on| peer.awaits_network(&route, is_on);
-        let mailbox = mailbox.connect(&answer, &offer, on_network.clone()).await?;
-        let line = relation.attach_mailbox(mailbox, route)?;
+        let control_qp = control_qp
+            .connect(&answer, &offer, on_network.clone())
+            .await?;
+        let line = session.attach_control_qp(control_qp, route)?;
         // A call that had to be repeated has left the clock running.
         on_network(false);
-        let outcome = relation
-            .ping_mailbox(line, self.crossing_time(), on_network)
+        let outcome = session
+            .ping_control_qp(line, self.crossing_time(), on_network)
             .await;
         let outcome = outcome.unwrap_or_else(|| Err(Error::path("the probe's queue pair failed")));
         if outcome.is_err() {
-            relation.discard_lines(|other| other.id == line);
+            session.discard_lines(|other| other.id == line);
         }
         outcome
     }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use async_lock::{Semaphore, SemaphoreGuardArc};
 
 use super::Peer;
-use super::routes::HANDOVERS_AT_ONCE;
-use crate::protocol::atlas::{Merit, Wish};
+use super::routes::MIGRATIONS_AT_ONCE;
+use crate::protocol::route_table::{RouteConstraints, RouteCost};
 
 /// While it lasts, routes that would serve its wish better are probed.
 pub struct Claim {
     peer: Arc<Peer>,
-    pub wish: Wish,
+    pub constraints: RouteConstraints,
     turns: Turns,
 }
 
@@ -21,7 +21,7 @@ pub(super) struct Demand {
     links: usize,
     turns: Turns,
     /// The best to be had when its links were last told.
-    pub best: Option<Merit>,
+    pub best: Option<RouteCost>,
 }
 
 /// Links of one wish find the same routes or none, so those with a turn hold up no link that
@@ -33,11 +33,11 @@ struct Turns {
 }
 
 impl Peer {
-    pub fn claim(self: &Arc<Self>, wish: Wish) -> Claim {
-        let wishes = &mut self.chart.lock().wishes;
-        let demand = wishes.entry(wish).or_insert_with(|| {
+    pub fn claim(self: &Arc<Self>, constraints: RouteConstraints) -> Claim {
+        let constraint_sets = &mut self.chart.lock().constraint_sets;
+        let demand = constraint_sets.entry(constraints).or_insert_with(|| {
             self.changed.notify(usize::MAX);
-            let [urgent, leisurely] = [HANDOVERS_AT_ONCE; 2].map(Semaphore::new).map(Arc::new);
+            let [urgent, leisurely] = [MIGRATIONS_AT_ONCE; 2].map(Semaphore::new).map(Arc::new);
             Demand {
                 links: 0,
                 turns: Turns { urgent, leisurely },
@@ -46,7 +46,11 @@ impl Peer {
         });
         demand.links += 1;
         let (peer, turns) = (self.clone(), demand.turns.clone());
-        Claim { peer, wish, turns }
+        Claim {
+            peer,
+            constraints,
+            turns,
+        }
     }
 }
 
@@ -63,8 +67,10 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let wishes = &mut self.peer.chart.lock().wishes;
-        wishes.entry(self.wish).and_modify(|it| it.links -= 1);
-        wishes.retain(|_, demand| demand.links > 0);
+        let constraint_sets = &mut self.peer.chart.lock().constraint_sets;
+        constraint_sets
+            .entry(self.constraints)
+            .and_modify(|it| it.links -= 1);
+        constraint_sets.retain(|_, demand| demand.links > 0);
     }
 }

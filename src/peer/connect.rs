@@ -1,4 +1,4 @@
-//! The sender's connections to a peer: the first lifeline, its successors, and links' streams.
+//! The sender's connections to a peer: the first control path, its successors, and links' streams.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 
 use super::exchange::{self, Failure, Patience, interrupted};
-use super::{Peer, Relation, Warning};
+use super::{Peer, PeerSession, Warning};
 use crate::error::{Error, Fault, Result};
 use crate::protocol::ShareId;
-use crate::protocol::card::Card;
-use crate::protocol::handshake::{Hello, Invitation, Purpose, Reply, Ticket};
+use crate::protocol::handshake::{ConnectHandle, Hello, ListenerToken, Purpose, Reply};
+use crate::protocol::info::PeerInfo;
 use crate::protocol::message::{Epoch, LinkId};
 use crate::protocol::route::Candidate;
 use crate::runtime::{Stream, until};
@@ -32,8 +32,8 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 const QUIET_TIME: Duration = Duration::from_secs(5);
 /// The lead of the likeliest address over the others.
 const HEAD_START: Duration = Duration::from_millis(50);
-/// How long the first link waits for the sentinel, without which an exit may go unnoticed.
-const SENTINEL_TIME: Duration = Duration::from_millis(200);
+/// How long the first link waits for the exit watch, without which an exit may go unnoticed.
+const EXIT_WATCH_TIME: Duration = Duration::from_millis(200);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 
 enum Miss {
@@ -44,12 +44,12 @@ enum Miss {
 }
 
 /// Counts a first call as taken by the peer's kernel, for as long as it lives.
-struct UnansweredCall<'a>(&'a Relation);
+struct UnansweredCall<'a>(&'a PeerSession);
 
 impl<'a> UnansweredCall<'a> {
-    fn new(relation: &'a Relation) -> Self {
-        relation.state.lock().signs.unanswered_calls += 1;
-        Self(relation)
+    fn new(session: &'a PeerSession) -> Self {
+        session.state.lock().signs.unanswered_calls += 1;
+        Self(session)
     }
 }
 
@@ -59,53 +59,53 @@ impl Drop for UnansweredCall<'_> {
     }
 }
 
-/// The last to give up ends a relation that never began.
+/// The last to give up ends a peer session that never began.
 struct Introducer<'a>(&'a Peer);
 
 impl Drop for Introducer<'_> {
     fn drop(&mut self) {
-        let (is_last, relation) = (
+        let (is_last, session) = (
             self.0.introducers.fetch_sub(1, Ordering::Relaxed) == 1,
-            &self.0.relation,
+            &self.0.session,
         );
-        if is_last && !relation.state.lock().signs.is_established() {
-            relation.break_off(Error::remote("no link to the peer could be made"));
+        if is_last && !session.state.lock().signs.is_established() {
+            session.break_off(Error::remote("no link to the peer could be made"));
         }
     }
 }
 
 impl Peer {
-    /// Returns our card and the peer's, once the two processes have exchanged them.
+    /// Returns our peer info and the peer's, once the two processes have exchanged them.
     pub async fn introduce(
         self: &Arc<Self>,
-        invitation: &Invitation,
+        connect_handle: &ConnectHandle,
         timeout: impl Future<Output = ()>,
-    ) -> Result<(Arc<Card>, Arc<Card>)> {
-        let (relation, runtime) = (&self.relation, &self.relation.base.runtime);
+    ) -> Result<(Arc<PeerInfo>, Arc<PeerInfo>)> {
+        let (session, runtime) = (&self.session, &self.session.base.runtime);
         self.introducers.fetch_add(1, Ordering::Relaxed);
         let _introducer = Introducer(self);
         let introduced = async {
             let turn = self.introduction.lock().await;
-            if !relation.state.lock().signs.is_established() {
-                self.call_first(invitation).await?;
-                let is_guarded = || relation.state.lock().sentinel.as_ref().map(drop);
+            if !session.state.lock().signs.is_established() {
+                self.call_first(connect_handle).await?;
+                let is_guarded = || session.state.lock().exit_watch.as_ref().map(drop);
                 runtime
-                    .within(SENTINEL_TIME, until(&relation.changed, is_guarded))
+                    .within(EXIT_WATCH_TIME, until(&session.changed, is_guarded))
                     .await;
             }
             drop(turn);
-            let cards = until(&relation.changed, || relation.cards()).await;
-            if self.chart.lock().cards.is_none() {
+            let infos = until(&session.changed, || session.infos()).await;
+            if self.chart.lock().infos.is_none() {
                 self.survey()?;
             }
-            Ok(cards)
+            Ok(infos)
         };
         let late = async {
             timeout.await;
-            let last_miss = relation.state.lock().last_miss.clone();
-            Err(last_miss.unwrap_or_else(|| unanswered(&invitation.addresses)))
+            let last_miss = session.state.lock().last_miss.clone();
+            Err(last_miss.unwrap_or_else(|| unanswered(&connect_handle.addresses)))
         };
-        async { Err(relation.end().await) }
+        async { Err(session.end().await) }
             .or(introduced)
             .or(late)
             .await
@@ -114,15 +114,15 @@ impl Peer {
     /// Opens one of a link's streams.
     pub async fn join(
         &self,
-        lane: &Candidate,
+        rail: &Candidate,
         link: LinkId,
         epoch: Epoch,
         path: Option<u8>,
     ) -> Result<Pipe> {
-        let base = &self.relation.base;
-        let mut stream = self.connect_over(lane).await?;
+        let base = &self.session.base;
+        let mut stream = self.connect_over(rail).await?;
         let hello = Hello {
-            secret: self.relation.secret,
+            secret: self.session.secret,
             purpose: Purpose::Join { link, epoch, path },
         };
         exchange::write(&mut stream, &hello).await?;
@@ -149,14 +149,14 @@ impl Peer {
     /// Returns once the link's other end has the offer. Its verdict comes by mail.
     pub async fn share(
         &self,
-        lane: &Candidate,
+        rail: &Candidate,
         link: LinkId,
         share: ShareId,
         export: &Export,
     ) -> Result<()> {
-        let mut stream = self.connect_over(lane).await?;
+        let mut stream = self.connect_over(rail).await?;
         let hello = Hello {
-            secret: self.relation.secret,
+            secret: self.session.secret,
             purpose: Purpose::Share { link, share },
         };
         exchange::write(&mut stream, &hello).await?;
@@ -168,33 +168,39 @@ impl Peer {
         exchange::read::<Reply>(&mut stream).await?.welcomed()
     }
 
-    /// Sees to it that there is a TCP lifeline, while there is anything to say.
+    /// Sees to it that there is a TCP control path, while there is anything to say.
     pub(super) async fn keep_in_touch(self: Arc<Self>) {
-        let relation = &self.relation;
-        let doors_to_try = || {
-            let state = relation.state.lock();
+        let session = &self.session;
+        let listen_addrs_to_try = || {
+            let state = session.state.lock();
             let matters = !state.links.is_empty()
                 || state.theirs.is_none()
                 || state.unacknowledged_since.is_some();
             let is_cut_off = !state.has_stream() || state.signs.tcp_is_doubted;
             let is_due = state.signs.is_established() && matters && is_cut_off;
             is_due.then(|| match &state.theirs {
-                Some(card) => {
-                    let is_new = |door: &SocketAddr| card.doors().all(|known| known != *door);
-                    let new = state.first_doors.iter().copied().filter(is_new);
-                    card.doors().chain(new).collect()
+                Some(info) => {
+                    let is_new = |listen_addr: &SocketAddr| {
+                        info.listen_addrs().all(|known| known != *listen_addr)
+                    };
+                    let new = state.first_listen_addrs.iter().copied().filter(is_new);
+                    info.listen_addrs().chain(new).collect()
                 }
-                None => state.first_doors.clone(),
+                None => state.first_listen_addrs.clone(),
             })
         };
         let mut attempt = 0;
         loop {
-            let doors: Vec<_> = until(&relation.changed, doors_to_try).await;
-            let needless = until(&relation.changed, || doors_to_try().is_none().then_some(()));
+            let listen_addrs: Vec<_> = until(&session.changed, listen_addrs_to_try).await;
+            let needless = until(&session.changed, || {
+                listen_addrs_to_try().is_none().then_some(())
+            });
             let call = async {
-                let outcome = self.call(&doors, attempt, None, Patience::Usual).await;
+                let outcome = self
+                    .call(&listen_addrs, attempt, None, Patience::Usual)
+                    .await;
                 if outcome.is_err() {
-                    relation.base.runtime.sleep(RECONNECT_PAUSE).await;
+                    session.base.runtime.sleep(RECONNECT_PAUSE).await;
                 }
                 outcome.is_ok()
             };
@@ -207,21 +213,25 @@ impl Peer {
         }
     }
 
-    async fn connect_over(&self, lane: &Candidate) -> Result<Stream> {
-        let way = self.way_of(lane)?;
-        let connected = self.relation.connect(&way, Patience::Usual).await;
+    async fn connect_over(&self, rail: &Candidate) -> Result<Stream> {
+        let way = self.way_of(rail)?;
+        let connected = self.session.connect(&way, Patience::Usual).await;
         connected.map_err(|failure| failure.error)
     }
 
-    async fn call_first(self: &Arc<Self>, invitation: &Invitation) -> Result<()> {
-        let (doors, ticket) = (&invitation.addresses, Some(invitation.ticket));
-        self.relation.state.lock().first_doors.clone_from(doors);
-        let (settings, runtime) = (&self.relation.base.settings, &self.relation.base.runtime);
+    async fn call_first(self: &Arc<Self>, connect_handle: &ConnectHandle) -> Result<()> {
+        let (listen_addrs, token) = (&connect_handle.addresses, Some(connect_handle.token));
+        self.session
+            .state
+            .lock()
+            .first_listen_addrs
+            .clone_from(listen_addrs);
+        let (settings, runtime) = (&self.session.base.settings, &self.session.base.runtime);
         let retry_step = Duration::from_millis(settings.socket_retry_sleep_ms.into());
         let usual = async {
             let (began, mut misses, mut refusals) = (Instant::now(), 0u32, 0u32);
             loop {
-                let call = self.call(doors, misses as usize, ticket, Patience::Usual);
+                let call = self.call(listen_addrs, misses as usize, token, Patience::Usual);
                 let (error, retries) = match call.await {
                     Ok(()) => return Ok(()),
                     Err(Miss::Denied(error)) => return Err(error),
@@ -232,21 +242,21 @@ impl Peer {
                 let pause = match retries {
                     Some(usual) if refusals > settings.socket_retries.unwrap_or(usual) => {
                         // The links that wait their turn would fare no better.
-                        self.relation.break_off(error.clone());
+                        self.session.break_off(error.clone());
                         return Err(error);
                     }
                     Some(_) => retry_step * refusals,
                     None => MAX_PAUSE.min(RECONNECT_PAUSE / 2 * misses),
                 };
-                if began.elapsed() >= QUIET_TIME && self.relation.turn_to_warn(Warning::Outage).0 {
+                if began.elapsed() >= QUIET_TIME && self.session.turn_to_warn(Warning::Outage).0 {
                     log::warn!("still connecting, within BRAID_PEER_TIMEOUT: {error}");
                 }
-                self.relation.state.lock().last_miss = Some(error);
+                self.session.state.lock().last_miss = Some(error);
                 runtime.sleep(pause).await;
             }
         };
-        let outcome = usual.or(self.call_patiently(doors, ticket)).await;
-        self.relation
+        let outcome = usual.or(self.call_patiently(listen_addrs, token)).await;
+        self.session
             .state
             .lock()
             .last_miss
@@ -258,15 +268,15 @@ impl Peer {
     /// with the peer's answer.
     async fn call_patiently(
         self: &Arc<Self>,
-        doors: &[SocketAddr],
-        ticket: Option<Ticket>,
+        listen_addrs: &[SocketAddr],
+        token: Option<ListenerToken>,
     ) -> Result<()> {
         let mut attempt = 0;
         loop {
-            let pause = self.relation.time_for(Patience::Usual);
-            self.relation.base.runtime.sleep(pause).await;
+            let pause = self.session.time_for(Patience::Usual);
+            self.session.base.runtime.sleep(pause).await;
             match self
-                .call(doors, attempt, ticket, Patience::AsTcpNeeds)
+                .call(listen_addrs, attempt, token, Patience::AsTcpNeeds)
                 .await
             {
                 Ok(()) => return Ok(()),
@@ -276,43 +286,48 @@ impl Peer {
         }
     }
 
-    /// Makes a lifeline of the first of these addresses at which the peer answers. `attempt` counts
+    /// Makes a control path of the first of these addresses at which the peer answers. `attempt` counts
     /// the calls that have failed in a row, and selects the source addresses.
     async fn call(
         self: &Arc<Self>,
-        doors: &[SocketAddr],
+        listen_addrs: &[SocketAddr],
         attempt: usize,
-        ticket: Option<Ticket>,
+        token: Option<ListenerToken>,
         patience: Patience,
     ) -> std::result::Result<(), Miss> {
-        let base = &self.relation.base;
+        let base = &self.session.base;
         if let Some(way) = base.local_way(self.process)
-            && let Ok((stream, reply)) = self.call_at(&way, ticket, patience).await
+            && let Ok((stream, reply)) = self.call_at(&way, token, patience).await
         {
             reply.welcomed().map_err(Miss::Denied)?;
             return self.take_up(stream, way);
         }
-        let [ways, _] = base.ways_to(doors, attempt);
+        let [ways, _] = base.ways_to(listen_addrs, attempt);
         let calls = ways.into_iter().enumerate().map(|(position, way)| {
             let peer = self.clone();
             async move {
                 if position > 0 {
-                    peer.relation.base.runtime.sleep(HEAD_START).await;
+                    peer.session.base.runtime.sleep(HEAD_START).await;
                 }
                 loop {
-                    let outcome = peer.call_at(&way, ticket, patience).await;
+                    let outcome = peer.call_at(&way, token, patience).await;
                     // What holds the call at another address may be no Braid, and never answer.
-                    if outcome.is_ok() || peer.relation.state.lock().signs.unanswered_calls == 0 {
+                    if outcome.is_ok() || peer.session.state.lock().signs.unanswered_calls == 0 {
                         return (outcome, way);
                     }
-                    peer.relation.base.runtime.sleep(MAX_PAUSE).await;
+                    peer.session.base.runtime.sleep(MAX_PAUSE).await;
                 }
             }
         });
         let (mut calls, mut misses, mut all_refuse) = (base.runtime.race(calls), Vec::new(), true);
         let (mut fault, mut any_refuses, mut may_be_firewall) = (Fault::Remote, false, false);
-        let ours = self.relation.state.lock().ours.clone();
-        let is_here = |ip: IpAddr| ip.is_loopback() || ours.doors().any(|door| door.ip() == ip);
+        let ours = self.session.state.lock().ours.clone();
+        let is_here = |ip: IpAddr| {
+            ip.is_loopback()
+                || ours
+                    .listen_addrs()
+                    .any(|listen_addr| listen_addr.ip() == ip)
+        };
         while let Some((outcome, way)) = calls.next().await {
             let failure = match outcome {
                 Ok((stream, Reply::Welcome)) => return self.take_up(stream, way),
@@ -362,8 +377,8 @@ impl Peer {
     }
 
     fn take_up(&self, stream: Stream, way: Way) -> std::result::Result<(), Miss> {
-        self.relation.state.lock().last_way = Some(way);
-        self.relation
+        self.session.state.lock().last_way = Some(way);
+        self.session
             .attach_stream(stream.into_socket(), None)
             .map_err(Miss::Denied)
     }
@@ -371,24 +386,24 @@ impl Peer {
     async fn call_at(
         &self,
         way: &Way,
-        ticket: Option<Ticket>,
+        token: Option<ListenerToken>,
         patience: Patience,
     ) -> std::result::Result<(Stream, Reply), Failure> {
-        let mut stream = self.relation.connect(way, patience).await?;
+        let mut stream = self.session.connect(way, patience).await?;
         let hello = Hello {
-            secret: self.relation.secret,
-            purpose: Purpose::Lifeline(ticket.map(|ticket| (self.process, ticket))),
+            secret: self.session.secret,
+            purpose: Purpose::ControlPath(token.map(|token| (self.process, token))),
         };
         let reply = async {
             exchange::write(&mut stream, &hello).await?;
             let is_in_flight = |it: Delivery| it.is_open && !it.is_complete;
             while stream.socket().delivery().is_ok_and(is_in_flight) {
-                let runtime = &self.relation.base.runtime;
+                let runtime = &self.session.base.runtime;
                 runtime.within(HEAD_START, stream.edge()).await;
             }
             // A usual call fails soon after the peer's kernel falls silent, so it tells of a stop.
-            let is_telling = ticket.is_some() && patience == Patience::Usual;
-            let _unanswered = is_telling.then(|| UnansweredCall::new(&self.relation));
+            let is_telling = token.is_some() && patience == Patience::Usual;
+            let _unanswered = is_telling.then(|| UnansweredCall::new(&self.session));
             exchange::read(&mut stream).await
         };
         let reply = reply.await;
@@ -400,14 +415,14 @@ impl Peer {
     }
 }
 
-fn unanswered(doors: &[SocketAddr]) -> Error {
-    let doors: Vec<_> = doors
+fn unanswered(listen_addrs: &[SocketAddr]) -> Error {
+    let listen_addrs: Vec<_> = listen_addrs
         .iter()
-        .map(|door| format!("{door}: no answer"))
+        .map(|listen_addr| format!("{listen_addr}: no answer"))
         .collect();
     Error::remote(format!(
         "no path to the peer within BRAID_PEER_TIMEOUT: {}; check that it runs, and \
          NCCL_SOCKET_IFNAME and any firewall (see BRAID_PORTS)",
-        doors.join("; ")
+        listen_addrs.join("; ")
     ))
 }

@@ -1,17 +1,17 @@
-//! Looks into a relation's RDMA lifelines, which raise no event.
+//! Looks into a peer session's RDMA control paths, which raise no event.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Relation;
+use super::PeerSession;
 
-/// The pause between two looks grows from this, to that of the relation's pace.
+/// The pause between two looks grows from this, to that of the peer session's pace.
 const BRISK: Duration = Duration::from_millis(1);
 const BUSY: Duration = Duration::from_millis(20);
 const IDLE: Duration = Duration::from_millis(250);
-/// Past so many relations at one pace, each waits longer, and together they cost no more.
+/// Past so many peer sessions at one pace, each waits longer, and together they cost no more.
 const CROWD: usize = 1000;
-/// A relation counts as busy for so long after a link had anything under way.
+/// A peer session counts as busy for so long after a link had anything under way.
 const LINGER: Duration = Duration::from_millis(500);
 /// A probe that the sender has not used by then was given up.
 pub const PROBE_LIFE: Duration = Duration::from_secs(10);
@@ -19,13 +19,13 @@ pub const PROBE_LIFE: Duration = Duration::from_secs(10);
 /// The pause after the last look. `None` if there is news, and the next is due now.
 pub type Round = Option<Duration>;
 
-/// For all relations of a process.
+/// For all peer sessions of a process.
 pub struct Paces {
     busy: Arc<Pace>,
     idle: Arc<Pace>,
 }
 
-/// Each relation that keeps it holds a reference.
+/// Each peer session that keeps it holds a reference.
 struct Pace {
     beat: Duration,
     start: Instant,
@@ -44,7 +44,7 @@ impl Pace {
         self.beat * Arc::strong_count(self).div_ceil(CROWD) as u32
     }
 
-    /// Long pauses end on a beat, so that one wake-up serves many relations.
+    /// Long pauses end on a beat, so that one wake-up serves many peer sessions.
     fn end_of(&self, pause: Duration) -> Instant {
         let end = Instant::now() + pause;
         let past_beat = (end - self.start).as_nanos() % self.beat.as_nanos();
@@ -55,7 +55,7 @@ impl Pace {
     }
 }
 
-impl Relation {
+impl PeerSession {
     /// A link has something under way, so mail that comes by RDMA must be noticed soon.
     pub fn note_work(&self) {
         let last = self.state.lock().last_work.replace(Instant::now());
@@ -81,7 +81,7 @@ impl Relation {
         }
     }
 
-    /// Returns the pause before the next, if there is an RDMA lifeline.
+    /// Returns the pause before the next, if there is an RDMA control path.
     fn visit(&self) -> Option<(Arc<Pace>, Duration)> {
         let state = self.state.lock();
         state.lines.iter().find(|line| !line.is_stream())?;
@@ -115,7 +115,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_crowd_of_relations_is_looked_at_no_more_often_than_a_thousand() {
+    fn a_crowd_of_sessions_is_looked_at_no_more_often_than_a_thousand() {
         let idle = Paces::default().idle;
         for count in [1, 500, 2_000, 32_766] {
             let keepers = vec![idle.clone(); count];

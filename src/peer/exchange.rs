@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Relation;
-use super::lifeline::Lifeline;
+use super::PeerSession;
+use super::control_path::ControlPath;
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{self, Hello, PREAMBLE_BYTES, Reply};
 use crate::runtime::Stream;
@@ -37,7 +37,7 @@ pub struct Failure {
     pub is_refusal: bool,
 }
 
-impl Relation {
+impl PeerSession {
     pub(super) fn time_for(&self, patience: Patience) -> Duration {
         let least = match patience {
             Patience::Usual => CONNECT_TIME,
@@ -48,7 +48,7 @@ impl Relation {
             .lines
             .iter()
             .rev()
-            .find_map(Lifeline::round_trip_bound);
+            .find_map(ControlPath::round_trip_bound);
         least.max(
             2 * self
                 .base

@@ -1,4 +1,4 @@
-//! The receiving side of a relation, which answers the sender's probes and lets in its links.
+//! The receiving side of a peer session, which answers the sender's probes and lets in its links.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -6,77 +6,78 @@ use std::time::Duration;
 use futures_channel::mpsc;
 use futures_lite::{FutureExt, StreamExt, future};
 
-use super::{Relation, Switchboard};
+use super::{PeerSession, PeerTable};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::Side;
-use crate::protocol::message::{Message, RdmaOffer, Word};
+use crate::protocol::message::{LinkMessage, Message, RdmaOffer};
 use crate::protocol::route::Route;
-use crate::transport::verbs::UnconnectedMailbox;
+use crate::transport::verbs::UnconnectedControlQp;
 
 /// Connecting a queue pair takes longer only if the kernel is looking for the peer's address.
 const PROMPT_CALL: Duration = Duration::from_millis(10);
 
-/// Returns when the relation is over.
-pub async fn serve(relation: Arc<Relation>, switchboard: Weak<Switchboard>) {
-    while let Some(message) = relation.next_message().await {
+/// Returns when the peer session is over.
+pub async fn serve(session: Arc<PeerSession>, peer_table: Weak<PeerTable>) {
+    while let Some(message) = session.next_message().await {
         match message {
             Message::Probe {
                 number,
                 route,
                 offer,
             } => {
-                let relation = relation.clone();
-                let runtime = relation.base.runtime.clone();
+                let session = session.clone();
+                let runtime = session.base.runtime.clone();
                 let probe = async move {
-                    let answer = answer_probe(&relation, number, route, &offer).await;
+                    let answer = answer_probe(&session, number, route, &offer).await;
                     let answer = answer.map_err(|error| (&error).into());
-                    relation.send(&Message::Probed { number, answer });
+                    session.send(&Message::Probed { number, answer });
                 };
                 runtime.spawn(probe).detach();
             }
             Message::Retire(route) => {
-                relation.discard_lines(|line| line.route == Some(route));
+                session.discard_lines(|line| line.route == Some(route));
             }
-            Message::Open { link, ticket } => {
-                let admitted = switchboard
+            Message::Open { link, token } => {
+                let admitted = peer_table
                     .upgrade()
-                    .map(|it| it.admit(ticket, &relation, link));
+                    .map(|it| it.admit(token, &session, link));
                 if let Some(Err(error)) = admitted {
                     let (error, unfilled) = (Some((&error).into()), Vec::new());
-                    relation.send(&Message::Link(
+                    session.send(&Message::Link(
                         link,
-                        Word::ReceiverClosed { error, unfilled },
+                        LinkMessage::ReceiverClosed { error, unfilled },
                     ));
                 }
             }
-            _ => relation.break_off(Error::violation("a receiver's message")),
+            _ => session.break_off(Error::violation("a receiver's message")),
         }
     }
 }
 
 async fn answer_probe(
-    relation: &Arc<Relation>,
+    session: &Arc<PeerSession>,
     number: u64,
     route: Route,
     offer: &RdmaOffer,
 ) -> Result<RdmaOffer> {
-    let mailbox = UnconnectedMailbox::new(relation.base.site(route, Side::Receiving)?).await?;
+    let control_qp =
+        UnconnectedControlQp::new(session.base.local_port(route, Side::Receiving)?).await?;
     let (tell, mut told) = mpsc::unbounded();
     let on_network = move |is_on| _ = tell.unbounded_send(is_on);
     // The sender takes all the time from this word to the answer for the route's silence.
     let tell_of_silence = async {
         told.next().await;
-        let call_ends = relation.base.runtime.within(PROMPT_CALL, told.next());
+        let call_ends = session.base.runtime.within(PROMPT_CALL, told.next());
         if call_ends.await.is_none() {
-            relation.send(&Message::Probing { number });
+            session.send(&Message::Probing { number });
         }
         future::pending().await
     };
-    let answer = mailbox.offer.clone();
-    let connected = mailbox.connect(offer, offer, on_network);
-    let mailbox = connected.or(tell_of_silence).await?;
+    let answer = control_qp.offer.clone();
+    let connected = control_qp.connect(offer, offer, on_network);
+    let control_qp = connected.or(tell_of_silence).await?;
     // The sender makes one probe of a route at a time.
-    relation.discard_lines(|line| line.route == Some(route) && !line.has_heard);
-    relation.attach_mailbox(mailbox, route)?;
+    session.discard_lines(|line| line.route == Some(route) && !line.has_heard);
+    session.attach_control_qp(control_qp, route)?;
     Ok(answer)
 }

@@ -1,44 +1,44 @@
-//! Where this process listens, and the card that says so.
+//! Where this process listens, and the peer info that says so.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::Base;
+use super::Context;
 use super::local::{self, Nameplate};
 use crate::device::{Interface, NicState};
 use crate::error::{Error, Fault, Result};
-use crate::protocol::card::{Address, Card, Egress, Fabric, LOCAL_ADDRESS, Nic, is_link_local};
+use crate::protocol::info::{Address, Egress, Fabric, LOCAL_ADDRESS, Nic, PeerInfo, is_link_local};
 use crate::protocol::route::NicSet;
 use crate::runtime::{Stream, Task};
 use crate::sys::socket::Socket;
 
-/// A door stays open while its address is away, so that handles stay good, up to this many.
-const MAX_DOORS: usize = 256;
+/// A listen address stays open while its address is away, so that handles stay good, up to this many.
+const MAX_LISTEN_ADDRS: usize = 256;
 
 #[derive(Default)]
 pub struct Home {
     /// Each with its port, and the index of its interface.
-    doors: HashMap<IpAddr, (u16, u32, Task<()>)>,
+    listen_addrs: HashMap<IpAddr, (u16, u32, Task<()>)>,
     /// The same for the listeners that are bound to their interface; see [`Address::device_port`].
-    device_doors: HashMap<IpAddr, (u16, u32, Task<()>)>,
-    local_doors: Vec<(Task<()>, Option<Nameplate>)>,
+    device_listen_addrs: HashMap<IpAddr, (u16, u32, Task<()>)>,
+    local_listen_addrs: Vec<(Task<()>, Option<Nameplate>)>,
     /// `None` until the first listener or link.
-    pub card: Option<Arc<Card>>,
-    /// Why the last address that has no door has none.
+    pub info: Option<Arc<PeerInfo>>,
+    /// Why the last address that has no listen address has none.
     problem: Option<Error>,
     has_warned_of_ports: bool,
 }
 
 impl Home {
-    /// Listens on every address. Returns the card, if it has changed.
+    /// Listens on every address. Returns the peer info, if it has changed.
     pub fn refresh(
         &mut self,
-        base: &Base,
+        base: &Context,
         bulk_streams: u8,
         take_calls: impl Fn(Stream) -> Task<()>,
-    ) -> Option<Arc<Card>> {
+    ) -> Option<Arc<PeerInfo>> {
         let (settings, states) = (&base.settings, base.network.nics());
         let present: Vec<_> = states
             .iter()
@@ -47,22 +47,24 @@ impl Home {
                 _ => &[],
             })
             .collect();
-        if self.doors.len() > MAX_DOORS {
-            self.doors
+        if self.listen_addrs.len() > MAX_LISTEN_ADDRS {
+            self.listen_addrs
                 .retain(|ip, _| present.iter().any(|it| it.address() == *ip));
         }
-        // A link-local door belongs to one interface, and does not come back with its successor.
-        self.doors.retain(|ip, door| {
+        // A link-local listen address belongs to one interface, and does not come back with its successor.
+        self.listen_addrs.retain(|ip, listen_addr| {
             let mut holders = present.iter().filter(|it| it.address() == *ip).peekable();
-            !is_link_local(*ip) || holders.peek().is_none() || holders.any(|it| it.index == door.1)
+            !is_link_local(*ip)
+                || holders.peek().is_none()
+                || holders.any(|it| it.index == listen_addr.1)
         });
-        let first = base.network.chosen.iter().filter(|_| self.card.is_none());
+        let first = base.network.chosen.iter().filter(|_| self.info.is_none());
         self.problem = None;
         for interface in present.iter().copied().chain(first) {
-            if let Entry::Vacant(door) = self.doors.entry(interface.address()) {
+            if let Entry::Vacant(listen_addr) = self.listen_addrs.entry(interface.address()) {
                 match listen(base, interface, None) {
                     Ok((port, stream)) => {
-                        _ = door.insert((port, interface.index, take_calls(stream)))
+                        _ = listen_addr.insert((port, interface.index, take_calls(stream)))
                     }
                     Err(error) => self.problem = Some(error),
                 }
@@ -71,7 +73,7 @@ impl Home {
         self.warn_of_too_few_ports();
         // Within a fixed range, a second listener might take the port that another rank needs.
         if settings.ports.is_none() {
-            self.refresh_device_doors(base, &present, &take_calls);
+            self.refresh_device_listen_addrs(base, &present, &take_calls);
         }
         let nics = states.into_iter().map(|state| match state {
             NicState::Port(nic) => nic,
@@ -79,12 +81,12 @@ impl Home {
             NicState::SharedMemory => self.local_nic(base, &take_calls),
         });
         let nics = nics.collect();
-        let card = Card {
+        let info = PeerInfo {
             process: base.process,
             machine: self
-                .card
+                .info
                 .as_ref()
-                .map_or_else(local::machine, |card| card.machine.clone()),
+                .map_or_else(local::machine, |info| info.machine.clone()),
             host: base.identity.host.clone(),
             pid: base.identity.pid,
             rank: base.identity.rank,
@@ -94,46 +96,49 @@ impl Home {
             fallback_limit: settings.fallback_limit,
             nics,
         };
-        (self.card.as_deref() != Some(&card)).then(|| self.card.insert(Arc::new(card)).clone())
+        (self.info.as_deref() != Some(&info)).then(|| self.info.insert(Arc::new(info)).clone())
     }
 
     pub fn is_complete(&self) -> bool {
-        self.card.is_some() && self.problem.is_none()
+        self.info.is_some() && self.problem.is_none()
     }
 
-    /// The doors for a handle: the device's own, then each interface's first, then the rest.
-    pub fn doors(&self, device: NicSet) -> Result<Vec<SocketAddr>> {
+    /// The listen addresses for a handle: the device's own, then each interface's first, then the rest.
+    pub fn listen_addrs(&self, device: NicSet) -> Result<Vec<SocketAddr>> {
         let places: Vec<_> = self
-            .card
+            .info
             .iter()
-            .flat_map(|card| card.places(Fabric::Ip))
+            .flat_map(|info| info.places(Fabric::Ip))
             .collect();
         // The sort is stable, so at each address the ordinary listener comes first.
-        let mut doors: Vec<_> = (self.doors.iter().chain(&self.device_doors))
-            .map(|(&ip, door)| SocketAddr::new(ip, door.0))
+        let mut listen_addrs: Vec<_> = (self.listen_addrs.iter().chain(&self.device_listen_addrs))
+            .map(|(&ip, listen_addr)| SocketAddr::new(ip, listen_addr.0))
             .collect();
-        doors.sort_by_key(
-            |door| match places.iter().find(|(place, _)| place.ip == door.ip()) {
+        listen_addrs.sort_by_key(|listen_addr| {
+            match places
+                .iter()
+                .find(|(place, _)| place.ip == listen_addr.ip())
+            {
                 Some((place, address)) => (
                     false,
                     !device.contains(place.nic),
-                    address.demerit,
+                    address.penalty,
                     place.nic,
                 ),
                 None => (true, true, 0, None),
-            },
-        );
+            }
+        });
         match &self.problem {
-            Some(problem) if doors.is_empty() => Err(problem.clone()),
-            _ => Ok(doors),
+            Some(problem) if listen_addrs.is_empty() => Err(problem.clone()),
+            _ => Ok(listen_addrs),
         }
     }
 
-    /// With no door at all, `listen` fails and gives the cause itself.
+    /// With no listen address at all, `listen` fails and gives the cause itself.
     fn warn_of_too_few_ports(&mut self) {
         if let Some(problem) = &self.problem
             && problem.fault() == Fault::Usage
-            && !self.doors.is_empty()
+            && !self.listen_addrs.is_empty()
             && !self.has_warned_of_ports
         {
             self.has_warned_of_ports = true;
@@ -142,9 +147,9 @@ impl Home {
     }
 
     /// Without such a listener the address still serves, through the NIC that the kernel prefers.
-    fn refresh_device_doors(
+    fn refresh_device_listen_addrs(
         &mut self,
-        base: &Base,
+        base: &Context,
         present: &[&Interface],
         take_calls: impl Fn(Stream) -> Task<()>,
     ) {
@@ -153,13 +158,15 @@ impl Home {
                 .is_some_and(|shared| shared.egress == Egress::OtherUnlessBound)
         };
         let wanted: Vec<_> = present.iter().filter(needs_one).collect();
-        self.device_doors
-            .retain(|ip, door| (wanted.iter()).any(|it| (it.address(), it.index) == (*ip, door.1)));
+        self.device_listen_addrs.retain(|ip, listen_addr| {
+            (wanted.iter()).any(|it| (it.address(), it.index) == (*ip, listen_addr.1))
+        });
         for interface in wanted {
-            if let Entry::Vacant(door) = self.device_doors.entry(interface.address()) {
+            if let Entry::Vacant(listen_addr) = self.device_listen_addrs.entry(interface.address())
+            {
                 match listen(base, interface, Some(interface.device())) {
                     Ok((port, stream)) => {
-                        door.insert((port, interface.index, take_calls(stream)));
+                        listen_addr.insert((port, interface.index, take_calls(stream)));
                     }
                     Err(error) => log::info!("replies cannot be kept to their interface: {error}"),
                 }
@@ -167,15 +174,15 @@ impl Home {
         }
     }
 
-    fn local_nic(&mut self, base: &Base, take_calls: impl Fn(Stream) -> Task<()>) -> Nic {
-        let doors = &mut self.local_doors;
+    fn local_nic(&mut self, base: &Context, take_calls: impl Fn(Stream) -> Task<()>) -> Nic {
+        let listen_addrs = &mut self.local_listen_addrs;
         let is_allowed = base.allowed.is_local();
         let mut addresses = Ok(Vec::from_iter(
             is_allowed.then(|| Address::new(LOCAL_ADDRESS)),
         ));
-        if is_allowed && doors.is_empty() {
+        if is_allowed && listen_addrs.is_empty() {
             match base.listen_in_namespace(base.process) {
-                Ok(stream) => doors.push((take_calls(stream), None)),
+                Ok(stream) => listen_addrs.push((take_calls(stream), None)),
                 Err(error) => {
                     addresses = Err((&error).into());
                     self.problem = Some(error);
@@ -187,7 +194,7 @@ impl Home {
                 .as_ref()
                 .map(|dir| base.listen_in_directory(dir, base.process))
             {
-                Some(Ok((stream, plate))) => doors.push((take_calls(stream), Some(plate))),
+                Some(Ok((stream, plate))) => listen_addrs.push((take_calls(stream), Some(plate))),
                 Some(Err(error)) => log::warn!("{error}"),
                 None => {}
             }
@@ -203,13 +210,14 @@ impl Home {
         let address = |(position, interface): (usize, &Interface)| Address {
             ip: interface.address(),
             roce_v1: false,
-            demerit: (position > 0).into(),
+            penalty: (position > 0).into(),
             prefix: interface.subnet.prefix as u8,
             port: self
-                .doors
+                .listen_addrs
                 .get(&interface.address())
-                .map_or(0, |door| door.0),
-            device_port: (self.device_doors.get(&interface.address())).map_or(0, |door| door.0),
+                .map_or(0, |listen_addr| listen_addr.0),
+            device_port: (self.device_listen_addrs.get(&interface.address()))
+                .map_or(0, |listen_addr| listen_addr.0),
             shared: interface.shared,
         };
         Nic {
@@ -223,7 +231,7 @@ impl Home {
     }
 }
 
-fn listen(base: &Base, interface: &Interface, device: Option<&str>) -> Result<(u16, Stream)> {
+fn listen(base: &Context, interface: &Interface, device: Option<&str>) -> Result<(u16, Stream)> {
     let (name, ip) = (&interface.name, interface.address());
     let failed = |cause| Error::os(format_args!("listen on {name} ({ip})"), cause);
     let ports = base.settings.ports.clone().unwrap_or(0..=0);

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::{Base, Correspondent, Relation, Switchboard};
+use super::{Context, LinkHandler, PeerSession, PeerTable};
 use crate::runtime::Countdown;
 
 /// The longest wait, counted from when the peer fell silent.
@@ -16,13 +16,13 @@ const LINGER_AFTER_ABORT: Duration = Duration::from_secs(3);
 
 /// What is still owed to one peer.
 struct Lingering {
-    relation: Arc<Relation>,
+    session: Arc<PeerSession>,
     /// The open links that have not yet been ready. What other threads send later is not waited for.
-    links: Vec<Weak<dyn Correspondent>>,
+    links: Vec<Weak<dyn LinkHandler>>,
     limit: Duration,
 }
 
-impl Switchboard {
+impl PeerTable {
     /// Blocks the caller, at the last `finalize` or at `exit`.
     pub fn linger(&self) {
         let last_abort = *self.base.last_abort.lock();
@@ -34,17 +34,17 @@ impl Switchboard {
         };
         let limit = limit.min(self.base.peer_timeout);
         let began = Instant::now();
-        let owed = |relation: Arc<Relation>| {
-            let silent_since = relation.silent_since().unwrap_or(began);
+        let owed = |session: Arc<PeerSession>| {
+            let silent_since = session.silent_since().unwrap_or(began);
             let limit = limit.saturating_sub(began.saturating_duration_since(silent_since));
-            let links = relation.state.lock().links.values().cloned().collect();
+            let links = session.state.lock().links.values().cloned().collect();
             Lingering {
-                relation,
+                session,
                 links,
                 limit,
             }
         };
-        let mut peers: Vec<_> = self.relations().into_iter().map(owed).collect();
+        let mut peers: Vec<_> = self.sessions().into_iter().map(owed).collect();
         let mut countdown = Countdown::default();
         loop {
             let waited = countdown.poll();
@@ -58,15 +58,15 @@ impl Switchboard {
 }
 
 impl Lingering {
-    /// The links come first, because a handover moves what they hold into the mail.
+    /// The links come first, because a migration moves what they hold into the mail.
     fn holds_up_exit(&mut self) -> bool {
         (self.links).retain(|link| link.upgrade().is_some_and(|link| !link.prepare_exit()));
-        (!self.links.is_empty() || self.relation.has_precious_mail())
-            && !self.relation.is_known_to_have_exited()
+        (!self.links.is_empty() || self.session.has_precious_control_channel())
+            && !self.session.is_known_to_have_exited()
     }
 }
 
-impl Base {
+impl Context {
     /// Shortens the wait at exit, since NCCL is aborting a job that hangs. The library never calls
     /// this: its orderly close also leaves requests waiting if the network is down.
     pub fn note_abort(&self) {
@@ -74,25 +74,30 @@ impl Base {
     }
 }
 
-impl Relation {
+impl PeerSession {
     /// Makes an exit wait for the mail that has been sent so far.
-    pub fn make_mail_precious(&self) {
+    pub fn make_control_channel_precious(&self) {
         let mut state = self.state.lock();
-        state.precious = state.mail.posted();
+        state.precious = state.control_channel.posted();
     }
 
-    /// The relation for the other direction may have seen the peer's exit when this one has not.
+    /// The peer session for the other direction may have seen the peer's exit when this one has not.
     fn is_known_to_have_exited(&self) -> bool {
-        let card = self.state.lock().theirs.clone();
-        card.is_some_and(|card| self.base.exited.lock().contains(&card.process))
+        let info = self.state.lock().theirs.clone();
+        info.is_some_and(|info| self.base.exited.lock().contains(&info.process))
     }
 
-    fn has_precious_mail(&self) -> bool {
+    fn has_precious_control_channel(&self) -> bool {
         let (is_stopped, state) = (self.is_stopped(), self.state.lock());
         // A stopped peer acknowledges nothing, but will read what its kernel has taken.
-        let is_queued = || state.lines.iter().any(|it| it.has_delivered(&state.mail));
+        let is_queued = || {
+            state
+                .lines
+                .iter()
+                .any(|it| it.has_delivered(&state.control_channel))
+        };
         state.gone.is_none()
-            && state.mail.acknowledged() < state.precious
+            && state.control_channel.acknowledged() < state.precious
             && !(is_stopped && is_queued())
     }
 }

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::Base;
+use super::Context;
 use crate::error::{Error, Result};
 use crate::protocol::handshake::ProcessId;
 use crate::runtime::Stream;
@@ -18,7 +18,7 @@ const PREFIX: &str = "braid-";
 /// Removes its socket's file when it is dropped.
 pub struct Nameplate(PathBuf);
 
-impl Base {
+impl Context {
     /// `None` if this process takes no local connections.
     pub(super) fn local_way(&self, process: ProcessId) -> Option<Way> {
         let name = name_of(process);

@@ -1,7 +1,7 @@
-//! What a process keeps for each peer and shares among all its links to it: the cards, the mail and
-//! the lifelines that carry it, the routes, and the verdict on whether the peer still lives.
+//! What a process keeps for each peer and shares among all its links to it: the peer infos, the mail and
+//! the control paths that carry it, the routes, and the verdict on whether the peer still lives.
 //!
-//! A relation goes one way. The sending process holds a [`Peer`] and chooses the routes; the
+//! A peer session goes one way. The sending process holds a [`Peer`] and chooses the routes; the
 //! receiving process holds a guest, and follows.
 
 mod acceptor;
@@ -10,21 +10,21 @@ mod census;
 mod check;
 mod claim;
 mod connect;
+mod control_path;
 mod courier;
 mod exchange;
+mod exit_watch;
 mod guest;
 mod home;
 mod keeper;
-mod lifeline;
 mod linger;
 mod local;
 mod open_handles;
+mod peer_table;
 mod ping;
-mod relation;
 mod routes;
-mod sentinel;
+mod session;
 mod shortage;
-mod switchboard;
 mod vigil;
 mod way;
 
@@ -37,9 +37,9 @@ use parking_lot::Mutex;
 
 pub use claim::Claim;
 pub use open_handles::OpenHandle;
-pub use relation::{Correspondent, Enrolment, Relation, Warning};
+pub use peer_table::{Admit, PeerTable, Reservation};
 pub use routes::{Lease, Peer};
-pub use switchboard::{Admit, Reservation, Switchboard};
+pub use session::{LinkHandler, LinkRegistration, PeerSession, Warning};
 
 use crate::device::Network;
 use crate::error::Result;
@@ -50,7 +50,7 @@ use crate::settings::{Settings, Transports};
 use crate::telemetry::report::Process;
 use crate::telemetry::trace::Recorder;
 use crate::telemetry::{History, identify};
-use crate::transport::verbs::Site;
+use crate::transport::verbs::LocalPort;
 
 /// Probes at a time, in the whole process: of routes that may be back or may serve as standbys, of
 /// routes that have only ever failed, and of those that a link tries besides its best.
@@ -63,8 +63,8 @@ const PATIENT_PROBES: usize = 64;
 /// peers are the neighbours in rings and trees.
 const PEERS_WITH_STANDBYS: usize = 1024;
 
-/// What all relations of a process share.
-pub struct Base {
+/// What all peer sessions of a process share.
+pub struct Context {
     pub settings: Arc<Settings>,
     /// `BRAID_PEER_TIMEOUT`, or its default for this process's kind of device.
     pub peer_timeout: Duration,
@@ -89,7 +89,7 @@ pub struct Base {
     exited: Mutex<VecDeque<ProcessId>>,
 }
 
-impl Base {
+impl Context {
     pub fn new(
         settings: Arc<Settings>,
         allowed: Transports,
@@ -141,12 +141,12 @@ impl Base {
     }
 
     /// Our end of an RDMA route.
-    pub fn site(&self, route: Route, side: Side) -> Result<Site> {
+    pub fn local_port(&self, route: Route, side: Side) -> Result<LocalPort> {
         let place = match side {
             Side::Sending => route.from,
             Side::Receiving => route.to,
         };
-        Ok(Site {
+        Ok(LocalPort {
             runtime: self.runtime.clone(),
             settings: self.settings.clone(),
             port: self.network.port(place.nic)?,

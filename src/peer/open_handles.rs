@@ -1,6 +1,6 @@
 //! The `cudaMalloc` buffers of ours that a peer may have open through legacy CUDA IPC.
 //!
-//! CUDA leaves it undefined to free such a buffer before the peer has closed it. The relation keeps
+//! CUDA leaves it undefined to free such a buffer before the peer has closed it. The peer session keeps
 //! the count, because the peer's word that it has may come after the link is gone.
 
 use std::collections::HashMap;
@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
-use super::Relation;
+use super::PeerSession;
 use crate::protocol::ShareId;
 use crate::protocol::message::LinkId;
 use crate::runtime::Countdown;
@@ -18,7 +18,7 @@ const CLOSING_TIME: Duration = Duration::from_secs(2);
 const POLL_PAUSE: Duration = Duration::from_micros(200);
 
 /// It exists for as long as the buffer may yet be offered, or may be open at the peer.
-pub struct OpenHandle(Weak<Relation>);
+pub struct OpenHandle(Weak<PeerSession>);
 
 #[derive(Default)]
 pub(super) struct OpenHandles {
@@ -27,7 +27,7 @@ pub(super) struct OpenHandles {
     overdue: Weak<OpenHandle>,
 }
 
-impl Relation {
+impl PeerSession {
     pub fn note_handle_offered(&self, link: LinkId, share: ShareId, handle: Arc<OpenHandle>) {
         let handles = &mut self.state.lock().open_handles;
         handles.offered.insert((link, share), handle);
@@ -40,8 +40,8 @@ impl Relation {
 }
 
 impl OpenHandle {
-    pub fn new(relation: &Arc<Relation>) -> Arc<Self> {
-        Arc::new(Self(Arc::downgrade(relation)))
+    pub fn new(session: &Arc<PeerSession>) -> Arc<Self> {
+        Arc::new(Self(Arc::downgrade(session)))
     }
 
     /// Blocks until the peers have closed the handles of a buffer that has been deregistered, or
@@ -49,8 +49,8 @@ impl OpenHandle {
     pub fn await_closing(handles: impl IntoIterator<Item = Weak<Self>>) {
         let mut countdown = Countdown::new(CLOSING_TIME);
         for handle in handles {
-            while let Some(relation) = handle.upgrade().and_then(|it| it.0.upgrade()) {
-                let mut state = relation.state.lock();
+            while let Some(session) = handle.upgrade().and_then(|it| it.0.upgrade()) {
+                let mut state = session.state.lock();
                 // A peer that is stuck must not cost the limit for each of many buffers.
                 if state.gone.is_some() || state.open_handles.overdue.strong_count() > 0 {
                     break;
@@ -62,7 +62,7 @@ impl OpenHandle {
                         "{} still has a cudaMalloc buffer open {CLOSING_TIME:?} after it was \
                          deregistered, and CUDA leaves it undefined to free that meanwhile; check \
                          that the process is running, or take such buffers from ncclMemAlloc",
-                        relation.host()
+                        session.host()
                     );
                     // The caller frees the memory next, which may crash the process.
                     log::logger().flush();

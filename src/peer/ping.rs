@@ -1,34 +1,34 @@
-//! Sends a full-size letter over an RDMA lifeline, and tells the network's silence from the slowness
+//! Sends a full-size packet over an RDMA control path, and tells the network's silence from the slowness
 //! of either process.
 
 use std::time::Duration;
 
-use super::Relation;
+use super::PeerSession;
+use super::control_path::{ControlPath, LineId};
 use super::courier::PROBE_LIFE;
-use super::lifeline::{Lifeline, LineId};
 use crate::error::{Error, Result};
 use crate::protocol::message::Message;
 
-impl Relation {
-    /// `None` if the lifeline has broken, which says nothing about its route. `on_network` is told
+impl PeerSession {
+    /// `None` if the control path has broken, which says nothing about its route. `on_network` is told
     /// when a silence starts and ends, and one that lasts for `limit` is the error.
-    pub(super) async fn ping_mailbox(
+    pub(super) async fn ping_control_qp(
         &self,
         line: LineId,
         limit: Duration,
         on_network: impl Fn(bool),
     ) -> Option<Result<()>> {
         self.with_line(line, |line| line.ping_is_due = true)?;
-        let has_heard = |line: &mut Lifeline| line.has_heard;
+        let has_heard = |line: &mut ControlPath| line.has_heard;
         let mut has_crossed =
-            (self.await_sign(line, Lifeline::is_answered, limit, &on_network)).await?;
+            (self.await_sign(line, ControlPath::is_answered, limit, &on_network)).await?;
         if has_crossed && !self.with_line(line, has_heard)? {
             // The way back is proved by the peer's process, which owes that once it has read its mail.
             on_network(false);
             self.send(&Message::Heartbeat);
-            let posted = self.state.lock().mail.posted();
+            let posted = self.state.lock().control_channel.posted();
             let is_owed = || {
-                let has_run = self.state.lock().mail.acknowledged() >= posted;
+                let has_run = self.state.lock().control_channel.acknowledged() >= posted;
                 (has_run || self.with_line(line, has_heard) != Some(false)).then_some(())
             };
             self.poll(PROBE_LIFE, is_owed).await;
@@ -44,7 +44,7 @@ impl Relation {
     async fn await_sign(
         &self,
         line: LineId,
-        sign: fn(&mut Lifeline) -> bool,
+        sign: fn(&mut ControlPath) -> bool,
         limit: Duration,
         on_network: &impl Fn(bool),
     ) -> Option<bool> {

@@ -1,4 +1,4 @@
-//! The sending side of a relation, which knows the routes and chooses among them for its links.
+//! The sending side of a peer session, which knows the routes and chooses among them for its links.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,22 +10,22 @@ use event_listener::Event;
 use futures_channel::mpsc;
 use parking_lot::Mutex;
 
-use super::Relation;
+use super::PeerSession;
 use super::claim::Demand;
 use crate::error::{Error, Fault, Result};
-use crate::protocol::atlas::{Atlas, Plan, Preference, Quest, Wish};
-use crate::protocol::card::Card;
 use crate::protocol::handshake::ProcessId;
+use crate::protocol::info::PeerInfo;
 use crate::protocol::message::Message;
 use crate::protocol::route::{Candidate, Route};
+use crate::protocol::route_table::{Plan, Preference, RouteConstraints, RouteQuery, RouteTable};
 
 /// How often a search looks at the time while checks are under way.
 const SEARCH_STEP: Duration = Duration::from_millis(10);
 /// Enough to hide the round trips. More would only wake each other, and overrun the peer's backlog.
-pub(super) const HANDOVERS_AT_ONCE: usize = 32;
+pub(super) const MIGRATIONS_AT_ONCE: usize = 32;
 
 pub struct Peer {
-    pub relation: Arc<Relation>,
+    pub session: Arc<PeerSession>,
     pub(super) process: ProcessId,
     pub(super) chart: Mutex<Chart>,
     /// What is known of a route, or what links wish for.
@@ -33,7 +33,7 @@ pub struct Peer {
     /// Of those changes, the few that may move a link: an eviction, or another best route.
     pub shifted: Event,
     set_ups: Semaphore,
-    /// Without it, no standby has a lifeline.
+    /// Without it, no standby has a control path.
     pub(super) standbys: Option<SemaphoreGuardArc>,
     /// One link at a time presents its ticket, until one is let in.
     pub(super) introduction: async_lock::Mutex<()>,
@@ -44,11 +44,11 @@ pub struct Peer {
 
 #[derive(Default)]
 pub(super) struct Chart {
-    pub atlas: Atlas,
-    /// Those that the atlas was made from.
-    pub cards: Option<(Arc<Card>, Arc<Card>)>,
-    pub wishes: HashMap<Wish, Demand>,
-    /// Of all routes, when the links were last told. `None` once the cards have changed.
+    pub route_table: RouteTable,
+    /// Those that the route table was made from.
+    pub infos: Option<(Arc<PeerInfo>, Arc<PeerInfo>)>,
+    pub constraint_sets: HashMap<RouteConstraints, Demand>,
+    /// Of all routes, when the links were last told. `None` once the peer infos have changed.
     pub evictions: Option<u64>,
     /// The RDMA probes that wait for mail.
     pub probes: HashMap<u64, mpsc::UnboundedSender<Message>>,
@@ -62,15 +62,15 @@ pub struct Lease {
 }
 
 impl Peer {
-    pub(super) fn new(relation: Arc<Relation>, process: ProcessId) -> Arc<Self> {
+    pub(super) fn new(session: Arc<PeerSession>, process: ProcessId) -> Arc<Self> {
         Arc::new(Self {
-            standbys: relation.base.permit_for_standbys(),
-            relation,
+            standbys: session.base.permit_for_standbys(),
+            session,
             process,
             chart: Mutex::default(),
             changed: Event::new(),
             shifted: Event::new(),
-            set_ups: Semaphore::new(HANDOVERS_AT_ONCE),
+            set_ups: Semaphore::new(MIGRATIONS_AT_ONCE),
             introduction: async_lock::Mutex::new(()),
             introducers: AtomicUsize::new(0),
             next_number: AtomicU64::new(0),
@@ -95,11 +95,11 @@ impl Peer {
     /// Thousands of links may listen, so a probe that changes nothing for them must not wake them.
     pub(super) fn mind_shift(&self) {
         let (chart, now) = (&mut *self.chart.lock(), Instant::now());
-        let entries = chart.atlas.entries().iter();
+        let entries = chart.route_table.entries().iter();
         let evictions = entries.map(|entry| entry.record.evictions).sum();
         let mut has_shifted = chart.evictions.replace(evictions) != Some(evictions);
-        for (wish, demand) in &mut chart.wishes {
-            let best = chart.atlas.best_merit(wish, now);
+        for (constraints, demand) in &mut chart.constraint_sets {
+            let best = chart.route_table.best_cost(constraints, now);
             has_shifted |= demand.best.replace(best) != Some(best);
         }
         if has_shifted {
@@ -107,11 +107,11 @@ impl Peer {
         }
     }
 
-    pub fn lease(self: &Arc<Self>, lanes: &[Candidate]) -> Lease {
-        let routes: Vec<_> = lanes.iter().map(|lane| lane.route).collect();
-        let atlas = &mut self.chart.lock().atlas;
+    pub fn lease(self: &Arc<Self>, rails: &[Candidate]) -> Lease {
+        let routes: Vec<_> = rails.iter().map(|rail| rail.route).collect();
+        let route_table = &mut self.chart.lock().route_table;
         let evictions = routes.iter().map(|route| {
-            atlas.entry_mut(route).map_or(u64::MAX, |entry| {
+            route_table.entry_mut(route).map_or(u64::MAX, |entry| {
                 entry.users += 1;
                 entry.record.evictions
             })
@@ -123,20 +123,20 @@ impl Peer {
         }
     }
 
-    /// Finds lanes that have just been shown to work, however long that takes. Each time that all
+    /// Finds rails that have just been shown to work, however long that takes. Each time that all
     /// routes have failed it calls `when_stranded`, whose error ends the search. `None` if only
     /// shunned routes are left.
     pub async fn search(
         self: &Arc<Self>,
-        quest: &Quest,
+        query: &RouteQuery,
         mut when_stranded: impl FnMut() -> Result<()>,
     ) -> Result<Option<Vec<Candidate>>> {
         loop {
             let (changed, now) = (self.changed.listen(), Instant::now());
-            let plan = self.chart.lock().atlas.plan(quest, now);
+            let plan = self.chart.lock().route_table.plan(query, now);
             match plan {
-                Plan::Ready(lanes) => return Ok(Some(lanes)),
-                Plan::Wait { hopeless: true, .. } if !quest.shunned.is_empty() => return Ok(None),
+                Plan::Ready(rails) => return Ok(Some(rails)),
+                Plan::Wait { hopeless: true, .. } if !query.excluded.is_empty() => return Ok(None),
                 Plan::Wait { hopeless: true, .. } => {
                     when_stranded()?;
                     changed.await;
@@ -146,27 +146,27 @@ impl Peer {
                         if position < needed {
                             self.start_check(route, None);
                         } else if let Some(permit) =
-                            self.relation.base.speculations.try_acquire_arc()
+                            self.session.base.speculations.try_acquire_arc()
                         {
                             self.start_check(route, Some(permit));
                         }
                     }
                     // A stopped peer may keep us here for hours.
-                    let step = SEARCH_STEP.max((now - quest.began) / 16);
-                    let step = step.min(quest.patience / 4).max(SEARCH_STEP);
-                    self.relation.base.runtime.within(step, changed).await;
+                    let step = SEARCH_STEP.max((now - query.began) / 16);
+                    let step = step.min(query.patience / 4).max(SEARCH_STEP);
+                    self.session.base.runtime.within(step, changed).await;
                 }
             }
         }
     }
 
-    pub fn with_atlas<T>(&self, look: impl FnOnce(&Atlas) -> T) -> T {
-        look(&self.chart.lock().atlas)
+    pub fn with_route_table<T>(&self, look: impl FnOnce(&RouteTable) -> T) -> T {
+        look(&self.chart.lock().route_table)
     }
 
     /// Tells every link on that route to leave it.
     pub fn evict(&self, route: &Route, cause: Error) {
-        if let Some(entry) = self.chart.lock().atlas.entry_mut(route) {
+        if let Some(entry) = self.chart.lock().route_table.entry_mut(route) {
             entry.record.evict(cause, Instant::now());
         }
         self.tell_links();
@@ -174,7 +174,7 @@ impl Peer {
 
     /// Keeps links from choosing that route until it has been checked again.
     pub fn distrust(&self, route: &Route, cause: Error) {
-        if let Some(entry) = self.chart.lock().atlas.entry_mut(route) {
+        if let Some(entry) = self.chart.lock().route_table.entry_mut(route) {
             entry.record.fail(cause, Instant::now());
         }
         self.tell_links();
@@ -183,67 +183,83 @@ impl Peer {
     /// Whether the route has not answered `since` then, and has failed or kept a check waiting for
     /// `time`.
     pub fn is_silent(&self, route: &Route, since: Instant, time: Duration) -> bool {
-        self.chart.lock().atlas.entry(route).is_none_or(|entry| {
-            let silent_since = entry.check.and_then(|check| check.silent_since);
-            let is_late = silent_since.is_some_and(|since| since.elapsed() >= time);
-            !entry.record.was_checked_after(since) && (is_late || !entry.record.works())
-        })
+        self.chart
+            .lock()
+            .route_table
+            .entry(route)
+            .is_none_or(|entry| {
+                let silent_since = entry.check.and_then(|check| check.silent_since);
+                let is_late = silent_since.is_some_and(|since| since.elapsed() >= time);
+                !entry.record.was_checked_after(since) && (is_late || !entry.record.works())
+            })
     }
 
     /// The error of a link that has no route for a reason that waiting cannot cure.
-    pub fn lasting_failure(&self, wish: &Wish, since: Instant) -> Option<Error> {
+    pub fn lasting_failure(&self, constraints: &RouteConstraints, since: Instant) -> Option<Error> {
         let chart = self.chart.lock();
-        let (ours, theirs) = chart.cards.as_ref()?;
-        let fault = match chart.atlas.has_candidates(wish) {
+        let (ours, theirs) = chart.infos.as_ref()?;
+        let fault = match chart.route_table.has_candidates(constraints) {
             _ if ours.awaits_a_nic() || theirs.awaits_a_nic() => return None,
-            true => chart.atlas.lasting_failure(wish, since)?.fault(),
-            false if wish.takes_tcp => return None,
+            true => chart
+                .route_table
+                .lasting_failure(constraints, since)?
+                .fault(),
+            false if constraints.takes_tcp => return None,
             false => Fault::Usage,
         };
         let host = theirs.host.clone();
         drop(chart);
-        Some(Error::cannot_link(fault, &host, &self.explain(wish)))
+        Some(Error::cannot_link(fault, &host, &self.explain(constraints)))
     }
 
     /// Whether a link on `routes` would leave out a NIC that NCCL chose, at a loss.
-    pub fn bypasses_a_nic(&self, wish: &Wish, routes: &[Route]) -> bool {
+    pub fn bypasses_a_nic(&self, constraints: &RouteConstraints, routes: &[Route]) -> bool {
         let chart = self.chart.lock();
-        let cards = chart.cards.as_ref();
-        cards.is_some_and(|(ours, theirs)| {
-            chart.atlas.bypassed(wish, routes, (ours, theirs)).is_some()
+        let infos = chart.infos.as_ref();
+        infos.is_some_and(|(ours, theirs)| {
+            chart
+                .route_table
+                .bypassed(constraints, routes, (ours, theirs))
+                .is_some()
         })
     }
 
     /// Names that NIC, and says why it is left out.
-    pub fn explain_bypass(&self, wish: &Wish, routes: &[Route]) -> Option<String> {
+    pub fn explain_bypass(
+        &self,
+        constraints: &RouteConstraints,
+        routes: &[Route],
+    ) -> Option<String> {
         let chart = self.chart.lock();
-        let (ours, theirs) = chart.cards.as_ref()?;
-        let bypassed = chart.atlas.bypassed(wish, routes, (ours, theirs))?;
+        let (ours, theirs) = chart.infos.as_ref()?;
+        let bypassed = chart
+            .route_table
+            .bypassed(constraints, routes, (ours, theirs))?;
         Some(format!(
             "{} on {}, which NCCL chose: {}",
-            bypassed.card.nic(bypassed.nic)?.name,
-            bypassed.card.host,
+            bypassed.info.nic(bypassed.nic)?.name,
+            bypassed.info.host,
             bypassed.cause(|route| route.describe(ours, theirs), Instant::now())
         ))
     }
 
     /// Why shared memory is not to be had, if the peer is on this machine.
     pub fn explain_local(&self) -> Option<Error> {
-        self.with_atlas(|atlas| atlas.local_failure().cloned())
+        self.with_route_table(|route_table| route_table.local_failure().cloned())
     }
 
-    pub fn explain_rdma(&self, wish: &Wish) -> String {
-        self.history(&Wish {
+    pub fn explain_rdma(&self, constraints: &RouteConstraints) -> String {
+        self.history(&RouteConstraints {
             takes_tcp: false,
             shared_memory: Preference::Never,
-            ..*wish
+            ..*constraints
         })
     }
 
     /// Why a link with that wish has no path.
-    pub fn explain(&self, wish: &Wish) -> String {
-        let (history, cards) = (self.history(wish), self.relation.cards());
-        let ban = match cards.filter(|_| !wish.takes_tcp) {
+    pub fn explain(&self, constraints: &RouteConstraints) -> String {
+        let (history, infos) = (self.history(constraints), self.session.infos());
+        let ban = match infos.filter(|_| !constraints.takes_tcp) {
             None => return history,
             Some((a, b)) if !a.allowed.tcp || !b.allowed.tcp => "BRAID_TRANSPORTS",
             Some((a, b))
@@ -257,19 +273,19 @@ impl Peer {
     }
 
     /// Each route that was tried with its history, and each NIC that offers none.
-    fn history(&self, wish: &Wish) -> String {
+    fn history(&self, constraints: &RouteConstraints) -> String {
         let chart = self.chart.lock();
-        let Some((ours, theirs)) = &chart.cards else {
+        let Some((ours, theirs)) = &chart.infos else {
             return "it has not told its addresses".into();
         };
         let name = |route: &Route| route.describe(ours, theirs);
-        let mut lines = chart.atlas.explain(wish, name, Instant::now());
-        for card in [ours, theirs] {
-            let problems = card
+        let mut lines = chart.route_table.explain(constraints, name, Instant::now());
+        for info in [ours, theirs] {
+            let problems = info
                 .nics
                 .iter()
                 .filter_map(|nic| nic.addresses.as_ref().err());
-            for problem in problems.map(|it| format!("on {}, {}", card.host, it.reason())) {
+            for problem in problems.map(|it| format!("on {}, {}", info.host, it.reason())) {
                 if !lines.iter().any(|line| line.contains(&problem)) {
                     lines.push(problem);
                 }
@@ -288,10 +304,10 @@ impl Peer {
 impl Lease {
     /// Why one of its routes is to be left, if one is.
     pub fn eviction(&self) -> Option<Error> {
-        let atlas = &self.peer.chart.lock().atlas;
+        let route_table = &self.peer.chart.lock().route_table;
         let mut leased = self.routes.iter().zip(&self.evictions);
         leased.find_map(|(route, &evictions)| {
-            let entry = atlas.entry(route)?;
+            let entry = route_table.entry(route)?;
             let is_over = entry.record.evictions != evictions || !entry.is_present();
             entry.record.last_error().filter(|_| is_over).cloned()
         })
@@ -300,9 +316,9 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let atlas = &mut self.peer.chart.lock().atlas;
+        let route_table = &mut self.peer.chart.lock().route_table;
         for route in &self.routes {
-            if let Some(entry) = atlas.entry_mut(route) {
+            if let Some(entry) = route_table.entry_mut(route) {
                 entry.users = entry.users.saturating_sub(1);
             }
         }

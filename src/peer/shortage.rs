@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Switchboard, exchange};
+use super::{PeerTable, exchange};
 use crate::error::Error;
 use crate::protocol::handshake::{Hello, Purpose, Reply, Side};
 use crate::runtime::Stream;
@@ -37,27 +37,27 @@ impl Spare {
     pub async fn turn_away(
         &mut self,
         listening: &Stream,
-        switchboard: &Arc<Switchboard>,
+        peer_table: &Arc<PeerTable>,
         error: &Error,
     ) -> io::Result<()> {
-        let runtime = &switchboard.base.runtime;
+        let runtime = &peer_table.base.runtime;
         self.0 = None;
         let stream = (listening.socket().accept()).and_then(|socket| Stream::new(runtime, socket));
-        let refusal = refuse(stream.inspect_err(|_| self.renew())?, switchboard, error);
+        let refusal = refuse(stream.inspect_err(|_| self.renew())?, peer_table, error);
         runtime.within(TURN, refusal).await;
         self.renew();
         Ok(())
     }
 }
 
-async fn refuse(mut stream: Stream, switchboard: &Switchboard, error: &Error) -> Option<()> {
+async fn refuse(mut stream: Stream, peer_table: &PeerTable, error: &Error) -> Option<()> {
     let Hello { secret, purpose } = exchange::read(&mut stream).await.ok()?;
-    let knows = |side| switchboard.relation(secret, side).is_some();
+    let knows = |side| peer_table.session(secret, side).is_some();
     let reply = match purpose {
         // It asks only whether we live.
         Purpose::Knock(side, _) if knows(side) => Reply::Welcome,
         _ if knows(Side::Receiving) => Reply::Refused(error.into()),
-        Purpose::Lifeline(Some((_, ticket))) if switchboard.fail_listener(ticket, error) => {
+        Purpose::ControlPath(Some((_, token))) if peer_table.fail_listener(token, error) => {
             Reply::Refused(error.into())
         }
         _ => Reply::Stranger,

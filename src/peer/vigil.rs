@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 
-use super::Relation;
+use super::PeerSession;
+use super::control_path::ControlPath;
 use super::exchange::{Patience, greet};
-use super::lifeline::Lifeline;
 use crate::error::Error;
 use crate::protocol::handshake::{Hello, Purpose, Reply, Side};
 use crate::protocol::message::Message;
@@ -25,15 +25,15 @@ const EXIT_TIME: Duration = Duration::from_millis(300);
 const VANISH_TIME: Duration = Duration::from_millis(1000);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// So many addresses fit into a `Hello`.
-const MAX_TOLD_DOORS: usize = 128;
+const MAX_TOLD_LISTEN_ADDRS: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Signs {
-    /// When the first lifeline was attached.
+    /// When the first control path was attached.
     established: Option<Instant>,
-    /// No TCP lifeline answered the last ping.
+    /// No TCP control path answered the last ping.
     pub tcp_is_doubted: bool,
-    /// The peer's process answered the last knock, so it runs, though no lifeline reaches it.
+    /// The peer's process answered the last knock, so it runs, though no control path reaches it.
     runs_out_of_reach: bool,
     /// Nothing has answered since then.
     silent_since: Option<Instant>,
@@ -87,7 +87,7 @@ impl Signs {
     }
 }
 
-impl Relation {
+impl PeerSession {
     /// Asks for a sign of life, unless that was done within `interval`.
     pub fn heartbeat(&self, interval: Duration) {
         let signs = &mut self.state.lock().signs;
@@ -136,7 +136,7 @@ impl Relation {
         countdown.has_expired_while(!self.is_stopped())
     }
 
-    /// Returns once [`Relation::has_timed_out`].
+    /// Returns once [`PeerSession::has_timed_out`].
     pub async fn timeout(&self, countdown: &mut Countdown) {
         while !self.has_timed_out(countdown) {
             self.base.runtime.sleep(countdown.poll_interval()).await;
@@ -175,8 +175,8 @@ impl Relation {
                     break cause;
                 }
                 if self.has_exited().await {
-                    if let Some(card) = self.state.lock().theirs.clone() {
-                        self.base.note_exit(card.process);
+                    if let Some(info) = self.state.lock().theirs.clone() {
+                        self.base.note_exit(info.process);
                     }
                     break Error::peer_gone();
                 }
@@ -185,7 +185,7 @@ impl Relation {
         self.break_off(vigil.or(self.end()).await);
     }
 
-    /// An error means that the relation has no link and no contact, and so is over. `pause` grows
+    /// An error means that the peer session has no link and no contact, and so is over. `pause` grows
     /// while inquiries follow each other.
     async fn reason_to_inquire(
         &self,
@@ -199,12 +199,15 @@ impl Relation {
                 let state = self.state.lock();
                 let signs = &state.signs;
                 let has_no_contact = signs.silent_since.is_some() || !state.has_stream();
-                let card_is_awaited = signs.established.filter(|_| state.theirs.is_none());
-                let mail_is_late = (card_is_awaited.or(state.unacknowledged_since))
+                let info_is_awaited = signs.established.filter(|_| state.theirs.is_none());
+                let control_channel_is_late = (info_is_awaited.or(state.unacknowledged_since))
                     .map(|it| it + settings.probe_timeout() / 2);
                 let heartbeat = signs.heartbeat_is_wanted.then_some(began);
                 let rested = |due: Instant| if due <= began { began + *pause } else { due };
-                let repeated = mail_is_late.into_iter().chain(signs.hang_up).map(rested);
+                let repeated = control_channel_is_late
+                    .into_iter()
+                    .chain(signs.hang_up)
+                    .map(rested);
                 (
                     repeated.chain(heartbeat).min(),
                     has_no_contact && state.links.is_empty(),
@@ -234,7 +237,7 @@ impl Relation {
     async fn has_exited(self: &Arc<Self>) -> bool {
         let (began, patience) = (Instant::now(), self.patience());
         let has_hung_up = self.ping_tcp();
-        let answers = |kind: fn(&Lifeline) -> bool| {
+        let answers = |kind: fn(&ControlPath) -> bool| {
             let lines = &mut self.state.lock().lines;
             lines
                 .iter_mut()
@@ -242,7 +245,7 @@ impl Relation {
         };
         if !has_hung_up {
             let tcp_answers = || {
-                let is_settled = answers(Lifeline::is_stream);
+                let is_settled = answers(ControlPath::is_stream);
                 let state = self.state.lock();
                 (is_settled || !state.has_stream() || state.signs.hang_up.is_some())
                     .then_some(is_settled)
@@ -269,7 +272,7 @@ impl Relation {
         };
         let rest = patience.saturating_sub(began.elapsed());
         let has_answered = self.poll(rest, is_settled).await == Some(true);
-        let tcp_answers = answers(Lifeline::is_stream);
+        let tcp_answers = answers(ControlPath::is_stream);
 
         let signs = &mut self.state.lock().signs;
         // A child that it forked may keep its queue pairs alive, so those prove nothing here.
@@ -296,17 +299,17 @@ impl Relation {
         let mut state = self.state.lock();
         state.signs.heartbeat_is_wanted = false;
         let has_hung_up = state.signs.hang_up.is_some();
-        let has_mail = state.unacknowledged_since.is_some();
+        let has_control_channel = state.unacknowledged_since.is_some();
         drop(state);
         // Only a running process acknowledges this.
-        if !has_mail && !has_hung_up {
+        if !has_control_channel && !has_hung_up {
             self.send(&Message::Heartbeat);
         }
-        self.ping(Lifeline::is_stream);
+        self.ping(ControlPath::is_stream);
         has_hung_up
     }
 
-    fn ping(&self, chosen: fn(&Lifeline) -> bool) {
+    fn ping(&self, chosen: fn(&ControlPath) -> bool) {
         for line in &mut self.state.lock().lines {
             line.ping_is_due |= line.has_heard && chosen(line);
         }
@@ -316,21 +319,21 @@ impl Relation {
     /// Returns once the peer's process has read mail that is sent now.
     pub(super) async fn has_run(&self) {
         self.send(&Message::Heartbeat);
-        let posted = self.state.lock().mail.posted();
-        while self.state.lock().mail.acknowledged() < posted {
+        let posted = self.state.lock().control_channel.posted();
+        while self.state.lock().control_channel.acknowledged() < posted {
             self.base.runtime.sleep(MIN_PATIENCE).await;
         }
     }
 
     /// Asks at every address where the peer listens. If it is stopped, this waits for it.
     async fn knock(self: &Arc<Self>) -> Knocked {
-        let card = self.state.lock().theirs.clone();
-        let doors: Vec<_> = card.iter().flat_map(|card| card.doors()).collect();
-        let local = card
+        let info = self.state.lock().theirs.clone();
+        let listen_addrs: Vec<_> = info.iter().flat_map(|info| info.listen_addrs()).collect();
+        let local = info
             .as_ref()
-            .and_then(|card| self.base.local_way(card.process));
+            .and_then(|info| self.base.local_way(info.process));
         let attempt = self.state.lock().signs.unanswered_knocks;
-        let [mut ways, left_out] = self.base.ways_to(&doors, attempt);
+        let [mut ways, left_out] = self.base.ways_to(&listen_addrs, attempt);
         ways.extend(local);
         let knocked = self.knock_by(ways).await;
         if knocked != Knocked::Nothing {
@@ -376,7 +379,10 @@ impl Relation {
         };
         let hello = Hello {
             secret: self.secret,
-            purpose: Purpose::Knock(side, ours.doors().take(MAX_TOLD_DOORS).collect()),
+            purpose: Purpose::Knock(
+                side,
+                ours.listen_addrs().take(MAX_TOLD_LISTEN_ADDRS).collect(),
+            ),
         };
         // Another process at that address says so at once. Only a stopped one keeps us waiting.
         let is_stopped = async {

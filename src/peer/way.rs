@@ -2,25 +2,33 @@
 
 use std::net::SocketAddr;
 
-use super::{Base, Peer};
+use super::{Context, Peer};
 use crate::device::Interface;
 use crate::error::{Error, Result};
-use crate::protocol::card::{Fabric, is_link_local};
+use crate::protocol::info::{Fabric, is_link_local};
 use crate::protocol::route::{Binding, Candidate, Route, rotation};
 use crate::sys::socket::Way;
 
-impl Base {
+impl Context {
     /// The ways that attempt number `attempt` at a peer tries, and those that it leaves out.
-    pub(super) fn ways_to(&self, doors: &[SocketAddr], attempt: usize) -> [Vec<Way>; 2] {
-        let look_up = |door: &SocketAddr| self.network.sources(door.ip()).unwrap_or_default();
-        let found: Vec<_> = doors.iter().map(look_up).collect();
-        let targets: Vec<_> = (doors.iter().zip(&found))
-            .map(|(door, sources)| (door.ip(), sources.iter().map(|it| it.0).collect()))
+    pub(super) fn ways_to(&self, listen_addrs: &[SocketAddr], attempt: usize) -> [Vec<Way>; 2] {
+        let look_up =
+            |listen_addr: &SocketAddr| self.network.sources(listen_addr.ip()).unwrap_or_default();
+        let found: Vec<_> = listen_addrs.iter().map(look_up).collect();
+        let targets: Vec<_> = (listen_addrs.iter().zip(&found))
+            .map(|(listen_addr, sources)| {
+                (listen_addr.ip(), sources.iter().map(|it| it.0).collect())
+            })
             .collect();
-        let way_of = |pair: rotation::Pair| match found[pair.door].get(pair.source) {
-            Some((source, from)) => way(doors[pair.door], from.as_ref(), source.binding, true),
+        let way_of = |pair: rotation::Pair| match found[pair.listen_addr].get(pair.source) {
+            Some((source, from)) => way(
+                listen_addrs[pair.listen_addr],
+                from.as_ref(),
+                source.binding,
+                true,
+            ),
             // With no source, the attempt fails with the kernel's reason.
-            None => way(doors[pair.door], None, Binding::None, true),
+            None => way(listen_addrs[pair.listen_addr], None, Binding::None, true),
         };
         rotation::choose(&targets, attempt).map(|pairs| pairs.into_iter().map(way_of).collect())
     }
@@ -28,11 +36,11 @@ impl Base {
 
 impl Peer {
     pub(super) fn way_of(&self, candidate: &Candidate) -> Result<Way> {
-        let (Route { from, to, .. }, cards) = (candidate.route, self.relation.cards());
+        let (Route { from, to, .. }, infos) = (candidate.route, self.session.infos());
         let lost = || Error::path("an address of the route is gone");
-        let (ours, theirs) = cards.ok_or_else(lost)?;
+        let (ours, theirs) = infos.ok_or_else(lost)?;
         if candidate.route.fabric == Fabric::Local {
-            return self.relation.base.local_way(self.process).ok_or_else(lost);
+            return self.session.base.local_way(self.process).ok_or_else(lost);
         }
         let mut addresses = theirs.places(Fabric::Ip).map(|(_, address)| address);
         let address = addresses.find(|it| it.ip == to.ip && it.port != 0);
@@ -42,15 +50,15 @@ impl Peer {
         } else {
             address.port
         };
-        let door = SocketAddr::new(to.ip, port);
+        let listen_addr = SocketAddr::new(to.ip, port);
         if candidate.binding == Binding::None {
-            return Ok(way(door, None, Binding::None, false));
+            return Ok(way(listen_addr, None, Binding::None, false));
         }
         let name = from.nic.and_then(|nic| ours.nic(nic)).map(|nic| &nic.name);
-        let mut addresses = self.relation.base.network.addresses().into_iter();
+        let mut addresses = self.session.base.network.addresses().into_iter();
         let interface = addresses.find(|it| Some(&it.name) == name && it.address() == from.ip);
         let interface = interface.ok_or_else(lost)?;
-        Ok(way(door, Some(&interface), candidate.binding, false))
+        Ok(way(listen_addr, Some(&interface), candidate.binding, false))
     }
 }
 

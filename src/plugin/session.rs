@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::link::{Dialing, Listener};
+use crate::link::{Connecting, Listener};
 use crate::settings::Settings;
 use crate::sys::fork::PerProcess;
 
@@ -25,7 +25,7 @@ static SESSION: PerProcess<Mutex<Session>> = PerProcess::new();
 #[derive(Default)]
 pub struct Session {
     pub listeners: BTreeMap<usize, Owned<Listener>>,
-    pub attempts: BTreeMap<usize, Owned<Dialing>>,
+    pub attempts: BTreeMap<usize, Owned<Connecting>>,
     contexts: BTreeMap<usize, Context>,
     /// A context's number is the address of its `CommConfig`. We never read that, but some hosts
     /// hand it to their own one-sided IB transport, which reads and writes it.

@@ -11,7 +11,7 @@ use super::comm::{Comm, End};
 use super::session::{self, LEGACY, Owned};
 use super::{guard, guard_and_flush, guard_and_join, null, output};
 use crate::error::{Error, Result};
-use crate::link::Call;
+use crate::link::ConnectParams;
 use crate::logger;
 use crate::protocol::handshake;
 use crate::settings::Transports;
@@ -68,9 +68,9 @@ pub unsafe extern "C" fn listen(
             context.addr(),
             session::lock().context(context.addr())?.engine,
         );
-        let listener = engine.dock(device)?.listen()?;
-        let invitation = listener.invitation().encode_within(ATTEMPT_AT);
-        handle[..ATTEMPT_AT][..invitation.len()].copy_from_slice(&invitation);
+        let listener = engine.endpoint(device)?.listen()?;
+        let connect_handle = listener.connect_handle().encode_within(ATTEMPT_AT);
+        handle[..ATTEMPT_AT][..connect_handle.len()].copy_from_slice(&connect_handle);
 
         let mut session = session::lock();
         let id = session::new_id();
@@ -114,24 +114,26 @@ pub unsafe fn poll_connect(
             traffic_class(config)?,
         )
     };
-    let (invitation, attempt) = handle
+    let (connect_handle, attempt) = handle
         .ok_or_else(|| null("the handle"))?
         .split_at_mut(ATTEMPT_AT);
     let id = attempt.try_into().map_or(0, usize::from_ne_bytes);
     let mut session = session::lock();
     let context = session.context(context_id)?;
     match session.attempts.remove(&id) {
-        Some(Owned { value: dialing, .. }) if dialing.is_finished() => {
+        Some(Owned {
+            value: connecting, ..
+        }) if connecting.is_finished() => {
             attempt.fill(0);
-            *send_comm = Comm::new(End::Send(dialing.finish()?), context.engine).into_handle();
+            *send_comm = Comm::new(End::Send(connecting.finish()?), context.engine).into_handle();
             drop(session);
             logger::flush();
             return Ok(());
         }
         Some(pending) => _ = session.attempts.insert(id, pending),
         None => {
-            let dialing = context.engine.dock(device)?.dial(Call {
-                invitation: handshake::decode(invitation)?,
+            let connecting = context.engine.endpoint(device)?.dial(ConnectParams {
+                connect_handle: handshake::decode(connect_handle)?,
                 traffic_class: class.or(context.traffic_class),
                 transports: Transports::ALL,
             });
@@ -140,7 +142,7 @@ pub unsafe fn poll_connect(
             session.attempts.insert(
                 id,
                 Owned {
-                    value: dialing,
+                    value: connecting,
                     context: context_id,
                 },
             );

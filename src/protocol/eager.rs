@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::arena::Arena;
 use super::frame::Frame;
-use super::handover::EagerMessage;
-use super::{Buffer, EAGER_MESSAGES, Grant, Pager, Piece, RequestId};
+use super::migration::EagerMessage;
+use super::{Buffer, EAGER_MESSAGES, Grant, PageTrimmer, RequestId, Transmit};
 use crate::error::{Error, Result};
 
 /// Messages are numbered from 0, and `released <= written <= posted`.
@@ -43,7 +43,7 @@ impl EagerLog {
     }
 
     /// Returns whether it is empty.
-    pub fn shed<P: Pager>(&mut self) -> bool {
+    pub fn trim<P: PageTrimmer>(&mut self) -> bool {
         P::release_spare_of_queue(&mut self.entries);
         if self.entries.is_empty() {
             P::release(&mut self.arena.bytes);
@@ -112,12 +112,12 @@ impl EagerLog {
     }
 
     /// The piece's memory stays as it is until the message is released.
-    pub fn next_piece(&mut self) -> Option<Piece> {
+    pub fn poll_transmit(&mut self) -> Option<Transmit> {
         let entry = self.entries.get((self.posted - self.released) as usize)?;
         self.posted += 1;
         let bytes = &self.arena.bytes[entry.place.clone()];
         let len = bytes.len() as u32;
-        Some(Piece {
+        Some(Transmit {
             header: Frame::Eager {
                 tag: entry.tag,
                 len,
@@ -151,7 +151,7 @@ impl EagerLog {
     }
 
     #[cfg(test)]
-    pub fn bytes_of(&self, piece: &Piece) -> &[u8] {
+    pub fn bytes_of(&self, piece: &Transmit) -> &[u8] {
         let start = (piece.source.address - self.arena.bytes.as_ptr() as u64) as usize;
         &self.arena.bytes[start..][..piece.source.len as usize]
     }

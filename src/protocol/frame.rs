@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::handover::Seen;
+use super::migration::RecvWatermark;
 use super::{Chunk, EAGER_LIMIT, Grant, ShareId, Target};
 use crate::error::{Error, Result};
 
@@ -38,9 +38,9 @@ pub enum Frame {
     Quiet,
     /// The sender needs grants again.
     Want,
-    /// What has arrived during a handover, on the new paths' control stream. It stands in for the
+    /// What has arrived during a migration, on the new paths' control stream. It stands in for the
     /// answer to the commit if the receiver exits first.
-    Seen(Seen),
+    RecvWatermark(RecvWatermark),
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -73,7 +73,7 @@ impl Frame {
             Self::Credit { released } => (5, [0; 3], [released, 0]),
             Self::Quiet => (6, [0; 3], [0; 2]),
             Self::Want => (7, [0; 3], [0; 2]),
-            Self::Seen(seen) => (10, [0; 3], [seen.eager, seen.first_slot]),
+            Self::RecvWatermark(seen) => (10, [0; 3], [seen.eager, seen.first_slot]),
             Self::Pull(chunk, address) => (
                 8,
                 [chunk.offset, chunk.len, chunk.last.into()],
@@ -135,7 +135,9 @@ impl Frame {
                 (9, [offset, len, both], [slot, address]) => {
                     Self::Mapped(chunk(slot, offset, len, both & 1), both >> 1, address)
                 }
-                (10, [0, 0, 0], [eager, first_slot]) => Self::Seen(Seen { eager, first_slot }),
+                (10, [0, 0, 0], [eager, first_slot]) => {
+                    Self::RecvWatermark(RecvWatermark { eager, first_slot })
+                }
                 (kind, ..) => {
                     return Err(Error::violation(format_args!(
                         "a malformed frame of kind {kind}"

@@ -22,9 +22,9 @@ pub const MAX_PROBE_BYTES: u32 = 66 << 10;
 
 /// What a listener gives the host to carry to the sender.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Invitation {
+pub struct ConnectHandle {
     pub process: ProcessId,
-    pub ticket: Ticket,
+    pub token: ListenerToken,
     /// The NICs of the listener's device.
     pub nics: NicSet,
     pub takes_gpu_memory: bool,
@@ -39,13 +39,13 @@ pub type Secret = [u8; 16];
 
 /// Names a listener, and proves the right to connect to it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct ListenerToken {
     pub id: u64,
     pub token: [u8; 16],
 }
 
-impl Invitation {
-    /// Leaves out the last addresses, if need be. The peer learns them from the card.
+impl ConnectHandle {
+    /// Leaves out the last addresses, if need be. The peer learns them from the peer info.
     pub fn encode_within(&self, limit: usize) -> Vec<u8> {
         let mut short = self.clone();
         loop {
@@ -57,7 +57,7 @@ impl Invitation {
     }
 }
 
-impl Ticket {
+impl ListenerToken {
     /// Takes the same time wherever the tokens differ.
     pub fn admits(&self, presented: &Self) -> bool {
         u128::from_ne_bytes(self.token) ^ u128::from_ne_bytes(presented.token) == 0
@@ -73,9 +73,9 @@ pub struct Hello {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Purpose {
-    /// The socket becomes a lifeline. The first needs a ticket, and makes the secret known.
-    Lifeline(Option<(ProcessId, Ticket)>),
-    /// So many bytes cross the socket each way, and it becomes that route's lifeline.
+    /// The socket becomes a control path. The first needs a ticket, and makes the secret known.
+    ControlPath(Option<(ProcessId, ListenerToken)>),
+    /// So many bytes cross the socket each way, and it becomes that route's control path.
     Probe {
         route: Route,
         bytes: u32,
@@ -92,8 +92,8 @@ pub enum Purpose {
     /// Offers GPU memory. Its description follows, and its descriptor if it has one.
     Share { link: LinkId, share: ShareId },
     /// The socket stays silent, and its end tells of an exit.
-    Sentinel,
-    /// Asks whether that side of the relation still exists, and tells where the caller listens.
+    ExitWatch,
+    /// Asks whether that side of the peer session still exists, and tells where the caller listens.
     Knock(Side, Vec<SocketAddr>),
 }
 

@@ -1,13 +1,13 @@
-//! What two related processes say to each other by [mail](super::mail).
+//! What two related processes say to each other by [mail](super::control_channel).
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::ShareId;
-use super::card::Card;
-use super::handover::{Commit, Resume, Seen};
-use super::handshake::{Refusal, Ticket};
+use super::handshake::{ListenerToken, Refusal};
+use super::info::PeerInfo;
+use super::migration::{Commit, RecvWatermark, Resume};
 use super::route::Route;
 
 /// The sender numbers its links to a peer.
@@ -17,10 +17,10 @@ pub type Epoch = u64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
-    Card(Card),
+    PeerInfo(PeerInfo),
     /// Says nothing, but only a running process acknowledges it.
     Heartbeat,
-    /// Asks the receiver for a queue pair on that route, to become its lifeline.
+    /// Asks the receiver for a queue pair on that route, to become its control path.
     Probe {
         number: u64,
         route: Route,
@@ -34,31 +34,31 @@ pub enum Message {
         number: u64,
         answer: Result<RdmaOffer, Refusal>,
     },
-    /// The sender has let go of that route's lifeline.
+    /// The sender has let go of that route's control path.
     Retire(Route),
     /// The first word of a link.
     Open {
         link: LinkId,
-        ticket: Ticket,
+        token: ListenerToken,
     },
-    Link(LinkId, Word),
+    Link(LinkId, LinkMessage),
 }
 
 /// About one link.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Word {
+pub enum LinkMessage {
     /// From the sender, which goes on using its old paths until it commits.
     Propose(Proposal),
     Withdraw,
     /// Its writes do not complete. It asks whether their packets arrive.
-    Sound(Epoch),
+    QueryPsn(Epoch),
     Commit(Epoch, Commit),
     /// It has deregistered memory that it offered.
     Unshare(ShareId),
     /// The message of that number is coming, for a receiver that posts only on demand.
     Announce(u64),
     /// What has kept its messages for a while, or that nothing does any more.
-    Holdup(Option<Holdup>),
+    BlockedReason(Option<BlockedReason>),
     /// Nothing follows it.
     SenderClosed {
         error: Option<Refusal>,
@@ -67,17 +67,17 @@ pub enum Word {
     },
 
     /// From the receiver.
-    Answer(Epoch, Result<Acceptance, Objection>),
+    Answer(Epoch, Result<Acceptance, Reject>),
     Resume(Epoch, Resume),
     /// How the receiver's end of the paths fares.
     Report(Epoch, Report),
     /// For each path, a number that changes with every packet.
-    Soundings(Epoch, Vec<u32>),
+    Psns(Epoch, Vec<u32>),
     /// An error says that the memory is not mapped: mapping it failed, or it has been unmapped.
     Mapped(ShareId, Result<(), Refusal>),
     /// Its process is exiting with the link open, and the adapter's acknowledgements of these
     /// messages may be lost with it.
-    Exiting(Seen),
+    Exiting(RecvWatermark),
     ReceiverClosed {
         error: Option<Refusal>,
         unfilled: Vec<u64>,
@@ -87,18 +87,18 @@ pub enum Word {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Proposal {
     pub epoch: Epoch,
-    /// The lanes, all on RDMA or all on TCP.
+    /// The rails, all on RDMA or all on TCP.
     pub routes: Vec<Route>,
-    /// On RDMA, one for each lane.
+    /// On RDMA, one for each rail.
     pub offers: Vec<RdmaOffer>,
     /// See [`Striping::maps`](super::Striping::maps).
     pub maps: bool,
-    pub how: Move,
+    pub how: MigrationInfo,
 }
 
-/// It changes nothing in a handover, and lets both ends tell the same story.
+/// It changes nothing in a migration, and lets both ends tell the same story.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Move {
+pub struct MigrationInfo {
     pub reason: Reason,
     /// The new paths are worse than some that the link has had, or are TCP in place of RDMA.
     pub is_detour: bool,
@@ -113,14 +113,14 @@ pub enum Reason {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Holdup {
+pub enum BlockedReason {
     PathDown,
     InTransit,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Acceptance {
-    pub seen: Seen,
+    pub seen: RecvWatermark,
     /// Its buffers may be on a GPU, so over TCP it needs a bulk stream and takes no eager message.
     pub stages: bool,
     /// It is short of descriptors, and asks for control and express streams on one socket.
@@ -129,7 +129,7 @@ pub struct Acceptance {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Objection {
+pub enum Reject {
     /// It holds GPU memory that it cannot stage.
     NeedsRdma(Refusal),
     Failed(Refusal),
@@ -143,7 +143,7 @@ pub enum Report {
     Broken(Refusal),
 }
 
-/// One end of a lane's queue pairs.
+/// One end of a rail's queue pairs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RdmaEndpoint {
     pub lid: u16,
@@ -164,7 +164,7 @@ pub struct RdmaOffer {
     pub endpoint: RdmaEndpoint,
     pub service_level: u8,
     pub traffic_class: u8,
-    /// Where the peer may write: the ring of grants on a link's first lane, or a lifeline's mailbox.
+    /// Where the peer may write: the ring of grants on a link's first rail, or a control path's mailbox.
     pub window: Window,
 }
 

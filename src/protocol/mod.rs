@@ -3,31 +3,31 @@
 //! It has no sockets and no `unsafe`, and is told the time. Addresses are numbers that it passes on.
 #![forbid(unsafe_code)]
 
-pub mod access;
 mod arena;
-pub mod atlas;
-pub mod card;
+pub mod control_channel;
 mod eager;
 pub mod frame;
-pub mod handover;
 pub mod handshake;
-pub mod mail;
+pub mod info;
 pub mod message;
+pub mod migration;
 mod numbered;
 mod receiver;
 pub mod record;
 mod rest;
+pub mod rma;
 pub mod route;
+pub mod route_table;
 mod schedule;
 mod sender;
-mod stash;
 #[cfg(test)]
 mod tests;
+mod unexpected;
 
-pub use receiver::{Landing, Receiver};
-pub use rest::Pager;
+pub use receiver::{Receiver, RecvMemory};
+pub use rest::PageTrimmer;
 pub use schedule::Striping;
-pub use sender::{Membership, Sender};
+pub use sender::{GroupInfo, Sender};
 
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +42,7 @@ pub const SLOTS: usize = MAX_GROUP * MAX_RECEIVES;
 /// Unconfirmed chunks on one path.
 pub const PATH_CHUNKS: usize = 64;
 /// Pairs of NICs that one link stripes over.
-pub const LANES: usize = 8;
+pub const RAILS: usize = 8;
 /// Chunks start at multiples of this, so that no LL128 line is split.
 pub const CHUNK_ALIGNMENT: u32 = 256;
 
@@ -96,16 +96,16 @@ pub struct Grant {
 /// How the paths of the moment reach a granted buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
-    /// Where an adapter may write, with its key on each lane; zero on TCP.
+    /// Where an adapter may write, with its key on each rail; zero on TCP.
     pub address: u64,
-    pub keys: [u32; LANES],
+    pub keys: [u32; RAILS],
     /// It is GPU memory that TCP must reach through a copy.
     pub staged: bool,
 }
 
 /// Bytes for a path to carry.
 #[derive(Clone, Copy, Debug)]
-pub struct Piece {
+pub struct Transmit {
     /// [`Frame::Eager`], [`Frame::Chunk`] or [`Frame::Mapped`].
     pub header: Frame,
     pub source: Buffer,
@@ -125,7 +125,7 @@ pub struct Chunk {
 
 /// How much of its message a chunk is, where a message's chunks are counted and none tells the total.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Portion {
+pub enum StripePart {
     Whole,
     First { others: u8 },
     Other,
@@ -133,14 +133,14 @@ pub enum Portion {
 
 /// What the paths have done since they were last asked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Carried {
-    /// By lane: the chunks that are known to have arrived, and the eager messages.
-    pub bytes: [u64; LANES],
+pub struct TrafficCounts {
+    /// By rail: the chunks that are known to have arrived, and the eager messages.
+    pub bytes: [u64; RAILS],
     /// Bytes that went from GPU to GPU instead.
     pub mapped: u64,
     pub messages: u64,
-    /// By lane: the chunks that were unconfirmed when their paths were left.
-    pub abandoned: [u64; LANES],
+    /// By rail: the chunks that were unconfirmed when their paths were left.
+    pub abandoned: [u64; RAILS],
 }
 
 #[cold]

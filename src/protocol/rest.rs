@@ -6,7 +6,7 @@ use std::mem;
 use super::{Receiver, Sender};
 
 /// Takes back the pages of memory whose contents do not matter.
-pub trait Pager {
+pub trait PageTrimmer {
     fn release(bytes: &mut [u8]);
 
     /// The room beyond the items.
@@ -22,17 +22,17 @@ pub trait Pager {
 
 impl Sender {
     /// False while the receiver has yet to release the copy of an eager message.
-    pub fn shed<P: Pager>(&mut self) -> bool {
+    pub fn trim<P: PageTrimmer>(&mut self) -> bool {
         P::release_spare_of_queue(&mut self.grants);
-        self.eager.shed::<P>()
+        self.eager.trim::<P>()
     }
 }
 
 impl<L> Receiver<L> {
     /// Also puts all credit among the next replies, however little, so that the sender's copies can
     /// go.
-    pub fn shed<P: Pager>(&mut self) {
-        self.stash.hasten_credit();
-        self.stash.shed::<P>();
+    pub fn trim<P: PageTrimmer>(&mut self) {
+        self.unexpected.hasten_credit();
+        self.unexpected.trim::<P>();
     }
 }

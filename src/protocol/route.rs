@@ -6,13 +6,13 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::card::{Address, Card, Egress, Fabric, gid_of, is_link_local};
+use super::info::{Address, Egress, Fabric, PeerInfo, gid_of, is_link_local};
 
 /// Under ARP flux a packet may arrive on another NIC than the one that a socket is bound to, and the
 /// kernel then resets the connection. This ranks such a route below the link-local one, which has 1.
-const ARP_FLUX_DEMERIT: u8 = 2;
+const ARP_FLUX_PENALTY: u8 = 2;
 
-/// A NIC's position on its card.
+/// A NIC's position on its peer info.
 pub type NicId = u8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ pub struct NicSet(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Place {
-    /// `None` where the kernel sends from an interface that is not on the card, or replies through
+    /// `None` where the kernel sends from an interface that is not on the peer info, or replies through
     /// another than the one that has the address.
     pub nic: Option<NicId>,
     pub ip: IpAddr,
@@ -38,7 +38,7 @@ pub struct Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Candidate {
     pub route: Route,
-    pub demerit: u8,
+    pub penalty: u8,
     /// Leading bits that the two addresses share: the more, the likelier that a cable joins them.
     pub nearness: u8,
     pub binding: Binding,
@@ -111,17 +111,17 @@ impl Route {
         self.from.nic == other.from.nic || self.to.nic == other.to.nic
     }
 
-    /// Why it cannot be used just now, if the cards tell.
-    pub fn absence(&self, sender: &Card, receiver: &Card) -> Option<String> {
+    /// Why it cannot be used just now, if the peer infos tell.
+    pub fn absence(&self, sender: &PeerInfo, receiver: &PeerInfo) -> Option<String> {
         let absence = sender.absence(self.fabric, self.from);
         absence.or_else(|| receiver.absence(self.fabric, self.to))
     }
 
-    pub fn describe(&self, sender: &Card, receiver: &Card) -> String {
+    pub fn describe(&self, sender: &PeerInfo, receiver: &PeerInfo) -> String {
         if self.fabric == Fabric::Local {
             return "within this machine".into();
         }
-        let end = |card: &Card, place: Place| match place.nic.and_then(|nic| card.nic(nic)) {
+        let end = |info: &PeerInfo, place: Place| match place.nic.and_then(|nic| info.nic(nic)) {
             Some(nic) => format!("{} {}", nic.name, place.ip),
             None => place.ip.to_string(),
         };
@@ -133,8 +133,8 @@ impl Route {
 
 /// Every pair worth a probe. `sources_for` tells the addresses from which TCP can reach one.
 pub fn candidates(
-    sender: &Card,
-    receiver: &Card,
+    sender: &PeerInfo,
+    receiver: &PeerInfo,
     mut sources_for: impl FnMut(IpAddr) -> Vec<Source>,
 ) -> Vec<Candidate> {
     let mut found = Vec::new();
@@ -151,7 +151,7 @@ pub fn candidates(
                     from,
                     to,
                 },
-                demerit: theirs.demerit,
+                penalty: theirs.penalty,
                 nearness: nearness(fabric, from.ip, to.ip),
                 binding: Binding::None,
                 is_intrusive: false,
@@ -161,7 +161,7 @@ pub fn candidates(
                 let pairs = (sender.places(fabric))
                     .filter(|(_, ours)| fabric == Fabric::InfiniBand || can_pair(ours, &theirs));
                 found.extend(pairs.map(|(from, ours)| Candidate {
-                    demerit: ours.demerit.saturating_add(theirs.demerit),
+                    penalty: ours.penalty.saturating_add(theirs.penalty),
                     // Each end of a queue pair resolves the other's address through its own NIC.
                     is_intrusive: is_remote
                         && [ours.egress(), theirs.egress()].contains(&Egress::OtherOnly),
@@ -176,7 +176,7 @@ pub fn candidates(
                             let mut tcp = candidate(from, to);
                             tcp.binding = source.binding;
                             if is_device_bound && (has_arp_flux || theirs.has_arp_flux()) {
-                                tcp.demerit = tcp.demerit.saturating_add(ARP_FLUX_DEMERIT);
+                                tcp.penalty = tcp.penalty.saturating_add(ARP_FLUX_PENALTY);
                             }
                             found.push(tcp);
                         }
@@ -190,7 +190,7 @@ pub fn candidates(
 
 /// The places that have the source's address, each with whether it is subject to ARP flux. Several
 /// interfaces may have one link-local address.
-fn senders(sender: &Card, Source { ip, binding }: Source) -> Vec<(Place, bool)> {
+fn senders(sender: &PeerInfo, Source { ip, binding }: Source) -> Vec<(Place, bool)> {
     let places = sender.places(Fabric::Ip);
     let places = places.filter(|(place, _)| place.ip == ip);
     let mut places = places.map(|(place, address)| (place, address.has_arp_flux()));
@@ -216,7 +216,7 @@ fn can_pair(a: &Address, b: &Address) -> bool {
     kind(a) == kind(b)
 }
 
-/// The low half of a link-local address or an InfiniBand GID names the card, not its cable.
+/// The low half of a link-local address or an InfiniBand GID names the peer info, not its cable.
 pub fn nearness(fabric: Fabric, a: IpAddr, b: IpAddr) -> u8 {
     let shared = (gid_of(a).to_bits() ^ gid_of(b).to_bits()).leading_zeros() as u8;
     match a {

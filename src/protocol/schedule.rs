@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::{CHUNK_ALIGNMENT, Carried, LANES, PATH_CHUNKS, PathId, RequestId};
+use super::{CHUNK_ALIGNMENT, PATH_CHUNKS, PathId, RAILS, RequestId, TrafficCounts};
 use crate::error::{Error, Result};
 
-/// The lanes' shares reflect about this many recent bytes.
+/// The rails' shares reflect about this many recent bytes.
 const SHARE_MEMORY: u64 = 16 << 20;
-/// What each lane is taken to have drained besides, so that a slow one is still measured.
+/// What each rail is taken to have drained besides, so that a slow one is still measured.
 const SHARE_FLOOR: u64 = 256 << 10;
 /// Copies between GPUs are batched, and so fast that only the count of chunks is limited.
 const MAPPED_CHUNK: u32 = 4 << 20;
@@ -47,13 +47,13 @@ pub struct Rest {
 pub struct Schedule {
     striping: Striping,
     paths: Vec<Ledger>,
-    lanes: Lanes,
+    rails: Rails,
     turn: PathId,
 }
 
 /// A path delivers in order, so one count tells which of its chunks have arrived.
 struct Ledger {
-    lane: usize,
+    rail: usize,
     /// Those from `confirmed` up to `booked`, each at its number.
     chunks: [Booking; PATH_CHUNKS],
     /// Of those.
@@ -75,20 +75,20 @@ struct Booking {
     len: u32,
 }
 
-/// What lanes drain while all of them are busy is in proportion to their speeds, with no clock.
+/// What rails drain while all of them are busy is in proportion to their speeds, with no clock.
 #[derive(Default)]
-struct Lanes {
+struct Rails {
     count: usize,
-    unconfirmed: [u64; LANES],
-    drained: [u64; LANES],
+    unconfirmed: [u64; RAILS],
+    drained: [u64; RAILS],
     /// What each has drained since all were last looked at.
-    round: [u64; LANES],
+    round: [u64; RAILS],
 }
 
 impl Striping {
-    /// Lanes of unequal speed can share a message only if it is cut finely.
-    pub fn over(self, lanes: usize) -> Self {
-        match lanes {
+    /// Rails of unequal speed can share a message only if it is cut finely.
+    pub fn over(self, rails: usize) -> Self {
+        match rails {
             1 => self,
             _ => Self {
                 min_chunk: self.min_chunk.min(64 << 10),
@@ -108,11 +108,11 @@ impl Schedule {
         }
     }
 
-    pub fn add_path(&mut self, lane: usize) {
-        self.lanes.count = self.lanes.count.max(lane + 1);
+    pub fn add_path(&mut self, rail: usize) {
+        self.rails.count = self.rails.count.max(rail + 1);
         self.paths.reserve_exact(1);
         self.paths.push(Ledger {
-            lane,
+            rail,
             chunks: [Booking::default(); PATH_CHUNKS],
             bytes: 0,
             booked: 0,
@@ -123,8 +123,8 @@ impl Schedule {
         });
     }
 
-    pub fn lane_of(&self, path: PathId) -> usize {
-        self.paths[path].lane
+    pub fn rail_of(&self, path: PathId) -> usize {
+        self.paths[path].rail
     }
 
     /// Whether that message would go on a path other than the express path, if there were one.
@@ -178,7 +178,7 @@ impl Schedule {
             return None;
         }
         self.turn = path + 1;
-        self.paths[path].book(&mut self.lanes, rest.request, rest.offset, chunk);
+        self.paths[path].book(&mut self.rails, rest.request, rest.offset, chunk);
         Some((path, chunk))
     }
 
@@ -192,14 +192,14 @@ impl Schedule {
     /// Books a message as one chunk, on a path that [takes](Schedule::takes) it.
     #[inline(always)]
     pub fn book_whole(&mut self, path: PathId, request: RequestId, len: u32) {
-        self.paths[path].book(&mut self.lanes, request, 0, len);
+        self.paths[path].book(&mut self.rails, request, 0, len);
     }
 
-    /// Of so many lanes, each with one path, the one that would deliver a chunk first.
+    /// Of so many rails, each with one path, the one that would deliver a chunk first.
     #[inline(always)]
-    pub fn soonest(&self, lanes: usize, len: u32) -> PathId {
-        let wait = |&lane: &usize| self.lanes.wait(lane, len);
-        (0..lanes).min_by_key(wait).unwrap_or(0)
+    pub fn soonest(&self, rails: usize, len: u32) -> PathId {
+        let wait = |&rail: &usize| self.rails.wait(rail, len);
+        (0..rails).min_by_key(wait).unwrap_or(0)
     }
 
     /// Whether a message is long enough to be cut into so many parts.
@@ -208,33 +208,33 @@ impl Schedule {
         len > self.striping.min_chunk && len >= count * CHUNK_ALIGNMENT
     }
 
-    /// Shares a message that it [cuts](Schedule::cuts) among so many lanes, each with one path, so
-    /// that all would finish together. Each lane's share is so many `parts`, none of them empty.
+    /// Shares a message that it [cuts](Schedule::cuts) among so many rails, each with one path, so
+    /// that all would finish together. Each rail's share is so many `parts`, none of them empty.
     /// Reports each part's path, offset and length.
     #[inline(always)]
     pub fn book_parts(
         &mut self,
         request: RequestId,
         len: u32,
-        (lanes, parts): (usize, u32),
+        (rails, parts): (usize, u32),
         mut booked: impl FnMut(PathId, u32, u32),
     ) {
         let aligned = |bytes: u32| bytes / CHUNK_ALIGNMENT * CHUNK_ALIGNMENT;
-        let (paths, least) = (&mut self.paths[..lanes], parts * CHUNK_ALIGNMENT);
-        // Of the lanes that have no share yet.
-        let mut speed: u64 = (0..lanes).map(|lane| self.lanes.speed(lane)).sum();
+        let (paths, least) = (&mut self.paths[..rails], parts * CHUNK_ALIGNMENT);
+        // Of the rails that have no share yet.
+        let mut speed: u64 = (0..rails).map(|rail| self.rails.speed(rail)).sum();
         let mut queued: u64 = paths.iter().map(|path| path.bytes).sum();
         let mut offset = 0;
-        for_each_lane(
-            lanes,
+        for_each_rail(
+            rails,
             #[inline(always)]
-            |lane| {
-                let path = &mut paths[lane];
-                let (rest, later) = (len - offset, (lanes - 1 - lane) as u32);
+            |rail| {
+                let path = &mut paths[rail];
+                let (rest, later) = (len - offset, (rails - 1 - rail) as u32);
                 let share = if later == 0 {
                     rest
                 } else {
-                    let own_speed = self.lanes.speed(lane);
+                    let own_speed = self.rails.speed(rail);
                     let level = (queued + u64::from(rest)).saturating_mul(own_speed) / speed;
                     (speed, queued) = (speed - own_speed, queued - path.bytes);
                     let most = u64::from(rest - later * least);
@@ -246,8 +246,8 @@ impl Schedule {
                         1 => end - offset,
                         _ => aligned((end - offset) / left),
                     };
-                    path.book(&mut self.lanes, request, offset, part);
-                    booked(lane, offset, part);
+                    path.book(&mut self.rails, request, offset, part);
+                    booked(rail, offset, part);
                     offset += part;
                 }
             },
@@ -268,34 +268,34 @@ impl Schedule {
         let ledger = ledger
             .ok_or_else(|| Error::violation("an acknowledgement of chunks that were not sent"))?;
         ledger.delivered = ledger.delivered.max(chunks);
-        ledger.settle(&mut self.lanes, confirmed);
+        ledger.settle(&mut self.rails, confirmed);
         Ok(())
     }
 
     /// Likewise, for the chunks that a path has read from their buffers.
     pub fn read(&mut self, path: PathId, chunks: u64, confirmed: impl FnMut(RequestId)) {
         self.paths[path].read = chunks;
-        self.paths[path].settle(&mut self.lanes, confirmed);
+        self.paths[path].settle(&mut self.rails, confirmed);
     }
 
     /// Both at once, for a path whose own adapter tells of deliveries.
     #[inline(always)]
     pub fn confirm(&mut self, path: PathId, chunks: u64, confirmed: impl FnMut(RequestId)) {
-        self.paths[path].confirm(&mut self.lanes, chunks, confirmed);
+        self.paths[path].confirm(&mut self.rails, chunks, confirmed);
     }
 
     /// Every path has reported what it has to.
     #[inline(always)]
     pub fn end_round(&mut self) {
-        if self.lanes.count > 1 {
-            self.lanes.end_round();
+        if self.rails.count > 1 {
+            self.rails.end_round();
         }
     }
 
-    /// The same where there are two lanes.
+    /// The same where there are two rails.
     #[inline(always)]
     pub fn end_round_of_two(&mut self) {
-        self.lanes.end_round_of(2);
+        self.rails.end_round_of(2);
     }
 
     /// How many chunks that path has been given, and how many of them are confirmed.
@@ -308,11 +308,11 @@ impl Schedule {
         self.paths.iter().any(|path| path.confirmed < path.booked)
     }
 
-    pub fn hand_in(&mut self, carried: &mut Carried) {
+    pub fn hand_in(&mut self, carried: &mut TrafficCounts) {
         for (id, path) in self.paths.iter_mut().enumerate() {
             *match self.striping.maps && id == MAPPED_PATH {
                 true => &mut carried.mapped,
-                false => &mut carried.bytes[path.lane],
+                false => &mut carried.bytes[path.rail],
             } += std::mem::take(&mut path.carried);
         }
     }
@@ -320,11 +320,11 @@ impl Schedule {
     /// The request and the offset of each chunk that is not confirmed.
     pub fn into_unconfirmed(
         mut self,
-        carried: &mut Carried,
+        carried: &mut TrafficCounts,
     ) -> impl Iterator<Item = (RequestId, u32)> + use<> {
         self.hand_in(carried);
         for path in &self.paths {
-            carried.abandoned[path.lane] += path.booked - path.confirmed;
+            carried.abandoned[path.rail] += path.booked - path.confirmed;
         }
         self.paths.into_iter().flat_map(|path| {
             let chunk = move |number| path.chunks[number as usize % PATH_CHUNKS];
@@ -333,13 +333,13 @@ impl Schedule {
         })
     }
 
-    /// Equally loaded paths take turns. A chunk waits for the lane that is best for it, since a
-    /// slow lane would hold it for longer than a fast one stays full.
+    /// Equally loaded paths take turns. A chunk waits for the rail that is best for it, since a
+    /// slow rail would hold it for longer than a fast one stays full.
     fn best_path(&self, usable: Range<PathId>, chunk: u32, window: u64) -> PathId {
         let turn = self.turn.clamp(usable.start, usable.end);
         let load = |&path: &PathId| {
             let ledger = &self.paths[path];
-            let wait = self.lanes.wait(ledger.lane, chunk);
+            let wait = self.rails.wait(ledger.rail, chunk);
             (wait, !ledger.has_room(window), ledger.bytes)
         };
         let in_turn = (turn..usable.end).chain(usable.start..turn);
@@ -349,12 +349,12 @@ impl Schedule {
 
 /// The compiler would keep a loop over the usual two, and its variables in memory.
 #[inline(always)]
-fn for_each_lane(lanes: usize, mut step: impl FnMut(usize)) {
-    if lanes == 2 {
+fn for_each_rail(rails: usize, mut step: impl FnMut(usize)) {
+    if rails == 2 {
         step(0);
         step(1);
     } else {
-        (0..lanes).for_each(step);
+        (0..rails).for_each(step);
     }
 }
 
@@ -369,7 +369,7 @@ impl Ledger {
     }
 
     #[inline(always)]
-    fn book(&mut self, lanes: &mut Lanes, request: RequestId, offset: u32, len: u32) {
+    fn book(&mut self, rails: &mut Rails, request: RequestId, offset: u32, len: u32) {
         self.chunks[self.booked as usize % PATH_CHUNKS] = Booking {
             request,
             offset,
@@ -377,44 +377,44 @@ impl Ledger {
         };
         self.booked += 1;
         self.bytes += u64::from(len);
-        lanes.unconfirmed[self.lane % LANES] += u64::from(len);
+        rails.unconfirmed[self.rail % RAILS] += u64::from(len);
     }
 
     #[inline(always)]
-    fn settle(&mut self, lanes: &mut Lanes, confirmed: impl FnMut(RequestId)) {
-        self.confirm(lanes, self.delivered.min(self.read), confirmed);
+    fn settle(&mut self, rails: &mut Rails, confirmed: impl FnMut(RequestId)) {
+        self.confirm(rails, self.delivered.min(self.read), confirmed);
     }
 
     #[inline(always)]
-    fn confirm(&mut self, lanes: &mut Lanes, chunks: u64, mut confirmed: impl FnMut(RequestId)) {
+    fn confirm(&mut self, rails: &mut Rails, chunks: u64, mut confirmed: impl FnMut(RequestId)) {
         for number in self.confirmed..chunks.min(self.booked) {
             let chunk = self.chunks[number as usize % PATH_CHUNKS];
             self.confirmed = number + 1;
             self.bytes -= u64::from(chunk.len);
             self.carried += u64::from(chunk.len);
-            lanes.drain(self.lane % LANES, chunk.len.into());
+            rails.drain(self.rail % RAILS, chunk.len.into());
             confirmed(chunk.request);
         }
     }
 }
 
-impl Lanes {
-    /// In proportion to the time until the lane would have delivered `chunk` more bytes.
-    fn wait(&self, lane: usize, chunk: u32) -> u64 {
+impl Rails {
+    /// In proportion to the time until the rail would have delivered `chunk` more bytes.
+    fn wait(&self, rail: usize, chunk: u32) -> u64 {
         match self.count {
             1 => 0,
-            _ => ((self.unconfirmed[lane] + u64::from(chunk)) << 16) / self.speed(lane),
+            _ => ((self.unconfirmed[rail] + u64::from(chunk)) << 16) / self.speed(rail),
         }
     }
 
     /// In no unit.
-    fn speed(&self, lane: usize) -> u64 {
-        self.drained[lane] + SHARE_FLOOR
+    fn speed(&self, rail: usize) -> u64 {
+        self.drained[rail] + SHARE_FLOOR
     }
 
-    fn drain(&mut self, lane: usize, bytes: u64) {
-        self.round[lane] += bytes;
-        self.unconfirmed[lane] -= bytes;
+    fn drain(&mut self, rail: usize, bytes: u64) {
+        self.round[rail] += bytes;
+        self.unconfirmed[rail] -= bytes;
     }
 
     #[inline(never)]
@@ -427,8 +427,8 @@ impl Lanes {
         let (round, drained) = (&mut self.round[..count], &mut self.drained[..count]);
         let unconfirmed = &self.unconfirmed[..count];
         let is_telling = unconfirmed.iter().any(|&bytes| bytes > 0)
-            && (0..count).all(|lane| unconfirmed[lane] + round[lane] > 0);
-        // A round that tells nothing evens the shares a little, so that no lane is forgotten.
+            && (0..count).all(|rail| unconfirmed[rail] + round[rail] > 0);
+        // A round that tells nothing evens the shares a little, so that no rail is forgotten.
         let even_share = round.iter().sum::<u64>() / (16 * count as u64);
         for (drained, round) in drained.iter_mut().zip(round) {
             *drained += if is_telling { *round } else { even_share };

@@ -3,8 +3,8 @@
 //! It stands on our own epoll, not on a ready runtime, so that a forked child can close every
 //! descriptor and the last `finalize` can join every thread.
 
-mod bell;
 mod countdown;
+mod doorbell;
 mod offload;
 mod stream;
 mod timer;
@@ -21,8 +21,8 @@ use std::time::Duration;
 
 use async_executor::Executor;
 pub use async_executor::Task;
-pub use bell::{Bell, Rings};
 pub use countdown::Countdown;
+pub use doorbell::{Doorbell, Rings};
 use event_listener::Event;
 use futures_channel::{mpsc, oneshot};
 use futures_lite::StreamExt;
@@ -200,7 +200,7 @@ impl Reactor {
                 next_timer
             };
             for token in self.epoll.wait::<64>(limit) {
-                if token == epoll::BELL {
+                if token == epoll::DOORBELL {
                     self.epoll.silence();
                 } else if let Some(watcher) = self.watchers.lock().get_mut(&token) {
                     // A full channel holds an edge already.

@@ -14,11 +14,11 @@ pub const EDGE: u32 = libc::EPOLLET as u32;
 pub const ONCE: u32 = libc::EPOLLONESHOT as u32;
 
 /// The token of [`Epoll::ring`], reported to every waiter until [`Epoll::silence`].
-pub const BELL: u64 = u64::MAX;
+pub const DOORBELL: u64 = u64::MAX;
 
 pub struct Epoll {
     epoll: Private<OwnedFd>,
-    bell: EventFd,
+    doorbell: EventFd,
 }
 
 /// Readable from a ring until it is silenced.
@@ -28,9 +28,9 @@ impl Epoll {
     pub fn new() -> io::Result<Self> {
         // SAFETY: the call returns a new descriptor or -1.
         let epoll = Private::open(|| unsafe { own(libc::epoll_create1(libc::EPOLL_CLOEXEC)) })?;
-        let bell = EventFd::new()?;
-        let this = Self { epoll, bell };
-        this.add(this.bell.as_raw_fd(), READABLE, BELL)?;
+        let doorbell = EventFd::new()?;
+        let this = Self { epoll, doorbell };
+        this.add(this.doorbell.as_raw_fd(), READABLE, DOORBELL)?;
         Ok(this)
     }
 
@@ -66,11 +66,11 @@ impl Epoll {
     }
 
     pub fn ring(&self) {
-        self.bell.ring();
+        self.doorbell.ring();
     }
 
     pub fn silence(&self) {
-        self.bell.silence();
+        self.doorbell.silence();
     }
 
     fn control(&self, operation: i32, fd: RawFd, events: u32, token: u64) -> io::Result<()> {

@@ -28,7 +28,7 @@ pub struct Board {
     // Before the pipe, so that it is dropped first.
     _watch: Watch,
     edges: Edges,
-    bell: Private<File>,
+    doorbell: Private<File>,
     file: Private<File>,
     header: Header,
 }
@@ -39,7 +39,7 @@ pub struct Board {
 pub struct Header {
     version: u32,
     /// The pipe's descriptor.
-    pub bell: u32,
+    pub doorbell: u32,
     /// Grows by two with each report, and is odd while one is written.
     pub edition: u64,
     len: u64,
@@ -47,17 +47,17 @@ pub struct Header {
 
 impl Board {
     pub fn new(runtime: &Handle) -> io::Result<Self> {
-        let (bell, file) = (shared::reading_end()?, shared::memory_file(FILE_NAME)?);
-        let (_watch, edges) = runtime.watch(bell.as_raw_fd(), READABLE)?;
+        let (doorbell, file) = (shared::reading_end()?, shared::memory_file(FILE_NAME)?);
+        let (_watch, edges) = runtime.watch(doorbell.as_raw_fd(), READABLE)?;
         let header = Header {
             version: VERSION,
-            bell: bell.as_raw_fd() as u32,
+            doorbell: doorbell.as_raw_fd() as u32,
             ..Header::new_zeroed()
         };
         Ok(Self {
             _watch,
             edges,
-            bell,
+            doorbell,
             file,
             header,
         })
@@ -66,7 +66,7 @@ impl Board {
     /// Returns once somebody has asked since the last call.
     pub async fn next_request(&mut self) {
         let mut requests = [0; 4096];
-        while !matches!((&*self.bell).read(&mut requests), Ok(1..)) {
+        while !matches!((&*self.doorbell).read(&mut requests), Ok(1..)) {
             self.edges.next().await;
         }
     }

@@ -7,8 +7,8 @@ pub mod trace;
 
 pub use history::History;
 
-use crate::protocol::card::Fabric;
 use crate::protocol::handshake::{ProcessId, Side};
+use crate::protocol::info::Fabric;
 use crate::sys::process;
 use report::{Direction, Process, Transport};
 

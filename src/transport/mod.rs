@@ -13,14 +13,14 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::memory::{self, Region};
-use crate::protocol::{self, Buffer, Grant, PathId, Piece, Sender, Target};
+use crate::protocol::{self, Buffer, Grant, PathId, Sender, Target, Transmit};
 
 pub type Receiver = protocol::Receiver<HostMemory>;
 
 /// What the peer's kernel or adapter has made of what a path sent. Those answer even while its
 /// process is stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pulse {
+pub enum AckProgress {
     /// All is acknowledged.
     Idle,
     /// The peer has no room for more.
@@ -39,7 +39,7 @@ pub trait SendPath: Any + Send {
     /// # Safety
     /// The piece's memory may be read, and its region lives, until the sender learns of its
     /// delivery or the path is dropped.
-    unsafe fn post(&mut self, piece: Piece) -> Result<()>;
+    unsafe fn post(&mut self, piece: Transmit) -> Result<()>;
 
     /// Starts or continues what was posted.
     fn flush(&mut self, sender: &mut Sender) -> Result<()>;
@@ -52,10 +52,10 @@ pub trait SendPath: Any + Send {
         Ok(())
     }
 
-    fn pulse(&mut self) -> Result<Pulse>;
+    fn ack_progress(&mut self) -> Result<AckProgress>;
 
     /// Gives back the pages of its buffers, if they are empty.
-    fn shed(&mut self) {}
+    fn trim(&mut self) {}
 
     /// Packets that were sent again, where that can be known. An adapter does not tell.
     fn retransmitted(&self) -> u32 {
@@ -73,12 +73,12 @@ pub trait RecvPath: Any + Send {
     }
 
     /// Changes with every packet, where the sender has no such count of its own. It may block.
-    fn sounding(&self) -> Option<u32> {
+    fn psn_query(&self) -> Option<u32> {
         None
     }
 
     /// Gives back the pages of its buffers, if they are empty.
-    fn shed(&mut self) {}
+    fn trim(&mut self) {}
 
     /// `None` where grants go by the control stream.
     fn grant_carrier(&mut self) -> Option<&mut dyn GrantCarrier> {
@@ -90,7 +90,7 @@ pub trait GrantCarrier {
     fn push(&mut self, grant: Grant);
     fn flush(&mut self) -> Result<()>;
     /// With no buffer unfilled, every grant is known to have arrived.
-    fn pulse(&mut self, has_unfilled: bool) -> Result<Pulse>;
+    fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress>;
 }
 
 /// The posted buffers of one link, as one set of paths reaches them.
@@ -100,7 +100,7 @@ pub struct HostMemory(Approach);
 pub enum Approach {
     /// By threads that look up where a chunk belongs.
     Streams(Arc<stream::Targets>),
-    /// By the adapters in these slots, one for each lane.
+    /// By the adapters in these slots, one for each rail.
     Verbs(Vec<usize>),
 }
 
@@ -113,7 +113,7 @@ impl HostMemory {
     }
 }
 
-impl protocol::Landing for HostMemory {
+impl protocol::RecvMemory for HostMemory {
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]) {
         assert!(bytes.len() <= buffer.len as usize && !buffer.on_gpu);
         // SAFETY: the promise made to `new`.

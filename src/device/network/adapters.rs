@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{Network, Numbered};
 use crate::device::{Adapter, Interface, MAX_PORTS, Port, rdma};
 use crate::error::{Error, Result};
-use crate::protocol::card::{Address, Fabric, Nic};
+use crate::protocol::info::{Address, Fabric, Nic};
 use crate::runtime::Handle;
 use crate::settings::Settings;
 use crate::sys::epoll::READABLE;
@@ -145,7 +145,7 @@ impl Network {
                 .any(|it| (it.0, it.1) == (adapter.slot, number))
         };
         let mut ports = rdma::ports_of(adapter, is_new, &self.settings);
-        // Both ends of a link work out from the cards which fabrics they share, and must agree.
+        // Both ends of a link work out from the peer infos which fabrics they share, and must agree.
         ports.retain(|port| known.iter().any(|it| it.2 == port.fabric));
         let state = |port| PortState::new(Arc::new(port), &self.settings);
         ports.into_iter().map(state).collect()

@@ -15,7 +15,7 @@ use super::Port;
 use super::interface::{self, Interface, MAX_INTERFACES, Selection};
 use super::sources::SourceCache;
 use crate::error::{Error, Result};
-use crate::protocol::card::{Nic, is_link_local};
+use crate::protocol::info::{Nic, is_link_local};
 use crate::protocol::route::NicId;
 use crate::runtime::Handle;
 use crate::settings::Settings;
@@ -133,7 +133,7 @@ impl Network {
         state.numbered.iter().map(describe).collect()
     }
 
-    /// The RDMA ports that are devices, as they appear on a card.
+    /// The RDMA ports that are devices, as they appear on a peer info.
     pub fn port_nics(&self) -> Vec<Nic> {
         let port = |nic| match nic {
             NicState::Port(nic) => Some(nic),

@@ -1,6 +1,6 @@
 //! The host's calls in the usual case on RDMA: a healthy link on the device's own NICs.
 //!
-//! While a link is in that state its paths are taken out of the weave, so that one look tells so.
+//! While a link is in that state its paths are taken out of the path set, so that one look tells so.
 //! Everything else goes through [`State::in_full`], which puts the paths back for its duration.
 //! Its results are unpacked and packed again, which keeps those of the usual case in registers.
 
@@ -8,7 +8,7 @@ use std::any::Any;
 
 use super::State;
 use crate::error::{Error, Result};
-use crate::protocol::{Buffer, LANES, PathId, RequestId};
+use crate::protocol::{Buffer, PathId, RAILS, RequestId};
 use crate::sys::verbs::Polled;
 use crate::transport::verbs::VerbsRecv;
 use crate::transport::{GrantCarrier, Receiver};
@@ -16,19 +16,19 @@ use crate::transport::{GrantCarrier, Receiver};
 /// An error comes with the path that it ends, if any.
 type Heard = std::result::Result<(), (Option<PathId>, Error)>;
 
-/// The weave's paths, while they are lent to the calls here.
+/// The path set's paths, while they are lent to the calls here.
 pub struct Direct {
     #[expect(clippy::vec_box, reason = "they pass to the weave and back")]
-    lanes: Vec<Box<VerbsRecv>>,
-    /// The slot of each lane's.
-    adapters: [u8; LANES],
+    rails: Vec<Box<VerbsRecv>>,
+    /// The slot of each rail's.
+    adapters: [u8; RAILS],
 }
 
 impl Default for Direct {
     fn default() -> Self {
         Self {
-            lanes: Vec::with_capacity(LANES),
-            adapters: [0; LANES],
+            rails: Vec::with_capacity(RAILS),
+            adapters: [0; RAILS],
         }
     }
 }
@@ -43,9 +43,9 @@ impl State {
         &mut self,
         buffers: &[(i32, Buffer)],
     ) -> Option<RequestId> {
-        let Direct { lanes, adapters } = &mut self.direct;
-        let count = lanes.len();
-        let path = lanes.first_mut()?;
+        let Direct { rails, adapters } = &mut self.direct;
+        let count = rails.len();
+        let path = rails.first_mut()?;
         let (id, first) = self.receiver.post_granted(buffers)?;
         // SAFETY: the caller's promise.
         let outcome = unsafe {
@@ -71,10 +71,10 @@ impl State {
         report: impl FnOnce(&[u32]),
     ) -> Result<Option<()>> {
         'direct: {
-            let outcome = match &mut self.direct.lanes[..] {
+            let outcome = match &mut self.direct.rails[..] {
                 [only] if self.receiver.is_waiting(id) => match only.look() {
                     polled if polled.is_nothing() => return Ok(None),
-                    polled => hear(only, polled, 0, &mut self.receiver),
+                    polled => handle_message(only, polled, 0, &mut self.receiver),
                 },
                 [] => break 'direct,
                 _ if !self.receiver.is_waiting(id) => Ok(()),
@@ -95,14 +95,14 @@ impl State {
         Ok(done)
     }
 
-    /// What has been polled must be reported, whatever becomes of the other lane. False if
+    /// What has been polled must be reported, whatever becomes of the other rail. False if
     /// either has failed.
     #[inline(never)]
     fn hear_pair(&mut self, one: Polled, other: Polled) -> bool {
-        let [first, second] = &mut self.direct.lanes[..] else {
+        let [first, second] = &mut self.direct.rails[..] else {
             unreachable!("it has looked at two lanes");
         };
-        let one = hear(first, one, 0, &mut self.receiver);
+        let one = handle_message(first, one, 0, &mut self.receiver);
         // It carries no grants.
         let other = match other.is_nothing() {
             true => Ok(()),
@@ -120,9 +120,9 @@ impl State {
 
     #[inline(never)]
     fn hear_all(&mut self) -> Heard {
-        for (path, lane) in self.direct.lanes.iter_mut().enumerate() {
-            let polled = lane.look();
-            hear(lane, polled, path, &mut self.receiver)?;
+        for (path, rail) in self.direct.rails.iter_mut().enumerate() {
+            let polled = rail.look();
+            handle_message(rail, polled, path, &mut self.receiver)?;
         }
         Ok(())
     }
@@ -131,7 +131,7 @@ impl State {
     pub(super) fn in_full<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
         self.leave_direct();
         let outcome = call(self);
-        if !self.weave.is_streamed() {
+        if !self.path_set.is_streamed() {
             self.go_direct();
         }
         outcome
@@ -139,30 +139,32 @@ impl State {
 
     #[inline(always)]
     pub(super) fn leave_direct(&mut self) {
-        if !self.direct.lanes.is_empty() {
+        if !self.direct.rails.is_empty() {
             self.put_paths_back();
         }
     }
 
     #[inline(never)]
     fn put_paths_back(&mut self) {
-        let paths = self.direct.lanes.drain(..);
-        self.weave.paths.extend(paths.map(|path| Some(path as _)));
+        let paths = self.direct.rails.drain(..);
+        self.path_set
+            .paths
+            .extend(paths.map(|path| Some(path as _)));
     }
 
     #[inline(never)]
     fn go_direct(&mut self) {
         let is_healthy = self.life.is_good() && self.broken.is_none();
         if is_healthy
-            && self.weave.paths.iter().all(Option::is_some)
+            && self.path_set.paths.iter().all(Option::is_some)
             && !self.flushers.holds_back()
             && !self.meter.track.is_on()
         {
-            for path in self.weave.paths.drain(..).flatten() {
+            for path in self.path_set.paths.drain(..).flatten() {
                 let path = (path as Box<dyn Any>).downcast::<VerbsRecv>();
                 let path = path.expect("a weave without streams has queue pairs");
-                self.direct.adapters[self.direct.lanes.len()] = path.adapter_slot() as u8;
-                self.direct.lanes.push(path);
+                self.direct.adapters[self.direct.rails.len()] = path.adapter_slot() as u8;
+                self.direct.rails.push(path);
             }
         }
     }
@@ -171,18 +173,23 @@ impl State {
     #[inline(never)]
     fn suffer_directly(&mut self, ended: Option<PathId>, error: Error) {
         self.in_full(|state| {
-            ended.inspect(|&path| state.weave.end_path(path));
-            state.suffer(error);
+            ended.inspect(|&path| state.path_set.end_path(path));
+            state.on_error(error);
         });
     }
 }
 
 #[inline(always)]
-fn hear(lane: &mut VerbsRecv, polled: Polled, path: PathId, receiver: &mut Receiver) -> Heard {
+fn handle_message(
+    rail: &mut VerbsRecv,
+    polled: Polled,
+    path: PathId,
+    receiver: &mut Receiver,
+) -> Heard {
     if polled.is_nothing() {
         return Ok(());
     }
-    (lane.report(polled, path, receiver)).map_err(|error| (Some(path), error))?;
+    (rail.report(polled, path, receiver)).map_err(|error| (Some(path), error))?;
     // A completion may have made room for grants.
-    lane.flush().map_err(|error| (None, error))
+    rail.flush().map_err(|error| (None, error))
 }

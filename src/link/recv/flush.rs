@@ -1,17 +1,17 @@
 //! Makes what adapters wrote visible to the GPU: when the host asks, and unasked where the data came
 //! through a NIC that the host does not know of.
 //!
-//! A handover flushes all that the old paths wrote, which finishes every flush of an earlier epoch.
+//! A migration flushes all that the old paths wrote, which finishes every flush of an earlier epoch.
 //! Where it cannot, the receives and flushes that depended on it fail.
 
-mod handover;
-mod lane;
+mod migration;
+mod rail;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use self::handover::Unflushed;
-use self::lane::Lane;
+use self::migration::Unflushed;
+use self::rail::Rail;
 use super::{Core, RecvLink, State};
 use crate::device::Port;
 use crate::error::{Error, Result, Scope};
@@ -21,21 +21,21 @@ use crate::protocol::{Buffer, MAX_RECEIVES, RequestId};
 use crate::transport::Receiver;
 use crate::transport::verbs::{FLUSHES, Flusher};
 
-/// One flusher for each lane of a weave. They outlive it if the sender leaves.
+/// One flusher for each rail of a path set. They outlive it if the sender leaves.
 #[derive(Default)]
 pub struct Flushers {
     epoch: Epoch,
     /// Empty where nothing needs a flush.
     ports: Vec<Arc<Port>>,
     /// Made once the link has GPU memory.
-    lanes: Vec<Lane>,
-    /// Some lane is not one of the device's own.
+    rails: Vec<Rail>,
+    /// Some rail is not one of the device's own.
     is_foreign: bool,
     /// For each receive, the flush that holds it back.
     gates: Vec<Option<Ticket>>,
     /// A buffer that might be flushed was released.
     is_stopped: bool,
-    /// What earlier handovers could not flush.
+    /// What earlier migrations could not flush.
     unflushed: Option<Unflushed>,
 }
 
@@ -70,8 +70,8 @@ impl Flushers {
         }
     }
 
-    /// Moves on to the lanes of the next epoch.
-    pub fn replace_lanes(&mut self, next: Self) {
+    /// Moves on to the rails of the next epoch.
+    pub fn replace_rails(&mut self, next: Self) {
         let unflushed = self.unflushed.take();
         *self = Self { unflushed, ..next };
     }
@@ -82,7 +82,7 @@ impl Flushers {
     }
 
     pub fn stop(&mut self) {
-        self.lanes.clear();
+        self.rails.clear();
         self.is_stopped = true;
     }
 
@@ -100,19 +100,19 @@ impl Flushers {
             return Ok(true);
         }
         if ticket.is_none() {
-            for (path, lane) in self.lanes.iter_mut().enumerate() {
+            for (path, rail) in self.rails.iter_mut().enumerate() {
                 let chunks = receiver.arrivals_on(path);
                 // SAFETY: releasing the buffer's region stops the flushers.
-                let (number, epoch) = (unsafe { lane.start(buffer, chunks) }?, self.epoch);
+                let (number, epoch) = (unsafe { rail.start(buffer, chunks) }?, self.epoch);
                 *ticket = Some(Ticket { epoch, number });
             }
         }
         let Some(Ticket { number, .. }) = *ticket else {
             return Ok(false);
         };
-        self.lanes
+        self.rails
             .iter_mut()
-            .try_fold(true, |all, lane| Ok(lane.poll()? >= number && all))
+            .try_fold(true, |all, rail| Ok(rail.poll()? >= number && all))
     }
 }
 
@@ -133,7 +133,7 @@ impl RecvLink {
             // The host cannot go on without its memory, and another path may do better.
             if let Err(error) = self.core.make_flushers() {
                 self.core
-                    .with(|state| state.suffer(error.scoped(Scope::Path)));
+                    .with(|state| state.on_error(error.scoped(Scope::Path)));
             }
         }
     }
@@ -177,7 +177,7 @@ impl RecvLink {
     }
 
     fn may_flush(&self) -> bool {
-        self.core.accord.may_use_rdma && !self.core.services.base.settings.flush_disable
+        self.core.params.may_use_rdma && !self.core.services.base.settings.flush_disable
     }
 }
 
@@ -188,20 +188,20 @@ impl Core {
             let Flushers {
                 epoch,
                 ports,
-                lanes,
+                rails,
                 ..
             } = &state.flushers;
-            (lanes.len() < ports.len() && !state.flushers.is_stopped)
+            (rails.len() < ports.len() && !state.flushers.is_stopped)
                 .then(|| (*epoch, ports.clone()))
         };
         while let Some((epoch, ports)) = self.with(lacking).flatten() {
-            let lanes = ports
+            let rails = ports
                 .iter()
-                .map(|port| Flusher::new(port, &self.services.base.settings).map(Lane::new));
-            let lanes = lanes.collect::<Result<_>>()?;
+                .map(|port| Flusher::new(port, &self.services.base.settings).map(Rail::new));
+            let rails = rails.collect::<Result<_>>()?;
             self.with(|state| {
                 if lacking(state).is_some_and(|(current, _)| current == epoch) {
-                    state.flushers.lanes = lanes;
+                    state.flushers.rails = rails;
                 }
             });
         }
@@ -244,7 +244,7 @@ impl State {
         self.flush(&flush.buffer, &mut flush.ticket)
     }
 
-    /// While the link lives, a flush that a path's fault holds up waits for the handover.
+    /// While the link lives, a flush that a path's fault holds up waits for the migration.
     fn flush(&mut self, buffer: &Buffer, ticket: &mut Option<Ticket>) -> Result<bool> {
         let is_held_up =
             self.broken.is_some() && self.life.is_good() && !self.flushers.ports.is_empty();
@@ -253,7 +253,7 @@ impl State {
             Some(Err(error)) if !self.life.is_good() || error.scope() == Scope::Link => {
                 return Err(error);
             }
-            Some(Err(error)) => self.suffer(error),
+            Some(Err(error)) => self.on_error(error),
             Some(Ok(false)) | None => {}
         }
         // A flush that is under way outlives a sender that has left, but not an outage.

@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use super::{Core, State};
 use crate::error::{Error, Scope};
-use crate::link::glance::Glance;
 use crate::link::life::no_path;
 use crate::link::pager::Kernel;
+use crate::link::snapshot::LinkSnapshot;
 use crate::link::watchdog::Watched;
-use crate::protocol::card::Fabric;
-use crate::protocol::message::{Report, Word};
+use crate::protocol::info::Fabric;
+use crate::protocol::message::{LinkMessage, Report};
 use crate::transport::stream::Control;
 
 impl Watched for Core {
@@ -22,7 +22,7 @@ impl Watched for Core {
                 return state.attention.rest();
             }
             if state.receiver.has_unfilled() {
-                state.life.warn_of_long_drain(&self.relation);
+                state.life.warn_of_long_drain(&self.session);
             }
             if state.life.is_good() && !self.examine(state) {
                 state.attention.rest();
@@ -30,24 +30,24 @@ impl Watched for Core {
         });
     }
 
-    fn shed(self: Arc<Self>) -> bool {
-        self.with(State::shed).unwrap_or(true)
+    fn trim(self: Arc<Self>) -> bool {
+        self.with(State::trim).unwrap_or(true)
     }
 
-    fn glance(self: Arc<Self>) -> Option<Glance> {
-        self.with(|state| self.take_glance(state))
+    fn snapshot(self: Arc<Self>) -> Option<LinkSnapshot> {
+        self.with(|state| self.take_snapshot(state))
     }
 }
 
 impl State {
-    fn shed(&mut self) -> bool {
-        self.receiver.shed::<Kernel>();
+    fn trim(&mut self) -> bool {
+        self.receiver.trim::<Kernel>();
         self.reply();
-        let weave = &mut self.weave;
-        weave.paths.iter_mut().flatten().for_each(|it| it.shed());
-        weave.control.iter_mut().for_each(Control::shed);
+        let path_set = &mut self.path_set;
+        path_set.paths.iter_mut().flatten().for_each(|it| it.trim());
+        path_set.control.iter_mut().for_each(Control::trim);
         // The last replies lie in shared memory until the sender has read them.
-        !weave.routes.iter().any(|it| it.fabric == Fabric::Local)
+        !path_set.routes.iter().any(|it| it.fabric == Fabric::Local)
     }
 }
 
@@ -56,19 +56,19 @@ impl Core {
     fn examine(&self, state: &mut State) -> bool {
         let (now, timeout) = (Instant::now(), self.services.base.settings.probe_timeout());
         if state.broken.is_none() {
-            match state.weave.pulse(state.receiver.has_unfilled()) {
-                Ok(pulse) => state.weave.stalls.observe(0, 0, pulse, now),
-                Err(error) => state.suffer(error),
+            match state.path_set.ack_progress(state.receiver.has_unfilled()) {
+                Ok(ack_progress) => state.path_set.stalls.observe(0, 0, ack_progress, now),
+                Err(error) => state.on_error(error),
             }
         }
-        let mut is_unsettled = state.broken.is_none() && !state.weave.stalls.is_idle();
+        let mut is_unsettled = state.broken.is_none() && !state.path_set.stalls.is_idle();
         let report = match (
             &state.broken,
-            state.weave.stalls.longest(None, timeout / 2, now),
+            state.path_set.stalls.longest(None, timeout / 2, now),
         ) {
-            // An adapter that is being removed loses its memory first. Its card will tell.
+            // An adapter that is being removed loses its memory first. Its peer info will tell.
             (Some((since, cause)), _) if cause.scope() == Scope::PathIfGone => {
-                is_unsettled = !self.relation.has_lost(&state.weave.routes);
+                is_unsettled = !self.session.has_lost(&state.path_set.routes);
                 if is_unsettled && now >= *since + timeout {
                     state.fail(cause.clone());
                 }
@@ -79,28 +79,28 @@ impl Core {
             (None, None) => Report::Flowing,
         };
         if std::mem::discriminant(&report) != std::mem::discriminant(&state.reported) {
-            self.say(Word::Report(state.epoch, report.clone()));
+            self.send_message(LinkMessage::Report(state.epoch, report.clone()));
             state.reported = report;
         }
 
         let flush_waits = std::mem::take(&mut state.flush_waits);
         let is_pending = flush_waits || state.is_awaited || state.receiver.has_unfilled();
         state.halt.observe(is_pending, state.receiver.arrivals());
-        let progress = state.receiver.arrivals() + state.weave.stalls.movements;
-        let waiting_since = state.wait.observe(is_pending, progress, &self.relation);
-        if state.wait.has_peer_vanished(&self.relation) {
-            state.fail(no_path(&self.relation, &self.relation.explain_silence()));
+        let progress = state.receiver.arrivals() + state.path_set.stalls.movements;
+        let waiting_since = state.wait.observe(is_pending, progress, &self.session);
+        if state.wait.has_peer_vanished(&self.session) {
+            state.fail(no_path(&self.session, &self.session.explain_silence()));
         }
         // The sender may have nothing to send, and then sets no limit of its own.
-        let is_outage = flush_waits && state.broken.is_some() && !self.relation.is_stopped();
+        let is_outage = flush_waits && state.broken.is_some() && !self.session.is_stopped();
         let has_lasted = state.flush_outage.has_expired_while(is_outage);
         match (waiting_since.filter(|_| flush_waits), &state.broken) {
             (Some(since), None) if now >= since + 2 * timeout => {
-                state.suffer(Error::path("a flush went unanswered"));
+                state.on_error(Error::path("a flush went unanswered"));
             }
             (_, Some((_, cause))) if has_lasted => {
-                let routes = self.relation.describe(&state.weave.routes);
-                state.fail(no_path(&self.relation, &format!("{routes}: {cause}")));
+                let routes = self.session.describe(&state.path_set.routes);
+                state.fail(no_path(&self.session, &format!("{routes}: {cause}")));
             }
             _ => {}
         }

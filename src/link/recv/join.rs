@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::Core;
-use super::weave::Weave;
+use super::path_set::PathSet;
 use crate::error::{Error, Result, Scope};
 use crate::link::{OPTIONAL_STREAM, SINGLE_SOCKET};
-use crate::protocol::LANES;
+use crate::protocol::RAILS;
 use crate::protocol::handshake::{self, Reply};
 use crate::protocol::message::Epoch;
 use crate::transport::RecvPath;
@@ -29,15 +29,19 @@ impl Core {
         self.with(|state| {
             let imports = &state.shares.imports;
             let proposed = state.proposed.as_mut().filter(|it| it.epoch == epoch);
-            match (proposed.and_then(|it| it.weave.as_mut()), number) {
-                (Some(weave), None | Some(0)) => _ = self.add_stream(weave, number, pipe, imports),
-                (Some(weave), Some(SINGLE_SOCKET)) => self.add_single_socket(weave, pipe, imports),
+            match (proposed.and_then(|it| it.path_set.as_mut()), number) {
+                (Some(path_set), None | Some(0)) => {
+                    _ = self.add_stream(path_set, number, pipe, imports)
+                }
+                (Some(path_set), Some(SINGLE_SOCKET)) => {
+                    self.add_single_socket(path_set, pipe, imports)
+                }
                 (None, Some(1..)) if epoch == state.epoch && state.life.is_good() => {
-                    match self.add_stream(&mut state.weave, number, pipe, imports) {
+                    match self.add_stream(&mut state.path_set, number, pipe, imports) {
                         Ok(true) => state.receiver.add_path(),
                         Ok(false) => {}
                         // The sender may be using the stream already.
-                        Err(error) => state.suffer(error.scoped(Scope::Path)),
+                        Err(error) => state.on_error(error.scoped(Scope::Path)),
                     }
                 }
                 _ => {}
@@ -45,14 +49,14 @@ impl Core {
         });
     }
 
-    fn add_single_socket(&self, weave: &mut Weave, pipe: Pipe, imports: &Arc<Imports>) {
-        if weave.control.is_some() || pipe.socket.is_local() {
+    fn add_single_socket(&self, path_set: &mut PathSet, pipe: Pipe, imports: &Arc<Imports>) {
+        if path_set.control.is_some() || pipe.socket.is_local() {
             return;
         }
         let replies = pipe.other_direction();
-        if matches!(self.add_stream(weave, Some(0), pipe, imports), Ok(true)) {
-            weave.control = Some(Control::of_receiver(replies));
-            weave.has_single_socket = true;
+        if matches!(self.add_stream(path_set, Some(0), pipe, imports), Ok(true)) {
+            path_set.control = Some(Control::of_receiver(replies));
+            path_set.has_single_socket = true;
         }
     }
 
@@ -60,17 +64,17 @@ impl Core {
     /// stream's turn, or if the stream was refused because this host has run short of something.
     fn add_stream(
         &self,
-        weave: &mut Weave,
+        path_set: &mut PathSet,
         number: Option<u8>,
         mut pipe: Pipe,
         imports: &Arc<Imports>,
     ) -> Result<bool> {
         let path = number.map(|number| number & !OPTIONAL_STREAM);
         let is_in_turn = match path.map(usize::from) {
-            Some(id) => id == weave.paths.len() && id <= MAX_BULK_STREAMS + LANES,
-            None => weave.control.is_none(),
+            Some(id) => id == path_set.paths.len() && id <= MAX_BULK_STREAMS + RAILS,
+            None => path_set.control.is_none(),
         };
-        let Some(targets) = weave.targets.clone().filter(|_| is_in_turn) else {
+        let Some(targets) = path_set.targets.clone().filter(|_| is_in_turn) else {
             return Ok(false);
         };
         if targets.is_source_unreadable() {
@@ -80,7 +84,7 @@ impl Core {
         let permit = (path != number).then(|| pool.quota.permit(None));
         let driver = permit.transpose().and_then(|permit| {
             pipe.permit = permit;
-            self.driver_for(path, weave.maps, &pipe, &targets)
+            self.driver_for(path, path_set.maps, &pipe, &targets)
         });
         let socket = &pipe.socket;
         let reply = |reply| socket.send(&handshake::encode(&reply));
@@ -103,7 +107,7 @@ impl Core {
             .map_err(|cause| Error::os("take a stream", cause))?;
         let path: Box<dyn RecvPath> = match driver {
             Driver::Control => {
-                weave.control = Some(Control::of_receiver(pipe));
+                path_set.control = Some(Control::of_receiver(pipe));
                 return Ok(true);
             }
             Driver::Copier => {
@@ -113,7 +117,7 @@ impl Core {
             Driver::Workers(reader) => Box::new(BulkRecv::new(pipe, reader, pool)?),
             Driver::Caller(reader) => Box::new(ExpressRecv::new(pipe, reader)),
         };
-        weave.paths.push(Some(path));
+        path_set.paths.push(Some(path));
         Ok(true)
     }
 

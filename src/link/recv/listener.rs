@@ -11,10 +11,10 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::link::life::{Wait, no_path};
 use crate::link::meter::Meter;
-use crate::link::{Accord, Services};
+use crate::link::{LinkContext, NegotiatedParams};
 use crate::memory::Access;
-use crate::peer::{Admit, Relation, Reservation};
-use crate::protocol::handshake::Invitation;
+use crate::peer::{Admit, PeerSession, Reservation};
+use crate::protocol::handshake::ConnectHandle;
 use crate::protocol::message::{LinkId, Report};
 use crate::runtime::Countdown;
 use crate::transport::{Approach, HostMemory, Receiver};
@@ -25,31 +25,31 @@ const SENDERS_LEAD: Duration = Duration::from_secs(1);
 /// Waits for one link. Set-up runs in the background, whether or not it is polled.
 pub struct Listener {
     reservation: Reservation,
-    opened: oneshot::Receiver<Arrival>,
-    arrival: Option<Arrival>,
+    opened: oneshot::Receiver<Incoming>,
+    arrival: Option<Incoming>,
     timeout: Duration,
     countdown: Countdown,
 }
 
 /// A link that has been called, and may have no paths yet.
-pub struct Arrival {
+pub struct Incoming {
     link: Option<RecvLink>,
     countdown: Countdown,
 }
 
 impl Listener {
-    pub fn new(services: &Arc<Services>, device: &Arc<Device>) -> Result<Self> {
+    pub fn new(services: &Arc<LinkContext>, device: &Arc<Device>) -> Result<Self> {
         let (deliver, opened) = oneshot::channel();
         let (shared, own) = (services.clone(), device.clone());
-        let admit = move |relation: &Arc<Relation>, id| {
+        let admit = move |session: &Arc<PeerSession>, id| {
             // A link that nobody waits for closes itself.
-            let _ = deliver.send(Arrival::new(shared, own, relation, id)?);
+            let _ = deliver.send(Incoming::new(shared, own, session, id)?);
             Ok(())
         };
         let timeout = services.base.settings.listen_timeout();
         Ok(Self {
             reservation: services
-                .switchboard
+                .peer_table
                 .reserve(device, Admit::Once(Box::new(admit)))?,
             opened,
             arrival: None,
@@ -58,8 +58,8 @@ impl Listener {
         })
     }
 
-    pub fn invitation(&self) -> &Invitation {
-        &self.reservation.invitation
+    pub fn connect_handle(&self) -> &ConnectHandle {
+        &self.reservation.connect_handle
     }
 
     /// The deadline runs from the first call.
@@ -73,18 +73,22 @@ impl Listener {
         Ok(link)
     }
 
-    fn take_call(&mut self) -> Result<Option<Arrival>> {
+    fn take_call(&mut self) -> Result<Option<Incoming>> {
         // A sender that has left may have opened its link first, so that outranks a failure.
         let outcome = self.reservation.note_poll();
         let has_timed_out = match self.reservation.caller() {
-            Some(relation) => relation.has_timed_out(&mut self.countdown),
+            Some(session) => session.has_timed_out(&mut self.countdown),
             None => self.countdown.has_expired(),
         };
         match self.opened.try_recv() {
             Ok(Some(arrival)) => Ok(Some(arrival)),
             Ok(None) if !has_timed_out => outcome.map(|()| None),
             Ok(None) => {
-                let addresses = self.invitation().addresses.iter().map(ToString::to_string);
+                let addresses = self
+                    .connect_handle()
+                    .addresses
+                    .iter()
+                    .map(ToString::to_string);
                 Err(Error::remote(format!(
                     "no peer connected to {} within BRAID_PEER_TIMEOUT ({:?}); if the sender is only \
                      late, raise that; else see its log, and check NCCL_SOCKET_IFNAME and any \
@@ -100,16 +104,16 @@ impl Listener {
     }
 }
 
-impl Arrival {
+impl Incoming {
     pub(in crate::link) fn new(
-        services: Arc<Services>,
+        services: Arc<LinkContext>,
         device: Arc<Device>,
-        relation: &Arc<Relation>,
+        session: &Arc<PeerSession>,
         id: LinkId,
     ) -> Result<Self> {
         Ok(Self {
             countdown: Countdown::new(services.base.peer_timeout + SENDERS_LEAD),
-            link: Some(RecvLink::new(services, device, relation, id)?),
+            link: Some(RecvLink::new(services, device, session, id)?),
         })
     }
 
@@ -126,11 +130,8 @@ impl Arrival {
         {
             Some((true, _)) => return Ok(self.link.take()),
             Some((_, Some(cause))) => cause,
-            _ if !core.relation.has_timed_out(&mut self.countdown) => return Ok(None),
-            _ => no_path(
-                &core.relation,
-                "set-up did not finish; see the sender's log",
-            ),
+            _ if !core.session.has_timed_out(&mut self.countdown) => return Ok(None),
+            _ => no_path(&core.session, "set-up did not finish; see the sender's log"),
         };
         Err(error.context(format_args!("accepting from {}", core.host)))
     }
@@ -138,20 +139,20 @@ impl Arrival {
 
 impl RecvLink {
     fn new(
-        services: Arc<Services>,
+        services: Arc<LinkContext>,
         device: Arc<Device>,
-        relation: &Arc<Relation>,
+        session: &Arc<PeerSession>,
         id: LinkId,
     ) -> Result<Self> {
-        let cards = relation
-            .cards()
+        let infos = session
+            .infos()
             .ok_or_else(|| Error::violation("a link before its card"))?;
-        let accord = Accord::of(&cards.0, &cards.1);
+        let params = NegotiatedParams::of(&infos.0, &infos.1);
         // SAFETY: buffers come only through `receive`, whose caller promises this.
         let receiver = Receiver::new(unsafe { HostMemory::new(Approach::Verbs(Vec::new())) });
         let core = Arc::new_cyclic(|core: &Weak<Core>| Core {
             state: FairMutex::new(Some(State {
-                weave: Default::default(),
+                path_set: Default::default(),
                 direct: Default::default(),
                 proposed: None,
                 receiver,
@@ -165,25 +166,25 @@ impl RecvLink {
                 flush_outage: Countdown::new(services.base.peer_timeout),
                 is_awaited: false,
                 may_lack_done_sends: !device.takes_gpu_memory(),
-                wait: Wait::new(relation),
+                wait: Wait::new(session),
                 halt: Default::default(),
-                holdup: None,
-                meter: Meter::new(relation, id),
+                blocked_reason: None,
+                meter: Meter::new(session, id),
                 shares: Default::default(),
                 tally: Default::default(),
             })),
-            registrar: services.registrar(Access::Receive, &accord, &device),
+            registrar: services.registrar(Access::Receive, &params, &device),
             services,
-            relation: relation.clone(),
+            session: session.clone(),
             id,
-            host: relation.host(),
+            host: session.host(),
             device,
-            accord,
+            params,
             announced: Default::default(),
             waker: Default::default(),
         });
         Ok(Self {
-            _enrolment: relation.enrol(id, Arc::downgrade(&core) as _)?,
+            _registration: session.enrol(id, Arc::downgrade(&core) as _)?,
             core,
             flushes: Default::default(),
         })

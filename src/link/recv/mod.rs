@@ -3,39 +3,39 @@
 mod direct;
 mod flush;
 mod follow;
-mod glance;
 mod inspect;
 mod join;
 mod listener;
+mod path_set;
 mod share;
-mod weave;
+mod snapshot;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-pub use listener::{Arrival, Listener};
+pub use listener::{Incoming, Listener};
 use parking_lot::{FairMutex, Mutex};
 
 use self::direct::Direct;
 use self::flush::{Flushers, HostFlushes};
 use self::follow::Proposed;
+use self::path_set::PathSet;
 use self::share::Shares;
-use self::weave::Weave;
 use super::life::{Halt, Life, Wait};
 use super::meter::Meter;
 use super::watchdog::Attention;
-use super::{Accord, Services, Tally};
+use super::{LinkContext, NegotiatedParams, Tally};
 use crate::device::Device;
 use crate::error::{Error, Result, Scope};
 use crate::memory::{Region, Registrar};
-use crate::peer::{Enrolment, Relation};
-use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Report, Word};
+use crate::peer::{LinkRegistration, PeerSession};
+use crate::protocol::message::{BlockedReason, Epoch, LinkId, LinkMessage, Message, Report};
 use crate::protocol::{Buffer, RequestId};
 use crate::runtime::Countdown;
 use crate::telemetry::trace::{Step, Track};
-use crate::transport::{Pulse, Receiver};
+use crate::transport::{AckProgress, Receiver};
 
 /// How long a departed sender's express stream is read after the last arrival, where no kernel can
 /// be retransmitting a send that was reported done.
@@ -49,18 +49,18 @@ pub struct RecvLink {
     /// It has its own lock, which the background never takes, because a flush cannot answer "not
     /// yet".
     flushes: Mutex<HostFlushes>,
-    _enrolment: Enrolment,
+    _registration: LinkRegistration,
 }
 
 struct Core {
     /// Empty once the link is closed.
     state: FairMutex<Option<State>>,
-    services: Arc<Services>,
-    relation: Arc<Relation>,
+    services: Arc<LinkContext>,
+    session: Arc<PeerSession>,
     id: LinkId,
     host: String,
     device: Arc<Device>,
-    accord: Accord,
+    params: NegotiatedParams,
     registrar: Registrar,
     /// The highest that the sender has announced.
     announced: AtomicU64,
@@ -69,7 +69,7 @@ struct Core {
 }
 
 struct State {
-    weave: Weave,
+    path_set: PathSet,
     direct: Direct,
     proposed: Option<Proposed>,
     receiver: Receiver,
@@ -78,13 +78,13 @@ struct State {
     attention: Attention,
     /// The last that was committed.
     epoch: Epoch,
-    /// The first of the weave's errors.
+    /// The first of the path set's errors.
     broken: Option<(Instant, Error)>,
-    /// What the sender was last told of the weave.
+    /// What the sender was last told of the path set.
     reported: Report,
     /// A flush has been found unfinished since the last inspection.
     flush_waits: bool,
-    /// How long a flush has waited for a broken weave to be replaced.
+    /// How long a flush has waited for a broken path set to be replaced.
     flush_outage: Countdown,
     is_awaited: bool,
     /// False on a device that takes no eager message, and once the sender has closed the link,
@@ -93,7 +93,7 @@ struct State {
     wait: Wait,
     halt: Halt,
     /// By the sender's last word.
-    holdup: Option<Holdup>,
+    blocked_reason: Option<BlockedReason>,
     meter: Meter,
     shares: Shares,
     tally: Tally,
@@ -255,8 +255,8 @@ impl Core {
         error.context(format_args!("receiving from {}", self.host))
     }
 
-    fn say(&self, word: Word) {
-        self.relation.send(&Message::Link(self.id, word));
+    fn send_message(&self, word: LinkMessage) {
+        self.session.send(&Message::Link(self.id, word));
     }
 
     fn wake(&self) {
@@ -268,13 +268,13 @@ impl Core {
     fn finish(&self, state: &mut State) {
         if let Some(error) = state.life.farewell() {
             let unfilled = state.receiver.unfilled().collect();
-            self.say(Word::ReceiverClosed { error, unfilled });
+            self.send_message(LinkMessage::ReceiverClosed { error, unfilled });
             if state.may_owe_acks() {
-                self.relation.make_mail_precious();
+                self.session.make_control_channel_precious();
             }
         }
         state.collect();
-        (state.weave, state.proposed) = (Weave::default(), None);
+        (state.path_set, state.proposed) = (PathSet::default(), None);
         self.unmap_all(state);
         self.wake();
     }
@@ -308,9 +308,9 @@ impl State {
         }
         // The host may exit as soon as it has the data.
         if self.broken.is_none()
-            && let Err(error) = self.weave.secure_acks(&mut self.receiver)
+            && let Err(error) = self.path_set.secure_acks(&mut self.receiver)
         {
-            self.suffer(error);
+            self.on_error(error);
         }
         let lens = self.receiver.take_completed(id)?;
         if self.meter.track.is_on() {
@@ -324,9 +324,9 @@ impl State {
             return;
         }
         let before = (!self.life.is_good()).then(|| self.receiver.arrivals());
-        for id in 0..self.weave.paths.len() {
-            if let Err(error) = self.weave.poll(id, &mut self.receiver) {
-                self.suffer(error);
+        for id in 0..self.path_set.paths.len() {
+            if let Err(error) = self.path_set.poll(id, &mut self.receiver) {
+                self.on_error(error);
                 if self.life.failure().is_some() {
                     return;
                 }
@@ -346,13 +346,13 @@ impl State {
     /// those through an outage, so over TCP the stream is read to its end.
     #[cold]
     fn grace(&self) -> Duration {
-        let may_be_in_flight = self.weave.is_on_tcp()
+        let may_be_in_flight = self.path_set.is_on_tcp()
             && self.life.has_peer_left()
             && self.may_lack_done_sends
-            && !self.weave.has_single_socket;
-        match self.weave.paths.first() {
-            _ if !self.weave.is_streamed() => VERBS_GRACE,
-            Some(Some(_)) if may_be_in_flight => self.meter.relation.base.peer_timeout,
+            && !self.path_set.has_single_socket;
+        match self.path_set.paths.first() {
+            _ if !self.path_set.is_streamed() => VERBS_GRACE,
+            Some(Some(_)) if may_be_in_flight => self.meter.session.base.peer_timeout,
             Some(Some(_)) => STREAM_GRACE,
             _ => Duration::ZERO,
         }
@@ -361,9 +361,11 @@ impl State {
     /// Whether the sender may yet lack acknowledgements. An
     /// adapter does not tell whether its own have arrived.
     fn may_owe_acks(&self) -> bool {
-        let is_delivered = match &self.weave.control {
-            Some(_) if !self.weave.is_on_tcp() => true,
-            Some(control) => self.broken.is_none() && matches!(control.pulse(), Ok(Pulse::Idle)),
+        let is_delivered = match &self.path_set.control {
+            Some(_) if !self.path_set.is_on_tcp() => true,
+            Some(control) => {
+                self.broken.is_none() && matches!(control.ack_progress(), Ok(AckProgress::Idle))
+            }
             None => false,
         };
         self.life.is_good() && self.receiver.has_had_chunks() && !is_delivered
@@ -372,14 +374,14 @@ impl State {
     /// Sends the grants and acknowledgements that are due.
     fn reply(&mut self) {
         // The sender may already have committed, and then it no longer reads the old paths.
-        if let Some(next) = self.proposed.as_mut().and_then(|it| it.weave.as_mut()) {
+        if let Some(next) = self.proposed.as_mut().and_then(|it| it.path_set.as_mut()) {
             next.tell_seen(self.receiver.seen());
         }
         if self.life.is_good()
             && self.broken.is_none()
-            && let Err(error) = self.weave.reply(&mut self.receiver)
+            && let Err(error) = self.path_set.reply(&mut self.receiver)
         {
-            self.suffer(error);
+            self.on_error(error);
         }
     }
 
@@ -391,7 +393,7 @@ impl State {
     }
 
     #[cold]
-    fn suffer(&mut self, error: Error) {
+    fn on_error(&mut self, error: Error) {
         match error.scope() {
             Scope::Path | Scope::PathIfGone if self.broken.is_some() => {}
             Scope::Path | Scope::PathIfGone => {

@@ -1,6 +1,6 @@
 //! Maps the GPU memory that a sender on this machine offers.
 //!
-//! Every offer ends with a [`Word::Mapped`] that holds an error, once its memory is not mapped and
+//! Every offer ends with a [`LinkMessage::Mapped`] that holds an error, once its memory is not mapped and
 //! will not be. The sender's `deregMr` may be waiting for that.
 
 use std::collections::HashMap;
@@ -10,7 +10,7 @@ use super::{Core, State};
 use crate::error::Error;
 use crate::memory::Region;
 use crate::protocol::ShareId;
-use crate::protocol::message::{Message, Word};
+use crate::protocol::message::{LinkMessage, Message};
 use crate::sys::staging::{Export, Stager};
 use crate::transport::cuda_ipc::{Import, Imports};
 
@@ -29,7 +29,7 @@ pub struct Shares {
 impl Core {
     /// Blocks.
     pub(super) fn prepare_mappings(&self, region: &Region) {
-        let Some(stager) = region.stager().filter(|_| self.accord.may_use_cuda_ipc) else {
+        let Some(stager) = region.stager().filter(|_| self.params.may_use_cuda_ipc) else {
             return;
         };
         // Its error comes again with each mapping, and so reaches the sender's log.
@@ -53,7 +53,7 @@ impl Core {
         }
         let refusal = match shares.stager.clone() {
             _ if !state.life.is_good() => Error::peer_gone(),
-            _ if !self.accord.may_use_cuda_ipc => Error::violation("an offer of GPU memory"),
+            _ if !self.params.may_use_cuda_ipc => Error::violation("an offer of GPU memory"),
             Some(stager) => {
                 shares.pending.insert(id, None);
                 let core = self.clone();
@@ -68,13 +68,13 @@ impl Core {
                  its buffers first"
             )),
         };
-        self.say(Word::Mapped(id, Err((&refusal).into())));
+        self.send_message(LinkMessage::Mapped(id, Err((&refusal).into())));
     }
 
     pub(super) fn unmap(&self, state: &mut State, id: ShareId) {
         // An offer that is being mapped is answered when that has ended.
         if let Some(Some(_parked)) = state.shares.pending.remove(&id) {
-            self.say(unmapped(id));
+            self.send_message(unmapped(id));
         }
         if let Some(mapping) = state.shares.imports.remove(id) {
             self.in_the_background(move || drop(mapping));
@@ -85,7 +85,7 @@ impl Core {
     pub(super) fn unmap_all(&self, state: &mut State) {
         for (id, parked) in state.shares.pending.drain() {
             if parked.is_some() {
-                self.say(unmapped(id));
+                self.send_message(unmapped(id));
             }
         }
         let mappings = state.shares.imports.drain();
@@ -96,22 +96,22 @@ impl Core {
 
     /// Blocks.
     fn map(&self, stager: &Arc<Stager>, id: ShareId, export: &Export) {
-        let (relation, link) = (self.relation.clone(), self.id);
-        let on_release = move || relation.send(&Message::Link(link, unmapped(id)));
-        match stager.map(self.relation.secret, export) {
+        let (session, link) = (self.session.clone(), self.id);
+        let on_release = move || session.send(&Message::Link(link, unmapped(id)));
+        match stager.map(self.session.secret, export) {
             Ok(mapping) => {
                 let import = Import::new(mapping, on_release);
                 // What is not kept is dropped here, where no lock is held.
                 let _replaced = self.with(|state| {
                     state.shares.pending.remove(&id)?;
                     let replaced = state.shares.imports.insert(id, import.clone());
-                    self.say(Word::Mapped(id, Ok(())));
+                    self.send_message(LinkMessage::Mapped(id, Ok(())));
                     replaced
                 });
             }
             Err(cause) => {
                 self.with(|state| state.shares.pending.remove(&id));
-                self.say(Word::Mapped(id, Err((&cause).into())));
+                self.send_message(LinkMessage::Mapped(id, Err((&cause).into())));
             }
         }
     }
@@ -121,8 +121,8 @@ impl Core {
     }
 }
 
-fn unmapped(id: ShareId) -> Word {
-    Word::Mapped(
+fn unmapped(id: ShareId) -> LinkMessage {
+    LinkMessage::Mapped(
         id,
         Err((&Error::remote("the memory has been unmapped")).into()),
     )

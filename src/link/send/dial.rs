@@ -15,90 +15,97 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::link::life::{Wait, no_path};
 use crate::link::meter::Meter;
-use crate::link::{Accord, Call, Services};
+use crate::link::{ConnectParams, LinkContext, NegotiatedParams};
 use crate::memory::Access;
 use crate::peer::Peer;
-use crate::protocol::atlas::{Preference, Wish};
-use crate::protocol::card::Card;
+use crate::protocol::info::PeerInfo;
 use crate::protocol::message::Message;
+use crate::protocol::route_table::{Preference, RouteConstraints};
 use crate::runtime::Countdown;
 
 /// Opens a link to a listener, within the peer timeout.
-pub async fn dial(services: Arc<Services>, device: Arc<Device>, call: Call) -> Result<SendLink> {
-    let invitation = &call.invitation;
+pub async fn dial(
+    services: Arc<LinkContext>,
+    device: Arc<Device>,
+    call: ConnectParams,
+) -> Result<SendLink> {
+    let connect_handle = &call.connect_handle;
     let mut countdown = Countdown::new(services.base.peer_timeout);
     let opened = async {
         loop {
-            let peer = services.switchboard.peer(invitation.process)?;
-            let was_known = peer.relation.cards().is_some();
-            let dialing = Dialing {
+            let peer = services.peer_table.peer(connect_handle.process)?;
+            let was_known = peer.session.infos().is_some();
+            let connecting = Connecting {
                 services: &services,
                 device: &device,
                 call: &call,
             };
-            match dialing.open(&peer, &mut countdown).await {
-                // The peer may have let go of a relation that had long been silent.
-                Err(_) if was_known && peer.relation.gone().is_some() => {}
+            match connecting.open(&peer, &mut countdown).await {
+                // The peer may have let go of a peer session that had long been silent.
+                Err(_) if was_known && peer.session.gone().is_some() => {}
                 outcome => return outcome,
             }
         }
     };
     opened
         .await
-        .map_err(|error| match invitation.addresses.first() {
+        .map_err(|error| match connect_handle.addresses.first() {
             Some(address) => error.context(format_args!("connecting to {address}")),
             None => error,
         })
 }
 
-struct Dialing<'a> {
-    services: &'a Arc<Services>,
+struct Connecting<'a> {
+    services: &'a Arc<LinkContext>,
     device: &'a Arc<Device>,
-    call: &'a Call,
+    call: &'a ConnectParams,
 }
 
-impl Dialing<'_> {
+impl Connecting<'_> {
     async fn open(&self, peer: &Arc<Peer>, countdown: &mut Countdown) -> Result<SendLink> {
-        let (relation, runtime) = (&peer.relation, &self.services.base.runtime);
-        let (invitation, transports) = (&self.call.invitation, self.call.transports);
+        let (session, runtime) = (&peer.session, &self.services.base.runtime);
+        let (connect_handle, transports) = (&self.call.connect_handle, self.call.transports);
         let (ours, theirs) = peer
-            .introduce(invitation, relation.timeout(countdown))
+            .introduce(connect_handle, session.timeout(countdown))
             .await?;
-        let takes_gpu_memory = [self.device.takes_gpu_memory(), invitation.takes_gpu_memory];
-        let mut accord = Accord::of(&ours, &theirs);
-        accord.may_use_cuda_ipc &= takes_gpu_memory == [true; 2];
-        let shares_a_transport = accord.has_transport();
-        accord.keep_to(transports);
-        let wish = Wish {
+        let takes_gpu_memory = [
+            self.device.takes_gpu_memory(),
+            connect_handle.takes_gpu_memory,
+        ];
+        let mut params = NegotiatedParams::of(&ours, &theirs);
+        params.may_use_cuda_ipc &= takes_gpu_memory == [true; 2];
+        let shares_a_transport = params.has_transport();
+        params.keep_to(transports);
+        let constraints = RouteConstraints {
             from: self.device.nics(),
-            to: invitation.nics,
+            to: connect_handle.nics,
             takes_rdma: transports.verbs,
-            takes_tcp: accord.may_use_tcp,
+            takes_tcp: params.may_use_tcp,
             shared_memory: match takes_gpu_memory.contains(&true) {
-                _ if !accord.may_stay_local() => Preference::Never,
+                _ if !params.may_stay_local() => Preference::Never,
                 true => Preference::AfterRdma,
                 false => Preference::First,
             },
         };
         let lookout = Arc::<Lookout>::default();
-        let core = self.core(peer, accord, wish, lookout.clone());
+        let core = self.core(peer, params, constraints, lookout.clone());
         let mut link = SendLink {
-            _enrolment: relation.enrol(core.id, Arc::downgrade(&core) as _)?,
+            _registration: session.enrol(core.id, Arc::downgrade(&core) as _)?,
             core: core.clone(),
             steering: None,
             lookout,
         };
         // The listener hears of us even if we share no transport, so that its accept fails too.
-        relation.send(&Message::Open {
+        session.send(&Message::Open {
             link: core.id,
-            ticket: invitation.ticket,
+            token: connect_handle.token,
         });
-        let mut steering = Steering::new(core.clone(), wish);
+        let mut steering = Steering::new(core.clone(), constraints);
         let woven = async {
             if !shares_a_transport {
                 return Err(no_common_transport(&ours, &theirs));
             }
-            if !accord.has_transport() {
+            if !params.has_transport() {
                 return Err(Error::usage(format!(
                     "the connection insists on {transports}, which the two ends do not share; \
                      choose another transport, or none"
@@ -107,8 +114,8 @@ impl Dialing<'_> {
             steering.set_up().or(async { Err(core.end().await) }).await
         };
         let timeout = async {
-            relation.timeout(countdown).await;
-            Err(no_path(relation, &peer.explain(&wish)))
+            session.timeout(countdown).await;
+            Err(no_path(session, &peer.explain(&constraints)))
         };
         match woven.or(timeout).await {
             Ok(()) => {
@@ -125,14 +132,14 @@ impl Dialing<'_> {
     fn core(
         &self,
         peer: &Arc<Peer>,
-        accord: Accord,
-        wish: Wish,
+        params: NegotiatedParams,
+        constraints: RouteConstraints,
         lookout: Arc<Lookout>,
     ) -> Arc<Core> {
         let (services, id) = (self.services, peer.next_number());
         Arc::new_cyclic(|core: &Weak<Core>| Core {
             state: FairMutex::new(Some(State {
-                weave: None,
+                path_set: None,
                 next_control: None,
                 seen_at_exit: None,
                 direct: Direct::new(lookout),
@@ -145,11 +152,11 @@ impl Dialing<'_> {
                 settled_eager: 0,
                 was_refused: false,
                 refused_tag: None,
-                wait: Wait::new(&peer.relation),
+                wait: Wait::new(&peer.session),
                 halt: Default::default(),
-                told_holdup: None,
-                meter: Meter::new(&peer.relation, id),
-                outage: Outage::new(wish, services.base.peer_timeout),
+                told_blocked_reason: None,
+                meter: Meter::new(&peer.session, id),
+                outage: Outage::new(constraints, services.base.peer_timeout),
                 shares: Default::default(),
                 tally: Default::default(),
             })),
@@ -157,19 +164,19 @@ impl Dialing<'_> {
             services: services.clone(),
             peer: peer.clone(),
             id,
-            host: peer.relation.host(),
+            host: peer.session.host(),
             device: self.device.clone(),
-            accord,
+            params,
             class: self.call.traffic_class,
-            registrar: services.registrar(Access::Send, &accord, self.device),
+            registrar: services.registrar(Access::Send, &params, self.device),
         })
     }
 }
 
-fn no_common_transport(sender: &Card, receiver: &Card) -> Error {
-    let describe = |card: &Card| {
-        let port = card.nics.iter().find(|nic| nic.fabric.is_rdma());
-        match (port, card.allowed.tcp) {
+fn no_common_transport(sender: &PeerInfo, receiver: &PeerInfo) -> Error {
+    let describe = |info: &PeerInfo| {
+        let port = info.nics.iter().find(|nic| nic.fabric.is_rdma());
+        match (port, info.allowed.tcp) {
             (Some(port), true) => format!("{:?} and TCP", port.fabric),
             (Some(port), false) => format!("only {:?}", port.fabric),
             (None, false) => "only shared memory".to_owned(),

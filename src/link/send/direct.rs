@@ -1,7 +1,7 @@
 //! The host's calls in the usual case on RDMA: a healthy link. Each message is then one chunk,
-//! however long, or one for each lane; only its replay is cut finely.
+//! however long, or one for each rail; only its replay is cut finely.
 //!
-//! While a link is in that state its paths are taken out of the weave, so that one look tells so.
+//! While a link is in that state its paths are taken out of the path set, so that one look tells so.
 //! Everything else goes through [`State::in_full`], which puts the paths back for its duration.
 //! Its results are unpacked and packed again, which keeps those of the usual case in registers.
 
@@ -11,19 +11,19 @@ use std::sync::Arc;
 use super::State;
 use super::lookout::{Keeper, Lookout};
 use crate::error::{Error, Result};
-use crate::protocol::{Buffer, LANES, PathId, RequestId, Sender};
+use crate::protocol::{Buffer, PathId, RAILS, RequestId, Sender};
 use crate::sys::verbs::Polled;
 use crate::transport::verbs::{MAX_PARTS, MAX_SHARED, VerbsSend};
 
-/// The weave's paths, while they are lent to the calls here.
+/// The path set's paths, while they are lent to the calls here.
 pub struct Direct {
     #[expect(clippy::vec_box, reason = "they pass to the weave and back")]
-    lanes: Vec<Box<VerbsSend>>,
-    /// Messages shorter than this go whole on the only lane. Zero if there is no such.
+    rails: Vec<Box<VerbsSend>>,
+    /// Messages shorter than this go whole on the only rail. Zero if there is no such.
     whole_below: u32,
     /// The same for those that are shared out.
     shared_below: u32,
-    /// Of such a message, for each lane.
+    /// Of such a message, for each rail.
     parts: u32,
     lookout: Keeper,
 }
@@ -55,16 +55,16 @@ impl State {
 
     #[inline(always)]
     unsafe fn send_whole(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
-        let path = &mut *self.direct.lanes[0];
+        let path = &mut *self.direct.rails[0];
         match self.sender.send_whole(
             tag,
             buffer,
             #[inline(always)]
             || path.next_grant(1),
         ) {
-            Ok(Some((id, piece, membership))) => {
+            Ok(Some((id, piece, group_info))) => {
                 // SAFETY: the caller's promise.
-                if let Err(error) = unsafe { path.post_whole(piece, membership) } {
+                if let Err(error) = unsafe { path.post_whole(piece, group_info) } {
                     self.stumble_directly(error);
                 }
                 Ok(Some(id))
@@ -81,12 +81,12 @@ impl State {
     unsafe fn send_shared(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
         // SAFETY: the caller's promise.
         unsafe {
-            match (self.direct.lanes.len(), self.direct.parts) {
-                // The two ports of a card are the usual fusion, and get code without loops.
+            match (self.direct.rails.len(), self.direct.parts) {
+                // The two ports of a peer info are the usual fusion, and get code without loops.
                 (2, 1) => self.send_in_parts::<2>(tag, buffer, (2, 1)),
                 shape => {
                     let send =
-                        move |state: &mut Self| state.send_in_parts::<LANES>(tag, buffer, shape);
+                        move |state: &mut Self| state.send_in_parts::<RAILS>(tag, buffer, shape);
                     let request = self.aside(send)?;
                     Ok(request)
                 }
@@ -103,7 +103,7 @@ impl State {
     /// For a send that found no grant.
     #[inline(never)]
     fn await_grant(&mut self) {
-        let entry = self.direct.lanes.first().and_then(|lane| lane.next_entry());
+        let entry = self.direct.rails.first().and_then(|rail| rail.next_entry());
         if let Some(entry) = entry.filter(|_| !self.sender.has_any_grant()) {
             self.direct.lookout.begin(entry);
         }
@@ -121,12 +121,12 @@ impl State {
             let request = self.in_full(move |state| unsafe { state.send(tag, buffer) })?;
             return Ok(request);
         }
-        let lanes = &mut self.direct.lanes[..count];
+        let rails = &mut self.direct.rails[..count];
         let claim = match self.sender.claim::<N>(
             tag,
             buffer,
             #[inline(always)]
-            || lanes[0].next_grant(N),
+            || rails[0].next_grant(N),
         ) {
             Ok(Some(claim)) => claim,
             Ok(None) => {
@@ -141,9 +141,9 @@ impl State {
             buffer,
             (count, parts),
             #[inline(always)]
-            |lane, piece, portion| {
+            |rail, piece, stripe_part| {
                 // SAFETY: the caller's promise.
-                if let Err(error) = unsafe { lanes[lane].post_portion(piece, portion) } {
+                if let Err(error) = unsafe { rails[rail].post_stripe_part(piece, stripe_part) } {
                     failure = Some(error);
                 }
             },
@@ -158,7 +158,7 @@ impl State {
     #[inline(always)]
     pub(super) fn test_directly(&mut self, id: RequestId) -> Result<Option<u32>> {
         'direct: {
-            let outcome = match &mut self.direct.lanes[..] {
+            let outcome = match &mut self.direct.rails[..] {
                 [only] if self.sender.is_waiting(id) => match only.look() {
                     polled if polled.is_nothing() => return Ok(None),
                     polled => only.confirm(polled, 0, &mut self.sender),
@@ -181,10 +181,10 @@ impl State {
         Ok(len)
     }
 
-    /// One lane's error keeps no other from being heard.
+    /// One rail's error keeps no other from being heard.
     #[inline(never)]
     fn confirm_pair(&mut self, one: Polled, other: Polled) -> Result<()> {
-        let [first, second] = &mut self.direct.lanes[..] else {
+        let [first, second] = &mut self.direct.rails[..] else {
             unreachable!("it has looked at two lanes");
         };
         let one = confirm(first, one, 0, &mut self.sender);
@@ -196,13 +196,13 @@ impl State {
     #[inline(never)]
     fn confirm_all(&mut self) -> Result<()> {
         let mut has_news = false;
-        for (path, lane) in self.direct.lanes.iter_mut().enumerate() {
-            let polled = lane.look();
+        for (path, rail) in self.direct.rails.iter_mut().enumerate() {
+            let polled = rail.look();
             has_news |= !polled.is_nothing();
-            confirm(lane, polled, path, &mut self.sender)?;
+            confirm(rail, polled, path, &mut self.sender)?;
         }
         if has_news {
-            self.sender.end_round(self.direct.lanes.len());
+            self.sender.end_round(self.direct.rails.len());
         }
         Ok(())
     }
@@ -212,9 +212,9 @@ impl State {
         self.leave_direct();
         let outcome = call(self);
         if self
-            .weave
+            .path_set
             .as_ref()
-            .is_some_and(|weave| !weave.is_streamed())
+            .is_some_and(|path_set| !path_set.is_streamed())
         {
             self.go_direct();
         }
@@ -223,7 +223,7 @@ impl State {
 
     #[inline(always)]
     pub(super) fn leave_direct(&mut self) {
-        if !self.direct.lanes.is_empty() {
+        if !self.direct.rails.is_empty() {
             self.put_paths_back();
         }
     }
@@ -233,25 +233,25 @@ impl State {
         (self.direct.whole_below, self.direct.shared_below) = (0, 0);
         // So the first send after each of the watchdog's looks tells it again that the host waits.
         self.direct.lookout.end();
-        let paths = self.direct.lanes.drain(..).map(|path| path as _);
-        if let Some(weave) = &mut self.weave {
-            weave.paths.extend(paths.enumerate());
+        let paths = self.direct.rails.drain(..).map(|path| path as _);
+        if let Some(path_set) = &mut self.path_set {
+            path_set.paths.extend(paths.enumerate());
         }
     }
 
     #[inline(never)]
     fn go_direct(&mut self) {
         let is_healthy = self.life.is_good() && self.trouble.broken.is_none();
-        if let Some(weave) = self.weave.as_mut().filter(|it| !it.paths.is_empty())
+        if let Some(path_set) = self.path_set.as_mut().filter(|it| !it.paths.is_empty())
             && is_healthy
             && !self.sender.has_backlog()
             && !self.meter.track.is_on()
         {
-            let paths = weave.paths.drain(..).map(|(_, path)| {
+            let paths = path_set.paths.drain(..).map(|(_, path)| {
                 let path = (path as Box<dyn Any>).downcast::<VerbsSend>();
                 path.expect("a weave without streams has queue pairs")
             });
-            self.direct.lanes.extend(paths);
+            self.direct.rails.extend(paths);
             self.direct.set_limits();
         }
     }
@@ -259,7 +259,7 @@ impl State {
     #[cold]
     #[inline(never)]
     fn stumble_directly(&mut self, error: Error) {
-        self.in_full(|state| state.stumble(error));
+        self.in_full(|state| state.on_path_error(error));
     }
 
     #[cold]
@@ -271,17 +271,17 @@ impl State {
 }
 
 #[inline(always)]
-fn confirm(lane: &mut VerbsSend, polled: Polled, path: PathId, sender: &mut Sender) -> Result<()> {
+fn confirm(rail: &mut VerbsSend, polled: Polled, path: PathId, sender: &mut Sender) -> Result<()> {
     match polled.is_nothing() {
         true => Ok(()),
-        false => lane.confirm(polled, path, sender),
+        false => rail.confirm(polled, path, sender),
     }
 }
 
 impl Direct {
     pub fn new(lookout: Arc<Lookout>) -> Self {
         Self {
-            lanes: Vec::with_capacity(LANES),
+            rails: Vec::with_capacity(RAILS),
             whole_below: 0,
             shared_below: 0,
             parts: 0,
@@ -290,11 +290,11 @@ impl Direct {
     }
 
     fn set_limits(&mut self) {
-        let lanes = self.lanes.iter();
-        let longest = lanes.map(|lane| lane.longest_write()).min().unwrap_or(0);
-        let most_parts = MAX_PARTS / self.lanes.len() as u32;
-        self.parts = self.lanes[0].parts().min(most_parts);
-        match (self.lanes.len(), self.parts) {
+        let rails = self.rails.iter();
+        let longest = rails.map(|rail| rail.longest_write()).min().unwrap_or(0);
+        let most_parts = MAX_PARTS / self.rails.len() as u32;
+        self.parts = self.rails[0].parts().min(most_parts);
+        match (self.rails.len(), self.parts) {
             (1, 1) => self.whole_below = longest.saturating_add(1),
             _ => self.shared_below = longest.min(MAX_SHARED) + 1,
         }

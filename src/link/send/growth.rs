@@ -1,15 +1,15 @@
-//! Adds a weave's bulk streams, each lane's in turn. Until they are open, and where descriptors,
+//! Adds a path set's bulk streams, each rail's in turn. Until they are open, and where descriptors,
 //! ports or threads are too few for them, the express stream carries all that it can.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::weave::Weave;
+use super::path_set::PathSet;
 use super::{Core, State};
 use crate::error::{Error, Result};
 use crate::link::OPTIONAL_STREAM;
-use crate::protocol::card::Fabric;
+use crate::protocol::info::Fabric;
 use crate::protocol::message::Epoch;
 use crate::protocol::route::Candidate;
 use crate::runtime::{Countdown, Task};
@@ -20,10 +20,10 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Thousands of links may lack an optional stream for the whole job, so their pauses grow to this.
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(64);
 
-/// The stream that a weave is to open next.
+/// The stream that a path set is to open next.
 struct NextStream {
     id: u8,
-    lane: usize,
+    rail: usize,
     candidate: Candidate,
     /// The stream carries only the addresses of mapped GPU memory.
     is_mapped: bool,
@@ -32,7 +32,7 @@ struct NextStream {
 }
 
 impl Core {
-    /// The task ends with its weave.
+    /// The task ends with its path set.
     pub(super) fn start_growth(self: &Arc<Self>) -> Task<()> {
         self.services.base.runtime.spawn(self.clone().grow())
     }
@@ -45,7 +45,7 @@ impl Core {
         while let Some(Some(next)) = self.with(|state| self.begin_stream(state, epoch)) {
             let error = match self.open_stream(epoch, &next).await {
                 Ok(path) => {
-                    self.with(|state| state.add_path(epoch, next.lane, path));
+                    self.with(|state| state.add_path(epoch, next.rail, path));
                     (pause, stuck) = (RETRY_PAUSE, None);
                     continue;
                 }
@@ -55,8 +55,8 @@ impl Core {
                 self.warn_of_shortage(&error);
                 self.with(|state| {
                     // A host's limits are no reason to leave a route.
-                    if let Some(weave) = state.weave_of(epoch) {
-                        weave.growth.is_joining = false;
+                    if let Some(path_set) = state.path_set_of(epoch) {
+                        path_set.growth.is_joining = false;
                     }
                     if !next.is_optional {
                         self.fail_if_stuck(state, &mut stuck, &error);
@@ -77,21 +77,21 @@ impl Core {
         }
     }
 
-    /// `None` once the weave has all its streams, or has been left.
+    /// `None` once the path set has all its streams, or has been left.
     fn begin_stream(&self, state: &mut State, epoch: Epoch) -> Option<NextStream> {
-        let weave = state.weave_of(epoch)?;
-        let id = weave.paths.len();
-        weave.growth.is_joining = id <= weave.growth.streams;
-        let (lane, first_bulk) = (
-            (id - 1) % weave.lanes.len(),
-            1 + usize::from(weave.striping.maps),
+        let path_set = state.path_set_of(epoch)?;
+        let id = path_set.paths.len();
+        path_set.growth.is_joining = id <= path_set.growth.streams;
+        let (rail, first_bulk) = (
+            (id - 1) % path_set.rails.len(),
+            1 + usize::from(path_set.striping.maps),
         );
-        let next = weave.growth.is_joining.then_some(NextStream {
+        let next = path_set.growth.is_joining.then_some(NextStream {
             id: id as u8,
-            lane,
-            candidate: weave.lanes[lane],
+            rail,
+            candidate: path_set.rails[rail],
             is_mapped: id < first_bulk,
-            is_optional: id > first_bulk || !weave.growth.may_carry_gpu_memory,
+            is_optional: id > first_bulk || !path_set.growth.may_carry_gpu_memory,
         })?;
         state.attention.raise();
         Some(next)
@@ -164,15 +164,15 @@ impl Core {
 }
 
 impl State {
-    fn weave_of(&mut self, epoch: Epoch) -> Option<&mut Weave> {
-        self.weave.as_mut().filter(|_| self.epoch == epoch)
+    fn path_set_of(&mut self, epoch: Epoch) -> Option<&mut PathSet> {
+        self.path_set.as_mut().filter(|_| self.epoch == epoch)
     }
 
-    fn add_path(&mut self, epoch: Epoch, lane: usize, path: Box<dyn SendPath>) {
-        if let Some(weave) = self.weave_of(epoch) {
-            weave.paths.push((lane, path));
-            weave.traced.push(0);
-            self.sender.add_path(lane);
+    fn add_path(&mut self, epoch: Epoch, rail: usize, path: Box<dyn SendPath>) {
+        if let Some(path_set) = self.path_set_of(epoch) {
+            path_set.paths.push((rail, path));
+            path_set.traced.push(0);
+            self.sender.add_path(rail);
         }
     }
 }

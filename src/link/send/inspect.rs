@@ -4,38 +4,38 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::weave::Weave;
+use super::path_set::PathSet;
 use super::{Core, State};
 use crate::error::{Error, Scope};
-use crate::link::glance::Glance;
 use crate::link::life::{closed_by_peer, no_path};
 use crate::link::pager::Kernel;
+use crate::link::snapshot::LinkSnapshot;
 use crate::link::stall::Stall;
 use crate::link::watchdog::Watched;
-use crate::peer::Correspondent;
+use crate::peer::LinkHandler;
 use crate::protocol::Striping;
-use crate::protocol::atlas::Wish;
-use crate::protocol::message::{Report, Word};
+use crate::protocol::message::{LinkMessage, Report};
+use crate::protocol::route_table::RouteConstraints;
 use crate::runtime::Countdown;
 use crate::transport::stream::Control;
 
-/// Weaves that break as soon as they are made are one outage, with lulls shorter than this.
+/// Path sets that break as soon as they are made are one outage, with lulls shorter than this.
 const LULL: Duration = Duration::from_secs(2);
 
-/// The time for which requests have waited on a link with no working weave.
+/// The time for which requests have waited on a link with no working path set.
 pub struct Outage {
     /// What the link searches for.
-    pub wish: Wish,
-    /// The steering has a reason of its own to leave the weave.
+    pub constraints: RouteConstraints,
+    /// The steering has a reason of its own to leave the path set.
     pub is_leaving: bool,
     countdown: Countdown,
     last_trouble: Instant,
 }
 
 impl Outage {
-    pub fn new(wish: Wish, peer_timeout: Duration) -> Self {
+    pub fn new(constraints: RouteConstraints, peer_timeout: Duration) -> Self {
         Self {
-            wish,
+            constraints,
             is_leaving: false,
             countdown: Countdown::new(peer_timeout),
             last_trouble: Instant::now(),
@@ -51,19 +51,19 @@ impl Watched for Core {
                 self.finish(state);
                 return state.attention.rest();
             }
-            state.life.warn_of_long_drain(&self.peer.relation);
+            state.life.warn_of_long_drain(&self.peer.session);
             if state.life.is_good() && !self.examine(state) {
                 state.attention.rest();
             }
         });
     }
 
-    fn shed(self: Arc<Self>) -> bool {
-        self.with(State::shed).unwrap_or(true)
+    fn trim(self: Arc<Self>) -> bool {
+        self.with(State::trim).unwrap_or(true)
     }
 
-    fn glance(self: Arc<Self>) -> Option<Glance> {
-        self.with(|state| self.take_glance(state))
+    fn snapshot(self: Arc<Self>) -> Option<LinkSnapshot> {
+        self.with(|state| self.take_snapshot(state))
     }
 }
 
@@ -74,20 +74,20 @@ impl Core {
         let (mut stall, mut is_idle, mut movements) = (None, true, 0);
         let (mut settled, reported) = (state.settled_eager, state.trouble.receivers_stall);
         let epoch = state.epoch;
-        state.on_weave(|weave, sender| {
-            if weave.take_pulses(now)? {
+        state.on_path_set(|path_set, sender| {
+            if path_set.take_ack_progress(now)? {
                 settled = sender.eager_count();
             }
-            stall = weave
+            stall = path_set
                 .stalls
                 .longest(reported, settings.probe_timeout() / 2, now);
-            (is_idle, movements) = (weave.stalls.is_idle(), weave.stalls.movements);
-            if stall.is_some() && !weave.is_streamed() && weave.sounding.is_none() {
-                weave.sounding = Some(now);
-                self.say(Word::Sound(epoch));
+            (is_idle, movements) = (path_set.stalls.is_idle(), path_set.stalls.movements);
+            if stall.is_some() && !path_set.is_streamed() && path_set.psn_query.is_none() {
+                path_set.psn_query = Some(now);
+                self.send_message(LinkMessage::QueryPsn(epoch));
             }
-            if weave.growth.is_asked_for && weave.growth.task.is_none() {
-                weave.growth.task = Some(self.start_growth());
+            if path_set.growth.is_asked_for && path_set.growth.task.is_none() {
+                path_set.growth.task = Some(self.start_growth());
             }
             Ok(())
         });
@@ -106,13 +106,11 @@ impl Core {
             || state.settled_eager < state.sender.eager_count();
         self.mind_halt(state, is_pending);
         let progress = state.sender.progress() + movements;
-        let waiting_since = state
-            .wait
-            .observe(is_pending, progress, &self.peer.relation);
-        let has_vanished = state.wait.has_peer_vanished(&self.peer.relation);
+        let waiting_since = state.wait.observe(is_pending, progress, &self.peer.session);
+        let has_vanished = state.wait.has_peer_vanished(&self.peer.session);
         if self.has_outage_lasted(state, waiting_since.is_some(), now) || has_vanished {
-            let history = self.peer.explain(&state.outage.wish);
-            state.fail(no_path(&self.peer.relation, &history));
+            let history = self.peer.explain(&state.outage.constraints);
+            state.fail(no_path(&self.peer.session, &history));
         }
         is_pending || !is_idle || reported.is_some() && state.trouble.broken.is_none()
     }
@@ -120,14 +118,17 @@ impl Core {
     fn has_outage_lasted(&self, state: &mut State, is_waiting: bool, now: Instant) -> bool {
         let trouble = &state.trouble;
         // No path can be mended, or shown to be dead, while the peer's process stands still.
-        if !is_waiting || self.peer.relation.is_stopped() {
+        if !is_waiting || self.peer.session.is_stopped() {
             state.outage.countdown.restart();
             return false;
         }
         // A slow path stalls too, but its route answers.
-        let has_route =
-            || (self.peer).with_atlas(|atlas| atlas.has_working_route(&state.outage.wish));
-        let is_troubled = state.weave.is_none()
+        let has_route = || {
+            (self.peer).with_route_table(|route_table| {
+                route_table.has_working_route(&state.outage.constraints)
+            })
+        };
+        let is_troubled = state.path_set.is_none()
             || state.outage.is_leaving
             || trouble.broken.is_some()
             || trouble.stall.is_some() && !has_route();
@@ -145,38 +146,44 @@ impl State {
     /// room at the receiver does not, since its route answers.
     fn has_undelivered_sends(&mut self) -> bool {
         let is_delivered = self.settled_eager == self.sender.eager_count()
-            || self.weave.as_mut().is_some_and(Weave::express_is_answered);
+            || self
+                .path_set
+                .as_mut()
+                .is_some_and(PathSet::express_is_answered);
         self.life.is_good() && !is_delivered
     }
 
-    fn shed(&mut self) -> bool {
+    fn trim(&mut self) -> bool {
         // Credit may have come since the host last called.
         self.advance();
-        if let Some(weave) = &mut self.weave {
-            weave.paths.iter_mut().for_each(|(_, path)| path.shed());
-            weave.control.iter_mut().for_each(Control::shed);
+        if let Some(path_set) = &mut self.path_set {
+            path_set.paths.iter_mut().for_each(|(_, path)| path.trim());
+            path_set.control.iter_mut().for_each(Control::trim);
         }
-        self.sender.shed::<Kernel>()
+        self.sender.trim::<Kernel>()
     }
 }
 
-impl Correspondent for Core {
-    fn hear(self: Arc<Self>, word: Word) {
+impl LinkHandler for Core {
+    fn handle_message(self: Arc<Self>, word: LinkMessage) {
         self.with(|state| match word {
-            Word::Answer(..) | Word::Resume(..) => state.answer = Some(word),
-            Word::Mapped(id, verdict) => self.take_verdict(state, id, verdict.map_err(Into::into)),
-            Word::Report(epoch, _) | Word::Soundings(epoch, _) if epoch != state.epoch => {}
-            Word::Soundings(_, soundings) => {
-                if let Some(weave) = &mut state.weave {
-                    weave.take_soundings(soundings);
+            LinkMessage::Answer(..) | LinkMessage::Resume(..) => state.answer = Some(word),
+            LinkMessage::Mapped(id, verdict) => {
+                self.take_verdict(state, id, verdict.map_err(Into::into))
+            }
+            LinkMessage::Report(epoch, _) | LinkMessage::Psns(epoch, _) if epoch != state.epoch => {
+            }
+            LinkMessage::Psns(_, psns) => {
+                if let Some(path_set) = &mut state.path_set {
+                    path_set.take_psns(psns);
                     state.attention.raise();
                 }
             }
-            Word::Report(_, Report::Flowing) => {
+            LinkMessage::Report(_, Report::Flowing) => {
                 state.trouble.receivers_stall = None;
                 state.attention.alarm();
             }
-            Word::Report(_, Report::Stalled(time)) => {
+            LinkMessage::Report(_, Report::Stalled(time)) => {
                 let since = Instant::now()
                     .checked_sub(time)
                     .unwrap_or_else(Instant::now);
@@ -184,19 +191,19 @@ impl Correspondent for Core {
                 state.trouble.receivers_stall = Some(Stall { since, allowance });
                 state.attention.alarm();
             }
-            Word::Report(_, Report::Broken(cause)) => {
+            LinkMessage::Report(_, Report::Broken(cause)) => {
                 // Our own adapter may know of an access error behind it.
                 state.advance();
                 let cause = Error::remote(format!("at the receiver {}", cause.reason()));
-                state.suffer(cause.scoped(Scope::Path));
+                state.on_error(cause.scoped(Scope::Path));
             }
-            Word::Exiting(seen) => state.seen_at_exit = Some(seen),
-            Word::ReceiverClosed { error, unfilled } => {
+            LinkMessage::Exiting(seen) => state.seen_at_exit = Some(seen),
+            LinkMessage::ReceiverClosed { error, unfilled } => {
                 state.advance();
-                state.leave_weave();
+                state.leave_path_set();
                 if state.life.is_good() {
                     // The commit may have carried a last send, which only this answer completes.
-                    if let Some(Word::Resume(_, resume)) = &state.answer {
+                    if let Some(LinkMessage::Resume(_, resume)) = &state.answer {
                         let _ = state.sender.on_resume(resume, Striping::default(), false);
                     }
                     state.sender.on_parting(&unfilled);
@@ -217,7 +224,7 @@ impl Correspondent for Core {
         }
     }
 
-    fn mourn(self: Arc<Self>, cause: Error) {
+    fn on_peer_lost(self: Arc<Self>, cause: Error) {
         self.with(|state| {
             state.life.end(cause);
             state.attention.raise();

@@ -2,14 +2,14 @@
 
 mod dial;
 mod direct;
-mod glance;
 mod growth;
-mod handover;
 mod inspect;
 mod lookout;
+mod migration;
+mod path_set;
 mod share;
+mod snapshot;
 mod steer;
-mod weave;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,22 +21,22 @@ use parking_lot::FairMutex;
 use self::direct::Direct;
 use self::inspect::Outage;
 use self::lookout::Lookout;
+use self::path_set::PathSet;
 use self::share::Shares;
-use self::weave::Weave;
 use super::life::{Halt, Life, Wait};
 use super::meter::Meter;
 use super::stall::Stall;
 use super::watchdog::Attention;
-use super::{Accord, Services, Tally};
+use super::{LinkContext, NegotiatedParams, Tally};
 use crate::device::Device;
 use crate::error::{Error, Result, Scope};
 use crate::memory::{self, Region, Registrar};
-use crate::peer::{Enrolment, Peer};
-use crate::protocol::access::Transport;
-use crate::protocol::card::Fabric;
+use crate::peer::{LinkRegistration, Peer};
 use crate::protocol::frame::Frame;
-use crate::protocol::handover::Seen;
-use crate::protocol::message::{Epoch, Holdup, LinkId, Message, Word};
+use crate::protocol::info::Fabric;
+use crate::protocol::message::{BlockedReason, Epoch, LinkId, LinkMessage, Message};
+use crate::protocol::migration::RecvWatermark;
+use crate::protocol::rma::Transport;
 use crate::protocol::{Buffer, RequestId, Sender};
 use crate::runtime::{Countdown, Task};
 use crate::telemetry::trace::Step;
@@ -48,7 +48,7 @@ const GRACE: Duration = Duration::from_millis(200);
 /// Dropping it closes the link, with all its requests, and waits for no peer.
 pub struct SendLink {
     core: Arc<Core>,
-    _enrolment: Enrolment,
+    _registration: LinkRegistration,
     steering: Option<Task<()>>,
     lookout: Arc<Lookout>,
 }
@@ -58,12 +58,12 @@ struct Core {
     state: FairMutex<Option<State>>,
     /// Something in the state that the background waits for.
     changed: Event,
-    services: Arc<Services>,
+    services: Arc<LinkContext>,
     peer: Arc<Peer>,
     id: LinkId,
     host: String,
     device: Arc<Device>,
-    accord: Accord,
+    params: NegotiatedParams,
     /// The communicator's traffic class.
     class: Option<u8>,
     registrar: Registrar,
@@ -72,11 +72,11 @@ struct Core {
 struct State {
     /// `None` from a commit until the receiver resumes. Before the sender, whose copies of eager
     /// messages it reads.
-    weave: Option<Weave>,
-    /// The control stream of the weave that was committed to, until the receiver resumes.
+    path_set: Option<PathSet>,
+    /// The control stream of the path set that was committed to, until the receiver resumes.
     next_control: Option<Control>,
     /// What the receiver had when its process began to exit.
-    seen_at_exit: Option<Seen>,
+    seen_at_exit: Option<RecvWatermark>,
     direct: Direct,
     sender: Sender,
     life: Life,
@@ -85,7 +85,7 @@ struct State {
     epoch: Epoch,
     trouble: Trouble,
     /// The receiver's last answer to a proposal or a commit.
-    answer: Option<Word>,
+    answer: Option<LinkMessage>,
     /// So many eager messages are known to have reached the receiver's host.
     settled_eager: u64,
     /// A send has been turned away since the last inspection.
@@ -94,17 +94,17 @@ struct State {
     refused_tag: Option<i32>,
     wait: Wait,
     halt: Halt,
-    told_holdup: Option<Holdup>,
+    told_blocked_reason: Option<BlockedReason>,
     meter: Meter,
     outage: Outage,
     shares: Shares,
     tally: Tally,
 }
 
-/// What is wrong with the weave.
+/// What is wrong with the path set.
 #[derive(Clone, Default)]
 struct Trouble {
-    /// Nothing more is sent on a weave that has lost a path.
+    /// Nothing more is sent on a path set that has lost a path.
     broken: Option<(Instant, Error)>,
     /// The longest, at either end.
     stall: Option<Stall>,
@@ -159,18 +159,18 @@ impl SendLink {
 
     /// Wakes a receiver that posts only on demand: the message of that number is coming.
     pub fn announce(&self, number: u64) {
-        self.core.say(Word::Announce(number));
+        self.core.send_message(LinkMessage::Announce(number));
     }
 
-    /// `None` during a handover.
+    /// `None` during a migration.
     pub fn transport(&self) -> Option<Transport> {
-        let of = |weave: &Weave| match weave.lanes[0].route.fabric {
+        let of = |path_set: &PathSet| match path_set.rails[0].route.fabric {
             Fabric::InfiniBand | Fabric::RoCE => Transport::Verbs,
             Fabric::Ip => Transport::Tcp,
-            Fabric::Local if weave.striping.maps => Transport::CudaIpc,
+            Fabric::Local if path_set.striping.maps => Transport::CudaIpc,
             Fabric::Local => Transport::Shm,
         };
-        self.core.with(|state| state.weave.as_ref().map(of))?
+        self.core.with(|state| state.path_set.as_ref().map(of))?
     }
 
     /// The error of a link that takes no more sends.
@@ -181,7 +181,7 @@ impl SendLink {
 
     /// Polls a limit on the receiver, which starts anew whenever that is found stopped.
     pub fn has_timed_out(&self, countdown: &mut Countdown) -> bool {
-        self.core.peer.relation.has_timed_out(countdown)
+        self.core.peer.session.has_timed_out(countdown)
     }
 
     /// Whether sends have long been waiting for a receiver that has not left.
@@ -250,29 +250,31 @@ impl Core {
         error.context(format_args!("sending to {}", self.host))
     }
 
-    fn say(&self, word: Word) {
-        self.peer.relation.send(&Message::Link(self.id, word));
+    fn send_message(&self, word: LinkMessage) {
+        self.peer.session.send(&Message::Link(self.id, word));
     }
 
     /// Ends the paths, and tells the receiver what it may not learn from them.
     fn finish(&self, state: &mut State) {
         let express_has_all = state
-            .weave
+            .path_set
             .as_mut()
-            .is_some_and(|weave| weave.express_is_idle());
-        let is_streamed = state.leave_weave().is_some_and(|weave| weave.is_streamed());
+            .is_some_and(|path_set| path_set.express_is_idle());
+        let is_streamed = state
+            .leave_path_set()
+            .is_some_and(|path_set| path_set.is_streamed());
         state.next_control = None;
         if let Some(error) = state.life.farewell() {
             let is_settled = express_has_all || state.settled_eager == state.sender.eager_count();
             // What has reached the receiver's kernel needs only to be read.
             let eager = if is_settled { u64::MAX } else { 0 };
-            let seen = Seen {
+            let seen = RecvWatermark {
                 eager,
                 first_slot: 0,
             };
             let is_needed = state.epoch > 0 && !(is_streamed && is_settled);
             let account = is_needed.then(|| state.sender.commit(seen));
-            self.say(Word::SenderClosed { error, account });
+            self.send_message(LinkMessage::SenderClosed { error, account });
         }
         self.changed.notify(usize::MAX);
     }
@@ -283,7 +285,7 @@ impl State {
     /// As for [`SendLink::send`].
     unsafe fn send(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
         if self.sender.lacks_grant(tag, &buffer) {
-            self.on_weave(Weave::hear_grants);
+            self.on_path_set(PathSet::hear_grants);
         }
         if let Some(cause) = self.life.cause() {
             self.attention.raise();
@@ -291,7 +293,7 @@ impl State {
             return Err(cause.clone());
         }
         let mut request = None;
-        if self.weave.is_some()
+        if self.path_set.is_some()
             && self.trouble.broken.is_none()
             && let Some(buffer) = self.with_share(tag, buffer)
         {
@@ -302,13 +304,15 @@ impl State {
             if let Some(id) = request {
                 (self.meter.track).record(|| Step::Posted(id, buffer.len.into()));
             }
-            self.on_weave(|weave, sender| {
+            self.on_path_set(|path_set, sender| {
                 if request.is_some() && !buffer.is_batched {
-                    weave.pump(sender)?;
+                    path_set.pump(sender)?;
                 }
-                weave.plead(sender)
+                path_set.request_grants(sender)
             });
-            if self.sender.wants_bulk() && self.weave.as_mut().is_some_and(Weave::asks_for_growth) {
+            if self.sender.wants_bulk()
+                && self.path_set.as_mut().is_some_and(PathSet::asks_for_growth)
+            {
                 self.attention.alarm();
             }
         }
@@ -342,42 +346,52 @@ impl State {
     fn advance(&mut self) {
         // What a departed receiver cannot get must not be reported sent.
         let may_send = self.life.is_good();
-        self.on_weave(|weave, sender| {
-            weave.poll(sender)?;
-            if may_send { weave.pump(sender) } else { Ok(()) }
+        self.on_path_set(|path_set, sender| {
+            path_set.poll(sender)?;
+            if may_send {
+                path_set.pump(sender)
+            } else {
+                Ok(())
+            }
         });
         if !may_send || self.trouble.broken.is_some() {
             self.drain_acknowledgements();
         }
     }
 
-    /// A receiver that has exited breaks the weave at once, while its kernel may go on
+    /// A receiver that has exited breaks the path set at once, while its kernel may go on
     /// retransmitting its last acknowledgements. So the control stream is read to its end.
     #[cold]
     fn drain_acknowledgements(&mut self) {
         if self.life.failure().is_some() {
             return self.complete_seen_at_exit();
         }
-        let weave = self.weave.as_mut().filter(|weave| weave.is_streamed());
-        if let Some(Err(error)) = weave.map(|weave| weave.poll(&mut self.sender))
+        let path_set = self
+            .path_set
+            .as_mut()
+            .filter(|path_set| path_set.is_streamed());
+        if let Some(Err(error)) = path_set.map(|path_set| path_set.poll(&mut self.sender))
             && error.scope() != Scope::Path
         {
-            self.suffer(error);
+            self.on_error(error);
         }
         if let Some(control) = self.next_control.as_mut().filter(|_| !self.life.is_good()) {
             // Its end is expected, and no other frame means anything without the resume.
             let _ = control.read(|frame| {
-                if let Frame::Seen(seen) = frame {
+                if let Frame::RecvWatermark(seen) = frame {
                     self.sender.on_seen(seen);
                 }
                 Ok(())
             });
         }
-        let control = self.weave.as_ref().and_then(|weave| weave.control.as_ref());
+        let control = self
+            .path_set
+            .as_ref()
+            .and_then(|path_set| path_set.control.as_ref());
         let may_complete = self.life.has_peer_left()
             && self.sender.has_incomplete_sends()
             && (control.or(self.next_control.as_ref())).is_some_and(Control::may_deliver_more);
-        let peer_timeout = self.meter.relation.base.peer_timeout;
+        let peer_timeout = self.meter.session.base.peer_timeout;
         self.life
             .expire(if may_complete { peer_timeout } else { GRACE });
         self.complete_seen_at_exit();
@@ -387,34 +401,34 @@ impl State {
     fn complete_seen_at_exit(&mut self) {
         if let Some(seen) = self.seen_at_exit.take_if(|_| self.life.failure().is_some()) {
             // The paths end first, since they may still be reading those sends' buffers.
-            self.leave_weave();
+            self.leave_path_set();
             self.sender.on_seen(seen);
         }
     }
 
-    /// The paths of a failed link, or of a broken weave, are left alone.
-    fn on_weave(&mut self, call: impl FnOnce(&mut Weave, &mut Sender) -> Result<()>) {
-        if let Some(weave) = &mut self.weave
+    /// The paths of a failed link, or of a broken path set, are left alone.
+    fn on_path_set(&mut self, call: impl FnOnce(&mut PathSet, &mut Sender) -> Result<()>) {
+        if let Some(path_set) = &mut self.path_set
             && self.trouble.broken.is_none()
             && self.life.failure().is_none()
-            && let Err(error) = call(weave, &mut self.sender)
+            && let Err(error) = call(path_set, &mut self.sender)
         {
-            self.stumble(error);
+            self.on_path_error(error);
         }
     }
 
     /// For an error of a path.
     #[cold]
-    fn stumble(&mut self, error: Error) {
+    fn on_path_error(&mut self, error: Error) {
         // The receiver may have exited, after its last acknowledgements.
-        if let Some(weave) = &mut self.weave {
-            let _ = weave.poll(&mut self.sender);
+        if let Some(path_set) = &mut self.path_set {
+            let _ = path_set.poll(&mut self.sender);
         }
-        self.suffer(error);
+        self.on_error(error);
     }
 
     #[cold]
-    fn suffer(&mut self, error: Error) {
+    fn on_error(&mut self, error: Error) {
         match error.scope() {
             Scope::Path | Scope::PathIfGone => {
                 self.trouble.broken.get_or_insert((Instant::now(), error));

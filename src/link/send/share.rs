@@ -9,7 +9,7 @@ use super::{Core, SendLink, State};
 use crate::error::{Error, Result};
 use crate::memory::Region;
 use crate::peer::{OpenHandle, Warning};
-use crate::protocol::message::Word;
+use crate::protocol::message::LinkMessage;
 use crate::protocol::route::Candidate;
 use crate::protocol::{Buffer, MAX_SHARE_ID, ShareId};
 use crate::runtime::{Task, until};
@@ -29,7 +29,7 @@ pub struct Shares {
     by_region: HashMap<usize, ShareId>,
     shares: HashMap<ShareId, Share>,
     last_id: ShareId,
-    /// They wait until the link is on a weave that can use them.
+    /// They wait until the link is on a path set that can use them.
     unoffered: BTreeMap<ShareId, (Result<Export>, Option<Arc<OpenHandle>>)>,
     retracted: Vec<ShareId>,
     /// Since when a send has waited for a mapping.
@@ -59,7 +59,7 @@ struct UnfinishedOffer<'a>(&'a Core, ShareId);
 
 impl Drop for UnfinishedOffer<'_> {
     fn drop(&mut self) {
-        self.0.peer.relation.note_handle_closed(self.0.id, self.1);
+        self.0.peer.session.note_handle_closed(self.0.id, self.1);
     }
 }
 
@@ -76,10 +76,10 @@ impl SendLink {
     /// Exports GPU memory now, since later the driver might wait for the host's kernel.
     pub fn prepare(&self, region: &Region) {
         let core = &self.core;
-        let Some(stager) = region.stager().filter(|_| core.accord.may_use_cuda_ipc) else {
+        let Some(stager) = region.stager().filter(|_| core.params.may_use_cuda_ipc) else {
             return;
         };
-        let (export, loan) = match core.accord.is_one_process {
+        let (export, loan) = match core.params.is_one_process {
             false => (stager.export(region.range()), None),
             true => match process::random().and_then(|token| stager.lend(region.range(), token)) {
                 Ok((export, loan)) => (Ok(export), Some(loan)),
@@ -88,7 +88,7 @@ impl SendLink {
         };
         let start = || core.services.base.runtime.spawn(core.clone().share());
         let is_legacy = export.as_ref().is_ok_and(|it| it.description.is_legacy());
-        let handle = is_legacy.then(|| OpenHandle::new(&core.peer.relation));
+        let handle = is_legacy.then(|| OpenHandle::new(&core.peer.session));
         core.with(|state| {
             state.shares.add(region.id(), export, handle, loan);
             state.shares.task.get_or_insert_with(start);
@@ -160,9 +160,12 @@ impl State {
         if let Some(id) = self.shares.retracted.pop() {
             return Some(Errand::Retract(id));
         }
-        let weave = self.weave.as_ref().filter(|weave| weave.striping.maps)?;
+        let path_set = self
+            .path_set
+            .as_ref()
+            .filter(|path_set| path_set.striping.maps)?;
         let (id, (export, handle)) = self.shares.unoffered.pop_first()?;
-        Some(Errand::Offer(weave.lanes[0], id, export, handle))
+        Some(Errand::Offer(path_set.rails[0], id, export, handle))
     }
 }
 
@@ -172,13 +175,13 @@ impl Core {
         loop {
             let errand = until(&self.changed, || self.with(State::next_errand).flatten());
             match errand.await {
-                Errand::Retract(id) => self.say(Word::Unshare(id)),
-                Errand::Offer(lane, id, export, handle) => {
+                Errand::Retract(id) => self.send_message(LinkMessage::Unshare(id)),
+                Errand::Offer(rail, id, export, handle) => {
                     if let Some(handle) = handle {
-                        self.peer.relation.note_handle_offered(self.id, id, handle);
+                        self.peer.session.note_handle_offered(self.id, id, handle);
                     }
                     let unfinished = UnfinishedOffer(&self, id);
-                    match async { self.offer(&lane, id, &export?).await }.await {
+                    match async { self.offer(&rail, id, &export?).await }.await {
                         Ok(()) => std::mem::forget(unfinished),
                         Err(cause) => {
                             self.with(|state| self.take_verdict(state, id, Err(cause)));
@@ -190,18 +193,18 @@ impl Core {
         }
     }
 
-    async fn offer(&self, lane: &Candidate, id: ShareId, export: &Export) -> Result<()> {
+    async fn offer(&self, rail: &Candidate, id: ShareId, export: &Export) -> Result<()> {
         let is_wanted =
             |state: &mut State| state.life.is_good() && state.shares.shares.contains_key(&id);
         for _ in 1..OFFER_ATTEMPTS {
-            match self.peer.share(lane, self.id, id, export).await {
+            match self.peer.share(rail, self.id, id, export).await {
                 Err(cause) if !cause.is_lasting() && self.with(is_wanted) == Some(true) => {
                     self.services.base.runtime.sleep(OFFER_PAUSE).await;
                 }
                 outcome => return outcome,
             }
         }
-        self.peer.share(lane, self.id, id, export).await
+        self.peer.share(rail, self.id, id, export).await
     }
 
     pub(super) fn mind_overdue_mapping(&self, state: &State) {
@@ -214,7 +217,7 @@ impl Core {
     }
 
     fn warn_of_staging(&self, cause: impl Display) {
-        if self.peer.relation.turn_to_warn(Warning::NoCudaIpc).0 {
+        if self.peer.session.turn_to_warn(Warning::NoCudaIpc).0 {
             log::warn!(
                 "GPU buffers for {} are staged through host memory, which is far slower, since {cause}. BRAID_TRANSPORTS={} silences this",
                 self.host,
@@ -227,7 +230,7 @@ impl Core {
     }
 
     pub(super) fn take_verdict(&self, state: &mut State, id: ShareId, verdict: Result<()>) {
-        let (shares, accord, host) = (&mut state.shares, &self.accord, &self.host);
+        let (shares, params, host) = (&mut state.shares, &self.params, &self.host);
         let Some(share) = shares.shares.get_mut(&id).filter(|_| state.life.is_good()) else {
             return;
         };
@@ -238,8 +241,8 @@ impl Core {
                 "sending GPU buffers to {host} over cuda-ipc ({})",
                 share.method
             ),
-            Err(cause) if accord.may_use_shm => self.warn_of_staging(cause),
-            Err(cause) if accord.may_use_tcp || accord.may_use_rdma => {
+            Err(cause) if params.may_use_shm => self.warn_of_staging(cause),
+            Err(cause) if params.may_use_tcp || params.may_use_rdma => {
                 shares.obstacle = Some(cause)
             }
             Err(cause) => state.fail(cause.context("BRAID_TRANSPORTS allows nothing else")),

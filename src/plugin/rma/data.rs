@@ -14,7 +14,7 @@ use super::peer::ShortTicket;
 use crate::access::{Order, Span};
 use crate::error::{Error, Result};
 use crate::plugin::{guard, null, output};
-use crate::protocol::access::{Denial, Place, Rank};
+use crate::protocol::rma::{Denial, Place, Rank};
 
 /// The request of a call that had nothing to do. Every other has its rank plus one in its high half.
 const FINISHED: usize = 1;

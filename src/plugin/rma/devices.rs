@@ -25,12 +25,14 @@ pub fn willing_engine() -> Result<Arc<Engine>, String> {
         return Err("signals in GPU memory take CUDA, which this process lacks".into());
     }
     for index in 0..physical_count(&engine) {
-        let dock = engine.staging_dock(index).map_err(|it| it.to_string())?;
-        if !dock.device().takes_gpu_memory() {
+        let endpoint = engine
+            .staging_endpoint(index)
+            .map_err(|it| it.to_string())?;
+        if !endpoint.device().takes_gpu_memory() {
             return Err(format!(
                 "{} cannot reach GPU memory: that takes BRAID_GPU_DIRECT not off, and on RDMA a \
                  peer memory module or dma-buf support",
-                dock.device().name
+                endpoint.device().name
             ));
         }
     }

@@ -13,8 +13,8 @@ use crate::access::{Node, Registration};
 use crate::error::{Error, Result};
 use crate::logger;
 use crate::plugin::{null, session};
-use crate::protocol::access::Rank;
-use crate::protocol::handshake::Invitation;
+use crate::protocol::handshake::ConnectHandle;
+use crate::protocol::rma::Rank;
 use crate::sys::fork::Origin;
 
 pub struct Group {
@@ -34,8 +34,8 @@ pub struct Group {
 pub struct Windows(BTreeMap<usize, Registration>);
 
 impl Group {
-    pub fn new(node: Arc<Node>, rank: Rank, invitations: Vec<Invitation>) -> Self {
-        let peers = (0..).zip(invitations);
+    pub fn new(node: Arc<Node>, rank: Rank, connect_handles: Vec<ConnectHandle>) -> Self {
+        let peers = (0..).zip(connect_handles);
         Self {
             windows: RwLock::default(),
             keys: Mutex::default(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::access::{Node, Registration};
 use crate::error::Result;
 use crate::memory::Offer;
-use crate::protocol::access::Rights;
+use crate::protocol::rma::Rights;
 use crate::sys::verbs::Source;
 
 const DMA_BUF_ATTEMPTS: usize = 2;

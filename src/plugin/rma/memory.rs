@@ -9,7 +9,7 @@ use super::keys::Attempt;
 use super::registry;
 use crate::plugin::comm::{dma_buf, offer};
 use crate::plugin::{guard, output};
-use crate::protocol::access::Rights;
+use crate::protocol::rma::Rights;
 
 pub unsafe extern "C" fn reg_mr_sym(
     coll_comm: *mut c_void,

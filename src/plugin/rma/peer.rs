@@ -8,12 +8,12 @@ use once_cell::sync::OnceCell;
 
 use crate::access::{Address, Failure, Node, Order, Session, Ticket};
 use crate::error::{Error, Result};
-use crate::protocol::access::{Denial, Purpose, Rank};
-use crate::protocol::handshake::Invitation;
+use crate::protocol::handshake::ConnectHandle;
+use crate::protocol::rma::{Denial, Purpose, Rank};
 
 pub struct Peer {
     rank: Rank,
-    invitation: Invitation,
+    connect_handle: ConnectHandle,
     session: OnceCell<Arc<Session>>,
     newest: AtomicU64,
     pub totals: Totals,
@@ -32,10 +32,10 @@ pub struct Totals {
 pub struct ShortTicket(pub u32);
 
 impl Peer {
-    pub fn new(rank: Rank, invitation: Invitation) -> Self {
+    pub fn new(rank: Rank, connect_handle: ConnectHandle) -> Self {
         Self {
             rank,
-            invitation,
+            connect_handle,
             session: OnceCell::new(),
             newest: AtomicU64::new(0),
             totals: Totals::default(),
@@ -52,7 +52,7 @@ impl Peer {
             peer: self.rank,
             purpose: Purpose::Tagged(0),
         };
-        let open = || node.session(own_rank, address, &self.invitation, None);
+        let open = || node.session(own_rank, address, &self.connect_handle, None);
         let Ticket(ticket) = self.session.get_or_try_init(open)?.submit(orders)?;
         self.newest.fetch_max(ticket, Relaxed);
         Ok(ShortTicket(ticket as u32))

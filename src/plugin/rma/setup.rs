@@ -18,7 +18,7 @@ use crate::plugin::data::array;
 use crate::plugin::session::{self, Owned};
 use crate::plugin::setup::checked_class;
 use crate::plugin::{guard, guard_and_flush, guard_and_join, null, output};
-use crate::protocol::handshake::{self, Invitation};
+use crate::protocol::handshake::{self, ConnectHandle};
 
 type Handle = [u8; HANDLE_SIZE];
 
@@ -113,9 +113,9 @@ pub unsafe extern "C" fn connect(
         }
         let (node, context) = listener(listen_comm)?;
         // SAFETY: the slot's contract: there is a handle for each rank.
-        let invitations =
-            unsafe { invitations(array(handles, ranks as usize)?, rank as usize, &node) }?;
-        let value = Arc::new(Group::new(node, rank as u32, invitations));
+        let connect_handles =
+            unsafe { connect_handles(array(handles, ranks as usize)?, rank as usize, &node) }?;
+        let value = Arc::new(Group::new(node, rank as u32, connect_handles));
         *coll_comm = Arc::as_ptr(&value).cast_mut().cast();
         let mut registry = registry::lock();
         // The node's keys and sessions can serve only one group.
@@ -198,11 +198,11 @@ impl Config for ConfigV17 {
 }
 
 fn handle_of(node: &Node) -> Handle {
-    let (invitation, mut handle) = (
-        node.invitation().encode_within(HANDLE_SIZE),
+    let (connect_handle, mut handle) = (
+        node.connect_handle().encode_within(HANDLE_SIZE),
         [0; HANDLE_SIZE],
     );
-    handle[..invitation.len()].copy_from_slice(&invitation);
+    handle[..connect_handle.len()].copy_from_slice(&connect_handle);
     handle
 }
 
@@ -214,11 +214,11 @@ fn listener(listen_comm: *mut c_void) -> Result<(Arc<Node>, usize)> {
         .ok_or_else(|| Error::argument("connect was given a listen comm that is closed or used"))
 }
 
-unsafe fn invitations(
+unsafe fn connect_handles(
     handles: &[*mut c_void],
     own_rank: usize,
     node: &Node,
-) -> Result<Vec<Invitation>> {
+) -> Result<Vec<ConnectHandle>> {
     let read = |(rank, handle): (usize, &*mut c_void)| {
         // SAFETY: it is NULL or valid for the call.
         let handle = unsafe { handle.cast::<Handle>().as_ref() }.ok_or_else(|| null("a handle"))?;

@@ -1,18 +1,18 @@
 //! The receiving end: grants posted buffers, counts what lands in them, and answers the sender.
 
-mod handover;
+mod migration;
 
 use super::frame::Frame;
 use super::numbered::Numbered;
-use super::stash::Stash;
+use super::unexpected::UnexpectedQueue;
 use super::{
-    ALWAYS_EAGER, Buffer, Carried, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PathId, Portion,
-    RequestId, SLOTS, Target, oversize,
+    ALWAYS_EAGER, Buffer, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PathId, RequestId, SLOTS,
+    StripePart, Target, TrafficCounts, oversize,
 };
 use crate::error::{Error, Result};
 
 /// The posted buffers' memory as one set of paths reaches it. The protocol cannot touch it itself.
-pub trait Landing {
+pub trait RecvMemory {
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]);
     fn target(&self, buffer: &Buffer) -> Target;
     /// From now on paths may write chunks into the buffer.
@@ -38,13 +38,13 @@ pub struct Receiver<L> {
     granting: Granting,
     eager_run: u32,
     patience: u32,
-    pub(super) stash: Stash,
+    pub(super) unexpected: UnexpectedQueue,
     paths: Vec<Tally>,
     /// The chunks that came by the paths before these.
     earlier_chunks: u64,
     acks_due: bool,
     bytes_received: u64,
-    carried: Carried,
+    carried: TrafficCounts,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -54,8 +54,8 @@ struct Group {
     unfilled: u8,
     /// One of its buffers on a GPU that got bytes.
     on_gpu: Option<Buffer>,
-    /// How far it had got at the last [`Receiver::note_handover`].
-    at_handover: Option<Progress>,
+    /// How far it had got at the last [`Receiver::note_migration`].
+    at_migration: Option<Progress>,
 }
 
 /// The buffers of a request that are unfilled, and the bytes that its GPU buffers among them hold.
@@ -104,7 +104,7 @@ struct Tally {
     carried: u64,
 }
 
-impl<L: Landing> Receiver<L> {
+impl<L: RecvMemory> Receiver<L> {
     /// It has no paths until the first commit.
     pub fn new(landing: L) -> Self {
         Self {
@@ -116,12 +116,12 @@ impl<L: Landing> Receiver<L> {
             granting: Granting::On,
             eager_run: 0,
             patience: FIRST_PATIENCE,
-            stash: Stash::default(),
+            unexpected: UnexpectedQueue::default(),
             paths: Vec::new(),
             earlier_chunks: 0,
             acks_due: false,
             bytes_received: 0,
-            carried: Carried::default(),
+            carried: TrafficCounts::default(),
         }
     }
 
@@ -142,7 +142,7 @@ impl<L: Landing> Receiver<L> {
                 position,
                 state: Filling::Posted,
             });
-            if let Some(bytes) = self.stash.take(tag) {
+            if let Some(bytes) = self.unexpected.take(tag) {
                 let len = bytes.len() as u32;
                 admit_eager(&buffer, len)?;
                 self.landing.copy(&buffer, bytes);
@@ -157,7 +157,7 @@ impl<L: Landing> Receiver<L> {
     #[inline(always)]
     pub fn post_granted(&mut self, buffers: &[(i32, Buffer)]) -> Option<(RequestId, u64)> {
         let first = self.slots.end();
-        if self.granted != first || self.granting != Granting::On || !self.stash.is_empty() {
+        if self.granted != first || self.granting != Granting::On || !self.unexpected.is_empty() {
             return None;
         }
         let group = self.open_group(buffers.len())?;
@@ -189,7 +189,7 @@ impl<L: Landing> Receiver<L> {
             slot.tag == tag && matches!(slot.state, Filling::Posted | Filling::Granted)
         });
         let Some((slot, Slot { buffer, state, .. })) = found else {
-            return self.stash.keep(tag, bytes);
+            return self.unexpected.keep(tag, bytes);
         };
         let len = bytes.len() as u32;
         admit_eager(buffer, len)?;
@@ -197,7 +197,7 @@ impl<L: Landing> Receiver<L> {
             self.landing.seal(slot)?;
         }
         self.landing.copy(buffer, bytes);
-        self.stash.pass(bytes.len());
+        self.unexpected.pass(bytes.len());
         self.fill(slot, len);
         Ok(())
     }
@@ -236,17 +236,17 @@ impl<L: Landing> Receiver<L> {
 
     /// Likewise, for any chunk of a message whose chunks are counted.
     #[inline(always)]
-    pub fn on_portion(
+    pub fn on_stripe_part(
         &mut self,
         path: PathId,
         slot: u64,
         len: u32,
-        portion: Portion,
+        stripe_part: StripePart,
     ) -> Result<()> {
-        let announced = match portion {
-            Portion::Whole => 0,
-            Portion::First { others } => others.into(),
-            Portion::Other => -1,
+        let announced = match stripe_part {
+            StripePart::Whole => 0,
+            StripePart::First { others } => others.into(),
+            StripePart::Other => -1,
         };
         let entry = self.slots.get_mut(slot).ok_or_else(unasked)?;
         let (arrived, due) = match entry.state {
@@ -308,7 +308,7 @@ impl<L: Landing> Receiver<L> {
                     slot,
                     tag: entry.tag,
                     capacity: entry.buffer.len,
-                    eager_seen: self.stash.seen(),
+                    eager_seen: self.unexpected.seen(),
                     followers: 0,
                     target: self.landing.target(&entry.buffer),
                 });
@@ -334,7 +334,7 @@ impl<L: Landing> Receiver<L> {
             self.granting = Granting::Off;
             return Some(Frame::Quiet);
         }
-        self.stash
+        self.unexpected
             .credit_due()
             .map(|released| Frame::Credit { released })
     }
@@ -407,24 +407,24 @@ impl<L: Landing> Receiver<L> {
     /// Grows with every eager message and chunk.
     pub fn arrivals(&self) -> u64 {
         let chunks: u64 = self.paths.iter().map(|tally| tally.arrived).sum();
-        self.stash.seen() + self.earlier_chunks + chunks
+        self.unexpected.seen() + self.earlier_chunks + chunks
     }
 
     /// Whether a send has had to wait for this end's acknowledgement, which eager sends do not.
     pub fn has_had_chunks(&self) -> bool {
-        self.arrivals() > self.stash.seen()
+        self.arrivals() > self.unexpected.seen()
     }
 
     pub fn bytes_received(&self) -> u64 {
         self.bytes_received
     }
 
-    /// `lane_of` gives `None` for the path of mapped messages.
-    pub fn take_carried(&mut self, lane_of: impl Fn(PathId) -> Option<usize>) -> Carried {
+    /// `rail_of` gives `None` for the path of mapped messages.
+    pub fn take_carried(&mut self, rail_of: impl Fn(PathId) -> Option<usize>) -> TrafficCounts {
         let mut carried = std::mem::take(&mut self.carried);
         for (id, path) in self.paths.iter_mut().enumerate() {
-            *match lane_of(id) {
-                Some(lane) => &mut carried.bytes[lane],
+            *match rail_of(id) {
+                Some(rail) => &mut carried.bytes[rail],
                 None => &mut carried.mapped,
             } += std::mem::take(&mut path.carried);
         }
@@ -446,7 +446,7 @@ impl<L: Landing> Receiver<L> {
         let group = self.groups.get_mut(id).filter(|_| has_room)?;
         self.open_groups |= 1 << id;
         (group.count, group.unfilled, group.on_gpu) = (count as u8, count as u8, None);
-        group.at_handover = None;
+        group.at_migration = None;
         Some(id as RequestId)
     }
 

@@ -1,25 +1,25 @@
 //! Which pairs of addresses one attempt to reach a peer's process tries.
 //!
 //! Two hosts with 8 NICs in one subnet have about 200 pairs of a source and a listener, and in an
-//! outage all relations try at once. So an attempt takes two pairs for each NIC, and successive
+//! outage all peer sessions try at once. So an attempt takes two pairs for each NIC, and successive
 //! attempts rotate through the others.
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
 use super::{Binding, Source, nearness};
-use crate::protocol::card::{Fabric, is_link_local};
+use crate::protocol::info::{Fabric, is_link_local};
 
 const PAIRS_PER_NIC: usize = 2;
 
 /// The address of one of the peer's listeners, and our sources for it in the order of their NICs.
 /// A second listener at the same address is the one that is bound to its NIC.
-pub type Door = (IpAddr, Vec<Source>);
+pub type ListenAddr = (IpAddr, Vec<Source>);
 
-/// An index into the doors, and one into that door's sources. A door with no source has index 0.
+/// An index into the listen addresses, and one into that listen address's sources. A listen address with no source has index 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Pair {
-    pub door: usize,
+    pub listen_addr: usize,
     pub source: usize,
 }
 
@@ -27,14 +27,14 @@ pub struct Pair {
 ///
 /// Every attempt takes the kernel's own route to each address, as NCCL's transport would. Even
 /// attempts fill up with the pairs that seem to be on one rail, and odd ones with the others.
-pub fn choose(doors: &[Door], attempt: usize) -> [Vec<Pair>; 2] {
-    let [mut chosen, mut on_rail, mut others] = classify(doors);
+pub fn choose(listen_addrs: &[ListenAddr], attempt: usize) -> [Vec<Pair>; 2] {
+    let [mut chosen, mut on_rail, mut others] = classify(listen_addrs);
     // The kernel has no route of its own to a link-local address.
     if chosen.is_empty() {
         std::mem::swap(&mut chosen, &mut on_rail);
     }
     // NICs with both IPv4 and IPv6 addresses would otherwise leave no room for the rotation.
-    let nics = nic_count(doors);
+    let nics = nic_count(listen_addrs);
     let room = (PAIRS_PER_NIC * nics)
         .saturating_sub(chosen.len())
         .max(nics);
@@ -55,20 +55,26 @@ pub fn choose(doors: &[Door], attempt: usize) -> [Vec<Pair>; 2] {
 }
 
 /// Sorts all pairs into the kernel's own routes, one more along each address's rail, and the rest.
-fn classify(doors: &[Door]) -> [Vec<Pair>; 3] {
+fn classify(listen_addrs: &[ListenAddr]) -> [Vec<Pair>; 3] {
     let [mut kernels, mut on_rail, mut others] = [const { Vec::new() }; 3];
-    let addresses = addresses(doors);
-    for (door, (ip, sources)) in doors.iter().enumerate() {
-        let earlier = doors[..door].iter().filter(|it| it.0 == *ip).count();
-        let count = doors.iter().filter(|it| it.0 == *ip).count();
+    let addresses = addresses(listen_addrs);
+    for (listen_addr, (ip, sources)) in listen_addrs.iter().enumerate() {
+        let earlier = listen_addrs[..listen_addr]
+            .iter()
+            .filter(|it| it.0 == *ip)
+            .count();
+        let count = listen_addrs.iter().filter(|it| it.0 == *ip).count();
         let alike = addresses.iter().filter(|it| kind(**it) == kind(*ip));
         let position = alike.take_while(|it| *it != ip).count();
         let own = sources.iter().position(|it| it.binding == Binding::None);
-        let is_rail_door = earlier == 1 || count == 1;
-        let rail = rail_source(*ip, position, sources).filter(|_| is_rail_door);
+        let is_rail_listen_addr = earlier == 1 || count == 1;
+        let rail = rail_source(*ip, position, sources).filter(|_| is_rail_listen_addr);
         for source in 0..sources.len().max(1) {
             let is_kernels = earlier == 0 && (own == Some(source) || sources.is_empty());
-            let pair = Pair { door, source };
+            let pair = Pair {
+                listen_addr,
+                source,
+            };
             if is_kernels {
                 kernels.push(pair);
             } else if rail == Some(source) {
@@ -79,7 +85,7 @@ fn classify(doors: &[Door]) -> [Vec<Pair>; 3] {
         }
     }
     // ARP and `rp_filter` cannot get in the way of a link-local pair.
-    on_rail.sort_by_key(|pair| !is_link_local(doors[pair.door].0));
+    on_rail.sort_by_key(|pair| !is_link_local(listen_addrs[pair.listen_addr].0));
     [kernels, on_rail, others]
 }
 
@@ -95,18 +101,18 @@ fn rail_source(ip: IpAddr, position: usize, sources: &[Source]) -> Option<usize>
 
 /// The NICs of whichever host has more. A handle has no room for all of the peer's addresses, and
 /// does not tell which are on one NIC, but a NIC usually has one address of each kind.
-fn nic_count(doors: &[Door]) -> usize {
-    let addresses = addresses(doors);
-    let count = |(ip, sources): &Door| {
+fn nic_count(listen_addrs: &[ListenAddr]) -> usize {
+    let addresses = addresses(listen_addrs);
+    let count = |(ip, sources): &ListenAddr| {
         let alike = addresses.iter().filter(|it| kind(**it) == kind(*ip));
         alike.count().max(sources.len())
     };
-    doors.iter().map(count).max().unwrap_or(0)
+    listen_addrs.iter().map(count).max().unwrap_or(0)
 }
 
-fn addresses(doors: &[Door]) -> Vec<IpAddr> {
+fn addresses(listen_addrs: &[ListenAddr]) -> Vec<IpAddr> {
     let mut addresses = Vec::new();
-    for (ip, _) in doors {
+    for (ip, _) in listen_addrs {
         if !addresses.contains(ip) {
             addresses.push(*ip);
         }

@@ -1,23 +1,25 @@
-//! Sends that skip the backlog, on a weave with one path for each lane and no streams.
+//! Sends that skip the backlog, on a path set with one path for each rail and no streams.
 //!
-//! They are [`Sender::on_grant`], [`Sender::send`] and [`Sender::next_piece`] in fewer steps, and
+//! They are [`Sender::on_grant`], [`Sender::send`] and [`Sender::poll_transmit`] in fewer steps, and
 //! keep the same books.
 
 use super::Sender;
 use crate::error::Result;
 use crate::protocol::frame::Frame;
-use crate::protocol::{Buffer, Chunk, Grant, PathId, Piece, Portion, RequestId, SLOTS, oversize};
+use crate::protocol::{
+    Buffer, Chunk, Grant, PathId, RequestId, SLOTS, StripePart, Transmit, oversize,
+};
 
 /// Where a message stands in its grouped receive.
 #[derive(Clone, Copy)]
-pub struct Membership {
+pub struct GroupInfo {
     /// As in its [`Grant`].
     pub followers: u8,
     /// Another buffer of the group has no send yet, so the receiver need not hear of this one now.
     pub is_early: bool,
 }
 
-/// A request with its granted buffer, and the keys of the first `N` lanes.
+/// A request with its granted buffer, and the keys of the first `N` rails.
 pub struct Claim<const N: usize> {
     request: RequestId,
     slot: u64,
@@ -27,35 +29,35 @@ pub struct Claim<const N: usize> {
 }
 
 impl Sender {
-    /// Whether each of the weave's `paths` has room for so many chunks of a send.
+    /// Whether each of the path set's `paths` has room for so many chunks of a send.
     #[inline(always)]
     pub fn takes_directly(&self, paths: usize, chunks: u32) -> bool {
         let has_request = !self.free.is_empty() || self.sends.len() < SLOTS;
         !self.has_backlog() && self.schedule.takes(paths, chunks) && has_request
     }
 
-    /// [`Sender::claim`] on a weave with one path, with a piece that is all of the message.
+    /// [`Sender::claim`] on a path set with one path, with a piece that is all of the message.
     #[inline(always)]
     pub fn send_whole(
         &mut self,
         tag: i32,
         buffer: Buffer,
         arrival: impl FnMut() -> Option<Grant>,
-    ) -> Result<Option<(RequestId, Piece, Membership)>> {
+    ) -> Result<Option<(RequestId, Transmit, GroupInfo)>> {
         let Some(claim) = self.claim::<1>(tag, buffer, arrival)? else {
             return Ok(None);
         };
         self.schedule.book_whole(0, claim.request, buffer.len);
-        let membership = Membership {
+        let group_info = GroupInfo {
             followers: claim.followers,
             is_early: claim.followers > 0 && claim.last_slot() >= self.next_slot
                 || !self.grants.is_empty() && self.has_grant_of_group(claim.last_slot()),
         };
         let piece = claim.piece(0, buffer, 0, buffer.len);
-        Ok(Some((claim.request, piece, membership)))
+        Ok(Some((claim.request, piece, group_info)))
     }
 
-    /// Gives each of the weave's `paths`, of which there are at most `N`, so many `parts` of the
+    /// Gives each of the path set's `paths`, of which there are at most `N`, so many `parts` of the
     /// message. A short one goes whole, on the path that will deliver it soonest.
     #[inline(always)]
     pub fn share_out<const N: usize>(
@@ -63,7 +65,7 @@ impl Sender {
         claim: Claim<N>,
         buffer: Buffer,
         (paths, parts): (usize, u32),
-        mut post: impl FnMut(PathId, Piece, Portion),
+        mut post: impl FnMut(PathId, Transmit, StripePart),
     ) -> RequestId {
         let (len, count) = (buffer.len, paths as u32 * parts);
         if self.schedule.cuts(len, count) {
@@ -74,19 +76,19 @@ impl Sender {
                 (paths, parts),
                 #[inline(always)]
                 |path, offset, len| {
-                    let portion = match offset {
-                        0 => Portion::First {
+                    let stripe_part = match offset {
+                        0 => StripePart::First {
                             others: (count - 1) as u8,
                         },
-                        _ => Portion::Other,
+                        _ => StripePart::Other,
                     };
-                    post(path, claim.piece(path, buffer, offset, len), portion);
+                    post(path, claim.piece(path, buffer, offset, len), stripe_part);
                 },
             );
         } else {
             let path = self.schedule.soonest(paths, len);
             self.schedule.book_whole(path, claim.request, len);
-            post(path, claim.piece(path, buffer, 0, len), Portion::Whole);
+            post(path, claim.piece(path, buffer, 0, len), StripePart::Whole);
         }
         claim.request
     }
@@ -95,10 +97,10 @@ impl Sender {
         !self.grants.is_empty()
     }
 
-    /// Each of so many lanes has reported what it has to.
+    /// Each of so many rails has reported what it has to.
     #[inline(always)]
-    pub fn end_round(&mut self, lanes: usize) {
-        match lanes {
+    pub fn end_round(&mut self, rails: usize) {
+        match rails {
             2 => self.schedule.end_round_of_two(),
             _ => self.schedule.end_round(),
         }
@@ -115,7 +117,7 @@ impl Sender {
     ) -> Result<Option<Claim<N>>> {
         // Unlike a whole grant, this stays in registers.
         let essence = |it: Grant| {
-            let keys = std::array::from_fn(|lane| it.target.keys[lane]);
+            let keys = std::array::from_fn(|rail| it.target.keys[rail]);
             (it.slot, it.followers, it.capacity, it.target.address, keys)
         };
         let (slot, followers, capacity, address, keys) = 'found: {
@@ -173,8 +175,8 @@ impl<const N: usize> Claim<N> {
     }
 
     #[inline(always)]
-    fn piece(&self, lane: usize, buffer: Buffer, offset: u32, len: u32) -> Piece {
-        Piece {
+    fn piece(&self, rail: usize, buffer: Buffer, offset: u32, len: u32) -> Transmit {
+        Transmit {
             header: Frame::Chunk(Chunk {
                 slot: self.slot,
                 offset,
@@ -187,7 +189,7 @@ impl<const N: usize> Claim<N> {
                 ..buffer
             },
             remote_address: self.address.wrapping_add(offset.into()),
-            remote_key: self.keys[lane],
+            remote_key: self.keys[rail],
         }
     }
 }

@@ -8,13 +8,14 @@ use std::collections::VecDeque;
 
 use super::eager::EagerLog;
 use super::frame::Frame;
-use super::handover::{Commit, Confirmed, Resume, Seen};
+use super::migration::{Commit, Confirmed, RecvWatermark, Resume};
 use super::schedule::{Rest, Schedule, Striping};
 use super::{
-    ALWAYS_EAGER, Buffer, Carried, Chunk, Grant, PathId, Piece, RequestId, SLOTS, Target, oversize,
+    ALWAYS_EAGER, Buffer, Chunk, Grant, PathId, RequestId, SLOTS, Target, TrafficCounts, Transmit,
+    oversize,
 };
 use crate::error::{Error, Result};
-pub use direct::Membership;
+pub use direct::GroupInfo;
 
 pub struct Sender {
     sends: Vec<Send>,
@@ -37,7 +38,7 @@ pub struct Sender {
     chunks_confirmed: u64,
     bytes_sent: u64,
     bytes_mapped: u64,
-    carried: Carried,
+    carried: TrafficCounts,
 }
 
 #[derive(Default)]
@@ -80,14 +81,14 @@ impl Default for Sender {
             chunks_confirmed: 0,
             bytes_sent: 0,
             bytes_mapped: 0,
-            carried: Carried::default(),
+            carried: TrafficCounts::default(),
         }
     }
 }
 
 impl Sender {
-    pub fn add_path(&mut self, lane: usize) {
-        self.schedule.add_path(lane);
+    pub fn add_path(&mut self, rail: usize) {
+        self.schedule.add_path(rail);
     }
 
     /// Takes the send, unless it has to wait for the receiver. If it goes eagerly, `copy` is
@@ -163,22 +164,22 @@ impl Sender {
     }
 
     /// What to tell the receiver after a send, taken or not.
-    pub fn plea(&mut self) -> Option<Frame> {
+    pub fn grant_request(&mut self) -> Option<Frame> {
         (self.missed_grant && std::mem::take(&mut self.receiver_quiet)).then_some(Frame::Want)
     }
 
     /// The next piece to carry, and the path that must carry it.
     #[inline(always)]
-    pub fn next_piece(&mut self) -> Option<(PathId, Piece)> {
+    pub fn poll_transmit(&mut self) -> Option<(PathId, Transmit)> {
         self.schedule.end_round();
-        if let Some(piece) = self.eager.next_piece() {
+        if let Some(piece) = self.eager.poll_transmit() {
             return Some((0, piece));
         }
         self.next_chunk(*self.backlog.front()?)
     }
 
     #[inline]
-    fn next_chunk(&mut self, id: RequestId) -> Option<(PathId, Piece)> {
+    fn next_chunk(&mut self, id: RequestId) -> Option<(PathId, Transmit)> {
         let send = &mut self.sends[usize::from(id)];
         let offset = send.booked;
         let rest = send.rest(id, self.schedule.maps());
@@ -215,11 +216,11 @@ impl Sender {
         if rest.is_mapped {
             self.bytes_mapped += u64::from(len);
         }
-        let piece = Piece {
+        let piece = Transmit {
             header,
             source,
             remote_address: send.target.address.wrapping_add(offset.into()),
-            remote_key: send.target.keys[self.schedule.lane_of(path)],
+            remote_key: send.target.keys[self.schedule.rail_of(path)],
         };
         Some((path, piece))
     }
@@ -234,7 +235,7 @@ impl Sender {
                 Ok(())
             }
             // The receiver's resume, which has come by now, says as much.
-            Frame::Seen(_) => Ok(()),
+            Frame::RecvWatermark(_) => Ok(()),
             other => Err(other.misplaced()),
         }
     }
@@ -321,7 +322,7 @@ impl Sender {
         self.schedule.chunks(path)
     }
 
-    pub fn take_carried(&mut self) -> Carried {
+    pub fn take_carried(&mut self) -> TrafficCounts {
         self.schedule.hand_in(&mut self.carried);
         std::mem::take(&mut self.carried)
     }
@@ -393,7 +394,7 @@ impl Sender {
 /// Leaving the paths. Each call here needs them to be ended already.
 impl Sender {
     /// Nothing may be sent from now until [`Sender::on_resume`].
-    pub fn commit(&mut self, seen: Seen) -> Commit {
+    pub fn commit(&mut self, seen: RecvWatermark) -> Commit {
         self.rewind();
         let replayed = |slot| {
             let mut backlog = self.backlog.iter().map(|&id| &self.sends[usize::from(id)]);
@@ -448,7 +449,7 @@ impl Sender {
     }
 
     /// The receiver has exited without closing the link, and had this much by then.
-    pub fn on_seen(&mut self, seen: Seen) {
+    pub fn on_seen(&mut self, seen: RecvWatermark) {
         self.rewind();
         self.complete_unless(|slot| slot >= seen.first_slot);
         self.complete_eager(seen.eager);

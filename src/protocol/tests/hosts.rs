@@ -1,13 +1,13 @@
-//! Made-up cards.
+//! Made-up peer infos.
 
 use std::net::IpAddr;
 
-use crate::protocol::card::{Address, Card, Fabric, Nic};
+use crate::protocol::info::{Address, Fabric, Nic, PeerInfo};
 use crate::protocol::route::{Binding, Source};
 use crate::settings::Transports;
 
-pub fn card(nics: impl IntoIterator<Item = Nic>) -> Card {
-    Card {
+pub fn info(nics: impl IntoIterator<Item = Nic>) -> PeerInfo {
+    PeerInfo {
         host: "host".into(),
         process: [1; 8],
         pid: 1,
@@ -23,8 +23,8 @@ pub fn card(nics: impl IntoIterator<Item = Nic>) -> Card {
 
 /// Each address is in a /24, and is less preferred than the one before.
 pub fn nic(fabric: Fabric, addresses: &[&str]) -> Nic {
-    let addresses = (0..).zip(addresses).map(|(demerit, text)| Address {
-        demerit,
+    let addresses = (0..).zip(addresses).map(|(penalty, text)| Address {
+        penalty,
         prefix: 24,
         port: 7000,
         ..Address::new(ip(text))
@@ -37,10 +37,10 @@ pub fn nic(fabric: Fabric, addresses: &[&str]) -> Nic {
 }
 
 /// RoCE ports with a subnet for each rail, and then an Ethernet interface.
-pub fn railed(host: u8, ports: u8) -> Card {
+pub fn railed(host: u8, ports: u8) -> PeerInfo {
     let port = |rail| nic(Fabric::RoCE, &[&format!("10.0.{rail}.{host}")]);
     let ethernet = nic(Fabric::Ip, &[&format!("192.168.0.{host}")]);
-    card((0..ports).map(port).chain([ethernet]))
+    info((0..ports).map(port).chain([ethernet]))
 }
 
 /// A kernel that reaches every destination from that one address.

@@ -14,7 +14,7 @@ fn pieces(
     share: ShareId,
     to_gpu: bool,
     len: u32,
-) -> Vec<(PathId, Piece)> {
+) -> Vec<(PathId, Transmit)> {
     let mut sender = Pair::new(striping, paths).sender;
     let target = Target {
         staged: to_gpu,
@@ -34,7 +34,7 @@ fn pieces(
         ..Buffer::default()
     };
     assert!(sender.send(0, buffer, |_| ()).unwrap().is_some());
-    std::iter::from_fn(|| sender.next_piece()).collect()
+    std::iter::from_fn(|| sender.poll_transmit()).collect()
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn all_else_is_staged_and_keeps_off_that_path() {
         (TCP, 7, true, [1, 2]),
     ] {
         let pieces = pieces(striping, 4, share, to_gpu, 64 << 10);
-        let is_staged = |piece: &Piece| matches!(piece.header, Frame::Chunk(_));
+        let is_staged = |piece: &Transmit| matches!(piece.header, Frame::Chunk(_));
         assert!(pieces.iter().all(|(_, piece)| is_staged(piece)));
         assert_eq!(Vec::from_iter(pieces.iter().map(|it| it.0)), paths);
     }

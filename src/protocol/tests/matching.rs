@@ -114,7 +114,7 @@ fn an_early_acknowledgement_frees_no_memory_that_is_still_to_be_read() {
         ..Buffer::default()
     };
     let request = sender.send(0, buffer, |_| ()).unwrap().unwrap();
-    sender.next_piece().unwrap();
+    sender.poll_transmit().unwrap();
     sender.on_delivered(0, 1).unwrap();
     assert!(sender.uses(5) && sender.take_completed(request).unwrap().is_none());
     sender.on_read(0, 1);
@@ -269,9 +269,9 @@ fn frames_that_no_correct_peer_sends_are_errors() {
     assert!((0..=EAGER_MESSAGES).any(|_| flooded.receiver.on_eager(9, 0, &[]).is_err()));
 }
 
-/// What an earlier handover has flushed must not depend on the flush of the next one.
+/// What an earlier migration has flushed must not depend on the flush of the next one.
 #[test]
-fn gpu_data_is_new_only_until_the_next_handover() {
+fn gpu_data_is_new_only_until_the_next_migration() {
     let receiver = &mut Pair::new(VERBS, 1).receiver;
     let buffer = Buffer {
         len: 1024,
@@ -284,7 +284,7 @@ fn gpu_data_is_new_only_until_the_next_handover() {
         assert!(!receiver.has_new_gpu_data(id));
         receiver.on_chunk(0, slot, 256, total).unwrap();
         assert!(receiver.has_new_gpu_data(id));
-        receiver.note_handover();
+        receiver.note_migration();
     }
     assert!(receiver.is_complete(id).unwrap() && !receiver.has_new_gpu_data(id));
 }

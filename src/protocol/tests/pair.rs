@@ -30,7 +30,7 @@ pub struct Memory {
     pub exposed: HashMap<u64, usize>,
 }
 
-impl Landing for Rc<RefCell<Memory>> {
+impl RecvMemory for Rc<RefCell<Memory>> {
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]) {
         self.borrow_mut().buffers[(buffer.address / SPACING) as usize][..bytes.len()]
             .copy_from_slice(bytes);
@@ -62,7 +62,7 @@ pub struct Pair {
     sent: Vec<Vec<u8>>,
     pub paths: Vec<VecDeque<(Frame, Vec<u8>)>>,
     pub replies: VecDeque<Frame>,
-    pleas: VecDeque<Frame>,
+    grant_requests: VecDeque<Frame>,
     chunks_read: Vec<u64>,
 }
 
@@ -76,7 +76,7 @@ impl Pair {
             sent: Vec::new(),
             paths: vec![VecDeque::new(); paths],
             replies: VecDeque::new(),
-            pleas: VecDeque::new(),
+            grant_requests: VecDeque::new(),
             chunks_read: vec![0; paths],
         };
         let commit = pair.sender.commit(pair.receiver.seen());
@@ -104,7 +104,7 @@ impl Pair {
             .send(tag, buffer, |copy| copy.copy_from_slice(bytes))
             .unwrap();
         self.sent.extend(request.map(|_| bytes.to_vec()));
-        self.pleas.extend(self.sender.plea());
+        self.grant_requests.extend(self.sender.grant_request());
         self.pump();
         request
     }
@@ -132,7 +132,7 @@ impl Pair {
     }
 
     fn pump(&mut self) {
-        while let Some((path, piece)) = self.sender.next_piece() {
+        while let Some((path, piece)) = self.sender.poll_transmit() {
             let bytes = if let Frame::Eager { .. } = piece.header {
                 let bytes = self.sender.eager.bytes_of(&piece).to_vec();
                 self.sender.on_eager_written();
@@ -161,7 +161,7 @@ impl Pair {
             };
             self.sender.on_frame(Frame::decode(frame.encode())?)?;
         } else if queue > self.paths.len() {
-            let Some(frame) = self.pleas.pop_front() else {
+            let Some(frame) = self.grant_requests.pop_front() else {
                 return Ok(false);
             };
             self.receiver.on_frame(frame)?;

@@ -1,4 +1,4 @@
-//! How the schedule shares messages among lanes of unequal speed, in simulated time.
+//! How the schedule shares messages among rails of unequal speed, in simulated time.
 
 use std::collections::VecDeque;
 
@@ -30,21 +30,21 @@ struct Link {
     schedule: Schedule,
     /// For each path: when each chunk under way is acknowledged, and how many have been.
     paths: Vec<(VecDeque<f64>, u64)>,
-    /// For each lane: when it has sent all that it was given.
+    /// For each rail: when it has sent all that it was given.
     free_at: [f64; 2],
     now: f64,
-    /// Each message is shared out at once, in so many parts for each lane.
+    /// Each message is shared out at once, in so many parts for each rail.
     parts: Option<u32>,
 }
 
 impl Link {
-    fn new(striping: Striping, paths_per_lane: usize) -> Self {
+    fn new(striping: Striping, paths_per_rail: usize) -> Self {
         let mut schedule = Schedule::new(striping.over(2));
         let express = striping.express_limit.map(|_| 0);
-        let lanes = express
+        let rails = express
             .into_iter()
-            .chain((0..2 * paths_per_lane).map(|path| path % 2));
-        let paths = lanes.map(|lane| schedule.add_path(lane)).count();
+            .chain((0..2 * paths_per_rail).map(|path| path % 2));
+        let paths = rails.map(|rail| schedule.add_path(rail)).count();
         Self {
             schedule,
             paths: vec![Default::default(); paths],
@@ -85,7 +85,7 @@ impl Link {
         Some(chunks)
     }
 
-    /// Sends so many MiB, and returns the share that it got of the lanes' sum. Speeds are in bytes per
+    /// Sends so many MiB, and returns the share that it got of the rails' sum. Speeds are in bytes per
     /// microsecond. As in NCCL, a message leaves the window only after those before it.
     fn efficiency(&mut self, mib: usize, speeds: [f64; 2], (window, len): (usize, u32)) -> f64 {
         let (count, began) = ((mib << 20) / len as usize, self.now);
@@ -98,10 +98,10 @@ impl Link {
                     break;
                 };
                 for (path, chunk) in booked {
-                    let lane = self.schedule.lane_of(path);
-                    self.free_at[lane] =
-                        self.free_at[lane].max(self.now) + f64::from(chunk) / speeds[lane];
-                    self.paths[path].0.push_back(self.free_at[lane] + LATENCY);
+                    let rail = self.schedule.rail_of(path);
+                    self.free_at[rail] =
+                        self.free_at[rail].max(self.now) + f64::from(chunk) / speeds[rail];
+                    self.paths[path].0.push_back(self.free_at[rail] + LATENCY);
                     chunks[booking % window] += 1;
                     offset = (offset + chunk) % len;
                 }
@@ -133,12 +133,12 @@ impl Link {
 }
 
 #[test]
-fn unequal_lanes_deliver_nine_tenths_of_their_sum() {
+fn unequal_rails_deliver_nine_tenths_of_their_sum() {
     for (striping, paths) in [(TCP, 1), (TCP, 2), (VERBS, 1), (VERBS, 2)] {
         for speeds in [[3e3, 3e3], [3e3, 1e3], [1e3, 3e3], [1e4, 1e3], [1e3, 1e4]] {
             for load in LOADS {
                 let mut link = Link::new(striping, paths);
-                // The first messages are split evenly, since nothing is known of the lanes.
+                // The first messages are split evenly, since nothing is known of the rails.
                 link.efficiency(32, speeds, load);
                 let share = link.efficiency(512, speeds, load);
                 assert!(
@@ -151,8 +151,8 @@ fn unequal_lanes_deliver_nine_tenths_of_their_sum() {
 }
 
 #[test]
-fn one_share_of_each_message_keeps_unequal_lanes_busy() {
-    // With a single message in flight, the lanes stand idle between two.
+fn one_share_of_each_message_keeps_unequal_rails_busy() {
+    // With a single message in flight, the rails stand idle between two.
     for (load, least) in [
         ((8, 512 << 10), 0.9),
         ((4, 1 << 20), 0.9),
@@ -163,7 +163,7 @@ fn one_share_of_each_message_keeps_unequal_lanes_busy() {
         for speeds in [[3e3, 3e3], [3e3, 1e3], [1e3, 3e3], [1e4, 1e3], [1e3, 1e4]] {
             for parts in [1, 4] {
                 let mut link = Link::direct(parts);
-                // The second time, the lanes have traded speeds.
+                // The second time, the rails have traded speeds.
                 for (mib, speeds) in [(64, speeds), (512, [speeds[1], speeds[0]])] {
                     link.efficiency(mib, speeds, load);
                     shares.push(link.efficiency(256, speeds, load));
@@ -176,7 +176,7 @@ fn one_share_of_each_message_keeps_unequal_lanes_busy() {
 }
 
 #[test]
-fn no_part_is_empty_however_uneven_the_lanes() {
+fn no_part_is_empty_however_uneven_the_rails() {
     for speeds in [[1e5, 1.0], [1.0, 1e5]] {
         let mut link = Link::direct(4);
         link.efficiency(64, speeds, (8, 1 << 20));
@@ -187,7 +187,7 @@ fn no_part_is_empty_however_uneven_the_lanes() {
 }
 
 #[test]
-fn the_shares_follow_lanes_that_trade_speeds() {
+fn the_shares_follow_rails_that_trade_speeds() {
     for load in LOADS {
         let mut link = Link::new(VERBS, 1);
         link.efficiency(512, [3e3, 1e3], load);

@@ -50,7 +50,7 @@ pub enum Step {
     Done(RequestId, u64),
     Chunk {
         path: u16,
-        lane: u8,
+        rail: u8,
         transport: Transport,
         /// On its path, from 1.
         number: u64,

@@ -68,7 +68,7 @@ impl Spans {
             }
             Step::Chunk {
                 path,
-                lane,
+                rail,
                 transport,
                 number,
                 bytes,
@@ -76,7 +76,7 @@ impl Spans {
                 let (id, transport) = (file.next_id(), transport.name());
                 self.chunks.insert((path, number), id);
                 let args = format!(
-                    r#""bytes":{bytes},"transport":"{transport}","lane":{lane},"path":{path}"#
+                    r#""bytes":{bytes},"transport":"{transport}","lane":{rail},"path":{path}"#
                 );
                 write(file, 'b', CHUNK, id, &args);
             }

@@ -6,7 +6,7 @@ use super::{Finding, Port, Severity, Topic, ports};
 use crate::device::rdma::{self, Survey};
 use crate::device::{interface, omission};
 use crate::error::Result;
-use crate::protocol::card::is_link_local;
+use crate::protocol::info::is_link_local;
 use crate::settings::Settings;
 use crate::sys::{memlock, netdev, process, sysfs};
 

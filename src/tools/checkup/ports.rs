@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{Finding, Severity, Topic};
 use crate::device::{self, Device, GPU_DIRECT_ADVICE};
-use crate::protocol::card::Fabric;
+use crate::protocol::info::Fabric;
 use crate::settings::{GpuDirect, Settings};
 use crate::sys::sysfs;
 use crate::sys::verbs::GidEntry;
@@ -79,7 +79,7 @@ impl Port {
         let others = (table.filter(|entry| !usable.contains(entry)))
             .map(|entry| gid(&entry, Some(why_unused(&entry, is_roce, settings))));
         let gids = usable.iter().map(|entry| gid(entry, None)).chain(others);
-        // The device's own path may be that of its card's first function.
+        // The device's own path may be that of its peer info's first function.
         let pci = sysfs::pci_path("infiniband", adapter.name());
         Self {
             name: port.label(),

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::peer::Reservation;
-use crate::protocol::atlas::Entry;
-use crate::protocol::card::Fabric;
-use crate::protocol::handshake::{self, Invitation};
+use crate::protocol::handshake::{self, ConnectHandle};
+use crate::protocol::info::Fabric;
+use crate::protocol::route_table::Entry;
 use crate::settings::Settings;
 use crate::telemetry::report::Transport;
 
@@ -21,7 +21,7 @@ const INTRODUCTION_TIME: Duration = Duration::from_secs(10);
 
 pub struct Prober {
     // Before the engine, which must outlive it.
-    door: Reservation,
+    listen_addr: Reservation,
     engine: Arc<Engine>,
 }
 
@@ -42,7 +42,7 @@ pub struct Probe {
     pub to: IpAddr,
     pub roce_v1: bool,
     /// A job prefers the route with the least.
-    pub demerit: u8,
+    pub penalty: u8,
     pub standing: Standing,
 }
 
@@ -57,16 +57,19 @@ pub enum Standing {
 impl Prober {
     pub(super) fn start(settings: Settings) -> Result<Self> {
         let engine = Engine::shared(settings)?;
-        let door = engine.dock(0)?.open_door(drop)?;
-        Ok(Self { door, engine })
+        let listen_addr = engine.endpoint(0)?.listen_for_many(drop)?;
+        Ok(Self {
+            listen_addr,
+            engine,
+        })
     }
 
     /// What the peer needs to probe us.
     pub fn handle(&self) -> Vec<u8> {
-        handshake::encode(&self.door.invitation)
+        handshake::encode(&self.listen_addr.connect_handle)
     }
 
-    /// In the order of this process's card.
+    /// In the order of this process's peer info.
     pub fn nics(&self) -> Vec<Nic> {
         let network = &self.engine.services().base.network;
         let ports = (network.port_nics().into_iter()).map(|it| (it.name, Transport::Verbs));
@@ -81,15 +84,17 @@ impl Prober {
         let began = Instant::now();
         let patience = INTRODUCTION_TIME.min(services.base.peer_timeout);
         let probes = async move {
-            let invitation: Invitation = handshake::decode(&handle)?;
-            let peer = services.switchboard.peer(invitation.process)?;
+            let connect_handle: ConnectHandle = handshake::decode(&handle)?;
+            let peer = services.peer_table.peer(connect_handle.process)?;
             let runtime = &services.base.runtime;
             let timeout = runtime.sleep_until(began + patience.min(limit));
-            peer.introduce(&invitation, timeout).await?;
+            peer.introduce(&connect_handle, timeout).await?;
             runtime
                 .before(began + limit, peer.check_every_route())
                 .await;
-            Ok(peer.with_atlas(|atlas| atlas.entries().iter().map(Probe::of).collect()))
+            Ok(peer.with_route_table(|route_table| {
+                route_table.entries().iter().map(Probe::of).collect()
+            }))
         };
         let probes: Result<_> = future::block_on(self.engine.services().base.runtime.spawn(probes));
         probes.map_err(|error| error.to_string())
@@ -110,7 +115,7 @@ impl Probe {
             from: route.from.ip,
             to: route.to.ip,
             roce_v1: route.roce_v1,
-            demerit: entry.candidate.demerit,
+            penalty: entry.candidate.penalty,
             standing: match entry.record.last_error() {
                 _ if entry.record.works() => Standing::Works,
                 Some(error) => Standing::Fails(error.to_string()),

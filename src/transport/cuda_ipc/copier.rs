@@ -144,7 +144,7 @@ impl Board {
         loop {
             let limit = (!awake.is_empty()).then_some(Duration::ZERO);
             for token in self.epoll.wait::<16>(limit) {
-                if token == epoll::BELL {
+                if token == epoll::DOORBELL {
                     return;
                 }
                 let stream = self.streams.lock().get(&token).cloned();

@@ -163,7 +163,7 @@ impl Channel {
 
     /// Gives back the pages of the outgoing ring, if the peer has read all. A peer that lies about
     /// that loses only its own bytes.
-    pub fn shed(&mut self) {
+    pub fn trim(&mut self) {
         let header = self.header();
         let (posts, ring) = match self.permit {
             Some(_) => (&header.forward, &self.rings[0]),

@@ -14,9 +14,9 @@ use super::shift::Shift;
 use super::writer::Writer;
 use crate::error::{Error, Result};
 use crate::protocol::frame::Frame;
-use crate::protocol::{Buffer, Chunk, PATH_CHUNKS, PathId, Piece, Sender};
+use crate::protocol::{Buffer, Chunk, PATH_CHUNKS, PathId, Sender, Transmit};
 use crate::sys::epoll::{READABLE, WRITABLE};
-use crate::transport::{Pulse, Receiver, RecvPath, SendPath};
+use crate::transport::{AckProgress, Receiver, RecvPath, SendPath};
 
 pub struct BulkSend {
     stream: Fenced<Outflow>,
@@ -92,7 +92,7 @@ impl BulkSend {
 }
 
 impl SendPath for BulkSend {
-    unsafe fn post(&mut self, piece: Piece) -> Result<()> {
+    unsafe fn post(&mut self, piece: Transmit) -> Result<()> {
         self.posted = true;
         self.pieces
             .push(piece.into())
@@ -113,12 +113,12 @@ impl SendPath for BulkSend {
         Ok(())
     }
 
-    fn pulse(&mut self) -> Result<Pulse> {
-        self.pipe.pulse()
+    fn ack_progress(&mut self) -> Result<AckProgress> {
+        self.pipe.ack_progress()
     }
 
-    fn shed(&mut self) {
-        self.stream.0.unless_served(|flow| flow.writer.shed());
+    fn trim(&mut self) {
+        self.stream.0.unless_served(|flow| flow.writer.trim());
     }
 
     fn retransmitted(&self) -> u32 {
@@ -126,8 +126,8 @@ impl SendPath for BulkSend {
     }
 }
 
-impl From<Piece> for Posted {
-    fn from(Piece { header, source, .. }: Piece) -> Self {
+impl From<Transmit> for Posted {
+    fn from(Transmit { header, source, .. }: Transmit) -> Self {
         let Frame::Chunk(chunk) = header else {
             unreachable!("eager and mapped messages have paths of their own");
         };
@@ -139,7 +139,7 @@ impl From<Piece> for Posted {
     }
 }
 
-impl From<Posted> for Piece {
+impl From<Posted> for Transmit {
     fn from(posted: Posted) -> Self {
         Self {
             header: Frame::Chunk(posted.chunk),
@@ -196,8 +196,8 @@ impl RecvPath for BulkRecv {
         health
     }
 
-    fn shed(&mut self) {
-        self.stream.0.unless_served(|flow| flow.reader.shed());
+    fn trim(&mut self) {
+        self.stream.0.unless_served(|flow| flow.reader.trim());
     }
 }
 

@@ -1,4 +1,4 @@
-//! The stream that carries the receiver's replies, and the sender's pleas.
+//! The stream that carries the receiver's replies, and the sender's grant requests.
 
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -8,7 +8,7 @@ use crate::protocol::SLOTS;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
 use crate::sys::resident;
 use crate::sys::socket::Received;
-use crate::transport::Pulse;
+use crate::transport::AckProgress;
 
 const INBOX_BYTES: usize = 32 * FRAME_BYTES;
 
@@ -23,7 +23,7 @@ pub struct Control {
 }
 
 impl Control {
-    /// It has one plea out at a time, and no plea is worth a lingering socket.
+    /// It has one grant request out at a time, and no grant request is worth a lingering socket.
     pub fn of_sender(pipe: Pipe) -> Self {
         pipe.socket.reset_on_close(true);
         Self::new(pipe, 2)
@@ -95,13 +95,13 @@ impl Control {
         !self.has_ended && !self.pipe.socket.is_local()
     }
 
-    pub fn pulse(&self) -> Result<Pulse> {
-        self.pipe.pulse()
+    pub fn ack_progress(&self) -> Result<AckProgress> {
+        self.pipe.ack_progress()
     }
 
-    pub fn shed(&mut self) {
+    pub fn trim(&mut self) {
         resident::release_spare(&mut self.outbox);
-        self.pipe.shed();
+        self.pipe.trim();
     }
 
     /// Returns how many bytes it read.

@@ -1,12 +1,12 @@
 //! Streams that the caller's thread reads and writes itself: a link's first, and where there are
-//! no workers, one for each lane of a fused device.
+//! no workers, one for each rail of a fused device.
 
 use super::Pipe;
 use super::reader::{Arrival, Reader};
 use super::writer::Writer;
 use crate::error::{Error, Result};
-use crate::protocol::{EAGER_MESSAGES, PATH_CHUNKS, PathId, Piece, Sender};
-use crate::transport::{Pulse, Receiver, RecvPath, SendPath};
+use crate::protocol::{EAGER_MESSAGES, PATH_CHUNKS, PathId, Sender, Transmit};
+use crate::transport::{AckProgress, Receiver, RecvPath, SendPath};
 
 pub struct ExpressSend {
     pipe: Pipe,
@@ -24,7 +24,7 @@ impl ExpressSend {
 }
 
 impl SendPath for ExpressSend {
-    unsafe fn post(&mut self, piece: Piece) -> Result<()> {
+    unsafe fn post(&mut self, piece: Transmit) -> Result<()> {
         // The caller may not wait for a GPU.
         assert!(!piece.source.on_gpu);
         self.writer.push(piece);
@@ -40,16 +40,16 @@ impl SendPath for ExpressSend {
         self.writer.write(&self.pipe, || sender.on_eager_written())
     }
 
-    fn pulse(&mut self) -> Result<Pulse> {
-        match self.pipe.pulse()? {
-            Pulse::Idle if !self.writer.is_empty() => Ok(Pulse::Blocked),
-            pulse => Ok(pulse),
+    fn ack_progress(&mut self) -> Result<AckProgress> {
+        match self.pipe.ack_progress()? {
+            AckProgress::Idle if !self.writer.is_empty() => Ok(AckProgress::Blocked),
+            ack_progress => Ok(ack_progress),
         }
     }
 
-    fn shed(&mut self) {
-        self.pipe.shed();
-        self.writer.shed();
+    fn trim(&mut self) {
+        self.pipe.trim();
+        self.writer.trim();
     }
 
     fn retransmitted(&self) -> u32 {
@@ -83,7 +83,7 @@ impl RecvPath for ExpressRecv {
         if open { Ok(()) } else { Err(super::ended()) }
     }
 
-    fn shed(&mut self) {
-        self.reader.shed();
+    fn trim(&mut self) {
+        self.reader.trim();
     }
 }

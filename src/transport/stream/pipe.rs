@@ -8,7 +8,7 @@ use super::{Permit, broken, ended};
 use crate::error::Result;
 use crate::sys::epoll::{READABLE, WRITABLE};
 use crate::sys::socket::{Received, Socket, part};
-use crate::transport::Pulse;
+use crate::transport::AckProgress;
 use crate::transport::shm::{Channel, Source};
 
 /// No call blocks.
@@ -54,8 +54,8 @@ impl Pipe {
     }
 
     /// Gives back the pages that it writes to, if the peer has read all.
-    pub(super) fn shed(&mut self) {
-        self.channel.iter_mut().for_each(Channel::shed);
+    pub(super) fn trim(&mut self) {
+        self.channel.iter_mut().for_each(Channel::trim);
     }
 
     pub(super) fn source(&self) -> Option<&Source> {
@@ -128,16 +128,16 @@ impl Pipe {
             .is_none_or(|channel| channel.fall_asleep(false, false, &self.socket))
     }
 
-    pub(super) fn pulse(&self) -> Result<Pulse> {
+    pub(super) fn ack_progress(&self) -> Result<AckProgress> {
         let delivery = self.socket.delivery().map_err(broken)?;
         if !delivery.is_open {
             Err(self.socket.take_error().map_or_else(ended, broken))
         } else if delivery.is_complete {
-            Ok(Pulse::Idle)
+            Ok(AckProgress::Idle)
         } else if delivery.is_blocked {
-            Ok(Pulse::Blocked)
+            Ok(AckProgress::Blocked)
         } else {
-            Ok(Pulse::Busy {
+            Ok(AckProgress::Busy {
                 acknowledged: delivery.acknowledged,
                 stride: 0,
             })

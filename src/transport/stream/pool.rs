@@ -175,7 +175,7 @@ impl Board {
             let Some(token) = self.epoll.wait::<1>(None).next() else {
                 continue;
             };
-            if token == epoll::BELL {
+            if token == epoll::DOORBELL {
                 return;
             }
             let job = self.jobs.read().get(&token).and_then(Weak::upgrade);

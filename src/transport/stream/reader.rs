@@ -101,7 +101,7 @@ impl Reader {
         Ok(true)
     }
 
-    pub fn shed(&mut self) {
+    pub fn trim(&mut self) {
         if self.start == self.end {
             resident::release(&mut self.buffer);
         }

@@ -6,7 +6,7 @@ use super::Pipe;
 use crate::error::Result;
 use crate::memory;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
-use crate::protocol::{Buffer, Piece};
+use crate::protocol::{Buffer, Transmit};
 use crate::sys::resident;
 use crate::sys::socket::part;
 
@@ -44,7 +44,7 @@ impl Writer {
         }
     }
 
-    pub fn push(&mut self, mut piece: Piece) {
+    pub fn push(&mut self, mut piece: Transmit) {
         if let Frame::Chunk(chunk) = piece.header
             && self.pulled
             && !piece.source.on_gpu
@@ -72,7 +72,7 @@ impl Writer {
         self.queue.len() >= BATCH_PIECES
     }
 
-    pub fn shed(&mut self) {
+    pub fn trim(&mut self) {
         if self.is_empty() {
             self.staged.1 = Vec::new();
             let mut room = Vec::from(std::mem::take(&mut self.queue));

@@ -1,13 +1,13 @@
-//! Sets up the paths of one lane of a link.
+//! Sets up the paths of one rail of a link.
 
 use std::io;
 
-use super::end::{End, Shape, Site};
+use super::end::{End, LocalPort, Shape};
 use super::grants::{GrantRing, RING_BYTES};
 use super::recv::{GRANT_DEPTH, Granter, RECEIVE_DEPTH, VerbsRecv};
 use super::send::{SEND_DEPTH, VerbsSend};
 use crate::error::{Error, Result};
-use crate::protocol::card::Fabric;
+use crate::protocol::info::Fabric;
 use crate::protocol::message::{RdmaEndpoint, RdmaOffer};
 use crate::sys::verbs::bindings::*;
 use crate::transport::{RecvPath, SendPath};
@@ -18,16 +18,16 @@ pub struct Offering {
     pub offer: RdmaOffer,
 }
 
-pub struct Lane<P: ?Sized> {
+pub struct Rail<P: ?Sized> {
     pub paths: Vec<Box<P>>,
     /// For the log.
     pub detail: String,
 }
 
 impl Offering {
-    /// The first lane carries the grants. `class` is the communicator's traffic class.
+    /// The first rail carries the grants. `class` is the communicator's traffic class.
     pub async fn new(
-        site: Site,
+        local_port: LocalPort,
         queue_pairs: u8,
         is_first: bool,
         class: Option<u8>,
@@ -39,14 +39,14 @@ impl Offering {
             pages: is_first
                 .then_some((RING_BYTES, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)),
         };
-        let end = End::new(site, shape).await?;
-        let offer = end.offer(class, end.site.settings.ib_ece);
+        let end = End::new(local_port, shape).await?;
+        let offer = end.offer(class, end.local_port.settings.ib_ece);
         Ok(Self { end, offer })
     }
 
-    pub async fn finish(self, answer: &RdmaEndpoint) -> Result<Lane<dyn SendPath>> {
+    pub async fn finish(self, answer: &RdmaEndpoint) -> Result<Rail<dyn SendPath>> {
         let Self { end, offer } = self;
-        let Site { settings, port, .. } = &end.site;
+        let LocalPort { settings, port, .. } = &end.local_port;
         // The receiver is bound to these options already. An mlx5 without ECE answers the query
         // with no options and refuses only now, when none can have been agreed.
         let is_refusal = |cause: &io::Error| cause.raw_os_error() != Some(libc::EOPNOTSUPP);
@@ -73,26 +73,26 @@ impl Offering {
         let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
         let path = VerbsSend::new(queues, ring, adaptive_above, longest, splits);
         let paths = vec![Box::new(path) as _];
-        Ok(Lane { paths, detail })
+        Ok(Rail { paths, detail })
     }
 }
 
 /// Returns the receiver's paths, and the answer to the sender.
 pub async fn answer(
-    site: Site,
+    local_port: LocalPort,
     queue_pairs: u8,
     is_first: bool,
     offer: &RdmaOffer,
-) -> Result<(Lane<dyn RecvPath>, RdmaEndpoint)> {
-    let is_roce = site.port.fabric == Fabric::RoCE;
-    let grant_class = site.settings.ib_grant_class.filter(|_| is_roce);
+) -> Result<(Rail<dyn RecvPath>, RdmaEndpoint)> {
+    let is_roce = local_port.port.fabric == Fabric::RoCE;
+    let grant_class = local_port.settings.ib_grant_class.filter(|_| is_roce);
     let shape = Shape {
         queue_pairs,
         sends: GRANT_DEPTH,
         receives: RECEIVE_DEPTH,
         pages: is_first.then_some((RING_BYTES, 0)),
     };
-    let end = End::new(site, shape).await?;
+    let end = End::new(local_port, shape).await?;
     let adopted = end.adopt_ece(&offer.endpoint);
     let class = grant_class.unwrap_or(offer.traffic_class);
     end.connect(&offer.endpoint, offer.service_level, class)
@@ -103,5 +103,5 @@ pub async fn answer(
     let granter = ring.map(|ring| Granter::new(ring, offer.window));
     let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
     let paths = vec![Box::new(VerbsRecv::new(queues, granter)?) as _];
-    Ok((Lane { paths, detail }, answer))
+    Ok((Rail { paths, detail }, answer))
 }

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::Queue;
 use super::registered::Registered;
-use super::states::{Heading, Step, initialize};
+use super::states::{AhAttr, Step, initialize};
 use crate::device::{Port, PortAddress};
 use crate::error::{Error, Result};
-use crate::protocol::card::gid_of;
 use crate::protocol::handshake::Side;
+use crate::protocol::info::gid_of;
 use crate::protocol::message::{QueuePairId, RdmaEndpoint, RdmaOffer};
 use crate::protocol::route::Route;
 use crate::runtime::Handle;
@@ -23,7 +23,7 @@ const RETRY_TIME: Duration = Duration::from_millis(1500);
 
 /// This process's end of a route.
 #[derive(Clone)]
-pub struct Site {
+pub struct LocalPort {
     pub runtime: Handle,
     pub settings: Arc<Settings>,
     pub port: Arc<Port>,
@@ -41,7 +41,7 @@ pub(super) struct Shape {
 }
 
 pub(super) struct End {
-    pub site: Site,
+    pub local_port: LocalPort,
     pub queues: Vec<(Queue, QueuePairId)>,
     pub pages: Option<Registered>,
     pub address: PortAddress,
@@ -49,7 +49,7 @@ pub(super) struct End {
     pub on_network: Option<Arc<dyn Fn(bool) + Send + Sync>>,
 }
 
-impl Site {
+impl LocalPort {
     /// Ours, and the peer's.
     fn gids(&self) -> (Ipv6Addr, Ipv6Addr) {
         let (from, to) = (gid_of(self.route.from.ip), gid_of(self.route.to.ip));
@@ -61,11 +61,14 @@ impl Site {
 }
 
 impl End {
-    pub async fn new(site: Site, shape: Shape) -> Result<Self> {
-        let runtime = site.runtime.clone();
+    pub async fn new(local_port: LocalPort, shape: Shape) -> Result<Self> {
+        let runtime = local_port.runtime.clone();
         let create = move || {
-            let Site { settings, port, .. } = &site;
-            let address = port.address(settings, Some((site.gids().0, site.route.roce_v1)))?;
+            let LocalPort { settings, port, .. } = &local_port;
+            let address = port.address(
+                settings,
+                Some((local_port.gids().0, local_port.route.roce_v1)),
+            )?;
             let count = shape.queue_pairs;
             let queues = Queue::several(port, settings, shape.sends, shape.receives, count)?;
             let queues = queues.into_iter().map(|queue| {
@@ -77,7 +80,7 @@ impl End {
                 address,
                 queues: queues.collect::<Result<_>>()?,
                 pages: shape.pages.map(pages).transpose()?,
-                site,
+                local_port,
                 on_network: None,
             })
         };
@@ -86,7 +89,7 @@ impl End {
 
     /// `class` is the communicator's traffic class.
     pub fn offer(&self, class: Option<u8>, with_ece: bool) -> RdmaOffer {
-        let settings = &self.site.settings;
+        let settings = &self.local_port.settings;
         let level = settings.ib_service_level;
         RdmaOffer {
             endpoint: self.endpoint(|_| with_ece),
@@ -115,7 +118,7 @@ impl End {
     /// Takes up the peer's connection options. `None` for a queue pair that has none to take up.
     pub fn adopt_ece(&self, peer: &RdmaEndpoint) -> Vec<Option<io::Result<()>>> {
         let adopt = |((queue, _), peer): (&(Queue, _), &QueuePairId)| {
-            let (vendor_id, options) = peer.ece.filter(|_| self.site.settings.ib_ece)?;
+            let (vendor_id, options) = peer.ece.filter(|_| self.local_port.settings.ib_ece)?;
             Some(queue.pair.set_ece(ibv_ece {
                 vendor_id,
                 options,
@@ -136,19 +139,19 @@ impl End {
         if peer.queue_pairs.len() != self.queues.len() || !mtu_is_valid || service_level > 15 {
             return Err(Error::violation("impossible queue pair parameters"));
         }
-        let Site { settings, port, .. } = &self.site;
-        let heading = Heading {
+        let LocalPort { settings, port, .. } = &self.local_port;
+        let ah_attr = AhAttr {
             local: self.address,
-            gid: self.site.gids().1,
+            gid: self.local_port.gids().1,
             lid: peer.lid,
             mtu: peer.mtu.min(self.address.mtu),
             service_level,
             traffic_class,
         };
         for ((queue, id), peer_id) in self.queues.iter().zip(&peer.queue_pairs) {
-            let steps = heading.steps(port, settings, *id, *peer_id);
+            let steps = ah_attr.steps(port, settings, *id, *peer_id);
             self.take_steps(queue, steps).await?.map_err(|cause| {
-                let (port, gid) = (port.label(), heading.gid.to_canonical());
+                let (port, gid) = (port.label(), ah_attr.gid.to_canonical());
                 let message = format!("{port} cannot be connected to {gid}: {cause}");
                 match cause.raw_os_error() {
                     Some(libc::EINVAL | libc::ENOMEM | libc::EPERM) => Error::local(message),
@@ -162,7 +165,7 @@ impl End {
     pub fn describe(&self, peer: &RdmaEndpoint) -> String {
         format!(
             "{:?}, GID {}, MTU {}, {} queue pairs",
-            self.site.port.fabric,
+            self.local_port.port.fabric,
             self.address.gid_index,
             128 << self.address.mtu.min(peer.mtu),
             self.queues.len()
@@ -171,7 +174,7 @@ impl End {
 
     /// The inner error is the adapter's, after the retries that the settings allow.
     async fn take_steps(&self, queue: &Queue, steps: [Step; 2]) -> Result<io::Result<()>> {
-        let (runtime, settings) = (&self.site.runtime, &self.site.settings);
+        let (runtime, settings) = (&self.local_port.runtime, &self.local_port.settings);
         let deadline = Instant::now() + RETRY_TIME;
         let (mut retry, mut taken) = (0, 0);
         loop {

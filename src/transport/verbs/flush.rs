@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Queue;
 use super::registered::Registered;
-use super::states::{Heading, initialize};
+use super::states::{AhAttr, initialize};
 use crate::device::Port;
 use crate::error::Result;
 use crate::memory::Region;
@@ -16,7 +16,7 @@ use crate::sys::verbs::{Rdma, WorkRequest};
 
 /// Flushes that the host may have open on one link.
 pub const FLUSHES: usize = 64;
-/// Each receive may need one of our own besides, and so may a handover.
+/// Each receive may need one of our own besides, and so may a migration.
 const DEPTH: usize = FLUSHES + MAX_RECEIVES + 1;
 
 pub struct Flusher {
@@ -33,8 +33,8 @@ impl Flusher {
     pub fn new(port: &Arc<Port>, settings: &Settings) -> Result<Self> {
         let queue = Queue::new(port, settings, DEPTH as u32, 1)?;
         let id = initialize(&queue, settings, IBV_ACCESS_REMOTE_READ)?;
-        let heading = Heading::to_itself(port.address(settings, None)?);
-        for step in heading.steps(port, settings, id, id) {
+        let ah_attr = AhAttr::to_itself(port.address(settings, None)?);
+        for step in ah_attr.steps(port, settings, id, id) {
             step.apply(&queue)
                 .map_err(|cause| queue.refused("connect the queue pair that flushes", cause))?;
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::registered::{Registered, seal};
-use crate::protocol::{Grant, LANES, MAX_GROUP, SLOTS, Target};
+use crate::protocol::{Grant, MAX_GROUP, RAILS, SLOTS, Target};
 use crate::sys::pages::Pages;
 
 /// One cache line.
@@ -16,7 +16,7 @@ pub const RING_BYTES: usize = SLOTS * ENTRY_BYTES;
 const ENTRY_WORDS: usize = ENTRY_BYTES / 8;
 /// The slot plus one with its followers, the address, the tag with the capacity, and the keys. A
 /// seal follows.
-const FIELDS: usize = 3 + LANES / 2;
+const FIELDS: usize = 3 + RAILS / 2;
 const GROUP: u64 = MAX_GROUP as u64;
 const _: () = assert!(FIELDS < ENTRY_WORDS);
 
@@ -77,9 +77,9 @@ impl GrantRing {
         }
     }
 
-    /// `None` until the next entry has arrived whole. The weave has at most `lanes` lanes.
+    /// `None` until the next entry has arrived whole. The path set has at most `rails` rails.
     #[inline(always)]
-    pub fn take(&mut self, lanes: usize) -> Option<Grant> {
+    pub fn take(&mut self, rails: usize) -> Option<Grant> {
         let entry = self.entry();
         let word = |index: usize| u64::from_le(entry[index].load(Ordering::Acquire));
         let first = word(0);
@@ -88,7 +88,7 @@ impl GrantRing {
         }
         let fields: [u64; FIELDS] = std::array::from_fn(|index| match index {
             0 => first,
-            _ if index < 3 + lanes.div_ceil(2) => word(index),
+            _ if index < 3 + rails.div_ceil(2) => word(index),
             _ => 0,
         });
         if word(FIELDS) != seal_of(fields) {
@@ -100,11 +100,11 @@ impl GrantRing {
             followers: (fields[0] % GROUP) as u8,
             tag: (fields[2] >> 32) as i32,
             capacity: fields[2] as u32,
-            // None is sent on these paths, and the handover brought those from before.
+            // None is sent on these paths, and the migration brought those from before.
             eager_seen: u64::MAX,
             target: Target {
                 address: fields[1],
-                keys: std::array::from_fn(|lane| (fields[3 + lane / 2] >> (lane % 2 * 32)) as u32),
+                keys: std::array::from_fn(|rail| (fields[3 + rail / 2] >> (rail % 2 * 32)) as u32),
                 staged: false,
             },
         })
@@ -118,7 +118,7 @@ impl GrantRing {
     }
 }
 
-/// Last field first, so that the keys of lanes that do not exist cost nothing.
+/// Last field first, so that the keys of rails that do not exist cost nothing.
 #[inline(always)]
 fn seal_of(fields: [u64; FIELDS]) -> u64 {
     seal(fields.into_iter().rev())

@@ -1,11 +1,11 @@
-//! RDMA paths, each of them all the queue pairs of one lane. The receiver writes grants into a ring
+//! RDMA paths, each of them all the queue pairs of one rail. The receiver writes grants into a ring
 //! at the sender, and the sender writes each chunk straight to its place.
 
 mod connect;
+mod control_qp;
 mod end;
 mod flush;
 mod grants;
-mod mailbox;
 mod notice;
 mod recv;
 mod registered;
@@ -17,10 +17,10 @@ use std::io;
 use std::sync::Arc;
 
 pub use connect::{Offering, answer};
-pub use end::Site;
+pub use control_qp::{ControlQp, PACKET_BYTES, UnconnectedControlQp};
+pub use end::LocalPort;
 pub use flush::{FLUSHES, Flusher};
 pub use grants::NextEntry;
-pub use mailbox::{LETTER_BYTES, Mailbox, UnconnectedMailbox};
 pub use notice::{MAX_PARTS, MAX_SHARED};
 pub use recv::VerbsRecv;
 pub use send::VerbsSend;

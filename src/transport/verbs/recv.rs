@@ -1,4 +1,4 @@
-//! The receiving end of a lane's queue pairs.
+//! The receiving end of a rail's queue pairs.
 
 use super::Queue;
 use super::grants::{ENTRY_BYTES, GrantRing};
@@ -7,10 +7,10 @@ use crate::device::MAX_PORTS;
 use crate::error::{Error, Result};
 use crate::memory::Region;
 use crate::protocol::message::Window;
-use crate::protocol::{Buffer, Grant, PathId, Portion, SLOTS, Target};
+use crate::protocol::{Buffer, Grant, PathId, SLOTS, StripePart, Target};
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Polled, Rdma, WorkRequest};
-use crate::transport::{GrantCarrier, Pulse, Receiver, RecvPath};
+use crate::transport::{AckProgress, GrantCarrier, Receiver, RecvPath};
 
 /// Receives are replaced this many to a call.
 const REFILL: usize = 32;
@@ -148,7 +148,7 @@ impl VerbsRecv {
     }
 
     /// [`GrantCarrier::push`] and [`GrantCarrier::flush`] in one step, for the buffers of one
-    /// receive. `adapters` has the slot of each lane's.
+    /// receive. `adapters` has the slot of each rail's.
     ///
     /// # Safety
     /// The buffers came from the link's registrar, and are posted in the slots from `first` on.
@@ -253,19 +253,19 @@ impl Inlet {
         // SAFETY: both members of the union are plain 32-bit integers.
         let immediate = unsafe { completion.__bindgen_anon_1.imm_data };
         let (slot, len) = 'whole: {
-            let (slot, len, portion) = match Notice::decode(immediate) {
+            let (slot, len, stripe_part) = match Notice::decode(immediate) {
                 Notice::Whole { slot, len } => break 'whole (slot, len),
                 Notice::Long { slot, before } => {
                     break 'whole (slot, before.saturating_add(completion.byte_len));
                 }
-                Notice::First { slot, len, others } => (slot, len, Portion::First { others }),
-                Notice::Other { slot, len } => (slot, len, Portion::Other),
+                Notice::First { slot, len, others } => (slot, len, StripePart::First { others }),
+                Notice::Other { slot, len } => (slot, len, StripePart::Other),
                 Notice::Several { slot, len, members } => {
                     return hear_several(slot, len, members, path, receiver);
                 }
                 _ => return self.follow(immediate, path, receiver),
             };
-            return receiver.on_portion(path, receiver.slot_ending_in(slot), len, portion);
+            return receiver.on_stripe_part(path, receiver.slot_ending_in(slot), len, stripe_part);
         };
         receiver.on_whole(path, receiver.slot_ending_in(slot), len)
     }
@@ -321,7 +321,7 @@ impl RecvPath for VerbsRecv {
         self.inlets.len() > 1
     }
 
-    fn sounding(&self) -> Option<u32> {
+    fn psn_query(&self) -> Option<u32> {
         let add = |sum: u32, inlet: &Inlet| Some(sum.wrapping_add(inlet.queue.pair.next_packet()?));
         self.inlets.iter().try_fold(0, add)
     }
@@ -344,9 +344,9 @@ impl GrantCarrier for VerbsRecv {
         grants.map_or(Ok(()), |grants| grants.flush(&self.queue))
     }
 
-    fn pulse(&mut self, has_unfilled: bool) -> Result<Pulse> {
+    fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
         let Some(grants) = &mut self.grants else {
-            return Ok(Pulse::Idle);
+            return Ok(AckProgress::Idle);
         };
         (grants.next_signal, grants.run_end) = (grants.posted + 1, grants.posted + SIGNALLED_RUN);
         // Most grants are not signalled. While data comes there is no need to ask after them.
@@ -356,8 +356,8 @@ impl GrantCarrier for VerbsRecv {
             grants.write(&self.queue, 0)?;
         }
         Ok(match grants.signalled == grants.retired {
-            true => Pulse::Idle,
-            false => Pulse::Busy {
+            true => AckProgress::Idle,
+            false => AckProgress::Busy {
                 acknowledged: grants.retired,
                 stride: 0,
             },

@@ -1,4 +1,4 @@
-//! The sending end of a lane's queue pairs. They take turns, and their chunks are confirmed in the
+//! The sending end of a rail's queue pairs. They take turns, and their chunks are confirmed in the
 //! order of posting, so that the protocol sees one path.
 
 use std::ops::Range;
@@ -12,11 +12,11 @@ use crate::error::Result;
 use crate::memory::Region;
 use crate::protocol::frame::Frame;
 use crate::protocol::{
-    Chunk, Grant, LANES, Membership, PATH_CHUNKS, PathId, Piece, Portion, Sender,
+    Chunk, Grant, GroupInfo, PATH_CHUNKS, PathId, RAILS, Sender, StripePart, Transmit,
 };
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Polled, Rdma, WorkRequest};
-use crate::transport::{Pulse, SendPath};
+use crate::transport::{AckProgress, SendPath};
 
 /// The last chunk of a split message under adaptive routing: offset, data, notice.
 const MAX_REQUESTS_PER_CHUNK: usize = 3;
@@ -125,24 +125,24 @@ impl VerbsSend {
         self.grants.as_ref().map(GrantRing::next_entry)
     }
 
-    /// The next grant, on a weave with at most so many lanes.
+    /// The next grant, on a path set with at most so many rails.
     #[inline(always)]
-    pub fn next_grant(&mut self, lanes: usize) -> Option<Grant> {
-        self.grants.as_mut()?.take(lanes)
+    pub fn next_grant(&mut self, rails: usize) -> Option<Grant> {
+        self.grants.as_mut()?.take(rails)
     }
 
-    /// [`SendPath::post`] and [`SendPath::flush`] in one step, on a weave with no other path and
+    /// [`SendPath::post`] and [`SendPath::flush`] in one step, on a path set with no other path and
     /// with no message partly posted.
     ///
     /// # Safety
     /// As for [`SendPath::post`].
     #[inline(always)]
-    pub unsafe fn post_whole(&mut self, piece: Piece, membership: Membership) -> Result<()> {
+    pub unsafe fn post_whole(&mut self, piece: Transmit, group_info: GroupInfo) -> Result<()> {
         let Chunk { slot, len, .. } = chunk_of(&piece)?;
-        let Membership {
+        let GroupInfo {
             followers,
             is_early,
-        } = membership;
+        } = group_info;
         let has_company = !self.withheld.is_empty() || is_early && len > self.adaptive_above;
         let notice = if has_company && self.withheld.add(slot, followers, len) {
             (!is_early).then(|| self.withheld.take().encode())
@@ -161,19 +161,23 @@ impl VerbsSend {
         unsafe { self.post_single(&piece, notice) }
     }
 
-    /// The same on any weave, for a chunk of a message of up to [`MAX_SHARED`](super::MAX_SHARED)
+    /// The same on any path set, for a chunk of a message of up to [`MAX_SHARED`](super::MAX_SHARED)
     /// bytes. If it is all of that, it is no longer than a chunk of the schedule's.
     ///
     /// # Safety
     /// As for [`SendPath::post`].
     #[inline(always)]
-    pub unsafe fn post_portion(&mut self, piece: Piece, portion: Portion) -> Result<()> {
+    pub unsafe fn post_stripe_part(
+        &mut self,
+        piece: Transmit,
+        stripe_part: StripePart,
+    ) -> Result<()> {
         let chunk = chunk_of(&piece)?;
         let (slot, len) = (chunk.slot as u8, chunk.len);
-        let notice = match portion {
-            Portion::Whole => Notice::Whole { slot, len },
-            Portion::First { others } => Notice::First { slot, len, others },
-            Portion::Other => Notice::Other { slot, len },
+        let notice = match stripe_part {
+            StripePart::Whole => Notice::Whole { slot, len },
+            StripePart::First { others } => Notice::First { slot, len, others },
+            StripePart::Other => Notice::Other { slot, len },
         };
         // SAFETY: the caller's promise.
         unsafe { self.post_single(&piece, Some(notice.encode())) }
@@ -219,7 +223,7 @@ impl VerbsSend {
     /// # Safety
     /// As for [`SendPath::post`].
     #[inline(always)]
-    unsafe fn post_single(&mut self, piece: &Piece, notice: Option<u32>) -> Result<()> {
+    unsafe fn post_single(&mut self, piece: &Transmit, notice: Option<u32>) -> Result<()> {
         let (len, id) = (piece.source.len, Chunks::rotate_left(1, self.posted as u32));
         self.count(self.posted, len);
         self.posted += 1;
@@ -250,7 +254,7 @@ impl VerbsSend {
     /// # Safety
     /// As for [`SendPath::post`].
     #[inline(always)]
-    unsafe fn post_long(&mut self, piece: &Piece, slot: u8) -> Result<()> {
+    unsafe fn post_long(&mut self, piece: &Transmit, slot: u8) -> Result<()> {
         let len = piece.source.len;
         let before = match len > self.adaptive_above {
             true => len / BLOCK * BLOCK,
@@ -271,7 +275,7 @@ impl VerbsSend {
     #[inline(never)]
     unsafe fn post_with_odd_bytes(
         &mut self,
-        piece: Piece,
+        piece: Transmit,
         before: u32,
         notice: Option<u32>,
     ) -> Result<()> {
@@ -297,7 +301,7 @@ impl VerbsSend {
             .map_err(|cause| self.queue.refused("post a write", cause))
     }
 
-    fn append(&mut self, piece: &Piece, part: Range<u32>, notice: Option<u32>) {
+    fn append(&mut self, piece: &Transmit, part: Range<u32>, notice: Option<u32>) {
         let queue = &self.outlets[self.turn].queue;
         // SAFETY: the promise made to `post`.
         self.chain[self.requests].set(unsafe { write(queue, piece, part, notice) });
@@ -336,7 +340,7 @@ impl VerbsSend {
 }
 
 #[inline(always)]
-fn chunk_of(piece: &Piece) -> Result<Chunk> {
+fn chunk_of(piece: &Transmit) -> Result<Chunk> {
     match piece.header {
         Frame::Chunk(chunk) => Ok(chunk),
         other => Err(other.misplaced()),
@@ -348,7 +352,7 @@ fn chunk_of(piece: &Piece) -> Result<Chunk> {
 /// # Safety
 /// As for [`SendPath::post`].
 #[inline(always)]
-unsafe fn write(queue: &Queue, piece: &Piece, part: Range<u32>, notice: Option<u32>) -> Rdma {
+unsafe fn write(queue: &Queue, piece: &Transmit, part: Range<u32>, notice: Option<u32>) -> Rdma {
     let (source, start, len) = (&piece.source, u64::from(part.start), part.end - part.start);
     // The CPU copies inline data, and cannot read a GPU's.
     let is_inline = queue.pair.fits_inline(len) && !source.on_gpu;
@@ -383,7 +387,7 @@ fn bare_notice() -> WorkRequest {
 }
 
 impl SendPath for VerbsSend {
-    unsafe fn post(&mut self, piece: Piece) -> Result<()> {
+    unsafe fn post(&mut self, piece: Transmit) -> Result<()> {
         let chunk = chunk_of(&piece)?;
         if !self.withheld.is_empty() {
             self.post_withheld()?;
@@ -421,15 +425,15 @@ impl SendPath for VerbsSend {
     }
 
     fn poll_grants(&mut self, sender: &mut Sender) -> Result<()> {
-        while let Some(grant) = self.next_grant(LANES) {
+        while let Some(grant) = self.next_grant(RAILS) {
             sender.on_grant(grant)?;
         }
         self.queue.check_alarms()
     }
 
-    fn pulse(&mut self) -> Result<Pulse> {
+    fn ack_progress(&mut self) -> Result<AckProgress> {
         if self.confirmed == self.posted {
-            return Ok(Pulse::Idle);
+            return Ok(AckProgress::Idle);
         }
         let is_open = |chunk: &u64| self.completed >> (chunk - self.confirmed) & 1 == 0;
         let open = (self.confirmed..self.posted).filter(is_open);
@@ -437,7 +441,7 @@ impl SendPath for VerbsSend {
         let (unconfirmed, count) = (open.clone().sum::<u64>(), open.clone().count() as u64);
         // Each queue pair's oldest write shares the wire with those of the others.
         let oldest = open.take(self.outlets.len()).sum::<u64>();
-        Ok(Pulse::Busy {
+        Ok(AckProgress::Busy {
             acknowledged: self.bytes - unconfirmed + self.posted - count,
             stride: unconfirmed.min(oldest.max(CHAIN_BYTES + u64::from(MAX_CHUNK))),
         })

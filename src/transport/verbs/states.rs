@@ -6,14 +6,14 @@ use std::net::Ipv6Addr;
 use super::Queue;
 use crate::device::{Port, PortAddress};
 use crate::error::Result;
-use crate::protocol::card::Fabric;
+use crate::protocol::info::Fabric;
 use crate::protocol::message::QueuePairId;
 use crate::settings::Settings;
 use crate::sys::process;
 use crate::sys::verbs::bindings::*;
 
 /// The way from a port to a peer's.
-pub struct Heading {
+pub struct AhAttr {
     pub local: PortAddress,
     pub gid: Ipv6Addr,
     pub lid: u16,
@@ -64,7 +64,7 @@ pub fn initialize(queue: &Queue, settings: &Settings, access: u32) -> Result<Que
     })
 }
 
-impl Heading {
+impl AhAttr {
     pub fn to_itself(local: PortAddress) -> Self {
         Self {
             local,

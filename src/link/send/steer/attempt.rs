@@ -1,4 +1,4 @@
-//! One attempt at a new weave, and what follows when it comes to nothing.
+//! One attempt at a new path set, and what follows when it comes to nothing.
 
 use std::time::{Duration, Instant};
 
@@ -7,17 +7,17 @@ use futures_lite::FutureExt;
 use super::Steering;
 use crate::error::{Error, Result};
 use crate::link::send::State;
-use crate::link::send::handover::Setback;
+use crate::link::send::migration::Setback;
 use crate::peer::Lease;
-use crate::protocol::atlas::{Preference, Quest, Wish};
-use crate::protocol::card::Fabric;
-use crate::protocol::message::{Move, Reason};
+use crate::protocol::info::Fabric;
+use crate::protocol::message::{MigrationInfo, Reason};
 use crate::protocol::route::{Candidate, Route};
+use crate::protocol::route_table::{Preference, RouteConstraints, RouteQuery};
 use crate::runtime::Countdown;
 use crate::settings::NEVER;
 
 /// A route that answered this recently is trusted: when traffic has stopped, and otherwise.
-const HASTY_FRESHNESS: Duration = Duration::from_millis(10);
+const URGENT_FRESHNESS: Duration = Duration::from_millis(10);
 const FRESHNESS: Duration = Duration::from_millis(250);
 /// Attempts in a row that come to nothing before their routes are blamed.
 const FREE_ATTEMPTS: u32 = 2;
@@ -25,44 +25,48 @@ const SETBACK_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 impl Steering {
-    pub(super) fn quest(&self, hasty: bool) -> Quest {
+    pub(super) fn query(&self, urgent: bool) -> RouteQuery {
         let (began, timeout) = (
             Instant::now(),
             self.core.services.base.settings.probe_timeout(),
         );
-        let (freshness, patience) = match hasty {
-            true => (HASTY_FRESHNESS, timeout / 2),
+        let (freshness, patience) = match urgent {
+            true => (URGENT_FRESHNESS, timeout / 2),
             false => (FRESHNESS, timeout * 7 / 5),
         };
-        Quest {
-            wish: self.claim.wish,
+        RouteQuery {
+            constraints: self.claim.constraints,
             began,
             fresh_after: began.checked_sub(freshness).unwrap_or(began),
             patience,
-            hasty,
-            shunned: (self.shunned.iter().flat_map(|(routes, _)| routes).copied()).collect(),
+            urgent,
+            excluded: (self.excluded.iter().flat_map(|(routes, _)| routes).copied()).collect(),
         }
     }
 
-    /// Returns the new weave's detail and when traffic was paused for it, or `None` if the attempt
+    /// Returns the new path set's detail and when traffic was paused for it, or `None` if the attempt
     /// came to nothing. An error is the link's.
     pub(super) async fn hand_over(
         &mut self,
-        lanes: &[Candidate],
+        rails: &[Candidate],
         reason: Reason,
         is_still_due: impl Fn() -> bool,
     ) -> Result<Option<(String, Instant)>> {
         let core = self.core.clone();
         self.epoch += 1;
-        let lease = core.peer.lease(lanes);
-        let is_fallback = core.accord.tcp_is_fallback && lanes[0].route.fabric == Fabric::Ip;
-        let merit = (core.peer).with_atlas(|atlas| atlas.merit(&self.claim.wish, &lease.routes));
-        let best = self.best.map_or(merit, |best| best.min(merit));
+        let lease = core.peer.lease(rails);
+        let is_fallback = core.params.tcp_is_fallback && rails[0].route.fabric == Fabric::Ip;
+        let cost = (core.peer).with_route_table(|route_table| {
+            route_table.cost(&self.claim.constraints, &lease.routes)
+        });
+        let best = self.best.map_or(cost, |best| best.min(cost));
         let is_detour = is_fallback
-            || merit > best
-            || core.peer.bypasses_a_nic(&self.claim.wish, &lease.routes);
-        let how = Move { reason, is_detour };
-        let preparing = async { Some(core.prepare(self.epoch, lanes, how).await) };
+            || cost > best
+            || core
+                .peer
+                .bypasses_a_nic(&self.claim.constraints, &lease.routes);
+        let how = MigrationInfo { reason, is_detour };
+        let preparing = async { Some(core.prepare(self.epoch, rails, how).await) };
         let preparing = preparing.or(async {
             self.lose_faith(&lease).await;
             None
@@ -78,10 +82,10 @@ impl Steering {
                 let progress = core.with(|state| state.sender.progress());
                 self.woven = (Instant::now(), progress.unwrap_or(0));
                 self.best = Some(best);
-                let countdown = || Countdown::new(core.accord.fallback_limit.unwrap_or(NEVER));
+                let countdown = || Countdown::new(core.params.fallback_limit.unwrap_or(NEVER));
                 let fallback = self.fallback.take().unwrap_or_else(|| countdown().into());
                 self.fallback = is_fallback.then_some(fallback);
-                (self.lease, self.shunned) = (Some(lease), None);
+                (self.lease, self.excluded) = (Some(lease), None);
                 return Ok(Some((detail, paused)));
             }
             Some(Err(setback)) => Some(setback),
@@ -99,7 +103,7 @@ impl Steering {
         Ok(None)
     }
 
-    /// Returns if those routes, which are slow to give a weave, fall silent while others work.
+    /// Returns if those routes, which are slow to give a path set, fall silent while others work.
     async fn lose_faith(&self, lease: &Lease) {
         let (peer, base) = (&self.core.peer, &self.core.services.base);
         let (timeout, mut pause) = (
@@ -108,16 +112,16 @@ impl Steering {
         );
         loop {
             base.runtime.sleep(pause).await;
-            let quest = self.quest(true);
+            let query = self.query(true);
             lease
                 .routes
                 .iter()
                 .for_each(|route| peer.start_check(*route, None));
-            let _ = peer.search(&quest, || Ok(())).await;
+            let _ = peer.search(&query, || Ok(())).await;
             if lease
                 .routes
                 .iter()
-                .any(|route| peer.is_silent(route, quest.fresh_after, timeout / 2))
+                .any(|route| peer.is_silent(route, query.fresh_after, timeout / 2))
             {
                 return;
             }
@@ -125,7 +129,7 @@ impl Steering {
         }
     }
 
-    /// Whether the weave that is being left was given work, and did none of it.
+    /// Whether the path set that is being left was given work, and did none of it.
     pub(super) fn was_in_vain(&mut self) -> bool {
         let (woven, progress) = self.woven;
         let is_stuck = |state: &mut State| state.sender.progress() == progress && state.has_work();
@@ -148,16 +152,16 @@ impl Steering {
             for route in routes {
                 self.core.peer.distrust(route, cause.clone());
             }
-            let (mut shunned, _) = self.shunned.take().unzip();
-            shunned.get_or_insert_default().extend(routes);
-            self.shunned = shunned.map(|routes| (routes, cause.clone()));
+            let (mut excluded, _) = self.excluded.take().unzip();
+            excluded.get_or_insert_default().extend(routes);
+            self.excluded = excluded.map(|routes| (routes, cause.clone()));
         }
         self.core.services.base.runtime.sleep(SETBACK_PAUSE).await;
     }
 
     /// Every route has been shunned or has failed. After a pause, all may be tried again.
     pub(super) async fn forgive(&mut self) -> Option<Error> {
-        let (_, error) = self.shunned.take()?;
+        let (_, error) = self.excluded.take()?;
         let pause = MAX_PAUSE.min(SETBACK_PAUSE * (1 << self.vain_attempts.min(10)));
         self.core.services.base.runtime.sleep(pause).await;
         Some(error)
@@ -165,10 +169,10 @@ impl Steering {
 
     fn keep_to_rdma(&mut self, cause: &Error) {
         log::warn!("the link to {} keeps to RDMA: {cause}", self.core.host);
-        self.narrow(Wish {
+        self.narrow(RouteConstraints {
             takes_tcp: false,
             shared_memory: Preference::Never,
-            ..self.claim.wish
+            ..self.claim.constraints
         });
     }
 }

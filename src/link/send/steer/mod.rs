@@ -1,4 +1,4 @@
-//! Decides when a link leaves its weave, and for which routes.
+//! Decides when a link leaves its path set, and for which routes.
 
 mod attempt;
 mod notices;
@@ -15,10 +15,10 @@ use crate::error::{Error, Result, Scope};
 use crate::link::stall::Stall;
 use crate::link::watchdog::Watched;
 use crate::peer::{Claim, Lease};
-use crate::protocol::atlas::{Merit, Preference, Wish};
-use crate::protocol::card::Fabric;
+use crate::protocol::info::Fabric;
 use crate::protocol::message::{Epoch, Reason};
 use crate::protocol::route::Route;
+use crate::protocol::route_table::{Preference, RouteConstraints, RouteCost};
 use crate::runtime::{Countdown, until};
 
 /// A stream that has lost one packet is back by then, and on a route that works it is given that.
@@ -32,16 +32,16 @@ pub struct Steering {
     lease: Option<Lease>,
     /// The last that was proposed.
     epoch: Epoch,
-    /// Attempts in a row that made no weave, or one that carried nothing that was waiting.
+    /// Attempts in a row that made no path set, or one that carried nothing that was waiting.
     vain_attempts: u32,
-    /// Routes that answer probes and yet gave this link no weave, with the last such error.
-    shunned: Option<(Vec<Route>, Error)>,
-    /// When the weave was taken up, and the sender's progress then.
+    /// Routes that answer probes and yet gave this link no path set, with the last such error.
+    excluded: Option<(Vec<Route>, Error)>,
+    /// When the path set was taken up, and the sender's progress then.
     woven: (Instant, u64),
     /// While TCP stands in for RDMA, the time that it has done so.
     fallback: Option<Mutex<Countdown>>,
-    /// Of the weaves that it has had.
-    best: Option<Merit>,
+    /// Of the path sets that it has had.
+    best: Option<RouteCost>,
 }
 
 enum Motive {
@@ -53,21 +53,21 @@ enum Motive {
 }
 
 impl Steering {
-    pub fn new(core: Arc<Core>, wish: Wish) -> Self {
+    pub fn new(core: Arc<Core>, constraints: RouteConstraints) -> Self {
         Self {
-            claim: core.peer.claim(wish),
+            claim: core.peer.claim(constraints),
             core,
             lease: None,
             epoch: 0,
             vain_attempts: 0,
-            shunned: None,
+            excluded: None,
             woven: (Instant::now(), 0),
             fallback: None,
             best: None,
         }
     }
 
-    /// Makes the first weave. It waits for the network, but not for what the network cannot cure.
+    /// Makes the first path set. It waits for the network, but not for what the network cannot cure.
     pub async fn set_up(&mut self) -> Result<()> {
         let (core, began) = (self.core.clone(), Instant::now());
         let mut turn = Some(core.peer.turn_to_set_up().await);
@@ -75,19 +75,19 @@ impl Steering {
             let when_stranded = || {
                 // Others may wish for routes that work.
                 turn = None;
-                let lasting = core.peer.lasting_failure(&self.claim.wish, began);
+                let lasting = core.peer.lasting_failure(&self.claim.constraints, began);
                 lasting.map_or_else(|| self.warn_of_outage(began), Err)
             };
-            let quest = self.quest(false);
-            let Some(lanes) = core.peer.search(&quest, when_stranded).await? else {
+            let query = self.query(false);
+            let Some(rails) = core.peer.search(&query, when_stranded).await? else {
                 turn = None;
                 match self.forgive().await {
-                    Some(error) if error.is_lasting() => return Err(self.no_weave(&error)),
+                    Some(error) if error.is_lasting() => return Err(self.no_path_set(&error)),
                     _ => continue,
                 }
             };
             if let Some((detail, _)) =
-                Box::pin(self.hand_over(&lanes, Reason::SetUp, || true)).await?
+                Box::pin(self.hand_over(&rails, Reason::SetUp, || true)).await?
             {
                 drop(turn);
                 self.announce_set_up(&detail);
@@ -151,7 +151,7 @@ impl Steering {
             ));
         }
         if let Some((since, cause)) = trouble.broken {
-            // An adapter that is being removed loses its memory first. Its card will tell.
+            // An adapter that is being removed loses its memory first. Its peer info will tell.
             let verdict = since + settings.probe_timeout();
             return match cause.scope() {
                 Scope::PathIfGone if Instant::now() < verdict => Ok(Motive::None(Some(verdict))),
@@ -168,10 +168,14 @@ impl Steering {
         if let Some(stall) = trouble.stall.filter(|_| settings.path_timeout.is_some()) {
             return Ok(Motive::Stalled(stall));
         }
-        let (wish, now, reminder) = (&self.claim.wish, Instant::now(), self.mind_fallback()?);
+        let (constraints, now, reminder) = (
+            &self.claim.constraints,
+            Instant::now(),
+            self.mind_fallback()?,
+        );
         match core
             .peer
-            .with_atlas(|atlas| atlas.has_better(wish, self.routes(), now))
+            .with_route_table(|route_table| route_table.has_better(constraints, self.routes(), now))
         {
             true => Ok(Motive::Better),
             false => Ok(Motive::None(reminder)),
@@ -190,23 +194,23 @@ impl Steering {
             self.suffer_setback(&routes, cause, false).await;
         }
         while is_still_due() {
-            let mut quest = self.quest(true);
+            let mut query = self.query(true);
             let Some(turn) = core.unless(self.turn_to_leave(), || !is_still_due()).await else {
                 break;
             };
             // What the links ahead of it have proved will do, unless it has waited long.
-            quest.fresh_after = quest.fresh_after.max(self.quest(false).fresh_after);
-            let search = core.peer.search(&quest, || self.warn_of_outage(since));
+            query.fresh_after = query.fresh_after.max(self.query(false).fresh_after);
+            let search = core.peer.search(&query, || self.warn_of_outage(since));
             let Some(found) = core.unless(search, || !is_still_due()).await else {
                 break;
             };
-            let Some(lanes) = found? else {
+            let Some(rails) = found? else {
                 drop(turn);
                 self.forgive().await;
                 continue;
             };
             if self
-                .hand_over(&lanes, Reason::Failover, &is_still_due)
+                .hand_over(&rails, Reason::Failover, &is_still_due)
                 .await?
                 .is_some()
             {
@@ -237,8 +241,8 @@ impl Steering {
 
     /// While the stall runs up to the timeout, finds out which routes still work.
     async fn judge(&mut self, stall: Stall) -> Result<()> {
-        self.shunned = None;
-        let (core, quest) = (self.core.clone(), self.quest(true));
+        self.excluded = None;
+        let (core, query) = (self.core.clone(), self.query(true));
         let (base, routes) = (&core.services.base, self.routes().to_vec());
         let is_stalled = || {
             let trouble = core.trouble();
@@ -253,7 +257,7 @@ impl Steering {
             let search = async {
                 let _turn = self.claim.urgent_turn().await;
                 let when_stranded = || self.warn_of_outage(stall.since);
-                core.peer.search(&quest, when_stranded).await
+                core.peer.search(&query, when_stranded).await
             };
             let sounded = base
                 .runtime
@@ -261,7 +265,7 @@ impl Steering {
             future::zip(search, sounded).await.0?;
             base.runtime.sleep_until(stall.since + timeout).await;
             let is_dead =
-                |route: &Route| core.peer.is_silent(route, quest.fresh_after, timeout / 4);
+                |route: &Route| core.peer.is_silent(route, query.fresh_after, timeout / 4);
             let dead: Vec<_> = routes.iter().copied().filter(is_dead).collect();
             if dead.is_empty() {
                 // The route answers, so the path is either slow or lost by itself.
@@ -293,25 +297,24 @@ impl Steering {
     }
 
     async fn fail_back(&mut self) -> Result<()> {
-        self.shunned = None;
+        self.excluded = None;
         let core = self.core.clone();
         let is_urgent = || !matches!(self.motive(), Ok(Motive::Better));
         let Some(_turn) = core.unless(self.claim.leisurely_turn(), is_urgent).await else {
             return Ok(());
         };
-        let (quest, left) = (self.quest(false), self.describe());
-        let search = core.unless(core.peer.search(&quest, || Ok(())), is_urgent);
-        let Some(lanes) = search.await.transpose()?.flatten() else {
+        let (query, left) = (self.query(false), self.describe());
+        let search = core.unless(core.peer.search(&query, || Ok(())), is_urgent);
+        let Some(rails) = search.await.transpose()?.flatten() else {
             return Ok(());
         };
-        let routes: Vec<_> = lanes.iter().map(|lane| lane.route).collect();
-        let (wish, now) = (&self.claim.wish, Instant::now());
-        if !core
-            .peer
-            .with_atlas(|atlas| atlas.is_better(wish, &routes, self.routes(), now))
-        {
+        let routes: Vec<_> = rails.iter().map(|rail| rail.route).collect();
+        let (constraints, now) = (&self.claim.constraints, Instant::now());
+        if !core.peer.with_route_table(|route_table| {
+            route_table.is_better(constraints, &routes, self.routes(), now)
+        }) {
             core.services.base.runtime.sleep(FAILBACK_PAUSE).await;
-        } else if let Some((_, paused)) = self.hand_over(&lanes, Reason::Failback, || true).await? {
+        } else if let Some((_, paused)) = self.hand_over(&rails, Reason::Failback, || true).await? {
             self.announce(Reason::Failback, &left, &"a better path works", paused);
         }
         Ok(())
@@ -322,17 +325,18 @@ impl Steering {
     }
 
     fn mind_obstacle(&mut self) {
-        if self.claim.wish.shared_memory != Preference::Never && self.obstacle().is_some() {
-            self.narrow(Wish {
+        if self.claim.constraints.shared_memory != Preference::Never && self.obstacle().is_some() {
+            self.narrow(RouteConstraints {
                 shared_memory: Preference::Never,
-                ..self.claim.wish
+                ..self.claim.constraints
             });
         }
     }
 
-    fn narrow(&mut self, wish: Wish) {
-        self.claim = self.core.peer.claim(wish);
-        self.core.with(|state| state.outage.wish = wish);
+    fn narrow(&mut self, constraints: RouteConstraints) {
+        self.claim = self.core.peer.claim(constraints);
+        self.core
+            .with(|state| state.outage.constraints = constraints);
     }
 
     fn routes(&self) -> &[Route] {
@@ -340,8 +344,8 @@ impl Steering {
     }
 
     fn describe(&self) -> String {
-        let relation = &self.core.peer.relation;
-        relation.describe_with_transport(self.routes())
+        let session = &self.core.peer.session;
+        session.describe_with_transport(self.routes())
     }
 }
 
@@ -361,8 +365,8 @@ impl Core {
         let asked_after = |time| {
             until(&self.changed, move || {
                 let is_due = |state: &mut State| {
-                    let weave = state.weave.as_ref();
-                    weave.is_some_and(|it| !it.is_streamed() && it.sounded < Some(time))
+                    let path_set = state.path_set.as_ref();
+                    path_set.is_some_and(|it| !it.is_streamed() && it.sounded < Some(time))
                 };
                 (self.with(is_due) != Some(true)).then_some(())
             })

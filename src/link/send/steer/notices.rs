@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::Steering;
 use crate::error::{Error, Result};
 use crate::peer::Warning;
-use crate::protocol::card::Fabric;
+use crate::protocol::info::Fabric;
 use crate::protocol::message::Reason;
 use crate::protocol::route::NicSet;
 use crate::settings::Transports;
@@ -26,7 +26,7 @@ static BYPASS_WARNINGS: PerProcess<Mutex<HashMap<(NicSet, NicSet), Instant>>> = 
 impl Steering {
     pub(super) fn announce_set_up(&self, detail: &str) {
         let (core, routes) = (&self.core, self.routes());
-        let (transport, routes) = (routes[0].transport(), core.peer.relation.describe(routes));
+        let (transport, routes) = (routes[0].transport(), core.peer.session.describe(routes));
         log::info!(
             "sending to {} over {transport} ({routes}; {detail})",
             core.host
@@ -36,16 +36,16 @@ impl Steering {
     }
 
     fn warn_of_bypass(&self) {
-        let (core, wish) = (&self.core, &self.claim.wish);
-        let Some(bypassed) = core.peer.explain_bypass(wish, self.routes()) else {
+        let (core, constraints) = (&self.core, &self.claim.constraints);
+        let Some(bypassed) = core.peer.explain_bypass(constraints, self.routes()) else {
             return;
         };
         let mut warnings = BYPASS_WARNINGS.get().lock();
         warnings.retain(|_, time| time.elapsed() < BYPASS_INTERVAL);
-        if warnings.contains_key(&(wish.from, wish.to)) {
+        if warnings.contains_key(&(constraints.from, constraints.to)) {
             return;
         }
-        warnings.insert((wish.from, wish.to), Instant::now());
+        warnings.insert((constraints.from, constraints.to), Instant::now());
         drop(warnings);
         let fix = match (
             self.routes()[0].is_rdma(),
@@ -68,8 +68,8 @@ impl Steering {
         if let Some(cause) = core
             .peer
             .explain_local()
-            .filter(|_| is_on_tcp && core.accord.may_stay_local())
-            && core.peer.relation.turn_to_warn(Warning::NoSharedMemory).0
+            .filter(|_| is_on_tcp && core.params.may_stay_local())
+            && core.peer.session.turn_to_warn(Warning::NoSharedMemory).0
         {
             log::warn!(
                 "{} is on this machine, but shared memory cannot be used: {cause}. BRAID_TRANSPORTS={} silences this",
@@ -83,8 +83,8 @@ impl Steering {
         }
     }
 
-    pub(super) fn no_weave(&self, cause: &Error) -> Error {
-        let history = self.core.peer.explain(&self.claim.wish);
+    pub(super) fn no_path_set(&self, cause: &Error) -> Error {
+        let history = self.core.peer.explain(&self.claim.constraints);
         Error::cannot_link(cause.fault(), &self.core.host, &history)
     }
 
@@ -93,16 +93,16 @@ impl Steering {
         let (core, Some(countdown)) = (&self.core, &self.fallback) else {
             return Ok(None);
         };
-        let explain = || core.peer.explain_rdma(&self.claim.wish);
-        let (limit, countdown) = (core.accord.fallback_limit, &mut countdown.lock());
-        if let Some(limit) = limit.filter(|_| core.peer.relation.has_timed_out(countdown)) {
+        let explain = || core.peer.explain_rdma(&self.claim.constraints);
+        let (limit, countdown) = (core.params.fallback_limit, &mut countdown.lock());
+        if let Some(limit) = limit.filter(|_| core.peer.session.has_timed_out(countdown)) {
             return Err(Error::remote(format!(
                 "no RDMA path to {} within BRAID_FALLBACK_LIMIT ({limit:?}): {}",
                 core.host,
                 explain()
             )));
         }
-        let (is_due, next) = core.peer.relation.turn_to_warn(Warning::Fallback);
+        let (is_due, next) = core.peer.session.turn_to_warn(Warning::Fallback);
         if is_due {
             log::warn!(
                 "using TCP with {}, which is far slower, since no RDMA path works: {}. BRAID_FALLBACK_LIMIT makes this an error",
@@ -115,9 +115,9 @@ impl Steering {
     }
 
     pub(super) fn warn_of_outage(&self, since: Instant) -> Result<()> {
-        let (core, relation) = (&self.core, &self.core.peer.relation);
-        if since.elapsed() >= QUIET_OUTAGE && relation.turn_to_warn(Warning::Outage).0 {
-            let history = core.peer.explain(&self.claim.wish);
+        let (core, session) = (&self.core, &self.core.peer.session);
+        if since.elapsed() >= QUIET_OUTAGE && session.turn_to_warn(Warning::Outage).0 {
+            let history = core.peer.explain(&self.claim.constraints);
             log::warn!(
                 "every path to {} is down, and requests wait for BRAID_PEER_TIMEOUT: {history}",
                 core.host

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::error::Error;
-use crate::protocol::access::*;
+use crate::protocol::rma::*;
 use crate::protocol::tests::random::{Random, for_each_seed};
 
 fn record(random: &mut Random) -> Record {

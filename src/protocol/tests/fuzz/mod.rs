@@ -1,7 +1,7 @@
 //! What a broken or hostile peer might send: random bytes, and sound messages that are damaged.
 
-mod cards;
 mod envelopes;
+mod infos;
 mod parsers;
 mod receiver;
 mod sender;

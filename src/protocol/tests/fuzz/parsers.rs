@@ -7,20 +7,20 @@ use serde::de::DeserializeOwned;
 
 use super::{Verdicts, about, fuzz, mutate};
 use crate::error::{Error, Fault};
-use crate::protocol::card::Fabric;
+use crate::protocol::control_channel::{ControlChannel, Cursor, HEADER_BYTES, MAX_PACKET_BYTES};
 use crate::protocol::frame::{FRAME_BYTES, Frame};
-use crate::protocol::handover::{Commit, Confirmed, EagerMessage, Resume, Seen};
 use crate::protocol::handshake::{
-    self, Hello, Invitation, PREAMBLE_BYTES, Purpose, Refusal, Reply, Side, Ticket,
+    self, ConnectHandle, Hello, ListenerToken, PREAMBLE_BYTES, Purpose, Refusal, Reply, Side,
 };
-use crate::protocol::mail::{Cursor, HEADER_BYTES, MAX_PACKET_BYTES, Mail};
+use crate::protocol::info::Fabric;
 use crate::protocol::message::*;
+use crate::protocol::migration::{Commit, Confirmed, EagerMessage, RecvWatermark, Resume};
 use crate::protocol::route::{Place, Route};
 use crate::protocol::tests::hosts::{ip, railed};
 use crate::protocol::tests::random::Random;
 use crate::protocol::{Chunk, EAGER_LIMIT, Grant, Target};
 
-const TICKET: Ticket = Ticket {
+const TICKET: ListenerToken = ListenerToken {
     id: 300,
     token: [7; 16],
 };
@@ -46,7 +46,7 @@ fn a_frame_decodes_only_from_its_own_encoding() {
         Frame::Credit { released: 64 },
         Frame::Quiet,
         Frame::Want,
-        Frame::Seen(Default::default()),
+        Frame::RecvWatermark(Default::default()),
     ];
     fuzz(|random, verdicts| {
         let mut bytes = random.pick(&frames).encode().to_vec();
@@ -64,8 +64,8 @@ fn a_frame_decodes_only_from_its_own_encoding() {
 #[test]
 fn a_damaged_hello_is_refused_or_read() {
     let purposes = [
-        Purpose::Lifeline(None),
-        Purpose::Lifeline(Some(([1; 8], TICKET))),
+        Purpose::ControlPath(None),
+        Purpose::ControlPath(Some(([1; 8], TICKET))),
         Purpose::Probe {
             is_patient: true,
             route: route(),
@@ -76,7 +76,7 @@ fn a_damaged_hello_is_refused_or_read() {
             epoch: 2,
             path: Some(1),
         },
-        Purpose::Sentinel,
+        Purpose::ExitWatch,
         Purpose::Knock(Side::Receiving, Vec::new()),
     ];
     let hellos = purposes.map(|purpose| Hello {
@@ -98,14 +98,14 @@ fn a_damaged_reply_puts_no_control_character_in_a_log() {
 
 #[test]
 fn a_damaged_invitation_is_refused_or_read() {
-    let invitations = [Invitation {
+    let connect_handles = [ConnectHandle {
         process: [1; 8],
-        ticket: TICKET,
+        token: TICKET,
         nics: [0, 47].into_iter().collect(),
         takes_gpu_memory: true,
         addresses: vec![(ip("10.0.0.1"), 7000).into(), (ip("fe80::1"), 7001).into()],
     }];
-    fuzz(|random, verdicts| _ = damaged(&invitations, random, verdicts));
+    fuzz(|random, verdicts| _ = damaged(&connect_handles, random, verdicts));
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn a_handshake_names_what_is_wrong_with_it() {
 }
 
 #[test]
-fn damaged_mail_is_refused_or_read_and_never_piles_up() {
+fn damaged_control_channel_is_refused_or_read_and_never_piles_up() {
     let bodies = messages().map(|message| postcard::to_stdvec(&message).unwrap());
     fuzz(|random, verdicts| {
         let mut stream = Vec::new();
@@ -134,13 +134,13 @@ fn damaged_mail_is_refused_or_read_and_never_piles_up() {
             stream.extend((about(body.len() as u64, random) as u32).to_le_bytes());
             stream.extend(body);
         }
-        let mut mail = Mail::default();
-        mail.post(&Message::Heartbeat);
+        let mut control_channel = ControlChannel::default();
+        control_channel.post(&Message::Heartbeat);
         let mut unread = Vec::new();
         for _ in 0..8 {
-            let start = random.within(0..=stream.len().min(mail.received() as usize));
+            let start = random.within(0..=stream.len().min(control_channel.received() as usize));
             let body = &stream[start..stream.len().min(start + random.below(400))];
-            let acknowledged = random.within(0..=mail.posted() as usize) as u64;
+            let acknowledged = random.within(0..=control_channel.posted() as usize) as u64;
             let mut packet = [
                 &about(start as u64, random).to_le_bytes()[..],
                 &about(acknowledged, random).to_le_bytes(),
@@ -151,22 +151,22 @@ fn damaged_mail_is_refused_or_read_and_never_piles_up() {
             if random.one_in(16) {
                 mutate(&mut packet, random);
             }
-            if absorb(&mut mail, &packet, &mut unread, verdicts).is_none() {
+            if absorb(&mut control_channel, &packet, &mut unread, verdicts).is_none() {
                 break;
             }
-            assert!(mail.acknowledged() <= mail.posted());
-            let reply = mail.packet(&mut Cursor::default(), MAX_PACKET_BYTES);
+            assert!(control_channel.acknowledged() <= control_channel.posted());
+            let reply = control_channel.packet(&mut Cursor::default(), MAX_PACKET_BYTES);
             assert_eq!(
                 (reply.len() - HEADER_BYTES) as u64,
-                mail.posted() - mail.acknowledged()
+                control_channel.posted() - control_channel.acknowledged()
             );
         }
     });
 }
 
-/// `unread` follows what the mail must be holding. `None` once the relation would end.
+/// `unread` follows what the mail must be holding. `None` once the peer session would end.
 fn absorb(
-    mail: &mut Mail,
+    control_channel: &mut ControlChannel,
     packet: &[u8],
     unread: &mut Vec<u8>,
     verdicts: &mut Verdicts,
@@ -175,8 +175,8 @@ fn absorb(
         let field = bytes.get(at..)?.first_chunk()?;
         Some(u32::from_le_bytes(*field) as usize)
     };
-    let before = mail.received();
-    let Some(len) = mail.absorb(packet).ok()? else {
+    let before = control_channel.received();
+    let Some(len) = control_channel.absorb(packet).ok()? else {
         let awaited = length_at(packet, HEADER_BYTES - 4).unwrap_or(0);
         assert!(
             awaited <= MAX_PACKET_BYTES,
@@ -184,8 +184,8 @@ fn absorb(
         );
         return Some(());
     };
-    unread.extend(&packet[len - (mail.received() - before) as usize..len]);
-    while let Some(message) = mail.next_message().transpose() {
+    unread.extend(&packet[len - (control_channel.received() - before) as usize..len]);
+    while let Some(message) = control_channel.next_message().transpose() {
         let (message, len) = (verdicts.count(message)?, length_at(unread, 0).unwrap());
         assert!(
             postcard::to_stdvec(&message).unwrap().len() <= len,
@@ -273,7 +273,7 @@ fn messages() -> [Message; 19] {
         }],
     };
     let acceptance = Acceptance {
-        seen: Seen::default(),
+        seen: RecvWatermark::default(),
         stages: true,
         wants_single_socket: true,
         endpoints: vec![endpoint],
@@ -284,7 +284,7 @@ fn messages() -> [Message; 19] {
     };
     let (number, route, link) = (1, route(), |word| Message::Link(5, word));
     [
-        Message::Card(railed(1, 2)),
+        Message::PeerInfo(railed(1, 2)),
         Message::Heartbeat,
         Message::Probe {
             number,
@@ -299,29 +299,32 @@ fn messages() -> [Message; 19] {
         Message::Retire(route),
         Message::Open {
             link: 5,
-            ticket: TICKET,
+            token: TICKET,
         },
-        link(Word::Propose(Proposal {
+        link(LinkMessage::Propose(Proposal {
             maps: false,
             how: Default::default(),
             epoch: 2,
             routes: vec![route],
             offers: vec![offer],
         })),
-        link(Word::Withdraw),
-        link(Word::Holdup(Some(Holdup::PathDown))),
-        link(Word::Commit(2, commit.clone())),
-        link(Word::SenderClosed {
+        link(LinkMessage::Withdraw),
+        link(LinkMessage::BlockedReason(Some(BlockedReason::PathDown))),
+        link(LinkMessage::Commit(2, commit.clone())),
+        link(LinkMessage::SenderClosed {
             error: Some(refusal()),
             account: Some(commit),
         }),
-        link(Word::Answer(2, Ok(acceptance))),
-        link(Word::Answer(2, Err(Objection::NeedsRdma(refusal())))),
-        link(Word::Resume(2, resume)),
-        link(Word::Report(2, Report::Stalled(Duration::from_millis(300)))),
-        link(Word::Report(2, Report::Broken(refusal()))),
-        link(Word::Exiting(Default::default())),
-        link(Word::ReceiverClosed {
+        link(LinkMessage::Answer(2, Ok(acceptance))),
+        link(LinkMessage::Answer(2, Err(Reject::NeedsRdma(refusal())))),
+        link(LinkMessage::Resume(2, resume)),
+        link(LinkMessage::Report(
+            2,
+            Report::Stalled(Duration::from_millis(300)),
+        )),
+        link(LinkMessage::Report(2, Report::Broken(refusal()))),
+        link(LinkMessage::Exiting(Default::default())),
+        link(LinkMessage::ReceiverClosed {
             error: None,
             unfilled: vec![8, 9],
         }),

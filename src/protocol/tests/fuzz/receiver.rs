@@ -7,7 +7,7 @@ use std::rc::Rc;
 use super::{Verdicts, about, fuzz, over_the_wire};
 use crate::error::Result;
 use crate::protocol::frame::Frame;
-use crate::protocol::handover::{Commit, Confirmed, EagerMessage};
+use crate::protocol::migration::{Commit, Confirmed, EagerMessage};
 use crate::protocol::tests::random::Random;
 use crate::protocol::*;
 
@@ -31,7 +31,7 @@ struct Victim {
     eager_bytes: usize,
 }
 
-impl Landing for Rc<RefCell<Memory>> {
+impl RecvMemory for Rc<RefCell<Memory>> {
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]) {
         let mut memory = self.borrow_mut();
         assert!(bytes.len() <= memory.posted[&buffer.address] as usize && !buffer.on_gpu);
@@ -70,7 +70,7 @@ fn no_sender_makes_a_receiver_write_outside_a_posted_buffer() {
             next_grant: 0,
             eager_bytes: 0,
         };
-        _ = victim.suffer(random, verdicts);
+        _ = victim.on_error(random, verdicts);
         // The host goes on calling a link that has failed.
         for _ in 0..4 {
             _ = victim.post(random);
@@ -80,7 +80,7 @@ fn no_sender_makes_a_receiver_write_outside_a_posted_buffer() {
 }
 
 impl Victim {
-    fn suffer(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
+    fn on_error(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
         self.commit(&Commit::default(), !random.one_in(8)).unwrap();
         let floods = random.one_in(20);
         for _ in 0..400 {
@@ -105,10 +105,11 @@ impl Victim {
                             .then(|| about(capacity.into(), random) as u32);
                         let slot = about(slot, random);
                         let others = about(1, random) as u8;
-                        let portion = random.pick(&[Portion::First { others }, Portion::Other]);
+                        let stripe_part =
+                            random.pick(&[StripePart::First { others }, StripePart::Other]);
                         verdicts.count(match random.below(8) {
                             0 => self.receiver.on_whole(0, slot, len),
-                            1 | 2 => self.receiver.on_portion(0, slot, len, portion),
+                            1 | 2 => self.receiver.on_stripe_part(0, slot, len, stripe_part),
                             _ => self.receiver.on_chunk(0, slot, len, total),
                         })?;
                     }
@@ -119,7 +120,7 @@ impl Victim {
                     verdicts.count(self.commit(&commit, random.one_in(2)))?;
                 }
             }
-            // A broken weave carries no replies.
+            // A broken path set carries no replies.
             if random.one_in(4) {
                 continue;
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::{Verdicts, about, fuzz, over_the_wire};
 use crate::error::Result;
 use crate::protocol::frame::Frame;
-use crate::protocol::handover::{Resume, Seen};
+use crate::protocol::migration::{RecvWatermark, Resume};
 use crate::protocol::tests::pair::{TCP, VERBS};
 use crate::protocol::tests::random::Random;
 use crate::protocol::*;
@@ -29,7 +29,7 @@ struct Victim {
 
 #[derive(Default)]
 struct Path {
-    unread: VecDeque<Piece>,
+    unread: VecDeque<Transmit>,
     posted: u64,
     read: u64,
 }
@@ -38,14 +38,14 @@ struct Path {
 fn no_receiver_makes_a_sender_read_outside_an_open_send() {
     fuzz(|random, verdicts| {
         let mut victim = Victim::default();
-        if victim.suffer(random, verdicts).is_some() {
+        if victim.on_error(random, verdicts).is_some() {
             let unfilled = victim.grants.keys().map(|&slot| about(slot, random));
             victim.paths = Default::default();
             victim.sender.on_parting(&unfilled.collect::<Vec<_>>());
         }
         victim.test();
         // A link that closes gives its account, whatever went before.
-        victim.sender.commit(Seen::default());
+        victim.sender.commit(RecvWatermark::default());
     });
 }
 
@@ -61,7 +61,7 @@ fn grants_that_no_send_takes_cost_bounded_memory() {
 }
 
 impl Victim {
-    fn suffer(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
+    fn on_error(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
         verdicts.count(self.hand_over(random))?;
         for _ in 0..random.below(200) {
             match random.below(16) {
@@ -125,7 +125,7 @@ impl Victim {
     fn hand_over(&mut self, random: &mut Random) -> Result<()> {
         self.paths = Default::default();
         self.unwritten.clear();
-        let commit = self.sender.commit(Seen {
+        let commit = self.sender.commit(RecvWatermark {
             eager: about(self.released, random),
             first_slot: about(0, random),
         });
@@ -147,7 +147,7 @@ impl Victim {
         self.released = resume.released;
         self.sender
             .on_resume(&resume, random.pick(&[TCP, VERBS]), true)?;
-        (0..2).for_each(|lane| self.sender.add_path(lane));
+        (0..2).for_each(|rail| self.sender.add_path(rail));
         Ok(())
     }
 
@@ -172,7 +172,7 @@ impl Victim {
     }
 
     fn pump(&mut self) {
-        while let Some((id, piece)) = self.sender.next_piece() {
+        while let Some((id, piece)) = self.sender.poll_transmit() {
             if let Frame::Chunk(chunk) = piece.header {
                 let Buffer { address, len, .. } = piece.source;
                 let end = (address % SPACING) as u32 + len;

@@ -10,11 +10,13 @@ mod upkeep;
 
 use std::time::{Duration, Instant};
 
-use super::hosts::{always_from, card, nic, railed};
+use super::hosts::{always_from, info, nic, railed};
 use crate::error::Error;
-use crate::protocol::atlas::{Atlas, Check, Plan, Preference, Quest, Wish};
-use crate::protocol::card::{Card, Fabric};
+use crate::protocol::info::{Fabric, PeerInfo};
 use crate::protocol::route::{Route, candidates};
+use crate::protocol::route_table::{
+    Check, Plan, Preference, RouteConstraints, RouteQuery, RouteTable,
+};
 
 const ROUND_TRIP: Duration = ms(2);
 /// When a check gives up on a silent route.
@@ -32,24 +34,24 @@ enum Cable {
     Slow,
 }
 
-/// An atlas, with its checks run as `peer` runs them.
+/// An route table, with its checks run as `peer` runs them.
 struct Scout {
-    atlas: Atlas,
+    route_table: RouteTable,
     now: Instant,
     /// With when each ends, and whether it succeeds.
     under_way: Vec<(Route, Instant, bool)>,
     checked: Vec<Route>,
-    shunned: Vec<Route>,
+    excluded: Vec<Route>,
 }
 
 impl Scout {
-    fn new(sender: &Card, receiver: &Card) -> Self {
+    fn new(sender: &PeerInfo, receiver: &PeerInfo) -> Self {
         let mut scout = Self {
-            atlas: Atlas::default(),
+            route_table: RouteTable::default(),
             now: Instant::now(),
             under_way: Vec::new(),
             checked: Vec::new(),
-            shunned: Vec::new(),
+            excluded: Vec::new(),
         };
         scout.survey(sender, receiver);
         scout
@@ -70,25 +72,25 @@ impl Scout {
                 ];
                 let mut port = nic(Fabric::RoCE, &[&gids[0], &gids[0], &gids[1], &gids[1]]);
                 for gid in port.addresses.iter_mut().flatten() {
-                    gid.roce_v1 = gid.demerit % 2 == 1;
+                    gid.roce_v1 = gid.penalty % 2 == 1;
                 }
                 port
             };
-            card((0..8).map(port))
+            info((0..8).map(port))
         };
         let scout = Self::new(&host(1), &host(2));
-        assert_eq!(scout.atlas.entries().len(), 256);
+        assert_eq!(scout.route_table.entries().len(), 256);
         scout
     }
 
-    fn survey(&mut self, sender: &Card, receiver: &Card) {
+    fn survey(&mut self, sender: &PeerInfo, receiver: &PeerInfo) {
         let candidates = candidates(sender, receiver, always_from("192.168.0.1"));
-        self.atlas
+        self.route_table
             .update(candidates, |_| Error::path("it is gone"), self.now);
     }
 
     fn start_check(&mut self, route: Route, cable: Cable) {
-        let entry = self.atlas.entry_mut(&route).unwrap();
+        let entry = self.route_table.entry_mut(&route).unwrap();
         if entry.check.is_none() {
             entry.check = Some(Check {
                 silent_since: (cable != Cable::Slow).then_some(self.now),
@@ -108,7 +110,7 @@ impl Scout {
         self.now += time;
         let mut proven = Vec::new();
         for (route, end, works) in self.under_way.extract_if(.., |check| check.1 <= self.now) {
-            let entry = self.atlas.entry_mut(&route).unwrap();
+            let entry = self.route_table.entry_mut(&route).unwrap();
             entry.check = None;
             match works {
                 true => entry.record.succeed(end),
@@ -119,30 +121,30 @@ impl Scout {
         proven
     }
 
-    /// The lanes, or none if it is hopeless, and how long that took.
+    /// The rails, or none if it is hopeless, and how long that took.
     fn search(
         &mut self,
-        wish: Wish,
-        hasty: bool,
+        constraints: RouteConstraints,
+        urgent: bool,
         cable: impl Fn(&Route) -> Cable,
     ) -> (Vec<Route>, Duration) {
         // The steering's, with the default path timeout.
-        let patience = ms(if hasty { 250 } else { 700 });
+        let patience = ms(if urgent { 250 } else { 700 });
         let began = self.now;
-        let quest = Quest {
-            wish,
+        let query = RouteQuery {
+            constraints,
             began,
             fresh_after: began,
             patience,
-            hasty,
-            shunned: self.shunned.clone(),
+            urgent,
+            excluded: self.excluded.clone(),
         };
         loop {
             let elapsed = self.now - began;
             assert!(elapsed < ms(10_000), "the search does not end");
-            match self.atlas.plan(&quest, self.now) {
-                Plan::Ready(lanes) => {
-                    return (lanes.iter().map(|lane| lane.route).collect(), elapsed);
+            match self.route_table.plan(&query, self.now) {
+                Plan::Ready(rails) => {
+                    return (rails.iter().map(|rail| rail.route).collect(), elapsed);
                 }
                 Plan::Wait { hopeless: true, .. } => return (Vec::new(), elapsed),
                 Plan::Wait { check, .. } => check
@@ -160,8 +162,8 @@ const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-fn wish(from: &[u8], to: &[u8]) -> Wish {
-    Wish {
+fn constraints(from: &[u8], to: &[u8]) -> RouteConstraints {
+    RouteConstraints {
         from: from.iter().copied().collect(),
         to: to.iter().copied().collect(),
         takes_rdma: true,

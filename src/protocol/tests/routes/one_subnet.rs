@@ -3,14 +3,14 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use super::wish;
+use super::constraints;
 use crate::error::Error;
-use crate::protocol::atlas::{Atlas, Plan, Quest};
-use crate::protocol::card::{Card, Egress, Fabric, SharedSubnet, is_link_local};
+use crate::protocol::info::{Egress, Fabric, PeerInfo, SharedSubnet, is_link_local};
 use crate::protocol::route::{Binding, Route, Source, candidates};
-use crate::protocol::tests::hosts::{card, ip, nic};
+use crate::protocol::route_table::{Plan, RouteQuery, RouteTable};
+use crate::protocol::tests::hosts::{info, ip, nic};
 
-fn host(number: u8, egress: Egress, has_arp_flux: bool) -> Card {
+fn host(number: u8, egress: Egress, has_arp_flux: bool) -> PeerInfo {
     let mut nics = [0, 1].map(|index| {
         let ipv4 = format!("10.0.0.{}", 100 * index + number);
         nic(Fabric::Ip, &[&ipv4, &format!("fe80::{index}:{number}")])
@@ -23,11 +23,11 @@ fn host(number: u8, egress: Egress, has_arp_flux: bool) -> Card {
     if egress == Egress::OtherUnlessBound {
         second.device_port = 7001;
     }
-    card(nics)
+    info(nics)
 }
 
-/// Every route of the atlas has just been proven, if `works` says so, and has failed otherwise.
-fn probed(sender: &Card, receiver: &Card, works: impl Fn(&Route) -> bool) -> Atlas {
+/// Every route of the route table has just been proven, if `works` says so, and has failed otherwise.
+fn probed(sender: &PeerInfo, receiver: &PeerInfo, works: impl Fn(&Route) -> bool) -> RouteTable {
     let sources_for = |to: IpAddr| {
         let own = sender.places(Fabric::Ip).map(|(_, address)| address);
         let own = own.filter(|it| it.ip.is_ipv4() == to.is_ipv4());
@@ -39,31 +39,31 @@ fn probed(sender: &Card, receiver: &Card, works: impl Fn(&Route) -> bool) -> Atl
         let sources = usable.map(|it| source(it.ip, is_link_local(to) || it.shared.is_some()));
         sources.collect()
     };
-    let (mut atlas, now) = (Atlas::default(), Instant::now());
+    let (mut route_table, now) = (RouteTable::default(), Instant::now());
     let found = candidates(sender, receiver, sources_for);
-    atlas.update(found.clone(), |_| Error::path("it is gone"), now);
+    route_table.update(found.clone(), |_| Error::path("it is gone"), now);
     for route in found.iter().map(|it| it.route) {
-        let record = &mut atlas.entry_mut(&route).unwrap().record;
+        let record = &mut route_table.entry_mut(&route).unwrap().record;
         if works(&route) {
             record.succeed(now);
         } else {
             record.fail(Error::path("no answer"), now);
         }
     }
-    atlas
+    route_table
 }
 
-fn choice(atlas: &Atlas, from: u8, to: u8, began: Instant) -> Route {
-    let quest = Quest {
-        wish: wish(&[from], &[to]),
+fn choice(route_table: &RouteTable, from: u8, to: u8, began: Instant) -> Route {
+    let query = RouteQuery {
+        constraints: constraints(&[from], &[to]),
         began,
         fresh_after: began - super::ms(1),
         patience: super::ms(700),
-        hasty: false,
-        shunned: Vec::new(),
+        urgent: false,
+        excluded: Vec::new(),
     };
-    match atlas.plan(&quest, Instant::now()) {
-        Plan::Ready(lanes) => lanes[0].route,
+    match route_table.plan(&query, Instant::now()) {
+        Plan::Ready(rails) => rails[0].route,
         Plan::Wait { .. } => panic!("no route is ready"),
     }
 }
@@ -73,10 +73,13 @@ fn under_arp_flux_a_link_local_route_beats_one_that_is_bound_to_a_nic() {
     let loose = |number, flux| host(number, Egress::OtherUnlessBound, flux);
     for (ours, theirs) in [(false, false), (true, false), (false, true), (true, true)] {
         let began = Instant::now();
-        let atlas = probed(&loose(1, ours), &loose(2, theirs), |_| true);
-        assert_eq!(choice(&atlas, 1, 1, began).is_link_local(), ours || theirs);
-        assert_eq!(choice(&atlas, 0, 1, began).is_link_local(), theirs);
-        assert!(!choice(&atlas, 0, 0, began).is_link_local());
+        let route_table = probed(&loose(1, ours), &loose(2, theirs), |_| true);
+        assert_eq!(
+            choice(&route_table, 1, 1, began).is_link_local(),
+            ours || theirs
+        );
+        assert_eq!(choice(&route_table, 0, 1, began).is_link_local(), theirs);
+        assert!(!choice(&route_table, 0, 0, began).is_link_local());
     }
 }
 
@@ -96,17 +99,17 @@ fn link_local_addresses_that_the_network_drops_do_not_hide_the_warning() {
 fn the_route_that_nccls_socket_would_take_bypasses_no_nic() {
     let began = Instant::now();
     let [ours, theirs] = [1, 2].map(|number| host(number, Egress::OtherOnly, true));
-    let atlas = probed(&ours, &theirs, |route| route.to.ip == ip("10.0.0.102"));
-    let route = choice(&atlas, 0, 1, began);
-    let bypassed = atlas.bypassed(&wish(&[0], &[1]), &[route], (&ours, &theirs));
+    let route_table = probed(&ours, &theirs, |route| route.to.ip == ip("10.0.0.102"));
+    let route = choice(&route_table, 0, 1, began);
+    let bypassed = route_table.bypassed(&constraints(&[0], &[1]), &[route], (&ours, &theirs));
     assert!(bypassed.is_none());
 }
 
 #[test]
 fn the_known_sources_leave_out_a_nic_that_has_gone_down() {
     let [mut ours, theirs] = [1, 2].map(|number| host(number, Egress::OtherUnlessBound, false));
-    let atlas = probed(&ours, &theirs, |_| true);
-    let known = |ours: &Card| atlas.known_sources(ip("10.0.0.102"), ours);
+    let route_table = probed(&ours, &theirs, |_| true);
+    let known = |ours: &PeerInfo| route_table.known_sources(ip("10.0.0.102"), ours);
     let both = known(&ours);
     let addresses: Vec<_> = both.iter().map(|it| it.ip).collect();
     assert_eq!(addresses, ["10.0.0.1", "10.0.0.101"].map(ip));

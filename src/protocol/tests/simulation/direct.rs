@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 
 use super::memory::Memory;
-use super::weave::{Notice, Weave};
+use super::path_set::{Notice, PathSet};
 use super::{Rare, Reached};
 use crate::protocol::frame::Frame;
-use crate::protocol::{Buffer, Grant, LANES, Portion, RequestId, Sender};
+use crate::protocol::{Buffer, Grant, RAILS, RequestId, Sender, StripePart};
 
-impl Weave {
-    /// Each lane's share is so many `parts`.
+impl PathSet {
+    /// Each rail's share is so many `parts`.
     pub fn send_directly(
         &mut self,
         sender: &mut Sender,
@@ -18,23 +18,23 @@ impl Weave {
         memory: &Memory,
         reached: &mut Reached,
     ) -> Option<RequestId> {
-        let (shape, ring) = ((self.lanes, parts), &mut self.replies.arrived);
+        let (shape, ring) = ((self.rails, parts), &mut self.replies.arrived);
         if shape == (1, 1) {
             let taken = sender.send_whole(tag, buffer, || next_grant(ring));
-            let (request, piece, membership) = taken.unwrap()?;
+            let (request, piece, group_info) = taken.unwrap()?;
             reached.note(Rare::SentWhole, true);
-            reached.note(Rare::NoticeWithheld, membership.is_early);
-            let notice = match membership.is_early {
+            reached.note(Rare::NoticeWithheld, group_info.is_early);
+            let notice = match group_info.is_early {
                 true => Notice::Withheld,
                 false => Notice::Plain,
             };
             self.post(0, piece, notice, memory);
             return Some(request);
         }
-        let claim = sender.claim::<LANES>(tag, buffer, || next_grant(ring));
-        let post = |path, piece, portion| {
-            reached.note(Rare::SharedOut, portion != Portion::Whole);
-            self.post(path, piece, Notice::Counted(portion), memory);
+        let claim = sender.claim::<RAILS>(tag, buffer, || next_grant(ring));
+        let post = |path, piece, stripe_part| {
+            reached.note(Rare::SharedOut, stripe_part != StripePart::Whole);
+            self.post(path, piece, Notice::Counted(stripe_part), memory);
         };
         Some(sender.share_out(claim.unwrap()?, buffer, shape, post))
     }

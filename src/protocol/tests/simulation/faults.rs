@@ -18,11 +18,11 @@ pub struct Fate {
 }
 
 impl World {
-    /// Faults that come at random would seldom meet a handover, so each of its stages invites one.
+    /// Faults that come at random would seldom meet a migration, so each of its stages invites one.
     pub fn tempt_fate(&mut self) {
         let is_tempted = self
             .random
-            .one_in(if self.weaves.len() > 1 { 4 } else { 16 });
+            .one_in(if self.path_sets.len() > 1 { 4 } else { 16 });
         if is_tempted && self.fate.aftershocks < MAX_AFTERSHOCKS {
             self.fate.aftershocks += 1;
             self.fate.strikes_at = Some(self.now + self.random.below(20) as u64);
@@ -60,32 +60,37 @@ impl World {
             3 | 4 => self.tx.is_restless = true,
             6 => self.rx.objects = true,
             7 | 8 => self
-                .lifelines
+                .control_paths
                 .lose_line(&mut self.random, &mut self.reached),
-            _ => return self.harm_a_weave(),
+            _ => return self.harm_a_path_set(),
         }
         if self.random.one_in(3) {
-            self.lifelines.add_line(&mut self.random);
+            self.control_paths.add_line(&mut self.random);
         }
         let side = self.random.pick(&[Side::Sending, Side::Receiving]);
-        self.lifelines.send_heartbeat(side);
+        self.control_paths.send_heartbeat(side);
     }
 
     /// The one in use, or the one that is being made.
-    fn harm_a_weave(&mut self) {
-        let Some(newest) = self.weaves.len().checked_sub(1) else {
+    fn harm_a_path_set(&mut self) {
+        let Some(newest) = self.path_sets.len().checked_sub(1) else {
             return;
         };
-        let index = self.random.pick(&[newest, self.rx.weave.unwrap_or(newest)]);
-        let (weave, random) = (&mut self.weaves[index], &mut self.random);
-        let (id, is_stream) = (random.below(weave.paths.len()), weave.is_stream());
-        let (path, until) = (&mut weave.paths[id], self.now + random.below(1500) as u64);
+        let index = self
+            .random
+            .pick(&[newest, self.rx.path_set.unwrap_or(newest)]);
+        let (path_set, random) = (&mut self.path_sets[index], &mut self.random);
+        let (id, is_stream) = (random.below(path_set.paths.len()), path_set.is_stream());
+        let (path, until) = (
+            &mut path_set.paths[id],
+            self.now + random.below(1500) as u64,
+        );
         let kind = random.below(10);
         match kind {
             // A delay alone. The sender may give up on the path, and its data then comes late.
             0..3 => {
                 match kind {
-                    0 => (weave.replies.held_until, path.acks.held_until) = (until, until),
+                    0 => (path_set.replies.held_until, path.acks.held_until) = (until, until),
                     _ => path.data.held_until = until,
                 }
                 self.tx.is_restless |= !random.one_in(3);
@@ -93,16 +98,16 @@ impl World {
             }
             3 => path.data.cut(random),
             4 if !is_stream => path.acks.cut(random),
-            4 => weave.pleas.cut(random),
-            5 => weave.replies.cut(random),
+            4 => path_set.grant_requests.cut(random),
+            5 => path_set.replies.cut(random),
             6 => {
-                for path in &mut weave.paths {
+                for path in &mut path_set.paths {
                     path.data.cut(random);
                     path.acks.cut(random);
                 }
-                weave.replies.cut(random);
+                path_set.replies.cut(random);
             }
-            7 => self.tx.is_broken |= self.tx.weave == Some(index),
+            7 => self.tx.is_broken |= self.tx.path_set == Some(index),
             // A kernel keeps what it has acknowledged, but a completion queue dies with its adapter.
             _ if is_stream => path.data.cut(random),
             _ => {
@@ -113,9 +118,9 @@ impl World {
                 path.is_dead = true;
             }
         }
-        weave.is_damaged = true;
-        if kind > 7 && self.rx.weave == Some(index) {
-            self.break_receivers_weave();
+        path_set.is_damaged = true;
+        if kind > 7 && self.rx.path_set == Some(index) {
+            self.break_receivers_path_set();
         }
         let (case, has_happened) = match self.tx.stage {
             Stage::Proposed => (Rare::FaultBeforeAnswer, true),

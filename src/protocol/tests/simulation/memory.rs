@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use crate::error::Result;
 use crate::protocol::tests::random::Random;
-use crate::protocol::{Buffer, EAGER_LIMIT, Landing, SLOTS, Target};
+use crate::protocol::{Buffer, EAGER_LIMIT, RecvMemory, SLOTS, Target};
 
 const SPACING: u64 = 1 << 32;
 
@@ -45,7 +45,7 @@ pub struct Bytes {
 /// The buffers that TCP streams may write, by slot, and how many are writing each.
 pub type Targets = Rc<RefCell<BTreeMap<u64, (Buffer, u32)>>>;
 
-/// The receiver's memory as one weave reaches it.
+/// The receiver's memory as one path set reaches it.
 pub struct Approach {
     pub memory: Rc<RefCell<Memory>>,
     pub epoch: u64,
@@ -149,12 +149,12 @@ impl Memory {
     }
 }
 
-/// Each weave has keys of its own, so that a stale target shows.
-pub fn key(epoch: u64, lane: usize) -> u32 {
-    (epoch as u32) << 8 | lane as u32
+/// Each path set has keys of its own, so that a stale target shows.
+pub fn key(epoch: u64, rail: usize) -> u32 {
+    (epoch as u32) << 8 | rail as u32
 }
 
-impl Landing for Approach {
+impl RecvMemory for Approach {
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]) {
         let mut memory = self.memory.borrow_mut();
         let message = memory.sinks.holder(buffer.address);
@@ -183,7 +183,7 @@ impl Landing for Approach {
             },
             None => Target {
                 address: buffer.address,
-                keys: std::array::from_fn(|lane| key(self.epoch, lane)),
+                keys: std::array::from_fn(|rail| key(self.epoch, rail)),
                 staged: false,
             },
         }

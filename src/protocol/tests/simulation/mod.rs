@@ -1,17 +1,17 @@
 //! The real [`Sender`](crate::protocol::Sender), [`Receiver`](crate::protocol::Receiver) and
-//! [`Mail`](crate::protocol::mail::Mail), driven as a link drives them, on a network that breaks.
+//! [`ControlChannel`](crate::protocol::control_channel::ControlChannel), driven as a link drives them, on a network that breaks.
 //!
 //! A schedule is a sequence of small steps by hosts, threads, adapters and cables, all chosen from
 //! one seed. The rules are checked where they could be broken, most of them in [`memory`].
 
+mod control_paths;
 mod direct;
 mod faults;
-mod lifelines;
 mod memory;
+mod path_set;
 mod plan;
 mod receiving;
 mod sending;
-mod weave;
 mod world;
 
 use std::panic;
@@ -38,7 +38,7 @@ rare_cases! {
     FaultBeforeResume,
     FaultInReplay,
     Withdrawal,
-    Objection,
+    Reject,
     StaleAnswer,
     TcpToVerbs,
     VerbsToTcp,
@@ -52,12 +52,12 @@ rare_cases! {
     ResumeCompletedASend,
     BytesLandedTwice,
     ClosedWithoutAccount,
-    ClosedInHandover,
+    ClosedInMigration,
     LastAccountDelivered,
     PartingCompletedASend,
     PartingOvertookResume,
     OutOfCredit,
-    Plea,
+    GrantRequest,
     PathFull,
     SentWhole,
     SharedOut,
@@ -66,10 +66,10 @@ rare_cases! {
     GrantedAtOnce,
     SlotsWrapped,
     Staged,
-    ThirdLane,
-    LetterOverwritten,
-    MailRepeated,
-    LifelineLostInMidPacket,
+    ThirdRail,
+    PacketOverwritten,
+    ControlChannelRepeated,
+    ControlPathLostInMidPacket,
 }
 
 /// The rare cases of one schedule.

@@ -13,7 +13,7 @@ pub struct Plan {
     pub receiver_is_late: bool,
     pub receiver_stages: bool,
     pub sender_has_gpu: bool,
-    /// Of four weaves, so many are on verbs.
+    /// Of four path sets, so many are on verbs.
     pub verbs_share: usize,
     /// A fault is due when so many messages have been sent, the last first.
     pub faults: Vec<usize>,

@@ -5,14 +5,14 @@ use std::rc::Rc;
 
 use super::Rare;
 use super::memory::{Approach, Memory};
-use super::weave::{Arrival, Notice};
+use super::path_set::{Arrival, Notice};
 use super::world::World;
 use crate::error::Error;
 use crate::protocol::frame::Frame;
-use crate::protocol::handover::{Commit, Resume};
 use crate::protocol::handshake::Side;
-use crate::protocol::message::{Acceptance, Objection, Report, Word};
-use crate::protocol::{Buffer, Chunk, Grant, Landing, PathId, Receiver, RequestId, SLOTS};
+use crate::protocol::message::{Acceptance, LinkMessage, Reject, Report};
+use crate::protocol::migration::{Commit, Resume};
+use crate::protocol::{Buffer, Chunk, Grant, PathId, Receiver, RecvMemory, RequestId, SLOTS};
 
 pub struct Receiving {
     pub receiver: Receiver<Approach>,
@@ -20,10 +20,10 @@ pub struct Receiving {
     pub posted: usize,
     pub done: usize,
     open: Vec<Receive>,
-    pub weave: Option<usize>,
+    pub path_set: Option<usize>,
     /// The epoch of a proposal that it has yet to answer.
     unanswered: Option<u64>,
-    /// It cannot make the next weave.
+    /// It cannot make the next path set.
     pub objects: bool,
     is_broken: bool,
     pub life: Life,
@@ -57,7 +57,7 @@ impl Receiving {
             posted: 0,
             done: 0,
             open: Vec::new(),
-            weave: None,
+            path_set: None,
             unanswered: None,
             objects: false,
             is_broken: false,
@@ -136,41 +136,45 @@ impl World {
     }
 
     pub fn advance_receiver(&mut self) {
-        let Some(index) = self.rx.weave else { return };
-        for id in 0..self.weaves[index].paths.len() {
+        let Some(index) = self.rx.path_set else {
+            return;
+        };
+        for id in 0..self.path_sets[index].paths.len() {
             let count = self.random.pick(&[0, 1, 100]);
             self.poll(index, id, count);
         }
         self.reply();
     }
 
-    pub fn hear_pleas(&mut self) {
-        let Some(index) = self.rx.weave else { return };
-        while let Some(plea) = self.weaves[index].pleas.arrived.pop_front() {
-            self.rx.receiver.on_frame(plea).unwrap();
+    pub fn hear_grant_requests(&mut self) {
+        let Some(index) = self.rx.path_set else {
+            return;
+        };
+        while let Some(grant_request) = self.path_sets[index].grant_requests.arrived.pop_front() {
+            self.rx.receiver.on_frame(grant_request).unwrap();
             self.reply();
         }
     }
 
     pub fn hear_sender(&mut self) {
-        while let Some(word) = self.lifelines.hear(Side::Receiving) {
+        while let Some(word) = self.control_paths.hear(Side::Receiving) {
             match word {
                 _ if self.rx.life != Life::Good => {}
-                Word::Propose(proposal) => self.rx.unanswered = Some(proposal.epoch),
-                Word::Withdraw => self.rx.unanswered = None,
-                Word::Commit(epoch, commit) => {
-                    let resume = self.replace_weave(Some(epoch as usize - 1), &commit);
-                    self.lifelines
-                        .say(Side::Receiving, Word::Resume(epoch, resume));
+                LinkMessage::Propose(proposal) => self.rx.unanswered = Some(proposal.epoch),
+                LinkMessage::Withdraw => self.rx.unanswered = None,
+                LinkMessage::Commit(epoch, commit) => {
+                    let resume = self.replace_path_set(Some(epoch as usize - 1), &commit);
+                    self.control_paths
+                        .say(Side::Receiving, LinkMessage::Resume(epoch, resume));
                     self.reply();
                 }
-                Word::SenderClosed { account: None, .. } => self.rx.life = Life::Ending,
-                Word::SenderClosed {
+                LinkMessage::SenderClosed { account: None, .. } => self.rx.life = Life::Ending,
+                LinkMessage::SenderClosed {
                     account: Some(account),
                     ..
                 } => {
                     let before = self.rx.receiver.bytes_received();
-                    self.replace_weave(None, &account);
+                    self.replace_path_set(None, &account);
                     let has_delivered = self.rx.receiver.bytes_received() > before;
                     self.reached.note(Rare::LastAccountDelivered, has_delivered);
                     self.rx.life = Life::Failed;
@@ -183,7 +187,7 @@ impl World {
     /// What the link does in the background.
     pub fn tend_receiver(&mut self) {
         if self.rx.life == Life::Ending {
-            if let Some(index) = self.rx.weave {
+            if let Some(index) = self.rx.path_set {
                 let before = self.rx.receiver.arrivals();
                 self.poll(index, 0, usize::MAX);
                 let has_drained = self.rx.receiver.arrivals() > before;
@@ -198,7 +202,7 @@ impl World {
             .filter(|_| self.rx.life == Life::Good)
         {
             let answer = match std::mem::take(&mut self.rx.objects) {
-                true => Err(Objection::Failed((&Error::path("no queue pair")).into())),
+                true => Err(Reject::Failed((&Error::path("no queue pair")).into())),
                 false => Ok(Acceptance {
                     seen: self.rx.receiver.seen(),
                     stages: self.plan.receiver_stages,
@@ -206,30 +210,32 @@ impl World {
                     endpoints: Vec::new(),
                 }),
             };
-            self.reached.note(Rare::Objection, answer.is_err());
-            self.lifelines
-                .say(Side::Receiving, Word::Answer(epoch, answer));
+            self.reached.note(Rare::Reject, answer.is_err());
+            self.control_paths
+                .say(Side::Receiving, LinkMessage::Answer(epoch, answer));
         }
     }
 
-    /// The receiver finds an error on its weave, and stops replying.
-    pub fn break_receivers_weave(&mut self) {
-        let Some(index) = self.rx.weave.filter(|_| self.rx.life == Life::Good) else {
+    /// The receiver finds an error on its path set, and stops replying.
+    pub fn break_receivers_path_set(&mut self) {
+        let Some(index) = self.rx.path_set.filter(|_| self.rx.life == Life::Good) else {
             return;
         };
-        (self.weaves[index].is_damaged, self.rx.is_broken) = (true, true);
+        (self.path_sets[index].is_damaged, self.rx.is_broken) = (true, true);
         let report = Report::Broken((&Error::path("a reset")).into());
-        self.lifelines.say(
+        self.control_paths.say(
             Side::Receiving,
-            Word::Report(self.weaves[index].epoch, report),
+            LinkMessage::Report(self.path_sets[index].epoch, report),
         );
     }
 
     pub fn close_receiver(&mut self) {
         if self.rx.life == Life::Good {
             let (error, unfilled) = (None, self.rx.receiver.unfilled().collect());
-            self.lifelines
-                .say(Side::Receiving, Word::ReceiverClosed { error, unfilled });
+            self.control_paths.say(
+                Side::Receiving,
+                LinkMessage::ReceiverClosed { error, unfilled },
+            );
         }
         self.fence();
         self.test_receives();
@@ -241,20 +247,20 @@ impl World {
     fn post_directly(&mut self, buffers: &[(i32, Buffer)]) -> Option<RequestId> {
         let rx = &mut self.rx;
         let index = rx
-            .weave
+            .path_set
             .filter(|_| rx.life == Life::Good && !rx.is_broken)?;
-        let weave = &mut self.weaves[index];
-        if !weave.is_direct() || self.random.one_in(4) {
+        let path_set = &mut self.path_sets[index];
+        if !path_set.is_direct() || self.random.one_in(4) {
             return None;
         }
         let (request, first) = rx.receiver.post_granted(buffers)?;
         let approach = Approach {
             memory: self.memory.clone(),
-            epoch: weave.epoch,
+            epoch: path_set.epoch,
             targets: None,
         };
         for (slot, &(tag, buffer)) in (first..).zip(buffers) {
-            weave.replies.push(Frame::Grant(Grant {
+            path_set.replies.push(Frame::Grant(Grant {
                 slot,
                 tag,
                 capacity: buffer.len,
@@ -267,18 +273,18 @@ impl World {
         Some(request)
     }
 
-    fn replace_weave(&mut self, next: Option<usize>, commit: &Commit) -> Resume {
-        let (old, weave) = (self.rx.weave, next.map(|index| &self.weaves[index]));
+    fn replace_path_set(&mut self, next: Option<usize>, commit: &Commit) -> Resume {
+        let (old, path_set) = (self.rx.path_set, next.map(|index| &self.path_sets[index]));
         let approach = Approach {
             memory: self.memory.clone(),
-            epoch: weave.map_or(0, |weave| weave.epoch),
-            targets: weave.and_then(|weave| weave.targets.clone()),
+            epoch: path_set.map_or(0, |path_set| path_set.epoch),
+            targets: path_set.and_then(|path_set| path_set.targets.clone()),
         };
         let (is_stream, paths) = (
             approach.targets.is_some(),
-            weave.map_or(0, |it| it.paths.len()),
+            path_set.map_or(0, |it| it.paths.len()),
         );
-        if let Some(old) = old.map(|index| &self.weaves[index]) {
+        if let Some(old) = old.map(|index| &self.path_sets[index]) {
             let is_grant = old.replies.pending() > 0 && !old.is_stream();
             let is_in_mid_chunk = old.paths.iter().any(|path| path.is_in_mid_chunk);
             let is_untold = old.paths.iter().any(|path| !path.withheld.is_empty());
@@ -294,7 +300,7 @@ impl World {
         let (eager, bytes) = (receiver.seen().eager, receiver.bytes_received());
         let resume = receiver.on_commit(commit, is_stream, || {
             if let Some(old) = old {
-                self.weaves[old].is_fenced = self.plan.fences;
+                self.path_sets[old].is_fenced = self.plan.fences;
             }
             approach
         });
@@ -305,22 +311,23 @@ impl World {
             Rare::AccountFilledABuffer,
             !has_eager && receiver.bytes_received() > bytes,
         );
-        (self.rx.weave, self.rx.is_broken) = (next, false);
+        (self.rx.path_set, self.rx.is_broken) = (next, false);
         resume.unwrap()
     }
 
     fn fence(&mut self) {
-        if let Some(index) = self.rx.weave.take() {
-            self.weaves[index].is_fenced = true;
+        if let Some(index) = self.rx.path_set.take() {
+            self.path_sets[index].is_fenced = true;
         }
     }
 
     fn poll(&mut self, index: usize, id: PathId, count: usize) {
-        let (weave, receiver) = (&mut self.weaves[index], &mut self.rx.receiver);
+        let (path_set, receiver) = (&mut self.path_sets[index], &mut self.rx.receiver);
         for _ in 0..count {
             // The express stream is read by the thread that polls it.
-            let has_read = weave.is_express(id) && weave.land(id, &mut self.memory.borrow_mut());
-            match weave.paths[id].completions.pop_front() {
+            let has_read =
+                path_set.is_express(id) && path_set.land(id, &mut self.memory.borrow_mut());
+            match path_set.paths[id].completions.pop_front() {
                 Some(Arrival::Eager(
                     Frame::Eager {
                         tag, first_slot, ..
@@ -330,7 +337,7 @@ impl World {
                     receiver.on_eager(tag, first_slot, &bytes).unwrap();
                 }
                 Some(Arrival::Chunk(chunk)) => {
-                    let path = &mut weave.paths[id];
+                    let path = &mut path_set.paths[id];
                     let notice = path.notices.pop_front().unwrap();
                     if let Notice::Withheld = notice {
                         path.withheld.push(chunk);
@@ -340,23 +347,25 @@ impl World {
                         let slot = receiver.slot_ending_in(slot as u8);
                         receiver.on_whole(id, slot, len).unwrap();
                     }
-                    let slot = match weave.is_stream() {
+                    let slot = match path_set.is_stream() {
                         true => chunk.slot,
                         false => receiver.slot_ending_in(chunk.slot as u8),
                     };
                     match (notice, chunk.total()) {
-                        (Notice::Counted(portion), _) => {
-                            receiver.on_portion(id, slot, chunk.len, portion)
+                        (Notice::Counted(stripe_part), _) => {
+                            receiver.on_stripe_part(id, slot, chunk.len, stripe_part)
                         }
-                        (_, Some(len)) if len == chunk.len && !weave.is_stream() => {
+                        (_, Some(len)) if len == chunk.len && !path_set.is_stream() => {
                             receiver.on_whole(id, slot, len)
                         }
                         (_, total) => receiver.on_chunk(id, slot, chunk.len, total),
                     }
                     .unwrap();
-                    weave.paths[id].polled += 1;
-                    self.reached
-                        .note(Rare::SlotsWrapped, slot >= SLOTS as u64 && weave.epoch > 1);
+                    path_set.paths[id].polled += 1;
+                    self.reached.note(
+                        Rare::SlotsWrapped,
+                        slot >= SLOTS as u64 && path_set.epoch > 1,
+                    );
                 }
                 _ if has_read => {}
                 _ => break,
@@ -366,30 +375,33 @@ impl World {
 
     fn reply(&mut self) {
         let rx = &mut self.rx;
-        let Some(index) = rx.weave.filter(|_| rx.life == Life::Good && !rx.is_broken) else {
+        let Some(index) = rx
+            .path_set
+            .filter(|_| rx.life == Life::Good && !rx.is_broken)
+        else {
             return;
         };
-        let weave = &mut self.weaves[index];
+        let path_set = &mut self.path_sets[index];
         while let Some(grant) = rx.receiver.next_grant() {
-            if weave.is_stream() {
-                weave.replies.push(Frame::Grant(grant));
+            if path_set.is_stream() {
+                path_set.replies.push(Frame::Grant(grant));
             } else {
                 // The ring has no room for the count.
                 let eager_seen = u64::MAX;
-                weave.replies.push(Frame::Grant(Grant {
+                path_set.replies.push(Frame::Grant(Grant {
                     eager_seen,
                     ..grant
                 }));
                 assert!(
-                    weave.replies.pending() <= SLOTS,
+                    path_set.replies.pending() <= SLOTS,
                     "the ring of grants overflowed"
                 );
             }
         }
-        while weave.is_stream()
+        while path_set.is_stream()
             && let Some(frame) = rx.receiver.next_reply()
         {
-            weave.replies.push(frame);
+            path_set.replies.push(frame);
         }
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 
 use super::Rare;
+use super::path_set::{Notice, PathSet};
 use super::plan::Plan;
-use super::weave::{Notice, Weave};
 use super::world::World;
 use crate::protocol::frame::Frame;
-use crate::protocol::handover::{Confirmed, Seen};
 use crate::protocol::handshake::Side;
-use crate::protocol::message::{Proposal, Report, Word};
+use crate::protocol::message::{LinkMessage, Proposal, Report};
+use crate::protocol::migration::{Confirmed, RecvWatermark};
 use crate::protocol::{
     Buffer, EAGER_BYTES, EAGER_MESSAGES, PATH_CHUNKS, RequestId, Sender, Striping,
 };
@@ -24,13 +24,13 @@ pub struct Sending {
     pub done: Vec<usize>,
     /// The last that was committed.
     epoch: u64,
-    /// Its weave's place in the world, and how many of the paths it knows.
-    pub weave: Option<usize>,
+    /// Its path set's place in the world, and how many of the paths it knows.
+    pub path_set: Option<usize>,
     paths: usize,
     pub stage: Stage,
-    answer: Option<Word>,
+    answer: Option<LinkMessage>,
     pub is_broken: bool,
-    /// It has a reason to leave a weave that works.
+    /// It has a reason to leave a path set that works.
     pub is_restless: bool,
     /// The messages that the last commit left unfinished.
     replayed: Vec<usize>,
@@ -46,13 +46,13 @@ struct Send {
     is_eager: bool,
 }
 
-/// Of a handover to the world's newest weave.
+/// Of a migration to the world's newest path set.
 #[derive(Clone, Copy, Default)]
 pub enum Stage {
     #[default]
     Settled,
     Proposed,
-    Prepared(Seen),
+    Prepared(RecvWatermark),
     Committed,
 }
 
@@ -70,18 +70,18 @@ impl Sending {
 
     pub fn is_replaying(&self) -> bool {
         let is_replayed = |send: &Send| self.replayed.contains(&send.message);
-        self.weave.is_some() && self.open.iter().any(is_replayed)
+        self.path_set.is_some() && self.open.iter().any(is_replayed)
     }
 
-    fn usable_weave(&self) -> Option<usize> {
-        self.weave.filter(|_| !self.is_broken)
+    fn usable_path_set(&self) -> Option<usize> {
+        self.path_set.filter(|_| !self.is_broken)
     }
 }
 
 impl World {
     pub fn send(&mut self) {
         let tag = self.random.below(self.plan.tags);
-        let (Some(index), Some(&number)) = (self.tx.usable_weave(), self.tx.unsent[tag].front())
+        let (Some(index), Some(&number)) = (self.tx.usable_path_set(), self.tx.unsent[tag].front())
         else {
             return;
         };
@@ -92,18 +92,18 @@ impl World {
             on_gpu: message.from_gpu,
             ..Buffer::default()
         };
-        let (weave, parts) = (&self.weaves[index], self.random.pick(&[1, 1, 1, 3]));
-        let is_direct = weave.is_direct()
-            && self.tx.sender.takes_directly(weave.lanes, parts)
+        let (path_set, parts) = (&self.path_sets[index], self.random.pick(&[1, 1, 1, 3]));
+        let is_direct = path_set.is_direct()
+            && self.tx.sender.takes_directly(path_set.rails, parts)
             && self.random.one_in(2);
         if !is_direct && self.tx.sender.lacks_grant(message.tag, &buffer) {
             self.hear_replies(index);
         }
         let (mut memory, mut is_eager) = (self.memory.borrow_mut(), false);
         let taken = if is_direct {
-            let (weave, sender) = (&mut self.weaves[index], &mut self.tx.sender);
+            let (path_set, sender) = (&mut self.path_sets[index], &mut self.tx.sender);
             let send = (message.tag, buffer);
-            Ok(weave.send_directly(sender, send, parts, &memory, &mut self.reached))
+            Ok(path_set.send_directly(sender, send, parts, &memory, &mut self.reached))
         } else {
             self.tx.sender.send(message.tag, buffer, |copy| {
                 assert!(!buffer.on_gpu, "the CPU copied message {number} from a GPU");
@@ -137,9 +137,9 @@ impl World {
             memory.sources.take_back(address);
             self.tx.was_refused = true;
         }
-        if let Some(plea) = self.tx.sender.plea() {
-            self.reached.note(Rare::Plea, true);
-            self.weaves[index].pleas.push(plea);
+        if let Some(grant_request) = self.tx.sender.grant_request() {
+            self.reached.note(Rare::GrantRequest, true);
+            self.path_sets[index].grant_requests.push(grant_request);
         }
     }
 
@@ -171,15 +171,15 @@ impl World {
     }
 
     pub fn advance_sender(&mut self) {
-        let Some(index) = self.tx.usable_weave() else {
+        let Some(index) = self.tx.usable_path_set() else {
             return;
         };
-        if self.weaves[index].is_stream() {
+        if self.path_sets[index].is_stream() {
             self.hear_replies(index);
         }
-        let (weave, sender) = (&mut self.weaves[index], &mut self.tx.sender);
-        let is_stream = weave.is_stream();
-        for (id, path) in weave.paths[..self.tx.paths].iter_mut().enumerate() {
+        let (path_set, sender) = (&mut self.path_sets[index], &mut self.tx.sender);
+        let is_stream = path_set.is_stream();
+        for (id, path) in path_set.paths[..self.tx.paths].iter_mut().enumerate() {
             if is_stream {
                 sender.on_read(id, path.read);
             }
@@ -187,68 +187,71 @@ impl World {
                 sender.on_confirmed(id, chunks);
             }
         }
-        if self.random.one_in(4) && weave.express_is_idle() {
+        if self.random.one_in(4) && path_set.express_is_idle() {
             self.tx.settled_eager = sender.eager_count();
         }
         self.pump(index);
     }
 
-    /// A worker or an adapter, which goes on after the link has found its weave broken.
+    /// A worker or an adapter, which goes on after the link has found its path set broken.
     pub fn transmit(&mut self) {
-        let Some(index) = self.tx.weave else { return };
+        let Some(index) = self.tx.path_set else {
+            return;
+        };
         let (id, count) = (self.random.below(self.tx.paths), self.burst());
-        if !self.weaves[index].is_express(id) {
+        if !self.path_sets[index].is_express(id) {
             self.transmit_on(index, id, count);
         }
     }
 
     /// The receiver takes a bulk stream before the sender learns that it has.
     pub fn grow(&mut self) {
-        let Some(index) = self.tx.weave.filter(|_| self.tx.sender.wants_bulk()) else {
+        let Some(index) = self.tx.path_set.filter(|_| self.tx.sender.wants_bulk()) else {
             return;
         };
-        let weave = &mut self.weaves[index];
-        if let Some(path) = weave.paths.get(self.tx.paths) {
-            self.tx.sender.add_path(path.lane);
+        let path_set = &mut self.path_sets[index];
+        if let Some(path) = path_set.paths.get(self.tx.paths) {
+            self.tx.sender.add_path(path.rail);
             self.tx.paths += 1;
-        } else if self.tx.paths <= weave.streams && self.rx.weave == Some(index) {
-            weave.add_path((self.tx.paths - 1) % weave.lanes);
+        } else if self.tx.paths <= path_set.streams && self.rx.path_set == Some(index) {
+            path_set.add_path((self.tx.paths - 1) % path_set.rails);
             self.rx.receiver.add_path();
         }
     }
 
-    /// Takes a handover one stage further.
+    /// Takes a migration one stage further.
     pub fn steer(&mut self) {
         if self.tx.is_over {
             return;
         }
-        let epoch = self.weaves.len() as u64;
+        let epoch = self.path_sets.len() as u64;
         match (self.tx.stage, self.tx.answer.take()) {
             (Stage::Settled, _) => {
-                let is_sound = |index: usize| !self.weaves[index].is_damaged;
-                if std::mem::take(&mut self.tx.is_restless) || !self.tx.weave.is_some_and(is_sound)
+                let is_sound = |index: usize| !self.path_sets[index].is_damaged;
+                if std::mem::take(&mut self.tx.is_restless)
+                    || !self.tx.path_set.is_some_and(is_sound)
                 {
                     self.propose(epoch + 1);
                 }
             }
-            (Stage::Proposed, Some(Word::Answer(answered, answer))) => match answer {
+            (Stage::Proposed, Some(LinkMessage::Answer(answered, answer))) => match answer {
                 _ if answered != epoch => self.reached.note(Rare::StaleAnswer, true),
                 Ok(acceptance) => self.enter(Stage::Prepared(acceptance.seen)),
                 Err(_) => self.withdraw(),
             },
             (Stage::Prepared(seen), _) => self.commit(epoch, seen),
-            (Stage::Committed, Some(Word::Resume(_, resume))) => {
+            (Stage::Committed, Some(LinkMessage::Resume(_, resume))) => {
                 self.test_sends();
-                let (weave, tx) = (&self.weaves[epoch as usize - 1], &mut self.tx);
-                let takes_eager = weave.is_stream() && !self.plan.receiver_stages;
+                let (path_set, tx) = (&self.path_sets[epoch as usize - 1], &mut self.tx);
+                let takes_eager = path_set.is_stream() && !self.plan.receiver_stages;
                 tx.sender
-                    .on_resume(&resume, weave.striping, takes_eager)
+                    .on_resume(&resume, path_set.striping, takes_eager)
                     .unwrap();
-                weave
+                path_set
                     .paths
                     .iter()
-                    .for_each(|path| tx.sender.add_path(path.lane));
-                (tx.weave, tx.paths) = (Some(epoch as usize - 1), weave.paths.len());
+                    .for_each(|path| tx.sender.add_path(path.rail));
+                (tx.path_set, tx.paths) = (Some(epoch as usize - 1), path_set.paths.len());
                 tx.settled_eager = tx.sender.eager_count();
                 if self.random.one_in(2) {
                     let completed = self.test_sends();
@@ -262,53 +265,54 @@ impl World {
     }
 
     pub fn withdraw(&mut self) {
-        let weave = self.weaves.last_mut().unwrap();
-        (weave.sender_has_left, weave.is_fenced) = (true, true);
-        self.lifelines.say(Side::Sending, Word::Withdraw);
+        let path_set = self.path_sets.last_mut().unwrap();
+        (path_set.sender_has_left, path_set.is_fenced) = (true, true);
+        self.control_paths.say(Side::Sending, LinkMessage::Withdraw);
         self.enter(Stage::Settled);
     }
 
     pub fn hear_receiver(&mut self) {
-        while let Some(word) = self.lifelines.hear(Side::Sending) {
+        while let Some(word) = self.control_paths.hear(Side::Sending) {
             match word {
                 _ if self.tx.is_over => {}
-                Word::Answer(..) | Word::Resume(..) => self.tx.answer = Some(word),
-                Word::Report(epoch, Report::Broken(_)) => {
+                LinkMessage::Answer(..) | LinkMessage::Resume(..) => self.tx.answer = Some(word),
+                LinkMessage::Report(epoch, Report::Broken(_)) => {
                     self.advance_sender();
                     self.tx.is_broken |= epoch == self.tx.epoch;
                 }
-                Word::ReceiverClosed { unfilled, .. } => self.part(&unfilled),
+                LinkMessage::ReceiverClosed { unfilled, .. } => self.part(&unfilled),
                 other => panic!("the sender heard {other:?}"),
             }
         }
     }
 
     pub fn close_sender(&mut self) {
-        let weave = self.tx.weave.map(|index| &self.weaves[index]);
-        let is_settled = weave.is_some_and(Weave::express_is_idle)
+        let path_set = self.tx.path_set.map(|index| &self.path_sets[index]);
+        let is_settled = path_set.is_some_and(PathSet::express_is_idle)
             || self.tx.settled_eager == self.tx.sender.eager_count();
-        let is_needed = self.tx.epoch > 0 && !(weave.is_some_and(Weave::is_stream) && is_settled);
+        let is_needed =
+            self.tx.epoch > 0 && !(path_set.is_some_and(PathSet::is_stream) && is_settled);
         self.test_sends();
-        self.leave_weave();
-        let seen = Seen {
+        self.leave_path_set();
+        let seen = RecvWatermark {
             eager: if is_settled { u64::MAX } else { 0 },
             first_slot: 0,
         };
         let (error, account) = (None, is_needed.then(|| self.tx.sender.commit(seen)));
-        let is_in_handover = matches!(self.tx.stage, Stage::Committed) && self.tx.epoch > 1;
-        self.reached.note(Rare::ClosedInHandover, is_in_handover);
-        self.lifelines
-            .say(Side::Sending, Word::SenderClosed { error, account });
+        let is_in_migration = matches!(self.tx.stage, Stage::Committed) && self.tx.epoch > 1;
+        self.reached.note(Rare::ClosedInMigration, is_in_migration);
+        self.control_paths
+            .say(Side::Sending, LinkMessage::SenderClosed { error, account });
         self.tx.open.clear();
         self.tx.is_over = true;
     }
 
     fn part(&mut self, unfilled: &[u64]) {
         self.advance_sender();
-        self.leave_weave();
+        self.leave_path_set();
         self.test_sends();
         // The receiver may have taken the commit, and with it eager messages that no path carried.
-        if let Some(Word::Resume(_, resume)) = self.tx.answer.take() {
+        if let Some(LinkMessage::Resume(_, resume)) = self.tx.answer.take() {
             self.reached.note(Rare::PartingOvertookResume, true);
             self.tx
                 .sender
@@ -330,13 +334,13 @@ impl World {
     }
 
     fn propose(&mut self, epoch: u64) {
-        self.live.push(self.weaves.len());
-        self.weaves
-            .push(Weave::new(epoch, &self.plan, &mut self.random));
+        self.live.push(self.path_sets.len());
+        self.path_sets
+            .push(PathSet::new(epoch, &self.plan, &mut self.random));
         let (routes, offers) = (Vec::new(), Vec::new());
-        self.lifelines.say(
+        self.control_paths.say(
             Side::Sending,
-            Word::Propose(Proposal {
+            LinkMessage::Propose(Proposal {
                 maps: false,
                 how: Default::default(),
                 epoch,
@@ -347,9 +351,9 @@ impl World {
         self.enter(Stage::Proposed);
     }
 
-    fn commit(&mut self, epoch: u64, seen: Seen) {
+    fn commit(&mut self, epoch: u64, seen: RecvWatermark) {
         self.advance_sender();
-        self.leave_weave();
+        self.leave_path_set();
         let tx = &mut self.tx;
         (tx.epoch, tx.is_broken) = (epoch, false);
         let commit = tx.sender.commit(seen);
@@ -360,8 +364,8 @@ impl World {
                 self.reached.note(Rare::AccountOfAPrefix, len > 0);
             }
         }
-        self.lifelines
-            .say(Side::Sending, Word::Commit(epoch, commit));
+        self.control_paths
+            .say(Side::Sending, LinkMessage::Commit(epoch, commit));
         self.enter(Stage::Committed);
     }
 
@@ -371,19 +375,19 @@ impl World {
     }
 
     /// What it has sent may still arrive, but a stream that is closed need not finish.
-    fn leave_weave(&mut self) {
-        if let Some(index) = self.tx.weave.take() {
-            self.weaves[index].sender_has_left = true;
-            for path in &mut self.weaves[index].paths {
+    fn leave_path_set(&mut self) {
+        if let Some(index) = self.tx.path_set.take() {
+            self.path_sets[index].sender_has_left = true;
+            for path in &mut self.path_sets[index].paths {
                 path.data.cut(&mut self.random);
             }
         }
     }
 
     fn hear_replies(&mut self, index: usize) {
-        let weave = &mut self.weaves[index];
-        while let Some(frame) = weave.replies.arrived.pop_front() {
-            let frame = match weave.is_stream() {
+        let path_set = &mut self.path_sets[index];
+        while let Some(frame) = path_set.replies.arrived.pop_front() {
+            let frame = match path_set.is_stream() {
                 true => Frame::decode(frame.encode()).unwrap(),
                 false => frame,
             };
@@ -392,11 +396,11 @@ impl World {
     }
 
     fn pump(&mut self, index: usize) {
-        let weave = &mut self.weaves[index];
-        while let Some((id, piece)) = self.tx.sender.next_piece() {
-            weave.post(id, piece, Notice::Plain, &self.memory.borrow());
-            let path = &weave.paths[id];
-            let seen = if weave.is_stream() {
+        let path_set = &mut self.path_sets[index];
+        while let Some((id, piece)) = self.tx.sender.poll_transmit() {
+            path_set.post(id, piece, Notice::Plain, &self.memory.borrow());
+            let path = &path_set.paths[id];
+            let seen = if path_set.is_stream() {
                 path.polled
             } else {
                 path.landed
@@ -404,11 +408,11 @@ impl World {
             let unseen = (path.posted - seen) as usize;
             assert!(unseen <= PATH_CHUNKS, "{unseen} chunks overran a path");
             self.reached.note(Rare::PathFull, unseen == PATH_CHUNKS);
-            self.reached.note(Rare::ThirdLane, path.lane == 2);
+            self.reached.note(Rare::ThirdRail, path.rail == 2);
             self.reached
-                .note(Rare::Staged, weave.is_stream() && piece.source.on_gpu);
+                .note(Rare::Staged, path_set.is_stream() && piece.source.on_gpu);
         }
-        if weave.is_stream() {
+        if path_set.is_stream() {
             // The socket may be full.
             let count = self.random.pick(&[0, 1, 100, 100]);
             self.transmit_on(index, 0, count);
@@ -416,7 +420,7 @@ impl World {
     }
 
     fn transmit_on(&mut self, index: usize, id: usize, count: usize) {
-        let (path, memory) = (&mut self.weaves[index].paths[id], self.memory.borrow());
+        let (path, memory) = (&mut self.path_sets[index].paths[id], self.memory.borrow());
         for _ in 0..count {
             if !path.transmit(&mut self.tx.sender, &memory, &mut self.random) {
                 break;

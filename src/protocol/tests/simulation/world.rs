@@ -3,18 +3,18 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use super::control_paths::ControlPaths;
 use super::faults::Fate;
-use super::lifelines::Lifelines;
 use super::memory::Memory;
+use super::path_set::PathSet;
 use super::plan::{Ending, Plan};
 use super::receiving::{Life, Receiving};
 use super::sending::Sending;
-use super::weave::Weave;
 use super::{Rare, Reached};
 use crate::protocol::tests::random::Random;
 
 /// Steps with no message moving and no mail, after which the link is stuck. Nothing rescues it:
-/// faults follow progress, and a weave that no fault has touched is never left.
+/// faults follow progress, and a path set that no fault has touched is never left.
 const PATIENCE: u64 = 100_000;
 const MAX_STEPS: u64 = 20_000_000;
 
@@ -29,11 +29,11 @@ const ACTORS: [fn(&mut World); 15] = [
     World::post_unless_late,
     World::test_receives,
     World::advance_receiver,
-    World::hear_pleas,
+    World::hear_grant_requests,
     World::hear_sender,
     World::tend_receiver,
     World::carry_data,
-    World::carry_mail,
+    World::carry_control_channel,
 ];
 
 pub struct World {
@@ -44,9 +44,9 @@ pub struct World {
     pub tx: Sending,
     pub rx: Receiving,
     /// One for each epoch, and the places of those that are not spent.
-    pub weaves: Vec<Weave>,
+    pub path_sets: Vec<PathSet>,
     pub live: Vec<usize>,
-    pub lifelines: Lifelines,
+    pub control_paths: ControlPaths,
     pub fate: Fate,
     pub reached: Reached,
 }
@@ -55,8 +55,8 @@ impl World {
     pub fn new(plan: Plan, mut random: Random) -> Self {
         let lens = plan.messages.iter().map(|message| message.len);
         let memory = Rc::new(RefCell::new(Memory::new(lens.collect())));
-        let mut lifelines = Lifelines::default();
-        (0..random.within(1..=2)).for_each(|_| lifelines.add_line(&mut random));
+        let mut control_paths = ControlPaths::default();
+        (0..random.within(1..=2)).for_each(|_| control_paths.add_line(&mut random));
         Self {
             tx: Sending::new(&plan),
             rx: Receiving::new(memory.clone()),
@@ -64,9 +64,9 @@ impl World {
             random,
             now: 0,
             memory,
-            weaves: Vec::new(),
+            path_sets: Vec::new(),
             live: Vec::new(),
-            lifelines,
+            control_paths,
             fate: Fate::default(),
             reached: Reached::default(),
         }
@@ -118,7 +118,7 @@ impl World {
 
     fn progress(&self) -> u64 {
         let requests = self.tx.taken + self.tx.done.len() + self.rx.done;
-        requests as u64 + self.lifelines.bytes_received()
+        requests as u64 + self.control_paths.bytes_received()
     }
 
     fn is_over(&self) -> bool {
@@ -128,7 +128,7 @@ impl World {
             Life::Ending => false,
             Life::Failed | Life::Closed => self.tx.is_over,
         };
-        is_finished && self.lifelines.is_settled()
+        is_finished && self.control_paths.is_settled()
     }
 
     fn leave_if_done(&mut self) {
@@ -169,43 +169,43 @@ impl World {
     }
 
     fn carry_data(&mut self) {
-        self.live.retain(|&index| !self.weaves[index].is_spent());
+        self.live.retain(|&index| !self.path_sets[index].is_spent());
         let Some(&index) = self.live.get(self.random.below(self.live.len())) else {
             return;
         };
         let [data, landings, answers] = [(); 3].map(|()| self.burst() * self.random.below(2));
-        let weave = &mut self.weaves[index];
-        weave.replies.carry(answers, self.now);
-        weave.pleas.carry(answers, self.now);
-        let id = self.random.below(weave.paths.len());
-        let path = &mut weave.paths[id];
+        let path_set = &mut self.path_sets[index];
+        path_set.replies.carry(answers, self.now);
+        path_set.grant_requests.carry(answers, self.now);
+        let id = self.random.below(path_set.paths.len());
+        let path = &mut path_set.paths[id];
         let before = path.data.arrived.len();
         path.acks.carry(answers, self.now);
         path.data.carry(data, self.now);
-        let is_late = weave.is_fenced && path.data.arrived.len() > before;
+        let is_late = path_set.is_fenced && path.data.arrived.len() > before;
         self.reached.note(
             Rare::LateDataMetTheFence,
             is_late && self.rx.life == Life::Good,
         );
         // An adapter writes at once and a worker when it runs. The express stream waits for a poll.
-        let count = match weave.is_stream() && !weave.is_fenced {
+        let count = match path_set.is_stream() && !path_set.is_fenced {
             true if id == 0 => 0,
             true => landings,
             false => usize::MAX,
         };
         for _ in 0..count {
-            if !weave.land(id, &mut self.memory.borrow_mut()) {
+            if !path_set.land(id, &mut self.memory.borrow_mut()) {
                 break;
             }
         }
     }
 
-    fn carry_mail(&mut self) {
-        if !self.lifelines.has_line() && self.random.one_in(8) {
-            self.lifelines.add_line(&mut self.random);
+    fn carry_control_channel(&mut self) {
+        if !self.control_paths.has_line() && self.random.one_in(8) {
+            self.control_paths.add_line(&mut self.random);
         }
         for _ in 0..self.random.within(1..=6) {
-            self.lifelines.stir(&mut self.random, &mut self.reached);
+            self.control_paths.stir(&mut self.random, &mut self.reached);
         }
     }
 }

@@ -9,10 +9,10 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-pub use plan::{Plan, Quest};
+pub use plan::{Plan, RouteQuery};
 
-use super::LANES;
-use super::card::{Card, Fabric};
+use super::RAILS;
+use super::info::{Fabric, PeerInfo};
 use super::record::{LazyRecord, Standing};
 use super::route::{Binding, Candidate, NicSet, Route, Source};
 use crate::error::Error;
@@ -26,7 +26,7 @@ const MAX_EXPLAINED: usize = 40;
 const FAN_OUT: usize = 4;
 
 #[derive(Default)]
-pub struct Atlas {
+pub struct RouteTable {
     entries: Vec<Entry>,
 }
 
@@ -47,7 +47,7 @@ pub struct Check {
 
 /// What a link would like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Wish {
+pub struct RouteConstraints {
     /// The NICs of the two ends' devices.
     pub from: NicSet,
     pub to: NicSet,
@@ -64,15 +64,15 @@ pub enum Preference {
     Never,
 }
 
-/// Of a set of lanes; less is better.
+/// Of a set of rails; less is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Merit {
+pub struct RouteCost {
     tier: u8,
-    lanes: Reverse<usize>,
-    demerit: u8,
+    rails: Reverse<usize>,
+    penalty: u8,
 }
 
-impl Wish {
+impl RouteConstraints {
     fn admits(&self, route: &Route) -> bool {
         match route.fabric {
             Fabric::InfiniBand | Fabric::RoCE => self.takes_rdma,
@@ -95,8 +95,8 @@ impl Wish {
         }
     }
 
-    fn lanes(&self) -> usize {
-        self.from.count().max(self.to.count()).min(LANES)
+    fn rails(&self) -> usize {
+        self.from.count().max(self.to.count()).min(RAILS)
     }
 
     /// Those that it admits, the best first and those that are held back last.
@@ -108,25 +108,25 @@ impl Wish {
     }
 
     /// The best of `ranked`, and for a fused device its equals that bring in further NICs.
-    fn weave<'a>(&self, ranked: impl IntoIterator<Item = &'a Entry>) -> Vec<&'a Entry> {
+    fn path_set<'a>(&self, ranked: impl IntoIterator<Item = &'a Entry>) -> Vec<&'a Entry> {
         let mut ranked = ranked.into_iter();
         let Some(first) = ranked.next() else {
             return Vec::new();
         };
         let is_equal = |entry: &&Entry| self.tier(&entry.candidate) == self.tier(&first.candidate);
         let equals: Vec<_> = ranked.take_while(is_equal).collect();
-        let mut lanes = vec![first];
+        let mut rails = vec![first];
         let mut add = |clash: &dyn Fn(&Route, &Route) -> bool| {
-            while lanes.len() < self.lanes() {
+            while rails.len() < self.rails() {
                 let is_free =
-                    |entry: &&Entry| !lanes.iter().any(|lane| clash(lane.route(), entry.route()));
+                    |entry: &&Entry| !rails.iter().any(|rail| clash(rail.route(), entry.route()));
                 let load = |entry: &Entry| {
-                    let shares = |lane: &&&Entry| lane.route().shares_a_nic_with(entry.route());
-                    lanes.iter().filter(shares).count()
+                    let shares = |rail: &&&Entry| rail.route().shares_a_nic_with(entry.route());
+                    rails.iter().filter(shares).count()
                 };
                 let free = equals.iter().copied().filter(is_free);
-                match free.min_by_key(|entry| (entry.candidate.demerit, load(entry))) {
-                    Some(entry) => lanes.push(entry),
+                match free.min_by_key(|entry| (entry.candidate.penalty, load(entry))) {
+                    Some(entry) => rails.push(entry),
                     None => break,
                 }
             }
@@ -138,20 +138,20 @@ impl Wish {
         } else if self.from.count() < self.to.count() {
             add(&|a, b| a.to.nic == b.to.nic);
         }
-        lanes
+        rails
     }
 
-    fn merit(&self, lanes: &[&Entry]) -> Merit {
-        let demerits = lanes.iter().map(|lane| lane.candidate.demerit);
-        Merit {
-            tier: (lanes.first()).map_or(u8::MAX, |lane| self.tier(&lane.candidate)),
-            lanes: Reverse(lanes.len()),
-            demerit: demerits.max().unwrap_or(0),
+    fn cost(&self, rails: &[&Entry]) -> RouteCost {
+        let penaltys = rails.iter().map(|rail| rail.candidate.penalty);
+        RouteCost {
+            tier: (rails.first()).map_or(u8::MAX, |rail| self.tier(&rail.candidate)),
+            rails: Reverse(rails.len()),
+            penalty: penaltys.max().unwrap_or(0),
         }
     }
 }
 
-impl Atlas {
+impl RouteTable {
     /// Takes the candidates of the moment. `absence` says why a route is no longer among them.
     pub fn update(
         &mut self,
@@ -178,7 +178,7 @@ impl Atlas {
         let is_new = |route: &&Route| !positions.contains_key(route);
         self.entries
             .reserve_exact(offered.iter().filter(is_new).count());
-        // A card may list an address twice.
+        // A peer info may list an address twice.
         let mut unseen = offered;
         for candidate in candidates
             .into_iter()
@@ -233,23 +233,39 @@ impl Atlas {
     }
 
     /// Whether routes that work, and are not held back, would serve better than these.
-    pub fn has_better(&self, wish: &Wish, routes: &[Route], now: Instant) -> bool {
-        self.best_merit(wish, now) < self.merit(wish, routes)
+    pub fn has_better(
+        &self,
+        constraints: &RouteConstraints,
+        routes: &[Route],
+        now: Instant,
+    ) -> bool {
+        self.best_cost(constraints, now) < self.cost(constraints, routes)
     }
 
-    pub fn best_merit(&self, wish: &Wish, now: Instant) -> Merit {
-        wish.merit(&self.best(wish, now))
+    pub fn best_cost(&self, constraints: &RouteConstraints, now: Instant) -> RouteCost {
+        constraints.cost(&self.best(constraints, now))
     }
 
     /// Whether a link on `current` should go back to `other`.
-    pub fn is_better(&self, wish: &Wish, other: &[Route], current: &[Route], now: Instant) -> bool {
+    pub fn is_better(
+        &self,
+        constraints: &RouteConstraints,
+        other: &[Route],
+        current: &[Route],
+        now: Instant,
+    ) -> bool {
         let is_held = |route| self.entry(route).is_none_or(|it| it.record.is_held(now));
-        !other.iter().any(is_held) && self.merit(wish, other) < self.merit(wish, current)
+        !other.iter().any(is_held)
+            && self.cost(constraints, other) < self.cost(constraints, current)
     }
 
     /// The first error, if every route has failed `since` then in a way that waiting cannot cure.
-    pub fn lasting_failure(&self, wish: &Wish, since: Instant) -> Option<&Error> {
-        let errors = self.ranked(wish, since).into_iter().map(|entry| {
+    pub fn lasting_failure(
+        &self,
+        constraints: &RouteConstraints,
+        since: Instant,
+    ) -> Option<&Error> {
+        let errors = self.ranked(constraints, since).into_iter().map(|entry| {
             let has_failed =
                 matches!(entry.record.standing, Standing::Failed { at } if at >= since);
             let error = entry.record.last_error();
@@ -258,9 +274,9 @@ impl Atlas {
         errors.collect::<Option<Vec<_>>>()?.first().copied()
     }
 
-    pub fn has_working_route(&self, wish: &Wish) -> bool {
+    pub fn has_working_route(&self, constraints: &RouteConstraints) -> bool {
         let mut working = self.entries.iter().filter(|entry| entry.record.works());
-        working.any(|entry| wish.admits(entry.route()))
+        working.any(|entry| constraints.admits(entry.route()))
     }
 
     /// Whether the network seems to drop link-local traffic: such a route has failed and none has
@@ -276,7 +292,7 @@ impl Atlas {
     }
 
     /// The sources that the last update had for a TCP address, less those that `sender` has lost.
-    pub fn known_sources(&self, to: IpAddr, sender: &Card) -> Vec<Source> {
+    pub fn known_sources(&self, to: IpAddr, sender: &PeerInfo) -> Vec<Source> {
         let mut sources = Vec::new();
         for entry in self.entries.iter().filter(|entry| entry.is_present()) {
             let Candidate { route, binding, .. } = entry.candidate;
@@ -298,23 +314,23 @@ impl Atlas {
         local.record.last_error().filter(|_| !local.record.works())
     }
 
-    pub fn has_candidates(&self, wish: &Wish) -> bool {
+    pub fn has_candidates(&self, constraints: &RouteConstraints) -> bool {
         let mut present = self.entries.iter().filter(|entry| entry.is_present());
-        present.any(|entry| wish.admits(entry.route()))
+        present.any(|entry| constraints.admits(entry.route()))
     }
 
     /// Each route that was tried, with its history.
     pub fn explain(
         &self,
-        wish: &Wish,
+        constraints: &RouteConstraints,
         name: impl Fn(&Route) -> String,
         now: Instant,
     ) -> Vec<String> {
         let mut tried: Vec<_> = (self.entries.iter())
             .filter(|entry| entry.record.was_tried() || entry.check.is_some())
-            .filter(|entry| wish.admits(entry.route()))
+            .filter(|entry| constraints.admits(entry.route()))
             .collect();
-        tried.sort_by_key(|entry| (!entry.record.has_worked, entry.rank(wish)));
+        tried.sort_by_key(|entry| (!entry.record.has_worked, entry.rank(constraints)));
         let explain = |entry: &&Entry| entry.explain(&name, now);
         let mut lines: Vec<_> = tried.iter().take(MAX_EXPLAINED).map(explain).collect();
         if tried.len() > MAX_EXPLAINED {
@@ -323,33 +339,33 @@ impl Atlas {
         lines
     }
 
-    fn best(&self, wish: &Wish, now: Instant) -> Vec<&Entry> {
+    fn best(&self, constraints: &RouteConstraints, now: Instant) -> Vec<&Entry> {
         // Every link asks, and of hundreds of routes only a few have ever been needed.
         let proven = self.entries.iter().filter(|entry| entry.record.has_worked);
-        let ranked = wish.rank(proven, now);
+        let ranked = constraints.rank(proven, now);
         // One repair brings back all addresses of a NIC, and should cost one move.
         let is_early = |entry: &Entry| ranked.iter().any(|other| entry.awaits(other, now));
         let trusted = ranked
             .iter()
             .copied()
             .filter(|entry| entry.record.is_trusted(now));
-        wish.weave(trusted.filter(|entry| !is_early(entry)))
+        constraints.path_set(trusted.filter(|entry| !is_early(entry)))
     }
 
-    pub fn merit(&self, wish: &Wish, routes: &[Route]) -> Merit {
-        let lanes: Vec<_> = routes
+    pub fn cost(&self, constraints: &RouteConstraints, routes: &[Route]) -> RouteCost {
+        let rails: Vec<_> = routes
             .iter()
             .filter_map(|route| self.entry(route))
             .collect();
-        wish.merit(&lanes)
+        constraints.cost(&rails)
     }
 
-    fn ranked(&self, wish: &Wish, now: Instant) -> Vec<&Entry> {
+    fn ranked(&self, constraints: &RouteConstraints, now: Instant) -> Vec<&Entry> {
         let has_intrusive = self.entries.iter().any(|it| it.candidate.is_intrusive);
         let may_intrude = has_intrusive && self.may_intrude();
         let is_allowed =
             |entry: &&Entry| may_intrude || !entry.candidate.is_intrusive || entry.record.works();
-        wish.rank(self.entries.iter().filter(is_allowed), now)
+        constraints.rank(self.entries.iter().filter(is_allowed), now)
     }
 
     /// Whether intrusive routes may be probed. They may once every other RDMA route has failed, and
@@ -410,17 +426,17 @@ impl Entry {
             Standing::Works { since, .. } => since,
             _ => now,
         };
-        other.candidate.demerit < self.candidate.demerit
+        other.candidate.penalty < self.candidate.penalty
             && nics(other) == nics(self)
             && other.record.has_worked
             && !other.record.is_trusted(now)
             && (self.record.trusted_from()).is_some_and(|time| back < time + SIBLING_TIME)
     }
 
-    fn rank(&self, wish: &Wish) -> impl Ord + use<> {
+    fn rank(&self, constraints: &RouteConstraints) -> impl Ord + use<> {
         let Candidate {
             route,
-            demerit,
+            penalty,
             nearness,
             binding,
             ..
@@ -428,11 +444,11 @@ impl Entry {
         let (from, to) = (route.from.nic, route.to.nic);
         // Rails usually join NICs of the same position.
         let likelihood = (Reverse(nearness / 8), from != to);
-        let distance = wish.from.distance(from) + wish.to.distance(to);
+        let distance = constraints.from.distance(from) + constraints.to.distance(to);
         let rest = (Reverse(nearness), binding, from, to);
         (
-            wish.tier(&self.candidate),
-            demerit,
+            constraints.tier(&self.candidate),
+            penalty,
             likelihood,
             distance,
             rest,

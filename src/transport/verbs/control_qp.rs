@@ -1,13 +1,13 @@
 //! A queue pair that proves a route, and carries mail when TCP cannot.
 //!
-//! Each end writes whole letters into one page of the other's. A letter replaces the one before,
+//! Each end writes whole packets into one page of the other's. A packet replaces the one before,
 //! read or not, so there is nothing to post for it and nothing can overflow.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Queue;
-use super::end::{End, Shape, Site};
+use super::end::{End, LocalPort, Shape};
 use super::registered::{Registered, seal};
 use crate::error::{Error, Result};
 use crate::protocol::message::{RdmaOffer, Window};
@@ -17,16 +17,16 @@ use crate::sys::verbs::{Rdma, WorkRequest};
 /// The largest MTU, so that a whole page makes a full-size packet.
 const PAGE_BYTES: usize = 4096;
 const PAGE_WORDS: usize = PAGE_BYTES / 8;
-/// The letter's number, its length, and the seal.
+/// The packet's number, its length, and the seal.
 const HEAD_WORDS: usize = 3;
-pub const LETTER_BYTES: usize = PAGE_BYTES - 8 * HEAD_WORDS;
+pub const PACKET_BYTES: usize = PAGE_BYTES - 8 * HEAD_WORDS;
 
-pub struct UnconnectedMailbox {
+pub struct UnconnectedControlQp {
     end: End,
     pub offer: RdmaOffer,
 }
 
-pub struct Mailbox {
+pub struct ControlQp {
     // Before the pages, so that the peer loses its way to them first.
     queue: Queue,
     /// The peer writes the first, and we send from the second.
@@ -37,8 +37,8 @@ pub struct Mailbox {
     collected: u64,
 }
 
-impl UnconnectedMailbox {
-    pub async fn new(site: Site) -> Result<Self> {
+impl UnconnectedControlQp {
+    pub async fn new(local_port: LocalPort) -> Result<Self> {
         let shape = Shape {
             queue_pairs: 1,
             sends: 1,
@@ -48,7 +48,7 @@ impl UnconnectedMailbox {
                 IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
             )),
         };
-        let end = End::new(site, shape).await?;
+        let end = End::new(local_port, shape).await?;
         let offer = end.offer(None, false);
         Ok(Self { end, offer })
     }
@@ -60,12 +60,12 @@ impl UnconnectedMailbox {
         peer: &RdmaOffer,
         sender: &RdmaOffer,
         on_network: impl Fn(bool) + Send + Sync + 'static,
-    ) -> Result<Mailbox> {
+    ) -> Result<ControlQp> {
         let mut end = self.end;
         end.on_network = Some(Arc::new(on_network));
         end.connect(&peer.endpoint, sender.service_level, sender.traffic_class)
             .await?;
-        Ok(Mailbox {
+        Ok(ControlQp {
             queue: end.queues.remove(0).0,
             pages: end.pages.expect("its shape has pages"),
             remote: peer.window,
@@ -76,8 +76,8 @@ impl UnconnectedMailbox {
     }
 }
 
-impl Mailbox {
-    /// Whether the peer's adapter has acknowledged the last letter, so that another may be sent.
+impl ControlQp {
+    /// Whether the peer's adapter has acknowledged the last packet, so that another may be sent.
     pub fn is_free(&mut self) -> Result<bool> {
         if self.acknowledged == self.sent {
             self.queue.check_alarms()?;
@@ -90,12 +90,12 @@ impl Mailbox {
         Ok(self.acknowledged == self.sent)
     }
 
-    /// It must be free. Every letter fills the page, and so proves full-size packets.
-    pub fn send(&mut self, letter: &[u8]) -> Result<()> {
-        assert!(self.acknowledged == self.sent && letter.len() <= LETTER_BYTES);
+    /// It must be free. Every packet fills the page, and so proves full-size packets.
+    pub fn send(&mut self, packet: &[u8]) -> Result<()> {
+        assert!(self.acknowledged == self.sent && packet.len() <= PACKET_BYTES);
         self.sent += 1;
-        let head = [self.sent, letter.len() as u64];
-        let body = letter.chunks(8).map(|bytes| {
+        let head = [self.sent, packet.len() as u64];
+        let body = packet.chunks(8).map(|bytes| {
             let mut word = [0; 8];
             word[..bytes.len()].copy_from_slice(bytes);
             u64::from_le_bytes(word)
@@ -119,7 +119,7 @@ impl Mailbox {
             .map_err(|cause| self.queue.refused("post a probe", cause))
     }
 
-    /// The peer's newest letter, once it has arrived whole.
+    /// The peer's newest packet, once it has arrived whole.
     pub fn collect(&mut self) -> Result<Option<Vec<u8>>> {
         let words = &self.pages.words()[..PAGE_WORDS];
         let word = |index: usize| u64::from_le(words[index].load(Ordering::Acquire));
@@ -127,12 +127,12 @@ impl Mailbox {
             return Ok(None);
         }
         let [number, len, sealed] = std::array::from_fn(word);
-        let count = (len.min(LETTER_BYTES as u64) as usize).div_ceil(8);
+        let count = (len.min(PACKET_BYTES as u64) as usize).div_ceil(8);
         let body: Vec<_> = (HEAD_WORDS..HEAD_WORDS + count).map(word).collect();
         if sealed != seal([number, len].into_iter().chain(body.iter().copied())) {
             return Ok(None);
         }
-        if len > LETTER_BYTES as u64 {
+        if len > PACKET_BYTES as u64 {
             return Err(Error::violation("a letter that is longer than its page"));
         }
         self.collected = number;

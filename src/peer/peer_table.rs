@@ -1,4 +1,4 @@
-//! All relations of a process, and the tickets by which new links come in.
+//! All peer sessions of a process, and the tickets by which new links come in.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::home::Home;
-use super::{Base, Peer, Relation, acceptor, guest};
+use super::{Context, Peer, PeerSession, acceptor, guest};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::protocol::card::Card;
-use crate::protocol::handshake::{Invitation, ProcessId, Secret, Side, Ticket};
+use crate::protocol::handshake::{ConnectHandle, ListenerToken, ProcessId, Secret, Side};
+use crate::protocol::info::PeerInfo;
 use crate::protocol::message::LinkId;
 use crate::sys::process;
 
@@ -22,11 +22,11 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(2);
 /// A listener that the host has never polled counts as abandoned after this.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 60);
 
-pub struct Switchboard {
-    pub(super) base: Arc<Base>,
+pub struct PeerTable {
+    pub(super) base: Arc<Context>,
     bulk_streams: u8,
     home: Mutex<Home>,
-    relations: Mutex<HashMap<(Secret, Side), Arc<Relation>>>,
+    sessions: Mutex<HashMap<(Secret, Side), Arc<PeerSession>>>,
     peers: Mutex<HashMap<ProcessId, Arc<Peer>>>,
     tickets: Mutex<HashMap<u64, Booking>>,
     next_ticket: AtomicU64,
@@ -38,14 +38,14 @@ pub enum Admit {
     Always(Arc<ManyLinks>),
 }
 
-type Booking = (Ticket, Admit, Arc<Interest>);
-type OneLink = dyn FnOnce(&Arc<Relation>, LinkId) -> Result<()> + Send;
-type ManyLinks = dyn Fn(&Arc<Relation>, LinkId) -> Result<()> + Send + Sync;
+type Booking = (ListenerToken, Admit, Arc<Interest>);
+type OneLink = dyn FnOnce(&Arc<PeerSession>, LinkId) -> Result<()> + Send;
+type ManyLinks = dyn Fn(&Arc<PeerSession>, LinkId) -> Result<()> + Send + Sync;
 
 /// A ticket is good until it is used up, or this is dropped.
 pub struct Reservation {
-    switchboard: Weak<Switchboard>,
-    pub invitation: Invitation,
+    peer_table: Weak<PeerTable>,
+    pub connect_handle: ConnectHandle,
     interest: Arc<Interest>,
 }
 
@@ -55,27 +55,27 @@ struct Interest {
     last_poll: Mutex<Option<Instant>>,
     /// Why its sender was turned away, or will not come.
     failure: OnceLock<Error>,
-    /// The relation that was started with its ticket.
-    caller: OnceLock<Weak<Relation>>,
+    /// The peer session that was started with its ticket.
+    caller: OnceLock<Weak<PeerSession>>,
 }
 
-impl Switchboard {
-    pub fn start(base: Arc<Base>, bulk_streams: u8) -> Result<Arc<Self>> {
+impl PeerTable {
+    pub fn start(base: Arc<Context>, bulk_streams: u8) -> Result<Arc<Self>> {
         let this = Arc::new(Self {
             base: base.clone(),
             bulk_streams,
             home: Mutex::default(),
-            relations: Mutex::default(),
+            sessions: Mutex::default(),
             peers: Mutex::default(),
             tickets: Mutex::default(),
             next_ticket: AtomicU64::new(0),
         });
-        let switchboard = this.clone();
+        let peer_table = this.clone();
         let follow_network = async move {
             loop {
-                let changed = switchboard.base.network.changed.listen();
-                if switchboard.home.lock().card.is_some() {
-                    switchboard.refresh_card();
+                let changed = peer_table.base.network.changed.listen();
+                if peer_table.home.lock().info.is_some() {
+                    peer_table.refresh_info();
                 }
                 changed.await;
             }
@@ -86,18 +86,18 @@ impl Switchboard {
 
     pub fn reserve(self: &Arc<Self>, device: &Device, admit: Admit) -> Result<Reservation> {
         if !self.home.lock().is_complete() {
-            self.refresh_card();
+            self.refresh_info();
         }
-        let ticket = Ticket {
+        let token = ListenerToken {
             id: self.next_ticket.fetch_add(1, Ordering::Relaxed),
             token: process::random()?,
         };
-        let invitation = Invitation {
+        let connect_handle = ConnectHandle {
             process: self.base.process,
-            ticket,
+            token,
             nics: device.nics(),
             takes_gpu_memory: device.takes_gpu_memory(),
-            addresses: self.home.lock().doors(device.nics())?,
+            addresses: self.home.lock().listen_addrs(device.nics())?,
         };
         let interest = Arc::new(Interest {
             since: Instant::now(),
@@ -105,21 +105,21 @@ impl Switchboard {
             failure: OnceLock::new(),
             caller: OnceLock::new(),
         });
-        let entry = (ticket, admit, interest.clone());
-        self.tickets.lock().insert(ticket.id, entry);
+        let entry = (token, admit, interest.clone());
+        self.tickets.lock().insert(token.id, entry);
         Ok(Reservation {
-            switchboard: Arc::downgrade(self),
-            invitation,
+            peer_table: Arc::downgrade(self),
+            connect_handle,
             interest,
         })
     }
 
-    /// The relation with that process, which may have yet to be introduced.
+    /// The peer session with that process, which may have yet to be introduced.
     pub fn peer(self: &Arc<Self>, process: ProcessId) -> Result<Arc<Peer>> {
         let mut peers = self.peers.lock();
         if let Some(peer) = peers
             .get(&process)
-            .filter(|peer| peer.relation.gone().is_none())
+            .filter(|peer| peer.session.gone().is_none())
         {
             return Ok(peer.clone());
         }
@@ -128,7 +128,7 @@ impl Switchboard {
         let (this, kept) = (self.clone(), peer.clone());
         let keep = async move {
             kept.clone().keep().await;
-            this.forget(&kept.relation);
+            this.forget(&kept.session);
             remove_unless_replaced(&mut this.peers.lock(), &process, &kept);
         };
         self.base.runtime.spawn(keep).detach();
@@ -152,25 +152,25 @@ impl Switchboard {
         wanted.map(|interest| interest.since).collect()
     }
 
-    pub fn relations(&self) -> Vec<Arc<Relation>> {
-        self.relations.lock().values().cloned().collect()
+    pub fn sessions(&self) -> Vec<Arc<PeerSession>> {
+        self.sessions.lock().values().cloned().collect()
     }
 
-    pub(super) fn relation(&self, secret: Secret, side: Side) -> Option<Arc<Relation>> {
-        let relation = self.relations.lock().get(&(secret, side)).cloned();
-        relation.filter(|relation| relation.gone().is_none())
+    pub(super) fn session(&self, secret: Secret, side: Side) -> Option<Arc<PeerSession>> {
+        let session = self.sessions.lock().get(&(secret, side)).cloned();
+        session.filter(|session| session.gone().is_none())
     }
 
-    /// Starts a relation with the holder of a ticket.
+    /// Starts a peer session with the holder of a ticket.
     pub(super) fn receive_guest(
         self: &Arc<Self>,
         secret: Secret,
-        ticket: Ticket,
-    ) -> Result<Arc<Relation>> {
-        let interest = self.interest_in(ticket).ok_or_else(no_listener)?;
-        let relation = self.relate(secret, Side::Receiving);
-        let _ = interest.caller.set(Arc::downgrade(&relation));
-        let (this, served) = (self.clone(), relation.clone());
+        token: ListenerToken,
+    ) -> Result<Arc<PeerSession>> {
+        let interest = self.interest_in(token).ok_or_else(no_listener)?;
+        let session = self.relate(secret, Side::Receiving);
+        let _ = interest.caller.set(Arc::downgrade(&session));
+        let (this, served) = (self.clone(), session.clone());
         let serve = async move {
             guest::serve(served.clone(), Arc::downgrade(&this)).await;
             this.forget(&served);
@@ -179,72 +179,68 @@ impl Switchboard {
             }
         };
         self.base.runtime.spawn(serve).detach();
-        Ok(relation)
+        Ok(session)
     }
 
     /// False if the ticket is no good.
-    pub(super) fn fail_listener(&self, ticket: Ticket, cause: &Error) -> bool {
-        let interest = self.interest_in(ticket);
+    pub(super) fn fail_listener(&self, token: ListenerToken, cause: &Error) -> bool {
+        let interest = self.interest_in(token);
         (interest.map(|it| it.failure.set(cause.clone()))).is_some()
     }
 
-    fn interest_in(&self, ticket: Ticket) -> Option<Arc<Interest>> {
+    fn interest_in(&self, token: ListenerToken) -> Option<Arc<Interest>> {
         let tickets = self.tickets.lock();
-        let (booked, _, interest) = tickets.get(&ticket.id)?;
-        booked.admits(&ticket).then(|| interest.clone())
+        let (booked, _, interest) = tickets.get(&token.id)?;
+        booked.admits(&token).then(|| interest.clone())
     }
 
     pub(super) fn admit(
         &self,
-        ticket: Ticket,
-        relation: &Arc<Relation>,
+        token: ListenerToken,
+        session: &Arc<PeerSession>,
         link: LinkId,
     ) -> Result<()> {
         let mut tickets = self.tickets.lock();
-        let is_good = tickets
-            .get(&ticket.id)
-            .is_some_and(|it| it.0.admits(&ticket));
+        let is_good = tickets.get(&token.id).is_some_and(|it| it.0.admits(&token));
         let (_, admit, interest) = is_good
-            .then(|| tickets.remove(&ticket.id))
+            .then(|| tickets.remove(&token.id))
             .flatten()
             .ok_or_else(no_listener)?;
         if let Admit::Always(admit) = &admit {
-            tickets.insert(ticket.id, (ticket, Admit::Always(admit.clone()), interest));
+            tickets.insert(token.id, (token, Admit::Always(admit.clone()), interest));
         }
         drop(tickets);
         match admit {
-            Admit::Once(admit) => admit(relation, link),
-            Admit::Always(admit) => admit(relation, link),
+            Admit::Once(admit) => admit(session, link),
+            Admit::Always(admit) => admit(session, link),
         }
     }
 
-    /// The card cannot change between its being read and the relation's being listed.
-    fn relate(self: &Arc<Self>, secret: Secret, side: Side) -> Arc<Relation> {
+    /// The peer info cannot change between its being read and the peer session's being listed.
+    fn relate(self: &Arc<Self>, secret: Secret, side: Side) -> Arc<PeerSession> {
         let mut home = self.home.lock();
-        let card = home.card.clone().or_else(|| self.refresh(&mut home));
-        let card = card.expect("the first card is a change");
-        let relation = Relation::new(self.base.clone(), secret, side, card);
-        self.relations
-            .lock()
-            .insert((secret, side), relation.clone());
-        relation
+        let info = home.info.clone().or_else(|| self.refresh(&mut home));
+        let info = info.expect("the first card is a change");
+        let session = PeerSession::new(self.base.clone(), secret, side, info);
+        self.sessions.lock().insert((secret, side), session.clone());
+        session
     }
 
-    fn forget(&self, relation: &Arc<Relation>) {
-        let key = (relation.secret, relation.side);
-        remove_unless_replaced(&mut self.relations.lock(), &key, relation);
+    fn forget(&self, session: &Arc<PeerSession>) {
+        let key = (session.secret, session.side);
+        remove_unless_replaced(&mut self.sessions.lock(), &key, session);
     }
 
-    fn refresh_card(self: &Arc<Self>) {
+    fn refresh_info(self: &Arc<Self>) {
         let mut home = self.home.lock();
-        if let Some(card) = self.refresh(&mut home) {
-            self.relations()
+        if let Some(info) = self.refresh(&mut home) {
+            self.sessions()
                 .iter()
-                .for_each(|relation| relation.publish(card.clone()));
+                .for_each(|session| session.publish(info.clone()));
         }
     }
 
-    fn refresh(self: &Arc<Self>, home: &mut Home) -> Option<Arc<Card>> {
+    fn refresh(self: &Arc<Self>, home: &mut Home) -> Option<Arc<PeerInfo>> {
         home.refresh(&self.base, self.bulk_streams, |listening| {
             self.base
                 .runtime
@@ -255,7 +251,7 @@ impl Switchboard {
 
 impl Reservation {
     /// The process that has presented the ticket, and has yet to open its link.
-    pub fn caller(&self) -> Option<Arc<Relation>> {
+    pub fn caller(&self) -> Option<Arc<PeerSession>> {
         self.interest.caller.get()?.upgrade()
     }
 
@@ -268,11 +264,11 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if let Some(switchboard) = self.switchboard.upgrade() {
-            let _unused = switchboard
+        if let Some(peer_table) = self.peer_table.upgrade() {
+            let _unused = peer_table
                 .tickets
                 .lock()
-                .remove(&self.invitation.ticket.id);
+                .remove(&self.connect_handle.token.id);
         }
     }
 }

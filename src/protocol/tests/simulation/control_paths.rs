@@ -1,16 +1,16 @@
-//! The two processes' mail, and the lifelines that carry it.
+//! The two processes' mail, and the control paths that carry it.
 
 use super::{Rare, Reached};
+use crate::protocol::control_channel::{ControlChannel, Cursor, HEADER_BYTES, MAX_PACKET_BYTES};
 use crate::protocol::handshake::Side;
-use crate::protocol::mail::{Cursor, HEADER_BYTES, MAX_PACKET_BYTES, Mail};
-use crate::protocol::message::{Message, Word};
+use crate::protocol::message::{LinkMessage, Message};
 use crate::protocol::tests::random::Random;
 
 const MAX_LINES: usize = 3;
 
 #[derive(Default)]
-pub struct Lifelines {
-    mail: [Mail; 2],
+pub struct ControlPaths {
+    control_channel: [ControlChannel; 2],
     /// Words travel under their number in place of a link's, so that a gap or a repeat shows.
     said: [u64; 2],
     heard: [u64; 2],
@@ -18,7 +18,7 @@ pub struct Lifelines {
 }
 
 struct Line {
-    is_mailbox: bool,
+    is_control_qp: bool,
     packet_limit: usize,
     /// From each side.
     ways: [Way; 2],
@@ -28,25 +28,27 @@ struct Line {
 struct Way {
     cursor: Cursor,
     flying: Vec<u8>,
-    /// A stream's unread bytes, or the last letter.
+    /// A stream's unread bytes, or the last packet.
     inbox: Vec<u8>,
 }
 
-impl Lifelines {
-    pub fn say(&mut self, side: Side, word: Word) {
+impl ControlPaths {
+    pub fn say(&mut self, side: Side, word: LinkMessage) {
         let side = side as usize;
-        self.mail[side].post(&Message::Link(self.said[side], word));
+        self.control_channel[side].post(&Message::Link(self.said[side], word));
         self.said[side] += 1;
     }
 
     pub fn send_heartbeat(&mut self, side: Side) {
-        self.mail[side as usize].post(&Message::Heartbeat);
+        self.control_channel[side as usize].post(&Message::Heartbeat);
     }
 
-    pub fn hear(&mut self, side: Side) -> Option<Word> {
+    pub fn hear(&mut self, side: Side) -> Option<LinkMessage> {
         let (side, peer) = (side as usize, 1 - side as usize);
         loop {
-            if let Message::Link(number, word) = self.mail[side].next_message().unwrap()? {
+            if let Message::Link(number, word) =
+                self.control_channel[side].next_message().unwrap()?
+            {
                 assert_eq!(number, self.heard[peer], "mail out of order");
                 self.heard[peer] += 1;
                 return Some(word);
@@ -55,13 +57,16 @@ impl Lifelines {
     }
 
     pub fn bytes_received(&self) -> u64 {
-        self.mail.iter().map(Mail::received).sum()
+        self.control_channel
+            .iter()
+            .map(ControlChannel::received)
+            .sum()
     }
 
     pub fn is_settled(&self) -> bool {
-        self.mail
+        self.control_channel
             .iter()
-            .all(|mail| mail.acknowledged() == mail.posted())
+            .all(|control_channel| control_channel.acknowledged() == control_channel.posted())
     }
 
     pub fn has_line(&self) -> bool {
@@ -71,7 +76,7 @@ impl Lifelines {
     pub fn add_line(&mut self, random: &mut Random) {
         if self.lines.len() < MAX_LINES {
             self.lines.push(Line {
-                is_mailbox: random.one_in(2),
+                is_control_qp: random.one_in(2),
                 packet_limit: random.pick(&[1000, 4072, MAX_PACKET_BYTES]),
                 ways: Default::default(),
             });
@@ -82,8 +87,8 @@ impl Lifelines {
         if self.has_line() {
             let line = self.lines.swap_remove(random.below(self.lines.len()));
             let is_torn = |way: &Way| !way.inbox.is_empty() && !way.flying.is_empty();
-            let is_torn = !line.is_mailbox && line.ways.iter().any(is_torn);
-            reached.note(Rare::LifelineLostInMidPacket, is_torn);
+            let is_torn = !line.is_control_qp && line.ways.iter().any(is_torn);
+            reached.note(Rare::ControlPathLostInMidPacket, is_torn);
         }
     }
 
@@ -93,22 +98,22 @@ impl Lifelines {
         let Some(line) = self.lines.get_mut(index) else {
             return;
         };
-        let (way, mail) = (&mut line.ways[from], &self.mail[from]);
-        if !random.one_in(4) && mail.is_ahead_of(way.cursor) {
-            if !line.is_mailbox {
+        let (way, control_channel) = (&mut line.ways[from], &self.control_channel[from]);
+        if !random.one_in(4) && control_channel.is_ahead_of(way.cursor) {
+            if !line.is_control_qp {
                 way.flying
-                    .extend(mail.packet(&mut way.cursor, line.packet_limit));
+                    .extend(control_channel.packet(&mut way.cursor, line.packet_limit));
             } else if way.flying.is_empty() {
                 let mut cursor = way.cursor.rewound();
-                let letter = mail.packet(&mut cursor, line.packet_limit);
+                let packet = control_channel.packet(&mut cursor, line.packet_limit);
                 if std::mem::replace(&mut way.cursor, cursor) != cursor {
-                    way.flying = letter;
+                    way.flying = packet;
                 }
             }
         }
         if !random.one_in(4) && !way.flying.is_empty() {
-            if line.is_mailbox {
-                reached.note(Rare::LetterOverwritten, way.inbox.len() > HEADER_BYTES);
+            if line.is_control_qp {
+                reached.note(Rare::PacketOverwritten, way.inbox.len() > HEADER_BYTES);
                 way.inbox = std::mem::take(&mut way.flying);
             } else {
                 let count = random.below(3 * way.flying.len()).min(way.flying.len());
@@ -117,14 +122,17 @@ impl Lifelines {
             }
         }
         if !random.one_in(4) {
-            let (mail, before) = (&mut self.mail[1 - from], way.inbox.len());
-            let (received, mut headers) = (mail.received(), 0);
-            while let Some(len) = mail.absorb(&way.inbox).unwrap() {
+            let (control_channel, before) = (&mut self.control_channel[1 - from], way.inbox.len());
+            let (received, mut headers) = (control_channel.received(), 0);
+            while let Some(len) = control_channel.absorb(&way.inbox).unwrap() {
                 way.inbox.drain(..len);
                 headers += HEADER_BYTES;
             }
             let body = (before - way.inbox.len() - headers) as u64;
-            reached.note(Rare::MailRepeated, mail.received() - received < body);
+            reached.note(
+                Rare::ControlChannelRepeated,
+                control_channel.received() - received < body,
+            );
         }
     }
 }

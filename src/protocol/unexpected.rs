@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::arena::Arena;
-use super::{EAGER_BYTES, EAGER_MESSAGES, Pager};
+use super::{EAGER_BYTES, EAGER_MESSAGES, PageTrimmer};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
-pub struct Stash {
+pub struct UnexpectedQueue {
     arena: Arena,
     entries: VecDeque<Entry>,
     seen: u64,
@@ -23,13 +23,13 @@ struct Entry {
     place: Range<usize>,
 }
 
-impl Stash {
+impl UnexpectedQueue {
     pub fn allocate(&mut self) {
         self.arena.allocate();
         self.entries.reserve(EAGER_MESSAGES - self.entries.len());
     }
 
-    pub fn shed<P: Pager>(&mut self) {
+    pub fn trim<P: PageTrimmer>(&mut self) {
         P::release_spare_of_queue(&mut self.entries);
         if self.entries.is_empty() {
             P::release(&mut self.arena.bytes);

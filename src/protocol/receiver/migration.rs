@@ -1,14 +1,14 @@
 //! The receiving end leaves its paths, and takes the sender's account of what they delivered.
 
-use super::{Filling, Granting, Landing, Progress, Receiver, Slot};
+use super::{Filling, Granting, Progress, Receiver, RecvMemory, Slot};
 use crate::error::{Error, Result};
-use crate::protocol::handover::{Commit, Confirmed, Resume, Seen};
+use crate::protocol::migration::{Commit, Confirmed, RecvWatermark, Resume};
 use crate::protocol::{MAX_RECEIVES, RequestId};
 
-impl<L: Landing> Receiver<L> {
-    pub fn seen(&self) -> Seen {
-        Seen {
-            eager: self.stash.seen(),
+impl<L: RecvMemory> Receiver<L> {
+    pub fn seen(&self) -> RecvWatermark {
+        RecvWatermark {
+            eager: self.unexpected.seen(),
             first_slot: self.slots.first(),
         }
     }
@@ -23,9 +23,9 @@ impl<L: Landing> Receiver<L> {
     ) -> Result<Resume> {
         self.landing = fence();
         if takes_eager {
-            self.stash.allocate();
+            self.unexpected.allocate();
         }
-        if commit.next_slot > self.granted || commit.first_eager > self.stash.seen() {
+        if commit.next_slot > self.granted || commit.first_eager > self.unexpected.seen() {
             return Err(Error::violation("an account of what never happened"));
         }
         self.earlier_chunks += self.paths.drain(..).map(|it| it.arrived).sum::<u64>();
@@ -33,7 +33,7 @@ impl<L: Landing> Receiver<L> {
         for &(slot, confirmed) in &commit.confirmed {
             self.take_as_arrived(slot, confirmed)?;
         }
-        let seen = (self.stash.seen() - commit.first_eager) as usize;
+        let seen = (self.unexpected.seen() - commit.first_eager) as usize;
         for message in commit.eager.iter().skip(seen) {
             self.on_eager(message.tag, message.first_slot, &message.bytes)?;
         }
@@ -42,22 +42,22 @@ impl<L: Landing> Receiver<L> {
         let open = open.map(|slot| (slot, self.landing.target(&self.slots[slot].buffer)));
         Ok(Resume {
             open: open.collect(),
-            released: self.stash.report(),
+            released: self.unexpected.report(),
         })
     }
 
-    /// Whether that request is open, and has got GPU data since the last handover.
+    /// Whether that request is open, and has got GPU data since the last migration.
     pub fn has_new_gpu_data(&self, id: RequestId) -> bool {
         let (group, progress) = (self.group(id), self.progress(id));
         self.is_open(id)
             && (group.on_gpu.is_some() || progress.1 > 0)
-            && group.at_handover != Some(progress)
+            && group.at_migration != Some(progress)
     }
 
     /// What has arrived so far came by paths that have been left.
-    pub fn note_handover(&mut self) {
+    pub fn note_migration(&mut self) {
         for id in 0..MAX_RECEIVES {
-            self.groups[id].at_handover = Some(self.progress(id as RequestId));
+            self.groups[id].at_migration = Some(self.progress(id as RequestId));
         }
     }
 

@@ -2,37 +2,37 @@
 
 use std::time::Instant;
 
-use super::{Atlas, Entry, Wish};
-use crate::protocol::card::{Card, Fabric};
+use super::{Entry, RouteConstraints, RouteTable};
+use crate::protocol::info::{Fabric, PeerInfo};
 use crate::protocol::route::{Binding, NicId, Place, Route};
 
 /// A NIC of one of a link's two devices that none of its routes uses.
 pub struct Bypassed<'a> {
-    pub card: &'a Card,
+    pub info: &'a PeerInfo,
     pub nic: NicId,
     /// The best route between the two devices that passes through the NIC.
     entry: Option<&'a Entry>,
 }
 
-impl Atlas {
+impl RouteTable {
     /// `None` if `routes` use every NIC of both devices, or if nothing is lost by their not doing
     /// so: in shared memory, and on TCP where the kernel's routes lead elsewhere anyway.
     pub fn bypassed<'a>(
         &'a self,
-        wish: &Wish,
+        constraints: &RouteConstraints,
         routes: &[Route],
-        (sender, receiver): (&'a Card, &'a Card),
+        (sender, receiver): (&'a PeerInfo, &'a PeerInfo),
     ) -> Option<Bypassed<'a>> {
         let first = self.entry(routes.first()?)?;
         let is_rdma = first.route().is_rdma();
         let from: fn(&Route) -> Place = |route| route.from;
         let ends = [
-            (sender, wish.from, from),
-            (receiver, wish.to, |route| route.to),
+            (sender, constraints.from, from),
+            (receiver, constraints.to, |route| route.to),
         ];
         let mut unused = Vec::new();
-        for (card, device, end) in ends {
-            for (nic, described) in (0..).zip(&card.nics) {
+        for (info, device, end) in ends {
+            for (nic, described) in (0..).zip(&info.nics) {
                 if !device.contains(Some(nic)) {
                     continue;
                 }
@@ -45,37 +45,39 @@ impl Atlas {
                         let route = entry.route();
                         entry.is_present()
                             && end(route).nic == Some(nic)
-                            && wish.from.contains(route.from.nic)
-                            && wish.to.contains(route.to.nic)
+                            && constraints.from.contains(route.from.nic)
+                            && constraints.to.contains(route.to.nic)
                     });
                     // An intrusive route is the one that would have served, so it tells the cause.
                     let entry =
-                        entries.min_by_key(|it| (!it.candidate.is_intrusive, it.rank(wish)));
-                    unused.push(Bypassed { card, nic, entry });
+                        entries.min_by_key(|it| (!it.candidate.is_intrusive, it.rank(constraints)));
+                    unused.push(Bypassed { info, nic, entry });
                 }
             }
         }
         if let Some(at) = unused.iter().position(Bypassed::is_faulty) {
             return Some(unused.swap_remove(at));
         }
-        let is_loss = is_rdma || wish.tier(&first.candidate) > self.socket_tier(wish, receiver);
+        let is_loss =
+            is_rdma || constraints.tier(&first.candidate) > self.socket_tier(constraints, receiver);
         unused.pop().filter(|_| is_loss)
     }
 
     /// The tier of the route that NCCL's Socket transport would take: the kernel's own to the
     /// receiver's device. Where the kernel has none, every route is worse.
-    fn socket_tier(&self, wish: &Wish, receiver: &Card) -> u8 {
+    fn socket_tier(&self, constraints: &RouteConstraints, receiver: &PeerInfo) -> u8 {
         let leads_to_the_device = |entry: &&Entry| {
             let mut places = receiver.places(Fabric::Ip);
             // Socket uses a link-local address only if it is the NIC's first, which has no demerit.
-            let is_sole_link_local = entry.route().is_link_local() && entry.candidate.demerit == 0;
+            let is_sole_link_local = entry.route().is_link_local() && entry.candidate.penalty == 0;
             entry.is_present()
                 && entry.route().fabric == Fabric::Ip
                 && (entry.candidate.binding == Binding::None || is_sole_link_local)
-                && places.any(|(it, _)| it.ip == entry.route().to.ip && wish.to.contains(it.nic))
+                && places
+                    .any(|(it, _)| it.ip == entry.route().to.ip && constraints.to.contains(it.nic))
         };
         let entries = self.entries.iter().filter(leads_to_the_device);
-        let tiers = entries.map(|entry| wish.tier(&entry.candidate));
+        let tiers = entries.map(|entry| constraints.tier(&entry.candidate));
         tiers.min().unwrap_or(0)
     }
 }
@@ -95,7 +97,7 @@ impl Bypassed<'_> {
     }
 
     fn problem(&self) -> Option<String> {
-        let problem = self.card.nic(self.nic)?.addresses.as_ref().err()?;
+        let problem = self.info.nic(self.nic)?.addresses.as_ref().err()?;
         Some(problem.reason())
     }
 

@@ -6,28 +6,28 @@ use crate::error::Result;
 use crate::link::stall::Stalls;
 use crate::protocol::frame::Frame;
 use crate::protocol::route::Candidate;
-use crate::protocol::{LANES, PathId, Sender, Striping};
+use crate::protocol::{PathId, RAILS, Sender, Striping};
 use crate::runtime::Task;
 use crate::telemetry::report::Transport;
 use crate::telemetry::trace::{Step, Track};
 use crate::transport::stream::Control;
-use crate::transport::{Pulse, SendPath};
+use crate::transport::{AckProgress, SendPath};
 
 /// The stalls before it are those of a joining stream and of the control stream.
 const FIRST_PATH: usize = 2;
 
-pub struct Weave {
-    /// Each with its lane.
+pub struct PathSet {
+    /// Each with its rail.
     pub paths: Vec<(usize, Box<dyn SendPath>)>,
     /// On TCP and shared memory.
     pub control: Option<Control>,
-    pub lanes: Vec<Candidate>,
+    pub rails: Vec<Candidate>,
     pub striping: Striping,
     pub takes_eager: bool,
     pub growth: Growth,
     pub stalls: Stalls,
     /// When the receiver was asked for the soundings that it still owes.
-    pub sounding: Option<Instant>,
+    pub psn_query: Option<Instant>,
     /// The same for the last that came.
     pub sounded: Option<Instant>,
     /// For the log.
@@ -49,7 +49,7 @@ pub struct Growth {
     pub is_joining: bool,
 }
 
-impl Weave {
+impl PathSet {
     pub fn is_streamed(&self) -> bool {
         self.control.is_some()
     }
@@ -66,11 +66,12 @@ impl Weave {
         }
     }
 
-    pub fn plead(&mut self, sender: &mut Sender) -> Result<()> {
-        let (Some(plea), Some(control)) = (sender.plea(), &mut self.control) else {
+    pub fn request_grants(&mut self, sender: &mut Sender) -> Result<()> {
+        let (Some(grant_request), Some(control)) = (sender.grant_request(), &mut self.control)
+        else {
             return Ok(());
         };
-        control.push(plea);
+        control.push(grant_request);
         control.flush()
     }
 
@@ -91,7 +92,7 @@ impl Weave {
 
     #[inline]
     pub fn pump(&mut self, sender: &mut Sender) -> Result<()> {
-        while let Some((path, piece)) = sender.next_piece() {
+        while let Some((path, piece)) = sender.poll_transmit() {
             if self.track.is_on() {
                 self.trace_chunk(path, &piece.header, sender);
             }
@@ -103,51 +104,57 @@ impl Weave {
             .try_for_each(|(_, path)| path.flush(sender))
     }
 
-    /// By lane.
-    pub fn retransmitted(&self) -> [u64; LANES] {
-        let mut packets = [0; LANES];
-        for (lane, path) in &self.paths {
-            packets[*lane] += u64::from(path.retransmitted());
+    /// By rail.
+    pub fn retransmitted(&self) -> [u64; RAILS] {
+        let mut packets = [0; RAILS];
+        for (rail, path) in &self.paths {
+            packets[*rail] += u64::from(path.retransmitted());
         }
         packets
     }
 
     /// Whether every eager message has reached the receiver's host.
     pub fn express_is_idle(&mut self) -> bool {
-        self.is_streamed() && matches!(self.paths[0].1.pulse(), Ok(Pulse::Idle))
+        self.is_streamed() && matches!(self.paths[0].1.ack_progress(), Ok(AckProgress::Idle))
     }
 
     /// Whether the receiver's host has taken all eager messages that it has room for.
     pub fn express_is_answered(&mut self) -> bool {
-        self.is_streamed() && matches!(self.paths[0].1.pulse(), Ok(Pulse::Idle | Pulse::Blocked))
+        self.is_streamed()
+            && matches!(
+                self.paths[0].1.ack_progress(),
+                Ok(AckProgress::Idle | AckProgress::Blocked)
+            )
     }
 
-    pub fn take_soundings(&mut self, soundings: Vec<u32>) {
-        self.sounded = self.sounding.take();
-        for (id, sounding) in soundings.into_iter().enumerate() {
-            self.stalls.sound(FIRST_PATH + id, sounding, Instant::now());
+    pub fn take_psns(&mut self, psns: Vec<u32>) {
+        self.sounded = self.psn_query.take();
+        for (id, psn_query) in psns.into_iter().enumerate() {
+            self.stalls
+                .sound(FIRST_PATH + id, psn_query, Instant::now());
         }
     }
 
-    /// Returns whether [`Weave::express_is_idle`].
-    pub fn take_pulses(&mut self, now: Instant) -> Result<bool> {
+    /// Returns whether [`PathSet::express_is_idle`].
+    pub fn take_ack_progress(&mut self, now: Instant) -> Result<bool> {
         let joining = match self.growth.is_joining {
-            true => Pulse::Busy {
+            true => AckProgress::Busy {
                 acknowledged: self.paths.len() as u64,
                 stride: 0,
             },
-            false => Pulse::Idle,
+            false => AckProgress::Idle,
         };
-        let next_lane = (self.paths.len() - 1) % self.lanes.len();
-        self.stalls.observe(0, next_lane, joining, now);
+        let next_rail = (self.paths.len() - 1) % self.rails.len();
+        self.stalls.observe(0, next_rail, joining, now);
         if let Some(control) = &self.control {
-            self.stalls.observe(1, 0, control.pulse()?, now);
+            self.stalls.observe(1, 0, control.ack_progress()?, now);
         }
         let mut express_is_idle = false;
-        for (id, (lane, path)) in self.paths.iter_mut().enumerate() {
-            let pulse = path.pulse()?;
-            express_is_idle |= id == 0 && pulse == Pulse::Idle;
-            self.stalls.observe(FIRST_PATH + id, *lane, pulse, now);
+        for (id, (rail, path)) in self.paths.iter_mut().enumerate() {
+            let ack_progress = path.ack_progress()?;
+            express_is_idle |= id == 0 && ack_progress == AckProgress::Idle;
+            self.stalls
+                .observe(FIRST_PATH + id, *rail, ack_progress, now);
         }
         Ok(express_is_idle && self.is_streamed())
     }
@@ -155,15 +162,15 @@ impl Weave {
     #[cold]
     #[inline(never)]
     fn trace_chunk(&self, path: PathId, header: &Frame, sender: &Sender) {
-        let lane = self.paths[path].0;
+        let rail = self.paths[path].0;
         let (chunk, transport) = match *header {
-            Frame::Chunk(chunk) => (chunk, self.lanes[lane].route.fabric.into()),
+            Frame::Chunk(chunk) => (chunk, self.rails[rail].route.fabric.into()),
             Frame::Mapped(chunk, ..) => (chunk, Transport::CudaIpc),
             _ => return,
         };
         self.track.record(|| Step::Chunk {
             path: path as u16,
-            lane: lane as u8,
+            rail: rail as u8,
             transport,
             number: sender.chunks(path).0,
             bytes: chunk.len,

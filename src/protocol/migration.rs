@@ -10,7 +10,7 @@ use super::Target;
 
 /// What the receiver had at some time before the commit, and so need not be told.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seen {
+pub struct RecvWatermark {
     pub eager: u64,
     /// Every slot below this is filled.
     pub first_slot: u64,

@@ -1,26 +1,26 @@
-//! A peer's card, and all that is made from it.
+//! A peer's peer info, and all that is made from it.
 
 use std::time::{Duration, Instant};
 
 use super::{about, fuzz, over_the_wire};
 use crate::error::Error;
-use crate::protocol::LANES;
-use crate::protocol::atlas::{Atlas, Plan, Preference, Quest, Wish};
-use crate::protocol::card::{
-    Address, Card, Egress, Fabric, MAX_ADDRESSES, MAX_NICS, Nic, SharedSubnet,
+use crate::protocol::RAILS;
+use crate::protocol::info::{
+    Address, Egress, Fabric, MAX_ADDRESSES, MAX_NICS, Nic, PeerInfo, SharedSubnet,
 };
 use crate::protocol::route::{self, Binding, NicSet, Route, Source};
-use crate::protocol::tests::hosts::{card, ip, nic, railed};
+use crate::protocol::route_table::{Plan, Preference, RouteConstraints, RouteQuery, RouteTable};
+use crate::protocol::tests::hosts::{info, ip, nic, railed};
 use crate::protocol::tests::random::Random;
 
 #[test]
-fn any_card_that_passes_its_check_can_be_routed() {
+fn any_info_that_passes_its_check_can_be_routed() {
     let mut ours = railed(1, 2);
     ours.nics.push(nic(Fabric::InfiniBand, &["fe80::1"]));
     fuzz(|random, verdicts| {
-        let (mut atlas, mut now) = (Atlas::default(), Instant::now());
+        let (mut route_table, mut now) = (RouteTable::default(), Instant::now());
         for _ in 0..2 {
-            let sent = over_the_wire(strange_card(random), random);
+            let sent = over_the_wire(strange_info(random), random);
             let Some(theirs) = verdicts.count(sent.checked()) else {
                 return;
             };
@@ -44,38 +44,40 @@ fn any_card_that_passes_its_check_can_be_routed() {
             assert!(!trouble.contains(char::is_control));
             let absence =
                 |route: &Route| Error::path(route.absence(&ours, &theirs).unwrap_or_default());
-            atlas.update(candidates.clone(), absence, now);
+            route_table.update(candidates.clone(), absence, now);
 
-            // The peer names its device's NICs too, and they need not be on its card.
+            // The peer names its device's NICs too, and they need not be on its peer info.
             let to = postcard::to_stdvec(&about(3, random)).unwrap();
-            let wish = Wish {
+            let constraints = RouteConstraints {
                 from: (0..random.within(1..=3) as u8).collect(),
                 to: postcard::from_bytes::<NicSet>(&to).unwrap(),
                 takes_rdma: true,
                 takes_tcp: random.one_in(2),
                 shared_memory: Preference::First,
             };
-            let quest = Quest {
-                wish,
+            let query = RouteQuery {
+                constraints,
                 began: now,
                 fresh_after: now,
                 patience: Duration::from_millis(700),
-                hasty: random.one_in(2),
-                shunned: Vec::new(),
+                urgent: random.one_in(2),
+                excluded: Vec::new(),
             };
             for _ in 0..3 {
-                let (routes, is_ready) = match atlas.plan(&quest, now) {
-                    Plan::Ready(lanes) => (lanes.iter().map(|lane| lane.route).collect(), true),
+                let (routes, is_ready) = match route_table.plan(&query, now) {
+                    Plan::Ready(rails) => (rails.iter().map(|rail| rail.route).collect(), true),
                     Plan::Wait { check, .. } => (check, false),
                 };
-                assert!(!is_ready || (1..=LANES).contains(&routes.len()));
-                if let Some(bypassed) = atlas.bypassed(&wish, &routes, (&ours, &theirs)) {
+                assert!(!is_ready || (1..=RAILS).contains(&routes.len()));
+                if let Some(bypassed) =
+                    route_table.bypassed(&constraints, &routes, (&ours, &theirs))
+                {
                     let cause = bypassed.cause(|route| route.describe(&ours, &theirs), now);
                     assert!(!cause.contains(char::is_control));
                 }
                 for route in &routes {
                     assert!(candidates.iter().any(|candidate| candidate.route == *route));
-                    let record = &mut atlas.entry_mut(route).unwrap().record;
+                    let record = &mut route_table.entry_mut(route).unwrap().record;
                     match random.one_in(2) {
                         true => record.succeed(now),
                         false => record.fail(Error::path("no answer"), now),
@@ -83,14 +85,15 @@ fn any_card_that_passes_its_check_can_be_routed() {
                 }
                 now += Duration::from_millis(random.pick(&[0, 20, 100_000]));
             }
-            let upkeep = atlas.upkeep([&wish], true, |_| false, now);
+            let upkeep = route_table.upkeep([&constraints], true, |_| false, now);
             assert!(
                 upkeep
                     .kept
                     .iter()
                     .all(|route| route.absence(&ours, &theirs).is_none())
             );
-            let lines = atlas.explain(&wish, |route| route.describe(&ours, &theirs), now);
+            let lines =
+                route_table.explain(&constraints, |route| route.describe(&ours, &theirs), now);
             assert!(lines.len() <= 41 && !lines.concat().contains(char::is_control));
         }
     });
@@ -99,30 +102,30 @@ fn any_card_that_passes_its_check_can_be_routed() {
 #[test]
 fn a_peer_whose_addresses_keep_changing_costs_bounded_memory() {
     let (ours, now) = (railed(1, 1), Instant::now());
-    let (mut atlas, mut routes) = (Atlas::default(), Vec::new());
+    let (mut route_table, mut routes) = (RouteTable::default(), Vec::new());
     for number in 0..1000 {
-        let theirs = card([nic(
+        let theirs = info([nic(
             Fabric::RoCE,
             &[&format!("10.1.{}.{}", number / 250, number % 250)],
         )]);
         let candidates = route::candidates(&ours, &theirs, |_| Vec::new());
         routes.push(candidates[0].route);
-        atlas.update(candidates, |_| Error::path("it is gone"), now);
+        route_table.update(candidates, |_| Error::path("it is gone"), now);
     }
-    routes.retain(|route| atlas.entry(route).is_some());
+    routes.retain(|route| route_table.entry(route).is_some());
     assert!(routes.len() < 300, "{}", routes.len());
 }
 
-fn strange_card(random: &mut Random) -> Card {
+fn strange_info(random: &mut Random) -> PeerInfo {
     let count = if random.one_in(100) {
         random.within(MAX_NICS..=MAX_NICS + 1)
     } else {
         random.below(5)
     };
-    Card {
+    PeerInfo {
         host: text(random),
         fallback_limit: Some(Duration::from_secs(about(60, random))),
-        ..card((0..count).map(|_| strange_nic(random)).collect::<Vec<_>>())
+        ..info((0..count).map(|_| strange_nic(random)).collect::<Vec<_>>())
     }
 }
 
@@ -146,7 +149,7 @@ fn strange_nic(random: &mut Random) -> Nic {
     let addresses = (0..count).map(|_| Address {
         ip: ip(random.pick(&IPS)),
         roce_v1: random.one_in(4),
-        demerit: random.pick(&[0, 1, 255]),
+        penalty: random.pick(&[0, 1, 255]),
         prefix: random.pick(&[0, 24, 129, 255]),
         port: random.pick(&[0, 7000, 7000]),
         device_port: random.pick(&[0, 7001]),

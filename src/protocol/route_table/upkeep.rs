@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Atlas, Entry, FAN_OUT, Wish};
-use crate::protocol::card::Fabric;
+use super::{Entry, FAN_OUT, RouteConstraints, RouteTable};
+use crate::protocol::info::Fabric;
 use crate::protocol::record::Standing;
 use crate::protocol::route::Route;
 
@@ -24,33 +24,35 @@ const MAX_EXPLORED: usize = 16;
 pub struct Upkeep {
     /// Routes to check, each with the time from which that is due.
     pub checks: Vec<(Instant, Route)>,
-    /// The routes that are worth a lifeline.
+    /// The routes that are worth a control path.
     pub kept: Vec<Route>,
 }
 
-impl Atlas {
-    /// Unless it `keeps_standbys`, one lifeline of each kind is kept.
+impl RouteTable {
+    /// Unless it `keeps_standbys`, one control path of each kind is kept.
     pub fn upkeep<'a>(
         &self,
-        wishes: impl IntoIterator<Item = &'a Wish>,
+        constraint_sets: impl IntoIterator<Item = &'a RouteConstraints>,
         keeps_standbys: bool,
-        has_lifeline: impl Fn(&Route) -> bool,
+        has_control_path: impl Fn(&Route) -> bool,
         now: Instant,
     ) -> Upkeep {
         let mut upkeep = Upkeep::default();
-        let mut any_wish = None;
-        for wish in wishes {
-            self.seek_better(wish, &mut upkeep, now);
-            any_wish = Some(Wish {
+        let mut any_constraints = None;
+        for constraints in constraint_sets {
+            self.seek_better(constraints, &mut upkeep, now);
+            any_constraints = Some(RouteConstraints {
                 takes_rdma: true,
                 takes_tcp: true,
-                ..*wish
+                ..*constraints
             });
         }
-        let Some(wish) = any_wish else { return upkeep };
-        let mut ranked = self.ranked(&wish, now);
-        // What is in use, or has a lifeline, stays.
-        ranked.sort_by_cached_key(|entry| (entry.users == 0, !has_lifeline(entry.route())));
+        let Some(constraints) = any_constraints else {
+            return upkeep;
+        };
+        let mut ranked = self.ranked(&constraints, now);
+        // What is in use, or has a control path, stays.
+        ranked.sort_by_cached_key(|entry| (entry.users == 0, !has_control_path(entry.route())));
         let networked = ranked
             .iter()
             .filter(|it| it.route().fabric != Fabric::Local && !it.candidate.is_intrusive);
@@ -60,28 +62,28 @@ impl Atlas {
         let lined = [rdma, tcp].map(|kind| standbys(&kind).into_iter().take(most));
         for entry in in_use.chain(lined.into_iter().flatten()) {
             upkeep.kept.push(*entry.route());
-            if !entry.record.works() || !has_lifeline(entry.route()) {
+            if !entry.record.works() || !has_control_path(entry.route()) {
                 upkeep.ask(entry, UNLIKELY_PAUSE, now);
             }
         }
         upkeep
     }
 
-    fn seek_better(&self, wish: &Wish, upkeep: &mut Upkeep, now: Instant) {
-        let (ranked, best) = (self.ranked(wish, now), self.best(wish, now));
-        upkeep.kept.extend(best.iter().map(|lane| *lane.route()));
-        let merit = wish.merit(&best);
+    fn seek_better(&self, constraints: &RouteConstraints, upkeep: &mut Upkeep, now: Instant) {
+        let (ranked, best) = (self.ranked(constraints, now), self.best(constraints, now));
+        upkeep.kept.extend(best.iter().map(|rail| *rail.route()));
+        let cost = constraints.cost(&best);
         let would_help = |entry: &&Entry| {
-            let tier = wish.tier(&entry.candidate);
-            let adds = best.len() < wish.lanes() || entry.candidate.demerit < merit.demerit;
-            !entry.record.is_trusted(now) && (tier < merit.tier || tier == merit.tier && adds)
+            let tier = constraints.tier(&entry.candidate);
+            let adds = best.len() < constraints.rails() || entry.candidate.penalty < cost.penalty;
+            !entry.record.is_trusted(now) && (tier < cost.tier || tier == cost.tier && adds)
         };
         let (mut explored, mut failed) = (0, 0);
         for (position, entry) in ranked.into_iter().filter(would_help).enumerate() {
             failed += usize::from(entry.has_failed());
             // The first of these that works makes the rest needless.
             if entry.record.standing == Standing::Unknown && !entry.record.has_worked {
-                if explored >= MAX_EXPLORED.min(wish.lanes() + FAN_OUT * failed) {
+                if explored >= MAX_EXPLORED.min(constraints.rails() + FAN_OUT * failed) {
                     continue;
                 }
                 explored += 1;

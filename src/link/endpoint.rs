@@ -6,24 +6,24 @@ use std::time::Duration;
 
 use futures_lite::future;
 
-use super::{Arrival, Listener, SendLink, Services, send};
+use super::{Incoming, LinkContext, Listener, SendLink, send};
 use crate::device::Device;
 use crate::error::Result;
-use crate::peer::{Admit, Relation, Reservation};
-use crate::protocol::handshake::Invitation;
+use crate::peer::{Admit, PeerSession, Reservation};
+use crate::protocol::handshake::ConnectHandle;
 use crate::runtime::Task;
 use crate::settings::{Settings, Transports};
 use crate::sys::staging::Stager;
 
 /// It does not keep the engine running, and must not be used once that is gone.
 #[derive(Clone)]
-pub struct Dock {
-    services: Arc<Services>,
+pub struct Endpoint {
+    services: Arc<LinkContext>,
     device: Arc<Device>,
 }
 
-pub struct Call {
-    pub invitation: Invitation,
+pub struct ConnectParams {
+    pub connect_handle: ConnectHandle,
     /// The communicator's.
     pub traffic_class: Option<u8>,
     /// What may carry this link, of all that the settings allow.
@@ -31,10 +31,10 @@ pub struct Call {
 }
 
 /// A link that is being opened in the background. Dropping it gives up.
-pub struct Dialing(Task<Result<SendLink>>);
+pub struct Connecting(Task<Result<SendLink>>);
 
-impl Dock {
-    pub fn new(services: Arc<Services>, device: Arc<Device>) -> Self {
+impl Endpoint {
+    pub fn new(services: Arc<LinkContext>, device: Arc<Device>) -> Self {
         Self { services, device }
     }
 
@@ -55,21 +55,21 @@ impl Dock {
     }
 
     /// Takes any number of links by one invitation. `deliver` runs in the background.
-    pub fn open_door(
+    pub fn listen_for_many(
         &self,
-        deliver: impl Fn(Arrival) + Send + Sync + 'static,
+        deliver: impl Fn(Incoming) + Send + Sync + 'static,
     ) -> Result<Reservation> {
         let Self { services, device } = self.clone();
-        let admit = move |relation: &Arc<Relation>, id| {
-            Arrival::new(services.clone(), device.clone(), relation, id).map(&deliver)
+        let admit = move |session: &Arc<PeerSession>, id| {
+            Incoming::new(services.clone(), device.clone(), session, id).map(&deliver)
         };
         let admit = Admit::Always(Arc::new(admit));
-        self.services.switchboard.reserve(&self.device, admit)
+        self.services.peer_table.reserve(&self.device, admit)
     }
 
-    pub fn dial(&self, call: Call) -> Dialing {
+    pub fn dial(&self, call: ConnectParams) -> Connecting {
         let dial = send::dial(self.services.clone(), self.device.clone(), call);
-        Dialing(self.services.base.runtime.spawn(dial))
+        Connecting(self.services.base.runtime.spawn(dial))
     }
 
     pub fn needs_dma_bufs(&self) -> bool {
@@ -88,7 +88,7 @@ impl Dock {
     }
 }
 
-impl Dialing {
+impl Connecting {
     pub fn is_finished(&self) -> bool {
         self.0.is_finished()
     }

@@ -1,10 +1,10 @@
-//! One lane's flusher, and how much of what came through the lane it has flushed.
+//! One rail's flusher, and how much of what came through the rail it has flushed.
 
 use crate::error::Result;
 use crate::protocol::Buffer;
 use crate::transport::verbs::Flusher;
 
-pub struct Lane {
+pub struct Rail {
     flusher: Flusher,
     /// The number of the latest flush, and the chunks that had arrived when it was started.
     started: u64,
@@ -14,7 +14,7 @@ pub struct Lane {
     pub flushed_chunks: u64,
 }
 
-impl Lane {
+impl Rail {
     pub fn new(flusher: Flusher) -> Self {
         Self {
             flusher,
@@ -25,10 +25,10 @@ impl Lane {
         }
     }
 
-    /// Starts a flush of the `chunks` that have arrived on the lane, and returns its number.
+    /// Starts a flush of the `chunks` that have arrived on the rail, and returns its number.
     ///
     /// # Safety
-    /// The buffer's region lives until the flush has finished or the lane is dropped.
+    /// The buffer's region lives until the flush has finished or the rail is dropped.
     pub unsafe fn start(&mut self, buffer: &Buffer, chunks: u64) -> Result<u64> {
         // SAFETY: the caller keeps the region for as long as the flusher needs it.
         self.started = unsafe { self.flusher.start(buffer) }?;

@@ -5,18 +5,18 @@ use std::time::{Duration, Instant};
 
 use super::life::Life;
 use super::meter::Meter;
-use crate::peer::Relation;
-use crate::protocol::message::Holdup;
+use crate::peer::PeerSession;
+use crate::protocol::message::BlockedReason;
 use crate::protocol::route::Route;
 use crate::telemetry::report::Cause;
 
 /// Waits are normal in a job. By then a heartbeat has also shown whether the peer can be reached.
 pub const NOTABLE_WAIT: Duration = Duration::from_secs(2);
-/// Longer than a handover between working paths.
+/// Longer than a migration between working paths.
 const NOTABLE_OUTAGE: Duration = Duration::from_millis(200);
 
-pub struct Glance {
-    pub relation: Arc<Relation>,
+pub struct LinkSnapshot {
+    pub session: Arc<PeerSession>,
     /// Empty unless the link is set up and alive.
     pub routes: Vec<Route>,
     pub is_connecting: bool,
@@ -29,29 +29,29 @@ pub struct Glance {
     pub explain: Box<dyn FnOnce() -> String + Send>,
 }
 
-impl Glance {
-    /// Requests have waited `since` then. `holdup` is what keeps a message that both ends have
+impl LinkSnapshot {
+    /// Requests have waited `since` then. `blocked_reason` is what keeps a message that both ends have
     /// posted.
     pub fn new(
         meter: &Meter,
         life: &Life,
         has_requests: bool,
         since: Option<Instant>,
-        holdup: Option<Holdup>,
+        blocked_reason: Option<BlockedReason>,
         explain: impl FnOnce() -> String + Send + 'static,
     ) -> Self {
-        let (relation, is_connecting) = (&meter.relation, meter.routes.is_empty());
-        let is_silent = holdup == Some(Holdup::PathDown)
-            || relation.silent_since().is_some()
-            || relation.is_out_of_reach();
+        let (session, is_connecting) = (&meter.session, meter.routes.is_empty());
+        let is_silent = blocked_reason == Some(BlockedReason::PathDown)
+            || session.silent_since().is_some()
+            || session.is_out_of_reach();
         let is_closed = !has_requests && life.has_peer_left();
         let since = is_connecting.then_some(meter.opened).or(since);
         let (cause, began) = match life.ended() {
             Some(ended) => (Cause::Failed, since.or(Some(ended)).filter(|_| !is_closed)),
-            None if relation.is_stopped() => (Cause::PeerStopped, since),
+            None if session.is_stopped() => (Cause::PeerStopped, since),
             None if is_connecting => (Cause::Connecting, since),
             None if is_silent => (Cause::PathDown, since),
-            None if holdup.is_some() => (Cause::InTransit, since),
+            None if blocked_reason.is_some() => (Cause::InTransit, since),
             None => (Cause::PeerHasNotPosted, since),
         };
         let notable = match cause {
@@ -62,7 +62,7 @@ impl Glance {
         let began = began.filter(|began| began.elapsed() >= notable);
         let is_alive = life.is_good();
         Self {
-            relation: relation.clone(),
+            session: session.clone(),
             routes: meter.routes.iter().copied().filter(|_| is_alive).collect(),
             is_connecting: is_connecting && is_alive,
             is_closed,

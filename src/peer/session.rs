@@ -1,4 +1,4 @@
-//! What both sides of a relation keep: the cards, the mail, its lifelines, and the links it is about.
+//! What both sides of a peer session keep: the peer infos, the mail, its control paths, and the links it is about.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -10,57 +10,57 @@ use event_listener::Event;
 use futures_lite::FutureExt;
 use parking_lot::Mutex;
 
-use super::Base;
+use super::Context;
 use super::account::Account;
+use super::control_path::{Carrier, ControlPath, LineId, Loss, StreamLine};
 use super::courier::Round;
-use super::lifeline::{Carrier, Lifeline, LineId, Loss, StreamLine};
+use super::exit_watch::ExitWatch;
 use super::open_handles::OpenHandles;
-use super::sentinel::Sentinel;
 use super::vigil::Signs;
 use crate::error::{Error, Result};
 use crate::protocol::ShareId;
-use crate::protocol::card::Card;
+use crate::protocol::control_channel::ControlChannel;
 use crate::protocol::handshake::{Secret, Side};
-use crate::protocol::mail::Mail;
-use crate::protocol::message::{Epoch, LinkId, Message, Word};
+use crate::protocol::info::PeerInfo;
+use crate::protocol::message::{Epoch, LinkId, LinkMessage, Message};
 use crate::protocol::route::Route;
 use crate::runtime::until;
 use crate::sys::epoll::{HUNG_UP, READABLE, WRITABLE};
 use crate::sys::socket::{Socket, Way};
 use crate::sys::staging::Export;
 use crate::transport::stream::Pipe;
-use crate::transport::verbs::Mailbox;
+use crate::transport::verbs::ControlQp;
 
-const MAX_LIFELINES: usize = 256;
+const MAX_CONTROL_PATHS: usize = 256;
 const MAX_PROVEN: usize = 40;
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
-pub struct Relation {
-    pub base: Arc<Base>,
+pub struct PeerSession {
+    pub base: Arc<Context>,
     pub secret: Secret,
     pub side: Side,
     pub(super) state: Mutex<State>,
-    /// The lifelines, a card, or a sign of life.
+    /// The control paths, a peer info, or a sign of life.
     pub(super) changed: Event,
-    has_mail: Event,
-    /// The RDMA lifelines need a look.
+    has_control_channel: Event,
+    /// The RDMA control paths need a look.
     pub(super) stirred: Event,
 }
 
 pub(super) struct State {
-    pub mail: Mail,
-    pub lines: Vec<Lifeline>,
+    pub control_channel: ControlChannel,
+    pub lines: Vec<ControlPath>,
     next_line: LineId,
-    pub sentinel: Option<Sentinel>,
+    pub exit_watch: Option<ExitWatch>,
     /// How the sender last reached the peer without a route.
     pub last_way: Option<Way>,
-    /// A lifeline has been a Unix socket.
+    /// A control path has been a Unix socket.
     pub was_local: bool,
-    pub ours: Arc<Card>,
-    pub theirs: Option<Arc<Card>>,
-    /// Where the peer listens, by its handle or its last knock. Its card may be held up.
-    pub first_doors: Vec<SocketAddr>,
-    pub links: HashMap<LinkId, Weak<dyn Correspondent>>,
+    pub ours: Arc<PeerInfo>,
+    pub theirs: Option<Arc<PeerInfo>>,
+    /// Where the peer listens, by its handle or its last knock. Its peer info may be held up.
+    pub first_listen_addrs: Vec<SocketAddr>,
+    pub links: HashMap<LinkId, Weak<dyn LinkHandler>>,
     pub signs: Signs,
     pub round: Round,
     /// When a link was last seen with anything under way.
@@ -71,22 +71,22 @@ pub(super) struct State {
     pub heard_by_rdma: bool,
     /// The end of the last mail that an exit must not cut off.
     pub precious: u64,
-    /// Why the last attempt at a first lifeline failed.
+    /// Why the last attempt at a first control path failed.
     pub last_miss: Option<Error>,
     /// The routes on which a probe is being given all the time that TCP needs.
     pub patient_probes: Vec<Route>,
     /// When each [`Warning`] was last given.
     warned: [Option<Instant>; 4],
-    /// The routes that have had a lifeline, each with when it last got one.
+    /// The routes that have had a control path, each with when it last got one.
     pub proven: Vec<(Route, Instant)>,
     pub accounts: Vec<Account>,
     pub open_handles: OpenHandles,
     pub gone: Option<Error>,
 }
 
-/// A link, as its relation sees it. Calls come from the background, with no lock held.
-pub trait Correspondent: Send + Sync {
-    fn hear(self: Arc<Self>, word: Word);
+/// A link, as its peer session sees it. Calls come from the background, with no lock held.
+pub trait LinkHandler: Send + Sync {
+    fn handle_message(self: Arc<Self>, word: LinkMessage);
 
     /// A stream has come for the paths of that epoch.
     fn join(self: Arc<Self>, _epoch: Epoch, _path: Option<u8>, _pipe: Pipe) {}
@@ -100,7 +100,7 @@ pub trait Correspondent: Send + Sync {
     fn prepare_exit(&self) -> bool;
 
     /// The peer has exited, or broke the protocol. No word follows.
-    fn mourn(self: Arc<Self>, cause: Error);
+    fn on_peer_lost(self: Arc<Self>, cause: Error);
 }
 
 /// What is said once for all links to a peer.
@@ -112,26 +112,31 @@ pub enum Warning {
     NoCudaIpc,
 }
 
-/// A link's place in its relation.
-pub struct Enrolment {
-    relation: Arc<Relation>,
+/// A link's place in its peer session.
+pub struct LinkRegistration {
+    session: Arc<PeerSession>,
     link: LinkId,
 }
 
-impl Relation {
-    pub(super) fn new(base: Arc<Base>, secret: Secret, side: Side, ours: Arc<Card>) -> Arc<Self> {
-        let mut mail = Mail::default();
-        mail.post(&Message::Card(Card::clone(&ours)));
+impl PeerSession {
+    pub(super) fn new(
+        base: Arc<Context>,
+        secret: Secret,
+        side: Side,
+        ours: Arc<PeerInfo>,
+    ) -> Arc<Self> {
+        let mut control_channel = ControlChannel::default();
+        control_channel.post(&Message::PeerInfo(PeerInfo::clone(&ours)));
         let state = State {
-            mail,
+            control_channel,
             lines: Vec::new(),
             next_line: 0,
-            sentinel: None,
+            exit_watch: None,
             last_way: None,
             was_local: false,
             ours,
             theirs: None,
-            first_doors: Vec::new(),
+            first_listen_addrs: Vec::new(),
             links: HashMap::new(),
             signs: Signs::default(),
             round: None,
@@ -147,51 +152,55 @@ impl Relation {
             open_handles: OpenHandles::default(),
             gone: None,
         };
-        let relation = Arc::new(Self {
+        let session = Arc::new(Self {
             base,
             secret,
             side,
             state: Mutex::new(state),
             changed: Event::new(),
-            has_mail: Event::new(),
+            has_control_channel: Event::new(),
             stirred: Event::new(),
         });
-        let kept = relation.clone();
+        let kept = session.clone();
         let keep = async move { kept.keep_vigil().or(kept.look_into_mailboxes()).await };
-        relation.base.runtime.spawn(keep).detach();
-        relation
+        session.base.runtime.spawn(keep).detach();
+        session
     }
 
     /// Hands the message to the kernel before it returns, so that it outlives a prompt exit.
     pub fn send(&self, message: &Message) {
         let mut state = self.state.lock();
         let is_precious = match message {
-            Message::Link(_, Word::Commit(_, commit)) => !commit.eager.is_empty(),
+            Message::Link(_, LinkMessage::Commit(_, commit)) => !commit.eager.is_empty(),
             Message::Link(
                 _,
-                Word::SenderClosed {
+                LinkMessage::SenderClosed {
                     account: Some(account),
                     ..
                 },
             ) => !account.eager.is_empty(),
             // These complete sends whose acknowledgements did not reach the sender.
-            Message::Link(_, Word::Resume(..) | Word::Exiting(_)) => true,
+            Message::Link(_, LinkMessage::Resume(..) | LinkMessage::Exiting(_)) => true,
             // It may stand for a lost acknowledgement, and only TCP delivers after our exit.
-            Message::Link(_, Word::ReceiverClosed { .. }) => state.needs_rdma(),
+            Message::Link(_, LinkMessage::ReceiverClosed { .. }) => state.needs_rdma(),
             _ => false,
         };
         if state.gone.is_some() {
             return;
         }
-        state.mail.post(message);
+        state.control_channel.post(message);
         if is_precious {
-            state.precious = state.mail.posted();
+            state.precious = state.control_channel.posted();
         }
         for index in 0..state.lines.len() {
-            let State { lines, mail, .. } = &mut *state;
+            let State {
+                lines,
+                control_channel,
+                ..
+            } = &mut *state;
             if lines[index].is_stream() {
                 // Its error shows when it is read.
-                let _ = lines[index].write(mail, true);
+                let _ = lines[index].write(control_channel, true);
             }
         }
         if state.unacknowledged_since.is_none() {
@@ -209,8 +218,8 @@ impl Relation {
     pub fn enrol(
         self: &Arc<Self>,
         link: LinkId,
-        who: Weak<dyn Correspondent>,
-    ) -> Result<Enrolment> {
+        who: Weak<dyn LinkHandler>,
+    ) -> Result<LinkRegistration> {
         let mut state = self.state.lock();
         if let Some(cause) = &state.gone {
             return Err(cause.clone());
@@ -220,12 +229,12 @@ impl Relation {
         }
         state.links.insert(link, who);
         self.changed.notify(usize::MAX);
-        let relation = self.clone();
-        Ok(Enrolment { relation, link })
+        let session = self.clone();
+        Ok(LinkRegistration { session, link })
     }
 
     /// The sender's and the receiver's, once the peer's has come.
-    pub fn cards(&self) -> Option<(Arc<Card>, Arc<Card>)> {
+    pub fn infos(&self) -> Option<(Arc<PeerInfo>, Arc<PeerInfo>)> {
         let state = self.state.lock();
         let (ours, theirs) = (state.ours.clone(), state.theirs.clone()?);
         Some(match self.side {
@@ -236,11 +245,11 @@ impl Relation {
 
     pub fn host(&self) -> String {
         let theirs = self.state.lock().theirs.clone();
-        theirs.map_or("the peer".into(), |card| card.host.clone())
+        theirs.map_or("the peer".into(), |info| info.host.clone())
     }
 
     pub fn describe(&self, routes: &[Route]) -> String {
-        let Some((sender, receiver)) = self.cards() else {
+        let Some((sender, receiver)) = self.infos() else {
             return String::new();
         };
         let names = routes
@@ -256,8 +265,8 @@ impl Relation {
 
     /// Whether an address of one of these routes is no longer offered.
     pub fn has_lost(&self, routes: &[Route]) -> bool {
-        let cards = self.cards();
-        cards.is_some_and(|(sender, receiver)| {
+        let infos = self.infos();
+        infos.is_some_and(|(sender, receiver)| {
             routes
                 .iter()
                 .any(|route| route.absence(&sender, &receiver).is_some())
@@ -266,7 +275,7 @@ impl Relation {
 
     /// What the receiving side knows of the routes, once nothing answers.
     pub fn explain_silence(&self) -> String {
-        let (Some((sender, receiver)), since) = (self.cards(), self.silent_since()) else {
+        let (Some((sender, receiver)), since) = (self.infos(), self.silent_since()) else {
             return String::new();
         };
         let silence = format!(
@@ -305,39 +314,40 @@ impl Relation {
         let mut state = self.state.lock();
         state.gone.get_or_insert(cause);
         state.lines.clear();
-        state.sentinel = None;
+        state.exit_watch = None;
         self.changed.notify(usize::MAX);
-        self.has_mail.notify(usize::MAX);
+        self.has_control_channel.notify(usize::MAX);
     }
 
-    pub(super) fn publish(&self, card: Arc<Card>) {
-        let message = Message::Card(Card::clone(&card));
-        self.state.lock().ours = card;
+    pub(super) fn publish(&self, info: Arc<PeerInfo>) {
+        let message = Message::PeerInfo(PeerInfo::clone(&info));
+        self.state.lock().ours = info;
         self.send(&message);
         self.changed.notify(usize::MAX);
     }
 
-    /// Delivers cards and the words for links, and returns the next other message. At the end of
-    /// the relation it tells the links, after all the mail that had come.
+    /// Delivers peer infos and the words for links, and returns the next other message. At the end of
+    /// the peer session it tells the links, after all the mail that had come.
     pub(super) async fn next_message(&self) -> Option<Message> {
         loop {
-            let next = until(&self.has_mail, || {
+            let next = until(&self.has_control_channel, || {
                 let mut state = self.state.lock();
-                (state.mail.next_message().transpose()).or_else(|| state.gone.clone().map(Err))
+                (state.control_channel.next_message().transpose())
+                    .or_else(|| state.gone.clone().map(Err))
             });
             let cause = match next.await {
                 Ok(Message::Link(link, word)) => {
-                    if let Word::Mapped(share, Err(_)) = word {
+                    if let LinkMessage::Mapped(share, Err(_)) = word {
                         self.note_handle_closed(link, share);
                     }
                     if let Some(link) = self.link(link) {
-                        link.hear(word);
+                        link.handle_message(word);
                     }
                     continue;
                 }
-                Ok(Message::Card(card)) => match card.checked() {
-                    Ok(card) => {
-                        self.state.lock().theirs = Some(Arc::new(card));
+                Ok(Message::PeerInfo(info)) => match info.checked() {
+                    Ok(info) => {
+                        self.state.lock().theirs = Some(Arc::new(info));
                         self.changed.notify(usize::MAX);
                         continue;
                     }
@@ -350,17 +360,17 @@ impl Relation {
             self.break_off(cause.clone());
             let links = std::mem::take(&mut self.state.lock().links);
             for link in links.values().filter_map(Weak::upgrade) {
-                link.mourn(cause.clone());
+                link.on_peer_lost(cause.clone());
             }
             return None;
         }
     }
 
-    pub(super) fn link(&self, link: LinkId) -> Option<Arc<dyn Correspondent>> {
+    pub(super) fn link(&self, link: LinkId) -> Option<Arc<dyn LinkHandler>> {
         self.state.lock().links.get(&link).and_then(Weak::upgrade)
     }
 
-    /// It takes the place of the route's earlier lifeline.
+    /// It takes the place of the route's earlier control path.
     pub(super) fn attach_stream(
         self: &Arc<Self>,
         socket: Socket,
@@ -373,20 +383,20 @@ impl Relation {
         let watched = runtime.watch(socket.as_raw_fd(), interest);
         let (watch, mut edges) = watched.map_err(|cause| Error::os("watch a lifeline", cause))?;
         let id = self.attach(route, Carrier::Stream(StreamLine::new(socket, watch)))?;
-        let relation = self.clone();
+        let session = self.clone();
         let serve = async move {
             while edges.next().await {
                 // A prober takes our acknowledgement to mean that its probe has been looked for.
-                relation.exchange(|line| line.id == id || !line.has_heard);
+                session.exchange(|line| line.id == id || !line.has_heard);
             }
         };
         runtime.spawn(serve).detach();
         Ok(())
     }
 
-    /// It takes the place of the route's earlier lifeline once the peer has written to it.
-    pub(super) fn attach_mailbox(&self, mailbox: Mailbox, route: Route) -> Result<LineId> {
-        let id = self.attach(Some(route), Carrier::Rdma(Box::new(mailbox)))?;
+    /// It takes the place of the route's earlier control path once the peer has written to it.
+    pub(super) fn attach_control_qp(&self, control_qp: ControlQp, route: Route) -> Result<LineId> {
+        let id = self.attach(Some(route), Carrier::Rdma(Box::new(control_qp)))?;
         self.state.lock().round = None;
         self.stirred.notify(1);
         Ok(id)
@@ -395,7 +405,7 @@ impl Relation {
     pub(super) fn with_line<T>(
         &self,
         id: LineId,
-        call: impl FnOnce(&mut Lifeline) -> T,
+        call: impl FnOnce(&mut ControlPath) -> T,
     ) -> Option<T> {
         let mut state = self.state.lock();
         state.lines.iter_mut().find(|line| line.id == id).map(call)
@@ -418,29 +428,31 @@ impl Relation {
     }
 
     /// Returns the routes of those that went.
-    pub(super) fn discard_lines(&self, unwanted: impl Fn(&Lifeline) -> bool) -> Vec<Route> {
+    pub(super) fn discard_lines(&self, unwanted: impl Fn(&ControlPath) -> bool) -> Vec<Route> {
         let lines = &mut self.state.lock().lines;
         let discarded: Vec<_> = lines.extract_if(.., |line| unwanted(line)).collect();
         if !discarded.is_empty() {
             self.changed.notify(usize::MAX);
         }
         let routes = discarded.iter().filter_map(|line| line.route).collect();
-        discarded.into_iter().for_each(Lifeline::discard);
+        discarded.into_iter().for_each(ControlPath::discard);
         routes
     }
 
-    /// Reads the chosen lifelines, and writes to all what is due. Returns whether a letter came or
+    /// Reads the chosen control paths, and writes to all what is due. Returns whether a packet came or
     /// went.
-    pub(super) fn exchange(&self, chosen: impl Fn(&Lifeline) -> bool) -> bool {
+    pub(super) fn exchange(&self, chosen: impl Fn(&ControlPath) -> bool) -> bool {
         let mut state = self.state.lock();
         let (mut losses, mut proven, mut stirred) = (Vec::new(), Vec::new(), false);
-        let counts = |mail: &Mail| (mail.received(), mail.acknowledged());
-        let before = counts(&state.mail);
+        let counts = |control_channel: &ControlChannel| {
+            (control_channel.received(), control_channel.acknowledged())
+        };
+        let before = counts(&state.control_channel);
         for index in 0..state.lines.len() {
             let state = &mut *state;
-            let (line, earlier) = (&mut state.lines[index], counts(&state.mail));
+            let (line, earlier) = (&mut state.lines[index], counts(&state.control_channel));
             let had_heard = line.has_heard;
-            match chosen(line).then(|| line.read(&mut state.mail)) {
+            match chosen(line).then(|| line.read(&mut state.control_channel)) {
                 Some(Ok(true)) => {
                     state.signs.hear();
                     stirred |= !line.is_stream();
@@ -449,21 +461,26 @@ impl Relation {
                 Some(Err(loss)) => losses.push((line.id, loss)),
                 _ => {}
             }
-            if counts(&state.mail) != earlier {
+            if counts(&state.control_channel) != earlier {
                 state.heard_by_rdma = !line.is_stream();
             }
         }
-        let (received, acknowledged) = counts(&state.mail);
+        let (received, acknowledged) = counts(&state.control_channel);
         if acknowledged > before.1 {
-            state.unacknowledged_since = (acknowledged < state.mail.posted()).then(Instant::now);
+            state.unacknowledged_since =
+                (acknowledged < state.control_channel.posted()).then(Instant::now);
         }
         if received > before.0 {
-            self.has_mail.notify(usize::MAX);
+            self.has_control_channel.notify(usize::MAX);
         }
         let needs_rdma = state.needs_rdma();
-        let State { lines, mail, .. } = &mut *state;
+        let State {
+            lines,
+            control_channel,
+            ..
+        } = &mut *state;
         for line in lines {
-            match line.write(mail, needs_rdma) {
+            match line.write(control_channel, needs_rdma) {
                 Ok(sent) => stirred |= sent,
                 Err(loss) => losses.push((line.id, loss)),
             }
@@ -493,12 +510,12 @@ impl Relation {
             return Err(cause.clone());
         }
         state.next_line += 1;
-        let line = Lifeline::new(state.next_line, route, carrier);
+        let line = ControlPath::new(state.next_line, route, carrier);
         let (id, is_stream) = (line.id, line.is_stream());
         if is_stream {
             state.signs.reconnect();
         }
-        if state.lines.len() == MAX_LIFELINES {
+        if state.lines.len() == MAX_CONTROL_PATHS {
             state.lines.remove(0).discard();
         }
         state.lines.push(line);
@@ -508,7 +525,7 @@ impl Relation {
         Ok(id)
     }
 
-    /// Makes that the route's one lifeline.
+    /// Makes that the route's one control path.
     fn succeed(&self, id: LineId, route: Option<Route>) {
         let Some(route) = route else { return };
         self.discard_lines(|line| line.route == Some(route) && line.id < id);
@@ -530,13 +547,13 @@ impl State {
     }
 
     pub fn has_stream(&self) -> bool {
-        self.lines.iter().any(Lifeline::is_stream)
+        self.lines.iter().any(ControlPath::is_stream)
     }
 }
 
-impl Drop for Enrolment {
+impl Drop for LinkRegistration {
     fn drop(&mut self) {
-        self.relation.state.lock().links.remove(&self.link);
-        self.relation.changed.notify(usize::MAX);
+        self.session.state.lock().links.remove(&self.link);
+        self.session.changed.notify(usize::MAX);
     }
 }

@@ -18,7 +18,7 @@ pub const MAX_ADDRESSES: usize = 8;
 const MAX_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Card {
+pub struct PeerInfo {
     pub host: String,
     pub process: ProcessId,
     /// For people to know it by.
@@ -58,7 +58,7 @@ pub struct Address {
     pub ip: IpAddr,
     pub roce_v1: bool,
     /// How far a GID is from what the settings prefer; 0 is best.
-    pub demerit: u8,
+    pub penalty: u8,
     /// The length of its subnet's prefix. 0 for a GID that no interface has as an address.
     pub prefix: u8,
     /// The TCP port that listens there, or 0.
@@ -87,8 +87,8 @@ pub enum Egress {
     OtherOnly,
 }
 
-impl Card {
-    /// A peer's card, within the limits and with its text fit for a log.
+impl PeerInfo {
+    /// A peer's peer info, within the limits and with its text fit for a log.
     pub fn checked(mut self) -> Result<Self> {
         let crowded = |nic: &Nic| nic.addresses().len() > MAX_ADDRESSES;
         if self.nics.len() > MAX_NICS || self.nics.iter().any(crowded) {
@@ -144,11 +144,11 @@ impl Card {
     }
 
     /// Where the process listens. At each address the ordinary listener comes first.
-    pub fn doors(&self) -> impl Iterator<Item = SocketAddr> {
-        let doors = self.places(Fabric::Ip).flat_map(|(_, address)| {
+    pub fn listen_addrs(&self) -> impl Iterator<Item = SocketAddr> {
+        let listen_addrs = self.places(Fabric::Ip).flat_map(|(_, address)| {
             [address.port, address.device_port].map(|port| SocketAddr::new(address.ip, port))
         });
-        doors.filter(|door| door.port() != 0)
+        listen_addrs.filter(|listen_addr| listen_addr.port() != 0)
     }
 
     /// The cause and the fix, if a NIC here shares its subnet with another in a way that keeps
@@ -194,7 +194,7 @@ impl Address {
         Self {
             ip,
             roce_v1: false,
-            demerit: 0,
+            penalty: 0,
             prefix: 0,
             port: 0,
             device_port: 0,

@@ -1,6 +1,6 @@
-//! The messages between two processes, as one reliable stream of bytes that any lifeline may carry.
+//! The messages between two processes, as one reliable stream of bytes that any control path may carry.
 //!
-//! Each end keeps what it has posted until the other acknowledges it, so a lifeline can start at
+//! Each end keeps what it has posted until the other acknowledges it, so a control path can start at
 //! any time, and several can carry the same bytes.
 
 use std::collections::VecDeque;
@@ -17,7 +17,7 @@ pub const MAX_PACKET_BYTES: usize = 64 << 10;
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
-pub struct Mail {
+pub struct ControlChannel {
     unacknowledged: VecDeque<u8>,
     acknowledged: u64,
     received: u64,
@@ -26,7 +26,7 @@ pub struct Mail {
     taken: usize,
 }
 
-/// How far one lifeline has got.
+/// How far one control path has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     sent: u64,
@@ -43,13 +43,13 @@ struct Header {
 }
 
 impl Cursor {
-    /// For a lifeline whose last packet may have been overwritten before it was read.
+    /// For a control path whose last packet may have been overwritten before it was read.
     pub fn rewound(self) -> Self {
         Self { sent: 0, ..self }
     }
 }
 
-impl Mail {
+impl ControlChannel {
     pub fn post(&mut self, message: &Message) {
         let body = postcard::to_stdvec(message).expect("messages are plain data");
         self.unacknowledged
@@ -70,12 +70,12 @@ impl Mail {
         self.received
     }
 
-    /// Whether that lifeline has something to carry.
+    /// Whether that control path has something to carry.
     pub fn is_ahead_of(&self, cursor: Cursor) -> bool {
         cursor.sent.max(self.acknowledged) < self.posted() || cursor.told < self.received
     }
 
-    /// The next packet for a lifeline, of at most `limit` bytes. It may be only a header.
+    /// The next packet for a control path, of at most `limit` bytes. It may be only a header.
     pub fn packet(&self, cursor: &mut Cursor, limit: usize) -> Vec<u8> {
         let start = cursor.sent.max(self.acknowledged);
         let unsent = self

@@ -7,14 +7,14 @@ use crate::device::Port;
 use crate::error::Result;
 use crate::link::stall::Stalls;
 use crate::protocol::PathId;
-use crate::protocol::card::Fabric;
 use crate::protocol::frame::Frame;
-use crate::protocol::handover::Seen;
-use crate::protocol::message::Move;
+use crate::protocol::info::Fabric;
+use crate::protocol::message::MigrationInfo;
+use crate::protocol::migration::RecvWatermark;
 use crate::protocol::route::Route;
 use crate::runtime::Watch;
 use crate::transport::stream::{Control, Targets};
-use crate::transport::{Approach, Pulse, Receiver, RecvPath};
+use crate::transport::{AckProgress, Approach, Receiver, RecvPath};
 
 /// A reply over TCP takes the caller a fifth of this. So while the sender has work, replies wait
 /// for company.
@@ -22,7 +22,7 @@ const REPLY_INTERVAL: Duration = Duration::from_micros(50);
 
 /// Dropping it is the fence.
 #[derive(Default)]
-pub struct Weave {
+pub struct PathSet {
     /// `None` for a path that has ended. The others are still read: what reached this host may
     /// have been reported sent.
     pub paths: Vec<Option<Box<dyn RecvPath>>>,
@@ -36,21 +36,21 @@ pub struct Weave {
     pub has_single_socket: bool,
     /// Kept only where replies are paced.
     pub replied_at: Option<Instant>,
-    /// What the sender was last told has arrived, in a [`Frame::Seen`] or at exit.
-    pub told_seen: Seen,
+    /// What the sender was last told has arrived, in a [`Frame::RecvWatermark`] or at exit.
+    pub told_seen: RecvWatermark,
     pub targets: Option<Arc<Targets>>,
     /// The path after the express path carries the addresses of mapped memory.
     pub maps: bool,
-    /// On verbs, one for each lane.
+    /// On verbs, one for each rail.
     pub ports: Vec<Arc<Port>>,
     pub routes: Vec<Route>,
-    pub how: Move,
+    pub how: MigrationInfo,
     pub stalls: Stalls,
     /// For the log.
     pub detail: String,
 }
 
-impl Weave {
+impl PathSet {
     pub fn is_streamed(&self) -> bool {
         self.targets.is_some()
     }
@@ -60,16 +60,16 @@ impl Weave {
     }
 
     /// Tells the sender what has arrived, on a stream that outlives this process. Mail does not:
-    /// a lifeline is reset by the first bytes that reach it after an exit.
-    pub fn tell_seen(&mut self, seen: Seen) {
+    /// a control path is reset by the first bytes that reach it after an exit.
+    pub fn tell_seen(&mut self, seen: RecvWatermark) {
         let Some(control) = &mut self.control else {
             return;
         };
         if seen != self.told_seen && !control.has_unsent() {
             self.told_seen = seen;
-            control.push(Frame::Seen(seen));
+            control.push(Frame::RecvWatermark(seen));
         }
-        // An error stays with the socket, and shows once the weave is in use.
+        // An error stays with the socket, and shows once the path set is in use.
         let _ = control.flush();
     }
 
@@ -80,13 +80,13 @@ impl Weave {
         }
     }
 
-    /// `None` for the path of mapped messages. The sender adds streams to its lanes in turn.
-    pub fn lane_of(&self, path: PathId) -> Option<usize> {
-        let lanes = self.routes.len().max(1);
+    /// `None` for the path of mapped messages. The sender adds streams to its rails in turn.
+    pub fn rail_of(&self, path: PathId) -> Option<usize> {
+        let rails = self.routes.len().max(1);
         match self.is_streamed() {
             true if self.maps && path == 1 => None,
-            true => Some(path.saturating_sub(1) % lanes),
-            false => Some((path * lanes / self.paths.len().max(1)).min(lanes - 1)),
+            true => Some(path.saturating_sub(1) % rails),
+            false => Some((path * rails / self.paths.len().max(1)).min(rails - 1)),
         }
     }
 
@@ -130,7 +130,7 @@ impl Weave {
         carrier.flush()
     }
 
-    /// Puts the acknowledgements that [`Weave::reply`] holds back where an exit cannot lose them.
+    /// Puts the acknowledgements that [`PathSet::reply`] holds back where an exit cannot lose them.
     pub fn secure_acks(&mut self, receiver: &mut Receiver) -> Result<()> {
         let Some(control) = self.control.as_mut().filter(|_| self.replied_at.is_some()) else {
             return Ok(());
@@ -142,12 +142,12 @@ impl Weave {
     }
 
     /// Of what carries the replies.
-    pub fn pulse(&mut self, has_unfilled: bool) -> Result<Pulse> {
+    pub fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
         let first = self.paths.first_mut().and_then(Option::as_mut);
         match (&self.control, first.and_then(|path| path.grant_carrier())) {
-            (Some(control), _) => control.pulse(),
-            (_, Some(carrier)) => carrier.pulse(has_unfilled),
-            _ => Ok(Pulse::Idle),
+            (Some(control), _) => control.ack_progress(),
+            (_, Some(carrier)) => carrier.ack_progress(has_unfilled),
+            _ => Ok(AckProgress::Idle),
         }
     }
 }

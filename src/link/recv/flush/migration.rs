@@ -1,4 +1,4 @@
-//! The last flush of the lanes that a link leaves, and what fails if a lane cannot be flushed.
+//! The last flush of the rails that a link leaves, and what fails if a rail cannot be flushed.
 //!
 //! Only GPU data that stays in place depends on that flush: a receive that is filled, or the part
 //! of one that the sender has confirmed. The replay writes the rest again.
@@ -7,15 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::lane::Lane;
+use super::rail::Rail;
 use super::{HostFlush, Ticket};
 use crate::error::{Error, Result};
 use crate::link::recv::{Core, State};
-use crate::protocol::{Buffer, LANES, MAX_RECEIVES, RequestId};
+use crate::protocol::{Buffer, MAX_RECEIVES, RAILS, RequestId};
 
-/// How long each lane gets. A read through an adapter that works takes microseconds.
+/// How long each rail gets. A read through an adapter that works takes microseconds.
 const READ_TIME: Duration = Duration::from_millis(5);
-/// How long a lane gets instead if the link may fail for want of its read.
+/// How long a rail gets instead if the link may fail for want of its read.
 const NEEDED_READ_TIME: Duration = Duration::from_millis(50);
 
 /// One bit for each receive, by its id.
@@ -23,14 +23,14 @@ type Receives = u32;
 
 /// What the receiver had counted before it took the sender's account.
 pub struct Arrivals {
-    chunks_by_lane: [u64; LANES],
+    chunks_by_rail: [u64; RAILS],
     complete: Receives,
 }
 
-/// GPU data that a lane wrote and that could not be flushed.
+/// GPU data that a rail wrote and that could not be flushed.
 pub struct Unflushed {
     cause: Error,
-    /// Flushes up to this one had finished on every lane.
+    /// Flushes up to this one had finished on every rail.
     last_finished: Ticket,
     /// Open receives with such data from a standby NIC. Flushing that is our job, so they fail.
     failing: Receives,
@@ -50,9 +50,9 @@ enum FailingFlushes {
 }
 
 impl State {
-    pub(in crate::link::recv) fn arrivals_before_handover(&self) -> Arrivals {
+    pub(in crate::link::recv) fn arrivals_before_migration(&self) -> Arrivals {
         Arrivals {
-            chunks_by_lane: std::array::from_fn(|lane| self.receiver.arrivals_on(lane)),
+            chunks_by_rail: std::array::from_fn(|rail| self.receiver.arrivals_on(rail)),
             complete: receives_where(|id| {
                 self.receiver.completed_on_gpu(id).is_some() && self.receiver.has_new_gpu_data(id)
             }),
@@ -64,7 +64,7 @@ impl Core {
     /// By the GPU's driver; failing that, by a read through each adapter.
     pub(in crate::link::recv) fn flush_old_paths(&self, state: &mut State, arrivals: &Arrivals) {
         let ports = std::mem::take(&mut state.flushers.ports);
-        let mut lanes = std::mem::take(&mut state.flushers.lanes).into_iter();
+        let mut rails = std::mem::take(&mut state.flushers.rails).into_iter();
         let by_driver = self.registrar.flush_remote_writes();
         if by_driver
             .inspect_err(|error| log::warn!("{error}"))
@@ -76,36 +76,36 @@ impl Core {
             return;
         };
         let with_data = receives_where(|id| state.receiver.has_new_gpu_data(id));
-        // The sender's account does not say which lane carried what it confirms.
+        // The sender's account does not say which rail carried what it confirms.
         let confirmed = with_data & !arrivals.complete;
-        for (port, &chunks) in ports.iter().zip(&arrivals.chunks_by_lane) {
-            let mut lane = lanes.next();
+        for (port, &chunks) in ports.iter().zip(&arrivals.chunks_by_rail) {
+            let mut rail = rails.next();
             let flushed_chunks =
-                |lane: &Option<Lane>| lane.as_ref().map_or(0, |it| it.flushed_chunks);
-            let may_be_needed = confirmed != 0 || chunks > flushed_chunks(&lane);
+                |rail: &Option<Rail>| rail.as_ref().map_or(0, |it| it.flushed_chunks);
+            let may_be_needed = confirmed != 0 || chunks > flushed_chunks(&rail);
             // Each link on a hung adapter would otherwise hold up the background for that long.
             let limit = if may_be_needed && !port.has_missed_flush.load(Relaxed) {
                 NEEDED_READ_TIME
             } else {
                 READ_TIME
             };
-            let outcome = match &mut lane {
-                // SAFETY: `_region` keeps the byte's region, and outlives the lane.
-                Some(lane) => unsafe { read_back(lane, &byte, chunks, limit) },
+            let outcome = match &mut rail {
+                // SAFETY: `_region` keeps the byte's region, and outlives the rail.
+                Some(rail) => unsafe { read_back(rail, &byte, chunks, limit) },
                 None => Err(Error::local("it had no queue pair for flushes yet")),
             };
-            if lane.is_some() && (may_be_needed || outcome.is_ok()) {
+            if rail.is_some() && (may_be_needed || outcome.is_ok()) {
                 port.has_missed_flush.store(outcome.is_err(), Relaxed);
             }
             let Err(cause) = outcome else { continue };
-            let has_unflushed_chunks = chunks > flushed_chunks(&lane);
+            let has_unflushed_chunks = chunks > flushed_chunks(&rail);
             if !has_unflushed_chunks && confirmed == 0 {
                 continue;
             }
             let flushers = &mut state.flushers;
             let last_finished = Ticket {
                 epoch: flushers.epoch,
-                number: lane.map_or(0, |lane| lane.finished),
+                number: rail.map_or(0, |rail| rail.finished),
             };
             let mut receives = confirmed;
             if has_unflushed_chunks {
@@ -123,7 +123,7 @@ impl Core {
             }
             unflushed.unflushable |= receives;
             if has_unflushed_chunks {
-                // The host may yet flush a receive that was reported before the handover.
+                // The host may yet flush a receive that was reported before the migration.
                 unflushed.failing_flushes = FailingFlushes::All;
             }
         }
@@ -182,20 +182,20 @@ impl Unflushed {
     }
 }
 
-/// Flushes the lane, and blocks for up to `limit`.
+/// Flushes the rail, and blocks for up to `limit`.
 ///
 /// # Safety
-/// The byte's region outlives the lane.
-unsafe fn read_back(lane: &mut Lane, byte: &Buffer, chunks: u64, limit: Duration) -> Result<()> {
+/// The byte's region outlives the rail.
+unsafe fn read_back(rail: &mut Rail, byte: &Buffer, chunks: u64, limit: Duration) -> Result<()> {
     // Earlier flushes that have finished still count if this one fails.
-    lane.poll()?;
-    // SAFETY: the caller keeps the region until the lane is dropped.
-    let number = unsafe { lane.start(byte, chunks) }?;
+    rail.poll()?;
+    // SAFETY: the caller keeps the region until the rail is dropped.
+    let number = unsafe { rail.start(byte, chunks) }?;
     let deadline = Instant::now() + limit;
     loop {
         // The clock is read first, so that a thread that was descheduled polls once more.
         let is_late = Instant::now() >= deadline;
-        if lane.poll()? >= number {
+        if rail.poll()? >= number {
             return Ok(());
         }
         if is_late {

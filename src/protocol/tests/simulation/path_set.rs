@@ -7,21 +7,21 @@ use super::plan::Plan;
 use crate::protocol::frame::Frame;
 use crate::protocol::tests::random::Random;
 use crate::protocol::{
-    CHUNK_ALIGNMENT, Chunk, EAGER_LIMIT, PathId, Piece, Portion, Sender, Striping,
+    CHUNK_ALIGNMENT, Chunk, EAGER_LIMIT, PathId, Sender, StripePart, Striping, Transmit,
 };
 
-pub struct Weave {
+pub struct PathSet {
     pub epoch: u64,
     /// `None` on verbs.
     pub targets: Option<Targets>,
     pub striping: Striping,
-    pub lanes: usize,
+    pub rails: usize,
     /// The bulk streams that it may grow.
     pub streams: usize,
     pub paths: Vec<Path>,
     /// The control stream, or the ring of grants.
     pub replies: Pipe<Frame>,
-    pub pleas: Pipe<Frame>,
+    pub grant_requests: Pipe<Frame>,
     /// It has lost something, which its sender notices sooner or later.
     pub is_damaged: bool,
     pub sender_has_left: bool,
@@ -30,9 +30,9 @@ pub struct Weave {
 
 #[derive(Default)]
 pub struct Path {
-    pub lane: usize,
+    pub rail: usize,
     /// Pieces that are posted and not wholly read, each chunk with its message.
-    pub queue: VecDeque<(Piece, Option<usize>)>,
+    pub queue: VecDeque<(Transmit, Option<usize>)>,
     /// How much of the first has been read.
     started: u32,
     pub posted: u64,
@@ -77,7 +77,7 @@ pub enum Packet {
 #[derive(Clone, Copy)]
 pub enum Notice {
     Plain,
-    Counted(Portion),
+    Counted(StripePart),
     Withheld,
 }
 
@@ -127,11 +127,11 @@ impl<T> Pipe<T> {
     }
 }
 
-impl Weave {
+impl PathSet {
     pub fn new(epoch: u64, plan: &Plan, random: &mut Random) -> Self {
         let is_stream = random.below(4) >= plan.verbs_share;
-        let (lanes, per_lane) = (random.pick(&[1, 1, 2, 3]), random.within(1..=2));
-        let needs_bulk = lanes > 1 || plan.receiver_stages || plan.sender_has_gpu;
+        let (rails, per_rail) = (random.pick(&[1, 1, 2, 3]), random.within(1..=2));
+        let needs_bulk = rails > 1 || plan.receiver_stages || plan.sender_has_gpu;
         let max_chunk = random.pick(&[8 << 10, 100_000, 100_000, 256 << 10, 2 << 20]);
         let striping = Striping {
             express_limit: is_stream.then_some(EAGER_LIMIT as u32),
@@ -141,27 +141,27 @@ impl Weave {
             window: random.pick(&[100 << 10, 8 << 20]),
             maps: false,
         };
-        let mut weave = Self {
+        let mut path_set = Self {
             epoch,
             targets: is_stream.then(Targets::default),
-            striping: striping.over(lanes),
-            lanes,
-            streams: usize::from(is_stream && (needs_bulk || !random.one_in(3))) * lanes * per_lane,
+            striping: striping.over(rails),
+            rails,
+            streams: usize::from(is_stream && (needs_bulk || !random.one_in(3))) * rails * per_rail,
             paths: Vec::new(),
             replies: Pipe::default(),
-            pleas: Pipe::default(),
+            grant_requests: Pipe::default(),
             is_damaged: false,
             sender_has_left: false,
             is_fenced: false,
         };
-        let count = if is_stream { 1 } else { lanes * per_lane };
-        (0..count).for_each(|id| weave.add_path(id / per_lane));
-        weave
+        let count = if is_stream { 1 } else { rails * per_rail };
+        (0..count).for_each(|id| path_set.add_path(id / per_rail));
+        path_set
     }
 
-    pub fn add_path(&mut self, lane: usize) {
+    pub fn add_path(&mut self, rail: usize) {
         self.paths.push(Path {
-            lane,
+            rail,
             ..Path::default()
         });
     }
@@ -172,7 +172,7 @@ impl Weave {
 
     /// Whether the host's calls may skip the backlog on it.
     pub fn is_direct(&self) -> bool {
-        !self.is_stream() && self.paths.len() == self.lanes
+        !self.is_stream() && self.paths.len() == self.rails
     }
 
     pub fn is_express(&self, id: PathId) -> bool {
@@ -188,7 +188,7 @@ impl Weave {
         self.sender_has_left && self.is_fenced && self.paths.iter().all(|it| it.data.pending() == 0)
     }
 
-    pub fn post(&mut self, id: PathId, piece: Piece, notice: Notice, memory: &Memory) {
+    pub fn post(&mut self, id: PathId, piece: Transmit, notice: Notice, memory: &Memory) {
         let message = match piece.header {
             Frame::Chunk(chunk) => {
                 assert!(
@@ -205,7 +205,7 @@ impl Weave {
             false => assert!(message.is_some(), "an eager message off the express stream"),
         }
         if !self.is_stream() {
-            let key = key(self.epoch, self.paths[id].lane);
+            let key = key(self.epoch, self.paths[id].rail);
             assert_eq!(piece.remote_key, key, "the key of another weave or lane");
         }
         self.paths[id].posted += u64::from(message.is_some());

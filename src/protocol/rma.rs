@@ -9,7 +9,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::handshake::{Invitation, Refusal, printable};
+use super::handshake::{ConnectHandle, Refusal, printable};
 use crate::error::{Error, Result};
 use crate::settings::Transports;
 
@@ -63,7 +63,7 @@ pub struct Greeting {
     pub purpose: Purpose,
     pub only: Option<Transport>,
     /// Where to call back.
-    pub invitation: Invitation,
+    pub connect_handle: ConnectHandle,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

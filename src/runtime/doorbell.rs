@@ -8,25 +8,25 @@ use super::{Edges, Handle, Watch};
 use crate::sys::epoll::{EventFd, READABLE};
 
 #[derive(Clone)]
-pub struct Bell(Arc<EventFd>);
+pub struct Doorbell(Arc<EventFd>);
 
 pub struct Rings {
     // Before the descriptor, so that it is dropped first.
     _watch: Watch,
     edges: Edges,
-    bell: Bell,
+    doorbell: Doorbell,
 }
 
-impl Bell {
+impl Doorbell {
     pub fn new(runtime: &Handle) -> io::Result<(Self, Rings)> {
-        let bell = Self(Arc::new(EventFd::new()?));
-        let (_watch, edges) = runtime.watch(bell.0.as_raw_fd(), READABLE)?;
+        let doorbell = Self(Arc::new(EventFd::new()?));
+        let (_watch, edges) = runtime.watch(doorbell.0.as_raw_fd(), READABLE)?;
         let rings = Rings {
             _watch,
             edges,
-            bell: bell.clone(),
+            doorbell: doorbell.clone(),
         };
-        Ok((bell, rings))
+        Ok((doorbell, rings))
     }
 
     pub fn ring(&self) {
@@ -37,6 +37,6 @@ impl Bell {
 impl Rings {
     pub async fn next(&mut self) {
         self.edges.next().await;
-        self.bell.0.silence();
+        self.doorbell.0.silence();
     }
 }

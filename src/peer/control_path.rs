@@ -1,18 +1,18 @@
-//! Lifelines: small connections between two processes, any one of which can carry their mail.
+//! Control paths: small connections between two processes, any one of which can carry their mail.
 
 use std::io;
 use std::time::{Duration, Instant};
 
 use crate::error::Error;
-use crate::protocol::mail::{Cursor, MAX_PACKET_BYTES, Mail};
+use crate::protocol::control_channel::{ControlChannel, Cursor, MAX_PACKET_BYTES};
 use crate::protocol::route::Route;
 use crate::runtime::Watch;
 use crate::sys::socket::{Received, Socket};
-use crate::transport::verbs::{LETTER_BYTES, Mailbox};
+use crate::transport::verbs::{ControlQp, PACKET_BYTES};
 
 pub type LineId = u64;
 
-pub struct Lifeline {
+pub struct ControlPath {
     pub id: LineId,
     /// The route that it proves. The first one to a peer proves none.
     pub route: Option<Route>,
@@ -21,7 +21,7 @@ pub struct Lifeline {
     pub has_heard: bool,
     /// A packet is to go even if there is no mail, for the peer's kernel or adapter to acknowledge.
     pub ping_is_due: bool,
-    /// The letter that the adapter has yet to acknowledge is a ping.
+    /// The packet that the adapter has yet to acknowledge is a ping.
     ping_is_out: bool,
     cursor: Cursor,
     carrier: Carrier,
@@ -29,7 +29,7 @@ pub struct Lifeline {
 
 pub enum Carrier {
     Stream(StreamLine),
-    Rdma(Box<Mailbox>),
+    Rdma(Box<ControlQp>),
 }
 
 pub struct StreamLine {
@@ -42,7 +42,7 @@ pub struct StreamLine {
     failure: Option<io::Error>,
 }
 
-/// Why a lifeline is no more.
+/// Why a control path is no more.
 pub enum Loss {
     /// The peer closed it in an orderly way, which it does only when it exits.
     HangUp,
@@ -63,7 +63,7 @@ impl StreamLine {
         }
     }
 
-    fn read(&mut self, mail: &mut Mail) -> Result<bool, Loss> {
+    fn read(&mut self, control_channel: &mut ControlChannel) -> Result<bool, Loss> {
         let (mut buffer, mut has_heard) = ([0; 16 << 10], false);
         let cause = loop {
             match self.socket.receive(&mut buffer) {
@@ -74,7 +74,10 @@ impl StreamLine {
             }
             has_heard = true;
             let mut taken = 0;
-            while let Some(len) = mail.absorb(&self.inbox[taken..]).map_err(Loss::Violation)? {
+            while let Some(len) = control_channel
+                .absorb(&self.inbox[taken..])
+                .map_err(Loss::Violation)?
+            {
                 taken += len;
             }
             self.inbox = self.inbox.split_off(taken);
@@ -97,7 +100,7 @@ impl StreamLine {
     }
 }
 
-impl Lifeline {
+impl ControlPath {
     pub fn new(id: LineId, route: Option<Route>, carrier: Carrier) -> Self {
         Self {
             id,
@@ -116,46 +119,49 @@ impl Lifeline {
     }
 
     /// Returns whether anything came.
-    pub fn read(&mut self, mail: &mut Mail) -> Result<bool, Loss> {
+    pub fn read(&mut self, control_channel: &mut ControlChannel) -> Result<bool, Loss> {
         match &mut self.carrier {
-            Carrier::Stream(line) => line.read(mail),
-            Carrier::Rdma(mailbox) => {
-                let Some(letter) = mailbox.collect().map_err(Loss::Violation)? else {
+            Carrier::Stream(line) => line.read(control_channel),
+            Carrier::Rdma(control_qp) => {
+                let Some(packet) = control_qp.collect().map_err(Loss::Violation)? else {
                     return Ok(false);
                 };
                 // A probe is answered in kind, to prove the way back.
                 self.ping_is_due |= !std::mem::replace(&mut self.has_heard, true);
-                mail.absorb(&letter).map_err(Loss::Violation)?;
+                control_channel.absorb(&packet).map_err(Loss::Violation)?;
                 Ok(true)
             }
         }
     }
 
     /// Sends what it can. An RDMA line takes mail only if it is `needed`. Returns whether it sent.
-    pub fn write(&mut self, mail: &Mail, needed: bool) -> Result<bool, Loss> {
+    pub fn write(&mut self, control_channel: &ControlChannel, needed: bool) -> Result<bool, Loss> {
         match &mut self.carrier {
             Carrier::Stream(line) => {
                 while line.flush()
-                    && (std::mem::take(&mut self.ping_is_due) | mail.is_ahead_of(self.cursor))
+                    && (std::mem::take(&mut self.ping_is_due)
+                        | control_channel.is_ahead_of(self.cursor))
                 {
-                    line.outbox = mail.packet(&mut self.cursor, MAX_PACKET_BYTES);
+                    line.outbox = control_channel.packet(&mut self.cursor, MAX_PACKET_BYTES);
                 }
                 Ok(false)
             }
-            Carrier::Rdma(mailbox) => {
-                let has_mail = needed && self.has_heard && mail.is_ahead_of(self.cursor);
-                if !mailbox.is_free().map_err(|_| Loss::Broken)? || !(self.ping_is_due || has_mail)
+            Carrier::Rdma(control_qp) => {
+                let has_control_channel =
+                    needed && self.has_heard && control_channel.is_ahead_of(self.cursor);
+                if !control_qp.is_free().map_err(|_| Loss::Broken)?
+                    || !(self.ping_is_due || has_control_channel)
                 {
                     return Ok(false);
                 }
                 let mut cursor = self.cursor.rewound();
-                let letter = mail.packet(&mut cursor, LETTER_BYTES);
+                let packet = control_channel.packet(&mut cursor, PACKET_BYTES);
                 let is_news = std::mem::replace(&mut self.cursor, cursor) != cursor;
                 self.ping_is_out = std::mem::take(&mut self.ping_is_due);
                 if !(self.ping_is_out || is_news) {
                     return Ok(false);
                 }
-                mailbox.send(&letter).map_err(|_| Loss::Broken)?;
+                control_qp.send(&packet).map_err(|_| Loss::Broken)?;
                 Ok(true)
             }
         }
@@ -168,16 +174,17 @@ impl Lifeline {
                 delivery.is_open && (delivery.is_complete || delivery.is_blocked)
             }),
             // Under a flood of mail it is never free for long.
-            Carrier::Rdma(mailbox) => {
-                !self.ping_is_due && (mailbox.is_free()).is_ok_and(|free| free || !self.ping_is_out)
+            Carrier::Rdma(control_qp) => {
+                !self.ping_is_due
+                    && (control_qp.is_free()).is_ok_and(|free| free || !self.ping_is_out)
             }
         }
     }
 
     /// Whether the peer's kernel has acknowledged all the mail on this stream.
-    pub fn has_delivered(&self, mail: &Mail) -> bool {
+    pub fn has_delivered(&self, control_channel: &ControlChannel) -> bool {
         matches!(&self.carrier, Carrier::Stream(line) if line.outbox.is_empty()
-            && !mail.is_ahead_of(self.cursor)
+            && !control_channel.is_ahead_of(self.cursor)
             && line.socket.delivery().is_ok_and(|it| it.is_open && it.is_complete))
     }
 

@@ -1,5 +1,5 @@
 //! A connection on which nothing is ever sent, so that its orderly end can only mean that the peer
-//! closed it. A lifeline cannot tell: a process that exits with unread mail resets it, just as a
+//! closed it. A control path cannot tell: a process that exits with unread mail resets it, just as a
 //! firewall would.
 
 use std::net::IpAddr;
@@ -10,30 +10,30 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 
 use super::exchange::{Patience, greet};
-use super::{Peer, Relation};
+use super::{Peer, PeerSession};
 use crate::error::{Error, Result};
-use crate::protocol::card::LOCAL_ADDRESS;
 use crate::protocol::handshake::{Hello, Purpose};
+use crate::protocol::info::LOCAL_ADDRESS;
 use crate::runtime::Watch;
 use crate::sys::epoll::HUNG_UP;
 use crate::sys::socket::{Received, Socket, Way};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-pub struct Sentinel {
+pub struct ExitWatch {
     // Before the socket, so that it is dropped first.
     _watch: Watch,
     socket: Socket,
     /// At the sender, the address that it called.
-    door: Option<IpAddr>,
+    listen_addr: Option<IpAddr>,
 }
 
-impl Relation {
+impl PeerSession {
     /// It relieves the one before.
-    pub(super) fn post_sentinel(
+    pub(super) fn post_exit_watch(
         self: &Arc<Self>,
         socket: Socket,
-        door: Option<IpAddr>,
+        listen_addr: Option<IpAddr>,
     ) -> Result<()> {
         // If it cannot be watched, its end must not look like our exit.
         socket.reset_on_close(true);
@@ -45,20 +45,20 @@ impl Relation {
         if let Some(cause) = &state.gone {
             return Err(cause.clone());
         }
-        if let Some(relieved) = state.sentinel.replace(Sentinel {
+        if let Some(relieved) = state.exit_watch.replace(ExitWatch {
             _watch,
             socket,
-            door,
+            listen_addr,
         }) {
             relieved.socket.reset_on_close(true);
         }
         self.changed.notify(usize::MAX);
-        let relation = self.clone();
+        let session = self.clone();
         let stand_guard = async move {
             while edges.next().await {
-                let mut state = relation.state.lock();
+                let mut state = session.state.lock();
                 match state
-                    .sentinel
+                    .exit_watch
                     .as_ref()
                     .map(|it| it.socket.receive(&mut [0]))
                 {
@@ -67,10 +67,10 @@ impl Relation {
                     Some(_) => {}
                 }
                 state
-                    .sentinel
+                    .exit_watch
                     .take()
                     .inspect(|it| it.socket.reset_on_close(true));
-                relation.changed.notify(usize::MAX);
+                session.changed.notify(usize::MAX);
             }
         };
         self.base.runtime.spawn(stand_guard).detach();
@@ -79,55 +79,64 @@ impl Relation {
 }
 
 impl Peer {
-    /// Sees to it that there is a sentinel, on a route that works.
-    pub(super) async fn keep_sentinel(&self) {
-        let relation = &self.relation;
+    /// Sees to it that there is a exit watch, on a route that works.
+    pub(super) async fn keep_exit_watch(&self) {
+        let session = &self.session;
         loop {
-            let changed = self.changed.listen().or(relation.changed.listen());
-            let Some((way, door)) = self.way_for_sentinel() else {
+            let changed = self.changed.listen().or(session.changed.listen());
+            let Some((way, listen_addr)) = self.way_for_exit_watch() else {
                 changed.await;
                 continue;
             };
             let posted = async {
-                let connected = relation.connect(&way, Patience::Usual).await;
+                let connected = session.connect(&way, Patience::Usual).await;
                 let mut stream = connected.map_err(|failure| failure.error)?;
-                let (secret, purpose) = (relation.secret, Purpose::Sentinel);
+                let (secret, purpose) = (session.secret, Purpose::ExitWatch);
                 greet(&mut stream, &Hello { secret, purpose })
                     .await?
                     .welcomed()?;
-                relation.post_sentinel(stream.into_socket(), door)
+                session.post_exit_watch(stream.into_socket(), listen_addr)
             };
             if posted.await.is_err() {
-                relation.base.runtime.sleep(RETRY_PAUSE).await;
+                session.base.runtime.sleep(RETRY_PAUSE).await;
             }
         }
     }
 
-    /// `None` if the sentinel stands well, or there is no better place.
-    fn way_for_sentinel(&self) -> Option<(Way, Option<IpAddr>)> {
-        let (door, lined, last_way) = {
-            let state = self.relation.state.lock();
+    /// `None` if the exit watch stands well, or there is no better place.
+    fn way_for_exit_watch(&self) -> Option<(Way, Option<IpAddr>)> {
+        let (listen_addr, lined, last_way) = {
+            let state = self.session.state.lock();
             let tcp = state.lines.iter().filter(|line| line.is_stream());
             let lined: Vec<_> = tcp.filter_map(|line| line.route).collect();
-            let door = state.sentinel.as_ref().map(|sentinel| sentinel.door);
+            let listen_addr = state
+                .exit_watch
+                .as_ref()
+                .map(|exit_watch| exit_watch.listen_addr);
             (
-                door,
+                listen_addr,
                 lined,
                 state
                     .last_way
                     .clone()
-                    .filter(|_| state.has_stream() && door.is_none()),
+                    .filter(|_| state.has_stream() && listen_addr.is_none()),
             )
         };
-        let sound: Vec<_> = self.with_atlas(|atlas| {
-            let entries = lined.iter().filter_map(|route| atlas.entry(route));
+        let sound: Vec<_> = self.with_route_table(|route_table| {
+            let entries = lined.iter().filter_map(|route| route_table.entry(route));
             entries
                 .filter(|entry| entry.record.works())
                 .map(|entry| entry.candidate)
                 .collect()
         });
         match sound.first() {
-            Some(_) if sound.iter().any(|it| door == Some(Some(it.route.to.ip))) => None,
+            Some(_)
+                if sound
+                    .iter()
+                    .any(|it| listen_addr == Some(Some(it.route.to.ip))) =>
+            {
+                None
+            }
             Some(candidate) => Some((self.way_of(candidate).ok()?, Some(candidate.route.to.ip))),
             None => last_way.map(|way| match way {
                 Way::Tcp { to, .. } => (way, Some(to.ip())),
