@@ -52,14 +52,12 @@ mod device;
 
 mod telemetry;
 
-mod protocol;
-
 mod runtime;
 
 mod sys;
 
 mod settings;
 
-mod error;
+use braid_proto::{self as protocol, error};
 
 pub use api::*;

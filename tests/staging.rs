@@ -2,9 +2,7 @@
 
 mod mock;
 
-#[allow(dead_code, reason = "the plugin uses the rest")]
-#[path = "../src/error.rs"]
-mod error;
+use braid_proto::error;
 
 #[allow(dead_code, unused_imports, reason = "the plugin uses the rest")]
 #[path = "../src/sys"]

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -152,7 +152,7 @@ impl Server {
             _ => (None, None),
         };
         if place.is_some_and(|place| self.areas.is_awaited(place.key)) {
-            return !self.patience.has_expired();
+            return !self.patience.has_expired(Instant::now());
         }
         self.patience.restart();
         let mut earlier = self.begun.iter().filter_map(|(step, _)| step.span());

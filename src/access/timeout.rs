@@ -1,6 +1,6 @@
 //! How long a blocking call may wait.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::runtime::Countdown;
 
@@ -35,7 +35,9 @@ impl<'a> Timeout<'a> {
 
     /// How long the caller may sleep before it asks again, or `None` if the time is up.
     pub fn next_sleep(&mut self) -> Option<Duration> {
-        let left = self.limit.saturating_sub(self.countdown.poll());
+        let left = self
+            .limit
+            .saturating_sub(self.countdown.poll(Instant::now()));
         let is_up = left.is_zero() || (self.is_cancelled)();
         (!is_up).then(|| left.min(LONGEST_SLEEP).min(self.countdown.poll_interval()))
     }

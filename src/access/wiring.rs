@@ -1,7 +1,7 @@
 //! A session's two links, from their set-up to their end, and one turn of all the work on them.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -155,7 +155,7 @@ impl Wiring {
         // links know when those can no longer arrive, and they fail their requests then.
         let is_receiving = !self.is_deaf && self.inlet.iter().any(Inlet::is_receiving);
         let may_arrive = cause.fault() == Fault::Remote && (is_receiving || is_sending);
-        if is_spent || self.grace.has_expired_while(!may_arrive) {
+        if is_spent || self.grace.has_expired_while(!may_arrive, Instant::now()) {
             return Err(cause);
         }
         Ok(Pace::Dozing)

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::snapshot::NOTABLE_WAIT;
-use crate::error::Error;
+use crate::error::{Error, Kind};
 use crate::peer::{PeerSession, Warning};
 use crate::protocol::handshake::Refusal;
 use crate::runtime::Countdown;
@@ -76,7 +76,7 @@ impl Life {
     #[inline]
     pub fn expire(&mut self, grace: Duration) {
         if let Health::Ending { cause, quiet } = &mut self.health
-            && quiet.poll() >= grace
+            && quiet.poll(Instant::now()) >= grace
         {
             self.health = Health::Failed(cause.clone());
         }
@@ -85,7 +85,7 @@ impl Life {
     /// Tells the user of requests that wait for the kernel of a peer that has left.
     pub fn warn_of_long_drain(&mut self, session: &PeerSession) {
         if let Health::Ending { quiet, .. } = &mut self.health
-            && quiet.poll() >= NOTABLE_WAIT
+            && quiet.poll(Instant::now()) >= NOTABLE_WAIT
             && session.turn_to_warn(Warning::Outage).0
         {
             log::warn!(
@@ -109,7 +109,8 @@ impl Life {
 
     /// Whether the peer has closed the link or exited, and has named no error.
     pub fn has_peer_left(&self) -> bool {
-        self.cause().is_some_and(Error::is_peer_gone)
+        self.cause()
+            .is_some_and(|cause| cause.kind() == Kind::PeerGone)
     }
 
     /// When it ceased to be good.
@@ -181,7 +182,7 @@ impl Wait {
     /// called after each [`Wait::observe`].
     pub fn has_peer_vanished(&mut self, session: &PeerSession) -> bool {
         let is_silent = self.halt.since.is_some() && session.silent_since().is_some();
-        self.silence.has_expired_while(is_silent)
+        self.silence.has_expired_while(is_silent, Instant::now())
     }
 }
 

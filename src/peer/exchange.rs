@@ -100,16 +100,6 @@ pub async fn greet(stream: &mut Stream, hello: &Hello) -> Result<Reply> {
     read(stream).await
 }
 
-impl Reply {
-    pub(super) fn welcomed(self) -> Result<()> {
-        match self {
-            Self::Welcome => Ok(()),
-            Self::Stranger => Err(Error::path("another process answers there")),
-            Self::Refused(refusal) => Err(refusal.into()),
-        }
-    }
-}
-
 pub async fn write(stream: &mut Stream, message: &impl Serialize) -> Result<()> {
     stream
         .write_all(&handshake::encode(message))

@@ -47,7 +47,7 @@ impl PeerTable {
         let mut peers: Vec<_> = self.sessions().into_iter().map(owed).collect();
         let mut countdown = Countdown::default();
         loop {
-            let waited = countdown.poll();
+            let waited = countdown.poll(Instant::now());
             peers.retain_mut(|peer| peer.holds_up_exit() && waited < peer.limit);
             if peers.is_empty() {
                 return;

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::PeerSession;
 use crate::protocol::ShareId;
@@ -55,7 +55,7 @@ impl OpenHandle {
                 if state.gone.is_some() || state.open_handles.overdue.strong_count() > 0 {
                     break;
                 }
-                if countdown.has_expired() {
+                if countdown.has_expired(Instant::now()) {
                     state.open_handles.overdue = handle;
                     drop(state);
                     log::warn!(

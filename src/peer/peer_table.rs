@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::home::Home;
 use super::{Context, Peer, PeerSession, acceptor, guest};
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::protocol::handshake::{ConnectHandle, ListenerToken, ProcessId, Secret, Side};
 use crate::protocol::info::PeerInfo;
 use crate::protocol::message::LinkId;
@@ -174,7 +174,7 @@ impl PeerTable {
         let serve = async move {
             guest::serve(served.clone(), Arc::downgrade(&this)).await;
             this.forget(&served);
-            if let Some(cause) = served.gone().filter(Error::is_peer_gone) {
+            if let Some(cause) = served.gone().filter(|cause| cause.kind() == Kind::PeerGone) {
                 let _ = interest.failure.set(cause);
             }
         };

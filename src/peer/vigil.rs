@@ -129,11 +129,11 @@ impl PeerSession {
     /// Polls a limit on a wait for the peer, which starts anew whenever the peer is found stopped.
     pub fn has_timed_out(&self, countdown: &mut Countdown) -> bool {
         let interval = self.heartbeat_interval();
-        if countdown.poll() < interval {
-            return countdown.has_expired();
+        if countdown.poll(Instant::now()) < interval {
+            return countdown.has_expired(Instant::now());
         }
         self.heartbeat(interval);
-        countdown.has_expired_while(!self.is_stopped())
+        countdown.has_expired_while(!self.is_stopped(), Instant::now())
     }
 
     /// Returns once [`PeerSession::has_timed_out`].
@@ -214,7 +214,7 @@ impl PeerSession {
                 )
             };
             let now = Instant::now();
-            if out_of_touch.has_expired_while(is_out_of_touch) {
+            if out_of_touch.has_expired_while(is_out_of_touch, Instant::now()) {
                 return Err(Error::remote(
                     "the peer has not been heard of for BRAID_PEER_TIMEOUT",
                 ));

@@ -3,7 +3,6 @@
 //! It stands on our own epoll, not on a ready runtime, so that a forked child can close every
 //! descriptor and the last `finalize` can join every thread.
 
-mod countdown;
 mod doorbell;
 mod offload;
 mod stream;
@@ -21,7 +20,7 @@ use std::time::Duration;
 
 use async_executor::Executor;
 pub use async_executor::Task;
-pub use countdown::Countdown;
+pub use braid_proto::Countdown;
 pub use doorbell::{Doorbell, Rings};
 use event_listener::Event;
 use futures_channel::{mpsc, oneshot};

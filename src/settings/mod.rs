@@ -14,9 +14,10 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use braid_proto::config::{NEVER, Subnet, Transports};
 pub use filter::{NameFilter, Placement};
 use parking_lot::Mutex;
-pub use values::{Family, GpuDirect, NEVER, Subnet, Transports};
+pub use values::{Family, GpuDirect};
 
 use self::braid::*;
 pub use self::form::Complaints;

@@ -263,6 +263,7 @@ pub(super) fn transport_code(transport: Transport) -> braid_transport_t {
         Transport::Tcp => BRAID_TRANSPORT_TCP,
         Transport::Shm => BRAID_TRANSPORT_SHM,
         Transport::CudaIpc => BRAID_TRANSPORT_CUDA_IPC,
+        _ => unreachable!("the C header has a constant for every transport"),
     }
 }
 

@@ -106,7 +106,7 @@ impl Inquiry {
     fn start(rank: Rank, thread: &Path, board: File, user: u32) -> Option<Self> {
         let header = Header::read(&board)?;
         let is_bell = |name: &str, it: &Metadata| name.starts_with("pipe:") && it.uid() == user;
-        let bell = thread.join(format!("fd/{}", header.bell));
+        let bell = thread.join(format!("fd/{}", header.doorbell));
         if let Ok(Some(mut bell)) = open_if(&bell, is_bell, OpenOptions::new().write(true)) {
             // A full pipe has asked already.
             let _ = bell.write(&[0]);

@@ -93,7 +93,7 @@ impl Core {
         }
         // The sender may have nothing to send, and then sets no limit of its own.
         let is_outage = flush_waits && state.broken.is_some() && !self.session.is_stopped();
-        let has_lasted = state.flush_outage.has_expired_while(is_outage);
+        let has_lasted = state.flush_outage.has_expired_while(is_outage, now);
         match (waiting_since.filter(|_| flush_waits), &state.broken) {
             (Some(since), None) if now >= since + 2 * timeout => {
                 state.on_error(Error::path("a flush went unanswered"));

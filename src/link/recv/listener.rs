@@ -1,7 +1,7 @@
 //! Set-up at the receiver.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
 use parking_lot::FairMutex;
@@ -78,7 +78,7 @@ impl Listener {
         let outcome = self.reservation.note_poll();
         let has_timed_out = match self.reservation.caller() {
             Some(session) => session.has_timed_out(&mut self.countdown),
-            None => self.countdown.has_expired(),
+            None => self.countdown.has_expired(Instant::now()),
         };
         match self.opened.try_recv() {
             Ok(Some(arrival)) => Ok(Some(arrival)),

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::path_set::PathSet;
 use super::{Core, State};
@@ -157,7 +157,7 @@ impl Core {
         stuck.take_if(|(earlier, _)| *earlier != progress);
         let timeout = self.services.base.peer_timeout;
         let (_, countdown) = stuck.get_or_insert_with(|| (progress, Countdown::new(timeout)));
-        if countdown.has_expired() {
+        if countdown.has_expired(Instant::now()) {
             state.fail(cause.context("GPU memory cannot be sent without a bulk stream"));
         }
     }

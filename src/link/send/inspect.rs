@@ -137,7 +137,10 @@ impl Core {
             outage.last_trouble = now;
         }
         let is_outage = now <= outage.last_trouble + LULL;
-        outage.countdown.has_expired_while(is_outage) && is_troubled
+        outage
+            .countdown
+            .has_expired_while(is_outage, Instant::now())
+            && is_troubled
     }
 }
 

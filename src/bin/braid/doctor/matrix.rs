@@ -174,7 +174,7 @@ fn pairs(transport: Transport, ours: End, theirs: End) -> Vec<Pair> {
             ));
         }
     }
-    routes.sort_by_key(|(_, outbound, probe)| (!outbound, probe.demerit));
+    routes.sort_by_key(|(_, outbound, probe)| (!outbound, probe.penalty));
     let [rows, columns] = [(0, ours), (1, theirs)].map(|(side, end)| {
         let nics = end.nics.iter().filter(|nic| nic.transport == transport);
         let mut names: Vec<_> = nics.map(|nic| &nic.name).collect();
@@ -226,8 +226,8 @@ impl Pair {
                 .routes
                 .iter()
                 .filter(|it| it.outbound == route.outbound);
-            let best = others.filter(|it| it.works).map(|it| it.demerit).min();
-            route.problem.is_some() && best.is_some_and(|best| best > route.demerit)
+            let best = others.filter(|it| it.works).map(|it| it.penalty).min();
+            route.problem.is_some() && best.is_some_and(|best| best > route.penalty)
         };
         let (local, remote) = (&self.local, &self.remote);
         Some(format!(
@@ -269,7 +269,7 @@ impl Route {
                 Standing::Fails(problem) => Some(problem.clone()),
                 _ => None,
             },
-            demerit: probe.demerit,
+            demerit: probe.penalty,
         }
     }
 

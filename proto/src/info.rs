@@ -1,0 +1,278 @@
+//! What a process tells its peers about itself, at first and whenever its network changes.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::handshake::{ProcessId, Refusal, printable};
+use super::route::{NicId, Place};
+use crate::config::{Subnet, Transports};
+use crate::error::{Error, Result};
+
+pub const MAX_NICS: usize = 49;
+/// The one address on [`Fabric::Local`].
+pub const LOCAL_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
+pub const MAX_ADDRESSES: usize = 8;
+/// No setting is longer, and any clock can add this much.
+const MAX_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PeerInfo {
+    pub host: String,
+    pub process: ProcessId,
+    /// For people to know it by.
+    pub pid: u32,
+    pub rank: Option<u32>,
+    /// The same for all processes that share a kernel.
+    pub machine: String,
+    pub allowed: Transports,
+    pub bulk_streams: u8,
+    pub queue_pairs: u8,
+    pub fallback_limit: Option<Duration>,
+    /// The NICs of `init`, then shared memory, then the NICs that came later. A NIC keeps its
+    /// position, except that a later interface that is gone may be replaced.
+    pub nics: Vec<Nic>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Nic {
+    pub name: String,
+    pub fabric: Fabric,
+    /// Or why it has none just now.
+    pub addresses: std::result::Result<Vec<Address>, Refusal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Fabric {
+    InfiniBand,
+    RoCE,
+    Ip,
+    /// Within one machine.
+    Local,
+}
+
+/// An IP address, or a GID in that form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    pub ip: IpAddr,
+    pub roce_v1: bool,
+    /// How far a GID is from what the settings prefer; 0 is best.
+    pub penalty: u8,
+    /// The length of its subnet's prefix. 0 for a GID that no interface has as an address.
+    pub prefix: u8,
+    /// The TCP port that listens there, or 0.
+    pub port: u16,
+    /// Under [`Egress::OtherUnlessBound`], the port of a second listener that is bound to the NIC,
+    /// so that its replies leave by it. 0 if there is none.
+    pub device_port: u16,
+    pub shared: Option<SharedSubnet>,
+}
+
+/// How a host treats an address whose subnet is also that of another of its NICs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SharedSubnet {
+    pub egress: Egress,
+    /// The other NIC answers ARP for the address, so a peer may send to either.
+    pub has_arp_flux: bool,
+}
+
+/// The NIC by which packets from an address leave for its own subnet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Egress {
+    Own,
+    /// Another NIC, unless the socket is bound to the address's own.
+    OtherUnlessBound,
+    /// Another NIC, and a strict `rp_filter` drops what arrives on the address's own.
+    OtherOnly,
+}
+
+impl PeerInfo {
+    /// A peer's peer info, within the limits and with its text fit for a log.
+    pub fn checked(mut self) -> Result<Self> {
+        let crowded = |nic: &Nic| nic.addresses().len() > MAX_ADDRESSES;
+        if self.nics.len() > MAX_NICS || self.nics.iter().any(crowded) {
+            return Err(Error::violation("more addresses than a host may offer"));
+        }
+        self.fallback_limit = self.fallback_limit.map(|limit| limit.min(MAX_LIMIT));
+        self.host = printable(&self.host, 255);
+        for nic in &mut self.nics {
+            nic.name = printable(&nic.name, 80);
+        }
+        Ok(self)
+    }
+
+    pub fn has_rdma(&self) -> bool {
+        self.nics.iter().any(|nic| nic.fabric.is_rdma())
+    }
+
+    pub fn shares_rdma_fabric_with(&self, other: &Self) -> bool {
+        let mut ports = self.nics.iter().filter(|nic| nic.fabric.is_rdma());
+        ports.any(|port| other.nics.iter().any(|nic| nic.fabric == port.fabric))
+    }
+
+    /// Whether the two may be able to share memory.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        self.machine == other.machine && self.allowed.and(other.allowed).is_local()
+    }
+
+    pub fn nic(&self, id: NicId) -> Option<&Nic> {
+        self.nics.get(usize::from(id))
+    }
+
+    /// Every address on that fabric.
+    pub fn places(&self, fabric: Fabric) -> impl Iterator<Item = (Place, Address)> {
+        let nics = (0..).zip(&self.nics);
+        let nics = nics.filter(move |(_, nic)| nic.fabric == fabric);
+        nics.flat_map(|(id, nic)| {
+            nic.addresses().iter().map(move |&address| {
+                let (nic, ip) = (Some(id), address.ip);
+                (Place { nic, ip }, address)
+            })
+        })
+    }
+
+    /// Whether a NIC is out of service, and its return might give a link a route. Interfaces that
+    /// came after `init` do not count, since most of them are bridges and tunnels that never return.
+    pub fn awaits_a_nic(&self) -> bool {
+        let mut is_late = false;
+        self.nics.iter().any(|nic| {
+            is_late |= nic.fabric == Fabric::Local;
+            let is_out = nic.addresses.as_ref().is_err_and(|it| !it.is_lasting());
+            is_out && !(is_late && nic.fabric == Fabric::Ip)
+        })
+    }
+
+    /// Where the process listens. At each address the ordinary listener comes first.
+    pub fn listen_addrs(&self) -> impl Iterator<Item = SocketAddr> {
+        let listen_addrs = self.places(Fabric::Ip).flat_map(|(_, address)| {
+            [address.port, address.device_port].map(|port| SocketAddr::new(address.ip, port))
+        });
+        listen_addrs.filter(|listen_addr| listen_addr.port() != 0)
+    }
+
+    /// The cause and the fix, if a NIC here shares its subnet with another in a way that keeps
+    /// traffic with `peer` off it. Link-local addresses avoid that, unless the network drops them.
+    pub fn subnet_trouble(&self, peer: &Self, link_local_fails: bool) -> Option<String> {
+        // Between RDMA hosts the interfaces carry only set-up and the fallback.
+        let is_rdma = self.shares_rdma_fabric_with(peer);
+        let mut nics = self
+            .nics
+            .iter()
+            .filter(|nic| nic.fabric.is_rdma() == is_rdma);
+        nics.find_map(|nic| {
+            let theirs = || peer.places(nic.fabric).map(|(_, address)| address);
+            // A port has a link-local GID even where IPv6 is off, but that GID then has no subnet.
+            let is_link_local = |it: Address| is_link_local(it.ip) && it.prefix != 0;
+            let has_link_local = !link_local_fails
+                && nic.addresses().iter().copied().any(is_link_local)
+                && theirs().any(is_link_local);
+            nic.addresses().iter().find_map(|address| {
+                let shared = address.shared?;
+                if has_link_local && theirs().any(|it| address.subnet().contains(it.ip)) {
+                    return None;
+                }
+                shared.trouble(&nic.name, address.ip, is_rdma || address.device_port != 0)
+            })
+        })
+    }
+
+    /// Why that place cannot be used just now, if it cannot.
+    pub fn absence(&self, fabric: Fabric, place: Place) -> Option<String> {
+        let (nic, host) = (self.nic(place.nic?)?, &self.host);
+        match &nic.addresses {
+            Err(problem) => Some(format!("on {host}, {}", problem.reason())),
+            Ok(_) if self.places(fabric).any(|(other, _)| other == place) => None,
+            Ok(_) => Some(format!("on {host}, {} lost its address", nic.name)),
+        }
+    }
+}
+
+impl Address {
+    /// With nothing listening there.
+    pub fn new(ip: IpAddr) -> Self {
+        Self {
+            ip,
+            roce_v1: false,
+            penalty: 0,
+            prefix: 0,
+            port: 0,
+            device_port: 0,
+            shared: None,
+        }
+    }
+
+    pub fn subnet(&self) -> Subnet {
+        Subnet {
+            address: self.ip,
+            prefix: self.prefix.into(),
+        }
+    }
+
+    /// Whether a route from `from` to `to`, a place with this address, ends at [`Self::device_port`].
+    pub fn is_device_bound(&self, from: IpAddr, to: Place) -> bool {
+        self.device_port != 0 && to.nic.is_some() && from != to.ip
+    }
+
+    pub fn has_arp_flux(&self) -> bool {
+        self.shared.is_some_and(|shared| shared.has_arp_flux)
+    }
+
+    pub fn egress(&self) -> Egress {
+        self.shared.map_or(Egress::Own, |shared| shared.egress)
+    }
+}
+
+impl SharedSubnet {
+    /// The cause and the fix, unless the NIC can be relied on to carry its address's traffic.
+    /// `can_bind` says whether the receiving end of a connection can be bound to the NIC.
+    pub fn trouble(self, nic: &str, ip: IpAddr, can_bind: bool) -> Option<String> {
+        const ARP_FIX: &str = "the sysctls net.ipv4.conf.all.arp_ignore=1 and arp_announce=2";
+        let consequence = if self.egress == Egress::OtherOnly {
+            format!(
+                "rp_filter=1 drops what arrives on it, so it can carry traffic only once the other \
+                 is taken down; give each NIC a routing table and a rule for its source address, \
+                 or set rp_filter=2 with {ARP_FIX}"
+            )
+        } else if self.egress == Egress::OtherUnlessBound && !can_bind {
+            format!(
+                "its replies leave by the other NIC, so it cannot take over if that goes silent; \
+                 give each NIC a routing table and a rule for its source address, or unset \
+                 BRAID_PORTS so that a listener can be bound to it, and set {ARP_FIX}"
+            )
+        } else if self.has_arp_flux {
+            format!(
+                "both answer ARP for that address, so traffic may arrive on either, and a failover \
+                 may wait a minute for ARP; set {ARP_FIX}"
+            )
+        } else {
+            return None;
+        };
+        Some(format!(
+            "{nic} ({ip}) shares its subnet with another NIC, and {consequence}"
+        ))
+    }
+}
+
+impl Fabric {
+    pub fn is_rdma(self) -> bool {
+        matches!(self, Self::InfiniBand | Self::RoCE)
+    }
+}
+
+impl Nic {
+    pub fn addresses(&self) -> &[Address] {
+        self.addresses.as_deref().unwrap_or_default()
+    }
+}
+
+pub fn gid_of(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    }
+}
+
+pub fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}

@@ -1,0 +1,143 @@
+//! What to check while no link is searching: routes to go back to, and standbys.
+
+use std::time::{Duration, Instant};
+
+use super::{Entry, FAN_OUT, RouteConstraints, RouteTable};
+use crate::info::Fabric;
+use crate::record::Standing;
+use crate::route::Route;
+
+/// The pause before a failed route is tried again: with no other left, once it has worked, if it
+/// is among the few best, and otherwise.
+const STRANDED_PAUSE: Duration = Duration::from_millis(200);
+const REPAIR_PAUSE: Duration = Duration::from_millis(500);
+const LIKELY_PAUSE: Duration = Duration::from_secs(2);
+const UNLIKELY_PAUSE: Duration = Duration::from_secs(20);
+const LIKELY_ROUTES: usize = 4;
+/// For a route that has never worked in so many tries: most likely no cable joins its ends.
+const HOPELESS_PAUSE: Duration = Duration::from_secs(60);
+const PATIENT_MISSES: u32 = 100;
+/// Of the routes of which nothing is known, at most so many are checked at a time.
+const MAX_EXPLORED: usize = 16;
+
+#[derive(Default)]
+pub struct Upkeep {
+    /// Routes to check, each with the time from which that is due.
+    pub checks: Vec<(Instant, Route)>,
+    /// The routes that are worth a control path.
+    pub kept: Vec<Route>,
+}
+
+impl RouteTable {
+    /// Unless it `keeps_standbys`, one control path of each kind is kept.
+    pub fn upkeep<'a>(
+        &self,
+        constraint_sets: impl IntoIterator<Item = &'a RouteConstraints>,
+        keeps_standbys: bool,
+        has_control_path: impl Fn(&Route) -> bool,
+        now: Instant,
+    ) -> Upkeep {
+        let mut upkeep = Upkeep::default();
+        let mut any_constraints = None;
+        for constraints in constraint_sets {
+            self.seek_better(constraints, &mut upkeep, now);
+            any_constraints = Some(RouteConstraints {
+                takes_rdma: true,
+                takes_tcp: true,
+                ..*constraints
+            });
+        }
+        let Some(constraints) = any_constraints else {
+            return upkeep;
+        };
+        let mut ranked = self.ranked(&constraints, now);
+        // What is in use, or has a control path, stays.
+        ranked.sort_by_cached_key(|entry| (entry.users == 0, !has_control_path(entry.route())));
+        let networked = ranked
+            .iter()
+            .filter(|it| it.route().fabric != Fabric::Local && !it.candidate.is_intrusive);
+        let (rdma, tcp): (Vec<_>, Vec<_>) = networked.partition(|it| it.route().is_rdma());
+        let in_use = ranked.iter().copied().filter(|entry| entry.users > 0);
+        let most = 1 + usize::from(keeps_standbys);
+        let lined = [rdma, tcp].map(|kind| standbys(&kind).into_iter().take(most));
+        for entry in in_use.chain(lined.into_iter().flatten()) {
+            upkeep.kept.push(*entry.route());
+            if !entry.record.works() || !has_control_path(entry.route()) {
+                upkeep.ask(entry, UNLIKELY_PAUSE, now);
+            }
+        }
+        upkeep
+    }
+
+    fn seek_better(&self, constraints: &RouteConstraints, upkeep: &mut Upkeep, now: Instant) {
+        let (ranked, best) = (self.ranked(constraints, now), self.best(constraints, now));
+        upkeep.kept.extend(best.iter().map(|rail| *rail.route()));
+        let cost = constraints.cost(&best);
+        let would_help = |entry: &&Entry| {
+            let tier = constraints.tier(&entry.candidate);
+            let adds = best.len() < constraints.rails() || entry.candidate.penalty < cost.penalty;
+            !entry.record.is_trusted(now) && (tier < cost.tier || tier == cost.tier && adds)
+        };
+        let (mut explored, mut failed) = (0, 0);
+        for (position, entry) in ranked.into_iter().filter(would_help).enumerate() {
+            failed += usize::from(entry.has_failed());
+            // The first of these that works makes the rest needless.
+            if entry.record.standing == Standing::Unknown && !entry.record.has_worked {
+                if explored >= MAX_EXPLORED.min(constraints.rails() + FAN_OUT * failed) {
+                    continue;
+                }
+                explored += 1;
+            }
+            // Containers that share no directory will not come to.
+            let is_likely = position < LIKELY_ROUTES && entry.route().fabric != Fabric::Local;
+            let pause = match (entry.record.has_worked, best.is_empty()) {
+                (true, true) => STRANDED_PAUSE,
+                (true, false) => REPAIR_PAUSE,
+                (false, true) if is_likely => REPAIR_PAUSE,
+                (false, stranded) if is_likely || stranded => LIKELY_PAUSE,
+                (false, _) => UNLIKELY_PAUSE,
+            };
+            upkeep.ask(entry, pause, now);
+            if entry.record.works() {
+                upkeep.kept.push(*entry.route());
+            }
+        }
+    }
+}
+
+impl Upkeep {
+    fn ask(&mut self, entry: &Entry, pause: Duration, now: Instant) {
+        let due = match entry.record.standing {
+            Standing::Failed { at } if entry.record.has_worked => at + pause.min(LIKELY_PAUSE),
+            Standing::Failed { at } if entry.record.misses > PATIENT_MISSES => at + HOPELESS_PAUSE,
+            Standing::Failed { at } => at + pause,
+            // A route that is held back must show that it stays good.
+            Standing::Works { checked, .. } if entry.record.is_held(now) => {
+                checked + STRANDED_PAUSE
+            }
+            Standing::Works { checked, .. } => checked + Duration::from_millis(20),
+            Standing::Unknown | Standing::Absent => now,
+        };
+        if entry.check.is_none() {
+            self.checks.push((due, *entry.route()));
+        }
+    }
+}
+
+/// Two routes that share no NIC, or failing that only one, so that mail outlives any one fault.
+fn standbys<'a>(ranked: &[&'a Entry]) -> Vec<&'a Entry> {
+    let failure = |entry: &Entry| match entry.record.standing {
+        Standing::Failed { at } => Some((!entry.record.has_worked, at)),
+        _ => None,
+    };
+    let Some(first) = ranked.iter().min_by_key(|entry| failure(entry)) else {
+        return Vec::new();
+    };
+    let shared = |entry: &Entry| {
+        let (a, b) = (first.route(), entry.route());
+        u8::from(a.from.nic == b.from.nic) + u8::from(a.to.nic == b.to.nic)
+    };
+    let others = ranked.iter().filter(|entry| shared(entry) < 2);
+    let second = others.min_by_key(|entry| (failure(entry), shared(entry)));
+    [first].into_iter().chain(second).copied().collect()
+}

@@ -1,0 +1,193 @@
+//! Sends that skip the backlog, on a path set with one path for each rail and no streams.
+//!
+//! They are [`Sender::on_grant`], [`Sender::send`] and [`Sender::poll_transmit`] in fewer steps, and
+//! keep the same books.
+
+use super::Sender;
+use crate::error::Result;
+use crate::frame::Frame;
+use crate::{Buffer, Chunk, Grant, PathId, RequestId, SLOTS, StripePart, Transmit, oversize};
+
+/// Where a message stands in its grouped receive.
+#[derive(Clone, Copy)]
+pub struct GroupInfo {
+    /// As in its [`Grant`].
+    pub followers: u8,
+    /// Another buffer of the group has no send yet, so the receiver need not hear of this one now.
+    pub is_early: bool,
+}
+
+/// A request with its granted buffer, and the keys of the first `N` rails.
+pub struct Claim<const N: usize> {
+    request: RequestId,
+    slot: u64,
+    followers: u8,
+    address: u64,
+    keys: [u32; N],
+}
+
+impl Sender {
+    /// Whether each of the path set's `paths` has room for so many chunks of a send.
+    #[inline(always)]
+    pub fn takes_directly(&self, paths: usize, chunks: u32) -> bool {
+        let has_request = !self.free.is_empty() || self.sends.len() < SLOTS;
+        !self.has_backlog() && self.schedule.takes(paths, chunks) && has_request
+    }
+
+    /// [`Sender::claim`] on a path set with one path, with a piece that is all of the message.
+    #[inline(always)]
+    pub fn send_whole(
+        &mut self,
+        tag: i32,
+        buffer: Buffer,
+        arrival: impl FnMut() -> Option<Grant>,
+    ) -> Result<Option<(RequestId, Transmit, GroupInfo)>> {
+        let Some(claim) = self.claim::<1>(tag, buffer, arrival)? else {
+            return Ok(None);
+        };
+        self.schedule.book_whole(0, claim.request, buffer.len);
+        let group_info = GroupInfo {
+            followers: claim.followers,
+            is_early: claim.followers > 0 && claim.last_slot() >= self.next_slot
+                || !self.grants.is_empty() && self.has_grant_of_group(claim.last_slot()),
+        };
+        let piece = claim.piece(0, buffer, 0, buffer.len);
+        Ok(Some((claim.request, piece, group_info)))
+    }
+
+    /// Gives each of the path set's `paths`, of which there are at most `N`, so many `parts` of the
+    /// message. A short one goes whole, on the path that will deliver it soonest.
+    #[inline(always)]
+    pub fn share_out<const N: usize>(
+        &mut self,
+        claim: Claim<N>,
+        buffer: Buffer,
+        (paths, parts): (usize, u32),
+        mut post: impl FnMut(PathId, Transmit, StripePart),
+    ) -> RequestId {
+        let (len, count) = (buffer.len, paths as u32 * parts);
+        if self.schedule.cuts(len, count) {
+            self.sends[usize::from(claim.request)].waits = count;
+            self.schedule.book_parts(
+                claim.request,
+                len,
+                (paths, parts),
+                #[inline(always)]
+                |path, offset, len| {
+                    let stripe_part = match offset {
+                        0 => StripePart::First {
+                            others: (count - 1) as u8,
+                        },
+                        _ => StripePart::Other,
+                    };
+                    post(path, claim.piece(path, buffer, offset, len), stripe_part);
+                },
+            );
+        } else {
+            let path = self.schedule.soonest(paths, len);
+            self.schedule.book_whole(path, claim.request, len);
+            post(path, claim.piece(path, buffer, 0, len), StripePart::Whole);
+        }
+        claim.request
+    }
+
+    pub fn has_any_grant(&self) -> bool {
+        !self.grants.is_empty()
+    }
+
+    /// Each of so many rails has reported what it has to.
+    #[inline(always)]
+    pub fn end_round(&mut self, rails: usize) {
+        match rails {
+            2 => self.schedule.end_round_of_two(),
+            _ => self.schedule.end_round(),
+        }
+    }
+
+    /// Opens a request, which [`Sender::share_out`] must be given next. `arrival` gives the next
+    /// grant that has come, and is called only until one has the tag. `None` if none has.
+    #[inline(always)]
+    pub fn claim<const N: usize>(
+        &mut self,
+        tag: i32,
+        buffer: Buffer,
+        mut arrival: impl FnMut() -> Option<Grant>,
+    ) -> Result<Option<Claim<N>>> {
+        // Unlike a whole grant, this stays in registers.
+        let essence = |it: Grant| {
+            let keys = std::array::from_fn(|rail| it.target.keys[rail]);
+            (it.slot, it.followers, it.capacity, it.target.address, keys)
+        };
+        let (slot, followers, capacity, address, keys) = 'found: {
+            if !self.grants.is_empty()
+                && let Some(grant) = self.take_grant(tag)
+            {
+                break 'found essence(grant);
+            }
+            loop {
+                let Some(grant) = arrival() else {
+                    return Ok(None);
+                };
+                self.admit(grant.slot)?;
+                if grant.tag == tag {
+                    break 'found essence(grant);
+                }
+                self.keep_grant(grant)?;
+            }
+        };
+        let len = buffer.len;
+        if len > capacity {
+            return Err(oversize(len, capacity));
+        }
+        let request = self.unused_request().expect("it takes the send directly");
+        let send = &mut self.sends[usize::from(request)];
+        (send.open, send.buffer, send.booked, send.waits) = (true, buffer, len, 1);
+        send.slot = slot;
+        self.chunked.note(slot, len);
+        Ok(Some(Claim {
+            request,
+            slot,
+            followers,
+            address,
+            keys,
+        }))
+    }
+
+    #[inline(never)]
+    fn take_grant(&mut self, tag: i32) -> Option<Grant> {
+        let position = self.grants.iter().position(|grant| grant.tag == tag)?;
+        self.remove_grant(position)
+    }
+
+    #[inline(never)]
+    fn has_grant_of_group(&self, last_slot: u64) -> bool {
+        let is_member = |it: &Grant| it.slot.wrapping_add(it.followers.into()) == last_slot;
+        self.grants.iter().any(is_member)
+    }
+}
+
+impl<const N: usize> Claim<N> {
+    #[inline(always)]
+    fn last_slot(&self) -> u64 {
+        self.slot.wrapping_add(self.followers.into())
+    }
+
+    #[inline(always)]
+    fn piece(&self, rail: usize, buffer: Buffer, offset: u32, len: u32) -> Transmit {
+        Transmit {
+            header: Frame::Chunk(Chunk {
+                slot: self.slot,
+                offset,
+                len,
+                last: offset + len == buffer.len,
+            }),
+            source: Buffer {
+                address: buffer.address + u64::from(offset),
+                len,
+                ..buffer
+            },
+            remote_address: self.address.wrapping_add(offset.into()),
+            remote_key: self.keys[rail],
+        }
+    }
+}

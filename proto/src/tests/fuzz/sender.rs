@@ -1,0 +1,219 @@
+//! A live sender whose receiver says nearly the right things.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{Verdicts, about, fuzz, over_the_wire};
+use crate::error::Result;
+use crate::frame::Frame;
+use crate::migration::{RecvWatermark, Resume};
+use crate::tests::pair::{TCP, VERBS};
+use crate::tests::random::Random;
+use crate::*;
+
+/// A buffer's address is its number times this.
+const SPACING: u64 = 1 << 32;
+
+#[derive(Default)]
+struct Victim {
+    sender: Sender,
+    /// The request and the length of each open send, by number.
+    sends: BTreeMap<u64, (RequestId, u32)>,
+    next_send: u64,
+    /// The capacity of each slot that was granted.
+    grants: BTreeMap<u64, u32>,
+    paths: [Path; 2],
+    released: u64,
+    /// The filling of each eager message that is still to be written.
+    unwritten: VecDeque<u8>,
+}
+
+#[derive(Default)]
+struct Path {
+    unread: VecDeque<Transmit>,
+    posted: u64,
+    read: u64,
+}
+
+#[test]
+fn no_receiver_makes_a_sender_read_outside_an_open_send() {
+    fuzz(|random, verdicts| {
+        let mut victim = Victim::default();
+        if victim.on_error(random, verdicts).is_some() {
+            let unfilled = victim.grants.keys().map(|&slot| about(slot, random));
+            victim.paths = Default::default();
+            victim.sender.on_parting(&unfilled.collect::<Vec<_>>());
+        }
+        victim.test();
+        // A link that closes gives its account, whatever went before.
+        victim.sender.commit(RecvWatermark::default());
+    });
+}
+
+#[test]
+fn grants_that_no_send_takes_cost_bounded_memory() {
+    let mut sender = Sender::default();
+    let grant = |slot| Grant {
+        slot,
+        ..Grant::default()
+    };
+    let refused = (0..2 * SLOTS as u64).find(|&slot| sender.on_grant(grant(slot)).is_err());
+    assert_eq!(refused, Some(SLOTS as u64));
+}
+
+impl Victim {
+    fn on_error(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
+        verdicts.count(self.hand_over(random))?;
+        for _ in 0..random.below(200) {
+            match random.below(16) {
+                0..4 => self.send(random).ok()?,
+                4..7 => self.read(random.below(2)),
+                7 | 8 => self.test(),
+                9 => verdicts.count(self.hand_over(random))?,
+                _ => {
+                    let frame = Frame::decode(self.frame(random).encode()).unwrap();
+                    verdicts.count(self.sender.on_frame(frame))?;
+                }
+            }
+            if !random.one_in(4) {
+                self.pump();
+            }
+        }
+        Some(())
+    }
+
+    fn frame(&mut self, random: &mut Random) -> Frame {
+        match random.below(8) {
+            0..4 => {
+                let next = self
+                    .grants
+                    .last_key_value()
+                    .map_or(0, |(slot, _)| slot.wrapping_add(1));
+                let grant = Grant {
+                    slot: about(next, random),
+                    tag: random.below(2) as i32,
+                    capacity: about(1 << 20, random) as u32,
+                    eager_seen: about(self.sender.eager_count(), random),
+                    followers: 0,
+                    target: Target {
+                        staged: random.one_in(8),
+                        ..Target::default()
+                    },
+                };
+                self.grants.entry(grant.slot).or_insert(grant.capacity);
+                Frame::Grant(grant)
+            }
+            // Even of chunks that have not been read.
+            4 | 5 => {
+                let path = random.below(2);
+                let chunks = about(self.paths[path].posted, random);
+                Frame::Ack {
+                    path: about(path as u64, random) as u32,
+                    chunks,
+                }
+            }
+            6 => {
+                let written = self.sender.eager_count() - self.unwritten.len() as u64;
+                self.released = about(written, random);
+                Frame::Credit {
+                    released: self.released,
+                }
+            }
+            _ => Frame::Quiet,
+        }
+    }
+
+    fn hand_over(&mut self, random: &mut Random) -> Result<()> {
+        self.paths = Default::default();
+        self.unwritten.clear();
+        let commit = self.sender.commit(RecvWatermark {
+            eager: about(self.released, random),
+            first_slot: about(0, random),
+        });
+        let eager = commit.eager.iter().map(|message| message.bytes.len());
+        assert!(eager.sum::<usize>() <= EAGER_BYTES && commit.confirmed.len() <= SLOTS);
+        let open = self.grants.keys().filter_map(|&slot| {
+            let target = Target {
+                address: about(0, random),
+                staged: random.one_in(8),
+                ..Target::default()
+            };
+            (!random.one_in(30)).then_some((slot, target))
+        });
+        let resume = Resume {
+            open: open.collect(),
+            released: about(self.sender.eager_count(), random),
+        };
+        let resume = over_the_wire(resume, random);
+        self.released = resume.released;
+        self.sender
+            .on_resume(&resume, random.pick(&[TCP, VERBS]), true)?;
+        (0..2).for_each(|rail| self.sender.add_path(rail));
+        Ok(())
+    }
+
+    fn send(&mut self, random: &mut Random) -> Result<()> {
+        let (number, len) = (
+            self.next_send,
+            random.pick(&[0, 8, 8, 9000, 70_000, 200_000]),
+        );
+        let buffer = Buffer {
+            address: number * SPACING,
+            len,
+            ..Buffer::default()
+        };
+        let request = self.sender.send(random.below(2) as i32, buffer, |copy| {
+            copy.fill(number as u8);
+            self.unwritten.push_back(number as u8);
+        })?;
+        self.sends
+            .extend(request.map(|request| (number, (request, len))));
+        self.next_send += 1;
+        Ok(())
+    }
+
+    fn pump(&mut self) {
+        while let Some((id, piece)) = self.sender.poll_transmit() {
+            if let Frame::Chunk(chunk) = piece.header {
+                let Buffer { address, len, .. } = piece.source;
+                let end = (address % SPACING) as u32 + len;
+                assert!(end <= self.sends[&(address / SPACING)].1);
+                assert!(chunk.offset + chunk.len <= self.grants[&chunk.slot]);
+                self.paths[id].posted += 1;
+            }
+            self.paths[id].unread.push_back(piece);
+        }
+    }
+
+    fn read(&mut self, id: PathId) {
+        let path = &mut self.paths[id];
+        let Some(piece) = path.unread.pop_front() else {
+            return;
+        };
+        if let Frame::Chunk(_) = piece.header {
+            path.read += 1;
+            self.sender.on_read(id, path.read);
+        } else {
+            let (filling, bytes) = (
+                self.unwritten.pop_front().unwrap(),
+                self.sender.eager.bytes_of(&piece),
+            );
+            assert!(
+                bytes.iter().all(|&byte| byte == filling),
+                "its copy was overwritten"
+            );
+            self.sender.on_eager_written();
+        }
+    }
+
+    fn test(&mut self) {
+        self.sends
+            .retain(|_, (request, _)| self.sender.take_completed(*request).unwrap().is_none());
+        for piece in self.paths.iter().flat_map(|path| &path.unread) {
+            let is_open = self.sends.contains_key(&(piece.source.address / SPACING));
+            assert!(
+                is_open || matches!(piece.header, Frame::Eager { .. }),
+                "{piece:?} is still to be read"
+            );
+        }
+    }
+}

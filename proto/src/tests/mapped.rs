@@ -1,0 +1,74 @@
+//! The choice of path on a link whose receiver maps the sender's GPU memory.
+
+use super::pair::{Pair, TCP};
+use crate::frame::Frame;
+use crate::*;
+
+const MAPPING: Striping = Striping { maps: true, ..TCP };
+const ADDRESS: u64 = 1 << 40;
+
+/// The pieces of one send from a GPU.
+fn pieces(
+    striping: Striping,
+    paths: usize,
+    share: ShareId,
+    to_gpu: bool,
+    len: u32,
+) -> Vec<(PathId, Transmit)> {
+    let mut sender = Pair::new(striping, paths).sender;
+    let target = Target {
+        staged: to_gpu,
+        ..Target::default()
+    };
+    let grant = Grant {
+        capacity: len,
+        target,
+        ..Grant::default()
+    };
+    sender.on_grant(grant).unwrap();
+    let buffer = Buffer {
+        address: ADDRESS,
+        len,
+        on_gpu: true,
+        share,
+        ..Buffer::default()
+    };
+    assert!(sender.send(0, buffer, |_| ()).unwrap().is_some());
+    std::iter::from_fn(|| sender.poll_transmit()).collect()
+}
+
+#[test]
+fn a_mapped_message_takes_its_own_path_as_addresses_with_no_window() {
+    let pieces = pieces(MAPPING, 4, 7, true, 9 << 20);
+    let mut next = 0;
+    for (path, piece) in &pieces {
+        let Frame::Mapped(chunk, 7, address) = piece.header else {
+            panic!("{piece:?}");
+        };
+        assert_eq!((*path, piece.source.len), (1, 0));
+        assert_eq!((chunk.offset, address), (next, ADDRESS + u64::from(next)));
+        assert_eq!(Frame::decode(piece.header.encode()).unwrap(), piece.header);
+        next += chunk.len;
+    }
+    assert_eq!((pieces.len(), next), (3, 9 << 20));
+}
+
+#[test]
+fn all_else_is_staged_and_keeps_off_that_path() {
+    for (striping, share, to_gpu, paths) in [
+        (MAPPING, 0, true, [2, 3]),
+        (MAPPING, 7, false, [2, 3]),
+        (TCP, 7, true, [1, 2]),
+    ] {
+        let pieces = pieces(striping, 4, share, to_gpu, 64 << 10);
+        let is_staged = |piece: &Transmit| matches!(piece.header, Frame::Chunk(_));
+        assert!(pieces.iter().all(|(_, piece)| is_staged(piece)));
+        assert_eq!(Vec::from_iter(pieces.iter().map(|it| it.0)), paths);
+    }
+}
+
+#[test]
+fn a_message_waits_until_its_path_has_joined() {
+    assert!(pieces(MAPPING, 1, 7, true, 100).is_empty());
+    assert!(pieces(MAPPING, 2, 0, true, 100).is_empty());
+}

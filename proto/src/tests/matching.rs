@@ -1,0 +1,290 @@
+//! Matching, credit and acknowledgements on paths that never fail.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use proptest::prelude::*;
+
+use super::pair::{Pair, TCP, VERBS};
+use crate::error::Fault;
+use crate::frame::Frame;
+use crate::*;
+
+fn payload(number: usize, len: usize) -> Vec<u8> {
+    (0..len)
+        .map(|index| (index / 251 + index + number * 7) as u8)
+        .collect()
+}
+
+/// Groups of message lengths; a message's tag is its position in the group, modulo 3.
+fn traffic() -> impl Strategy<Value = Vec<Vec<usize>>> {
+    let len = prop_oneof![2 => Just(0), 30 => 1..300usize, 3 => EAGER_LIMIT - 2..EAGER_LIMIT + 2, 1 => 100_000..200_000usize];
+    prop::collection::vec(prop::collection::vec(len, 1..=MAX_GROUP), 1..120)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 300, failure_persistence: None, ..ProptestConfig::default() })]
+
+    /// Each actor has its own pace, so that any of them can run far ahead or fall far behind.
+    #[test]
+    fn every_message_arrives_whole_in_its_buffer_under_any_schedule(
+        groups in traffic(),
+        striping in prop_oneof![3 => Just(TCP), 1 => Just(VERBS)],
+        paths in 1..=3usize,
+        paces in prop::array::uniform9(1..40u32),
+        mut random in Just(()).prop_perturb(|(), random| random),
+    ) {
+        let mut pair = Pair::new(striping, paths);
+        let mut unsent: [VecDeque<Vec<u8>>; 3] = Default::default();
+        let mut unposted = VecDeque::new();
+        for (number, lens) in groups.iter().enumerate() {
+            let messages: Vec<_> = lens.iter().enumerate().map(|(position, &len)| payload(number * MAX_GROUP + position, len)).collect();
+            for (position, message) in messages.iter().enumerate() {
+                unsent[position % 3].push_back(message.clone());
+            }
+            unposted.push_back(messages);
+        }
+        let (mut sends, mut receives) = (BTreeSet::new(), VecDeque::new());
+        let actors: Vec<_> = (0..paths + 6).flat_map(|actor| vec![actor; paces[actor] as usize]).collect();
+
+        for step in 0.. {
+            if unsent.iter().all(VecDeque::is_empty) && unposted.is_empty() && sends.is_empty() && receives.is_empty() {
+                break;
+            }
+            prop_assert!(step < 2_000_000, "the link is stuck");
+            match actors[random.next_u32() as usize % actors.len()] {
+                tag @ 0..3 => {
+                    if let Some(request) = unsent[tag].front().and_then(|message| pair.send(tag as i32, message)) {
+                        unsent[tag].pop_front();
+                        prop_assert!(sends.insert(request));
+                    }
+                }
+                3 => {
+                    let group: Vec<_> = (0..).zip(unposted.front().into_iter().flatten()).map(|(position, message)| (position % 3, message.len() + 5)).collect();
+                    if !group.is_empty() && receives.len() < MAX_RECEIVES {
+                        let posted = pair.post(&group).expect("32 receives fit");
+                        receives.push_back((posted, unposted.pop_front().unwrap()));
+                    }
+                }
+                actor => _ = pair.deliver(actor - 4).unwrap(),
+            }
+            sends.retain(|&request| pair.sender.take_completed(request).unwrap().is_none());
+            if let Some(((request, first), messages)) = receives.front()
+                && let Some(lens) = pair.receiver.take_completed(*request).unwrap()
+            {
+                prop_assert_eq!(lens.len(), messages.len());
+                for ((buffer, message), &len) in pair.memory.borrow().buffers[*first..].iter().zip(messages).zip(lens) {
+                    prop_assert!(len as usize == message.len() && *buffer == [message, &[0; 5][..]].concat());
+                }
+                receives.pop_front();
+            }
+        }
+        prop_assert!(pair.memory.borrow().exposed.is_empty());
+    }
+}
+
+#[test]
+fn a_large_send_completes_only_when_every_chunk_is_acknowledged() {
+    let mut pair = Pair::new(TCP, 3);
+    pair.post(&[(0, 90_000)]);
+    pair.settle();
+    let request = pair.send(0, &payload(0, 90_000)).unwrap();
+    assert_eq!(
+        pair.paths.iter().map(VecDeque::len).collect::<Vec<_>>(),
+        [0, 1, 1]
+    );
+    assert!(pair.deliver(2).unwrap() && pair.deliver(3).unwrap());
+    assert_eq!(pair.sender.take_completed(request).unwrap(), None);
+    pair.settle();
+    assert_eq!(pair.sender.take_completed(request).unwrap(), Some(90_000));
+    assert_eq!(
+        pair.sender.take_completed(request).unwrap_err().fault(),
+        Fault::Argument
+    );
+}
+
+#[test]
+fn an_early_acknowledgement_frees_no_memory_that_is_still_to_be_read() {
+    let mut pair = Pair::new(VERBS, 1);
+    pair.post(&[(0, 8)]);
+    pair.settle();
+    let sender = &mut pair.sender;
+    let buffer = Buffer {
+        len: 8,
+        region: 5,
+        ..Buffer::default()
+    };
+    let request = sender.send(0, buffer, |_| ()).unwrap().unwrap();
+    sender.poll_transmit().unwrap();
+    sender.on_delivered(0, 1).unwrap();
+    assert!(sender.uses(5) && sender.take_completed(request).unwrap().is_none());
+    sender.on_read(0, 1);
+    assert_eq!(sender.take_completed(request).unwrap(), Some(8));
+}
+
+#[test]
+fn a_middling_message_is_copied_only_when_it_has_no_grant() {
+    let mut pair = Pair::new(TCP, 1);
+    let bytes = payload(0, ALWAYS_EAGER + 1);
+    pair.post(&[(0, bytes.len())]);
+    pair.settle();
+    pair.send(0, &bytes).unwrap();
+    pair.send(0, &bytes).unwrap();
+    assert!(matches!(
+        pair.paths[0].make_contiguous(),
+        [(Frame::Chunk(_), _), (Frame::Eager { .. }, _)]
+    ));
+}
+
+#[test]
+fn of_a_run_of_middling_messages_only_the_first_takes_the_express_path() {
+    let mut pair = Pair::new(TCP, 2);
+    let bytes = payload(0, EAGER_LIMIT / 2 + 1);
+    pair.post(&[(0, bytes.len()); 3]);
+    pair.settle();
+    for _ in 0..3 {
+        pair.send(0, &bytes).unwrap();
+    }
+    assert_eq!([0, 1].map(|path| pair.paths[path].len()), [1, 2]);
+}
+
+#[test]
+fn replies_may_wait_only_while_the_sender_has_two_large_buffers() {
+    let mut pair = Pair::new(TCP, 1);
+    let large = EAGER_LIMIT + 1;
+    for (len, is_plenty) in [(large, false), (8, false), (large, true)] {
+        pair.post(&[(0, len)]);
+        assert_eq!(pair.receiver.has_granted_plenty(), is_plenty);
+    }
+    pair.settle();
+    pair.send(0, &payload(0, large)).unwrap();
+    pair.settle();
+    assert!(!pair.receiver.has_granted_plenty());
+}
+
+#[test]
+fn a_stalled_path_gets_no_more_than_its_window() {
+    let mut pair = Pair::new(VERBS, 2);
+    pair.post(&[(0, 2 << 20)]);
+    pair.settle();
+    pair.send(0, &payload(0, 2 << 20)).unwrap();
+    while pair.deliver(1).unwrap() || pair.deliver(2).unwrap() {}
+    let stalled: usize = pair.paths[0].iter().map(|(_, bytes)| bytes.len()).sum();
+    assert!(
+        (1..=(VERBS.window + u64::from(VERBS.max_chunk)) as usize).contains(&stalled),
+        "{stalled}"
+    );
+}
+
+#[test]
+fn a_posted_receive_is_served_when_another_tag_holds_all_the_credit() {
+    let mut pair = Pair::new(TCP, 1);
+    let mut ahead = 0;
+    while let Some(request) = pair.send(1, &[7; 4096]) {
+        pair.sender.take_completed(request).unwrap().unwrap();
+        pair.settle();
+        ahead += 4096;
+    }
+    assert_eq!(ahead, EAGER_BYTES);
+    let (request, _) = pair.post(&[(2, 8)]).unwrap();
+    pair.settle();
+    pair.send(2, &[1; 8]).unwrap();
+    pair.settle();
+    assert_eq!(
+        pair.receiver.take_completed(request).unwrap(),
+        Some(&[8][..])
+    );
+}
+
+#[test]
+fn small_messages_stop_costing_grants() {
+    let mut pair = Pair::new(TCP, 1);
+    let mut replies = 0;
+    for _ in 0..1000 {
+        let (receive, _) = pair.post(&[(0, 1 << 20)]).unwrap();
+        let send = pair.send(0, &[1; 8]).unwrap();
+        pair.deliver(0).unwrap();
+        replies += pair.replies.len();
+        pair.settle();
+        pair.sender.take_completed(send).unwrap().unwrap();
+        pair.receiver.take_completed(receive).unwrap().unwrap();
+    }
+    assert!(replies < 50, "{replies}");
+}
+
+#[test]
+fn an_oversize_send_is_refused_by_whichever_end_sees_it() {
+    let oversize = "a send of 9 bytes met a receive of 8 bytes";
+    let mut pair = Pair::new(TCP, 1);
+    pair.post(&[(0, 8)]);
+    pair.send(0, &[1; 9]).unwrap();
+    let error = pair.deliver(0).unwrap_err();
+    assert!(error.fault() == Fault::Usage && error.to_string().contains(oversize));
+    assert_eq!(pair.memory.borrow().buffers[0], [0; 8]);
+
+    let mut pair = Pair::new(TCP, 1);
+    pair.post(&[(0, 8)]);
+    pair.settle();
+    let buffer = Buffer {
+        len: 9,
+        ..Buffer::default()
+    };
+    let error = pair.sender.send(0, buffer, |_| ()).unwrap_err();
+    assert!(error.fault() == Fault::Usage && error.to_string().contains(oversize));
+}
+
+#[test]
+fn frames_that_no_correct_peer_sends_are_errors() {
+    let granted = || {
+        let mut pair = Pair::new(TCP, 1);
+        pair.post(&[(0, 1000)]);
+        pair.settle();
+        pair
+    };
+    for frame in [
+        Frame::Ack { path: 0, chunks: 1 },
+        Frame::Ack { path: 1, chunks: 0 },
+        Frame::Credit { released: 1 },
+        Frame::Grant(Grant::default()),
+        Frame::Want,
+    ] {
+        assert_eq!(
+            granted().sender.on_frame(frame).unwrap_err().fault(),
+            Fault::Remote,
+            "{frame:?}"
+        );
+    }
+    for (slot, len, total) in [
+        (1, 1, None),
+        (u64::MAX, 1, None),
+        (0, 1001, None),
+        (0, 1, Some(1001)),
+        (0, 2, Some(1)),
+    ] {
+        assert!(
+            granted().receiver.on_chunk(0, slot, len, total).is_err(),
+            "{slot} {len} {total:?}"
+        );
+    }
+    let mut flooded = granted();
+    assert!((0..=EAGER_MESSAGES).any(|_| flooded.receiver.on_eager(9, 0, &[]).is_err()));
+}
+
+/// What an earlier migration has flushed must not depend on the flush of the next one.
+#[test]
+fn gpu_data_is_new_only_until_the_next_migration() {
+    let receiver = &mut Pair::new(VERBS, 1).receiver;
+    let buffer = Buffer {
+        len: 1024,
+        on_gpu: true,
+        ..Buffer::default()
+    };
+    let id = receiver.post(&[(0, buffer)]).unwrap().unwrap();
+    let slot = receiver.next_grant().unwrap().slot;
+    for total in [None, None, Some(768)] {
+        assert!(!receiver.has_new_gpu_data(id));
+        receiver.on_chunk(0, slot, 256, total).unwrap();
+        assert!(receiver.has_new_gpu_data(id));
+        receiver.note_migration();
+    }
+    assert!(receiver.is_complete(id).unwrap() && !receiver.has_new_gpu_data(id));
+}

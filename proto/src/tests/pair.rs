@@ -1,0 +1,194 @@
+//! A sender and a receiver joined by queues that a test drains in any order.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
+
+use crate::error::Result;
+use crate::frame::Frame;
+use crate::*;
+
+pub const TCP: Striping = Striping {
+    express_limit: Some(EAGER_LIMIT as u32),
+    min_chunk: 32 << 10,
+    max_chunk: 48 << 10,
+    chunks_per_path: 1,
+    window: 100 << 10,
+    maps: false,
+};
+pub const VERBS: Striping = Striping {
+    express_limit: None,
+    min_chunk: 0,
+    ..TCP
+};
+/// A buffer's address is its index times this.
+const SPACING: u64 = 1 << 32;
+
+#[derive(Default)]
+pub struct Memory {
+    pub buffers: Vec<Vec<u8>>,
+    pub exposed: HashMap<u64, usize>,
+}
+
+impl RecvMemory for Rc<RefCell<Memory>> {
+    fn copy(&mut self, buffer: &Buffer, bytes: &[u8]) {
+        self.borrow_mut().buffers[(buffer.address / SPACING) as usize][..bytes.len()]
+            .copy_from_slice(bytes);
+    }
+
+    fn target(&self, _: &Buffer) -> Target {
+        Target::default()
+    }
+
+    fn expose(&mut self, slot: u64, buffer: &Buffer) {
+        self.borrow_mut()
+            .exposed
+            .insert(slot, (buffer.address / SPACING) as usize);
+    }
+
+    fn seal(&mut self, slot: u64) -> Result<()> {
+        self.borrow_mut()
+            .exposed
+            .remove(&slot)
+            .expect("only a granted buffer is sealed");
+        Ok(())
+    }
+}
+
+pub struct Pair {
+    pub sender: Sender,
+    pub receiver: Receiver<Rc<RefCell<Memory>>>,
+    pub memory: Rc<RefCell<Memory>>,
+    sent: Vec<Vec<u8>>,
+    pub paths: Vec<VecDeque<(Frame, Vec<u8>)>>,
+    pub replies: VecDeque<Frame>,
+    grant_requests: VecDeque<Frame>,
+    chunks_read: Vec<u64>,
+}
+
+impl Pair {
+    pub fn new(striping: Striping, paths: usize) -> Self {
+        let memory = Rc::<RefCell<Memory>>::default();
+        let mut pair = Self {
+            sender: Sender::default(),
+            receiver: Receiver::new(memory.clone()),
+            memory,
+            sent: Vec::new(),
+            paths: vec![VecDeque::new(); paths],
+            replies: VecDeque::new(),
+            grant_requests: VecDeque::new(),
+            chunks_read: vec![0; paths],
+        };
+        let commit = pair.sender.commit(pair.receiver.seen());
+        let resume = pair
+            .receiver
+            .on_commit(&commit, true, || pair.memory.clone());
+        pair.sender
+            .on_resume(&resume.unwrap(), striping, true)
+            .unwrap();
+        for _ in 0..paths {
+            pair.sender.add_path(0);
+            pair.receiver.add_path();
+        }
+        pair
+    }
+
+    pub fn send(&mut self, tag: i32, bytes: &[u8]) -> Option<RequestId> {
+        let buffer = Buffer {
+            address: self.sent.len() as u64 * SPACING,
+            len: bytes.len() as u32,
+            ..Buffer::default()
+        };
+        let request = self
+            .sender
+            .send(tag, buffer, |copy| copy.copy_from_slice(bytes))
+            .unwrap();
+        self.sent.extend(request.map(|_| bytes.to_vec()));
+        self.grant_requests.extend(self.sender.grant_request());
+        self.pump();
+        request
+    }
+
+    /// Returns the request, and the index of its first buffer.
+    pub fn post(&mut self, group: &[(i32, usize)]) -> Option<(RequestId, usize)> {
+        let first = self.memory.borrow().buffers.len();
+        let buffers: Vec<_> = (first as u64..)
+            .zip(group)
+            .map(|(index, &(tag, len))| {
+                self.memory.borrow_mut().buffers.push(vec![0; len]);
+                (
+                    tag,
+                    Buffer {
+                        address: index * SPACING,
+                        len: len as u32,
+                        ..Buffer::default()
+                    },
+                )
+            })
+            .collect();
+        let request = self.receiver.post(&buffers).unwrap();
+        self.pump();
+        Some((request?, first))
+    }
+
+    fn pump(&mut self) {
+        while let Some((path, piece)) = self.sender.poll_transmit() {
+            let bytes = if let Frame::Eager { .. } = piece.header {
+                let bytes = self.sender.eager.bytes_of(&piece).to_vec();
+                self.sender.on_eager_written();
+                bytes
+            } else {
+                self.chunks_read[path] += 1;
+                self.sender.on_read(path, self.chunks_read[path]);
+                let Buffer { address, len, .. } = piece.source;
+                self.sent[(address / SPACING) as usize][(address % SPACING) as usize..]
+                    [..len as usize]
+                    .to_vec()
+            };
+            self.paths[path].push_back((Frame::decode(piece.header.encode()).unwrap(), bytes));
+        }
+        self.replies
+            .extend(std::iter::from_fn(|| self.receiver.next_grant()).map(Frame::Grant));
+        self.replies
+            .extend(std::iter::from_fn(|| self.receiver.next_reply()));
+    }
+
+    /// Delivers the oldest frame of a path or, past the paths, of either direction of control.
+    pub fn deliver(&mut self, queue: usize) -> Result<bool> {
+        if queue == self.paths.len() {
+            let Some(frame) = self.replies.pop_front() else {
+                return Ok(false);
+            };
+            self.sender.on_frame(Frame::decode(frame.encode())?)?;
+        } else if queue > self.paths.len() {
+            let Some(frame) = self.grant_requests.pop_front() else {
+                return Ok(false);
+            };
+            self.receiver.on_frame(frame)?;
+        } else {
+            match self.paths[queue].pop_front() {
+                Some((
+                    Frame::Eager {
+                        tag, first_slot, ..
+                    },
+                    bytes,
+                )) => self.receiver.on_eager(tag, first_slot, &bytes)?,
+                Some((Frame::Chunk(chunk), bytes)) => {
+                    assert!(chunk.offset.is_multiple_of(CHUNK_ALIGNMENT));
+                    let index = self.memory.borrow().exposed[&chunk.slot];
+                    self.memory.borrow_mut().buffers[index][chunk.offset as usize..][..bytes.len()]
+                        .copy_from_slice(&bytes);
+                    self.receiver
+                        .on_chunk(queue, chunk.slot, chunk.len, chunk.total())?;
+                }
+                _ => return Ok(false),
+            }
+        }
+        self.pump();
+        Ok(true)
+    }
+
+    pub fn settle(&mut self) {
+        while (0..self.paths.len() + 2).any(|queue| self.deliver(queue).unwrap()) {}
+    }
+}

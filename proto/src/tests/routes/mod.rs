@@ -1,0 +1,198 @@
+//! The choice of routes, on made-up hosts at made-up times.
+
+mod candidates;
+mod intrusion;
+mod one_subnet;
+mod record;
+mod rotation;
+mod search;
+mod upkeep;
+
+use std::time::{Duration, Instant};
+
+use super::hosts::{always_from, info, nic, railed};
+use crate::error::Error;
+use crate::info::{Fabric, PeerInfo};
+use crate::route::{Route, candidates};
+use crate::route_table::{Check, Plan, Preference, RouteConstraints, RouteQuery, RouteTable};
+
+const ROUND_TRIP: Duration = ms(2);
+/// When a check gives up on a silent route.
+const CHECK_TIMEOUT: Duration = ms(1500);
+
+/// The NICs at a route's two ends.
+type Ends = (u8, u8);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Cable {
+    Works,
+    Refuses,
+    Silent,
+    /// It works, but the peer's process takes as long to answer as a silent route does to fail.
+    Slow,
+}
+
+/// An route table, with its checks run as `peer` runs them.
+struct Scout {
+    route_table: RouteTable,
+    now: Instant,
+    /// With when each ends, and whether it succeeds.
+    under_way: Vec<(Route, Instant, bool)>,
+    checked: Vec<Route>,
+    excluded: Vec<Route>,
+}
+
+impl Scout {
+    fn new(sender: &PeerInfo, receiver: &PeerInfo) -> Self {
+        let mut scout = Self {
+            route_table: RouteTable::default(),
+            now: crate::tests::origin(),
+            under_way: Vec::new(),
+            checked: Vec::new(),
+            excluded: Vec::new(),
+        };
+        scout.survey(sender, receiver);
+        scout
+    }
+
+    /// The Ethernet interfaces come after the ports, so their number is that of the ports.
+    fn on_rails(ports: u8) -> Self {
+        Self::new(&railed(1, ports), &railed(2, ports))
+    }
+
+    /// Eight ports with four kinds of GID each, which make 256 routes.
+    fn on_roce() -> Self {
+        let host = |host: u8| {
+            let port = |rail| {
+                let gids = [
+                    format!("10.0.{rail}.{host}"),
+                    format!("fe80::{rail}:{host}"),
+                ];
+                let mut port = nic(Fabric::RoCE, &[&gids[0], &gids[0], &gids[1], &gids[1]]);
+                for gid in port.addresses.iter_mut().flatten() {
+                    gid.roce_v1 = gid.penalty % 2 == 1;
+                }
+                port
+            };
+            info((0..8).map(port))
+        };
+        let scout = Self::new(&host(1), &host(2));
+        assert_eq!(scout.route_table.entries().len(), 256);
+        scout
+    }
+
+    fn survey(&mut self, sender: &PeerInfo, receiver: &PeerInfo) {
+        let candidates = candidates(sender, receiver, always_from("192.168.0.1"));
+        self.route_table
+            .update(candidates, |_| Error::path("it is gone"), self.now);
+    }
+
+    fn start_check(&mut self, route: Route, cable: Cable) {
+        let entry = self.route_table.entry_mut(&route).unwrap();
+        if entry.check.is_none() {
+            entry.check = Some(Check {
+                silent_since: (cable != Cable::Slow).then_some(self.now),
+            });
+            let time = match cable {
+                Cable::Silent | Cable::Slow => CHECK_TIMEOUT,
+                Cable::Works | Cable::Refuses => ROUND_TRIP,
+            };
+            let works = matches!(cable, Cable::Works | Cable::Slow);
+            self.under_way.push((route, self.now + time, works));
+            self.checked.push(route);
+        }
+    }
+
+    /// Returns the routes that were proven meanwhile.
+    fn wait(&mut self, time: Duration) -> Vec<Route> {
+        self.now += time;
+        let mut proven = Vec::new();
+        for (route, end, works) in self.under_way.extract_if(.., |check| check.1 <= self.now) {
+            let entry = self.route_table.entry_mut(&route).unwrap();
+            entry.check = None;
+            match works {
+                true => entry.record.succeed(end),
+                false => entry.record.fail(Error::path("no answer"), end),
+            }
+            proven.extend(works.then_some(route));
+        }
+        proven
+    }
+
+    /// The rails, or none if it is hopeless, and how long that took.
+    fn search(
+        &mut self,
+        constraints: RouteConstraints,
+        urgent: bool,
+        cable: impl Fn(&Route) -> Cable,
+    ) -> (Vec<Route>, Duration) {
+        // The steering's, with the default path timeout.
+        let patience = ms(if urgent { 250 } else { 700 });
+        let began = self.now;
+        let query = RouteQuery {
+            constraints,
+            began,
+            fresh_after: began,
+            patience,
+            urgent,
+            excluded: self.excluded.clone(),
+        };
+        loop {
+            let elapsed = self.now - began;
+            assert!(elapsed < ms(10_000), "the search does not end");
+            match self.route_table.plan(&query, self.now) {
+                Plan::Ready(rails) => {
+                    return (rails.iter().map(|rail| rail.route).collect(), elapsed);
+                }
+                Plan::Wait { hopeless: true, .. } => return (Vec::new(), elapsed),
+                Plan::Wait { check, .. } => check
+                    .iter()
+                    .for_each(|route| self.start_check(*route, cable(route))),
+            }
+            // It looks again when a check ends, and otherwise now and then.
+            let ends = self.under_way.iter().map(|check| check.1 - self.now);
+            self.wait(ends.fold(ms(10).max(elapsed / 16), Duration::min));
+        }
+    }
+}
+
+const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+fn constraints(from: &[u8], to: &[u8]) -> RouteConstraints {
+    RouteConstraints {
+        from: from.iter().copied().collect(),
+        to: to.iter().copied().collect(),
+        takes_rdma: true,
+        takes_tcp: true,
+        shared_memory: Preference::First,
+    }
+}
+
+/// Between hosts with so many rails.
+fn route(ports: u8, pair: Ends) -> Route {
+    let all = candidates(
+        &railed(1, ports),
+        &railed(2, ports),
+        always_from("192.168.0.1"),
+    );
+    let mut routes = all.iter().map(|candidate| candidate.route);
+    routes.find(|route| ends(route) == pair).unwrap()
+}
+
+fn ends(route: &Route) -> Ends {
+    (route.from.nic.unwrap(), route.to.nic.unwrap())
+}
+
+fn all_ends(routes: &[Route]) -> Vec<Ends> {
+    routes.iter().map(ends).collect()
+}
+
+/// These pairs work, and the rest are silent.
+fn only(pairs: &[Ends]) -> impl Fn(&Route) -> Cable {
+    |route| match pairs.contains(&ends(route)) {
+        true => Cable::Works,
+        false => Cable::Silent,
+    }
+}

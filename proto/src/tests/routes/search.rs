@@ -1,0 +1,273 @@
+//! Which rails a search finds, and how soon.
+
+use std::time::Duration;
+
+use super::{Cable, Ends, ROUND_TRIP, Scout, all_ends, constraints, ends, ms, only, route};
+use crate::RAILS;
+use crate::error::Error;
+use crate::info::Fabric::RoCE;
+use crate::route::Route;
+use crate::route_table::{Check, Plan, RouteConstraints, RouteQuery};
+use crate::tests::hosts::{info, ip, nic, railed};
+
+#[test]
+fn a_healthy_network_costs_one_check() {
+    let mut scout = Scout::on_rails(8);
+    let (rails, time) = scout.search(constraints(&[3], &[3]), false, |_| Cable::Works);
+    assert_eq!(
+        (all_ends(&rails), time, scout.checked.len()),
+        (vec![(3, 3)], ROUND_TRIP, 1)
+    );
+}
+
+#[test]
+fn the_order_is_own_nics_then_standbys_then_tcp() {
+    let mut scout = Scout::on_rails(2);
+    let (rails, _) = scout.search(constraints(&[1], &[1]), false, |_| Cable::Refuses);
+    assert_eq!(rails, []);
+    assert_eq!(
+        all_ends(&scout.checked),
+        [(1, 1), (0, 1), (1, 0), (0, 0), (2, 2)]
+    );
+}
+
+#[test]
+fn a_link_that_keeps_to_rdma_never_tries_tcp() {
+    let mut scout = Scout::on_rails(2);
+    let constraints = RouteConstraints {
+        takes_tcp: false,
+        ..constraints(&[0], &[0])
+    };
+    assert_eq!(scout.search(constraints, false, only(&[(2, 2)])).0, []);
+    assert_eq!(scout.checked.len(), 4);
+}
+
+#[test]
+fn a_first_gid_that_leads_nowhere_gives_way_to_the_ports_next() {
+    let host = |number: u8| {
+        let [first, second, other] =
+            ["10.0.0.", "fd00::", "10.0.1."].map(|gid| format!("{gid}{number}"));
+        info([nic(RoCE, &[&first, &second]), nic(RoCE, &[&other])])
+    };
+    let cable =
+        |route: &Route| match route.to.ip == ip("10.0.0.2") || route.from.ip == ip("10.0.0.1") {
+            true => Cable::Silent,
+            false => Cable::Works,
+        };
+    let (rails, _) = Scout::new(&host(1), &host(2)).search(constraints(&[0], &[0]), false, cable);
+    assert_eq!(rails[0].to.ip, ip("fd00::2"));
+}
+
+#[test]
+fn dead_candidates_among_eight_by_eight_ports_cost_under_a_second_in_all() {
+    let pairs = (0..8).flat_map(|from| (0..8).map(move |to| (from, to)));
+    for pair in pairs.chain([(8, 8)]) {
+        for device in [&[0][..], &[0, 1, 2, 3]] {
+            let mut scout = Scout::on_rails(8);
+            let (rails, time) = scout.search(constraints(device, device), false, only(&[pair]));
+            assert_eq!(all_ends(&rails), [pair]);
+            assert!(time < ms(1000), "{time:?} for {pair:?} from {device:?}");
+
+            // The peer's next link does not wait again.
+            let (_, time) = scout.search(constraints(device, device), false, only(&[pair]));
+            assert!(
+                time <= ROUND_TRIP,
+                "{time:?} more for {pair:?} from {device:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_better_route_that_is_slow_to_answer_still_wins() {
+    let mut scout = Scout::on_rails(2);
+    let cable = only(&[(1, 1), (2, 2)]);
+    let best = route(2, (0, 0));
+    scout.start_check(best, Cable::Silent);
+    scout.under_way[0] = (best, scout.now + ms(600), true);
+    assert_eq!(
+        scout.search(constraints(&[0], &[0]), false, cable),
+        (vec![best], ms(600))
+    );
+}
+
+#[test]
+fn a_check_that_waits_for_a_stopped_process_is_not_silence() {
+    let mut scout = Scout::on_rails(2);
+    let best = route(2, (0, 0));
+    scout.route_table.entry_mut(&best).unwrap().check = Some(Check { silent_since: None });
+    let (constraints, began) = (constraints(&[0], &[0]), scout.now);
+    let query = RouteQuery {
+        constraints,
+        began,
+        fresh_after: began,
+        patience: ms(700),
+        urgent: false,
+        excluded: Vec::new(),
+    };
+    let plan = scout.route_table.plan(&query, began + ms(3_600_000));
+    assert!(matches!(plan, Plan::Wait { check, hopeless: false, .. } if check.is_empty()));
+}
+
+#[test]
+fn a_slow_peer_gets_one_probe_however_urgent_the_search() {
+    for urgent in [false, true] {
+        let mut scout = Scout::on_roce();
+        let (rails, _) = scout.search(constraints(&[0], &[0]), urgent, |_| Cable::Slow);
+        assert_eq!((all_ends(&rails), scout.checked), (vec![(0, 0)], rails));
+    }
+}
+
+#[test]
+fn one_silent_route_costs_a_slow_peer_the_next_and_its_four_rivals() {
+    for urgent in [false, true] {
+        let mut scout = Scout::on_roce();
+        let (best, constraints) = (
+            scout.route_table.entries()[0].candidate.route,
+            constraints(&[0], &[0]),
+        );
+        scout.start_check(best, Cable::Silent);
+        let (rails, _) = scout.search(constraints, urgent, |_| Cable::Slow);
+        assert_eq!((all_ends(&rails), scout.checked.len()), (vec![(0, 0)], 6));
+    }
+}
+
+#[test]
+fn the_last_of_256_routes_is_found_within_a_second() {
+    let mut scout = Scout::on_roce();
+    let last = scout.route_table.entries()[255].candidate.route;
+    let cable = |route: &Route| match *route == last {
+        true => Cable::Works,
+        false => Cable::Silent,
+    };
+    let (rails, time) = scout.search(constraints(&[0], &[0]), false, cable);
+    assert_eq!((rails, scout.checked.len()), (vec![last], 256));
+    assert!(time < ms(1000), "{time:?}");
+}
+
+/// How long a link on the first of eight rails, which fails, takes to settle for a proven standby.
+fn time_to_standby(standby: Ends, others: Cable) -> Duration {
+    let (mut scout, own) = (Scout::on_rails(8), route(8, (0, 0)));
+    scout.start_check(own, Cable::Works);
+    scout.start_check(route(8, standby), Cable::Works);
+    scout.wait(ms(5000));
+    let record = &mut scout.route_table.entry_mut(&own).unwrap().record;
+    record.evict(Error::path("the link is down"), scout.now);
+    let cable = |route: &Route| {
+        if ends(route) == standby {
+            Cable::Works
+        } else {
+            others
+        }
+    };
+    let (rails, time) = scout.search(constraints(&[0], &[0]), true, cable);
+    assert_eq!(all_ends(&rails), [standby]);
+    time
+}
+
+#[test]
+fn a_urgent_search_soon_stops_waiting_for_routes_that_never_worked() {
+    let time = time_to_standby((7, 7), Cable::Silent);
+    assert!(time <= ms(50), "{time:?}");
+}
+
+#[test]
+fn a_urgent_search_takes_tcp_only_once_rdma_has_failed_or_is_overdue() {
+    let times = [Cable::Refuses, Cable::Silent].map(|others| time_to_standby((8, 8), others));
+    assert!(
+        times[0] <= ms(60) && (ms(250)..ms(350)).contains(&times[1]),
+        "{times:?}"
+    );
+}
+
+#[test]
+fn a_excluded_route_is_not_chosen_though_it_works() {
+    let mut scout = Scout::on_rails(1);
+    scout.excluded = scout
+        .search(constraints(&[0], &[0]), false, |_| Cable::Works)
+        .0;
+    let (rails, _) = scout.search(constraints(&[0], &[0]), false, |_| Cable::Works);
+    assert_eq!(all_ends(&rails), [(1, 1)]);
+}
+
+#[test]
+fn a_urgent_search_with_no_standby_tries_all_pairs_within_100_ms() {
+    let (rails, time) = Scout::on_rails(8).search(constraints(&[0], &[0]), true, only(&[(7, 1)]));
+    assert_eq!(all_ends(&rails), [(7, 1)]);
+    assert!(time < ms(100), "{time:?}");
+}
+
+#[test]
+fn a_urgent_search_waits_for_a_better_route_that_has_worked() {
+    let mut scout = Scout::on_rails(1);
+    scout.search(constraints(&[0], &[0]), false, |_| Cable::Works);
+    scout.wait(ms(5000));
+    let (rails, time) = scout.search(constraints(&[0], &[0]), true, only(&[(1, 1)]));
+    assert_eq!(all_ends(&rails), [(1, 1)]);
+    assert!((ms(250)..ms(280)).contains(&time), "{time:?}");
+}
+
+#[test]
+fn fused_devices_use_every_nic_of_the_larger() {
+    let rails = |from: &[u8], to: &[u8]| {
+        all_ends(
+            &Scout::on_rails(4)
+                .search(constraints(from, to), false, |_| Cable::Works)
+                .0,
+        )
+    };
+    assert_eq!(rails(&[0, 1], &[0, 1]), [(0, 0), (1, 1)]);
+    assert_eq!(rails(&[0, 1], &[2, 3]), [(0, 2), (1, 3)]);
+    assert_eq!(rails(&[0, 1], &[1]), [(1, 1), (0, 1)]);
+    assert_eq!(rails(&[0], &[0, 1, 2]), [(0, 0), (0, 1), (0, 2)]);
+}
+
+#[test]
+fn a_device_of_four_spreads_evenly_over_one_of_two() {
+    let (rails, _) =
+        Scout::on_rails(4).search(constraints(&[0, 1, 2, 3], &[0, 1]), false, |_| Cable::Works);
+    let to_first = rails.iter().filter(|rail| rail.to.nic == Some(0)).count();
+    assert_eq!((rails.len(), to_first), (4, 2), "{:?}", all_ends(&rails));
+}
+
+#[test]
+fn a_fused_device_finds_crossed_cables_and_does_without_a_dead_member() {
+    let rails = |cables| {
+        all_ends(
+            &Scout::on_rails(3)
+                .search(constraints(&[0, 1], &[0, 1]), false, only(cables))
+                .0,
+        )
+    };
+    assert_eq!(rails(&[(0, 1), (1, 0)]), [(0, 1), (1, 0)]);
+    assert_eq!(rails(&[(1, 1), (2, 2), (3, 3)]), [(1, 1)]);
+}
+
+#[test]
+fn no_link_has_more_rails_than_a_grant_has_keys() {
+    let all: Vec<_> = (0..12).collect();
+    let (rails, _) = Scout::on_rails(12).search(constraints(&all, &all), false, |_| Cable::Works);
+    assert_eq!(rails.len(), RAILS);
+}
+
+#[test]
+fn a_route_whose_address_goes_is_evicted_and_is_tried_when_it_returns() {
+    let (mut scout, constraints) = (Scout::on_rails(1), constraints(&[0], &[0]));
+    let own = scout.search(constraints, false, |_| Cable::Works).0;
+    let mut bereft = railed(2, 1);
+    bereft.nics[0].addresses = Ok(Vec::new());
+    scout.survey(&railed(1, 1), &bereft);
+    assert_eq!(
+        scout.route_table.entry(&own[0]).unwrap().record.evictions,
+        1
+    );
+    let fallback = scout.search(constraints, true, |_| Cable::Works).0;
+    assert_eq!(all_ends(&fallback), [(1, 1)]);
+    scout.survey(&railed(1, 1), &railed(2, 1));
+    assert_eq!(scout.search(constraints, false, |_| Cable::Works).0, own);
+    assert!(
+        scout
+            .route_table
+            .has_better(&constraints, &fallback, scout.now)
+    );
+}

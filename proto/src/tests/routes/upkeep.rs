@@ -1,0 +1,264 @@
+//! What is checked while no link searches.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use super::{Cable, Scout, all_ends, constraints, ends, ms, only, route};
+use crate::error::Error;
+use crate::info::Fabric;
+use crate::route::{Route, candidates};
+use crate::route_table::RouteConstraints;
+use crate::tests::hosts::{info, nic};
+use crate::tests::random::{Random, for_each_seed};
+
+/// Keeps control paths as `peer::keeper` does: a proven route has one until it is not worth keeping.
+struct Keeper {
+    scout: Scout,
+    constraint_sets: Vec<RouteConstraints>,
+    control_paths: Vec<Route>,
+    keeps_standbys: bool,
+}
+
+impl Keeper {
+    /// With a link for each wish, on the rails that a search finds.
+    fn new(
+        ports: u8,
+        constraint_sets: &[RouteConstraints],
+        cable: impl Fn(&Route) -> Cable,
+    ) -> Self {
+        let (mut scout, mut control_paths) = (Scout::on_rails(ports), Vec::new());
+        for &constraints in constraint_sets {
+            for rail in scout.search(constraints, false, &cable).0 {
+                scout.route_table.entry_mut(&rail).unwrap().users += 1;
+                control_paths.push(rail);
+            }
+        }
+        Self {
+            scout,
+            constraint_sets: constraint_sets.to_vec(),
+            control_paths,
+            keeps_standbys: true,
+        }
+    }
+
+    /// Returns the checks that it started.
+    fn run(&mut self, time: Duration, cable: impl Fn(&Route) -> Cable) -> Vec<Route> {
+        let (scout, control_paths) = (&mut self.scout, &mut self.control_paths);
+        let end = scout.now + time;
+        scout.checked.clear();
+        control_paths.retain(|route| cable(route) == Cable::Works);
+        while scout.now < end {
+            let upkeep = scout.route_table.upkeep(
+                &self.constraint_sets,
+                self.keeps_standbys,
+                |it| control_paths.contains(it),
+                scout.now,
+            );
+            control_paths.retain(|route| upkeep.kept.contains(route));
+            let mut next = end;
+            for (due, route) in upkeep.checks {
+                match due <= scout.now {
+                    true => scout.start_check(route, cable(&route)),
+                    false => next = next.min(due),
+                }
+            }
+            let next = scout
+                .under_way
+                .iter()
+                .fold(next, |next, check| next.min(check.1));
+            for route in scout.wait(ms(10).max(next - scout.now)) {
+                control_paths.retain(|other| *other != route);
+                control_paths.push(route);
+            }
+        }
+        std::mem::take(&mut scout.checked)
+    }
+
+    fn fail(&mut self, route: Route) {
+        let record = &mut self.scout.route_table.entry_mut(&route).unwrap().record;
+        record.evict(Error::path("the link is down"), self.scout.now);
+    }
+}
+
+#[test]
+fn a_peer_of_a_crowd_keeps_one_control_path_of_each_kind() {
+    let mut keeper = Keeper::new(8, &[constraints(&[0], &[0])], |_| Cable::Works);
+    keeper.keeps_standbys = false;
+    assert_eq!(keeper.run(ms(600_000), |_| Cable::Works).len(), 1);
+    assert_eq!(all_ends(&keeper.control_paths), [(0, 0), (8, 8)]);
+}
+
+#[test]
+fn a_healthy_peer_gets_two_standbys_and_then_no_more_checks() {
+    let mut keeper = Keeper::new(8, &[constraints(&[0], &[0])], |_| Cable::Works);
+    assert_eq!(keeper.run(ms(1000), |_| Cable::Works).len(), 2);
+    assert_eq!(all_ends(&keeper.control_paths), [(0, 0), (1, 1), (8, 8)]);
+    assert_eq!(keeper.run(ms(600_000), |_| Cable::Works), []);
+}
+
+/// No route has been tried yet.
+fn newcomer() -> Keeper {
+    Keeper {
+        scout: Scout::on_roce(),
+        constraint_sets: vec![constraints(&[0], &[0])],
+        control_paths: Vec::new(),
+        keeps_standbys: true,
+    }
+}
+
+#[test]
+fn a_slow_peer_is_probed_on_its_best_route_and_one_standby() {
+    let checks = newcomer().run(ms(60_000), |_| Cable::Slow);
+    assert_eq!(all_ends(&checks), [(0, 0), (1, 1)]);
+}
+
+#[test]
+fn with_no_search_a_few_probes_at_a_time_reach_every_route() {
+    let (mut keeper, mut tried) = (newcomer(), HashSet::new());
+    for _ in 0..30 {
+        let checks = keeper.run(ms(1000), |_| Cable::Silent);
+        let new = checks.into_iter().filter(|route| tried.insert(*route));
+        // With the two that would serve as standbys.
+        assert!(new.count() <= 16 + 2);
+    }
+    assert_eq!(tried.len(), 256);
+}
+
+#[test]
+fn a_dead_standby_is_replaced() {
+    let cable = only(&[(0, 0), (3, 3), (4, 4)]);
+    let mut keeper = Keeper::new(4, &[constraints(&[0], &[0])], &cable);
+    keeper.run(ms(10_000), &cable);
+    assert_eq!(all_ends(&keeper.control_paths), [(0, 0), (4, 4), (3, 3)]);
+}
+
+#[test]
+fn a_repaired_route_is_noticed_within_seconds_however_long_it_was_away() {
+    let (constraints, own, standby) = (constraints(&[0], &[0]), route(2, (0, 0)), route(2, (1, 1)));
+    for outage in [100, 7300, 600_000] {
+        let mut keeper = Keeper::new(2, &[constraints], |_| Cable::Works);
+        keeper.run(ms(1000), |_| Cable::Works);
+        keeper.fail(own);
+        keeper.scout.route_table.entry_mut(&own).unwrap().users = 0;
+        keeper.scout.route_table.entry_mut(&standby).unwrap().users = 1;
+        let has_better = |Keeper { scout, .. }: &Keeper| {
+            scout
+                .route_table
+                .has_better(&constraints, &[standby], scout.now)
+        };
+        keeper.run(ms(outage), only(&[(1, 1), (2, 2)]));
+        assert!(!has_better(&keeper));
+        keeper.run(ms(2500), only(&[(0, 0), (1, 1), (2, 2)]));
+        assert!(has_better(&keeper), "after {outage} ms");
+    }
+}
+
+#[test]
+fn a_route_that_flaps_is_watched_and_not_gone_back_to_until_its_hold_is_over() {
+    let (constraints, own, tcp) = (constraints(&[0], &[0]), route(1, (0, 0)), route(1, (1, 1)));
+    let mut keeper = Keeper::new(1, &[constraints], |_| Cable::Works);
+    for _ in 0..4 {
+        keeper.fail(own);
+        keeper.run(ms(600), |_| Cable::Works);
+    }
+    let checks = keeper.run(ms(3000), |_| Cable::Works);
+    assert!((10..=16).contains(&checks.len()), "{checks:?}");
+    let Scout {
+        route_table, now, ..
+    } = &keeper.scout;
+    assert!(
+        !route_table.has_better(&constraints, &[tcp], *now)
+            && !route_table.is_better(&constraints, &[own], &[tcp], *now)
+    );
+    let later = *now + ms(1000);
+    assert!(
+        route_table.has_better(&constraints, &[tcp], later)
+            && route_table.is_better(&constraints, &[own], &[tcp], later)
+    );
+
+    // It is still better than nothing.
+    keeper.fail(tcp);
+    assert_eq!(
+        keeper.scout.search(constraints, true, only(&[(0, 0)])).0,
+        [own]
+    );
+}
+
+#[test]
+fn a_nics_lesser_address_waits_for_the_better_however_long_both_were_held() {
+    let host = |n| {
+        let port = nic(
+            Fabric::RoCE,
+            &[&format!("10.0.0.{n}"), &format!("10.0.1.{n}")],
+        );
+        info([port, nic(Fabric::RoCE, &[&format!("10.0.2.{n}")])])
+    };
+    let all = candidates(&host(1), &host(2), |_| Vec::new());
+    let find = |pair, penalty| {
+        let found = all
+            .iter()
+            .find(|it| ends(&it.route) == pair && it.penalty == penalty);
+        found.unwrap().route
+    };
+    let (better, lesser, standby) = (find((0, 0), 0), find((0, 0), 2), find((1, 1), 0));
+    // When a link on the standby is first due to go back, by each one's falls and return.
+    let goes_back_at = |returns: [(u32, u64); 2]| {
+        let Scout {
+            mut route_table,
+            now,
+            ..
+        } = Scout::new(&host(1), &host(2));
+        for (route, (falls, _)) in [lesser, better].iter().zip(returns) {
+            let record = &mut route_table.entry_mut(route).unwrap().record;
+            for _ in 0..falls {
+                record.succeed(now);
+                record.fail(Error::path("the link is down"), now);
+            }
+        }
+        (0..20_000).step_by(100).find(|&time| {
+            for (route, (_, back)) in [lesser, better].iter().zip(returns) {
+                if back == time {
+                    let record = &mut route_table.entry_mut(route).unwrap().record;
+                    record.succeed(now + ms(time));
+                }
+            }
+            route_table.has_better(&constraints(&[0], &[0]), &[standby], now + ms(time))
+        })
+    };
+    assert_eq!(goes_back_at([(4, 0), (4, 300)]), Some(4300));
+    assert_eq!(goes_back_at([(3, 1300), (4, 1900)]), Some(5900));
+    assert_eq!(goes_back_at([(1, 0), (5, 2400)]), Some(10_400));
+    assert_eq!(goes_back_at([(1, 0), (5, 9000)]), Some(2500));
+}
+
+#[test]
+fn on_no_network_is_a_route_checked_in_a_tight_loop() {
+    const SECONDS: usize = 20;
+    let device = |random: &mut Random| random.pick(&[&[0][..], &[1], &[2], &[0, 1], &[0, 1, 2]]);
+    for_each_seed("PROTOCOL_NETWORKS", 300, |mut random| {
+        let constraint_sets = (0..random.within(1..=3)).map(|_| RouteConstraints {
+            takes_tcp: !random.one_in(4),
+            ..constraints(device(&mut random), device(&mut random))
+        });
+        let constraint_sets: Vec<_> = constraint_sets.collect();
+        let kinds = [Cable::Works, Cable::Works, Cable::Refuses, Cable::Silent];
+        let cables = [(); 16].map(|()| random.pick(&kinds));
+        let cable = |route: &Route| cables[usize::from(4 * ends(route).0 + ends(route).1)];
+        let mut keeper = Keeper::new(3, &constraint_sets, cable);
+        keeper.run(ms(30_000), cable);
+        let checks = keeper.run(ms(1000 * SECONDS as u64), cable);
+        for route in &checks {
+            let count = checks.iter().filter(|other| *other == route).count();
+            let limit = if cable(route) == Cable::Works {
+                1
+            } else {
+                2 * SECONDS + 1
+            };
+            assert!(
+                count <= limit,
+                "{count} checks of {:?} for {constraint_sets:?}",
+                ends(route)
+            );
+        }
+    });
+}

@@ -1,0 +1,48 @@
+//! What `link::send::direct` does with a send.
+
+use std::collections::VecDeque;
+
+use super::memory::Memory;
+use super::path_set::{Notice, PathSet};
+use super::{Rare, Reached};
+use crate::frame::Frame;
+use crate::{Buffer, Grant, RAILS, RequestId, Sender, StripePart};
+
+impl PathSet {
+    /// Each rail's share is so many `parts`.
+    pub fn send_directly(
+        &mut self,
+        sender: &mut Sender,
+        (tag, buffer): (i32, Buffer),
+        parts: u32,
+        memory: &Memory,
+        reached: &mut Reached,
+    ) -> Option<RequestId> {
+        let (shape, ring) = ((self.rails, parts), &mut self.replies.arrived);
+        if shape == (1, 1) {
+            let taken = sender.send_whole(tag, buffer, || next_grant(ring));
+            let (request, piece, group_info) = taken.unwrap()?;
+            reached.note(Rare::SentWhole, true);
+            reached.note(Rare::NoticeWithheld, group_info.is_early);
+            let notice = match group_info.is_early {
+                true => Notice::Withheld,
+                false => Notice::Plain,
+            };
+            self.post(0, piece, notice, memory);
+            return Some(request);
+        }
+        let claim = sender.claim::<RAILS>(tag, buffer, || next_grant(ring));
+        let post = |path, piece, stripe_part| {
+            reached.note(Rare::SharedOut, stripe_part != StripePart::Whole);
+            self.post(path, piece, Notice::Counted(stripe_part), memory);
+        };
+        Some(sender.share_out(claim.unwrap()?, buffer, shape, post))
+    }
+}
+
+fn next_grant(ring: &mut VecDeque<Frame>) -> Option<Grant> {
+    match ring.pop_front()? {
+        Frame::Grant(grant) => Some(grant),
+        other => panic!("{other:?} in the ring of grants"),
+    }
+}

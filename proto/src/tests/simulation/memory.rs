@@ -1,0 +1,209 @@
+//! The two hosts' buffers, which judge every read and write.
+//!
+//! Each receive is due one known message, so a chunk needs no bytes: it says which part of which
+//! message it is. Eager messages pass through the protocol's own memory, and so are real bytes.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::LazyLock;
+
+use crate::error::Result;
+use crate::tests::random::Random;
+use crate::{Buffer, EAGER_LIMIT, RecvMemory, SLOTS, Target};
+
+const SPACING: u64 = 1 << 32;
+
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| Random::new(0).bytes(EAGER_LIMIT + 3 * SLOTS));
+
+pub struct Memory {
+    pub sources: Pool,
+    pub sinks: Pool,
+    lens: Vec<u32>,
+    landed: Vec<Vec<Range<u32>>>,
+    /// The length of each message that went eagerly and has not reached its buffer.
+    pub ahead: BTreeMap<usize, usize>,
+    pub has_landed_twice: bool,
+}
+
+/// Buffers, each lent to one message at a time and reused at once.
+#[derive(Default)]
+pub struct Pool {
+    holders: Vec<Option<usize>>,
+    free: Vec<usize>,
+}
+
+/// A part of a message.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes {
+    pub message: usize,
+    pub offset: u32,
+    pub len: u32,
+}
+
+/// The buffers that TCP streams may write, by slot, and how many are writing each.
+pub type Targets = Rc<RefCell<BTreeMap<u64, (Buffer, u32)>>>;
+
+/// The receiver's memory as one path set reaches it.
+pub struct Approach {
+    pub memory: Rc<RefCell<Memory>>,
+    pub epoch: u64,
+    /// `None` on verbs.
+    pub targets: Option<Targets>,
+}
+
+impl Pool {
+    pub fn lend(&mut self, message: usize) -> u64 {
+        let index = self.free.pop().unwrap_or_else(|| {
+            self.holders.push(None);
+            self.holders.len() - 1
+        });
+        self.holders[index] = Some(message);
+        index as u64 * SPACING
+    }
+
+    pub fn take_back(&mut self, address: u64) {
+        let index = (address / SPACING) as usize;
+        self.holders[index] = None;
+        self.free.push(index);
+    }
+
+    pub fn take_all_back(&mut self) {
+        self.holders.fill(None);
+    }
+
+    pub fn holder(&self, address: u64) -> Option<usize> {
+        self.holders[(address / SPACING) as usize]
+    }
+}
+
+impl Memory {
+    pub fn new(lens: Vec<u32>) -> Self {
+        Self {
+            sources: Pool::default(),
+            sinks: Pool::default(),
+            landed: vec![Vec::new(); lens.len()],
+            lens,
+            ahead: BTreeMap::new(),
+            has_landed_twice: false,
+        }
+    }
+
+    /// Reads for a path that was given a piece of that message.
+    pub fn read(&self, message: usize, address: u64, len: u32) -> Bytes {
+        assert!(
+            self.sources.holder(address) == Some(message),
+            "message {message} was read after its send completed"
+        );
+        let offset = (address % SPACING) as u32;
+        assert!(
+            offset + len <= self.lens[message],
+            "a read beyond message {message}"
+        );
+        Bytes {
+            message,
+            offset,
+            len,
+        }
+    }
+
+    pub fn write(&mut self, address: u64, bytes: Bytes) {
+        if bytes.len == 0 {
+            return;
+        }
+        let (
+            holder,
+            Bytes {
+                message,
+                offset,
+                len,
+            },
+        ) = (self.sinks.holder(address), bytes);
+        assert!(
+            holder == Some(message),
+            "{bytes:?} landed after its receive completed, or in the buffer of {holder:?}"
+        );
+        assert!(
+            address % SPACING == offset.into(),
+            "{bytes:?} landed at {address:#x}"
+        );
+        let landed = &mut self.landed[message];
+        self.has_landed_twice |= landed.iter().any(|range| range.contains(&offset));
+        landed.push(offset..offset + len);
+    }
+
+    pub fn is_whole(&mut self, message: usize) -> bool {
+        let landed = &mut self.landed[message];
+        landed.sort_unstable_by_key(|range| range.start);
+        let extend = |end: u32, range: &Range<u32>| match range.start <= end {
+            true => end.max(range.end),
+            false => end,
+        };
+        landed.iter().fold(0, extend) == self.lens[message]
+    }
+
+    /// The bytes of a message that may go eagerly.
+    pub fn content(&self, message: usize) -> &'static [u8] {
+        &NOISE[message..][..self.lens[message] as usize]
+    }
+}
+
+/// Each path set has keys of its own, so that a stale target shows.
+pub fn key(epoch: u64, rail: usize) -> u32 {
+    (epoch as u32) << 8 | rail as u32
+}
+
+impl RecvMemory for Approach {
+    fn copy(&mut self, buffer: &Buffer, bytes: &[u8]) {
+        let mut memory = self.memory.borrow_mut();
+        let message = memory.sinks.holder(buffer.address);
+        let message = message.expect("a copy into a buffer after its receive completed");
+        assert!(!buffer.on_gpu, "the CPU copied message {message} to a GPU");
+        assert!(
+            memory.ahead.remove(&message).is_some() && bytes == memory.content(message),
+            "the buffer of message {message} got another, or got it twice"
+        );
+        let (offset, len) = (0, bytes.len() as u32);
+        memory.write(
+            buffer.address,
+            Bytes {
+                message,
+                offset,
+                len,
+            },
+        );
+    }
+
+    fn target(&self, buffer: &Buffer) -> Target {
+        match self.targets {
+            Some(_) => Target {
+                staged: buffer.on_gpu,
+                ..Target::default()
+            },
+            None => Target {
+                address: buffer.address,
+                keys: std::array::from_fn(|rail| key(self.epoch, rail)),
+                staged: false,
+            },
+        }
+    }
+
+    fn expose(&mut self, slot: u64, buffer: &Buffer) {
+        if let Some(targets) = &self.targets {
+            targets.borrow_mut().insert(slot, (*buffer, 0));
+        }
+    }
+
+    fn seal(&mut self, slot: u64) -> Result<()> {
+        if let Some(targets) = &self.targets {
+            let writers = targets.borrow_mut().remove(&slot).map(|target| target.1);
+            assert_eq!(
+                writers,
+                Some(0),
+                "the writers of slot {slot} as it is sealed"
+            );
+        }
+        Ok(())
+    }
+}

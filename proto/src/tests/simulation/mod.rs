@@ -1,0 +1,121 @@
+//! The real [`Sender`](crate::Sender), [`Receiver`](crate::Receiver) and
+//! [`ControlChannel`](crate::control_channel::ControlChannel), driven as a link drives them, on a network that breaks.
+//!
+//! A schedule is a sequence of small steps by hosts, threads, adapters and cables, all chosen from
+//! one seed. The rules are checked where they could be broken, most of them in [`memory`].
+
+mod control_paths;
+mod direct;
+mod faults;
+mod memory;
+mod path_set;
+mod plan;
+mod receiving;
+mod sending;
+mod world;
+
+use std::panic;
+
+use self::plan::Plan;
+use self::world::World;
+use super::random::{Random, for_each_seed};
+
+const SCHEDULES: u64 = 10_000;
+/// The schedules that must reach each rare case.
+const ENOUGH: u64 = 10;
+
+macro_rules! rare_cases {
+    ($($case:ident,)*) => {
+        #[derive(Clone, Copy, Debug)]
+        enum Rare { $($case,)* }
+        const RARE: &[Rare] = &[$(Rare::$case,)*];
+    };
+}
+
+rare_cases! {
+    FaultBeforeAnswer,
+    FaultBeforeCommit,
+    FaultBeforeResume,
+    FaultInReplay,
+    Withdrawal,
+    Reject,
+    StaleAnswer,
+    TcpToVerbs,
+    VerbsToTcp,
+    LateDataMetTheFence,
+    FenceInMidChunk,
+    CompletionsLost,
+    GrantsLost,
+    AccountOfAPrefix,
+    AccountFilledABuffer,
+    AccountBroughtEager,
+    ResumeCompletedASend,
+    BytesLandedTwice,
+    ClosedWithoutAccount,
+    ClosedInMigration,
+    LastAccountDelivered,
+    PartingCompletedASend,
+    PartingOvertookResume,
+    OutOfCredit,
+    GrantRequest,
+    PathFull,
+    SentWhole,
+    SharedOut,
+    NoticeWithheld,
+    WithheldAtTheFence,
+    GrantedAtOnce,
+    SlotsWrapped,
+    Staged,
+    ThirdRail,
+    PacketOverwritten,
+    ControlChannelRepeated,
+    ControlPathLostInMidPacket,
+}
+
+/// The rare cases of one schedule.
+#[derive(Default)]
+struct Reached(u64);
+
+impl Reached {
+    fn note(&mut self, case: Rare, has_happened: bool) {
+        self.0 |= u64::from(has_happened) << case as u8;
+    }
+
+    fn has(&self, case: Rare) -> bool {
+        self.0 >> case as u8 & 1 == 1
+    }
+}
+
+#[test]
+fn the_rules_hold_under_every_schedule() {
+    let mut counts: Vec<_> = RARE.iter().map(|&case| (case, 0)).collect();
+    let is_full_run = for_each_seed("PROTOCOL_SCHEDULES", SCHEDULES, |mut random| {
+        let reached = World::new(Plan::new(&mut random), random).run();
+        for (case, count) in &mut counts {
+            *count += u64::from(reached.has(*case));
+        }
+    });
+    println!("schedules that reached each rare case: {counts:?}");
+    counts.retain(|(_, count)| *count < ENOUGH);
+    assert!(!is_full_run || counts.is_empty(), "too rare: {counts:?}");
+}
+
+#[test]
+fn a_removed_fence_is_caught() {
+    let run = |seed, fences| {
+        let mut random = Random::new(seed);
+        let plan = Plan {
+            fences,
+            ..Plan::new(&mut random)
+        };
+        panic::catch_unwind(|| World::new(plan, random).run()).err()
+    };
+    let caught = (1..=500).find_map(|seed| Some((seed, run(seed, false)?)));
+    let (seed, complaint) = caught.expect("no schedule missed the fence");
+    let complaint = complaint.downcast::<String>().unwrap();
+    assert!(
+        complaint.contains("after its receive completed"),
+        "{complaint}"
+    );
+    assert!(run(seed, true).is_none());
+}
