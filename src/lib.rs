@@ -34,7 +34,7 @@ mod plugin;
 
 mod api;
 
-mod access;
+mod rma;
 
 mod logger;
 

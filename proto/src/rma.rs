@@ -1,6 +1,6 @@
 //! What the two ends of a one-sided connection say to each other, over a link each way.
 //!
-//! A link carries *envelopes* of records under one tag. Under another it carries the payloads that
+//! A link carries *batches* of records under one tag. Under another it carries the payloads that
 //! the records call for, in their order and cut into segments. Links deliver each message once, so
 //! nothing here knows of failover.
 
@@ -13,26 +13,26 @@ use super::handshake::{ConnectHandle, Refusal, printable};
 use crate::config::Transports;
 use crate::error::{Error, Result};
 
-pub const ENVELOPE_TAG: i32 = 0;
+pub const BATCH_TAG: i32 = 0;
 pub const PAYLOAD_TAG: i32 = 1;
-pub const ENVELOPE_BYTES: usize = 16 << 10;
-/// Payloads that follow an envelope in a shared ring are copied faster from whole cache lines.
-const ENVELOPE_ALIGNMENT: usize = 64;
+pub const BATCH_BYTES: usize = 16 << 10;
+/// Payloads that follow an batch in a shared ring are copied faster from whole cache lines.
+const BATCH_ALIGNMENT: usize = 64;
 /// Whether it is a last one, and the length of its records.
 const HEAD_BYTES: usize = 3;
 pub const SEGMENT_BYTES: u64 = 4 << 20;
 /// A write of host memory up to this size travels in its command, and saves a round trip.
 pub const INLINE_BYTES: u64 = 1 << 10;
-pub const NOTE_PIECE_BYTES: usize = 8 << 10;
+pub const OOB_FRAGMENT_BYTES: usize = 8 << 10;
 /// Commands that may be unanswered.
-pub const WINDOW: usize = 4096;
+pub const MAX_OUTSTANDING: usize = 4096;
 
 pub type Rank = u32;
 /// Names a registration at its owner.
 pub type Key = u64;
 /// Each end numbers its commands from 0.
 pub type Sequence = u64;
-/// Notes of one topic are read in the order of their sending.
+/// OobQueues of one topic are read in the order of their sending.
 pub type Topic = u64;
 
 /// What carries a connection's data.
@@ -52,12 +52,12 @@ pub enum Transport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Purpose {
     Joining,
-    Notes,
+    Oob,
     Tagged(u32),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Greeting {
+pub struct SessionHello {
     pub from: Rank,
     pub to: Rank,
     pub purpose: Purpose,
@@ -69,35 +69,35 @@ pub struct Greeting {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Record {
     /// The first on every link.
-    Greeting(Box<Greeting>),
+    SessionHello(Box<SessionHello>),
     Command(Command),
     /// The payload of that read follows.
     Data(Sequence),
-    Denied(Sequence, Denial),
+    Nak(Sequence, Nak),
     /// So many commands have been carried out or denied.
-    Done(Sequence),
+    Ack(Sequence),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// A payload of that length follows.
-    Write(Place, u64),
-    Put(Place, Vec<u8>),
-    Read(Place, u64),
-    Add(Place, u64),
-    Note {
+    Write(RemoteAddr, u64),
+    WriteInline(RemoteAddr, Vec<u8>),
+    Read(RemoteAddr, u64),
+    Add(RemoteAddr, u64),
+    Oob {
         topic: Topic,
         piece: Vec<u8>,
         is_last: bool,
     },
-    /// Stands for a command that its issuer could not prepare, and is denied.
+    /// Stands for a command that its requester could not prepare, and is denied.
     Abandoned,
-    /// The issuer has learnt of the denials among so many commands. Adds count again if that is all.
-    Pardon(Sequence),
+    /// The requester has learnt of the naks among so many commands. Adds count again if that is all.
+    ClearError(Sequence),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct RemoteAddr {
     pub key: Key,
     pub offset: u64,
 }
@@ -111,7 +111,7 @@ pub struct Rights {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verb {
+pub enum AccessKind {
     Read,
     Write,
     Add,
@@ -119,17 +119,17 @@ pub enum Verb {
 
 /// Why a command changed nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Denial {
+pub enum Nak {
     Stale,
     OutOfBounds {
         offset: u64,
         len: u64,
         size: u64,
     },
-    Forbidden(Verb),
+    Forbidden(AccessKind),
     Misaligned,
     /// An add may be a signal, which must not vouch for a command that was denied.
-    Withheld,
+    Skipped,
     /// The owner could not register or copy its memory.
     Failed(Refusal),
 }
@@ -161,41 +161,41 @@ impl Rights {
     };
 
     /// Whether memory of that `size` admits the access.
-    pub fn check(self, size: u64, verb: Verb, offset: u64, len: u64) -> Checked<()> {
+    pub fn check(self, size: u64, verb: AccessKind, offset: u64, len: u64) -> Checked<()> {
         let is_allowed = match verb {
-            Verb::Read => self.read,
-            Verb::Write => self.write,
-            Verb::Add => self.atomic,
+            AccessKind::Read => self.read,
+            AccessKind::Write => self.write,
+            AccessKind::Add => self.atomic,
         };
         if !is_allowed {
-            return Err(Denial::Forbidden(verb));
+            return Err(Nak::Forbidden(verb));
         }
         check_bounds(size, offset, len)?;
-        match verb == Verb::Add && !offset.is_multiple_of(8) {
-            true => Err(Denial::Misaligned),
+        match verb == AccessKind::Add && !offset.is_multiple_of(8) {
+            true => Err(Nak::Misaligned),
             false => Ok(()),
         }
     }
 }
 
-pub type Checked<T> = std::result::Result<T, Denial>;
+pub type Checked<T> = std::result::Result<T, Nak>;
 
 pub fn check_bounds(size: u64, offset: u64, len: u64) -> Checked<()> {
     match offset.checked_add(len) {
         Some(end) if end <= size => Ok(()),
-        _ => Err(Denial::OutOfBounds { offset, len, size }),
+        _ => Err(Nak::OutOfBounds { offset, len, size }),
     }
 }
 
-impl From<Error> for Denial {
+impl From<Error> for Nak {
     fn from(error: Error) -> Self {
-        // A record must fit an envelope.
-        let reason = printable(&error.to_string(), ENVELOPE_BYTES / 8);
+        // A record must fit an batch.
+        let reason = printable(&error.to_string(), BATCH_BYTES / 8);
         Self::Failed((&Error::new(error.fault(), reason)).into())
     }
 }
 
-impl fmt::Display for Denial {
+impl fmt::Display for Nak {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Stale => f.write_str(
@@ -208,9 +208,9 @@ impl fmt::Display for Denial {
             ),
             Self::Forbidden(verb) => {
                 let right = match verb {
-                    Verb::Read => "read",
-                    Verb::Write => "write",
-                    Verb::Add => "atomic",
+                    AccessKind::Read => "read",
+                    AccessKind::Write => "write",
+                    AccessKind::Add => "atomic",
                 };
                 write!(
                     f,
@@ -220,7 +220,7 @@ impl fmt::Display for Denial {
             Self::Misaligned => {
                 f.write_str("an atomic add needs a word that is aligned to 8 bytes")
             }
-            Self::Withheld => f.write_str(
+            Self::Skipped => f.write_str(
                 "an atomic add or signal was left out, since an operation before it had failed",
             ),
             Self::Failed(refusal) => f.write_str(&refusal.reason()),
@@ -228,31 +228,27 @@ impl fmt::Display for Denial {
     }
 }
 
-/// Moves as many records as fit into `envelope`, and returns its length. After one that `is_last`
+/// Moves as many records as fit into `batch`, and returns its length. After one that `is_last`
 /// the next is announced by mail, so that an idle receiver need post nothing.
-pub fn pack(
-    records: &mut VecDeque<Record>,
-    is_last: bool,
-    envelope: &mut [u8; ENVELOPE_BYTES],
-) -> usize {
+pub fn pack(records: &mut VecDeque<Record>, is_last: bool, batch: &mut [u8; BATCH_BYTES]) -> usize {
     let mut len = HEAD_BYTES;
     while let Some(record) = records.front()
-        && let Ok(packed) = postcard::to_slice(record, &mut envelope[len..])
+        && let Ok(packed) = postcard::to_slice(record, &mut batch[len..])
     {
         len += packed.len();
         records.pop_front();
     }
     let [low, high] = ((len - HEAD_BYTES) as u16).to_le_bytes();
-    envelope[..HEAD_BYTES].copy_from_slice(&[is_last.into(), low, high]);
-    let padded = len.next_multiple_of(ENVELOPE_ALIGNMENT);
-    envelope[len..padded].fill(0);
+    batch[..HEAD_BYTES].copy_from_slice(&[is_last.into(), low, high]);
+    let padded = len.next_multiple_of(BATCH_ALIGNMENT);
+    batch[len..padded].fill(0);
     padded
 }
 
-/// Returns whether the envelope is a last one.
-pub fn unpack(envelope: &[u8], records: &mut VecDeque<Record>) -> Result<bool> {
+/// Returns whether the batch is a last one.
+pub fn unpack(batch: &[u8], records: &mut VecDeque<Record>) -> Result<bool> {
     let malformed = || Error::violation("a malformed envelope");
-    let Some((&[is_last @ (0 | 1), low, high], padded)) = envelope.split_first_chunk() else {
+    let Some((&[is_last @ (0 | 1), low, high], padded)) = batch.split_first_chunk() else {
         return Err(malformed());
     };
     let len = u16::from_le_bytes([low, high]).into();

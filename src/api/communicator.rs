@@ -4,13 +4,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::{
-    Bootstrap, Connection, Error, ErrorKind, Location, Memory, Pending, Permissions, RemoteMemory,
-    Result, Subject, Transport, UniqueId, check_job, check_rank, engine,
+    Bootstrap, Connection, Error, ErrorKind, Location, Memory, OobTopic, Pending, Permissions,
+    RemoteMemory, Result, Transport, UniqueId, check_job, check_rank, engine,
 };
-use crate::access::{Address, MAX_NOTE_BYTES, Node, Numbering, Session, Ticket};
 use crate::memory::Offer;
 use crate::protocol::handshake::ConnectHandle;
 use crate::protocol::rma::{Purpose, Rank};
+use crate::rma::{Domain, KeyScheme, MAX_OOB_BYTES, Session, SessionId, Watermark};
 use crate::sys::verbs::Source;
 
 /// One rank's end of a group. It is open for as long as it, or anything made from it, lives; the
@@ -20,9 +20,9 @@ pub struct Communicator {
     group: Arc<Group>,
 }
 
-/// A node, and where its peers are.
+/// A domain, and where its peers are.
 pub(super) struct Group {
-    node: Arc<Node>,
+    domain: Arc<Domain>,
     pub rank: Rank,
     connect_handles: Vec<ConnectHandle>,
 }
@@ -45,13 +45,18 @@ impl Communicator {
     pub fn on_device(bootstrap: &dyn Bootstrap, device: usize) -> Result<Self> {
         let (rank, size) = (bootstrap.rank(), bootstrap.size());
         check_job(rank, size)?;
-        let node = Node::new(
+        let domain = Domain::new(
             engine()?,
             device.try_into().unwrap_or(i32::MAX),
-            Numbering::Random,
+            KeyScheme::Random,
         )?;
-        let ids = bootstrap.all_gather(&UniqueId::of(&node).to_bytes())?;
-        let group = Arc::new(Group::new(node, rank, size, ids.iter().map(Vec::as_slice))?);
+        let ids = bootstrap.all_gather(&UniqueId::of(&domain).to_bytes())?;
+        let group = Arc::new(Group::new(
+            domain,
+            rank,
+            size,
+            ids.iter().map(Vec::as_slice),
+        )?);
         Ok(Self { group })
     }
 
@@ -77,7 +82,7 @@ impl Communicator {
 
     /// Allocates and registers zeroed host memory.
     pub fn allocate(&self, len: usize, permissions: Permissions) -> Result<Memory> {
-        let registration = self.group.node.allocate(len, permissions.0)?;
+        let registration = self.group.domain.allocate(len, permissions.0)?;
         Ok(Memory::new(registration, self.rank()))
     }
 
@@ -102,13 +107,13 @@ impl Communicator {
             identity: None,
         };
         // SAFETY: the caller's promise.
-        let registration = unsafe { self.group.node.register(&offer, permissions.0) }?;
+        let registration = unsafe { self.group.domain.register(&offer, permissions.0) }?;
         Ok(Memory::new(registration, self.rank()))
     }
 
     /// Sends the memory's descriptor, and does not wait.
     pub fn send_memory(&self, memory: &Memory, peer: u32, tag: u32) -> Result<()> {
-        memory.check_node(&self.group.node)?;
+        memory.check_domain(&self.group.domain)?;
         self.group
             .send(peer, tag, &memory.descriptor().to_bytes())
             .map(drop)
@@ -123,19 +128,19 @@ impl Communicator {
 
     fn open(&self, peer: Rank, tag: u32, only: Option<Transport>) -> Pending<Connection> {
         let session = self.group.session(peer, Purpose::Tagged(tag), only);
-        let (node, rank) = (self.group.node.clone(), self.rank());
+        let (domain, rank) = (self.group.domain.clone(), self.rank());
         let what = format!("the connection to rank {peer} with tag {tag}");
         Pending::new(what, async move {
             let session = session?;
             let transport = session.established().await?;
-            Ok(Connection::new(node, session, rank, tag, transport))
+            Ok(Connection::new(domain, session, rank, tag, transport))
         })
     }
 }
 
 impl Group {
     pub fn new<'a>(
-        node: Arc<Node>,
+        domain: Arc<Domain>,
         rank: Rank,
         size: u32,
         ids: impl Iterator<Item = &'a [u8]>,
@@ -146,12 +151,12 @@ impl Group {
             connect_handles.map_err(|error| error.context("the all-gather went wrong"))?;
         let name = |it: &ConnectHandle| (it.process, it.token.id);
         let own = connect_handles.get(rank as usize).map(name);
-        if connect_handles.len() != size as usize || own != Some(name(node.connect_handle())) {
+        if connect_handles.len() != size as usize || own != Some(name(domain.connect_handle())) {
             let message = "the all-gather did not give each rank's bytes in the place of its rank";
             return Err(Error::new(ErrorKind::InvalidUsage, message));
         }
         Ok(Self {
-            node,
+            domain,
             rank,
             connect_handles,
         })
@@ -161,19 +166,19 @@ impl Group {
         self.connect_handles.len() as u32
     }
 
-    /// Only queues the message. The ticket tells when it has been sent.
-    pub fn send(&self, peer: Rank, tag: u32, bytes: &[u8]) -> Result<(Arc<Session>, Ticket)> {
+    /// Only queues the message. The watermark tells when it has been sent.
+    pub fn send(&self, peer: Rank, tag: u32, bytes: &[u8]) -> Result<(Arc<Session>, Watermark)> {
         check_message(bytes)?;
-        let session = self.session(peer, Purpose::Notes, None)?;
-        let ticket = session.send_note(Subject::Tagged(tag).into(), bytes)?;
-        Ok((session, ticket))
+        let session = self.session(peer, Purpose::Oob, None)?;
+        let watermark = session.send_oob(OobTopic::Tagged(tag).into(), bytes)?;
+        Ok((session, watermark))
     }
 
     pub fn recv(&self, peer: Rank, tag: u32) -> impl Future<Output = Result<Vec<u8>>> + use<> {
-        let (node, session) = (self.node.clone(), self.session(peer, Purpose::Notes, None));
-        let note = session.map(|session| session.next_note(Subject::Tagged(tag).into()));
+        let (domain, session) = (self.domain.clone(), self.session(peer, Purpose::Oob, None));
+        let note = session.map(|session| session.recv_oob(OobTopic::Tagged(tag).into()));
         async move {
-            let _keeps_it_open = node;
+            let _keeps_it_open = domain;
             Ok(note?.read().await?)
         }
     }
@@ -185,16 +190,16 @@ impl Group {
         only: Option<Transport>,
     ) -> Result<Arc<Session>> {
         let connect_handle = &self.connect_handles[check_rank(peer, self.connect_handles.len())?];
-        Ok((self.node).session(self.rank, Address { peer, purpose }, connect_handle, only)?)
+        Ok((self.domain).session(self.rank, SessionId { peer, purpose }, connect_handle, only)?)
     }
 }
 
 pub(super) fn check_message(bytes: &[u8]) -> Result<()> {
-    if bytes.len() > MAX_NOTE_BYTES {
+    if bytes.len() > MAX_OOB_BYTES {
         return Err(Error::argument(format!(
             "a message of {} bytes is past the limit of {} MiB; write it on a connection",
             bytes.len(),
-            MAX_NOTE_BYTES >> 20
+            MAX_OOB_BYTES >> 20
         )));
     }
     Ok(())

@@ -7,8 +7,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::{Error, ErrorKind, Memory, RemoteMemory, Result, Transport};
-use crate::access::{Failure, Node, Order, Session, Span, Ticket, Timeout};
-use crate::protocol::rma::{Place, Rank, Verb};
+use crate::protocol::rma::{AccessKind, Rank, RemoteAddr};
+use crate::rma::{Domain, LocalSlice, OpError, Session, Timeout, Watermark, WorkRequest};
 
 /// Operations that may be unfinished before the next call waits for room.
 const MAX_UNFINISHED: u64 = 1 << 16;
@@ -29,7 +29,7 @@ const MAX_UNFINISHED: u64 = 1 << 16;
 #[derive(Clone)]
 pub struct Connection {
     pub(super) session: Arc<Session>,
-    pub(super) node: Arc<Node>,
+    pub(super) domain: Arc<Domain>,
     pub(super) own_rank: Rank,
     tag: u32,
     last_transport: Arc<Mutex<Transport>>,
@@ -46,7 +46,7 @@ pub struct Piece<'a> {
 
 impl Connection {
     pub(super) fn new(
-        node: Arc<Node>,
+        domain: Arc<Domain>,
         session: Arc<Session>,
         own_rank: Rank,
         tag: u32,
@@ -54,7 +54,7 @@ impl Connection {
     ) -> Self {
         Self {
             session,
-            node,
+            domain,
             own_rank,
             tag,
             last_transport: Arc::new(Mutex::new(transport)),
@@ -85,7 +85,7 @@ impl Connection {
         src_offset: usize,
         size: usize,
     ) -> Result<()> {
-        self.start([self.write_order(dst, dst_offset, src, src_offset, size)?])
+        self.start([self.write_request(dst, dst_offset, src, src_offset, size)?])
     }
 
     /// Copies `size` bytes of the peer's memory into local memory.
@@ -103,18 +103,18 @@ impl Connection {
             src_offset,
             size,
         };
-        self.start([self.read_order(src, &piece)?])
+        self.start([self.read_request(src, &piece)?])
     }
 
     /// Reads parts of one remote memory into many local ones, host or GPU. If one piece is at
     /// fault, none is read.
     pub fn read_scattered(&self, src: &RemoteMemory, pieces: &[Piece]) -> Result<()> {
-        self.start(self.read_orders(src, pieces)?)
+        self.start(self.read_requests(src, pieces)?)
     }
 
     /// Adds to an aligned 64-bit word, which wraps. On a GPU it is atomic only among Braid's adds.
     pub fn atomic_add(&self, dst: &RemoteMemory, offset: usize, amount: u64) -> Result<()> {
-        self.start([self.add_order(dst, offset, amount)?])
+        self.start([self.add_request(dst, offset, amount)?])
     }
 
     /// Waits until every operation that was started before has taken effect, at both ends.
@@ -123,8 +123,8 @@ impl Connection {
     }
 
     pub(super) fn flush_within(&self, timeout: &mut Timeout) -> Result<()> {
-        let (session, ticket) = (&self.session, self.session.ticket());
-        let Some(outcome) = session.finish(ticket, timeout) else {
+        let (session, watermark) = (&self.session, self.session.watermark());
+        let Some(outcome) = session.finish(watermark, timeout) else {
             let what = format!(
                 "{} operations with rank {}",
                 session.unfinished(),
@@ -132,8 +132,8 @@ impl Connection {
             );
             return Err(Error::timeout(what, timeout));
         };
-        if let Err(Failure::Denied(_) | Failure::Failed(_)) = outcome {
-            session.pardon(ticket);
+        if let Err(OpError::Denied(_) | OpError::Failed(_)) = outcome {
+            session.clear_error(watermark);
         }
         Ok(outcome?)
     }
@@ -152,41 +152,48 @@ impl Connection {
         self.session.fail(cause);
     }
 
-    pub(super) fn write_order(
+    pub(super) fn write_request(
         &self,
         dst: &RemoteMemory,
         dst_offset: usize,
         src: &Memory,
         src_offset: usize,
         size: usize,
-    ) -> Result<Order> {
-        let to = self.place(dst, Verb::Write, dst_offset, size)?;
-        Ok(Order::write(
-            self.span(src, src_offset, size)?,
+    ) -> Result<WorkRequest> {
+        let to = self.place(dst, AccessKind::Write, dst_offset, size)?;
+        Ok(WorkRequest::write(
+            self.slice(src, src_offset, size)?,
             to,
             dst.is_on_gpu,
         )?)
     }
 
-    pub(super) fn add_order(
+    pub(super) fn add_request(
         &self,
         dst: &RemoteMemory,
         offset: usize,
         amount: u64,
-    ) -> Result<Order> {
-        Ok(Order::add(self.place(dst, Verb::Add, offset, 8)?, amount))
+    ) -> Result<WorkRequest> {
+        Ok(WorkRequest::add(
+            self.place(dst, AccessKind::Add, offset, 8)?,
+            amount,
+        ))
     }
 
-    pub(super) fn read_order(&self, src: &RemoteMemory, piece: &Piece) -> Result<Order> {
-        Ok(Order::Read {
-            from: self.place(src, Verb::Read, piece.src_offset, piece.size)?,
-            to: self.span(piece.dst, piece.dst_offset, piece.size)?,
+    pub(super) fn read_request(&self, src: &RemoteMemory, piece: &Piece) -> Result<WorkRequest> {
+        Ok(WorkRequest::Read {
+            from: self.place(src, AccessKind::Read, piece.src_offset, piece.size)?,
+            to: self.slice(piece.dst, piece.dst_offset, piece.size)?,
         })
     }
 
-    pub(super) fn read_orders(&self, src: &RemoteMemory, pieces: &[Piece]) -> Result<Vec<Order>> {
+    pub(super) fn read_requests(
+        &self,
+        src: &RemoteMemory,
+        pieces: &[Piece],
+    ) -> Result<Vec<WorkRequest>> {
         let order = |(index, piece)| {
-            (self.read_order(src, piece))
+            (self.read_request(src, piece))
                 .map_err(|error| error.context(format_args!("piece {index}")))
         };
         pieces.iter().enumerate().map(order).collect()
@@ -195,12 +202,12 @@ impl Connection {
     /// Starts nothing if the time is up before there is room.
     pub(super) fn start_within(
         &self,
-        orders: impl IntoIterator<Item = Order>,
+        orders: impl IntoIterator<Item = WorkRequest>,
         timeout: &mut Timeout,
     ) -> Result<()> {
         let session = &self.session;
         if session.unfinished() >= MAX_UNFINISHED {
-            let older_half = Ticket(session.ticket().0 - MAX_UNFINISHED / 2);
+            let older_half = Watermark(session.watermark().0 - MAX_UNFINISHED / 2);
             // A failure is the submission's or the next flush's to report.
             if session.finish(older_half, timeout).is_none() {
                 return Err(Error::timeout("room on the connection", timeout));
@@ -210,22 +217,22 @@ impl Connection {
         Ok(())
     }
 
-    fn start(&self, orders: impl IntoIterator<Item = Order>) -> Result<()> {
+    fn start(&self, orders: impl IntoIterator<Item = WorkRequest>) -> Result<()> {
         self.start_within(orders, &mut Timeout::new(Duration::MAX))
     }
 
-    fn span(&self, memory: &Memory, offset: usize, size: usize) -> Result<Span> {
-        memory.check_node(&self.node)?;
-        memory.span(offset, size)
+    fn slice(&self, memory: &Memory, offset: usize, size: usize) -> Result<LocalSlice> {
+        memory.check_domain(&self.domain)?;
+        memory.slice(offset, size)
     }
 
     fn place(
         &self,
         memory: &RemoteMemory,
-        verb: Verb,
+        verb: AccessKind,
         offset: usize,
         size: usize,
-    ) -> Result<Place> {
+    ) -> Result<RemoteAddr> {
         let (owner, peer, offset) = (memory.rank, self.remote_rank(), offset as u64);
         if owner != peer {
             let (kind, whose) = match owner == self.own_rank {
@@ -239,9 +246,9 @@ impl Connection {
             return Err(Error::new(kind, message));
         }
         let checked = memory.rights.check(memory.size, verb, offset, size as u64);
-        checked.map_err(|denial| Error::from(denial).context(format_args!("at rank {peer}")))?;
+        checked.map_err(|nak| Error::from(nak).context(format_args!("at rank {peer}")))?;
         let key = memory.key;
-        Ok(Place { key, offset })
+        Ok(RemoteAddr { key, offset })
     }
 }
 

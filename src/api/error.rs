@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use crate::access::{Failure, Timeout};
 use crate::error::{self, Fault};
-use crate::protocol::rma::Denial;
+use crate::protocol::rma::Nak;
+use crate::rma::{OpError, Timeout};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -78,25 +78,25 @@ impl From<error::Error> for Error {
     }
 }
 
-impl From<Denial> for Error {
-    fn from(denial: Denial) -> Self {
-        let kind = match denial {
-            Denial::Stale => ErrorKind::StaleDescriptor,
-            Denial::OutOfBounds { .. } => ErrorKind::OutOfBounds,
-            Denial::Forbidden(_) => ErrorKind::PermissionDenied,
-            Denial::Misaligned => ErrorKind::InvalidArgument,
-            Denial::Withheld => ErrorKind::Cancelled,
-            Denial::Failed(_) => ErrorKind::Remote,
+impl From<Nak> for Error {
+    fn from(nak: Nak) -> Self {
+        let kind = match nak {
+            Nak::Stale => ErrorKind::StaleDescriptor,
+            Nak::OutOfBounds { .. } => ErrorKind::OutOfBounds,
+            Nak::Forbidden(_) => ErrorKind::PermissionDenied,
+            Nak::Misaligned => ErrorKind::InvalidArgument,
+            Nak::Skipped => ErrorKind::Cancelled,
+            Nak::Failed(_) => ErrorKind::Remote,
         };
-        Self::new(kind, denial.to_string())
+        Self::new(kind, nak.to_string())
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<OpError> for Error {
+    fn from(failure: OpError) -> Self {
         match failure {
-            Failure::Denied(denial) => Self::from(denial).context("the owner refused an operation"),
-            Failure::Failed(error) | Failure::Broken(error) => error.into(),
+            OpError::Denied(nak) => Self::from(nak).context("the owner refused an operation"),
+            OpError::Failed(error) | OpError::Broken(error) => error.into(),
         }
     }
 }

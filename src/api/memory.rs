@@ -6,8 +6,8 @@ use std::ops::BitOr;
 use std::sync::Arc;
 
 use super::{Error, RemoteMemory, Result};
-use crate::access::{Area, Node, Registration, Span};
 use crate::protocol::rma::{Rank, Rights};
+use crate::rma::{Domain, LocalSlice, Registration, Window};
 
 /// What peers may do with memory. Its owner may use it as the local side of any operation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,12 +68,12 @@ impl Memory {
 
     /// In bytes.
     pub fn size(&self) -> usize {
-        self.area().size() as usize
+        self.window().size() as usize
     }
 
     /// An access through the pointer must not race with an operation, a store or a load.
     pub fn as_ptr(&self) -> *mut c_void {
-        self.area().address() as *mut c_void
+        self.window().address() as *mut c_void
     }
 
     pub fn location(&self) -> Location {
@@ -85,9 +85,9 @@ impl Memory {
         RemoteMemory {
             rank: self.rank,
             key: self.registration.key(),
-            size: self.area().size(),
-            rights: self.area().rights(),
-            is_on_gpu: self.area().is_on_gpu(),
+            size: self.window().size(),
+            rights: self.window().rights(),
+            is_on_gpu: self.window().is_on_gpu(),
         }
     }
 
@@ -95,29 +95,29 @@ impl Memory {
     /// that is no data race, but whoever reads the same bytes may get a mix of old and new ones.
     /// In host memory, stores, loads and atomic adds never tear an aligned 64-bit word.
     pub fn store(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        Ok(self.span(offset, bytes.len())?.store(bytes)?)
+        Ok(self.slice(offset, bytes.len())?.store(bytes)?)
     }
 
     /// Copies out, as [`store`](Self::store) copies in.
     pub fn load(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        Ok(self.span(offset, bytes.len())?.load(bytes)?)
+        Ok(self.slice(offset, bytes.len())?.load(bytes)?)
     }
 
     pub(super) fn has_clones(&self) -> bool {
         Arc::strong_count(&self.registration) > 1
     }
 
-    pub(super) fn area(&self) -> &Arc<Area> {
-        self.registration.area()
+    pub(super) fn window(&self) -> &Arc<Window> {
+        self.registration.window()
     }
 
-    pub(super) fn span(&self, offset: usize, len: usize) -> Result<Span> {
-        let span = self.area().span(offset as u64, len as u64);
-        span.map_err(|denial| Error::from(denial).context("in the local memory"))
+    pub(super) fn slice(&self, offset: usize, len: usize) -> Result<LocalSlice> {
+        let slice = self.window().slice(offset as u64, len as u64);
+        slice.map_err(|nak| Error::from(nak).context("in the local memory"))
     }
 
-    pub(super) fn check_node(&self, node: &Arc<Node>) -> Result<()> {
-        match Arc::ptr_eq(self.registration.node(), node) {
+    pub(super) fn check_domain(&self, domain: &Arc<Domain>) -> Result<()> {
+        match Arc::ptr_eq(self.registration.domain(), domain) {
             true => Ok(()),
             false => Err(Error::argument(
                 "the memory is registered with another communicator; register it with this one too",

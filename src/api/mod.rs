@@ -10,10 +10,10 @@ mod descriptor;
 mod error;
 mod memory;
 mod pending;
+mod progress_cell;
 mod queue;
 mod rendezvous;
 mod semaphore;
-mod tended;
 mod words;
 
 pub use bootstrap::{Bootstrap, RESERVED_TAGS};
@@ -30,30 +30,30 @@ pub use semaphore::Semaphore;
 
 use std::sync::Arc;
 
-use crate::access::MAX_NOTE_BYTES;
 use crate::engine::Engine;
 use crate::logger;
 pub use crate::protocol::rma::Transport;
 use crate::protocol::rma::{Rank, Topic};
+use crate::rma::MAX_OOB_BYTES;
 use crate::settings::Settings;
 
 /// The invitations of all ranks must fit one note.
-const MAX_RANKS: u32 = (MAX_NOTE_BYTES / (2 * UniqueId::BYTES)) as u32;
+const MAX_RANKS: u32 = (MAX_OOB_BYTES / (2 * UniqueId::BYTES)) as u32;
 
 /// What a note is about.
 #[derive(Clone, Copy)]
-enum Subject {
+enum OobTopic {
     Tagged(u32),
     Joining,
     Semaphore,
 }
 
-impl From<Subject> for Topic {
-    fn from(subject: Subject) -> Self {
+impl From<OobTopic> for Topic {
+    fn from(subject: OobTopic) -> Self {
         match subject {
-            Subject::Tagged(tag) => tag.into(),
-            Subject::Joining => 1 << 32,
-            Subject::Semaphore => 2 << 32,
+            OobTopic::Tagged(tag) => tag.into(),
+            OobTopic::Joining => 1 << 32,
+            OobTopic::Semaphore => 2 << 32,
         }
     }
 }

@@ -7,7 +7,7 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use super::{Error, ErrorKind, Result};
-use crate::access::Timeout;
+use crate::rma::Timeout;
 
 /// A result that comes in the background, whether or not it is polled. Block for it with
 /// [`Pending::wait`], or `.await` it on any executor.

@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 
 use super::bootstrap::all_gather_by_messages;
 use super::communicator::{Group, check_message};
-use super::{Bootstrap, Error, ErrorKind, Pending, Result, Subject, check_job, engine};
-use crate::access::{Address, Node, Numbering, Session, Timeout};
+use super::{Bootstrap, Error, ErrorKind, OobTopic, Pending, Result, check_job, engine};
 use crate::protocol::handshake::{self, ConnectHandle};
 use crate::protocol::rma::{Purpose, Rank};
+use crate::rma::{Domain, KeyScheme, Session, SessionId, Timeout};
 use crate::sys::fork::PerProcess;
 
 /// A send may have to set its connection up, however briefly the application waits for receives.
@@ -23,7 +23,7 @@ const SHORTEST_SEND_TIMEOUT: Duration = Duration::from_secs(30);
 const LOOK_PAUSE: Duration = Duration::from_millis(2);
 
 /// The nodes that listen for the ids which this process has made and not yet joined.
-static HOSTS: PerProcess<Mutex<HashMap<UniqueId, Arc<Node>>>> = PerProcess::new();
+static HOSTS: PerProcess<Mutex<HashMap<UniqueId, Arc<Domain>>>> = PerProcess::new();
 
 /// Where a job meets. One rank makes it, and the application carries it to the others, as bytes or
 /// as text. Whoever has it can join the job.
@@ -43,9 +43,9 @@ impl UniqueId {
     /// Listens from now on, until this process joins as one of the ranks, which it must. An id serves
     /// one join, whether or not that succeeds.
     pub fn new() -> Result<Self> {
-        let node = Node::new(engine()?, 0, Numbering::Random)?;
-        let id = Self::of(&node);
-        HOSTS.get().lock().insert(id, node);
+        let domain = Domain::new(engine()?, 0, KeyScheme::Random)?;
+        let id = Self::of(&domain);
+        HOSTS.get().lock().insert(id, domain);
         Ok(id)
     }
 
@@ -62,10 +62,10 @@ impl UniqueId {
         id.connect_handle().map(|_| id)
     }
 
-    pub(super) fn of(node: &Node) -> Self {
+    pub(super) fn of(domain: &Domain) -> Self {
         let (mut bytes, connect_handle) = (
             [0; Self::BYTES],
-            node.connect_handle().encode_within(Self::BYTES),
+            domain.connect_handle().encode_within(Self::BYTES),
         );
         bytes[..connect_handle.len()].copy_from_slice(&connect_handle);
         Self(bytes)
@@ -118,19 +118,19 @@ impl Rendezvous {
     ) -> Result<Self> {
         check_job(rank, size)?;
         let own = HOSTS.get().lock().remove(id);
-        let (node, ids) = match own {
-            Some(node) => {
-                let ids = host(&node, rank, size, timeout)?;
-                (node, ids)
+        let (domain, ids) = match own {
+            Some(domain) => {
+                let ids = host(&domain, rank, size, timeout)?;
+                (domain, ids)
             }
             None => {
-                let node = Node::new(engine()?, 0, Numbering::Random)?;
-                let ids = visit(&node, id, rank, size, timeout)?;
-                (node, ids)
+                let domain = Domain::new(engine()?, 0, KeyScheme::Random)?;
+                let ids = visit(&domain, id, rank, size, timeout)?;
+                (domain, ids)
             }
         };
         Ok(Self {
-            group: Group::new(node, rank, size, ids.chunks(UniqueId::BYTES))?,
+            group: Group::new(domain, rank, size, ids.chunks(UniqueId::BYTES))?,
             timeout: timeout.limit(),
             is_cancelled: Arc::default(),
         })
@@ -157,11 +157,11 @@ impl Bootstrap for Rendezvous {
 
     /// Returns once the message will arrive even if this process exits at once.
     fn send(&self, peer: u32, tag: u32, bytes: &[u8]) -> Result<()> {
-        let (session, ticket) = self.group.send(peer, tag, bytes)?;
+        let (session, watermark) = self.group.send(peer, tag, bytes)?;
         let is_cancelled = || self.is_cancelled();
         let limit = self.timeout.max(SHORTEST_SEND_TIMEOUT);
         let timeout = &mut Timeout::cancellable(limit, &is_cancelled);
-        let Some(outcome) = session.await_sent(ticket, timeout) else {
+        let Some(outcome) = session.await_sent(watermark, timeout) else {
             let what = format!("a message to rank {peer} with tag {tag} to be sent");
             return Err(Error::timeout(what, timeout));
         };
@@ -182,19 +182,19 @@ impl Bootstrap for Rendezvous {
 }
 
 /// Hears from every other rank, and tells each of them all ids. They learn of a failure too.
-fn host(node: &Node, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
-    let ids = gather(node, rank, size, timeout);
-    node.end_joining();
+fn host(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
+    let ids = gather(domain, rank, size, timeout);
+    domain.end_joining();
     let answer = postcard::to_stdvec(&ids.as_ref().map_err(Error::to_string));
-    let (answer, guests) = (answer.expect("it is plain data"), guests(node));
+    let (answer, guests) = (answer.expect("it is plain data"), guests(domain));
     for guest in &guests {
         // One that has left is missed at the next collective call.
-        let _ = guest.send_note(Subject::Joining.into(), &answer);
+        let _ = guest.send_oob(OobTopic::Joining.into(), &answer);
     }
     let ids = ids?;
     let timeout = &mut Timeout::new(timeout.limit().max(SHORTEST_SEND_TIMEOUT));
     for guest in &guests {
-        if guest.await_sent(guest.ticket(), timeout).is_none() {
+        if guest.await_sent(guest.watermark(), timeout).is_none() {
             let what = format!("rank {} to take the list of ranks", guest.address.peer);
             return Err(Error::timeout(what, timeout));
         }
@@ -203,9 +203,9 @@ fn host(node: &Node, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec
     Ok(ids)
 }
 
-fn gather(node: &Node, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
+fn gather(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
     let mut ids = vec![None; size as usize];
-    ids[rank as usize] = Some(UniqueId::of(node));
+    ids[rank as usize] = Some(UniqueId::of(domain));
     let mut heard = HashSet::new();
     while let Some(missing) = ids.iter().position(Option::is_none) {
         if timeout.next_sleep().is_none() {
@@ -214,12 +214,12 @@ fn gather(node: &Node, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<V
             return Err(Error::timeout(what, timeout));
         }
         thread::sleep(LOOK_PAUSE);
-        for guest in guests(node)
+        for guest in guests(domain)
             .into_iter()
             .filter(|it| heard.insert(it.address.peer))
         {
             let peer = guest.address.peer;
-            let note = guest.next_note(Subject::Joining.into()).read();
+            let note = guest.recv_oob(OobTopic::Joining.into()).read();
             let what = format!("rank {peer} to join");
             let note = Pending::new(what, async { Ok(note.await?) }).wait_within(timeout)?;
             let (its_size, id) = note.split_first_chunk().unwrap_or((&[0; 4], &[]));
@@ -242,28 +242,28 @@ fn gather(node: &Node, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<V
     Ok(ids.iter().flatten().flat_map(UniqueId::to_bytes).collect())
 }
 
-fn guests(node: &Node) -> Vec<Arc<Session>> {
-    let mut sessions = node.sessions();
+fn guests(domain: &Domain) -> Vec<Arc<Session>> {
+    let mut sessions = domain.sessions();
     sessions.retain(|session| session.address.purpose == Purpose::Joining);
     sessions
 }
 
 fn visit(
-    node: &Node,
+    domain: &Domain,
     id: &UniqueId,
     rank: Rank,
     size: u32,
     timeout: &mut Timeout,
 ) -> Result<Vec<u8>> {
-    let address = Address {
-        peer: Address::MAKER_OF_ID,
+    let address = SessionId {
+        peer: SessionId::ROOT,
         purpose: Purpose::Joining,
     };
-    let session = node.session(rank, address, &id.connect_handle()?, None)?;
-    let note = [&size.to_le_bytes()[..], &UniqueId::of(node).0].concat();
+    let session = domain.session(rank, address, &id.connect_handle()?, None)?;
+    let note = [&size.to_le_bytes()[..], &UniqueId::of(domain).0].concat();
     // If the session has failed already, the wait for the answer gives that error.
-    let _ = session.send_note(Subject::Joining.into(), &note);
-    let answer = session.next_note(Subject::Joining.into()).read();
+    let _ = session.send_oob(OobTopic::Joining.into(), &note);
+    let answer = session.recv_oob(OobTopic::Joining.into()).read();
     let what = "all ranks to join, and the one that made the id to say so,".into();
     let answer = Pending::new(what, async { Ok(answer.await?) }).wait_within(timeout);
     let answer = answer.map_err(|error| match error.kind() {

@@ -26,10 +26,10 @@ const _: () = assert!(BRAID_FIRST_RESERVED_TAG <= RESERVED_TAGS.start);
 pub struct braid_bootstrap_t {
     id: u64,
 }
-handle!(braid_bootstrap_t, Mailbox);
+handle!(braid_bootstrap_t, BootstrapState);
 
 /// A bootstrap, and the messages that did not fit their receiver's buffer, by peer and tag.
-pub(super) struct Mailbox {
+pub(super) struct BootstrapState {
     bootstrap: Box<dyn Bootstrap + Send + Sync>,
     /// Ends the waits of Braid's own bootstrap. An application's callbacks cannot be interrupted.
     cancellation_flag: Option<Arc<AtomicBool>>,
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn braid_bootstrap_join(
             let (id, timeout) = (unique_id::parse(id)?, timeout(timeout_ms)?);
             let rendezvous = Rendezvous::join(&id, rank, size, timeout)?;
             let cancellation_flag = rendezvous.cancellation_flag();
-            Ok(Mailbox::open(rendezvous, Some(cancellation_flag)))
+            Ok(BootstrapState::open(rendezvous, Some(cancellation_flag)))
         })
     }
 }
@@ -238,7 +238,7 @@ impl braid_bootstrap_t {
     }
 }
 
-impl Mailbox {
+impl BootstrapState {
     pub fn open(
         bootstrap: impl Bootstrap + Send + Sync + 'static,
         cancellation_flag: Option<Arc<AtomicBool>>,

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::arguments::{array, input, produce};
-use super::bootstrap::{Mailbox, braid_bootstrap_t};
+use super::bootstrap::{BootstrapState, braid_bootstrap_t};
 use super::result::{
     BRAID_ERROR_OUT_OF_BOUNDS, BRAID_OK, Failure, Outcome, braid_result_t, kind_of,
 };
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn braid_bootstrap_create(
             rank,
             size,
         };
-        Ok(Mailbox::open(application, None))
+        Ok(BootstrapState::open(application, None))
     };
     // SAFETY: the header's contract.
     unsafe { produce(bootstrap, "bootstrap", create) }

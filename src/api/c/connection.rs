@@ -10,8 +10,8 @@ use super::future::{self, braid_future_t};
 use super::handles::{Handle, handle, until_destroyed};
 use super::memory::braid_memory_t;
 use super::result::{Failure, Outcome, braid_result_t, guard};
-use crate::access::Order;
 use crate::api::{Connection, Piece, Transport, allocation, check_rank};
+use crate::rma::WorkRequest;
 
 /// A BRAID_TRANSPORT_ constant. Later releases may add some.
 pub type braid_transport_t = i32;
@@ -133,7 +133,7 @@ pub unsafe extern "C" fn braid_connection_write(
         let (object, memory) = (connection.get()?, src.get()?);
         // SAFETY: the header's contract.
         let dst = unsafe { descriptor::parse(dst, "dst") }?;
-        let order = object.write_order(&dst, dst_offset, &memory, src_offset, size)?;
+        let order = object.write_request(&dst, dst_offset, &memory, src_offset, size)?;
         start(&object, [order], || connection.check().and(src.check()))
     })
 }
@@ -158,7 +158,7 @@ pub unsafe extern "C" fn braid_connection_read(
             src_offset,
             size,
         };
-        let order = object.read_order(&src, &piece)?;
+        let order = object.read_request(&src, &piece)?;
         start(&object, [order], || connection.check().and(dst.check()))
     })
 }
@@ -188,7 +188,7 @@ pub unsafe extern "C" fn braid_connection_read_scattered(
             src_offset: piece.src_offset,
             size: piece.size,
         });
-        let orders = object.read_orders(&src, &allocation::collect(resolved)?)?;
+        let orders = object.read_requests(&src, &allocation::collect(resolved)?)?;
         start(&object, orders, || {
             connection.check()?;
             pieces.iter().try_for_each(|piece| piece.dst.check())
@@ -209,7 +209,7 @@ pub unsafe extern "C" fn braid_connection_atomic_add(
         let object = connection.get()?;
         // SAFETY: the header's contract.
         let dst = unsafe { descriptor::parse(dst, "dst") }?;
-        let order = object.add_order(&dst, offset, amount)?;
+        let order = object.add_request(&dst, offset, amount)?;
         start(&object, [order], || connection.check())
     })
 }
@@ -249,7 +249,7 @@ pub extern "C" fn braid_connection_destroy(connection: braid_connection_t) -> br
 /// Waits for room on the connection for as long as the call's handles exist.
 pub(super) fn start(
     connection: &Connection,
-    orders: impl IntoIterator<Item = Order>,
+    orders: impl IntoIterator<Item = WorkRequest>,
     check_handles: impl Fn() -> Outcome<()>,
 ) -> Outcome<()> {
     until_destroyed(check_handles, Duration::MAX, |timeout| {

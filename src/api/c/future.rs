@@ -12,8 +12,8 @@ use super::result::{
     BRAID_ERROR_INVALID_HANDLE, BRAID_ERROR_INVALID_USAGE, Failure, Outcome, braid_result_t, guard,
 };
 use super::semaphore::braid_semaphore_t;
-use crate::access::Timeout;
 use crate::api::{ErrorKind, Pending, RemoteMemory, Result};
+use crate::rma::Timeout;
 
 /// A result that comes in the background, so that a rank can ask for many before it waits for any.
 /// The call that makes one names the function to wait with. One thread waits at a time.

@@ -11,8 +11,8 @@ use std::thread;
 use std::time::Duration;
 
 use super::result::{BRAID_ERROR_INVALID_HANDLE, Failure, Outcome};
-use crate::access::Timeout;
 use crate::api::{self, ErrorKind};
+use crate::rma::Timeout;
 use crate::sys::fork::PerProcess;
 
 /// Odd, so that it maps counts to numbers one to one. Small and nearby numbers are then no handles.

@@ -117,7 +117,7 @@ pub unsafe extern "C" fn braid_memory_store(
     guard(|| {
         let memory = memory.get()?;
         // No slice is made of a size that is out of bounds.
-        memory.span(offset, size)?;
+        memory.slice(offset, size)?;
         // SAFETY: the header's contract.
         Ok(memory.store(offset, unsafe { array(data.cast(), size, "data") }?)?)
     })
@@ -133,7 +133,7 @@ pub unsafe extern "C" fn braid_memory_load(
 ) -> braid_result_t {
     guard(|| {
         let memory = memory.get()?;
-        memory.span(offset, size)?;
+        memory.slice(offset, size)?;
         // SAFETY: the header's contract.
         Ok(memory.load(offset, unsafe { array_mut(buffer.cast(), size, "buffer") }?)?)
     })

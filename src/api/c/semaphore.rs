@@ -45,7 +45,7 @@ pub unsafe extern "C" fn braid_semaphore_connection(
 pub extern "C" fn braid_semaphore_signal(semaphore: braid_semaphore_t) -> braid_result_t {
     guard(|| {
         let object = semaphore.get()?;
-        start(object.connection(), [object.signal_order()?], || {
+        start(object.connection(), [object.signal_request()?], || {
             semaphore.check()
         })
     })

@@ -1,8 +1,8 @@
-//! The memory that a channel's lanes share with its pump.
+//! The memory that a channel's executors share with its proxy.
 
 use std::ffi::c_void;
 
-use super::gates::{Gate, Gates};
+use super::counters::{Counter, Counters};
 use super::{ChannelOptions, Staging};
 use crate::api::{Communicator, Connection, Location, Memory, Permissions, Result};
 use crate::sys::application::{AppContext, Block, Pin};
@@ -11,9 +11,9 @@ use crate::sys::application::{AppContext, Block, Pin};
 pub const DEPTH: u64 = 2;
 
 pub struct Buffers {
-    // First: the gates are unpinned before they go.
+    // First: the counters are unpinned before they go.
     for_streams: Option<(AppContext, Pin)>,
-    pub gates: Gates,
+    pub counters: Counters,
     pub outbound: Slots,
     pub inbound: Slots,
     pub chunk_bytes: usize,
@@ -41,11 +41,13 @@ impl Buffers {
             _ => Slots::on_host(communicator.allocate(len, permissions)?, context),
         };
         let (outbound, inbound) = (slots(Permissions::NONE)?, slots(Permissions::WRITE)?);
-        let gates = Gates::new(connection)?;
-        let pinned = context.map(|context| pin(context, &gates.0)).transpose()?;
+        let counters = Counters::new(connection)?;
+        let pinned = context
+            .map(|context| pin(context, &counters.0))
+            .transpose()?;
         Ok(Self {
             for_streams: context.zip(pinned),
-            gates,
+            counters,
             outbound,
             inbound,
             chunk_bytes: options.chunk_bytes,
@@ -57,9 +59,9 @@ impl Buffers {
         self.for_streams.as_ref().map(|(context, _)| *context)
     }
 
-    pub fn device_address(&self, gate: Gate) -> u64 {
+    pub fn device_address(&self, counter: Counter) -> u64 {
         let (_, pin) = self.for_streams.as_ref().expect("there is a context");
-        pin.device_address() + gate.offset() as u64
+        pin.device_address() + counter.offset() as u64
     }
 
     /// Where that chunk is staged, at either end.

@@ -1,15 +1,15 @@
 //! Sends and receives between two processes, for buffers that were never registered.
 //!
-//! A message is cut into chunks. A *lane*, which is a CUDA stream or the calling thread, copies each
-//! into or out of a staging buffer, and the *pump* on the agent's thread moves it between the two
-//! ends' buffers. They wait for each other through the counters of `gates`.
+//! A message is cut into chunks. A *executor*, which is a CUDA stream or the calling thread, copies each
+//! into or out of a staging buffer, and the *proxy* on the agent's thread moves it between the two
+//! ends' buffers. They wait for each other through the counters of `counters`.
 
+mod batch;
 mod buffers;
-mod gates;
-mod lanes;
+mod counters;
+mod executors;
 mod peer;
-mod pump;
-mod script;
+mod proxy;
 mod setup;
 
 use std::ffi::c_void;
@@ -21,15 +21,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use self::batch::Batch;
 use self::buffers::Buffers;
-use self::lanes::{StreamLane, ThreadLane};
-use self::pump::Pump;
-use self::script::Script;
+use self::executors::{StreamExecutor, ThreadExecutor};
+use self::proxy::Proxy;
 pub use self::setup::{ChannelOptions, Staging};
-use super::tended::Tended;
+use super::progress_cell::ProgressCell;
 use super::{Connection, Error, ErrorKind, Result, Transport, UniqueId};
-use crate::access::Timeout;
 use crate::memory::Offer;
+use crate::rma::Timeout;
 use crate::sys::application::Stream;
 
 /// How long a drop waits for streams to pass what they were given.
@@ -43,7 +43,7 @@ const LINGER_PAUSE: Duration = Duration::from_micros(100);
 /// Any failure, a timeout too, ends the channel and releases its streams. So does dropping it, which
 /// abandons what is not complete.
 pub struct Channel {
-    pump: Tended<Pump>,
+    proxy: ProgressCell<Proxy>,
     buffers: ManuallyDrop<Arc<Buffers>>,
     connection: Connection,
     /// One for each direction, so that a stream gets transfers in the order of their numbers.
@@ -68,9 +68,9 @@ impl Channel {
     ) -> Result<Self> {
         let (buffers, peer) = setup::meet(id, rank, options, timeout)?;
         let (buffers, connection) = (Arc::new(buffers), peer.connection.clone());
-        let pump = Pump::new(buffers.clone(), peer);
+        let proxy = Proxy::new(buffers.clone(), peer);
         Ok(Self {
-            pump: Tended::start(&connection.node, pump),
+            proxy: ProgressCell::start(&connection.domain, proxy),
             buffers: ManuallyDrop::new(buffers),
             connection,
             turnstiles: Default::default(),
@@ -106,9 +106,10 @@ impl Channel {
         }
         let sent: Vec<_> = sends.iter().map(|bytes| bytes.len()).collect();
         let received: Vec<_> = receives.iter().map(|bytes| bytes.len()).collect();
-        let script = self.plan(&sent, &received)?;
-        let mut lane = ThreadLane::new(&self.pump, &self.buffers, sends, receives, timeout);
-        self.perform(&script, &mut lane)
+        let batch = self.plan(&sent, &received)?;
+        let mut executor =
+            ThreadExecutor::new(&self.proxy, &self.buffers, sends, receives, timeout);
+        self.perform(&batch, &mut executor)
     }
 
     /// Queues a send on a `cudaStream_t`. Work that follows on the stream waits until it is complete.
@@ -146,38 +147,38 @@ impl Channel {
         })?;
         let (sent, received) = (sizes(sends, "send")?, sizes(receives, "receive")?);
         // SAFETY: the caller's promise.
-        let mut lane = unsafe {
+        let mut executor = unsafe {
             let stream = Stream::borrow(context, stream)?;
-            StreamLane::new(stream, &self.buffers, sends, receives)
+            StreamExecutor::new(stream, &self.buffers, sends, receives)
         };
         let directions = self.turnstiles.iter().zip([sends, receives]);
         let used = directions.filter(|(_, buffers)| !buffers.is_empty());
         let _turns: Vec<_> = used.map(|(turnstile, _)| turnstile.lock()).collect();
-        self.perform(&self.plan(&sent, &received)?, &mut lane)
+        self.perform(&self.plan(&sent, &received)?, &mut executor)
     }
 
     /// The error that has ended the channel. It does not wait. A peer that has left is one only if a
     /// transfer needs it.
     pub fn check(&self) -> Result<()> {
-        self.pump.change(Pump::standing)?
+        self.proxy.change(Proxy::standing)?
     }
 
     /// Ends the channel if a transfer is not complete, as dropping it does. That releases streams, and
     /// other threads' calls.
     pub fn abandon(&self) {
-        let _ = self.pump.change(Pump::close);
+        let _ = self.proxy.change(Proxy::close);
     }
 
-    fn plan<'a>(&self, sends: &'a [usize], receives: &'a [usize]) -> Result<Script<'a>> {
-        self.pump.change(|pump| pump.plan(sends, receives))?
+    fn plan<'a>(&self, sends: &'a [usize], receives: &'a [usize]) -> Result<Batch<'a>> {
+        self.proxy.change(|proxy| proxy.plan(sends, receives))?
     }
 
-    fn perform(&self, script: &Script, lane: &mut impl script::Lane) -> Result<()> {
-        let outcome = script.perform(lane);
+    fn perform(&self, batch: &Batch, executor: &mut impl batch::Executor) -> Result<()> {
+        let outcome = batch.perform(executor);
         if let Err(error) = &outcome {
-            self.pump.change(|pump| pump.fail(error.clone()))?;
-            // If this fails too, the drop cannot tell that the lane is through.
-            let _ = script.sign_off(lane);
+            self.proxy.change(|proxy| proxy.fail(error.clone()))?;
+            // If this fails too, the drop cannot tell that the executor is through.
+            let _ = batch.sign_off(executor);
         }
         outcome
     }
@@ -185,11 +186,11 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let Ok(planned) = self.pump.change(Pump::close) else {
+        let Ok(planned) = self.proxy.change(Proxy::close) else {
             return;
         };
         let mut linger = Timeout::new(LINGER);
-        while self.buffers.context().is_some() && !self.buffers.gates.are_passed(planned) {
+        while self.buffers.context().is_some() && !self.buffers.counters.are_passed(planned) {
             if linger.next_sleep().is_none() {
                 log::warn!(
                     "a channel was destroyed while a stream had yet to reach its transfers, so its \

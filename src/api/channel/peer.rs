@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::buffers::{Buffers, DEPTH};
-use crate::access::{Order, Session, Ticket, Timeout, Waiter};
 use crate::api::words::{self, word};
 use crate::api::{
-    Connection, Error, ErrorKind, Memory, Pending, Permissions, RemoteMemory, Result, Subject,
+    Connection, Error, ErrorKind, Memory, OobTopic, Pending, Permissions, RemoteMemory, Result,
 };
 use crate::protocol::handshake::printable;
+use crate::rma::{Session, Timeout, Waiter, Watermark, WorkRequest};
 
 /// Chunks that the peer has put into our inbound buffers.
 const ARRIVED: usize = 0;
@@ -38,11 +38,11 @@ impl Peer {
     pub fn greet(connection: Connection, buffers: &Buffers, timeout: &mut Timeout) -> Result<Self> {
         let permissions = Permissions::WRITE | Permissions::ATOMIC;
         let mailbox = words::allocate(&connection, BYTES, permissions)?;
-        let (session, topic) = (&connection.session, Subject::Tagged(0).into());
+        let (session, topic) = (&connection.session, OobTopic::Tagged(0).into());
         for memory in [&mailbox, &buffers.inbound.memory] {
-            session.send_note(topic, &memory.descriptor().to_bytes())?;
+            session.send_oob(topic, &memory.descriptor().to_bytes())?;
         }
-        let [first, second] = [(); 2].map(|()| session.next_note(topic));
+        let [first, second] = [(); 2].map(|()| session.recv_oob(topic));
         let descriptors = async {
             let parse = |note: Vec<u8>| RemoteMemory::from_bytes(&note);
             Ok((parse(first.read().await?)?, parse(second.read().await?)?))
@@ -86,29 +86,29 @@ impl Peer {
         chunk: u64,
         len: usize,
         size: usize,
-    ) -> Result<Ticket> {
+    ) -> Result<Watermark> {
         let (connection, offset) = (&self.connection, buffers.offset_of(chunk));
         word(&self.draft, size_offset(chunk)).store(size as u64, Relaxed);
         let slots = &buffers.outbound.memory;
         Ok(connection.session.submit([
-            connection.write_order(&self.its_slots, offset, slots, offset, len)?,
+            connection.write_request(&self.its_slots, offset, slots, offset, len)?,
             self.post(size_offset(chunk), 8)?,
-            connection.add_order(&self.its_mailbox, ARRIVED, 1)?,
+            connection.add_request(&self.its_mailbox, ARRIVED, 1)?,
         ])?)
     }
 
-    pub fn credit(&self, chunks: u64) -> Result<Ticket> {
-        let order = (self.connection).add_order(&self.its_mailbox, CREDITS, chunks)?;
+    pub fn credit(&self, chunks: u64) -> Result<Watermark> {
+        let order = (self.connection).add_request(&self.its_mailbox, CREDITS, chunks)?;
         Ok(self.connection.session.submit([order])?)
     }
 
-    pub fn report(&self, failure: &Error) -> Result<Ticket> {
+    pub fn report(&self, failure: &Error) -> Result<Watermark> {
         let (reason, session) = (failure.to_string(), &self.connection.session);
         let len = reason.len().min(REASON_BYTES);
         self.draft.store(REASON, &reason.as_bytes()[..len])?;
-        // After a denial the peer would leave out the add.
-        session.pardon(session.ticket());
-        let flag = (self.connection).add_order(&self.its_mailbox, HAS_FAILED, 1)?;
+        // After a nak the peer would leave out the add.
+        session.clear_error(session.watermark());
+        let flag = (self.connection).add_request(&self.its_mailbox, HAS_FAILED, 1)?;
         Ok(session.submit([self.post(REASON, len)?, flag])?)
     }
 
@@ -131,8 +131,8 @@ impl Peer {
         Err(Error::new(ErrorKind::Remote, message))
     }
 
-    fn post(&self, offset: usize, len: usize) -> Result<Order> {
-        (self.connection).write_order(&self.its_mailbox, offset, &self.draft, offset, len)
+    fn post(&self, offset: usize, len: usize) -> Result<WorkRequest> {
+        (self.connection).write_request(&self.its_mailbox, offset, &self.draft, offset, len)
     }
 }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::buffers::Buffers;
 use super::peer::Peer;
-use crate::access::Timeout;
 use crate::api::{Communicator, Error, Rendezvous, Result, Transport, UniqueId};
+use crate::rma::Timeout;
 
 const MAX_CHUNK_BYTES: usize = 1 << 30;
 

@@ -1,6 +1,6 @@
 //! A queue through which kernels start operations on a connection.
 
-mod drain;
+mod proxy;
 mod ring;
 
 use std::ffi::c_void;
@@ -8,11 +8,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::drain::{Drain, Tables};
+use self::proxy::{Proxy, Tables};
 use self::ring::Ring;
-use super::tended::Tended;
+use super::progress_cell::ProgressCell;
 use super::{Connection, Error, Memory, RemoteMemory, Result, Semaphore};
-use crate::access::Timeout;
+use crate::rma::Timeout;
 
 const MAX_CAPACITY: usize = 1 << 20;
 /// How long a drop waits for what kernels have started.
@@ -33,7 +33,7 @@ pub struct QueueTables<'a> {
 /// operation on the connection that the owner refuses. Dropping it waits up to 3 s for what has been
 /// started; no kernel may use it then.
 pub struct DeviceQueue {
-    drain: Tended<Drain>,
+    proxy: ProgressCell<Proxy>,
     device_address: u64,
 }
 
@@ -46,7 +46,7 @@ impl DeviceQueue {
             )));
         }
         for (index, memory) in tables.local.iter().enumerate() {
-            let checked = memory.check_node(&connection.node);
+            let checked = memory.check_domain(&connection.domain);
             checked.map_err(|error| error.context(format_args!("local memory {index}")))?;
         }
         let is_foreign =
@@ -65,7 +65,7 @@ impl DeviceQueue {
         let ring = Ring::new(connection, capacity)?;
         let device_address = ring.device_address();
         Ok(Self {
-            drain: Tended::start(&connection.node, Drain::new(connection, tables, ring)?),
+            proxy: ProgressCell::start(&connection.domain, Proxy::new(connection, tables, ring)?),
             device_address,
         })
     }
@@ -81,14 +81,14 @@ impl DeviceQueue {
     }
 
     pub(super) fn flush_within(&self, timeout: &mut Timeout) -> Result<()> {
-        let started = self.drain.look(Drain::started)?;
-        let outcome = self.drain.wait(timeout, |drain| drain.outcome(started))?;
+        let started = self.proxy.look(Proxy::started)?;
+        let outcome = self.proxy.wait(timeout, |proxy| proxy.outcome(started))?;
         outcome.unwrap_or_else(|| Err(Error::timeout("a queue's operations", timeout)))
     }
 
     /// The fault that has ended it. It does not wait, so the latest entries may be unchecked.
     pub fn check(&self) -> Result<()> {
-        self.drain.look(Drain::standing)?
+        self.proxy.look(Proxy::standing)?
     }
 }
 

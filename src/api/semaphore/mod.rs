@@ -1,6 +1,6 @@
 //! Counters by which two ranks tell each other that their writes have landed.
 
-mod claim;
+mod take;
 
 use std::ffi::c_void;
 use std::fmt;
@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use once_cell::sync::OnceCell;
 
-use super::tended::{Tended, Work};
+use super::progress_cell::{ProgressCell, Work};
 use super::words::{self, word};
-use super::{Connection, Error, Memory, Pending, Permissions, RemoteMemory, Result, Subject};
-use crate::access::{Order, Pace, Timeout};
+use super::{Connection, Error, Memory, OobTopic, Pending, Permissions, RemoteMemory, Result};
+use crate::rma::{Activity, Timeout, WorkRequest};
 use crate::sys::application::{AppContext, Pin};
 
 // The layout of `braid_device_semaphore_t` in `braid_device.h`.
@@ -32,14 +32,14 @@ pub struct Semaphore(Arc<Ends>);
 
 struct Ends {
     // First: the page is unpinned before it goes.
-    for_kernels: OnceCell<(Tended<Lookout>, Pin)>,
+    for_kernels: OnceCell<(ProgressCell<EndWatcher>, Pin)>,
     connection: Connection,
     inbound: Memory,
     outbound: RemoteMemory,
 }
 
 /// Tells waiting kernels when no more signals can come.
-struct Lookout {
+struct EndWatcher {
     end: Option<pin::Pin<Box<dyn Future<Output = ()> + Send>>>,
     inbound: Memory,
 }
@@ -47,10 +47,10 @@ struct Lookout {
 impl Semaphore {
     /// Both ends call it. The nth that is made on a connection is paired with the peer's nth.
     pub fn new(connection: &Connection) -> Pending<Self> {
-        let (connection, topic) = (connection.clone(), Subject::Semaphore.into());
+        let (connection, topic) = (connection.clone(), OobTopic::Semaphore.into());
         let offer = || {
             let inbound = words::allocate(&connection, BYTES, Permissions::ATOMIC)?;
-            let note = (connection.session).swap_notes(topic, &inbound.descriptor().to_bytes());
+            let note = (connection.session).exchange_oob(topic, &inbound.descriptor().to_bytes());
             Result::Ok((inbound, note))
         };
         let (offered, peer) = (offer(), connection.remote_rank());
@@ -98,7 +98,7 @@ impl Semaphore {
     /// Takes one signal, if there is one.
     pub fn try_wait(&self) -> bool {
         let word = |offset| word(&self.0.inbound, offset);
-        claim::take_signal(word(ARRIVED), word(TAKEN_BY_HOST), word(TAKEN_BY_DEVICE))
+        take::take_signal(word(ARRIVED), word(TAKEN_BY_HOST), word(TAKEN_BY_DEVICE))
     }
 
     /// A `braid_device_semaphore_t *` of `braid_device.h`, on which the kernels of one GPU can wait.
@@ -113,32 +113,32 @@ impl Semaphore {
         let (_, pin) = self.0.for_kernels.get_or_try_init(|| {
             let pin = Pin::new(AppContext::current()?, inbound.as_ptr() as u64, BYTES)?;
             let session = connection.session.clone();
-            let lookout = Lookout {
+            let watcher = EndWatcher {
                 end: Some(Box::pin(async move { session.ended().await })),
                 inbound: inbound.clone(),
             };
-            Result::Ok((Tended::start(&connection.node, lookout), pin))
+            Result::Ok((ProgressCell::start(&connection.domain, watcher), pin))
         })?;
         Ok(pin.device_address() as *mut c_void)
     }
 
-    pub(super) fn signal_order(&self) -> Result<Order> {
-        self.connection().add_order(&self.0.outbound, ARRIVED, 1)
+    pub(super) fn signal_request(&self) -> Result<WorkRequest> {
+        self.connection().add_request(&self.0.outbound, ARRIVED, 1)
     }
 }
 
-impl Work for Lookout {
-    fn turn(&mut self, waker: &Waker) -> Pace {
+impl Work for EndWatcher {
+    fn turn(&mut self, waker: &Waker) -> Activity {
         let mut context = Context::from_waker(waker);
         let ended = (self.end).take_if(|end| end.as_mut().poll(&mut context).is_ready());
         if ended.is_some() {
             word(&self.inbound, HAS_ENDED).store(1, SeqCst);
         }
-        Pace::Idle
+        Activity::Idle
     }
 }
 
-impl Drop for Lookout {
+impl Drop for EndWatcher {
     /// Unpinning may wait for a kernel that the application has forgotten.
     fn drop(&mut self) {
         word(&self.inbound, HAS_ENDED).store(1, SeqCst);

@@ -9,12 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use nccl_plugin_abi::NcclResult;
 use nccl_plugin_abi::rma::{SIGNAL_ADD, SIGNAL_INCREMENT};
 
-use super::group::{Group, Windows};
-use super::peer::ShortTicket;
-use crate::access::{Order, Span};
+use super::group::{Group, WindowHandles};
+use super::peer::ShortWatermark;
 use crate::error::{Error, Result};
 use crate::plugin::{guard, null, output};
-use crate::protocol::rma::{Denial, Place, Rank};
+use crate::protocol::rma::{Nak, Rank, RemoteAddr};
+use crate::rma::{LocalSlice, WorkRequest};
 
 /// The request of a call that had nothing to do. Every other has its rank plus one in its high half.
 const FINISHED: usize = 1;
@@ -50,7 +50,7 @@ pub unsafe fn put(
             return Ok(FINISHED);
         }
         let signals = add.is_some().into();
-        let short = peer.submit(group.node(), group.rank(), write.into_iter().chain(add))?;
+        let short = peer.submit(group.domain(), group.rank(), write.into_iter().chain(add))?;
         peer.totals
             .bytes_put
             .fetch_add(transfer.size as u64, Relaxed);
@@ -71,11 +71,11 @@ pub unsafe fn get(
         if transfer.size == 0 {
             return Ok(FINISHED);
         }
-        let read = Order::Read {
+        let read = WorkRequest::Read {
             from: transfer.from.there(&windows)?,
             to: transfer.to.here(&windows, transfer.size)?,
         };
-        let short = peer.submit(group.node(), group.rank(), [read])?;
+        let short = peer.submit(group.domain(), group.rank(), [read])?;
         peer.totals
             .bytes_got
             .fetch_add(transfer.size as u64, Relaxed);
@@ -114,7 +114,7 @@ pub unsafe extern "C" fn test(
             FINISHED => true,
             request => {
                 let peer = group.peer(((request >> 32) as Rank).wrapping_sub(1))?;
-                let outcome = peer.is_done(ShortTicket(request as u32));
+                let outcome = peer.is_done(ShortWatermark(request as u32));
                 outcome.inspect_err(|_| group.record_failure())?
             }
         };
@@ -155,14 +155,14 @@ unsafe fn start(
     })
 }
 
-fn request_for(rank: Rank, short: ShortTicket) -> usize {
+fn request_for(rank: Rank, short: ShortWatermark) -> usize {
     (rank as usize + 1) << 32 | short.0 as usize
 }
 
 impl Transfer {
     /// NCCL puts a word onto itself to flush the puts before a signal that it has seen. Ours are
     /// flushed before their signal is given, so that needs no order and no connection.
-    fn write(&self, windows: &Windows, own_rank: Rank) -> Result<Option<Order>> {
+    fn write(&self, windows: &WindowHandles, own_rank: Rank) -> Result<Option<WorkRequest>> {
         if self.size == 0 {
             return Ok(None);
         }
@@ -172,13 +172,13 @@ impl Transfer {
         }
         // The peer's window is likely to be like ours, and a wrong guess costs only time.
         // NCCL frees its inline values before it deregisters them, so those are copied at once.
-        let is_to_gpu = windows.get(self.to.0)?.area().is_on_gpu() && self.size > 8;
-        Order::write(from, self.to.there(windows)?, is_to_gpu).map(Some)
+        let is_to_gpu = windows.get(self.to.0)?.window().is_on_gpu() && self.size > 8;
+        WorkRequest::write(from, self.to.there(windows)?, is_to_gpu).map(Some)
     }
 }
 
 impl Signal {
-    fn add(&self, windows: &Windows) -> Result<Order> {
+    fn add(&self, windows: &WindowHandles) -> Result<WorkRequest> {
         let amount = match self.op {
             SIGNAL_INCREMENT => 1,
             SIGNAL_ADD => self.value,
@@ -190,21 +190,21 @@ impl Signal {
         };
         // The owner would deny it too, but only after the data has landed.
         if !self.at.1.is_multiple_of(8) {
-            return Err(Error::argument(Denial::Misaligned.to_string()));
+            return Err(Error::argument(Nak::Misaligned.to_string()));
         }
-        Ok(Order::add(self.at.there(windows)?, amount))
+        Ok(WorkRequest::add(self.at.there(windows)?, amount))
     }
 }
 
 impl At {
-    fn here(self, windows: &Windows, size: usize) -> Result<Span> {
-        let span = windows.get(self.0)?.area().span(self.1, size as u64);
-        span.map_err(|denial| Error::argument(format!("in this rank's window, {denial}")))
+    fn here(self, windows: &WindowHandles, size: usize) -> Result<LocalSlice> {
+        let slice = windows.get(self.0)?.window().slice(self.1, size as u64);
+        slice.map_err(|nak| Error::argument(format!("in this rank's window, {nak}")))
     }
 
-    /// Windows may differ in size by rank, so the bounds are the owner's to check.
-    fn there(self, windows: &Windows) -> Result<Place> {
-        Ok(Place {
+    /// WindowHandles may differ in size by rank, so the bounds are the owner's to check.
+    fn there(self, windows: &WindowHandles) -> Result<RemoteAddr> {
+        Ok(RemoteAddr {
             key: windows.get(self.0)?.key(),
             offset: self.1,
         })

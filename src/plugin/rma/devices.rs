@@ -1,6 +1,6 @@
 //! The devices, and whether they can serve one-sided calls at all.
 //!
-//! NCCL keeps one topology node for each name, whichever kinds of plugin report it. So a device has
+//! NCCL keeps one topology domain for each name, whichever kinds of plugin report it. So a device has
 //! the index and the properties that it has as a network device.
 
 use std::ffi::c_int;

@@ -9,32 +9,32 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::keys::{Attempt, Keys};
 use super::peer::Peer;
-use crate::access::{Node, Registration};
 use crate::error::{Error, Result};
 use crate::logger;
 use crate::plugin::{null, session};
 use crate::protocol::handshake::ConnectHandle;
 use crate::protocol::rma::Rank;
+use crate::rma::{Domain, Registration};
 use crate::sys::fork::Origin;
 
 pub struct Group {
-    windows: RwLock<Windows>,
+    windows: RwLock<WindowHandles>,
     keys: Mutex<Keys>,
     peers: Box<[Peer]>,
     rank: Rank,
     /// The host drops a call that fails, so its kernels would wait for ever.
     has_failed: AtomicBool,
     origin: Origin,
-    node: Arc<Node>,
+    domain: Arc<Domain>,
 }
 
 /// The host knows a window by a number, since an abort deregisters it while other threads still
 /// make data calls.
 #[derive(Default)]
-pub struct Windows(BTreeMap<usize, Registration>);
+pub struct WindowHandles(BTreeMap<usize, Registration>);
 
 impl Group {
-    pub fn new(node: Arc<Node>, rank: Rank, connect_handles: Vec<ConnectHandle>) -> Self {
+    pub fn new(domain: Arc<Domain>, rank: Rank, connect_handles: Vec<ConnectHandle>) -> Self {
         let peers = (0..).zip(connect_handles);
         Self {
             windows: RwLock::default(),
@@ -43,7 +43,7 @@ impl Group {
             rank,
             has_failed: AtomicBool::new(false),
             origin: Origin::here(),
-            node,
+            domain,
         }
     }
 
@@ -54,8 +54,8 @@ impl Group {
         group.origin.refuse_inherited().map(|()| group)
     }
 
-    pub fn node(&self) -> &Arc<Node> {
-        &self.node
+    pub fn domain(&self) -> &Arc<Domain> {
+        &self.domain
     }
 
     pub fn rank(&self) -> Rank {
@@ -70,7 +70,7 @@ impl Group {
 
     /// While this is held no deregistration begins, so each finds the orders that name its memory.
     /// Writers hold the lock only to change the map.
-    pub fn windows(&self) -> RwLockReadGuard<'_, Windows> {
+    pub fn windows(&self) -> RwLockReadGuard<'_, WindowHandles> {
         self.windows.read()
     }
 
@@ -80,7 +80,7 @@ impl Group {
         attempt: Attempt,
         register: impl FnOnce() -> Result<Registration>,
     ) -> Result<usize> {
-        let registration = self.keys.lock().attempt(&self.node, attempt, register)?;
+        let registration = self.keys.lock().attempt(&self.domain, attempt, register)?;
         let id = session::new_id();
         self.windows.write().0.insert(id, registration);
         Ok(id)
@@ -113,7 +113,7 @@ impl Drop for Group {
     }
 }
 
-impl Windows {
+impl WindowHandles {
     pub fn get(&self, handle: *mut c_void) -> Result<&Registration> {
         self.0.get(&handle.addr()).ok_or_else(|| {
             Error::argument(

@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use crate::access::{Node, Registration};
 use crate::error::Result;
 use crate::memory::Offer;
 use crate::protocol::rma::Rights;
+use crate::rma::{Domain, Registration};
 use crate::sys::verbs::Source;
 
 const DMA_BUF_ATTEMPTS: usize = 2;
@@ -27,12 +27,12 @@ pub struct Keys(Vec<Attempt>);
 impl Keys {
     pub fn attempt(
         &mut self,
-        node: &Arc<Node>,
+        domain: &Arc<Domain>,
         attempt: Attempt,
         register: impl FnOnce() -> Result<Registration>,
     ) -> Result<Registration> {
         if !self.may_be_retried_by(attempt) {
-            self.give_up(node)?;
+            self.give_up(domain)?;
         }
         let outcome = register();
         match outcome {
@@ -40,7 +40,7 @@ impl Keys {
             Err(_) => self.0.push(attempt),
         }
         if outcome.is_err() && !attempt.has_dma_buf {
-            self.give_up(node)?;
+            self.give_up(domain)?;
         }
         outcome
     }
@@ -52,7 +52,7 @@ impl Keys {
     }
 
     /// Peers that name the key are denied from now on.
-    fn give_up(&mut self, node: &Arc<Node>) -> Result<()> {
+    fn give_up(&mut self, domain: &Arc<Domain>) -> Result<()> {
         let nothing = Offer {
             range: 0..0,
             said_to_be_gpu: false,
@@ -60,7 +60,7 @@ impl Keys {
             identity: None,
         };
         // SAFETY: it is no memory.
-        drop(unsafe { node.register(&nothing, Rights::default()) }?);
+        drop(unsafe { domain.register(&nothing, Rights::default()) }?);
         self.0.clear();
         Ok(())
     }

@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::sync::OnceCell;
 
-use crate::access::{Address, Failure, Node, Order, Session, Ticket};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::ConnectHandle;
-use crate::protocol::rma::{Denial, Purpose, Rank};
+use crate::protocol::rma::{Nak, Purpose, Rank};
+use crate::rma::{Domain, OpError, Session, SessionId, Watermark, WorkRequest};
 
 pub struct Peer {
     rank: Rank,
@@ -26,10 +26,10 @@ pub struct Totals {
     pub signals: AtomicU64,
 }
 
-/// The low half of a ticket, which leaves room for a rank in a request. That is enough, since far
+/// The low half of a watermark, which leaves room for a rank in a request. That is enough, since far
 /// fewer orders are ever in flight.
 #[derive(Clone, Copy)]
-pub struct ShortTicket(pub u32);
+pub struct ShortWatermark(pub u32);
 
 impl Peer {
     pub fn new(rank: Rank, connect_handle: ConnectHandle) -> Self {
@@ -44,32 +44,32 @@ impl Peer {
 
     pub fn submit(
         &self,
-        node: &Node,
+        domain: &Domain,
         own_rank: Rank,
-        orders: impl IntoIterator<Item = Order>,
-    ) -> Result<ShortTicket> {
-        let address = Address {
+        orders: impl IntoIterator<Item = WorkRequest>,
+    ) -> Result<ShortWatermark> {
+        let address = SessionId {
             peer: self.rank,
             purpose: Purpose::Tagged(0),
         };
-        let open = || node.session(own_rank, address, &self.connect_handle, None);
-        let Ticket(ticket) = self.session.get_or_try_init(open)?.submit(orders)?;
-        self.newest.fetch_max(ticket, Relaxed);
-        Ok(ShortTicket(ticket as u32))
+        let open = || domain.session(own_rank, address, &self.connect_handle, None);
+        let Watermark(watermark) = self.session.get_or_try_init(open)?.submit(orders)?;
+        self.newest.fetch_max(watermark, Relaxed);
+        Ok(ShortWatermark(watermark as u32))
     }
 
     /// For all orders so far, unless there have been none.
-    pub fn newest(&self) -> Option<ShortTicket> {
+    pub fn newest(&self) -> Option<ShortWatermark> {
         let newest = self.newest.load(Relaxed);
-        (newest > 0).then_some(ShortTicket(newest as u32))
+        (newest > 0).then_some(ShortWatermark(newest as u32))
     }
 
-    /// A denial is never pardoned: NCCL takes every error as final.
-    pub fn is_done(&self, short: ShortTicket) -> Result<bool> {
-        let ticket = widen(short, self.newest.load(Relaxed));
-        let (session, ticket) = (self.session.get().zip(ticket))
+    /// A nak is never pardoned: NCCL takes every error as final.
+    pub fn is_done(&self, short: ShortWatermark) -> Result<bool> {
+        let watermark = widen(short, self.newest.load(Relaxed));
+        let (session, watermark) = (self.session.get().zip(watermark))
             .ok_or_else(|| Error::argument("test was given a request that was never made"))?;
-        match session.outcome(ticket) {
+        match session.outcome(watermark) {
             None => Ok(false),
             Some(Ok(())) => Ok(true),
             Some(Err(failure)) => Err(self.explain(failure)),
@@ -80,7 +80,7 @@ impl Peer {
     pub fn lost_work(&self) -> Option<Error> {
         let session = self.session.get()?;
         match session.trouble()? {
-            Failure::Broken(_) if session.unfinished() == 0 => None,
+            OpError::Broken(_) if session.unfinished() == 0 => None,
             failure => Some(self.explain(failure)),
         }
     }
@@ -98,10 +98,10 @@ impl Peer {
     }
 
     #[cold]
-    fn explain(&self, failure: Failure) -> Error {
+    fn explain(&self, failure: OpError) -> Error {
         let error = match failure {
-            Failure::Broken(error) => return error,
-            Failure::Denied(Denial::Stale) => Error::argument(
+            OpError::Broken(error) => return error,
+            OpError::Denied(Nak::Stale) => Error::argument(
                 "it has deregistered that window, or never registered it; see its log",
             ),
             failure => failure.into(),
@@ -113,10 +113,10 @@ impl Peer {
     }
 }
 
-/// The latest ticket with that low half.
-fn widen(ShortTicket(low): ShortTicket, newest: u64) -> Option<Ticket> {
+/// The latest watermark with that low half.
+fn widen(ShortWatermark(low): ShortWatermark, newest: u64) -> Option<Watermark> {
     let age = (newest as u32).wrapping_sub(low);
-    newest.checked_sub(age.into()).map(Ticket)
+    newest.checked_sub(age.into()).map(Watermark)
 }
 
 #[cfg(test)]
@@ -126,12 +126,12 @@ mod tests {
     #[test]
     fn a_short_ticket_finds_its_whole_on_either_side_of_a_wrap() {
         let newest = (3 << 32) + 2;
-        for ticket in newest - 5..=newest {
+        for watermark in newest - 5..=newest {
             assert_eq!(
-                widen(ShortTicket(ticket as u32), newest),
-                Some(Ticket(ticket))
+                widen(ShortWatermark(watermark as u32), newest),
+                Some(Watermark(watermark))
             );
         }
-        assert_eq!(widen(ShortTicket(8), 7), None);
+        assert_eq!(widen(ShortWatermark(8), 7), None);
     }
 }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::group::Group;
-use crate::access::Node;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::plugin::session::Owned;
+use crate::rma::Domain;
 use crate::sys::fork::PerProcess;
 
 static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
@@ -21,7 +21,7 @@ static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
 pub struct Registry {
     /// By their address, which is the host's handle.
     pub groups: BTreeMap<usize, Owned<Arc<Group>>>,
-    pub listeners: BTreeMap<usize, Owned<Arc<Node>>>,
+    pub listeners: BTreeMap<usize, Owned<Arc<Domain>>>,
     pub contexts: BTreeMap<usize, Arc<Engine>>,
 }
 

@@ -11,7 +11,6 @@ use nccl_plugin_abi::{HANDLE_SIZE, INVALID_USAGE, Logger, NcclResult};
 use super::devices::willing_engine;
 use super::group::Group;
 use super::registry;
-use crate::access::{Node, Numbering};
 use crate::error::{Error, Result};
 use crate::logger;
 use crate::plugin::data::array;
@@ -19,6 +18,7 @@ use crate::plugin::session::{self, Owned};
 use crate::plugin::setup::checked_class;
 use crate::plugin::{guard, guard_and_flush, guard_and_join, null, output};
 use crate::protocol::handshake::{self, ConnectHandle};
+use crate::rma::{Domain, KeyScheme};
 
 type Handle = [u8; HANDLE_SIZE];
 
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn listen(
         let context = context.addr();
         let engine = registry::lock().contexts.get(&context).cloned();
         let engine = engine.ok_or_else(session::not_initialized)?;
-        let value = Node::new(engine, device, Numbering::Symmetric)?;
+        let value = Domain::new(engine, device, KeyScheme::Symmetric)?;
         *handle = handle_of(&value);
         let id = session::new_id();
         registry::lock()
@@ -111,14 +111,14 @@ pub unsafe extern "C" fn connect(
                 "there is no rank {rank} among {ranks}"
             )));
         }
-        let (node, context) = listener(listen_comm)?;
+        let (domain, context) = listener(listen_comm)?;
         // SAFETY: the slot's contract: there is a handle for each rank.
         let connect_handles =
-            unsafe { connect_handles(array(handles, ranks as usize)?, rank as usize, &node) }?;
-        let value = Arc::new(Group::new(node, rank as u32, connect_handles));
+            unsafe { connect_handles(array(handles, ranks as usize)?, rank as usize, &domain) }?;
+        let value = Arc::new(Group::new(domain, rank as u32, connect_handles));
         *coll_comm = Arc::as_ptr(&value).cast_mut().cast();
         let mut registry = registry::lock();
-        // The node's keys and sessions can serve only one group.
+        // The domain's keys and sessions can serve only one group.
         registry.listeners.remove(&listen_comm.addr());
         registry
             .groups
@@ -157,7 +157,7 @@ pub unsafe extern "C" fn create_context<C: Config>(
             .ok_or_else(|| null("a context's configuration"))?
             .traffic_class();
         registry::group(coll_comm)?
-            .node()
+            .domain()
             .set_traffic_class(checked_class(class)?);
         *rma_context = coll_comm;
         Ok(())
@@ -197,16 +197,16 @@ impl Config for ConfigV17 {
     }
 }
 
-fn handle_of(node: &Node) -> Handle {
+fn handle_of(domain: &Domain) -> Handle {
     let (connect_handle, mut handle) = (
-        node.connect_handle().encode_within(HANDLE_SIZE),
+        domain.connect_handle().encode_within(HANDLE_SIZE),
         [0; HANDLE_SIZE],
     );
     handle[..connect_handle.len()].copy_from_slice(&connect_handle);
     handle
 }
 
-fn listener(listen_comm: *mut c_void) -> Result<(Arc<Node>, usize)> {
+fn listener(listen_comm: *mut c_void) -> Result<(Arc<Domain>, usize)> {
     let registry = registry::lock();
     let listener = registry.listeners.get(&listen_comm.addr());
     listener
@@ -217,12 +217,12 @@ fn listener(listen_comm: *mut c_void) -> Result<(Arc<Node>, usize)> {
 unsafe fn connect_handles(
     handles: &[*mut c_void],
     own_rank: usize,
-    node: &Node,
+    domain: &Domain,
 ) -> Result<Vec<ConnectHandle>> {
     let read = |(rank, handle): (usize, &*mut c_void)| {
         // SAFETY: it is NULL or valid for the call.
         let handle = unsafe { handle.cast::<Handle>().as_ref() }.ok_or_else(|| null("a handle"))?;
-        if rank == own_rank && *handle != handle_of(node) {
+        if rank == own_rank && *handle != handle_of(domain) {
             return Err(Error::argument(format!(
                 "the handle of rank {rank} is not the one of its own listen comm"
             )));

@@ -2,7 +2,7 @@
 
 extern crate braid_loom as parking_lot;
 
-#[path = "../../../src/access/agent.rs"]
+#[path = "../../../src/rma/progress.rs"]
 #[allow(dead_code)]
 mod agent;
 

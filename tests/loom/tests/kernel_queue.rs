@@ -1,7 +1,7 @@
 //! The host's side of the kernels' queue, and of a channel's gates. The GPU's side imitates
 //! `braid_device.h`, with the weakest orderings that its fences give.
 
-#[path = "../../../src/api/channel/gates.rs"]
+#[path = "../../../src/api/channel/counters.rs"]
 #[allow(dead_code)]
 mod gates;
 #[path = "../../../src/api/queue/ring.rs"]

@@ -1,6 +1,6 @@
 //! Taking a semaphore's signal. `braid_device_try_wait` is the same code, with the words swapped.
 
-#[path = "../../../src/api/semaphore/claim.rs"]
+#[path = "../../../src/api/semaphore/take.rs"]
 mod claim;
 
 use std::model::{self, Plain};

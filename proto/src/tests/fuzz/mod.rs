@@ -1,6 +1,6 @@
 //! What a broken or hostile peer might send: random bytes, and sound messages that are damaged.
 
-mod envelopes;
+mod command_batches;
 mod infos;
 mod parsers;
 mod receiver;

@@ -1,4 +1,4 @@
-//! Registered memory, and a node's table of it.
+//! Registered memory, and a domain's table of it.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -14,15 +14,17 @@ use crate::link::Endpoint;
 use crate::memory::Offer;
 use crate::peer::OpenHandle;
 use crate::protocol::info::Fabric;
-use crate::protocol::rma::{self, Checked, Denial, Key, Place, Rights, SEGMENT_BYTES, Verb};
+use crate::protocol::rma::{
+    self, AccessKind, Checked, Key, Nak, RemoteAddr, Rights, SEGMENT_BYTES,
+};
 use crate::sys::fork::Private;
 use crate::sys::pages::Pages;
 use crate::sys::staging::Stager;
 use crate::sys::verbs::Source;
 use crate::sys::{gpu, process};
 
-/// Whatever may touch the memory holds a reference to its area, so the count tells when it is free.
-pub struct Area {
+/// Whatever may touch the memory holds a reference to its window, so the count tells when it is free.
+pub struct Window {
     /// Unique in the process, and unlike any id of a GPU driver.
     identity: u64,
     range: Range<u64>,
@@ -35,34 +37,34 @@ pub struct Area {
     _pages: Option<Pages>,
 }
 
-/// Bytes within an area.
+/// Bytes within an window.
 #[derive(Clone)]
-pub struct Span {
-    pub(super) area: Arc<Area>,
+pub struct LocalSlice {
+    pub(super) window: Arc<Window>,
     address: u64,
     len: u64,
 }
 
-/// How a node makes its keys.
+/// How a domain makes its keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Numbering {
+pub enum KeyScheme {
     Random,
     /// All ranks register in the same order, and so know each other's keys without a word.
     Symmetric,
 }
 
-pub struct Areas {
-    numbering: Numbering,
+pub struct WindowTable {
+    key_scheme: KeyScheme,
     table: Mutex<Table>,
 }
 
 #[derive(Default)]
 struct Table {
-    by_key: HashMap<Key, Arc<Area>>,
+    by_key: HashMap<Key, Arc<Window>>,
     registered: u64,
 }
 
-impl Area {
+impl Window {
     /// Zeroed host memory of its own.
     pub fn allocate(len: usize, rights: Rights) -> Result<Self> {
         let pages = Pages::zeroed(len.max(1))
@@ -81,7 +83,7 @@ impl Area {
     /// Links register it at their first use of it. What needs the caller's thread is done here.
     ///
     /// # Safety
-    /// The memory may be read and written until the area is dropped. A descriptor in the offer is open.
+    /// The memory may be read and written until the window is dropped. A descriptor in the offer is open.
     pub unsafe fn borrow(offer: &Offer, rights: Rights, endpoint: &Endpoint) -> Result<Self> {
         let (device, on_gpu) = (endpoint.device(), offer.is_on_gpu());
         if on_gpu && !device.takes_gpu_memory() {
@@ -131,18 +133,18 @@ impl Area {
         self.stager.is_some()
     }
 
-    pub fn span(self: &Arc<Self>, offset: u64, len: u64) -> Checked<Span> {
+    pub fn slice(self: &Arc<Self>, offset: u64, len: u64) -> Checked<LocalSlice> {
         rma::check_bounds(self.size(), offset, len)?;
-        Ok(Span {
-            area: self.clone(),
+        Ok(LocalSlice {
+            window: self.clone(),
             address: self.range.start + offset,
             len,
         })
     }
 
-    pub(super) fn whole(self: &Arc<Self>) -> Span {
-        Span {
-            area: self.clone(),
+    pub(super) fn whole(self: &Arc<Self>) -> LocalSlice {
+        LocalSlice {
+            window: self.clone(),
             address: self.range.start,
             len: self.size(),
         }
@@ -161,8 +163,8 @@ impl Area {
         self.identity
     }
 
-    /// Equal for areas that one flush covers.
-    pub(super) fn flush_domain(&self) -> u64 {
+    /// Equal for windows that one flush covers.
+    pub(super) fn flush_group(&self) -> u64 {
         match &self.stager {
             None => 0,
             Some(Ok(stager)) => Arc::as_ptr(stager) as u64,
@@ -184,9 +186,9 @@ impl Area {
     }
 
     /// # Safety
-    /// The area is host memory.
+    /// The window is host memory.
     unsafe fn host_bytes(&self) -> AtomicBytes<'_> {
-        // SAFETY: the memory lives as long as the area. Links reach it only by `copy_shared` and
+        // SAFETY: the memory lives as long as the window. Links reach it only by `copy_shared` and
         // through the kernel or an adapter, and the application's own accesses are `unsafe`.
         unsafe { AtomicBytes::new(&self.range) }
     }
@@ -203,7 +205,7 @@ impl Area {
     }
 }
 
-impl Span {
+impl LocalSlice {
     pub fn size(&self) -> u64 {
         self.len
     }
@@ -211,11 +213,11 @@ impl Span {
     /// Copies `bytes` to its start. For GPU memory it blocks.
     pub fn store(&self, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() as u64 <= self.len);
-        // SAFETY: the bytes lie within the area, which we hold. Only host memory has no stager.
+        // SAFETY: the bytes lie within the window, which we hold. Only host memory has no stager.
         unsafe {
-            match self.area.stager()? {
+            match self.window.stager()? {
                 Some(stager) => stager.copy_in(self.address, bytes, false)?,
-                None => self.area.host_bytes().store(self.offset(), bytes),
+                None => self.window.host_bytes().store(self.offset(), bytes),
             }
         }
         Ok(())
@@ -226,9 +228,9 @@ impl Span {
         assert!(bytes.len() as u64 <= self.len);
         // SAFETY: as in `store`.
         unsafe {
-            match self.area.stager()? {
+            match self.window.stager()? {
                 Some(stager) => stager.copy_out(self.address, bytes)?,
-                None => self.area.host_bytes().load(self.offset(), bytes),
+                None => self.window.host_bytes().load(self.offset(), bytes),
             }
         }
         Ok(())
@@ -237,9 +239,9 @@ impl Span {
     /// On a GPU it is a load and a store, which only the one agent's making them keeps atomic.
     pub(super) fn add(&self, amount: u64) -> Checked<()> {
         if !self.address.is_multiple_of(8) {
-            return Err(Denial::Misaligned);
+            return Err(Nak::Misaligned);
         }
-        if let Some(word) = self.area.word(self.offset() as u64) {
+        if let Some(word) = self.window.word(self.offset() as u64) {
             word.fetch_add(amount, Ordering::AcqRel);
             return Ok(());
         }
@@ -253,11 +255,11 @@ impl Span {
     }
 
     fn offset(&self) -> usize {
-        (self.address - self.area.address()) as usize
+        (self.address - self.window.address()) as usize
     }
 
-    pub(super) fn lies_in(&self, area: &Arc<Area>) -> bool {
-        Arc::ptr_eq(&self.area, area)
+    pub(super) fn lies_in(&self, window: &Arc<Window>) -> bool {
+        Arc::ptr_eq(&self.window, window)
     }
 
     pub(super) fn overlaps(&self, other: &Self) -> bool {
@@ -281,20 +283,20 @@ impl Span {
     }
 }
 
-impl Areas {
-    pub fn new(numbering: Numbering) -> Self {
+impl WindowTable {
+    pub fn new(key_scheme: KeyScheme) -> Self {
         let table = Mutex::default();
-        Self { numbering, table }
+        Self { key_scheme, table }
     }
 
-    pub fn insert(&self, area: Arc<Area>) -> Result<Key> {
+    pub fn insert(&self, window: Arc<Window>) -> Result<Key> {
         let mut table = self.table.lock();
-        let key = match self.numbering {
-            Numbering::Random => u64::from_ne_bytes(process::random()?),
-            Numbering::Symmetric => table.registered,
+        let key = match self.key_scheme {
+            KeyScheme::Random => u64::from_ne_bytes(process::random()?),
+            KeyScheme::Symmetric => table.registered,
         };
         table.registered += 1;
-        table.by_key.insert(key, area);
+        table.by_key.insert(key, window);
         Ok(key)
     }
 
@@ -304,15 +306,17 @@ impl Areas {
 
     /// Whether a peer may name that key only because it is ahead of us.
     pub fn is_awaited(&self, key: Key) -> bool {
-        self.numbering == Numbering::Symmetric && key >= self.table.lock().registered
+        self.key_scheme == KeyScheme::Symmetric && key >= self.table.lock().registered
     }
 
     /// The owner's check of a peer's command.
-    pub fn admit(&self, verb: Verb, place: Place, len: u64) -> Checked<Span> {
+    pub fn admit(&self, verb: AccessKind, place: RemoteAddr, len: u64) -> Checked<LocalSlice> {
         let table = self.table.lock();
-        let area = table.by_key.get(&place.key).ok_or(Denial::Stale)?;
-        area.rights.check(area.size(), verb, place.offset, len)?;
-        area.span(place.offset, len)
+        let window = table.by_key.get(&place.key).ok_or(Nak::Stale)?;
+        window
+            .rights
+            .check(window.size(), verb, place.offset, len)?;
+        window.slice(place.offset, len)
     }
 }
 

@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::issue::Order;
+use super::requester::WorkRequest;
 use crate::error::{Error, Result};
-use crate::protocol::rma::{Command, NOTE_PIECE_BYTES, Topic};
+use crate::protocol::rma::{Command, OOB_FRAGMENT_BYTES, Topic};
 
-pub const MAX_NOTE_BYTES: usize = 64 << 20;
-const MAX_UNREAD_BYTES: usize = 4 * MAX_NOTE_BYTES;
+pub const MAX_OOB_BYTES: usize = 64 << 20;
+const MAX_UNREAD_BYTES: usize = 4 * MAX_OOB_BYTES;
 /// What a note costs besides its bytes.
 const OVERHEAD: usize = 256;
 
 #[derive(Default)]
-pub struct Notes {
+pub struct OobQueues {
     topics: HashMap<Topic, Queue>,
     partial: Vec<u8>,
     unread_bytes: usize,
@@ -29,11 +29,11 @@ struct Queue {
     unread: BTreeMap<u64, Vec<u8>>,
 }
 
-pub fn orders_for(topic: Topic, bytes: &[u8]) -> impl Iterator<Item = Order> {
-    let count = bytes.len().div_ceil(NOTE_PIECE_BYTES).max(1);
-    let mut pieces = bytes.chunks(NOTE_PIECE_BYTES);
+pub fn orders_for(topic: Topic, bytes: &[u8]) -> impl Iterator<Item = WorkRequest> {
+    let count = bytes.len().div_ceil(OOB_FRAGMENT_BYTES).max(1);
+    let mut pieces = bytes.chunks(OOB_FRAGMENT_BYTES);
     (1..=count).map(move |number| {
-        Order::Plain(Command::Note {
+        WorkRequest::Plain(Command::Oob {
             topic,
             piece: pieces.next().unwrap_or_default().to_vec(),
             is_last: number == count,
@@ -41,7 +41,7 @@ pub fn orders_for(topic: Topic, bytes: &[u8]) -> impl Iterator<Item = Order> {
     })
 }
 
-impl Notes {
+impl OobQueues {
     pub fn add(&mut self, topic: Topic, piece: &[u8], is_last: bool) -> Result<()> {
         self.unread_bytes += piece.len() + usize::from(is_last) * OVERHEAD;
         if self.unread_bytes > MAX_UNREAD_BYTES {

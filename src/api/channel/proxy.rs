@@ -1,29 +1,29 @@
-//! Moves filled chunks to the peer, and lets lanes at those that have come from it.
+//! Moves filled chunks to the peer, and lets executors at those that have come from it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
+use super::batch::{Batch, chunks_in};
 use super::buffers::{Buffers, DEPTH};
-use super::gates::{Counts, Gate};
+use super::counters::{Counter, Counts};
 use super::peer::Peer;
-use super::script::{Script, chunks_in};
-use crate::access::{Pace, Ticket};
-use crate::api::tended::Work;
+use crate::api::progress_cell::Work;
 use crate::api::{Error, ErrorKind, Result};
+use crate::rma::{Activity, Watermark};
 
-pub struct Pump {
+pub struct Proxy {
     buffers: Arc<Buffers>,
     peer: Peer,
     outbound: Plan,
     inbound: Plan,
     /// The outbound chunks that have been started and not delivered.
-    under_way: VecDeque<Ticket>,
+    under_way: VecDeque<Watermark>,
     credited: u64,
     failure: Option<Error>,
 }
 
-/// The messages of one direction, and how far the pump is with them.
+/// The messages of one direction, and how far the proxy is with them.
 #[derive(Default)]
 struct Plan {
     sizes: VecDeque<usize>,
@@ -34,7 +34,7 @@ struct Plan {
     planned: u64,
 }
 
-impl Pump {
+impl Proxy {
     pub fn new(buffers: Arc<Buffers>, peer: Peer) -> Self {
         Self {
             buffers,
@@ -47,13 +47,13 @@ impl Pump {
         }
     }
 
-    /// Takes on a batch with these sizes. A lane must then perform the script, or sign it off.
-    pub fn plan<'a>(&mut self, sends: &'a [usize], receives: &'a [usize]) -> Result<Script<'a>> {
+    /// Takes on a batch with these sizes. A executor must then perform the batch, or sign it off.
+    pub fn plan<'a>(&mut self, sends: &'a [usize], receives: &'a [usize]) -> Result<Batch<'a>> {
         self.standing()?;
         let (before, chunk_bytes) = (self.planned(), self.buffers.chunk_bytes);
         self.outbound.extend(sends, chunk_bytes);
         self.inbound.extend(receives, chunk_bytes);
-        Ok(Script {
+        Ok(Batch {
             sends,
             receives,
             chunk_bytes,
@@ -86,9 +86,9 @@ impl Pump {
         }
     }
 
-    /// Returns what the lanes have been given.
+    /// Returns what the executors have been given.
     pub fn close(&mut self) -> Counts {
-        if !self.buffers.gates.are_passed(self.planned()) {
+        if !self.buffers.counters.are_passed(self.planned()) {
             let message = "the channel was destroyed before its transfers were complete";
             self.fail(Error::new(ErrorKind::InvalidUsage, message));
         }
@@ -98,7 +98,7 @@ impl Pump {
     fn end(&mut self, error: Error) {
         // First, so that whoever is let through finds it.
         self.failure.get_or_insert(error);
-        self.buffers.gates.throw_open();
+        self.buffers.counters.throw_open();
     }
 
     fn planned(&self) -> Counts {
@@ -128,7 +128,7 @@ impl Pump {
             outcome?;
             self.under_way.pop_front();
             let delivered = self.outbound.handled - self.under_way.len() as u64;
-            self.buffers.gates.set(Gate::Delivered, delivered);
+            self.buffers.counters.set(Counter::Delivered, delivered);
         }
         Ok(self.under_way.len() < before)
     }
@@ -137,7 +137,7 @@ impl Pump {
         let (buffers, before) = (&*self.buffers, self.outbound.handled);
         let room = self.peer.credits().saturating_add(DEPTH);
         while let chunk = self.outbound.handled
-            && chunk < buffers.gates.get(Gate::Filled).min(room)
+            && chunk < buffers.counters.get(Counter::Filled).min(room)
             && let Some((len, size)) = self.outbound.next(buffers.chunk_bytes)
         {
             (self.under_way).push_back(self.peer.deliver(buffers, chunk, len, size)?);
@@ -159,13 +159,13 @@ impl Pump {
                 );
                 return Err(Error::new(ErrorKind::InvalidUsage, message));
             }
-            self.buffers.gates.set(Gate::Admitted, chunk + 1);
+            self.buffers.counters.set(Counter::Admitted, chunk + 1);
         }
         Ok(self.inbound.handled > before)
     }
 
     fn credit(&mut self) -> bool {
-        let chunks = self.buffers.gates.get(Gate::Drained) - self.credited;
+        let chunks = self.buffers.counters.get(Counter::Drained) - self.credited;
         if chunks > 0 {
             // A peer that has left needs none.
             let _ = self.peer.credit(chunks);
@@ -180,23 +180,23 @@ impl Pump {
     }
 }
 
-impl Work for Pump {
-    fn turn(&mut self, _: &Waker) -> Pace {
+impl Work for Proxy {
+    fn turn(&mut self, _: &Waker) -> Activity {
         if self.failure.is_some() {
-            return Pace::Idle;
+            return Activity::Idle;
         }
         match self.advance() {
             Ok(true) => {}
             // A stream cannot wake us.
-            Ok(false) if self.is_busy() => return Pace::Waiting,
-            Ok(false) => return Pace::Idle,
+            Ok(false) if self.is_busy() => return Activity::Polling,
+            Ok(false) => return Activity::Idle,
             Err(error) if error.kind() == ErrorKind::StaleDescriptor => {
                 let message = "the peer has destroyed its end of the channel";
                 self.fail(Error::new(ErrorKind::Remote, message));
             }
             Err(error) => self.fail(error),
         }
-        Pace::Moved
+        Activity::Progressed
     }
 }
 

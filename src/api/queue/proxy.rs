@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::task::Waker;
 
 use super::ring::{self, Entry, Ring};
-use crate::access::{Order, Pace, Ticket};
-use crate::api::tended::Work;
+use crate::api::progress_cell::Work;
 use crate::api::{Connection, Error, Memory, RemoteMemory, Result, Semaphore};
+use crate::rma::{Activity, Watermark, WorkRequest};
 
 /// Operations that may be unfinished before kernels are left to wait for room.
 const MAX_UNFINISHED: u64 = 1 << 13;
@@ -18,20 +18,20 @@ pub struct Tables {
     pub semaphores: Vec<Semaphore>,
 }
 
-pub struct Drain {
+pub struct Proxy {
     ring: Ring,
     tables: Tables,
     connection: Connection,
     /// What the connection had finished before the queue was made.
-    earlier: Ticket,
+    earlier: Watermark,
     /// Each with the number of entries that are done once it is.
-    under_way: VecDeque<(Ticket, u64)>,
+    under_way: VecDeque<(Watermark, u64)>,
     /// A faulty entry. It ends the queue once those before it are done.
     refusal: Option<Error>,
     fault: Option<Error>,
 }
 
-impl Drain {
+impl Proxy {
     pub fn new(connection: &Connection, tables: Tables, ring: Ring) -> Result<Self> {
         let earlier = connection.session.finished();
         let standing = connection.check();
@@ -64,10 +64,10 @@ impl Drain {
 
     /// Returns whether anything moved.
     fn advance(&mut self) -> Result<bool> {
-        // Denials are recorded on this thread. So each signal that we start comes before the pardon
+        // Denials are recorded on this thread. So each signal that we start comes before the clear_error
         // of any write that failed ahead of it, and the owner leaves it out.
-        if let Some(denial) = self.connection.session.denial_since(self.earlier) {
-            return Err(denial.into());
+        if let Some(nak) = self.connection.session.nak_since(self.earlier) {
+            return Err(nak.into());
         }
         let has_moved = self.reap()? | self.start()?;
         match &self.refusal {
@@ -78,8 +78,8 @@ impl Drain {
 
     fn reap(&mut self) -> Result<bool> {
         let before = self.under_way.len();
-        while let Some(&(ticket, count)) = self.under_way.front()
-            && let Some(outcome) = self.connection.session.outcome(ticket)
+        while let Some(&(watermark, count)) = self.under_way.front()
+            && let Some(outcome) = self.connection.session.outcome(watermark)
         {
             outcome?;
             self.ring.set_done(count);
@@ -113,7 +113,7 @@ impl Drain {
         Ok(self.ring.taken() > first)
     }
 
-    fn order(&self, entry: &Entry) -> Result<Order> {
+    fn order(&self, entry: &Entry) -> Result<WorkRequest> {
         let (connection, tables) = (&self.connection, &self.tables);
         let remote = || pick(&tables.remote, entry.dst, "remote memory");
         let dst_offset = entry.dst_offset as usize;
@@ -121,10 +121,10 @@ impl Drain {
             ring::WRITE => {
                 let src = pick(&tables.local, entry.src, "local memory")?;
                 let (src_offset, size) = (entry.src_offset as usize, entry.amount as usize);
-                connection.write_order(remote()?, dst_offset, src, src_offset, size)
+                connection.write_request(remote()?, dst_offset, src, src_offset, size)
             }
-            ring::ADD => connection.add_order(remote()?, dst_offset, entry.amount),
-            ring::SIGNAL => pick(&tables.semaphores, entry.dst, "semaphore")?.signal_order(),
+            ring::ADD => connection.add_request(remote()?, dst_offset, entry.amount),
+            ring::SIGNAL => pick(&tables.semaphores, entry.dst, "semaphore")?.signal_request(),
             verb => Err(Error::argument(format!(
                 "there is no operation {verb}; build the kernel with this release's braid_device.h"
             ))),
@@ -132,21 +132,21 @@ impl Drain {
     }
 }
 
-impl Work for Drain {
-    fn turn(&mut self, _: &Waker) -> Pace {
+impl Work for Proxy {
+    fn turn(&mut self, _: &Waker) -> Activity {
         if self.fault.is_some() {
-            return Pace::Idle;
+            return Activity::Idle;
         }
         match self.advance() {
             // A kernel cannot wake us.
-            Ok(false) => return Pace::Waiting,
+            Ok(false) => return Activity::Polling,
             Ok(true) => {}
             Err(error) => {
                 self.fault = Some(error);
                 self.ring.set_failed();
             }
         }
-        Pace::Moved
+        Activity::Progressed
     }
 }
 

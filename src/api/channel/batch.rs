@@ -1,16 +1,16 @@
-//! The steps by which a lane carries out one batch.
+//! The steps by which a executor carries out one batch.
 
 use std::ops::Range;
 
 use super::buffers::DEPTH;
-use super::gates::{Counts, Gate};
+use super::counters::{Counter, Counts};
 use crate::api::Result;
 
 /// Takes steps in order: at once, or by queueing them.
-pub trait Lane {
-    fn wait(&mut self, gate: Gate, count: u64) -> Result<()>;
+pub trait Executor {
+    fn wait(&mut self, counter: Counter, count: u64) -> Result<()>;
 
-    fn mark(&mut self, gate: Gate, count: u64) -> Result<()>;
+    fn mark(&mut self, counter: Counter, count: u64) -> Result<()>;
 
     /// Copies from one of the batch's sends into the outbound buffers.
     fn fill(&mut self, chunk: &Chunk) -> Result<()>;
@@ -27,7 +27,7 @@ pub struct Chunk {
     pub bytes: Range<usize>,
 }
 
-pub struct Script<'a> {
+pub struct Batch<'a> {
     /// Their sizes.
     pub sends: &'a [usize],
     pub receives: &'a [usize],
@@ -41,47 +41,49 @@ pub fn chunks_in(size: usize, chunk_bytes: usize) -> u64 {
     size.div_ceil(chunk_bytes).max(1) as u64
 }
 
-impl Script<'_> {
-    pub fn perform(&self, lane: &mut impl Lane) -> Result<()> {
-        self.await_earlier_batches(lane)?;
+impl Batch<'_> {
+    pub fn perform(&self, executor: &mut impl Executor) -> Result<()> {
+        self.await_earlier_batches(executor)?;
         let mut sends = self.chunks(self.sends, self.before.outbound);
         let mut receives = self.chunks(self.receives, self.before.inbound);
         // In step, or two ends that both send would each wait for the other to make room. The sends
         // lead by one, so that a chunk travels while the next is copied.
-        sends.next().map_or(Ok(()), |chunk| send(lane, &chunk))?;
+        sends
+            .next()
+            .map_or(Ok(()), |chunk| send(executor, &chunk))?;
         loop {
             let (outbound, inbound) = (sends.next(), receives.next());
             if outbound.is_none() && inbound.is_none() {
                 break;
             }
-            outbound.map_or(Ok(()), |chunk| send(lane, &chunk))?;
-            inbound.map_or(Ok(()), |chunk| receive(lane, &chunk))?;
+            outbound.map_or(Ok(()), |chunk| send(executor, &chunk))?;
+            inbound.map_or(Ok(()), |chunk| receive(executor, &chunk))?;
         }
         if !self.sends.is_empty() {
-            lane.wait(Gate::Delivered, self.after.outbound)?;
-            lane.mark(Gate::Sent, self.after.outbound)?;
+            executor.wait(Counter::Delivered, self.after.outbound)?;
+            executor.mark(Counter::Sent, self.after.outbound)?;
         }
         Ok(())
     }
 
-    /// After a failure: lets later batches, and the channel's drop, know that the lane is through.
-    pub fn sign_off(&self, lane: &mut impl Lane) -> Result<()> {
+    /// After a failure: lets later batches, and the channel's drop, know that the executor is through.
+    pub fn sign_off(&self, executor: &mut impl Executor) -> Result<()> {
         if !self.sends.is_empty() {
-            lane.mark(Gate::Sent, self.after.outbound)?;
+            executor.mark(Counter::Sent, self.after.outbound)?;
         }
         if !self.receives.is_empty() {
-            lane.mark(Gate::Drained, self.after.inbound)?;
+            executor.mark(Counter::Drained, self.after.inbound)?;
         }
         Ok(())
     }
 
-    /// They may be on other lanes.
-    fn await_earlier_batches(&self, lane: &mut impl Lane) -> Result<()> {
+    /// They may be on other executors.
+    fn await_earlier_batches(&self, executor: &mut impl Executor) -> Result<()> {
         if !self.sends.is_empty() {
-            lane.wait(Gate::Sent, self.before.outbound)?;
+            executor.wait(Counter::Sent, self.before.outbound)?;
         }
         if !self.receives.is_empty() {
-            lane.wait(Gate::Drained, self.before.inbound)?;
+            executor.wait(Counter::Drained, self.before.inbound)?;
         }
         Ok(())
     }
@@ -100,18 +102,18 @@ impl Script<'_> {
     }
 }
 
-fn send(lane: &mut impl Lane, chunk: &Chunk) -> Result<()> {
-    lane.wait(Gate::Delivered, (chunk.number + 1).saturating_sub(DEPTH))?;
+fn send(executor: &mut impl Executor, chunk: &Chunk) -> Result<()> {
+    executor.wait(Counter::Delivered, (chunk.number + 1).saturating_sub(DEPTH))?;
     if !chunk.bytes.is_empty() {
-        lane.fill(chunk)?;
+        executor.fill(chunk)?;
     }
-    lane.mark(Gate::Filled, chunk.number + 1)
+    executor.mark(Counter::Filled, chunk.number + 1)
 }
 
-fn receive(lane: &mut impl Lane, chunk: &Chunk) -> Result<()> {
-    lane.wait(Gate::Admitted, chunk.number + 1)?;
+fn receive(executor: &mut impl Executor, chunk: &Chunk) -> Result<()> {
+    executor.wait(Counter::Admitted, chunk.number + 1)?;
     if !chunk.bytes.is_empty() {
-        lane.drain(chunk)?;
+        executor.drain(chunk)?;
     }
-    lane.mark(Gate::Drained, chunk.number + 1)
+    executor.mark(Counter::Drained, chunk.number + 1)
 }

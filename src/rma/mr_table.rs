@@ -1,16 +1,16 @@
-//! A link, and the areas that have been registered with it.
+//! A link, and the windows that have been registered with it.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, Weak};
 
-use super::area::{Area, Span};
+use super::window::{LocalSlice, Window};
 use crate::error::{Error, Result};
 use crate::link::{RecvLink, SendLink};
 use crate::memory::{Region, Registrar};
 use crate::peer::OpenHandle;
 use crate::protocol::Buffer;
 
-pub struct Berth<L> {
+pub struct MrTable<L> {
     // First: nothing touches the regions once it is gone.
     pub link: L,
     regions: HashMap<u64, Moored>,
@@ -63,21 +63,21 @@ end! {
     RecvLink {}
 }
 
-impl<L: End> Berth<L> {
+impl<L: End> MrTable<L> {
     pub fn new(link: L) -> Self {
         let regions = HashMap::new();
         Self { link, regions }
     }
 
-    /// Registers the area unless it is already. The area is then [released](Self::release), or the
-    /// berth dropped, before it goes.
-    pub fn moor(&mut self, area: &Area) -> Result<()> {
-        if let Entry::Vacant(place) = self.regions.entry(area.identity()) {
-            // SAFETY: the area lends its memory and its descriptor for that long.
-            let region = unsafe { self.link.registrar().register(area.offer()) }?;
+    /// Registers the window unless it is already. The window is then [released](Self::release), or the
+    /// mrs dropped, before it goes.
+    pub fn register(&mut self, window: &Window) -> Result<()> {
+        if let Entry::Vacant(place) = self.regions.entry(window.identity()) {
+            // SAFETY: the window lends its memory and its descriptor for that long.
+            let region = unsafe { self.link.registrar().register(window.offer()) }?;
             self.link.prepare(&region);
             if let Some(handle) = self.link.open_handle(&region) {
-                let mut handles = area.open_handles.lock();
+                let mut handles = window.open_handles.lock();
                 handles.retain(|it| it.strong_count() > 0);
                 handles.push(handle);
             }
@@ -86,16 +86,16 @@ impl<L: End> Berth<L> {
         Ok(())
     }
 
-    /// The span is no longer than a segment.
-    pub fn locate(&mut self, span: &Span) -> Result<Buffer> {
-        self.moor(&span.area)?;
-        let region = self.regions.get(&span.area.identity());
-        let (address, len) = (span.address(), span.size() as usize);
+    /// The slice is no longer than a segment.
+    pub fn locate(&mut self, slice: &LocalSlice) -> Result<Buffer> {
+        self.register(&slice.window)?;
+        let region = self.regions.get(&slice.window.identity());
+        let (address, len) = (slice.address(), slice.size() as usize);
         (self.link.registrar()).locate(address, len, region.map(|region| &*region.0))
     }
 
-    pub fn release(&mut self, area: &Area) {
-        if let Some(region) = self.regions.remove(&area.identity()) {
+    pub fn release(&mut self, window: &Window) {
+        if let Some(region) = self.regions.remove(&window.identity()) {
             self.link.release(&region.0);
         }
     }

@@ -5,75 +5,72 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::area::{Area, Span};
-use super::inlet::Inlet;
-use super::ledger::{Failure, Ledger};
-use super::outlet::Outlet;
+use super::rx::Rx;
+use super::submission::{OpError, SubmissionQueue};
+use super::tx::Tx;
+use super::window::{LocalSlice, Window};
 use crate::error::{Error, Result};
-use crate::protocol::rma::{Command, Denial, INLINE_BYTES, Place, Record, Sequence, WINDOW};
+use crate::protocol::rma::{
+    Command, INLINE_BYTES, MAX_OUTSTANDING, Nak, Record, RemoteAddr, Sequence,
+};
 
-pub enum Order {
-    Write { from: Span, to: Place },
-    Read { from: Place, to: Span },
+pub enum WorkRequest {
+    Write { from: LocalSlice, to: RemoteAddr },
+    Read { from: RemoteAddr, to: LocalSlice },
     Plain(Command),
 }
 
 #[derive(Default)]
-pub struct Issuer {
+pub struct Requester {
     /// From the command numbered `done` on.
     unanswered: VecDeque<Awaited>,
     done: Sequence,
-    taken: Vec<Order>,
+    taken: Vec<WorkRequest>,
 }
 
 enum Awaited {
     Answer,
-    Data(Span),
+    Data(LocalSlice),
     /// It was abandoned, for this reason.
-    Denial(Error),
+    Abandoned(Error),
 }
 
-impl Order {
+impl WorkRequest {
     /// A small write between hosts is copied at once.
-    pub fn write(from: Span, to: Place, is_to_gpu: bool) -> Result<Self> {
-        if from.size() > INLINE_BYTES || from.area.is_on_gpu() || is_to_gpu {
+    pub fn write(from: LocalSlice, to: RemoteAddr, is_to_gpu: bool) -> Result<Self> {
+        if from.size() > INLINE_BYTES || from.window.is_on_gpu() || is_to_gpu {
             return Ok(Self::Write { from, to });
         }
         let mut bytes = vec![0; from.size() as usize];
         from.load(&mut bytes)?;
-        Ok(Self::Plain(Command::Put(to, bytes)))
+        Ok(Self::Plain(Command::WriteInline(to, bytes)))
     }
 
-    pub fn add(to: Place, amount: u64) -> Self {
+    pub fn add(to: RemoteAddr, amount: u64) -> Self {
         Self::Plain(Command::Add(to, amount))
     }
 
-    pub(super) fn holds(&self, area: &Arc<Area>) -> bool {
+    pub(super) fn holds(&self, window: &Arc<Window>) -> bool {
         match self {
-            Self::Write { from: span, .. } | Self::Read { to: span, .. } => span.lies_in(area),
+            Self::Write { from: slice, .. } | Self::Read { to: slice, .. } => slice.lies_in(window),
             Self::Plain(_) => false,
         }
     }
 }
 
-impl Issuer {
+impl Requester {
     /// Returns whether there were orders.
-    pub fn issue(
-        &mut self,
-        ledger: &Mutex<Ledger>,
-        outlet: &mut Outlet,
-        inlet: &mut Inlet,
-    ) -> bool {
+    pub fn issue(&mut self, queue: &Mutex<SubmissionQueue>, tx: &mut Tx, rx: &mut Rx) -> bool {
         {
-            let orders = &mut ledger.lock().orders;
-            let count = orders.len().min(WINDOW - self.unanswered.len());
+            let orders = &mut queue.lock().orders;
+            let count = orders.len().min(MAX_OUTSTANDING - self.unanswered.len());
             self.taken.extend(orders.drain(..count));
         }
         let had_orders = !self.taken.is_empty();
         for order in self.taken.drain(..) {
-            let awaited = send(order, outlet, inlet).unwrap_or_else(|error| {
-                outlet.say(Record::Command(Command::Abandoned));
-                Awaited::Denial(error)
+            let awaited = send(order, tx, rx).unwrap_or_else(|error| {
+                tx.say(Record::Command(Command::Abandoned));
+                Awaited::Abandoned(error)
             });
             self.unanswered.push_back(awaited);
         }
@@ -85,7 +82,7 @@ impl Issuer {
     }
 
     /// Where the payload of that read goes.
-    pub fn place(&self, sequence: Sequence) -> Option<&Span> {
+    pub fn place(&self, sequence: Sequence) -> Option<&LocalSlice> {
         match self
             .unanswered
             .get(sequence.wrapping_sub(self.done) as usize)?
@@ -95,20 +92,20 @@ impl Issuer {
         }
     }
 
-    pub fn take_place(&mut self, sequence: Sequence) -> Result<Span> {
+    pub fn take_place(&mut self, sequence: Sequence) -> Result<LocalSlice> {
         match std::mem::replace(self.awaited(sequence)?, Awaited::Answer) {
             Awaited::Data(place) => Ok(place),
             _ => Err(Error::violation("data that nobody asked for")),
         }
     }
 
-    /// The denial as the caller is to hear it.
-    pub fn on_denied(&mut self, sequence: Sequence, denial: Denial) -> Result<Failure> {
+    /// The nak as the caller is to hear it.
+    pub fn on_denied(&mut self, sequence: Sequence, nak: Nak) -> Result<OpError> {
         let awaited = std::mem::replace(self.awaited(sequence)?, Awaited::Answer);
-        Ok(match (awaited, denial) {
-            (Awaited::Denial(own), _) => Failure::Failed(own),
-            (_, Denial::Failed(refusal)) => Failure::Failed(refusal.into()),
-            (_, denial) => Failure::Denied(denial),
+        Ok(match (awaited, nak) {
+            (Awaited::Abandoned(own), _) => OpError::Failed(own),
+            (_, Nak::Failed(refusal)) => OpError::Failed(refusal.into()),
+            (_, nak) => OpError::Denied(nak),
         })
     }
 
@@ -126,8 +123,8 @@ impl Issuer {
         self.done
     }
 
-    pub fn holds(&self, area: &Arc<Area>) -> bool {
-        let holds = |it: &Awaited| matches!(it, Awaited::Data(span) if span.lies_in(area));
+    pub fn holds(&self, window: &Arc<Window>) -> bool {
+        let holds = |it: &Awaited| matches!(it, Awaited::Data(slice) if slice.lies_in(window));
         self.unanswered.iter().any(holds)
     }
 
@@ -138,17 +135,17 @@ impl Issuer {
     }
 }
 
-fn send(order: Order, outlet: &mut Outlet, inlet: &mut Inlet) -> Result<Awaited> {
+fn send(order: WorkRequest, tx: &mut Tx, rx: &mut Rx) -> Result<Awaited> {
     match order {
-        Order::Write { from, to } => {
-            outlet.say_with(Record::Command(Command::Write(to, from.size())), from)?;
+        WorkRequest::Write { from, to } => {
+            tx.say_with(Record::Command(Command::Write(to, from.size())), from)?;
         }
-        Order::Read { from, to } => {
-            inlet.berth.moor(&to.area)?;
-            outlet.say(Record::Command(Command::Read(from, to.size())));
+        WorkRequest::Read { from, to } => {
+            rx.mrs.register(&to.window)?;
+            tx.say(Record::Command(Command::Read(from, to.size())));
             return Ok(Awaited::Data(to));
         }
-        Order::Plain(command) => outlet.say(Record::Command(command)),
+        WorkRequest::Plain(command) => tx.say(Record::Command(command)),
     }
     Ok(Awaited::Answer)
 }

@@ -1,43 +1,43 @@
-//! The two things that can follow a script: the calling thread, and a CUDA stream.
+//! The two things that can follow a batch: the calling thread, and a CUDA stream.
 
 use std::time::Duration;
 
 use super::StreamBuffer;
+use super::batch::{Chunk, Executor};
 use super::buffers::Buffers;
-use super::gates::Gate;
-use super::pump::Pump;
-use super::script::{Chunk, Lane};
-use crate::access::Timeout;
-use crate::api::tended::Tended;
+use super::counters::Counter;
+use super::proxy::Proxy;
+use crate::api::progress_cell::ProgressCell;
 use crate::api::{Error, Result};
+use crate::rma::Timeout;
 use crate::sys::application::Stream;
 
-pub struct ThreadLane<'a, 'b> {
-    pump: &'a Tended<Pump>,
+pub struct ThreadExecutor<'a, 'b> {
+    proxy: &'a ProgressCell<Proxy>,
     buffers: &'a Buffers,
     sends: &'a [&'a [u8]],
     receives: &'a mut [&'b mut [u8]],
     timeout: Timeout<'static>,
 }
 
-/// The channel keeps its buffers until the stream has taken a script's last step.
-pub struct StreamLane<'a> {
+/// The channel keeps its buffers until the stream has taken a batch's last step.
+pub struct StreamExecutor<'a> {
     stream: Stream,
     buffers: &'a Buffers,
     sends: &'a [StreamBuffer],
     receives: &'a [StreamBuffer],
 }
 
-impl<'a, 'b> ThreadLane<'a, 'b> {
+impl<'a, 'b> ThreadExecutor<'a, 'b> {
     pub fn new(
-        pump: &'a Tended<Pump>,
+        proxy: &'a ProgressCell<Proxy>,
         buffers: &'a Buffers,
         sends: &'a [&'a [u8]],
         receives: &'a mut [&'b mut [u8]],
         timeout: Duration,
     ) -> Self {
         Self {
-            pump,
+            proxy,
             buffers,
             sends,
             receives,
@@ -46,25 +46,27 @@ impl<'a, 'b> ThreadLane<'a, 'b> {
     }
 }
 
-impl Lane for ThreadLane<'_, '_> {
-    fn wait(&mut self, gate: Gate, count: u64) -> Result<()> {
-        let look = |pump: &Pump| {
-            let is_open = || self.buffers.gates.get(gate) >= count;
-            pump.failure().map(Err).or(is_open().then_some(Ok(())))
+impl Executor for ThreadExecutor<'_, '_> {
+    fn wait(&mut self, counter: Counter, count: u64) -> Result<()> {
+        let look = |proxy: &Proxy| {
+            let is_open = || self.buffers.counters.get(counter) >= count;
+            proxy.failure().map(Err).or(is_open().then_some(Ok(())))
         };
-        self.pump.wait(&mut self.timeout, look)?.unwrap_or_else(|| {
-            let what = match gate {
-                Gate::Admitted | Gate::Drained => "the peer to send",
-                _ => "the peer to receive",
-            };
-            Err(Error::timeout(what, &self.timeout).context("the channel has ended"))
-        })
+        self.proxy
+            .wait(&mut self.timeout, look)?
+            .unwrap_or_else(|| {
+                let what = match counter {
+                    Counter::Admitted | Counter::Drained => "the peer to send",
+                    _ => "the peer to receive",
+                };
+                Err(Error::timeout(what, &self.timeout).context("the channel has ended"))
+            })
     }
 
-    fn mark(&mut self, gate: Gate, count: u64) -> Result<()> {
-        let gates = &self.buffers.gates;
+    fn mark(&mut self, counter: Counter, count: u64) -> Result<()> {
+        let counters = &self.buffers.counters;
         // Threads sign off in any order.
-        (self.pump).change(|_| gates.set(gate, count.max(gates.get(gate))))
+        (self.proxy).change(|_| counters.set(counter, count.max(counters.get(counter))))
     }
 
     fn fill(&mut self, chunk: &Chunk) -> Result<()> {
@@ -80,7 +82,7 @@ impl Lane for ThreadLane<'_, '_> {
     }
 }
 
-impl<'a> StreamLane<'a> {
+impl<'a> StreamExecutor<'a> {
     /// # Safety
     /// The stream may use the sends and receives until it has passed their steps.
     pub unsafe fn new(
@@ -98,15 +100,15 @@ impl<'a> StreamLane<'a> {
     }
 }
 
-impl Lane for StreamLane<'_> {
-    fn wait(&mut self, gate: Gate, count: u64) -> Result<()> {
-        let word = self.buffers.device_address(gate);
-        // SAFETY: the channel keeps the gates pinned.
+impl Executor for StreamExecutor<'_> {
+    fn wait(&mut self, counter: Counter, count: u64) -> Result<()> {
+        let word = self.buffers.device_address(counter);
+        // SAFETY: the channel keeps the counters pinned.
         Ok(unsafe { self.stream.wait_for(word, count) }?)
     }
 
-    fn mark(&mut self, gate: Gate, count: u64) -> Result<()> {
-        let word = self.buffers.device_address(gate);
+    fn mark(&mut self, counter: Counter, count: u64) -> Result<()> {
+        let word = self.buffers.device_address(counter);
         // SAFETY: as in `wait`.
         Ok(unsafe { self.stream.write(word, count) }?)
     }

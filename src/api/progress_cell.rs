@@ -12,7 +12,7 @@ use event_listener::{Event, Listener};
 use parking_lot::Mutex;
 
 use super::Result;
-use crate::access::{Chore, Errand, Node, Pace, Timeout};
+use crate::rma::{Activity, Domain, Progress, ProgressWaker, Timeout};
 use crate::sys::fork::Origin;
 
 /// A waiter polls for this long first, since waking it takes as long as a small operation.
@@ -20,10 +20,10 @@ const SPIN_TIME: Duration = Duration::from_micros(100);
 
 pub trait Work: Send + 'static {
     /// Must not wait. The waker asks for another turn.
-    fn turn(&mut self, waker: &Waker) -> Pace;
+    fn turn(&mut self, waker: &Waker) -> Activity;
 }
 
-pub struct Tended<W> {
+pub struct ProgressCell<W> {
     shared: Arc<Shared<W>>,
     origin: Origin,
 }
@@ -31,17 +31,17 @@ pub struct Tended<W> {
 struct Shared<W> {
     work: Mutex<Option<W>>,
     changed: Event,
-    errand: Arc<Errand>,
+    waker: Arc<ProgressWaker>,
 }
 
-impl<W: Work> Tended<W> {
-    pub fn start(node: &Node, work: W) -> Self {
+impl<W: Work> ProgressCell<W> {
+    pub fn start(domain: &Domain, work: W) -> Self {
         let shared = Arc::new_cyclic(|shared: &Weak<Shared<W>>| Shared {
             work: Mutex::new(Some(work)),
             changed: Event::new(),
-            errand: node.errand(shared.clone()),
+            waker: domain.waker(shared.clone()),
         });
-        shared.errand.raise();
+        shared.waker.schedule();
         let origin = Origin::here();
         Self { shared, origin }
     }
@@ -54,7 +54,7 @@ impl<W: Work> Tended<W> {
     pub fn change<T>(&self, change: impl FnOnce(&mut W) -> T) -> Result<T> {
         let outcome = self.locked(change)?;
         self.shared.changed.notify(usize::MAX);
-        self.shared.errand.raise();
+        self.shared.waker.schedule();
         Ok(outcome)
     }
 
@@ -87,7 +87,7 @@ impl<W: Work> Tended<W> {
     }
 }
 
-impl<W> Drop for Tended<W> {
+impl<W> Drop for ProgressCell<W> {
     fn drop(&mut self) {
         if self.origin.is_inherited() {
             // The parent's agent may have held the lock.
@@ -99,13 +99,13 @@ impl<W> Drop for Tended<W> {
     }
 }
 
-impl<W: Work> Chore for Shared<W> {
-    fn run(self: Arc<Self>) -> Pace {
-        let waker = Waker::from(self.errand.clone());
-        let pace = self.work.lock().as_mut().map(|work| work.turn(&waker));
-        if pace == Some(Pace::Moved) {
+impl<W: Work> Progress for Shared<W> {
+    fn run(self: Arc<Self>) -> Activity {
+        let waker = Waker::from(self.waker.clone());
+        let activity = self.work.lock().as_mut().map(|work| work.turn(&waker));
+        if activity == Some(Activity::Progressed) {
             self.changed.notify(usize::MAX);
         }
-        pace.unwrap_or(Pace::Idle)
+        activity.unwrap_or(Activity::Idle)
     }
 }

@@ -1,43 +1,43 @@
-//! A session's receiving link: envelopes, and the payloads that they call for.
+//! A session's receiving link: batches, and the payloads that they call for.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::area::{Area, Span};
-use super::berth::Berth;
+use super::mr_table::MrTable;
+use super::window::{LocalSlice, Window};
 use crate::error::{Error, Result};
 use crate::link::RecvLink;
 use crate::protocol::rma::{
-    self, ENVELOPE_BYTES, ENVELOPE_TAG, PAYLOAD_TAG, Record, Rights, SEGMENT_BYTES,
+    self, BATCH_BYTES, BATCH_TAG, PAYLOAD_TAG, Record, Rights, SEGMENT_BYTES,
 };
 use crate::protocol::{Buffer, MAX_GROUP, MAX_RECEIVES, RequestId};
 
-/// Leaves the link a request for the envelope, which must never wait for a payload.
+/// Leaves the link a request for the batch, which must never wait for a payload.
 const MAX_GROUPS: usize = MAX_RECEIVES - 1;
 /// Small segments share a request, up to this size: the first is done only when the last is.
 const GROUP_BYTES: u64 = 256 << 10;
 
-pub struct Inlet {
+pub struct Rx {
     // First, so that it is closed before any memory is let go of.
-    pub berth: Berth<RecvLink>,
+    pub mrs: MrTable<RecvLink>,
     pub records: VecDeque<Record>,
-    slot: Span,
+    slot: LocalSlice,
     scratch: Vec<u8>,
-    envelope: Option<RequestId>,
+    batch: Option<RequestId>,
     envelopes_opened: u64,
-    /// The last envelope said that another follows.
+    /// The last batch said that another follows.
     is_promised: bool,
     /// What is left of each payload that has not been posted whole.
     payloads: VecDeque<Payload>,
     groups: VecDeque<Group>,
     /// Where the payloads of denied commands go.
-    sink: Option<Arc<Area>>,
+    sink: Option<Arc<Window>>,
     segments_expected: u64,
     segments_landed: u64,
 }
 
 enum Payload {
-    Into(Span),
+    Into(LocalSlice),
     Unwanted(u64),
 }
 
@@ -53,15 +53,15 @@ enum Stage {
     Flushing(usize),
 }
 
-impl Inlet {
+impl Rx {
     pub fn new(link: RecvLink) -> Result<Self> {
-        let slot = Arc::new(Area::allocate(ENVELOPE_BYTES, Rights::default())?);
+        let slot = Arc::new(Window::allocate(BATCH_BYTES, Rights::default())?);
         Ok(Self {
-            berth: Berth::new(link),
+            mrs: MrTable::new(link),
             records: VecDeque::new(),
             slot: slot.whole(),
             scratch: Vec::new(),
-            envelope: None,
+            batch: None,
             envelopes_opened: 0,
             is_promised: true,
             payloads: VecDeque::new(),
@@ -72,35 +72,35 @@ impl Inlet {
         })
     }
 
-    /// Adds to the records, and returns whether an envelope came. With `is_expected` the next is
+    /// Adds to the records, and returns whether an batch came. With `is_expected` the next is
     /// posted without being announced.
-    pub fn open_envelope(&mut self, is_expected: bool) -> Result<bool> {
-        // An envelope that stays unfilled would hold up the payloads that are posted after it.
+    pub fn recv_batch(&mut self, is_expected: bool) -> Result<bool> {
+        // An batch that stays unfilled would hold up the payloads that are posted after it.
         let is_clear = self.records.is_empty() && self.payloads.is_empty();
-        if self.envelope.is_none() && (self.is_envelope_due() || is_expected && is_clear) {
-            let buffer = self.berth.locate(&self.slot)?;
+        if self.batch.is_none() && (self.is_envelope_due() || is_expected && is_clear) {
+            let buffer = self.mrs.locate(&self.slot)?;
             // SAFETY: the slot outlives the link, and is not read until the request is done.
-            self.envelope = unsafe { self.berth.link.receive(&[(ENVELOPE_TAG, buffer)]) }?;
+            self.batch = unsafe { self.mrs.link.receive(&[(BATCH_TAG, buffer)]) }?;
         }
-        let Some(request) = self.envelope else {
+        let Some(request) = self.batch else {
             return Ok(false);
         };
         let scratch = &mut self.scratch;
         let take_len = |lens: &[u32]| scratch.resize(lens[0] as usize, 0);
-        if !self.berth.link.test(request, take_len)? {
+        if !self.mrs.link.test(request, take_len)? {
             return Ok(false);
         }
         self.slot.load(scratch)?;
         self.is_promised = !rma::unpack(scratch, &mut self.records)?;
         self.envelopes_opened += 1;
-        self.envelope = None;
+        self.batch = None;
         Ok(true)
     }
 
     /// Names the place of the next payload. Queues nothing if that cannot be registered.
-    pub fn expect(&mut self, place: Span) -> Result<()> {
+    pub fn expect(&mut self, place: LocalSlice) -> Result<()> {
         if place.size() > 0 {
-            self.berth.moor(&place.area)?;
+            self.mrs.register(&place.window)?;
             self.segments_expected += place.size().div_ceil(SEGMENT_BYTES);
             self.payloads.push_back(Payload::Into(place));
         }
@@ -114,12 +114,12 @@ impl Inlet {
         }
     }
 
-    /// The mark that [`Inlet::has_landed`] reaches with the payloads that are expected now.
+    /// The mark that [`Rx::has_landed`] reaches with the payloads that are expected now.
     pub fn mark(&self) -> u64 {
         self.segments_expected
     }
 
-    /// Whether those payloads are in place, and visible to a GPU. Their areas must be held until then.
+    /// Whether those payloads are in place, and visible to a GPU. Their windows must be held until then.
     pub fn has_landed(&self, mark: u64) -> bool {
         self.segments_landed >= mark
     }
@@ -140,20 +140,20 @@ impl Inlet {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.envelope.is_none() && !self.is_envelope_due() && self.records.is_empty()
+        self.batch.is_none() && !self.is_envelope_due() && self.records.is_empty()
     }
 
     /// Whether a receive is posted, which the link will either complete or fail.
     pub fn is_receiving(&self) -> bool {
-        self.envelope.is_some() || !self.groups.is_empty()
+        self.batch.is_some() || !self.groups.is_empty()
     }
 
     pub fn abort(self, cause: Error) {
-        self.berth.abort(cause);
+        self.mrs.abort(cause);
     }
 
     fn is_envelope_due(&self) -> bool {
-        self.is_promised || self.berth.link.announced() >= self.envelopes_opened
+        self.is_promised || self.mrs.link.announced() >= self.envelopes_opened
     }
 
     /// The first segments of the first payloads, as long as each is its payload's last.
@@ -162,19 +162,19 @@ impl Inlet {
         let (mut bytes, mut domain) = (0, None);
         while count < MAX_GROUP.min(self.payloads.len()) {
             let segment = self.first_segment(count)?;
-            let own_domain = segment.area.flush_domain();
+            let own_domain = segment.window.flush_group();
             bytes += segment.size();
             if domain.is_some_and(|domain| domain != own_domain || bytes > GROUP_BYTES) {
                 break;
             }
-            (buffers[count].1, domain) = (self.berth.locate(&segment)?, Some(own_domain));
+            (buffers[count].1, domain) = (self.mrs.locate(&segment)?, Some(own_domain));
             count += 1;
         }
         if count == 0 {
             return Ok(false);
         }
-        // SAFETY: the areas are held until their payloads have landed, and the sink outlives the link.
-        let Some(request) = unsafe { self.berth.link.receive(&buffers[..count]) }? else {
+        // SAFETY: the windows are held until their payloads have landed, and the sink outlives the link.
+        let Some(request) = unsafe { self.mrs.link.receive(&buffers[..count]) }? else {
             return Ok(false);
         };
         let lens = buffers.map(|(_, buffer)| buffer.len);
@@ -192,12 +192,12 @@ impl Inlet {
         Ok(true)
     }
 
-    fn first_segment(&mut self, payload: usize) -> Result<Span> {
+    fn first_segment(&mut self, payload: usize) -> Result<LocalSlice> {
         match &self.payloads[payload] {
-            Payload::Into(span) => Ok(span.first_segment()),
+            Payload::Into(slice) => Ok(slice.first_segment()),
             Payload::Unwanted(len) => {
                 let new =
-                    || Area::allocate(SEGMENT_BYTES as usize, Rights::default()).map(Arc::new);
+                    || Window::allocate(SEGMENT_BYTES as usize, Rights::default()).map(Arc::new);
                 let sink = self.sink.take().map_or_else(new, Ok)?;
                 Ok(self.sink.insert(sink).whole().prefix(*len))
             }
@@ -206,11 +206,11 @@ impl Inlet {
 
     fn has_next_arrived(&self) -> bool {
         let next = self.groups.front().map(|group| &group.stage);
-        matches!(next, Some(&Stage::Receiving(request)) if self.berth.link.has_arrived(request))
+        matches!(next, Some(&Stage::Receiving(request)) if self.mrs.link.has_arrived(request))
     }
 
     fn reap_group(&mut self) -> Result<bool> {
-        let (link, Some(group)) = (&self.berth.link, self.groups.front_mut()) else {
+        let (link, Some(group)) = (&self.mrs.link, self.groups.front_mut()) else {
             return Ok(false);
         };
         if let Stage::Receiving(request) = group.stage {
@@ -242,9 +242,9 @@ impl Payload {
     /// Returns what is left.
     fn advance(&mut self, bytes: u64) -> u64 {
         match self {
-            Self::Into(span) => {
-                span.advance(bytes);
-                span.size()
+            Self::Into(slice) => {
+                slice.advance(bytes);
+                slice.size()
             }
             Self::Unwanted(len) => {
                 *len -= bytes;

@@ -20,106 +20,111 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// A nap is this part of the time since anything moved.
 const NAP_DIVISOR: u32 = 256;
 
-static RUNNING: PerProcess<Mutex<Weak<Agent>>> = PerProcess::new();
+static RUNNING: PerProcess<Mutex<Weak<ProgressThread>>> = PerProcess::new();
 
-pub trait Chore: Send + Sync {
-    /// Must not wait for a peer, nor hold the last reference to a [`Node`](super::Node).
-    fn run(self: Arc<Self>) -> Pace;
+pub trait Progress: Send + Sync {
+    /// Must not wait for a peer, nor hold the last reference to a [`Domain`](super::Domain).
+    fn run(self: Arc<Self>) -> Activity;
 }
 
 /// What a run of a chore came to, from the least urgent on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pace {
-    /// It needs no run until its errand is raised.
+pub enum Activity {
+    /// It needs no run until its waker is raised.
     Idle,
     /// It waits for something slow that wakes nobody.
-    Dozing,
-    Waiting,
-    Moved,
+    SlowPolling,
+    Polling,
+    Progressed,
 }
 
-pub struct Agent {
-    board: Arc<Board>,
+pub struct ProgressThread {
+    run_queue: Arc<RunQueue>,
     thread: Option<JoinHandle<()>>,
 }
 
 /// A chore's way to call the agent.
-pub struct Errand {
-    board: Arc<Board>,
+pub struct ProgressWaker {
+    run_queue: Arc<RunQueue>,
     is_listed: AtomicBool,
-    chore: Weak<dyn Chore>,
+    chore: Weak<dyn Progress>,
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct RunQueue {
     raised: Mutex<Raised>,
     wanted: Condvar,
 }
 
 #[derive(Default)]
 struct Raised {
-    errands: Vec<Arc<Errand>>,
+    wakers: Vec<Arc<ProgressWaker>>,
     is_closed: bool,
 }
 
-impl Agent {
+impl ProgressThread {
     pub fn shared() -> Result<Arc<Self>> {
         let mut running = RUNNING.get().lock();
         if let Some(agent) = running.upgrade() {
             return Ok(agent);
         }
-        let board = Arc::<Board>::default();
-        let its_board = board.clone();
+        let run_queue = Arc::<RunQueue>::default();
+        let its_board = run_queue.clone();
         let thread = Some(process::spawn("braid-agent".into(), move || {
             its_board.serve()
         })?);
-        let agent = Arc::new(Self { board, thread });
+        let agent = Arc::new(Self { run_queue, thread });
         *running = Arc::downgrade(&agent);
         Ok(agent)
     }
 
-    pub fn board(&self) -> &Arc<Board> {
-        &self.board
+    pub fn run_queue(&self) -> &Arc<RunQueue> {
+        &self.run_queue
     }
 }
 
-impl Drop for Agent {
+impl Drop for ProgressThread {
     fn drop(&mut self) {
-        self.board.raised.lock().is_closed = true;
-        self.board.wanted.notify_one();
+        self.run_queue.raised.lock().is_closed = true;
+        self.run_queue.wanted.notify_one();
         let _ = self.thread.take().map(JoinHandle::join);
-        // Each holds the board.
-        self.board.raised.lock().errands.clear();
+        // Each holds the run_queue.
+        self.run_queue.raised.lock().wakers.clear();
     }
 }
 
-impl Board {
-    pub fn errand(self: &Arc<Self>, chore: Weak<dyn Chore>) -> Arc<Errand> {
-        Arc::new(Errand {
-            board: self.clone(),
+impl RunQueue {
+    pub fn waker(self: &Arc<Self>, chore: Weak<dyn Progress>) -> Arc<ProgressWaker> {
+        Arc::new(ProgressWaker {
+            run_queue: self.clone(),
             is_listed: AtomicBool::new(false),
             chore,
         })
     }
 
     fn serve(&self) {
-        let (mut errands, mut last_move) = (Vec::<Arc<Errand>>::new(), Instant::now());
+        let (mut wakers, mut last_move) = (Vec::<Arc<ProgressWaker>>::new(), Instant::now());
         loop {
-            let mut pace = Pace::Idle;
-            errands.retain(|errand| errand.run().inspect(|own| pace = pace.max(*own)).is_some());
-            if pace == Pace::Moved {
+            let mut activity = Activity::Idle;
+            wakers.retain(|waker| {
+                waker
+                    .run()
+                    .inspect(|own| activity = activity.max(*own))
+                    .is_some()
+            });
+            if activity == Activity::Progressed {
                 last_move = Instant::now();
             }
             let still = last_move.elapsed();
-            let spins = pace >= Pace::Waiting && still < SPIN_TIME;
-            if spins && pace != Pace::Moved {
+            let spins = activity >= Activity::Polling && still < SPIN_TIME;
+            if spins && activity != Activity::Progressed {
                 // The peer, or our own background, may need this core.
                 thread::yield_now();
             }
             let mut raised = self.raised.lock();
-            if !spins && raised.errands.is_empty() && !raised.is_closed {
+            if !spins && raised.wakers.is_empty() && !raised.is_closed {
                 let nap = (still / NAP_DIVISOR).clamp(SHORTEST_NAP, LONGEST_NAP);
-                match errands.is_empty() {
+                match wakers.is_empty() {
                     true => self.wanted.wait(&mut raised),
                     false => _ = self.wanted.wait_for(&mut raised, nap),
                 }
@@ -127,42 +132,43 @@ impl Board {
             if raised.is_closed {
                 return;
             }
-            if !raised.errands.is_empty() {
-                errands.append(&mut raised.errands);
+            if !raised.wakers.is_empty() {
+                wakers.append(&mut raised.wakers);
                 last_move = Instant::now();
             }
         }
     }
 }
 
-impl Errand {
+impl ProgressWaker {
     /// Has the chore run soon.
-    pub fn raise(self: &Arc<Self>) {
+    pub fn schedule(self: &Arc<Self>) {
         if !self.is_listed.swap(true, SeqCst) {
-            let mut raised = self.board.raised.lock();
+            let mut raised = self.run_queue.raised.lock();
             if !raised.is_closed {
-                raised.errands.push(self.clone());
+                raised.wakers.push(self.clone());
             }
         }
-        self.board.wanted.notify_one();
+        self.run_queue.wanted.notify_one();
     }
 
     /// `None` if it leaves the agent's list.
-    fn run(&self) -> Option<Pace> {
+    fn run(&self) -> Option<Activity> {
         let chore = self.chore.upgrade()?;
-        let pace = chore.clone().run();
-        if pace != Pace::Idle {
-            return Some(pace);
+        let activity = chore.clone().run();
+        if activity != Activity::Idle {
+            return Some(activity);
         }
         // Either this second run sees the new work, or its raiser sees that we are not listed. A
         // plain store would not show us what that raiser had done.
         self.is_listed.swap(false, SeqCst);
-        Some(chore.run()).filter(|&pace| pace != Pace::Idle && !self.is_listed.swap(true, SeqCst))
+        Some(chore.run())
+            .filter(|&activity| activity != Activity::Idle && !self.is_listed.swap(true, SeqCst))
     }
 }
 
-impl Wake for Errand {
+impl Wake for ProgressWaker {
     fn wake(self: Arc<Self>) {
-        self.raise();
+        self.schedule();
     }
 }

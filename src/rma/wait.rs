@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use event_listener::Listener;
 
-use super::ledger::{Failure, Ticket};
-use super::notes;
+use super::oob;
 use super::session::Session;
+use super::submission::{OpError, Watermark};
 use super::timeout::Timeout;
 use crate::error::Result;
 use crate::protocol::rma::Topic;
@@ -25,7 +25,7 @@ static SPIN_TIME: LazyLock<Duration> = LazyLock::new(|| match spare_cores() {
 const BRIEF_WAIT: Duration = Duration::from_millis(100);
 
 /// A claim to the next note of a topic.
-pub struct Note {
+pub struct OobRecv {
     topic: Topic,
     claim: u64,
     /// Otherwise the next claim takes its place.
@@ -59,29 +59,29 @@ impl Session {
         }
     }
 
-    /// The ticket's [outcome](Self::outcome), or `None` if the time is up.
+    /// The watermark's [outcome](Self::outcome), or `None` if the time is up.
     pub fn finish(
         &self,
-        ticket: Ticket,
+        watermark: Watermark,
         timeout: &mut Timeout,
-    ) -> Option<std::result::Result<(), Failure>> {
+    ) -> Option<std::result::Result<(), OpError>> {
         self.wait(timeout, || {
-            let mut ledger = self.ledger();
-            let outcome = ledger.outcome(ticket);
+            let mut queue = self.queue();
+            let outcome = queue.outcome(watermark);
             if outcome.is_none() {
-                ledger.wake_at(ticket);
+                queue.wake_at(watermark);
             }
             outcome
         })
     }
 
-    /// Waits until the ticket's commands will reach the peer even if this process exits at once.
+    /// Waits until the watermark's commands will reach the peer even if this process exits at once.
     /// `None` if the time is up.
-    pub fn await_sent(&self, ticket: Ticket, timeout: &mut Timeout) -> Option<Result<()>> {
+    pub fn await_sent(&self, watermark: Watermark, timeout: &mut Timeout) -> Option<Result<()>> {
         self.wait(timeout, || {
-            let mut ledger = self.ledger();
-            let outcome = ledger.send_outcome(ticket);
-            ledger.is_send_awaited |= outcome.is_none();
+            let mut queue = self.queue();
+            let outcome = queue.send_outcome(watermark);
+            queue.is_send_awaited |= outcome.is_none();
             outcome
         })
     }
@@ -91,14 +91,14 @@ impl Session {
         until(&self.changed, || self.failure()).await;
     }
 
-    /// The bytes are no more than [`MAX_NOTE_BYTES`](notes::MAX_NOTE_BYTES).
-    pub fn send_note(&self, topic: Topic, bytes: &[u8]) -> Result<Ticket> {
-        self.submit(notes::orders_for(topic, bytes).collect::<Vec<_>>())
+    /// The bytes are no more than [`MAX_OOB_BYTES`](oob::MAX_OOB_BYTES).
+    pub fn send_oob(&self, topic: Topic, bytes: &[u8]) -> Result<Watermark> {
+        self.submit(oob::orders_for(topic, bytes).collect::<Vec<_>>())
     }
 
-    pub fn next_note(self: &Arc<Self>, topic: Topic) -> Note {
-        let claim = self.ledger().notes.claim(topic);
-        Note {
+    pub fn recv_oob(self: &Arc<Self>, topic: Topic) -> OobRecv {
+        let claim = self.queue().oob.claim(topic);
+        OobRecv {
             topic,
             claim,
             is_spent: false,
@@ -107,14 +107,14 @@ impl Session {
     }
 
     /// Sends a note, and claims the peer's of the same number, whatever becomes of earlier swaps.
-    pub fn swap_notes(self: &Arc<Self>, topic: Topic, bytes: &[u8]) -> Note {
-        let mut ledger = self.ledger();
-        if ledger.failure.is_none() {
-            ledger.submit(notes::orders_for(topic, bytes));
+    pub fn exchange_oob(self: &Arc<Self>, topic: Topic, bytes: &[u8]) -> OobRecv {
+        let mut queue = self.queue();
+        if queue.failure.is_none() {
+            queue.submit(oob::orders_for(topic, bytes));
         }
-        let claim = ledger.notes.claim(topic);
-        drop(ledger);
-        Note {
+        let claim = queue.oob.claim(topic);
+        drop(queue);
+        OobRecv {
             topic,
             claim,
             is_spent: true,
@@ -123,12 +123,12 @@ impl Session {
     }
 }
 
-impl Note {
+impl OobRecv {
     pub async fn read(mut self) -> Result<Vec<u8>> {
         let note = until(&self.waiter.0.changed, || {
-            let mut ledger = self.waiter.0.ledger();
-            let note = ledger.notes.take(self.topic, self.claim);
-            note.map(Ok).or_else(|| ledger.failure.clone().map(Err))
+            let mut queue = self.waiter.0.queue();
+            let note = queue.oob.take(self.topic, self.claim);
+            note.map(Ok).or_else(|| queue.failure.clone().map(Err))
         });
         let note = note.await;
         self.is_spent |= note.is_ok();
@@ -136,16 +136,16 @@ impl Note {
     }
 }
 
-impl Drop for Note {
+impl Drop for OobRecv {
     fn drop(&mut self) {
-        let notes = &mut self.waiter.0.ledger().notes;
-        notes.end_claim(self.topic, self.claim, self.is_spent);
+        let oob = &mut self.waiter.0.queue().oob;
+        oob.end_claim(self.topic, self.claim, self.is_spent);
     }
 }
 
 impl<S: Deref<Target = Session>> Waiter<S> {
     pub fn new(session: S) -> Self {
-        session.ledger().waiters += 1;
+        session.queue().waiters += 1;
         session.stir();
         Self(session)
     }
@@ -153,10 +153,10 @@ impl<S: Deref<Target = Session>> Waiter<S> {
 
 impl<S: Deref<Target = Session>> Drop for Waiter<S> {
     fn drop(&mut self) {
-        let mut ledger = self.0.ledger();
-        // In a forked child it may be another ledger than it was.
-        ledger.waiters = ledger.waiters.saturating_sub(1);
-        drop(ledger);
+        let mut queue = self.0.queue();
+        // In a forked child it may be another queue than it was.
+        queue.waiters = queue.waiters.saturating_sub(1);
+        drop(queue);
         self.0.stir();
     }
 }

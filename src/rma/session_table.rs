@@ -1,61 +1,65 @@
-//! A node's sessions, and the callers that are yet to say which they are for.
+//! A domain's sessions, and the callers that are yet to say which they are for.
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::agent::{Board, Chore, Errand, Pace};
-use super::area::Areas;
-use super::inlet::Inlet;
-use super::session::{Address, Session};
-use super::wiring::Wiring;
+use super::progress::{Activity, Progress, ProgressWaker, RunQueue};
+use super::rx::Rx;
+use super::session::{Session, SessionId};
+use super::session_io::SessionIo;
+use super::window::WindowTable;
 use crate::error::{Error, Result};
 use crate::link::{ConnectParams, Endpoint, Incoming};
 use crate::peer::Reservation;
 use crate::protocol::handshake::ConnectHandle;
-use crate::protocol::rma::{Greeting, Purpose, Rank, Record, Transport};
+use crate::protocol::rma::{Purpose, Rank, Record, SessionHello, Transport};
 use crate::settings::Transports;
 
-pub struct Desk {
+pub struct SessionTable {
     pub endpoint: Endpoint,
-    pub areas: Arc<Areas>,
+    pub windows: Arc<WindowTable>,
     pub connect_handle: ConnectHandle,
-    board: Arc<Board>,
-    lobby: Arc<Mutex<Vec<Incoming>>>,
+    run_queue: Arc<RunQueue>,
+    accept_queue: Arc<Mutex<Vec<Incoming>>>,
     /// The agent holds this lock while it hears and seats them.
     callers: Mutex<Vec<Caller>>,
     book: Mutex<Book>,
 }
 
 struct Book {
-    /// `None` once the desk is closed.
+    /// `None` once the table is closed.
     door: Option<Reservation>,
-    sessions: HashMap<Address, Arc<Session>>,
+    sessions: HashMap<SessionId, Arc<Session>>,
     traffic_class: Option<u8>,
     has_joining_ended: bool,
 }
 
 enum Caller {
     Arriving(Incoming),
-    Silent(Box<Inlet>),
+    Silent(Box<Rx>),
 }
 
-impl Desk {
-    pub fn open(endpoint: Endpoint, areas: Areas, board: Arc<Board>) -> Result<Arc<Self>> {
-        let (lobby, doorbell) = (Arc::<Mutex<Vec<_>>>::default(), Arc::new(OnceLock::new()));
-        let (its_lobby, its_bell) = (lobby.clone(), doorbell.clone());
+impl SessionTable {
+    pub fn open(
+        endpoint: Endpoint,
+        windows: WindowTable,
+        run_queue: Arc<RunQueue>,
+    ) -> Result<Arc<Self>> {
+        let (accept_queue, doorbell) = (Arc::<Mutex<Vec<_>>>::default(), Arc::new(OnceLock::new()));
+        let (its_lobby, its_bell) = (accept_queue.clone(), doorbell.clone());
         let door = endpoint.listen_for_many(move |arrival| {
             its_lobby.lock().push(arrival);
             // It is set before anybody has the invitation.
-            its_bell.get().map(Errand::raise);
+            its_bell.get().map(ProgressWaker::schedule);
         })?;
-        let desk = Arc::new(Self {
+        let table = Arc::new(Self {
             endpoint,
-            areas: Arc::new(areas),
+            windows: Arc::new(windows),
             connect_handle: door.connect_handle.clone(),
-            board,
-            lobby,
+            run_queue,
+            accept_queue,
             callers: Mutex::default(),
             book: Mutex::new(Book {
                 door: Some(door),
@@ -64,8 +68,8 @@ impl Desk {
                 has_joining_ended: false,
             }),
         });
-        doorbell.get_or_init(|| desk.board.errand(Arc::downgrade(&desk) as _));
-        Ok(desk)
+        doorbell.get_or_init(|| table.run_queue.waker(Arc::downgrade(&table) as _));
+        Ok(table)
     }
 
     /// The session at that address, which is started if neither end has yet. Each end dials its own
@@ -73,7 +77,7 @@ impl Desk {
     pub fn session(
         &self,
         own_rank: Rank,
-        address: Address,
+        address: SessionId,
         connect_handle: &ConnectHandle,
         only: Option<Transport>,
     ) -> Result<Arc<Session>> {
@@ -98,7 +102,7 @@ impl Desk {
             traffic_class: book.traffic_class,
             transports: only.map_or(Transports::ALL, Transport::alone),
         });
-        let greeting = Greeting {
+        let hello = SessionHello {
             from: own_rank,
             to: address.peer,
             purpose: address.purpose,
@@ -106,8 +110,8 @@ impl Desk {
             connect_handle: self.connect_handle.clone(),
         };
         let timeout = self.endpoint.peer_timeout();
-        let wiring = Wiring::new(connecting, greeting, self.areas.clone(), timeout);
-        let session = Session::start(address, only, wiring, &self.board);
+        let io = SessionIo::new(connecting, hello, self.windows.clone(), timeout);
+        let session = Session::start(address, only, io, &self.run_queue);
         book.sessions.insert(address, session.clone());
         Ok(session)
     }
@@ -130,67 +134,60 @@ impl Desk {
     pub fn close(&self) {
         let mut callers = self.callers.lock();
         self.book.lock().door = None;
-        self.lobby.lock().clear();
+        self.accept_queue.lock().clear();
         callers.clear();
     }
 
     /// Returns the caller if it has yet to greet. One that fails has its own end to tell of it.
     fn hear(&self, caller: Caller) -> Option<Caller> {
-        let mut inlet = match caller {
+        let mut rx = match caller {
             Caller::Arriving(mut arrival) => match arrival.poll().ok()? {
-                Some(link) => Box::new(Inlet::new(link).inspect_err(warn).ok()?),
+                Some(link) => Box::new(Rx::new(link).inspect_err(warn).ok()?),
                 None => return Some(Caller::Arriving(arrival)),
             },
-            Caller::Silent(inlet) => inlet,
+            Caller::Silent(rx) => rx,
         };
-        match inlet.open_envelope(false) {
-            Ok(true) => self.seat(*inlet),
-            Ok(false) => return Some(Caller::Silent(inlet)),
-            Err(cause) => inlet.abort(cause),
+        match rx.recv_batch(false) {
+            Ok(true) => self.seat(*rx),
+            Ok(false) => return Some(Caller::Silent(rx)),
+            Err(cause) => rx.abort(cause),
         }
         None
     }
 
-    fn seat(&self, mut inlet: Inlet) {
-        let Some(Record::Greeting(greeting)) = inlet.records.pop_front() else {
-            return inlet.abort(Error::violation("a link that starts with no greeting"));
+    fn seat(&self, mut rx: Rx) {
+        let Some(Record::SessionHello(hello)) = rx.records.pop_front() else {
+            return rx.abort(Error::violation("a link that starts with no greeting"));
         };
-        if greeting.purpose == Purpose::Joining && self.book.lock().has_joining_ended {
-            return inlet.abort(Error::usage(
+        if hello.purpose == Purpose::Joining && self.book.lock().has_joining_ended {
+            return rx.abort(Error::usage(
                 "the unique id has been used, and serves only one join; make a new id for each",
             ));
         }
-        let address = Address {
-            peer: greeting.from,
-            purpose: greeting.purpose,
+        let address = SessionId {
+            peer: hello.from,
+            purpose: hello.purpose,
         };
-        match self.session(
-            greeting.to,
-            address,
-            &greeting.connect_handle,
-            greeting.only,
-        ) {
-            Ok(session) => session
-                .attach(inlet)
-                .map_or((), |(it, cause)| it.abort(cause)),
+        match self.session(hello.to, address, &hello.connect_handle, hello.only) {
+            Ok(session) => session.attach(rx).map_or((), |(it, cause)| it.abort(cause)),
             Err(cause) => {
                 // Our own end would wait for this very link.
                 let ours = self.book.lock().sessions.get(&address).cloned();
                 ours.inspect(|session| session.fail(cause.clone()));
-                inlet.abort(cause);
+                rx.abort(cause);
             }
         }
     }
 }
 
-impl Chore for Desk {
-    fn run(self: Arc<Self>) -> Pace {
+impl Progress for SessionTable {
+    fn run(self: Arc<Self>) -> Activity {
         let mut callers = self.callers.lock();
-        callers.extend(self.lobby.lock().drain(..).map(Caller::Arriving));
+        callers.extend(self.accept_queue.lock().drain(..).map(Caller::Arriving));
         *callers = callers.drain(..).filter_map(|it| self.hear(it)).collect();
         match callers.is_empty() {
-            true => Pace::Idle,
-            false => Pace::Dozing,
+            true => Activity::Idle,
+            false => Activity::SlowPolling,
         }
     }
 }
