@@ -94,7 +94,7 @@ pub enum Purpose {
     /// The socket stays silent, and its end tells of an exit.
     ExitWatch,
     /// Asks whether that side of the peer session still exists, and tells where the caller listens.
-    Knock(Side, Vec<SocketAddr>),
+    ConnectProbe(Side, Vec<SocketAddr>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::handshake::{ProcessId, Refusal, printable};
-use super::route::{NicId, Place};
+use super::route::{NicId, RouteEnd};
 use crate::config::{Subnet, Transports};
 use crate::error::{Error, Result};
 
@@ -121,13 +121,13 @@ impl PeerInfo {
     }
 
     /// Every address on that fabric.
-    pub fn places(&self, fabric: Fabric) -> impl Iterator<Item = (Place, Address)> {
+    pub fn route_ends(&self, fabric: Fabric) -> impl Iterator<Item = (RouteEnd, Address)> {
         let nics = (0..).zip(&self.nics);
         let nics = nics.filter(move |(_, nic)| nic.fabric == fabric);
         nics.flat_map(|(id, nic)| {
             nic.addresses().iter().map(move |&address| {
                 let (nic, ip) = (Some(id), address.ip);
-                (Place { nic, ip }, address)
+                (RouteEnd { nic, ip }, address)
             })
         })
     }
@@ -145,7 +145,7 @@ impl PeerInfo {
 
     /// Where the process listens. At each address the ordinary listener comes first.
     pub fn listen_addrs(&self) -> impl Iterator<Item = SocketAddr> {
-        let listen_addrs = self.places(Fabric::Ip).flat_map(|(_, address)| {
+        let listen_addrs = self.route_ends(Fabric::Ip).flat_map(|(_, address)| {
             [address.port, address.device_port].map(|port| SocketAddr::new(address.ip, port))
         });
         listen_addrs.filter(|listen_addr| listen_addr.port() != 0)
@@ -161,7 +161,7 @@ impl PeerInfo {
             .iter()
             .filter(|nic| nic.fabric.is_rdma() == is_rdma);
         nics.find_map(|nic| {
-            let theirs = || peer.places(nic.fabric).map(|(_, address)| address);
+            let theirs = || peer.route_ends(nic.fabric).map(|(_, address)| address);
             // A port has a link-local GID even where IPv6 is off, but that GID then has no subnet.
             let is_link_local = |it: Address| is_link_local(it.ip) && it.prefix != 0;
             let has_link_local = !link_local_fails
@@ -178,11 +178,11 @@ impl PeerInfo {
     }
 
     /// Why that place cannot be used just now, if it cannot.
-    pub fn absence(&self, fabric: Fabric, place: Place) -> Option<String> {
+    pub fn absence(&self, fabric: Fabric, place: RouteEnd) -> Option<String> {
         let (nic, host) = (self.nic(place.nic?)?, &self.host);
         match &nic.addresses {
             Err(problem) => Some(format!("on {host}, {}", problem.reason())),
-            Ok(_) if self.places(fabric).any(|(other, _)| other == place) => None,
+            Ok(_) if self.route_ends(fabric).any(|(other, _)| other == place) => None,
             Ok(_) => Some(format!("on {host}, {} lost its address", nic.name)),
         }
     }
@@ -210,7 +210,7 @@ impl Address {
     }
 
     /// Whether a route from `from` to `to`, a place with this address, ends at [`Self::device_port`].
-    pub fn is_device_bound(&self, from: IpAddr, to: Place) -> bool {
+    pub fn is_device_bound(&self, from: IpAddr, to: RouteEnd) -> bool {
         self.device_port != 0 && to.nic.is_some() && from != to.ip
     }
 

@@ -12,7 +12,7 @@ const PROBATION: Duration = Duration::from_secs(30);
 const REMEMBERED_EVENTS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum RouteState {
     Unknown,
     Works {
         since: Instant,
@@ -26,7 +26,7 @@ pub enum Standing {
 }
 
 pub struct Record {
-    pub standing: Standing,
+    pub state: RouteState,
     pub has_worked: bool,
     /// Counts the times that every link was to leave it.
     pub evictions: u64,
@@ -60,7 +60,7 @@ impl DerefMut for LazyRecord {
 impl Record {
     pub const fn new() -> Self {
         Self {
-            standing: Standing::Unknown,
+            state: RouteState::Unknown,
             has_worked: false,
             evictions: 0,
             misses: 0,
@@ -71,15 +71,15 @@ impl Record {
     }
 
     pub fn succeed(&mut self, now: Instant) {
-        let since = match self.standing {
-            Standing::Works { since, .. } => since,
+        let since = match self.state {
+            RouteState::Works { since, .. } => since,
             _ => {
                 self.note("worked".into(), now);
                 now
             }
         };
         let checked = now;
-        self.standing = Standing::Works { since, checked };
+        self.state = RouteState::Works { since, checked };
         (self.has_worked, self.misses) = (true, 0);
     }
 
@@ -90,8 +90,8 @@ impl Record {
             }
             self.falls = self.falls.saturating_add(1);
         }
-        if self.standing != Standing::Absent {
-            self.standing = Standing::Failed { at: now };
+        if self.state != RouteState::Absent {
+            self.state = RouteState::Failed { at: now };
         }
         self.note(error.to_string(), now);
         self.last_error = Some(error);
@@ -105,11 +105,11 @@ impl Record {
     }
 
     pub fn works(&self) -> bool {
-        matches!(self.standing, Standing::Works { .. })
+        matches!(self.state, RouteState::Works { .. })
     }
 
     pub fn was_checked_after(&self, time: Instant) -> bool {
-        matches!(self.standing, Standing::Works { checked, .. } if checked >= time)
+        matches!(self.state, RouteState::Works { checked, .. } if checked >= time)
     }
 
     /// Whether it has flapped, and has yet to stay good for long enough.
@@ -122,8 +122,8 @@ impl Record {
 
     /// When its hold ends, or ended, if it works.
     pub fn trusted_from(&self) -> Option<Instant> {
-        match self.standing {
-            Standing::Works { since, .. } => Some(since + self.hold()),
+        match self.state {
+            RouteState::Works { since, .. } => Some(since + self.hold()),
             _ => None,
         }
     }

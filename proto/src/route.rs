@@ -19,7 +19,7 @@ pub type NicId = u8;
 pub struct NicSet(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Place {
+pub struct RouteEnd {
     /// `None` where the kernel sends from an interface that is not on the peer info, or replies through
     /// another than the one that has the address.
     pub nic: Option<NicId>,
@@ -31,8 +31,8 @@ pub struct Place {
 pub struct Route {
     pub fabric: Fabric,
     pub roce_v1: bool,
-    pub from: Place,
-    pub to: Place,
+    pub from: RouteEnd,
+    pub to: RouteEnd,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,7 +121,7 @@ impl Route {
         if self.fabric == Fabric::Local {
             return "within this machine".into();
         }
-        let end = |info: &PeerInfo, place: Place| match place.nic.and_then(|nic| info.nic(nic)) {
+        let end = |info: &PeerInfo, place: RouteEnd| match place.nic.and_then(|nic| info.nic(nic)) {
             Some(nic) => format!("{} {}", nic.name, place.ip),
             None => place.ip.to_string(),
         };
@@ -143,8 +143,8 @@ pub fn candidates(
         .into_iter()
         .chain(local)
     {
-        for (to, theirs) in receiver.places(fabric) {
-            let candidate = |from: Place, to: Place| Candidate {
+        for (to, theirs) in receiver.route_ends(fabric) {
+            let candidate = |from: RouteEnd, to: RouteEnd| Candidate {
                 route: Route {
                     fabric,
                     roce_v1: theirs.roce_v1,
@@ -157,8 +157,8 @@ pub fn candidates(
                 is_intrusive: false,
             };
             if fabric != Fabric::Ip {
-                let is_remote = sender.places(fabric).all(|(own, _)| own.ip != to.ip);
-                let pairs = (sender.places(fabric))
+                let is_remote = sender.route_ends(fabric).all(|(own, _)| own.ip != to.ip);
+                let pairs = (sender.route_ends(fabric))
                     .filter(|(_, ours)| fabric == Fabric::InfiniBand || can_pair(ours, &theirs));
                 found.extend(pairs.map(|(from, ours)| Candidate {
                     penalty: ours.penalty.saturating_add(theirs.penalty),
@@ -188,26 +188,34 @@ pub fn candidates(
     found
 }
 
-/// The places that have the source's address, each with whether it is subject to ARP flux. Several
+/// The route_ends that have the source's address, each with whether it is subject to ARP flux. Several
 /// interfaces may have one link-local address.
-fn senders(sender: &PeerInfo, Source { ip, binding }: Source) -> Vec<(Place, bool)> {
-    let places = sender.places(Fabric::Ip);
-    let places = places.filter(|(place, _)| place.ip == ip);
-    let mut places = places.map(|(place, address)| (place, address.has_arp_flux()));
+fn senders(sender: &PeerInfo, Source { ip, binding }: Source) -> Vec<(RouteEnd, bool)> {
+    let route_ends = sender.route_ends(Fabric::Ip);
+    let route_ends = route_ends.filter(|(place, _)| place.ip == ip);
+    let mut route_ends = route_ends.map(|(place, address)| (place, address.has_arp_flux()));
     match binding {
-        Binding::None => vec![places.next().unwrap_or((Place { nic: None, ip }, false))],
-        Binding::Address | Binding::Device => places.collect(),
+        Binding::None => vec![
+            route_ends
+                .next()
+                .unwrap_or((RouteEnd { nic: None, ip }, false)),
+        ],
+        Binding::Address | Binding::Device => route_ends.collect(),
     }
 }
 
 /// The listeners at `to` that can answer `from`: one that replies through the address's own NIC,
 /// and one that replies through another, which is a place with no NIC.
-fn listeners(to: Place, address: &Address, from: IpAddr) -> impl Iterator<Item = Place> + use<> {
+fn listeners(
+    to: RouteEnd,
+    address: &Address,
+    from: IpAddr,
+) -> impl Iterator<Item = RouteEnd> + use<> {
     let is_own = address.egress() == Egress::Own || from == to.ip;
     // The NIC may have no route beyond its subnet.
     let is_bound = address.device_port != 0 && address.subnet().contains(from);
     let through_own = (is_own || is_bound).then_some(to);
-    let through_other = (!is_own).then_some(Place { nic: None, ..to });
+    let through_other = (!is_own).then_some(RouteEnd { nic: None, ..to });
     through_own.into_iter().chain(through_other)
 }
 

@@ -157,7 +157,7 @@ impl Wait {
     pub fn new(session: &PeerSession) -> Self {
         Self {
             halt: Halt::default(),
-            silence: Countdown::new(session.base.peer_timeout),
+            silence: Countdown::new(session.context.peer_timeout),
         }
     }
 
@@ -190,7 +190,7 @@ pub fn no_path(session: &PeerSession, history: &str) -> Error {
     Error::remote(format!(
         "no path to {} within BRAID_PEER_TIMEOUT ({:?}): {history}",
         session.host(),
-        session.base.peer_timeout
+        session.context.peer_timeout
     ))
 }
 

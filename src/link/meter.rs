@@ -34,7 +34,7 @@ impl Meter {
         };
         Self {
             session: session.clone(),
-            track: session.base.recorder.track(name),
+            track: session.context.recorder.track(name),
             opened: Instant::now(),
             routes: Vec::new(),
             is_detour: false,

@@ -92,7 +92,7 @@ impl LinkContext {
         let mut peers: Vec<_> = peers.into_values().collect();
         peers.retain(|peer| peer.sending_links + peer.receiving_links > 0);
         peers.sort_by_cached_key(|it| (it.process.rank, it.process.host.clone(), it.process.pid));
-        let listeners = self.peer_table.uncalled_listeners();
+        let listeners = self.peer_table.waiting_listeners();
         let longest = listeners.iter().map(Instant::elapsed).max();
         Report {
             process: self.base.identity.clone(),

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::exchange::{self, TCP_PATIENCE, interrupted};
+use super::hello::{self, TCP_PATIENCE, interrupted};
 use super::shortage::{Spare, is_shortage};
 use super::{PeerSession, PeerTable};
 use crate::error::{Error, Result};
@@ -27,7 +27,7 @@ pub fn take_calls(listening: Stream, peer_table: Arc<PeerTable>) -> impl Future<
 }
 
 async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, peer_table: Arc<PeerTable>) {
-    let runtime = &peer_table.base.runtime;
+    let runtime = &peer_table.context.runtime;
     let mut unknown = VecDeque::<(Instant, Task<()>)>::new();
     let mut troubled = false;
     loop {
@@ -86,24 +86,24 @@ async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, peer_table: 
 }
 
 async fn answer(mut stream: Stream, peer_table: Arc<PeerTable>) {
-    let runtime = &peer_table.base.runtime;
+    let runtime = &peer_table.context.runtime;
     let hello = runtime
-        .within(MAX_WAIT_FOR_HELLO, exchange::read(&mut stream))
+        .within(MAX_WAIT_FOR_HELLO, hello::read(&mut stream))
         .await;
     let Hello { secret, purpose } = match hello {
         Some(Ok(hello)) => hello,
         // Our preamble lets another release name the mismatch.
-        Some(Err(_)) => return drop(exchange::write(&mut stream, &Reply::Stranger).await),
+        Some(Err(_)) => return drop(hello::write(&mut stream, &Reply::Stranger).await),
         None => return,
     };
     let side = match purpose {
-        Purpose::Knock(side, _) => side,
+        Purpose::ConnectProbe(side, _) => side,
         _ => Side::Receiving,
     };
     let session = match (peer_table.session(secret, side), &purpose) {
         (Some(session), _) => Ok(session),
         (None, &Purpose::ControlPath(Some((process, token))))
-            if process == peer_table.base.process =>
+            if process == peer_table.context.process =>
         {
             let guest = peer_table.receive_guest(secret, token);
             guest.map_err(|error| Reply::Refused((&error).into()))
@@ -113,7 +113,7 @@ async fn answer(mut stream: Stream, peer_table: Arc<PeerTable>) {
     match session {
         // It is no longer a stranger, whose call a crowd could cut short.
         Ok(session) => runtime.spawn(serve(stream, session, purpose)).detach(),
-        Err(reply) => _ = exchange::write(&mut stream, &reply).await,
+        Err(reply) => _ = hello::write(&mut stream, &reply).await,
     }
 }
 
@@ -121,7 +121,7 @@ async fn answer(mut stream: Stream, peer_table: Arc<PeerTable>) {
 async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) -> Result<()> {
     match purpose {
         Purpose::ControlPath(_) => {
-            let welcomed = exchange::write(&mut stream, &Reply::Welcome).await;
+            let welcomed = hello::write(&mut stream, &Reply::Welcome).await;
             // Even a dead one, whose loss starts the end of a peer session that came to nothing.
             session
                 .attach_stream(stream.into_socket(), None)
@@ -138,7 +138,7 @@ async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) 
                 MAX_WAIT_FOR_HELLO
             };
             let probed = answer_probe(stream, &session, route, bytes);
-            let probed = session.base.runtime.within(limit, probed).await;
+            let probed = session.context.runtime.within(limit, probed).await;
             probed.unwrap_or(Ok(()))
         }
         Purpose::Join { link, epoch, path } => {
@@ -161,19 +161,19 @@ async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) 
                 (Ok(_), None) => Reply::Stranger,
                 (Err(error), _) => Reply::Refused((&error).into()),
             };
-            exchange::write(&mut stream, &reply).await
+            hello::write(&mut stream, &reply).await
         }
         Purpose::ExitWatch => {
-            exchange::write(&mut stream, &Reply::Welcome).await?;
+            hello::write(&mut stream, &Reply::Welcome).await?;
             session.post_exit_watch(stream.into_socket(), None)
         }
-        Purpose::Knock(side, listen_addrs) => {
+        Purpose::ConnectProbe(side, listen_addrs) => {
             // The receiver knocks when it has lost touch, which only the sender can mend.
             if side == Side::Sending {
                 session.state.lock().first_listen_addrs = listen_addrs;
                 session.heartbeat(Duration::ZERO);
             }
-            exchange::write(&mut stream, &Reply::Welcome).await
+            hello::write(&mut stream, &Reply::Welcome).await
         }
     }
 }
@@ -183,7 +183,7 @@ async fn take_channel(stream: &mut Stream, is_control: bool) -> Result<Channel> 
     let fd = fd.map_err(|cause| Error::os("receive shared memory", cause));
     let channel = fd.and_then(|fd| Channel::open(&fd, is_control, stream.socket()));
     if let Err(error) = &channel {
-        exchange::write(stream, &Reply::Refused(error.into())).await?;
+        hello::write(stream, &Reply::Refused(error.into())).await?;
     }
     channel
 }
@@ -192,7 +192,7 @@ async fn take_export(stream: &mut Stream) -> Result<Export> {
     if !stream.socket().is_local() {
         return Err(Error::violation("GPU memory from another machine"));
     }
-    let description: Description = exchange::read(stream).await?;
+    let description: Description = hello::read(stream).await?;
     let descriptor = match description.has_descriptor() {
         true => Some(stream.receive_descriptor().await),
         false => None,
@@ -215,7 +215,7 @@ async fn answer_probe(
         return Err(Error::violation("an impossible probe"));
     }
     stream.socket().reset_on_close(true);
-    exchange::write(&mut stream, &Reply::Welcome).await?;
+    hello::write(&mut stream, &Reply::Welcome).await?;
     let mut filler = vec![0; bytes as usize];
     stream.read_exact(&mut filler).await.map_err(interrupted)?;
     stream.write_all(&filler).await.map_err(interrupted)?;

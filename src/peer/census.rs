@@ -15,7 +15,7 @@ const CHECKS_AT_ONCE: usize = 48;
 
 impl Peer {
     /// The outcomes are in the route table.
-    pub async fn check_every_route(self: &Arc<Self>) {
+    pub async fn probe_all(self: &Arc<Self>) {
         let all = |route_table: &RouteTable| {
             route_table
                 .entries()
@@ -43,7 +43,7 @@ impl Peer {
         loop {
             let changed = self.changed.listen();
             for Candidate { route, .. } in due.by_ref().take(CHECKS_AT_ONCE - under_way.len()) {
-                self.start_check(route, None);
+                self.start_probe(route, None);
                 under_way.push(route);
             }
             if under_way.is_empty() {
@@ -51,7 +51,7 @@ impl Peer {
             }
             let is_over = |route: &mut Route| {
                 self.with_route_table(|route_table| {
-                    route_table.entry(route).is_none_or(|it| it.check.is_none())
+                    route_table.entry(route).is_none_or(|it| it.probe.is_none())
                 })
             };
             let over: Vec<_> = under_way.extract_if(.., is_over).collect();

@@ -1,4 +1,4 @@
-//! What the links to one peer that have the same wish share: the upkeep of its routes, and turns
+//! What the links to one peer that have the same wish share: the maintenance of its routes, and turns
 //! at moving.
 
 use std::sync::Arc;
@@ -34,7 +34,7 @@ struct Turns {
 
 impl Peer {
     pub fn claim(self: &Arc<Self>, constraints: RouteConstraints) -> Claim {
-        let constraint_sets = &mut self.chart.lock().constraint_sets;
+        let constraint_sets = &mut self.routing.lock().constraint_sets;
         let demand = constraint_sets.entry(constraints).or_insert_with(|| {
             self.changed.notify(usize::MAX);
             let [urgent, leisurely] = [MIGRATIONS_AT_ONCE; 2].map(Semaphore::new).map(Arc::new);
@@ -67,7 +67,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let constraint_sets = &mut self.peer.chart.lock().constraint_sets;
+        let constraint_sets = &mut self.peer.routing.lock().constraint_sets;
         constraint_sets
             .entry(self.constraints)
             .and_modify(|it| it.links -= 1);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 
-use super::exchange::{self, Failure, Patience, interrupted};
+use super::hello::{self, Failure, Patience, interrupted};
 use super::{Peer, PeerSession, Warning};
 use crate::error::{Error, Fault, Result};
 use crate::protocol::ShareId;
@@ -17,7 +17,7 @@ use crate::protocol::info::PeerInfo;
 use crate::protocol::message::{Epoch, LinkId};
 use crate::protocol::route::Candidate;
 use crate::runtime::{Stream, until};
-use crate::sys::socket::{Delivery, Way};
+use crate::sys::socket::{ConnectTarget, Delivery};
 use crate::sys::staging::Export;
 use crate::transport::shm::Channel;
 use crate::transport::stream::Pipe;
@@ -65,7 +65,7 @@ struct Introducer<'a>(&'a Peer);
 impl Drop for Introducer<'_> {
     fn drop(&mut self) {
         let (is_last, session) = (
-            self.0.introducers.fetch_sub(1, Ordering::Relaxed) == 1,
+            self.0.connecting_links.fetch_sub(1, Ordering::Relaxed) == 1,
             &self.0.session,
         );
         if is_last && !session.state.lock().signs.is_established() {
@@ -76,16 +76,16 @@ impl Drop for Introducer<'_> {
 
 impl Peer {
     /// Returns our peer info and the peer's, once the two processes have exchanged them.
-    pub async fn introduce(
+    pub async fn handshake(
         self: &Arc<Self>,
         connect_handle: &ConnectHandle,
         timeout: impl Future<Output = ()>,
     ) -> Result<(Arc<PeerInfo>, Arc<PeerInfo>)> {
-        let (session, runtime) = (&self.session, &self.session.base.runtime);
-        self.introducers.fetch_add(1, Ordering::Relaxed);
+        let (session, runtime) = (&self.session, &self.session.context.runtime);
+        self.connecting_links.fetch_add(1, Ordering::Relaxed);
         let _introducer = Introducer(self);
         let introduced = async {
-            let turn = self.introduction.lock().await;
+            let turn = self.handshake_lock.lock().await;
             if !session.state.lock().signs.is_established() {
                 self.call_first(connect_handle).await?;
                 let is_guarded = || session.state.lock().exit_watch.as_ref().map(drop);
@@ -95,7 +95,7 @@ impl Peer {
             }
             drop(turn);
             let infos = until(&session.changed, || session.infos()).await;
-            if self.chart.lock().infos.is_none() {
+            if self.routing.lock().infos.is_none() {
                 self.survey()?;
             }
             Ok(infos)
@@ -119,13 +119,13 @@ impl Peer {
         epoch: Epoch,
         path: Option<u8>,
     ) -> Result<Pipe> {
-        let base = &self.session.base;
+        let context = &self.session.context;
         let mut stream = self.connect_over(rail).await?;
         let hello = Hello {
             secret: self.session.secret,
             purpose: Purpose::Join { link, epoch, path },
         };
-        exchange::write(&mut stream, &hello).await?;
+        hello::write(&mut stream, &hello).await?;
         let mut channel = None;
         if stream.socket().is_local() {
             let (made, fd) = Channel::create(path.is_none())?;
@@ -135,10 +135,13 @@ impl Peer {
                 .map_err(interrupted)?;
             channel = Some(made);
         }
-        exchange::read::<Reply>(&mut stream).await?.welcomed()?;
+        hello::read::<Reply>(&mut stream).await?.welcomed()?;
         let socket = stream.into_socket();
         socket.reset_on_close(false);
-        let buffer = base.settings.socket_send_buffer.filter(|_| path.is_some());
+        let buffer = context
+            .settings
+            .socket_send_buffer
+            .filter(|_| path.is_some());
         (socket
             .keep_alive()
             .and_then(|()| socket.set_buffers(buffer, None)))
@@ -159,13 +162,13 @@ impl Peer {
             secret: self.session.secret,
             purpose: Purpose::Share { link, share },
         };
-        exchange::write(&mut stream, &hello).await?;
-        exchange::write(&mut stream, &export.description).await?;
+        hello::write(&mut stream, &hello).await?;
+        hello::write(&mut stream, &export.description).await?;
         if let Some(fd) = &export.descriptor {
             let sent = stream.socket().send_descriptor(fd.as_raw_fd());
             sent.map_err(interrupted)?;
         }
-        exchange::read::<Reply>(&mut stream).await?.welcomed()
+        hello::read::<Reply>(&mut stream).await?.welcomed()
     }
 
     /// Sees to it that there is a TCP control path, while there is anything to say.
@@ -200,7 +203,7 @@ impl Peer {
                     .call(&listen_addrs, attempt, None, Patience::Usual)
                     .await;
                 if outcome.is_err() {
-                    session.base.runtime.sleep(RECONNECT_PAUSE).await;
+                    session.context.runtime.sleep(RECONNECT_PAUSE).await;
                 }
                 outcome.is_ok()
             };
@@ -226,7 +229,10 @@ impl Peer {
             .lock()
             .first_listen_addrs
             .clone_from(listen_addrs);
-        let (settings, runtime) = (&self.session.base.settings, &self.session.base.runtime);
+        let (settings, runtime) = (
+            &self.session.context.settings,
+            &self.session.context.runtime,
+        );
         let retry_step = Duration::from_millis(settings.socket_retry_sleep_ms.into());
         let usual = async {
             let (began, mut misses, mut refusals) = (Instant::now(), 0u32, 0u32);
@@ -274,7 +280,7 @@ impl Peer {
         let mut attempt = 0;
         loop {
             let pause = self.session.time_for(Patience::Usual);
-            self.session.base.runtime.sleep(pause).await;
+            self.session.context.runtime.sleep(pause).await;
             match self
                 .call(listen_addrs, attempt, token, Patience::AsTcpNeeds)
                 .await
@@ -295,19 +301,19 @@ impl Peer {
         token: Option<ListenerToken>,
         patience: Patience,
     ) -> std::result::Result<(), Miss> {
-        let base = &self.session.base;
-        if let Some(way) = base.local_way(self.process)
+        let context = &self.session.context;
+        if let Some(way) = context.local_way(self.process)
             && let Ok((stream, reply)) = self.call_at(&way, token, patience).await
         {
             reply.welcomed().map_err(Miss::Denied)?;
             return self.take_up(stream, way);
         }
-        let [ways, _] = base.ways_to(listen_addrs, attempt);
+        let [ways, _] = context.ways_to(listen_addrs, attempt);
         let calls = ways.into_iter().enumerate().map(|(position, way)| {
             let peer = self.clone();
             async move {
                 if position > 0 {
-                    peer.session.base.runtime.sleep(HEAD_START).await;
+                    peer.session.context.runtime.sleep(HEAD_START).await;
                 }
                 loop {
                     let outcome = peer.call_at(&way, token, patience).await;
@@ -315,11 +321,12 @@ impl Peer {
                     if outcome.is_ok() || peer.session.state.lock().signs.unanswered_calls == 0 {
                         return (outcome, way);
                     }
-                    peer.session.base.runtime.sleep(MAX_PAUSE).await;
+                    peer.session.context.runtime.sleep(MAX_PAUSE).await;
                 }
             }
         });
-        let (mut calls, mut misses, mut all_refuse) = (base.runtime.race(calls), Vec::new(), true);
+        let (mut calls, mut misses, mut all_refuse) =
+            (context.runtime.race(calls), Vec::new(), true);
         let (mut fault, mut any_refuses, mut may_be_firewall) = (Fault::Remote, false, false);
         let ours = self.session.state.lock().ours.clone();
         let is_here = |ip: IpAddr| {
@@ -337,7 +344,8 @@ impl Peer {
                     is_refusal: true,
                 },
                 Err(failure) => {
-                    let is_remote = matches!(way, Way::Tcp { to, .. } if !is_here(to.ip()));
+                    let is_remote =
+                        matches!(way, ConnectTarget::Tcp { to, .. } if !is_here(to.ip()));
                     may_be_firewall |= failure.is_refusal && is_remote;
                     failure
                 }
@@ -364,7 +372,7 @@ impl Peer {
                  NCCL_SOCKET_IFNAME"
             ),
         };
-        let has_exited = base.exited.lock().contains(&self.process);
+        let has_exited = context.exited.lock().contains(&self.process);
         let retries = if may_be_firewall && !has_exited {
             RETRIES
         } else {
@@ -376,7 +384,7 @@ impl Peer {
         ))
     }
 
-    fn take_up(&self, stream: Stream, way: Way) -> std::result::Result<(), Miss> {
+    fn take_up(&self, stream: Stream, way: ConnectTarget) -> std::result::Result<(), Miss> {
         self.session.state.lock().last_way = Some(way);
         self.session
             .attach_stream(stream.into_socket(), None)
@@ -385,7 +393,7 @@ impl Peer {
 
     async fn call_at(
         &self,
-        way: &Way,
+        way: &ConnectTarget,
         token: Option<ListenerToken>,
         patience: Patience,
     ) -> std::result::Result<(Stream, Reply), Failure> {
@@ -395,16 +403,16 @@ impl Peer {
             purpose: Purpose::ControlPath(token.map(|token| (self.process, token))),
         };
         let reply = async {
-            exchange::write(&mut stream, &hello).await?;
+            hello::write(&mut stream, &hello).await?;
             let is_in_flight = |it: Delivery| it.is_open && !it.is_complete;
             while stream.socket().delivery().is_ok_and(is_in_flight) {
-                let runtime = &self.session.base.runtime;
+                let runtime = &self.session.context.runtime;
                 runtime.within(HEAD_START, stream.edge()).await;
             }
             // A usual call fails soon after the peer's kernel falls silent, so it tells of a stop.
             let is_telling = token.is_some() && patience == Patience::Usual;
             let _unanswered = is_telling.then(|| UnansweredCall::new(&self.session));
-            exchange::read(&mut stream).await
+            hello::read(&mut stream).await
         };
         let reply = reply.await;
         let is_refusal = false;

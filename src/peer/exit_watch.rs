@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use futures_lite::FutureExt;
 
-use super::exchange::{Patience, greet};
+use super::hello::{Patience, greet};
 use super::{Peer, PeerSession};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{Hello, Purpose};
 use crate::protocol::info::LOCAL_ADDRESS;
 use crate::runtime::Watch;
 use crate::sys::epoll::HUNG_UP;
-use crate::sys::socket::{Received, Socket, Way};
+use crate::sys::socket::{ConnectTarget, Received, Socket};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
@@ -37,7 +37,7 @@ impl PeerSession {
     ) -> Result<()> {
         // If it cannot be watched, its end must not look like our exit.
         socket.reset_on_close(true);
-        let watched = self.base.runtime.watch(socket.as_raw_fd(), HUNG_UP);
+        let watched = self.context.runtime.watch(socket.as_raw_fd(), HUNG_UP);
         let (_watch, mut edges) = watched.map_err(|cause| Error::os("watch a peer", cause))?;
         socket.reset_on_close(false);
         let _ = socket.keep_alive();
@@ -73,7 +73,7 @@ impl PeerSession {
                 session.changed.notify(usize::MAX);
             }
         };
-        self.base.runtime.spawn(stand_guard).detach();
+        self.context.runtime.spawn(stand_guard).detach();
         Ok(())
     }
 }
@@ -98,13 +98,13 @@ impl Peer {
                 session.post_exit_watch(stream.into_socket(), listen_addr)
             };
             if posted.await.is_err() {
-                session.base.runtime.sleep(RETRY_PAUSE).await;
+                session.context.runtime.sleep(RETRY_PAUSE).await;
             }
         }
     }
 
     /// `None` if the exit watch stands well, or there is no better place.
-    fn way_for_exit_watch(&self) -> Option<(Way, Option<IpAddr>)> {
+    fn way_for_exit_watch(&self) -> Option<(ConnectTarget, Option<IpAddr>)> {
         let (listen_addr, lined, last_way) = {
             let state = self.session.state.lock();
             let tcp = state.lines.iter().filter(|line| line.is_stream());
@@ -139,8 +139,8 @@ impl Peer {
             }
             Some(candidate) => Some((self.way_of(candidate).ok()?, Some(candidate.route.to.ip))),
             None => last_way.map(|way| match way {
-                Way::Tcp { to, .. } => (way, Some(to.ip())),
-                Way::Local(_) => (way, Some(LOCAL_ADDRESS)),
+                ConnectTarget::Tcp { to, .. } => (way, Some(to.ip())),
+                ConnectTarget::Local(_) => (way, Some(LOCAL_ADDRESS)),
             }),
         }
     }

@@ -25,14 +25,14 @@ struct Lingering {
 impl PeerTable {
     /// Blocks the caller, at the last `finalize` or at `exit`.
     pub fn linger(&self) {
-        let last_abort = *self.base.last_abort.lock();
+        let last_abort = *self.context.last_abort.lock();
         let is_aborting = last_abort.is_some_and(|time| time.elapsed() < LINGER);
         let limit = if is_aborting {
             LINGER_AFTER_ABORT
         } else {
             LINGER
         };
-        let limit = limit.min(self.base.peer_timeout);
+        let limit = limit.min(self.context.peer_timeout);
         let began = Instant::now();
         let owed = |session: Arc<PeerSession>| {
             let silent_since = session.silent_since().unwrap_or(began);
@@ -76,7 +76,7 @@ impl Context {
 
 impl PeerSession {
     /// Makes an exit wait for the mail that has been sent so far.
-    pub fn make_control_channel_precious(&self) {
+    pub fn deliver_before_exit(&self) {
         let mut state = self.state.lock();
         state.precious = state.control_channel.posted();
     }
@@ -84,7 +84,7 @@ impl PeerSession {
     /// The peer session for the other direction may have seen the peer's exit when this one has not.
     fn is_known_to_have_exited(&self) -> bool {
         let info = self.state.lock().theirs.clone();
-        info.is_some_and(|info| self.base.exited.lock().contains(&info.process))
+        info.is_some_and(|info| self.context.exited.lock().contains(&info.process))
     }
 
     fn has_precious_control_channel(&self) -> bool {

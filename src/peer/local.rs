@@ -10,7 +10,7 @@ use super::Context;
 use crate::error::{Error, Result};
 use crate::protocol::handshake::ProcessId;
 use crate::runtime::Stream;
-use crate::sys::socket::{Socket, Way};
+use crate::sys::socket::{ConnectTarget, Socket};
 use crate::telemetry;
 
 const PREFIX: &str = "braid-";
@@ -20,11 +20,13 @@ pub struct Nameplate(PathBuf);
 
 impl Context {
     /// `None` if this process takes no local connections.
-    pub(super) fn local_way(&self, process: ProcessId) -> Option<Way> {
+    pub(super) fn local_way(&self, process: ProcessId) -> Option<ConnectTarget> {
         let name = name_of(process);
         let in_directory = self.settings.local_dir.as_ref().map(|dir| dir.join(&name));
         let paths = [format!("\0{name}").into()].into_iter().chain(in_directory);
-        self.allowed.is_local().then(|| Way::Local(paths.collect()))
+        self.allowed
+            .is_local()
+            .then(|| ConnectTarget::Local(paths.collect()))
     }
 
     pub(super) fn listen_in_namespace(&self, process: ProcessId) -> Result<Stream> {

@@ -5,28 +5,28 @@
 //! receiving process holds a guest, and follows.
 
 mod acceptor;
-mod account;
 mod census;
-mod check;
 mod claim;
 mod connect;
 mod control_path;
-mod courier;
-mod exchange;
+mod control_poll;
 mod exit_watch;
-mod guest;
-mod home;
-mod keeper;
+mod hello;
 mod linger;
+mod listeners;
+mod liveness;
 mod local;
+mod maintenance;
 mod open_handles;
 mod peer_table;
 mod ping;
+mod probe;
+mod responder;
 mod routes;
 mod session;
 mod shortage;
-mod vigil;
-mod way;
+mod target;
+mod telemetry;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Once};
@@ -76,7 +76,7 @@ pub struct Context {
     pub identity: Process,
     pub history: History,
     pub recorder: Recorder,
-    paces: courier::Paces,
+    paces: control_poll::Paces,
     repairs: Arc<Semaphore>,
     long_shots: Arc<Semaphore>,
     speculations: Arc<Semaphore>,

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::home::Home;
-use super::{Context, Peer, PeerSession, acceptor, guest};
+use super::listeners::Home;
+use super::{Context, Peer, PeerSession, acceptor, responder};
 use crate::device::Device;
 use crate::error::{Error, Kind, Result};
 use crate::protocol::handshake::{ConnectHandle, ListenerToken, ProcessId, Secret, Side};
@@ -23,7 +23,7 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(2);
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 60);
 
 pub struct PeerTable {
-    pub(super) base: Arc<Context>,
+    pub(super) context: Arc<Context>,
     bulk_streams: u8,
     home: Mutex<Home>,
     sessions: Mutex<HashMap<(Secret, Side), Arc<PeerSession>>>,
@@ -60,9 +60,9 @@ struct Interest {
 }
 
 impl PeerTable {
-    pub fn start(base: Arc<Context>, bulk_streams: u8) -> Result<Arc<Self>> {
+    pub fn start(context: Arc<Context>, bulk_streams: u8) -> Result<Arc<Self>> {
         let this = Arc::new(Self {
-            base: base.clone(),
+            context: context.clone(),
             bulk_streams,
             home: Mutex::default(),
             sessions: Mutex::default(),
@@ -73,14 +73,14 @@ impl PeerTable {
         let peer_table = this.clone();
         let follow_network = async move {
             loop {
-                let changed = peer_table.base.network.changed.listen();
+                let changed = peer_table.context.network.changed.listen();
                 if peer_table.home.lock().info.is_some() {
                     peer_table.refresh_info();
                 }
                 changed.await;
             }
         };
-        base.runtime.spawn(follow_network).detach();
+        context.runtime.spawn(follow_network).detach();
         Ok(this)
     }
 
@@ -93,7 +93,7 @@ impl PeerTable {
             token: process::random()?,
         };
         let connect_handle = ConnectHandle {
-            process: self.base.process,
+            process: self.context.process,
             token,
             nics: device.nics(),
             takes_gpu_memory: device.takes_gpu_memory(),
@@ -131,7 +131,7 @@ impl PeerTable {
             this.forget(&kept.session);
             remove_unless_replaced(&mut this.peers.lock(), &process, &kept);
         };
-        self.base.runtime.spawn(keep).detach();
+        self.context.runtime.spawn(keep).detach();
         Ok(peer)
     }
 
@@ -140,10 +140,10 @@ impl PeerTable {
     }
 
     /// Since when each has waited for its one sender.
-    pub fn uncalled_listeners(&self) -> Vec<Instant> {
+    pub fn waiting_listeners(&self) -> Vec<Instant> {
         let tickets = self.tickets.lock();
         let listeners = tickets.values().filter(|it| matches!(it.1, Admit::Once(_)));
-        let patience = FORGOTTEN_AFTER.min(self.base.settings.listen_timeout());
+        let patience = FORGOTTEN_AFTER.min(self.context.settings.listen_timeout());
         let is_wanted = |interest: &&Interest| match *interest.last_poll.lock() {
             Some(time) => time.elapsed() < ABANDONED_AFTER,
             None => interest.since.elapsed() < patience,
@@ -172,13 +172,13 @@ impl PeerTable {
         let _ = interest.caller.set(Arc::downgrade(&session));
         let (this, served) = (self.clone(), session.clone());
         let serve = async move {
-            guest::serve(served.clone(), Arc::downgrade(&this)).await;
+            responder::serve(served.clone(), Arc::downgrade(&this)).await;
             this.forget(&served);
             if let Some(cause) = served.gone().filter(|cause| cause.kind() == Kind::PeerGone) {
                 let _ = interest.failure.set(cause);
             }
         };
-        self.base.runtime.spawn(serve).detach();
+        self.context.runtime.spawn(serve).detach();
         Ok(session)
     }
 
@@ -221,7 +221,7 @@ impl PeerTable {
         let mut home = self.home.lock();
         let info = home.info.clone().or_else(|| self.refresh(&mut home));
         let info = info.expect("the first card is a change");
-        let session = PeerSession::new(self.base.clone(), secret, side, info);
+        let session = PeerSession::new(self.context.clone(), secret, side, info);
         self.sessions.lock().insert((secret, side), session.clone());
         session
     }
@@ -241,8 +241,8 @@ impl PeerTable {
     }
 
     fn refresh(self: &Arc<Self>, home: &mut Home) -> Option<Arc<PeerInfo>> {
-        home.refresh(&self.base, self.bulk_streams, |listening| {
-            self.base
+        home.refresh(&self.context, self.bulk_streams, |listening| {
+            self.context
                 .runtime
                 .spawn(acceptor::take_calls(listening, self.clone()))
         })
@@ -251,7 +251,7 @@ impl PeerTable {
 
 impl Reservation {
     /// The process that has presented the ticket, and has yet to open its link.
-    pub fn caller(&self) -> Option<Arc<PeerSession>> {
+    pub fn sender_session(&self) -> Option<Arc<PeerSession>> {
         self.interest.caller.get()?.upgrade()
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::PeerSession;
 use super::control_path::{ControlPath, LineId};
-use super::courier::PROBE_LIFE;
+use super::control_poll::PROBE_LIFE;
 use crate::error::{Error, Result};
 use crate::protocol::message::Message;
 

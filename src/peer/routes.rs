@@ -27,7 +27,7 @@ pub(super) const MIGRATIONS_AT_ONCE: usize = 32;
 pub struct Peer {
     pub session: Arc<PeerSession>,
     pub(super) process: ProcessId,
-    pub(super) chart: Mutex<Chart>,
+    pub(super) routing: Mutex<Routing>,
     /// What is known of a route, or what links wish for.
     pub changed: Event,
     /// Of those changes, the few that may move a link: an eviction, or another best route.
@@ -36,14 +36,14 @@ pub struct Peer {
     /// Without it, no standby has a control path.
     pub(super) standbys: Option<SemaphoreGuardArc>,
     /// One link at a time presents its ticket, until one is let in.
-    pub(super) introduction: async_lock::Mutex<()>,
-    pub(super) introducers: AtomicUsize,
+    pub(super) handshake_lock: async_lock::Mutex<()>,
+    pub(super) connecting_links: AtomicUsize,
     next_number: AtomicU64,
     pub(super) since: Instant,
 }
 
 #[derive(Default)]
-pub(super) struct Chart {
+pub(super) struct Routing {
     pub route_table: RouteTable,
     /// Those that the route table was made from.
     pub infos: Option<(Arc<PeerInfo>, Arc<PeerInfo>)>,
@@ -64,15 +64,15 @@ pub struct Lease {
 impl Peer {
     pub(super) fn new(session: Arc<PeerSession>, process: ProcessId) -> Arc<Self> {
         Arc::new(Self {
-            standbys: session.base.permit_for_standbys(),
+            standbys: session.context.permit_for_standbys(),
             session,
             process,
-            chart: Mutex::default(),
+            routing: Mutex::default(),
             changed: Event::new(),
             shifted: Event::new(),
             set_ups: Semaphore::new(MIGRATIONS_AT_ONCE),
-            introduction: async_lock::Mutex::new(()),
-            introducers: AtomicUsize::new(0),
+            handshake_lock: async_lock::Mutex::new(()),
+            connecting_links: AtomicUsize::new(0),
             next_number: AtomicU64::new(0),
             since: Instant::now(),
         })
@@ -94,12 +94,12 @@ impl Peer {
 
     /// Thousands of links may listen, so a probe that changes nothing for them must not wake them.
     pub(super) fn mind_shift(&self) {
-        let (chart, now) = (&mut *self.chart.lock(), Instant::now());
-        let entries = chart.route_table.entries().iter();
+        let (routing, now) = (&mut *self.routing.lock(), Instant::now());
+        let entries = routing.route_table.entries().iter();
         let evictions = entries.map(|entry| entry.record.evictions).sum();
-        let mut has_shifted = chart.evictions.replace(evictions) != Some(evictions);
-        for (constraints, demand) in &mut chart.constraint_sets {
-            let best = chart.route_table.best_cost(constraints, now);
+        let mut has_shifted = routing.evictions.replace(evictions) != Some(evictions);
+        for (constraints, demand) in &mut routing.constraint_sets {
+            let best = routing.route_table.best_cost(constraints, now);
             has_shifted |= demand.best.replace(best) != Some(best);
         }
         if has_shifted {
@@ -109,7 +109,7 @@ impl Peer {
 
     pub fn lease(self: &Arc<Self>, rails: &[Candidate]) -> Lease {
         let routes: Vec<_> = rails.iter().map(|rail| rail.route).collect();
-        let route_table = &mut self.chart.lock().route_table;
+        let route_table = &mut self.routing.lock().route_table;
         let evictions = routes.iter().map(|route| {
             route_table.entry_mut(route).map_or(u64::MAX, |entry| {
                 entry.users += 1;
@@ -133,7 +133,7 @@ impl Peer {
     ) -> Result<Option<Vec<Candidate>>> {
         loop {
             let (changed, now) = (self.changed.listen(), Instant::now());
-            let plan = self.chart.lock().route_table.plan(query, now);
+            let plan = self.routing.lock().route_table.plan(query, now);
             match plan {
                 Plan::Ready(rails) => return Ok(Some(rails)),
                 Plan::Wait { hopeless: true, .. } if !query.excluded.is_empty() => return Ok(None),
@@ -144,29 +144,29 @@ impl Peer {
                 Plan::Wait { check, needed, .. } => {
                     for (position, route) in check.into_iter().enumerate() {
                         if position < needed {
-                            self.start_check(route, None);
+                            self.start_probe(route, None);
                         } else if let Some(permit) =
-                            self.session.base.speculations.try_acquire_arc()
+                            self.session.context.speculations.try_acquire_arc()
                         {
-                            self.start_check(route, Some(permit));
+                            self.start_probe(route, Some(permit));
                         }
                     }
                     // A stopped peer may keep us here for hours.
                     let step = SEARCH_STEP.max((now - query.began) / 16);
                     let step = step.min(query.patience / 4).max(SEARCH_STEP);
-                    self.session.base.runtime.within(step, changed).await;
+                    self.session.context.runtime.within(step, changed).await;
                 }
             }
         }
     }
 
     pub fn with_route_table<T>(&self, look: impl FnOnce(&RouteTable) -> T) -> T {
-        look(&self.chart.lock().route_table)
+        look(&self.routing.lock().route_table)
     }
 
     /// Tells every link on that route to leave it.
     pub fn evict(&self, route: &Route, cause: Error) {
-        if let Some(entry) = self.chart.lock().route_table.entry_mut(route) {
+        if let Some(entry) = self.routing.lock().route_table.entry_mut(route) {
             entry.record.evict(cause, Instant::now());
         }
         self.tell_links();
@@ -174,7 +174,7 @@ impl Peer {
 
     /// Keeps links from choosing that route until it has been checked again.
     pub fn distrust(&self, route: &Route, cause: Error) {
-        if let Some(entry) = self.chart.lock().route_table.entry_mut(route) {
+        if let Some(entry) = self.routing.lock().route_table.entry_mut(route) {
             entry.record.fail(cause, Instant::now());
         }
         self.tell_links();
@@ -183,12 +183,12 @@ impl Peer {
     /// Whether the route has not answered `since` then, and has failed or kept a check waiting for
     /// `time`.
     pub fn is_silent(&self, route: &Route, since: Instant, time: Duration) -> bool {
-        self.chart
+        self.routing
             .lock()
             .route_table
             .entry(route)
             .is_none_or(|entry| {
-                let silent_since = entry.check.and_then(|check| check.silent_since);
+                let silent_since = entry.probe.and_then(|check| check.silent_since);
                 let is_late = silent_since.is_some_and(|since| since.elapsed() >= time);
                 !entry.record.was_checked_after(since) && (is_late || !entry.record.works())
             })
@@ -196,11 +196,11 @@ impl Peer {
 
     /// The error of a link that has no route for a reason that waiting cannot cure.
     pub fn lasting_failure(&self, constraints: &RouteConstraints, since: Instant) -> Option<Error> {
-        let chart = self.chart.lock();
-        let (ours, theirs) = chart.infos.as_ref()?;
-        let fault = match chart.route_table.has_candidates(constraints) {
+        let routing = self.routing.lock();
+        let (ours, theirs) = routing.infos.as_ref()?;
+        let fault = match routing.route_table.has_candidates(constraints) {
             _ if ours.awaits_a_nic() || theirs.awaits_a_nic() => return None,
-            true => chart
+            true => routing
                 .route_table
                 .lasting_failure(constraints, since)?
                 .fault(),
@@ -208,16 +208,16 @@ impl Peer {
             false => Fault::Usage,
         };
         let host = theirs.host.clone();
-        drop(chart);
+        drop(routing);
         Some(Error::cannot_link(fault, &host, &self.explain(constraints)))
     }
 
     /// Whether a link on `routes` would leave out a NIC that NCCL chose, at a loss.
     pub fn bypasses_a_nic(&self, constraints: &RouteConstraints, routes: &[Route]) -> bool {
-        let chart = self.chart.lock();
-        let infos = chart.infos.as_ref();
+        let routing = self.routing.lock();
+        let infos = routing.infos.as_ref();
         infos.is_some_and(|(ours, theirs)| {
-            chart
+            routing
                 .route_table
                 .bypassed(constraints, routes, (ours, theirs))
                 .is_some()
@@ -230,9 +230,9 @@ impl Peer {
         constraints: &RouteConstraints,
         routes: &[Route],
     ) -> Option<String> {
-        let chart = self.chart.lock();
-        let (ours, theirs) = chart.infos.as_ref()?;
-        let bypassed = chart
+        let routing = self.routing.lock();
+        let (ours, theirs) = routing.infos.as_ref()?;
+        let bypassed = routing
             .route_table
             .bypassed(constraints, routes, (ours, theirs))?;
         Some(format!(
@@ -274,12 +274,14 @@ impl Peer {
 
     /// Each route that was tried with its history, and each NIC that offers none.
     fn history(&self, constraints: &RouteConstraints) -> String {
-        let chart = self.chart.lock();
-        let Some((ours, theirs)) = &chart.infos else {
+        let routing = self.routing.lock();
+        let Some((ours, theirs)) = &routing.infos else {
             return "it has not told its addresses".into();
         };
         let name = |route: &Route| route.describe(ours, theirs);
-        let mut lines = chart.route_table.explain(constraints, name, Instant::now());
+        let mut lines = routing
+            .route_table
+            .explain(constraints, name, Instant::now());
         for info in [ours, theirs] {
             let problems = info
                 .nics
@@ -304,7 +306,7 @@ impl Peer {
 impl Lease {
     /// Why one of its routes is to be left, if one is.
     pub fn eviction(&self) -> Option<Error> {
-        let route_table = &self.peer.chart.lock().route_table;
+        let route_table = &self.peer.routing.lock().route_table;
         let mut leased = self.routes.iter().zip(&self.evictions);
         leased.find_map(|(route, &evictions)| {
             let entry = route_table.entry(route)?;
@@ -316,7 +318,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let route_table = &mut self.peer.chart.lock().route_table;
+        let route_table = &mut self.peer.routing.lock().route_table;
         for route in &self.routes {
             if let Some(entry) = route_table.entry_mut(route) {
                 entry.users = entry.users.saturating_sub(1);

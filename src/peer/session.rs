@@ -11,12 +11,12 @@ use futures_lite::FutureExt;
 use parking_lot::Mutex;
 
 use super::Context;
-use super::account::Account;
 use super::control_path::{Carrier, ControlPath, LineId, Loss, StreamLine};
-use super::courier::Round;
+use super::control_poll::Round;
 use super::exit_watch::ExitWatch;
+use super::liveness::Signs;
 use super::open_handles::OpenHandles;
-use super::vigil::Signs;
+use super::telemetry::Account;
 use crate::error::{Error, Result};
 use crate::protocol::ShareId;
 use crate::protocol::control_channel::ControlChannel;
@@ -26,7 +26,7 @@ use crate::protocol::message::{Epoch, LinkId, LinkMessage, Message};
 use crate::protocol::route::Route;
 use crate::runtime::until;
 use crate::sys::epoll::{HUNG_UP, READABLE, WRITABLE};
-use crate::sys::socket::{Socket, Way};
+use crate::sys::socket::{ConnectTarget, Socket};
 use crate::sys::staging::Export;
 use crate::transport::stream::Pipe;
 use crate::transport::verbs::ControlQp;
@@ -36,7 +36,7 @@ const MAX_PROVEN: usize = 40;
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct PeerSession {
-    pub base: Arc<Context>,
+    pub context: Arc<Context>,
     pub secret: Secret,
     pub side: Side,
     pub(super) state: Mutex<State>,
@@ -53,7 +53,7 @@ pub(super) struct State {
     next_line: LineId,
     pub exit_watch: Option<ExitWatch>,
     /// How the sender last reached the peer without a route.
-    pub last_way: Option<Way>,
+    pub last_way: Option<ConnectTarget>,
     /// A control path has been a Unix socket.
     pub was_local: bool,
     pub ours: Arc<PeerInfo>,
@@ -120,7 +120,7 @@ pub struct LinkRegistration {
 
 impl PeerSession {
     pub(super) fn new(
-        base: Arc<Context>,
+        context: Arc<Context>,
         secret: Secret,
         side: Side,
         ours: Arc<PeerInfo>,
@@ -153,7 +153,7 @@ impl PeerSession {
             gone: None,
         };
         let session = Arc::new(Self {
-            base,
+            context,
             secret,
             side,
             state: Mutex::new(state),
@@ -163,7 +163,7 @@ impl PeerSession {
         });
         let kept = session.clone();
         let keep = async move { kept.keep_vigil().or(kept.look_into_mailboxes()).await };
-        session.base.runtime.spawn(keep).detach();
+        session.context.runtime.spawn(keep).detach();
         session
     }
 
@@ -215,7 +215,7 @@ impl PeerSession {
         }
     }
 
-    pub fn enrol(
+    pub fn register_link(
         self: &Arc<Self>,
         link: LinkId,
         who: Weak<dyn LinkHandler>,
@@ -379,7 +379,7 @@ impl PeerSession {
         // If it cannot be watched, its end must not look like our exit.
         socket.reset_on_close(true);
         self.state.lock().was_local |= socket.is_local();
-        let (runtime, interest) = (&self.base.runtime, READABLE | WRITABLE | HUNG_UP);
+        let (runtime, interest) = (&self.context.runtime, READABLE | WRITABLE | HUNG_UP);
         let watched = runtime.watch(socket.as_raw_fd(), interest);
         let (watch, mut edges) = watched.map_err(|cause| Error::os("watch a lifeline", cause))?;
         let id = self.attach(route, Carrier::Stream(StreamLine::new(socket, watch)))?;

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{PeerTable, exchange};
+use super::{PeerTable, hello};
 use crate::error::Error;
 use crate::protocol::handshake::{Hello, Purpose, Reply, Side};
 use crate::runtime::Stream;
@@ -40,7 +40,7 @@ impl Spare {
         peer_table: &Arc<PeerTable>,
         error: &Error,
     ) -> io::Result<()> {
-        let runtime = &peer_table.base.runtime;
+        let runtime = &peer_table.context.runtime;
         self.0 = None;
         let stream = (listening.socket().accept()).and_then(|socket| Stream::new(runtime, socket));
         let refusal = refuse(stream.inspect_err(|_| self.renew())?, peer_table, error);
@@ -51,18 +51,18 @@ impl Spare {
 }
 
 async fn refuse(mut stream: Stream, peer_table: &PeerTable, error: &Error) -> Option<()> {
-    let Hello { secret, purpose } = exchange::read(&mut stream).await.ok()?;
+    let Hello { secret, purpose } = hello::read(&mut stream).await.ok()?;
     let knows = |side| peer_table.session(secret, side).is_some();
     let reply = match purpose {
         // It asks only whether we live.
-        Purpose::Knock(side, _) if knows(side) => Reply::Welcome,
+        Purpose::ConnectProbe(side, _) if knows(side) => Reply::Welcome,
         _ if knows(Side::Receiving) => Reply::Refused(error.into()),
         Purpose::ControlPath(Some((_, token))) if peer_table.fail_listener(token, error) => {
             Reply::Refused(error.into())
         }
         _ => Reply::Stranger,
     };
-    exchange::write(&mut stream, &reply).await.ok()?;
+    hello::write(&mut stream, &reply).await.ok()?;
     // The caller may have more to say, and would miss the reply if that failed.
     while stream.read_exact(&mut [0]).await.is_ok() {}
     Some(())

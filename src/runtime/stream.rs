@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use super::{Edges, Handle, Watch};
 use crate::sys::epoll::{HUNG_UP, READABLE, WRITABLE};
 use crate::sys::fork::Private;
-use crate::sys::socket::{Received, Socket, Way};
+use crate::sys::socket::{ConnectTarget, Received, Socket};
 
 pub struct Stream {
     // Before the socket, so that it is dropped first.
@@ -25,7 +25,7 @@ impl Stream {
         })
     }
 
-    pub async fn connect(runtime: &Handle, way: &Way) -> io::Result<Self> {
+    pub async fn connect(runtime: &Handle, way: &ConnectTarget) -> io::Result<Self> {
         let mut this = Self::new(runtime, Socket::connect(way)?)?;
         while !this.socket.is_connected()? {
             this.edges.next().await;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{Entry, RouteConstraints, RouteTable};
 use crate::info::{Fabric, PeerInfo};
-use crate::route::{Binding, NicId, Place, Route};
+use crate::route::{Binding, NicId, Route, RouteEnd};
 
 /// A NIC of one of a link's two devices that none of its routes uses.
 pub struct Bypassed<'a> {
@@ -25,7 +25,7 @@ impl RouteTable {
     ) -> Option<Bypassed<'a>> {
         let first = self.entry(routes.first()?)?;
         let is_rdma = first.route().is_rdma();
-        let from: fn(&Route) -> Place = |route| route.from;
+        let from: fn(&Route) -> RouteEnd = |route| route.from;
         let ends = [
             (sender, constraints.from, from),
             (receiver, constraints.to, |route| route.to),
@@ -67,13 +67,13 @@ impl RouteTable {
     /// receiver's device. Where the kernel has none, every route is worse.
     fn socket_tier(&self, constraints: &RouteConstraints, receiver: &PeerInfo) -> u8 {
         let leads_to_the_device = |entry: &&Entry| {
-            let mut places = receiver.places(Fabric::Ip);
+            let mut route_ends = receiver.route_ends(Fabric::Ip);
             // Socket uses a link-local address only if it is the NIC's first, which has no demerit.
             let is_sole_link_local = entry.route().is_link_local() && entry.candidate.penalty == 0;
             entry.is_present()
                 && entry.route().fabric == Fabric::Ip
                 && (entry.candidate.binding == Binding::None || is_sole_link_local)
-                && places
+                && route_ends
                     .any(|(it, _)| it.ip == entry.route().to.ip && constraints.to.contains(it.nic))
         };
         let entries = self.entries.iter().filter(leads_to_the_device);
@@ -104,7 +104,7 @@ impl Bypassed<'_> {
     /// Rails need not be joined, so only a route along one is expected to work.
     fn is_faulty(&self) -> bool {
         let is_dead_rail = |entry: &Entry| {
-            let is_silent = entry.check.is_some() && !entry.record.works();
+            let is_silent = entry.probe.is_some() && !entry.record.works();
             entry.route().from.nic == entry.route().to.nic && (entry.has_failed() || is_silent)
         };
         self.problem().is_some() || self.entry.is_some_and(is_dead_rail)

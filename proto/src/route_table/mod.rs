@@ -1,8 +1,8 @@
 //! All the routes to one peer, and the choice among them.
 
 mod bypass;
+mod maintenance;
 mod plan;
-mod upkeep;
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -13,7 +13,7 @@ pub use plan::{Plan, RouteQuery};
 
 use super::RAILS;
 use super::info::{Fabric, PeerInfo};
-use super::record::{LazyRecord, Standing};
+use super::record::{LazyRecord, RouteState};
 use super::route::{Binding, Candidate, NicSet, Route, Source};
 use crate::error::Error;
 
@@ -33,14 +33,14 @@ pub struct RouteTable {
 pub struct Entry {
     pub candidate: Candidate,
     pub record: LazyRecord,
-    pub check: Option<Check>,
+    pub probe: Option<PendingProbe>,
     /// Links whose paths lie on it.
     pub users: usize,
 }
 
 /// A check that is under way.
 #[derive(Clone, Copy)]
-pub struct Check {
+pub struct PendingProbe {
     /// `None` while it waits for a process and not for the network.
     pub silent_since: Option<Instant>,
 }
@@ -172,7 +172,7 @@ impl RouteTable {
                     let cause = absence(entry.route());
                     entry.record.evict(cause, now);
                 }
-                entry.record.standing = Standing::Absent;
+                entry.record.state = RouteState::Absent;
             }
         }
         let is_new = |route: &&Route| !positions.contains_key(route);
@@ -199,13 +199,13 @@ impl RouteTable {
                     }
                     entry.candidate = candidate;
                     if !entry.is_present() {
-                        entry.record.standing = Standing::Unknown;
+                        entry.record.state = RouteState::Unknown;
                     }
                 }
                 None => self.entries.push(Entry {
                     candidate,
                     record: LazyRecord::default(),
-                    check: None,
+                    probe: None,
                     users: 0,
                 }),
             }
@@ -266,8 +266,7 @@ impl RouteTable {
         since: Instant,
     ) -> Option<&Error> {
         let errors = self.ranked(constraints, since).into_iter().map(|entry| {
-            let has_failed =
-                matches!(entry.record.standing, Standing::Failed { at } if at >= since);
+            let has_failed = matches!(entry.record.state, RouteState::Failed { at } if at >= since);
             let error = entry.record.last_error();
             error.filter(|error| has_failed && error.is_lasting())
         });
@@ -327,7 +326,7 @@ impl RouteTable {
         now: Instant,
     ) -> Vec<String> {
         let mut tried: Vec<_> = (self.entries.iter())
-            .filter(|entry| entry.record.was_tried() || entry.check.is_some())
+            .filter(|entry| entry.record.was_tried() || entry.probe.is_some())
             .filter(|entry| constraints.admits(entry.route()))
             .collect();
         tried.sort_by_key(|entry| (!entry.record.has_worked, entry.rank(constraints)));
@@ -396,7 +395,7 @@ impl Entry {
     }
 
     pub fn is_present(&self) -> bool {
-        self.record.standing != Standing::Absent
+        self.record.state != RouteState::Absent
     }
 
     fn explain(&self, name: impl Fn(&Route) -> String, now: Instant) -> String {
@@ -409,12 +408,12 @@ impl Entry {
     }
 
     fn has_failed(&self) -> bool {
-        matches!(self.record.standing, Standing::Failed { .. })
+        matches!(self.record.state, RouteState::Failed { .. })
     }
 
     /// For how long its check has waited for the network.
     fn silence(&self, now: Instant) -> Duration {
-        let since = self.check.and_then(|check| check.silent_since);
+        let since = self.probe.and_then(|check| check.silent_since);
         since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 
@@ -422,8 +421,8 @@ impl Entry {
     /// one, since the address in use sees more of a NIC's falls.
     fn awaits(&self, other: &Entry, now: Instant) -> bool {
         let nics = |it: &Entry| (it.route().from.nic, it.route().to.nic);
-        let back = match other.record.standing {
-            Standing::Works { since, .. } => since,
+        let back = match other.record.state {
+            RouteState::Works { since, .. } => since,
             _ => now,
         };
         other.candidate.penalty < self.candidate.penalty

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Entry, FAN_OUT, RouteConstraints, RouteTable};
-use crate::record::Standing;
+use crate::record::RouteState;
 use crate::route::{Candidate, Route};
 
 /// A route that has been silent for so long counts as a miss, and others are tried beside it.
@@ -67,7 +67,7 @@ impl RouteTable {
         if query.urgent {
             rails.extend(hopes().filter(|entry| entry.record.works()));
         }
-        let is_unasked = |rail: &&Entry| !is_fresh(rail) && rail.check.is_none();
+        let is_unasked = |rail: &&Entry| !is_fresh(rail) && rail.probe.is_none();
         rails.retain(is_unasked);
         rivals.retain(is_unasked);
         Plan::Wait {
@@ -93,8 +93,8 @@ impl RouteQuery {
         } else {
             WIDENING
         };
-        let is_miss = |entry: &Entry| match entry.record.standing {
-            Standing::Failed { at } => self.urgent && at > self.began,
+        let is_miss = |entry: &Entry| match entry.record.state {
+            RouteState::Failed { at } => self.urgent && at > self.began,
             _ => entry.silence(now) >= widening.min(self.patience),
         };
         let mut room = FAN_OUT * rails.iter().filter(|rail| is_miss(rail)).count();

@@ -76,7 +76,7 @@ impl Listener {
     fn take_call(&mut self) -> Result<Option<Incoming>> {
         // A sender that has left may have opened its link first, so that outranks a failure.
         let outcome = self.reservation.note_poll();
-        let has_timed_out = match self.reservation.caller() {
+        let has_timed_out = match self.reservation.sender_session() {
             Some(session) => session.has_timed_out(&mut self.countdown),
             None => self.countdown.has_expired(Instant::now()),
         };
@@ -184,7 +184,7 @@ impl RecvLink {
             waker: Default::default(),
         });
         Ok(Self {
-            _registration: session.enrol(id, Arc::downgrade(&core) as _)?,
+            _registration: session.register_link(id, Arc::downgrade(&core) as _)?,
             core,
             flushes: Default::default(),
         })

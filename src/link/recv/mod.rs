@@ -270,7 +270,7 @@ impl Core {
             let unfilled = state.receiver.unfilled().collect();
             self.send_message(LinkMessage::ReceiverClosed { error, unfilled });
             if state.may_owe_acks() {
-                self.session.make_control_channel_precious();
+                self.session.deliver_before_exit();
             }
         }
         state.collect();
@@ -352,7 +352,7 @@ impl State {
             && !self.path_set.has_single_socket;
         match self.path_set.paths.first() {
             _ if !self.path_set.is_streamed() => VERBS_GRACE,
-            Some(Some(_)) if may_be_in_flight => self.meter.session.base.peer_timeout,
+            Some(Some(_)) if may_be_in_flight => self.meter.session.context.peer_timeout,
             Some(Some(_)) => STREAM_GRACE,
             _ => Duration::ZERO,
         }

@@ -66,7 +66,7 @@ impl Connecting<'_> {
         let (session, runtime) = (&peer.session, &self.services.base.runtime);
         let (connect_handle, transports) = (&self.call.connect_handle, self.call.transports);
         let (ours, theirs) = peer
-            .introduce(connect_handle, session.timeout(countdown))
+            .handshake(connect_handle, session.timeout(countdown))
             .await?;
         let takes_gpu_memory = [
             self.device.takes_gpu_memory(),
@@ -90,7 +90,7 @@ impl Connecting<'_> {
         let lookout = Arc::<Lookout>::default();
         let core = self.core(peer, params, constraints, lookout.clone());
         let mut link = SendLink {
-            _registration: session.enrol(core.id, Arc::downgrade(&core) as _)?,
+            _registration: session.register_link(core.id, Arc::downgrade(&core) as _)?,
             core: core.clone(),
             steering: None,
             lookout,

@@ -391,7 +391,7 @@ impl State {
         let may_complete = self.life.has_peer_left()
             && self.sender.has_incomplete_sends()
             && (control.or(self.next_control.as_ref())).is_some_and(Control::may_deliver_more);
-        let peer_timeout = self.meter.session.base.peer_timeout;
+        let peer_timeout = self.meter.session.context.peer_timeout;
         self.life
             .expire(if may_complete { peer_timeout } else { GRACE });
         self.complete_seen_at_exit();

@@ -35,7 +35,7 @@ pub enum Received {
 
 /// How a connection reaches its listener.
 #[derive(Clone, Debug)]
-pub enum Way {
+pub enum ConnectTarget {
     Tcp {
         to: SocketAddr,
         /// The source address, in place of the kernel's choice.
@@ -74,16 +74,16 @@ impl Socket {
     }
 
     /// The connection is under way until [`Socket::is_connected`].
-    pub fn connect(way: &Way) -> io::Result<Self> {
+    pub fn connect(way: &ConnectTarget) -> io::Result<Self> {
         const SMALLEST_SEGMENT: u32 = 536;
         let (to, from, device, small_packets) = match way {
-            Way::Tcp {
+            ConnectTarget::Tcp {
                 to,
                 from,
                 device,
                 small_packets,
             } => (*to, from, device, *small_packets),
-            Way::Local(paths) => return Self::connect_locally(paths),
+            ConnectTarget::Local(paths) => return Self::connect_locally(paths),
         };
         let this = Self::open(to)?;
         if let Some(device) = device {
@@ -338,7 +338,7 @@ impl Socket {
     }
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for ConnectTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp { to, from, .. } => match from {

@@ -88,10 +88,8 @@ impl Prober {
             let peer = services.peer_table.peer(connect_handle.process)?;
             let runtime = &services.base.runtime;
             let timeout = runtime.sleep_until(began + patience.min(limit));
-            peer.introduce(&connect_handle, timeout).await?;
-            runtime
-                .before(began + limit, peer.check_every_route())
-                .await;
+            peer.handshake(&connect_handle, timeout).await?;
+            runtime.before(began + limit, peer.probe_all()).await;
             Ok(peer.with_route_table(|route_table| {
                 route_table.entries().iter().map(Probe::of).collect()
             }))

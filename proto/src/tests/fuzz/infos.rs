@@ -83,9 +83,9 @@ fn any_info_that_passes_its_check_can_be_routed() {
                 }
                 now += Duration::from_millis(random.pick(&[0, 20, 100_000]));
             }
-            let upkeep = route_table.upkeep([&constraints], true, |_| false, now);
+            let maintenance = route_table.maintenance([&constraints], true, |_| false, now);
             assert!(
-                upkeep
+                maintenance
                     .kept
                     .iter()
                     .all(|route| route.absence(&ours, &theirs).is_none())

@@ -15,7 +15,7 @@ use crate::handshake::{
 use crate::info::Fabric;
 use crate::message::*;
 use crate::migration::{Commit, Confirmed, EagerMessage, RecvWatermark, Resume};
-use crate::route::{Place, Route};
+use crate::route::{Route, RouteEnd};
 use crate::tests::hosts::{ip, railed};
 use crate::tests::random::Random;
 use crate::{Chunk, EAGER_LIMIT, Grant, Target};
@@ -77,7 +77,7 @@ fn a_damaged_hello_is_refused_or_read() {
             path: Some(1),
         },
         Purpose::ExitWatch,
-        Purpose::Knock(Side::Receiving, Vec::new()),
+        Purpose::ConnectProbe(Side::Receiving, Vec::new()),
     ];
     let hellos = purposes.map(|purpose| Hello {
         secret: [9; 16],
@@ -231,11 +231,11 @@ fn route() -> Route {
     Route {
         fabric: Fabric::RoCE,
         roce_v1: false,
-        from: Place {
+        from: RouteEnd {
             nic: None,
             ip: ip("10.0.0.1"),
         },
-        to: Place {
+        to: RouteEnd {
             nic: Some(1),
             ip: ip("fe80::2"),
         },

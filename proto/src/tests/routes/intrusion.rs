@@ -22,10 +22,10 @@ fn the_second_port_is_not_probed_while_the_first_works() {
     let (rails, _) = scout.search(constraints, false, |_| Cable::Works);
     assert_eq!(all_ends(&rails), [(0, 0)]);
     assert_eq!(all_ends(&scout.checked), [(0, 0)]);
-    let upkeep = scout
+    let maintenance = scout
         .route_table
-        .upkeep([&constraints], true, |_| false, scout.now);
-    assert!(upkeep.checks.iter().all(|(_, it)| ends(it) == (0, 0)));
+        .maintenance([&constraints], true, |_| false, scout.now);
+    assert!(maintenance.checks.iter().all(|(_, it)| ends(it) == (0, 0)));
 }
 
 #[test]

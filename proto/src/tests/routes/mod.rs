@@ -2,11 +2,11 @@
 
 mod candidates;
 mod intrusion;
+mod maintenance;
 mod one_subnet;
 mod record;
 mod rotation;
 mod search;
-mod upkeep;
 
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,9 @@ use super::hosts::{always_from, info, nic, railed};
 use crate::error::Error;
 use crate::info::{Fabric, PeerInfo};
 use crate::route::{Route, candidates};
-use crate::route_table::{Check, Plan, Preference, RouteConstraints, RouteQuery, RouteTable};
+use crate::route_table::{
+    PendingProbe, Plan, Preference, RouteConstraints, RouteQuery, RouteTable,
+};
 
 const ROUND_TRIP: Duration = ms(2);
 /// When a check gives up on a silent route.
@@ -87,10 +89,10 @@ impl Scout {
             .update(candidates, |_| Error::path("it is gone"), self.now);
     }
 
-    fn start_check(&mut self, route: Route, cable: Cable) {
+    fn start_probe(&mut self, route: Route, cable: Cable) {
         let entry = self.route_table.entry_mut(&route).unwrap();
-        if entry.check.is_none() {
-            entry.check = Some(Check {
+        if entry.probe.is_none() {
+            entry.probe = Some(PendingProbe {
                 silent_since: (cable != Cable::Slow).then_some(self.now),
             });
             let time = match cable {
@@ -109,7 +111,7 @@ impl Scout {
         let mut proven = Vec::new();
         for (route, end, works) in self.under_way.extract_if(.., |check| check.1 <= self.now) {
             let entry = self.route_table.entry_mut(&route).unwrap();
-            entry.check = None;
+            entry.probe = None;
             match works {
                 true => entry.record.succeed(end),
                 false => entry.record.fail(Error::path("no answer"), end),
@@ -147,7 +149,7 @@ impl Scout {
                 Plan::Wait { hopeless: true, .. } => return (Vec::new(), elapsed),
                 Plan::Wait { check, .. } => check
                     .iter()
-                    .for_each(|route| self.start_check(*route, cable(route))),
+                    .for_each(|route| self.start_probe(*route, cable(route))),
             }
             // It looks again when a check ends, and otherwise now and then.
             let ends = self.under_way.iter().map(|check| check.1 - self.now);

@@ -29,7 +29,7 @@ fn host(number: u8, egress: Egress, has_arp_flux: bool) -> PeerInfo {
 /// Every route of the route table has just been proven, if `works` says so, and has failed otherwise.
 fn probed(sender: &PeerInfo, receiver: &PeerInfo, works: impl Fn(&Route) -> bool) -> RouteTable {
     let sources_for = |to: IpAddr| {
-        let own = sender.places(Fabric::Ip).map(|(_, address)| address);
+        let own = sender.route_ends(Fabric::Ip).map(|(_, address)| address);
         let own = own.filter(|it| it.ip.is_ipv4() == to.is_ipv4());
         let usable = own.filter(|it| it.egress() != Egress::OtherOnly);
         let source = |ip, is_bound| Source {

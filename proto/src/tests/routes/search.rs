@@ -7,7 +7,7 @@ use crate::RAILS;
 use crate::error::Error;
 use crate::info::Fabric::RoCE;
 use crate::route::Route;
-use crate::route_table::{Check, Plan, RouteConstraints, RouteQuery};
+use crate::route_table::{PendingProbe, Plan, RouteConstraints, RouteQuery};
 use crate::tests::hosts::{info, ip, nic, railed};
 
 #[test]
@@ -83,7 +83,7 @@ fn a_better_route_that_is_slow_to_answer_still_wins() {
     let mut scout = Scout::on_rails(2);
     let cable = only(&[(1, 1), (2, 2)]);
     let best = route(2, (0, 0));
-    scout.start_check(best, Cable::Silent);
+    scout.start_probe(best, Cable::Silent);
     scout.under_way[0] = (best, scout.now + ms(600), true);
     assert_eq!(
         scout.search(constraints(&[0], &[0]), false, cable),
@@ -95,7 +95,7 @@ fn a_better_route_that_is_slow_to_answer_still_wins() {
 fn a_check_that_waits_for_a_stopped_process_is_not_silence() {
     let mut scout = Scout::on_rails(2);
     let best = route(2, (0, 0));
-    scout.route_table.entry_mut(&best).unwrap().check = Some(Check { silent_since: None });
+    scout.route_table.entry_mut(&best).unwrap().probe = Some(PendingProbe { silent_since: None });
     let (constraints, began) = (constraints(&[0], &[0]), scout.now);
     let query = RouteQuery {
         constraints,
@@ -126,7 +126,7 @@ fn one_silent_route_costs_a_slow_peer_the_next_and_its_four_rivals() {
             scout.route_table.entries()[0].candidate.route,
             constraints(&[0], &[0]),
         );
-        scout.start_check(best, Cable::Silent);
+        scout.start_probe(best, Cable::Silent);
         let (rails, _) = scout.search(constraints, urgent, |_| Cable::Slow);
         assert_eq!((all_ends(&rails), scout.checked.len()), (vec![(0, 0)], 6));
     }
@@ -148,8 +148,8 @@ fn the_last_of_256_routes_is_found_within_a_second() {
 /// How long a link on the first of eight rails, which fails, takes to settle for a proven standby.
 fn time_to_standby(standby: Ends, others: Cable) -> Duration {
     let (mut scout, own) = (Scout::on_rails(8), route(8, (0, 0)));
-    scout.start_check(own, Cable::Works);
-    scout.start_check(route(8, standby), Cable::Works);
+    scout.start_probe(own, Cable::Works);
+    scout.start_probe(route(8, standby), Cable::Works);
     scout.wait(ms(5000));
     let record = &mut scout.route_table.entry_mut(&own).unwrap().record;
     record.evict(Error::path("the link is down"), scout.now);

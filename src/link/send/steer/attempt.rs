@@ -116,7 +116,7 @@ impl Steering {
             lease
                 .routes
                 .iter()
-                .for_each(|route| peer.start_check(*route, None));
+                .for_each(|route| peer.start_probe(*route, None));
             let _ = peer.search(&query, || Ok(())).await;
             if lease
                 .routes

@@ -252,7 +252,7 @@ impl Steering {
         let timeout = base.settings.probe_timeout();
         routes
             .iter()
-            .for_each(|route| core.peer.start_check(*route, None));
+            .for_each(|route| core.peer.start_probe(*route, None));
         let verdict = async {
             let search = async {
                 let _turn = self.claim.urgent_turn().await;

@@ -10,12 +10,12 @@ use futures_lite::FutureExt;
 
 use super::PeerSession;
 use super::control_path::ControlPath;
-use super::exchange::{Patience, greet};
+use super::hello::{Patience, greet};
 use crate::error::Error;
 use crate::protocol::handshake::{Hello, Purpose, Reply, Side};
 use crate::protocol::message::Message;
 use crate::runtime::{Countdown, until};
-use crate::sys::socket::Way;
+use crate::sys::socket::ConnectTarget;
 
 /// How long an answer may take, at the least. A kernel may delay an acknowledgement by 200 ms.
 const MIN_PATIENCE: Duration = Duration::from_millis(250);
@@ -106,7 +106,7 @@ impl PeerSession {
     }
 
     pub fn heartbeat_interval(&self) -> Duration {
-        Duration::from_secs(1).min(self.base.peer_timeout / 4)
+        Duration::from_secs(1).min(self.context.peer_timeout / 4)
     }
 
     /// Whether its host answers, but its process leaves a first call or its mail unread.
@@ -139,7 +139,7 @@ impl PeerSession {
     /// Returns once [`PeerSession::has_timed_out`].
     pub async fn timeout(&self, countdown: &mut Countdown) {
         while !self.has_timed_out(countdown) {
-            self.base.runtime.sleep(countdown.poll_interval()).await;
+            self.context.runtime.sleep(countdown.poll_interval()).await;
         }
     }
 
@@ -157,7 +157,7 @@ impl PeerSession {
             if found.is_some() || Instant::now() >= deadline {
                 return found;
             }
-            self.base.runtime.sleep(pause).await;
+            self.context.runtime.sleep(pause).await;
             pause = Duration::from_millis(20).min(pause + pause / 2);
         }
     }
@@ -169,14 +169,14 @@ impl PeerSession {
             })
             .await;
             let mut pause = Duration::ZERO;
-            let mut out_of_touch = Countdown::new(self.base.peer_timeout);
+            let mut out_of_touch = Countdown::new(self.context.peer_timeout);
             loop {
                 if let Err(cause) = self.reason_to_inquire(&mut pause, &mut out_of_touch).await {
                     break cause;
                 }
                 if self.has_exited().await {
                     if let Some(info) = self.state.lock().theirs.clone() {
-                        self.base.note_exit(info.process);
+                        self.context.note_exit(info.process);
                     }
                     break Error::peer_gone();
                 }
@@ -192,7 +192,7 @@ impl PeerSession {
         pause: &mut Duration,
         out_of_touch: &mut Countdown,
     ) -> Result<(), Error> {
-        let (settings, began) = (&self.base.settings, Instant::now());
+        let (settings, began) = (&self.context.settings, Instant::now());
         loop {
             let changed = self.changed.listen();
             let (due, is_out_of_touch) = {
@@ -225,7 +225,7 @@ impl PeerSession {
             }
             let next_poll = is_out_of_touch.then(|| now + out_of_touch.poll_interval());
             match due.into_iter().chain(next_poll).min() {
-                Some(time) => _ = self.base.runtime.before(time, changed).await,
+                Some(time) => _ = self.context.runtime.before(time, changed).await,
                 None => changed.await,
             }
             if due.is_none() {
@@ -291,7 +291,7 @@ impl PeerSession {
     }
 
     fn patience(&self) -> Duration {
-        (self.base.settings.probe_timeout() / 2).clamp(MIN_PATIENCE, 2 * MIN_PATIENCE)
+        (self.context.settings.probe_timeout() / 2).clamp(MIN_PATIENCE, 2 * MIN_PATIENCE)
     }
 
     /// Returns whether the peer has hung up.
@@ -321,7 +321,7 @@ impl PeerSession {
         self.send(&Message::Heartbeat);
         let posted = self.state.lock().control_channel.posted();
         while self.state.lock().control_channel.acknowledged() < posted {
-            self.base.runtime.sleep(MIN_PATIENCE).await;
+            self.context.runtime.sleep(MIN_PATIENCE).await;
         }
     }
 
@@ -331,9 +331,9 @@ impl PeerSession {
         let listen_addrs: Vec<_> = info.iter().flat_map(|info| info.listen_addrs()).collect();
         let local = info
             .as_ref()
-            .and_then(|info| self.base.local_way(info.process));
+            .and_then(|info| self.context.local_way(info.process));
         let attempt = self.state.lock().signs.unanswered_knocks;
-        let [mut ways, left_out] = self.base.ways_to(&listen_addrs, attempt);
+        let [mut ways, left_out] = self.context.ways_to(&listen_addrs, attempt);
         ways.extend(local);
         let knocked = self.knock_by(ways).await;
         if knocked != Knocked::Nothing {
@@ -347,9 +347,9 @@ impl PeerSession {
         self.knock_by(left_out).await
     }
 
-    async fn knock_by(self: &Arc<Self>, ways: Vec<Way>) -> Knocked {
+    async fn knock_by(self: &Arc<Self>, ways: Vec<ConnectTarget>) -> Knocked {
         let knocks = ways.into_iter().map(|way| self.clone().knock_at(way));
-        let (mut knocks, mut best) = (self.base.runtime.race(knocks), Knocked::Nothing);
+        let (mut knocks, mut best) = (self.context.runtime.race(knocks), Knocked::Nothing);
         while best != Knocked::Alive
             && let Some(knocked) = knocks.next().await
         {
@@ -358,14 +358,19 @@ impl PeerSession {
         best
     }
 
-    async fn knock_at(self: Arc<Self>, way: Way) -> Knocked {
-        let is_local = matches!(way, Way::Local(_));
+    async fn knock_at(self: Arc<Self>, way: ConnectTarget) -> Knocked {
+        let is_local = matches!(way, ConnectTarget::Local(_));
         // A Unix socket that was never seen may be in another network namespace.
         if is_local && !self.state.lock().was_local {
             return Knocked::Nothing;
         }
         let connecting = self.connect(&way, Patience::Usual);
-        let mut stream = match self.base.runtime.within(self.patience(), connecting).await {
+        let mut stream = match self
+            .context
+            .runtime
+            .within(self.patience(), connecting)
+            .await
+        {
             Some(Ok(stream)) => stream,
             Some(Err(failure)) if failure.is_refusal => return Knocked::Nobody,
             // A Unix socket has no network to be silent, so this is a limit at one of the ends.
@@ -379,14 +384,14 @@ impl PeerSession {
         };
         let hello = Hello {
             secret: self.secret,
-            purpose: Purpose::Knock(
+            purpose: Purpose::ConnectProbe(
                 side,
                 ours.listen_addrs().take(MAX_TOLD_LISTEN_ADDRS).collect(),
             ),
         };
         // Another process at that address says so at once. Only a stopped one keeps us waiting.
         let is_stopped = async {
-            self.base.runtime.sleep(2 * self.patience()).await;
+            self.context.runtime.sleep(2 * self.patience()).await;
             self.state.lock().signs.hear();
             std::future::pending().await
         };

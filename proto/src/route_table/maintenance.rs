@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Entry, FAN_OUT, RouteConstraints, RouteTable};
 use crate::info::Fabric;
-use crate::record::Standing;
+use crate::record::RouteState;
 use crate::route::Route;
 
 /// The pause before a failed route is tried again: with no other left, once it has worked, if it
@@ -21,7 +21,7 @@ const PATIENT_MISSES: u32 = 100;
 const MAX_EXPLORED: usize = 16;
 
 #[derive(Default)]
-pub struct Upkeep {
+pub struct Maintenance {
     /// Routes to check, each with the time from which that is due.
     pub checks: Vec<(Instant, Route)>,
     /// The routes that are worth a control path.
@@ -30,17 +30,17 @@ pub struct Upkeep {
 
 impl RouteTable {
     /// Unless it `keeps_standbys`, one control path of each kind is kept.
-    pub fn upkeep<'a>(
+    pub fn maintenance<'a>(
         &self,
         constraint_sets: impl IntoIterator<Item = &'a RouteConstraints>,
         keeps_standbys: bool,
         has_control_path: impl Fn(&Route) -> bool,
         now: Instant,
-    ) -> Upkeep {
-        let mut upkeep = Upkeep::default();
+    ) -> Maintenance {
+        let mut maintenance = Maintenance::default();
         let mut any_constraints = None;
         for constraints in constraint_sets {
-            self.seek_better(constraints, &mut upkeep, now);
+            self.seek_better(constraints, &mut maintenance, now);
             any_constraints = Some(RouteConstraints {
                 takes_rdma: true,
                 takes_tcp: true,
@@ -48,7 +48,7 @@ impl RouteTable {
             });
         }
         let Some(constraints) = any_constraints else {
-            return upkeep;
+            return maintenance;
         };
         let mut ranked = self.ranked(&constraints, now);
         // What is in use, or has a control path, stays.
@@ -61,17 +61,24 @@ impl RouteTable {
         let most = 1 + usize::from(keeps_standbys);
         let lined = [rdma, tcp].map(|kind| standbys(&kind).into_iter().take(most));
         for entry in in_use.chain(lined.into_iter().flatten()) {
-            upkeep.kept.push(*entry.route());
+            maintenance.kept.push(*entry.route());
             if !entry.record.works() || !has_control_path(entry.route()) {
-                upkeep.ask(entry, UNLIKELY_PAUSE, now);
+                maintenance.ask(entry, UNLIKELY_PAUSE, now);
             }
         }
-        upkeep
+        maintenance
     }
 
-    fn seek_better(&self, constraints: &RouteConstraints, upkeep: &mut Upkeep, now: Instant) {
+    fn seek_better(
+        &self,
+        constraints: &RouteConstraints,
+        maintenance: &mut Maintenance,
+        now: Instant,
+    ) {
         let (ranked, best) = (self.ranked(constraints, now), self.best(constraints, now));
-        upkeep.kept.extend(best.iter().map(|rail| *rail.route()));
+        maintenance
+            .kept
+            .extend(best.iter().map(|rail| *rail.route()));
         let cost = constraints.cost(&best);
         let would_help = |entry: &&Entry| {
             let tier = constraints.tier(&entry.candidate);
@@ -82,7 +89,7 @@ impl RouteTable {
         for (position, entry) in ranked.into_iter().filter(would_help).enumerate() {
             failed += usize::from(entry.has_failed());
             // The first of these that works makes the rest needless.
-            if entry.record.standing == Standing::Unknown && !entry.record.has_worked {
+            if entry.record.state == RouteState::Unknown && !entry.record.has_worked {
                 if explored >= MAX_EXPLORED.min(constraints.rails() + FAN_OUT * failed) {
                     continue;
                 }
@@ -97,28 +104,30 @@ impl RouteTable {
                 (false, stranded) if is_likely || stranded => LIKELY_PAUSE,
                 (false, _) => UNLIKELY_PAUSE,
             };
-            upkeep.ask(entry, pause, now);
+            maintenance.ask(entry, pause, now);
             if entry.record.works() {
-                upkeep.kept.push(*entry.route());
+                maintenance.kept.push(*entry.route());
             }
         }
     }
 }
 
-impl Upkeep {
+impl Maintenance {
     fn ask(&mut self, entry: &Entry, pause: Duration, now: Instant) {
-        let due = match entry.record.standing {
-            Standing::Failed { at } if entry.record.has_worked => at + pause.min(LIKELY_PAUSE),
-            Standing::Failed { at } if entry.record.misses > PATIENT_MISSES => at + HOPELESS_PAUSE,
-            Standing::Failed { at } => at + pause,
+        let due = match entry.record.state {
+            RouteState::Failed { at } if entry.record.has_worked => at + pause.min(LIKELY_PAUSE),
+            RouteState::Failed { at } if entry.record.misses > PATIENT_MISSES => {
+                at + HOPELESS_PAUSE
+            }
+            RouteState::Failed { at } => at + pause,
             // A route that is held back must show that it stays good.
-            Standing::Works { checked, .. } if entry.record.is_held(now) => {
+            RouteState::Works { checked, .. } if entry.record.is_held(now) => {
                 checked + STRANDED_PAUSE
             }
-            Standing::Works { checked, .. } => checked + Duration::from_millis(20),
-            Standing::Unknown | Standing::Absent => now,
+            RouteState::Works { checked, .. } => checked + Duration::from_millis(20),
+            RouteState::Unknown | RouteState::Absent => now,
         };
-        if entry.check.is_none() {
+        if entry.probe.is_none() {
             self.checks.push((due, *entry.route()));
         }
     }
@@ -126,8 +135,8 @@ impl Upkeep {
 
 /// Two routes that share no NIC, or failing that only one, so that mail outlives any one fault.
 fn standbys<'a>(ranked: &[&'a Entry]) -> Vec<&'a Entry> {
-    let failure = |entry: &Entry| match entry.record.standing {
-        Standing::Failed { at } => Some((!entry.record.has_worked, at)),
+    let failure = |entry: &Entry| match entry.record.state {
+        RouteState::Failed { at } => Some((!entry.record.has_worked, at)),
         _ => None,
     };
     let Some(first) = ranked.iter().min_by_key(|entry| failure(entry)) else {

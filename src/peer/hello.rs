@@ -10,7 +10,7 @@ use super::control_path::ControlPath;
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{self, Hello, PREAMBLE_BYTES, Reply};
 use crate::runtime::Stream;
-use crate::sys::socket::Way;
+use crate::sys::socket::ConnectTarget;
 
 /// Long enough for the kernel to send its first packet twice.
 const CONNECT_TIME: Duration = Duration::from_millis(1500);
@@ -51,7 +51,7 @@ impl PeerSession {
             .find_map(ControlPath::round_trip_bound);
         least.max(
             2 * self
-                .base
+                .context
                 .settings
                 .probe_timeout()
                 .max(round_trip.unwrap_or_default()),
@@ -61,10 +61,10 @@ impl PeerSession {
     /// The stream resets when it is dropped, since an orderly end would look like our exit.
     pub(super) async fn connect(
         &self,
-        way: &Way,
+        way: &ConnectTarget,
         patience: Patience,
     ) -> std::result::Result<Stream, Failure> {
-        let (runtime, limit) = (&self.base.runtime, self.time_for(patience));
+        let (runtime, limit) = (&self.context.runtime, self.time_for(patience));
         let connecting = runtime.within(limit, Stream::connect(runtime, way));
         let failure = |error, is_refusal| Failure { error, is_refusal };
         match connecting.await {
@@ -79,7 +79,9 @@ impl PeerSession {
                 Some(libc::EMFILE | libc::ENFILE | libc::EADDRINUSE | libc::EAFNOSUPPORT) => {
                     failure(Error::os("open a socket", cause), false)
                 }
-                Some(libc::ECONNREFUSED | libc::ENOENT) if matches!(way, Way::Local(_)) => {
+                Some(libc::ECONNREFUSED | libc::ENOENT)
+                    if matches!(way, ConnectTarget::Local(_)) =>
+                {
                     let error = Error::path(
                         "it is in another network namespace; give both the same directory as BRAID_LOCAL_DIR",
                     );

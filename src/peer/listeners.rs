@@ -35,11 +35,11 @@ impl Home {
     /// Listens on every address. Returns the peer info, if it has changed.
     pub fn refresh(
         &mut self,
-        base: &Context,
+        context: &Context,
         bulk_streams: u8,
         take_calls: impl Fn(Stream) -> Task<()>,
     ) -> Option<Arc<PeerInfo>> {
-        let (settings, states) = (&base.settings, base.network.nics());
+        let (settings, states) = (&context.settings, context.network.nics());
         let present: Vec<_> = states
             .iter()
             .flat_map(|state| match state {
@@ -58,11 +58,15 @@ impl Home {
                 || holders.peek().is_none()
                 || holders.any(|it| it.index == listen_addr.1)
         });
-        let first = base.network.chosen.iter().filter(|_| self.info.is_none());
+        let first = context
+            .network
+            .chosen
+            .iter()
+            .filter(|_| self.info.is_none());
         self.problem = None;
         for interface in present.iter().copied().chain(first) {
             if let Entry::Vacant(listen_addr) = self.listen_addrs.entry(interface.address()) {
-                match listen(base, interface, None) {
+                match listen(context, interface, None) {
                     Ok((port, stream)) => {
                         _ = listen_addr.insert((port, interface.index, take_calls(stream)))
                     }
@@ -73,24 +77,24 @@ impl Home {
         self.warn_of_too_few_ports();
         // Within a fixed range, a second listener might take the port that another rank needs.
         if settings.ports.is_none() {
-            self.refresh_device_listen_addrs(base, &present, &take_calls);
+            self.refresh_device_listen_addrs(context, &present, &take_calls);
         }
         let nics = states.into_iter().map(|state| match state {
             NicState::Port(nic) => nic,
             NicState::Interface(name, addresses) => self.nic(&name, &addresses),
-            NicState::SharedMemory => self.local_nic(base, &take_calls),
+            NicState::SharedMemory => self.local_nic(context, &take_calls),
         });
         let nics = nics.collect();
         let info = PeerInfo {
-            process: base.process,
+            process: context.process,
             machine: self
                 .info
                 .as_ref()
                 .map_or_else(local::machine, |info| info.machine.clone()),
-            host: base.identity.host.clone(),
-            pid: base.identity.pid,
-            rank: base.identity.rank,
-            allowed: base.allowed,
+            host: context.identity.host.clone(),
+            pid: context.identity.pid,
+            rank: context.identity.rank,
+            allowed: context.allowed,
             bulk_streams,
             queue_pairs: settings.ib_queue_pairs,
             fallback_limit: settings.fallback_limit,
@@ -105,17 +109,17 @@ impl Home {
 
     /// The listen addresses for a handle: the device's own, then each interface's first, then the rest.
     pub fn listen_addrs(&self, device: NicSet) -> Result<Vec<SocketAddr>> {
-        let places: Vec<_> = self
+        let route_ends: Vec<_> = self
             .info
             .iter()
-            .flat_map(|info| info.places(Fabric::Ip))
+            .flat_map(|info| info.route_ends(Fabric::Ip))
             .collect();
         // The sort is stable, so at each address the ordinary listener comes first.
         let mut listen_addrs: Vec<_> = (self.listen_addrs.iter().chain(&self.device_listen_addrs))
             .map(|(&ip, listen_addr)| SocketAddr::new(ip, listen_addr.0))
             .collect();
         listen_addrs.sort_by_key(|listen_addr| {
-            match places
+            match route_ends
                 .iter()
                 .find(|(place, _)| place.ip == listen_addr.ip())
             {
@@ -149,7 +153,7 @@ impl Home {
     /// Without such a listener the address still serves, through the NIC that the kernel prefers.
     fn refresh_device_listen_addrs(
         &mut self,
-        base: &Context,
+        context: &Context,
         present: &[&Interface],
         take_calls: impl Fn(Stream) -> Task<()>,
     ) {
@@ -164,7 +168,7 @@ impl Home {
         for interface in wanted {
             if let Entry::Vacant(listen_addr) = self.device_listen_addrs.entry(interface.address())
             {
-                match listen(base, interface, Some(interface.device())) {
+                match listen(context, interface, Some(interface.device())) {
                     Ok((port, stream)) => {
                         listen_addr.insert((port, interface.index, take_calls(stream)));
                     }
@@ -174,25 +178,25 @@ impl Home {
         }
     }
 
-    fn local_nic(&mut self, base: &Context, take_calls: impl Fn(Stream) -> Task<()>) -> Nic {
+    fn local_nic(&mut self, context: &Context, take_calls: impl Fn(Stream) -> Task<()>) -> Nic {
         let listen_addrs = &mut self.local_listen_addrs;
-        let is_allowed = base.allowed.is_local();
+        let is_allowed = context.allowed.is_local();
         let mut addresses = Ok(Vec::from_iter(
             is_allowed.then(|| Address::new(LOCAL_ADDRESS)),
         ));
         if is_allowed && listen_addrs.is_empty() {
-            match base.listen_in_namespace(base.process) {
+            match context.listen_in_namespace(context.process) {
                 Ok(stream) => listen_addrs.push((take_calls(stream), None)),
                 Err(error) => {
                     addresses = Err((&error).into());
                     self.problem = Some(error);
                 }
             }
-            match base
+            match context
                 .settings
                 .local_dir
                 .as_ref()
-                .map(|dir| base.listen_in_directory(dir, base.process))
+                .map(|dir| context.listen_in_directory(dir, context.process))
             {
                 Some(Ok((stream, plate))) => listen_addrs.push((take_calls(stream), Some(plate))),
                 Some(Err(error)) => log::warn!("{error}"),
@@ -231,10 +235,10 @@ impl Home {
     }
 }
 
-fn listen(base: &Context, interface: &Interface, device: Option<&str>) -> Result<(u16, Stream)> {
+fn listen(context: &Context, interface: &Interface, device: Option<&str>) -> Result<(u16, Stream)> {
     let (name, ip) = (&interface.name, interface.address());
     let failed = |cause| Error::os(format_args!("listen on {name} ({ip})"), cause);
-    let ports = base.settings.ports.clone().unwrap_or(0..=0);
+    let ports = context.settings.ports.clone().unwrap_or(0..=0);
     let (first, last) = (*ports.start(), *ports.end());
     let is_taken = |cause: &io::Error| first != 0 && cause.kind() == io::ErrorKind::AddrInUse;
     let socket = ports
@@ -248,5 +252,5 @@ fn listen(base: &Context, interface: &Interface, device: Option<&str>) -> Result
         })?
         .map_err(failed)?;
     let port = socket.local_address().map_err(failed)?.port();
-    Ok((port, Stream::new(&base.runtime, socket).map_err(failed)?))
+    Ok((port, Stream::new(&context.runtime, socket).map_err(failed)?))
 }

@@ -1,4 +1,4 @@
-//! The sender's upkeep of a peer session: its route table follows the peer infos, failed routes are tried again,
+//! The sender's maintenance of a peer session: its route table follows the peer infos, failed routes are tried again,
 //! and standbys have control paths.
 
 use std::sync::{Arc, Once};
@@ -31,30 +31,30 @@ impl Peer {
                         .break_off(Error::violation("a sender's message"));
                     continue;
                 };
-                if let Some(probe) = self.chart.lock().probes.get(&number) {
+                if let Some(probe) = self.routing.lock().probes.get(&number) {
                     let _ = probe.unbounded_send(message);
                 }
             }
         };
-        let upkeep = self
+        let maintenance = self
             .follow_infos()
             .or(self.clone().keep_in_touch())
             .or(self.keep_exit_watch())
             .or(self.tend_routes());
-        control_channel.or(upkeep).await;
+        control_channel.or(maintenance).await;
     }
 
     /// Also follows the kernel's routes, on which the candidates depend as much.
     async fn follow_infos(&self) {
-        let base = &self.session.base;
-        let mut rerouted = base.network.rerouted.listen();
+        let context = &self.session.context;
+        let mut rerouted = context.network.rerouted.listen();
         let mut is_stale = false;
         loop {
             let changed = self.session.changed.listen();
-            let known = self.chart.lock().infos.as_ref().map(identity);
+            let known = self.routing.lock().infos.as_ref().map(identity);
             is_stale |= self.session.infos().as_ref().map(identity) != known;
             if is_stale && self.survey_in_turn().await.is_err() {
-                base.runtime.sleep(SURVEY_INTERVAL / 10).await;
+                context.runtime.sleep(SURVEY_INTERVAL / 10).await;
                 continue;
             }
             let is_rerouted = async {
@@ -67,21 +67,21 @@ impl Peer {
             };
             is_stale = is_rerouted.or(is_not).await;
             if is_stale {
-                rerouted = base.network.rerouted.listen();
+                rerouted = context.network.rerouted.listen();
             }
         }
     }
 
     async fn survey_in_turn(&self) -> Result<()> {
-        let base = &self.session.base;
-        let turn = base.network.lookup_turn.lock();
+        let context = &self.session.context;
+        let turn = context.network.lookup_turn.lock();
         let mut spent = turn.or(self.follow_infos_without_lookups()).await;
         let began = Instant::now();
         let outcome = self.survey();
         *spent += began.elapsed();
         if *spent >= SURVEY_SLICE {
             *spent = Duration::ZERO;
-            base.runtime.sleep(SURVEY_SLICE).await;
+            context.runtime.sleep(SURVEY_SLICE).await;
         }
         outcome
     }
@@ -91,7 +91,7 @@ impl Peer {
     async fn follow_infos_without_lookups<T>(&self) -> T {
         loop {
             let changed = self.session.changed.listen();
-            let known = self.chart.lock().infos.as_ref().map(identity);
+            let known = self.routing.lock().infos.as_ref().map(identity);
             // The first survey is left to `introduce`, which waits for no turn.
             if let Some(infos) = self.session.infos()
                 && known.is_some_and(|known| known != identity(&infos))
@@ -112,7 +112,7 @@ impl Peer {
             return Ok(());
         };
         let mut failure = None;
-        let sources_for = |ip| match self.session.base.network.sources(ip) {
+        let sources_for = |ip| match self.session.context.network.sources(ip) {
             Ok(sources) => sources.iter().map(|(source, _)| *source).collect(),
             Err(cause) => {
                 failure = Some(cause);
@@ -137,20 +137,20 @@ impl Peer {
             let absence = route.absence(&ours, &theirs);
             Error::path(absence.unwrap_or("the kernel no longer has that route".into()))
         };
-        let mut chart = self.chart.lock();
-        chart
+        let mut routing = self.routing.lock();
+        routing
             .route_table
             .update(candidates, absence, Instant::now());
         let infos = (ours, theirs);
-        if chart.infos.as_ref().map(identity) != Some(identity(&infos)) {
-            (chart.infos, chart.evictions) = (Some(infos), None);
+        if routing.infos.as_ref().map(identity) != Some(identity(&infos)) {
+            (routing.infos, routing.evictions) = (Some(infos), None);
         }
-        drop(chart);
+        drop(routing);
         self.tell_links();
     }
 
     async fn tend_routes(self: &Arc<Self>) {
-        let (session, runtime) = (&self.session, &self.session.base.runtime);
+        let (session, runtime) = (&self.session, &self.session.context.runtime);
         let mut surveyed = Instant::now();
         loop {
             let changed = self.changed.listen().or(session.changed.listen());
@@ -159,7 +159,7 @@ impl Peer {
             self.mind_shift();
             let mut checks = self.prune(now);
             checks.sort_by_key(|(due, _)| *due);
-            let must_poll = !checks.is_empty() && !session.base.network.hears_of_changes();
+            let must_poll = !checks.is_empty() && !session.context.network.hears_of_changes();
             if must_poll && now >= surveyed + SURVEY_INTERVAL {
                 surveyed = now;
                 let _ = self.survey();
@@ -177,11 +177,11 @@ impl Peer {
                     record.is_some_and(|record| record.was_tried() && !record.has_worked)
                 });
                 let permit = match is_long_shot {
-                    true => session.base.long_shots.try_acquire_arc(),
-                    false => Some(session.base.repairs.acquire_arc().await),
+                    true => session.context.long_shots.try_acquire_arc(),
+                    false => Some(session.context.repairs.acquire_arc().await),
                 };
                 match permit {
-                    Some(permit) => self.start_check(route, Some(permit)),
+                    Some(permit) => self.start_probe(route, Some(permit)),
                     None => crowded_out = crowded_out.or(Some(route)),
                 }
             }
@@ -190,7 +190,7 @@ impl Peer {
                 let Some(route) = crowded_out else {
                     return future::pending().await;
                 };
-                self.start_check(route, Some(session.base.long_shots.acquire_arc().await));
+                self.start_probe(route, Some(session.context.long_shots.acquire_arc().await));
             });
             match next {
                 Some(due) => _ = runtime.before(due, changed).await,
@@ -201,25 +201,27 @@ impl Peer {
 
     /// Ends the control paths that are not worth keeping. Returns the checks to make, and when.
     fn prune(&self, now: Instant) -> Vec<(Instant, Route)> {
-        let (chart, session) = (self.chart.lock(), &self.session);
-        if chart.constraint_sets.is_empty() {
+        let (routing, session) = (self.routing.lock(), &self.session);
+        if routing.constraint_sets.is_empty() {
             return Vec::new();
         }
         let has_control_path = |route: &Route| session.line_of(route).is_some();
-        let upkeep = chart.route_table.upkeep(
-            chart.constraint_sets.keys(),
+        let maintenance = routing.route_table.maintenance(
+            routing.constraint_sets.keys(),
             self.standbys.is_some(),
             has_control_path,
             now,
         );
-        let entry = |route: &Route| chart.route_table.entry(route);
+        let entry = |route: &Route| routing.route_table.entry(route);
         let is_sound = |route: &Route| {
             !route.is_rdma()
                 && has_control_path(route)
                 && entry(route).is_some_and(|it| it.record.works())
         };
-        let (newest_stream, has_sound_tcp) =
-            (session.newest_stream(), upkeep.kept.iter().any(is_sound));
+        let (newest_stream, has_sound_tcp) = (
+            session.newest_stream(),
+            maintenance.kept.iter().any(is_sound),
+        );
         let discarded = session.discard_lines(|line| match line.route {
             // The newest may be there because the others are silent.
             _ if Some(line.id) == newest_stream && (line.route.is_none() || !has_sound_tcp) => {
@@ -227,13 +229,14 @@ impl Peer {
             }
             None => true,
             Some(route) => {
-                !upkeep.kept.contains(&route) && entry(&route).is_none_or(|it| it.check.is_none())
+                !maintenance.kept.contains(&route)
+                    && entry(&route).is_none_or(|it| it.probe.is_none())
             }
         });
         for route in discarded.into_iter().filter(Route::is_rdma) {
             session.send(&Message::Retire(route));
         }
-        upkeep.checks
+        maintenance.checks
     }
 }
 

@@ -7,11 +7,15 @@ use crate::device::Interface;
 use crate::error::{Error, Result};
 use crate::protocol::info::{Fabric, is_link_local};
 use crate::protocol::route::{Binding, Candidate, Route, rotation};
-use crate::sys::socket::Way;
+use crate::sys::socket::ConnectTarget;
 
 impl Context {
     /// The ways that attempt number `attempt` at a peer tries, and those that it leaves out.
-    pub(super) fn ways_to(&self, listen_addrs: &[SocketAddr], attempt: usize) -> [Vec<Way>; 2] {
+    pub(super) fn ways_to(
+        &self,
+        listen_addrs: &[SocketAddr],
+        attempt: usize,
+    ) -> [Vec<ConnectTarget>; 2] {
         let look_up =
             |listen_addr: &SocketAddr| self.network.sources(listen_addr.ip()).unwrap_or_default();
         let found: Vec<_> = listen_addrs.iter().map(look_up).collect();
@@ -35,14 +39,18 @@ impl Context {
 }
 
 impl Peer {
-    pub(super) fn way_of(&self, candidate: &Candidate) -> Result<Way> {
+    pub(super) fn way_of(&self, candidate: &Candidate) -> Result<ConnectTarget> {
         let (Route { from, to, .. }, infos) = (candidate.route, self.session.infos());
         let lost = || Error::path("an address of the route is gone");
         let (ours, theirs) = infos.ok_or_else(lost)?;
         if candidate.route.fabric == Fabric::Local {
-            return self.session.base.local_way(self.process).ok_or_else(lost);
+            return self
+                .session
+                .context
+                .local_way(self.process)
+                .ok_or_else(lost);
         }
-        let mut addresses = theirs.places(Fabric::Ip).map(|(_, address)| address);
+        let mut addresses = theirs.route_ends(Fabric::Ip).map(|(_, address)| address);
         let address = addresses.find(|it| it.ip == to.ip && it.port != 0);
         let address = address.ok_or_else(lost)?;
         let port = if address.is_device_bound(from.ip, to) {
@@ -55,17 +63,22 @@ impl Peer {
             return Ok(way(listen_addr, None, Binding::None, false));
         }
         let name = from.nic.and_then(|nic| ours.nic(nic)).map(|nic| &nic.name);
-        let mut addresses = self.session.base.network.addresses().into_iter();
+        let mut addresses = self.session.context.network.addresses().into_iter();
         let interface = addresses.find(|it| Some(&it.name) == name && it.address() == from.ip);
         let interface = interface.ok_or_else(lost)?;
         Ok(way(listen_addr, Some(&interface), candidate.binding, false))
     }
 }
 
-fn way(to: SocketAddr, from: Option<&Interface>, binding: Binding, small_packets: bool) -> Way {
+fn way(
+    to: SocketAddr,
+    from: Option<&Interface>,
+    binding: Binding,
+    small_packets: bool,
+) -> ConnectTarget {
     // The scope of a link-local address binds the socket to its device already.
     let device = from.filter(|_| binding == Binding::Device && !is_link_local(to.ip()));
-    Way::Tcp {
+    ConnectTarget::Tcp {
         to: from.map_or(to, |it| it.scoped(to)),
         from: from.map(|it| it.scoped(SocketAddr::new(it.address(), 0))),
         device: device.map(|it| it.device().to_owned()),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
 use crate::protocol::info::{Fabric, PeerInfo};
-use crate::protocol::route::{Place, Route};
+use crate::protocol::route::{Route, RouteEnd};
 use crate::telemetry::name_of;
 use crate::telemetry::report::{
     Cause, Counts, Direction, End, Event, EventKind, Path, PathState, Process, Stall, Transport,
@@ -26,7 +26,7 @@ pub(super) struct Account {
 impl PeerSession {
     pub fn count(&self, route: Route, transport: Transport, counts: Counts) {
         let nic = self.ends(&route).unwrap_or_default().0.nic;
-        let history = &self.base.history;
+        let history = &self.context.history;
         history.count(self.side.into(), transport, nic, counts);
         let accounts = &mut self.state.lock().accounts;
         let is_it = |it: &Account| (it.route, it.transport) == (route, transport);
@@ -42,7 +42,7 @@ impl PeerSession {
     }
 
     pub fn note(&self, kind: EventKind, detail: String) {
-        self.base.history.note(Event {
+        self.context.history.note(Event {
             seconds_ago: 0.0,
             kind,
             direction: self.side.into(),
@@ -104,7 +104,7 @@ impl PeerSession {
 
     /// Ours first.
     fn ends(&self, route: &Route) -> Option<(End, End)> {
-        let end = |info: &PeerInfo, place: Place| End {
+        let end = |info: &PeerInfo, place: RouteEnd| End {
             nic: (place.nic.and_then(|nic| info.nic(nic)))
                 .map_or(String::new(), |nic| nic.name.clone()),
             address: match route.fabric {
@@ -143,7 +143,7 @@ impl Peer {
         let stall = Stall {
             direction: Direction::Send,
             cause: Cause::Connecting,
-            links: self.introducers.load(Ordering::Relaxed) as u32,
+            links: self.connecting_links.load(Ordering::Relaxed) as u32,
             seconds: self.since.elapsed().as_secs_f64(),
             detail: Some(format!("no answer at {}", listen_addrs.join(" or "))),
         };

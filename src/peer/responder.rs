@@ -26,7 +26,7 @@ pub async fn serve(session: Arc<PeerSession>, peer_table: Weak<PeerTable>) {
                 offer,
             } => {
                 let session = session.clone();
-                let runtime = session.base.runtime.clone();
+                let runtime = session.context.runtime.clone();
                 let probe = async move {
                     let answer = answer_probe(&session, number, route, &offer).await;
                     let answer = answer.map_err(|error| (&error).into());
@@ -61,13 +61,13 @@ async fn answer_probe(
     offer: &RdmaOffer,
 ) -> Result<RdmaOffer> {
     let control_qp =
-        UnconnectedControlQp::new(session.base.local_port(route, Side::Receiving)?).await?;
+        UnconnectedControlQp::new(session.context.local_port(route, Side::Receiving)?).await?;
     let (tell, mut told) = mpsc::unbounded();
     let on_network = move |is_on| _ = tell.unbounded_send(is_on);
     // The sender takes all the time from this word to the answer for the route's silence.
     let tell_of_silence = async {
         told.next().await;
-        let call_ends = session.base.runtime.within(PROMPT_CALL, told.next());
+        let call_ends = session.context.runtime.within(PROMPT_CALL, told.next());
         if call_ends.await.is_none() {
             session.send(&Message::Probing { number });
         }

@@ -48,17 +48,17 @@ impl Keeper {
         scout.checked.clear();
         control_paths.retain(|route| cable(route) == Cable::Works);
         while scout.now < end {
-            let upkeep = scout.route_table.upkeep(
+            let maintenance = scout.route_table.maintenance(
                 &self.constraint_sets,
                 self.keeps_standbys,
                 |it| control_paths.contains(it),
                 scout.now,
             );
-            control_paths.retain(|route| upkeep.kept.contains(route));
+            control_paths.retain(|route| maintenance.kept.contains(route));
             let mut next = end;
-            for (due, route) in upkeep.checks {
+            for (due, route) in maintenance.checks {
                 match due <= scout.now {
-                    true => scout.start_check(route, cable(&route)),
+                    true => scout.start_probe(route, cable(&route)),
                     false => next = next.min(due),
                 }
             }

@@ -9,13 +9,13 @@ use futures_channel::mpsc;
 use futures_lite::{FutureExt, StreamExt, future};
 
 use super::Peer;
-use super::exchange::{Patience, greet, interrupted};
+use super::hello::{Patience, greet, interrupted};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{Hello, MAX_PROBE_BYTES, Purpose, Side};
 use crate::protocol::info::Fabric;
 use crate::protocol::message::Message;
 use crate::protocol::route::{Candidate, Route};
-use crate::protocol::route_table::Check;
+use crate::protocol::route_table::PendingProbe;
 use crate::transport::verbs::UnconnectedControlQp;
 
 /// A check that waits for a stopped peer must not keep other peers' checks waiting.
@@ -30,10 +30,10 @@ struct Registered<'a>(&'a Peer, u64);
 
 impl Peer {
     /// Does nothing if one is under way.
-    pub fn start_check(self: &Arc<Self>, route: Route, mut permit: Option<SemaphoreGuardArc>) {
-        let (candidate, worked) = match self.chart.lock().route_table.entry_mut(&route) {
-            Some(entry) if entry.check.is_none() && entry.is_present() => {
-                entry.check = Some(Check { silent_since: None });
+    pub fn start_probe(self: &Arc<Self>, route: Route, mut permit: Option<SemaphoreGuardArc>) {
+        let (candidate, worked) = match self.routing.lock().route_table.entry_mut(&route) {
+            Some(entry) if entry.probe.is_none() && entry.is_present() => {
+                entry.probe = Some(PendingProbe { silent_since: None });
                 (entry.candidate, entry.record.works())
             }
             _ => return,
@@ -48,7 +48,7 @@ impl Peer {
                 }
             };
             let cut_short = async {
-                let permitted = peer.session.base.runtime.sleep(PERMIT_TIME);
+                let permitted = peer.session.context.runtime.sleep(PERMIT_TIME);
                 permitted.await;
                 permit = None;
                 Err(peer.session.end().await)
@@ -56,29 +56,29 @@ impl Peer {
             let outcome = checked.or(cut_short).await;
             let permit = permit.filter(|_| outcome.is_err());
             let has_timed_out = outcome.is_err() && began.elapsed() >= peer.crossing_time();
-            if let Some(entry) = peer.chart.lock().route_table.entry_mut(&route) {
-                entry.check = None;
+            if let Some(entry) = peer.routing.lock().route_table.entry_mut(&route) {
+                entry.probe = None;
             }
             peer.conclude(route, began, outcome);
             if has_timed_out && route.fabric == Fabric::Ip {
                 peer.start_patient_probe(candidate);
             }
             if permit.is_some() {
-                peer.session.base.runtime.sleep(FAILURE_TIME).await;
+                peer.session.context.runtime.sleep(FAILURE_TIME).await;
             }
         };
-        self.session.base.runtime.spawn(check).detach();
+        self.session.context.runtime.spawn(check).detach();
     }
 
     /// Gives a route that was too slow for a check all the time that TCP needs, for as long as a
     /// link has no other. The usual checks go on meanwhile.
     fn start_patient_probe(self: &Arc<Self>, candidate: Candidate) {
-        let (route, base) = (candidate.route, &self.session.base);
+        let (route, context) = (candidate.route, &self.session.context);
         let is_under_way = self.session.state.lock().patient_probes.contains(&route);
         if is_under_way || !self.has_stranded_link() {
             return;
         }
-        let Some(permit) = base.patient_probes.try_acquire_arc() else {
+        let Some(permit) = context.patient_probes.try_acquire_arc() else {
             return;
         };
         self.session.state.lock().patient_probes.push(route);
@@ -88,7 +88,7 @@ impl Peer {
             let is_needless = || !peer.has_stranded_link() || peer.session.gone().is_some();
             let needless = async {
                 while !is_needless() {
-                    peer.session.base.runtime.sleep(PATIENT_POLL).await;
+                    peer.session.context.runtime.sleep(PATIENT_POLL).await;
                 }
                 false
             };
@@ -98,21 +98,21 @@ impl Peer {
             }
             (peer.session.state.lock().patient_probes).retain(|other| *other != route);
         };
-        base.runtime.spawn(probe).detach();
+        context.runtime.spawn(probe).detach();
     }
 
     /// Whether a link that could use TCP has no working route.
     fn has_stranded_link(&self) -> bool {
-        let chart = self.chart.lock();
-        let mut constraint_sets = chart.constraint_sets.keys();
+        let routing = self.routing.lock();
+        let mut constraint_sets = routing.constraint_sets.keys();
         constraint_sets.any(|constraints| {
-            constraints.takes_tcp && !chart.route_table.has_working_route(constraints)
+            constraints.takes_tcp && !routing.route_table.has_working_route(constraints)
         })
     }
 
     fn conclude(&self, route: Route, began: Instant, outcome: Result<()>) {
         let mut is_news = false;
-        if let Some(entry) = self.chart.lock().route_table.entry_mut(&route) {
+        if let Some(entry) = self.routing.lock().route_table.entry_mut(&route) {
             let had_worked = entry.record.has_worked;
             match outcome {
                 _ if !entry.is_present() => {}
@@ -132,10 +132,10 @@ impl Peer {
 
     /// Starts or stops the clock by which a search gives up on the route.
     fn awaits_network(&self, route: &Route, it_does: bool) {
-        let route_table = &mut self.chart.lock().route_table;
+        let route_table = &mut self.routing.lock().route_table;
         if let Some(check) = route_table
             .entry_mut(route)
-            .and_then(|entry| entry.check.as_mut())
+            .and_then(|entry| entry.probe.as_mut())
         {
             check.silent_since = it_does.then(Instant::now);
         }
@@ -146,7 +146,7 @@ impl Peer {
     }
 
     async fn probe_stream(&self, candidate: &Candidate, patience: Patience) -> Result<()> {
-        let (route, base) = (candidate.route, &self.session.base);
+        let (route, context) = (candidate.route, &self.session.context);
         // Nothing can come between two ends of a Unix socket.
         if route.fabric == Fabric::Local && self.session.line_of(&route).is_some() {
             return Ok(());
@@ -175,10 +175,13 @@ impl Peer {
         };
         // A peer that reads its mail is not stopped, so then somebody else has taken the call.
         let unanswered = async {
-            base.runtime.sleep(base.settings.probe_timeout() / 2).await;
+            context
+                .runtime
+                .sleep(context.settings.probe_timeout() / 2)
+                .await;
             self.session.has_run().await;
             awaits_network(true);
-            base.runtime.sleep(limit).await;
+            context.runtime.sleep(limit).await;
             Err(Error::path("a connection is taken and never answered"))
         };
         greet(&mut stream, &hello)
@@ -191,7 +194,7 @@ impl Peer {
             stream.write_all(&filler).await?;
             stream.read_exact(&mut filler).await
         };
-        let crossed = base.runtime.within(limit, crossing).await;
+        let crossed = context.runtime.within(limit, crossing).await;
         let dropped = || Error::path("small packets pass and full-size ones do not; check the MTU");
         crossed.ok_or_else(dropped)?.map_err(interrupted)?;
         self.session
@@ -226,10 +229,10 @@ impl Peer {
     async fn probe_rdma(self: &Arc<Self>, route: Route) -> Result<()> {
         let session = &self.session;
         let control_qp =
-            UnconnectedControlQp::new(session.base.local_port(route, Side::Sending)?).await?;
+            UnconnectedControlQp::new(session.context.local_port(route, Side::Sending)?).await?;
         let (number, offer) = (self.next_number(), control_qp.offer.clone());
         let (forward, mut control_channel) = mpsc::unbounded();
-        self.chart.lock().probes.insert(number, forward);
+        self.routing.lock().probes.insert(number, forward);
         let _registered = Registered(self, number);
         session.send(&Message::Probe {
             number,
@@ -264,6 +267,6 @@ impl Peer {
 
 impl Drop for Registered<'_> {
     fn drop(&mut self) {
-        self.0.chart.lock().probes.remove(&self.1);
+        self.0.routing.lock().probes.remove(&self.1);
     }
 }

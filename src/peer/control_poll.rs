@@ -70,7 +70,7 @@ impl PeerSession {
             let stirred = self.stirred.listen();
             match self.visit() {
                 Some((pace, pause)) => {
-                    let runtime = &self.base.runtime;
+                    let runtime = &self.context.runtime;
                     if runtime.before(pace.end_of(pause), stirred).await.is_some() {
                         // TCP usually delivers meanwhile, and one look serves a run of messages.
                         runtime.sleep(BRISK).await;
@@ -93,8 +93,8 @@ impl PeerSession {
         }
         let is_lively = self.exchange(|line| !line.is_stream());
         let pace = match waits || is_probed {
-            true => self.base.paces.busy.clone(),
-            false => self.base.paces.idle.clone(),
+            true => self.context.paces.busy.clone(),
+            false => self.context.paces.idle.clone(),
         };
         let round = &mut self.state.lock().round;
         let pause = match round.filter(|_| !is_lively) {
