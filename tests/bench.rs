@@ -34,7 +34,7 @@ static FAULTY: LazyLock<PathBuf> = LazyLock::new(|| {
     let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join("libfaulty.so");
     // Renamed into place, since another run of the tests may be loading it.
     let fresh = library.with_extension(std::process::id().to_string());
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bench/faulty.c");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/bench/faulty.c");
     let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", source, "-ldl", "-o"])
         .arg(&fresh);

@@ -1,5 +1,6 @@
 //! What the dynamic loader sees in the built library.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -77,13 +78,10 @@ fn it_is_never_unmapped() {
 }
 
 #[test]
-#[cfg(feature = "command")]
 fn it_holds_nothing_of_the_commands_crates() {
-    let (_, feature) = include_str!("../Cargo.toml")
-        .split_once("\ncommand = [")
-        .unwrap();
-    let entries = feature.split_once(']').unwrap().0.split('"');
-    let crates: Vec<_> = entries.filter_map(|it| it.strip_prefix("dep:")).collect();
+    let of_library = dependencies(include_str!("../Cargo.toml"));
+    let mut crates = dependencies(include_str!("../cli/Cargo.toml"));
+    crates.retain(|name| *name != "nccl-braid" && !of_library.contains(name));
     assert!(crates.contains(&"clap"), "{crates:?}");
 
     let command = Path::new(env!("CARGO_BIN_EXE_braid"));
@@ -91,11 +89,15 @@ fn it_holds_nothing_of_the_commands_crates() {
     assert_eq!(traces(&library(), &crates), [""; 0]);
 }
 
-/// Those of `crates` that have a symbol in `file`, or a source file, as inlined code does.
-#[cfg(feature = "command")]
-fn traces<'a>(file: &Path, crates: &[&'a str]) -> Vec<&'a str> {
-    use std::collections::HashSet;
+fn dependencies(manifest: &str) -> Vec<&str> {
+    let (_, table) = manifest.split_once("\n[dependencies]\n").unwrap();
+    let entries = table.lines().take_while(|line| !line.starts_with('['));
+    let entries = entries.filter(|line| !line.starts_with('#'));
+    (entries.filter_map(|line| Some(line.split_once(['.', ' '])?.0))).collect()
+}
 
+/// Those of `crates` that have a symbol in `file`, or a source file, as inlined code does.
+fn traces<'a>(file: &Path, crates: &[&'a str]) -> Vec<&'a str> {
     let symbols = readelf_of(file, &["--syms", "--demangle"]);
     let paths = symbols.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
     let roots = paths.filter_map(|path| Some(path.split_once("::")?.0));

@@ -11,7 +11,7 @@ pub const OLD_VERBS: &str = "libmock-verbs-old.so";
 pub const CUDA: &str = "cuda/libcuda.so.1";
 pub const HIP: &str = "hip/libamdhip64.so";
 /// The mock libibverbs copies GPU memory with it too.
-const COPY_KERNEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/sys/staging/copy.ptx");
+const COPY_KERNEL: &str = "src/sys/staging/copy.ptx";
 
 /// The directory of built libraries: `BRAID_TEST_MOCK_DIR`, or one that is built on first use.
 pub fn library_dir() -> &'static Path {
@@ -25,7 +25,13 @@ pub fn library_dir() -> &'static Path {
 fn build_cached() -> PathBuf {
     let mut hasher = DefaultHasher::new();
     include_str!("build.rs").hash(&mut hasher);
-    for file in [sources("verbs"), sources("gpu"), vec![COPY_KERNEL.into()]].concat() {
+    for file in [
+        sources("verbs"),
+        sources("gpu"),
+        vec![checkout().join(COPY_KERNEL)],
+    ]
+    .concat()
+    {
         fs::read(file).unwrap().hash(&mut hasher);
     }
     let cache = Path::new(env!("CARGO_TARGET_TMPDIR"));
@@ -52,7 +58,7 @@ pub fn build_into(dir: &Path) {
     cuda.retain(|file| is_c(file) && !file.ends_with("hip.c"));
     let hip = ["heap.c", "hip.c"].map(|name| source("gpu", name));
     let (current, old) = ("-DOLD_LIBRARY=0", "-DOLD_LIBRARY=1");
-    let kernel = format!("-DCOPY_KERNEL={COPY_KERNEL:?}");
+    let kernel = format!("-DCOPY_KERNEL={:?}", checkout().join(COPY_KERNEL));
     compile(
         &dir.join(VERBS),
         &verbs,
@@ -87,10 +93,13 @@ fn compile(output: &Path, files: &[PathBuf], flags: &[&str]) {
     );
 }
 
+fn checkout() -> &'static Path {
+    let mut folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+    folders.find(|it| it.join("tests/mock").exists()).unwrap()
+}
+
 fn source(folder: &str, name: &str) -> PathBuf {
-    [env!("CARGO_MANIFEST_DIR"), "tests/mock", folder, name]
-        .iter()
-        .collect()
+    checkout().join("tests/mock").join(folder).join(name)
 }
 
 fn sources(folder: &str) -> Vec<PathBuf> {

@@ -43,7 +43,7 @@ pub fn compile(source: &Path, program: &Path, libraries: &[&Path]) {
 fn the_mock_notices_each_mistake() {
     let scratch = tempfile::tempdir().unwrap();
     let program = scratch.path().join("misuse");
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/verbs/misuse.c");
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/verbs/misuse.c");
     let library = library_dir().join("libmock-verbs.so");
     compile(&source, &program, &[&library]);
 
