@@ -200,9 +200,10 @@ impl RecvLink {
         self.core.with(is_hanging) == Some(true)
     }
 
-    /// Closes it, and tells the sender why.
-    pub fn abort(self, cause: Error) {
+    /// Closes the link, and tells the sender why.
+    pub fn abort(&self, cause: Error) {
         self.core.with(|state| state.life.fail(cause));
+        self.close();
     }
 
     /// Once this returns, nothing reads or writes the region.
@@ -228,6 +229,13 @@ impl RecvLink {
 
 impl Drop for RecvLink {
     fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl RecvLink {
+    /// Does what a drop does, for a link that a hung registration still borrows.
+    pub fn close(&self) {
         let mut state = self.core.state.lock();
         if let Some(mut state) = state.take() {
             state.leave_direct();

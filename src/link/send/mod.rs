@@ -194,9 +194,10 @@ impl SendLink {
         self.core.with(is_hanging) == Some(true)
     }
 
-    /// Closes it, and tells the receiver why.
-    pub fn abort(self, cause: Error) {
+    /// Closes the link, and tells the receiver why.
+    pub fn abort(&self, cause: Error) {
         self.core.with(|state| state.life.fail(cause));
+        self.close();
     }
 
     /// Once this returns, nothing reads the region.
@@ -223,6 +224,13 @@ impl SendLink {
 
 impl Drop for SendLink {
     fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl SendLink {
+    /// Does what a drop does, for a link that a hung registration still borrows.
+    pub fn close(&self) {
         let mut guard = self.core.state.lock();
         if let Some(mut state) = guard.take() {
             state.leave_direct();
