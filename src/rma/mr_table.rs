@@ -47,7 +47,7 @@ macro_rules! end {
             }
 
             fn abort(self, cause: Error) {
-                self.abort(cause);
+                <$link>::abort(&self, cause);
             }
 
             $($own)*
