@@ -123,7 +123,7 @@ impl Error {
     }
 
     #[cold]
-    pub fn taken_back() -> Self {
+    pub fn source_revoked() -> Self {
         Self::path("the sender has taken its buffers back")
     }
 
@@ -188,7 +188,7 @@ impl Error {
     }
 
     /// Whether waiting for the network cannot help.
-    pub fn is_lasting(&self) -> bool {
+    pub fn is_permanent(&self) -> bool {
         self.fault() != Fault::Remote || self.scope() == Scope::Peer
     }
 

@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::migration::RecvWatermark;
-use super::{Chunk, EAGER_LIMIT, Grant, ShareId, Target};
+use super::{Chunk, EAGER_LIMIT, ExportId, Grant, Target};
 use crate::error::{Error, Result};
 
 pub const FRAME_BYTES: usize = 32;
@@ -23,7 +23,7 @@ pub enum Frame {
     /// The chunk's bytes are at that address in the sender's memory.
     Pull(Chunk, u64),
     /// Likewise, in GPU memory that the receiver has mapped.
-    Mapped(Chunk, ShareId, u64),
+    Mapped(Chunk, ExportId, u64),
     Grant(Grant),
     /// So many chunks, in all, have arrived on that path.
     Ack {
@@ -35,9 +35,9 @@ pub enum Frame {
         released: u64,
     },
     /// The receiver stops granting, since nothing has needed a grant for a while.
-    Quiet,
+    GrantsPaused,
     /// The sender needs grants again.
-    Want,
+    GrantRequest,
     /// What has arrived during a migration, on the new paths' control stream. It stands in for the
     /// answer to the commit if the receiver exits first.
     RecvWatermark(RecvWatermark),
@@ -71,8 +71,8 @@ impl Frame {
             ),
             Self::Ack { path, chunks } => (4, [path, 0, 0], [chunks, 0]),
             Self::Credit { released } => (5, [0; 3], [released, 0]),
-            Self::Quiet => (6, [0; 3], [0; 2]),
-            Self::Want => (7, [0; 3], [0; 2]),
+            Self::GrantsPaused => (6, [0; 3], [0; 2]),
+            Self::GrantRequest => (7, [0; 3], [0; 2]),
             Self::RecvWatermark(seen) => (10, [0; 3], [seen.eager, seen.first_slot]),
             Self::Pull(chunk, address) => (
                 8,
@@ -127,8 +127,8 @@ impl Frame {
                 }),
                 (4, [path, 0, 0], [chunks, 0]) => Self::Ack { path, chunks },
                 (5, [0, 0, 0], [released, 0]) => Self::Credit { released },
-                (6, [0, 0, 0], [0, 0]) => Self::Quiet,
-                (7, [0, 0, 0], [0, 0]) => Self::Want,
+                (6, [0, 0, 0], [0, 0]) => Self::GrantsPaused,
+                (7, [0, 0, 0], [0, 0]) => Self::GrantRequest,
                 (8, [offset, len, last @ 0..=1], [slot, address]) => {
                     Self::Pull(chunk(slot, offset, len, last), address)
                 }

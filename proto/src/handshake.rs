@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::ShareId;
+use super::ExportId;
 use super::message::{Epoch, LinkId};
 use super::route::{NicSet, Route};
 use crate::error::{Error, Fault, Result, Scope};
@@ -90,7 +90,7 @@ pub enum Purpose {
         path: Option<u8>,
     },
     /// Offers GPU memory. Its description follows, and its descriptor if it has one.
-    Share { link: LinkId, share: ShareId },
+    Share { link: LinkId, share: ExportId },
     /// The socket stays silent, and its end tells of an exit.
     ExitWatch,
     /// Asks whether that side of the peer session still exists, and tells where the caller listens.
@@ -131,7 +131,7 @@ impl Reply {
 
 impl Refusal {
     /// Whether waiting for the network cannot help.
-    pub fn is_lasting(&self) -> bool {
+    pub fn is_permanent(&self) -> bool {
         self.fault != Fault::Remote
     }
 
@@ -154,7 +154,7 @@ impl From<Refusal> for Error {
         let message = format!("the peer reports: {}", refusal.reason());
         match refusal.fault {
             Fault::Usage => Self::usage(message),
-            _ if refusal.is_lasting() => Self::remote(message).scoped(Scope::Peer),
+            _ if refusal.is_permanent() => Self::remote(message).scoped(Scope::Peer),
             _ => Self::remote(message),
         }
     }

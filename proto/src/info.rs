@@ -138,7 +138,7 @@ impl PeerInfo {
         let mut is_late = false;
         self.nics.iter().any(|nic| {
             is_late |= nic.fabric == Fabric::Local;
-            let is_out = nic.addresses.as_ref().is_err_and(|it| !it.is_lasting());
+            let is_out = nic.addresses.as_ref().is_err_and(|it| !it.is_permanent());
             is_out && !(is_late && nic.fabric == Fabric::Ip)
         })
     }

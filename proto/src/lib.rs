@@ -63,8 +63,8 @@ pub type RequestId = u8;
 /// A path's position on its link, the same at both ends.
 pub type PathId = usize;
 /// The sender numbers the registrations that it offers for mapping, from 1.
-pub type ShareId = u32;
-pub const MAX_SHARE_ID: ShareId = u32::MAX >> 1;
+pub type ExportId = u32;
+pub const MAX_EXPORT_ID: ExportId = u32::MAX >> 1;
 
 /// The caller's memory for one message.
 #[derive(Clone, Copy, Debug, Default)]
@@ -80,7 +80,7 @@ pub struct Buffer {
     /// a bulk stream, and is written at the next test.
     pub is_batched: bool,
     /// Not zero if the receiver has mapped it.
-    pub share: ShareId,
+    pub export: ExportId,
 }
 
 /// The receiver's permission to fill one buffer.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::ShareId;
+use super::ExportId;
 use super::handshake::{ListenerToken, Refusal};
 use super::info::PeerInfo;
 use super::migration::{Commit, RecvWatermark, Resume};
@@ -54,7 +54,7 @@ pub enum LinkMessage {
     QueryPsn(Epoch),
     Commit(Epoch, Commit),
     /// It has deregistered memory that it offered.
-    Unshare(ShareId),
+    Unshare(ExportId),
     /// The message of that number is coming, for a receiver that posts only on demand.
     Announce(u64),
     /// What has kept its messages for a while, or that nothing does any more.
@@ -74,7 +74,7 @@ pub enum LinkMessage {
     /// For each path, a number that changes with every packet.
     Psns(Epoch, Vec<u32>),
     /// An error says that the memory is not mapped: mapping it failed, or it has been unmapped.
-    Mapped(ShareId, Result<(), Refusal>),
+    Mapped(ExportId, Result<(), Refusal>),
     /// Its process is exiting with the link open, and the adapter's acknowledgements of these
     /// messages may be lost with it.
     Exiting(RecvWatermark),

@@ -87,7 +87,7 @@ struct Rails {
 
 impl Striping {
     /// Rails of unequal speed can share a message only if it is cut finely.
-    pub fn over(self, rails: usize) -> Self {
+    pub fn for_rails(self, rails: usize) -> Self {
         match rails {
             1 => self,
             _ => Self {

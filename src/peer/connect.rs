@@ -11,7 +11,7 @@ use futures_lite::FutureExt;
 use super::hello::{self, Failure, Patience, interrupted};
 use super::{Peer, PeerSession, Warning};
 use crate::error::{Error, Fault, Result};
-use crate::protocol::ShareId;
+use crate::protocol::ExportId;
 use crate::protocol::handshake::{ConnectHandle, Hello, ListenerToken, Purpose, Reply};
 use crate::protocol::info::PeerInfo;
 use crate::protocol::message::{Epoch, LinkId};
@@ -154,7 +154,7 @@ impl Peer {
         &self,
         rail: &Candidate,
         link: LinkId,
-        share: ShareId,
+        share: ExportId,
         export: &Export,
     ) -> Result<()> {
         let mut stream = self.connect_over(rail).await?;
@@ -350,11 +350,11 @@ impl Peer {
                     failure
                 }
             };
-            if failure.error.is_lasting() {
+            if failure.error.is_permanent() {
                 fault = failure.error.fault();
             }
             any_refuses |= failure.is_refusal;
-            all_refuse &= failure.is_refusal || failure.error.is_lasting();
+            all_refuse &= failure.is_refusal || failure.error.is_permanent();
             misses.push(format!("{way}: {}", failure.error));
         }
         let misses = misses.join("; ");

@@ -398,7 +398,7 @@ impl PeerSession {
         match greet(&mut stream, &hello).or(is_stopped).await {
             Ok(Reply::Welcome) => Knocked::Alive,
             Ok(_) => Knocked::Nobody,
-            Err(error) if error.is_lasting() => Knocked::Nobody,
+            Err(error) if error.is_permanent() => Knocked::Nobody,
             Err(_) => Knocked::Cut,
         }
     }

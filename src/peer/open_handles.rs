@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::PeerSession;
-use crate::protocol::ShareId;
+use crate::protocol::ExportId;
 use crate::protocol::message::LinkId;
 use crate::runtime::Countdown;
 
@@ -22,18 +22,18 @@ pub struct OpenHandle(Weak<PeerSession>);
 
 #[derive(Default)]
 pub(super) struct OpenHandles {
-    offered: HashMap<(LinkId, ShareId), Arc<OpenHandle>>,
+    offered: HashMap<(LinkId, ExportId), Arc<OpenHandle>>,
     /// The last that was not closed in time.
     overdue: Weak<OpenHandle>,
 }
 
 impl PeerSession {
-    pub fn note_handle_offered(&self, link: LinkId, share: ShareId, handle: Arc<OpenHandle>) {
+    pub fn note_handle_offered(&self, link: LinkId, share: ExportId, handle: Arc<OpenHandle>) {
         let handles = &mut self.state.lock().open_handles;
         handles.offered.insert((link, share), handle);
     }
 
-    pub fn note_handle_closed(&self, link: LinkId, share: ShareId) {
+    pub fn note_handle_closed(&self, link: LinkId, share: ExportId) {
         let handles = &mut self.state.lock().open_handles;
         handles.offered.remove(&(link, share));
     }

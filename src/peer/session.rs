@@ -18,7 +18,7 @@ use super::liveness::Signs;
 use super::open_handles::OpenHandles;
 use super::telemetry::Account;
 use crate::error::{Error, Result};
-use crate::protocol::ShareId;
+use crate::protocol::ExportId;
 use crate::protocol::control_channel::ControlChannel;
 use crate::protocol::handshake::{Secret, Side};
 use crate::protocol::info::PeerInfo;
@@ -92,7 +92,7 @@ pub trait LinkHandler: Send + Sync {
     fn join(self: Arc<Self>, _epoch: Epoch, _path: Option<u8>, _pipe: Pipe) {}
 
     /// The sender offers GPU memory.
-    fn offer(self: Arc<Self>, _share: ShareId, _export: Export) {}
+    fn offer(self: Arc<Self>, _share: ExportId, _export: Export) {}
 
     /// Called again and again while the process exits with the link open. Returns false for as
     /// long as an exit could lose a send that was reported done, or fail one that arrived. It must

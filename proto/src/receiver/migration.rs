@@ -6,7 +6,7 @@ use crate::migration::{Commit, Confirmed, RecvWatermark, Resume};
 use crate::{MAX_RECEIVES, RequestId};
 
 impl<L: RecvMemory> Receiver<L> {
-    pub fn seen(&self) -> RecvWatermark {
+    pub fn watermark(&self) -> RecvWatermark {
         RecvWatermark {
             eager: self.unexpected.seen(),
             first_slot: self.slots.first(),

@@ -277,7 +277,7 @@ impl<L: RecvMemory> Receiver<L> {
     }
 
     pub fn on_frame(&mut self, frame: Frame) -> Result<()> {
-        if frame != Frame::Want {
+        if frame != Frame::GrantRequest {
             return Err(frame.misplaced());
         }
         self.granting = Granting::On;
@@ -287,7 +287,7 @@ impl<L: RecvMemory> Receiver<L> {
     }
 
     /// The open slot whose number ends in these bits.
-    pub fn slot_ending_in(&self, low: u8) -> u64 {
+    pub fn expand_slot(&self, low: u8) -> u64 {
         let first = self.slots.first();
         first + u64::from(low.wrapping_sub(first as u8))
     }
@@ -332,7 +332,7 @@ impl<L: RecvMemory> Receiver<L> {
         }
         if self.granting == Granting::Stopping {
             self.granting = Granting::Off;
-            return Some(Frame::Quiet);
+            return Some(Frame::GrantsPaused);
         }
         self.unexpected
             .credit_due()
@@ -387,7 +387,7 @@ impl<L: RecvMemory> Receiver<L> {
     }
 
     /// Whether the sender has at least two large buffers to fill.
-    pub fn has_granted_plenty(&self) -> bool {
+    pub fn has_large_grants(&self) -> bool {
         let is_granted = |slot: &Slot| !matches!(slot.state, Filling::Posted | Filling::Filled);
         let is_large = |slot: &Slot| slot.buffer.len as usize > EAGER_LIMIT;
         let slots = self.slots.from(0);
@@ -420,7 +420,7 @@ impl<L: RecvMemory> Receiver<L> {
     }
 
     /// `rail_of` gives `None` for the path of mapped messages.
-    pub fn take_carried(&mut self, rail_of: impl Fn(PathId) -> Option<usize>) -> TrafficCounts {
+    pub fn take_traffic(&mut self, rail_of: impl Fn(PathId) -> Option<usize>) -> TrafficCounts {
         let mut carried = std::mem::take(&mut self.carried);
         for (id, path) in self.paths.iter_mut().enumerate() {
             *match rail_of(id) {

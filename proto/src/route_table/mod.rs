@@ -268,7 +268,7 @@ impl RouteTable {
         let errors = self.ranked(constraints, since).into_iter().map(|entry| {
             let has_failed = matches!(entry.record.state, RouteState::Failed { at } if at >= since);
             let error = entry.record.last_error();
-            error.filter(|error| has_failed && error.is_lasting())
+            error.filter(|error| has_failed && error.is_permanent())
         });
         errors.collect::<Option<Vec<_>>>()?.first().copied()
     }

@@ -165,7 +165,8 @@ impl Sender {
 
     /// What to tell the receiver after a send, taken or not.
     pub fn grant_request(&mut self) -> Option<Frame> {
-        (self.missed_grant && std::mem::take(&mut self.receiver_quiet)).then_some(Frame::Want)
+        (self.missed_grant && std::mem::take(&mut self.receiver_quiet))
+            .then_some(Frame::GrantRequest)
     }
 
     /// The next piece to carry, and the path that must carry it.
@@ -201,7 +202,7 @@ impl Sender {
         let address = send.buffer.address + u64::from(offset);
         let (header, source) = match rest.is_mapped {
             true => (
-                Frame::Mapped(chunk, send.buffer.share, address),
+                Frame::Mapped(chunk, send.buffer.export, address),
                 Buffer::default(),
             ),
             false => (
@@ -230,7 +231,7 @@ impl Sender {
             Frame::Grant(grant) => self.on_grant(grant),
             Frame::Ack { path, chunks } => self.on_delivered(path as PathId, chunks),
             Frame::Credit { released } => self.eager.release(released),
-            Frame::Quiet => {
+            Frame::GrantsPaused => {
                 self.receiver_quiet = true;
                 Ok(())
             }
@@ -322,7 +323,7 @@ impl Sender {
         self.schedule.chunks(path)
     }
 
-    pub fn take_carried(&mut self) -> TrafficCounts {
+    pub fn take_traffic(&mut self) -> TrafficCounts {
         self.schedule.hand_in(&mut self.carried);
         std::mem::take(&mut self.carried)
     }
@@ -443,13 +444,13 @@ impl Sender {
     }
 
     /// The receiver has closed the link with these slots unfilled. The rest of the sends arrived.
-    pub fn on_parting(&mut self, unfilled: &[u64]) {
+    pub fn on_receiver_closed(&mut self, unfilled: &[u64]) {
         self.rewind();
         self.complete_unless(|slot| unfilled.contains(&slot));
     }
 
     /// The receiver has exited without closing the link, and had this much by then.
-    pub fn on_seen(&mut self, seen: RecvWatermark) {
+    pub fn on_receiver_exit(&mut self, seen: RecvWatermark) {
         self.rewind();
         self.complete_unless(|slot| slot >= seen.first_slot);
         self.complete_eager(seen.eager);
@@ -507,7 +508,7 @@ impl Send {
             len: self.buffer.len,
             on_gpu: self.buffer.on_gpu || self.target.staged,
             is_batched: self.buffer.is_batched,
-            is_mapped: maps && self.buffer.share != 0 && self.target.staged,
+            is_mapped: maps && self.buffer.export != 0 && self.target.staged,
         }
     }
 }

@@ -11,7 +11,7 @@ const ADDRESS: u64 = 1 << 40;
 fn pieces(
     striping: Striping,
     paths: usize,
-    share: ShareId,
+    export: ExportId,
     to_gpu: bool,
     len: u32,
 ) -> Vec<(PathId, Transmit)> {
@@ -30,7 +30,7 @@ fn pieces(
         address: ADDRESS,
         len,
         on_gpu: true,
-        share,
+        export,
         ..Buffer::default()
     };
     assert!(sender.send(0, buffer, |_| ()).unwrap().is_some());
@@ -55,12 +55,12 @@ fn a_mapped_message_takes_its_own_path_as_addresses_with_no_window() {
 
 #[test]
 fn all_else_is_staged_and_keeps_off_that_path() {
-    for (striping, share, to_gpu, paths) in [
+    for (striping, export, to_gpu, paths) in [
         (MAPPING, 0, true, [2, 3]),
         (MAPPING, 7, false, [2, 3]),
         (TCP, 7, true, [1, 2]),
     ] {
-        let pieces = pieces(striping, 4, share, to_gpu, 64 << 10);
+        let pieces = pieces(striping, 4, export, to_gpu, 64 << 10);
         let is_staged = |piece: &Transmit| matches!(piece.header, Frame::Chunk(_));
         assert!(pieces.iter().all(|(_, piece)| is_staged(piece)));
         assert_eq!(Vec::from_iter(pieces.iter().map(|it| it.0)), paths);

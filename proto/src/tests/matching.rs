@@ -153,12 +153,12 @@ fn replies_may_wait_only_while_the_sender_has_two_large_buffers() {
     let large = EAGER_LIMIT + 1;
     for (len, is_plenty) in [(large, false), (8, false), (large, true)] {
         pair.post(&[(0, len)]);
-        assert_eq!(pair.receiver.has_granted_plenty(), is_plenty);
+        assert_eq!(pair.receiver.has_large_grants(), is_plenty);
     }
     pair.settle();
     pair.send(0, &payload(0, large)).unwrap();
     pair.settle();
-    assert!(!pair.receiver.has_granted_plenty());
+    assert!(!pair.receiver.has_large_grants());
 }
 
 #[test]
@@ -245,7 +245,7 @@ fn frames_that_no_correct_peer_sends_are_errors() {
         Frame::Ack { path: 1, chunks: 0 },
         Frame::Credit { released: 1 },
         Frame::Grant(Grant::default()),
-        Frame::Want,
+        Frame::GrantRequest,
     ] {
         assert_eq!(
             granted().sender.on_frame(frame).unwrap_err().fault(),

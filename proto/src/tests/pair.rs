@@ -79,7 +79,7 @@ impl Pair {
             grant_requests: VecDeque::new(),
             chunks_read: vec![0; paths],
         };
-        let commit = pair.sender.commit(pair.receiver.seen());
+        let commit = pair.sender.commit(pair.receiver.watermark());
         let resume = pair
             .receiver
             .on_commit(&commit, true, || pair.memory.clone());

@@ -39,7 +39,7 @@ struct Link {
 
 impl Link {
     fn new(striping: Striping, paths_per_rail: usize) -> Self {
-        let mut schedule = Schedule::new(striping.over(2));
+        let mut schedule = Schedule::new(striping.for_rails(2));
         let express = striping.express_limit.map(|_| 0);
         let rails = express
             .into_iter()

@@ -20,7 +20,7 @@ use crate::protocol::message::{
     Acceptance, Epoch, LinkMessage, Proposal, RdmaEndpoint, Reject, Report,
 };
 use crate::protocol::migration::{Commit, Resume};
-use crate::protocol::{RAILS, ShareId};
+use crate::protocol::{ExportId, RAILS};
 use crate::runtime::Task;
 use crate::sys::epoll::{HUNG_UP, READABLE};
 use crate::sys::limits;
@@ -86,7 +86,7 @@ impl LinkHandler for Core {
         self.with(State::reply);
     }
 
-    fn offer(self: Arc<Self>, share: ShareId, export: Export) {
+    fn offer(self: Arc<Self>, share: ExportId, export: Export) {
         self.with(|state| self.take_offer(state, share, export));
     }
 
@@ -105,7 +105,7 @@ impl LinkHandler for Core {
         if state.path_set.is_streamed() {
             return false;
         }
-        let seen = state.receiver.seen();
+        let seen = state.receiver.watermark();
         if std::mem::replace(&mut state.path_set.told_seen, seen) != seen {
             self.send_message(LinkMessage::Exiting(seen));
         }
@@ -220,7 +220,7 @@ impl Core {
         let answer = made.map(|(path_set, endpoints)| {
             proposed.path_set = Some(path_set);
             Acceptance {
-                seen: state.receiver.seen(),
+                seen: state.receiver.watermark(),
                 stages: self.device.takes_gpu_memory(),
                 wants_single_socket: limits::are_descriptors_scarce(),
                 endpoints,
@@ -244,7 +244,7 @@ impl Core {
             .switch(&path_set.routes[0], state.receiver.bytes_received());
         state.epoch = epoch;
         let resume = self.replace_path_set(state, path_set, commit)?;
-        state.path_set.tell_seen(state.receiver.seen());
+        state.path_set.tell_seen(state.receiver.watermark());
         state.note_move();
         if let Err(error) = is_in_reach {
             // Ahead of the resume, so that the sender never uses keys that were not made.

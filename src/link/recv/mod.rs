@@ -383,7 +383,7 @@ impl State {
     fn reply(&mut self) {
         // The sender may already have committed, and then it no longer reads the old paths.
         if let Some(next) = self.proposed.as_mut().and_then(|it| it.path_set.as_mut()) {
-            next.tell_seen(self.receiver.seen());
+            next.tell_seen(self.receiver.watermark());
         }
         if self.life.is_good()
             && self.broken.is_none()

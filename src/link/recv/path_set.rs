@@ -106,7 +106,7 @@ impl PathSet {
     pub fn reply(&mut self, receiver: &mut Receiver) -> Result<()> {
         if let Some(control) = &mut self.control {
             let is_recent = |at: Instant| at.elapsed() < REPLY_INTERVAL;
-            if self.replied_at.is_some_and(is_recent) && receiver.has_granted_plenty() {
+            if self.replied_at.is_some_and(is_recent) && receiver.has_large_grants() {
                 return Ok(());
             }
             while let Some(grant) = receiver.next_grant() {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{Core, State};
 use crate::error::Error;
 use crate::memory::Region;
-use crate::protocol::ShareId;
+use crate::protocol::ExportId;
 use crate::protocol::message::{LinkMessage, Message};
 use crate::sys::staging::{Export, Stager};
 use crate::transport::cuda_ipc::{Import, Imports};
@@ -23,7 +23,7 @@ pub struct Shares {
     /// That of the link's first GPU memory. A process that has none is given no CUDA context.
     stager: Option<Arc<Stager>>,
     /// Offers that wait for the stager, and `None` for those that are being mapped.
-    pending: HashMap<ShareId, Option<Export>>,
+    pending: HashMap<ExportId, Option<Export>>,
 }
 
 impl Core {
@@ -45,7 +45,7 @@ impl Core {
         }
     }
 
-    pub(super) fn take_offer(self: &Arc<Self>, state: &mut State, id: ShareId, export: Export) {
+    pub(super) fn take_offer(self: &Arc<Self>, state: &mut State, id: ExportId, export: Export) {
         let shares = &mut state.shares;
         // The sender repeats an offer whose reply was cut off.
         if shares.pending.contains_key(&id) || shares.imports.contains(id) {
@@ -71,7 +71,7 @@ impl Core {
         self.send_message(LinkMessage::Mapped(id, Err((&refusal).into())));
     }
 
-    pub(super) fn unmap(&self, state: &mut State, id: ShareId) {
+    pub(super) fn unmap(&self, state: &mut State, id: ExportId) {
         // An offer that is being mapped is answered when that has ended.
         if let Some(Some(_parked)) = state.shares.pending.remove(&id) {
             self.send_message(unmapped(id));
@@ -95,7 +95,7 @@ impl Core {
     }
 
     /// Blocks.
-    fn map(&self, stager: &Arc<Stager>, id: ShareId, export: &Export) {
+    fn map(&self, stager: &Arc<Stager>, id: ExportId, export: &Export) {
         let (session, link) = (self.session.clone(), self.id);
         let on_release = move || session.send(&Message::Link(link, unmapped(id)));
         match stager.map(self.session.secret, export) {
@@ -121,7 +121,7 @@ impl Core {
     }
 }
 
-fn unmapped(id: ShareId) -> LinkMessage {
+fn unmapped(id: ExportId) -> LinkMessage {
     LinkMessage::Mapped(
         id,
         Err((&Error::remote("the memory has been unmapped")).into()),

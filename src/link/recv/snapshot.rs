@@ -36,7 +36,7 @@ impl State {
     pub(super) fn collect(&mut self) {
         let carried = self
             .receiver
-            .take_carried(|path| self.path_set.rail_of(path));
+            .take_traffic(|path| self.path_set.rail_of(path));
         self.meter.collect(carried, Default::default());
     }
 

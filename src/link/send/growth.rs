@@ -51,7 +51,7 @@ impl Core {
                 }
                 Err(error) => error,
             };
-            if error.is_lasting() {
+            if error.is_permanent() {
                 self.warn_of_shortage(&error);
                 self.with(|state| {
                     // A host's limits are no reason to leave a route.
@@ -71,7 +71,7 @@ impl Core {
                 .runtime
                 .sleep(poll.unwrap_or(pause))
                 .await;
-            if error.is_lasting() && next.is_optional {
+            if error.is_permanent() && next.is_optional {
                 pause = MAX_RETRY_PAUSE.min(2 * pause);
             }
         }

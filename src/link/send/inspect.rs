@@ -209,7 +209,7 @@ impl LinkHandler for Core {
                     if let Some(LinkMessage::Resume(_, resume)) = &state.answer {
                         let _ = state.sender.on_resume(resume, Striping::default(), false);
                     }
-                    state.sender.on_parting(&unfilled);
+                    state.sender.on_receiver_closed(&unfilled);
                 }
                 state.life.end(closed_by_peer(error));
                 state.life.expire(Duration::ZERO);

@@ -161,7 +161,8 @@ impl Core {
             paths,
             control: None,
             rails: rails.to_vec(),
-            striping: verbs::striping(&base.settings, self.params.queue_pairs).over(rails.len()),
+            striping: verbs::striping(&base.settings, self.params.queue_pairs)
+                .for_rails(rails.len()),
             takes_eager: false,
             growth: Growth::default(),
             stalls: Stalls::default(),
@@ -220,7 +221,7 @@ impl Core {
             rails: rails.to_vec(),
             striping: Striping {
                 maps,
-                ..striping.over(rails.len())
+                ..striping.for_rails(rails.len())
             },
             takes_eager: !acceptance.stages && !has_single_socket,
             growth: Growth {

@@ -387,7 +387,7 @@ impl State {
             // Its end is expected, and no other frame means anything without the resume.
             let _ = control.read(|frame| {
                 if let Frame::RecvWatermark(seen) = frame {
-                    self.sender.on_seen(seen);
+                    self.sender.on_receiver_exit(seen);
                 }
                 Ok(())
             });
@@ -410,7 +410,7 @@ impl State {
         if let Some(seen) = self.seen_at_exit.take_if(|_| self.life.failure().is_some()) {
             // The paths end first, since they may still be reading those sends' buffers.
             self.leave_path_set();
-            self.sender.on_seen(seen);
+            self.sender.on_receiver_exit(seen);
         }
     }
 

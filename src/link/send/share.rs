@@ -11,7 +11,7 @@ use crate::memory::Region;
 use crate::peer::{OpenHandle, Warning};
 use crate::protocol::message::LinkMessage;
 use crate::protocol::route::Candidate;
-use crate::protocol::{Buffer, MAX_SHARE_ID, ShareId};
+use crate::protocol::{Buffer, ExportId, MAX_EXPORT_ID};
 use crate::runtime::{Task, until};
 use crate::settings::Transports;
 use crate::sys::process;
@@ -26,12 +26,12 @@ const OFFER_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Shares {
-    by_region: HashMap<usize, ShareId>,
-    shares: HashMap<ShareId, Share>,
-    last_id: ShareId,
+    by_region: HashMap<usize, ExportId>,
+    shares: HashMap<ExportId, Share>,
+    last_id: ExportId,
     /// They wait until the link is on a path set that can use them.
-    unoffered: BTreeMap<ShareId, (Result<Export>, Option<Arc<OpenHandle>>)>,
-    retracted: Vec<ShareId>,
+    unoffered: BTreeMap<ExportId, (Result<Export>, Option<Arc<OpenHandle>>)>,
+    retracted: Vec<ExportId>,
     /// Since when a send has waited for a mapping.
     held_since: Option<Instant>,
     is_announced: bool,
@@ -50,12 +50,12 @@ pub struct Share {
 }
 
 enum Errand {
-    Offer(Candidate, ShareId, Result<Export>, Option<Arc<OpenHandle>>),
-    Retract(ShareId),
+    Offer(Candidate, ExportId, Result<Export>, Option<Arc<OpenHandle>>),
+    Retract(ExportId),
 }
 
 /// An offer that fails, or is cancelled with its link, gets no word from the receiver.
-struct UnfinishedOffer<'a>(&'a Core, ShareId);
+struct UnfinishedOffer<'a>(&'a Core, ExportId);
 
 impl Drop for UnfinishedOffer<'_> {
     fn drop(&mut self) {
@@ -119,7 +119,7 @@ impl Shares {
         _loan: Option<Loan>,
     ) {
         self.remove(region);
-        if self.last_id == MAX_SHARE_ID {
+        if self.last_id == MAX_EXPORT_ID {
             return;
         }
         self.last_id += 1;
@@ -147,7 +147,10 @@ impl State {
             return Some(buffer);
         };
         match shares.shares.get(&share)?.is_mapped {
-            Some(true) => Some(Buffer { share, ..buffer }),
+            Some(true) => Some(Buffer {
+                export: share,
+                ..buffer
+            }),
             None if self.sender.would_map(tag) => {
                 let waited = shares.held_since.get_or_insert_with(Instant::now).elapsed();
                 (waited >= MAPPING_TIME).then_some(buffer)
@@ -193,12 +196,12 @@ impl Core {
         }
     }
 
-    async fn offer(&self, rail: &Candidate, id: ShareId, export: &Export) -> Result<()> {
+    async fn offer(&self, rail: &Candidate, id: ExportId, export: &Export) -> Result<()> {
         let is_wanted =
             |state: &mut State| state.life.is_good() && state.shares.shares.contains_key(&id);
         for _ in 1..OFFER_ATTEMPTS {
             match self.peer.share(rail, self.id, id, export).await {
-                Err(cause) if !cause.is_lasting() && self.with(is_wanted) == Some(true) => {
+                Err(cause) if !cause.is_permanent() && self.with(is_wanted) == Some(true) => {
                     self.services.base.runtime.sleep(OFFER_PAUSE).await;
                 }
                 outcome => return outcome,
@@ -229,7 +232,7 @@ impl Core {
         }
     }
 
-    pub(super) fn take_verdict(&self, state: &mut State, id: ShareId, verdict: Result<()>) {
+    pub(super) fn take_verdict(&self, state: &mut State, id: ExportId, verdict: Result<()>) {
         let (shares, params, host) = (&mut state.shares, &self.params, &self.host);
         let Some(share) = shares.shares.get_mut(&id).filter(|_| state.life.is_good()) else {
             return;

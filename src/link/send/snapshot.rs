@@ -61,7 +61,7 @@ impl Core {
 impl State {
     pub(super) fn collect(&mut self) {
         let retransmitted = self.path_set.as_ref().map(PathSet::retransmitted);
-        let carried = self.sender.take_carried();
+        let carried = self.sender.take_traffic();
         (self.meter).collect(carried, retransmitted.unwrap_or_default());
     }
 

@@ -230,7 +230,7 @@ fn copy(batch: &[Transfer], held: &Held) {
             .filter(|it| outcome.is_err() || it.is_void.get())
         {
             if let Some((stream, _)) = &held[transfer.tag] {
-                stream.fail(outcome.clone().err().unwrap_or_else(Error::taken_back));
+                stream.fail(outcome.clone().err().unwrap_or_else(Error::source_revoked));
             }
         }
     }

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::RwLock;
 
 use crate::error::{Error, Result};
-use crate::protocol::ShareId;
+use crate::protocol::ExportId;
 use crate::sys::staging::Mapping;
 
 #[derive(Default)]
 pub struct Imports {
-    mappings: RwLock<HashMap<ShareId, Arc<Import>>>,
+    mappings: RwLock<HashMap<ExportId, Arc<Import>>>,
     bytes_copied: AtomicU64,
 }
 
@@ -43,15 +43,15 @@ impl Drop for OnDrop {
 
 impl Imports {
     /// Returns the mapping that had that id. As with all that this hands back, dropping it may block.
-    pub fn insert(&self, id: ShareId, import: Arc<Import>) -> Option<Arc<Import>> {
+    pub fn insert(&self, id: ExportId, import: Arc<Import>) -> Option<Arc<Import>> {
         self.mappings.write().insert(id, import)
     }
 
-    pub fn contains(&self, id: ShareId) -> bool {
+    pub fn contains(&self, id: ExportId) -> bool {
         self.mappings.read().contains_key(&id)
     }
 
-    pub fn remove(&self, id: ShareId) -> Option<Arc<Import>> {
+    pub fn remove(&self, id: ExportId) -> Option<Arc<Import>> {
         self.mappings.write().remove(&id)
     }
 
@@ -69,10 +69,15 @@ impl Imports {
     }
 
     /// The mapping that holds those bytes of the sender's, and our address for them.
-    pub(super) fn locate(&self, id: ShareId, address: u64, len: u32) -> Result<(Arc<Import>, u64)> {
+    pub(super) fn locate(
+        &self,
+        id: ExportId,
+        address: u64,
+        len: u32,
+    ) -> Result<(Arc<Import>, u64)> {
         let mappings = self.mappings.read();
         // The word that takes a buffer back may overtake the end of the stream.
-        let import = mappings.get(&id).ok_or_else(Error::taken_back)?;
+        let import = mappings.get(&id).ok_or_else(Error::source_revoked)?;
         let outside = || Error::violation("a chunk that lies outside its export");
         let from = import.mapping.locate(address, len).ok_or_else(outside)?;
         Ok((import.clone(), from))

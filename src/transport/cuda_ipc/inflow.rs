@@ -105,7 +105,7 @@ impl Inflow {
 
     fn relay(&mut self, transfer: &Transfer, place: &Buffer) -> Result<()> {
         if self.pipe.is_withdrawn() {
-            return Err(Error::taken_back());
+            return Err(Error::source_revoked());
         }
         let len = transfer.len as usize;
         self.relay.resize(RELAY_BYTES, 0);
@@ -114,7 +114,7 @@ impl Inflow {
             // SAFETY: the source was located.
             unsafe { transfer.mapping.read(transfer.from + offset as u64, bytes) }?;
             if self.pipe.is_withdrawn() {
-                return Err(Error::taken_back());
+                return Err(Error::source_revoked());
             }
             // SAFETY: a claim covers the place.
             unsafe { memory::fill(place, offset, bytes) }?;

@@ -265,9 +265,9 @@ impl Inlet {
                 }
                 _ => return self.follow(immediate, path, receiver),
             };
-            return receiver.on_stripe_part(path, receiver.slot_ending_in(slot), len, stripe_part);
+            return receiver.on_stripe_part(path, receiver.expand_slot(slot), len, stripe_part);
         };
-        receiver.on_whole(path, receiver.slot_ending_in(slot), len)
+        receiver.on_whole(path, receiver.expand_slot(slot), len)
     }
 
     /// For the notices that go by the cursor.
@@ -285,7 +285,7 @@ impl Inlet {
             }
             other => unreachable!("{other:?} needs no cursor"),
         };
-        receiver.on_chunk(path, receiver.slot_ending_in(slot), len, total)
+        receiver.on_chunk(path, receiver.expand_slot(slot), len, total)
     }
 }
 
@@ -300,11 +300,7 @@ fn hear_several(
     while members != 0 {
         let before = members.trailing_zeros() as u8;
         members &= members - 1;
-        receiver.on_whole(
-            path,
-            receiver.slot_ending_in(last.wrapping_sub(before)),
-            len,
-        )?;
+        receiver.on_whole(path, receiver.expand_slot(last.wrapping_sub(before)), len)?;
     }
     Ok(())
 }

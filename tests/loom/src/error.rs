@@ -24,7 +24,7 @@ impl Error {
         Self(format!("cannot {action}: {cause}"))
     }
 
-    pub fn taken_back() -> Self {
+    pub fn source_revoked() -> Self {
         Self::local("taken back")
     }
 }

@@ -44,8 +44,8 @@ fn a_frame_decodes_only_from_its_own_encoding() {
         Frame::Grant(Grant::default()),
         Frame::Ack { path: 1, chunks: 5 },
         Frame::Credit { released: 64 },
-        Frame::Quiet,
-        Frame::Want,
+        Frame::GrantsPaused,
+        Frame::GrantRequest,
         Frame::RecvWatermark(Default::default()),
     ];
     fuzz(|random, verdicts| {

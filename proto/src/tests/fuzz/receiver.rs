@@ -114,7 +114,7 @@ impl Victim {
                         })?;
                     }
                 }
-                6 => self.receiver.on_frame(Frame::Want).unwrap(),
+                6 => self.receiver.on_frame(Frame::GrantRequest).unwrap(),
                 _ => {
                     let commit = over_the_wire(self.account(random), random);
                     verdicts.count(self.commit(&commit, random.one_in(2)))?;
@@ -200,7 +200,7 @@ impl Victim {
             eager: eager.collect(),
             confirmed,
             next_slot: about(self.next_grant, random),
-            first_eager: about(self.receiver.seen().eager, random),
+            first_eager: about(self.receiver.watermark().eager, random),
         }
     }
 

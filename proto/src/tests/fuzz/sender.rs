@@ -41,7 +41,9 @@ fn no_receiver_makes_a_sender_read_outside_an_open_send() {
         if victim.on_error(random, verdicts).is_some() {
             let unfilled = victim.grants.keys().map(|&slot| about(slot, random));
             victim.paths = Default::default();
-            victim.sender.on_parting(&unfilled.collect::<Vec<_>>());
+            victim
+                .sender
+                .on_receiver_closed(&unfilled.collect::<Vec<_>>());
         }
         victim.test();
         // A link that closes gives its account, whatever went before.
@@ -118,7 +120,7 @@ impl Victim {
                     released: self.released,
                 }
             }
-            _ => Frame::Quiet,
+            _ => Frame::GrantsPaused,
         }
     }
 

@@ -142,7 +142,7 @@ impl PathSet {
         let mut path_set = Self {
             epoch,
             targets: is_stream.then(Targets::default),
-            striping: striping.over(rails),
+            striping: striping.for_rails(rails),
             rails,
             streams: usize::from(is_stream && (needs_bulk || !random.one_in(3))) * rails * per_rail,
             paths: Vec::new(),

@@ -204,7 +204,7 @@ impl World {
             let answer = match std::mem::take(&mut self.rx.objects) {
                 true => Err(Reject::Failed((&Error::path("no queue pair")).into())),
                 false => Ok(Acceptance {
-                    seen: self.rx.receiver.seen(),
+                    seen: self.rx.receiver.watermark(),
                     stages: self.plan.receiver_stages,
                     wants_single_socket: false,
                     endpoints: Vec::new(),
@@ -297,7 +297,7 @@ impl World {
                 .note(Rare::TcpToVerbs, old.is_stream() && !is_stream && paths > 0);
         }
         let receiver = &mut self.rx.receiver;
-        let (eager, bytes) = (receiver.seen().eager, receiver.bytes_received());
+        let (eager, bytes) = (receiver.watermark().eager, receiver.bytes_received());
         let resume = receiver.on_commit(commit, is_stream, || {
             if let Some(old) = old {
                 self.path_sets[old].is_fenced = self.plan.fences;
@@ -305,7 +305,7 @@ impl World {
             approach
         });
         (0..paths).for_each(|_| receiver.add_path());
-        let has_eager = receiver.seen().eager > eager;
+        let has_eager = receiver.watermark().eager > eager;
         self.reached.note(Rare::AccountBroughtEager, has_eager);
         self.reached.note(
             Rare::AccountFilledABuffer,
@@ -344,12 +344,12 @@ impl World {
                         continue;
                     }
                     for Chunk { slot, len, .. } in path.withheld.drain(..) {
-                        let slot = receiver.slot_ending_in(slot as u8);
+                        let slot = receiver.expand_slot(slot as u8);
                         receiver.on_whole(id, slot, len).unwrap();
                     }
                     let slot = match path_set.is_stream() {
                         true => chunk.slot,
-                        false => receiver.slot_ending_in(chunk.slot as u8),
+                        false => receiver.expand_slot(chunk.slot as u8),
                     };
                     match (notice, chunk.total()) {
                         (Notice::Counted(stripe_part), _) => {

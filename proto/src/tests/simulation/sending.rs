@@ -318,7 +318,7 @@ impl World {
                 .unwrap();
             self.test_sends();
         }
-        self.tx.sender.on_parting(unfilled);
+        self.tx.sender.on_receiver_closed(unfilled);
         let completed = self.test_sends();
         self.reached
             .note(Rare::PartingCompletedASend, completed > 0);

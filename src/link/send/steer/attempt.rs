@@ -95,7 +95,7 @@ impl Steering {
         match setback {
             Some(Setback::NeedsRdma(cause)) => self.keep_to_rdma(&cause),
             Some(Setback::Failed(cause)) => {
-                self.suffer_setback(&lease.routes, &cause, cause.is_lasting())
+                self.suffer_setback(&lease.routes, &cause, cause.is_permanent())
                     .await
             }
             None => {}

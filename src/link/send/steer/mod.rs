@@ -82,7 +82,7 @@ impl Steering {
             let Some(rails) = core.peer.search(&query, when_stranded).await? else {
                 turn = None;
                 match self.forgive().await {
-                    Some(error) if error.is_lasting() => return Err(self.no_path_set(&error)),
+                    Some(error) if error.is_permanent() => return Err(self.no_path_set(&error)),
                     _ => continue,
                 }
             };

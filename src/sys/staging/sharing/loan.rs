@@ -46,7 +46,7 @@ impl Loans {
             .lock()
             .get(token)
             .cloned()
-            .ok_or_else(Error::taken_back)
+            .ok_or_else(Error::source_revoked)
     }
 }
 
@@ -54,7 +54,7 @@ impl Lent {
     /// The memory stays while the result lives. One batch may hold it many times.
     pub fn hold(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let is_open = self.is_open.read_recursive();
-        is_open.then_some(is_open).ok_or_else(Error::taken_back)
+        is_open.then_some(is_open).ok_or_else(Error::source_revoked)
     }
 }
 
