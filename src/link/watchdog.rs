@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::snapshot::LinkSnapshot;
 use crate::error::{Error, Result};
 use crate::peer::Context;
-use crate::runtime::{Doorbell, Handle, Rings};
+use crate::runtime::{Doorbell, DoorbellListener, Handle};
 
 const TICKS_PER_TIMEOUT: u32 = 10;
 const TICKS: std::ops::RangeInclusive<Duration> =
@@ -28,7 +28,7 @@ const SHEDDING_SWEEPS: std::ops::RangeInclusive<u8> = 2..=5;
 const LINKS_IN_BLOCK: usize = u64::BITS as usize;
 
 pub trait Watched: Send + Sync {
-    /// Calls [`Attention::rest`] if nothing is under way.
+    /// Calls [`WatchdogHandle::rest`] if nothing is under way.
     fn inspect(self: Arc<Self>);
 
     /// Gives back the pages of its empty buffers. False if a later call might give back more.
@@ -42,7 +42,7 @@ pub struct Watchdog(Arc<Shared>);
 
 /// A link's way to call the watchdog, with no lock and no allocation. It is used under the link's
 /// own lock.
-pub struct Attention {
+pub struct WatchdogHandle {
     flags: Arc<Flags>,
     bit: u64,
     place: usize,
@@ -58,12 +58,12 @@ struct Shared {
 
 #[derive(Default)]
 struct Table {
-    wards: Vec<Option<Ward>>,
+    entries: Vec<Option<Entry>>,
     vacant: Vec<usize>,
     blocks: Vec<Arc<Flags>>,
 }
 
-struct Ward {
+struct Entry {
     link: Weak<dyn Watched>,
     /// Since its last inspection, while it may have memory to give back.
     sweeps: Option<u8>,
@@ -96,11 +96,11 @@ impl Watchdog {
         Ok(Self(shared))
     }
 
-    pub fn watch(&self, link: Weak<dyn Watched>) -> Attention {
+    pub fn watch(&self, link: Weak<dyn Watched>) -> WatchdogHandle {
         let mut table = self.0.table.lock();
         let place = table.vacancy();
-        table.wards[place] = Some(Ward { link, sweeps: None });
-        Attention {
+        table.entries[place] = Some(Entry { link, sweeps: None });
+        WatchdogHandle {
             flags: table.blocks[place / LINKS_IN_BLOCK].clone(),
             bit: 1 << (place % LINKS_IN_BLOCK),
             place,
@@ -110,12 +110,12 @@ impl Watchdog {
 
     pub fn links(&self) -> Vec<Weak<dyn Watched>> {
         let table = self.0.table.lock();
-        let wards = table.wards.iter().flatten();
-        wards.map(|ward| ward.link.clone()).collect()
+        let entries = table.entries.iter().flatten();
+        entries.map(|entry| entry.link.clone()).collect()
     }
 }
 
-impl Attention {
+impl WatchdogHandle {
     #[inline(always)]
     pub fn raise(&self) {
         if self.flags.active.load(Relaxed) & self.bit == 0 {
@@ -139,17 +139,17 @@ impl Attention {
     }
 }
 
-impl Drop for Attention {
+impl Drop for WatchdogHandle {
     fn drop(&mut self) {
         self.rest();
         let mut table = self.shared.table.lock();
-        table.wards[self.place] = None;
+        table.entries[self.place] = None;
         table.vacant.push(self.place);
     }
 }
 
 impl Shared {
-    async fn run(self: Arc<Self>, runtime: Handle, tick: Duration, mut rings: Rings) {
+    async fn run(self: Arc<Self>, runtime: Handle, tick: Duration, mut rings: DoorbellListener) {
         let active = |flags: &Flags| flags.active.load(SeqCst);
         let urgent = |flags: &Flags| flags.urgent.swap(0, SeqCst);
         loop {
@@ -176,7 +176,7 @@ impl Shared {
 
     /// Returns whether there was any link among those.
     async fn inspect(&self, chosen: impl Fn(&Flags) -> u64) -> bool {
-        let links = self.table.lock().summon(chosen);
+        let links = self.table.lock().take_flagged(chosen);
         for link in &links {
             link.upgrade().into_iter().for_each(Watched::inspect);
             future::yield_now().await;
@@ -197,7 +197,7 @@ impl Shared {
             let due = self.table.lock().sweep();
             for (place, link) in due {
                 if link.upgrade().is_some_and(Watched::trim) {
-                    self.table.lock().excuse(place);
+                    self.table.lock().mark_trimmed(place);
                 }
                 future::yield_now().await;
             }
@@ -208,21 +208,21 @@ impl Shared {
 impl Table {
     fn vacancy(&mut self) -> usize {
         self.vacant.pop().unwrap_or_else(|| {
-            self.wards.push(None);
-            let blocks = self.wards.len().div_ceil(LINKS_IN_BLOCK);
+            self.entries.push(None);
+            let blocks = self.entries.len().div_ceil(LINKS_IN_BLOCK);
             self.blocks.resize_with(blocks, Arc::default);
-            self.wards.len() - 1
+            self.entries.len() - 1
         })
     }
 
-    fn summon(&mut self, chosen: impl Fn(&Flags) -> u64) -> Vec<Weak<dyn Watched>> {
+    fn take_flagged(&mut self, chosen: impl Fn(&Flags) -> u64) -> Vec<Weak<dyn Watched>> {
         let mut links = Vec::new();
-        for (flags, wards) in (self.blocks.iter()).zip(self.wards.chunks_mut(LINKS_IN_BLOCK)) {
+        for (flags, entries) in (self.blocks.iter()).zip(self.entries.chunks_mut(LINKS_IN_BLOCK)) {
             let mut bits = chosen(flags);
             while bits != 0 {
-                if let Some(ward) = &mut wards[bits.trailing_zeros() as usize] {
-                    ward.sweeps = Some(0);
-                    links.push(ward.link.clone());
+                if let Some(entry) = &mut entries[bits.trailing_zeros() as usize] {
+                    entry.sweeps = Some(0);
+                    links.push(entry.link.clone());
                 }
                 bits &= bits - 1;
             }
@@ -231,24 +231,28 @@ impl Table {
     }
 
     fn awaits_sweep(&self) -> bool {
-        self.wards.iter().flatten().any(|it| it.sweeps.is_some())
+        self.entries.iter().flatten().any(|it| it.sweeps.is_some())
     }
 
     /// Returns the links that are to shed, with their places.
     fn sweep(&mut self) -> Vec<(usize, Weak<dyn Watched>)> {
-        let age = |(place, ward): (usize, &mut Option<Ward>)| {
-            let ward = ward.as_mut()?;
-            let sweeps = ward.sweeps? + 1;
-            ward.sweeps = Some(sweeps).filter(|sweeps| sweeps < SHEDDING_SWEEPS.end());
-            (SHEDDING_SWEEPS.contains(&sweeps)).then(|| (place, ward.link.clone()))
+        let age = |(place, entry): (usize, &mut Option<Entry>)| {
+            let entry = entry.as_mut()?;
+            let sweeps = entry.sweeps? + 1;
+            entry.sweeps = Some(sweeps).filter(|sweeps| sweeps < SHEDDING_SWEEPS.end());
+            (SHEDDING_SWEEPS.contains(&sweeps)).then(|| (place, entry.link.clone()))
         };
-        self.wards.iter_mut().enumerate().filter_map(age).collect()
+        self.entries
+            .iter_mut()
+            .enumerate()
+            .filter_map(age)
+            .collect()
     }
 
     /// Unless it has worked again since the sweep began.
-    fn excuse(&mut self, place: usize) {
-        if let Some(ward) = &mut self.wards[place] {
-            ward.sweeps.take_if(|sweeps| *sweeps > 0);
+    fn mark_trimmed(&mut self, place: usize) {
+        if let Some(entry) = &mut self.entries[place] {
+            entry.sweeps.take_if(|sweeps| *sweeps > 0);
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::sys::epoll::{EventFd, READABLE};
 #[derive(Clone)]
 pub struct Doorbell(Arc<EventFd>);
 
-pub struct Rings {
+pub struct DoorbellListener {
     // Before the descriptor, so that it is dropped first.
     _watch: Watch,
     edges: Edges,
@@ -18,10 +18,10 @@ pub struct Rings {
 }
 
 impl Doorbell {
-    pub fn new(runtime: &Handle) -> io::Result<(Self, Rings)> {
+    pub fn new(runtime: &Handle) -> io::Result<(Self, DoorbellListener)> {
         let doorbell = Self(Arc::new(EventFd::new()?));
         let (_watch, edges) = runtime.watch(doorbell.0.as_raw_fd(), READABLE)?;
-        let rings = Rings {
+        let rings = DoorbellListener {
             _watch,
             edges,
             doorbell: doorbell.clone(),
@@ -34,7 +34,7 @@ impl Doorbell {
     }
 }
 
-impl Rings {
+impl DoorbellListener {
     pub async fn next(&mut self) {
         self.edges.next().await;
         self.doorbell.0.silence();

@@ -21,7 +21,7 @@ use std::time::Duration;
 use async_executor::Executor;
 pub use async_executor::Task;
 pub use braid_proto::Countdown;
-pub use doorbell::{Doorbell, Rings};
+pub use doorbell::{Doorbell, DoorbellListener};
 use event_listener::Event;
 use futures_channel::{mpsc, oneshot};
 use futures_lite::StreamExt;

@@ -25,7 +25,7 @@ use self::path_set::PathSet;
 use self::share::Shares;
 use super::life::{Halt, Life, Wait};
 use super::meter::Meter;
-use super::watchdog::Attention;
+use super::watchdog::WatchdogHandle;
 use super::{LinkContext, NegotiatedParams, Tally};
 use crate::device::Device;
 use crate::error::{Error, Result, Scope};
@@ -75,7 +75,7 @@ struct State {
     receiver: Receiver,
     flushers: Flushers,
     life: Life,
-    attention: Attention,
+    attention: WatchdogHandle,
     /// The last that was committed.
     epoch: Epoch,
     /// The first of the path set's errors.

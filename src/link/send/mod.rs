@@ -26,7 +26,7 @@ use self::share::Shares;
 use super::life::{Halt, Life, Wait};
 use super::meter::Meter;
 use super::stall::Stall;
-use super::watchdog::Attention;
+use super::watchdog::WatchdogHandle;
 use super::{LinkContext, NegotiatedParams, Tally};
 use crate::device::Device;
 use crate::error::{Error, Result, Scope};
@@ -80,7 +80,7 @@ struct State {
     direct: Direct,
     sender: Sender,
     life: Life,
-    attention: Attention,
+    attention: WatchdogHandle,
     /// The last that was committed.
     epoch: Epoch,
     trouble: Trouble,
