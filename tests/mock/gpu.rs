@@ -148,6 +148,22 @@ impl Gpu {
         unsafe { self.function::<Fail>(c"mock_gpu_fail")(call.as_ptr(), code) }
     }
 
+    /// From now on `call` records a `cuda_delayed` and waits before it takes effect, while other
+    /// calls go on. `Duration::MAX` hangs it. The delay replaces an earlier one, so zero releases
+    /// the calls that wait.
+    pub fn delay(&self, call: &'static CStr, delay: Duration) {
+        type Delay = extern "C" fn(*const c_char, u32);
+        let milliseconds = delay.as_millis().try_into().unwrap_or(u32::MAX);
+        // SAFETY: the type is that of gpu/driver.h, and the name outlives the driver.
+        unsafe { self.function::<Delay>(c"mock_gpu_delay")(call.as_ptr(), milliseconds) }
+    }
+
+    /// How many threads wait because of [`Gpu::delay`].
+    pub fn delayed_calls(&self) -> c_int {
+        // SAFETY: the type is that of gpu/driver.h.
+        unsafe { self.function::<extern "C" fn() -> c_int>(c"mock_gpu_delayed_calls")() }
+    }
+
     /// From now on each wait for a stream takes this long before its copies land.
     pub fn delay_copies(&self, delay: Duration) {
         let microseconds = delay.as_micros() as u32;

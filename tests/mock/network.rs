@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use super::{Event, Fabric};
 
@@ -12,6 +13,7 @@ const ROW: u64 = 64;
 const NAME: usize = 32;
 const CONDITIONS: usize = 16;
 const GAPS: usize = 64;
+const FIRMWARE_FAULTS: usize = 32;
 
 /// The members of `struct condition`, after the name.
 #[derive(Clone, Copy)]
@@ -30,16 +32,20 @@ pub(super) struct Network {
     file: File,
     devices: Mutex<Vec<String>>,
     gaps: Mutex<usize>,
+    /// The device and the verb of each row.
+    firmware_faults: Mutex<Vec<[String; 2]>>,
 }
 
 impl Network {
     pub(super) fn new(dir: &Path) -> Self {
         let file = File::create_new(dir.join("network")).unwrap();
-        file.set_len(ROW * (CONDITIONS + GAPS) as u64).unwrap();
+        file.set_len(ROW * (CONDITIONS + GAPS + FIRMWARE_FAULTS) as u64)
+            .unwrap();
         Self {
             file,
             devices: Mutex::default(),
             gaps: Mutex::default(),
+            firmware_faults: Mutex::default(),
         }
     }
 
@@ -60,6 +66,21 @@ impl Network {
 
     fn set(&self, device: &str, field: Field, value: u32) {
         self.change(device, field, |_| value);
+    }
+
+    fn set_firmware_fault(&self, device: &str, verb: &str, delay_ms: u32, code: i32) {
+        let mut faults = self.firmware_faults.lock().unwrap();
+        let row = faults.iter().position(|names| *names == [device, verb]);
+        let row = row.unwrap_or_else(|| {
+            faults.push([device.into(), verb.into()]);
+            faults.len() - 1
+        });
+        assert!(row < FIRMWARE_FAULTS);
+        let offset = (CONDITIONS + GAPS + row) as u64 * ROW;
+        let values = [delay_ms.to_ne_bytes(), code.to_ne_bytes()].concat();
+        self.file.write_all_at(&values, offset + ROW - 8).unwrap();
+        self.write_name(verb, offset + NAME as u64);
+        self.write_name(device, offset);
     }
 
     fn write_name(&self, name: &str, offset: u64) {
@@ -133,5 +154,32 @@ impl Fabric {
     /// Lists a removed device again.
     pub fn restore(&self, device: &str) {
         self.network.set(device, Field::Absent, 0);
+    }
+}
+
+/// Faults of the calls that an adapter's firmware answers: `create_qp`, `modify_qp`, `query_qp`,
+/// `destroy_qp`, `reg_mr` and `dereg_mr`, those for probes included. Other calls and other devices
+/// go on meanwhile. Each call that meets a fault first records a `firmware_fault` with its `call`
+/// and `device`. A new fault replaces the last one for that device and verb.
+impl Fabric {
+    /// The calls fail with the errno `code`, and change nothing.
+    pub fn fail_calls(&self, device: &str, verb: &str, code: i32) {
+        self.network.set_firmware_fault(device, verb, 0, code);
+    }
+
+    /// The calls take effect after `delay`.
+    pub fn delay_calls(&self, device: &str, verb: &str, delay: Duration) {
+        let delay_ms = delay.as_millis().try_into().unwrap_or(u32::MAX);
+        self.network.set_firmware_fault(device, verb, delay_ms, 0);
+    }
+
+    /// The calls wait until [`Fabric::repair_calls`].
+    pub fn hang_calls(&self, device: &str, verb: &str) {
+        self.delay_calls(device, verb, Duration::MAX);
+    }
+
+    /// Ends the fault, and lets the calls that wait go on.
+    pub fn repair_calls(&self, device: &str, verb: &str) {
+        self.delay_calls(device, verb, Duration::ZERO);
     }
 }

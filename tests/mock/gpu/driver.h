@@ -104,6 +104,8 @@ extern _Atomic int live_contexts, live_handles, live_reservations;
 
 struct census mock_gpu_census(void);
 void mock_gpu_fail(const char *call, int code);
+void mock_gpu_delay(const char *call, unsigned milliseconds);
+int mock_gpu_delayed_calls(void);
 void mock_gpu_delay_copies(unsigned microseconds);
 void mock_gpu_hold_copies(bool held);
 int mock_gpu_held_waits(void);

@@ -10,6 +10,9 @@
 bool shut_down;
 static const char *_Atomic failing_call = "";
 static _Atomic int failing_code;
+static const char *_Atomic slow_call = "";
+static _Atomic unsigned slow_ms;
+static _Atomic int delayed_calls;
 
 static bool append(const char *file, const char *format, va_list arguments) {
   const char *directory = getenv("MOCK_VERBS_FABRIC");
@@ -50,6 +53,12 @@ int violation(const char *format, ...) {
 
 int injected(const char *call) {
   if (shut_down) return DEINITIALIZED;
+  if (slow_ms && !strcmp(call, slow_call)) {
+    delayed_calls++;
+    record("cuda_delayed call=%s", call);
+    for (unsigned ms = 0; ms < slow_ms; ms++) usleep(1000);
+    delayed_calls--;
+  }
   int code = strcmp(call, failing_call) ? SUCCESS : failing_code;
   if (code) record("cuda_injected call=%s code=%d", call, code);
   return code;
@@ -59,6 +68,13 @@ void mock_gpu_fail(const char *call, int code) {
   failing_call = call;
   failing_code = code;
 }
+
+void mock_gpu_delay(const char *call, unsigned milliseconds) {
+  slow_call = call;
+  slow_ms = milliseconds;
+}
+
+int mock_gpu_delayed_calls(void) { return delayed_calls; }
 
 void mock_gpu_shut_down(void) { shut_down = true; }
 

@@ -92,6 +92,7 @@ static struct place relayed(uintptr_t address, enum residence residence) {
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
                                 unsigned access) {
+  if (call_firmware(pd->context, "reg_mr")) return NULL;
   uintptr_t start = (uintptr_t)address, in_page = start % getpagesize();
   enum residence residence = cuda_residence(start);
   enum kind kind = residence == ON_GPU   ? REAL_GPU
@@ -131,6 +132,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int a
 
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
                                  int fd, int access) {
+  if (call_firmware(pd->context, "reg_mr")) return NULL;
   // The processor cannot map a GPU's dma-buf. The plugin's iova is the address of the same memory.
   bool on_gpu = cuda_residence(iova) == ON_GPU;
   if (on_gpu && !cuda_prepare(iova)) return fail_with(EIO);
@@ -174,6 +176,7 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
 }
 
 int ibv_dereg_mr(struct ibv_mr *ibv) {
+  if (call_firmware(ibv->context, "dereg_mr")) return errno;
   LOCKED;
   struct mr *mr = (struct mr *)ibv;
   if (!usable(&mr->object, "dereg_mr")) return EINVAL;

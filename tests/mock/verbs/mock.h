@@ -232,6 +232,8 @@ struct condition {
 void open_network(void);
 struct condition *condition_of(const char *device);
 bool is_removed(struct ibv_context *context);  // Sets errno.
+// Waits, or returns an errno, as the test has asked. The caller must not hold the lock.
+int call_firmware(struct ibv_context *context, const char *call);
 bool can_reach(const struct shared_qp *from, const struct shared_qp *to);
 size_t spend_allowance(const struct qp *qp, size_t wanted);
 

@@ -76,6 +76,7 @@ static void record_step(const struct shared_qp *qp) {
 }
 
 int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *given, int mask) {
+  if (call_firmware(ibv->context, "modify_qp")) return errno;
   LOCKED;
   struct qp *qp = (struct qp *)ibv;
   if (!usable(&qp->object, "modify_qp")) return EINVAL;

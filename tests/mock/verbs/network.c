@@ -7,6 +7,10 @@ struct network {
   struct gap {
     char from[32], to[32];
   } gaps[64];
+  struct firmware_fault {
+    char device[32], call[24];
+    _Atomic uint32_t delay_ms, code;
+  } firmware_faults[32];
 };
 
 static struct network *network;
@@ -24,6 +28,20 @@ bool is_removed(struct ibv_context *context) {
   if (context_of(context)->removals == condition_of(context->device->name)->removals) return false;
   errno = EIO;
   return true;
+}
+
+int call_firmware(struct ibv_context *context, const char *call) {
+  const char *device = context->device->name;
+  for (size_t i = 0; i < sizeof network->firmware_faults / sizeof *network->firmware_faults; i++) {
+    struct firmware_fault *fault = &network->firmware_faults[i];
+    if (strcmp(fault->device, device) || strcmp(fault->call, call)) continue;
+    if (fault->delay_ms || fault->code) record("firmware_fault call=%s device=%s", call, device);
+    // The delay is read again each time, so that the test can end it.
+    for (uint64_t start = now_ns(); (now_ns() - start) / 1000000 < fault->delay_ms;) usleep(2000);
+    int code = fault->code;
+    return code ? errno = code : 0;
+  }
+  return 0;
 }
 
 static bool can_transmit(const struct shared_qp *qp) {

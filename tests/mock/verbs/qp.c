@@ -74,6 +74,7 @@ static struct qp *create(struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
 }
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
+  if (call_firmware(pd->context, "create_qp")) return NULL;
   struct qp *qp = create(pd, init);
   if (!qp) return NULL;
   adapter_retain();
@@ -106,7 +107,7 @@ static int destroy(struct qp *qp) {
 }
 
 int ibv_destroy_qp(struct ibv_qp *qp) {
-  int error = destroy((struct qp *)qp);
+  int error = call_firmware(qp->context, "destroy_qp") ?: destroy((struct qp *)qp);
   if (!error) adapter_release();
   return error;
 }
@@ -126,6 +127,7 @@ void enter_error(struct shared_qp *qp) {
 int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask,
                  struct ibv_qp_init_attr *init) {
   (void)mask;
+  if (call_firmware(ibv->context, "query_qp")) return errno;
   LOCKED;
   struct qp *qp = (struct qp *)ibv;
   if (!usable(&qp->object, "query_qp")) return EINVAL;
