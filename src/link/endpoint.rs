@@ -69,7 +69,8 @@ impl Endpoint {
 
     pub fn dial(&self, call: ConnectParams) -> Connecting {
         let dial = send::dial(self.services.clone(), self.device.clone(), call);
-        Connecting(self.services.base.runtime.spawn(dial))
+        let runtime = &self.services.base.runtime;
+        Connecting(runtime.spawn_guarded("connecting", dial, Err))
     }
 
     pub fn needs_dma_bufs(&self) -> bool {

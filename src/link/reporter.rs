@@ -33,7 +33,11 @@ struct Bundle {
 pub fn start(services: &Arc<LinkContext>) {
     let runtime = &services.base.runtime;
     match Board::new(runtime) {
-        Ok(board) => runtime.spawn(serve(services.clone(), board)).detach(),
+        Ok(board) => {
+            let serve = serve(services.clone(), board);
+            (runtime.spawn_guarded("reporting its status", serve, crate::runtime::log_panic))
+                .detach();
+        }
         Err(cause) => log::info!("braid status will not see this process: {cause}"),
     }
 }
@@ -57,8 +61,8 @@ async fn serve(services: Arc<LinkContext>, mut board: Board) {
         {
             // One at a time: a call that hangs keeps its thread, and failover needs the others.
             let task = counting.get_or_insert_with(|| {
-                let (runner, nics) = (runtime.clone(), report.nics.clone());
-                runtime.spawn(async move { runner.offload(move || port_retries(&nics)).await })
+                let nics = report.nics.clone();
+                Box::pin(runtime.offload(move || port_retries(&nics)))
             });
             if let Some(counts) = runtime.within(COUNTER_PATIENCE, task).await {
                 counting = None;

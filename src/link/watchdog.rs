@@ -13,7 +13,9 @@ use parking_lot::Mutex;
 use super::snapshot::LinkSnapshot;
 use crate::error::{Error, Result};
 use crate::peer::Context;
-use crate::runtime::{Doorbell, DoorbellListener, Handle};
+use crate::runtime::{
+    Doorbell, DoorbellListener, Handle, catch_panic, catch_panic_async, log_panic,
+};
 
 const TICKS_PER_TIMEOUT: u32 = 10;
 const TICKS: std::ops::RangeInclusive<Duration> =
@@ -25,6 +27,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 /// The sweeps since its last inspection at which a link is asked to shed. The receiver gives
 /// credit, the sender then reads it, and only then is the receiver's own ring empty.
 const SHEDDING_SWEEPS: std::ops::RangeInclusive<u8> = 2..=5;
+/// A link is inspected after one panic, so that it can end its paths, but not after a second.
+const MAX_PANICS: u8 = 2;
 const LINKS_IN_BLOCK: usize = u64::BITS as usize;
 
 pub trait Watched: Send + Sync {
@@ -33,6 +37,9 @@ pub trait Watched: Send + Sync {
 
     /// Gives back the pages of its empty buffers. False if a later call might give back more.
     fn trim(self: Arc<Self>) -> bool;
+
+    /// Fails the link, because a call of the watchdog has panicked.
+    fn fail(self: Arc<Self>, error: Error);
 
     /// `None` once it is closed.
     fn snapshot(self: Arc<Self>) -> Option<LinkSnapshot>;
@@ -67,6 +74,7 @@ struct Entry {
     link: Weak<dyn Watched>,
     /// Since its last inspection, while it may have memory to give back.
     sweeps: Option<u8>,
+    panics: u8,
 }
 
 /// A bit for each link of a block, so that idle links cost a look next to nothing.
@@ -90,16 +98,20 @@ impl Watchdog {
         let tick = base.settings.probe_timeout() / TICKS_PER_TIMEOUT;
         let tick = tick.clamp(*TICKS.start(), *TICKS.end());
         let run = shared.clone().run(runtime.clone(), tick, rings);
-        runtime.spawn(run).detach();
+        (runtime.spawn_guarded("restarting the watchdog", run, log_panic)).detach();
         let sweep = shared.clone().keep_sweeping(runtime.clone());
-        runtime.spawn(sweep).detach();
+        (runtime.spawn_guarded("trimming idle links", sweep, log_panic)).detach();
         Ok(Self(shared))
     }
 
     pub fn watch(&self, link: Weak<dyn Watched>) -> WatchdogHandle {
         let mut table = self.0.table.lock();
         let place = table.vacancy();
-        table.entries[place] = Some(Entry { link, sweeps: None });
+        table.entries[place] = Some(Entry {
+            link,
+            sweeps: None,
+            panics: 0,
+        });
         WatchdogHandle {
             flags: table.blocks[place / LINKS_IN_BLOCK].clone(),
             bit: 1 << (place % LINKS_IN_BLOCK),
@@ -150,6 +162,22 @@ impl Drop for WatchdogHandle {
 
 impl Shared {
     async fn run(self: Arc<Self>, runtime: Handle, tick: Duration, mut rings: DoorbellListener) {
+        loop {
+            // Links keep their flags, so a new loop misses none of them.
+            let inspecting = self.keep_inspecting(&runtime, tick, &mut rings);
+            if let Err(error) = catch_panic_async("watching links", inspecting).await {
+                log_panic(error);
+            }
+            runtime.sleep(LINGER).await;
+        }
+    }
+
+    async fn keep_inspecting(
+        &self,
+        runtime: &Handle,
+        tick: Duration,
+        rings: &mut DoorbellListener,
+    ) {
         let active = |flags: &Flags| flags.active.load(SeqCst);
         let urgent = |flags: &Flags| flags.urgent.swap(0, SeqCst);
         loop {
@@ -177,14 +205,37 @@ impl Shared {
     /// Returns whether there was any link among those.
     async fn inspect(&self, chosen: impl Fn(&Flags) -> u64) -> bool {
         let links = self.table.lock().take_flagged(chosen);
-        for link in &links {
-            link.upgrade().into_iter().for_each(Watched::inspect);
+        for (place, link) in &links {
+            self.call(*place, link, "inspecting a link", Watched::inspect);
             future::yield_now().await;
         }
         if !links.is_empty() {
             self.has_worked.notify(1);
         }
         !links.is_empty()
+    }
+
+    /// Calls a link, and fails that link alone if the call panics.
+    fn call<T>(
+        &self,
+        place: usize,
+        link: &Weak<dyn Watched>,
+        doing: &str,
+        call: impl FnOnce(Arc<dyn Watched>) -> T,
+    ) -> Option<T> {
+        let strong = link.upgrade()?;
+        let error = match catch_panic(doing, || call(strong)) {
+            Ok(outcome) => return Some(outcome),
+            Err(error) => error,
+        };
+        if let Some(entry) = &mut self.table.lock().entries[place]
+            && entry.link.ptr_eq(link)
+        {
+            entry.panics = entry.panics.saturating_add(1);
+        }
+        let strong = link.upgrade()?;
+        catch_panic("failing a link", || strong.fail(error)).unwrap_or_else(log_panic);
+        None
     }
 
     async fn keep_sweeping(self: Arc<Self>, runtime: Handle) {
@@ -196,7 +247,7 @@ impl Shared {
             runtime.sleep(SWEEP_INTERVAL).await;
             let due = self.table.lock().sweep();
             for (place, link) in due {
-                if link.upgrade().is_some_and(Watched::trim) {
+                if self.call(place, &link, "trimming a link", Watched::trim) == Some(true) {
                     self.table.lock().mark_trimmed(place);
                 }
                 future::yield_now().await;
@@ -215,14 +266,21 @@ impl Table {
         })
     }
 
-    fn take_flagged(&mut self, chosen: impl Fn(&Flags) -> u64) -> Vec<Weak<dyn Watched>> {
+    /// Returns the links whose bit is set in `chosen`, with their places.
+    fn take_flagged(&mut self, chosen: impl Fn(&Flags) -> u64) -> Vec<(usize, Weak<dyn Watched>)> {
         let mut links = Vec::new();
-        for (flags, entries) in (self.blocks.iter()).zip(self.entries.chunks_mut(LINKS_IN_BLOCK)) {
+        for (block, flags) in self.blocks.iter().enumerate() {
             let mut bits = chosen(flags);
             while bits != 0 {
-                if let Some(entry) = &mut entries[bits.trailing_zeros() as usize] {
-                    entry.sweeps = Some(0);
-                    links.push(entry.link.clone());
+                let bit = bits.trailing_zeros() as usize;
+                let place = block * LINKS_IN_BLOCK + bit;
+                match &mut self.entries[place] {
+                    Some(entry) if entry.panics < MAX_PANICS => {
+                        entry.sweeps = Some(0);
+                        links.push((place, entry.link.clone()));
+                    }
+                    Some(_) => _ = flags.active.fetch_and(!(1 << bit), SeqCst),
+                    None => {}
                 }
                 bits &= bits - 1;
             }

@@ -5,12 +5,15 @@
 
 mod doorbell;
 mod offload;
+mod panic;
 mod stream;
 mod timer;
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -24,13 +27,19 @@ pub use braid_proto::Countdown;
 pub use doorbell::{Doorbell, DoorbellListener};
 use event_listener::Event;
 use futures_channel::{mpsc, oneshot};
-use futures_lite::StreamExt;
+use futures_lite::{FutureExt, StreamExt};
+use panic::fail_point;
+pub use panic::{catch_panic, catch_panic_async, log_panic};
 use parking_lot::Mutex;
 pub use stream::Stream;
 
 use crate::error::{Error, Result};
 use crate::sys::epoll::{self, Epoll};
 use crate::sys::process;
+
+thread_local! {
+    static IS_EVENTS_THREAD: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Dropping it cancels every task and joins the threads.
 pub struct Runtime {
@@ -66,18 +75,20 @@ pub struct Edges(mpsc::Receiver<()>);
 
 pub struct Race<T> {
     _tasks: Vec<Task<()>>,
-    outcomes: mpsc::UnboundedReceiver<T>,
+    outcomes: mpsc::UnboundedReceiver<std::thread::Result<T>>,
 }
 
 impl Runtime {
     pub fn start() -> Result<Self> {
+        // The first call reads the environment, which the host may change later.
+        fail_point("starting");
         let reactor = Arc::new(Reactor {
             epoll: Epoll::new().map_err(|cause| Error::os("create an epoll instance", cause))?,
             woken: AtomicBool::new(true),
             next_token: AtomicU64::new(0),
             watchers: Mutex::default(),
             timers: Default::default(),
-            offload: Default::default(),
+            offload: offload::Offload::start()?,
         });
         let executor = Arc::new(Executor::new());
         let handle = Handle {
@@ -88,8 +99,9 @@ impl Runtime {
         let thread = process::spawn("braid-events".into(), move || {
             reactor.drive(executor.run(stopped));
             drop(executor);
-            reactor.offload.join();
         })?;
+        let supervise = handle.clone().supervise_offload();
+        (handle.spawn_guarded("adding threads", supervise, log_panic)).detach();
         Ok(Self {
             handle,
             running: Some((stop, thread)),
@@ -106,12 +118,33 @@ impl Drop for Runtime {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
             let _ = thread.join();
+            self.handle.reactor.offload.shut_down();
         }
     }
 }
 
 impl Handle {
+    /// Starts a task. If it panics, its future is dropped, and `on_panic` must fail whatever the
+    /// task served. The error says that Braid was `doing` that. For a future that returns a
+    /// `Result` to a waiter, `Err` is the handler.
+    ///
     /// Dropping the task cancels it, unless it is detached.
+    pub fn spawn_guarded<T: Send + 'static>(
+        &self,
+        doing: &'static str,
+        future: impl Future<Output = T> + Send + 'static,
+        on_panic: impl FnOnce(Error) -> T + Send + 'static,
+    ) -> Task<T> {
+        // Each `async` layer would otherwise hold a copy of the future's state.
+        let future = Box::pin(future);
+        self.spawn(async move {
+            let outcome = catch_panic_async(doing, future).await;
+            outcome.unwrap_or_else(on_panic)
+        })
+    }
+
+    /// A panic in the future reaches only a task that awaits this one, so prefer
+    /// [`Handle::spawn_guarded`].
     pub fn spawn<T: Send + 'static>(
         &self,
         future: impl Future<Output = T> + Send + 'static,
@@ -122,7 +155,8 @@ impl Handle {
             .spawn(future)
     }
 
-    /// Runs the futures side by side, until the result is dropped.
+    /// Runs the futures side by side, until the result is dropped. A panic in one of them
+    /// continues in the caller of [`Race::next`].
     pub fn race<T: Send + 'static>(
         &self,
         futures: impl IntoIterator<Item = impl Future<Output = T> + Send + 'static>,
@@ -130,7 +164,8 @@ impl Handle {
         let (finish, outcomes) = mpsc::unbounded();
         let start = |future| {
             let finish = finish.clone();
-            self.spawn(async move { _ = finish.unbounded_send(future.await) })
+            let outcome = FutureExt::catch_unwind(AssertUnwindSafe(future));
+            self.spawn(async move { _ = finish.unbounded_send(outcome.await) })
         };
         let _tasks = futures.into_iter().map(start).collect();
         Race { _tasks, outcomes }
@@ -164,7 +199,8 @@ impl Edges {
 impl<T> Race<T> {
     /// The next outcome, or `None` when all have come.
     pub async fn next(&mut self) -> Option<T> {
-        self.outcomes.next().await
+        let outcome = self.outcomes.next().await?;
+        Some(outcome.unwrap_or_else(|payload| resume_unwind(payload)))
     }
 }
 
@@ -181,6 +217,7 @@ pub async fn until<T>(event: &Event, mut look: impl FnMut() -> Option<T>) -> T {
 
 impl Reactor {
     fn drive(self: &Arc<Self>, future: impl Future) {
+        IS_EVENTS_THREAD.set(true);
         let waker = Waker::from(self.clone());
         let mut future = pin!(future);
         loop {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
@@ -9,9 +10,8 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 use parking_lot::Mutex;
 
-use super::Handle;
+use super::{Countdown, Handle, IS_EVENTS_THREAD};
 
-/// Filled only by tasks, so the reactor is never asleep when an entry is added.
 #[derive(Default)]
 pub(super) struct Timers(Mutex<BTreeMap<(Instant, u64), Waker>>);
 
@@ -50,6 +50,10 @@ impl Handle {
                 return Poll::Ready(());
             }
             timers.0.lock().insert(*key, context.waker().clone());
+            if !IS_EVENTS_THREAD.get() {
+                // The reactor may be asleep with a later timeout.
+                self.reactor.epoll.ring();
+            }
             Poll::Pending
         })
         .await;
@@ -70,6 +74,23 @@ impl Handle {
 
     pub async fn within<T>(&self, limit: Duration, future: impl Future<Output = T>) -> Option<T> {
         self.before(Instant::now() + limit, future).await
+    }
+
+    /// Like [`Handle::within`], but time for which the process is stopped does not count.
+    pub async fn within_running_time<T>(
+        &self,
+        limit: Duration,
+        future: impl Future<Output = T>,
+    ) -> Option<T> {
+        let (mut future, mut countdown) = (pin!(future), Countdown::new(limit));
+        loop {
+            let left = limit.saturating_sub(countdown.poll(Instant::now()));
+            let step = left.min(countdown.poll_interval());
+            let outcome = self.within(step, &mut future).await;
+            if outcome.is_some() || left.is_zero() {
+                return outcome;
+            }
+        }
     }
 
     /// Pauses before retry number `retry`, longer each time as NCCL does. False, at once, if the

@@ -7,7 +7,7 @@ use super::{Network, Numbered};
 use crate::device::{Adapter, Interface, MAX_PORTS, Port, rdma};
 use crate::error::{Error, Result};
 use crate::protocol::info::{Address, Fabric, Nic};
-use crate::runtime::Handle;
+use crate::runtime::{Handle, log_panic};
 use crate::settings::Settings;
 use crate::sys::epoll::READABLE;
 use crate::sys::sysfs;
@@ -78,7 +78,7 @@ impl Network {
         }
         if let Some(adapter) = adapters.first() {
             let scan = self.clone().scan(adapter.context.verbs(), runtime.clone());
-            runtime.spawn(scan).detach();
+            (runtime.spawn_guarded("looking for adapters", scan, log_panic)).detach();
         }
         for adapter in adapters {
             let ports = self.further_ports(&adapter);
@@ -116,7 +116,7 @@ impl Network {
                     // Closing an adapter may block too, so a useless one is dropped here.
                     Some((!ports.is_empty()).then_some((adapter, ports)))
                 };
-                match runtime.offload(open).await {
+                match runtime.offload_on(name, open).await {
                     Ok(Some(Some((adapter, ports)))) => self.adopt(adapter, ports, &runtime),
                     Ok(Some(None)) => useless.push(name.clone()),
                     Ok(None) | Err(_) => {}
@@ -154,7 +154,7 @@ impl Network {
     fn adopt(self: &Arc<Self>, adapter: Arc<Adapter>, ports: Vec<PortState>, runtime: &Handle) {
         self.state.lock().ports.extend(ports);
         let task = self.clone().follow_adapter(adapter, runtime.clone());
-        runtime.spawn(task).detach();
+        (runtime.spawn_guarded("watching an adapter", task, log_panic)).detach();
     }
 
     async fn follow_adapter(self: Arc<Self>, mut adapter: Arc<Adapter>, runtime: Handle) {
@@ -162,12 +162,12 @@ impl Network {
             if let Err(error) = self.follow_events(&adapter, &runtime).await {
                 return log::warn!("{error}");
             }
-            let reopen = adapter.reopener();
+            let (reopen, name) = (adapter.reopener(), adapter.name().to_owned());
             self.replace_adapter(adapter.slot, None);
             drop(adapter);
             adapter = loop {
                 runtime.sleep(RECOVERY_INTERVAL).await;
-                if let Ok(Some(adapter)) = runtime.offload(reopen.clone()).await {
+                if let Ok(Some(adapter)) = runtime.offload_on(&name, reopen.clone()).await {
                     break Arc::new(adapter);
                 }
             };

@@ -17,7 +17,7 @@ use super::sources::SourceCache;
 use crate::error::{Error, Result};
 use crate::protocol::info::{Nic, is_link_local};
 use crate::protocol::route::NicId;
-use crate::runtime::Handle;
+use crate::runtime::{Handle, log_panic};
 use crate::settings::Settings;
 use crate::sys::epoll::READABLE;
 use crate::sys::netlink::{InterfaceEvents, Topic};
@@ -162,7 +162,7 @@ impl Network {
         // In this order the watch is dropped before its socket.
         let mut watched = (runtime.watch(events.as_raw_fd(), READABLE)?, events);
         let (network, timers) = (self.clone(), runtime.clone());
-        let task = runtime.spawn(async move {
+        let follow = async move {
             let ((_, edges), events) = &mut watched;
             // Something may have changed before the subscription.
             if topic == Topic::Interfaces {
@@ -186,8 +186,8 @@ impl Network {
                     }
                 }
             }
-        });
-        task.detach();
+        };
+        (runtime.spawn_guarded("watching interfaces", follow, log_panic)).detach();
         Ok(())
     }
 

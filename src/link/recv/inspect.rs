@@ -34,6 +34,10 @@ impl Watched for Core {
         self.with(State::trim).unwrap_or(true)
     }
 
+    fn fail(self: Arc<Self>, error: crate::error::Error) {
+        self.with(|state| state.fail(error));
+    }
+
     fn snapshot(self: Arc<Self>) -> Option<LinkSnapshot> {
         self.with(|state| self.take_snapshot(state))
     }

@@ -94,7 +94,8 @@ impl Prober {
                 route_table.entries().iter().map(Probe::of).collect()
             }))
         };
-        let probes: Result<_> = future::block_on(self.engine.services().base.runtime.spawn(probes));
+        let runtime = &self.engine.services().base.runtime;
+        let probes: Result<_> = future::block_on(runtime.spawn_guarded("probing", probes, Err));
         probes.map_err(|error| error.to_string())
     }
 }
