@@ -1,5 +1,7 @@
-//! Room for eager messages, taken and given back in order.
+//! The ring that holds copies of eager messages, and the release of an idle link's pages.
 
+use std::collections::VecDeque;
+use std::mem;
 use std::ops::Range;
 
 use super::{EAGER_BYTES, EAGER_LIMIT};
@@ -7,6 +9,25 @@ use super::{EAGER_BYTES, EAGER_LIMIT};
 /// A message never wraps, so up to one message's worth may lie unused at the end.
 const CAPACITY: usize = EAGER_BYTES + EAGER_LIMIT;
 
+/// Returns the pages of unused memory to the kernel. The allocations stay, so that no data call has
+/// to allocate.
+pub trait PageTrimmer {
+    /// Releases the pages of `bytes`, whose contents may be lost.
+    fn release(bytes: &mut [u8]);
+
+    /// Releases the pages of the vector's spare capacity.
+    fn release_spare<T>(items: &mut Vec<T>);
+
+    /// Releases the pages of the queue's spare capacity.
+    fn release_spare_of_queue<T>(queue: &mut VecDeque<T>) {
+        // Both conversions keep the allocation.
+        let mut items = Vec::from(mem::take(queue));
+        Self::release_spare(&mut items);
+        *queue = items.into();
+    }
+}
+
+/// A byte ring whose ranges are freed in the order in which they were taken.
 #[derive(Default)]
 pub struct Arena {
     pub bytes: Box<[u8]>,
@@ -15,7 +36,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    /// Until then it has no room. Its pages are not touched until a message needs them.
+    /// Allocates the ring. Its pages are not touched until a message needs them.
     pub fn allocate(&mut self) {
         if self.bytes.is_empty() {
             self.bytes = vec![0; CAPACITY].into();
@@ -26,7 +47,7 @@ impl Arena {
         !self.bytes.is_empty() && len <= EAGER_LIMIT && self.used + len <= EAGER_BYTES
     }
 
-    /// The caller has checked for room.
+    /// Takes `len` bytes. The caller has checked [`Arena::has_room`].
     pub fn take(&mut self, len: usize) -> Range<usize> {
         if self.used == 0 || self.next + len > CAPACITY {
             self.next = 0;
@@ -36,7 +57,7 @@ impl Arena {
         self.next - len..self.next
     }
 
-    pub fn give_back(&mut self, oldest: Range<usize>) {
+    pub fn free(&mut self, oldest: Range<usize>) {
         self.used -= oldest.len();
     }
 }

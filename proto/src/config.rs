@@ -1,4 +1,4 @@
-//! The values of settings that the protocol decides by.
+//! The types of the settings that the protocol depends on.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -6,18 +6,24 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The time that `off` stands for. It is a century, so that it can be added to an `Instant`.
+/// The duration that `off` stands for. A century can be added to an `Instant` without overflow.
 pub const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
+/// The set of transports that a rank allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transports {
+    /// RDMA verbs.
     pub verbs: bool,
+    /// TCP.
     pub tcp: bool,
+    /// Shared memory within a machine.
     pub shm: bool,
+    /// Copies from GPU to GPU within a machine.
     pub cuda_ipc: bool,
 }
 
 impl Transports {
+    /// Every transport.
     pub const ALL: Self = Self {
         verbs: true,
         tcp: true,
@@ -25,6 +31,7 @@ impl Transports {
         cuda_ipc: true,
     };
 
+    /// The transports that both sets allow.
     pub fn and(self, other: Self) -> Self {
         Self {
             verbs: self.verbs && other.verbs,
@@ -34,13 +41,13 @@ impl Transports {
         }
     }
 
-    /// Whether one of them works within a machine.
+    /// Whether shared memory or CUDA IPC is allowed.
     pub fn is_local(self) -> bool {
         self.shm || self.cuda_ipc
     }
 }
 
-/// As `BRAID_TRANSPORTS` takes it.
+/// Formats the set in the syntax of `BRAID_TRANSPORTS`.
 impl fmt::Display for Transports {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = [
@@ -53,13 +60,17 @@ impl fmt::Display for Transports {
     }
 }
 
+/// An IP subnet in CIDR form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subnet {
+    /// Any address in the subnet.
     pub address: IpAddr,
+    /// The prefix length in bits.
     pub prefix: u32,
 }
 
 impl Subnet {
+    /// Whether `address` has the subnet's family and prefix.
     pub fn contains(&self, address: IpAddr) -> bool {
         let shared_bits = match (self.address, address) {
             (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),

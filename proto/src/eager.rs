@@ -24,9 +24,9 @@ struct Entry {
     request: RequestId,
     tag: i32,
     first_slot: u64,
-    place: Range<usize>,
-    /// The grant of its buffer has been seen.
-    paired: bool,
+    range: Range<usize>,
+    /// Whether the grant of the buffer that this message fills has arrived.
+    matched: bool,
 }
 
 impl EagerLog {
@@ -42,7 +42,7 @@ impl EagerLog {
         self.enabled && self.arena.has_room(len) && self.entries.len() < EAGER_MESSAGES
     }
 
-    /// Returns whether it is empty.
+    /// Releases unused pages, and returns whether the log is empty.
     pub fn trim<P: PageTrimmer>(&mut self) -> bool {
         P::release_spare_of_queue(&mut self.entries);
         if self.entries.is_empty() {
@@ -51,71 +51,73 @@ impl EagerLog {
         self.entries.is_empty()
     }
 
-    /// How many messages there have been.
+    /// How many messages have ever been appended.
     pub fn count(&self) -> u64 {
         self.released + self.entries.len() as u64
     }
 
-    /// The messages from number `seen` on that are not released, and the number of the first.
+    /// Returns the unreleased messages from number `seen` on, and the number of the first.
     pub fn copies(&self, seen: u64) -> (u64, Vec<EagerMessage>) {
         let first = seen.clamp(self.released, self.count());
         let entries = self.entries.iter().skip((first - self.released) as usize);
         let copies = entries.map(|entry| EagerMessage {
             tag: entry.tag,
             first_slot: entry.first_slot,
-            bytes: self.arena.bytes[entry.place.clone()].to_vec(),
+            bytes: self.arena.bytes[entry.range.clone()].to_vec(),
         });
         (first, copies.collect())
     }
 
-    /// The receiver has the messages below `count`, so none of them is left to write, or to claim
-    /// a later grant. Reports the requests that were still waiting.
+    /// Records that the receiver has the messages below `count`, so that none of them is written
+    /// again or matches a later grant. Calls `done` for each request that was still waiting.
     pub fn mark_seen(&mut self, count: u64, mut done: impl FnMut(RequestId)) {
         let count = count.clamp(self.released, self.count());
         self.posted = self.posted.max(count);
         while self.written < count {
             done(self.mark_written());
         }
-        let seen = self
-            .entries
-            .iter_mut()
-            .take((count - self.released) as usize);
-        seen.for_each(|entry| entry.paired = true);
+        let seen = (count - self.released) as usize;
+        for entry in self.entries.iter_mut().take(seen) {
+            entry.matched = true;
+        }
     }
 
-    /// Returns the room for the caller to copy the message into.
+    /// Appends a message, and returns the space that the caller copies it into.
     pub fn append(
         &mut self,
         request: RequestId,
         tag: i32,
         len: usize,
         first_slot: u64,
-        paired: bool,
+        matched: bool,
     ) -> &mut [u8] {
-        let place = self.arena.take(len);
+        let range = self.arena.take(len);
         self.entries.push_back(Entry {
             request,
             tag,
             first_slot,
-            place: place.clone(),
-            paired,
+            range: range.clone(),
+            matched,
         });
-        &mut self.arena.bytes[place]
+        &mut self.arena.bytes[range]
     }
 
-    /// Whether a message that is on its way already will fill this buffer.
-    pub fn claims(&mut self, grant: &Grant) -> bool {
+    /// Matches `grant` with a message in flight that will fill its buffer, if there is one.
+    pub fn match_grant(&mut self, grant: &Grant) -> bool {
         let seen = grant.eager_seen.saturating_sub(self.released) as usize;
         let mut unseen = self.entries.iter_mut().skip(seen);
-        let entry = unseen.find(|entry| !entry.paired && entry.tag == grant.tag);
-        entry.map(|entry| entry.paired = true).is_some()
+        let Some(entry) = unseen.find(|entry| !entry.matched && entry.tag == grant.tag) else {
+            return false;
+        };
+        entry.matched = true;
+        true
     }
 
-    /// The piece's memory stays as it is until the message is released.
+    /// Returns the next message to write. Its memory stays unchanged until it is released.
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
         let entry = self.entries.get((self.posted - self.released) as usize)?;
         self.posted += 1;
-        let bytes = &self.arena.bytes[entry.place.clone()];
+        let bytes = &self.arena.bytes[entry.range.clone()];
         let len = bytes.len() as u32;
         Some(Transmit {
             header: Frame::Eager {
@@ -133,7 +135,7 @@ impl EagerLog {
         })
     }
 
-    /// The oldest unwritten message is now the kernel's to deliver. Returns its request.
+    /// Records that the kernel has taken the oldest unwritten message, and returns its request.
     pub fn mark_written(&mut self) -> RequestId {
         self.written += 1;
         self.entries[(self.written - 1 - self.released) as usize].request
@@ -144,15 +146,15 @@ impl EagerLog {
             return Err(Error::violation("credit for messages that were not sent"));
         }
         for entry in self.entries.drain(..(released - self.released) as usize) {
-            self.arena.give_back(entry.place);
+            self.arena.free(entry.range);
         }
         self.released = released;
         Ok(())
     }
 
     #[cfg(test)]
-    pub fn bytes_of(&self, piece: &Transmit) -> &[u8] {
-        let start = (piece.source.address - self.arena.bytes.as_ptr() as u64) as usize;
-        &self.arena.bytes[start..][..piece.source.len as usize]
+    pub fn bytes_of(&self, transmit: &Transmit) -> &[u8] {
+        let start = (transmit.source.address - self.arena.bytes.as_ptr() as u64) as usize;
+        &self.arena.bytes[start..][..transmit.source.len as usize]
     }
 }

@@ -5,13 +5,15 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
+/// A result whose error is an [`Error`].
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Linux's numbers for the two limits on descriptors, which `io::ErrorKind` does not name.
 const ENFILE: i32 = 23;
 const EMFILE: i32 = 24;
 
-/// A cause and, where one is known, its fix. Cheap to clone, since a failed link repeats it.
+/// A cause and, where one is known, its fix. A clone is cheap, since a failed link returns its
+/// error from every call.
 #[derive(Clone, Debug)]
 pub struct Error(Arc<Inner>);
 
@@ -44,18 +46,20 @@ pub enum Kind {
     Other,
 }
 
-/// What an error says about the way that the data took.
+/// How much an error invalidates, which decides whether a link fails over or fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// Another path would fare no better.
+    /// The link fails, because another path would fail too.
     Link,
+    /// Only the path has failed.
     Path,
-    /// An access error. That is the link's, unless an adapter is being removed.
+    /// An RDMA access error, which fails the link unless the adapter is being removed.
     PathIfGone,
-    /// It comes from the peer, and is not the network's doing.
+    /// The peer reported the error, and the network did not cause it.
     Peer,
 }
 
+/// Whose fault an error is, which decides the result code that the host gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fault {
     /// This machine: a system call, an adapter, a limit.
@@ -69,6 +73,7 @@ pub enum Fault {
 }
 
 impl Error {
+    /// An error of [`Kind::Other`] and [`Scope::Link`].
     #[cold]
     pub fn new(fault: Fault, message: impl Into<String>) -> Self {
         Self(Arc::new(Inner {
@@ -79,10 +84,12 @@ impl Error {
         }))
     }
 
+    /// An error of [`Fault::Local`].
     pub fn local(message: impl Into<String>) -> Self {
         Self::new(Fault::Local, message)
     }
 
+    /// An error of [`Fault::Remote`].
     pub fn remote(message: impl Into<String>) -> Self {
         Self::new(Fault::Remote, message)
     }
@@ -92,27 +99,31 @@ impl Error {
         Self::remote(message).scoped(Scope::Path)
     }
 
+    /// An error of [`Fault::Usage`].
     pub fn usage(message: impl Into<String>) -> Self {
         Self::new(Fault::Usage, message)
     }
 
+    /// An error of [`Fault::Argument`].
     pub fn argument(message: impl Into<String>) -> Self {
         Self::new(Fault::Argument, message)
     }
 
+    /// The error of [`Kind::PeerGone`].
     #[cold]
     pub fn peer_gone() -> Self {
         Self::remote("the peer closed the connection or exited; its log says why")
             .of_kind(Kind::PeerGone)
     }
 
+    /// The error of [`Kind::Aborted`].
     #[cold]
     pub fn deregistered_in_flight() -> Self {
         Self::usage("memory was deregistered with a request in flight, which ends the connection")
             .of_kind(Kind::Aborted)
     }
 
-    /// The background task that was `doing` that has panicked.
+    /// A background task panicked. `doing` describes its work.
     #[cold]
     pub fn panicked(doing: &str) -> Self {
         Self::local(format!(
@@ -122,13 +133,14 @@ impl Error {
         .of_kind(Kind::Panic)
     }
 
+    /// The sender revoked its buffers while the receiver was copying from them.
     #[cold]
     pub fn source_revoked() -> Self {
         Self::path("the sender has taken its buffers back")
     }
 
-    /// Set-up has failed on every route, for a reason that waiting cannot cure. A host's limit
-    /// must not read like a fault of the network.
+    /// Set-up failed on every route, for a permanent reason. The wording keeps a resource limit
+    /// from reading like a fault of the network.
     pub fn cannot_link(fault: Fault, host: &str, history: &str) -> Self {
         let message = match fault {
             Fault::Usage => format!("no path to {host}: {history}"),
@@ -163,35 +175,41 @@ impl Error {
         Self::local(format!("cannot {action}: {cause}{fix}")).of_kind(Kind::Os(cause.kind()))
     }
 
+    /// What happened.
     pub fn kind(&self) -> Kind {
         self.0.kind
     }
 
+    /// Whose fault the error is.
     pub fn fault(&self) -> Fault {
         self.0.fault
     }
 
+    /// How much the error invalidates.
     pub fn scope(&self) -> Scope {
         self.0.scope
     }
 
+    /// Sets the kind.
     #[cold]
     pub fn of_kind(mut self, kind: Kind) -> Self {
         Arc::make_mut(&mut self.0).kind = kind;
         self
     }
 
+    /// Sets the scope.
     #[cold]
     pub fn scoped(mut self, scope: Scope) -> Self {
         Arc::make_mut(&mut self.0).scope = scope;
         self
     }
 
-    /// Whether waiting for the network cannot help.
+    /// Whether the error will persist even if the network recovers.
     pub fn is_permanent(&self) -> bool {
         self.fault() != Fault::Remote || self.scope() == Scope::Peer
     }
 
+    /// Returns the same error with `context` in front of its message.
     #[cold]
     pub fn context(&self, context: impl fmt::Display) -> Self {
         let message = format!("{context}: {self}");

@@ -7,53 +7,64 @@ use super::migration::RecvWatermark;
 use super::{Chunk, EAGER_LIMIT, ExportId, Grant, Target};
 use crate::error::{Error, Result};
 
+/// The length of an encoded [`Frame`].
 pub const FRAME_BYTES: usize = 32;
 
+/// The header of data on a path, or a flow-control message between a link's two ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
-    /// A whole message follows. It goes to the first unfilled buffer with its tag, from
-    /// `first_slot` on: earlier ones are spoken for, perhaps by chunks on another path.
+    /// A whole message follows. It goes to the first unfilled buffer with its tag from `first_slot`
+    /// on, because earlier buffers are matched already, perhaps with chunks on another path.
     Eager {
+        /// The send's tag.
         tag: i32,
+        /// The message's length.
         len: u32,
+        /// The first slot that the message may fill.
         first_slot: u64,
     },
     /// The chunk's bytes follow.
     Chunk(Chunk),
-    /// The chunk's bytes are at that address in the sender's memory.
+    /// The chunk's bytes are at this address in the sender's host memory.
     Pull(Chunk, u64),
-    /// Likewise, in GPU memory that the receiver has mapped.
+    /// The chunk's bytes are at this address in an export that the receiver has mapped.
     Mapped(Chunk, ExportId, u64),
+    /// The receiver grants a buffer.
     Grant(Grant),
-    /// So many chunks, in all, have arrived on that path.
+    /// The receiver acknowledges chunks.
     Ack {
+        /// The path that carried the chunks.
         path: u32,
+        /// How many chunks have ever arrived on that path.
         chunks: u64,
     },
-    /// So many eager messages, in all, need no more room at the receiver.
+    /// The receiver returns eager credit.
     Credit {
+        /// How many eager messages the receiver has ever released.
         released: u64,
     },
-    /// The receiver stops granting, since nothing has needed a grant for a while.
+    /// The receiver stops granting, because no recent message has needed a grant.
     GrantsPaused,
     /// The sender needs grants again.
     GrantRequest,
-    /// What has arrived during a migration, on the new paths' control stream. It stands in for the
-    /// answer to the commit if the receiver exits first.
+    /// What has arrived, sent on the new control stream during a migration. It replaces the answer
+    /// to the commit if the receiver exits first.
     RecvWatermark(RecvWatermark),
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Raw {
+struct WireFrame {
     kind: U32,
-    short: [U32; 3],
-    long: [U64; 2],
+    words: [U32; 3],
+    quads: [U64; 2],
 }
 
 impl Frame {
+    /// Encodes the frame. A grant loses its `followers`, address and keys, which streams do not
+    /// use.
     pub fn encode(self) -> [u8; FRAME_BYTES] {
-        let (kind, short, long) = match self {
+        let (kind, words, quads) = match self {
             Self::Eager {
                 tag,
                 len,
@@ -79,21 +90,22 @@ impl Frame {
                 [chunk.offset, chunk.len, chunk.last.into()],
                 [chunk.slot, address],
             ),
-            Self::Mapped(chunk, share, address) => (
+            Self::Mapped(chunk, export, address) => (
                 9,
-                [chunk.offset, chunk.len, share << 1 | u32::from(chunk.last)],
+                [chunk.offset, chunk.len, export << 1 | u32::from(chunk.last)],
                 [chunk.slot, address],
             ),
         };
-        zerocopy::transmute!(Raw {
+        zerocopy::transmute!(WireFrame {
             kind: U32::new(kind),
-            short: short.map(U32::new),
-            long: long.map(U64::new)
+            words: words.map(U32::new),
+            quads: quads.map(U64::new)
         })
     }
 
+    /// Decodes a frame, and rejects any bytes that [`Frame::encode`] does not produce.
     pub fn decode(bytes: [u8; FRAME_BYTES]) -> Result<Self> {
-        let raw: Raw = zerocopy::transmute!(bytes);
+        let raw: WireFrame = zerocopy::transmute!(bytes);
         let chunk = |slot, offset, len, last: u32| Chunk {
             slot,
             offset,
@@ -103,8 +115,8 @@ impl Frame {
         Ok(
             match (
                 raw.kind.get(),
-                raw.short.map(U32::get),
-                raw.long.map(U64::get),
+                raw.words.map(U32::get),
+                raw.quads.map(U64::get),
             ) {
                 (1, [tag, len, 0], [first_slot, 0]) if len as usize <= EAGER_LIMIT => Self::Eager {
                     tag: tag as i32,
@@ -132,9 +144,11 @@ impl Frame {
                 (8, [offset, len, last @ 0..=1], [slot, address]) => {
                     Self::Pull(chunk(slot, offset, len, last), address)
                 }
-                (9, [offset, len, both], [slot, address]) => {
-                    Self::Mapped(chunk(slot, offset, len, both & 1), both >> 1, address)
-                }
+                (9, [offset, len, export_and_last], [slot, address]) => Self::Mapped(
+                    chunk(slot, offset, len, export_and_last & 1),
+                    export_and_last >> 1,
+                    address,
+                ),
                 (10, [0, 0, 0], [eager, first_slot]) => {
                     Self::RecvWatermark(RecvWatermark { eager, first_slot })
                 }
@@ -147,7 +161,7 @@ impl Frame {
         )
     }
 
-    /// The error for a frame that has no business where it arrived.
+    /// The error for a frame that is not valid on the stream where it arrived.
     pub fn misplaced(self) -> Error {
         Error::violation(format_args!("a misplaced frame, {self:?}"))
     }

@@ -1,6 +1,8 @@
-//! What a link's two ends say and decide: matching, credit, the choice of path, and replay.
+//! Braid's protocol: what the two ends of a link send and decide. That covers matching, credit, the
+//! choice of path, migration and replay.
 //!
-//! It has no sockets and no `unsafe`, and is told the time. Addresses are numbers that it passes on.
+//! The crate has no I/O and no `unsafe`, and its callers pass in the time. A memory address is only
+//! a number that the protocol hands to the transports.
 #![forbid(unsafe_code)]
 
 mod arena;
@@ -17,7 +19,7 @@ pub mod migration;
 mod numbered;
 mod receiver;
 pub mod record;
-mod rest;
+
 pub mod rma;
 pub mod route;
 pub mod route_table;
@@ -27,9 +29,10 @@ mod sender;
 mod tests;
 mod unexpected;
 
+pub use arena::PageTrimmer;
 pub use countdown::Countdown;
 pub use receiver::{Receiver, RecvMemory};
-pub use rest::PageTrimmer;
+
 pub use schedule::Striping;
 pub use sender::{GroupInfo, Sender};
 
@@ -38,72 +41,86 @@ use serde::{Deserialize, Serialize};
 use self::frame::Frame;
 use crate::error::Error;
 
-/// Buffers in one grouped receive.
+/// The most buffers in one grouped receive.
 pub const MAX_GROUP: usize = 8;
+/// The most receive requests that may be open on a link.
 pub const MAX_RECEIVES: usize = 32;
-/// Buffers that may be posted and unfilled, and sends that may be open.
+/// The most buffers that may be posted and unfilled, and the most sends that may be open.
 pub const SLOTS: usize = MAX_GROUP * MAX_RECEIVES;
-/// Unconfirmed chunks on one path.
+/// The most unconfirmed chunks on one path.
 pub const PATH_CHUNKS: usize = 64;
-/// Pairs of NICs that one link stripes over.
+/// The most rails (pairs of NICs) that one link stripes over.
 pub const RAILS: usize = 8;
 /// Chunks start at multiples of this, so that no LL128 line is split.
 pub const CHUNK_ALIGNMENT: u32 = 256;
 
 /// The largest message that may be sent ahead of its receive.
 pub const EAGER_LIMIT: usize = 64 << 10;
-/// Up to this size a copy is cheaper than waiting for an acknowledgement, even with a grant at hand.
+/// Up to this size, a copy is cheaper than the wait for an acknowledgement, even with a grant.
 const ALWAYS_EAGER: usize = 16 << 10;
-/// The credit for eager messages.
+/// The credit for eager messages, in bytes.
 const EAGER_BYTES: usize = 512 << 10;
+/// The credit for eager messages, in messages.
 pub const EAGER_MESSAGES: usize = 256;
 
 /// A request's number on its link, below [`SLOTS`].
 pub type RequestId = u8;
 /// A path's position on its link, the same at both ends.
 pub type PathId = usize;
-/// The sender numbers the registrations that it offers for mapping, from 1.
+/// The number, from 1, of a registration that the sender exports for CUDA IPC.
 pub type ExportId = u32;
+/// The largest [`ExportId`] that fits in a [`Frame::Mapped`].
 pub const MAX_EXPORT_ID: ExportId = u32::MAX >> 1;
 
 /// The caller's memory for one message.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Buffer {
+    /// The address of the first byte.
     pub address: u64,
+    /// The length of a send, or the capacity of a receive.
     pub len: u32,
-    /// Identifies the registration that it lies in.
+    /// The address of the registration that contains the buffer, or zero. The protocol only
+    /// compares and copies it. The transports dereference it while the request is open, so it must
+    /// come from the link's registrar.
     pub region: usize,
+    /// Whether the memory is on a GPU.
     pub on_gpu: bool,
-    /// A GPU may be reading it while it fills, so no flag may land before its data.
+    /// Whether a GPU may read the buffer while it fills, so that no flag may land before its data.
     pub polled: bool,
-    /// It is one of many, whose rate matters more than its delay: it waits for its grant, prefers
-    /// a bulk stream, and is written at the next test.
+    /// Whether throughput matters more than latency. A batched send waits for its grant, prefers a
+    /// bulk stream, and is written at the next `test`.
     pub is_batched: bool,
-    /// Not zero if the receiver has mapped it.
+    /// The export that contains the buffer if the receiver has mapped it, and otherwise zero.
     pub export: ExportId,
 }
 
 /// The receiver's permission to fill one buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
-    /// Buffers are numbered in the order of posting.
+    /// The buffer's number. Buffers are numbered in the order of posting.
     pub slot: u64,
+    /// The tag that a send must have to match the buffer.
     pub tag: i32,
+    /// The buffer's length.
     pub capacity: u32,
-    /// How many eager messages had arrived. One of the later ones may be bound for this buffer.
+    /// How many eager messages had arrived at the time of the grant. A later one that is already in
+    /// flight may fill this buffer.
     pub eager_seen: u64,
-    /// So many slots after it are of the same receive, and granted with it. Zero is always allowed.
+    /// How many of the following slots belong to the same receive and are granted with this one.
+    /// Zero is always allowed.
     pub followers: u8,
+    /// Where the sender writes.
     pub target: Target,
 }
 
-/// How the paths of the moment reach a granted buffer.
+/// How the current path set reaches a granted buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
-    /// Where an adapter may write, with its key on each rail; zero on TCP.
+    /// The address for RDMA writes, or zero on a stream.
     pub address: u64,
+    /// The buffer's remote key on each rail.
     pub keys: [u32; RAILS],
-    /// It is GPU memory that TCP must reach through a copy.
+    /// Whether the buffer is GPU memory, which a stream reaches through staging.
     pub staged: bool,
 }
 
@@ -112,38 +129,51 @@ pub struct Target {
 pub struct Transmit {
     /// [`Frame::Eager`], [`Frame::Chunk`] or [`Frame::Mapped`].
     pub header: Frame,
+    /// The bytes that follow the header.
     pub source: Buffer,
+    /// The destination of an RDMA write.
     pub remote_address: u64,
+    /// The destination's key on the path's rail.
     pub remote_key: u32,
 }
 
 /// A part of a message, bound for a granted buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chunk {
+    /// The slot of the granted buffer.
     pub slot: u64,
+    /// The chunk's offset in its message.
     pub offset: u32,
+    /// The chunk's length.
     pub len: u32,
-    /// It ends the message, though others may arrive after it.
+    /// Whether the chunk ends the message. Earlier chunks may still arrive after it.
     pub last: bool,
 }
 
-/// How much of its message a chunk is, where a message's chunks are counted and none tells the total.
+/// A chunk's role in a message whose chunks the receiver counts, because none carries the total.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StripePart {
+    /// The only chunk.
     Whole,
-    First { others: u8 },
+    /// The chunk at offset zero.
+    First {
+        /// How many more chunks the message has.
+        others: u8,
+    },
+    /// Any other chunk.
     Other,
 }
 
-/// What the paths have done since they were last asked.
+/// What a link's paths have carried since the counts were last taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TrafficCounts {
-    /// By rail: the chunks that are known to have arrived, and the eager messages.
+    /// The bytes of eager messages and confirmed chunks, by rail.
     pub bytes: [u64; RAILS],
-    /// Bytes that went from GPU to GPU instead.
+    /// The bytes that CUDA IPC copied from GPU to GPU, on no rail.
     pub mapped: u64,
+    /// The messages that completed.
     pub messages: u64,
-    /// By rail: the chunks that were unconfirmed when their paths were left.
+    /// The chunks that were unconfirmed when their paths were ended, by rail.
     pub abandoned: [u64; RAILS],
 }
 
@@ -163,7 +193,7 @@ fn oversize(len: u32, capacity: u32) -> Error {
 }
 
 impl Chunk {
-    /// The length of the message, if this chunk tells it.
+    /// The length of the message, which only its last chunk gives.
     pub fn total(&self) -> Option<u32> {
         self.last.then(|| self.offset.saturating_add(self.len))
     }

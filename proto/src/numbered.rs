@@ -1,26 +1,27 @@
-//! A queue whose items keep their numbers, so that finding one takes only a mask.
+//! A ring whose items are indexed by their sequence numbers, so that a lookup takes only a mask.
 
-/// It doubles when it is full, within room that it has reserved and not touched. It never shrinks.
+/// The ring doubles when it is full, within capacity that is reserved but not touched. It never
+/// shrinks.
 pub struct Numbered<T> {
-    /// A power of two of them.
-    places: Vec<T>,
+    /// The length is a power of two.
+    ring: Vec<T>,
     first: u64,
     end: u64,
 }
 
 impl<T: Copy + Default> Numbered<T> {
-    /// It starts with places for `usual` items, and allocates no more for up to `most`.
-    pub fn new(usual: usize, most: usize) -> Self {
-        let mut places = Vec::with_capacity(most.next_power_of_two());
-        places.resize(usual.next_power_of_two(), T::default());
+    /// Starts with room for `initial` items, and reserves enough to hold `max` without allocating.
+    pub fn new(initial: usize, max: usize) -> Self {
+        let mut ring = Vec::with_capacity(max.next_power_of_two());
+        ring.resize(initial.next_power_of_two(), T::default());
         Self {
-            places,
+            ring,
             first: 0,
             end: 0,
         }
     }
 
-    /// The number of the oldest item. With none, that of the next.
+    /// The number of the oldest item, or of the next one if the ring is empty.
     pub fn first(&self) -> u64 {
         self.first
     }
@@ -36,14 +37,14 @@ impl<T: Copy + Default> Numbered<T> {
 
     #[inline(always)]
     pub fn push(&mut self, item: T) -> &T {
-        if self.len() == self.places.len() {
+        if self.len() == self.ring.len() {
             self.grow();
         }
         let number = self.end;
         self.end += 1;
-        let place = &mut self[number];
-        *place = item;
-        place
+        let entry = &mut self[number];
+        *entry = item;
+        entry
     }
 
     #[inline(always)]
@@ -53,16 +54,16 @@ impl<T: Copy + Default> Numbered<T> {
             .then(|| &mut self[number])
     }
 
-    /// Takes out the oldest item, which must exist, and the run of those behind it that are over.
+    /// Removes the oldest item, which must exist, and then further items while `is_done` holds.
     #[inline(always)]
-    pub fn pop_run(&mut self, is_over: impl Fn(&T) -> bool) {
+    pub fn pop_run(&mut self, is_done: impl Fn(&T) -> bool) {
         self.first += 1;
-        while self.first < self.end && is_over(&self[self.first]) {
+        while self.first < self.end && is_done(&self[self.first]) {
             self.first += 1;
         }
     }
 
-    /// The items from that number on, with their numbers.
+    /// The items from `number` on, with their numbers.
     pub fn from(&self, number: u64) -> impl Iterator<Item = (u64, &T)> {
         (number.max(self.first)..self.end).map(|number| (number, &self[number]))
     }
@@ -70,8 +71,8 @@ impl<T: Copy + Default> Numbered<T> {
     #[cold]
     #[inline(never)]
     fn grow(&mut self) {
-        // Each item is then in both halves, and so wherever its number leads.
-        self.places.extend_from_within(..);
+        // Each item is then in both halves, so the wider mask finds it in either.
+        self.ring.extend_from_within(..);
     }
 }
 
@@ -80,14 +81,14 @@ impl<T> std::ops::Index<u64> for Numbered<T> {
 
     #[inline(always)]
     fn index(&self, number: u64) -> &T {
-        &self.places[number as usize & self.places.len().wrapping_sub(1)]
+        &self.ring[number as usize & self.ring.len().wrapping_sub(1)]
     }
 }
 
 impl<T> std::ops::IndexMut<u64> for Numbered<T> {
     #[inline(always)]
     fn index_mut(&mut self, number: u64) -> &mut T {
-        let mask = self.places.len().wrapping_sub(1);
-        &mut self.places[number as usize & mask]
+        let mask = self.ring.len().wrapping_sub(1);
+        &mut self.ring[number as usize & mask]
     }
 }

@@ -5,40 +5,42 @@ use std::ops::Range;
 use super::{CHUNK_ALIGNMENT, PATH_CHUNKS, PathId, RAILS, RequestId, TrafficCounts};
 use crate::error::{Error, Result};
 
-/// The rails' shares reflect about this many recent bytes.
-const SHARE_MEMORY: u64 = 16 << 20;
-/// What each rail is taken to have drained besides, so that a slow one is still measured.
-const SHARE_FLOOR: u64 = 256 << 10;
-/// Copies between GPUs are batched, and so fast that only the count of chunks is limited.
+/// The rails' relative speeds reflect about this many recent bytes.
+const RATE_WINDOW: u64 = 16 << 20;
+/// This is added to each rail's speed, so that a slow rail still gets chunks and is measured.
+const RATE_FLOOR: u64 = 256 << 10;
+/// Copies between GPUs are batched and fast, so their chunks are large and have no window.
 const MAPPED_CHUNK: u32 = 4 << 20;
 const MAPPED_PATH: PathId = 1;
 
 /// How a link uses its paths.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Striping {
-    /// Path 0 is the express path: it alone carries eager messages and those up to this size, or up
-    /// to half of it while it holds a chunk. It carries larger ones only while there is no other.
-    /// With `None`, all paths are alike.
+    /// With `Some`, path 0 is the express path. Only it carries eager messages and messages up to
+    /// this size, or up to half this size while it holds a chunk. It carries larger messages only
+    /// while no bulk path exists. With `None`, all paths are alike.
     pub express_limit: Option<u32>,
+    /// The smallest chunk that a longer message is cut into.
     pub min_chunk: u32,
+    /// The largest chunk.
     pub max_chunk: u32,
     /// A message is cut into this many chunks for each path, within those limits.
     pub chunks_per_path: u32,
-    /// Unconfirmed bytes at which a path is given no more.
+    /// A path with this many unconfirmed bytes is given no more chunks.
     pub window: u64,
-    /// The path after the express path carries the messages that are mapped, and no others.
+    /// Whether path 1 is reserved for messages that CUDA IPC copies from GPU to GPU.
     pub maps: bool,
 }
 
-/// What is left of a message.
+/// The part of a message, from `offset` on, that no path has been given.
 #[derive(Clone, Copy)]
-pub struct Rest {
+pub struct Remainder {
     pub request: RequestId,
     pub offset: u32,
     pub len: u32,
-    /// One of its buffers is on a GPU. The express path, which may not block, cannot copy that.
+    /// Whether either buffer is on a GPU. The express path may not block, so it cannot stage.
     pub on_gpu: bool,
-    /// Both are, and the receiver has mapped the sender's.
+    /// Whether both buffers are on GPUs and the receiver has mapped the sender's.
     pub is_mapped: bool,
     pub is_batched: bool,
 }
@@ -46,47 +48,49 @@ pub struct Rest {
 #[derive(Default)]
 pub struct Schedule {
     striping: Striping,
-    paths: Vec<Ledger>,
-    rails: Rails,
-    turn: PathId,
+    paths: Vec<PathQueue>,
+    rails: RailRates,
+    next_path: PathId,
 }
 
-/// A path delivers in order, so one count tells which of its chunks have arrived.
-struct Ledger {
+/// The chunks in flight on one path. A path delivers in order, so one count says which arrived.
+struct PathQueue {
     rail: usize,
-    /// Those from `confirmed` up to `booked`, each at its number.
-    chunks: [Booking; PATH_CHUNKS],
-    /// Of those.
+    /// The chunks from `confirmed` up to `booked`, each at its number modulo the length.
+    chunks: [SentChunk; PATH_CHUNKS],
+    /// The sum of those chunks' lengths.
     bytes: u64,
     booked: u64,
     confirmed: u64,
-    /// A chunk is confirmed once it is both. The peer's word alone must not free memory that the
-    /// path has yet to read.
+    /// A chunk is confirmed once it is both delivered and read. The peer's acknowledgement alone
+    /// must not free memory that the path has yet to read.
     delivered: u64,
     read: u64,
-    /// The confirmed bytes that nobody has asked for yet.
+    /// The confirmed bytes that [`Schedule::collect_traffic`] has not taken yet.
     carried: u64,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Booking {
+struct SentChunk {
     request: RequestId,
     offset: u32,
     len: u32,
 }
 
-/// What rails drain while all of them are busy is in proportion to their speeds, with no clock.
+/// Estimates the rails' relative speeds without a clock: while all rails are busy, the bytes that
+/// each drains are proportional to its speed.
 #[derive(Default)]
-struct Rails {
+struct RailRates {
     count: usize,
     unconfirmed: [u64; RAILS],
     drained: [u64; RAILS],
-    /// What each has drained since all were last looked at.
+    /// The bytes that each rail has drained since the last [`Schedule::end_round`].
     round: [u64; RAILS],
 }
 
 impl Striping {
-    /// Rails of unequal speed can share a message only if it is cut finely.
+    /// Adapts the limits to a number of rails. Rails of unequal speed can share a message only if
+    /// it is cut finely.
     pub fn for_rails(self, rails: usize) -> Self {
         match rails {
             1 => self,
@@ -111,9 +115,9 @@ impl Schedule {
     pub fn add_path(&mut self, rail: usize) {
         self.rails.count = self.rails.count.max(rail + 1);
         self.paths.reserve_exact(1);
-        self.paths.push(Ledger {
+        self.paths.push(PathQueue {
             rail,
-            chunks: [Booking::default(); PATH_CHUNKS],
+            chunks: [SentChunk::default(); PATH_CHUNKS],
             bytes: 0,
             booked: 0,
             confirmed: 0,
@@ -127,12 +131,13 @@ impl Schedule {
         self.paths[path].rail
     }
 
-    /// Whether that message would go on a path other than the express path, if there were one.
-    pub fn is_bulk(&self, len: u32, is_heavy: bool) -> bool {
+    /// Whether such a message belongs on a bulk path rather than on the express path.
+    pub fn is_bulk(&self, len: u32, needs_bulk: bool) -> bool {
         let limit = self.striping.express_limit;
-        // One message is best served at once, but a run of them would tie up the caller.
-        let is_in_a_run = || self.paths.first().is_some_and(|express| express.bytes > 0);
-        limit.is_some_and(|limit| is_heavy || len > limit || len > limit / 2 && is_in_a_run())
+        // The express path gives one message the lowest latency, but the caller does the copying,
+        // so a run of messages would keep the caller busy.
+        let is_express_busy = || self.paths.first().is_some_and(|express| express.bytes > 0);
+        limit.is_some_and(|limit| needs_bulk || len > limit || len > limit / 2 && is_express_busy())
     }
 
     pub fn maps(&self) -> bool {
@@ -141,7 +146,7 @@ impl Schedule {
 
     /// Books the next chunk of a message, if a path has room. Returns the path and the length.
     #[inline(always)]
-    pub fn book(&mut self, rest: Rest) -> Option<(PathId, u32)> {
+    pub fn book(&mut self, rest: Remainder) -> Option<(PathId, u32)> {
         let (mut striping, paths) = (self.striping, self.paths.len());
         let first_bulk = 1 + usize::from(striping.maps);
         let usable = match striping.express_limit {
@@ -162,8 +167,8 @@ impl Schedule {
         if usable.is_empty() {
             return None;
         }
-        let pieces = usable.len() as u32 * striping.chunks_per_path;
-        let chunk = (rest.len.div_ceil(pieces))
+        let chunks = usable.len() as u32 * striping.chunks_per_path;
+        let chunk = (rest.len.div_ceil(chunks))
             .max(striping.min_chunk)
             .min(striping.max_chunk)
             .max(1)
@@ -177,13 +182,13 @@ impl Schedule {
         if !self.paths[path].has_room(striping.window) {
             return None;
         }
-        self.turn = path + 1;
+        self.next_path = path + 1;
         self.paths[path].book(&mut self.rails, rest.request, rest.offset, chunk);
         Some((path, chunk))
     }
 
-    /// Whether there are so many paths, each with room for so many more chunks. The window does not
-    /// count: it is there so that chunks can wait for the best path.
+    /// Whether there are exactly `paths` paths, each with room for `chunks` more. The window is
+    /// ignored, because its only purpose is to let chunks wait for the best path.
     #[inline(always)]
     pub fn takes(&self, paths: usize, chunks: u32) -> bool {
         self.paths.len() == paths && self.paths.iter().all(|path| path.takes(chunks))
@@ -195,22 +200,22 @@ impl Schedule {
         self.paths[path].book(&mut self.rails, request, 0, len);
     }
 
-    /// Of so many rails, each with one path, the one that would deliver a chunk first.
+    /// Returns the rail that would deliver a chunk first. Each rail must have one path.
     #[inline(always)]
     pub fn soonest(&self, rails: usize, len: u32) -> PathId {
         let wait = |&rail: &usize| self.rails.wait(rail, len);
         (0..rails).min_by_key(wait).unwrap_or(0)
     }
 
-    /// Whether a message is long enough to be cut into so many parts.
+    /// Whether a message is long enough to be cut into `count` parts.
     #[inline(always)]
     pub fn cuts(&self, len: u32, count: u32) -> bool {
         len > self.striping.min_chunk && len >= count * CHUNK_ALIGNMENT
     }
 
-    /// Shares a message that it [cuts](Schedule::cuts) among so many rails, each with one path, so
-    /// that all would finish together. Each rail's share is so many `parts`, none of them empty.
-    /// Reports each part's path, offset and length.
+    /// Stripes a message that passes [`Schedule::cuts`] over `rails` rails with one path each, so
+    /// that all of them would finish together. Each rail gets `parts` non-empty parts, and `booked`
+    /// gets each part's path, offset and length.
     #[inline(always)]
     pub fn book_parts(
         &mut self,
@@ -221,7 +226,7 @@ impl Schedule {
     ) {
         let aligned = |bytes: u32| bytes / CHUNK_ALIGNMENT * CHUNK_ALIGNMENT;
         let (paths, least) = (&mut self.paths[..rails], parts * CHUNK_ALIGNMENT);
-        // Of the rails that have no share yet.
+        // These sums cover the rails that have no part yet.
         let mut speed: u64 = (0..rails).map(|rail| self.rails.speed(rail)).sum();
         let mut queued: u64 = paths.iter().map(|path| path.bytes).sum();
         let mut offset = 0;
@@ -236,7 +241,8 @@ impl Schedule {
                 } else {
                     let own_speed = self.rails.speed(rail);
                     let level = (queued + u64::from(rest)).saturating_mul(own_speed) / speed;
-                    (speed, queued) = (speed - own_speed, queued - path.bytes);
+                    speed -= own_speed;
+                    queued -= path.bytes;
                     let most = u64::from(rest - later * least);
                     aligned(level.saturating_sub(path.bytes).min(most) as u32).max(least)
                 };
@@ -254,37 +260,38 @@ impl Schedule {
         );
     }
 
-    /// Notes that a path has delivered `chunks` in all, and reports each that this confirms.
+    /// Records that a path has delivered `chunks` in total, and reports each chunk that this
+    /// confirms.
     pub fn delivered(
         &mut self,
         path: PathId,
         chunks: u64,
         confirmed: impl FnMut(RequestId),
     ) -> Result<()> {
-        let ledger = self
+        let queue = self
             .paths
             .get_mut(path)
-            .filter(|ledger| chunks <= ledger.booked);
-        let ledger = ledger
+            .filter(|queue| chunks <= queue.booked);
+        let queue = queue
             .ok_or_else(|| Error::violation("an acknowledgement of chunks that were not sent"))?;
-        ledger.delivered = ledger.delivered.max(chunks);
-        ledger.settle(&mut self.rails, confirmed);
+        queue.delivered = queue.delivered.max(chunks);
+        queue.settle(&mut self.rails, confirmed);
         Ok(())
     }
 
-    /// Likewise, for the chunks that a path has read from their buffers.
+    /// Like [`Schedule::delivered`], for the chunks that a path has read from their buffers.
     pub fn read(&mut self, path: PathId, chunks: u64, confirmed: impl FnMut(RequestId)) {
         self.paths[path].read = chunks;
         self.paths[path].settle(&mut self.rails, confirmed);
     }
 
-    /// Both at once, for a path whose own adapter tells of deliveries.
+    /// Records chunks as both read and delivered, as an RDMA completion shows them to be.
     #[inline(always)]
     pub fn confirm(&mut self, path: PathId, chunks: u64, confirmed: impl FnMut(RequestId)) {
         self.paths[path].confirm(&mut self.rails, chunks, confirmed);
     }
 
-    /// Every path has reported what it has to.
+    /// Updates the rails' speeds, after every path has reported its completions.
     #[inline(always)]
     pub fn end_round(&mut self) {
         if self.rails.count > 1 {
@@ -292,28 +299,30 @@ impl Schedule {
         }
     }
 
-    /// The same where there are two rails.
+    /// [`Schedule::end_round`], unrolled for two rails.
     #[inline(always)]
     pub fn end_round_of_two(&mut self) {
         self.rails.end_round_of(2);
     }
 
-    /// How many chunks that path has been given, and how many of them are confirmed.
+    /// How many chunks the path has been given, and how many of them are confirmed.
     pub fn chunks(&self, path: PathId) -> (u64, u64) {
-        let ledger = &self.paths[path];
-        (ledger.booked, ledger.confirmed)
+        let queue = &self.paths[path];
+        (queue.booked, queue.confirmed)
     }
 
     pub fn has_unconfirmed(&self) -> bool {
         self.paths.iter().any(|path| path.confirmed < path.booked)
     }
 
-    pub fn hand_in(&mut self, carried: &mut TrafficCounts) {
+    pub fn collect_traffic(&mut self, carried: &mut TrafficCounts) {
         for (id, path) in self.paths.iter_mut().enumerate() {
-            *match self.striping.maps && id == MAPPED_PATH {
-                true => &mut carried.mapped,
-                false => &mut carried.bytes[path.rail],
-            } += std::mem::take(&mut path.carried);
+            let bytes = std::mem::take(&mut path.carried);
+            if self.striping.maps && id == MAPPED_PATH {
+                carried.mapped += bytes;
+            } else {
+                carried.bytes[path.rail] += bytes;
+            }
         }
     }
 
@@ -322,7 +331,7 @@ impl Schedule {
         mut self,
         carried: &mut TrafficCounts,
     ) -> impl Iterator<Item = (RequestId, u32)> + use<> {
-        self.hand_in(carried);
+        self.collect_traffic(carried);
         for path in &self.paths {
             carried.abandoned[path.rail] += path.booked - path.confirmed;
         }
@@ -336,18 +345,19 @@ impl Schedule {
     /// Equally loaded paths take turns. A chunk waits for the rail that is best for it, since a
     /// slow rail would hold it for longer than a fast one stays full.
     fn best_path(&self, usable: Range<PathId>, chunk: u32, window: u64) -> PathId {
-        let turn = self.turn.clamp(usable.start, usable.end);
+        let next_path = self.next_path.clamp(usable.start, usable.end);
         let load = |&path: &PathId| {
-            let ledger = &self.paths[path];
-            let wait = self.rails.wait(ledger.rail, chunk);
-            (wait, !ledger.has_room(window), ledger.bytes)
+            let queue = &self.paths[path];
+            let wait = self.rails.wait(queue.rail, chunk);
+            (wait, !queue.has_room(window), queue.bytes)
         };
-        let in_turn = (turn..usable.end).chain(usable.start..turn);
-        in_turn.min_by_key(load).unwrap_or(usable.start)
+        let round_robin = (next_path..usable.end).chain(usable.start..next_path);
+        round_robin.min_by_key(load).unwrap_or(usable.start)
     }
 }
 
-/// The compiler would keep a loop over the usual two, and its variables in memory.
+/// Unrolls the usual case of two rails, for which the compiler would keep a loop and spill its
+/// variables.
 #[inline(always)]
 fn for_each_rail(rails: usize, mut step: impl FnMut(usize)) {
     if rails == 2 {
@@ -358,7 +368,7 @@ fn for_each_rail(rails: usize, mut step: impl FnMut(usize)) {
     }
 }
 
-impl Ledger {
+impl PathQueue {
     fn has_room(&self, window: u64) -> bool {
         self.takes(1) && self.bytes < window
     }
@@ -369,8 +379,8 @@ impl Ledger {
     }
 
     #[inline(always)]
-    fn book(&mut self, rails: &mut Rails, request: RequestId, offset: u32, len: u32) {
-        self.chunks[self.booked as usize % PATH_CHUNKS] = Booking {
+    fn book(&mut self, rails: &mut RailRates, request: RequestId, offset: u32, len: u32) {
+        self.chunks[self.booked as usize % PATH_CHUNKS] = SentChunk {
             request,
             offset,
             len,
@@ -381,12 +391,17 @@ impl Ledger {
     }
 
     #[inline(always)]
-    fn settle(&mut self, rails: &mut Rails, confirmed: impl FnMut(RequestId)) {
+    fn settle(&mut self, rails: &mut RailRates, confirmed: impl FnMut(RequestId)) {
         self.confirm(rails, self.delivered.min(self.read), confirmed);
     }
 
     #[inline(always)]
-    fn confirm(&mut self, rails: &mut Rails, chunks: u64, mut confirmed: impl FnMut(RequestId)) {
+    fn confirm(
+        &mut self,
+        rails: &mut RailRates,
+        chunks: u64,
+        mut confirmed: impl FnMut(RequestId),
+    ) {
         for number in self.confirmed..chunks.min(self.booked) {
             let chunk = self.chunks[number as usize % PATH_CHUNKS];
             self.confirmed = number + 1;
@@ -398,8 +413,8 @@ impl Ledger {
     }
 }
 
-impl Rails {
-    /// In proportion to the time until the rail would have delivered `chunk` more bytes.
+impl RailRates {
+    /// A value proportional to the time until the rail would have delivered `chunk` more bytes.
     fn wait(&self, rail: usize, chunk: u32) -> u64 {
         match self.count {
             1 => 0,
@@ -407,9 +422,9 @@ impl Rails {
         }
     }
 
-    /// In no unit.
+    /// The rail's speed relative to the others.
     fn speed(&self, rail: usize) -> u64 {
-        self.drained[rail] + SHARE_FLOOR
+        self.drained[rail] + RATE_FLOOR
     }
 
     fn drain(&mut self, rail: usize, bytes: u64) {
@@ -426,15 +441,16 @@ impl Rails {
     fn end_round_of(&mut self, count: usize) {
         let (round, drained) = (&mut self.round[..count], &mut self.drained[..count]);
         let unconfirmed = &self.unconfirmed[..count];
-        let is_telling = unconfirmed.iter().any(|&bytes| bytes > 0)
+        let is_saturated = unconfirmed.iter().any(|&bytes| bytes > 0)
             && (0..count).all(|rail| unconfirmed[rail] + round[rail] > 0);
-        // A round that tells nothing evens the shares a little, so that no rail is forgotten.
+        // A round with an idle rail says nothing about speeds. Such a round evens out the estimates
+        // a little, so that no rail starves.
         let even_share = round.iter().sum::<u64>() / (16 * count as u64);
         for (drained, round) in drained.iter_mut().zip(round) {
-            *drained += if is_telling { *round } else { even_share };
+            *drained += if is_saturated { *round } else { even_share };
             *round = 0;
         }
-        if drained.iter().any(|&bytes| bytes > SHARE_MEMORY) {
+        if drained.iter().any(|&bytes| bytes > RATE_WINDOW) {
             drained.iter_mut().for_each(|bytes| *bytes /= 2);
         }
     }

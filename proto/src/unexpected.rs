@@ -18,9 +18,9 @@ pub struct UnexpectedQueue {
 
 struct Entry {
     number: u64,
-    /// `None` once it is delivered.
+    /// `None` once the message is delivered.
     tag: Option<i32>,
-    place: Range<usize>,
+    range: Range<usize>,
 }
 
 impl UnexpectedQueue {
@@ -46,21 +46,21 @@ impl UnexpectedQueue {
     }
 
     /// Counts a message that went straight to its buffer.
-    pub fn pass(&mut self, len: usize) {
+    pub fn count_expected(&mut self, len: usize) {
         self.seen += 1;
         self.unreported_bytes += len;
     }
 
-    pub fn keep(&mut self, tag: i32, bytes: &[u8]) -> Result<()> {
+    pub fn push(&mut self, tag: i32, bytes: &[u8]) -> Result<()> {
         if !self.arena.has_room(bytes.len()) || self.entries.len() == EAGER_MESSAGES {
             return Err(Error::violation("more eager data than it has credit for"));
         }
-        let place = self.arena.take(bytes.len());
-        self.arena.bytes[place.clone()].copy_from_slice(bytes);
+        let range = self.arena.take(bytes.len());
+        self.arena.bytes[range.clone()].copy_from_slice(bytes);
         self.entries.push_back(Entry {
             number: self.seen,
             tag: Some(tag),
-            place,
+            range,
         });
         self.seen += 1;
         Ok(())
@@ -73,19 +73,19 @@ impl UnexpectedQueue {
             .iter_mut()
             .find(|entry| entry.tag == Some(tag))?;
         entry.tag = None;
-        let place = entry.place.clone();
-        self.unreported_bytes += place.len();
+        let range = entry.range.clone();
+        self.unreported_bytes += range.len();
         while let Some(Entry {
-            tag: None, place, ..
+            tag: None, range, ..
         }) = self.entries.front()
         {
-            self.arena.give_back(place.clone());
+            self.arena.free(range.clone());
             self.entries.pop_front();
         }
-        Some(&self.arena.bytes[place])
+        Some(&self.arena.bytes[range])
     }
 
-    /// The count of released messages, once a quarter of the credit can go back.
+    /// Returns the count of released messages once a quarter of the credit can be returned.
     pub fn credit_due(&mut self) -> Option<u64> {
         let messages = (self.released() - self.reported) as usize;
         let due = messages >= EAGER_MESSAGES / 4
@@ -93,16 +93,17 @@ impl UnexpectedQueue {
         due.then(|| self.report())
     }
 
-    /// Makes whatever has been released due.
-    pub fn hasten_credit(&mut self) {
+    /// Makes [`UnexpectedQueue::credit_due`] return any released credit, however little.
+    pub fn force_credit(&mut self) {
         if self.released() > self.reported {
             self.unreported_bytes = EAGER_BYTES;
         }
     }
 
-    /// The count of released messages, which the sender is about to learn.
+    /// Returns the count of released messages, which the caller sends to the sender.
     pub fn report(&mut self) -> u64 {
-        (self.reported, self.unreported_bytes) = (self.released(), 0);
+        self.reported = self.released();
+        self.unreported_bytes = 0;
         self.reported
     }
 

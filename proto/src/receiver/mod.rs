@@ -6,41 +6,46 @@ use super::frame::Frame;
 use super::numbered::Numbered;
 use super::unexpected::UnexpectedQueue;
 use super::{
-    ALWAYS_EAGER, Buffer, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PathId, RequestId, SLOTS,
-    StripePart, Target, TrafficCounts, oversize,
+    ALWAYS_EAGER, Buffer, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PageTrimmer, PathId,
+    RequestId, SLOTS, StripePart, Target, TrafficCounts, oversize,
 };
 use crate::error::{Error, Result};
 
-/// The posted buffers' memory as one set of paths reaches it. The protocol cannot touch it itself.
+/// The posted buffers' memory as one path set reaches it. The protocol cannot touch memory itself.
 pub trait RecvMemory {
+    /// Copies an eager message to the start of the buffer.
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]);
+    /// Describes the buffer for its grant.
     fn target(&self, buffer: &Buffer) -> Target;
-    /// From now on paths may write chunks into the buffer.
+    /// Allows the paths to write chunks into the buffer.
     fn expose(&mut self, slot: u64, buffer: &Buffer);
-    /// Ends that, or fails if a path is still writing.
+    /// Reverses [`RecvMemory::expose`], or fails if a path is still writing.
     fn seal(&mut self, slot: u64) -> Result<()>;
 }
 
-/// Small messages in a row after which granting stops. It doubles each time that was a mistake.
-const FIRST_PATIENCE: u32 = 16;
-const MAX_PATIENCE: u32 = 1024;
-/// Twice what NCCL keeps open.
-const USUAL_SLOTS: usize = 16;
+/// Granting pauses after this many small eager messages in a row. The count doubles each time the
+/// sender has to ask for grants again.
+const INITIAL_PAUSE_AFTER: u32 = 16;
+const MAX_PAUSE_AFTER: u32 = 1024;
+/// This is twice the number of receives that NCCL keeps open.
+const INITIAL_SLOTS: usize = 16;
 
-pub struct Receiver<L> {
-    landing: L,
+/// The receiving end of a link. It holds the posted buffers and matches what arrives with them.
+pub struct Receiver<M> {
+    memory: M,
     groups: [Group; MAX_RECEIVES],
     open_groups: u32,
-    /// From the oldest unfilled buffer on.
+    /// The posted buffers, from the oldest unfilled one on.
     slots: Numbered<Slot>,
     /// Each unfilled slot below this has been granted.
     granted: u64,
-    granting: Granting,
+    granting: GrantState,
+    /// How many small eager messages have arrived in a row.
     eager_run: u32,
-    patience: u32,
-    pub(super) unexpected: UnexpectedQueue,
-    paths: Vec<Tally>,
-    /// The chunks that came by the paths before these.
+    pause_after: u32,
+    unexpected: UnexpectedQueue,
+    paths: Vec<PathCounts>,
+    /// The chunks that arrived on earlier path sets.
     earlier_chunks: u64,
     acks_due: bool,
     bytes_received: u64,
@@ -52,13 +57,13 @@ struct Group {
     lens: [u32; MAX_GROUP],
     count: u8,
     unfilled: u8,
-    /// One of its buffers on a GPU that got bytes.
+    /// One of the group's GPU buffers that received bytes.
     on_gpu: Option<Buffer>,
-    /// How far it had got at the last [`Receiver::note_migration`].
+    /// The group's progress at the last [`Receiver::note_migration`].
     at_migration: Option<Progress>,
 }
 
-/// The buffers of a request that are unfilled, and the bytes that its GPU buffers among them hold.
+/// The number of a request's unfilled buffers, and the bytes in those of them that are on a GPU.
 type Progress = (u8, u64);
 
 #[derive(Clone, Copy, Default)]
@@ -67,22 +72,23 @@ struct Slot {
     tag: i32,
     group: RequestId,
     position: u8,
-    state: Filling,
+    state: SlotState,
 }
 
-// A tag of its own is quicker to read than one that is folded into `total`.
+// A separate discriminant is quicker to read than one in the niche of `total`.
 #[derive(Clone, Copy, Default, PartialEq)]
 #[repr(u8)]
-enum Filling {
+enum SlotState {
     #[default]
     Posted,
     Granted,
-    /// Chunks arrive in any order; the last one tells the total.
-    Partly {
+    /// Chunks arrive in any order, and the message's last chunk gives the total.
+    Partial {
         arrived: u32,
         total: Option<u32>,
     },
-    /// Likewise, but the first tells how many others there are. `due` is below zero until it comes.
+    /// Chunks arrive in any order, and the message's first chunk says how many others there are.
+    /// `due` is negative until that chunk arrives.
     Counting {
         arrived: u32,
         due: i32,
@@ -91,31 +97,31 @@ enum Filling {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Granting {
+enum GrantState {
     On,
-    Stopping,
-    Off,
+    Pausing,
+    Paused,
 }
 
 #[derive(Default)]
-struct Tally {
+struct PathCounts {
     arrived: u64,
     acknowledged: u64,
     carried: u64,
 }
 
-impl<L: RecvMemory> Receiver<L> {
-    /// It has no paths until the first commit.
-    pub fn new(landing: L) -> Self {
+impl<M: RecvMemory> Receiver<M> {
+    /// Makes a receiver, which has no paths until the first commit.
+    pub fn new(memory: M) -> Self {
         Self {
-            landing,
+            memory,
             groups: [Group::default(); MAX_RECEIVES],
             open_groups: 0,
-            slots: Numbered::new(USUAL_SLOTS, SLOTS),
+            slots: Numbered::new(INITIAL_SLOTS, SLOTS),
             granted: 0,
-            granting: Granting::On,
+            granting: GrantState::On,
             eager_run: 0,
-            patience: FIRST_PATIENCE,
+            pause_after: INITIAL_PAUSE_AFTER,
             unexpected: UnexpectedQueue::default(),
             paths: Vec::new(),
             earlier_chunks: 0,
@@ -125,8 +131,9 @@ impl<L: RecvMemory> Receiver<L> {
         }
     }
 
+    /// Adds the next path of the current path set.
     pub fn add_path(&mut self) {
-        self.paths.push(Tally::default());
+        self.paths.push(PathCounts::default());
     }
 
     /// Posts 1 to [`MAX_GROUP`] tagged buffers as one request, unless too many are open.
@@ -140,24 +147,25 @@ impl<L: RecvMemory> Receiver<L> {
                 tag,
                 group,
                 position,
-                state: Filling::Posted,
+                state: SlotState::Posted,
             });
             if let Some(bytes) = self.unexpected.take(tag) {
                 let len = bytes.len() as u32;
-                admit_eager(&buffer, len)?;
-                self.landing.copy(&buffer, bytes);
+                check_eager(&buffer, len)?;
+                self.memory.copy(&buffer, bytes);
                 self.fill(self.slots.end() - 1, len);
             }
         }
         Ok(Some(group))
     }
 
-    /// [`Receiver::post`] and [`Receiver::next_grant`] in one step. Returns the request and the
-    /// first of the slots to grant, or does nothing where it takes those two.
+    /// Does [`Receiver::post`] and [`Receiver::next_grant`] in one step, and returns the request
+    /// and the first slot to grant. With `None`, nothing was posted and the caller must use those
+    /// two.
     #[inline(always)]
     pub fn post_granted(&mut self, buffers: &[(i32, Buffer)]) -> Option<(RequestId, u64)> {
         let first = self.slots.end();
-        if self.granted != first || self.granting != Granting::On || !self.unexpected.is_empty() {
+        if self.granted != first || self.granting != GrantState::On || !self.unexpected.is_empty() {
             return None;
         }
         let group = self.open_group(buffers.len())?;
@@ -167,14 +175,15 @@ impl<L: RecvMemory> Receiver<L> {
                 tag,
                 group,
                 position: position as u8,
-                state: Filling::Granted,
+                state: SlotState::Granted,
             });
-            self.landing.expose(first + position as u64, &entry.buffer);
+            self.memory.expose(first + position as u64, &entry.buffer);
         }
         self.granted = first + buffers.len() as u64;
         Some((group, first))
     }
 
+    /// Delivers an eager message to its buffer, or queues it until a matching receive is posted.
     pub fn on_eager(&mut self, tag: i32, first_slot: u64, bytes: &[u8]) -> Result<()> {
         self.carried.bytes[0] += bytes.len() as u64;
         self.eager_run = if bytes.len() <= ALWAYS_EAGER {
@@ -182,27 +191,28 @@ impl<L: RecvMemory> Receiver<L> {
         } else {
             0
         };
-        if self.eager_run >= self.patience && self.granting == Granting::On {
-            self.granting = Granting::Stopping;
+        if self.eager_run >= self.pause_after && self.granting == GrantState::On {
+            self.granting = GrantState::Pausing;
         }
         let found = self.slots.from(first_slot).find(|(_, slot)| {
-            slot.tag == tag && matches!(slot.state, Filling::Posted | Filling::Granted)
+            slot.tag == tag && matches!(slot.state, SlotState::Posted | SlotState::Granted)
         });
         let Some((slot, Slot { buffer, state, .. })) = found else {
-            return self.unexpected.keep(tag, bytes);
+            return self.unexpected.push(tag, bytes);
         };
         let len = bytes.len() as u32;
-        admit_eager(buffer, len)?;
-        if *state == Filling::Granted {
-            self.landing.seal(slot)?;
+        check_eager(buffer, len)?;
+        if *state == SlotState::Granted {
+            self.memory.seal(slot)?;
         }
-        self.landing.copy(buffer, bytes);
-        self.unexpected.pass(bytes.len());
+        self.memory.copy(buffer, bytes);
+        self.unexpected.count_expected(bytes.len());
         self.fill(slot, len);
         Ok(())
     }
 
-    /// A path has put `len` bytes in a granted buffer. The message's last chunk tells its `total`.
+    /// Records that a path has put `len` bytes in a granted buffer. The last chunk gives the
+    /// `total`.
     #[inline(never)]
     pub fn on_chunk(
         &mut self,
@@ -211,30 +221,32 @@ impl<L: RecvMemory> Receiver<L> {
         len: u32,
         total: Option<u32>,
     ) -> Result<()> {
-        let entry = self.slots.get_mut(slot).ok_or_else(unasked)?;
-        if let Some(len) = entry.take_part(len, total)? {
-            self.landing.seal(slot)?;
+        let entry = self.slots.get_mut(slot).ok_or_else(not_granted)?;
+        if let Some(len) = entry.add_chunk(len, total)? {
+            self.memory.seal(slot)?;
             self.fill(slot, len);
         }
         self.count_chunk(path, len);
-        (self.acks_due, self.eager_run) = (true, 0);
+        self.acks_due = true;
+        self.eager_run = 0;
         Ok(())
     }
 
-    /// The same for a chunk that is all of its message, on a path whose adapter acknowledges it.
+    /// Like [`Receiver::on_chunk`] for a whole message, on a path whose adapter acknowledges it.
     #[inline(always)]
     pub fn on_whole(&mut self, path: PathId, slot: u64, len: u32) -> Result<()> {
         match self.slots.get_mut(slot) {
-            Some(entry) if matches!(entry.state, Filling::Granted) && len <= entry.buffer.len => {}
+            Some(entry) if matches!(entry.state, SlotState::Granted) && len <= entry.buffer.len => {
+            }
             _ => return self.on_chunk(path, slot, len, Some(len)),
         }
-        self.landing.seal(slot)?;
+        self.memory.seal(slot)?;
         self.fill(slot, len);
         self.count_chunk(path, len);
         Ok(())
     }
 
-    /// Likewise, for any chunk of a message whose chunks are counted.
+    /// Like [`Receiver::on_whole`], for any chunk of a message whose chunks are counted.
     #[inline(always)]
     pub fn on_stripe_part(
         &mut self,
@@ -248,22 +260,22 @@ impl<L: RecvMemory> Receiver<L> {
             StripePart::First { others } => others.into(),
             StripePart::Other => -1,
         };
-        let entry = self.slots.get_mut(slot).ok_or_else(unasked)?;
+        let entry = self.slots.get_mut(slot).ok_or_else(not_granted)?;
         let (arrived, due) = match entry.state {
-            Filling::Granted => (len, announced),
-            Filling::Counting { arrived, due } => {
+            SlotState::Granted => (len, announced),
+            SlotState::Counting { arrived, due } => {
                 (arrived.saturating_add(len), due.wrapping_add(announced))
             }
-            _ => return Err(unasked()),
+            _ => return Err(not_granted()),
         };
         if arrived > entry.buffer.len {
-            return Err(overfull());
+            return Err(overrun());
         }
         if due == 0 {
-            self.landing.seal(slot)?;
+            self.memory.seal(slot)?;
             self.fill(slot, arrived);
         } else {
-            entry.state = Filling::Counting { arrived, due };
+            entry.state = SlotState::Counting { arrived, due };
         }
         self.count_chunk(path, len);
         Ok(())
@@ -271,67 +283,69 @@ impl<L: RecvMemory> Receiver<L> {
 
     #[inline(always)]
     fn count_chunk(&mut self, path: PathId, len: u32) {
-        let tally = &mut self.paths[path];
-        tally.arrived += 1;
-        tally.carried += u64::from(len);
+        let counts = &mut self.paths[path];
+        counts.arrived += 1;
+        counts.carried += u64::from(len);
     }
 
+    /// Handles a frame from the sender's control stream.
     pub fn on_frame(&mut self, frame: Frame) -> Result<()> {
         if frame != Frame::GrantRequest {
             return Err(frame.misplaced());
         }
-        self.granting = Granting::On;
+        self.granting = GrantState::On;
         self.eager_run = 0;
-        self.patience = MAX_PATIENCE.min(self.patience * 2);
+        self.pause_after = MAX_PAUSE_AFTER.min(self.pause_after * 2);
         Ok(())
     }
 
-    /// The open slot whose number ends in these bits.
+    /// Expands the low byte of an open slot's number to the whole number.
     pub fn expand_slot(&self, low: u8) -> u64 {
         let first = self.slots.first();
         first + u64::from(low.wrapping_sub(first as u8))
     }
 
+    /// Grants the next posted buffer, unless granting is paused.
     #[inline]
     pub fn next_grant(&mut self) -> Option<Grant> {
-        if self.granting != Granting::On {
+        if self.granting != GrantState::On {
             return None;
         }
         loop {
             let slot = self.granted.max(self.slots.first());
             let entry = self.slots.get_mut(slot)?;
             self.granted = slot + 1;
-            if entry.state == Filling::Posted {
-                entry.state = Filling::Granted;
-                self.landing.expose(slot, &entry.buffer);
+            if entry.state == SlotState::Posted {
+                entry.state = SlotState::Granted;
+                self.memory.expose(slot, &entry.buffer);
                 return Some(Grant {
                     slot,
                     tag: entry.tag,
                     capacity: entry.buffer.len,
                     eager_seen: self.unexpected.seen(),
                     followers: 0,
-                    target: self.landing.target(&entry.buffer),
+                    target: self.memory.target(&entry.buffer),
                 });
             }
         }
     }
 
-    /// The next frame that the sender is owed, grants apart.
+    /// Returns the next acknowledgement, pause or credit to send.
     pub fn next_reply(&mut self) -> Option<Frame> {
         if self.acks_due {
-            for (path, tally) in (0..).zip(&mut self.paths) {
-                if tally.acknowledged < tally.arrived {
-                    tally.acknowledged = tally.arrived;
+            for (path, counts) in (0..).zip(&mut self.paths) {
+                if counts.acknowledged < counts.arrived {
+                    counts.acknowledged = counts.arrived;
                     return Some(Frame::Ack {
                         path,
-                        chunks: tally.arrived,
+                        chunks: counts.arrived,
                     });
                 }
             }
             self.acks_due = false;
         }
-        if self.granting == Granting::Stopping {
-            self.granting = Granting::Off;
+        if self.granting == GrantState::Pausing {
+            self.granting = GrantState::Paused;
             return Some(Frame::GrantsPaused);
         }
         self.unexpected
@@ -339,27 +353,28 @@ impl<L: RecvMemory> Receiver<L> {
             .map(|released| Frame::Credit { released })
     }
 
-    /// A GPU buffer of that request, if the request is complete.
+    /// A GPU buffer of the request that received bytes, if the request is complete.
     pub fn completed_on_gpu(&self, id: RequestId) -> Option<Buffer> {
         let group = self.groups.get(usize::from(id))?;
         let is_open = self.open_groups & 1 << id != 0;
         group.on_gpu.filter(|_| is_open && group.unfilled == 0)
     }
 
-    /// How many chunks have arrived on that path.
+    /// How many chunks have arrived on the path.
     pub fn arrivals_on(&self, path: PathId) -> u64 {
-        self.paths.get(path).map_or(0, |tally| tally.arrived)
+        self.paths.get(path).map_or(0, |counts| counts.arrived)
     }
 
+    /// Whether all the request's buffers are filled. Fails if the request is not open.
     #[inline(always)]
     pub fn is_complete(&self, id: RequestId) -> Result<bool> {
-        match self.is_open(id) {
-            false => Err(super::dead_request()),
-            true => Ok(self.group(id).unfilled == 0),
+        if !self.is_open(id) {
+            return Err(super::dead_request());
         }
+        Ok(self.group(id).unfilled == 0)
     }
 
-    /// Whether that request is open and lacks data.
+    /// Whether the request is open and lacks data.
     #[inline(always)]
     pub fn is_waiting(&self, id: RequestId) -> bool {
         let group = self.groups.get(usize::from(id));
@@ -377,7 +392,8 @@ impl<L: RecvMemory> Receiver<L> {
         Ok(Some(&group.lens[..group.count.into()]))
     }
 
-    /// Whether an unfilled buffer, or a GPU buffer that may yet be flushed, lies in that registration.
+    /// Whether the registration with this [`Buffer::region`] contains an unfilled buffer, or a GPU
+    /// buffer that may yet be flushed.
     pub fn uses(&self, region: usize) -> bool {
         let open = (0..).zip(&self.groups);
         let open = open.filter(|(id, _)| self.open_groups & 1 << id != 0);
@@ -388,38 +404,42 @@ impl<L: RecvMemory> Receiver<L> {
 
     /// Whether the sender has at least two large buffers to fill.
     pub fn has_large_grants(&self) -> bool {
-        let is_granted = |slot: &Slot| !matches!(slot.state, Filling::Posted | Filling::Filled);
+        let is_granted = |slot: &Slot| !matches!(slot.state, SlotState::Posted | SlotState::Filled);
         let is_large = |slot: &Slot| slot.buffer.len as usize > EAGER_LIMIT;
         let slots = self.slots.from(0);
-        let mut plenty = slots.filter(|(_, it)| is_granted(it) && is_large(it));
-        plenty.nth(1).is_some()
+        let mut large = slots.filter(|(_, it)| is_granted(it) && is_large(it));
+        large.nth(1).is_some()
     }
 
+    /// Whether any posted buffer is unfilled.
     pub fn has_unfilled(&self) -> bool {
         self.slots.len() > 0
     }
 
+    /// The slots of the unfilled buffers, in order.
     pub fn unfilled(&self) -> impl Iterator<Item = u64> {
         let numbered = self.slots.from(0);
-        numbered.filter_map(|(number, slot)| (slot.state != Filling::Filled).then_some(number))
+        numbered.filter_map(|(number, slot)| (slot.state != SlotState::Filled).then_some(number))
     }
 
-    /// Grows with every eager message and chunk.
+    /// A counter that grows with every eager message and chunk.
     pub fn arrivals(&self) -> u64 {
-        let chunks: u64 = self.paths.iter().map(|tally| tally.arrived).sum();
+        let chunks: u64 = self.paths.iter().map(|counts| counts.arrived).sum();
         self.unexpected.seen() + self.earlier_chunks + chunks
     }
 
-    /// Whether a send has had to wait for this end's acknowledgement, which eager sends do not.
+    /// Whether any chunk has arrived. Only a chunked send waits for this end's acknowledgement.
     pub fn has_had_chunks(&self) -> bool {
         self.arrivals() > self.unexpected.seen()
     }
 
+    /// The bytes of all filled buffers.
     pub fn bytes_received(&self) -> u64 {
         self.bytes_received
     }
 
-    /// `rail_of` gives `None` for the path of mapped messages.
+    /// Returns what the paths have carried since the last call. `rail_of` gives `None` for the path
+    /// of mapped messages.
     pub fn take_traffic(&mut self, rail_of: impl Fn(PathId) -> Option<usize>) -> TrafficCounts {
         let mut carried = std::mem::take(&mut self.carried);
         for (id, path) in self.paths.iter_mut().enumerate() {
@@ -429,6 +449,13 @@ impl<L: RecvMemory> Receiver<L> {
             } += std::mem::take(&mut path.carried);
         }
         carried
+    }
+
+    /// Releases unused pages, and makes all released credit due, so that the sender can drop its
+    /// copies.
+    pub fn trim<P: PageTrimmer>(&mut self) {
+        self.unexpected.force_credit();
+        self.unexpected.trim::<P>();
     }
 
     fn is_open(&self, id: RequestId) -> bool {
@@ -445,7 +472,9 @@ impl<L: RecvMemory> Receiver<L> {
         let has_room = self.slots.len() + count <= SLOTS;
         let group = self.groups.get_mut(id).filter(|_| has_room)?;
         self.open_groups |= 1 << id;
-        (group.count, group.unfilled, group.on_gpu) = (count as u8, count as u8, None);
+        group.count = count as u8;
+        group.unfilled = count as u8;
+        group.on_gpu = None;
         group.at_migration = None;
         Some(id as RequestId)
     }
@@ -453,7 +482,7 @@ impl<L: RecvMemory> Receiver<L> {
     #[inline(always)]
     fn fill(&mut self, number: u64, len: u32) {
         let slot = &mut self.slots[number];
-        slot.state = Filling::Filled;
+        slot.state = SlotState::Filled;
         let group = &mut self.groups[usize::from(slot.group) % MAX_RECEIVES];
         group.lens[usize::from(slot.position) % MAX_GROUP] = len;
         group.unfilled -= 1;
@@ -464,49 +493,49 @@ impl<L: RecvMemory> Receiver<L> {
         self.carried.messages += 1;
         if number == self.slots.first() {
             self.slots
-                .pop_run(|slot| matches!(slot.state, Filling::Filled));
+                .pop_run(|slot| matches!(slot.state, SlotState::Filled));
         }
     }
 }
 
 impl Slot {
-    /// Returns the message's length once all of it has arrived.
-    fn take_part(&mut self, len: u32, total: Option<u32>) -> Result<Option<u32>> {
+    /// Counts a chunk, and returns the message's length once all of the message has arrived.
+    fn add_chunk(&mut self, len: u32, total: Option<u32>) -> Result<Option<u32>> {
         let (arrived, total) = match self.state {
-            Filling::Granted => (len, total),
-            Filling::Partly {
+            SlotState::Granted => (len, total),
+            SlotState::Partial {
                 arrived,
                 total: known,
             } => (arrived.saturating_add(len), known.or(total)),
-            _ => return Err(unasked()),
+            _ => return Err(not_granted()),
         };
         if !(arrived..=self.buffer.len).contains(&total.unwrap_or(arrived)) {
-            return Err(overfull());
+            return Err(overrun());
         }
-        self.state = Filling::Partly { arrived, total };
+        self.state = SlotState::Partial { arrived, total };
         Ok(total.filter(|&total| total == arrived))
     }
 }
 
 #[cold]
-fn unasked() -> Error {
+fn not_granted() -> Error {
     Error::violation("data for a buffer that is not granted")
 }
 
 #[cold]
-fn overfull() -> Error {
+fn overrun() -> Error {
     Error::violation("more data than its message or buffer holds")
 }
 
-fn admit_eager(buffer: &Buffer, len: u32) -> Result<()> {
+fn check_eager(buffer: &Buffer, len: u32) -> Result<()> {
     if len > buffer.len {
         return Err(oversize(len, buffer.len));
     }
-    match buffer.on_gpu {
-        false => Ok(()),
-        true => Err(Error::usage(
+    if buffer.on_gpu {
+        return Err(Error::usage(
             "a GPU buffer was posted on a device that does not offer to take them; set \
              BRAID_GPU_DIRECT=on",
-        )),
+        ));
     }
+    Ok(())
 }

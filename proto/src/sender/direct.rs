@@ -143,7 +143,7 @@ impl Sender {
         let send = &mut self.sends[usize::from(request)];
         (send.open, send.buffer, send.booked, send.waits) = (true, buffer, len, 1);
         send.slot = slot;
-        self.chunked.note(slot, len);
+        self.chunked.insert(slot, len);
         Ok(Some(Claim {
             request,
             slot,

@@ -9,36 +9,37 @@ use std::collections::VecDeque;
 use super::eager::EagerLog;
 use super::frame::Frame;
 use super::migration::{Commit, Confirmed, RecvWatermark, Resume};
-use super::schedule::{Rest, Schedule, Striping};
+use super::schedule::{Remainder, Schedule, Striping};
 use super::{
-    ALWAYS_EAGER, Buffer, Chunk, Grant, PathId, RequestId, SLOTS, Target, TrafficCounts, Transmit,
-    oversize,
+    ALWAYS_EAGER, Buffer, Chunk, Grant, PageTrimmer, PathId, RequestId, SLOTS, Target,
+    TrafficCounts, Transmit, oversize,
 };
 use crate::error::{Error, Result};
 pub use direct::GroupInfo;
 
+/// The sending end of a link. It holds the open sends and decides what each path carries.
 pub struct Sender {
     sends: Vec<Send>,
     free: Vec<RequestId>,
     /// Sends with bytes that no path has been given yet.
     backlog: VecDeque<RequestId>,
     /// Granted buffers that no send has taken.
-    pub(super) grants: VecDeque<Grant>,
+    grants: VecDeque<Grant>,
     /// One past the last slot that was granted.
     next_slot: u64,
-    receiver_quiet: bool,
-    /// The last send would have been better off with a grant.
+    grants_paused: bool,
+    /// Whether the last send needed a grant, or would have been faster with one, and had none.
     missed_grant: bool,
     pub(super) eager: EagerLog,
-    /// It has no paths from a commit until the receiver resumes.
+    /// The schedule has no paths between a commit and the receiver's resume.
     schedule: Schedule,
     /// The slot and length of each chunked message that the receiver may not have counted yet.
-    chunked: Box<Chunked>,
+    chunked: Box<ChunkedLengths>,
     wants_bulk: bool,
     chunks_confirmed: u64,
     bytes_sent: u64,
     bytes_mapped: u64,
-    carried: TrafficCounts,
+    traffic: TrafficCounts,
 }
 
 #[derive(Default)]
@@ -46,16 +47,18 @@ struct Send {
     open: bool,
     buffer: Buffer,
     slot: u64,
-    /// Holds only while the send is in the backlog.
+    /// This is valid only while the send is in the backlog.
     target: Target,
+    /// The bytes that have been given to paths.
     booked: u32,
-    /// Its unconfirmed chunks, plus one while it is in the backlog or the eager log's queue.
+    /// The send's unconfirmed chunks, plus one while it is in the backlog or is an unwritten eager
+    /// message. The send is complete at zero.
     waits: u32,
 }
 
-/// Each message is at its slot's last bits.
-struct Chunked {
-    /// Plus one, so that zero is none.
+/// The lengths of recent chunked messages, indexed by slot modulo [`SLOTS`].
+struct ChunkedLengths {
+    /// Each entry is the slot plus one, so that zero marks an unused entry.
     slots: [u64; SLOTS],
     lens: [u32; SLOTS],
 }
@@ -63,17 +66,17 @@ struct Chunked {
 impl Default for Sender {
     fn default() -> Self {
         Self {
-            // Only the pages that come to be used are resident.
+            // Reserved capacity costs no resident memory until it is used.
             sends: Vec::with_capacity(SLOTS),
             free: Vec::with_capacity(SLOTS),
             backlog: VecDeque::with_capacity(SLOTS),
             grants: VecDeque::with_capacity(SLOTS),
             next_slot: 0,
-            receiver_quiet: false,
+            grants_paused: false,
             missed_grant: false,
             eager: EagerLog::default(),
             schedule: Schedule::default(),
-            chunked: Box::new(Chunked {
+            chunked: Box::new(ChunkedLengths {
                 slots: [0; SLOTS],
                 lens: [0; SLOTS],
             }),
@@ -81,18 +84,19 @@ impl Default for Sender {
             chunks_confirmed: 0,
             bytes_sent: 0,
             bytes_mapped: 0,
-            carried: TrafficCounts::default(),
+            traffic: TrafficCounts::default(),
         }
     }
 }
 
 impl Sender {
+    /// Adds the next path of the current path set, on `rail`.
     pub fn add_path(&mut self, rail: usize) {
         self.schedule.add_path(rail);
     }
 
-    /// Takes the send, unless it has to wait for the receiver. If it goes eagerly, `copy` is
-    /// called to save its bytes.
+    /// Opens a send, or returns `None` if the send has to wait for the receiver. For an eager send,
+    /// `copy` is called to save the bytes.
     pub fn send(
         &mut self,
         tag: i32,
@@ -103,9 +107,9 @@ impl Sender {
         let position = self.grants.iter().position(|grant| grant.tag == tag);
         let is_small = len <= ALWAYS_EAGER;
         let on_gpu = buffer.on_gpu || position.is_some_and(|at| self.grants[at].target.staged);
-        let is_heavy = on_gpu || buffer.is_batched;
-        let eager = (is_small || position.is_none()) && !is_heavy && self.eager.has_credit(len);
-        self.wants_bulk |= self.schedule.is_bulk(buffer.len, is_heavy);
+        let needs_bulk = on_gpu || buffer.is_batched;
+        let eager = (is_small || position.is_none()) && !needs_bulk && self.eager.has_credit(len);
+        self.wants_bulk |= self.schedule.is_bulk(buffer.len, needs_bulk);
         self.missed_grant = position.is_none() && !(eager && is_small);
         if position.is_none() && !eager {
             return Ok(None);
@@ -118,17 +122,21 @@ impl Sender {
             return Err(oversize(buffer.len, capacity));
         }
         let send = &mut self.sends[usize::from(id)];
-        (send.open, send.buffer, send.booked, send.waits) = (true, buffer, 0, 1);
+        send.open = true;
+        send.buffer = buffer;
+        send.booked = 0;
+        send.waits = 1;
         match grant {
             Some(grant) if !eager => {
-                (send.slot, send.target) = (grant.slot, grant.target);
-                self.chunked.note(grant.slot, buffer.len);
+                send.slot = grant.slot;
+                send.target = grant.target;
+                self.chunked.insert(grant.slot, buffer.len);
                 self.backlog.push_back(id);
             }
             _ => {
                 let first_slot = grant.map_or(self.next_slot, |grant| grant.slot);
                 copy(self.eager.append(id, tag, len, first_slot, grant.is_some()));
-                self.carried.bytes[0] += len as u64;
+                self.traffic.bytes[0] += len as u64;
             }
         }
         Ok(Some(id))
@@ -139,42 +147,44 @@ impl Sender {
         !self.backlog.is_empty()
     }
 
-    /// Whether a look for new grants might help this send.
+    /// Whether this send needs a grant and has none, so that the caller should poll for grants.
     pub fn lacks_grant(&self, tag: i32, buffer: &Buffer) -> bool {
         let len = buffer.len as usize;
-        let is_heavy = buffer.on_gpu || buffer.is_batched;
-        let goes_anyway = len <= ALWAYS_EAGER && !is_heavy && self.eager.has_credit(len);
-        !goes_anyway && !self.has_grant(tag)
+        let needs_bulk = buffer.on_gpu || buffer.is_batched;
+        let goes_eagerly = len <= ALWAYS_EAGER && !needs_bulk && self.eager.has_credit(len);
+        !goes_eagerly && !self.has_grant(tag)
     }
 
+    /// Whether an unused grant has this tag.
     #[inline(always)]
     pub fn has_grant(&self, tag: i32) -> bool {
         !self.grants.is_empty() && self.grants.iter().any(|grant| grant.tag == tag)
     }
 
-    /// Whether the next send with that tag would go from GPU to GPU, if its buffer were mapped.
+    /// Whether the next send with this tag would go from GPU to GPU if its buffer were mapped.
     pub fn would_map(&self, tag: i32) -> bool {
         let grant = || self.grants.iter().find(|grant| grant.tag == tag);
         self.schedule.maps() && grant().is_some_and(|grant| grant.target.staged)
     }
 
-    /// Whether a message has come that the express path should not carry.
+    /// Whether any send so far has belonged on a bulk path.
     pub fn wants_bulk(&self) -> bool {
         self.wants_bulk
     }
 
-    /// What to tell the receiver after a send, taken or not.
+    /// Returns the frame that asks a paused receiver for grants, if the last send lacked one. Call
+    /// this after every [`Sender::send`].
     pub fn grant_request(&mut self) -> Option<Frame> {
-        (self.missed_grant && std::mem::take(&mut self.receiver_quiet))
+        (self.missed_grant && std::mem::take(&mut self.grants_paused))
             .then_some(Frame::GrantRequest)
     }
 
-    /// The next piece to carry, and the path that must carry it.
+    /// Returns the next bytes to transmit, and the path that must carry them.
     #[inline(always)]
     pub fn poll_transmit(&mut self) -> Option<(PathId, Transmit)> {
         self.schedule.end_round();
-        if let Some(piece) = self.eager.poll_transmit() {
-            return Some((0, piece));
+        if let Some(transmit) = self.eager.poll_transmit() {
+            return Some((0, transmit));
         }
         self.next_chunk(*self.backlog.front()?)
     }
@@ -183,8 +193,8 @@ impl Sender {
     fn next_chunk(&mut self, id: RequestId) -> Option<(PathId, Transmit)> {
         let send = &mut self.sends[usize::from(id)];
         let offset = send.booked;
-        let rest = send.rest(id, self.schedule.maps());
-        let (path, len) = self.schedule.book(rest)?;
+        let remainder = send.remainder(id, self.schedule.maps());
+        let (path, len) = self.schedule.book(remainder)?;
         send.booked += len;
         let last = send.booked == send.buffer.len;
         if last {
@@ -200,57 +210,58 @@ impl Sender {
             last,
         };
         let address = send.buffer.address + u64::from(offset);
-        let (header, source) = match rest.is_mapped {
-            true => (
+        let (header, source) = if remainder.is_mapped {
+            self.bytes_mapped += u64::from(len);
+            (
                 Frame::Mapped(chunk, send.buffer.export, address),
                 Buffer::default(),
-            ),
-            false => (
+            )
+        } else {
+            (
                 Frame::Chunk(chunk),
                 Buffer {
                     address,
                     len,
                     ..send.buffer
                 },
-            ),
+            )
         };
-        if rest.is_mapped {
-            self.bytes_mapped += u64::from(len);
-        }
-        let piece = Transmit {
+        let transmit = Transmit {
             header,
             source,
             remote_address: send.target.address.wrapping_add(offset.into()),
             remote_key: send.target.keys[self.schedule.rail_of(path)],
         };
-        Some((path, piece))
+        Some((path, transmit))
     }
 
+    /// Handles a frame from the receiver.
     pub fn on_frame(&mut self, frame: Frame) -> Result<()> {
         match frame {
             Frame::Grant(grant) => self.on_grant(grant),
             Frame::Ack { path, chunks } => self.on_delivered(path as PathId, chunks),
             Frame::Credit { released } => self.eager.release(released),
             Frame::GrantsPaused => {
-                self.receiver_quiet = true;
+                self.grants_paused = true;
                 Ok(())
             }
-            // The receiver's resume, which has come by now, says as much.
+            // The resume, which has arrived by now, carries the same information.
             Frame::RecvWatermark(_) => Ok(()),
             other => Err(other.misplaced()),
         }
     }
 
+    /// Handles a grant, which may be for a buffer that an eager message in flight will fill.
     #[inline]
     pub fn on_grant(&mut self, grant: Grant) -> Result<()> {
         self.admit(grant.slot)?;
-        if !self.eager.claims(&grant) {
+        if !self.eager.match_grant(&grant) {
             self.keep_grant(grant)?;
         }
         Ok(())
     }
 
-    /// That path has delivered so many chunks in all.
+    /// Records that the path has delivered `chunks` chunks in total.
     pub fn on_delivered(&mut self, path: PathId, chunks: u64) -> Result<()> {
         self.schedule.delivered(path, chunks, |id| {
             self.sends[usize::from(id)].waits -= 1;
@@ -258,7 +269,7 @@ impl Sender {
         })
     }
 
-    /// That path has read so many chunks, in all, from their buffers.
+    /// Records that the path has read `chunks` chunks in total from their buffers.
     pub fn on_read(&mut self, path: PathId, chunks: u64) {
         self.schedule.read(path, chunks, |id| {
             self.sends[usize::from(id)].waits -= 1;
@@ -266,7 +277,7 @@ impl Sender {
         });
     }
 
-    /// That path's own adapter has delivered, and so read, so many chunks in all.
+    /// Records that the path's adapter has completed, and so read, `chunks` chunks in total.
     #[inline(always)]
     pub fn on_confirmed(&mut self, path: PathId, chunks: u64) {
         self.schedule.confirm(path, chunks, |id| {
@@ -275,12 +286,12 @@ impl Sender {
         });
     }
 
-    /// The express path has handed the kernel one more eager message, whole.
+    /// Records that the express path has written all of the next eager message to the kernel.
     pub fn on_eager_written(&mut self) {
         self.sends[usize::from(self.eager.mark_written())].waits = 0;
     }
 
-    /// Whether that request is open and not complete.
+    /// Whether the request is open and not complete.
     #[inline(always)]
     pub fn is_waiting(&self, id: RequestId) -> bool {
         let send = self.sends.get(usize::from(id));
@@ -298,59 +309,69 @@ impl Sender {
         send.open = false;
         self.free.push(id);
         self.bytes_sent += u64::from(send.buffer.len);
-        self.carried.messages += 1;
+        self.traffic.messages += 1;
         Ok(Some(send.buffer.len))
     }
 
-    /// Whether an incomplete send lies in that registration.
+    /// Whether an incomplete send lies in the registration with this [`Buffer::region`].
     pub fn uses(&self, region: usize) -> bool {
         self.sends
             .iter()
             .any(|send| send.waits > 0 && send.buffer.region == region)
     }
 
+    /// Whether any open send is not complete.
     pub fn has_incomplete_sends(&self) -> bool {
         self.sends.iter().any(|send| send.waits > 0)
     }
 
-    /// Whether an incomplete send has its buffer at the receiver.
+    /// Whether an incomplete send has been matched with a grant.
     pub fn has_granted_sends(&self) -> bool {
         !self.backlog.is_empty() || self.schedule.has_unconfirmed()
     }
 
-    /// How many chunks that path has been given, and how many of them are confirmed.
+    /// How many chunks the path has been given, and how many of them are confirmed.
     pub fn chunks(&self, path: PathId) -> (u64, u64) {
         self.schedule.chunks(path)
     }
 
+    /// Returns what the paths have carried since the last call.
     pub fn take_traffic(&mut self) -> TrafficCounts {
-        self.schedule.hand_in(&mut self.carried);
-        std::mem::take(&mut self.carried)
+        self.schedule.collect_traffic(&mut self.traffic);
+        std::mem::take(&mut self.traffic)
     }
 
-    /// Grows with every eager message, and every chunk that is confirmed.
+    /// A counter that grows with every eager message and every confirmed chunk.
     pub fn progress(&self) -> u64 {
         self.eager.count() + self.chunks_confirmed
     }
 
+    /// How many eager messages have been sent.
     pub fn eager_count(&self) -> u64 {
         self.eager.count()
     }
 
+    /// The bytes of all retired sends.
     pub fn bytes_sent(&self) -> u64 {
         self.bytes_sent
     }
 
-    /// Of those, the bytes that were left for the receiver to copy from its mappings.
+    /// The bytes that were left for the receiver to copy from its mappings.
     pub fn bytes_mapped(&self) -> u64 {
         self.bytes_mapped
+    }
+
+    /// Releases unused pages. Returns false while the receiver has yet to release an eager message.
+    pub fn trim<P: PageTrimmer>(&mut self) -> bool {
+        P::release_spare_of_queue(&mut self.grants);
+        self.eager.trim::<P>()
     }
 
     #[inline(always)]
     fn admit(&mut self, slot: u64) -> Result<()> {
         let next_slot = slot.wrapping_add(1);
         if next_slot <= self.next_slot {
-            return Err(out_of_turn());
+            return Err(grant_out_of_order());
         }
         self.next_slot = next_slot;
         Ok(())
@@ -359,7 +380,7 @@ impl Sender {
     #[inline(always)]
     fn keep_grant(&mut self, grant: Grant) -> Result<()> {
         if self.grants.len() == SLOTS {
-            return Err(out_of_turn());
+            return Err(grant_out_of_order());
         }
         self.grants.push_back(grant);
         Ok(())
@@ -372,7 +393,8 @@ impl Sender {
             _ => self.grants.remove(position),
         };
         if self.grants.is_empty() {
-            // It then starts from its first page again.
+            // Clearing moves the queue's head back to its first page, so that fewer pages are
+            // resident.
             self.grants.clear();
         }
         grant
@@ -392,9 +414,10 @@ impl Sender {
     }
 }
 
-/// Leaving the paths. Each call here needs them to be ended already.
+/// Migration and close. Every method here requires that the paths have been ended.
 impl Sender {
-    /// Nothing may be sent from now until [`Sender::on_resume`].
+    /// Returns the replay state for the receiver, which has at least `seen`. Nothing may be sent
+    /// until [`Sender::on_resume`].
     pub fn commit(&mut self, seen: RecvWatermark) -> Commit {
         self.rewind();
         let replayed = |slot| {
@@ -416,7 +439,8 @@ impl Sender {
         }
     }
 
-    /// The new paths are added after this. `eager` says whether the receiver takes eager messages.
+    /// Handles the answer to a commit. `eager` says whether the receiver takes eager messages. The
+    /// caller adds the new paths afterwards.
     pub fn on_resume(&mut self, resume: &Resume, striping: Striping, eager: bool) -> Result<()> {
         let target_of = |slot| {
             let found = resume.open.binary_search_by_key(&slot, |open| open.0);
@@ -429,27 +453,27 @@ impl Sender {
             send.target = target_of(send.slot).unwrap_or_default();
             self.wants_bulk |= self
                 .schedule
-                .is_bulk(send.buffer.len, send.rest(id, false).on_gpu);
+                .is_bulk(send.buffer.len, send.remainder(id, false).on_gpu);
         }
         for grant in &mut self.grants {
             let target = target_of(grant.slot);
             grant.target = target.ok_or_else(|| Error::violation("a grant that it took back"))?;
-            // The rest of its group may be granted anew, or be filled by eager messages.
+            // The rest of the grant's group may be granted again, or be filled by eager messages.
             grant.followers = 0;
         }
-        self.receiver_quiet = false;
+        self.grants_paused = false;
         self.eager.enable(eager && striping.express_limit.is_some());
         self.complete_eager(u64::MAX);
         self.eager.release(resume.released)
     }
 
-    /// The receiver has closed the link with these slots unfilled. The rest of the sends arrived.
+    /// The receiver has closed the link with these slots unfilled. Completes the other sends.
     pub fn on_receiver_closed(&mut self, unfilled: &[u64]) {
         self.rewind();
         self.complete_unless(|slot| unfilled.contains(&slot));
     }
 
-    /// The receiver has exited without closing the link, and had this much by then.
+    /// The receiver has exited without closing the link. Completes the sends that `seen` covers.
     pub fn on_receiver_exit(&mut self, seen: RecvWatermark) {
         self.rewind();
         self.complete_unless(|slot| slot >= seen.first_slot);
@@ -463,7 +487,7 @@ impl Sender {
 
     /// Puts each incomplete chunked send back in the backlog, from its first unconfirmed byte.
     fn rewind(&mut self) {
-        for (id, offset) in std::mem::take(&mut self.schedule).into_unconfirmed(&mut self.carried) {
+        for (id, offset) in std::mem::take(&mut self.schedule).into_unconfirmed(&mut self.traffic) {
             let send = &mut self.sends[usize::from(id)];
             (send.booked, send.waits) = (send.booked.min(offset), 1);
             if !self.backlog.contains(&id) {
@@ -484,12 +508,12 @@ impl Sender {
 }
 
 #[cold]
-fn out_of_turn() -> Error {
+fn grant_out_of_order() -> Error {
     Error::violation("a grant out of turn")
 }
 
-impl Chunked {
-    fn note(&mut self, slot: u64, len: u32) {
+impl ChunkedLengths {
+    fn insert(&mut self, slot: u64, len: u32) {
         let index = slot as usize % SLOTS;
         (self.slots[index], self.lens[index]) = (slot + 1, len);
     }
@@ -501,8 +525,8 @@ impl Chunked {
 }
 
 impl Send {
-    fn rest(&self, request: RequestId, maps: bool) -> Rest {
-        Rest {
+    fn remainder(&self, request: RequestId, maps: bool) -> Remainder {
+        Remainder {
             request,
             offset: self.booked,
             len: self.buffer.len,

@@ -7,8 +7,8 @@ use crate::*;
 const MAPPING: Striping = Striping { maps: true, ..TCP };
 const ADDRESS: u64 = 1 << 40;
 
-/// The pieces of one send from a GPU.
-fn pieces(
+/// Returns what the paths are given for one send from a GPU.
+fn transmits(
     striping: Striping,
     paths: usize,
     export: ExportId,
@@ -39,18 +39,21 @@ fn pieces(
 
 #[test]
 fn a_mapped_message_takes_its_own_path_as_addresses_with_no_window() {
-    let pieces = pieces(MAPPING, 4, 7, true, 9 << 20);
+    let transmits = transmits(MAPPING, 4, 7, true, 9 << 20);
     let mut next = 0;
-    for (path, piece) in &pieces {
-        let Frame::Mapped(chunk, 7, address) = piece.header else {
-            panic!("{piece:?}");
+    for (path, transmit) in &transmits {
+        let Frame::Mapped(chunk, 7, address) = transmit.header else {
+            panic!("{transmit:?}");
         };
-        assert_eq!((*path, piece.source.len), (1, 0));
+        assert_eq!((*path, transmit.source.len), (1, 0));
         assert_eq!((chunk.offset, address), (next, ADDRESS + u64::from(next)));
-        assert_eq!(Frame::decode(piece.header.encode()).unwrap(), piece.header);
+        assert_eq!(
+            Frame::decode(transmit.header.encode()).unwrap(),
+            transmit.header
+        );
         next += chunk.len;
     }
-    assert_eq!((pieces.len(), next), (3, 9 << 20));
+    assert_eq!((transmits.len(), next), (3, 9 << 20));
 }
 
 #[test]
@@ -60,15 +63,15 @@ fn all_else_is_staged_and_keeps_off_that_path() {
         (MAPPING, 7, false, [2, 3]),
         (TCP, 7, true, [1, 2]),
     ] {
-        let pieces = pieces(striping, 4, export, to_gpu, 64 << 10);
-        let is_staged = |piece: &Transmit| matches!(piece.header, Frame::Chunk(_));
-        assert!(pieces.iter().all(|(_, piece)| is_staged(piece)));
-        assert_eq!(Vec::from_iter(pieces.iter().map(|it| it.0)), paths);
+        let transmits = transmits(striping, 4, export, to_gpu, 64 << 10);
+        let is_staged = |transmit: &Transmit| matches!(transmit.header, Frame::Chunk(_));
+        assert!(transmits.iter().all(|(_, transmit)| is_staged(transmit)));
+        assert_eq!(Vec::from_iter(transmits.iter().map(|it| it.0)), paths);
     }
 }
 
 #[test]
 fn a_message_waits_until_its_path_has_joined() {
-    assert!(pieces(MAPPING, 1, 7, true, 100).is_empty());
-    assert!(pieces(MAPPING, 2, 0, true, 100).is_empty());
+    assert!(transmits(MAPPING, 1, 7, true, 100).is_empty());
+    assert!(transmits(MAPPING, 2, 0, true, 100).is_empty());
 }

@@ -86,7 +86,7 @@ proptest! {
 fn a_large_send_completes_only_when_every_chunk_is_acknowledged() {
     let mut pair = Pair::new(TCP, 3);
     pair.post(&[(0, 90_000)]);
-    pair.settle();
+    pair.drain();
     let request = pair.send(0, &payload(0, 90_000)).unwrap();
     assert_eq!(
         pair.paths.iter().map(VecDeque::len).collect::<Vec<_>>(),
@@ -94,7 +94,7 @@ fn a_large_send_completes_only_when_every_chunk_is_acknowledged() {
     );
     assert!(pair.deliver(2).unwrap() && pair.deliver(3).unwrap());
     assert_eq!(pair.sender.take_completed(request).unwrap(), None);
-    pair.settle();
+    pair.drain();
     assert_eq!(pair.sender.take_completed(request).unwrap(), Some(90_000));
     assert_eq!(
         pair.sender.take_completed(request).unwrap_err().fault(),
@@ -106,7 +106,7 @@ fn a_large_send_completes_only_when_every_chunk_is_acknowledged() {
 fn an_early_acknowledgement_frees_no_memory_that_is_still_to_be_read() {
     let mut pair = Pair::new(VERBS, 1);
     pair.post(&[(0, 8)]);
-    pair.settle();
+    pair.drain();
     let sender = &mut pair.sender;
     let buffer = Buffer {
         len: 8,
@@ -122,11 +122,11 @@ fn an_early_acknowledgement_frees_no_memory_that_is_still_to_be_read() {
 }
 
 #[test]
-fn a_middling_message_is_copied_only_when_it_has_no_grant() {
+fn a_medium_message_is_copied_only_when_it_has_no_grant() {
     let mut pair = Pair::new(TCP, 1);
     let bytes = payload(0, ALWAYS_EAGER + 1);
     pair.post(&[(0, bytes.len())]);
-    pair.settle();
+    pair.drain();
     pair.send(0, &bytes).unwrap();
     pair.send(0, &bytes).unwrap();
     assert!(matches!(
@@ -136,11 +136,11 @@ fn a_middling_message_is_copied_only_when_it_has_no_grant() {
 }
 
 #[test]
-fn of_a_run_of_middling_messages_only_the_first_takes_the_express_path() {
+fn of_a_run_of_medium_messages_only_the_first_takes_the_express_path() {
     let mut pair = Pair::new(TCP, 2);
     let bytes = payload(0, EAGER_LIMIT / 2 + 1);
     pair.post(&[(0, bytes.len()); 3]);
-    pair.settle();
+    pair.drain();
     for _ in 0..3 {
         pair.send(0, &bytes).unwrap();
     }
@@ -151,13 +151,13 @@ fn of_a_run_of_middling_messages_only_the_first_takes_the_express_path() {
 fn replies_may_wait_only_while_the_sender_has_two_large_buffers() {
     let mut pair = Pair::new(TCP, 1);
     let large = EAGER_LIMIT + 1;
-    for (len, is_plenty) in [(large, false), (8, false), (large, true)] {
+    for (len, has_two) in [(large, false), (8, false), (large, true)] {
         pair.post(&[(0, len)]);
-        assert_eq!(pair.receiver.has_large_grants(), is_plenty);
+        assert_eq!(pair.receiver.has_large_grants(), has_two);
     }
-    pair.settle();
+    pair.drain();
     pair.send(0, &payload(0, large)).unwrap();
-    pair.settle();
+    pair.drain();
     assert!(!pair.receiver.has_large_grants());
 }
 
@@ -165,7 +165,7 @@ fn replies_may_wait_only_while_the_sender_has_two_large_buffers() {
 fn a_stalled_path_gets_no_more_than_its_window() {
     let mut pair = Pair::new(VERBS, 2);
     pair.post(&[(0, 2 << 20)]);
-    pair.settle();
+    pair.drain();
     pair.send(0, &payload(0, 2 << 20)).unwrap();
     while pair.deliver(1).unwrap() || pair.deliver(2).unwrap() {}
     let stalled: usize = pair.paths[0].iter().map(|(_, bytes)| bytes.len()).sum();
@@ -181,14 +181,14 @@ fn a_posted_receive_is_served_when_another_tag_holds_all_the_credit() {
     let mut ahead = 0;
     while let Some(request) = pair.send(1, &[7; 4096]) {
         pair.sender.take_completed(request).unwrap().unwrap();
-        pair.settle();
+        pair.drain();
         ahead += 4096;
     }
     assert_eq!(ahead, EAGER_BYTES);
     let (request, _) = pair.post(&[(2, 8)]).unwrap();
-    pair.settle();
+    pair.drain();
     pair.send(2, &[1; 8]).unwrap();
-    pair.settle();
+    pair.drain();
     assert_eq!(
         pair.receiver.take_completed(request).unwrap(),
         Some(&[8][..])
@@ -204,7 +204,7 @@ fn small_messages_stop_costing_grants() {
         let send = pair.send(0, &[1; 8]).unwrap();
         pair.deliver(0).unwrap();
         replies += pair.replies.len();
-        pair.settle();
+        pair.drain();
         pair.sender.take_completed(send).unwrap().unwrap();
         pair.receiver.take_completed(receive).unwrap().unwrap();
     }
@@ -223,7 +223,7 @@ fn an_oversize_send_is_refused_by_whichever_end_sees_it() {
 
     let mut pair = Pair::new(TCP, 1);
     pair.post(&[(0, 8)]);
-    pair.settle();
+    pair.drain();
     let buffer = Buffer {
         len: 9,
         ..Buffer::default()
@@ -237,7 +237,7 @@ fn frames_that_no_correct_peer_sends_are_errors() {
     let granted = || {
         let mut pair = Pair::new(TCP, 1);
         pair.post(&[(0, 1000)]);
-        pair.settle();
+        pair.drain();
         pair
     };
     for frame in [
@@ -269,7 +269,7 @@ fn frames_that_no_correct_peer_sends_are_errors() {
     assert!((0..=EAGER_MESSAGES).any(|_| flooded.receiver.on_eager(9, 0, &[]).is_err()));
 }
 
-/// What an earlier migration has flushed must not depend on the flush of the next one.
+/// Data that one migration has flushed must not wait for the next migration's flush.
 #[test]
 fn gpu_data_is_new_only_until_the_next_migration() {
     let receiver = &mut Pair::new(VERBS, 1).receiver;

@@ -132,20 +132,20 @@ impl Pair {
     }
 
     fn pump(&mut self) {
-        while let Some((path, piece)) = self.sender.poll_transmit() {
-            let bytes = if let Frame::Eager { .. } = piece.header {
-                let bytes = self.sender.eager.bytes_of(&piece).to_vec();
+        while let Some((path, transmit)) = self.sender.poll_transmit() {
+            let bytes = if let Frame::Eager { .. } = transmit.header {
+                let bytes = self.sender.eager.bytes_of(&transmit).to_vec();
                 self.sender.on_eager_written();
                 bytes
             } else {
                 self.chunks_read[path] += 1;
                 self.sender.on_read(path, self.chunks_read[path]);
-                let Buffer { address, len, .. } = piece.source;
+                let Buffer { address, len, .. } = transmit.source;
                 self.sent[(address / SPACING) as usize][(address % SPACING) as usize..]
                     [..len as usize]
                     .to_vec()
             };
-            self.paths[path].push_back((Frame::decode(piece.header.encode()).unwrap(), bytes));
+            self.paths[path].push_back((Frame::decode(transmit.header.encode()).unwrap(), bytes));
         }
         self.replies
             .extend(std::iter::from_fn(|| self.receiver.next_grant()).map(Frame::Grant));
@@ -153,7 +153,8 @@ impl Pair {
             .extend(std::iter::from_fn(|| self.receiver.next_reply()));
     }
 
-    /// Delivers the oldest frame of a path or, past the paths, of either direction of control.
+    /// Delivers the oldest frame of a queue. The paths come first, then the replies, then the grant
+    /// requests.
     pub fn deliver(&mut self, queue: usize) -> Result<bool> {
         if queue == self.paths.len() {
             let Some(frame) = self.replies.pop_front() else {
@@ -188,7 +189,7 @@ impl Pair {
         Ok(true)
     }
 
-    pub fn settle(&mut self) {
+    pub fn drain(&mut self) {
         while (0..self.paths.len() + 2).any(|queue| self.deliver(queue).unwrap()) {}
     }
 }

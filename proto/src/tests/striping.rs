@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use crate::schedule::{Rest, Schedule};
+use crate::schedule::{Remainder, Schedule};
 use crate::{CHUNK_ALIGNMENT, EAGER_LIMIT, PathId, Striping};
 
-/// The transports' own, with the default settings.
+/// The transports' real striping, with the default settings.
 const TCP: Striping = Striping {
     express_limit: Some(EAGER_LIMIT as u32),
     min_chunk: 256 << 10,
@@ -28,12 +28,12 @@ const LOADS: [(usize, u32); 3] = [(8, 512 << 10), (8, 1 << 20), (1, 16 << 20)];
 
 struct Link {
     schedule: Schedule,
-    /// For each path: when each chunk under way is acknowledged, and how many have been.
+    /// For each path: when each chunk in flight will be acknowledged, and how many have been.
     paths: Vec<(VecDeque<f64>, u64)>,
     /// For each rail: when it has sent all that it was given.
     free_at: [f64; 2],
     now: f64,
-    /// Each message is shared out at once, in so many parts for each rail.
+    /// With `Some`, each message is striped at once, in this many parts for each rail.
     parts: Option<u32>,
 }
 
@@ -64,7 +64,7 @@ impl Link {
     /// The paths and lengths of the next chunks, if there is room for any.
     fn book(&mut self, request: u8, offset: u32, len: u32) -> Option<Vec<(PathId, u32)>> {
         let Some(parts) = self.parts else {
-            let chunk = self.schedule.book(Rest {
+            let chunk = self.schedule.book(Remainder {
                 request,
                 offset,
                 len,
@@ -74,7 +74,9 @@ impl Link {
             });
             return Some(vec![chunk?]);
         };
-        self.schedule.takes(2, parts).then_some(())?;
+        if !self.schedule.takes(2, parts) {
+            return None;
+        }
         let (mut chunks, mut end) = (Vec::new(), 0);
         (self.schedule).book_parts(request, len, (2, parts), |path, offset, len| {
             assert!(offset == end && offset.is_multiple_of(CHUNK_ALIGNMENT) && len > 0);
@@ -85,8 +87,8 @@ impl Link {
         Some(chunks)
     }
 
-    /// Sends so many MiB, and returns the share that it got of the rails' sum. Speeds are in bytes per
-    /// microsecond. As in NCCL, a message leaves the window only after those before it.
+    /// Sends `mib` MiB, and returns the throughput as a fraction of the rails' summed speeds, which
+    /// are in bytes per microsecond. As in NCCL, messages leave the window in order.
     fn efficiency(&mut self, mib: usize, speeds: [f64; 2], (window, len): (usize, u32)) -> f64 {
         let (count, began) = ((mib << 20) / len as usize, self.now);
         let (mut done, mut booking, mut offset) = (0, 0, 0);
@@ -143,7 +145,7 @@ fn unequal_rails_deliver_nine_tenths_of_their_sum() {
                 let share = link.efficiency(512, speeds, load);
                 assert!(
                     share >= 0.9,
-                    "{share:.3} of {speeds:?} with {load:?}, {paths} paths a lane, {striping:?}"
+                    "{share:.3} of {speeds:?} with {load:?}, {paths} paths a rail, {striping:?}"
                 );
             }
         }
@@ -201,7 +203,7 @@ fn the_shares_follow_rails_that_trade_speeds() {
 fn a_small_message_takes_one_path() {
     for striping in [TCP, VERBS] {
         for len in [0, 1, 4096, EAGER_LIMIT as u32] {
-            let rest = Rest {
+            let rest = Remainder {
                 request: 0,
                 offset: 0,
                 len,

@@ -1,4 +1,4 @@
-//! A peer's peer info, and all that is made from it.
+//! Fuzzes a peer's `PeerInfo`, and the routes that are derived from it.
 
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ fn any_info_that_passes_its_check_can_be_routed() {
                 |route: &Route| Error::path(route.absence(&ours, &theirs).unwrap_or_default());
             route_table.update(candidates.clone(), absence, now);
 
-            // The peer names its device's NICs too, and they need not be on its peer info.
+            // The peer also names its device's NICs, which need not be in its `PeerInfo`.
             let to = postcard::to_stdvec(&about(3, random)).unwrap();
             let constraints = RouteConstraints {
                 from: (0..random.within(1..=3) as u8).collect(),
@@ -76,9 +76,10 @@ fn any_info_that_passes_its_check_can_be_routed() {
                 for route in &routes {
                     assert!(candidates.iter().any(|candidate| candidate.route == *route));
                     let record = &mut route_table.entry_mut(route).unwrap().record;
-                    match random.one_in(2) {
-                        true => record.succeed(now),
-                        false => record.fail(Error::path("no answer"), now),
+                    if random.one_in(2) {
+                        record.succeed(now);
+                    } else {
+                        record.fail(Error::path("no answer"), now);
                     }
                 }
                 now += Duration::from_millis(random.pick(&[0, 20, 100_000]));
@@ -160,9 +161,10 @@ fn strange_nic(random: &mut Random) -> Nic {
     Nic {
         name: text(random),
         fabric: random.pick(&[Fabric::InfiniBand, Fabric::RoCE, Fabric::Ip]),
-        addresses: match random.one_in(8) {
-            true => Err((&Error::path(text(random))).into()),
-            false => Ok(addresses),
+        addresses: if random.one_in(8) {
+            Err((&Error::path(text(random))).into())
+        } else {
+            Ok(addresses)
         },
     }
 }

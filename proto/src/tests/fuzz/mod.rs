@@ -1,4 +1,5 @@
-//! What a broken or hostile peer might send: random bytes, and sound messages that are damaged.
+//! Fuzzes the protocol with what a broken peer might send: random bytes, and damaged valid
+//! messages.
 
 mod command_batches;
 mod infos;
@@ -27,7 +28,7 @@ const EDGES: [u64; 12] = [
     u64::MAX,
 ];
 
-/// Counts inputs, since a fuzzer whose inputs all fare alike tests little.
+/// Counts accepted and refused inputs, since a fuzzer that yields only one kind tests little.
 #[derive(Debug, Default)]
 struct Verdicts {
     taken: u64,
@@ -51,7 +52,7 @@ fn fuzz(mut case: impl FnMut(&mut Random, &mut Verdicts)) {
     assert!(!is_full_run || fewest > CASES / 20, "{verdicts:?}");
 }
 
-/// Mostly the number that a correct peer would send.
+/// Usually returns `number`, which a correct peer would send, and sometimes a wrong value.
 fn about(number: u64, random: &mut Random) -> u64 {
     match random.below(40) {
         0 => random.pick(&EDGES),
@@ -74,7 +75,8 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Random) {
                 (at..end, flipped.collect())
             }
             4 | 5 => (at..end, vec![random.pick(&[0, 1, 2, 0x7f, 0x80, 0xff])]),
-            // A number or a length, as postcard has it and as the headers do.
+            // These two insert an edge value as a postcard varint, and as a fixed-width header
+            // field.
             6 | 7 => (at..end, postcard::to_stdvec(&random.pick(&EDGES)).unwrap()),
             8 => {
                 let (at, number) = (at & !3, random.pick(&EDGES).to_le_bytes());
@@ -92,7 +94,7 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Random) {
     }
 }
 
-/// The value as it is decoded, now and then after damage.
+/// Encodes and decodes the value, and sometimes damages it in between.
 fn over_the_wire<T: Serialize + DeserializeOwned>(value: T, random: &mut Random) -> T {
     let mut bytes = postcard::to_stdvec(&value).unwrap();
     if random.one_in(4) {

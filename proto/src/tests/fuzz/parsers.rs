@@ -1,4 +1,4 @@
-//! Frames, the handshake and mail.
+//! Fuzzes the parsers of frames, the handshake and control messages.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ use crate::tests::hosts::{ip, railed};
 use crate::tests::random::Random;
 use crate::{Chunk, EAGER_LIMIT, Grant, Target};
 
-const TICKET: ListenerToken = ListenerToken {
+const TOKEN: ListenerToken = ListenerToken {
     id: 300,
     token: [7; 16],
 };
@@ -65,7 +65,7 @@ fn a_frame_decodes_only_from_its_own_encoding() {
 fn a_damaged_hello_is_refused_or_read() {
     let purposes = [
         Purpose::ControlPath(None),
-        Purpose::ControlPath(Some(([1; 8], TICKET))),
+        Purpose::ControlPath(Some(([1; 8], TOKEN))),
         Purpose::Probe {
             is_patient: true,
             route: route(),
@@ -97,10 +97,10 @@ fn a_damaged_reply_puts_no_control_character_in_a_log() {
 }
 
 #[test]
-fn a_damaged_invitation_is_refused_or_read() {
+fn a_damaged_connect_handle_is_refused_or_read() {
     let connect_handles = [ConnectHandle {
         process: [1; 8],
-        token: TICKET,
+        token: TOKEN,
         nics: [0, 47].into_iter().collect(),
         takes_gpu_memory: true,
         addresses: vec![(ip("10.0.0.1"), 7000).into(), (ip("fe80::1"), 7001).into()],
@@ -164,7 +164,8 @@ fn damaged_control_channel_is_refused_or_read_and_never_piles_up() {
     });
 }
 
-/// `unread` follows what the mail must be holding. `None` once the peer session would end.
+/// Feeds one packet. `unread` mirrors the bytes that the channel must be holding. Returns `None` if
+/// the peer session would end.
 fn absorb(
     control_channel: &mut ControlChannel,
     packet: &[u8],
@@ -202,13 +203,13 @@ fn absorb(
     Some(())
 }
 
-/// One of them after damage, if it still decodes.
+/// Damages one of the `valid` values, and returns it if it still decodes.
 fn damaged<T: Serialize + DeserializeOwned>(
-    sound: &[T],
+    valid: &[T],
     random: &mut Random,
     verdicts: &mut Verdicts,
 ) -> Option<T> {
-    let mut bytes = handshake::encode(&sound[random.below(sound.len())]);
+    let mut bytes = handshake::encode(&valid[random.below(valid.len())]);
     if random.one_in(4) {
         mutate(&mut bytes, random);
     } else {
@@ -282,7 +283,7 @@ fn messages() -> [Message; 19] {
         open: vec![(8, Target::default())],
         released: 3,
     };
-    let (number, route, link) = (1, route(), |word| Message::Link(5, word));
+    let (number, route, link) = (1, route(), |message| Message::Link(5, message));
     [
         Message::PeerInfo(railed(1, 2)),
         Message::Heartbeat,
@@ -299,7 +300,7 @@ fn messages() -> [Message; 19] {
         Message::Retire(route),
         Message::Open {
             link: 5,
-            token: TICKET,
+            token: TOKEN,
         },
         link(LinkMessage::Propose(Proposal {
             maps: false,

@@ -1,4 +1,4 @@
-//! A live receiver whose sender says nearly the right things.
+//! Fuzzes a receiver with data and commits from a sender that is nearly correct.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ struct Memory {
     copied: usize,
 }
 
-struct Victim {
+struct Harness {
     receiver: Receiver<Rc<RefCell<Memory>>>,
     memory: Rc<RefCell<Memory>>,
     requests: Vec<(RequestId, Vec<u64>)>,
@@ -62,7 +62,7 @@ impl RecvMemory for Rc<RefCell<Memory>> {
 fn no_sender_makes_a_receiver_write_outside_a_posted_buffer() {
     fuzz(|random, verdicts| {
         let memory = Rc::<RefCell<Memory>>::default();
-        let mut victim = Victim {
+        let mut harness = Harness {
             receiver: Receiver::new(memory.clone()),
             memory,
             requests: Vec::new(),
@@ -70,17 +70,17 @@ fn no_sender_makes_a_receiver_write_outside_a_posted_buffer() {
             next_grant: 0,
             eager_bytes: 0,
         };
-        _ = victim.on_error(random, verdicts);
+        _ = harness.run(random, verdicts);
         // The host goes on calling a link that has failed.
         for _ in 0..4 {
-            _ = victim.post(random);
-            victim.test();
+            _ = harness.post(random);
+            harness.test();
         }
     });
 }
 
-impl Victim {
-    fn on_error(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
+impl Harness {
+    fn run(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
         self.commit(&Commit::default(), !random.one_in(8)).unwrap();
         let floods = random.one_in(20);
         for _ in 0..400 {
@@ -116,7 +116,7 @@ impl Victim {
                 }
                 6 => self.receiver.on_frame(Frame::GrantRequest).unwrap(),
                 _ => {
-                    let commit = over_the_wire(self.account(random), random);
+                    let commit = over_the_wire(self.random_commit(random), random);
                     verdicts.count(self.commit(&commit, random.one_in(2)))?;
                 }
             }
@@ -184,7 +184,7 @@ impl Victim {
         grant.map(|(&slot, &capacity)| (slot, capacity))
     }
 
-    fn account(&self, random: &mut Random) -> Commit {
+    fn random_commit(&self, random: &mut Random) -> Commit {
         let confirmed = (0..random.below(3)).filter_map(|_| {
             let (slot, len) = (self.some_grant(random)?.0, about(512, random) as u32);
             let confirmed = random.pick(&[Confirmed::Prefix(len), Confirmed::Whole(len)]);

@@ -1,4 +1,4 @@
-//! A live sender whose receiver says nearly the right things.
+//! Fuzzes a sender with frames from a receiver that is nearly correct.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,7 +14,7 @@ use crate::*;
 const SPACING: u64 = 1 << 32;
 
 #[derive(Default)]
-struct Victim {
+struct Harness {
     sender: Sender,
     /// The request and the length of each open send, by number.
     sends: BTreeMap<u64, (RequestId, u32)>,
@@ -23,7 +23,7 @@ struct Victim {
     grants: BTreeMap<u64, u32>,
     paths: [Path; 2],
     released: u64,
-    /// The filling of each eager message that is still to be written.
+    /// The byte that fills each eager message that is still to be written.
     unwritten: VecDeque<u8>,
 }
 
@@ -37,17 +37,17 @@ struct Path {
 #[test]
 fn no_receiver_makes_a_sender_read_outside_an_open_send() {
     fuzz(|random, verdicts| {
-        let mut victim = Victim::default();
-        if victim.on_error(random, verdicts).is_some() {
-            let unfilled = victim.grants.keys().map(|&slot| about(slot, random));
-            victim.paths = Default::default();
-            victim
+        let mut harness = Harness::default();
+        if harness.run(random, verdicts).is_some() {
+            let unfilled = harness.grants.keys().map(|&slot| about(slot, random));
+            harness.paths = Default::default();
+            harness
                 .sender
                 .on_receiver_closed(&unfilled.collect::<Vec<_>>());
         }
-        victim.test();
-        // A link that closes gives its account, whatever went before.
-        victim.sender.commit(RecvWatermark::default());
+        harness.test();
+        // A closing link commits in any state, so this must not panic.
+        harness.sender.commit(RecvWatermark::default());
     });
 }
 
@@ -62,15 +62,15 @@ fn grants_that_no_send_takes_cost_bounded_memory() {
     assert_eq!(refused, Some(SLOTS as u64));
 }
 
-impl Victim {
-    fn on_error(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
-        verdicts.count(self.hand_over(random))?;
+impl Harness {
+    fn run(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
+        verdicts.count(self.migrate(random))?;
         for _ in 0..random.below(200) {
             match random.below(16) {
                 0..4 => self.send(random).ok()?,
                 4..7 => self.read(random.below(2)),
                 7 | 8 => self.test(),
-                9 => verdicts.count(self.hand_over(random))?,
+                9 => verdicts.count(self.migrate(random))?,
                 _ => {
                     let frame = Frame::decode(self.frame(random).encode()).unwrap();
                     verdicts.count(self.sender.on_frame(frame))?;
@@ -104,7 +104,7 @@ impl Victim {
                 self.grants.entry(grant.slot).or_insert(grant.capacity);
                 Frame::Grant(grant)
             }
-            // Even of chunks that have not been read.
+            // These may acknowledge chunks that have not been read.
             4 | 5 => {
                 let path = random.below(2);
                 let chunks = about(self.paths[path].posted, random);
@@ -124,7 +124,7 @@ impl Victim {
         }
     }
 
-    fn hand_over(&mut self, random: &mut Random) -> Result<()> {
+    fn migrate(&mut self, random: &mut Random) -> Result<()> {
         self.paths = Default::default();
         self.unwritten.clear();
         let commit = self.sender.commit(RecvWatermark {
@@ -174,33 +174,33 @@ impl Victim {
     }
 
     fn pump(&mut self) {
-        while let Some((id, piece)) = self.sender.poll_transmit() {
-            if let Frame::Chunk(chunk) = piece.header {
-                let Buffer { address, len, .. } = piece.source;
+        while let Some((id, transmit)) = self.sender.poll_transmit() {
+            if let Frame::Chunk(chunk) = transmit.header {
+                let Buffer { address, len, .. } = transmit.source;
                 let end = (address % SPACING) as u32 + len;
                 assert!(end <= self.sends[&(address / SPACING)].1);
                 assert!(chunk.offset + chunk.len <= self.grants[&chunk.slot]);
                 self.paths[id].posted += 1;
             }
-            self.paths[id].unread.push_back(piece);
+            self.paths[id].unread.push_back(transmit);
         }
     }
 
     fn read(&mut self, id: PathId) {
         let path = &mut self.paths[id];
-        let Some(piece) = path.unread.pop_front() else {
+        let Some(transmit) = path.unread.pop_front() else {
             return;
         };
-        if let Frame::Chunk(_) = piece.header {
+        if let Frame::Chunk(_) = transmit.header {
             path.read += 1;
             self.sender.on_read(id, path.read);
         } else {
-            let (filling, bytes) = (
+            let (fill_byte, bytes) = (
                 self.unwritten.pop_front().unwrap(),
-                self.sender.eager.bytes_of(&piece),
+                self.sender.eager.bytes_of(&transmit),
             );
             assert!(
-                bytes.iter().all(|&byte| byte == filling),
+                bytes.iter().all(|&byte| byte == fill_byte),
                 "its copy was overwritten"
             );
             self.sender.on_eager_written();
@@ -210,11 +210,13 @@ impl Victim {
     fn test(&mut self) {
         self.sends
             .retain(|_, (request, _)| self.sender.take_completed(*request).unwrap().is_none());
-        for piece in self.paths.iter().flat_map(|path| &path.unread) {
-            let is_open = self.sends.contains_key(&(piece.source.address / SPACING));
+        for transmit in self.paths.iter().flat_map(|path| &path.unread) {
+            let is_open = self
+                .sends
+                .contains_key(&(transmit.source.address / SPACING));
             assert!(
-                is_open || matches!(piece.header, Frame::Eager { .. }),
-                "{piece:?} is still to be read"
+                is_open || matches!(transmit.header, Frame::Eager { .. }),
+                "{transmit:?} is still to be read"
             );
         }
     }
