@@ -49,7 +49,7 @@ pub struct Route {
     pub works: bool,
     pub problem: Option<String>,
     #[serde(skip)]
-    demerit: u8,
+    penalty: u8,
 }
 
 /// A host whose engine has started.
@@ -269,7 +269,7 @@ impl Route {
                 Standing::Fails(problem) => Some(problem.clone()),
                 _ => None,
             },
-            demerit: probe.penalty,
+            penalty: probe.penalty,
         }
     }
 
