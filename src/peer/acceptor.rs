@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::hello::{self, TCP_PATIENCE, interrupted};
-use super::shortage::{Spare, is_shortage};
+use super::shortage::{SpareDescriptor, is_shortage};
 use super::{PeerSession, PeerTable};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{Hello, MAX_PROBE_BYTES, Purpose, Reply, Side};
@@ -21,12 +21,19 @@ const MAX_UNKNOWN_CALLERS: usize = 256;
 const MIN_WAIT_FOR_HELLO: Duration = Duration::from_millis(100);
 const MAX_WAIT_FOR_HELLO: Duration = Duration::from_secs(10);
 
-pub fn take_calls(listening: Stream, peer_table: Arc<PeerTable>) -> impl Future<Output = ()> {
+pub fn accept_connections(
+    listening: Stream,
+    peer_table: Arc<PeerTable>,
+) -> impl Future<Output = ()> {
     // At once: by the time that the task runs, the caller may have used up the descriptors.
-    keep_taking_calls(listening, Spare::new(), peer_table)
+    accept_loop(listening, SpareDescriptor::new(), peer_table)
 }
 
-async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, peer_table: Arc<PeerTable>) {
+async fn accept_loop(
+    mut listening: Stream,
+    mut spare: SpareDescriptor,
+    peer_table: Arc<PeerTable>,
+) {
     let runtime = &peer_table.context.runtime;
     let mut unknown = VecDeque::<(Instant, Task<()>)>::new();
     let mut troubled = false;
@@ -57,7 +64,7 @@ async fn keep_taking_calls(mut listening: Stream, mut spare: Spare, peer_table: 
                 let is_short = is_shortage(&cause);
                 let error = Error::os("accept a connection", cause);
                 let outcome = match is_short {
-                    true => spare.turn_away(&listening, &peer_table, &error).await,
+                    true => spare.refuse_next(&listening, &peer_table, &error).await,
                     false => Err(io::ErrorKind::Other.into()),
                 };
                 match outcome {
@@ -105,7 +112,7 @@ async fn answer(mut stream: Stream, peer_table: Arc<PeerTable>) {
         (None, &Purpose::ControlPath(Some((process, token))))
             if process == peer_table.context.process =>
         {
-            let guest = peer_table.receive_guest(secret, token);
+            let guest = peer_table.accept_session(secret, token);
             guest.map_err(|error| Reply::Refused((&error).into()))
         }
         (None, _) => Err(Reply::Stranger),
@@ -165,12 +172,12 @@ async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) 
         }
         Purpose::ExitWatch => {
             hello::write(&mut stream, &Reply::Welcome).await?;
-            session.post_exit_watch(stream.into_socket(), None)
+            session.set_exit_watch(stream.into_socket(), None)
         }
         Purpose::ConnectProbe(side, listen_addrs) => {
             // The receiver knocks when it has lost touch, which only the sender can mend.
             if side == Side::Sending {
-                session.state.lock().first_listen_addrs = listen_addrs;
+                session.state.lock().announced_addrs = listen_addrs;
                 session.heartbeat(Duration::ZERO);
             }
             hello::write(&mut stream, &Reply::Welcome).await

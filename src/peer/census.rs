@@ -60,7 +60,7 @@ impl Peer {
             }
             // A large fabric has more routes than a peer session may have control paths.
             for route in over.into_iter().filter(Route::is_rdma) {
-                (self.session).discard_lines(|line| line.route == Some(route));
+                (self.session).discard_paths(|path| path.route == Some(route));
                 self.session.send(&Message::Retire(route));
             }
         }

@@ -44,25 +44,25 @@ enum Miss {
 }
 
 /// Counts a first call as taken by the peer's kernel, for as long as it lives.
-struct UnansweredCall<'a>(&'a PeerSession);
+struct UnansweredHello<'a>(&'a PeerSession);
 
-impl<'a> UnansweredCall<'a> {
+impl<'a> UnansweredHello<'a> {
     fn new(session: &'a PeerSession) -> Self {
         session.state.lock().signs.unanswered_calls += 1;
         Self(session)
     }
 }
 
-impl Drop for UnansweredCall<'_> {
+impl Drop for UnansweredHello<'_> {
     fn drop(&mut self) {
         self.0.state.lock().signs.unanswered_calls -= 1;
     }
 }
 
 /// The last to give up ends a peer session that never began.
-struct Introducer<'a>(&'a Peer);
+struct ConnectingLink<'a>(&'a Peer);
 
-impl Drop for Introducer<'_> {
+impl Drop for ConnectingLink<'_> {
     fn drop(&mut self) {
         let (is_last, session) = (
             self.0.connecting_links.fetch_sub(1, Ordering::Relaxed) == 1,
@@ -83,11 +83,11 @@ impl Peer {
     ) -> Result<(Arc<PeerInfo>, Arc<PeerInfo>)> {
         let (session, runtime) = (&self.session, &self.session.context.runtime);
         self.connecting_links.fetch_add(1, Ordering::Relaxed);
-        let _introducer = Introducer(self);
+        let _introducer = ConnectingLink(self);
         let introduced = async {
             let turn = self.handshake_lock.lock().await;
             if !session.state.lock().signs.is_established() {
-                self.call_first(connect_handle).await?;
+                self.connect_first(connect_handle).await?;
                 let is_guarded = || session.state.lock().exit_watch.as_ref().map(drop);
                 runtime
                     .within(EXIT_WATCH_TIME, until(&session.changed, is_guarded))
@@ -96,14 +96,14 @@ impl Peer {
             drop(turn);
             let infos = until(&session.changed, || session.infos()).await;
             if self.routing.lock().infos.is_none() {
-                self.survey()?;
+                self.refresh_routes()?;
             }
             Ok(infos)
         };
         let late = async {
             timeout.await;
-            let last_miss = session.state.lock().last_miss.clone();
-            Err(last_miss.unwrap_or_else(|| unanswered(&connect_handle.addresses)))
+            let last_connect_error = session.state.lock().last_connect_error.clone();
+            Err(last_connect_error.unwrap_or_else(|| unanswered(&connect_handle.addresses)))
         };
         async { Err(session.end().await) }
             .or(introduced)
@@ -172,7 +172,7 @@ impl Peer {
     }
 
     /// Sees to it that there is a TCP control path, while there is anything to say.
-    pub(super) async fn keep_in_touch(self: Arc<Self>) {
+    pub(super) async fn maintain_stream(self: Arc<Self>) {
         let session = &self.session;
         let listen_addrs_to_try = || {
             let state = session.state.lock();
@@ -186,10 +186,10 @@ impl Peer {
                     let is_new = |listen_addr: &SocketAddr| {
                         info.listen_addrs().all(|known| known != *listen_addr)
                     };
-                    let new = state.first_listen_addrs.iter().copied().filter(is_new);
+                    let new = state.announced_addrs.iter().copied().filter(is_new);
                     info.listen_addrs().chain(new).collect()
                 }
-                None => state.first_listen_addrs.clone(),
+                None => state.announced_addrs.clone(),
             })
         };
         let mut attempt = 0;
@@ -217,17 +217,17 @@ impl Peer {
     }
 
     async fn connect_over(&self, rail: &Candidate) -> Result<Stream> {
-        let way = self.way_of(rail)?;
-        let connected = self.session.connect(&way, Patience::Usual).await;
+        let target = self.target_of(rail)?;
+        let connected = self.session.connect(&target, Patience::Usual).await;
         connected.map_err(|failure| failure.error)
     }
 
-    async fn call_first(self: &Arc<Self>, connect_handle: &ConnectHandle) -> Result<()> {
+    async fn connect_first(self: &Arc<Self>, connect_handle: &ConnectHandle) -> Result<()> {
         let (listen_addrs, token) = (&connect_handle.addresses, Some(connect_handle.token));
         self.session
             .state
             .lock()
-            .first_listen_addrs
+            .announced_addrs
             .clone_from(listen_addrs);
         let (settings, runtime) = (
             &self.session.context.settings,
@@ -257,22 +257,22 @@ impl Peer {
                 if began.elapsed() >= QUIET_TIME && self.session.turn_to_warn(Warning::Outage).0 {
                     log::warn!("still connecting, within BRAID_PEER_TIMEOUT: {error}");
                 }
-                self.session.state.lock().last_miss = Some(error);
+                self.session.state.lock().last_connect_error = Some(error);
                 runtime.sleep(pause).await;
             }
         };
-        let outcome = usual.or(self.call_patiently(listen_addrs, token)).await;
+        let outcome = usual.or(self.connect_patiently(listen_addrs, token)).await;
         self.session
             .state
             .lock()
-            .last_miss
+            .last_connect_error
             .take_if(|_| outcome.is_ok());
         outcome
     }
 
     /// Runs beside the usual calls, for a network that is too slow for those. It returns only
     /// with the peer's answer.
-    async fn call_patiently(
+    async fn connect_patiently(
         self: &Arc<Self>,
         listen_addrs: &[SocketAddr],
         token: Option<ListenerToken>,
@@ -302,24 +302,24 @@ impl Peer {
         patience: Patience,
     ) -> std::result::Result<(), Miss> {
         let context = &self.session.context;
-        if let Some(way) = context.local_way(self.process)
-            && let Ok((stream, reply)) = self.call_at(&way, token, patience).await
+        if let Some(target) = context.local_target(self.process)
+            && let Ok((stream, reply)) = self.open_control_stream(&target, token, patience).await
         {
             reply.welcomed().map_err(Miss::Denied)?;
-            return self.take_up(stream, way);
+            return self.take_up(stream, target);
         }
-        let [ways, _] = context.ways_to(listen_addrs, attempt);
-        let calls = ways.into_iter().enumerate().map(|(position, way)| {
+        let [targets, _] = context.targets_to(listen_addrs, attempt);
+        let calls = targets.into_iter().enumerate().map(|(position, target)| {
             let peer = self.clone();
             async move {
                 if position > 0 {
                     peer.session.context.runtime.sleep(HEAD_START).await;
                 }
                 loop {
-                    let outcome = peer.call_at(&way, token, patience).await;
+                    let outcome = peer.open_control_stream(&target, token, patience).await;
                     // What holds the call at another address may be no Braid, and never answer.
                     if outcome.is_ok() || peer.session.state.lock().signs.unanswered_calls == 0 {
-                        return (outcome, way);
+                        return (outcome, target);
                     }
                     peer.session.context.runtime.sleep(MAX_PAUSE).await;
                 }
@@ -335,9 +335,9 @@ impl Peer {
                     .listen_addrs()
                     .any(|listen_addr| listen_addr.ip() == ip)
         };
-        while let Some((outcome, way)) = calls.next().await {
+        while let Some((outcome, target)) = calls.next().await {
             let failure = match outcome {
-                Ok((stream, Reply::Welcome)) => return self.take_up(stream, way),
+                Ok((stream, Reply::Welcome)) => return self.take_up(stream, target),
                 Ok((_, Reply::Refused(refusal))) => return Err(Miss::Denied(refusal.into())),
                 Ok((_, Reply::Stranger)) => Failure {
                     error: Error::path("another process answers there"),
@@ -345,7 +345,7 @@ impl Peer {
                 },
                 Err(failure) => {
                     let is_remote =
-                        matches!(way, ConnectTarget::Tcp { to, .. } if !is_here(to.ip()));
+                        matches!(target, ConnectTarget::Tcp { to, .. } if !is_here(to.ip()));
                     may_be_firewall |= failure.is_refusal && is_remote;
                     failure
                 }
@@ -355,7 +355,7 @@ impl Peer {
             }
             any_refuses |= failure.is_refusal;
             all_refuse &= failure.is_refusal || failure.error.is_permanent();
-            misses.push(format!("{way}: {}", failure.error));
+            misses.push(format!("{target}: {}", failure.error));
         }
         let misses = misses.join("; ");
         let message = match all_refuse {
@@ -384,20 +384,20 @@ impl Peer {
         ))
     }
 
-    fn take_up(&self, stream: Stream, way: ConnectTarget) -> std::result::Result<(), Miss> {
-        self.session.state.lock().last_way = Some(way);
+    fn take_up(&self, stream: Stream, target: ConnectTarget) -> std::result::Result<(), Miss> {
+        self.session.state.lock().last_target = Some(target);
         self.session
             .attach_stream(stream.into_socket(), None)
             .map_err(Miss::Denied)
     }
 
-    async fn call_at(
+    async fn open_control_stream(
         &self,
-        way: &ConnectTarget,
+        target: &ConnectTarget,
         token: Option<ListenerToken>,
         patience: Patience,
     ) -> std::result::Result<(Stream, Reply), Failure> {
-        let mut stream = self.session.connect(way, patience).await?;
+        let mut stream = self.session.connect(target, patience).await?;
         let hello = Hello {
             secret: self.session.secret,
             purpose: Purpose::ControlPath(token.map(|token| (self.process, token))),
@@ -411,7 +411,7 @@ impl Peer {
             }
             // A usual call fails soon after the peer's kernel falls silent, so it tells of a stop.
             let is_telling = token.is_some() && patience == Patience::Usual;
-            let _unanswered = is_telling.then(|| UnansweredCall::new(&self.session));
+            let _unanswered = is_telling.then(|| UnansweredHello::new(&self.session));
             hello::read(&mut stream).await
         };
         let reply = reply.await;

@@ -10,15 +10,15 @@ use crate::runtime::Watch;
 use crate::sys::socket::{Received, Socket};
 use crate::transport::verbs::{ControlQp, PACKET_BYTES};
 
-pub type LineId = u64;
+pub type ControlPathId = u64;
 
 pub struct ControlPath {
-    pub id: LineId,
+    pub id: ControlPathId,
     /// The route that it proves. The first one to a peer proves none.
     pub route: Option<Route>,
     pub attached: Instant,
     /// The peer has written to it.
-    pub has_heard: bool,
+    pub has_received: bool,
     /// A packet is to go even if there is no mail, for the peer's kernel or adapter to acknowledge.
     pub ping_is_due: bool,
     /// The packet that the adapter has yet to acknowledge is a ping.
@@ -28,11 +28,11 @@ pub struct ControlPath {
 }
 
 pub enum Carrier {
-    Stream(StreamLine),
+    Stream(StreamCarrier),
     Rdma(Box<ControlQp>),
 }
 
-pub struct StreamLine {
+pub struct StreamCarrier {
     // Before the socket, so that it is dropped first.
     _watch: Watch,
     socket: Socket,
@@ -50,7 +50,7 @@ pub enum Loss {
     Violation(Error),
 }
 
-impl StreamLine {
+impl StreamCarrier {
     pub fn new(socket: Socket, _watch: Watch) -> Self {
         socket.reset_on_close(false);
         let _ = socket.keep_alive();
@@ -64,15 +64,15 @@ impl StreamLine {
     }
 
     fn read(&mut self, control_channel: &mut ControlChannel) -> Result<bool, Loss> {
-        let (mut buffer, mut has_heard) = ([0; 16 << 10], false);
+        let (mut buffer, mut has_received) = ([0; 16 << 10], false);
         let cause = loop {
             match self.socket.receive(&mut buffer) {
                 Ok(Received::Bytes(count)) => self.inbox.extend_from_slice(&buffer[..count]),
-                Ok(Received::Nothing) if self.failure.is_none() => return Ok(has_heard),
+                Ok(Received::Nothing) if self.failure.is_none() => return Ok(has_received),
                 Ok(_) => break self.failure.take(),
                 Err(cause) => break Some(cause),
             }
-            has_heard = true;
+            has_received = true;
             let mut taken = 0;
             while let Some(len) = control_channel
                 .absorb(&self.inbox[taken..])
@@ -101,12 +101,12 @@ impl StreamLine {
 }
 
 impl ControlPath {
-    pub fn new(id: LineId, route: Option<Route>, carrier: Carrier) -> Self {
+    pub fn new(id: ControlPathId, route: Option<Route>, carrier: Carrier) -> Self {
         Self {
             id,
             route,
             attached: Instant::now(),
-            has_heard: matches!(carrier, Carrier::Stream(_)),
+            has_received: matches!(carrier, Carrier::Stream(_)),
             ping_is_due: false,
             ping_is_out: false,
             cursor: Cursor::default(),
@@ -121,34 +121,34 @@ impl ControlPath {
     /// Returns whether anything came.
     pub fn read(&mut self, control_channel: &mut ControlChannel) -> Result<bool, Loss> {
         match &mut self.carrier {
-            Carrier::Stream(line) => line.read(control_channel),
+            Carrier::Stream(path) => path.read(control_channel),
             Carrier::Rdma(control_qp) => {
                 let Some(packet) = control_qp.collect().map_err(Loss::Violation)? else {
                     return Ok(false);
                 };
                 // A probe is answered in kind, to prove the way back.
-                self.ping_is_due |= !std::mem::replace(&mut self.has_heard, true);
+                self.ping_is_due |= !std::mem::replace(&mut self.has_received, true);
                 control_channel.absorb(&packet).map_err(Loss::Violation)?;
                 Ok(true)
             }
         }
     }
 
-    /// Sends what it can. An RDMA line takes mail only if it is `needed`. Returns whether it sent.
+    /// Sends what it can. An RDMA path takes mail only if it is `needed`. Returns whether it sent.
     pub fn write(&mut self, control_channel: &ControlChannel, needed: bool) -> Result<bool, Loss> {
         match &mut self.carrier {
-            Carrier::Stream(line) => {
-                while line.flush()
+            Carrier::Stream(path) => {
+                while path.flush()
                     && (std::mem::take(&mut self.ping_is_due)
                         | control_channel.is_ahead_of(self.cursor))
                 {
-                    line.outbox = control_channel.packet(&mut self.cursor, MAX_PACKET_BYTES);
+                    path.outbox = control_channel.packet(&mut self.cursor, MAX_PACKET_BYTES);
                 }
                 Ok(false)
             }
             Carrier::Rdma(control_qp) => {
                 let has_control_channel =
-                    needed && self.has_heard && control_channel.is_ahead_of(self.cursor);
+                    needed && self.has_received && control_channel.is_ahead_of(self.cursor);
                 if !control_qp.is_free().map_err(|_| Loss::Broken)?
                     || !(self.ping_is_due || has_control_channel)
                 {
@@ -170,7 +170,7 @@ impl ControlPath {
     /// Whether the peer's kernel has acknowledged all that was sent, or its adapter the last ping.
     pub fn is_answered(&mut self) -> bool {
         match &mut self.carrier {
-            Carrier::Stream(line) => line.socket.delivery().is_ok_and(|delivery| {
+            Carrier::Stream(path) => path.socket.delivery().is_ok_and(|delivery| {
                 delivery.is_open && (delivery.is_complete || delivery.is_blocked)
             }),
             // Under a flood of mail it is never free for long.
@@ -183,22 +183,22 @@ impl ControlPath {
 
     /// Whether the peer's kernel has acknowledged all the mail on this stream.
     pub fn has_delivered(&self, control_channel: &ControlChannel) -> bool {
-        matches!(&self.carrier, Carrier::Stream(line) if line.outbox.is_empty()
+        matches!(&self.carrier, Carrier::Stream(path) if path.outbox.is_empty()
             && !control_channel.is_ahead_of(self.cursor)
-            && line.socket.delivery().is_ok_and(|it| it.is_open && it.is_complete))
+            && path.socket.delivery().is_ok_and(|it| it.is_open && it.is_complete))
     }
 
     pub fn round_trip_bound(&self) -> Option<Duration> {
         match &self.carrier {
-            Carrier::Stream(line) => Some(line.socket.round_trip_bound()),
+            Carrier::Stream(path) => Some(path.socket.round_trip_bound()),
             Carrier::Rdma(_) => None,
         }
     }
 
     /// Ends it in a way that the peer will not take for our exit.
     pub fn discard(self) {
-        if let Carrier::Stream(line) = &self.carrier {
-            line.socket.reset_on_close(true);
+        if let Carrier::Stream(path) = &self.carrier {
+            path.socket.reset_on_close(true);
         }
     }
 }

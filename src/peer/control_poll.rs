@@ -60,14 +60,14 @@ impl PeerSession {
     pub fn note_work(&self) {
         let last = self.state.lock().last_work.replace(Instant::now());
         if !is_recent(last) {
-            self.stirred.notify(1);
+            self.poll_wanted.notify(1);
         }
     }
 
     /// It never returns.
-    pub(super) async fn look_into_mailboxes(&self) {
+    pub(super) async fn poll_control_qps(&self) {
         loop {
-            let stirred = self.stirred.listen();
+            let stirred = self.poll_wanted.listen();
             match self.visit() {
                 Some((pace, pause)) => {
                     let runtime = &self.context.runtime;
@@ -84,14 +84,14 @@ impl PeerSession {
     /// Returns the pause before the next, if there is an RDMA control path.
     fn visit(&self) -> Option<(Arc<Pace>, Duration)> {
         let state = self.state.lock();
-        state.lines.iter().find(|line| !line.is_stream())?;
-        let is_probed = state.lines.iter().any(|line| !line.has_heard);
+        state.paths.iter().find(|path| !path.is_stream())?;
+        let is_probed = state.paths.iter().any(|path| !path.has_received);
         let waits = is_recent(state.last_work) || state.unacknowledged_since.is_some();
         drop(state);
         if is_probed {
-            self.discard_lines(|line| !line.has_heard && line.attached.elapsed() > PROBE_LIFE);
+            self.discard_paths(|path| !path.has_received && path.attached.elapsed() > PROBE_LIFE);
         }
-        let is_lively = self.exchange(|line| !line.is_stream());
+        let is_lively = self.exchange(|path| !path.is_stream());
         let pace = match waits || is_probed {
             true => self.context.paces.busy.clone(),
             false => self.context.paces.idle.clone(),

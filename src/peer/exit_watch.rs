@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_lite::FutureExt;
 
-use super::hello::{Patience, greet};
+use super::hello::{Patience, request};
 use super::{Peer, PeerSession};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{Hello, Purpose};
@@ -30,7 +30,7 @@ pub struct ExitWatch {
 
 impl PeerSession {
     /// It relieves the one before.
-    pub(super) fn post_exit_watch(
+    pub(super) fn set_exit_watch(
         self: &Arc<Self>,
         socket: Socket,
         listen_addr: Option<IpAddr>,
@@ -80,22 +80,22 @@ impl PeerSession {
 
 impl Peer {
     /// Sees to it that there is a exit watch, on a route that works.
-    pub(super) async fn keep_exit_watch(&self) {
+    pub(super) async fn maintain_exit_watch(&self) {
         let session = &self.session;
         loop {
             let changed = self.changed.listen().or(session.changed.listen());
-            let Some((way, listen_addr)) = self.way_for_exit_watch() else {
+            let Some((target, listen_addr)) = self.exit_watch_target() else {
                 changed.await;
                 continue;
             };
             let posted = async {
-                let connected = session.connect(&way, Patience::Usual).await;
+                let connected = session.connect(&target, Patience::Usual).await;
                 let mut stream = connected.map_err(|failure| failure.error)?;
                 let (secret, purpose) = (session.secret, Purpose::ExitWatch);
-                greet(&mut stream, &Hello { secret, purpose })
+                request(&mut stream, &Hello { secret, purpose })
                     .await?
                     .welcomed()?;
-                session.post_exit_watch(stream.into_socket(), listen_addr)
+                session.set_exit_watch(stream.into_socket(), listen_addr)
             };
             if posted.await.is_err() {
                 session.context.runtime.sleep(RETRY_PAUSE).await;
@@ -104,11 +104,11 @@ impl Peer {
     }
 
     /// `None` if the exit watch stands well, or there is no better place.
-    fn way_for_exit_watch(&self) -> Option<(ConnectTarget, Option<IpAddr>)> {
-        let (listen_addr, lined, last_way) = {
+    fn exit_watch_target(&self) -> Option<(ConnectTarget, Option<IpAddr>)> {
+        let (listen_addr, lined, last_target) = {
             let state = self.session.state.lock();
-            let tcp = state.lines.iter().filter(|line| line.is_stream());
-            let lined: Vec<_> = tcp.filter_map(|line| line.route).collect();
+            let tcp = state.paths.iter().filter(|path| path.is_stream());
+            let lined: Vec<_> = tcp.filter_map(|path| path.route).collect();
             let listen_addr = state
                 .exit_watch
                 .as_ref()
@@ -117,7 +117,7 @@ impl Peer {
                 listen_addr,
                 lined,
                 state
-                    .last_way
+                    .last_target
                     .clone()
                     .filter(|_| state.has_stream() && listen_addr.is_none()),
             )
@@ -137,10 +137,10 @@ impl Peer {
             {
                 None
             }
-            Some(candidate) => Some((self.way_of(candidate).ok()?, Some(candidate.route.to.ip))),
-            None => last_way.map(|way| match way {
-                ConnectTarget::Tcp { to, .. } => (way, Some(to.ip())),
-                ConnectTarget::Local(_) => (way, Some(LOCAL_ADDRESS)),
+            Some(candidate) => Some((self.target_of(candidate).ok()?, Some(candidate.route.to.ip))),
+            None => last_target.map(|target| match target {
+                ConnectTarget::Tcp { to, .. } => (target, Some(to.ip())),
+                ConnectTarget::Local(_) => (target, Some(LOCAL_ADDRESS)),
             }),
         }
     }

@@ -45,7 +45,7 @@ impl PeerSession {
         };
         let state = self.state.lock();
         let round_trip = state
-            .lines
+            .paths
             .iter()
             .rev()
             .find_map(ControlPath::round_trip_bound);
@@ -61,11 +61,11 @@ impl PeerSession {
     /// The stream resets when it is dropped, since an orderly end would look like our exit.
     pub(super) async fn connect(
         &self,
-        way: &ConnectTarget,
+        target: &ConnectTarget,
         patience: Patience,
     ) -> std::result::Result<Stream, Failure> {
         let (runtime, limit) = (&self.context.runtime, self.time_for(patience));
-        let connecting = runtime.within(limit, Stream::connect(runtime, way));
+        let connecting = runtime.within(limit, Stream::connect(runtime, target));
         let failure = |error, is_refusal| Failure { error, is_refusal };
         match connecting.await {
             Some(Ok(stream)) => {
@@ -80,7 +80,7 @@ impl PeerSession {
                     failure(Error::os("open a socket", cause), false)
                 }
                 Some(libc::ECONNREFUSED | libc::ENOENT)
-                    if matches!(way, ConnectTarget::Local(_)) =>
+                    if matches!(target, ConnectTarget::Local(_)) =>
                 {
                     let error = Error::path(
                         "it is in another network namespace; give both the same directory as BRAID_LOCAL_DIR",
@@ -97,7 +97,7 @@ impl PeerSession {
     }
 }
 
-pub async fn greet(stream: &mut Stream, hello: &Hello) -> Result<Reply> {
+pub async fn request(stream: &mut Stream, hello: &Hello) -> Result<Reply> {
     write(stream, hello).await?;
     read(stream).await
 }

@@ -92,7 +92,7 @@ impl PeerSession {
         // A stopped peer acknowledges nothing, but will read what its kernel has taken.
         let is_queued = || {
             state
-                .lines
+                .paths
                 .iter()
                 .any(|it| it.has_delivered(&state.control_channel))
         };

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::Context;
-use super::local::{self, Nameplate};
+use super::local::{self, SocketFile};
 use crate::device::{Interface, NicState};
 use crate::error::{Error, Fault, Result};
 use crate::protocol::info::{Address, Egress, Fabric, LOCAL_ADDRESS, Nic, PeerInfo, is_link_local};
@@ -18,12 +18,12 @@ use crate::sys::socket::Socket;
 const MAX_LISTEN_ADDRS: usize = 256;
 
 #[derive(Default)]
-pub struct Home {
+pub struct Listeners {
     /// Each with its port, and the index of its interface.
     listen_addrs: HashMap<IpAddr, (u16, u32, Task<()>)>,
     /// The same for the listeners that are bound to their interface; see [`Address::device_port`].
     device_listen_addrs: HashMap<IpAddr, (u16, u32, Task<()>)>,
-    local_listen_addrs: Vec<(Task<()>, Option<Nameplate>)>,
+    local_listen_addrs: Vec<(Task<()>, Option<SocketFile>)>,
     /// `None` until the first listener or link.
     pub info: Option<Arc<PeerInfo>>,
     /// Why the last address that has no listen address has none.
@@ -31,13 +31,13 @@ pub struct Home {
     has_warned_of_ports: bool,
 }
 
-impl Home {
+impl Listeners {
     /// Listens on every address. Returns the peer info, if it has changed.
     pub fn refresh(
         &mut self,
         context: &Context,
         bulk_streams: u8,
-        take_calls: impl Fn(Stream) -> Task<()>,
+        accept_connections: impl Fn(Stream) -> Task<()>,
     ) -> Option<Arc<PeerInfo>> {
         let (settings, states) = (&context.settings, context.network.nics());
         let present: Vec<_> = states
@@ -68,7 +68,7 @@ impl Home {
             if let Entry::Vacant(listen_addr) = self.listen_addrs.entry(interface.address()) {
                 match listen(context, interface, None) {
                     Ok((port, stream)) => {
-                        _ = listen_addr.insert((port, interface.index, take_calls(stream)))
+                        _ = listen_addr.insert((port, interface.index, accept_connections(stream)))
                     }
                     Err(error) => self.problem = Some(error),
                 }
@@ -77,12 +77,12 @@ impl Home {
         self.warn_of_too_few_ports();
         // Within a fixed range, a second listener might take the port that another rank needs.
         if settings.ports.is_none() {
-            self.refresh_device_listen_addrs(context, &present, &take_calls);
+            self.refresh_device_listen_addrs(context, &present, &accept_connections);
         }
         let nics = states.into_iter().map(|state| match state {
             NicState::Port(nic) => nic,
             NicState::Interface(name, addresses) => self.nic(&name, &addresses),
-            NicState::SharedMemory => self.local_nic(context, &take_calls),
+            NicState::SharedMemory => self.local_nic(context, &accept_connections),
         });
         let nics = nics.collect();
         let info = PeerInfo {
@@ -155,7 +155,7 @@ impl Home {
         &mut self,
         context: &Context,
         present: &[&Interface],
-        take_calls: impl Fn(Stream) -> Task<()>,
+        accept_connections: impl Fn(Stream) -> Task<()>,
     ) {
         let needs_one = |it: &&&Interface| {
             it.shared
@@ -170,7 +170,7 @@ impl Home {
             {
                 match listen(context, interface, Some(interface.device())) {
                     Ok((port, stream)) => {
-                        listen_addr.insert((port, interface.index, take_calls(stream)));
+                        listen_addr.insert((port, interface.index, accept_connections(stream)));
                     }
                     Err(error) => log::info!("replies cannot be kept to their interface: {error}"),
                 }
@@ -178,7 +178,11 @@ impl Home {
         }
     }
 
-    fn local_nic(&mut self, context: &Context, take_calls: impl Fn(Stream) -> Task<()>) -> Nic {
+    fn local_nic(
+        &mut self,
+        context: &Context,
+        accept_connections: impl Fn(Stream) -> Task<()>,
+    ) -> Nic {
         let listen_addrs = &mut self.local_listen_addrs;
         let is_allowed = context.allowed.is_local();
         let mut addresses = Ok(Vec::from_iter(
@@ -186,7 +190,7 @@ impl Home {
         ));
         if is_allowed && listen_addrs.is_empty() {
             match context.listen_in_namespace(context.process) {
-                Ok(stream) => listen_addrs.push((take_calls(stream), None)),
+                Ok(stream) => listen_addrs.push((accept_connections(stream), None)),
                 Err(error) => {
                     addresses = Err((&error).into());
                     self.problem = Some(error);
@@ -198,7 +202,9 @@ impl Home {
                 .as_ref()
                 .map(|dir| context.listen_in_directory(dir, context.process))
             {
-                Some(Ok((stream, plate))) => listen_addrs.push((take_calls(stream), Some(plate))),
+                Some(Ok((stream, file))) => {
+                    listen_addrs.push((accept_connections(stream), Some(file)))
+                }
                 Some(Err(error)) => log::warn!("{error}"),
                 None => {}
             }

@@ -10,7 +10,7 @@ use futures_lite::FutureExt;
 
 use super::PeerSession;
 use super::control_path::ControlPath;
-use super::hello::{Patience, greet};
+use super::hello::{Patience, request};
 use crate::error::Error;
 use crate::protocol::handshake::{Hello, Purpose, Reply, Side};
 use crate::protocol::message::Message;
@@ -152,7 +152,7 @@ impl PeerSession {
     ) -> Option<T> {
         let (deadline, mut pause) = (Instant::now() + limit, Duration::from_millis(1));
         loop {
-            self.exchange(|line| !line.is_stream());
+            self.exchange(|path| !path.is_stream());
             let found = look();
             if found.is_some() || Instant::now() >= deadline {
                 return found;
@@ -238,10 +238,10 @@ impl PeerSession {
         let (began, patience) = (Instant::now(), self.patience());
         let has_hung_up = self.ping_tcp();
         let answers = |kind: fn(&ControlPath) -> bool| {
-            let lines = &mut self.state.lock().lines;
-            lines
+            let paths = &mut self.state.lock().paths;
+            paths
                 .iter_mut()
-                .any(|line| kind(line) && line.has_heard && line.is_answered())
+                .any(|path| kind(path) && path.has_received && path.is_answered())
         };
         if !has_hung_up {
             let tcp_answers = || {
@@ -262,12 +262,12 @@ impl PeerSession {
                 return false;
             }
         }
-        self.ping(|line| !line.is_stream());
+        self.ping(|path| !path.is_stream());
         let knocked = self.knock().await;
         let is_settled = || {
             let has_answered = knocked == Knocked::Alive || answers(|_| true);
             let is_in_vain =
-                self.state.lock().lines.is_empty() || has_hung_up && knocked == Knocked::Nobody;
+                self.state.lock().paths.is_empty() || has_hung_up && knocked == Knocked::Nobody;
             (has_answered || is_in_vain).then_some(has_answered)
         };
         let rest = patience.saturating_sub(began.elapsed());
@@ -310,8 +310,8 @@ impl PeerSession {
     }
 
     fn ping(&self, chosen: fn(&ControlPath) -> bool) {
-        for line in &mut self.state.lock().lines {
-            line.ping_is_due |= line.has_heard && chosen(line);
+        for path in &mut self.state.lock().paths {
+            path.ping_is_due |= path.has_received && chosen(path);
         }
         self.exchange(|_| false);
     }
@@ -331,11 +331,11 @@ impl PeerSession {
         let listen_addrs: Vec<_> = info.iter().flat_map(|info| info.listen_addrs()).collect();
         let local = info
             .as_ref()
-            .and_then(|info| self.context.local_way(info.process));
+            .and_then(|info| self.context.local_target(info.process));
         let attempt = self.state.lock().signs.unanswered_knocks;
-        let [mut ways, left_out] = self.context.ways_to(&listen_addrs, attempt);
-        ways.extend(local);
-        let knocked = self.knock_by(ways).await;
+        let [mut targets, left_out] = self.context.targets_to(&listen_addrs, attempt);
+        targets.extend(local);
+        let knocked = self.knock_by(targets).await;
         if knocked != Knocked::Nothing {
             return knocked;
         }
@@ -347,8 +347,10 @@ impl PeerSession {
         self.knock_by(left_out).await
     }
 
-    async fn knock_by(self: &Arc<Self>, ways: Vec<ConnectTarget>) -> Knocked {
-        let knocks = ways.into_iter().map(|way| self.clone().knock_at(way));
+    async fn knock_by(self: &Arc<Self>, targets: Vec<ConnectTarget>) -> Knocked {
+        let knocks = targets
+            .into_iter()
+            .map(|target| self.clone().knock_at(target));
         let (mut knocks, mut best) = (self.context.runtime.race(knocks), Knocked::Nothing);
         while best != Knocked::Alive
             && let Some(knocked) = knocks.next().await
@@ -358,13 +360,13 @@ impl PeerSession {
         best
     }
 
-    async fn knock_at(self: Arc<Self>, way: ConnectTarget) -> Knocked {
-        let is_local = matches!(way, ConnectTarget::Local(_));
+    async fn knock_at(self: Arc<Self>, target: ConnectTarget) -> Knocked {
+        let is_local = matches!(target, ConnectTarget::Local(_));
         // A Unix socket that was never seen may be in another network namespace.
         if is_local && !self.state.lock().was_local {
             return Knocked::Nothing;
         }
-        let connecting = self.connect(&way, Patience::Usual);
+        let connecting = self.connect(&target, Patience::Usual);
         let mut stream = match self
             .context
             .runtime
@@ -395,7 +397,7 @@ impl PeerSession {
             self.state.lock().signs.hear();
             std::future::pending().await
         };
-        match greet(&mut stream, &hello).or(is_stopped).await {
+        match request(&mut stream, &hello).or(is_stopped).await {
             Ok(Reply::Welcome) => Knocked::Alive,
             Ok(_) => Knocked::Nobody,
             Err(error) if error.is_permanent() => Knocked::Nobody,

@@ -16,11 +16,11 @@ use crate::telemetry;
 const PREFIX: &str = "braid-";
 
 /// Removes its socket's file when it is dropped.
-pub struct Nameplate(PathBuf);
+pub struct SocketFile(PathBuf);
 
 impl Context {
     /// `None` if this process takes no local connections.
-    pub(super) fn local_way(&self, process: ProcessId) -> Option<ConnectTarget> {
+    pub(super) fn local_target(&self, process: ProcessId) -> Option<ConnectTarget> {
         let name = name_of(process);
         let in_directory = self.settings.local_dir.as_ref().map(|dir| dir.join(&name));
         let paths = [format!("\0{name}").into()].into_iter().chain(in_directory);
@@ -39,18 +39,18 @@ impl Context {
         &self,
         dir: &Path,
         process: ProcessId,
-    ) -> Result<(Stream, Nameplate)> {
+    ) -> Result<(Stream, SocketFile)> {
         let listen = || {
             sweep(dir)?;
             // It gets its name only once it listens, so that no sweep takes it for dead.
-            let mut plate = Nameplate(dir.join(format!(".{}", name_of(process))));
-            let socket = Socket::listen_locally(&plate.0)?;
+            let mut file = SocketFile(dir.join(format!(".{}", name_of(process))));
+            let socket = Socket::listen_locally(&file.0)?;
             // Containers may run as different users. The token keeps others out.
-            fs::set_permissions(&plate.0, Permissions::from_mode(0o666))?;
+            fs::set_permissions(&file.0, Permissions::from_mode(0o666))?;
             let path = dir.join(name_of(process));
-            fs::rename(&plate.0, &path)?;
-            plate.0 = path;
-            io::Result::Ok((Stream::new(&self.runtime, socket)?, plate))
+            fs::rename(&file.0, &path)?;
+            file.0 = path;
+            io::Result::Ok((Stream::new(&self.runtime, socket)?, file))
         };
         listen().map_err(|cause| {
             Error::usage(format!(
@@ -61,7 +61,7 @@ impl Context {
     }
 }
 
-impl Drop for Nameplate {
+impl Drop for SocketFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.0);
     }
@@ -86,7 +86,7 @@ fn sweep(dir: &Path) -> io::Result<()> {
             && entry.file_type().is_ok_and(|kind| kind.is_socket());
         let is_dead = |cause: io::Error| cause.kind() == io::ErrorKind::ConnectionRefused;
         if is_ours && Socket::connect_locally(&[entry.path()]).is_err_and(is_dead) {
-            drop(Nameplate(entry.path()));
+            drop(SocketFile(entry.path()));
         }
     }
     Ok(())

@@ -14,10 +14,10 @@ use crate::protocol::route::{self, Candidate, Route};
 use crate::protocol::route_table::RouteTable;
 
 /// Without netlink, how often the kernel's routes are looked up again while some route is missed.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(2);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 /// After this much work on surveys, the process makes none for as long again. One event starts a
-/// survey of every peer, on the thread that also has to fail their links over.
-const SURVEY_SLICE: Duration = Duration::from_millis(2);
+/// refresh_routes of every peer, on the thread that also has to fail their links over.
+const REFRESH_SLICE: Duration = Duration::from_millis(2);
 /// Bounds the work of a peer session whose routes change all the time.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 
@@ -38,9 +38,9 @@ impl Peer {
         };
         let maintenance = self
             .follow_infos()
-            .or(self.clone().keep_in_touch())
-            .or(self.keep_exit_watch())
-            .or(self.tend_routes());
+            .or(self.clone().maintain_stream())
+            .or(self.maintain_exit_watch())
+            .or(self.maintain_routes());
         control_channel.or(maintenance).await;
     }
 
@@ -53,8 +53,8 @@ impl Peer {
             let changed = self.session.changed.listen();
             let known = self.routing.lock().infos.as_ref().map(identity);
             is_stale |= self.session.infos().as_ref().map(identity) != known;
-            if is_stale && self.survey_in_turn().await.is_err() {
-                context.runtime.sleep(SURVEY_INTERVAL / 10).await;
+            if is_stale && self.refresh_routes_in_turn().await.is_err() {
+                context.runtime.sleep(REFRESH_INTERVAL / 10).await;
                 continue;
             }
             let is_rerouted = async {
@@ -72,16 +72,16 @@ impl Peer {
         }
     }
 
-    async fn survey_in_turn(&self) -> Result<()> {
+    async fn refresh_routes_in_turn(&self) -> Result<()> {
         let context = &self.session.context;
         let turn = context.network.lookup_turn.lock();
         let mut spent = turn.or(self.follow_infos_without_lookups()).await;
         let began = Instant::now();
-        let outcome = self.survey();
+        let outcome = self.refresh_routes();
         *spent += began.elapsed();
-        if *spent >= SURVEY_SLICE {
+        if *spent >= REFRESH_SLICE {
             *spent = Duration::ZERO;
-            context.runtime.sleep(SURVEY_SLICE).await;
+            context.runtime.sleep(REFRESH_SLICE).await;
         }
         outcome
     }
@@ -92,7 +92,7 @@ impl Peer {
         loop {
             let changed = self.session.changed.listen();
             let known = self.routing.lock().infos.as_ref().map(identity);
-            // The first survey is left to `introduce`, which waits for no turn.
+            // The first refresh_routes is left to `introduce`, which waits for no turn.
             if let Some(infos) = self.session.infos()
                 && known.is_some_and(|known| known != identity(&infos))
             {
@@ -107,7 +107,7 @@ impl Peer {
     }
 
     /// Brings the route table up to date. It fails if the kernel could not be asked.
-    pub(super) fn survey(&self) -> Result<()> {
+    pub(super) fn refresh_routes(&self) -> Result<()> {
         let Some((ours, theirs)) = self.session.infos() else {
             return Ok(());
         };
@@ -149,7 +149,7 @@ impl Peer {
         self.tell_links();
     }
 
-    async fn tend_routes(self: &Arc<Self>) {
+    async fn maintain_routes(self: &Arc<Self>) {
         let (session, runtime) = (&self.session, &self.session.context.runtime);
         let mut surveyed = Instant::now();
         loop {
@@ -160,9 +160,9 @@ impl Peer {
             let mut checks = self.prune(now);
             checks.sort_by_key(|(due, _)| *due);
             let must_poll = !checks.is_empty() && !session.context.network.hears_of_changes();
-            if must_poll && now >= surveyed + SURVEY_INTERVAL {
+            if must_poll && now >= surveyed + REFRESH_INTERVAL {
                 surveyed = now;
-                let _ = self.survey();
+                let _ = self.refresh_routes();
             }
             if self.with_route_table(RouteTable::link_local_fails)
                 && let Some((ours, theirs)) = session.infos()
@@ -177,8 +177,8 @@ impl Peer {
                     record.is_some_and(|record| record.was_tried() && !record.has_worked)
                 });
                 let permit = match is_long_shot {
-                    true => session.context.long_shots.try_acquire_arc(),
-                    false => Some(session.context.repairs.acquire_arc().await),
+                    true => session.context.unlikely_probes.try_acquire_arc(),
+                    false => Some(session.context.repair_probes.acquire_arc().await),
                 };
                 match permit {
                     Some(permit) => self.start_probe(route, Some(permit)),
@@ -190,7 +190,10 @@ impl Peer {
                 let Some(route) = crowded_out else {
                     return future::pending().await;
                 };
-                self.start_probe(route, Some(session.context.long_shots.acquire_arc().await));
+                self.start_probe(
+                    route,
+                    Some(session.context.unlikely_probes.acquire_arc().await),
+                );
             });
             match next {
                 Some(due) => _ = runtime.before(due, changed).await,
@@ -205,7 +208,7 @@ impl Peer {
         if routing.constraint_sets.is_empty() {
             return Vec::new();
         }
-        let has_control_path = |route: &Route| session.line_of(route).is_some();
+        let has_control_path = |route: &Route| session.path_on(route).is_some();
         let maintenance = routing.route_table.maintenance(
             routing.constraint_sets.keys(),
             self.standbys.is_some(),
@@ -222,9 +225,9 @@ impl Peer {
             session.newest_stream(),
             maintenance.kept.iter().any(is_sound),
         );
-        let discarded = session.discard_lines(|line| match line.route {
+        let discarded = session.discard_paths(|path| match path.route {
             // The newest may be there because the others are silent.
-            _ if Some(line.id) == newest_stream && (line.route.is_none() || !has_sound_tcp) => {
+            _ if Some(path.id) == newest_stream && (path.route.is_none() || !has_sound_tcp) => {
                 false
             }
             None => true,

@@ -55,7 +55,7 @@ use crate::transport::verbs::LocalPort;
 /// Probes at a time, in the whole process: of routes that may be back or may serve as standbys, of
 /// routes that have only ever failed, and of those that a link tries besides its best.
 const REPAIR_PROBES: usize = 64;
-const LONG_SHOTS: usize = 16;
+const UNLIKELY_PROBES: usize = 16;
 const SPECULATIVE_PROBES: usize = 256;
 /// Probes at a time that wait for as long as TCP needs, in the whole process.
 const PATIENT_PROBES: usize = 64;
@@ -77,8 +77,8 @@ pub struct Context {
     pub history: History,
     pub recorder: Recorder,
     paces: control_poll::Paces,
-    repairs: Arc<Semaphore>,
-    long_shots: Arc<Semaphore>,
+    repair_probes: Arc<Semaphore>,
+    unlikely_probes: Arc<Semaphore>,
     speculations: Arc<Semaphore>,
     patient_probes: Arc<Semaphore>,
     standbys: Arc<Semaphore>,
@@ -109,8 +109,8 @@ impl Context {
             runtime,
             network,
             paces: Default::default(),
-            repairs: Arc::new(Semaphore::new(REPAIR_PROBES)),
-            long_shots: Arc::new(Semaphore::new(LONG_SHOTS)),
+            repair_probes: Arc::new(Semaphore::new(REPAIR_PROBES)),
+            unlikely_probes: Arc::new(Semaphore::new(UNLIKELY_PROBES)),
             speculations: Arc::new(Semaphore::new(SPECULATIVE_PROBES)),
             patient_probes: Arc::new(Semaphore::new(PATIENT_PROBES)),
             standbys: Arc::new(Semaphore::new(PEERS_WITH_STANDBYS)),

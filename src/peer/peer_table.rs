@@ -1,4 +1,4 @@
-//! All peer sessions of a process, and the tickets by which new links come in.
+//! All peer sessions of a process, and the registrations by which new links come in.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::listeners::Home;
+use super::listeners::Listeners;
 use super::{Context, Peer, PeerSession, acceptor, responder};
 use crate::device::Device;
 use crate::error::{Error, Kind, Result};
@@ -25,11 +25,11 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 60);
 pub struct PeerTable {
     pub(super) context: Arc<Context>,
     bulk_streams: u8,
-    home: Mutex<Home>,
+    listeners: Mutex<Listeners>,
     sessions: Mutex<HashMap<(Secret, Side), Arc<PeerSession>>>,
     peers: Mutex<HashMap<ProcessId, Arc<Peer>>>,
-    tickets: Mutex<HashMap<u64, Booking>>,
-    next_ticket: AtomicU64,
+    registrations: Mutex<HashMap<u64, Registration>>,
+    next_listener_id: AtomicU64,
 }
 
 /// Makes the receiving end of a link.
@@ -38,7 +38,7 @@ pub enum Admit {
     Always(Arc<ManyLinks>),
 }
 
-type Booking = (ListenerToken, Admit, Arc<Interest>);
+type Registration = (ListenerToken, Admit, Arc<ListenerState>);
 type OneLink = dyn FnOnce(&Arc<PeerSession>, LinkId) -> Result<()> + Send;
 type ManyLinks = dyn Fn(&Arc<PeerSession>, LinkId) -> Result<()> + Send + Sync;
 
@@ -46,11 +46,11 @@ type ManyLinks = dyn Fn(&Arc<PeerSession>, LinkId) -> Result<()> + Send + Sync;
 pub struct Reservation {
     peer_table: Weak<PeerTable>,
     pub connect_handle: ConnectHandle,
-    interest: Arc<Interest>,
+    interest: Arc<ListenerState>,
 }
 
 /// After an abort the host leaves its listeners open, and only ceases to ask for their links.
-struct Interest {
+struct ListenerState {
     since: Instant,
     last_poll: Mutex<Option<Instant>>,
     /// Why its sender was turned away, or will not come.
@@ -64,17 +64,17 @@ impl PeerTable {
         let this = Arc::new(Self {
             context: context.clone(),
             bulk_streams,
-            home: Mutex::default(),
+            listeners: Mutex::default(),
             sessions: Mutex::default(),
             peers: Mutex::default(),
-            tickets: Mutex::default(),
-            next_ticket: AtomicU64::new(0),
+            registrations: Mutex::default(),
+            next_listener_id: AtomicU64::new(0),
         });
         let peer_table = this.clone();
         let follow_network = async move {
             loop {
                 let changed = peer_table.context.network.changed.listen();
-                if peer_table.home.lock().info.is_some() {
+                if peer_table.listeners.lock().info.is_some() {
                     peer_table.refresh_info();
                 }
                 changed.await;
@@ -85,11 +85,11 @@ impl PeerTable {
     }
 
     pub fn reserve(self: &Arc<Self>, device: &Device, admit: Admit) -> Result<Reservation> {
-        if !self.home.lock().is_complete() {
+        if !self.listeners.lock().is_complete() {
             self.refresh_info();
         }
         let token = ListenerToken {
-            id: self.next_ticket.fetch_add(1, Ordering::Relaxed),
+            id: self.next_listener_id.fetch_add(1, Ordering::Relaxed),
             token: process::random()?,
         };
         let connect_handle = ConnectHandle {
@@ -97,16 +97,16 @@ impl PeerTable {
             token,
             nics: device.nics(),
             takes_gpu_memory: device.takes_gpu_memory(),
-            addresses: self.home.lock().listen_addrs(device.nics())?,
+            addresses: self.listeners.lock().listen_addrs(device.nics())?,
         };
-        let interest = Arc::new(Interest {
+        let interest = Arc::new(ListenerState {
             since: Instant::now(),
             last_poll: Mutex::default(),
             failure: OnceLock::new(),
             caller: OnceLock::new(),
         });
         let entry = (token, admit, interest.clone());
-        self.tickets.lock().insert(token.id, entry);
+        self.registrations.lock().insert(token.id, entry);
         Ok(Reservation {
             peer_table: Arc::downgrade(self),
             connect_handle,
@@ -123,7 +123,7 @@ impl PeerTable {
         {
             return Ok(peer.clone());
         }
-        let peer = Peer::new(self.relate(process::random()?, Side::Sending), process);
+        let peer = Peer::new(self.new_session(process::random()?, Side::Sending), process);
         peers.insert(process, peer.clone());
         let (this, kept) = (self.clone(), peer.clone());
         let keep = async move {
@@ -141,10 +141,12 @@ impl PeerTable {
 
     /// Since when each has waited for its one sender.
     pub fn waiting_listeners(&self) -> Vec<Instant> {
-        let tickets = self.tickets.lock();
-        let listeners = tickets.values().filter(|it| matches!(it.1, Admit::Once(_)));
+        let registrations = self.registrations.lock();
+        let listeners = registrations
+            .values()
+            .filter(|it| matches!(it.1, Admit::Once(_)));
         let patience = FORGOTTEN_AFTER.min(self.context.settings.listen_timeout());
-        let is_wanted = |interest: &&Interest| match *interest.last_poll.lock() {
+        let is_wanted = |interest: &&ListenerState| match *interest.last_poll.lock() {
             Some(time) => time.elapsed() < ABANDONED_AFTER,
             None => interest.since.elapsed() < patience,
         };
@@ -162,13 +164,13 @@ impl PeerTable {
     }
 
     /// Starts a peer session with the holder of a ticket.
-    pub(super) fn receive_guest(
+    pub(super) fn accept_session(
         self: &Arc<Self>,
         secret: Secret,
         token: ListenerToken,
     ) -> Result<Arc<PeerSession>> {
-        let interest = self.interest_in(token).ok_or_else(no_listener)?;
-        let session = self.relate(secret, Side::Receiving);
+        let interest = self.listener_state(token).ok_or_else(no_listener)?;
+        let session = self.new_session(secret, Side::Receiving);
         let _ = interest.caller.set(Arc::downgrade(&session));
         let (this, served) = (self.clone(), session.clone());
         let serve = async move {
@@ -184,13 +186,13 @@ impl PeerTable {
 
     /// False if the ticket is no good.
     pub(super) fn fail_listener(&self, token: ListenerToken, cause: &Error) -> bool {
-        let interest = self.interest_in(token);
+        let interest = self.listener_state(token);
         (interest.map(|it| it.failure.set(cause.clone()))).is_some()
     }
 
-    fn interest_in(&self, token: ListenerToken) -> Option<Arc<Interest>> {
-        let tickets = self.tickets.lock();
-        let (booked, _, interest) = tickets.get(&token.id)?;
+    fn listener_state(&self, token: ListenerToken) -> Option<Arc<ListenerState>> {
+        let registrations = self.registrations.lock();
+        let (booked, _, interest) = registrations.get(&token.id)?;
         booked.admits(&token).then(|| interest.clone())
     }
 
@@ -200,16 +202,18 @@ impl PeerTable {
         session: &Arc<PeerSession>,
         link: LinkId,
     ) -> Result<()> {
-        let mut tickets = self.tickets.lock();
-        let is_good = tickets.get(&token.id).is_some_and(|it| it.0.admits(&token));
+        let mut registrations = self.registrations.lock();
+        let is_good = registrations
+            .get(&token.id)
+            .is_some_and(|it| it.0.admits(&token));
         let (_, admit, interest) = is_good
-            .then(|| tickets.remove(&token.id))
+            .then(|| registrations.remove(&token.id))
             .flatten()
             .ok_or_else(no_listener)?;
         if let Admit::Always(admit) = &admit {
-            tickets.insert(token.id, (token, Admit::Always(admit.clone()), interest));
+            registrations.insert(token.id, (token, Admit::Always(admit.clone()), interest));
         }
-        drop(tickets);
+        drop(registrations);
         match admit {
             Admit::Once(admit) => admit(session, link),
             Admit::Always(admit) => admit(session, link),
@@ -217,9 +221,12 @@ impl PeerTable {
     }
 
     /// The peer info cannot change between its being read and the peer session's being listed.
-    fn relate(self: &Arc<Self>, secret: Secret, side: Side) -> Arc<PeerSession> {
-        let mut home = self.home.lock();
-        let info = home.info.clone().or_else(|| self.refresh(&mut home));
+    fn new_session(self: &Arc<Self>, secret: Secret, side: Side) -> Arc<PeerSession> {
+        let mut listeners = self.listeners.lock();
+        let info = listeners
+            .info
+            .clone()
+            .or_else(|| self.refresh(&mut listeners));
         let info = info.expect("the first card is a change");
         let session = PeerSession::new(self.context.clone(), secret, side, info);
         self.sessions.lock().insert((secret, side), session.clone());
@@ -232,19 +239,19 @@ impl PeerTable {
     }
 
     fn refresh_info(self: &Arc<Self>) {
-        let mut home = self.home.lock();
-        if let Some(info) = self.refresh(&mut home) {
+        let mut listeners = self.listeners.lock();
+        if let Some(info) = self.refresh(&mut listeners) {
             self.sessions()
                 .iter()
                 .for_each(|session| session.publish(info.clone()));
         }
     }
 
-    fn refresh(self: &Arc<Self>, home: &mut Home) -> Option<Arc<PeerInfo>> {
-        home.refresh(&self.context, self.bulk_streams, |listening| {
+    fn refresh(self: &Arc<Self>, listeners: &mut Listeners) -> Option<Arc<PeerInfo>> {
+        listeners.refresh(&self.context, self.bulk_streams, |listening| {
             self.context
                 .runtime
-                .spawn(acceptor::take_calls(listening, self.clone()))
+                .spawn(acceptor::accept_connections(listening, self.clone()))
         })
     }
 }
@@ -266,7 +273,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         if let Some(peer_table) = self.peer_table.upgrade() {
             let _unused = peer_table
-                .tickets
+                .registrations
                 .lock()
                 .remove(&self.connect_handle.token.id);
         }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::PeerSession;
-use super::control_path::{ControlPath, LineId};
+use super::control_path::{ControlPath, ControlPathId};
 use super::control_poll::PROBE_LIFE;
 use crate::error::{Error, Result};
 use crate::protocol::message::Message;
@@ -14,25 +14,27 @@ impl PeerSession {
     /// when a silence starts and ends, and one that lasts for `limit` is the error.
     pub(super) async fn ping_control_qp(
         &self,
-        line: LineId,
+        path: ControlPathId,
         limit: Duration,
         on_network: impl Fn(bool),
     ) -> Option<Result<()>> {
-        self.with_line(line, |line| line.ping_is_due = true)?;
-        let has_heard = |line: &mut ControlPath| line.has_heard;
+        self.with_path(path, |path| path.ping_is_due = true)?;
+        let has_received = |path: &mut ControlPath| path.has_received;
         let mut has_crossed =
-            (self.await_sign(line, ControlPath::is_answered, limit, &on_network)).await?;
-        if has_crossed && !self.with_line(line, has_heard)? {
+            (self.await_sign(path, ControlPath::is_answered, limit, &on_network)).await?;
+        if has_crossed && !self.with_path(path, has_received)? {
             // The way back is proved by the peer's process, which owes that once it has read its mail.
             on_network(false);
             self.send(&Message::Heartbeat);
             let posted = self.state.lock().control_channel.posted();
             let is_owed = || {
                 let has_run = self.state.lock().control_channel.acknowledged() >= posted;
-                (has_run || self.with_line(line, has_heard) != Some(false)).then_some(())
+                (has_run || self.with_path(path, has_received) != Some(false)).then_some(())
             };
             self.poll(PROBE_LIFE, is_owed).await;
-            has_crossed = self.await_sign(line, has_heard, limit, &on_network).await?;
+            has_crossed = self
+                .await_sign(path, has_received, limit, &on_network)
+                .await?;
         }
         let lost =
             || Error::path("no answer to a full-size probe; check cables, MTU and firewalls");
@@ -43,13 +45,13 @@ impl PeerSession {
     /// be kept from that for much longer than a packet takes.
     async fn await_sign(
         &self,
-        line: LineId,
+        path: ControlPathId,
         sign: fn(&mut ControlPath) -> bool,
         limit: Duration,
         on_network: &impl Fn(bool),
     ) -> Option<bool> {
         let mut vain_looks = 0;
-        let look = || match self.with_line(line, sign) {
+        let look = || match self.with_path(path, sign) {
             Some(false) => {
                 vain_looks += 1;
                 if vain_looks == 2 {

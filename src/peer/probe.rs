@@ -9,7 +9,7 @@ use futures_channel::mpsc;
 use futures_lite::{FutureExt, StreamExt, future};
 
 use super::Peer;
-use super::hello::{Patience, greet, interrupted};
+use super::hello::{Patience, interrupted, request};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{Hello, MAX_PROBE_BYTES, Purpose, Side};
 use crate::protocol::info::Fabric;
@@ -148,7 +148,7 @@ impl Peer {
     async fn probe_stream(&self, candidate: &Candidate, patience: Patience) -> Result<()> {
         let (route, context) = (candidate.route, &self.session.context);
         // Nothing can come between two ends of a Unix socket.
-        if route.fabric == Fabric::Local && self.session.line_of(&route).is_some() {
+        if route.fabric == Fabric::Local && self.session.path_on(&route).is_some() {
             return Ok(());
         }
         let (limit, is_patient) = (self.session.time_for(patience), patience != Patience::Usual);
@@ -159,8 +159,8 @@ impl Peer {
             }
         };
         awaits_network(true);
-        let way = self.way_of(candidate)?;
-        let connected = self.session.connect(&way, patience).await;
+        let target = self.target_of(candidate)?;
+        let connected = self.session.connect(&target, patience).await;
         let mut stream = connected.map_err(|failure| failure.error)?;
         awaits_network(false);
         let segment = stream.socket().segment_bytes().map_err(interrupted)?;
@@ -184,7 +184,7 @@ impl Peer {
             context.runtime.sleep(limit).await;
             Err(Error::path("a connection is taken and never answered"))
         };
-        greet(&mut stream, &hello)
+        request(&mut stream, &hello)
             .or(unanswered)
             .await?
             .welcomed()?;
@@ -202,13 +202,13 @@ impl Peer {
     }
 
     async fn check_rdma(self: &Arc<Self>, route: Route, worked: bool) -> Result<()> {
-        let Some(line) = self.session.line_of(&route) else {
+        let Some(path) = self.session.path_on(&route) else {
             return self.probe_rdma(route).await;
         };
         let (session, limit) = (&self.session, self.crossing_time());
         if worked {
             let on_network = |is_on| self.awaits_network(&route, is_on);
-            if let Some(outcome) = session.ping_control_qp(line, limit, on_network).await {
+            if let Some(outcome) = session.ping_control_qp(path, limit, on_network).await {
                 return outcome;
             }
             on_network(false);
@@ -216,7 +216,7 @@ impl Peer {
         }
         // The old control path may be the only one, and a new one needs mail.
         let revived = async {
-            while let Some(outcome) = session.ping_control_qp(line, limit, |_| {}).await {
+            while let Some(outcome) = session.ping_control_qp(path, limit, |_| {}).await {
                 if outcome.is_ok() {
                     return outcome;
                 }
@@ -251,15 +251,15 @@ impl Peer {
         let control_qp = control_qp
             .connect(&answer, &offer, on_network.clone())
             .await?;
-        let line = session.attach_control_qp(control_qp, route)?;
+        let path = session.attach_control_qp(control_qp, route)?;
         // A call that had to be repeated has left the clock running.
         on_network(false);
         let outcome = session
-            .ping_control_qp(line, self.crossing_time(), on_network)
+            .ping_control_qp(path, self.crossing_time(), on_network)
             .await;
         let outcome = outcome.unwrap_or_else(|| Err(Error::path("the probe's queue pair failed")));
         if outcome.is_err() {
-            session.discard_lines(|other| other.id == line);
+            session.discard_paths(|other| other.id == path);
         }
         outcome
     }

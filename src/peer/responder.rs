@@ -35,7 +35,7 @@ pub async fn serve(session: Arc<PeerSession>, peer_table: Weak<PeerTable>) {
                 runtime.spawn(probe).detach();
             }
             Message::Retire(route) => {
-                session.discard_lines(|line| line.route == Some(route));
+                session.discard_paths(|path| path.route == Some(route));
             }
             Message::Open { link, token } => {
                 let admitted = peer_table
@@ -77,7 +77,7 @@ async fn answer_probe(
     let connected = control_qp.connect(offer, offer, on_network);
     let control_qp = connected.or(tell_of_silence).await?;
     // The sender makes one probe of a route at a time.
-    session.discard_lines(|line| line.route == Some(route) && !line.has_heard);
+    session.discard_paths(|path| path.route == Some(route) && !path.has_received);
     session.attach_control_qp(control_qp, route)?;
     Ok(answer)
 }

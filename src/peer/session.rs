@@ -11,12 +11,12 @@ use futures_lite::FutureExt;
 use parking_lot::Mutex;
 
 use super::Context;
-use super::control_path::{Carrier, ControlPath, LineId, Loss, StreamLine};
+use super::control_path::{Carrier, ControlPath, ControlPathId, Loss, StreamCarrier};
 use super::control_poll::Round;
 use super::exit_watch::ExitWatch;
 use super::liveness::Signs;
 use super::open_handles::OpenHandles;
-use super::telemetry::Account;
+use super::telemetry::RouteStats;
 use crate::error::{Error, Result};
 use crate::protocol::ExportId;
 use crate::protocol::control_channel::ControlChannel;
@@ -42,24 +42,24 @@ pub struct PeerSession {
     pub(super) state: Mutex<State>,
     /// The control paths, a peer info, or a sign of life.
     pub(super) changed: Event,
-    has_control_channel: Event,
+    message_arrived: Event,
     /// The RDMA control paths need a look.
-    pub(super) stirred: Event,
+    pub(super) poll_wanted: Event,
 }
 
 pub(super) struct State {
     pub control_channel: ControlChannel,
-    pub lines: Vec<ControlPath>,
-    next_line: LineId,
+    pub paths: Vec<ControlPath>,
+    last_path_id: ControlPathId,
     pub exit_watch: Option<ExitWatch>,
     /// How the sender last reached the peer without a route.
-    pub last_way: Option<ConnectTarget>,
+    pub last_target: Option<ConnectTarget>,
     /// A control path has been a Unix socket.
     pub was_local: bool,
     pub ours: Arc<PeerInfo>,
     pub theirs: Option<Arc<PeerInfo>>,
     /// Where the peer listens, by its handle or its last knock. Its peer info may be held up.
-    pub first_listen_addrs: Vec<SocketAddr>,
+    pub announced_addrs: Vec<SocketAddr>,
     pub links: HashMap<LinkId, Weak<dyn LinkHandler>>,
     pub signs: Signs,
     pub round: Round,
@@ -68,18 +68,18 @@ pub(super) struct State {
     /// Since when the oldest mail that is not acknowledged has waited.
     pub unacknowledged_since: Option<Instant>,
     /// The last news came by RDMA, so the answer had better go that way too.
-    pub heard_by_rdma: bool,
+    pub last_news_by_rdma: bool,
     /// The end of the last mail that an exit must not cut off.
     pub precious: u64,
     /// Why the last attempt at a first control path failed.
-    pub last_miss: Option<Error>,
+    pub last_connect_error: Option<Error>,
     /// The routes on which a probe is being given all the time that TCP needs.
     pub patient_probes: Vec<Route>,
     /// When each [`Warning`] was last given.
     warned: [Option<Instant>; 4],
     /// The routes that have had a control path, each with when it last got one.
     pub proven: Vec<(Route, Instant)>,
-    pub accounts: Vec<Account>,
+    pub route_stats: Vec<RouteStats>,
     pub open_handles: OpenHandles,
     pub gone: Option<Error>,
 }
@@ -129,26 +129,26 @@ impl PeerSession {
         control_channel.post(&Message::PeerInfo(PeerInfo::clone(&ours)));
         let state = State {
             control_channel,
-            lines: Vec::new(),
-            next_line: 0,
+            paths: Vec::new(),
+            last_path_id: 0,
             exit_watch: None,
-            last_way: None,
+            last_target: None,
             was_local: false,
             ours,
             theirs: None,
-            first_listen_addrs: Vec::new(),
+            announced_addrs: Vec::new(),
             links: HashMap::new(),
             signs: Signs::default(),
             round: None,
             last_work: None,
             unacknowledged_since: None,
-            heard_by_rdma: false,
+            last_news_by_rdma: false,
             precious: 0,
-            last_miss: None,
+            last_connect_error: None,
             patient_probes: Vec::new(),
             warned: [None; 4],
             proven: Vec::new(),
-            accounts: Vec::new(),
+            route_stats: Vec::new(),
             open_handles: OpenHandles::default(),
             gone: None,
         };
@@ -158,11 +158,11 @@ impl PeerSession {
             side,
             state: Mutex::new(state),
             changed: Event::new(),
-            has_control_channel: Event::new(),
-            stirred: Event::new(),
+            message_arrived: Event::new(),
+            poll_wanted: Event::new(),
         });
         let kept = session.clone();
-        let keep = async move { kept.keep_vigil().or(kept.look_into_mailboxes()).await };
+        let keep = async move { kept.keep_vigil().or(kept.poll_control_qps()).await };
         session.context.runtime.spawn(keep).detach();
         session
     }
@@ -192,26 +192,26 @@ impl PeerSession {
         if is_precious {
             state.precious = state.control_channel.posted();
         }
-        for index in 0..state.lines.len() {
+        for index in 0..state.paths.len() {
             let State {
-                lines,
+                paths,
                 control_channel,
                 ..
             } = &mut *state;
-            if lines[index].is_stream() {
+            if paths[index].is_stream() {
                 // Its error shows when it is read.
-                let _ = lines[index].write(control_channel, true);
+                let _ = paths[index].write(control_channel, true);
             }
         }
         if state.unacknowledged_since.is_none() {
             state.unacknowledged_since = Some(Instant::now());
             self.changed.notify(usize::MAX);
         }
-        if state.lines.iter().any(|line| !line.is_stream())
+        if state.paths.iter().any(|path| !path.is_stream())
             && !matches!(message, Message::Heartbeat)
         {
             state.round = None;
-            self.stirred.notify(1);
+            self.poll_wanted.notify(1);
         }
     }
 
@@ -287,8 +287,8 @@ impl PeerSession {
             let fate = route.absence(&sender, &receiver).unwrap_or(silence.clone());
             format!("{name}: worked ({age} s ago), then {fate}")
         };
-        let lines: Vec<_> = self.state.lock().proven.iter().map(explain).collect();
-        lines.join("; ")
+        let paths: Vec<_> = self.state.lock().proven.iter().map(explain).collect();
+        paths.join("; ")
     }
 
     /// Whether to give the warning now, however many links ask, and when it is next due.
@@ -313,10 +313,10 @@ impl PeerSession {
     pub(super) fn break_off(&self, cause: Error) {
         let mut state = self.state.lock();
         state.gone.get_or_insert(cause);
-        state.lines.clear();
+        state.paths.clear();
         state.exit_watch = None;
         self.changed.notify(usize::MAX);
-        self.has_control_channel.notify(usize::MAX);
+        self.message_arrived.notify(usize::MAX);
     }
 
     pub(super) fn publish(&self, info: Arc<PeerInfo>) {
@@ -330,7 +330,7 @@ impl PeerSession {
     /// the peer session it tells the links, after all the mail that had come.
     pub(super) async fn next_message(&self) -> Option<Message> {
         loop {
-            let next = until(&self.has_control_channel, || {
+            let next = until(&self.message_arrived, || {
                 let mut state = self.state.lock();
                 (state.control_channel.next_message().transpose())
                     .or_else(|| state.gone.clone().map(Err))
@@ -382,12 +382,12 @@ impl PeerSession {
         let (runtime, interest) = (&self.context.runtime, READABLE | WRITABLE | HUNG_UP);
         let watched = runtime.watch(socket.as_raw_fd(), interest);
         let (watch, mut edges) = watched.map_err(|cause| Error::os("watch a lifeline", cause))?;
-        let id = self.attach(route, Carrier::Stream(StreamLine::new(socket, watch)))?;
+        let id = self.attach(route, Carrier::Stream(StreamCarrier::new(socket, watch)))?;
         let session = self.clone();
         let serve = async move {
             while edges.next().await {
                 // A prober takes our acknowledgement to mean that its probe has been looked for.
-                session.exchange(|line| line.id == id || !line.has_heard);
+                session.exchange(|path| path.id == id || !path.has_received);
             }
         };
         runtime.spawn(serve).detach();
@@ -395,46 +395,50 @@ impl PeerSession {
     }
 
     /// It takes the place of the route's earlier control path once the peer has written to it.
-    pub(super) fn attach_control_qp(&self, control_qp: ControlQp, route: Route) -> Result<LineId> {
+    pub(super) fn attach_control_qp(
+        &self,
+        control_qp: ControlQp,
+        route: Route,
+    ) -> Result<ControlPathId> {
         let id = self.attach(Some(route), Carrier::Rdma(Box::new(control_qp)))?;
         self.state.lock().round = None;
-        self.stirred.notify(1);
+        self.poll_wanted.notify(1);
         Ok(id)
     }
 
-    pub(super) fn with_line<T>(
+    pub(super) fn with_path<T>(
         &self,
-        id: LineId,
+        id: ControlPathId,
         call: impl FnOnce(&mut ControlPath) -> T,
     ) -> Option<T> {
         let mut state = self.state.lock();
-        state.lines.iter_mut().find(|line| line.id == id).map(call)
+        state.paths.iter_mut().find(|path| path.id == id).map(call)
     }
 
-    pub(super) fn line_of(&self, route: &Route) -> Option<LineId> {
+    pub(super) fn path_on(&self, route: &Route) -> Option<ControlPathId> {
         let state = self.state.lock();
-        let mut lines = state.lines.iter();
-        let line = lines.find(|line| line.has_heard && line.route.as_ref() == Some(route));
-        line.map(|line| line.id)
+        let mut paths = state.paths.iter();
+        let path = paths.find(|path| path.has_received && path.route.as_ref() == Some(route));
+        path.map(|path| path.id)
     }
 
-    pub(super) fn newest_stream(&self) -> Option<LineId> {
+    pub(super) fn newest_stream(&self) -> Option<ControlPathId> {
         let state = self.state.lock();
         state
-            .lines
+            .paths
             .iter()
-            .rfind(|line| line.is_stream())
-            .map(|line| line.id)
+            .rfind(|path| path.is_stream())
+            .map(|path| path.id)
     }
 
     /// Returns the routes of those that went.
-    pub(super) fn discard_lines(&self, unwanted: impl Fn(&ControlPath) -> bool) -> Vec<Route> {
-        let lines = &mut self.state.lock().lines;
-        let discarded: Vec<_> = lines.extract_if(.., |line| unwanted(line)).collect();
+    pub(super) fn discard_paths(&self, unwanted: impl Fn(&ControlPath) -> bool) -> Vec<Route> {
+        let paths = &mut self.state.lock().paths;
+        let discarded: Vec<_> = paths.extract_if(.., |path| unwanted(path)).collect();
         if !discarded.is_empty() {
             self.changed.notify(usize::MAX);
         }
-        let routes = discarded.iter().filter_map(|line| line.route).collect();
+        let routes = discarded.iter().filter_map(|path| path.route).collect();
         discarded.into_iter().for_each(ControlPath::discard);
         routes
     }
@@ -448,21 +452,21 @@ impl PeerSession {
             (control_channel.received(), control_channel.acknowledged())
         };
         let before = counts(&state.control_channel);
-        for index in 0..state.lines.len() {
+        for index in 0..state.paths.len() {
             let state = &mut *state;
-            let (line, earlier) = (&mut state.lines[index], counts(&state.control_channel));
-            let had_heard = line.has_heard;
-            match chosen(line).then(|| line.read(&mut state.control_channel)) {
+            let (path, earlier) = (&mut state.paths[index], counts(&state.control_channel));
+            let had_received = path.has_received;
+            match chosen(path).then(|| path.read(&mut state.control_channel)) {
                 Some(Ok(true)) => {
                     state.signs.hear();
-                    stirred |= !line.is_stream();
-                    proven.extend((!had_heard).then_some((line.id, line.route)));
+                    stirred |= !path.is_stream();
+                    proven.extend((!had_received).then_some((path.id, path.route)));
                 }
-                Some(Err(loss)) => losses.push((line.id, loss)),
+                Some(Err(loss)) => losses.push((path.id, loss)),
                 _ => {}
             }
             if counts(&state.control_channel) != earlier {
-                state.heard_by_rdma = !line.is_stream();
+                state.last_news_by_rdma = !path.is_stream();
             }
         }
         let (received, acknowledged) = counts(&state.control_channel);
@@ -471,23 +475,23 @@ impl PeerSession {
                 (acknowledged < state.control_channel.posted()).then(Instant::now);
         }
         if received > before.0 {
-            self.has_control_channel.notify(usize::MAX);
+            self.message_arrived.notify(usize::MAX);
         }
         let needs_rdma = state.needs_rdma();
         let State {
-            lines,
+            paths,
             control_channel,
             ..
         } = &mut *state;
-        for line in lines {
-            match line.write(control_channel, needs_rdma) {
+        for path in paths {
+            match path.write(control_channel, needs_rdma) {
                 Ok(sent) => stirred |= sent,
-                Err(loss) => losses.push((line.id, loss)),
+                Err(loss) => losses.push((path.id, loss)),
             }
         }
         drop(state);
         for (id, route) in proven {
-            self.succeed(id, route);
+            self.set_path_of_route(id, route);
         }
         losses
             .into_iter()
@@ -495,40 +499,40 @@ impl PeerSession {
         stirred
     }
 
-    fn lose(&self, id: LineId, loss: Loss) {
+    fn lose(&self, id: ControlPathId, loss: Loss) {
         match loss {
             Loss::Violation(cause) => return self.break_off(cause),
             Loss::HangUp => self.state.lock().signs.hang_up(),
             Loss::Broken => {}
         }
-        self.discard_lines(|line| line.id == id);
+        self.discard_paths(|path| path.id == id);
     }
 
-    fn attach(&self, route: Option<Route>, carrier: Carrier) -> Result<LineId> {
+    fn attach(&self, route: Option<Route>, carrier: Carrier) -> Result<ControlPathId> {
         let mut state = self.state.lock();
         if let Some(cause) = &state.gone {
             return Err(cause.clone());
         }
-        state.next_line += 1;
-        let line = ControlPath::new(state.next_line, route, carrier);
-        let (id, is_stream) = (line.id, line.is_stream());
+        state.last_path_id += 1;
+        let path = ControlPath::new(state.last_path_id, route, carrier);
+        let (id, is_stream) = (path.id, path.is_stream());
         if is_stream {
             state.signs.reconnect();
         }
-        if state.lines.len() == MAX_CONTROL_PATHS {
-            state.lines.remove(0).discard();
+        if state.paths.len() == MAX_CONTROL_PATHS {
+            state.paths.remove(0).discard();
         }
-        state.lines.push(line);
+        state.paths.push(path);
         drop(state);
-        self.succeed(id, route.filter(|_| is_stream));
+        self.set_path_of_route(id, route.filter(|_| is_stream));
         self.changed.notify(usize::MAX);
         Ok(id)
     }
 
     /// Makes that the route's one control path.
-    fn succeed(&self, id: LineId, route: Option<Route>) {
+    fn set_path_of_route(&self, id: ControlPathId, route: Option<Route>) {
         let Some(route) = route else { return };
-        self.discard_lines(|line| line.route == Some(route) && line.id < id);
+        self.discard_paths(|path| path.route == Some(route) && path.id < id);
         let proven = &mut self.state.lock().proven;
         proven.retain(|(other, _)| *other != route);
         proven.truncate(MAX_PROVEN - 1);
@@ -540,14 +544,14 @@ impl State {
     /// Mail goes by RDMA only when TCP seems not to carry it.
     pub fn needs_rdma(&self) -> bool {
         const TCP_TIME: Duration = Duration::from_millis(10);
-        self.heard_by_rdma
+        self.last_news_by_rdma
             || self.signs.tcp_is_doubted
             || !self.has_stream()
             || (self.unacknowledged_since).is_some_and(|since| since.elapsed() >= TCP_TIME)
     }
 
     pub fn has_stream(&self) -> bool {
-        self.lines.iter().any(ControlPath::is_stream)
+        self.paths.iter().any(ControlPath::is_stream)
     }
 }
 

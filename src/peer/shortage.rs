@@ -15,13 +15,13 @@ use crate::sys::epoll::EventFd;
 const TURN: Duration = Duration::from_secs(1);
 
 /// A descriptor that is kept for answering.
-pub struct Spare(Option<EventFd>);
+pub struct SpareDescriptor(Option<EventFd>);
 
 pub fn is_shortage(cause: &io::Error) -> bool {
     matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
-impl Spare {
+impl SpareDescriptor {
     pub fn new() -> Self {
         Self(EventFd::new().ok())
     }
@@ -34,7 +34,7 @@ impl Spare {
     }
 
     /// Turns the next caller away. The error is that of `accept`.
-    pub async fn turn_away(
+    pub async fn refuse_next(
         &mut self,
         listening: &Stream,
         peer_table: &Arc<PeerTable>,

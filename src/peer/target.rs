@@ -11,7 +11,7 @@ use crate::sys::socket::ConnectTarget;
 
 impl Context {
     /// The ways that attempt number `attempt` at a peer tries, and those that it leaves out.
-    pub(super) fn ways_to(
+    pub(super) fn targets_to(
         &self,
         listen_addrs: &[SocketAddr],
         attempt: usize,
@@ -24,22 +24,22 @@ impl Context {
                 (listen_addr.ip(), sources.iter().map(|it| it.0).collect())
             })
             .collect();
-        let way_of = |pair: rotation::Pair| match found[pair.listen_addr].get(pair.source) {
-            Some((source, from)) => way(
+        let target_of = |pair: rotation::Pair| match found[pair.listen_addr].get(pair.source) {
+            Some((source, from)) => target(
                 listen_addrs[pair.listen_addr],
                 from.as_ref(),
                 source.binding,
                 true,
             ),
             // With no source, the attempt fails with the kernel's reason.
-            None => way(listen_addrs[pair.listen_addr], None, Binding::None, true),
+            None => target(listen_addrs[pair.listen_addr], None, Binding::None, true),
         };
-        rotation::choose(&targets, attempt).map(|pairs| pairs.into_iter().map(way_of).collect())
+        rotation::choose(&targets, attempt).map(|pairs| pairs.into_iter().map(target_of).collect())
     }
 }
 
 impl Peer {
-    pub(super) fn way_of(&self, candidate: &Candidate) -> Result<ConnectTarget> {
+    pub(super) fn target_of(&self, candidate: &Candidate) -> Result<ConnectTarget> {
         let (Route { from, to, .. }, infos) = (candidate.route, self.session.infos());
         let lost = || Error::path("an address of the route is gone");
         let (ours, theirs) = infos.ok_or_else(lost)?;
@@ -47,7 +47,7 @@ impl Peer {
             return self
                 .session
                 .context
-                .local_way(self.process)
+                .local_target(self.process)
                 .ok_or_else(lost);
         }
         let mut addresses = theirs.route_ends(Fabric::Ip).map(|(_, address)| address);
@@ -60,17 +60,22 @@ impl Peer {
         };
         let listen_addr = SocketAddr::new(to.ip, port);
         if candidate.binding == Binding::None {
-            return Ok(way(listen_addr, None, Binding::None, false));
+            return Ok(target(listen_addr, None, Binding::None, false));
         }
         let name = from.nic.and_then(|nic| ours.nic(nic)).map(|nic| &nic.name);
         let mut addresses = self.session.context.network.addresses().into_iter();
         let interface = addresses.find(|it| Some(&it.name) == name && it.address() == from.ip);
         let interface = interface.ok_or_else(lost)?;
-        Ok(way(listen_addr, Some(&interface), candidate.binding, false))
+        Ok(target(
+            listen_addr,
+            Some(&interface),
+            candidate.binding,
+            false,
+        ))
     }
 }
 
-fn way(
+fn target(
     to: SocketAddr,
     from: Option<&Interface>,
     binding: Binding,

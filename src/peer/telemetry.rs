@@ -13,9 +13,9 @@ use crate::telemetry::report::{
 };
 
 /// A peer names the routes, so their number needs a bound.
-const MAX_ACCOUNTS: usize = 256;
+const MAX_ROUTE_STATS: usize = 256;
 
-pub(super) struct Account {
+pub(super) struct RouteStats {
     route: Route,
     transport: Transport,
     counts: Counts,
@@ -28,16 +28,16 @@ impl PeerSession {
         let nic = self.ends(&route).unwrap_or_default().0.nic;
         let history = &self.context.history;
         history.count(self.side.into(), transport, nic, counts);
-        let accounts = &mut self.state.lock().accounts;
-        let is_it = |it: &Account| (it.route, it.transport) == (route, transport);
-        let position = accounts.iter().position(is_it).unwrap_or_else(|| {
-            accounts.drain(..(accounts.len() + 1).saturating_sub(MAX_ACCOUNTS));
-            accounts.push(Account::new(route, transport));
-            accounts.len() - 1
+        let route_stats = &mut self.state.lock().route_stats;
+        let is_it = |it: &RouteStats| (it.route, it.transport) == (route, transport);
+        let position = route_stats.iter().position(is_it).unwrap_or_else(|| {
+            route_stats.drain(..(route_stats.len() + 1).saturating_sub(MAX_ROUTE_STATS));
+            route_stats.push(RouteStats::new(route, transport));
+            route_stats.len() - 1
         });
-        accounts[position].counts += counts;
+        route_stats[position].counts += counts;
         if counts.failovers > 0 {
-            accounts[position].left = Some(Instant::now());
+            route_stats[position].left = Some(Instant::now());
         }
     }
 
@@ -66,12 +66,14 @@ impl PeerSession {
     /// them. The sender, which is given as `peer`, knows more.
     pub fn paths(&self, peer: Option<&Peer>) -> Vec<(Route, Path)> {
         let state = self.state.lock();
-        let lines = state.lines.iter().filter(|line| line.has_heard);
-        let mut unused: Vec<_> = lines.filter_map(|line| line.route).collect();
-        unused.retain(|route| state.accounts.iter().all(|it| it.route != *route));
-        let unused = unused.iter().map(|&it| Account::new(it, it.fabric.into()));
+        let paths = state.paths.iter().filter(|path| path.has_received);
+        let mut unused: Vec<_> = paths.filter_map(|path| path.route).collect();
+        unused.retain(|route| state.route_stats.iter().all(|it| it.route != *route));
+        let unused = unused
+            .iter()
+            .map(|&it| RouteStats::new(it, it.fabric.into()));
         let unused: Vec<_> = unused.collect();
-        let known = state.accounts.iter().chain(&unused).map(|it| {
+        let known = state.route_stats.iter().chain(&unused).map(|it| {
             let is_mended =
                 |left| (state.proven.iter()).any(|(r, at)| *r == it.route && *at > left);
             let is_forsaken = it.left.is_some_and(|left| !is_mended(left));
@@ -127,11 +129,11 @@ impl Peer {
     pub fn unanswered(&self) -> Option<(Process, Stall)> {
         let state = self.session.state.lock();
         let listen_addr = state
-            .first_listen_addrs
+            .announced_addrs
             .first()
             .filter(|_| state.theirs.is_none())?;
         let listen_addrs: Vec<_> = state
-            .first_listen_addrs
+            .announced_addrs
             .iter()
             .map(ToString::to_string)
             .collect();
@@ -164,7 +166,7 @@ impl Peer {
     }
 }
 
-impl Account {
+impl RouteStats {
     fn new(route: Route, transport: Transport) -> Self {
         Self {
             route,
