@@ -118,6 +118,16 @@ pub struct Refusal {
     reason: String,
 }
 
+impl Side {
+    /// The side that the peer is on.
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Sending => Self::Receiving,
+            Self::Receiving => Self::Sending,
+        }
+    }
+}
+
 impl Reply {
     /// Turns every reply but a welcome into its error.
     pub fn welcomed(self) -> Result<()> {

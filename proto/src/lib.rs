@@ -14,6 +14,8 @@ pub mod error;
 pub mod frame;
 pub mod handshake;
 pub mod info;
+pub mod linger;
+pub mod liveness;
 pub mod message;
 pub mod migration;
 mod numbered;

@@ -14,6 +14,7 @@ use crate::error::{Error, Fault, Result};
 use crate::protocol::ExportId;
 use crate::protocol::handshake::{ConnectHandle, Hello, ListenerToken, Purpose, Reply};
 use crate::protocol::info::PeerInfo;
+use crate::protocol::liveness::Event;
 use crate::protocol::message::{Epoch, LinkId};
 use crate::protocol::route::Candidate;
 use crate::runtime::{Stream, until};
@@ -48,14 +49,14 @@ struct UnansweredHello<'a>(&'a PeerSession);
 
 impl<'a> UnansweredHello<'a> {
     fn new(session: &'a PeerSession) -> Self {
-        session.state.lock().signs.unanswered_calls += 1;
+        session.report(Event::HelloDelivered);
         Self(session)
     }
 }
 
 impl Drop for UnansweredHello<'_> {
     fn drop(&mut self) {
-        self.0.state.lock().signs.unanswered_calls -= 1;
+        self.0.report(Event::HelloFinished);
     }
 }
 
@@ -68,7 +69,7 @@ impl Drop for ConnectingLink<'_> {
             self.0.connecting_links.fetch_sub(1, Ordering::Relaxed) == 1,
             &self.0.session,
         );
-        if is_last && !session.state.lock().signs.is_established() {
+        if is_last && !session.state.lock().liveness.is_established() {
             session.break_off(Error::remote("no link to the peer could be made"));
         }
     }
@@ -86,7 +87,7 @@ impl Peer {
         let _introducer = ConnectingLink(self);
         let introduced = async {
             let turn = self.handshake_lock.lock().await;
-            if !session.state.lock().signs.is_established() {
+            if !session.state.lock().liveness.is_established() {
                 self.connect_first(connect_handle).await?;
                 let is_guarded = || session.state.lock().exit_watch.as_ref().map(drop);
                 runtime
@@ -176,21 +177,19 @@ impl Peer {
         let session = &self.session;
         let listen_addrs_to_try = || {
             let state = session.state.lock();
-            let matters = !state.links.is_empty()
-                || state.theirs.is_none()
-                || state.unacknowledged_since.is_some();
-            let is_cut_off = !state.has_stream() || state.signs.tcp_is_doubted;
-            let is_due = state.signs.is_established() && matters && is_cut_off;
-            is_due.then(|| match &state.theirs {
-                Some(info) => {
-                    let is_new = |listen_addr: &SocketAddr| {
-                        info.listen_addrs().all(|known| known != *listen_addr)
-                    };
-                    let new = state.announced_addrs.iter().copied().filter(is_new);
-                    info.listen_addrs().chain(new).collect()
-                }
-                None => state.announced_addrs.clone(),
-            })
+            state
+                .liveness
+                .needs_new_stream()
+                .then(|| match &state.theirs {
+                    Some(info) => {
+                        let is_new = |listen_addr: &SocketAddr| {
+                            info.listen_addrs().all(|known| known != *listen_addr)
+                        };
+                        let new = state.announced_addrs.iter().copied().filter(is_new);
+                        info.listen_addrs().chain(new).collect()
+                    }
+                    None => state.announced_addrs.clone(),
+                })
         };
         let mut attempt = 0;
         loop {
@@ -318,7 +317,8 @@ impl Peer {
                 loop {
                     let outcome = peer.open_control_stream(&target, token, patience).await;
                     // What holds the call at another address may be no Braid, and never answer.
-                    if outcome.is_ok() || peer.session.state.lock().signs.unanswered_calls == 0 {
+                    if outcome.is_ok() || !peer.session.state.lock().liveness.has_unanswered_hello()
+                    {
                         return (outcome, target);
                     }
                     peer.session.context.runtime.sleep(MAX_PAUSE).await;
@@ -372,7 +372,7 @@ impl Peer {
                  NCCL_SOCKET_IFNAME"
             ),
         };
-        let has_exited = context.exited.lock().contains(&self.process);
+        let has_exited = context.has_exited(self.process);
         let retries = if may_be_firewall && !has_exited {
             RETRIES
         } else {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::Error;
 use crate::protocol::control_channel::{ControlChannel, Cursor, MAX_PACKET_BYTES};
+use crate::protocol::liveness::Carrier;
 use crate::protocol::route::Route;
 use crate::runtime::Watch;
 use crate::sys::socket::{Received, Socket};
@@ -24,10 +25,10 @@ pub struct ControlPath {
     /// The packet that the adapter has yet to acknowledge is a ping.
     ping_is_out: bool,
     cursor: Cursor,
-    carrier: Carrier,
+    connection: Connection,
 }
 
-pub enum Carrier {
+pub enum Connection {
     Stream(StreamCarrier),
     Rdma(Box<ControlQp>),
 }
@@ -101,28 +102,35 @@ impl StreamCarrier {
 }
 
 impl ControlPath {
-    pub fn new(id: ControlPathId, route: Option<Route>, carrier: Carrier) -> Self {
+    pub fn new(id: ControlPathId, route: Option<Route>, connection: Connection) -> Self {
         Self {
             id,
             route,
             attached: Instant::now(),
-            has_received: matches!(carrier, Carrier::Stream(_)),
+            has_received: matches!(connection, Connection::Stream(_)),
             ping_is_due: false,
             ping_is_out: false,
             cursor: Cursor::default(),
-            carrier,
+            connection,
         }
     }
 
     pub fn is_stream(&self) -> bool {
-        matches!(self.carrier, Carrier::Stream(_))
+        matches!(self.connection, Connection::Stream(_))
+    }
+
+    pub fn carrier(&self) -> Carrier {
+        match self.connection {
+            Connection::Stream(_) => Carrier::Stream,
+            Connection::Rdma(_) => Carrier::QueuePair,
+        }
     }
 
     /// Returns whether anything came.
     pub fn read(&mut self, control_channel: &mut ControlChannel) -> Result<bool, Loss> {
-        match &mut self.carrier {
-            Carrier::Stream(path) => path.read(control_channel),
-            Carrier::Rdma(control_qp) => {
+        match &mut self.connection {
+            Connection::Stream(path) => path.read(control_channel),
+            Connection::Rdma(control_qp) => {
                 let Some(packet) = control_qp.collect().map_err(Loss::Violation)? else {
                     return Ok(false);
                 };
@@ -136,8 +144,8 @@ impl ControlPath {
 
     /// Sends what it can. An RDMA path takes mail only if it is `needed`. Returns whether it sent.
     pub fn write(&mut self, control_channel: &ControlChannel, needed: bool) -> Result<bool, Loss> {
-        match &mut self.carrier {
-            Carrier::Stream(path) => {
+        match &mut self.connection {
+            Connection::Stream(path) => {
                 while path.flush()
                     && (std::mem::take(&mut self.ping_is_due)
                         | control_channel.is_ahead_of(self.cursor))
@@ -146,7 +154,7 @@ impl ControlPath {
                 }
                 Ok(false)
             }
-            Carrier::Rdma(control_qp) => {
+            Connection::Rdma(control_qp) => {
                 let has_control_channel =
                     needed && self.has_received && control_channel.is_ahead_of(self.cursor);
                 if !control_qp.is_free().map_err(|_| Loss::Broken)?
@@ -169,12 +177,12 @@ impl ControlPath {
 
     /// Whether the peer's kernel has acknowledged all that was sent, or its adapter the last ping.
     pub fn is_answered(&mut self) -> bool {
-        match &mut self.carrier {
-            Carrier::Stream(path) => path.socket.delivery().is_ok_and(|delivery| {
+        match &mut self.connection {
+            Connection::Stream(path) => path.socket.delivery().is_ok_and(|delivery| {
                 delivery.is_open && (delivery.is_complete || delivery.is_blocked)
             }),
             // Under a flood of mail it is never free for long.
-            Carrier::Rdma(control_qp) => {
+            Connection::Rdma(control_qp) => {
                 !self.ping_is_due
                     && (control_qp.is_free()).is_ok_and(|free| free || !self.ping_is_out)
             }
@@ -183,21 +191,21 @@ impl ControlPath {
 
     /// Whether the peer's kernel has acknowledged all the mail on this stream.
     pub fn has_delivered(&self, control_channel: &ControlChannel) -> bool {
-        matches!(&self.carrier, Carrier::Stream(path) if path.outbox.is_empty()
+        matches!(&self.connection, Connection::Stream(path) if path.outbox.is_empty()
             && !control_channel.is_ahead_of(self.cursor)
             && path.socket.delivery().is_ok_and(|it| it.is_open && it.is_complete))
     }
 
     pub fn round_trip_bound(&self) -> Option<Duration> {
-        match &self.carrier {
-            Carrier::Stream(path) => Some(path.socket.round_trip_bound()),
-            Carrier::Rdma(_) => None,
+        match &self.connection {
+            Connection::Stream(path) => Some(path.socket.round_trip_bound()),
+            Connection::Rdma(_) => None,
         }
     }
 
     /// Ends it in a way that the peer will not take for our exit.
     pub fn discard(self) {
-        if let Carrier::Stream(path) = &self.carrier {
+        if let Connection::Stream(path) = &self.connection {
             path.socket.reset_on_close(true);
         }
     }

@@ -86,7 +86,7 @@ impl PeerSession {
         let state = self.state.lock();
         state.paths.iter().find(|path| !path.is_stream())?;
         let is_probed = state.paths.iter().any(|path| !path.has_received);
-        let waits = is_recent(state.last_work) || state.unacknowledged_since.is_some();
+        let waits = is_recent(state.last_work) || state.liveness.has_unacknowledged_messages();
         drop(state);
         if is_probed {
             self.discard_paths(|path| !path.has_received && path.attached.elapsed() > PROBE_LIFE);

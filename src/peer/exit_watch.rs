@@ -14,6 +14,7 @@ use super::{Peer, PeerSession};
 use crate::error::{Error, Result};
 use crate::protocol::handshake::{Hello, Purpose};
 use crate::protocol::info::LOCAL_ADDRESS;
+use crate::protocol::liveness::Event;
 use crate::runtime::Watch;
 use crate::sys::epoll::HUNG_UP;
 use crate::sys::socket::{ConnectTarget, Received, Socket};
@@ -63,7 +64,7 @@ impl PeerSession {
                     .map(|it| it.socket.receive(&mut [0]))
                 {
                     None | Some(Ok(Received::Nothing)) => continue,
-                    Some(Ok(Received::End)) => state.signs.hang_up(),
+                    Some(Ok(Received::End)) => state.liveness.report(Event::HangUp),
                     Some(_) => {}
                 }
                 state

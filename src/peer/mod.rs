@@ -28,8 +28,8 @@ mod shortage;
 mod target;
 mod telemetry;
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Once};
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
@@ -44,6 +44,7 @@ pub use session::{LinkHandler, LinkRegistration, PeerSession, Warning};
 use crate::device::Network;
 use crate::error::Result;
 use crate::protocol::handshake::{ProcessId, Side};
+use crate::protocol::liveness::{Config, Event};
 use crate::protocol::route::Route;
 use crate::runtime::Handle;
 use crate::settings::{Settings, Transports};
@@ -87,6 +88,8 @@ pub struct Context {
     /// The peers that were last seen to exit. Their refusals are not blamed on a firewall, and our
     /// own exit does not wait for them.
     exited: Mutex<VecDeque<ProcessId>>,
+    /// The latest session in each direction with each peer whose info has come.
+    sessions_by_peer: Mutex<HashMap<(ProcessId, Side), Weak<PeerSession>>>,
 }
 
 impl Context {
@@ -117,14 +120,45 @@ impl Context {
             out_of_standbys: Once::new(),
             last_abort: Mutex::default(),
             exited: Mutex::default(),
+            sessions_by_peer: Mutex::default(),
         }
     }
 
-    fn note_exit(&self, process: ProcessId) {
+    fn liveness_config(&self) -> Config {
+        Config {
+            probe_timeout: self.settings.probe_timeout(),
+            peer_timeout: self.peer_timeout,
+        }
+    }
+
+    fn index_session(&self, process: ProcessId, session: &Arc<PeerSession>) {
+        let mut sessions = self.sessions_by_peer.lock();
+        // Dead entries go before the map grows, so a server with many short-lived peers stays small.
+        if sessions.len() == sessions.capacity() {
+            sessions.retain(|_, session| session.strong_count() > 0);
+        }
+        sessions.insert((process, session.side), Arc::downgrade(session));
+    }
+
+    /// Records the exit that `witness` has seen, and tells the session for the other direction.
+    fn note_exit(&self, witness: &PeerSession) {
         const REMEMBERED: usize = 4096;
+        let Some(info) = witness.state.lock().theirs.clone() else {
+            return;
+        };
         let mut exited = self.exited.lock();
         exited.truncate(REMEMBERED - 1);
-        exited.push_front(process);
+        exited.push_front(info.process);
+        drop(exited);
+        let key = (info.process, witness.side.opposite());
+        let other = self.sessions_by_peer.lock().remove(&key);
+        if let Some(other) = other.as_ref().and_then(Weak::upgrade) {
+            other.report(Event::ExitSeenElsewhere);
+        }
+    }
+
+    fn has_exited(&self, process: ProcessId) -> bool {
+        self.exited.lock().contains(&process)
     }
 
     fn permit_for_standbys(&self) -> Option<SemaphoreGuardArc> {

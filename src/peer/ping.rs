@@ -1,15 +1,39 @@
 //! Sends a full-size packet over an RDMA control path, and tells the network's silence from the slowness
 //! of either process.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::PeerSession;
 use super::control_path::{ControlPath, ControlPathId};
 use super::control_poll::PROBE_LIFE;
 use crate::error::{Error, Result};
+use crate::protocol::liveness::{MIN_PING_TIMEOUT, next_poll_interval};
 use crate::protocol::message::Message;
 
 impl PeerSession {
+    /// Returns once the peer's process has read a control message that is sent now.
+    pub(super) async fn has_run(&self) {
+        self.send(&Message::Heartbeat);
+        let posted = self.state.lock().control_channel.posted();
+        while self.state.lock().control_channel.acknowledged() < posted {
+            self.context.runtime.sleep(MIN_PING_TIMEOUT).await;
+        }
+    }
+
+    /// Polls the queue pairs ever more seldom until `look` finds something, or `limit` has passed.
+    async fn poll<T>(&self, limit: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        let (deadline, mut interval) = (Instant::now() + limit, Duration::ZERO);
+        loop {
+            self.exchange(|path| !path.is_stream());
+            let found = look();
+            if found.is_some() || Instant::now() >= deadline {
+                return found;
+            }
+            interval = next_poll_interval(interval);
+            self.context.runtime.sleep(interval).await;
+        }
+    }
+
     /// `None` if the control path has broken, which says nothing about its route. `on_network` is told
     /// when a silence starts and ends, and one that lasts for `limit` is the error.
     pub(super) async fn ping_control_qp(

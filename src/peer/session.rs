@@ -11,10 +11,10 @@ use futures_lite::FutureExt;
 use parking_lot::Mutex;
 
 use super::Context;
-use super::control_path::{Carrier, ControlPath, ControlPathId, Loss, StreamCarrier};
+use super::control_path::{Connection, ControlPath, ControlPathId, Loss, StreamCarrier};
 use super::control_poll::Round;
 use super::exit_watch::ExitWatch;
-use super::liveness::Signs;
+use super::liveness::LivenessMonitor;
 use super::open_handles::OpenHandles;
 use super::telemetry::RouteStats;
 use crate::error::{Error, Result};
@@ -22,6 +22,8 @@ use crate::protocol::ExportId;
 use crate::protocol::control_channel::ControlChannel;
 use crate::protocol::handshake::{Secret, Side};
 use crate::protocol::info::PeerInfo;
+use crate::protocol::linger::OwedMessages;
+use crate::protocol::liveness::{self};
 use crate::protocol::message::{Epoch, LinkId, LinkMessage, Message};
 use crate::protocol::route::Route;
 use crate::runtime::until;
@@ -61,16 +63,13 @@ pub(super) struct State {
     /// Where the peer listens, by its handle or its last knock. Its peer info may be held up.
     pub announced_addrs: Vec<SocketAddr>,
     pub links: HashMap<LinkId, Weak<dyn LinkHandler>>,
-    pub signs: Signs,
+    pub liveness: LivenessMonitor,
     pub round: Round,
     /// When a link was last seen with anything under way.
     pub last_work: Option<Instant>,
-    /// Since when the oldest mail that is not acknowledged has waited.
-    pub unacknowledged_since: Option<Instant>,
     /// The last news came by RDMA, so the answer had better go that way too.
     pub last_news_by_rdma: bool,
-    /// The end of the last mail that an exit must not cut off.
-    pub precious: u64,
+    pub owed: OwedMessages,
     /// Why the last attempt at a first control path failed.
     pub last_connect_error: Option<Error>,
     /// The routes on which a probe is being given all the time that TCP needs.
@@ -138,12 +137,11 @@ impl PeerSession {
             theirs: None,
             announced_addrs: Vec::new(),
             links: HashMap::new(),
-            signs: Signs::default(),
+            liveness: LivenessMonitor::new(context.liveness_config()),
             round: None,
             last_work: None,
-            unacknowledged_since: None,
             last_news_by_rdma: false,
-            precious: 0,
+            owed: OwedMessages::default(),
             last_connect_error: None,
             patient_probes: Vec::new(),
             warned: [None; 4],
@@ -162,51 +160,32 @@ impl PeerSession {
             poll_wanted: Event::new(),
         });
         let kept = session.clone();
-        let keep = async move { kept.keep_vigil().or(kept.poll_control_qps()).await };
+        let keep = async move {
+            let verdict = kept.drive_liveness().or(kept.end());
+            let watch = async { kept.break_off(verdict.await) };
+            watch.or(kept.poll_control_qps()).await;
+        };
         session.context.runtime.spawn(keep).detach();
         session
     }
 
     /// Hands the message to the kernel before it returns, so that it outlives a prompt exit.
     pub fn send(&self, message: &Message) {
-        let mut state = self.state.lock();
-        let is_precious = match message {
-            Message::Link(_, LinkMessage::Commit(_, commit)) => !commit.eager.is_empty(),
-            Message::Link(
-                _,
-                LinkMessage::SenderClosed {
-                    account: Some(account),
-                    ..
-                },
-            ) => !account.eager.is_empty(),
-            // These complete sends whose acknowledgements did not reach the sender.
-            Message::Link(_, LinkMessage::Resume(..) | LinkMessage::Exiting(_)) => true,
-            // It may stand for a lost acknowledgement, and only TCP delivers after our exit.
-            Message::Link(_, LinkMessage::ReceiverClosed { .. }) => state.needs_rdma(),
-            _ => false,
-        };
+        let state = &mut *self.state.lock();
         if state.gone.is_some() {
             return;
         }
         state.control_channel.post(message);
-        if is_precious {
-            state.precious = state.control_channel.posted();
+        let by_rdma = state.needs_rdma();
+        (state.owed).note_posted(message, &state.control_channel, by_rdma);
+        for path in state.paths.iter_mut().filter(|path| path.is_stream()) {
+            // A stream's error shows when the stream is read.
+            let _ = path.write(&state.control_channel, true);
         }
-        for index in 0..state.paths.len() {
-            let State {
-                paths,
-                control_channel,
-                ..
-            } = &mut *state;
-            if paths[index].is_stream() {
-                // Its error shows when it is read.
-                let _ = paths[index].write(control_channel, true);
-            }
-        }
-        if state.unacknowledged_since.is_none() {
-            state.unacknowledged_since = Some(Instant::now());
+        if !state.liveness.has_unacknowledged_messages() {
             self.changed.notify(usize::MAX);
         }
+        state.liveness.report(liveness::Event::MessageSent);
         if state.paths.iter().any(|path| !path.is_stream())
             && !matches!(message, Message::Heartbeat)
         {
@@ -228,6 +207,7 @@ impl PeerSession {
             return Err(Error::violation("two links of one number"));
         }
         state.links.insert(link, who);
+        state.liveness.report(liveness::Event::HasLinks(true));
         self.changed.notify(usize::MAX);
         let session = self.clone();
         Ok(LinkRegistration { session, link })
@@ -311,9 +291,13 @@ impl PeerSession {
 
     /// The first cause stands.
     pub(super) fn break_off(&self, cause: Error) {
-        let mut state = self.state.lock();
+        let state = &mut *self.state.lock();
         state.gone.get_or_insert(cause);
-        state.paths.clear();
+        for path in state.paths.drain(..) {
+            state
+                .liveness
+                .report(liveness::Event::PathClosed(path.carrier()));
+        }
         state.exit_watch = None;
         self.changed.notify(usize::MAX);
         self.message_arrived.notify(usize::MAX);
@@ -328,7 +312,7 @@ impl PeerSession {
 
     /// Delivers peer infos and the words for links, and returns the next other message. At the end of
     /// the peer session it tells the links, after all the mail that had come.
-    pub(super) async fn next_message(&self) -> Option<Message> {
+    pub(super) async fn next_message(self: &Arc<Self>) -> Option<Message> {
         loop {
             let next = until(&self.message_arrived, || {
                 let mut state = self.state.lock();
@@ -347,7 +331,9 @@ impl PeerSession {
                 }
                 Ok(Message::PeerInfo(info)) => match info.checked() {
                     Ok(info) => {
+                        self.context.index_session(info.process, self);
                         self.state.lock().theirs = Some(Arc::new(info));
+                        self.report(liveness::Event::InfoReceived);
                         self.changed.notify(usize::MAX);
                         continue;
                     }
@@ -382,7 +368,7 @@ impl PeerSession {
         let (runtime, interest) = (&self.context.runtime, READABLE | WRITABLE | HUNG_UP);
         let watched = runtime.watch(socket.as_raw_fd(), interest);
         let (watch, mut edges) = watched.map_err(|cause| Error::os("watch a lifeline", cause))?;
-        let id = self.attach(route, Carrier::Stream(StreamCarrier::new(socket, watch)))?;
+        let id = self.attach(route, Connection::Stream(StreamCarrier::new(socket, watch)))?;
         let session = self.clone();
         let serve = async move {
             while edges.next().await {
@@ -400,7 +386,7 @@ impl PeerSession {
         control_qp: ControlQp,
         route: Route,
     ) -> Result<ControlPathId> {
-        let id = self.attach(Some(route), Carrier::Rdma(Box::new(control_qp)))?;
+        let id = self.attach(Some(route), Connection::Rdma(Box::new(control_qp)))?;
         self.state.lock().round = None;
         self.poll_wanted.notify(1);
         Ok(id)
@@ -433,8 +419,13 @@ impl PeerSession {
 
     /// Returns the routes of those that went.
     pub(super) fn discard_paths(&self, unwanted: impl Fn(&ControlPath) -> bool) -> Vec<Route> {
-        let paths = &mut self.state.lock().paths;
-        let discarded: Vec<_> = paths.extract_if(.., |path| unwanted(path)).collect();
+        let state = &mut *self.state.lock();
+        let discarded: Vec<_> = state.paths.extract_if(.., |path| unwanted(path)).collect();
+        for path in &discarded {
+            state
+                .liveness
+                .report(liveness::Event::PathClosed(path.carrier()));
+        }
         if !discarded.is_empty() {
             self.changed.notify(usize::MAX);
         }
@@ -458,7 +449,7 @@ impl PeerSession {
             let had_received = path.has_received;
             match chosen(path).then(|| path.read(&mut state.control_channel)) {
                 Some(Ok(true)) => {
-                    state.signs.hear();
+                    state.liveness.report(liveness::Event::PacketReceived);
                     stirred |= !path.is_stream();
                     proven.extend((!had_received).then_some((path.id, path.route)));
                 }
@@ -471,8 +462,10 @@ impl PeerSession {
         }
         let (received, acknowledged) = counts(&state.control_channel);
         if acknowledged > before.1 {
-            state.unacknowledged_since =
-                (acknowledged < state.control_channel.posted()).then(Instant::now);
+            let all = acknowledged == state.control_channel.posted();
+            state
+                .liveness
+                .report(liveness::Event::MessagesAcknowledged { all });
         }
         if received > before.0 {
             self.message_arrived.notify(usize::MAX);
@@ -502,25 +495,29 @@ impl PeerSession {
     fn lose(&self, id: ControlPathId, loss: Loss) {
         match loss {
             Loss::Violation(cause) => return self.break_off(cause),
-            Loss::HangUp => self.state.lock().signs.hang_up(),
+            Loss::HangUp => self.report(liveness::Event::HangUp),
             Loss::Broken => {}
         }
         self.discard_paths(|path| path.id == id);
     }
 
-    fn attach(&self, route: Option<Route>, carrier: Carrier) -> Result<ControlPathId> {
+    fn attach(&self, route: Option<Route>, connection: Connection) -> Result<ControlPathId> {
         let mut state = self.state.lock();
         if let Some(cause) = &state.gone {
             return Err(cause.clone());
         }
         state.last_path_id += 1;
-        let path = ControlPath::new(state.last_path_id, route, carrier);
+        let path = ControlPath::new(state.last_path_id, route, connection);
         let (id, is_stream) = (path.id, path.is_stream());
-        if is_stream {
-            state.signs.reconnect();
-        }
+        state
+            .liveness
+            .report(liveness::Event::PathOpened(path.carrier()));
         if state.paths.len() == MAX_CONTROL_PATHS {
-            state.paths.remove(0).discard();
+            let oldest = state.paths.remove(0);
+            state
+                .liveness
+                .report(liveness::Event::PathClosed(oldest.carrier()));
+            oldest.discard();
         }
         state.paths.push(path);
         drop(state);
@@ -543,11 +540,7 @@ impl PeerSession {
 impl State {
     /// Mail goes by RDMA only when TCP seems not to carry it.
     pub fn needs_rdma(&self) -> bool {
-        const TCP_TIME: Duration = Duration::from_millis(10);
-        self.last_news_by_rdma
-            || self.signs.tcp_is_doubted
-            || !self.has_stream()
-            || (self.unacknowledged_since).is_some_and(|since| since.elapsed() >= TCP_TIME)
+        self.last_news_by_rdma || self.liveness.needs_rdma(Instant::now())
     }
 
     pub fn has_stream(&self) -> bool {
@@ -557,7 +550,10 @@ impl State {
 
 impl Drop for LinkRegistration {
     fn drop(&mut self) {
-        self.session.state.lock().links.remove(&self.link);
+        let state = &mut *self.session.state.lock();
+        state.links.remove(&self.link);
+        let has_links = !state.links.is_empty();
+        state.liveness.report(liveness::Event::HasLinks(has_links));
         self.session.changed.notify(usize::MAX);
     }
 }

@@ -2,6 +2,7 @@
 
 mod fuzz;
 mod hosts;
+mod liveness;
 mod mapped;
 mod matching;
 mod pair;

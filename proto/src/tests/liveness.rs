@@ -1,0 +1,505 @@
+//! [`Liveness`] against a scripted peer, and the wait at exit, on a virtual clock.
+
+use std::time::{Duration, Instant};
+
+use crate::Countdown;
+use crate::control_channel::{ControlChannel, Cursor};
+use crate::linger::{Linger, OwedMessages};
+use crate::liveness::{Action, Carrier, Config, Event, Liveness, ProbeOutcome};
+use crate::message::{LinkMessage, Message};
+use crate::migration::{Commit, EagerMessage};
+
+const ROUND_TRIP: Duration = ms(2);
+const PEER_TIMEOUT: Duration = secs(120);
+
+const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+const fn secs(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+/// What answers at the peer's end.
+#[derive(Clone, Copy)]
+struct Peer {
+    streams: bool,
+    queue_pairs: bool,
+    /// Its process reads the control messages that reach it.
+    runs: bool,
+    /// What a connect probe finds. `None` if a kernel accepts it and no process answers.
+    listener: Option<ProbeOutcome>,
+    /// The listener can be reached only by the pairs that an attempt leaves out.
+    is_off_rail: bool,
+}
+
+const RUNNING: Peer = Peer {
+    streams: true,
+    queue_pairs: true,
+    runs: true,
+    listener: Some(ProbeOutcome::Alive),
+    is_off_rail: false,
+};
+const STOPPED: Peer = Peer {
+    runs: false,
+    listener: None,
+    ..RUNNING
+};
+const UNREACHABLE: Peer = Peer {
+    streams: false,
+    queue_pairs: false,
+    runs: false,
+    listener: Some(ProbeOutcome::Silent),
+    is_off_rail: false,
+};
+const EXITED: Peer = Peer {
+    listener: Some(ProbeOutcome::Refused),
+    ..UNREACHABLE
+};
+
+/// An established session with one link, one stream and one queue pair.
+struct Session {
+    liveness: Liveness,
+    peer: Peer,
+    now: Instant,
+    in_flight: Vec<(Instant, Event)>,
+    actions: Vec<Action>,
+}
+
+impl Session {
+    fn new(peer: Peer) -> Self {
+        let mut session = Self::connecting(peer);
+        session.report(&[
+            Event::PathOpened(Carrier::Stream),
+            Event::PathOpened(Carrier::QueuePair),
+            Event::InfoReceived,
+            Event::HasLinks(true),
+        ]);
+        session.run(secs(1));
+        session
+    }
+
+    fn connecting(peer: Peer) -> Self {
+        Self {
+            liveness: Liveness::new(Config {
+                probe_timeout: ms(500),
+                peer_timeout: PEER_TIMEOUT,
+            }),
+            peer,
+            now: super::origin(),
+            in_flight: Vec::new(),
+            actions: Vec::new(),
+        }
+    }
+
+    fn report(&mut self, events: &[Event]) {
+        for &event in events {
+            self.liveness.handle_event(self.now, event);
+        }
+    }
+
+    fn hang_up(&mut self) {
+        self.report(&[Event::HangUp, Event::PathClosed(Carrier::Stream)]);
+    }
+
+    fn send(&mut self) {
+        self.report(&[Event::MessageSent]);
+        if self.peer.runs && (self.peer.streams || self.peer.queue_pairs) {
+            self.answer(Event::PacketReceived);
+            self.answer(Event::MessagesAcknowledged { all: true });
+        }
+    }
+
+    fn answer(&mut self, event: Event) {
+        self.in_flight.push((self.now + ROUND_TRIP, event));
+    }
+
+    /// Lets `time` pass, and returns the verdict if there has been one.
+    fn run(&mut self, time: Duration) -> Option<Action> {
+        let end = self.now + time;
+        loop {
+            let arrivals = self.in_flight.iter().map(|(time, _)| *time);
+            let next = arrivals.chain(self.liveness.poll_timeout()).min();
+            let Some(next) = next.filter(|next| *next <= end) else {
+                break;
+            };
+            self.now = self.now.max(next);
+            match self.in_flight.iter().position(|(time, _)| *time == next) {
+                Some(index) => {
+                    let (_, event) = self.in_flight.remove(index);
+                    self.report(&[event]);
+                }
+                None => self.liveness.handle_timeout(self.now),
+            }
+            while let Some(action) = self.liveness.poll_action() {
+                self.carry_out(action);
+            }
+        }
+        self.now = end;
+        let is_verdict = |it: &Action| matches!(it, Action::DeclareExited | Action::DeclareLost);
+        self.actions.last().copied().filter(is_verdict)
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        self.actions.push(action);
+        match action {
+            Action::Ping(Carrier::Stream) if !self.peer.streams => {}
+            Action::Ping(Carrier::QueuePair) if !self.peer.queue_pairs => {}
+            Action::Ping(carrier) => self.answer(Event::PingAnswered(carrier)),
+            Action::SendHeartbeat => self.send(),
+            Action::ConnectProbe {
+                left_out,
+                connect_timeout,
+                ..
+            } => match self.peer.listener {
+                None => self.answer(Event::ProbeAccepted),
+                Some(found)
+                    if found != ProbeOutcome::Silent && left_out == self.peer.is_off_rail =>
+                {
+                    self.answer(Event::ProbeFinished(found));
+                }
+                Some(_) => {
+                    let silence = Event::ProbeFinished(ProbeOutcome::Silent);
+                    self.in_flight.push((self.now + connect_timeout, silence));
+                }
+            },
+            Action::DeclareExited | Action::DeclareLost => {}
+        }
+    }
+
+    /// Waits as a link does, and returns how long it took to time out, if that was within `time`.
+    fn wait(&mut self, limit: Duration, time: Duration) -> Option<Duration> {
+        let (mut countdown, began) = (Countdown::new(limit), self.now);
+        while !self.liveness.has_timed_out(&mut countdown, self.now) {
+            assert_eq!(self.run(countdown.poll_interval()), None);
+            if self.now - began > time {
+                return None;
+            }
+        }
+        Some(self.now - began)
+    }
+
+    fn probes(&self) -> Vec<usize> {
+        let attempt = |action: &Action| match action {
+            Action::ConnectProbe { attempt, .. } => Some(*attempt),
+            _ => None,
+        };
+        self.actions.iter().filter_map(attempt).collect()
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.liveness.is_stopped(self.now)
+    }
+}
+
+#[test]
+fn a_healthy_session_does_nothing_and_sets_no_timer() {
+    let mut session = Session::new(RUNNING);
+    session.send();
+    assert_eq!(session.run(secs(3600)), None);
+    assert_eq!(session.actions, []);
+    assert_eq!(session.liveness.poll_timeout(), None);
+    assert!(!session.liveness.needs_rdma(session.now));
+    assert!(!session.liveness.needs_new_stream());
+}
+
+#[test]
+fn an_exit_is_declared_within_a_round_trip_of_the_hang_up() {
+    let mut session = Session::new(EXITED);
+    session.hang_up();
+    assert_eq!(session.run(ROUND_TRIP), Some(Action::DeclareExited));
+    assert_eq!(session.liveness.poll_timeout(), None);
+}
+
+#[test]
+fn an_exit_during_an_outage_is_declared_only_after_the_repair() {
+    let mut session = Session::new(UNREACHABLE);
+    session.send();
+    assert_eq!(session.run(secs(100)), None);
+    session.peer = EXITED;
+    session.hang_up();
+    assert_eq!(session.run(secs(2)), Some(Action::DeclareExited));
+}
+
+#[test]
+fn resets_and_refusals_alone_are_the_network() {
+    let mut session = Session::new(EXITED);
+    session.report(&[Event::PathClosed(Carrier::Stream)]);
+    assert!(session.liveness.needs_new_stream());
+    session.send();
+    assert_eq!(session.run(10 * PEER_TIMEOUT), None);
+    assert!(session.liveness.silent_since().is_some());
+}
+
+#[test]
+fn a_stopped_peer_is_not_silent_and_no_limit_runs_against_it() {
+    let mut session = Session::new(STOPPED);
+    assert_eq!(session.wait(secs(10), secs(100)), None);
+    assert!(session.is_stopped());
+    assert_eq!(session.liveness.silent_since(), None);
+    assert_eq!(session.probes(), []);
+
+    session.peer = RUNNING;
+    session.report(&[Event::MessagesAcknowledged { all: true }]);
+    assert!(!session.is_stopped());
+    assert_eq!(session.wait(secs(10), secs(100)), Some(secs(10)));
+}
+
+#[test]
+fn a_stopped_peer_is_recognized_by_its_adapter_or_by_its_listener() {
+    let by_adapter = Peer {
+        queue_pairs: true,
+        ..UNREACHABLE
+    };
+    let by_listener = Peer {
+        listener: None,
+        ..UNREACHABLE
+    };
+    for peer in [by_adapter, by_listener] {
+        let mut session = Session::new(UNREACHABLE);
+        session.send();
+        session.run(secs(5));
+        assert!(!session.is_stopped());
+        session.peer = peer;
+        assert_eq!(session.run(secs(5)), None);
+        assert!(session.is_stopped());
+    }
+}
+
+#[test]
+fn a_peer_that_is_stopped_before_it_answers_the_first_hello_is_waited_for() {
+    let mut session = Session::connecting(STOPPED);
+    session.report(&[Event::MessageSent, Event::HelloDelivered]);
+    assert_eq!(session.wait(secs(10), secs(100)), None);
+    session.report(&[Event::HelloFinished]);
+    assert_eq!(session.wait(secs(10), secs(100)), Some(secs(10)));
+    assert_eq!(session.actions, []);
+}
+
+#[test]
+fn a_partition_is_silence_and_is_probed_at_a_bounded_rate() {
+    let mut session = Session::new(UNREACHABLE);
+    let sent = session.now;
+    session.send();
+    assert!(!session.liveness.needs_rdma(sent + ms(9)));
+    assert!(session.liveness.needs_rdma(sent + ms(10)));
+    assert_eq!(session.run(secs(600)), None);
+    assert_eq!(session.liveness.silent_since(), Some(sent + ms(250)));
+    assert!(!session.is_stopped() && session.liveness.needs_new_stream());
+    // Each probe takes other pairs of addresses.
+    let probes = session.probes();
+    assert!((300..600).contains(&probes.len()), "{}", probes.len());
+    assert!(probes.iter().copied().eq(0..probes.len()));
+    assert_eq!(session.wait(secs(10), secs(100)), Some(secs(10)));
+
+    session.peer = RUNNING;
+    session.run(secs(2));
+    assert_eq!(session.liveness.silent_since(), None);
+    assert!(!session.liveness.needs_new_stream());
+}
+
+#[test]
+fn a_peer_that_answers_only_new_connections_is_out_of_reach_and_not_stopped() {
+    let mut session = Session::new(Peer {
+        listener: Some(ProbeOutcome::Alive),
+        ..UNREACHABLE
+    });
+    session.send();
+    assert_eq!(session.run(secs(5)), None);
+    assert!(session.liveness.is_out_of_reach() && !session.is_stopped());
+    session.report(&[Event::PathOpened(Carrier::Stream)]);
+    assert!(!session.liveness.is_out_of_reach() && !session.liveness.needs_new_stream());
+}
+
+#[test]
+fn a_session_with_no_link_and_no_contact_ends_after_the_peer_timeout() {
+    let mut session = Session::new(UNREACHABLE);
+    session.report(&[Event::PathClosed(Carrier::Stream), Event::HasLinks(false)]);
+    assert!(!session.liveness.needs_new_stream());
+    assert_eq!(session.run(PEER_TIMEOUT / 2), None);
+    session.report(&[Event::HasLinks(true), Event::HasLinks(false)]);
+    // An hour for which this process is stopped counts for two seconds.
+    session.run(ms(1));
+    session.now += secs(3600);
+    assert_eq!(session.run(PEER_TIMEOUT - secs(3)), None);
+    assert_eq!(session.run(secs(3)), Some(Action::DeclareLost));
+}
+
+#[test]
+fn a_peer_whose_info_does_not_come_is_checked() {
+    let mut session = Session::connecting(UNREACHABLE);
+    session.report(&[Event::PathOpened(Carrier::Stream)]);
+    assert_eq!(session.run(secs(2)), None);
+    assert!(session.liveness.silent_since().is_some() && session.liveness.needs_new_stream());
+}
+
+#[test]
+fn a_container_that_takes_its_network_along_has_exited_after_a_second() {
+    let mut session = Session::new(UNREACHABLE);
+    session.hang_up();
+    assert_eq!(session.run(ms(999)), None);
+    assert_eq!(session.run(ms(1000)), Some(Action::DeclareExited));
+}
+
+#[test]
+fn a_hang_up_is_disproved_by_the_process_at_any_of_its_addresses() {
+    for is_off_rail in [false, true] {
+        let mut session = Session::new(Peer {
+            listener: Some(ProbeOutcome::Alive),
+            is_off_rail,
+            ..UNREACHABLE
+        });
+        session.hang_up();
+        assert_eq!(session.run(secs(2)), None);
+        session.peer = EXITED;
+        session.send();
+        assert_eq!(session.run(secs(60)), None);
+    }
+}
+
+#[test]
+fn another_stream_disproves_a_hang_up_only_once_an_exit_would_have_closed_it() {
+    for (time, verdict) in [(ms(250), Some(Action::DeclareExited)), (secs(2), None)] {
+        let mut session = Session::new(Peer {
+            streams: true,
+            ..EXITED
+        });
+        session.report(&[Event::HangUp]);
+        assert_eq!(session.run(time), None);
+        session.peer = EXITED;
+        session.send();
+        assert_eq!(session.run(secs(60)), verdict);
+    }
+}
+
+#[test]
+fn an_answer_disproves_no_hang_up_that_came_after_the_question() {
+    let mut session = Session::new(RUNNING);
+    session.report(&[Event::HangUp]);
+    session.run(ms(5));
+    while session.in_flight.is_empty() {
+        session.run(ms(1));
+    }
+    session.run(ms(1));
+    session.peer = EXITED;
+    session.hang_up();
+    assert_eq!(session.run(secs(1)), Some(Action::DeclareExited));
+}
+
+#[test]
+fn a_probe_that_is_cut_off_is_no_evidence_of_an_exit() {
+    let mut session = Session::new(Peer {
+        listener: Some(ProbeOutcome::Interrupted),
+        ..UNREACHABLE
+    });
+    session.hang_up();
+    assert_eq!(session.run(secs(60)), None);
+}
+
+#[test]
+fn queue_pairs_that_a_forked_child_keeps_do_not_hide_an_exit() {
+    let mut session = Session::new(Peer {
+        queue_pairs: true,
+        ..EXITED
+    });
+    session.hang_up();
+    assert_eq!(session.run(ms(10)), Some(Action::DeclareExited));
+}
+
+#[test]
+fn an_exit_seen_elsewhere_needs_a_refusal_and_the_end_of_every_stream() {
+    let mut session = Session::new(EXITED);
+    session.report(&[Event::ExitSeenElsewhere]);
+    assert_eq!(session.run(secs(60)), None);
+    session.peer = UNREACHABLE;
+    session.run(secs(1));
+    session.report(&[Event::PathClosed(Carrier::Stream)]);
+    assert_eq!(session.run(secs(60)), None);
+    session.peer = EXITED;
+    assert_eq!(session.run(secs(2)), Some(Action::DeclareExited));
+}
+
+#[test]
+fn heartbeats_keep_to_their_interval_however_many_links_ask() {
+    let mut session = Session::new(RUNNING);
+    for _ in 0..1000 {
+        session.liveness.request_heartbeat(session.now, secs(1));
+        session.run(ms(10));
+    }
+    let check = [Action::SendHeartbeat, Action::Ping(Carrier::Stream)];
+    assert_eq!(session.actions, check.repeat(10));
+}
+
+#[test]
+fn an_exit_waits_20_s_from_the_start_of_the_silence_or_3_s_after_an_abort() {
+    let limit = |session: &Session, abort_age: Option<Duration>| {
+        let last_abort = abort_age.map(|age| session.now - age);
+        let mut linger = Linger::new(session.now, last_abort, &session.liveness);
+        let mut polls = (0..).map(|count| ms(50 * count));
+        polls.find(|&time| linger.has_expired(session.now + time))
+    };
+    let mut session = Session::new(UNREACHABLE);
+    session.run(secs(60));
+    assert_eq!(limit(&session, None), Some(secs(20)));
+    assert_eq!(limit(&session, Some(secs(19))), Some(secs(3)));
+    assert_eq!(limit(&session, Some(secs(20))), Some(secs(20)));
+    session.send();
+    session.run(ms(5250));
+    assert_eq!(limit(&session, None), Some(secs(15)));
+    assert_eq!(limit(&session, Some(secs(1))), Some(Duration::ZERO));
+}
+
+#[test]
+fn an_exit_waits_for_the_messages_that_complete_sends_and_for_no_others() {
+    let commit = |count| Commit {
+        eager: vec![
+            EagerMessage {
+                tag: 0,
+                first_slot: 0,
+                bytes: vec![1],
+            };
+            count
+        ],
+        ..Commit::default()
+    };
+    let sender_closed = |count| LinkMessage::SenderClosed {
+        error: None,
+        account: Some(commit(count)),
+    };
+    let receiver_closed = || LinkMessage::ReceiverClosed {
+        error: None,
+        unfilled: Vec::new(),
+    };
+    let mut stopped = Session::new(STOPPED);
+    stopped.send();
+    stopped.run(secs(2));
+    let running = Session::new(RUNNING);
+    for (message, by_rdma, is_owed) in [
+        (LinkMessage::Commit(1, commit(1)), false, true),
+        (LinkMessage::Commit(1, commit(0)), true, false),
+        (sender_closed(1), false, true),
+        (sender_closed(0), true, false),
+        (LinkMessage::Resume(1, Default::default()), false, true),
+        (LinkMessage::Exiting(Default::default()), false, true),
+        (receiver_closed(), true, true),
+        (receiver_closed(), false, false),
+        (LinkMessage::Withdraw, true, false),
+    ] {
+        let message = Message::Link(0, message);
+        let (mut channel, mut owed) = (ControlChannel::default(), OwedMessages::default());
+        channel.post(&message);
+        owed.note_posted(&message, &channel, by_rdma);
+        let waits = |channel: &_, session: &Session, kernel_has_all| {
+            owed.holds_up_exit(session.now, channel, &session.liveness, || kernel_has_all)
+        };
+        assert_eq!(waits(&channel, &running, true), is_owed, "{message:?}");
+        assert_eq!(waits(&channel, &stopped, false), is_owed, "{message:?}");
+        assert!(!waits(&channel, &stopped, true), "{message:?}");
+
+        let packet = |from: &ControlChannel| from.packet(&mut Cursor::default(), usize::MAX);
+        let mut theirs = ControlChannel::default();
+        theirs.absorb(&packet(&channel)).unwrap();
+        channel.absorb(&packet(&theirs)).unwrap();
+        assert!(!waits(&channel, &running, false), "{message:?}");
+    }
+}
