@@ -168,7 +168,7 @@ impl Engine {
 
     /// For a host that starts anew. It may still use the numbers of these groups, as NCCL 2.24 to
     /// 2.27 do after a reload, or take all that is counted for physical.
-    pub fn keep_unlisted(&self, groups: &[Vec<i32>]) {
+    pub fn restore_fused(&self, groups: &[Vec<i32>]) {
         // After one that cannot be made again, the others would get wrong numbers.
         let _ = (groups.iter()).try_for_each(|group| self.find_or_fuse(group).map(drop));
         let devices = self.devices.read();

@@ -2,4 +2,4 @@
 
 pub mod checkup;
 
-pub use crate::telemetry::{board, report};
+pub use crate::telemetry::{report, report_file};

@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use braid::tools::board::{self, FILE_NAME, Header};
 use braid::tools::report::Report;
+use braid::tools::report_file::{self, FILE_NAME, Header};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(5);
 const BACKGROUND_THREAD: &[u8] = b"braid-events";
 /// The most times that one survey lists the threads of a process.
 const MAX_LISTINGS: usize = 3;
-/// A process has a thread and a board for each copy of Braid that it has loaded.
+/// A process has a thread and a report_file for each copy of Braid that it has loaded.
 const MAX_COPIES: usize = 4;
 
 #[derive(Clone, clap::Args)]
@@ -44,7 +44,7 @@ struct Inquiry {
     rank: Rank,
     /// Its background thread's directory, which outlasts the main thread's.
     thread: PathBuf,
-    board: File,
+    report_file: File,
     old_edition: u64,
 }
 
@@ -55,7 +55,7 @@ pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
         us == 0 || !selection.all_users,
         "only root can read other users' ranks; leave out --all-users"
     );
-    let device = board::device().context("cannot create a memory file")?;
+    let device = report_file::device().context("cannot create a memory file")?;
     let is_chosen = |pid: &u32| selection.pid.is_empty() || selection.pid.contains(pid);
     let (mut ranks, mut inquiries) = (Vec::new(), Vec::new());
     for pid in numbers_in(Path::new("/proc"))?.filter(is_chosen) {
@@ -80,7 +80,7 @@ pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
             |it: &Metadata| it.is_file() && it.dev() == device && it.uid() == user && it.len() > 0;
         match boards_of(thread, threads.len(), is_board) {
             Ok(boards) => {
-                let ask = |board| Inquiry::start(rank.clone(), thread, board, user);
+                let ask = |report_file| Inquiry::start(rank.clone(), thread, report_file, user);
                 inquiries.extend(boards.into_iter().filter_map(ask));
             }
             Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
@@ -103,8 +103,8 @@ pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
 
 impl Inquiry {
     /// `None` for a rank that is only starting.
-    fn start(rank: Rank, thread: &Path, board: File, user: u32) -> Option<Self> {
-        let header = Header::read(&board)?;
+    fn start(rank: Rank, thread: &Path, report_file: File, user: u32) -> Option<Self> {
+        let header = Header::read(&report_file)?;
         let is_bell = |name: &str, it: &Metadata| name.starts_with("pipe:") && it.uid() == user;
         let bell = thread.join(format!("fd/{}", header.doorbell));
         if let Ok(Some(mut bell)) = open_if(&bell, is_bell, OpenOptions::new().write(true)) {
@@ -114,8 +114,8 @@ impl Inquiry {
         Some(Self {
             rank,
             thread: thread.to_owned(),
-            board,
-            old_edition: header.edition,
+            report_file,
+            old_edition: header.sequence,
         })
     }
 
@@ -123,8 +123,8 @@ impl Inquiry {
     fn finish(mut self, deadline: Instant) -> Option<Rank> {
         loop {
             let (is_stopped, is_late) = (self.is_stopped(), Instant::now() >= deadline);
-            let header = Header::read(&self.board)?;
-            let is_fresh = header.edition > self.old_edition;
+            let header = Header::read(&self.report_file)?;
+            let is_fresh = header.sequence > self.old_edition;
             let problem = match is_stopped {
                 Some(true) => Some("it is stopped, by a signal or a debugger"),
                 Some(false) if is_late => Some("it does not answer"),
@@ -132,7 +132,7 @@ impl Inquiry {
                 None => return None,
             };
             if is_fresh || problem.is_some() {
-                let (report, problem) = match header.report(&self.board) {
+                let (report, problem) = match header.report(&self.report_file) {
                     Ok(Some(report)) if is_fresh => (Some(report), None),
                     Ok(report) => (report, problem),
                     Err(problem) => (None, Some(problem)),

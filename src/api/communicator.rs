@@ -7,7 +7,7 @@ use super::{
     Bootstrap, Connection, Error, ErrorKind, Location, Memory, OobTopic, Pending, Permissions,
     RemoteMemory, Result, Transport, UniqueId, check_job, check_rank, engine,
 };
-use crate::memory::Offer;
+use crate::memory::MemorySpec;
 use crate::protocol::handshake::ConnectHandle;
 use crate::protocol::rma::{Purpose, Rank};
 use crate::rma::{Domain, KeyScheme, MAX_OOB_BYTES, Session, SessionId, Watermark};
@@ -100,9 +100,9 @@ impl Communicator {
         location: Location,
         permissions: Permissions,
     ) -> Result<Memory> {
-        let offer = Offer {
-            range: Offer::range_of(address as u64, len as u64)?,
-            said_to_be_gpu: location == Location::Gpu,
+        let offer = MemorySpec {
+            range: MemorySpec::range_of(address as u64, len as u64)?,
+            declared_on_gpu: location == Location::Gpu,
             source: Source::Address,
             identity: None,
         };

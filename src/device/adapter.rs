@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use once_cell::sync::Lazy;
 
-use super::omission::CHECK_THE_CABLE;
+use super::skipped::CHECK_THE_CABLE;
 use crate::error::Scope;
-use crate::sys::verbs::{Alarm, Context, DeviceList, Event};
+use crate::sys::verbs::{Context, DeviceList, Event, FatalEvent};
 use crate::sys::{gpu, sysfs};
 
 /// For an adapter that can register GPU memory in neither way.
@@ -17,7 +17,7 @@ pub struct Adapter {
     /// Numbers the adapters of the process. One that is opened again keeps it.
     pub slot: usize,
     pub context: Arc<Context>,
-    pub alarm: Alarm,
+    pub fatal_event: FatalEvent,
     pub registers_dma_bufs: bool,
     pub registers_peer_memory: bool,
     pub pages_on_demand: bool,
@@ -30,7 +30,7 @@ impl Adapter {
             registers_dma_bufs: context.registers_dma_bufs(),
             registers_peer_memory: assumes_peer_memory || peer_memory_is_loaded(),
             pages_on_demand: context.pages_on_demand(),
-            alarm: Alarm::new(),
+            fatal_event: FatalEvent::new(),
             context: Arc::new(context),
         }
     }
@@ -70,7 +70,7 @@ impl Adapter {
         match event {
             Event::AdapterFailed => {
                 let _ = self
-                    .alarm
+                    .fatal_event
                     .set(("the adapter failed or was removed", Scope::Path));
                 log::warn!("{name} failed or was removed; see the kernel's log");
             }

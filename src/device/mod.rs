@@ -5,9 +5,9 @@ mod fusion;
 mod gid;
 pub mod interface;
 mod network;
-pub mod omission;
 mod port;
 pub mod rdma;
+pub mod skipped;
 mod sources;
 mod subnet;
 
@@ -93,7 +93,7 @@ fn rdma_devices(settings: &Settings) -> Result<Vec<(Device, Arc<Port>)>> {
     if let Some(warning) = survey.fallback(settings)? {
         log::warn!("{warning}");
     } else if !survey.passed_over.is_empty() {
-        let reasons = omission::explain(&survey.passed_over);
+        let reasons = skipped::explain(&survey.passed_over);
         log::info!("passing over: {}", reasons.join("; "));
     }
     Ok(survey.devices)

@@ -31,7 +31,7 @@ pub struct PortAddress {
     pub lid: u16,
     pub mtu: ibv_mtu,
     /// The port's limit on one write.
-    pub longest_write: u32,
+    pub max_message_bytes: u32,
     pub needs_global_header: bool,
 }
 
@@ -91,7 +91,7 @@ impl Port {
                 .ok_or_else(|| Error::path(format!("{} lost its address", self.label())))?,
         };
         Ok(PortAddress {
-            longest_write: port.max_msg_sz,
+            max_message_bytes: port.max_msg_sz,
             gid: entry.gid,
             gid_index: entry.index,
             lid: port.lid,

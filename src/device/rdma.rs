@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::omission::{self, Omission, Reason};
+use super::skipped::{self, Reason, Skipped};
 use super::{Adapter, Device, Port};
 use crate::error::{Error, Result};
 use crate::protocol::info::Fabric;
@@ -18,7 +18,7 @@ const NO_HARDWARE: &str = "this host has no RDMA device";
 #[derive(Default)]
 pub struct Survey {
     pub devices: Vec<(Device, Arc<Port>)>,
-    pub passed_over: Vec<Omission>,
+    pub passed_over: Vec<Skipped>,
     /// Why the library that `NCCL_IBVERBS_LIB` names is not the one in use.
     pub library_warning: Option<String>,
 }
@@ -108,7 +108,7 @@ impl Survey {
                 "NCCL_IB_HCA={filter} matches nothing; choose among: {}",
                 names.join(", ")
             )),
-            _ => Some(omission::explain(&self.passed_over).join("; ")),
+            _ => Some(skipped::explain(&self.passed_over).join("; ")),
         }
     }
 
@@ -120,7 +120,7 @@ impl Survey {
             }
             _ => reason,
         };
-        self.passed_over.push(Omission { name, reason });
+        self.passed_over.push(Skipped { name, reason });
     }
 
     fn add_ports(&mut self, context: Context, settings: &Settings) -> std::io::Result<()> {
@@ -136,7 +136,7 @@ impl Survey {
                 Ok(usable) => usable,
                 Err(reason) => {
                     let name = format!("{name}:{number}");
-                    self.passed_over.push(Omission { name, reason });
+                    self.passed_over.push(Skipped { name, reason });
                     continue;
                 }
             };

@@ -33,7 +33,7 @@ impl Network {
         if cache.len() >= MAX_CACHED {
             cache.clear();
         }
-        if self.hears_of_changes() {
+        if self.has_netlink_events() {
             cache.insert(to, sources.clone());
         }
         Ok(sources)

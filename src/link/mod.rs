@@ -28,7 +28,7 @@ pub use watchdog::Watchdog;
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::memory::{Access, Cache, Registrar, Terms};
+use crate::memory::{Access, Cache, Registrar, RegistrarConfig};
 use crate::peer::{Context, PeerTable};
 use crate::protocol::RAILS;
 use crate::protocol::info::PeerInfo;
@@ -93,7 +93,7 @@ impl LinkContext {
         let own = ports
             .iter()
             .fold(0, |slots, port| slots | 1 << port.adapter.slot);
-        Registrar::new(Terms {
+        Registrar::new(RegistrarConfig {
             access,
             relaxed_adapters: match (self.base.settings.ib_relaxed_ordering, access) {
                 (0, _) => 0,

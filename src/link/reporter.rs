@@ -12,8 +12,8 @@ use crate::device::{Interface, NicState};
 use crate::peer::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
 use crate::sys::{process, sysfs};
-use crate::telemetry::board::Board;
 use crate::telemetry::report::{self, Cause, Nic, PathState, PeerState, Report, Stall, Transport};
+use crate::telemetry::report_file::ReportFile;
 
 /// However often it is asked, it rests so long, and so many times as long as a report took.
 const MIN_REST: Duration = Duration::from_millis(20);
@@ -32,9 +32,9 @@ struct Bundle {
 
 pub fn start(services: &Arc<LinkContext>) {
     let runtime = &services.base.runtime;
-    match Board::new(runtime) {
-        Ok(board) => {
-            let serve = serve(services.clone(), board);
+    match ReportFile::new(runtime) {
+        Ok(report_file) => {
+            let serve = serve(services.clone(), report_file);
             (runtime.spawn_guarded("reporting its status", serve, crate::runtime::log_panic))
                 .detach();
         }
@@ -42,7 +42,7 @@ pub fn start(services: &Arc<LinkContext>) {
     }
 }
 
-async fn serve(services: Arc<LinkContext>, mut board: Board) {
+async fn serve(services: Arc<LinkContext>, mut report_file: ReportFile) {
     let (started, runtime) = (Instant::now(), &services.base.runtime);
     // The first report names the process even if it stops before anybody asks.
     let (mut is_asked_for, mut counting) = (false, None);
@@ -71,13 +71,13 @@ async fn serve(services: Arc<LinkContext>, mut board: Board) {
                 }
             }
         }
-        if let Err(cause) = board.post(&report) {
+        if let Err(cause) = report_file.post(&report) {
             log::info!("cannot post a report for braid status: {cause}");
         }
         if std::mem::replace(&mut is_asked_for, true) {
             runtime.sleep(rest).await;
         }
-        board.next_request().await;
+        report_file.next_request().await;
     }
 }
 

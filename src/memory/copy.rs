@@ -84,7 +84,7 @@ unsafe fn store_unordered(address: u64, bytes: &[u8]) {
 ///
 /// # Safety
 /// The caller may write those bytes of the buffer, whose request is in flight.
-pub unsafe fn fill(buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+pub unsafe fn write_buffer(buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
     let address = buffer.address + offset as u64;
     // SAFETY: the caller's promise.
     unsafe {
@@ -97,14 +97,14 @@ pub unsafe fn fill(buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// The most that [`fill_all`] takes.
-pub const FILL_ALL_BYTES: usize = BOUNCE_BYTES;
+/// The most that [`scatter_to_gpu`] takes.
+pub const MAX_SCATTER_BYTES: usize = BOUNCE_BYTES;
 
 /// Fills buffers that are on GPUs and not polled, whole and in turn, from `bytes`. It blocks.
 ///
 /// # Safety
 /// The caller may write the buffers, whose requests are in flight.
-pub unsafe fn fill_all<'a>(
+pub unsafe fn scatter_to_gpu<'a>(
     buffers: impl Iterator<Item = &'a Buffer>,
     mut bytes: &[u8],
 ) -> Result<()> {
@@ -126,7 +126,7 @@ pub unsafe fn fill_all<'a>(
 ///
 /// # Safety
 /// The caller may read those bytes of the buffer, whose request is in flight.
-pub unsafe fn fetch(buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
+pub unsafe fn read_gpu_buffer(buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { stager_of(buffer)?.copy_out(buffer.address + offset as u64, bytes) }
 }

@@ -2,15 +2,17 @@
 
 mod cache;
 mod copy;
-mod offer;
 mod pin;
 mod region;
 mod registrar;
+mod spec;
 #[cfg(test)]
 mod tests;
 
 pub use cache::Cache;
-pub use copy::{FILL_ALL_BYTES, copy_in, copy_out, fetch, fill, fill_all};
-pub use offer::Offer;
+pub use copy::{
+    MAX_SCATTER_BYTES, copy_in, copy_out, read_gpu_buffer, scatter_to_gpu, write_buffer,
+};
 pub use region::Region;
-pub use registrar::{Access, Reach, Registrar, Terms};
+pub use registrar::{Access, Registrar, RegistrarConfig, RegistrationTargets};
+pub use spec::MemorySpec;

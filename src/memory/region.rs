@@ -12,7 +12,7 @@ use super::{Access, Cache};
 use crate::device::{Adapter, MAX_PORTS};
 use crate::error::Result;
 use crate::protocol::Buffer;
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::staging::Stager;
 use crate::sys::verbs::{MemoryRegion, Source};
 
@@ -31,7 +31,7 @@ pub struct Region {
 struct Pins {
     held: Vec<(Arc<Adapter>, Arc<MemoryRegion>)>,
     /// The host closes its own descriptor at once, and a standby adapter needs one later.
-    dma_buf: Option<(Private<OwnedFd>, u64)>,
+    dma_buf: Option<(CloseOnFork<OwnedFd>, u64)>,
 }
 
 impl Region {
@@ -39,7 +39,7 @@ impl Region {
         pinning: Pinning,
         owner: u64,
         stager: Option<Result<Arc<Stager>>>,
-        dma_buf: Option<(Private<OwnedFd>, u64)>,
+        dma_buf: Option<(CloseOnFork<OwnedFd>, u64)>,
     ) -> Self {
         let held = Vec::new();
         Self {
@@ -75,7 +75,7 @@ impl Region {
     }
 
     /// Once this returns, no adapter has it on our account.
-    pub fn retire(&self) {
+    pub fn deregister(&self) {
         self.pins.lock().take();
     }
 
@@ -127,7 +127,7 @@ impl Region {
         if let Some(pins) = &mut *self.pins.lock() {
             pins.held.retain(|(adapter, _)| {
                 let is_it = |other| Arc::ptr_eq(other, adapter);
-                adapter.alarm.get().is_none() || in_use.iter().any(is_it)
+                adapter.fatal_event.get().is_none() || in_use.iter().any(is_it)
             });
         }
     }

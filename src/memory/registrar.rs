@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Cache, Offer, Region};
+use super::{Cache, MemorySpec, Region};
 use crate::device::Adapter;
 use crate::error::{Error, Result, Scope};
 use crate::protocol::Buffer;
@@ -20,7 +20,7 @@ pub enum Access {
 }
 
 /// What holds for the life of a link.
-pub struct Terms {
+pub struct RegistrarConfig {
     pub access: Access,
     /// The slots, as bits, of the adapters that may reorder their writes.
     pub relaxed_adapters: u32,
@@ -38,7 +38,7 @@ pub struct Terms {
 
 /// What a set of paths needs of the memory.
 #[derive(Clone)]
-pub enum Reach {
+pub enum RegistrationTargets {
     Adapters(Adapters),
     Streams,
 }
@@ -47,7 +47,7 @@ type Adapters = Vec<Arc<Adapter>>;
 
 pub struct Registrar {
     id: u64,
-    terms: Terms,
+    terms: RegistrarConfig,
     /// Held while pinning, so that a new region and a new adapter cannot miss each other.
     pinning: Mutex<()>,
     book: Mutex<Book>,
@@ -56,8 +56,8 @@ pub struct Registrar {
 #[derive(Default)]
 struct Book {
     regions: Vec<Weak<Region>>,
-    current: Option<Reach>,
-    proposed: Option<Reach>,
+    current: Option<RegistrationTargets>,
+    proposed: Option<RegistrationTargets>,
     /// Why a region that came after the proposal is out of its reach.
     spoilt: Option<Error>,
     has_had_gpu_memory: bool,
@@ -66,7 +66,7 @@ struct Book {
 }
 
 impl Registrar {
-    pub fn new(terms: Terms) -> Self {
+    pub fn new(terms: RegistrarConfig) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -78,21 +78,21 @@ impl Registrar {
 
     /// # Safety
     /// The memory is the host's to lend until the region is retired, and so is a descriptor in the
-    /// offer for this call.
-    pub unsafe fn register(&self, offer: Offer) -> Result<Arc<Region>> {
-        let mut pinning = offer.describe(self.terms.access, self.terms.relaxed_adapters);
+    /// spec for this call.
+    pub unsafe fn register(&self, spec: MemorySpec) -> Result<Arc<Region>> {
+        let mut pinning = spec.describe(self.terms.access, self.terms.relaxed_adapters);
         if pinning.on_gpu && self.terms.orders_gpu_writes {
             pinning.relaxed_adapters = 0;
         }
-        let stager = pinning.on_gpu.then(|| self.stager_for(&offer.range));
+        let stager = pinning.on_gpu.then(|| self.stager_for(&spec.range));
         // SAFETY: the caller's promise.
-        let keep = || unsafe { offer.keep_dma_buf(self.terms.exports) };
+        let keep = || unsafe { spec.keep_dma_buf(self.terms.exports) };
         let dma_buf = self.terms.may_use_rdma.then(keep).flatten();
         let region = Arc::new(Region::new(pinning, self.id, stager, dma_buf));
         let _pinning = self.pinning.lock();
         let (current, proposed) = self.book.lock().admit(&region)?;
-        region.pin(&current, Some(offer.source), &self.terms.cache)?;
-        if let Err(error) = region.pin(&proposed, Some(offer.source), &self.terms.cache) {
+        region.pin(&current, Some(spec.source), &self.terms.cache)?;
+        if let Err(error) = region.pin(&proposed, Some(spec.source), &self.terms.cache) {
             // The proposal may have been committed meanwhile.
             let mut book = self.book.lock();
             if adapters_of(&book.current)
@@ -107,10 +107,10 @@ impl Registrar {
     }
 
     /// From now on new regions are made ready for these paths too. For adapters,
-    /// [`Registrar::catch_up`] must follow.
-    pub fn propose(&self, reach: Reach) -> Result<()> {
+    /// [`Registrar::register_existing`] must follow.
+    pub fn propose(&self, reach: RegistrationTargets) -> Result<()> {
         let mut book = self.book.lock();
-        if let Reach::Streams = reach {
+        if let RegistrationTargets::Streams = reach {
             if self.terms.starts_on_rdma && book.current.is_none() {
                 return Err(Error::usage(
                     "under RCCL, GPU memory cannot travel over TCP; BRAID_GPU_DIRECT=off allows TCP",
@@ -124,7 +124,7 @@ impl Registrar {
     }
 
     /// Pins the regions that are older than the proposal. Blocks.
-    pub fn catch_up(&self) -> Result<()> {
+    pub fn register_existing(&self) -> Result<()> {
         let _pinning = self.pinning.lock();
         let (regions, adapters): (Vec<_>, _) = {
             let book = self.book.lock();
@@ -232,8 +232,8 @@ impl Book {
     /// Returns the adapters to pin it for: the current ones, and the proposed.
     fn admit(&mut self, region: &Arc<Region>) -> Result<(Adapters, Adapters)> {
         match (can_be_staged(region), &self.current, &self.proposed) {
-            (Err(error), Some(Reach::Streams), _) => return Err(error),
-            (Err(error), _, Some(Reach::Streams)) => self.spoilt = Some(error),
+            (Err(error), Some(RegistrationTargets::Streams), _) => return Err(error),
+            (Err(error), _, Some(RegistrationTargets::Streams)) => self.spoilt = Some(error),
             _ => {}
         }
         if self.regions.len() == self.regions.capacity() {
@@ -255,9 +255,9 @@ impl Book {
     }
 }
 
-fn adapters_of(reach: &Option<Reach>) -> Adapters {
+fn adapters_of(reach: &Option<RegistrationTargets>) -> Adapters {
     match reach {
-        Some(Reach::Adapters(adapters)) => adapters.clone(),
+        Some(RegistrationTargets::Adapters(adapters)) => adapters.clone(),
         _ => Vec::new(),
     }
 }

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::protocol::handshake::{Hello, MAX_PROBE_BYTES, Purpose, Reply, Side};
 use crate::protocol::route::Route;
 use crate::runtime::{Stream, Task};
-use crate::sys::staging::{Description, Export};
+use crate::sys::staging::{Export, ExportInfo};
 use crate::transport::shm::Channel;
 use crate::transport::stream::Pipe;
 
@@ -199,7 +199,7 @@ async fn take_export(stream: &mut Stream) -> Result<Export> {
     if !stream.socket().is_local() {
         return Err(Error::violation("GPU memory from another machine"));
     }
-    let description: Description = hello::read(stream).await?;
+    let description: ExportInfo = hello::read(stream).await?;
     let descriptor = match description.has_descriptor() {
         true => Some(stream.receive_descriptor().await),
         false => None,

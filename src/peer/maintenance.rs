@@ -74,7 +74,7 @@ impl Peer {
 
     async fn refresh_routes_in_turn(&self) -> Result<()> {
         let context = &self.session.context;
-        let turn = context.network.lookup_turn.lock();
+        let turn = context.network.lookup_lock.lock();
         let mut spent = turn.or(self.follow_infos_without_lookups()).await;
         let began = Instant::now();
         let outcome = self.refresh_routes();
@@ -159,7 +159,7 @@ impl Peer {
             self.mind_shift();
             let mut checks = self.prune(now);
             checks.sort_by_key(|(due, _)| *due);
-            let must_poll = !checks.is_empty() && !session.context.network.hears_of_changes();
+            let must_poll = !checks.is_empty() && !session.context.network.has_netlink_events();
             if must_poll && now >= surveyed + REFRESH_INTERVAL {
                 surveyed = now;
                 let _ = self.refresh_routes();

@@ -10,7 +10,7 @@ use super::{guard, guard_and_flush, null, output};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::link::{RecvLink, SendLink};
-use crate::memory::{Offer, Region, Registrar};
+use crate::memory::{MemorySpec, Region, Registrar};
 use crate::peer::OpenHandle;
 use crate::protocol::SLOTS;
 use crate::sys::verbs::Source;
@@ -148,9 +148,9 @@ pub fn dma_buf(fd: c_int, offset: u64) -> Source {
     }
 }
 
-pub fn offer(data: *mut c_void, size: usize, kind: c_int, source: Source) -> Result<Offer> {
-    let range = Offer::range_of(data as u64, size as u64)?;
-    let said_to_be_gpu = match kind {
+pub fn offer(data: *mut c_void, size: usize, kind: c_int, source: Source) -> Result<MemorySpec> {
+    let range = MemorySpec::range_of(data as u64, size as u64)?;
+    let declared_on_gpu = match kind {
         abi::PTR_HOST => false,
         abi::PTR_CUDA | abi::PTR_DMABUF => true,
         _ => {
@@ -159,9 +159,9 @@ pub fn offer(data: *mut c_void, size: usize, kind: c_int, source: Source) -> Res
             )));
         }
     };
-    Ok(Offer {
+    Ok(MemorySpec {
         range,
-        said_to_be_gpu,
+        declared_on_gpu,
         source,
         identity: None,
     })
@@ -195,7 +195,7 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
             None => {}
         }
         // SAFETY: it is the host's reference, from `register`, and the host is done with it.
-        unsafe { Arc::from_raw(handle.cast::<Region>()) }.retire();
+        unsafe { Arc::from_raw(handle.cast::<Region>()) }.deregister();
         Ok(())
     })
 }

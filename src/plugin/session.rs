@@ -64,7 +64,7 @@ impl Session {
             self.contexts.remove(&id);
         }
         let engine = Engine::shared(settings)?;
-        groups.inspect(|groups| engine.keep_unlisted(groups));
+        groups.inspect(|groups| engine.restore_fused(groups));
         self.contexts.insert(
             id,
             Context {

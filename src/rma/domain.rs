@@ -12,7 +12,7 @@ use super::timeout::Timeout;
 use super::window::{KeyScheme, Window, WindowTable};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::memory::Offer;
+use crate::memory::MemorySpec;
 use crate::peer::OpenHandle;
 use crate::protocol::handshake::ConnectHandle;
 use crate::protocol::rma::{Key, Rank, Rights, Transport};
@@ -103,7 +103,7 @@ impl Domain {
     /// offer is open.
     pub unsafe fn register(
         self: &Arc<Self>,
-        offer: &Offer,
+        offer: &MemorySpec,
         rights: Rights,
     ) -> Result<Registration> {
         // SAFETY: the caller's promise; the registration waits for all who hold the window.

@@ -107,6 +107,6 @@ impl<L: End> MrTable<L> {
 
 impl Drop for Moored {
     fn drop(&mut self) {
-        self.0.retire();
+        self.0.deregister();
     }
 }

@@ -11,13 +11,13 @@ use parking_lot::Mutex;
 use super::atomic_bytes::AtomicBytes;
 use crate::error::{Error, Result};
 use crate::link::Endpoint;
-use crate::memory::Offer;
+use crate::memory::MemorySpec;
 use crate::peer::OpenHandle;
 use crate::protocol::info::Fabric;
 use crate::protocol::rma::{
     self, AccessKind, Checked, Key, Nak, RemoteAddr, Rights, SEGMENT_BYTES,
 };
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::pages::Pages;
 use crate::sys::staging::Stager;
 use crate::sys::verbs::Source;
@@ -31,7 +31,7 @@ pub struct Window {
     rights: Rights,
     /// Set for GPU memory: its way to be copied by this host, or why it has none.
     stager: Option<Result<Arc<Stager>>>,
-    dma_buf: Option<(Private<OwnedFd>, u64)>,
+    dma_buf: Option<(CloseOnFork<OwnedFd>, u64)>,
     /// Of every session that has offered the memory, also those that have ended.
     pub(super) open_handles: Mutex<Vec<Weak<OpenHandle>>>,
     _pages: Option<Pages>,
@@ -84,7 +84,7 @@ impl Window {
     ///
     /// # Safety
     /// The memory may be read and written until the window is dropped. A descriptor in the offer is open.
-    pub unsafe fn borrow(offer: &Offer, rights: Rights, endpoint: &Endpoint) -> Result<Self> {
+    pub unsafe fn borrow(offer: &MemorySpec, rights: Rights, endpoint: &Endpoint) -> Result<Self> {
         let (device, on_gpu) = (endpoint.device(), offer.is_on_gpu());
         if on_gpu && !device.takes_gpu_memory() {
             return Err(Error::usage(format!(
@@ -172,14 +172,14 @@ impl Window {
         }
     }
 
-    pub(super) fn offer(&self) -> Offer {
+    pub(super) fn offer(&self) -> MemorySpec {
         let dma_buf = self.dma_buf.as_ref().map(|(fd, offset)| Source::DmaBuf {
             fd: fd.as_raw_fd(),
             offset: *offset,
         });
-        Offer {
+        MemorySpec {
             range: self.range.clone(),
-            said_to_be_gpu: self.is_on_gpu(),
+            declared_on_gpu: self.is_on_gpu(),
             source: dma_buf.unwrap_or(Source::Address),
             identity: Some(self.identity),
         }

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use super::{Edges, Handle, Watch};
 use crate::sys::epoll::{HUNG_UP, READABLE, WRITABLE};
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::socket::{ConnectTarget, Received, Socket};
 
 pub struct Stream {
@@ -73,7 +73,7 @@ impl Stream {
         Ok(())
     }
 
-    pub async fn receive_descriptor(&mut self) -> io::Result<Private<OwnedFd>> {
+    pub async fn receive_descriptor(&mut self) -> io::Result<CloseOnFork<OwnedFd>> {
         loop {
             match self.socket.receive_descriptor()? {
                 Some(fd) => return Ok(fd),

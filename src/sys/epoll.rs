@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use super::check;
-use super::fork::Private;
+use super::fork::CloseOnFork;
 
 pub const READABLE: u32 = libc::EPOLLIN as u32;
 pub const WRITABLE: u32 = libc::EPOLLOUT as u32;
@@ -17,17 +17,17 @@ pub const ONCE: u32 = libc::EPOLLONESHOT as u32;
 pub const DOORBELL: u64 = u64::MAX;
 
 pub struct Epoll {
-    epoll: Private<OwnedFd>,
+    epoll: CloseOnFork<OwnedFd>,
     doorbell: EventFd,
 }
 
 /// Readable from a ring until it is silenced.
-pub struct EventFd(Private<OwnedFd>);
+pub struct EventFd(CloseOnFork<OwnedFd>);
 
 impl Epoll {
     pub fn new() -> io::Result<Self> {
         // SAFETY: the call returns a new descriptor or -1.
-        let epoll = Private::open(|| unsafe { own(libc::epoll_create1(libc::EPOLL_CLOEXEC)) })?;
+        let epoll = CloseOnFork::open(|| unsafe { own(libc::epoll_create1(libc::EPOLL_CLOEXEC)) })?;
         let doorbell = EventFd::new()?;
         let this = Self { epoll, doorbell };
         this.add(this.doorbell.as_raw_fd(), READABLE, DOORBELL)?;
@@ -85,7 +85,7 @@ impl EventFd {
     pub fn new() -> io::Result<Self> {
         let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK;
         // SAFETY: the call returns a new descriptor or -1.
-        Private::open(|| unsafe { own(libc::eventfd(0, flags)) }).map(Self)
+        CloseOnFork::open(|| unsafe { own(libc::eventfd(0, flags)) }).map(Self)
     }
 
     pub fn ring(&self) {

@@ -81,12 +81,12 @@ impl<T: Default + Send + Sync> PerProcess<T> {
 
 /// A descriptor that a forked child does not keep.
 #[derive(Debug)]
-pub struct Private<T: AsRawFd> {
+pub struct CloseOnFork<T: AsRawFd> {
     inner: ManuallyDrop<T>,
     origin: Origin,
 }
 
-impl<T: AsRawFd> Private<T> {
+impl<T: AsRawFd> CloseOnFork<T> {
     /// For a descriptor from a library call, which may be too slow to make forks wait for.
     pub fn adopt(inner: T) -> Self {
         let Ok(this) = Self::open(|| Ok::<T, std::convert::Infallible>(inner));
@@ -107,7 +107,7 @@ impl<T: AsRawFd> Private<T> {
     }
 }
 
-impl<T: AsRawFd> Deref for Private<T> {
+impl<T: AsRawFd> Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -115,7 +115,7 @@ impl<T: AsRawFd> Deref for Private<T> {
     }
 }
 
-impl<T: AsRawFd> Drop for Private<T> {
+impl<T: AsRawFd> Drop for CloseOnFork<T> {
     fn drop(&mut self) {
         // In a child the number is closed already, and may be someone else's by now.
         if !self.origin.is_inherited() {

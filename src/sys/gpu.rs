@@ -9,7 +9,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use cudarc::driver::sys::{self as cu, CUmemRangeHandleType, CUmemorytype, CUpointer_attribute};
 use once_cell::sync::Lazy;
 
-use super::fork::Private;
+use super::fork::CloseOnFork;
 use super::library::Library;
 use super::pages::whole_pages;
 use crate::error::{Error, Result};
@@ -49,14 +49,14 @@ pub fn is_hip() -> bool {
 }
 
 /// A dma-buf that holds the pages of a range of device memory, and an offset within the first.
-pub fn export_dma_buf(range: &Range<u64>) -> Result<(Private<OwnedFd>, u64)> {
+pub fn export_dma_buf(range: &Range<u64>) -> Result<(CloseOnFork<OwnedFd>, u64)> {
     match &*HIP {
         Some(hip) => hip.export(range),
         None => Ok((export_from_cuda(whole_pages(range))?, 0)),
     }
 }
 
-fn export_from_cuda(pages: Range<u64>) -> Result<Private<OwnedFd>> {
+fn export_from_cuda(pages: Range<u64>) -> Result<CloseOnFork<OwnedFd>> {
     let (address, len) = (pages.start, pages.end - pages.start);
     let export = CUDA.as_ref().and_then(|cuda| cuda.export);
     let export =
@@ -66,7 +66,7 @@ fn export_from_cuda(pages: Range<u64>) -> Result<Private<OwnedFd>> {
     // SAFETY: for this kind of handle the driver writes one new descriptor.
     unsafe {
         match export((&raw mut fd).cast(), address, len as usize, kind, 0) {
-            0 => Ok(Private::adopt(OwnedFd::from_raw_fd(fd))),
+            0 => Ok(CloseOnFork::adopt(OwnedFd::from_raw_fd(fd))),
             code => Err(Error::local(format!(
                 "CUDA cannot export it as a dma-buf (error {code})"
             ))),
@@ -176,14 +176,14 @@ impl Hip {
     }
 
     /// HSA refuses a range that ends past its allocation, as whole pages might.
-    fn export(&self, range: &Range<u64>) -> Result<(Private<OwnedFd>, u64)> {
+    fn export(&self, range: &Range<u64>) -> Result<(CloseOnFork<OwnedFd>, u64)> {
         let export = self.export;
         let export = export.ok_or_else(|| Error::local("this ROCm exports no dma-bufs"))?;
         let (len, mut fd, mut offset) = ((range.end - range.start) as usize, -1, 0);
         // SAFETY: on success the runtime has written one new descriptor.
         unsafe {
             match export(range.start, len, &mut fd, &mut offset) {
-                0 => Ok((Private::adopt(OwnedFd::from_raw_fd(fd)), offset)),
+                0 => Ok((CloseOnFork::adopt(OwnedFd::from_raw_fd(fd)), offset)),
                 code => Err(Error::local(format!(
                     "ROCm cannot export it as a dma-buf (error {code:#x})"
                 ))),

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::check;
-use super::fork::Private;
+use super::fork::CloseOnFork;
 
 /// The sizes of `nlmsghdr` and `rtattr`.
 const MESSAGE_HEADER: usize = 16;
@@ -14,7 +14,7 @@ const ATTRIBUTE_HEADER: usize = 4;
 /// The description of an interface takes about 1.5 KiB.
 const MAX_REPLY: usize = 8 << 10;
 
-pub struct InterfaceEvents(Private<Socket>);
+pub struct InterfaceEvents(CloseOnFork<Socket>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Topic {
@@ -68,10 +68,10 @@ impl InterfaceEvents {
     }
 }
 
-pub(super) fn open() -> io::Result<Private<Socket>> {
+pub(super) fn open() -> io::Result<CloseOnFork<Socket>> {
     let (domain, kind) = (Domain::from(libc::AF_NETLINK), Type::RAW.nonblocking());
     let protocol = Protocol::from(libc::NETLINK_ROUTE);
-    Private::open(|| Socket::new(domain, kind, Some(protocol)))
+    CloseOnFork::open(|| Socket::new(domain, kind, Some(protocol)))
 }
 
 /// Sends one request, and returns the reply without its `nlmsghdr`. `None` if the kernel refuses.

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use socket2::{Domain, Socket, Type};
 
-use super::fork::Private;
+use super::fork::CloseOnFork;
 use super::netlink::{self, attribute};
 
 /// The sizes of `rtmsg` and `ifinfomsg`.
@@ -42,7 +42,7 @@ pub struct LinkState {
 pub struct Ipv4Settings(HashMap<(String, &'static str), u8>);
 
 /// The kernel's routing tables and rules, as `ip route get` consults them.
-pub struct Routes(Option<Private<Socket>>);
+pub struct Routes(Option<CloseOnFork<Socket>>);
 
 impl Routes {
     /// Fails only for a shortage. A sandbox that forbids netlink gives tables with no route.
@@ -136,7 +136,7 @@ impl Ipv4Settings {
 pub fn source_for(ip: IpAddr) -> io::Result<Option<IpAddr>> {
     let to = SocketAddr::new(ip, 1);
     let open = || Socket::new(Domain::for_address(to), Type::DGRAM, None);
-    let socket = match Private::open(open) {
+    let socket = match CloseOnFork::open(open) {
         Err(cause) if cause.raw_os_error() == Some(libc::EAFNOSUPPORT) => return Ok(None),
         other => other?,
     };

@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use super::check;
-use super::fork::Private;
+use super::fork::CloseOnFork;
 
 /// It has no name, so nothing is left of it once both have unmapped it.
 pub struct SharedMemory {
@@ -23,8 +23,8 @@ unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
     /// Zeroed. Returns the descriptor for the peer too.
-    pub fn create(len: usize) -> io::Result<(Self, Private<OwnedFd>)> {
-        let fd = Private::open(|| {
+    pub fn create(len: usize) -> io::Result<(Self, CloseOnFork<OwnedFd>)> {
+        let fd = CloseOnFork::open(|| {
             let file = new_memory_file(c"braid")?;
             file.set_len(len as u64)?;
             io::Result::Ok(OwnedFd::from(file))
@@ -74,8 +74,8 @@ impl Drop for SharedMemory {
     }
 }
 
-pub fn memory_file(name: &CStr) -> io::Result<Private<File>> {
-    Private::open(|| new_memory_file(name))
+pub fn memory_file(name: &CStr) -> io::Result<CloseOnFork<File>> {
+    CloseOnFork::open(|| new_memory_file(name))
 }
 
 fn new_memory_file(name: &CStr) -> io::Result<File> {
@@ -85,8 +85,8 @@ fn new_memory_file(name: &CStr) -> io::Result<File> {
 }
 
 /// Of a pipe that does not block, and whose writers open it through `/proc`.
-pub fn reading_end() -> io::Result<Private<File>> {
-    Private::open(|| {
+pub fn pipe_reader() -> io::Result<CloseOnFork<File>> {
+    CloseOnFork::open(|| {
         let mut ends = [0; 2];
         // SAFETY: the call writes two new descriptors, or fails.
         let [reading, _] = unsafe {
@@ -140,7 +140,7 @@ pub unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
 ///
 /// # Safety
 /// As for [`copy_shared`].
-pub unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
+pub unsafe fn copy_non_temporal(from: *const u8, to: *mut u8, len: usize) {
     const LINE: usize = 64;
     let start = to.align_offset(LINE).min(len);
     let end = start + (len - start) / LINE * LINE;

@@ -1,8 +1,8 @@
 //! What an operator can see of a running process.
 
-pub mod board;
 mod history;
 pub mod report;
+pub mod report_file;
 pub mod trace;
 
 pub use history::History;

@@ -28,7 +28,7 @@ use self::proxy::Proxy;
 pub use self::setup::{ChannelOptions, Staging};
 use super::progress_cell::ProgressCell;
 use super::{Connection, Error, ErrorKind, Result, Transport, UniqueId};
-use crate::memory::Offer;
+use crate::memory::MemorySpec;
 use crate::rma::Timeout;
 use crate::sys::application::Stream;
 
@@ -213,7 +213,7 @@ impl fmt::Debug for Channel {
 
 fn sizes(buffers: &[StreamBuffer], what: &str) -> Result<Vec<usize>> {
     let size = |(index, buffer): (usize, &StreamBuffer)| {
-        let range = Offer::range_of(buffer.address as u64, buffer.size as u64);
+        let range = MemorySpec::range_of(buffer.address as u64, buffer.size as u64);
         range.map_err(|error| Error::from(error).context(format_args!("{what} {index}")))?;
         Ok(buffer.size)
     };

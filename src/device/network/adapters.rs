@@ -188,7 +188,7 @@ impl Network {
         let mut ports_changed = true;
         loop {
             ports_changed |= adapter.read_events();
-            if adapter.alarm.get().is_some() && self.settings.ib_fatal_events {
+            if adapter.fatal_event.get().is_some() && self.settings.ib_fatal_events {
                 return Ok(());
             }
             if std::mem::take(&mut ports_changed) {

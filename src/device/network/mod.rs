@@ -39,11 +39,11 @@ pub struct Network {
     pub changed: Event,
     /// The kernel's routes or rules may have changed.
     pub rerouted: Event,
-    hears_of_changes: AtomicBool,
+    has_netlink_events: AtomicBool,
     pub(super) source_cache: Mutex<SourceCache>,
     /// Peers take turns to look their routes up. The value is the time that they have spent on that
     /// since the last pause.
-    pub lookup_turn: async_lock::Mutex<Duration>,
+    pub lookup_lock: async_lock::Mutex<Duration>,
 }
 
 struct State {
@@ -94,9 +94,9 @@ impl Network {
             selection,
             changed: Event::new(),
             rerouted: Event::new(),
-            hears_of_changes: AtomicBool::new(false),
+            has_netlink_events: AtomicBool::new(false),
             source_cache: Mutex::default(),
-            lookup_turn: async_lock::Mutex::default(),
+            lookup_lock: async_lock::Mutex::default(),
             settings,
         })
     }
@@ -111,12 +111,12 @@ impl Network {
                 hears_all = false;
             }
         }
-        self.hears_of_changes.store(hears_all, Ordering::Relaxed);
+        self.has_netlink_events.store(hears_all, Ordering::Relaxed);
     }
 
     /// Whether netlink reports the changes of interfaces and routes, so that nobody need poll.
-    pub fn hears_of_changes(&self) -> bool {
-        self.hears_of_changes.load(Ordering::Relaxed)
+    pub fn has_netlink_events(&self) -> bool {
+        self.has_netlink_events.load(Ordering::Relaxed)
     }
 
     /// Every NIC, in the order of their numbers.

@@ -12,7 +12,7 @@ use super::{Core, State};
 use crate::device::Port;
 use crate::error::{Error, Result, Scope};
 use crate::link::life::closed_by_peer;
-use crate::memory::Reach;
+use crate::memory::RegistrationTargets;
 use crate::peer::LinkHandler;
 use crate::protocol::handshake::Side;
 use crate::protocol::info::Fabric;
@@ -161,7 +161,7 @@ impl Core {
             how: proposal.how,
             ..PathSet::default()
         };
-        let made = match self.registrar.propose(Reach::Streams) {
+        let made = match self.registrar.propose(RegistrationTargets::Streams) {
             Ok(()) => Ok((path_set, Vec::new())),
             Err(error) => Err(Reject::NeedsRdma((&error).into())),
         };
@@ -184,10 +184,11 @@ impl Core {
             .map(|local_port| local_port.port.clone())
             .collect();
         let adapters = ports.iter().map(|port| port.adapter.clone()).collect();
-        self.registrar.propose(Reach::Adapters(adapters))?;
+        self.registrar
+            .propose(RegistrationTargets::Adapters(adapters))?;
         let core = self.clone();
         base.runtime
-            .offload(move || core.registrar.catch_up())
+            .offload(move || core.registrar.register_existing())
             .await??;
         let (mut paths, mut endpoints, mut details) = (Vec::new(), Vec::new(), Vec::new());
         for (local_port, offer) in local_ports.into_iter().zip(&proposal.offers) {

@@ -291,7 +291,10 @@ impl Direct {
 
     fn set_limits(&mut self) {
         let rails = self.rails.iter();
-        let longest = rails.map(|rail| rail.longest_write()).min().unwrap_or(0);
+        let longest = rails
+            .map(|rail| rail.max_message_bytes())
+            .min()
+            .unwrap_or(0);
         let most_parts = MAX_PARTS / self.rails.len() as u32;
         self.parts = self.rails[0].parts().min(most_parts);
         match (self.rails.len(), self.parts) {

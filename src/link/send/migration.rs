@@ -8,7 +8,7 @@ use super::{Core, State, Trouble};
 use crate::error::{Error, Result};
 use crate::link::SINGLE_SOCKET;
 use crate::link::stall::Stalls;
-use crate::memory::Reach;
+use crate::memory::RegistrationTargets;
 use crate::protocol::Striping;
 use crate::protocol::handshake::Side;
 use crate::protocol::info::Fabric;
@@ -129,7 +129,8 @@ impl Core {
             .iter()
             .map(|local_port| local_port.port.adapter.clone())
             .collect();
-        self.registrar.propose(Reach::Adapters(adapters))?;
+        self.registrar
+            .propose(RegistrationTargets::Adapters(adapters))?;
         let mut offerings = Vec::new();
         for local_port in local_ports {
             let (count, is_first) = (self.params.queue_pairs, offerings.is_empty());
@@ -143,7 +144,7 @@ impl Core {
         );
         let core = self.clone();
         base.runtime
-            .offload(move || core.registrar.catch_up())
+            .offload(move || core.registrar.register_existing())
             .await??;
         let acceptance = self.acceptance(epoch).await?;
         if acceptance.endpoints.len() != rails.len() {
@@ -182,7 +183,7 @@ impl Core {
         how: MigrationInfo,
     ) -> std::result::Result<(PathSet, RecvWatermark), Setback> {
         self.registrar
-            .propose(Reach::Streams)
+            .propose(RegistrationTargets::Streams)
             .map_err(Setback::NeedsRdma)?;
         self.propose(epoch, rails, how, Vec::new());
         let acceptance = self.acceptance(epoch).await?;

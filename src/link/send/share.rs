@@ -15,7 +15,7 @@ use crate::protocol::{Buffer, ExportId, MAX_EXPORT_ID};
 use crate::runtime::{Task, until};
 use crate::settings::Transports;
 use crate::sys::process;
-use crate::sys::staging::{Export, Loan};
+use crate::sys::staging::{Export, LocalExport};
 
 /// How long sends wait for a mapping before they are staged. Mapping takes a millisecond, unless
 /// the driver makes it wait for a kernel that waits for those very sends.
@@ -46,7 +46,7 @@ pub struct Share {
     /// `None` until the receiver has answered.
     is_mapped: Option<bool>,
     method: &'static str,
-    _loan: Option<Loan>,
+    _loan: Option<LocalExport>,
 }
 
 enum Errand {
@@ -81,7 +81,9 @@ impl SendLink {
         };
         let (export, loan) = match core.params.is_one_process {
             false => (stager.export(region.range()), None),
-            true => match process::random().and_then(|token| stager.lend(region.range(), token)) {
+            true => match process::random()
+                .and_then(|token| stager.export_locally(region.range(), token))
+            {
                 Ok((export, loan)) => (Ok(export), Some(loan)),
                 Err(error) => (Err(error), None),
             },
@@ -116,7 +118,7 @@ impl Shares {
         region: usize,
         export: Result<Export>,
         handle: Option<Arc<OpenHandle>>,
-        _loan: Option<Loan>,
+        _loan: Option<LocalExport>,
     ) {
         self.remove(region);
         if self.last_id == MAX_EXPORT_ID {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::memory::Offer;
+use crate::memory::MemorySpec;
 use crate::protocol::rma::Rights;
 use crate::rma::{Domain, Registration};
 use crate::sys::verbs::Source;
@@ -53,9 +53,9 @@ impl Keys {
 
     /// Peers that name the key are denied from now on.
     fn give_up(&mut self, domain: &Arc<Domain>) -> Result<()> {
-        let nothing = Offer {
+        let nothing = MemorySpec {
             range: 0..0,
-            said_to_be_gpu: false,
+            declared_on_gpu: false,
             source: Source::Address,
             identity: None,
         };

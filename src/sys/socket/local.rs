@@ -8,7 +8,7 @@ use socket2::{Domain, SockAddr, Type};
 
 use super::{Socket, message_of, nothing_if_blocked, part};
 use crate::sys::check;
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 
 /// A control message with room for exactly one descriptor, so that the kernel closes any others.
 #[repr(C)]
@@ -80,7 +80,7 @@ impl Socket {
     }
 
     /// `None` if it has not come yet.
-    pub fn receive_descriptor(&self) -> io::Result<Option<Private<OwnedFd>>> {
+    pub fn receive_descriptor(&self) -> io::Result<Option<CloseOnFork<OwnedFd>>> {
         let (mut byte, mut control) = (0u8, OneDescriptor::of(-1));
         let parts = [part((&raw mut byte) as u64, 1)];
         let mut message = control.beside(&parts);
@@ -95,7 +95,7 @@ impl Socket {
             && control.fd >= 0;
         match is_there {
             // SAFETY: the kernel has just given it to us.
-            true => Ok(Some(Private::adopt(unsafe {
+            true => Ok(Some(CloseOnFork::adopt(unsafe {
                 OwnedFd::from_raw_fd(control.fd)
             }))),
             false => Err(io::Error::other(
@@ -115,8 +115,9 @@ impl Socket {
     }
 
     fn open_local() -> io::Result<Self> {
-        let inner =
-            Private::open(|| socket2::Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None))?;
+        let inner = CloseOnFork::open(|| {
+            socket2::Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)
+        })?;
         Ok(Self::new(inner, true))
     }
 }

@@ -12,12 +12,12 @@ use std::{fmt, io};
 use socket2::{Domain, TcpKeepalive, Type};
 
 use super::check;
-use super::fork::Private;
+use super::fork::CloseOnFork;
 use super::routing::source_for;
 
 #[derive(Debug)]
 pub struct Socket {
-    inner: Private<socket2::Socket>,
+    inner: CloseOnFork<socket2::Socket>,
     /// A Unix socket, which loses nothing and has none of TCP's options.
     is_local: bool,
     /// The kernel reports a reset or a timeout to one call only, and later calls then look as if
@@ -119,7 +119,7 @@ impl Socket {
 
     pub fn accept(&self) -> io::Result<Self> {
         let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
-        let socket = Private::open(|| self.inner.accept4(flags).map(|(socket, _)| socket))?;
+        let socket = CloseOnFork::open(|| self.inner.accept4(flags).map(|(socket, _)| socket))?;
         if !self.is_local {
             socket.set_tcp_nodelay(true)?;
         }
@@ -298,12 +298,12 @@ impl Socket {
     fn open(address: SocketAddr) -> io::Result<Self> {
         let kind = Type::STREAM.nonblocking();
         let socket =
-            Private::open(|| socket2::Socket::new(Domain::for_address(address), kind, None))?;
+            CloseOnFork::open(|| socket2::Socket::new(Domain::for_address(address), kind, None))?;
         socket.set_tcp_nodelay(true)?;
         Ok(Self::new(socket, false))
     }
 
-    fn new(inner: Private<socket2::Socket>, is_local: bool) -> Self {
+    fn new(inner: CloseOnFork<socket2::Socket>, is_local: bool) -> Self {
         Self {
             inner,
             is_local,

@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-pub use sharing::{Description, Export, Loan, MAX_TRANSFERS, Mapping, Transfer};
+pub use sharing::{Export, ExportInfo, LocalExport, MAX_TRANSFERS, Mapping, Transfer};
 
 pub use self::bounce::BOUNCE_BYTES;
 use self::bounce::{Bounce, Pool};

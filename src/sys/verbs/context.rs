@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 
 use super::bindings::*;
 use super::{Verbs, created, status};
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::sysfs;
 
 pub struct DeviceList {
@@ -31,7 +31,7 @@ pub struct Context {
     pub(super) domain: NonNull<ibv_pd>,
     name: String,
     /// The library's descriptors, listed so that a forked child closes them.
-    descriptors: Vec<Private<RawFd>>,
+    descriptors: Vec<CloseOnFork<RawFd>>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -103,7 +103,7 @@ impl Listed<'_> {
             let descriptors = [commands, events]
                 .into_iter()
                 .filter(|&fd| fd >= 0)
-                .map(Private::adopt)
+                .map(CloseOnFork::adopt)
                 .collect();
             Ok(Context {
                 verbs,

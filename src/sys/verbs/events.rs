@@ -8,11 +8,11 @@ use super::bindings::*;
 use crate::error::Scope;
 
 /// Set by the first fatal event of a queue pair or an adapter, to that event's description.
-pub type Alarm = OnceLock<(&'static str, Scope)>;
+pub type FatalEvent = OnceLock<(&'static str, Scope)>;
 
 pub enum Event {
     AdapterFailed,
-    /// The queue pair's own alarm has been set.
+    /// The queue pair's own fatal_event has been set.
     QueueFailed(&'static str),
     PortDown(i32),
     PortChanged(i32, &'static str),
@@ -30,14 +30,14 @@ impl Context {
     pub fn next_event(&self) -> Option<Event> {
         let mut raw = ibv_async_event::default();
         // SAFETY: the event's type tells which member of the union is set. Its queue cannot be
-        // destroyed until the event is acknowledged, and `QueuePair` keeps the alarm, which is the
+        // destroyed until the event is acknowledged, and `QueuePair` keeps the fatal_event, which is the
         // context pointer of both its queues, for longer than that.
         unsafe {
             if (self.verbs.ibv_get_async_event)(self.raw.as_ptr(), &mut raw) != 0 {
                 return None;
             }
-            let raise = |alarm: *mut std::ffi::c_void, what, scope| {
-                let _ = (*alarm.cast::<Alarm>()).set((what, scope));
+            let raise = |fatal_event: *mut std::ffi::c_void, what, scope| {
+                let _ = (*fatal_event.cast::<FatalEvent>()).set((what, scope));
                 Event::QueueFailed(what)
             };
             let element = raw.element;

@@ -19,7 +19,7 @@ use std::io;
 use std::ptr::NonNull;
 
 pub use context::{Context, DeviceList, GidEntry};
-pub use events::{Alarm, Event};
+pub use events::{Event, FatalEvent};
 pub use library::Verbs;
 pub use memory::{MemoryRegion, Source};
 pub use queue_pair::{Depths, Polled, QueuePair};

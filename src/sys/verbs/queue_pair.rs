@@ -1,4 +1,4 @@
-//! Reliable queue pairs. Those that are made together share a completion queue and an alarm.
+//! Reliable queue pairs. Those that are made together share a completion queue and an fatal_event.
 
 use std::ffi::c_int;
 use std::io;
@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::bindings::*;
-use super::{Alarm, Context, WorkRequest, created, status, unsupported};
+use super::{Context, FatalEvent, WorkRequest, created, status, unsupported};
 
 #[derive(Clone, Copy)]
 pub struct Depths {
@@ -21,7 +21,7 @@ pub struct QueuePair {
     context: Arc<Context>,
     raw: NonNull<ibv_qp>,
     completions: NonNull<ibv_cq>,
-    alarm: Arc<Alarm>,
+    fatal_event: Arc<FatalEvent>,
     /// Counts the queue pairs that use the completion queue. `None` only while it is dropped.
     users: Option<Arc<()>>,
     inline_bytes: u32,
@@ -43,40 +43,48 @@ unsafe impl Sync for QueuePair {}
 impl QueuePair {
     /// The first of `count`. [`QueuePair::sibling`] makes the others.
     pub fn new(context: &Arc<Context>, depths: Depths, count: u8) -> io::Result<Self> {
-        let alarm = Arc::new(Alarm::new());
+        let fatal_event = Arc::new(FatalEvent::new());
         // After an error every work request completes, signalled or not.
         let entries = (depths.sends + depths.receives) * u32::from(count);
-        // SAFETY: the context is open, and the alarm outlives the queue.
+        // SAFETY: the context is open, and the fatal_event outlives the queue.
         unsafe {
             let completions = created((context.verbs.ibv_create_cq)(
                 context.raw.as_ptr(),
                 entries as i32,
-                Arc::as_ptr(&alarm).cast_mut().cast(),
+                Arc::as_ptr(&fatal_event).cast_mut().cast(),
                 ptr::null_mut(),
                 0,
             ))?;
-            Self::on(context, depths, completions, alarm.clone(), Arc::default()).inspect_err(
-                |_| {
-                    (context.verbs.ibv_destroy_cq)(completions.as_ptr());
-                },
+            Self::on(
+                context,
+                depths,
+                completions,
+                fatal_event.clone(),
+                Arc::default(),
             )
+            .inspect_err(|_| {
+                (context.verbs.ibv_destroy_cq)(completions.as_ptr());
+            })
         }
     }
 
     /// With the depths of the first.
     pub fn sibling(&self, depths: Depths) -> io::Result<Self> {
-        let (alarm, users) = (self.alarm.clone(), self.users.clone().unwrap_or_default());
+        let (fatal_event, users) = (
+            self.fatal_event.clone(),
+            self.users.clone().unwrap_or_default(),
+        );
         // SAFETY: all of these belong together.
-        unsafe { Self::on(&self.context, depths, self.completions, alarm, users) }
+        unsafe { Self::on(&self.context, depths, self.completions, fatal_event, users) }
     }
 
     /// # Safety
-    /// The completion queue is of that context, has that alarm, and lives as long as `users`.
+    /// The completion queue is of that context, has that fatal_event, and lives as long as `users`.
     unsafe fn on(
         context: &Arc<Context>,
         depths: Depths,
         completions: NonNull<ibv_cq>,
-        alarm: Arc<Alarm>,
+        fatal_event: Arc<FatalEvent>,
         users: Arc<()>,
     ) -> io::Result<Self> {
         let verbs = &context.verbs;
@@ -87,8 +95,8 @@ impl QueuePair {
         else {
             return Err(unsupported());
         };
-        let alarm_pointer = Arc::as_ptr(&alarm).cast_mut().cast();
-        // SAFETY: the context is open, and the alarm outlives the queue pair.
+        let alarm_pointer = Arc::as_ptr(&fatal_event).cast_mut().cast();
+        // SAFETY: the context is open, and the fatal_event outlives the queue pair.
         unsafe {
             let create = |inline_bytes| {
                 let mut attributes = ibv_qp_init_attr {
@@ -123,7 +131,7 @@ impl QueuePair {
                 context: context.clone(),
                 raw,
                 completions,
-                alarm,
+                fatal_event,
                 users: Some(users),
                 inline_bytes,
                 post_send,
@@ -143,8 +151,8 @@ impl QueuePair {
         len.wrapping_sub(1) < self.inline_bytes
     }
 
-    pub fn alarm(&self) -> &Alarm {
-        &self.alarm
+    pub fn fatal_event(&self) -> &FatalEvent {
+        &self.fatal_event
     }
 
     pub fn modify(&self, mut attributes: ibv_qp_attr, mask: u32) -> io::Result<()> {
@@ -156,7 +164,7 @@ impl QueuePair {
 
     /// The sequence number that it expects next, which moves with every packet and not only with
     /// whole writes.
-    pub fn next_packet(&self) -> Option<u32> {
+    pub fn rq_psn(&self) -> Option<u32> {
         let (query, mut attributes) = (self.context.verbs.ibv_query_qp?, ibv_qp_attr::default());
         // SAFETY: the queue pair is alive.
         let result = unsafe {
@@ -253,7 +261,7 @@ impl Drop for QueuePair {
         };
         if let Err(cause) = result {
             // An event may yet name the queue that is left.
-            std::mem::forget(self.alarm.clone());
+            std::mem::forget(self.fatal_event.clone());
             log::warn!("{} cannot destroy a queue: {cause}", self.context.name());
         }
     }

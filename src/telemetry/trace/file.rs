@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::error::{Error, Result};
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::telemetry::report::Process;
 
 /// It holds the longest event several times.
@@ -31,7 +31,7 @@ pub enum Ring {
 pub struct TraceFile {
     path: PathBuf,
     /// `None` once a write has failed.
-    file: Option<Private<File>>,
+    file: Option<CloseOnFork<File>>,
     rings: [Blocks; 2],
     /// The last event, which names the process, and the end of the array.
     closing: String,
@@ -65,7 +65,7 @@ impl TraceFile {
         ) + "\n";
         let create = || {
             fs::create_dir_all(directory)?;
-            let file = Private::adopt(File::create_new(&path)?);
+            let file = CloseOnFork::adopt(File::create_new(&path)?);
             file.write_all_at(format!("{OPENING}{closing}").as_bytes(), 0)?;
             io::Result::Ok(file)
         };

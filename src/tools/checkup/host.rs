@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{Finding, Port, Severity, Topic, ports};
 use crate::device::rdma::{self, Survey};
-use crate::device::{interface, omission};
+use crate::device::{interface, skipped};
 use crate::error::Result;
 use crate::protocol::info::is_link_local;
 use crate::settings::Settings;
@@ -95,7 +95,7 @@ impl Host {
             return Ok(());
         }
         let unasked = (survey.passed_over.iter()).filter(|it| !it.reason.is_filter());
-        let losses = omission::explain(unasked).into_iter();
+        let losses = skipped::explain(unasked).into_iter();
         findings.extend(losses.map(|loss| Topic::Rdma.warning(format!("passing over {loss}"))));
         findings.extend(idle_entries(&adapters, settings));
         self.ports = ports::examine(&survey.devices, settings, findings);

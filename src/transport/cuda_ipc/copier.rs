@@ -227,7 +227,7 @@ fn copy(batch: &[Transfer], held: &Held) {
         let outcome = unsafe { group[0].mapping.stager().copy_across(group, &is_permitted) };
         for transfer in group
             .iter()
-            .filter(|it| outcome.is_err() || it.is_void.get())
+            .filter(|it| outcome.is_err() || it.is_revoked.get())
         {
             if let Some((stream, _)) = &held[transfer.tag] {
                 stream.fail(outcome.clone().err().unwrap_or_else(Error::source_revoked));

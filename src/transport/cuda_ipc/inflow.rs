@@ -79,11 +79,11 @@ impl Inflow {
                 len: chunk.len,
                 polled: claim.place.polled,
                 tag,
-                is_void: false.into(),
+                is_revoked: false.into(),
             };
             // SAFETY: the claim keeps the buffer's request in flight.
             let stager = unsafe { Region::of(&claim.place) }.and_then(Region::stager);
-            match stager.is_some_and(|stager| transfer.suits(stager)) {
+            match stager.is_some_and(|stager| transfer.can_copy_directly(stager)) {
                 true => batch.transfers.push(transfer),
                 false => self.relay(&transfer, &claim.place)?,
             }
@@ -117,7 +117,7 @@ impl Inflow {
                 return Err(Error::source_revoked());
             }
             // SAFETY: a claim covers the place.
-            unsafe { memory::fill(place, offset, bytes) }?;
+            unsafe { memory::write_buffer(place, offset, bytes) }?;
         }
         Ok(())
     }

@@ -19,7 +19,7 @@ use self::pull::Permit;
 use self::ring::{End, Signpost};
 use crate::error::{Error, Result};
 use crate::protocol::{EAGER_LIMIT, Striping};
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::resident;
 use crate::sys::shared::SharedMemory;
 use crate::sys::socket::{Received, Socket};
@@ -75,7 +75,7 @@ pub fn striping() -> Striping {
 
 impl Channel {
     /// At the sender. Returns the descriptor to pass too.
-    pub fn create(is_control: bool) -> Result<(Self, Private<OwnedFd>)> {
+    pub fn create(is_control: bool) -> Result<(Self, CloseOnFork<OwnedFd>)> {
         let created = SharedMemory::create(Self::bytes(is_control));
         let (memory, fd) = created.map_err(|cause| Error::os("create shared memory", cause))?;
         let (mut this, permit) = (Self::new(memory, is_control, true), Permit::new()?);

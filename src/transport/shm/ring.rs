@@ -7,7 +7,7 @@ use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-use crate::sys::shared::{copy_past_cache, copy_shared};
+use crate::sys::shared::{copy_non_temporal, copy_shared};
 
 /// The other end is told after this many bytes, so that both copy at once.
 const SLICE_BYTES: usize = 32 << 10;
@@ -98,7 +98,9 @@ impl End {
                         (part.iov_base.cast::<u8>().add(done), self.bytes.add(offset));
                     match self.lead {
                         0 => copy_shared(shared, own, count),
-                        _ if part.iov_len >= UNCACHED_BYTES => copy_past_cache(own, shared, count),
+                        _ if part.iov_len >= UNCACHED_BYTES => {
+                            copy_non_temporal(own, shared, count)
+                        }
                         _ => copy_shared(own, shared, count),
                     }
                 }

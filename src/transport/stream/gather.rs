@@ -3,7 +3,7 @@
 
 use super::targets::Claim;
 use crate::error::Result;
-use crate::memory::{self, FILL_ALL_BYTES};
+use crate::memory::{self, MAX_SCATTER_BYTES};
 use crate::protocol::EAGER_LIMIT;
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ impl Gather {
     }
 
     pub fn has_room(&self, claim: &Claim) -> bool {
-        self.bytes.len() + claim.chunk.len as usize <= FILL_ALL_BYTES
+        self.bytes.len() + claim.chunk.len as usize <= MAX_SCATTER_BYTES
     }
 
     /// Keeps the chunk if `read` can supply its bytes.
@@ -41,7 +41,7 @@ impl Gather {
     pub fn land(&mut self) -> Result<impl Iterator<Item = Claim>> {
         let places = self.claims.iter().map(|claim| &claim.place);
         // SAFETY: each claim covers its place.
-        let filled = unsafe { memory::fill_all(places, &self.bytes) };
+        let filled = unsafe { memory::scatter_to_gpu(places, &self.bytes) };
         self.bytes.clear();
         let claims = self.claims.drain(..);
         filled.map(|()| claims)

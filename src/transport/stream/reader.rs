@@ -178,7 +178,7 @@ impl Reader {
                     available => available,
                 };
                 // SAFETY: the claim covers these bytes.
-                unsafe { memory::fill(&claim.place, done, &bytes[..count]) }?;
+                unsafe { memory::write_buffer(&claim.place, done, &bytes[..count]) }?;
                 self.start += count;
                 if count < left {
                     self.body = Some((claim, done + count));
@@ -278,7 +278,7 @@ impl Reader {
             let bytes = &mut self.pulled[..PULLED_BYTES.min(len - offset)];
             read(from.wrapping_add(offset as u64), bytes)?;
             // SAFETY: the claim covers these bytes.
-            unsafe { memory::fill(place, offset, bytes) }?;
+            unsafe { memory::write_buffer(place, offset, bytes) }?;
         }
         Ok(Some(claim))
     }

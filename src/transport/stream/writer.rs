@@ -139,7 +139,7 @@ impl Writer {
             *start = sent;
             copy.resize(STAGED_BYTES.min(source.len as usize - sent), 0);
             // SAFETY: the promise made to the path that was given the piece.
-            unsafe { memory::fetch(source, sent, copy) }?;
+            unsafe { memory::read_gpu_buffer(source, sent, copy) }?;
         }
         let unsent = [&header[self.written - sent..], &copy[sent - *start..]];
         let parts = unsent.map(|bytes| part(bytes.as_ptr() as u64, bytes.len()));

@@ -68,7 +68,7 @@ impl Offering {
             .try_into()
             .unwrap_or(u32::MAX);
         let adaptive_above = if adaptive { threshold } else { u32::MAX };
-        let (detail, longest) = (end.describe(answer), end.address.longest_write);
+        let (detail, longest) = (end.describe(answer), end.address.max_message_bytes);
         let (ring, splits) = (end.pages.map(GrantRing::new), settings.ib_split_data);
         let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
         let path = VerbsSend::new(queues, ring, adaptive_above, longest, splits);

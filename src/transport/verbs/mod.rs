@@ -152,9 +152,9 @@ impl Queue {
     fn check_alarms(&self) -> Result<()> {
         match self
             .pair
-            .alarm()
+            .fatal_event()
             .get()
-            .or_else(|| self.port.adapter.alarm.get())
+            .or_else(|| self.port.adapter.fatal_event.get())
         {
             Some(&(what, scope)) if self.heeds_alarms => Err(self.alarmed(what).scoped(scope)),
             _ => Ok(()),

@@ -318,7 +318,7 @@ impl RecvPath for VerbsRecv {
     }
 
     fn psn_query(&self) -> Option<u32> {
-        let add = |sum: u32, inlet: &Inlet| Some(sum.wrapping_add(inlet.queue.pair.next_packet()?));
+        let add = |sum: u32, inlet: &Inlet| Some(sum.wrapping_add(inlet.queue.pair.rq_psn()?));
         self.inlets.iter().try_fold(0, add)
     }
 

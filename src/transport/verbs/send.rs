@@ -108,7 +108,7 @@ impl VerbsSend {
         }
     }
 
-    pub fn longest_write(&self) -> u32 {
+    pub fn max_message_bytes(&self) -> u32 {
         self.longest
     }
 

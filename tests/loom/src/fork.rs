@@ -21,15 +21,15 @@ impl<T: Default> PerProcess<T> {
     }
 }
 
-pub struct Private<T>(T);
+pub struct CloseOnFork<T>(T);
 
-impl<T> Private<T> {
+impl<T> CloseOnFork<T> {
     pub fn adopt(inner: T) -> Self {
         Self(inner)
     }
 }
 
-impl<T> Deref for Private<T> {
+impl<T> Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {

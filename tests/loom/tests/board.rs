@@ -1,6 +1,6 @@
-//! The edition by which `braid status` tells a whole report from one that is being written.
+//! The sequence by which `braid status` tells a whole report from one that is being written.
 
-#[path = "../../../src/telemetry/board.rs"]
+#[path = "../../../src/telemetry/report_file.rs"]
 #[allow(dead_code)]
 mod board;
 
@@ -32,21 +32,21 @@ mod sys {
         use std::fs::File;
         use std::io;
 
-        use super::fork::Private;
+        use super::fork::CloseOnFork;
 
-        pub fn reading_end() -> io::Result<Private<File>> {
-            File::open("/dev/null").map(Private::adopt)
+        pub fn pipe_reader() -> io::Result<CloseOnFork<File>> {
+            File::open("/dev/null").map(CloseOnFork::adopt)
         }
 
-        pub fn memory_file(_: &std::ffi::CStr) -> io::Result<Private<File>> {
-            reading_end()
+        pub fn memory_file(_: &std::ffi::CStr) -> io::Result<CloseOnFork<File>> {
+            pipe_reader()
         }
     }
 }
 
 use std::{model, models, thread};
 
-use board::{Board, Header};
+use board::{ReportFile, Header};
 
 fn main() {
     let models = models![
@@ -64,12 +64,12 @@ fn report(words: u8) -> Vec<u8> {
 
 fn read_while_posting(earlier: Option<u8>, later: u8) {
     model::share_files();
-    let mut board = Board::new(&runtime::Handle).unwrap();
+    let mut board = ReportFile::new(&runtime::Handle).unwrap();
     if let Some(words) = earlier {
         board.post(&report(words)).unwrap();
     }
     let rank = thread::spawn(move || board.post(&report(later)).unwrap());
-    let file = sys::shared::reading_end().unwrap();
+    let file = sys::shared::pipe_reader().unwrap();
     let read = || Header::read(&file)?.report(&file).unwrap();
     if let Some(read) = read() {
         let is_known = read == report(later) || Some(read) == earlier.map(report);

@@ -6,7 +6,7 @@ mod ring;
 
 mod sys {
     pub mod shared {
-        pub use std::ptr::copy_nonoverlapping as copy_past_cache;
+        pub use std::ptr::copy_nonoverlapping as copy_non_temporal;
         pub use std::ptr::copy_nonoverlapping as copy_shared;
     }
 }

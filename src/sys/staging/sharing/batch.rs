@@ -33,7 +33,7 @@ pub struct Transfer {
     /// For the caller.
     pub tag: usize,
     /// Set if its source was taken back. Its destination then holds anything, unless it is polled.
-    pub is_void: Cell<bool>,
+    pub is_revoked: Cell<bool>,
 }
 
 /// Valid for as long as the context that it was made in.
@@ -57,7 +57,7 @@ struct Run<'a> {
 impl Transfer {
     /// Otherwise it must pass through the host. Without MPS a kernel of ours waits for a time
     /// slice, which between two GPUs is not worth it.
-    pub fn suits(&self, destination: &Arc<Stager>) -> bool {
+    pub fn can_copy_directly(&self, destination: &Arc<Stager>) -> bool {
         Arc::ptr_eq(self.mapping.stager(), destination) && (self.mapping.is_near || !self.polled)
     }
 }
@@ -72,7 +72,7 @@ impl Stager {
     /// after it is read, and so before it lands where it is polled.
     ///
     /// # Safety
-    /// The caller may write each destination, and each transfer [suits](Transfer::suits) this stager.
+    /// The caller may write each destination, and each transfer [can_copy_directly](Transfer::can_copy_directly) this stager.
     pub unsafe fn copy_across(
         &self,
         transfers: &[Transfer],
@@ -83,7 +83,7 @@ impl Stager {
             held[index] = transfer
                 .mapping
                 .hold()
-                .inspect_err(|_| transfer.is_void.set(true))
+                .inspect_err(|_| transfer.is_revoked.set(true))
                 .ok();
         }
         let (batcher, kernel) = (self.batcher()?, self.kernel()?);
@@ -229,9 +229,9 @@ impl Run<'_> {
     }
 
     fn still_counts(&self, transfer: &Transfer) -> bool {
-        let is_void = transfer.is_void.get() || !(self.is_permitted)(transfer);
-        transfer.is_void.set(is_void);
-        !is_void
+        let is_revoked = transfer.is_revoked.get() || !(self.is_permitted)(transfer);
+        transfer.is_revoked.set(is_revoked);
+        !is_revoked
     }
 }
 

@@ -6,24 +6,24 @@ use std::os::fd::{FromRawFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
-use super::Loan;
+use super::LocalExport;
 use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid, attempt};
-use super::loan::Token;
+use super::local::Token;
 use crate::error::{Error, Result};
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::gpu::{self, Residence};
 use crate::sys::staging::Stager;
 use crate::sys::staging::context::Entered;
 use crate::sys::staging::driver::Place;
 
 pub struct Export {
-    pub description: Description,
-    /// Set if [`Description::has_descriptor`].
-    pub descriptor: Option<Private<OwnedFd>>,
+    pub description: ExportInfo,
+    /// Set if [`ExportInfo::has_descriptor`].
+    pub descriptor: Option<CloseOnFork<OwnedFd>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Description {
+pub struct ExportInfo {
     pub(super) gpu: Uuid,
     /// The whole allocation, in its owner's addresses.
     pub(super) extent: Range<u64>,
@@ -39,7 +39,7 @@ pub(super) enum Method {
     Direct(Token),
 }
 
-impl Description {
+impl ExportInfo {
     pub fn has_descriptor(&self) -> bool {
         matches!(self.method, Method::Descriptor)
     }
@@ -78,7 +78,7 @@ impl Stager {
             Some(_) => (Method::Legacy(legacy_handle(&cuda, extent.start)?), None),
             None => (Method::Descriptor, Some(descriptor(&cuda, extent.start)?)),
         };
-        let description = Description {
+        let description = ExportInfo {
             gpu: calls.uuid_of(&cuda, place.device)?,
             identity: gpu::allocation_at(range.start).and_then(|it| it.id),
             extent,
@@ -91,12 +91,16 @@ impl Stager {
     }
 
     /// Like [`Stager::export`], for this very process. The token must be random.
-    pub fn lend(&self, range: &Range<u64>, token: Token) -> Result<(Export, Loan)> {
+    pub fn export_locally(
+        &self,
+        range: &Range<u64>,
+        token: Token,
+    ) -> Result<(Export, LocalExport)> {
         let cuda = self.context.enter()?;
         let place = shareable_place(&cuda, range)?;
         let loan = self.loans.lend(range.clone(), place, token);
         let export = Export {
-            description: Description {
+            description: ExportInfo {
                 gpu: Calls::get(&cuda)?.uuid_of(&cuda, place.device)?,
                 extent: range.clone(),
                 identity: None,
@@ -124,7 +128,7 @@ fn legacy_handle(cuda: &Entered, base: u64) -> Result<LegacyHandle> {
     attempt(cuda, "export a buffer", code, "take it from ncclMemAlloc").map(|()| handle)
 }
 
-fn descriptor(cuda: &Entered, base: u64) -> Result<Private<OwnedFd>> {
+fn descriptor(cuda: &Entered, base: u64) -> Result<CloseOnFork<OwnedFd>> {
     const FIX: &str = "take it from ncclMemAlloc, or create it with the POSIX handle type";
     let (calls, mut handle, mut fd): (_, u64, c_int) = (Calls::get(cuda)?, 0, -1);
     // SAFETY: the outputs are live variables, and for this type of handle the driver writes one
@@ -136,6 +140,6 @@ fn descriptor(cuda: &Entered, base: u64) -> Result<Private<OwnedFd>> {
         (calls.release)(handle);
         attempt(cuda, "export a buffer", code, FIX)?;
         libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
-        Ok(Private::adopt(OwnedFd::from_raw_fd(fd)))
+        Ok(CloseOnFork::adopt(OwnedFd::from_raw_fd(fd)))
     }
 }

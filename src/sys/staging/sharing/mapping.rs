@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLockReadGuard};
 use super::Export;
 use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid, attempt};
 use super::export::Method;
-use super::loan::Lent;
+use super::local::Lent;
 use crate::error::{Error, Result};
 use crate::sys::staging::Stager;
 use crate::sys::staging::context::Entered;

@@ -3,13 +3,13 @@
 mod batch;
 mod calls;
 mod export;
-mod loan;
+mod local;
 mod mapping;
 
 pub(super) use batch::Batcher;
 pub use batch::{MAX_TRANSFERS, Transfer};
-pub use export::{Description, Export};
-pub use loan::Loan;
-pub(super) use loan::Loans;
+pub use export::{Export, ExportInfo};
+pub(super) use local::Loans;
+pub use local::LocalExport;
 pub use mapping::Mapping;
 pub(super) use mapping::Mappings;

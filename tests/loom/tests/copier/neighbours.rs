@@ -31,7 +31,7 @@ pub mod sys {
     pub use braid_loom::{epoll, process};
 
     pub mod shared {
-        pub use std::ptr::copy_nonoverlapping as copy_past_cache;
+        pub use std::ptr::copy_nonoverlapping as copy_non_temporal;
         pub use std::ptr::copy_nonoverlapping as copy_shared;
     }
 
@@ -49,7 +49,7 @@ pub mod sys {
         pub struct Transfer {
             pub mapping: Mapping,
             pub tag: usize,
-            pub is_void: Cell<bool>,
+            pub is_revoked: Cell<bool>,
         }
 
         impl Mapping {
@@ -167,11 +167,11 @@ pub mod inflow {
             match frame {
                 GARBAGE => Err(Error::violation("garbage")),
                 CHUNK => {
-                    let (mapping, is_void) = (Mapping(self.host.clone()), false.into());
+                    let (mapping, is_revoked) = (Mapping(self.host.clone()), false.into());
                     batch.transfers.push(Transfer {
                         mapping,
                         tag,
-                        is_void,
+                        is_revoked,
                     });
                     Ok(true)
                 }

@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use super::report::Report;
 use crate::runtime::{Edges, Handle, Watch};
 use crate::sys::epoll::READABLE;
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::shared;
 
 pub const FILE_NAME: &CStr = c"braid-report";
@@ -24,12 +24,12 @@ const VERSION: u32 = 1;
 const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 const MAX_REPORT_BYTES: u64 = 64 << 20;
 
-pub struct Board {
+pub struct ReportFile {
     // Before the pipe, so that it is dropped first.
     _watch: Watch,
     edges: Edges,
-    doorbell: Private<File>,
-    file: Private<File>,
+    doorbell: CloseOnFork<File>,
+    file: CloseOnFork<File>,
     header: Header,
 }
 
@@ -41,13 +41,13 @@ pub struct Header {
     /// The pipe's descriptor.
     pub doorbell: u32,
     /// Grows by two with each report, and is odd while one is written.
-    pub edition: u64,
+    pub sequence: u64,
     len: u64,
 }
 
-impl Board {
+impl ReportFile {
     pub fn new(runtime: &Handle) -> io::Result<Self> {
-        let (doorbell, file) = (shared::reading_end()?, shared::memory_file(FILE_NAME)?);
+        let (doorbell, file) = (shared::pipe_reader()?, shared::memory_file(FILE_NAME)?);
         let (_watch, edges) = runtime.watch(doorbell.as_raw_fd(), READABLE)?;
         let header = Header {
             version: VERSION,
@@ -73,16 +73,16 @@ impl Board {
 
     pub fn post(&mut self, report: &Report) -> io::Result<()> {
         let body = postcard::to_stdvec(report).map_err(io::Error::other)?;
-        self.header.edition |= 1;
+        self.header.sequence |= 1;
         self.write_header()?;
         // The kernel copies with no lock against readers, and in no set order. So the length, like
-        // the body, changes only while the edition is odd.
+        // the body, changes only while the sequence is odd.
         fence(Release);
         self.header.len = body.len() as u64;
         self.write_header()?;
         self.file.write_all_at(&body, HEADER_BYTES)?;
         fence(Release);
-        self.header.edition += 1;
+        self.header.sequence += 1;
         self.write_header()
     }
 
@@ -98,14 +98,14 @@ pub fn device() -> io::Result<u64> {
 
 impl Header {
     /// `None` until the first report is begun.
-    pub fn read(board: &File) -> Option<Self> {
+    pub fn read(report_file: &File) -> Option<Self> {
         let mut header = Self::new_zeroed();
-        board.read_exact_at(header.as_mut_bytes(), 0).ok()?;
+        report_file.read_exact_at(header.as_mut_bytes(), 0).ok()?;
         Some(header)
     }
 
     /// `None` if that report is not whole, or has been replaced.
-    pub fn report(&self, board: &File) -> Result<Option<Report>, &'static str> {
+    pub fn report(&self, report_file: &File) -> Result<Option<Report>, &'static str> {
         const DAMAGED: &str = "its report is damaged";
         if self.version != VERSION {
             return Err("it runs another release of Braid; use that release's command");
@@ -115,9 +115,9 @@ impl Header {
         }
         let mut body = vec![0; self.len as usize];
         fence(Acquire);
-        let was_read = board.read_exact_at(&mut body, HEADER_BYTES).is_ok();
+        let was_read = report_file.read_exact_at(&mut body, HEADER_BYTES).is_ok();
         fence(Acquire);
-        if self.edition % 2 == 1 || Self::read(board) != Some(*self) {
+        if self.sequence % 2 == 1 || Self::read(report_file) != Some(*self) {
             return Ok(None);
         }
         let report = postcard::from_bytes(&body).ok().filter(|_| was_read);

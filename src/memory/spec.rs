@@ -6,20 +6,20 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use super::Access;
 use super::pin::Pinning;
 use crate::error::{Error, Result};
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::gpu::{self, Residence};
 use crate::sys::verbs::Source;
 
 /// Memory as the host describes it.
-pub struct Offer {
+pub struct MemorySpec {
     pub range: Range<u64>,
-    pub said_to_be_gpu: bool,
+    pub declared_on_gpu: bool,
     pub source: Source,
     /// Stands in for an allocation's id where the GPU driver has none, so that links share pins.
     pub identity: Option<u64>,
 }
 
-impl Offer {
+impl MemorySpec {
     pub fn range_of(start: u64, len: u64) -> Result<Range<u64>> {
         let end = start
             .checked_add(len)
@@ -35,11 +35,12 @@ impl Offer {
     /// A descriptor of our own, with its offset. Without one, a standby adapter is offered the address.
     ///
     /// # Safety
-    /// A descriptor in the offer is open.
-    pub unsafe fn keep_dma_buf(&self, exports: bool) -> Option<(Private<OwnedFd>, u64)> {
+    /// A descriptor in the spec is open.
+    pub unsafe fn keep_dma_buf(&self, exports: bool) -> Option<(CloseOnFork<OwnedFd>, u64)> {
         if let Source::DmaBuf { fd, offset } = self.source {
             // SAFETY: the caller's promise.
-            let copy = Private::open(|| unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned());
+            let copy =
+                CloseOnFork::open(|| unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned());
             return Some((copy.ok()?, offset));
         }
         // A later export would find no CUDA context, and might wait for the host's kernel.
@@ -58,7 +59,7 @@ impl Offer {
                 Some(Residence::Device | Residence::Managed) => true,
                 // NCCL calls every user buffer GPU memory. Only CUDA can tell us better.
                 Some(Residence::Pinned) if !gpu::is_hip() => false,
-                _ => self.said_to_be_gpu && !range.is_empty(),
+                _ => self.declared_on_gpu && !range.is_empty(),
             },
             managed: residence == Some(Residence::Managed),
             allocation: (allocation.and_then(|first| first.id).filter(is_whole)).or(self.identity),

@@ -11,7 +11,7 @@ use crate::sys::verbs::bindings::*;
 pub const CHECK_THE_CABLE: &str = "check its cable and switch port";
 const DEVICE_FILES: &str = "/dev/infiniband";
 
-pub struct Omission {
+pub struct Skipped {
     /// Of an adapter, or `ADAPTER:PORT`.
     pub name: String,
     pub reason: Reason,
@@ -103,9 +103,9 @@ impl fmt::Display for Reason {
 }
 
 /// Each reason once, after the names that it holds for.
-pub fn explain<'a>(omissions: impl IntoIterator<Item = &'a Omission>) -> Vec<String> {
+pub fn explain<'a>(skipped: impl IntoIterator<Item = &'a Skipped>) -> Vec<String> {
     let mut groups = Vec::<(&Reason, Vec<&str>)>::new();
-    for Omission { name, reason } in omissions {
+    for Skipped { name, reason } in skipped {
         match groups.iter_mut().find(|group| group.0 == reason) {
             Some((_, names)) => names.push(name),
             None => groups.push((reason, vec![name])),

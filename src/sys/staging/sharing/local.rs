@@ -17,7 +17,7 @@ pub type Token = [u8; 16];
 pub struct Loans(Mutex<HashMap<Token, Arc<Lent>>>);
 
 /// Dropping it takes the memory back.
-pub struct Loan {
+pub struct LocalExport {
     loans: Arc<Loans>,
     token: Token,
 }
@@ -29,7 +29,12 @@ pub(super) struct Lent {
 }
 
 impl Loans {
-    pub(super) fn lend(self: &Arc<Self>, range: Range<u64>, place: Place, token: Token) -> Loan {
+    pub(super) fn lend(
+        self: &Arc<Self>,
+        range: Range<u64>,
+        place: Place,
+        token: Token,
+    ) -> LocalExport {
         let is_open = RwLock::new(true);
         let lent = Arc::new(Lent {
             range,
@@ -38,7 +43,7 @@ impl Loans {
         });
         self.0.lock().insert(token, lent);
         let loans = self.clone();
-        Loan { loans, token }
+        LocalExport { loans, token }
     }
 
     pub(super) fn find(&self, token: &Token) -> Result<Arc<Lent>> {
@@ -58,7 +63,7 @@ impl Lent {
     }
 }
 
-impl Drop for Loan {
+impl Drop for LocalExport {
     fn drop(&mut self) {
         let lent = self.loans.0.lock().remove(&self.token);
         if let Some(lent) = lent {
