@@ -226,8 +226,8 @@ impl Pair {
                 .routes
                 .iter()
                 .filter(|it| it.outbound == route.outbound);
-            let best = others.filter(|it| it.works).map(|it| it.demerit).min();
-            route.problem.is_some() && best.is_some_and(|best| best > route.demerit)
+            let best = others.filter(|it| it.works).map(|it| it.penalty).min();
+            route.problem.is_some() && best.is_some_and(|best| best > route.penalty)
         };
         let (local, remote) = (&self.local, &self.remote);
         Some(format!(
