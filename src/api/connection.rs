@@ -141,7 +141,7 @@ impl Connection {
     /// The error that a flush would give, or what has ended the connection. It does not wait.
     pub fn check(&self) -> Result<()> {
         self.session
-            .trouble()
+            .first_error()
             .map_or(Ok(()), |failure| Err(failure.into()))
     }
 
@@ -192,17 +192,17 @@ impl Connection {
         src: &RemoteMemory,
         pieces: &[Piece],
     ) -> Result<Vec<WorkRequest>> {
-        let order = |(index, piece)| {
+        let request = |(index, piece)| {
             (self.read_request(src, piece))
                 .map_err(|error| error.context(format_args!("piece {index}")))
         };
-        pieces.iter().enumerate().map(order).collect()
+        pieces.iter().enumerate().map(request).collect()
     }
 
     /// Starts nothing if the time is up before there is room.
     pub(super) fn start_within(
         &self,
-        orders: impl IntoIterator<Item = WorkRequest>,
+        requests: impl IntoIterator<Item = WorkRequest>,
         timeout: &mut Timeout,
     ) -> Result<()> {
         let session = &self.session;
@@ -213,12 +213,12 @@ impl Connection {
                 return Err(Error::timeout("room on the connection", timeout));
             }
         }
-        session.submit(orders)?;
+        session.submit(requests)?;
         Ok(())
     }
 
-    fn start(&self, orders: impl IntoIterator<Item = WorkRequest>) -> Result<()> {
-        self.start_within(orders, &mut Timeout::new(Duration::MAX))
+    fn start(&self, requests: impl IntoIterator<Item = WorkRequest>) -> Result<()> {
+        self.start_within(requests, &mut Timeout::new(Duration::MAX))
     }
 
     fn slice(&self, memory: &Memory, offset: usize, size: usize) -> Result<LocalSlice> {

@@ -19,8 +19,8 @@ use crate::sys::fork::Origin;
 const SPIN_TIME: Duration = Duration::from_micros(100);
 
 pub trait Work: Send + 'static {
-    /// Must not wait. The waker asks for another turn.
-    fn turn(&mut self, waker: &Waker) -> Activity;
+    /// Must not wait. The waker asks for another poll.
+    fn poll(&mut self, waker: &Waker) -> Activity;
 }
 
 pub struct ProgressCell<W> {
@@ -46,19 +46,19 @@ impl<W: Work> ProgressCell<W> {
         Self { shared, origin }
     }
 
-    pub fn look<T>(&self, look: impl FnOnce(&W) -> T) -> Result<T> {
+    pub fn read<T>(&self, look: impl FnOnce(&W) -> T) -> Result<T> {
         self.locked(|work| look(work))
     }
 
-    /// A turn follows.
-    pub fn change<T>(&self, change: impl FnOnce(&mut W) -> T) -> Result<T> {
+    /// A poll follows.
+    pub fn update<T>(&self, change: impl FnOnce(&mut W) -> T) -> Result<T> {
         let outcome = self.locked(change)?;
         self.shared.changed.notify(usize::MAX);
         self.shared.waker.schedule();
         Ok(outcome)
     }
 
-    /// Blocks until `look` finds something after a change or a turn, or the time is up.
+    /// Blocks until `look` finds something after a change or a poll, or the time is up.
     pub fn wait<T>(
         &self,
         timeout: &mut Timeout,
@@ -67,7 +67,7 @@ impl<W: Work> ProgressCell<W> {
         let began = Instant::now();
         loop {
             let notified = (began.elapsed() >= SPIN_TIME).then(|| self.shared.changed.listen());
-            if let Some(found) = self.look(&look)? {
+            if let Some(found) = self.read(&look)? {
                 return Ok(Some(found));
             }
             let Some(sleep) = timeout.next_sleep() else {
@@ -100,9 +100,9 @@ impl<W> Drop for ProgressCell<W> {
 }
 
 impl<W: Work> Progress for Shared<W> {
-    fn run(self: Arc<Self>) -> Activity {
+    fn poll(self: Arc<Self>) -> Activity {
         let waker = Waker::from(self.waker.clone());
-        let activity = self.work.lock().as_mut().map(|work| work.turn(&waker));
+        let activity = self.work.lock().as_mut().map(|work| work.poll(&waker));
         if activity == Some(Activity::Progressed) {
             self.changed.notify(usize::MAX);
         }

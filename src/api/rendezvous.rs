@@ -20,10 +20,10 @@ use crate::sys::fork::PerProcess;
 
 /// A send may have to set its connection up, however briefly the application waits for receives.
 const SHORTEST_SEND_TIMEOUT: Duration = Duration::from_secs(30);
-const LOOK_PAUSE: Duration = Duration::from_millis(2);
+const POLL_PAUSE: Duration = Duration::from_millis(2);
 
 /// The nodes that listen for the ids which this process has made and not yet joined.
-static HOSTS: PerProcess<Mutex<HashMap<UniqueId, Arc<Domain>>>> = PerProcess::new();
+static LISTENERS: PerProcess<Mutex<HashMap<UniqueId, Arc<Domain>>>> = PerProcess::new();
 
 /// Where a job meets. One rank makes it, and the application carries it to the others, as bytes or
 /// as text. Whoever has it can join the job.
@@ -45,7 +45,7 @@ impl UniqueId {
     pub fn new() -> Result<Self> {
         let domain = Domain::new(engine()?, 0, KeyScheme::Random)?;
         let id = Self::of(&domain);
-        HOSTS.get().lock().insert(id, domain);
+        LISTENERS.get().lock().insert(id, domain);
         Ok(id)
     }
 
@@ -117,15 +117,15 @@ impl Rendezvous {
         timeout: &mut Timeout,
     ) -> Result<Self> {
         check_job(rank, size)?;
-        let own = HOSTS.get().lock().remove(id);
+        let own = LISTENERS.get().lock().remove(id);
         let (domain, ids) = match own {
             Some(domain) => {
-                let ids = host(&domain, rank, size, timeout)?;
+                let ids = join_as_root(&domain, rank, size, timeout)?;
                 (domain, ids)
             }
             None => {
                 let domain = Domain::new(engine()?, 0, KeyScheme::Random)?;
-                let ids = visit(&domain, id, rank, size, timeout)?;
+                let ids = join_as_member(&domain, id, rank, size, timeout)?;
                 (domain, ids)
             }
         };
@@ -182,24 +182,26 @@ impl Bootstrap for Rendezvous {
 }
 
 /// Hears from every other rank, and tells each of them all ids. They learn of a failure too.
-fn host(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
+fn join_as_root(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
     let ids = gather(domain, rank, size, timeout);
     domain.end_joining();
     let answer = postcard::to_stdvec(&ids.as_ref().map_err(Error::to_string));
-    let (answer, guests) = (answer.expect("it is plain data"), guests(domain));
-    for guest in &guests {
+    let (answer, joining_sessions) = (answer.expect("it is plain data"), joining_sessions(domain));
+    for session in &joining_sessions {
         // One that has left is missed at the next collective call.
-        let _ = guest.send_oob(OobTopic::Joining.into(), &answer);
+        let _ = session.send_oob(OobTopic::Joining.into(), &answer);
     }
     let ids = ids?;
     let timeout = &mut Timeout::new(timeout.limit().max(SHORTEST_SEND_TIMEOUT));
-    for guest in &guests {
-        if guest.await_sent(guest.watermark(), timeout).is_none() {
-            let what = format!("rank {} to take the list of ranks", guest.address.peer);
+    for session in &joining_sessions {
+        if session.await_sent(session.watermark(), timeout).is_none() {
+            let what = format!("rank {} to take the list of ranks", session.address.peer);
             return Err(Error::timeout(what, timeout));
         }
     }
-    guests.iter().for_each(|guest| guest.close(timeout));
+    joining_sessions
+        .iter()
+        .for_each(|session| session.close(timeout));
     Ok(ids)
 }
 
@@ -213,13 +215,13 @@ fn gather(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Resu
             let what = format!("{count} of {size} ranks to join, the first being rank {missing},");
             return Err(Error::timeout(what, timeout));
         }
-        thread::sleep(LOOK_PAUSE);
-        for guest in guests(domain)
+        thread::sleep(POLL_PAUSE);
+        for session in joining_sessions(domain)
             .into_iter()
             .filter(|it| heard.insert(it.address.peer))
         {
-            let peer = guest.address.peer;
-            let note = guest.recv_oob(OobTopic::Joining.into()).read();
+            let peer = session.address.peer;
+            let note = session.recv_oob(OobTopic::Joining.into()).read();
             let what = format!("rank {peer} to join");
             let note = Pending::new(what, async { Ok(note.await?) }).wait_within(timeout)?;
             let (its_size, id) = note.split_first_chunk().unwrap_or((&[0; 4], &[]));
@@ -242,13 +244,13 @@ fn gather(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Resu
     Ok(ids.iter().flatten().flat_map(UniqueId::to_bytes).collect())
 }
 
-fn guests(domain: &Domain) -> Vec<Arc<Session>> {
+fn joining_sessions(domain: &Domain) -> Vec<Arc<Session>> {
     let mut sessions = domain.sessions();
     sessions.retain(|session| session.address.purpose == Purpose::Joining);
     sessions
 }
 
-fn visit(
+fn join_as_member(
     domain: &Domain,
     id: &UniqueId,
     rank: Rank,

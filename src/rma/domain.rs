@@ -127,7 +127,7 @@ impl Drop for Domain {
             return;
         }
         let (table, linger) = (&self.parts.table, &mut Timeout::new(LINGER));
-        // The door stays open meanwhile: a session of ours may be waiting to be called back.
+        // The listener stays open meanwhile: a session of ours may be waiting to be called back.
         table.sessions().iter().for_each(|it| it.close(linger));
         table.close();
         table.sessions().iter().for_each(|it| it.close(linger));

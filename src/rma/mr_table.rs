@@ -13,10 +13,10 @@ use crate::protocol::Buffer;
 pub struct MrTable<L> {
     // First: nothing touches the regions once it is gone.
     pub link: L,
-    regions: HashMap<u64, Moored>,
+    regions: HashMap<u64, Mr>,
 }
 
-struct Moored(Arc<Region>);
+struct Mr(Arc<Region>);
 
 /// What the two ends of a link have in common.
 pub trait End {
@@ -81,7 +81,7 @@ impl<L: End> MrTable<L> {
                 handles.retain(|it| it.strong_count() > 0);
                 handles.push(handle);
             }
-            place.insert(Moored(region));
+            place.insert(Mr(region));
         }
         Ok(())
     }
@@ -105,7 +105,7 @@ impl<L: End> MrTable<L> {
     }
 }
 
-impl Drop for Moored {
+impl Drop for Mr {
     fn drop(&mut self) {
         self.0.deregister();
     }

@@ -29,7 +29,7 @@ struct Queue {
     unread: BTreeMap<u64, Vec<u8>>,
 }
 
-pub fn orders_for(topic: Topic, bytes: &[u8]) -> impl Iterator<Item = WorkRequest> {
+pub fn requests_for(topic: Topic, bytes: &[u8]) -> impl Iterator<Item = WorkRequest> {
     let count = bytes.len().div_ceil(OOB_FRAGMENT_BYTES).max(1);
     let mut pieces = bytes.chunks(OOB_FRAGMENT_BYTES);
     (1..=count).map(move |number| {

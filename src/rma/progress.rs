@@ -24,7 +24,7 @@ static RUNNING: PerProcess<Mutex<Weak<ProgressThread>>> = PerProcess::new();
 
 pub trait Progress: Send + Sync {
     /// Must not wait for a peer, nor hold the last reference to a [`Domain`](super::Domain).
-    fn run(self: Arc<Self>) -> Activity;
+    fn poll(self: Arc<Self>) -> Activity;
 }
 
 /// What a run of a chore came to, from the least urgent on.
@@ -155,14 +155,14 @@ impl ProgressWaker {
     /// `None` if it leaves the agent's list.
     fn run(&self) -> Option<Activity> {
         let chore = self.chore.upgrade()?;
-        let activity = chore.clone().run();
+        let activity = chore.clone().poll();
         if activity != Activity::Idle {
             return Some(activity);
         }
         // Either this second run sees the new work, or its raiser sees that we are not listed. A
         // plain store would not show us what that raiser had done.
         self.is_listed.swap(false, SeqCst);
-        Some(chore.run())
+        Some(chore.poll())
             .filter(|&activity| activity != Activity::Idle && !self.is_listed.swap(true, SeqCst))
     }
 }

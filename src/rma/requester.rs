@@ -1,4 +1,4 @@
-//! Our own commands, from the callers' orders to the owner's answers.
+//! Our own commands, from the callers' requests to the owner's answers.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -59,22 +59,22 @@ impl WorkRequest {
 }
 
 impl Requester {
-    /// Returns whether there were orders.
+    /// Returns whether there were requests.
     pub fn issue(&mut self, queue: &Mutex<SubmissionQueue>, tx: &mut Tx, rx: &mut Rx) -> bool {
         {
-            let orders = &mut queue.lock().orders;
-            let count = orders.len().min(MAX_OUTSTANDING - self.unanswered.len());
-            self.taken.extend(orders.drain(..count));
+            let requests = &mut queue.lock().requests;
+            let count = requests.len().min(MAX_OUTSTANDING - self.unanswered.len());
+            self.taken.extend(requests.drain(..count));
         }
-        let had_orders = !self.taken.is_empty();
+        let had_requests = !self.taken.is_empty();
         for order in self.taken.drain(..) {
             let awaited = send(order, tx, rx).unwrap_or_else(|error| {
-                tx.say(Record::Command(Command::Abandoned));
+                tx.push(Record::Command(Command::Abandoned));
                 Awaited::Abandoned(error)
             });
             self.unanswered.push_back(awaited);
         }
-        had_orders
+        had_requests
     }
 
     pub fn awaits_answer(&self) -> bool {
@@ -99,7 +99,7 @@ impl Requester {
         }
     }
 
-    /// The nak as the caller is to hear it.
+    /// The nak as the caller is to poll_pending it.
     pub fn on_denied(&mut self, sequence: Sequence, nak: Nak) -> Result<OpError> {
         let awaited = std::mem::replace(self.awaited(sequence)?, Awaited::Answer);
         Ok(match (awaited, nak) {
@@ -138,14 +138,14 @@ impl Requester {
 fn send(order: WorkRequest, tx: &mut Tx, rx: &mut Rx) -> Result<Awaited> {
     match order {
         WorkRequest::Write { from, to } => {
-            tx.say_with(Record::Command(Command::Write(to, from.size())), from)?;
+            tx.push_with_payload(Record::Command(Command::Write(to, from.size())), from)?;
         }
         WorkRequest::Read { from, to } => {
             rx.mrs.register(&to.window)?;
-            tx.say(Record::Command(Command::Read(from, to.size())));
+            tx.push(Record::Command(Command::Read(from, to.size())));
             return Ok(Awaited::Data(to));
         }
-        WorkRequest::Plain(command) => tx.say(Record::Command(command)),
+        WorkRequest::Plain(command) => tx.push(Record::Command(command)),
     }
     Ok(Awaited::Answer)
 }

@@ -66,12 +66,12 @@ impl Session {
         session
     }
 
-    /// Never waits, even for set-up. The orders stay together.
-    pub fn submit(&self, orders: impl IntoIterator<Item = WorkRequest>) -> Result<Watermark> {
+    /// Never waits, even for set-up. The requests stay together.
+    pub fn submit(&self, requests: impl IntoIterator<Item = WorkRequest>) -> Result<Watermark> {
         let mut queue = self.queue();
         let watermark = match &queue.failure {
             Some(error) => return Err(error.clone()),
-            None => queue.submit(orders),
+            None => queue.submit(requests),
         };
         drop(queue);
         self.waker.schedule();
@@ -105,8 +105,8 @@ impl Session {
     }
 
     /// A nak that has not been pardoned, or else what ended the session.
-    pub fn trouble(&self) -> Option<OpError> {
-        self.queue().trouble()
+    pub fn first_error(&self) -> Option<OpError> {
+        self.queue().first_error()
     }
 
     /// The latest command after the watermark's that failed of itself, even if that has been pardoned.
@@ -165,7 +165,7 @@ impl Session {
     /// Once this returns, the session does not touch the window. If it still would, it ends.
     pub(super) fn release(&self, window: &Arc<Window>, may_be_held: bool) {
         let mut io = self.io.lock();
-        let is_ordered = || self.queue().orders.iter().any(|it| it.holds(window));
+        let is_ordered = || self.queue().requests.iter().any(|it| it.holds(window));
         match &mut *io {
             Some(it) if may_be_held && (it.holds(window) || is_ordered()) => {
                 self.abort(&mut io, Error::deregistered_in_flight());
@@ -183,7 +183,7 @@ impl Session {
         }
     }
 
-    pub(super) fn stir(&self) {
+    pub(super) fn wake(&self) {
         if !self.origin.is_inherited() {
             self.waker.schedule();
         }
@@ -213,28 +213,28 @@ impl Session {
     /// Only once the links are gone: a caller who learns of the end may free its memory.
     fn record_end(&self, cause: Error) {
         let mut queue = self.queue();
-        queue.orders.clear();
+        queue.requests.clear();
         queue.failure.get_or_insert(cause);
         self.changed.notify(usize::MAX);
     }
 }
 
 impl Progress for Session {
-    fn run(self: Arc<Self>) -> Activity {
+    fn poll(self: Arc<Self>) -> Activity {
         let mut guard = self.io.lock();
         let Some(io) = &mut *guard else {
             return Activity::Idle;
         };
-        if let Some(transport) = io.come_up() {
+        if let Some(transport) = io.take_established() {
             self.queue().transport = Some(transport);
             self.changed.notify(usize::MAX);
         }
         let is_awaited = self.queue().waiters > 0;
         io.set_awaited(is_awaited);
-        let turned = catch_unwind(AssertUnwindSafe(|| io.turn(&self.queue)));
+        let turned = catch_unwind(AssertUnwindSafe(|| io.poll(&self.queue)));
         let panicked = |_| Err(Error::local("Braid panicked; please report this"));
         match turned.unwrap_or_else(panicked) {
-            Ok(Activity::Progressed) if self.queue().take_news() => {
+            Ok(Activity::Progressed) if self.queue().take_notify() => {
                 _ = self.changed.notify(usize::MAX)
             }
             Ok(activity) => return activity,

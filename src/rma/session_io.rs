@@ -1,4 +1,4 @@
-//! A session's two links, from their set-up to their end, and one turn of all the work on them.
+//! A session's two links, from their set-up to their end, and one poll of all the work on them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ use crate::link::Connecting;
 use crate::protocol::rma::{MAX_OUTSTANDING, Record, SessionHello, Transport};
 use crate::runtime::Countdown;
 
-/// How long a session with a failed link goes on while nothing moves, and no link has a say in it.
+/// How long a session with a failed link goes on while nothing moves, and no link has a push in it.
 const GRACE: Duration = Duration::from_secs(1);
 /// For each command in either window: the command, or its data or nak and its `Done`.
 const MAX_RECORDS: usize = 3 * MAX_OUTSTANDING;
@@ -32,12 +32,12 @@ pub struct SessionIo {
     /// The time that the peer has to call back, once our own link is up.
     call_back: Countdown,
     /// The first error of a link.
-    ending: Option<Error>,
+    link_error: Option<Error>,
     grace: Countdown,
     is_up: bool,
     is_awaited: bool,
     /// No more batches can come.
-    is_deaf: bool,
+    has_rx_failed: bool,
 }
 
 impl SessionIo {
@@ -55,11 +55,11 @@ impl SessionIo {
             target: Target::new(windows, timeout),
             // The peer has the timeout to accept our link, and again to dial its own.
             call_back: Countdown::new(2 * timeout + GRACE),
-            ending: None,
+            link_error: None,
             grace: Countdown::new(GRACE),
             is_up: false,
             is_awaited: false,
-            is_deaf: false,
+            has_rx_failed: false,
         }
     }
 
@@ -72,7 +72,7 @@ impl SessionIo {
     }
 
     /// Gives the transport once, when both links are there. Work begins after that.
-    pub fn come_up(&mut self) -> Option<Transport> {
+    pub fn take_established(&mut self) -> Option<Transport> {
         let is_due = !self.is_up && self.rx.is_some();
         is_due
             .then(|| self.transport())?
@@ -122,24 +122,24 @@ impl SessionIo {
     }
 
     /// An error is the session's end.
-    pub fn turn(&mut self, queue: &Mutex<SubmissionQueue>) -> Result<Activity> {
+    pub fn poll(&mut self, queue: &Mutex<SubmissionQueue>) -> Result<Activity> {
         if !self.is_up {
             return self.set_up();
         }
-        let has_moved = self.take_in(queue)? | self.give_out(queue);
+        let has_moved = self.receive(queue)? | self.transmit(queue);
         if has_moved {
             self.grace.restart();
             return Ok(Activity::Progressed);
         }
-        if let Some(cause) = self.ending.clone() {
+        if let Some(cause) = self.link_error.clone() {
             return self.drain(cause);
         }
         let is_served = self.target.is_idle() && self.rx.iter().all(Rx::is_idle);
         if !is_served || self.requester.awaits_answer() || !self.tx.iter().all(Tx::is_idle) {
             return Ok(Activity::Polling);
         }
-        self.ending = (self.rx.as_ref()).and_then(|rx| rx.mrs.link.check().err());
-        Ok(if self.ending.is_some() {
+        self.link_error = (self.rx.as_ref()).and_then(|rx| rx.mrs.link.check().err());
+        Ok(if self.link_error.is_some() {
             Activity::Polling
         } else {
             Activity::Idle
@@ -150,10 +150,10 @@ impl SessionIo {
     fn drain(&mut self, cause: Error) -> Result<Activity> {
         let has_records = self.rx.iter().any(|it| !it.records.is_empty());
         let is_sending = self.tx.iter().any(Tx::has_envelopes_in_flight);
-        let is_spent = self.is_deaf && self.target.is_idle() && !has_records && !is_sending;
+        let is_spent = self.has_rx_failed && self.target.is_idle() && !has_records && !is_sending;
         // An outage may hold up a departed peer's last messages and acknowledgements. Only the
         // links know when those can no longer arrive, and they fail their requests then.
-        let is_receiving = !self.is_deaf && self.rx.iter().any(Rx::is_receiving);
+        let is_receiving = !self.has_rx_failed && self.rx.iter().any(Rx::is_receiving);
         let may_arrive = cause.fault() == Fault::Remote && (is_receiving || is_sending);
         if is_spent || self.grace.has_expired_while(!may_arrive, Instant::now()) {
             return Err(cause);
@@ -164,7 +164,7 @@ impl SessionIo {
     fn set_up(&mut self) -> Result<Activity> {
         if let Some((connecting, hello)) = self.connecting.take_if(|(it, _)| it.is_finished()) {
             let tx = self.tx.insert(Tx::new(connecting.finish()?)?);
-            tx.say(Record::SessionHello(Box::new(hello)));
+            tx.push(Record::SessionHello(Box::new(hello)));
             return Ok(Activity::Progressed);
         }
         // The dial has a time limit of its own.
@@ -172,7 +172,7 @@ impl SessionIo {
             return Ok(Activity::SlowPolling);
         };
         tx.mrs.link.check()?;
-        tx.pump(false)?;
+        tx.poll(false)?;
         if tx.mrs.link.has_timed_out(&mut self.call_back) {
             return Err(Error::remote(
                 "it did not call back within BRAID_PEER_TIMEOUT; see its log",
@@ -181,7 +181,7 @@ impl SessionIo {
         Ok(Activity::SlowPolling)
     }
 
-    fn take_in(&mut self, queue: &Mutex<SubmissionQueue>) -> Result<bool> {
+    fn receive(&mut self, queue: &Mutex<SubmissionQueue>) -> Result<bool> {
         let Some(rx) = &mut self.rx else {
             return Ok(false);
         };
@@ -189,13 +189,13 @@ impl SessionIo {
         // The answer may have come already, and wait behind its payload.
         let awaits_answer = self.requester.awaits_answer() && self.target.is_idle();
         // The last batch of a peer that has exited may have come without its announcement.
-        let is_draining = self.ending.is_some() && self.target.is_idle();
-        if !self.is_deaf {
+        let is_draining = self.link_error.is_some() && self.target.is_idle();
+        if !self.has_rx_failed {
             match rx.recv_batch(awaits_answer || is_draining) {
                 Ok(is_opened) => has_moved = is_opened,
                 Err(cause) => {
-                    self.is_deaf = true;
-                    self.ending.get_or_insert(cause);
+                    self.has_rx_failed = true;
+                    self.link_error.get_or_insert(cause);
                 }
             }
         }
@@ -217,21 +217,21 @@ impl SessionIo {
         Ok(has_moved)
     }
 
-    fn give_out(&mut self, queue: &Mutex<SubmissionQueue>) -> bool {
+    fn transmit(&mut self, queue: &Mutex<SubmissionQueue>) -> bool {
         let (Some(tx), Some(rx)) = (&mut self.tx, &mut self.rx) else {
             return false;
         };
-        let had_orders = self.requester.issue(queue, tx, rx);
+        let had_requests = self.requester.issue(queue, tx, rx);
         let sent = tx.commands_sent();
-        let pumped = tx.pump(self.requester.awaits_answer());
+        let pumped = tx.poll(self.requester.awaits_answer());
         if tx.commands_sent() > sent {
             queue.lock().sent = tx.commands_sent();
         }
         match pumped {
-            Ok(has_moved) => has_moved | had_orders,
+            Ok(has_moved) => has_moved | had_requests,
             // The peer's last answers may still be on the other link.
             Err(cause) => {
-                self.ending.get_or_insert(cause);
+                self.link_error.get_or_insert(cause);
                 self.tx = None;
                 true
             }

@@ -1,4 +1,4 @@
-//! A domain's sessions, and the callers that are yet to say which they are for.
+//! A domain's sessions, and the callers that are yet to push which they are for.
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -24,21 +24,21 @@ pub struct SessionTable {
     run_queue: Arc<RunQueue>,
     accept_queue: Arc<Mutex<Vec<Incoming>>>,
     /// The agent holds this lock while it hears and seats them.
-    callers: Mutex<Vec<Caller>>,
-    book: Mutex<Book>,
+    callers: Mutex<Vec<PendingLink>>,
+    state: Mutex<State>,
 }
 
-struct Book {
+struct State {
     /// `None` once the table is closed.
-    door: Option<Reservation>,
+    listener: Option<Reservation>,
     sessions: HashMap<SessionId, Arc<Session>>,
     traffic_class: Option<u8>,
     has_joining_ended: bool,
 }
 
-enum Caller {
-    Arriving(Incoming),
-    Silent(Box<Rx>),
+enum PendingLink {
+    Accepting(Incoming),
+    AwaitingHello(Box<Rx>),
 }
 
 impl SessionTable {
@@ -49,7 +49,7 @@ impl SessionTable {
     ) -> Result<Arc<Self>> {
         let (accept_queue, doorbell) = (Arc::<Mutex<Vec<_>>>::default(), Arc::new(OnceLock::new()));
         let (its_lobby, its_bell) = (accept_queue.clone(), doorbell.clone());
-        let door = endpoint.listen_for_many(move |arrival| {
+        let listener = endpoint.listen_for_many(move |arrival| {
             its_lobby.lock().push(arrival);
             // It is set before anybody has the invitation.
             its_bell.get().map(ProgressWaker::schedule);
@@ -57,12 +57,12 @@ impl SessionTable {
         let table = Arc::new(Self {
             endpoint,
             windows: Arc::new(windows),
-            connect_handle: door.connect_handle.clone(),
+            connect_handle: listener.connect_handle.clone(),
             run_queue,
             accept_queue,
             callers: Mutex::default(),
-            book: Mutex::new(Book {
-                door: Some(door),
+            state: Mutex::new(State {
+                listener: Some(listener),
                 sessions: HashMap::new(),
                 traffic_class: None,
                 has_joining_ended: false,
@@ -81,8 +81,8 @@ impl SessionTable {
         connect_handle: &ConnectHandle,
         only: Option<Transport>,
     ) -> Result<Arc<Session>> {
-        let mut book = self.book.lock();
-        if let Some(session) = book.sessions.get(&address) {
+        let mut state = self.state.lock();
+        if let Some(session) = state.sessions.get(&address) {
             if session.only == only {
                 return Ok(session.clone());
             }
@@ -94,12 +94,12 @@ impl SessionTable {
                 address.peer
             )));
         }
-        if book.door.is_none() {
+        if state.listener.is_none() {
             return Err(Error::peer_gone());
         }
         let connecting = self.endpoint.dial(ConnectParams {
             connect_handle: connect_handle.clone(),
-            traffic_class: book.traffic_class,
+            traffic_class: state.traffic_class,
             transports: only.map_or(Transports::ALL, Transport::alone),
         });
         let hello = SessionHello {
@@ -112,54 +112,54 @@ impl SessionTable {
         let timeout = self.endpoint.peer_timeout();
         let io = SessionIo::new(connecting, hello, self.windows.clone(), timeout);
         let session = Session::start(address, only, io, &self.run_queue);
-        book.sessions.insert(address, session.clone());
+        state.sessions.insert(address, session.clone());
         Ok(session)
     }
 
     pub fn sessions(&self) -> Vec<Arc<Session>> {
-        self.book.lock().sessions.values().cloned().collect()
+        self.state.lock().sessions.values().cloned().collect()
     }
 
     pub fn set_traffic_class(&self, class: Option<u8>) {
-        self.book.lock().traffic_class = class;
+        self.state.lock().traffic_class = class;
     }
 
     pub fn end_joining(&self) {
         // The agent holds this lock while it seats a caller, so each is either listed or refused.
         let _callers = self.callers.lock();
-        self.book.lock().has_joining_ended = true;
+        self.state.lock().has_joining_ended = true;
     }
 
     /// No session starts after this.
     pub fn close(&self) {
         let mut callers = self.callers.lock();
-        self.book.lock().door = None;
+        self.state.lock().listener = None;
         self.accept_queue.lock().clear();
         callers.clear();
     }
 
     /// Returns the caller if it has yet to greet. One that fails has its own end to tell of it.
-    fn hear(&self, caller: Caller) -> Option<Caller> {
+    fn poll_pending(&self, caller: PendingLink) -> Option<PendingLink> {
         let mut rx = match caller {
-            Caller::Arriving(mut arrival) => match arrival.poll().ok()? {
+            PendingLink::Accepting(mut arrival) => match arrival.poll().ok()? {
                 Some(link) => Box::new(Rx::new(link).inspect_err(warn).ok()?),
-                None => return Some(Caller::Arriving(arrival)),
+                None => return Some(PendingLink::Accepting(arrival)),
             },
-            Caller::Silent(rx) => rx,
+            PendingLink::AwaitingHello(rx) => rx,
         };
         match rx.recv_batch(false) {
-            Ok(true) => self.seat(*rx),
-            Ok(false) => return Some(Caller::Silent(rx)),
+            Ok(true) => self.attach(*rx),
+            Ok(false) => return Some(PendingLink::AwaitingHello(rx)),
             Err(cause) => rx.abort(cause),
         }
         None
     }
 
-    fn seat(&self, mut rx: Rx) {
+    fn attach(&self, mut rx: Rx) {
         let Some(Record::SessionHello(hello)) = rx.records.pop_front() else {
             return rx.abort(Error::violation("a link that starts with no greeting"));
         };
-        if hello.purpose == Purpose::Joining && self.book.lock().has_joining_ended {
+        if hello.purpose == Purpose::Joining && self.state.lock().has_joining_ended {
             return rx.abort(Error::usage(
                 "the unique id has been used, and serves only one join; make a new id for each",
             ));
@@ -172,7 +172,7 @@ impl SessionTable {
             Ok(session) => session.attach(rx).map_or((), |(it, cause)| it.abort(cause)),
             Err(cause) => {
                 // Our own end would wait for this very link.
-                let ours = self.book.lock().sessions.get(&address).cloned();
+                let ours = self.state.lock().sessions.get(&address).cloned();
                 ours.inspect(|session| session.fail(cause.clone()));
                 rx.abort(cause);
             }
@@ -181,10 +181,18 @@ impl SessionTable {
 }
 
 impl Progress for SessionTable {
-    fn run(self: Arc<Self>) -> Activity {
+    fn poll(self: Arc<Self>) -> Activity {
         let mut callers = self.callers.lock();
-        callers.extend(self.accept_queue.lock().drain(..).map(Caller::Arriving));
-        *callers = callers.drain(..).filter_map(|it| self.hear(it)).collect();
+        callers.extend(
+            self.accept_queue
+                .lock()
+                .drain(..)
+                .map(PendingLink::Accepting),
+        );
+        *callers = callers
+            .drain(..)
+            .filter_map(|it| self.poll_pending(it))
+            .collect();
         match callers.is_empty() {
             true => Activity::Idle,
             false => Activity::SlowPolling,

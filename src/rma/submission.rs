@@ -27,7 +27,7 @@ pub enum OpError {
 
 #[derive(Default)]
 pub struct SubmissionQueue {
-    pub orders: VecDeque<WorkRequest>,
+    pub requests: VecDeque<WorkRequest>,
     pub submitted: Sequence,
     /// How many commands the link has reported sent.
     pub sent: Sequence,
@@ -45,7 +45,7 @@ pub struct SubmissionQueue {
     /// The earliest that a caller sleeps for. Waking it sooner would take a core from the transfer.
     awaited: Option<Watermark>,
     /// A note or an add has come.
-    pub has_news: bool,
+    pub should_notify: bool,
     pub oob: OobQueues,
     /// Set once the session is established.
     pub transport: Option<Transport>,
@@ -53,10 +53,10 @@ pub struct SubmissionQueue {
 }
 
 impl SubmissionQueue {
-    pub fn submit(&mut self, orders: impl IntoIterator<Item = WorkRequest>) -> Watermark {
-        let before = self.orders.len();
-        self.orders.extend(orders);
-        self.submitted += (self.orders.len() - before) as u64;
+    pub fn submit(&mut self, requests: impl IntoIterator<Item = WorkRequest>) -> Watermark {
+        let before = self.requests.len();
+        self.requests.extend(requests);
+        self.submitted += (self.requests.len() - before) as u64;
         Watermark(self.submitted)
     }
 
@@ -102,12 +102,12 @@ impl SubmissionQueue {
     }
 
     /// Whether to wake the callers. Those that wait on must ask again.
-    pub fn take_news(&mut self) -> bool {
+    pub fn take_notify(&mut self) -> bool {
         let is_due = self
             .awaited
             .take_if(|watermark| self.done >= watermark.0)
             .is_some();
-        is_due | std::mem::take(&mut self.has_news) | std::mem::take(&mut self.is_send_awaited)
+        is_due | std::mem::take(&mut self.should_notify) | std::mem::take(&mut self.is_send_awaited)
     }
 
     /// Forgets the naks of the watermark's commands, and has the owner take adds again.
@@ -122,7 +122,7 @@ impl SubmissionQueue {
     }
 
     /// What has gone wrong, without waiting for anything.
-    pub fn trouble(&self) -> Option<OpError> {
+    pub fn first_error(&self) -> Option<OpError> {
         let nak = self.naks.front().map(|(_, first)| first.clone());
         nak.or_else(|| self.failure.clone().map(OpError::Broken))
     }
@@ -160,7 +160,7 @@ mod tests {
         );
         queue.clear_error(Watermark(3));
         assert!(matches!(
-            queue.orders[0],
+            queue.requests[0],
             WorkRequest::Plain(Command::ClearError(3))
         ));
         assert_eq!(

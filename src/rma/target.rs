@@ -1,5 +1,5 @@
-//! Acts on the peer's records. Each is *begun* in turn, which checks it and posts its payload, and
-//! *finished* in turn, once that payload and all before it have landed.
+//! Acts on the peer's records. Each is *begun* in poll, which checks it and posts its payload, and
+//! *finished* in poll, once that payload and all before it have landed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::runtime::Countdown;
 pub struct Target {
     windows: Arc<WindowTable>,
     /// How long a command may wait for memory that this rank has yet to register.
-    patience: Countdown,
+    window_wait: Countdown,
     /// Each with the rx's mark.
     begun: VecDeque<(Step, u64)>,
     served: Sequence,
@@ -48,10 +48,10 @@ enum CheckedOp {
 }
 
 impl Target {
-    pub fn new(windows: Arc<WindowTable>, patience: Duration) -> Self {
+    pub fn new(windows: Arc<WindowTable>, window_wait: Duration) -> Self {
         Self {
             windows,
-            patience: Countdown::new(patience),
+            window_wait: Countdown::new(window_wait),
             begun: VecDeque::new(),
             served: 0,
             uncleared_nak: None,
@@ -102,7 +102,7 @@ impl Target {
                 Step::Serve(Ok(CheckedOp::Oob(topic, piece, is_last))) => {
                     let mut queue = queue.lock();
                     queue.oob.add(topic, &piece, is_last)?;
-                    queue.has_news |= is_last;
+                    queue.should_notify |= is_last;
                     queue.is_peer_up = true;
                     self.served += 1;
                 }
@@ -124,10 +124,10 @@ impl Target {
             }
         }
         if has_added {
-            queue.lock().has_news = true;
+            queue.lock().should_notify = true;
         }
         if let Some(tx) = tx.filter(|_| self.served > served) {
-            tx.say(Record::Ack(self.served));
+            tx.push(Record::Ack(self.served));
         }
         Ok(self.begun.len() < before)
     }
@@ -155,9 +155,9 @@ impl Target {
             _ => (None, None),
         };
         if place.is_some_and(|place| self.windows.is_awaited(place.key)) {
-            return !self.patience.has_expired(Instant::now());
+            return !self.window_wait.has_expired(Instant::now());
         }
-        self.patience.restart();
+        self.window_wait.restart();
         let mut earlier = self.begun.iter().filter_map(|(step, _)| step.slice());
         landing.is_some_and(|new| earlier.any(|(old, changes)| changes && old.overlaps(&new)))
     }
@@ -190,7 +190,7 @@ impl Target {
         let outcome = op.and_then(|op| match (op, &mut tx) {
             (CheckedOp::WriteInline(slice, bytes), _) => Ok(slice.store(&bytes)?),
             (CheckedOp::Read(slice), Some(tx)) => {
-                Ok(tx.say_with(Record::Data(self.served), slice)?)
+                Ok(tx.push_with_payload(Record::Data(self.served), slice)?)
             }
             (CheckedOp::Add(..), _) if self.uncleared_nak.is_some() => Err(Nak::Skipped),
             (CheckedOp::Add(slice, amount), _) => slice.add(amount),
@@ -204,7 +204,7 @@ impl Target {
             self.uncleared_nak = Some(self.served);
         }
         if let (Err(nak), Some(tx)) = (outcome, tx) {
-            tx.say(Record::Nak(self.served, nak));
+            tx.push(Record::Nak(self.served, nak));
         }
         self.served += 1;
     }

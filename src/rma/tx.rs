@@ -31,7 +31,7 @@ pub struct Tx {
     /// What is left of each that has not been sent whole.
     payloads: VecDeque<LocalSlice>,
     segments: VecDeque<(RequestId, LocalSlice)>,
-    /// Room for the batches, which use it in turn.
+    /// Room for the batches, which use it in poll.
     send_slots: Arc<Window>,
     draft: Box<[u8; BATCH_BYTES]>,
     /// The next batch, which the link has yet to take.
@@ -70,24 +70,24 @@ impl Tx {
         })
     }
 
-    pub fn say(&mut self, record: Record) {
+    pub fn push(&mut self, record: Record) {
         self.is_command
             .push_back(matches!(record, Record::Command(_)));
         self.records.push_back(record);
     }
 
     /// Queues nothing if the payload cannot be registered.
-    pub fn say_with(&mut self, record: Record, payload: LocalSlice) -> Result<()> {
+    pub fn push_with_payload(&mut self, record: Record, payload: LocalSlice) -> Result<()> {
         if payload.size() > 0 {
             self.mrs.register(&payload.window)?;
             self.payloads.push_back(payload);
         }
-        self.say(record);
+        self.push(record);
         Ok(())
     }
 
     /// Returns whether anything moved.
-    pub fn pump(&mut self, awaits_answer: bool) -> Result<bool> {
+    pub fn poll(&mut self, awaits_answer: bool) -> Result<bool> {
         if awaits_answer || self.backlog() > 0 || !self.segments.is_empty() {
             self.active_at = Instant::now();
         }

@@ -93,7 +93,7 @@ impl Session {
 
     /// The bytes are no more than [`MAX_OOB_BYTES`](oob::MAX_OOB_BYTES).
     pub fn send_oob(&self, topic: Topic, bytes: &[u8]) -> Result<Watermark> {
-        self.submit(oob::orders_for(topic, bytes).collect::<Vec<_>>())
+        self.submit(oob::requests_for(topic, bytes).collect::<Vec<_>>())
     }
 
     pub fn recv_oob(self: &Arc<Self>, topic: Topic) -> OobRecv {
@@ -110,7 +110,7 @@ impl Session {
     pub fn exchange_oob(self: &Arc<Self>, topic: Topic, bytes: &[u8]) -> OobRecv {
         let mut queue = self.queue();
         if queue.failure.is_none() {
-            queue.submit(oob::orders_for(topic, bytes));
+            queue.submit(oob::requests_for(topic, bytes));
         }
         let claim = queue.oob.claim(topic);
         drop(queue);
@@ -146,7 +146,7 @@ impl Drop for OobRecv {
 impl<S: Deref<Target = Session>> Waiter<S> {
     pub fn new(session: S) -> Self {
         session.queue().waiters += 1;
-        session.stir();
+        session.wake();
         Self(session)
     }
 }
@@ -157,6 +157,6 @@ impl<S: Deref<Target = Session>> Drop for Waiter<S> {
         // In a forked child it may be another queue than it was.
         queue.waiters = queue.waiters.saturating_sub(1);
         drop(queue);
-        self.0.stir();
+        self.0.wake();
     }
 }

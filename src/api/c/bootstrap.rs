@@ -91,8 +91,8 @@ pub unsafe extern "C" fn braid_bootstrap_send(
     size: usize,
 ) -> braid_result_t {
     guard(|| {
-        let mailbox = bootstrap.get()?;
-        mailbox.check_address(peer, tag)?;
+        let state = bootstrap.get()?;
+        state.check_address(peer, tag)?;
         // SAFETY: the header's contract.
         let data = unsafe { array(data.cast(), size, "data") }?;
         bootstrap.call(|it| it.send(peer, tag, data))
@@ -112,16 +112,16 @@ pub unsafe extern "C" fn braid_bootstrap_recv(
     size: *mut usize,
 ) -> braid_result_t {
     guard(|| {
-        let mailbox = bootstrap.get()?;
-        mailbox.check_address(peer, tag)?;
+        let state = bootstrap.get()?;
+        state.check_address(peer, tag)?;
         // SAFETY: the header's contract.
         let size = unsafe { Output::new(size, "size") }?;
         // SAFETY: likewise.
         let buffer = unsafe { array_mut(buffer.cast(), capacity, "buffer") }?;
-        let message = blame_destruction(mailbox.next(peer, tag), || bootstrap.check())?;
+        let message = blame_destruction(state.next(peer, tag), || bootstrap.check())?;
         let len = message.len();
         if len > capacity {
-            mailbox.keep(peer, tag, message);
+            state.keep(peer, tag, message);
             size.set(len);
             let advice = format!(
                 "a message of {len} bytes does not fit {capacity}; receive it into a larger buffer"

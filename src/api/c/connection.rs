@@ -133,8 +133,8 @@ pub unsafe extern "C" fn braid_connection_write(
         let (object, memory) = (connection.get()?, src.get()?);
         // SAFETY: the header's contract.
         let dst = unsafe { descriptor::parse(dst, "dst") }?;
-        let order = object.write_request(&dst, dst_offset, &memory, src_offset, size)?;
-        start(&object, [order], || connection.check().and(src.check()))
+        let request = object.write_request(&dst, dst_offset, &memory, src_offset, size)?;
+        start(&object, [request], || connection.check().and(src.check()))
     })
 }
 
@@ -158,8 +158,8 @@ pub unsafe extern "C" fn braid_connection_read(
             src_offset,
             size,
         };
-        let order = object.read_request(&src, &piece)?;
-        start(&object, [order], || connection.check().and(dst.check()))
+        let request = object.read_request(&src, &piece)?;
+        start(&object, [request], || connection.check().and(dst.check()))
     })
 }
 
@@ -188,8 +188,8 @@ pub unsafe extern "C" fn braid_connection_read_scattered(
             src_offset: piece.src_offset,
             size: piece.size,
         });
-        let orders = object.read_requests(&src, &allocation::collect(resolved)?)?;
-        start(&object, orders, || {
+        let requests = object.read_requests(&src, &allocation::collect(resolved)?)?;
+        start(&object, requests, || {
             connection.check()?;
             pieces.iter().try_for_each(|piece| piece.dst.check())
         })
@@ -209,8 +209,8 @@ pub unsafe extern "C" fn braid_connection_atomic_add(
         let object = connection.get()?;
         // SAFETY: the header's contract.
         let dst = unsafe { descriptor::parse(dst, "dst") }?;
-        let order = object.add_request(&dst, offset, amount)?;
-        start(&object, [order], || connection.check())
+        let request = object.add_request(&dst, offset, amount)?;
+        start(&object, [request], || connection.check())
     })
 }
 
@@ -249,11 +249,11 @@ pub extern "C" fn braid_connection_destroy(connection: braid_connection_t) -> br
 /// Waits for room on the connection for as long as the call's handles exist.
 pub(super) fn start(
     connection: &Connection,
-    orders: impl IntoIterator<Item = WorkRequest>,
+    requests: impl IntoIterator<Item = WorkRequest>,
     check_handles: impl Fn() -> Outcome<()>,
 ) -> Outcome<()> {
     until_destroyed(check_handles, Duration::MAX, |timeout| {
-        connection.start_within(orders, timeout)
+        connection.start_within(requests, timeout)
     })
 }
 

@@ -42,7 +42,7 @@ pub fn chunks_in(size: usize, chunk_bytes: usize) -> u64 {
 }
 
 impl Batch<'_> {
-    pub fn perform(&self, executor: &mut impl Executor) -> Result<()> {
+    pub fn execute(&self, executor: &mut impl Executor) -> Result<()> {
         self.await_earlier_batches(executor)?;
         let mut sends = self.chunks(self.sends, self.before.outbound);
         let mut receives = self.chunks(self.receives, self.before.inbound);
@@ -67,7 +67,7 @@ impl Batch<'_> {
     }
 
     /// After a failure: lets later batches, and the channel's drop, know that the executor is through.
-    pub fn sign_off(&self, executor: &mut impl Executor) -> Result<()> {
+    pub fn skip(&self, executor: &mut impl Executor) -> Result<()> {
         if !self.sends.is_empty() {
             executor.mark(Counter::Sent, self.after.outbound)?;
         }

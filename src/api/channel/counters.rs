@@ -6,7 +6,7 @@ use crate::api::words::{self, word};
 use crate::api::{Connection, Memory, Permissions, Result};
 
 /// Past every count, also for a stream, whose comparison wraps at 2^63.
-const WIDE_OPEN: u64 = 1 << 62;
+const RELEASED: u64 = 1 << 62;
 /// A cache line each, since the processor writes some and the GPU others.
 const STRIDE: usize = 128;
 
@@ -54,13 +54,13 @@ impl Counters {
     }
 
     /// No executor waits for the proxy again.
-    pub fn throw_open(&self) {
-        self.set(Counter::Delivered, WIDE_OPEN);
-        self.set(Counter::Admitted, WIDE_OPEN);
+    pub fn release_all(&self) {
+        self.set(Counter::Delivered, RELEASED);
+        self.set(Counter::Admitted, RELEASED);
     }
 
     /// Whether the executors are through with so many.
-    pub fn are_passed(&self, counts: Counts) -> bool {
+    pub fn have_reached(&self, counts: Counts) -> bool {
         self.get(Counter::Sent) >= counts.outbound && self.get(Counter::Drained) >= counts.inbound
     }
 }

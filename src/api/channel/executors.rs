@@ -66,7 +66,7 @@ impl Executor for ThreadExecutor<'_, '_> {
     fn mark(&mut self, counter: Counter, count: u64) -> Result<()> {
         let counters = &self.buffers.counters;
         // Threads sign off in any order.
-        (self.proxy).change(|_| counters.set(counter, count.max(counters.get(counter))))
+        (self.proxy).update(|_| counters.set(counter, count.max(counters.get(counter))))
     }
 
     fn fill(&mut self, chunk: &Chunk) -> Result<()> {

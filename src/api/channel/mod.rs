@@ -47,7 +47,7 @@ pub struct Channel {
     buffers: ManuallyDrop<Arc<Buffers>>,
     connection: Connection,
     /// One for each direction, so that a stream gets transfers in the order of their numbers.
-    turnstiles: [Mutex<()>; 2],
+    enqueue_locks: [Mutex<()>; 2],
 }
 
 /// Memory that a CUDA stream can copy: a GPU's, or pinned.
@@ -66,14 +66,14 @@ impl Channel {
         options: &ChannelOptions,
         timeout: Duration,
     ) -> Result<Self> {
-        let (buffers, peer) = setup::meet(id, rank, options, timeout)?;
+        let (buffers, peer) = setup::connect(id, rank, options, timeout)?;
         let (buffers, connection) = (Arc::new(buffers), peer.connection.clone());
         let proxy = Proxy::new(buffers.clone(), peer);
         Ok(Self {
             proxy: ProgressCell::start(&connection.domain, proxy),
             buffers: ManuallyDrop::new(buffers),
             connection,
-            turnstiles: Default::default(),
+            enqueue_locks: Default::default(),
         })
     }
 
@@ -91,7 +91,7 @@ impl Channel {
         self.exchange(&[], &mut [bytes], timeout)
     }
 
-    /// A batch. Its sends and receives advance in step, so if it has both, the peer must meet them
+    /// A batch. Its sends and receives advance in step, so if it has both, the peer must connect them
     /// in one batch too. `timeout` is for all of it.
     pub fn exchange(
         &self,
@@ -109,7 +109,7 @@ impl Channel {
         let batch = self.plan(&sent, &received)?;
         let mut executor =
             ThreadExecutor::new(&self.proxy, &self.buffers, sends, receives, timeout);
-        self.perform(&batch, &mut executor)
+        self.execute(&batch, &mut executor)
     }
 
     /// Queues a send on a `cudaStream_t`. Work that follows on the stream waits until it is complete.
@@ -151,34 +151,34 @@ impl Channel {
             let stream = Stream::borrow(context, stream)?;
             StreamExecutor::new(stream, &self.buffers, sends, receives)
         };
-        let directions = self.turnstiles.iter().zip([sends, receives]);
+        let directions = self.enqueue_locks.iter().zip([sends, receives]);
         let used = directions.filter(|(_, buffers)| !buffers.is_empty());
-        let _turns: Vec<_> = used.map(|(turnstile, _)| turnstile.lock()).collect();
-        self.perform(&self.plan(&sent, &received)?, &mut executor)
+        let _turns: Vec<_> = used.map(|(lock, _)| lock.lock()).collect();
+        self.execute(&self.plan(&sent, &received)?, &mut executor)
     }
 
     /// The error that has ended the channel. It does not wait. A peer that has left is one only if a
     /// transfer needs it.
     pub fn check(&self) -> Result<()> {
-        self.proxy.change(Proxy::standing)?
+        self.proxy.update(Proxy::check)?
     }
 
     /// Ends the channel if a transfer is not complete, as dropping it does. That releases streams, and
     /// other threads' calls.
     pub fn abandon(&self) {
-        let _ = self.proxy.change(Proxy::close);
+        let _ = self.proxy.update(Proxy::close);
     }
 
     fn plan<'a>(&self, sends: &'a [usize], receives: &'a [usize]) -> Result<Batch<'a>> {
-        self.proxy.change(|proxy| proxy.plan(sends, receives))?
+        self.proxy.update(|proxy| proxy.plan(sends, receives))?
     }
 
-    fn perform(&self, batch: &Batch, executor: &mut impl batch::Executor) -> Result<()> {
-        let outcome = batch.perform(executor);
+    fn execute(&self, batch: &Batch, executor: &mut impl batch::Executor) -> Result<()> {
+        let outcome = batch.execute(executor);
         if let Err(error) = &outcome {
-            self.proxy.change(|proxy| proxy.fail(error.clone()))?;
+            self.proxy.update(|proxy| proxy.fail(error.clone()))?;
             // If this fails too, the drop cannot tell that the executor is through.
-            let _ = batch.sign_off(executor);
+            let _ = batch.skip(executor);
         }
         outcome
     }
@@ -186,11 +186,11 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let Ok(planned) = self.proxy.change(Proxy::close) else {
+        let Ok(planned) = self.proxy.update(Proxy::close) else {
             return;
         };
         let mut linger = Timeout::new(LINGER);
-        while self.buffers.context().is_some() && !self.buffers.counters.are_passed(planned) {
+        while self.buffers.context().is_some() && !self.buffers.counters.have_reached(planned) {
             if linger.next_sleep().is_none() {
                 log::warn!(
                     "a channel was destroyed while a stream had yet to reach its transfers, so its \

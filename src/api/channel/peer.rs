@@ -1,4 +1,4 @@
-//! What the two pumps tell each other, by writes and atomic adds to each other's mailbox.
+//! What the two pumps tell each other, by writes and atomic adds to each other's control.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -25,21 +25,25 @@ const BYTES: usize = REASON + REASON_BYTES;
 
 pub struct Peer {
     pub connection: Connection,
-    mailbox: Memory,
-    /// The source of our writes to the peer's mailbox, laid out alike.
-    draft: Memory,
-    its_mailbox: RemoteMemory,
-    its_slots: RemoteMemory,
+    control: Memory,
+    /// The source of our writes to the peer's control, laid out alike.
+    control_source: Memory,
+    remote_control: RemoteMemory,
+    remote_slots: RemoteMemory,
     /// A stream waits with no operation under way, and with no timeout.
     _waiter: Waiter<Arc<Session>>,
 }
 
 impl Peer {
-    pub fn greet(connection: Connection, buffers: &Buffers, timeout: &mut Timeout) -> Result<Self> {
+    pub fn connect(
+        connection: Connection,
+        buffers: &Buffers,
+        timeout: &mut Timeout,
+    ) -> Result<Self> {
         let permissions = Permissions::WRITE | Permissions::ATOMIC;
-        let mailbox = words::allocate(&connection, BYTES, permissions)?;
+        let control = words::allocate(&connection, BYTES, permissions)?;
         let (session, topic) = (&connection.session, OobTopic::Tagged(0).into());
-        for memory in [&mailbox, &buffers.inbound.memory] {
+        for memory in [&control, &buffers.inbound.memory] {
             session.send_oob(topic, &memory.descriptor().to_bytes())?;
         }
         let [first, second] = [(); 2].map(|()| session.recv_oob(topic));
@@ -48,8 +52,9 @@ impl Peer {
             Ok((parse(first.read().await?)?, parse(second.read().await?)?))
         };
         let what = "the channel's other end".into();
-        let (its_mailbox, its_slots) = Pending::new(what, descriptors).wait_within(timeout)?;
-        let (ours, its) = (buffers.chunk_bytes, its_slots.size() / DEPTH as usize);
+        let (remote_control, remote_slots) =
+            Pending::new(what, descriptors).wait_within(timeout)?;
+        let (ours, its) = (buffers.chunk_bytes, remote_slots.size() / DEPTH as usize);
         if its != ours {
             let message = format!(
                 "this end has chunks of {ours} bytes and the peer of {its}; give both the same"
@@ -57,26 +62,26 @@ impl Peer {
             return Err(Error::new(ErrorKind::InvalidUsage, message));
         }
         Ok(Self {
-            draft: words::allocate(&connection, BYTES, Permissions::NONE)?,
+            control_source: words::allocate(&connection, BYTES, Permissions::NONE)?,
             _waiter: Waiter::new(connection.session.clone()),
             connection,
-            mailbox,
-            its_mailbox,
-            its_slots,
+            control,
+            remote_control,
+            remote_slots,
         })
     }
 
     pub fn arrived(&self) -> u64 {
-        word(&self.mailbox, ARRIVED).load(Acquire)
+        word(&self.control, ARRIVED).load(Acquire)
     }
 
     pub fn credits(&self) -> u64 {
-        word(&self.mailbox, CREDITS).load(Acquire)
+        word(&self.control, CREDITS).load(Acquire)
     }
 
     /// Of the message that a chunk which has arrived is part of.
     pub fn size_with(&self, chunk: u64) -> u64 {
-        word(&self.mailbox, size_offset(chunk)).load(Relaxed)
+        word(&self.control, size_offset(chunk)).load(Relaxed)
     }
 
     /// Sends the `len` bytes of a chunk that is filled, and that the peer has room for.
@@ -88,43 +93,44 @@ impl Peer {
         size: usize,
     ) -> Result<Watermark> {
         let (connection, offset) = (&self.connection, buffers.offset_of(chunk));
-        word(&self.draft, size_offset(chunk)).store(size as u64, Relaxed);
+        word(&self.control_source, size_offset(chunk)).store(size as u64, Relaxed);
         let slots = &buffers.outbound.memory;
         Ok(connection.session.submit([
-            connection.write_request(&self.its_slots, offset, slots, offset, len)?,
+            connection.write_request(&self.remote_slots, offset, slots, offset, len)?,
             self.post(size_offset(chunk), 8)?,
-            connection.add_request(&self.its_mailbox, ARRIVED, 1)?,
+            connection.add_request(&self.remote_control, ARRIVED, 1)?,
         ])?)
     }
 
     pub fn credit(&self, chunks: u64) -> Result<Watermark> {
-        let order = (self.connection).add_request(&self.its_mailbox, CREDITS, chunks)?;
-        Ok(self.connection.session.submit([order])?)
+        let request = (self.connection).add_request(&self.remote_control, CREDITS, chunks)?;
+        Ok(self.connection.session.submit([request])?)
     }
 
     pub fn report(&self, failure: &Error) -> Result<Watermark> {
         let (reason, session) = (failure.to_string(), &self.connection.session);
         let len = reason.len().min(REASON_BYTES);
-        self.draft.store(REASON, &reason.as_bytes()[..len])?;
+        self.control_source
+            .store(REASON, &reason.as_bytes()[..len])?;
         // After a nak the peer would leave out the add.
         session.clear_error(session.watermark());
-        let flag = (self.connection).add_request(&self.its_mailbox, HAS_FAILED, 1)?;
+        let flag = (self.connection).add_request(&self.remote_control, HAS_FAILED, 1)?;
         Ok(session.submit([self.post(REASON, len)?, flag])?)
     }
 
     /// Tells the peer too, but delivers nothing more before that.
-    pub fn hang_up(&self, failure: &Error) {
+    pub fn abort_connection(&self, failure: &Error) {
         let cause = crate::error::Error::remote(format!("the channel has ended: {failure}"));
         self.connection.session.fail(cause);
     }
 
     /// What the peer has reported.
-    pub fn standing(&self) -> Result<()> {
-        if word(&self.mailbox, HAS_FAILED).load(Acquire) == 0 {
+    pub fn check(&self) -> Result<()> {
+        if word(&self.control, HAS_FAILED).load(Acquire) == 0 {
             return Ok(());
         }
         let mut reason = [0; REASON_BYTES];
-        self.mailbox.load(REASON, &mut reason)?;
+        self.control.load(REASON, &mut reason)?;
         let reason = String::from_utf8_lossy(&reason);
         let reason = printable(reason.trim_end_matches('\0'), REASON_BYTES);
         let message = format!("the channel's other end reports: {reason}");
@@ -132,7 +138,13 @@ impl Peer {
     }
 
     fn post(&self, offset: usize, len: usize) -> Result<WorkRequest> {
-        (self.connection).write_request(&self.its_mailbox, offset, &self.draft, offset, len)
+        (self.connection).write_request(
+            &self.remote_control,
+            offset,
+            &self.control_source,
+            offset,
+            len,
+        )
     }
 }
 

@@ -18,7 +18,7 @@ pub struct Proxy {
     outbound: Plan,
     inbound: Plan,
     /// The outbound chunks that have been started and not delivered.
-    under_way: VecDeque<Watermark>,
+    in_flight: VecDeque<Watermark>,
     credited: u64,
     failure: Option<Error>,
 }
@@ -41,15 +41,15 @@ impl Proxy {
             peer,
             outbound: Plan::default(),
             inbound: Plan::default(),
-            under_way: VecDeque::new(),
+            in_flight: VecDeque::new(),
             credited: 0,
             failure: None,
         }
     }
 
-    /// Takes on a batch with these sizes. A executor must then perform the batch, or sign it off.
+    /// Takes on a batch with these sizes. A executor must then execute the batch, or sign it off.
     pub fn plan<'a>(&mut self, sends: &'a [usize], receives: &'a [usize]) -> Result<Batch<'a>> {
-        self.standing()?;
+        self.check()?;
         let (before, chunk_bytes) = (self.planned(), self.buffers.chunk_bytes);
         self.outbound.extend(sends, chunk_bytes);
         self.inbound.extend(receives, chunk_bytes);
@@ -67,18 +67,18 @@ impl Proxy {
     }
 
     /// Also heeds what the peer has reported while we were idle.
-    pub fn standing(&mut self) -> Result<()> {
-        if let Err(reported) = self.peer.standing() {
+    pub fn check(&mut self) -> Result<()> {
+        if let Err(reported) = self.peer.check() {
             self.end(reported);
         }
         self.failure().map_or(Ok(()), Err)
     }
 
     pub fn fail(&mut self, error: Error) {
-        if self.standing().is_ok() {
-            match self.buffers.context().is_some() && !self.under_way.is_empty() {
+        if self.check().is_ok() {
+            match self.buffers.context().is_some() && !self.in_flight.is_empty() {
                 // A stream that is let through refills buffers that are still being sent.
-                true => self.peer.hang_up(&error),
+                true => self.peer.abort_connection(&error),
                 // A peer that cannot be told finds the connection ended.
                 false => _ = self.peer.report(&error),
             }
@@ -88,7 +88,7 @@ impl Proxy {
 
     /// Returns what the executors have been given.
     pub fn close(&mut self) -> Counts {
-        if !self.buffers.counters.are_passed(self.planned()) {
+        if !self.buffers.counters.have_reached(self.planned()) {
             let message = "the channel was destroyed before its transfers were complete";
             self.fail(Error::new(ErrorKind::InvalidUsage, message));
         }
@@ -98,7 +98,7 @@ impl Proxy {
     fn end(&mut self, error: Error) {
         // First, so that whoever is let through finds it.
         self.failure.get_or_insert(error);
-        self.buffers.counters.throw_open();
+        self.buffers.counters.release_all();
     }
 
     fn planned(&self) -> Counts {
@@ -112,10 +112,10 @@ impl Proxy {
     fn advance(&mut self) -> Result<bool> {
         // First: a peer's last chunks come before its end.
         let connection = self.peer.connection.check();
-        self.standing()?;
+        self.check()?;
         let has_moved = self.reap()? | self.deliver()? | self.admit()? | self.credit();
         // What is under way finds its own end.
-        let is_send_stuck = self.outbound.is_open() && self.under_way.is_empty();
+        let is_send_stuck = self.outbound.is_open() && self.in_flight.is_empty();
         match connection {
             Err(error) if is_send_stuck || self.inbound.is_open() => Err(error),
             _ => Ok(has_moved),
@@ -123,14 +123,14 @@ impl Proxy {
     }
 
     fn reap(&mut self) -> Result<bool> {
-        let (session, before) = (&self.peer.connection.session, self.under_way.len());
-        while let Some(outcome) = self.under_way.front().and_then(|it| session.outcome(*it)) {
+        let (session, before) = (&self.peer.connection.session, self.in_flight.len());
+        while let Some(outcome) = self.in_flight.front().and_then(|it| session.outcome(*it)) {
             outcome?;
-            self.under_way.pop_front();
-            let delivered = self.outbound.handled - self.under_way.len() as u64;
+            self.in_flight.pop_front();
+            let delivered = self.outbound.handled - self.in_flight.len() as u64;
             self.buffers.counters.set(Counter::Delivered, delivered);
         }
-        Ok(self.under_way.len() < before)
+        Ok(self.in_flight.len() < before)
     }
 
     fn deliver(&mut self) -> Result<bool> {
@@ -140,7 +140,7 @@ impl Proxy {
             && chunk < buffers.counters.get(Counter::Filled).min(room)
             && let Some((len, size)) = self.outbound.next(buffers.chunk_bytes)
         {
-            (self.under_way).push_back(self.peer.deliver(buffers, chunk, len, size)?);
+            (self.in_flight).push_back(self.peer.deliver(buffers, chunk, len, size)?);
         }
         Ok(self.outbound.handled > before)
     }
@@ -175,13 +175,13 @@ impl Proxy {
     }
 
     fn is_busy(&self) -> bool {
-        let is_sending = self.outbound.is_open() || !self.under_way.is_empty();
+        let is_sending = self.outbound.is_open() || !self.in_flight.is_empty();
         is_sending || self.credited < self.inbound.planned
     }
 }
 
 impl Work for Proxy {
-    fn turn(&mut self, _: &Waker) -> Activity {
+    fn poll(&mut self, _: &Waker) -> Activity {
         if self.failure.is_some() {
             return Activity::Idle;
         }

@@ -1,4 +1,4 @@
-//! How the two ends of a channel meet.
+//! How the two ends of a channel connect.
 
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ impl Default for ChannelOptions {
     }
 }
 
-pub fn meet(
+pub fn connect(
     id: &UniqueId,
     rank: u32,
     options: &ChannelOptions,
@@ -68,6 +68,6 @@ pub fn meet(
     };
     let connection = connecting.wait_within(timeout)?;
     let buffers = Buffers::new(&communicator, &connection, options)?;
-    let peer = Peer::greet(connection, &buffers, timeout)?;
+    let peer = Peer::connect(connection, &buffers, timeout)?;
     Ok((buffers, peer))
 }

@@ -81,14 +81,14 @@ impl DeviceQueue {
     }
 
     pub(super) fn flush_within(&self, timeout: &mut Timeout) -> Result<()> {
-        let started = self.proxy.look(Proxy::started)?;
+        let started = self.proxy.read(Proxy::started)?;
         let outcome = self.proxy.wait(timeout, |proxy| proxy.outcome(started))?;
         outcome.unwrap_or_else(|| Err(Error::timeout("a queue's operations", timeout)))
     }
 
     /// The fault that has ended it. It does not wait, so the latest entries may be unchecked.
     pub fn check(&self) -> Result<()> {
-        self.proxy.look(Proxy::standing)?
+        self.proxy.read(Proxy::check)?
     }
 }
 

@@ -10,7 +10,7 @@ use crate::rma::{Activity, Watermark, WorkRequest};
 
 /// Operations that may be unfinished before kernels are left to wait for room.
 const MAX_UNFINISHED: u64 = 1 << 13;
-const ENTRIES_PER_TURN: usize = 256;
+const ENTRIES_PER_POLL: usize = 256;
 
 pub struct Tables {
     pub local: Vec<Memory>,
@@ -25,7 +25,7 @@ pub struct Proxy {
     /// What the connection had finished before the queue was made.
     earlier: Watermark,
     /// Each with the number of entries that are done once it is.
-    under_way: VecDeque<(Watermark, u64)>,
+    in_flight: VecDeque<(Watermark, u64)>,
     /// A faulty entry. It ends the queue once those before it are done.
     refusal: Option<Error>,
     fault: Option<Error>,
@@ -34,14 +34,14 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(connection: &Connection, tables: Tables, ring: Ring) -> Result<Self> {
         let earlier = connection.session.finished();
-        let standing = connection.check();
-        standing.map_err(|error| error.context("flush the connection before making a queue"))?;
+        let check = connection.check();
+        check.map_err(|error| error.context("flush the connection before making a queue"))?;
         Ok(Self {
             ring,
             tables,
             connection: connection.clone(),
             earlier,
-            under_way: VecDeque::new(),
+            in_flight: VecDeque::new(),
             refusal: None,
             fault: None,
         })
@@ -51,7 +51,7 @@ impl Proxy {
         self.ring.reserved()
     }
 
-    pub fn standing(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         let fault = self.fault.as_ref().or(self.refusal.as_ref());
         fault.cloned().map_or(Ok(()), Err)
     }
@@ -71,21 +71,21 @@ impl Proxy {
         }
         let has_moved = self.reap()? | self.start()?;
         match &self.refusal {
-            Some(error) if self.under_way.is_empty() => Err(error.clone()),
+            Some(error) if self.in_flight.is_empty() => Err(error.clone()),
             _ => Ok(has_moved),
         }
     }
 
     fn reap(&mut self) -> Result<bool> {
-        let before = self.under_way.len();
-        while let Some(&(watermark, count)) = self.under_way.front()
+        let before = self.in_flight.len();
+        while let Some(&(watermark, count)) = self.in_flight.front()
             && let Some(outcome) = self.connection.session.outcome(watermark)
         {
             outcome?;
             self.ring.set_done(count);
-            self.under_way.pop_front();
+            self.in_flight.pop_front();
         }
-        Ok(self.under_way.len() < before)
+        Ok(self.in_flight.len() < before)
     }
 
     fn start(&mut self) -> Result<bool> {
@@ -93,27 +93,27 @@ impl Proxy {
         if session.unfinished() >= MAX_UNFINISHED && session.failure().is_none() {
             return Ok(false);
         }
-        let mut orders = Vec::new();
+        let mut requests = Vec::new();
         while self.refusal.is_none()
-            && orders.len() < ENTRIES_PER_TURN
+            && requests.len() < ENTRIES_PER_POLL
             && let Some(entry) = self.ring.take()
         {
-            match self.order(&entry) {
-                Ok(order) => orders.push(order),
+            match self.request(&entry) {
+                Ok(request) => requests.push(request),
                 Err(error) => {
                     let number = self.ring.taken() - 1;
                     self.refusal = Some(error.context(format_args!("the queue's entry {number}")));
                 }
             }
         }
-        if !orders.is_empty() {
-            let count = first + orders.len() as u64;
-            self.under_way.push_back((session.submit(orders)?, count));
+        if !requests.is_empty() {
+            let count = first + requests.len() as u64;
+            self.in_flight.push_back((session.submit(requests)?, count));
         }
         Ok(self.ring.taken() > first)
     }
 
-    fn order(&self, entry: &Entry) -> Result<WorkRequest> {
+    fn request(&self, entry: &Entry) -> Result<WorkRequest> {
         let (connection, tables) = (&self.connection, &self.tables);
         let remote = || pick(&tables.remote, entry.dst, "remote memory");
         let dst_offset = entry.dst_offset as usize;
@@ -133,7 +133,7 @@ impl Proxy {
 }
 
 impl Work for Proxy {
-    fn turn(&mut self, _: &Waker) -> Activity {
+    fn poll(&mut self, _: &Waker) -> Activity {
         if self.fault.is_some() {
             return Activity::Idle;
         }

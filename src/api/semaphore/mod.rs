@@ -128,7 +128,7 @@ impl Semaphore {
 }
 
 impl Work for EndWatcher {
-    fn turn(&mut self, waker: &Waker) -> Activity {
+    fn poll(&mut self, waker: &Waker) -> Activity {
         let mut context = Context::from_waker(waker);
         let ended = (self.end).take_if(|end| end.as_mut().poll(&mut context).is_ready());
         if ended.is_some() {

@@ -1,4 +1,4 @@
-//! The data calls. They queue orders for the agent, and none waits for a peer.
+//! The data calls. They queue requests for the agent, and none waits for a peer.
 //!
 //! Every signal is strong, and the agent batches whatever is queued, so neither hint is read.
 

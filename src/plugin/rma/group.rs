@@ -68,7 +68,7 @@ impl Group {
         peer.ok_or_else(|| Error::argument(format!("there is no rank {rank} among {ranks}")))
     }
 
-    /// While this is held no deregistration begins, so each finds the orders that name its memory.
+    /// While this is held no deregistration begins, so each finds the requests that name its memory.
     /// Writers hold the lock only to change the map.
     pub fn windows(&self) -> RwLockReadGuard<'_, WindowHandles> {
         self.windows.read()

@@ -27,7 +27,7 @@ pub struct Totals {
 }
 
 /// The low half of a watermark, which leaves room for a rank in a request. That is enough, since far
-/// fewer orders are ever in flight.
+/// fewer requests are ever in flight.
 #[derive(Clone, Copy)]
 pub struct ShortWatermark(pub u32);
 
@@ -46,19 +46,19 @@ impl Peer {
         &self,
         domain: &Domain,
         own_rank: Rank,
-        orders: impl IntoIterator<Item = WorkRequest>,
+        requests: impl IntoIterator<Item = WorkRequest>,
     ) -> Result<ShortWatermark> {
         let address = SessionId {
             peer: self.rank,
             purpose: Purpose::Tagged(0),
         };
         let open = || domain.session(own_rank, address, &self.connect_handle, None);
-        let Watermark(watermark) = self.session.get_or_try_init(open)?.submit(orders)?;
+        let Watermark(watermark) = self.session.get_or_try_init(open)?.submit(requests)?;
         self.newest.fetch_max(watermark, Relaxed);
         Ok(ShortWatermark(watermark as u32))
     }
 
-    /// For all orders so far, unless there have been none.
+    /// For all requests so far, unless there have been none.
     pub fn newest(&self) -> Option<ShortWatermark> {
         let newest = self.newest.load(Relaxed);
         (newest > 0).then_some(ShortWatermark(newest as u32))
@@ -79,7 +79,7 @@ impl Peer {
     /// Ranks close at different times, so one that leaves with nothing under way is no error.
     pub fn lost_work(&self) -> Option<Error> {
         let session = self.session.get()?;
-        match session.trouble()? {
+        match session.first_error()? {
             OpError::Broken(_) if session.unfinished() == 0 => None,
             failure => Some(self.explain(failure)),
         }
