@@ -58,6 +58,8 @@ mod sys;
 
 mod settings;
 
+mod sync;
+
 use braid_proto::{self as protocol, error};
 
 pub use api::*;

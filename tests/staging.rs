@@ -2,6 +2,8 @@
 
 mod mock;
 
+use std::sync::atomic as sync;
+
 use braid_proto::error;
 
 #[allow(dead_code, unused_imports, reason = "the plugin uses the rest")]

@@ -2,7 +2,6 @@
 //! those that have long had nothing give their memory back. It sleeps while neither is due.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -16,6 +15,7 @@ use crate::peer::Context;
 use crate::runtime::{
     Doorbell, DoorbellListener, Handle, catch_panic, catch_panic_async, log_panic,
 };
+use crate::sync::{AtomicBool, AtomicU64};
 
 const TICKS_PER_TIMEOUT: u32 = 10;
 const TICKS: std::ops::RangeInclusive<Duration> =
@@ -130,11 +130,8 @@ impl Watchdog {
 impl WatchdogHandle {
     #[inline(always)]
     pub fn raise(&self) {
-        if self.flags.active.load(Relaxed) & self.bit == 0 {
-            self.flags.active.fetch_or(self.bit, SeqCst);
-            if !self.shared.is_awake.swap(true, SeqCst) {
-                self.shared.doorbell.ring();
-            }
+        if self.flags.raise(self.bit, &self.shared.is_awake) {
+            self.shared.doorbell.ring();
         }
     }
 
@@ -147,7 +144,7 @@ impl WatchdogHandle {
     }
 
     pub fn rest(&self) {
-        self.flags.active.fetch_and(!self.bit, SeqCst);
+        self.flags.clear(self.bit);
     }
 }
 
@@ -157,6 +154,22 @@ impl Drop for WatchdogHandle {
         let mut table = self.shared.table.lock();
         table.entries[self.place] = None;
         table.vacant.push(self.place);
+    }
+}
+
+impl Flags {
+    /// Marks a link as active. Returns true if the caller must wake the watchdog.
+    #[inline(always)]
+    fn raise(&self, bit: u64, is_awake: &AtomicBool) -> bool {
+        if self.active.load(Relaxed) & bit != 0 {
+            return false;
+        }
+        self.active.fetch_or(bit, SeqCst);
+        !is_awake.swap(true, SeqCst)
+    }
+
+    fn clear(&self, bit: u64) {
+        self.active.fetch_and(!bit, SeqCst);
     }
 }
 
@@ -181,9 +194,7 @@ impl Shared {
         let active = |flags: &Flags| flags.active.load(SeqCst);
         let urgent = |flags: &Flags| flags.urgent.swap(0, SeqCst);
         loop {
-            // Either we see a link's flag here, or the link sees that we are asleep.
-            self.is_awake.store(false, SeqCst);
-            if self.table.lock().blocks.iter().all(|it| active(it) == 0) {
+            if self.table.lock().may_sleep(&self.is_awake) {
                 rings.next().await;
             }
             self.is_awake.store(true, SeqCst);
@@ -257,6 +268,12 @@ impl Shared {
 }
 
 impl Table {
+    /// Either this call sees a link's flag, or the link sees that the watchdog is asleep.
+    fn may_sleep(&self, is_awake: &AtomicBool) -> bool {
+        is_awake.store(false, SeqCst);
+        (self.blocks.iter()).all(|flags| flags.active.load(SeqCst) == 0)
+    }
+
     fn vacancy(&mut self) -> usize {
         self.vacant.pop().unwrap_or_else(|| {
             self.entries.push(None);
@@ -279,7 +296,7 @@ impl Table {
                         entry.sweeps = Some(0);
                         links.push((place, entry.link.clone()));
                     }
-                    Some(_) => _ = flags.active.fetch_and(!(1 << bit), SeqCst),
+                    Some(_) => flags.clear(1 << bit),
                     None => {}
                 }
                 bits &= bits - 1;
@@ -312,5 +329,52 @@ impl Table {
         if let Some(entry) = &mut self.entries[place] {
             entry.sweeps.take_if(|sweeps| *sweeps > 0);
         }
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use super::*;
+    use crate::sync::model;
+
+    #[derive(Default)]
+    struct Link {
+        /// The number of data calls, under the link's lock.
+        calls: loom::sync::Mutex<u32>,
+        is_awake: AtomicBool,
+        doorbell: model::Doorbell,
+    }
+
+    #[test]
+    fn every_data_call_is_followed_by_an_inspection() {
+        // A swap under loom reads the newest value whatever its ordering.
+        model::check(&[call_twice], &["swap(true", "store(false"]);
+    }
+
+    /// A call that the watchdog sleeps through is a deadlock.
+    fn call_twice() {
+        let (mut table, link) = (Table::default(), Arc::<Link>::default());
+        let bit = 1 << table.vacancy();
+        let (flags, shared) = (table.blocks[0].clone(), link.clone());
+        let host = model::spawn(move || {
+            for _ in 0..2 {
+                let mut calls = shared.calls.lock().unwrap();
+                *calls += 1;
+                if flags.raise(bit, &shared.is_awake) {
+                    shared.doorbell.ring();
+                }
+            }
+        });
+        let mut inspected = 0;
+        while inspected < 2 {
+            if table.may_sleep(&link.is_awake) {
+                link.doorbell.wait();
+            }
+            link.is_awake.store(true, SeqCst);
+            let calls = link.calls.lock().unwrap();
+            inspected = *calls;
+            table.blocks[0].clear(bit);
+        }
+        host.join().unwrap();
     }
 }

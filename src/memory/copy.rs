@@ -1,11 +1,12 @@
 //! Copies between our memory and the host's buffers. The library lets other threads use those
 //! buffers meanwhile, so no copy here is one that the compiler may assume to be free of races.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use super::Region;
 use crate::error::{Error, Result};
 use crate::protocol::Buffer;
+use crate::sync::AtomicU64;
 use crate::sys::shared::copy_shared;
 use crate::sys::staging::{BOUNCE_BYTES, Stager};
 
@@ -138,4 +139,33 @@ unsafe fn stager_of(buffer: &Buffer) -> Result<&Stager> {
     let stager = unsafe { Region::of(buffer) }.and_then(Region::stager);
     let missing = || Error::local("GPU memory reached TCP unprepared; please report this");
     stager.map(|stager| &**stager).ok_or_else(missing)
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use std::sync::Arc;
+    use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+    use super::*;
+    use crate::sync::model;
+
+    #[derive(Default)]
+    #[repr(align(64))]
+    struct Line([AtomicU64; 8]);
+
+    #[test]
+    fn a_flag_is_never_seen_before_its_line() {
+        let poll_during_copy = || {
+            let line = Arc::<Line>::default();
+            let address = line.0.as_ptr() as u64;
+            // SAFETY: the line has 64 bytes, and outlives the thread.
+            let worker = model::spawn(move || unsafe { copy_in(address, &[1; 64], true) });
+            let [data @ .., flag] = &line.0;
+            if flag.load(Acquire) != 0 {
+                assert!(data.iter().all(|word| word.load(Relaxed) != 0));
+            }
+            worker.join().unwrap();
+        };
+        model::check(&[poll_during_copy], &[]);
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -17,6 +17,7 @@ use crate::protocol::info::Fabric;
 use crate::protocol::rma::{
     self, AccessKind, Checked, Key, Nak, RemoteAddr, Rights, SEGMENT_BYTES,
 };
+use crate::sync::AtomicU64;
 use crate::sys::fork::CloseOnFork;
 use crate::sys::pages::Pages;
 use crate::sys::staging::Stager;
@@ -321,6 +322,6 @@ impl WindowTable {
 }
 
 fn new_identity() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
-    NEXT.fetch_add(1, Ordering::Relaxed)
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    (1 << 63) + NEXT.fetch_add(1, Ordering::Relaxed)
 }

@@ -8,10 +8,11 @@ use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use crate::error::Error;
+use crate::sync::AtomicPtr;
 
 // The standard lock is a bare futex, which a child can release; parking_lot's may hand over to a
 // thread that the child lacks.
@@ -148,5 +149,26 @@ extern "C" fn in_child() {
         }
         // Freeing memory is not safe here under every allocator.
         std::mem::forget(std::mem::take(&mut *listed));
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use super::*;
+    use crate::sync::model::{self, Plain};
+
+    #[test]
+    fn two_threads_get_one_finished_value() {
+        static GLOBAL: PerProcess<Plain> = PerProcess::new();
+        fn get() -> usize {
+            let value = GLOBAL.get();
+            value.read();
+            &raw const *value as usize
+        }
+        let race = || {
+            let other = model::spawn(get);
+            assert_eq!(get(), other.join().unwrap());
+        };
+        model::check(&[race], &[]);
     }
 }

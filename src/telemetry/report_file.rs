@@ -8,12 +8,12 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::fence;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::report::Report;
 use crate::runtime::{Edges, Handle, Watch};
+use crate::sync::fence;
 use crate::sys::epoll::READABLE;
 use crate::sys::fork::CloseOnFork;
 use crate::sys::shared;
@@ -23,6 +23,7 @@ pub const FILE_NAME: &CStr = c"braid-report";
 const VERSION: u32 = 1;
 const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 const MAX_REPORT_BYTES: u64 = 64 << 20;
+const DAMAGED: &str = "its report is damaged";
 
 pub struct ReportFile {
     // Before the pipe, so that it is dropped first.
@@ -73,21 +74,7 @@ impl ReportFile {
 
     pub fn post(&mut self, report: &Report) -> io::Result<()> {
         let body = postcard::to_stdvec(report).map_err(io::Error::other)?;
-        self.header.sequence |= 1;
-        self.write_header()?;
-        // The kernel copies with no lock against readers, and in no set order. So the length, like
-        // the body, changes only while the sequence is odd.
-        fence(Release);
-        self.header.len = body.len() as u64;
-        self.write_header()?;
-        self.file.write_all_at(&body, HEADER_BYTES)?;
-        fence(Release);
-        self.header.sequence += 1;
-        self.write_header()
-    }
-
-    fn write_header(&self) -> io::Result<()> {
-        self.file.write_all_at(self.header.as_bytes(), 0)
+        self.header.write(&*self.file, &body)
     }
 }
 
@@ -98,7 +85,7 @@ pub fn device() -> io::Result<u64> {
 
 impl Header {
     /// `None` until the first report is begun.
-    pub fn read(report_file: &File) -> Option<Self> {
+    pub fn read(report_file: &impl FileExt) -> Option<Self> {
         let mut header = Self::new_zeroed();
         report_file.read_exact_at(header.as_mut_bytes(), 0).ok()?;
         Some(header)
@@ -106,7 +93,11 @@ impl Header {
 
     /// `None` if that report is not whole, or has been replaced.
     pub fn report(&self, report_file: &File) -> Result<Option<Report>, &'static str> {
-        const DAMAGED: &str = "its report is damaged";
+        let decode = |body: Vec<u8>| postcard::from_bytes(&body).map_err(|_| DAMAGED);
+        self.read_body(report_file)?.map(decode).transpose()
+    }
+
+    fn read_body(&self, report_file: &impl FileExt) -> Result<Option<Vec<u8>>, &'static str> {
         if self.version != VERSION {
             return Err("it runs another release of Braid; use that release's command");
         }
@@ -120,7 +111,99 @@ impl Header {
         if self.sequence % 2 == 1 || Self::read(report_file) != Some(*self) {
             return Ok(None);
         }
-        let report = postcard::from_bytes(&body).ok().filter(|_| was_read);
-        report.map(Some).ok_or(DAMAGED)
+        if was_read {
+            Ok(Some(body))
+        } else {
+            Err(DAMAGED)
+        }
+    }
+
+    fn write(&mut self, report_file: &impl FileExt, body: &[u8]) -> io::Result<()> {
+        self.sequence |= 1;
+        report_file.write_all_at(self.as_bytes(), 0)?;
+        // The kernel copies with no lock against readers, and in no set order. So the length, like
+        // the body, changes only while the sequence is odd.
+        fence(Release);
+        self.len = body.len() as u64;
+        report_file.write_all_at(self.as_bytes(), 0)?;
+        report_file.write_all_at(body, HEADER_BYTES)?;
+        fence(Release);
+        self.sequence += 1;
+        report_file.write_all_at(self.as_bytes(), 0)
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use std::sync::Arc;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+    use crate::sync::{AtomicU64, AtomicUsize, model};
+
+    /// The kernel takes no lock and copies in no set order, so each word is a relaxed atomic.
+    #[derive(Default)]
+    struct RacyFile {
+        words: [AtomicU64; 8],
+        len: AtomicUsize,
+        /// The writer's own copy. Loading `words` would hide the reader's loads from loom's search.
+        written: parking_lot::Mutex<Vec<u64>>,
+    }
+
+    impl FileExt for RacyFile {
+        fn read_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
+            if offset as usize + bytes.len() > self.len.load(Acquire) {
+                return Ok(0);
+            }
+            for (part, word) in bytes.chunks_mut(8).zip(&self.words[offset as usize / 8..]) {
+                part.copy_from_slice(&word.load(Relaxed).to_ne_bytes());
+            }
+            Ok(bytes.len())
+        }
+
+        fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
+            let (mut written, end) = (self.written.lock(), offset as usize + bytes.len());
+            let old_words = written.len();
+            written.resize(old_words.max(end / 8), 0);
+            for (index, part) in (offset as usize / 8..).zip(bytes.as_chunks().0) {
+                let value = u64::from_ne_bytes(*part);
+                // A store that changes nothing would only multiply the schedules.
+                if std::mem::replace(&mut written[index], value) != value {
+                    self.words[index].store(value, Relaxed);
+                }
+            }
+            if written.len() > old_words {
+                self.len.store(end, Release);
+            }
+            Ok(bytes.len())
+        }
+    }
+
+    #[test]
+    fn a_report_is_read_whole_or_not_at_all() {
+        let models: [fn(); 3] = [
+            || replace(None, 1),
+            || replace(Some(1), 2),
+            || replace(Some(2), 1),
+        ];
+        model::check(&models, &[]);
+    }
+
+    /// Reads while a report of `later` words replaces one of `earlier` words.
+    fn replace(earlier: Option<u8>, later: u8) {
+        let body = |words: u8| vec![words; 8 * usize::from(words)];
+        let (file, mut header) = (Arc::<RacyFile>::default(), Header::new_zeroed());
+        header.version = VERSION;
+        if let Some(words) = earlier {
+            header.write(&*file, &body(words)).unwrap();
+        }
+        let shared = file.clone();
+        let rank = model::spawn(move || header.write(&*shared, &body(later)).unwrap());
+        let read = || Header::read(&*file)?.read_body(&*file).unwrap();
+        if let Some(read) = read() {
+            assert!(read == body(later) || Some(read) == earlier.map(body));
+        }
+        rank.join().unwrap();
+        assert_eq!(read(), Some(body(later)));
     }
 }

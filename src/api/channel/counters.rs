@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::api::words::{self, word};
+use crate::api::words::{self, Words, word};
 use crate::api::{Connection, Memory, Permissions, Result};
 
 /// Past every count, also for a stream, whose comparison wraps at 2^63.
@@ -31,7 +31,7 @@ pub struct Counts {
     pub inbound: u64,
 }
 
-pub struct Counters(pub Memory);
+pub struct Counters<M = Memory>(pub M);
 
 impl Counter {
     pub fn offset(self) -> usize {
@@ -44,7 +44,9 @@ impl Counters {
         let len = Counter::Drained.offset() + STRIDE;
         words::allocate(connection, len, Permissions::NONE).map(Self)
     }
+}
 
+impl<M: Words> Counters<M> {
     pub fn get(&self, counter: Counter) -> u64 {
         word(&self.0, counter.offset()).load(Acquire)
     }
@@ -62,5 +64,32 @@ impl Counters {
     /// Whether the executors are through with so many.
     pub fn have_reached(&self, counts: Counts) -> bool {
         self.get(Counter::Sent) >= counts.outbound && self.get(Counter::Drained) >= counts.inbound
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::sync::AtomicU64;
+    use crate::sync::model::{self, Plain};
+
+    #[test]
+    fn a_counter_passes_a_buffer_on() {
+        let fill_and_read = || {
+            let counters = Counters(Arc::<[AtomicU64; 1]>::default());
+            let state = Arc::new((counters, Plain::default()));
+            let shared = state.clone();
+            let executor = model::spawn(move || {
+                shared.1.write(1);
+                shared.0.set(Counter::Filled, 1);
+            });
+            if state.0.get(Counter::Filled) == 1 {
+                assert_eq!(state.1.read(), 1);
+            }
+            executor.join().unwrap();
+        };
+        model::check(&[fill_and_read], &[]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::api::words::{self, word};
+use crate::api::words::{self, Words, word};
 use crate::api::{Connection, Memory, Permissions, Result};
 use crate::sys::application::{AppContext, Pin};
 
@@ -28,10 +28,10 @@ pub struct Entry {
     pub amount: u64,
 }
 
-pub struct Ring {
-    // First: the pages are unpinned before they go.
-    pin: Pin,
-    pages: Memory,
+pub struct Ring<M: Words = Memory, P = Pin> {
+    // First, so that the pages are unpinned before they are freed.
+    pin: P,
+    pages: M,
     capacity: u64,
     taken: u64,
 }
@@ -52,7 +52,9 @@ impl Ring {
     pub fn device_address(&self) -> u64 {
         self.pin.device_address()
     }
+}
 
+impl<M: Words, P> Ring<M, P> {
     /// Entries that kernels have begun to write.
     pub fn reserved(&self) -> u64 {
         word(&self.pages, RESERVED).load(Acquire)
@@ -98,9 +100,90 @@ impl Ring {
     }
 }
 
-impl Drop for Ring {
+impl<M: Words, P> Drop for Ring<M, P> {
     /// Unpinning may wait for a kernel that the application has forgotten.
     fn drop(&mut self) {
         self.set_failed();
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use std::sync::Arc;
+    use std::sync::atomic::Ordering::AcqRel;
+
+    use super::*;
+    use crate::sync::AtomicU64;
+    use crate::sync::model::{self, Plain};
+
+    type Pages = Arc<[AtomicU64; (ENTRIES + ENTRY_BYTES) / 8]>;
+
+    #[test]
+    fn the_host_and_a_kernel_share_the_queue() {
+        let models = [entries_arrive_whole, a_flush_sees_what_was_done];
+        model::check(&models, &[]);
+    }
+
+    fn ring_of_one_entry() -> (Ring<Pages, ()>, Pages) {
+        let pages = Arc::new(std::array::from_fn(|_| AtomicU64::new(0)));
+        let ring = Ring {
+            pin: (),
+            pages: pages.clone(),
+            capacity: 1,
+            taken: 0,
+        };
+        (ring, pages)
+    }
+
+    /// Imitates `braid_post_` with the weakest orderings that its fences give, but does not wait.
+    fn post(pages: &Pages, amount: u64) -> bool {
+        let place = word(pages, RESERVED).fetch_add(1, AcqRel);
+        let has_room = place == word(pages, TAKEN).load(Acquire);
+        if has_room {
+            word(pages, ENTRIES + 6 * 8).store(amount, Relaxed);
+            word(pages, ENTRIES).store(place + 1, Release);
+        }
+        has_room
+    }
+
+    /// Loom never lets a load see a later store. So `first` stands for the host's loads of the
+    /// first entry, which must precede the stores of the second.
+    fn entries_arrive_whole() {
+        let ((mut ring, pages), first) = (ring_of_one_entry(), Arc::<Plain>::default());
+        let shared = first.clone();
+        let kernel = model::spawn(move || {
+            post(&pages, 11);
+            if post(&pages, 22) {
+                shared.write(1);
+            }
+        });
+        first.read();
+        for amount in [11, 22] {
+            let Some(entry) = ring.take() else { break };
+            assert_eq!(entry.amount, amount, "a torn entry");
+        }
+        kernel.join().unwrap();
+    }
+
+    fn a_flush_sees_what_was_done() {
+        let ((mut ring, pages), source) = (ring_of_one_entry(), Arc::<Plain>::default());
+        let shared = source.clone();
+        let kernel = model::spawn(move || {
+            shared.write(1);
+            post(&pages, 11);
+            // This is one round of `braid_device_flush_for`.
+            let has_failed = word(&pages, HAS_FAILED).load(Acquire) != 0;
+            if word(&pages, DONE).load(Acquire) == 1 {
+                shared.write(2);
+            } else {
+                assert!(!has_failed, "a finished write is reported as failed");
+            }
+        });
+        if ring.take().is_some() {
+            assert_eq!(source.read(), 1);
+            ring.set_done(1);
+            ring.set_failed();
+        }
+        kernel.join().unwrap();
     }
 }

@@ -5,8 +5,8 @@
 
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 
+use crate::sync::{AtomicU64, fence};
 use crate::sys::shared::{copy_non_temporal, copy_shared};
 
 /// The other end is told after this many bytes, so that both copy at once.
@@ -164,5 +164,65 @@ impl End {
     fn posts(&self) -> (&Signpost, &Signpost) {
         // SAFETY: the promise made to `new`; any bits are valid in them.
         unsafe { (&*self.ours, &*self.theirs) }
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::sync::model::{self, Doorbell, Plain};
+    use crate::sys::socket::part;
+
+    const CAPACITY: usize = 2;
+
+    #[derive(Default)]
+    struct Peers {
+        /// The writer's first.
+        doorbells: [Doorbell; 2],
+        /// Loom cannot see the ring's own copies, so each byte has one of these in step with it.
+        shadows: [Plain; CAPACITY],
+    }
+
+    #[test]
+    fn bytes_go_round_the_ring_and_no_sleeper_is_forgotten() {
+        model::check(&[send_more_than_fits], &[]);
+    }
+
+    fn send_more_than_fits() {
+        // SAFETY: zero is valid for atomics.
+        let cursors: Box<[Signpost; 2]> = Box::new(unsafe { std::mem::zeroed() });
+        let mut bytes = [0; CAPACITY];
+        let bytes = bytes.as_mut_ptr();
+        // SAFETY: the cursors and the bytes outlive both ends.
+        let end = |writes| unsafe { End::new(&*cursors, bytes, CAPACITY, writes) };
+        let (writer, reader, peers) = (end(true), end(false), Arc::<Peers>::default());
+        let shared = peers.clone();
+        let writing = model::spawn(move || {
+            for (mut byte, shadow) in (1..=3).zip(shared.shadows.iter().cycle()) {
+                transfer(&writer, &mut byte, &shared, 0, || shadow.write(0));
+            }
+        });
+        for (expected, shadow) in (1..=3).zip(peers.shadows.iter().cycle()) {
+            let mut byte = 0;
+            transfer(&reader, &mut byte, &peers, 1, || _ = shadow.read());
+            assert_eq!(byte, expected);
+        }
+        writing.join().unwrap();
+    }
+
+    /// Sleeps while it can do nothing, as a worker does.
+    fn transfer(end: &End, byte: &mut u8, peers: &Peers, side: usize, touch_shadow: impl Fn()) {
+        while !end.is_ready() {
+            if end.fall_asleep() {
+                peers.doorbells[side].wait();
+            }
+        }
+        touch_shadow();
+        let parts = [part(&raw mut *byte as u64, 1)];
+        // SAFETY: the part is the borrowed byte.
+        let count = unsafe { end.transfer(&parts, || peers.doorbells[1 - side].ring()) };
+        assert_eq!(count.unwrap(), 1);
     }
 }

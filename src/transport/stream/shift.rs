@@ -1,7 +1,8 @@
 //! What the poster of a sending stream's pieces and its worker tell each other, with no lock.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+
+use crate::sync::{AtomicBool, AtomicU64, fence};
 
 #[derive(Default)]
 pub struct Shift {
@@ -32,5 +33,67 @@ impl Shift {
 
     pub fn chunks_written(&self) -> u64 {
         self.chunks_written.load(Acquire)
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::sync::AtomicUsize;
+    use crate::sync::model::{self, Doorbell, Plain};
+
+    #[derive(Default)]
+    struct Stream {
+        shift: Shift,
+        buffers: [Plain; 3],
+        /// Stands for the queue of chunks.
+        posted: AtomicUsize,
+        epoll: Doorbell,
+        is_armed: AtomicBool,
+    }
+
+    impl Stream {
+        fn arm(&self) {
+            assert!(!self.is_armed.swap(true, Relaxed), "armed twice");
+            self.epoll.ring();
+        }
+
+        fn work(&self) {
+            let mut written = 0;
+            while written < self.buffers.len() {
+                self.epoll.wait();
+                self.is_armed.store(false, Relaxed);
+                while written < self.posted.load(Acquire) {
+                    self.buffers[written].read();
+                    written += 1;
+                }
+                self.shift.set_chunks_written(written as u64);
+                if !self.shift.end(|| written == self.posted.load(Acquire)) {
+                    self.arm();
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn every_chunk_is_written_and_its_buffer_is_then_free() {
+        let post_all = || {
+            let stream = Arc::<Stream>::default();
+            let shared = stream.clone();
+            let worker = model::spawn(move || shared.work());
+            for count in 1..=stream.buffers.len() {
+                stream.posted.store(count, Release);
+                if stream.shift.begin() {
+                    stream.arm();
+                }
+            }
+            for buffer in &stream.buffers[..stream.shift.chunks_written() as usize] {
+                buffer.write(1);
+            }
+            worker.join().unwrap();
+        };
+        model::check(&[post_all], &[]);
     }
 }

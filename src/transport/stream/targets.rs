@@ -1,10 +1,10 @@
 //! The granted buffers of a link, where threads that do not hold the link's lock can find them.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use crate::error::{Error, Result};
 use crate::protocol::{Buffer, CHUNK_ALIGNMENT, Chunk, SLOTS};
+use crate::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 const WRITERS: u64 = 0xff;
 const OPEN: u64 = 0x100;
@@ -37,7 +37,7 @@ impl Default for Targets {
     fn default() -> Self {
         Self {
             slots: std::array::from_fn(|_| Target::default()),
-            is_source_unreadable: false.into(),
+            is_source_unreadable: AtomicBool::new(false),
         }
     }
 }
@@ -117,4 +117,57 @@ impl Targets {
 
 fn open(slot: u64) -> u64 {
     slot << SLOT_SHIFT | OPEN
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::sync::model::{self, Plain};
+
+    /// Both slots have the same entry of the table.
+    const REUSED: [u64; 2] = [0, SLOTS as u64];
+
+    #[test]
+    fn a_buffer_is_written_only_while_it_is_open() {
+        model::check(&[chunks_come_at_any_time], &[]);
+    }
+
+    fn chunks_come_at_any_time() {
+        let state = Arc::<(Targets, [Plain; 2])>::default();
+        let shared = state.clone();
+        let worker = model::spawn(move || {
+            let (targets, buffers) = &*shared;
+            for (slot, buffer) in REUSED.into_iter().zip(buffers) {
+                let chunk = Chunk {
+                    slot,
+                    len: 1,
+                    offset: 0,
+                    last: true,
+                };
+                if let Ok(claim) = targets.claim(chunk) {
+                    assert_eq!(claim.place.address, 100 + slot, "another slot's buffer");
+                    buffer.write(2);
+                    targets.release(claim);
+                }
+            }
+        });
+        let (targets, buffers) = &*state;
+        for (slot, buffer) in REUSED.into_iter().zip(buffers) {
+            buffer.write(1);
+            let granted = Buffer {
+                address: 100 + slot,
+                len: 1,
+                ..Buffer::default()
+            };
+            // SAFETY: nothing uses the address.
+            unsafe { targets.expose(slot, &granted) };
+            if targets.seal(slot).is_err() {
+                break;
+            }
+            buffer.write(3);
+        }
+        worker.join().unwrap();
+    }
 }

@@ -1,15 +1,47 @@
-//! Atomics that, unlike loom's own, can be statics or lie in zeroed memory. Each holds only the
-//! number of a loom atomic, which it is given at its first use.
+//! Loom's atomics behind the standard interface. Unlike loom's own, these can be statics or lie in
+//! zeroed memory: each holds only the number of a loom atomic, which it gets at its first use.
 
+use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::{self, Relaxed, Release};
+use std::sync::atomic::Ordering::{self, Relaxed, Release, SeqCst};
 
-use crate::execution::{self, WORDS};
-use crate::runner::in_force;
+use super::model::in_force;
+
+/// The most atomics that one model may use.
+const WORDS: u64 = 24;
+
+/// The atomics of the schedule that loom is trying.
+#[derive(Default)]
+struct Execution {
+    /// The number of the first word. Lower numbers are left over from earlier executions.
+    first: u64,
+    used: u64,
+    words: Vec<Rc<loom::sync::atomic::AtomicU64>>,
+}
+
+thread_local! {
+    static EXECUTION: RefCell<Execution> = RefCell::default();
+}
+
+/// Makes the words before any thread starts, because loom takes the making for a plain write.
+pub(super) fn begin_execution() {
+    let word = |_| {
+        let word = loom::sync::atomic::AtomicU64::new(0);
+        // Loom keeps a SeqCst load from an old value only if that was stored with SeqCst too.
+        word.store(0, SeqCst);
+        Rc::new(word)
+    };
+    let words = (0..WORDS).map(word).collect();
+    let first = EXECUTION.with_borrow(|last| last.first + WORDS);
+    EXECUTION.set(Execution {
+        first,
+        used: 0,
+        words,
+    });
+}
 
 pub type AtomicBool = Atomic<bool>;
-pub type AtomicU8 = Atomic<u8>;
 pub type AtomicU32 = Atomic<u32>;
 pub type AtomicU64 = Atomic<u64>;
 pub type AtomicUsize = Atomic<usize>;
@@ -41,18 +73,11 @@ macro_rules! kinds {
                 Self(std::sync::atomic::AtomicU64::new(0), PhantomData)
             }
         }
-
-        impl<$($generic)?> From<$kind> for Atomic<$kind> {
-            fn from(value: $kind) -> Self {
-                Self::new(value)
-            }
-        }
     )*};
 }
 
 kinds! {
     [] bool, |value| !value, value != 0;
-    [] u8, |value| value == 0, value as u8;
     [] u32, |value| value == 0, value as u32;
     [] u64, |value| value == 0, value;
     [] usize, |value| value == 0, value as usize;
@@ -82,7 +107,7 @@ impl<T: Bits> Atomic<T> {
         T::of(self.word().load(in_force(order)))
     }
 
-    /// As a swap. Loom would let a store fall between the two halves of another thread's swap.
+    /// This is a swap, because loom would let a store fall between the two halves of another thread's swap.
     #[track_caller]
     pub fn store(&self, value: T, order: Ordering) {
         let order = match in_force(order) {
@@ -117,24 +142,22 @@ impl<T: Bits> Atomic<T> {
     }
 
     fn word(&self) -> Rc<loom::sync::atomic::AtomicU64> {
-        // A static holds a number from an earlier execution, which is lower.
-        let first = execution::number() * WORDS as u64;
-        execution::with(|execution| {
-            if self.0.load(Relaxed) < first {
-                assert!(execution.words_used < WORDS, "the model needs more WORDS");
-                self.0.store(first + execution.words_used as u64, Relaxed);
-                execution.words_used += 1;
+        EXECUTION.with_borrow_mut(|execution| {
+            if self.0.load(Relaxed) < execution.first {
+                assert!(execution.used < WORDS, "the model needs more WORDS");
+                self.0.store(execution.first + execution.used, Relaxed);
+                execution.used += 1;
             }
-            execution.words[(self.0.load(Relaxed) - first) as usize].clone()
+            execution.words[(self.0.load(Relaxed) - execution.first) as usize].clone()
         })
     }
 }
 
 impl AtomicU64 {
     /// # Safety
-    /// As for the real one; and the word was zero, and is used in no other way.
+    /// The word is aligned, outlives `'a`, was zero, and is used in no other way.
     pub unsafe fn from_ptr<'a>(word: *mut u64) -> &'a Self {
-        // SAFETY: the caller's promise, and the layouts are the same.
+        // SAFETY: the word is valid for `'a`, and the two layouts are the same.
         unsafe { &*word.cast() }
     }
 }
