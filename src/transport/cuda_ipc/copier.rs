@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rtrb::{Consumer, RingBuffer};
 
 use super::Imports;
-use super::inflow::{Batch, Inflow};
+use super::reader::{Batch, ChunkReader};
 use crate::error::{Error, Result};
 use crate::protocol::{Chunk, PATH_CHUNKS, PathId};
 use crate::runtime::Handle;
@@ -28,15 +28,15 @@ const SPIN: Duration = Duration::from_micros(200);
 
 /// The thread starts with the first path.
 #[derive(Default)]
-pub struct Copier(Mutex<Option<(Arc<Board>, JoinHandle<()>)>>);
+pub struct Copier(Mutex<Option<(Arc<Shared>, JoinHandle<()>)>>);
 
 pub struct MappedRecv {
     stream: Arc<Stream>,
-    board: Arc<Board>,
-    arrivals: Consumer<Chunk>,
+    shared: Arc<Shared>,
+    completions: Consumer<Chunk>,
 }
 
-struct Board {
+struct Shared {
     runtime: Handle,
     epoll: Epoll,
     streams: Mutex<HashMap<u64, Arc<Stream>>>,
@@ -46,7 +46,7 @@ struct Board {
 struct Stream {
     token: u64,
     /// The thread holds the lock for as long as it touches the host's memory.
-    inflow: Mutex<Option<Inflow>>,
+    reader: Mutex<Option<ChunkReader>>,
     /// Keeps the thread from taking that lock again and again.
     is_leaving: AtomicBool,
     error: OnceLock<Error>,
@@ -56,12 +56,12 @@ struct Stream {
 type Awake = (Arc<Stream>, Option<Instant>);
 
 /// The streams that have chunks in a batch. A transfer's tag is a position here.
-type Held<'a> = [Option<(&'a Stream, MutexGuard<'a, Option<Inflow>>)>; MAX_TRANSFERS];
+type Held<'a> = [Option<(&'a Stream, MutexGuard<'a, Option<ChunkReader>>)>; MAX_TRANSFERS];
 
 impl Copier {
     /// Starts the thread, so that [`Copier::path`] cannot fail for want of it.
     pub fn start(&self, runtime: &Handle) -> Result<()> {
-        self.board(runtime).map(drop)
+        self.shared(runtime).map(drop)
     }
 
     pub fn path(
@@ -71,47 +71,47 @@ impl Copier {
         targets: Arc<Targets>,
         imports: Arc<Imports>,
     ) -> Result<MappedRecv> {
-        let (board, fd) = (self.board(runtime)?, pipe.as_raw_fd());
-        let (producer, arrivals) = RingBuffer::new(PATH_CHUNKS);
+        let (shared, fd) = (self.shared(runtime)?, pipe.as_raw_fd());
+        let (producer, completions) = RingBuffer::new(PATH_CHUNKS);
         let stream = Arc::new(Stream {
-            token: board.next_token.fetch_add(1, Ordering::Relaxed),
-            inflow: Mutex::new(Some(Inflow::new(pipe, targets, imports, producer))),
+            token: shared.next_token.fetch_add(1, Ordering::Relaxed),
+            reader: Mutex::new(Some(ChunkReader::new(pipe, targets, imports, producer))),
             is_leaving: AtomicBool::new(false),
             error: OnceLock::new(),
         });
-        board.streams.lock().insert(stream.token, stream.clone());
+        shared.streams.lock().insert(stream.token, stream.clone());
         // Chunks may have come already, and the socket is always writable.
-        let added = board.epoll.add(fd, WRITABLE | ONCE, stream.token);
+        let added = shared.epoll.add(fd, WRITABLE | ONCE, stream.token);
         let path = MappedRecv {
             stream,
-            board,
-            arrivals,
+            shared,
+            completions,
         };
         added.map_err(|cause| Error::os("watch a stream", cause))?;
         Ok(path)
     }
 
-    fn board(&self, runtime: &Handle) -> Result<Arc<Board>> {
+    fn shared(&self, runtime: &Handle) -> Result<Arc<Shared>> {
         let mut running = self.0.lock();
-        if let Some((board, _)) = &*running {
-            return Ok(board.clone());
+        if let Some((shared, _)) = &*running {
+            return Ok(shared.clone());
         }
-        let board = Arc::new(Board {
+        let shared = Arc::new(Shared {
             runtime: runtime.clone(),
             epoll: Epoll::new().map_err(|cause| Error::os("create an epoll instance", cause))?,
             streams: Mutex::default(),
             next_token: AtomicU64::new(0),
         });
-        let served = board.clone();
+        let served = shared.clone();
         let thread = process::spawn("braid-gpu".into(), move || served.work())?;
-        Ok(running.insert((board, thread)).0.clone())
+        Ok(running.insert((shared, thread)).0.clone())
     }
 }
 
 impl Drop for Copier {
     fn drop(&mut self) {
-        if let Some((board, thread)) = self.0.get_mut().take() {
-            board.epoll.ring();
+        if let Some((shared, thread)) = self.0.get_mut().take() {
+            shared.epoll.ring();
             let _ = thread.join();
         }
     }
@@ -121,7 +121,7 @@ impl RecvPath for MappedRecv {
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
         // Read first, so that all that arrived before a failure is reported before it.
         let error = self.stream.error.get();
-        while let Ok(chunk) = self.arrivals.pop() {
+        while let Ok(chunk) = self.completions.pop() {
             receiver.on_chunk(path, chunk.slot, chunk.len, chunk.total())?;
         }
         error.cloned().map_or(Ok(()), Err)
@@ -131,14 +131,14 @@ impl RecvPath for MappedRecv {
 impl Drop for MappedRecv {
     fn drop(&mut self) {
         self.stream.is_leaving.store(true, Ordering::Relaxed);
-        self.board.streams.lock().remove(&self.stream.token);
-        if let Some(inflow) = self.stream.inflow.lock().take() {
-            self.board.epoll.remove(inflow.pipe.as_raw_fd());
+        self.shared.streams.lock().remove(&self.stream.token);
+        if let Some(reader) = self.stream.reader.lock().take() {
+            self.shared.epoll.remove(reader.pipe.as_raw_fd());
         }
     }
 }
 
-impl Board {
+impl Shared {
     fn work(&self) {
         let (mut awake, mut batch) = (Vec::<Awake>::new(), Batch::default());
         loop {
@@ -175,22 +175,22 @@ impl Board {
                 break;
             }
             let is_over = stream.is_leaving.load(Ordering::Relaxed) || stream.error.get().is_some();
-            let mut guard = (!is_over).then(|| stream.inflow.lock());
-            let Some(inflow) = guard.as_mut().and_then(|guard| guard.as_mut()) else {
+            let mut guard = (!is_over).then(|| stream.reader.lock());
+            let Some(reader) = guard.as_mut().and_then(|guard| guard.as_mut()) else {
                 *until = None;
                 continue;
             };
             let earlier = batch.transfers.len();
-            match inflow.collect(batch, count) {
+            match reader.collect(batch, count) {
                 Ok(true) => {
                     *until = Some(now + SPIN);
                     held[count] = guard.map(|guard| (&**stream, guard));
                     count += 1;
                 }
-                Ok(false) if Some(now) >= *until && inflow.pipe.will_tell() => {
+                Ok(false) if Some(now) >= *until && reader.pipe.request_wakeup() => {
                     *until = None;
                     let armed =
-                        (self.epoll).rearm(inflow.pipe.as_raw_fd(), READABLE | ONCE, stream.token);
+                        (self.epoll).rearm(reader.pipe.as_raw_fd(), READABLE | ONCE, stream.token);
                     armed.unwrap_or_else(|cause| stream.fail(Error::os("watch a stream", cause)));
                 }
                 Ok(false) => {}
@@ -201,9 +201,9 @@ impl Board {
             }
         }
         copy(&batch.transfers, &held);
-        for (stream, inflow) in held.iter_mut().map_while(Option::as_mut) {
-            if let Some(inflow) = inflow.as_mut().filter(|_| stream.error.get().is_none()) {
-                inflow.deliver().unwrap_or_else(|error| stream.fail(error));
+        for (stream, reader) in held.iter_mut().map_while(Option::as_mut) {
+            if let Some(reader) = reader.as_mut().filter(|_| stream.error.get().is_none()) {
+                reader.deliver().unwrap_or_else(|error| stream.fail(error));
             }
         }
     }
@@ -218,11 +218,11 @@ impl Stream {
 /// Fails the streams whose transfers come to nothing.
 fn copy(batch: &[Transfer], held: &Held) {
     let is_permitted = |transfer: &Transfer| {
-        let inflow = held[transfer.tag].as_ref().and_then(|it| it.1.as_ref());
-        inflow.is_some_and(|inflow| !inflow.pipe.is_withdrawn())
+        let reader = held[transfer.tag].as_ref().and_then(|it| it.1.as_ref());
+        reader.is_some_and(|reader| !reader.pipe.is_revoked())
     };
     for group in batch.chunk_by(|a, b| Arc::ptr_eq(a.mapping.stager(), b.mapping.stager())) {
-        // SAFETY: the held streams' claims cover the destinations, and each transfer suits the
+        // SAFETY: the held streams' guards cover the destinations, and each transfer suits the
         // stager of its mapping.
         let outcome = unsafe { group[0].mapping.stager().copy_across(group, &is_permitted) };
         for transfer in group

@@ -6,7 +6,7 @@
 
 mod copier;
 mod imports;
-mod inflow;
+mod reader;
 
 pub use copier::Copier;
 pub use imports::{Import, Imports};

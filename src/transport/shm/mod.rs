@@ -1,5 +1,5 @@
 //! Streams between two processes on one machine: a ring each way, in memory that the sender passes
-//! over a Unix socket. That socket then only wakes whoever sleeps, and tells when the peer is gone.
+//! over a Unix socket. That socket then only wakes whoever wants_wakeup, and tells when the peer is gone.
 
 mod pull;
 mod ring;
@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 
 pub use pull::Source;
 
-use self::pull::Permit;
-use self::ring::{End, Signpost};
+use self::pull::RevocationWord;
+use self::ring::{Cursor, End};
 use crate::error::{Error, Result};
 use crate::protocol::{EAGER_LIMIT, Striping};
 use crate::sys::fork::CloseOnFork;
@@ -37,13 +37,13 @@ const SPIN: Duration = Duration::from_micros(30);
 
 #[repr(C)]
 struct Header {
-    forward: [Signpost; 2],
-    back: [Signpost; 2],
-    permit: [AtomicU64; 2],
+    forward: [Cursor; 2],
+    back: [Cursor; 2],
+    revocation_word: [AtomicU64; 2],
     /// Set by the receiver before it welcomes the stream.
     can_pull: AtomicU64,
     /// Set by the sender when it takes its buffers back.
-    is_withdrawn: AtomicU64,
+    is_revoked: AtomicU64,
 }
 
 const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
@@ -53,7 +53,7 @@ pub struct Channel {
     incoming: End,
     /// The socket has been seen to end.
     has_ended: AtomicBool,
-    permit: Option<Permit>,
+    revocation_word: Option<RevocationWord>,
     /// At the receiver, if it can read the sender's memory.
     pub source: Option<Source>,
     /// Where each lies in the memory, the sender's first.
@@ -78,11 +78,17 @@ impl Channel {
     pub fn create(is_control: bool) -> Result<(Self, CloseOnFork<OwnedFd>)> {
         let created = SharedMemory::create(Self::bytes(is_control));
         let (memory, fd) = created.map_err(|cause| Error::os("create shared memory", cause))?;
-        let (mut this, permit) = (Self::new(memory, is_control, true), Permit::new()?);
-        for (word, value) in this.header().permit.iter().zip(permit.describe()) {
+        let (mut this, revocation_word) =
+            (Self::new(memory, is_control, true), RevocationWord::new()?);
+        for (word, value) in this
+            .header()
+            .revocation_word
+            .iter()
+            .zip(revocation_word.describe())
+        {
             word.store(value, Relaxed);
         }
-        this.permit = Some(permit);
+        this.revocation_word = Some(revocation_word);
         Ok((this, fd))
     }
 
@@ -91,14 +97,14 @@ impl Channel {
         let mapped = SharedMemory::map(fd, Self::bytes(is_control));
         let memory = mapped.map_err(|cause| Error::os("map the peer's shared memory", cause))?;
         let mut this = Self::new(memory, is_control, false);
-        let permit = this
+        let revocation_word = this
             .header()
-            .permit
+            .revocation_word
             .each_ref()
             .map(|word| word.load(Relaxed));
         this.source = socket
             .peer_process()
-            .and_then(|process| Source::open(process, permit));
+            .and_then(|process| Source::open(process, revocation_word));
         this.header()
             .can_pull
             .store(this.source.is_some().into(), Release);
@@ -115,8 +121,8 @@ impl Channel {
     }
 
     /// Until then, all that was read from the sender's buffers is good.
-    pub fn is_withdrawn(&self) -> bool {
-        self.header().is_withdrawn.load(SeqCst) != 0
+    pub fn is_revoked(&self) -> bool {
+        self.header().is_revoked.load(SeqCst) != 0
     }
 
     /// # Safety
@@ -145,7 +151,7 @@ impl Channel {
 
     /// Returns whether the socket will become readable once there is something to do. Otherwise
     /// there is something now.
-    pub fn fall_asleep(&self, to_send: bool, spins: bool, socket: &Socket) -> bool {
+    pub fn request_wakeup(&self, to_send: bool, spins: bool, socket: &Socket) -> bool {
         let end = if to_send {
             &self.outgoing
         } else {
@@ -154,7 +160,7 @@ impl Channel {
         let deadline = spins.then(|| Instant::now() + SPIN);
         while !end.is_ready() {
             if deadline.is_none_or(|deadline| Instant::now() >= deadline) {
-                return self.hear(socket) && end.fall_asleep();
+                return self.drain_wakeups(socket) && end.request_wakeup();
             }
             std::hint::spin_loop();
         }
@@ -165,11 +171,13 @@ impl Channel {
     /// that loses only its own bytes.
     pub fn trim(&mut self) {
         let header = self.header();
-        let (posts, ring) = match self.permit {
+        let (cursors, ring) = match self.revocation_word {
             Some(_) => (&header.forward, &self.rings[0]),
             None => (&header.back, &self.rings[1]),
         };
-        let [written, read] = posts.each_ref().map(|post| post.position.0.load(Acquire));
+        let [written, read] = cursors
+            .each_ref()
+            .map(|cursor| cursor.position.0.load(Acquire));
         if written == read {
             // SAFETY: the ring lies in the memory, and only this end writes it.
             unsafe { resident::release_shared(self.memory.start().add(ring.start), ring.len()) };
@@ -177,11 +185,11 @@ impl Channel {
     }
 
     /// Takes what woke us off the socket. False once the peer is gone.
-    fn hear(&self, socket: &Socket) -> bool {
-        let mut scrap = [0; 64];
+    fn drain_wakeups(&self, socket: &Socket) -> bool {
+        let mut scratch = [0; 64];
         // A peer that never stops ringing must not keep us here.
         for _ in 0..4 {
-            match socket.receive(&mut scrap) {
+            match socket.receive(&mut scratch) {
                 Ok(Received::Bytes(_)) => continue,
                 Ok(Received::Nothing) => {}
                 Ok(Received::End) | Err(_) => self.has_ended.store(true, Release),
@@ -233,7 +241,7 @@ impl Channel {
             outgoing,
             incoming,
             has_ended: AtomicBool::new(false),
-            permit: None,
+            revocation_word: None,
             source: None,
             rings: [
                 HEADER_BYTES..HEADER_BYTES + forward_bytes,
@@ -251,8 +259,8 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        if self.permit.is_some() {
-            self.header().is_withdrawn.store(1, SeqCst);
+        if self.revocation_word.is_some() {
+            self.header().is_revoked.store(1, SeqCst);
         }
     }
 }

@@ -13,16 +13,16 @@ use crate::sys::shared::read_process;
 use crate::sys::socket::part;
 
 /// The sender's word. Dropping it takes back every buffer that was offered.
-pub struct Permit(Box<AtomicU64>);
+pub struct RevocationWord(Box<AtomicU64>);
 
 /// The sender, as the receiver reads it.
 pub struct Source {
     process: i32,
-    permit_address: u64,
-    permit: u64,
+    word_address: u64,
+    revocation_word: u64,
 }
 
-impl Permit {
+impl RevocationWord {
     pub fn new() -> Result<Self> {
         Ok(Self(Box::new(
             (u64::from_ne_bytes(process::random()?) | 1).into(),
@@ -35,7 +35,7 @@ impl Permit {
     }
 }
 
-impl Drop for Permit {
+impl Drop for RevocationWord {
     fn drop(&mut self) {
         // SAFETY: the word is ours. A plain store to memory about to be freed might be left out.
         unsafe { self.0.as_ptr().write_volatile(0) };
@@ -45,11 +45,11 @@ impl Drop for Permit {
 
 impl Source {
     /// `None` if the kernel does not let us read that process.
-    pub fn open(process: i32, [permit_address, permit]: [u64; 2]) -> Option<Self> {
+    pub fn open(process: i32, [word_address, revocation_word]: [u64; 2]) -> Option<Self> {
         let this = Self {
             process,
-            permit_address,
-            permit,
+            word_address,
+            revocation_word,
         };
         // SAFETY: it writes nothing.
         unsafe { this.read(0, 0, 0) }.is_ok().then_some(this)
@@ -60,10 +60,10 @@ impl Source {
     pub unsafe fn read(&self, from: u64, to: u64, len: usize) -> io::Result<()> {
         let mut seen = 0u64;
         let here = [part(to, len), part((&raw mut seen) as u64, 8)];
-        let there = [part(from, len), part(self.permit_address, 8)];
+        let there = [part(from, len), part(self.word_address, 8)];
         // SAFETY: the caller's promise, and `seen` is ours.
         unsafe { read_process(self.process, here, there) }?;
-        match seen == self.permit {
+        match seen == self.revocation_word {
             true => Ok(()),
             false => Err(io::Error::other("the sender has taken its buffers back")),
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::{AtomicU64, fence};
 use crate::sys::shared::{copy_non_temporal, copy_shared};
 
-/// The other end is told after this many bytes, so that both copy at once.
+/// The other end is published after this many bytes, so that both copy at once.
 const SLICE_BYTES: usize = 32 << 10;
 /// Parts this long are written past the cache. Taking each line back from a reader on another die
 /// would cost the writer four fifths of its speed.
@@ -17,21 +17,21 @@ const UNCACHED_BYTES: usize = 16 << 10;
 
 /// On a cache line of its own, and not beside another that would be fetched with it.
 #[repr(C, align(128))]
-pub struct Word(pub AtomicU64);
+pub struct PaddedWord(pub AtomicU64);
 
 /// What one end tells the other.
 #[repr(C)]
-pub struct Signpost {
+pub struct Cursor {
     /// Bytes written, or read, in all.
-    pub position: Word,
+    pub position: PaddedWord,
     /// Not zero while it waits to be woken.
-    sleeps: Word,
+    wants_wakeup: PaddedWord,
 }
 
 /// One end of a ring.
 pub struct End {
-    ours: *const Signpost,
-    theirs: *const Signpost,
+    ours: *const Cursor,
+    theirs: *const Cursor,
     bytes: *mut u8,
     capacity: usize,
     /// How far ahead of the other end this one may be: the capacity for the writer, else nothing.
@@ -51,20 +51,20 @@ impl End {
     /// The two signposts, the writer's first, and `capacity` bytes stay mapped for as long as the
     /// result lives.
     pub unsafe fn new(
-        posts: *const [Signpost; 2],
+        cursors: *const [Cursor; 2],
         bytes: *mut u8,
         capacity: usize,
         writes: bool,
     ) -> Self {
         assert!(capacity.is_power_of_two());
-        let post = |of_writer: bool| {
-            posts
-                .cast::<Signpost>()
+        let cursor = |of_writer: bool| {
+            cursors
+                .cast::<Cursor>()
                 .wrapping_add(usize::from(!of_writer))
         };
         Self {
-            ours: post(writes),
-            theirs: post(!writes),
+            ours: cursor(writes),
+            theirs: cursor(!writes),
             bytes,
             capacity,
             lead: if writes { capacity as u64 } else { 0 },
@@ -80,7 +80,7 @@ impl End {
     /// The caller may read every part if this end writes, and write every part if it reads.
     pub unsafe fn transfer(&self, parts: &[libc::iovec], wake: impl Fn()) -> io::Result<usize> {
         let start = self.position.load(Relaxed);
-        let (mut position, mut told) = (start, start);
+        let (mut position, mut published) = (start, start);
         'parts: for part in parts {
             let mut done = 0;
             while done < part.iov_len {
@@ -105,14 +105,14 @@ impl End {
                     }
                 }
                 (done, position) = (done + count, position + count as u64);
-                if position - told >= SLICE_BYTES as u64 {
-                    told = position;
-                    self.tell(position, &wake);
+                if position - published >= SLICE_BYTES as u64 {
+                    published = position;
+                    self.publish(position, &wake);
                 }
             }
         }
-        if position != told {
-            self.tell(position, &wake);
+        if position != published {
+            self.publish(position, &wake);
         }
         Ok((position - start) as usize)
     }
@@ -123,8 +123,8 @@ impl End {
     }
 
     /// Asks to be woken when the other end moves. False if it has moved already.
-    pub fn fall_asleep(&self) -> bool {
-        self.posts().0.sleeps.0.store(1, Relaxed);
+    pub fn request_wakeup(&self) -> bool {
+        self.cursors().0.wants_wakeup.0.store(1, Relaxed);
         // Either we see its new position, or it sees that we sleep.
         fence(SeqCst);
         !self.is_ready()
@@ -137,7 +137,7 @@ impl End {
             return Ok(known);
         }
         let limit = self
-            .posts()
+            .cursors()
             .1
             .position
             .0
@@ -151,17 +151,17 @@ impl End {
         Ok(free as usize)
     }
 
-    fn tell(&self, position: u64, wake: &impl Fn()) {
-        let (ours, theirs) = self.posts();
+    fn publish(&self, position: u64, wake: &impl Fn()) {
+        let (ours, theirs) = self.cursors();
         self.position.store(position, Relaxed);
         ours.position.0.store(position, Release);
         fence(SeqCst);
-        if theirs.sleeps.0.load(Relaxed) != 0 && theirs.sleeps.0.swap(0, Relaxed) != 0 {
+        if theirs.wants_wakeup.0.load(Relaxed) != 0 && theirs.wants_wakeup.0.swap(0, Relaxed) != 0 {
             wake();
         }
     }
 
-    fn posts(&self) -> (&Signpost, &Signpost) {
+    fn cursors(&self) -> (&Cursor, &Cursor) {
         // SAFETY: the promise made to `new`; any bits are valid in them.
         unsafe { (&*self.ours, &*self.theirs) }
     }
@@ -192,7 +192,7 @@ mod loom_tests {
 
     fn send_more_than_fits() {
         // SAFETY: zero is valid for atomics.
-        let cursors: Box<[Signpost; 2]> = Box::new(unsafe { std::mem::zeroed() });
+        let cursors: Box<[Cursor; 2]> = Box::new(unsafe { std::mem::zeroed() });
         let mut bytes = [0; CAPACITY];
         let bytes = bytes.as_mut_ptr();
         // SAFETY: the cursors and the bytes outlive both ends.
@@ -215,7 +215,7 @@ mod loom_tests {
     /// Sleeps while it can do nothing, as a worker does.
     fn transfer(end: &End, byte: &mut u8, peers: &Peers, side: usize, touch_shadow: impl Fn()) {
         while !end.is_ready() {
-            if end.fall_asleep() {
+            if end.request_wakeup() {
                 peers.doorbells[side].wait();
             }
         }

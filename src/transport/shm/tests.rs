@@ -66,7 +66,7 @@ impl Ends {
 }
 
 /// Where the forward ring's two positions lie, in words.
-const POSITIONS: [usize; 2] = [0, size_of::<Signpost>() / 8];
+const POSITIONS: [usize; 2] = [0, size_of::<Cursor>() / 8];
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 100, failure_persistence: None, ..ProptestConfig::default() })]
@@ -126,7 +126,7 @@ fn an_impossible_position_is_an_error() {
 #[test]
 fn a_sleeper_is_woken_once_and_hears_of_the_end_after_the_last_bytes() {
     let ends = ends();
-    assert!(ends.receiver.fall_asleep(false, false, &ends.sockets[1]));
+    assert!(ends.receiver.request_wakeup(false, false, &ends.sockets[1]));
     ends.send(&[1]).unwrap();
     ends.send(&[2]).unwrap();
     assert_eq!(
@@ -144,7 +144,7 @@ fn a_sleeper_is_woken_once_and_hears_of_the_end_after_the_last_bytes() {
     // SAFETY: the part is `bytes`.
     let mut receive = || unsafe { receiver.receive(&[part(bytes.as_mut_ptr() as u64, 8)], &ours) };
     assert_eq!(receive().unwrap(), Received::Bytes(2));
-    assert!(!receiver.fall_asleep(false, false, &ours));
+    assert!(!receiver.request_wakeup(false, false, &ours));
     assert_eq!(receive().unwrap(), Received::End);
 }
 

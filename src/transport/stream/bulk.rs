@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::Pipe;
-use super::pool::{Job, Pool, Seat};
-use super::reader::{Arrival, Reader};
-use super::shift::Shift;
+use super::armed_flag::ArmedFlag;
+use super::pool::{Job, Pool, Registration};
+use super::reader::{ReadEvent, Reader};
 use super::writer::Writer;
 use crate::error::{Error, Result};
 use crate::protocol::frame::Frame;
@@ -19,46 +19,46 @@ use crate::sys::epoll::{READABLE, WRITABLE};
 use crate::transport::{AckProgress, Receiver, RecvPath, SendPath};
 
 pub struct BulkSend {
-    stream: Fenced<Outflow>,
+    stream: FenceOnDrop<SendWork>,
     pipe: Arc<Pipe>,
-    pieces: Producer<Posted>,
+    transmits: Producer<QueuedChunk>,
     posted: bool,
 }
 
 pub struct BulkRecv {
-    stream: Fenced<Inflow>,
-    arrivals: Consumer<Landed>,
+    stream: FenceOnDrop<RecvWork>,
+    completions: Consumer<Completion>,
 }
 
 /// What a worker does with a ready stream.
-trait Flow: Send + Sized + 'static {
-    fn turn(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()>;
+trait Work: Send + Sized + 'static {
+    fn run(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()>;
 }
 
 struct Stream<F> {
     /// A worker holds the lock for as long as it touches the host's memory.
     work: Mutex<Option<(Arc<Pipe>, F)>>,
-    seat: Seat,
+    registration: Registration,
     /// Of a sending stream.
-    shift: Shift,
+    armed_flag: ArmedFlag,
     error: OnceLock<Error>,
 }
 
 /// Takes the stream from the workers when it is dropped.
-struct Fenced<F>(Arc<Stream<F>>);
+struct FenceOnDrop<F>(Arc<Stream<F>>);
 
-struct Outflow {
-    pieces: Consumer<Posted>,
+struct SendWork {
+    transmits: Consumer<QueuedChunk>,
     writer: Writer,
 }
 
-struct Inflow {
+struct RecvWork {
     reader: Reader,
-    arrivals: Producer<Landed>,
+    completions: Producer<Completion>,
 }
 
-/// What a worker needs of a piece. The rings of notes are most of an idle stream's memory.
-struct Posted {
+/// What a worker needs of a transmit. The rings of notes are most of an idle stream's memory.
+struct QueuedChunk {
     chunk: Chunk,
     address: u64,
     /// Set if the bytes are on a GPU.
@@ -66,7 +66,7 @@ struct Posted {
 }
 
 /// What the receiver needs of a chunk.
-struct Landed {
+struct Completion {
     slot: u64,
     len: u32,
     /// One more than its message's length, if it is the last.
@@ -76,39 +76,39 @@ struct Landed {
 impl BulkSend {
     pub fn new(pipe: Pipe, pool: &Pool) -> Result<Self> {
         let pipe = Arc::new(pipe);
-        let (producer, pieces) = RingBuffer::new(PATH_CHUNKS);
-        let flow = Outflow {
-            pieces,
-            // A worker may allocate, and most streams never have more than a few pieces.
+        let (producer, transmits) = RingBuffer::new(PATH_CHUNKS);
+        let work = SendWork {
+            transmits,
+            // A worker may allocate, and most streams never have more than a few transmits.
             writer: Writer::new(0, pipe.can_pull()),
         };
         Ok(Self {
-            stream: Fenced::new(pipe.clone(), flow, pool, 0)?,
+            stream: FenceOnDrop::new(pipe.clone(), work, pool, 0)?,
             pipe,
-            pieces: producer,
+            transmits: producer,
             posted: false,
         })
     }
 }
 
 impl SendPath for BulkSend {
-    unsafe fn post(&mut self, piece: Transmit) -> Result<()> {
+    unsafe fn post(&mut self, transmit: Transmit) -> Result<()> {
         self.posted = true;
-        self.pieces
-            .push(piece.into())
+        self.transmits
+            .push(transmit.into())
             .map_err(|_| Error::violation("an acknowledgement of chunks that were not sent"))
     }
 
     fn poll(&mut self, path: PathId, sender: &mut Sender) -> Result<()> {
         let stream = &self.stream.0;
-        sender.on_read(path, stream.shift.chunks_written());
+        sender.on_read(path, stream.armed_flag.chunks_written());
         stream.health()
     }
 
     fn flush(&mut self, _: &mut Sender) -> Result<()> {
         let stream = &self.stream.0;
-        if std::mem::take(&mut self.posted) && stream.shift.begin() {
-            stream.seat.arm(WRITABLE)?;
+        if std::mem::take(&mut self.posted) && stream.armed_flag.set() {
+            stream.registration.arm(WRITABLE)?;
         }
         Ok(())
     }
@@ -118,7 +118,7 @@ impl SendPath for BulkSend {
     }
 
     fn trim(&mut self) {
-        self.stream.0.unless_served(|flow| flow.writer.trim());
+        self.stream.0.try_with(|work| work.writer.trim());
     }
 
     fn retransmitted(&self) -> u32 {
@@ -126,7 +126,7 @@ impl SendPath for BulkSend {
     }
 }
 
-impl From<Transmit> for Posted {
+impl From<Transmit> for QueuedChunk {
     fn from(Transmit { header, source, .. }: Transmit) -> Self {
         let Frame::Chunk(chunk) = header else {
             unreachable!("eager and mapped messages have paths of their own");
@@ -139,8 +139,8 @@ impl From<Transmit> for Posted {
     }
 }
 
-impl From<Posted> for Transmit {
-    fn from(posted: Posted) -> Self {
+impl From<QueuedChunk> for Transmit {
+    fn from(posted: QueuedChunk) -> Self {
         Self {
             header: Frame::Chunk(posted.chunk),
             source: Buffer {
@@ -156,31 +156,34 @@ impl From<Posted> for Transmit {
     }
 }
 
-impl Flow for Outflow {
-    fn turn(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()> {
+impl Work for SendWork {
+    fn run(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()> {
         while !self.writer.has_batch()
-            && let Ok(posted) = self.pieces.pop()
+            && let Ok(posted) = self.transmits.pop()
         {
             self.writer.push(posted.into());
         }
         self.writer.write(pipe, || {})?;
-        let (shift, is_drained) = (&stream.shift, || self.pieces.is_empty());
-        shift.set_chunks_written(self.writer.chunks_written());
-        if self.writer.is_empty() && is_drained() && shift.end(is_drained) {
+        let (armed_flag, is_drained) = (&stream.armed_flag, || self.transmits.is_empty());
+        armed_flag.set_chunks_written(self.writer.chunks_written());
+        if self.writer.is_empty() && is_drained() && armed_flag.clear(is_drained) {
             return Ok(());
         }
-        stream.seat.arm(pipe.interest(WRITABLE))
+        stream.registration.arm(pipe.interest(WRITABLE))
     }
 }
 
 impl BulkRecv {
     /// The reader must be that pipe's, and one that stages.
     pub fn new(pipe: Pipe, reader: Reader, pool: &Pool) -> Result<Self> {
-        let (arrivals, consumer) = RingBuffer::new(PATH_CHUNKS);
-        let flow = Inflow { reader, arrivals };
+        let (completions, consumer) = RingBuffer::new(PATH_CHUNKS);
+        let work = RecvWork {
+            reader,
+            completions,
+        };
         Ok(Self {
-            stream: Fenced::new(Arc::new(pipe), flow, pool, READABLE | WRITABLE)?,
-            arrivals: consumer,
+            stream: FenceOnDrop::new(Arc::new(pipe), work, pool, READABLE | WRITABLE)?,
+            completions: consumer,
         })
     }
 }
@@ -189,7 +192,7 @@ impl RecvPath for BulkRecv {
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
         // Read first, so that all that arrived before a failure is reported before it.
         let health = self.stream.0.health();
-        while let Ok(chunk) = self.arrivals.pop() {
+        while let Ok(chunk) = self.completions.pop() {
             let total = chunk.past_total.map(|past| past.get() - 1);
             receiver.on_chunk(path, chunk.slot, chunk.len, total)?;
         }
@@ -197,11 +200,11 @@ impl RecvPath for BulkRecv {
     }
 
     fn trim(&mut self) {
-        self.stream.0.unless_served(|flow| flow.reader.trim());
+        self.stream.0.try_with(|work| work.reader.trim());
     }
 }
 
-impl From<Chunk> for Landed {
+impl From<Chunk> for Completion {
     fn from(chunk: Chunk) -> Self {
         let past = |total| NonZeroU32::MIN.saturating_add(total);
         Self {
@@ -212,17 +215,17 @@ impl From<Chunk> for Landed {
     }
 }
 
-impl Flow for Inflow {
-    fn turn(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()> {
-        let open = self.reader.read(pipe, |arrival| match arrival {
-            Arrival::Chunk(chunk) => self
-                .arrivals
+impl Work for RecvWork {
+    fn run(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()> {
+        let open = self.reader.read(pipe, |event| match event {
+            ReadEvent::Chunk(chunk) => self
+                .completions
                 .push(chunk.into())
                 .map_err(|_| Error::violation("too many chunks at once")),
-            Arrival::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
+            ReadEvent::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
         })?;
         match open {
-            true => stream.seat.arm(pipe.interest(READABLE)),
+            true => stream.registration.arm(pipe.interest(READABLE)),
             false => Err(super::ended()),
         }
     }
@@ -234,17 +237,17 @@ impl<F> Stream<F> {
     }
 
     /// A worker may be waiting for a GPU, and the background must not wait with it.
-    fn unless_served(&self, call: impl FnOnce(&mut F)) {
-        if let Some(Some((_, flow))) = self.work.try_lock().as_deref_mut() {
-            call(flow);
+    fn try_with(&self, call: impl FnOnce(&mut F)) {
+        if let Some(Some((_, work))) = self.work.try_lock().as_deref_mut() {
+            call(work);
         }
     }
 }
 
-impl<F: Flow> Job for Stream<F> {
+impl<F: Work> Job for Stream<F> {
     fn serve(&self) {
-        if let Some((pipe, flow)) = &mut *self.work.lock()
-            && let Err(error) = flow.turn(pipe, self)
+        if let Some((pipe, work)) = &mut *self.work.lock()
+            && let Err(error) = work.run(pipe, self)
         {
             self.fail(error);
         }
@@ -255,27 +258,27 @@ impl<F: Flow> Job for Stream<F> {
     }
 }
 
-impl<F: Flow> Fenced<F> {
-    fn new(pipe: Arc<Pipe>, flow: F, pool: &Pool, interest: u32) -> Result<Self> {
+impl<F: Work> FenceOnDrop<F> {
+    fn new(pipe: Arc<Pipe>, work: F, pool: &Pool, interest: u32) -> Result<Self> {
         let this = Self(Arc::new(Stream {
-            seat: pool.seat(pipe.as_raw_fd())?,
-            work: Mutex::new(Some((pipe, flow))),
-            shift: Shift::default(),
+            registration: pool.registration(pipe.as_raw_fd())?,
+            work: Mutex::new(Some((pipe, work))),
+            armed_flag: ArmedFlag::default(),
             error: OnceLock::new(),
         }));
         let job = Arc::downgrade(&this.0);
         this.0
-            .seat
+            .registration
             .take(job, interest)
             .map_err(|cause| Error::os("hand a stream to the workers", cause))?;
         Ok(this)
     }
 }
 
-impl<F> Drop for Fenced<F> {
+impl<F> Drop for FenceOnDrop<F> {
     fn drop(&mut self) {
         let mut work = self.0.work.lock();
-        self.0.seat.leave();
+        self.0.registration.leave();
         *work = None;
     }
 }

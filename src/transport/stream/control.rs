@@ -86,7 +86,7 @@ impl Control {
     /// Like [`Control::read`], but goes on until the socket itself says that it is empty. The end
     /// of the stream hides behind a short read, and an edge comes only once.
     pub fn read_all(&mut self, mut on_frame: impl FnMut(Frame) -> Result<()>) -> Result<()> {
-        while self.read_once(&mut on_frame)? > 0 || !self.pipe.will_tell() {}
+        while self.read_once(&mut on_frame)? > 0 || !self.pipe.request_wakeup() {}
         Ok(())
     }
 

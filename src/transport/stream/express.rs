@@ -2,7 +2,7 @@
 //! no workers, one for each rail of a fused device.
 
 use super::Pipe;
-use super::reader::{Arrival, Reader};
+use super::reader::{ReadEvent, Reader};
 use super::writer::Writer;
 use crate::error::{Error, Result};
 use crate::protocol::{EAGER_MESSAGES, PATH_CHUNKS, PathId, Sender, Transmit};
@@ -24,10 +24,10 @@ impl ExpressSend {
 }
 
 impl SendPath for ExpressSend {
-    unsafe fn post(&mut self, piece: Transmit) -> Result<()> {
+    unsafe fn post(&mut self, transmit: Transmit) -> Result<()> {
         // The caller may not wait for a GPU.
-        assert!(!piece.source.on_gpu);
-        self.writer.push(piece);
+        assert!(!transmit.source.on_gpu);
+        self.writer.push(transmit);
         Ok(())
     }
 
@@ -71,14 +71,16 @@ impl ExpressRecv {
 
 impl RecvPath for ExpressRecv {
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
-        let open = self.reader.read(&self.pipe, |arrival| match arrival {
-            Arrival::Eager {
+        let open = self.reader.read(&self.pipe, |event| match event {
+            ReadEvent::Eager {
                 tag,
                 first_slot,
                 bytes,
             } if path == 0 => receiver.on_eager(tag, first_slot, bytes),
-            Arrival::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
-            Arrival::Chunk(chunk) => receiver.on_chunk(path, chunk.slot, chunk.len, chunk.total()),
+            ReadEvent::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
+            ReadEvent::Chunk(chunk) => {
+                receiver.on_chunk(path, chunk.slot, chunk.len, chunk.total())
+            }
         })?;
         if open { Ok(()) } else { Err(super::ended()) }
     }

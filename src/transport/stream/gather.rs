@@ -1,49 +1,53 @@
 //! Small chunks on their way to a GPU. Waiting for a copy costs more than making it, so they wait
 //! for theirs together.
 
-use super::targets::Claim;
+use super::targets::WriteGuard;
 use crate::error::Result;
 use crate::memory::{self, MAX_SCATTER_BYTES};
 use crate::protocol::EAGER_LIMIT;
 
 #[derive(Default)]
 pub struct Gather {
-    claims: Vec<Claim>,
+    guards: Vec<WriteGuard>,
     /// Those of each chunk in turn.
     bytes: Vec<u8>,
 }
 
 impl Gather {
-    /// Such a chunk fits a reader's buffer whole, and its bytes may land in any order.
-    pub fn takes(claim: &Claim) -> bool {
-        let Claim { place, chunk, .. } = claim;
+    /// Such a chunk fits a reader's buffer whole, and its bytes may copy_to_gpu in any order.
+    pub fn takes(guard: &WriteGuard) -> bool {
+        let WriteGuard { place, chunk, .. } = guard;
         place.on_gpu && !place.polled && (1..=EAGER_LIMIT).contains(&(chunk.len as usize))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.claims.is_empty()
+        self.guards.is_empty()
     }
 
-    pub fn has_room(&self, claim: &Claim) -> bool {
-        self.bytes.len() + claim.chunk.len as usize <= MAX_SCATTER_BYTES
+    pub fn has_room(&self, guard: &WriteGuard) -> bool {
+        self.bytes.len() + guard.chunk.len as usize <= MAX_SCATTER_BYTES
     }
 
     /// Keeps the chunk if `read` can supply its bytes.
-    pub fn add(&mut self, claim: Claim, read: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+    pub fn add(
+        &mut self,
+        guard: WriteGuard,
+        read: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         let start = self.bytes.len();
-        self.bytes.resize(start + claim.chunk.len as usize, 0);
+        self.bytes.resize(start + guard.chunk.len as usize, 0);
         read(&mut self.bytes[start..]).inspect_err(|_| self.bytes.truncate(start))?;
-        self.claims.push(claim);
+        self.guards.push(guard);
         Ok(())
     }
 
-    /// Puts the chunks in place, and gives back their claims in order.
-    pub fn land(&mut self) -> Result<impl Iterator<Item = Claim>> {
-        let places = self.claims.iter().map(|claim| &claim.place);
-        // SAFETY: each claim covers its place.
+    /// Puts the chunks in place, and gives back their guards in order.
+    pub fn copy_to_gpu(&mut self) -> Result<impl Iterator<Item = WriteGuard>> {
+        let places = self.guards.iter().map(|guard| &guard.place);
+        // SAFETY: each guard covers its place.
         let filled = unsafe { memory::scatter_to_gpu(places, &self.bytes) };
         self.bytes.clear();
-        let claims = self.claims.drain(..);
-        filled.map(|()| claims)
+        let guards = self.guards.drain(..);
+        filled.map(|()| guards)
     }
 }

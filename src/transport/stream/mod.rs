@@ -5,6 +5,7 @@
 //! Each stream carries bytes one way only. A socket that is closed with unread bytes resets its
 //! connection, and would lose sends that were reported done.
 
+mod armed_flag;
 mod bulk;
 mod control;
 mod express;
@@ -13,7 +14,6 @@ mod pipe;
 mod pool;
 mod quota;
 mod reader;
-mod shift;
 mod targets;
 mod writer;
 
@@ -26,8 +26,8 @@ pub use pipe::Pipe;
 pub use pool::Pool;
 pub use quota::{Permit, Quota};
 pub use reader::Reader;
-pub(super) use targets::Claim;
 pub use targets::Targets;
+pub(super) use targets::WriteGuard;
 
 use crate::error::Error;
 use crate::protocol::Striping;

@@ -49,8 +49,8 @@ impl Pipe {
     }
 
     /// Whether the sender has taken its buffers back.
-    pub fn is_withdrawn(&self) -> bool {
-        self.channel.as_ref().is_none_or(Channel::is_withdrawn)
+    pub fn is_revoked(&self) -> bool {
+        self.channel.as_ref().is_none_or(Channel::is_revoked)
     }
 
     /// Gives back the pages that it writes to, if the peer has read all.
@@ -113,7 +113,7 @@ impl Pipe {
     pub(super) fn interest(&self, wanted: u32) -> u32 {
         match &self.channel {
             None => wanted,
-            Some(channel) if channel.fall_asleep(wanted == WRITABLE, true, &self.socket) => {
+            Some(channel) if channel.request_wakeup(wanted == WRITABLE, true, &self.socket) => {
                 READABLE
             }
             // The socket always is.
@@ -122,10 +122,10 @@ impl Pipe {
     }
 
     /// After a read that found nothing: whether the socket will tell of the next bytes.
-    pub fn will_tell(&self) -> bool {
+    pub fn request_wakeup(&self) -> bool {
         self.channel
             .as_ref()
-            .is_none_or(|channel| channel.fall_asleep(false, false, &self.socket))
+            .is_none_or(|channel| channel.request_wakeup(false, false, &self.socket))
     }
 
     pub(super) fn ack_progress(&self) -> Result<AckProgress> {

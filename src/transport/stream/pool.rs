@@ -30,7 +30,7 @@ pub struct Pool {
     pub quota: Quota,
 }
 
-type Running = (Arc<Board>, Vec<JoinHandle<()>>);
+type Running = (Arc<Poller>, Vec<JoinHandle<()>>);
 
 /// A stream as the workers see it.
 pub(super) trait Job: Send + Sync {
@@ -39,15 +39,15 @@ pub(super) trait Job: Send + Sync {
     fn fail(&self, error: Error);
 }
 
-struct Board {
+struct Poller {
     epoll: Epoll,
     jobs: RwLock<HashMap<u64, Weak<dyn Job>>>,
     next_token: AtomicU64,
 }
 
 /// A stream's place in the pool.
-pub(super) struct Seat {
-    board: Arc<Board>,
+pub(super) struct Registration {
+    poller: Arc<Poller>,
     fd: RawFd,
     token: u64,
 }
@@ -67,24 +67,24 @@ impl Pool {
         self.size
     }
 
-    pub(super) fn seat(&self, fd: RawFd) -> Result<Seat> {
-        let board = self.board()?;
-        Ok(Seat {
-            token: board.next_token.fetch_add(1, Ordering::Relaxed),
-            board,
+    pub(super) fn registration(&self, fd: RawFd) -> Result<Registration> {
+        let poller = self.poller()?;
+        Ok(Registration {
+            token: poller.next_token.fetch_add(1, Ordering::Relaxed),
+            poller,
             fd,
         })
     }
 
     /// Starts the workers unless they run. Fails only if there is none.
     pub fn start(&self) -> Result<()> {
-        self.board().map(drop)
+        self.poller().map(drop)
     }
 
-    fn board(&self) -> Result<Arc<Board>> {
+    fn poller(&self) -> Result<Arc<Poller>> {
         let mut running = self.running.lock();
-        if let Some((board, _)) = &*running {
-            return Ok(board.clone());
+        if let Some((poller, _)) = &*running {
+            return Ok(poller.clone());
         }
         let started = self.start_workers();
         let started = started.inspect_err(|error| self.warn_of_shortage(0, error))?;
@@ -92,7 +92,7 @@ impl Pool {
     }
 
     fn start_workers(&self) -> Result<Running> {
-        let board = Arc::new(Board {
+        let poller = Arc::new(Poller {
             epoll: Epoll::new().map_err(|cause| Error::os("create an epoll instance", cause))?,
             jobs: RwLock::default(),
             next_token: AtomicU64::new(0),
@@ -100,10 +100,10 @@ impl Pool {
         let mut workers = Vec::new();
         // Even where the caller does all other copying, it cannot stage GPU memory.
         for index in 0..self.size.max(1) {
-            let (board, (keep, is_kept)) = (board.clone(), mpsc::channel());
+            let (poller, (keep, is_kept)) = (poller.clone(), mpsc::channel());
             let work = move || {
                 if is_kept.recv().is_ok() {
-                    board.work();
+                    poller.work();
                 }
             };
             match process::spawn(format!("braid-tcp-{index}"), work) {
@@ -122,7 +122,7 @@ impl Pool {
             let _ = keep.send(());
             threads.push(thread);
         }
-        Ok((board, threads))
+        Ok((poller, threads))
     }
 
     fn warn_of_shortage(&self, workers: usize, cause: &Error) {
@@ -137,8 +137,8 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        if let Some((board, workers)) = self.running.get_mut().take() {
-            board.epoll.ring();
+        if let Some((poller, workers)) = self.running.get_mut().take() {
+            poller.epoll.ring();
             for worker in workers {
                 let _ = worker.join();
             }
@@ -146,17 +146,17 @@ impl Drop for Pool {
     }
 }
 
-impl Seat {
+impl Registration {
     pub fn take(&self, job: Weak<dyn Job>, interest: u32) -> io::Result<()> {
-        self.board.jobs.write().insert(self.token, job);
-        self.board
+        self.poller.jobs.write().insert(self.token, job);
+        self.poller
             .epoll
             .add(self.fd, interest | epoll::ONCE, self.token)
     }
 
     pub fn arm(&self, interest: u32) -> Result<()> {
         let armed = self
-            .board
+            .poller
             .epoll
             .rearm(self.fd, interest | epoll::ONCE, self.token);
         armed.map_err(|cause| Error::os("hand a stream to the workers", cause))
@@ -164,12 +164,12 @@ impl Seat {
 
     /// Must come before the socket is closed, and no `arm` after it.
     pub fn leave(&self) {
-        self.board.epoll.remove(self.fd);
-        self.board.jobs.write().remove(&self.token);
+        self.poller.epoll.remove(self.fd);
+        self.poller.jobs.write().remove(&self.token);
     }
 }
 
-impl Board {
+impl Poller {
     fn work(&self) {
         loop {
             let Some(token) = self.epoll.wait::<1>(None).next() else {

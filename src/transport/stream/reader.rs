@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Pipe;
 use super::gather::Gather;
-use super::targets::{Claim, Targets};
+use super::targets::{Targets, WriteGuard};
 use crate::error::{Error, Result};
 use crate::memory;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
@@ -18,7 +18,7 @@ const PULLED_BYTES: usize = 128 << 10;
 /// Bounds the time of one call, so that other links get their turn.
 const TURN_BYTES: usize = 1 << 20;
 
-pub enum Arrival<'a> {
+pub enum ReadEvent<'a> {
     Eager {
         tag: i32,
         first_slot: u64,
@@ -36,7 +36,7 @@ pub struct Reader {
     start: usize,
     end: usize,
     /// The chunk that is arriving, and how much of it is in place.
-    body: Option<(Claim, usize)>,
+    body: Option<(WriteGuard, usize)>,
     /// Empty between turns.
     gather: Gather,
     /// After a chunk another is likely, and reading past its header would cost a copy.
@@ -73,16 +73,16 @@ impl Reader {
     pub fn read(
         &mut self,
         pipe: &Pipe,
-        mut arrived: impl FnMut(Arrival<'_>) -> Result<()>,
+        mut arrived: impl FnMut(ReadEvent<'_>) -> Result<()>,
     ) -> Result<bool> {
         let is_open = self.take_turn(pipe, &mut arrived);
-        self.land_gathered(&mut arrived).and(is_open)
+        self.flush_gathered(&mut arrived).and(is_open)
     }
 
     fn take_turn(
         &mut self,
         pipe: &Pipe,
-        arrived: &mut impl FnMut(Arrival<'_>) -> Result<()>,
+        arrived: &mut impl FnMut(ReadEvent<'_>) -> Result<()>,
     ) -> Result<bool> {
         let mut turn = 0;
         while turn < TURN_BYTES {
@@ -118,13 +118,13 @@ impl Reader {
         }
         let buffered = self.end - self.start;
         let wanted = match &mut self.body {
-            Some((claim, done)) if !claim.place.polled && !claim.place.on_gpu => {
-                let left = claim.chunk.len as usize - *done;
+            Some((guard, done)) if !guard.place.polled && !guard.place.on_gpu => {
+                let left = guard.chunk.len as usize - *done;
                 let parts = [
-                    part(claim.place.address + *done as u64, left),
+                    part(guard.place.address + *done as u64, left),
                     part(self.buffer.as_mut_ptr() as u64, FRAME_BYTES),
                 ];
-                // SAFETY: the claim covers the first part, and the second is our empty buffer.
+                // SAFETY: the guard covers the first part, and the second is our empty buffer.
                 let received = unsafe { pipe.receive_parts(&parts) }?;
                 if let Received::Bytes(count) = received {
                     *done += count.min(left);
@@ -134,7 +134,7 @@ impl Reader {
             }
             // The kernel copies in no set order, so a polled buffer is filled from ours.
             // So is one on a GPU.
-            Some((claim, done)) => claim.chunk.len as usize - *done - buffered + FRAME_BYTES,
+            Some((guard, done)) => guard.chunk.len as usize - *done - buffered + FRAME_BYTES,
             None if self.expects_chunk => FRAME_BYTES - buffered,
             None => BUFFER_BYTES,
         };
@@ -150,20 +150,20 @@ impl Reader {
     fn parse(
         &mut self,
         pipe: &Pipe,
-        arrived: &mut impl FnMut(Arrival<'_>) -> Result<()>,
+        arrived: &mut impl FnMut(ReadEvent<'_>) -> Result<()>,
     ) -> Result<usize> {
         let mut pulled = 0;
         loop {
             let bytes = &self.buffer[self.start..self.end];
-            if let Some((claim, done)) = self.body.take() {
-                let left = claim.chunk.len as usize - done;
-                if Gather::takes(&claim) {
+            if let Some((guard, done)) = self.body.take() {
+                let left = guard.chunk.len as usize - done;
+                if Gather::takes(&guard) {
                     let Some(bytes) = bytes.get(..left) else {
-                        self.body = Some((claim, 0));
+                        self.body = Some((guard, 0));
                         return Ok(pulled);
                     };
                     self.start += left;
-                    self.gather.add(claim, |to| {
+                    self.gather.add(guard, |to| {
                         to.copy_from_slice(bytes);
                         Ok(())
                     })?;
@@ -172,19 +172,19 @@ impl Reader {
                 let count = match bytes.len() {
                     available if available >= left => left,
                     // A line's flag must follow its data within one copy.
-                    available if claim.place.on_gpu => available & !127,
+                    available if guard.place.on_gpu => available & !127,
                     // Half a word would show a GPU half a flag.
-                    available if claim.place.polled => available & !7,
+                    available if guard.place.polled => available & !7,
                     available => available,
                 };
-                // SAFETY: the claim covers these bytes.
-                unsafe { memory::write_buffer(&claim.place, done, &bytes[..count]) }?;
+                // SAFETY: the guard covers these bytes.
+                unsafe { memory::write_buffer(&guard.place, done, &bytes[..count]) }?;
                 self.start += count;
                 if count < left {
-                    self.body = Some((claim, done + count));
+                    self.body = Some((guard, done + count));
                     return Ok(pulled);
                 }
-                arrived(Arrival::Chunk(self.targets.release(claim)))?;
+                arrived(ReadEvent::Chunk(self.targets.end_write(guard)))?;
                 continue;
             }
             let Some((header, rest)) = bytes.split_first_chunk() else {
@@ -192,13 +192,13 @@ impl Reader {
             };
             match Frame::decode(*header)? {
                 Frame::Chunk(chunk) => {
-                    self.body = Some((self.claim(chunk, arrived)?, 0));
+                    self.body = Some((self.begin_write(chunk, arrived)?, 0));
                     self.start += FRAME_BYTES;
                 }
                 Frame::Pull(chunk, address) => {
-                    let claim = self.claim(chunk, arrived)?;
-                    if let Some(claim) = self.pull(pipe, claim, address)? {
-                        arrived(Arrival::Chunk(self.targets.release(claim)))?;
+                    let guard = self.begin_write(chunk, arrived)?;
+                    if let Some(guard) = self.pull(pipe, guard, address)? {
+                        arrived(ReadEvent::Chunk(self.targets.end_write(guard)))?;
                     }
                     self.start += FRAME_BYTES;
                     pulled += chunk.len as usize;
@@ -212,7 +212,7 @@ impl Reader {
                     let Some(bytes) = rest.get(..len as usize) else {
                         return Ok(pulled);
                     };
-                    arrived(Arrival::Eager {
+                    arrived(ReadEvent::Eager {
                         tag,
                         first_slot,
                         bytes,
@@ -224,62 +224,65 @@ impl Reader {
         }
     }
 
-    fn claim(
+    fn begin_write(
         &mut self,
         chunk: Chunk,
-        arrived: &mut impl FnMut(Arrival<'_>) -> Result<()>,
-    ) -> Result<Claim> {
+        arrived: &mut impl FnMut(ReadEvent<'_>) -> Result<()>,
+    ) -> Result<WriteGuard> {
         self.expects_chunk = true;
-        let claim = self.targets.claim(chunk)?;
-        if claim.place.on_gpu && !self.stages {
+        let guard = self.targets.begin_write(chunk)?;
+        if guard.place.on_gpu && !self.stages {
             return Err(Error::violation("GPU data on the express stream"));
         }
         // A path reports its chunks in order.
-        if !(Gather::takes(&claim) && self.gather.has_room(&claim)) {
-            self.land_gathered(arrived)?;
+        if !(Gather::takes(&guard) && self.gather.has_room(&guard)) {
+            self.flush_gathered(arrived)?;
         }
-        Ok(claim)
+        Ok(guard)
     }
 
-    fn land_gathered(&mut self, arrived: &mut impl FnMut(Arrival<'_>) -> Result<()>) -> Result<()> {
+    fn flush_gathered(
+        &mut self,
+        arrived: &mut impl FnMut(ReadEvent<'_>) -> Result<()>,
+    ) -> Result<()> {
         if self.gather.is_empty() {
             return Ok(());
         }
-        let mut landed = self.gather.land()?;
-        landed.try_for_each(|claim| arrived(Arrival::Chunk(self.targets.release(claim))))
+        let mut copied = self.gather.copy_to_gpu()?;
+        copied.try_for_each(|guard| arrived(ReadEvent::Chunk(self.targets.end_write(guard))))
     }
 
-    /// Gives the claim back if the bytes are in place.
-    fn pull(&mut self, pipe: &Pipe, claim: Claim, from: u64) -> Result<Option<Claim>> {
+    /// Gives the guard back if the bytes are in place.
+    fn pull(&mut self, pipe: &Pipe, guard: WriteGuard, from: u64) -> Result<Option<WriteGuard>> {
         let source = pipe
             .source()
             .ok_or_else(|| Error::violation("an offer of memory that cannot be read"))?;
-        let (place, len) = (&claim.place, claim.place.len as usize);
+        let (place, len) = (&guard.place, guard.place.len as usize);
         let failed = |cause: std::io::Error| {
-            if !pipe.is_withdrawn() {
+            if !pipe.is_revoked() {
                 self.targets.find_source_unreadable();
             }
             Error::path(format!("the sender's memory cannot be read: {cause}"))
         };
         if !place.polled && !place.on_gpu {
-            // SAFETY: the claim covers these bytes.
+            // SAFETY: the guard covers these bytes.
             unsafe { source.read(from, place.address, len) }.map_err(failed)?;
-            return Ok(Some(claim));
+            return Ok(Some(guard));
         }
         let read = |from, bytes: &mut [u8]| {
             // SAFETY: it copies into that slice.
             unsafe { source.read(from, bytes.as_mut_ptr() as u64, bytes.len()) }.map_err(failed)
         };
-        if Gather::takes(&claim) {
-            return self.gather.add(claim, |to| read(from, to)).map(|()| None);
+        if Gather::takes(&guard) {
+            return self.gather.add(guard, |to| read(from, to)).map(|()| None);
         }
-        // A GPU may be looking, so only bytes that are known to be good may land, and in order.
+        // A GPU may be looking, so only bytes that are known to be good may copy_to_gpu, and in order.
         for offset in (0..len).step_by(PULLED_BYTES) {
             let bytes = &mut self.pulled[..PULLED_BYTES.min(len - offset)];
             read(from.wrapping_add(offset as u64), bytes)?;
-            // SAFETY: the claim covers these bytes.
+            // SAFETY: the guard covers these bytes.
             unsafe { memory::write_buffer(place, offset, bytes) }?;
         }
-        Ok(Some(claim))
+        Ok(Some(guard))
     }
 }

@@ -26,8 +26,8 @@ struct Target {
     region: AtomicUsize,
 }
 
-/// The right to write one chunk's bytes, until [`Targets::release`].
-pub struct Claim {
+/// The right to write one chunk's bytes, until [`Targets::end_write`].
+pub struct WriteGuard {
     pub chunk: Chunk,
     /// The chunk's part of the buffer.
     pub place: Buffer,
@@ -66,9 +66,9 @@ impl Targets {
         }
     }
 
-    pub fn claim(&self, chunk: Chunk) -> Result<Claim> {
+    pub fn begin_write(&self, chunk: Chunk) -> Result<WriteGuard> {
         let target = self.target(chunk.slot);
-        // The count can hold a claim for each of a link's streams, and a batch of mapped chunks.
+        // The count can hold a guard for each of a link's streams, and a batch of mapped chunks.
         let claimed = |state| (state & !WRITERS == open(chunk.slot)).then_some(state + 1);
         if target
             .state
@@ -92,12 +92,12 @@ impl Targets {
             polled: target.polled.load(Relaxed),
             ..Buffer::default()
         };
-        Ok(Claim { chunk, place })
+        Ok(WriteGuard { chunk, place })
     }
 
-    pub fn release(&self, claim: Claim) -> Chunk {
-        self.target(claim.chunk.slot).state.fetch_sub(1, Release);
-        claim.chunk
+    pub fn end_write(&self, guard: WriteGuard) -> Chunk {
+        self.target(guard.chunk.slot).state.fetch_sub(1, Release);
+        guard.chunk
     }
 
     /// The kernel would not read one of the sender's buffers for us, as with a device's memory. A
@@ -146,10 +146,10 @@ mod loom_tests {
                     offset: 0,
                     last: true,
                 };
-                if let Ok(claim) = targets.claim(chunk) {
-                    assert_eq!(claim.place.address, 100 + slot, "another slot's buffer");
+                if let Ok(guard) = targets.begin_write(chunk) {
+                    assert_eq!(guard.place.address, 100 + slot, "another slot's buffer");
                     buffer.write(2);
-                    targets.release(claim);
+                    targets.end_write(guard);
                 }
             }
         });

@@ -1,4 +1,4 @@
-//! Writes pieces to a stream, headers and payloads together, as many to a system call as fit.
+//! Writes transmits to a stream, headers and payloads together, as many to a system call as fit.
 
 use std::collections::VecDeque;
 
@@ -10,20 +10,20 @@ use crate::protocol::{Buffer, Transmit};
 use crate::sys::resident;
 use crate::sys::socket::part;
 
-const BATCH_PIECES: usize = 16;
+const BATCH_TRANSMITS: usize = 16;
 /// Bounds the time of one call, so that other links get their turn.
 const BATCH_BYTES: usize = 1 << 20;
-/// Of a piece on a GPU, so much is copied to the host at a time.
+/// Of a transmit on a GPU, so much is copied to the host at a time.
 const STAGED_BYTES: usize = 256 << 10;
 
 pub struct Writer {
     queue: VecDeque<Queued>,
-    /// Of the first piece, header included.
+    /// Of the first transmit, header included.
     written: usize,
     chunks_written: u64,
     /// The receiver reads chunks from host memory itself.
     pulled: bool,
-    /// A copy of the first piece's bytes from that offset, if it is on a GPU.
+    /// A copy of the first transmit's bytes from that offset, if it is on a GPU.
     staged: (usize, Vec<u8>),
 }
 
@@ -44,18 +44,18 @@ impl Writer {
         }
     }
 
-    pub fn push(&mut self, mut piece: Transmit) {
-        if let Frame::Chunk(chunk) = piece.header
+    pub fn push(&mut self, mut transmit: Transmit) {
+        if let Frame::Chunk(chunk) = transmit.header
             && self.pulled
-            && !piece.source.on_gpu
+            && !transmit.source.on_gpu
         {
-            piece.header = Frame::Pull(chunk, piece.source.address);
-            piece.source = Buffer::default();
+            transmit.header = Frame::Pull(chunk, transmit.source.address);
+            transmit.source = Buffer::default();
         }
         self.queue.push_back(Queued {
-            header: piece.header.encode(),
-            source: piece.source,
-            eager: matches!(piece.header, Frame::Eager { .. }),
+            header: transmit.header.encode(),
+            source: transmit.source,
+            eager: matches!(transmit.header, Frame::Eager { .. }),
         });
     }
 
@@ -67,9 +67,9 @@ impl Writer {
         self.queue.is_empty()
     }
 
-    /// Whether it has all the pieces that one write can take.
+    /// Whether it has all the transmits that one write can take.
     pub fn has_batch(&self) -> bool {
-        self.queue.len() >= BATCH_PIECES
+        self.queue.len() >= BATCH_TRANSMITS
     }
 
     pub fn trim(&mut self) {
@@ -85,16 +85,16 @@ impl Writer {
     pub fn write(&mut self, pipe: &Pipe, mut eager_written: impl FnMut()) -> Result<()> {
         self.written += match self.queue.front() {
             None => return Ok(()),
-            Some(piece) if piece.source.on_gpu => self.send_staged(pipe)?,
+            Some(transmit) if transmit.source.on_gpu => self.send_staged(pipe)?,
             Some(_) => self.send_batch(pipe)?,
         };
-        while let Some(piece) = self.queue.front()
+        while let Some(transmit) = self.queue.front()
             && let Some(rest) = self
                 .written
-                .checked_sub(FRAME_BYTES + piece.source.len as usize)
+                .checked_sub(FRAME_BYTES + transmit.source.len as usize)
         {
             self.written = rest;
-            if piece.eager {
+            if transmit.eager {
                 eager_written();
             } else {
                 self.chunks_written += 1;
@@ -107,13 +107,16 @@ impl Writer {
     }
 
     fn send_batch(&self, pipe: &Pipe) -> Result<usize> {
-        let mut parts = [part(0, 0); 2 * BATCH_PIECES];
+        let mut parts = [part(0, 0); 2 * BATCH_TRANSMITS];
         let (mut count, mut bytes, mut skip) = (0, 0, self.written);
-        let on_host = self.queue.iter().take_while(|piece| !piece.source.on_gpu);
-        for piece in on_host.take(BATCH_PIECES) {
+        let on_host = self
+            .queue
+            .iter()
+            .take_while(|transmit| !transmit.source.on_gpu);
+        for transmit in on_host.take(BATCH_TRANSMITS) {
             for (address, len) in [
-                (piece.header.as_ptr() as u64, FRAME_BYTES),
-                (piece.source.address, piece.source.len as usize),
+                (transmit.header.as_ptr() as u64, FRAME_BYTES),
+                (transmit.source.address, transmit.source.len as usize),
             ] {
                 let skipped = skip.min(len);
                 skip -= skipped;
@@ -127,7 +130,7 @@ impl Writer {
                 break;
             }
         }
-        // SAFETY: the promise made to the path that was given the pieces.
+        // SAFETY: the promise made to the path that was given the transmits.
         unsafe { pipe.send_parts(&parts[..count]) }.map_err(super::broken)
     }
 
@@ -138,7 +141,7 @@ impl Writer {
         if sent == *start + copy.len() {
             *start = sent;
             copy.resize(STAGED_BYTES.min(source.len as usize - sent), 0);
-            // SAFETY: the promise made to the path that was given the piece.
+            // SAFETY: the promise made to the path that was given the transmit.
             unsafe { memory::read_gpu_buffer(source, sent, copy) }?;
         }
         let unsent = [&header[self.written - sent..], &copy[sent - *start..]];

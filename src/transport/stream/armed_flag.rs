@@ -1,27 +1,27 @@
-//! What the poster of a sending stream's pieces and its worker tell each other, with no lock.
+//! What the poster of a sending stream's transmits and its worker tell each other, with no lock.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::sync::{AtomicBool, AtomicU64, fence};
 
 #[derive(Default)]
-pub struct Shift {
+pub struct ArmedFlag {
     /// The stream is armed, or a worker has it.
     busy: AtomicBool,
     chunks_written: AtomicU64,
 }
 
-impl Shift {
+impl ArmedFlag {
     /// After posting. If true, the stream was idle and the caller must arm it.
-    pub fn begin(&self) -> bool {
+    pub fn set(&self) -> bool {
         fence(SeqCst);
         !self.busy.swap(true, Relaxed)
     }
 
-    /// By a worker that has run out of pieces. If false, more have come and it must arm the stream.
-    pub fn end(&self, is_drained: impl FnOnce() -> bool) -> bool {
+    /// By a worker that has run out of transmits. If false, more have come and it must arm the stream.
+    pub fn clear(&self, is_drained: impl FnOnce() -> bool) -> bool {
         self.busy.store(false, Relaxed);
-        // Either we see a piece that is posted now, or its poster sees that we are idle.
+        // Either we see a transmit that is posted now, or its poster sees that we are idle.
         fence(SeqCst);
         is_drained() || self.busy.swap(true, Relaxed)
     }
@@ -46,7 +46,7 @@ mod loom_tests {
 
     #[derive(Default)]
     struct Stream {
-        shift: Shift,
+        armed_flag: ArmedFlag,
         buffers: [Plain; 3],
         /// Stands for the queue of chunks.
         posted: AtomicUsize,
@@ -69,8 +69,11 @@ mod loom_tests {
                     self.buffers[written].read();
                     written += 1;
                 }
-                self.shift.set_chunks_written(written as u64);
-                if !self.shift.end(|| written == self.posted.load(Acquire)) {
+                self.armed_flag.set_chunks_written(written as u64);
+                if !self
+                    .armed_flag
+                    .clear(|| written == self.posted.load(Acquire))
+                {
                     self.arm();
                 }
             }
@@ -85,11 +88,11 @@ mod loom_tests {
             let worker = model::spawn(move || shared.work());
             for count in 1..=stream.buffers.len() {
                 stream.posted.store(count, Release);
-                if stream.shift.begin() {
+                if stream.armed_flag.set() {
                     stream.arm();
                 }
             }
-            for buffer in &stream.buffers[..stream.shift.chunks_written() as usize] {
+            for buffer in &stream.buffers[..stream.armed_flag.chunks_written() as usize] {
                 buffer.write(1);
             }
             worker.join().unwrap();

@@ -11,7 +11,7 @@ use crate::protocol::frame::{FRAME_BYTES, Frame};
 use crate::protocol::{Buffer, Chunk};
 use crate::sys::socket::Received;
 use crate::sys::staging::{MAX_TRANSFERS, Transfer};
-use crate::transport::stream::{Claim, Pipe, Targets, broken, ended};
+use crate::transport::stream::{Pipe, Targets, WriteGuard, broken, ended};
 
 /// For a chunk that must pass through the host.
 const RELAY_BYTES: usize = 256 << 10;
@@ -23,38 +23,38 @@ pub struct Batch {
     pub mappings: Vec<Arc<Import>>,
 }
 
-pub struct Inflow {
+pub struct ChunkReader {
     pub pipe: Pipe,
     targets: Arc<Targets>,
     imports: Arc<Imports>,
-    arrivals: Producer<Chunk>,
+    completions: Producer<Chunk>,
     inbox: [[u8; FRAME_BYTES]; MAX_TRANSFERS],
     buffered: usize,
-    claims: Vec<Claim>,
+    guards: Vec<WriteGuard>,
     relay: Vec<u8>,
 }
 
-impl Inflow {
+impl ChunkReader {
     pub fn new(
         pipe: Pipe,
         targets: Arc<Targets>,
         imports: Arc<Imports>,
-        arrivals: Producer<Chunk>,
+        completions: Producer<Chunk>,
     ) -> Self {
         Self {
             pipe,
             targets,
             imports,
-            arrivals,
+            completions,
             inbox: [[0; FRAME_BYTES]; MAX_TRANSFERS],
             buffered: 0,
-            claims: Vec::with_capacity(MAX_TRANSFERS),
+            guards: Vec::with_capacity(MAX_TRANSFERS),
             relay: Vec::new(),
         }
     }
 
     /// Adds what has come to a batch that is not full, each under `tag`. Returns whether anything
-    /// had; if so, [`Inflow::deliver`] must follow the batch.
+    /// had; if so, [`ChunkReader::deliver`] must follow the batch.
     pub fn collect(&mut self, batch: &mut Batch, tag: usize) -> Result<bool> {
         let room = self.inbox[..MAX_TRANSFERS - batch.transfers.len()].as_flattened_mut();
         let received = self.pipe.receive(&mut room[self.buffered..]);
@@ -71,23 +71,23 @@ impl Inflow {
             let (import, from) = self.imports.locate(share, address, chunk.len)?;
             let mapping = import.mapping.clone();
             batch.mappings.push(import);
-            let claim = self.targets.claim(chunk)?;
+            let guard = self.targets.begin_write(chunk)?;
             let transfer = Transfer {
                 mapping,
                 from,
-                to: claim.place.address,
+                to: guard.place.address,
                 len: chunk.len,
-                polled: claim.place.polled,
+                polled: guard.place.polled,
                 tag,
                 is_revoked: false.into(),
             };
-            // SAFETY: the claim keeps the buffer's request in flight.
-            let stager = unsafe { Region::of(&claim.place) }.and_then(Region::stager);
+            // SAFETY: the guard keeps the buffer's request in flight.
+            let stager = unsafe { Region::of(&guard.place) }.and_then(Region::stager);
             match stager.is_some_and(|stager| transfer.can_copy_directly(stager)) {
                 true => batch.transfers.push(transfer),
-                false => self.relay(&transfer, &claim.place)?,
+                false => self.relay(&transfer, &guard.place)?,
             }
-            self.claims.push(claim);
+            self.guards.push(guard);
         }
         self.buffered = end % FRAME_BYTES;
         (self.inbox.as_flattened_mut()).copy_within(end - self.buffered..end, 0);
@@ -95,16 +95,16 @@ impl Inflow {
     }
 
     pub fn deliver(&mut self) -> Result<()> {
-        for claim in self.claims.drain(..) {
-            self.imports.count(claim.chunk.len);
-            let pushed = self.arrivals.push(self.targets.release(claim));
+        for guard in self.guards.drain(..) {
+            self.imports.count(guard.chunk.len);
+            let pushed = self.completions.push(self.targets.end_write(guard));
             pushed.map_err(|_| Error::violation("too many chunks at once"))?;
         }
         Ok(())
     }
 
     fn relay(&mut self, transfer: &Transfer, place: &Buffer) -> Result<()> {
-        if self.pipe.is_withdrawn() {
+        if self.pipe.is_revoked() {
             return Err(Error::source_revoked());
         }
         let len = transfer.len as usize;
@@ -113,10 +113,10 @@ impl Inflow {
             let bytes = &mut self.relay[..RELAY_BYTES.min(len - offset)];
             // SAFETY: the source was located.
             unsafe { transfer.mapping.read(transfer.from + offset as u64, bytes) }?;
-            if self.pipe.is_withdrawn() {
+            if self.pipe.is_revoked() {
                 return Err(Error::source_revoked());
             }
-            // SAFETY: a claim covers the place.
+            // SAFETY: a guard covers the place.
             unsafe { memory::write_buffer(place, offset, bytes) }?;
         }
         Ok(())
