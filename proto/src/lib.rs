@@ -175,6 +175,8 @@ pub struct TrafficCounts {
     pub mapped: u64,
     /// The messages that completed.
     pub messages: u64,
+    /// The bytes of those messages.
+    pub message_bytes: u64,
     /// The chunks that were unconfirmed when their paths were ended, by rail.
     pub abandoned: [u64; RAILS],
 }

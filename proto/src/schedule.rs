@@ -311,6 +311,11 @@ impl Schedule {
         (queue.booked, queue.confirmed)
     }
 
+    /// The length of one of the path's last [`PATH_CHUNKS`] chunks, which count from 0.
+    pub fn chunk_len(&self, path: PathId, chunk: u64) -> u32 {
+        self.paths[path].chunks[chunk as usize % PATH_CHUNKS].len
+    }
+
     pub fn has_unconfirmed(&self) -> bool {
         self.paths.iter().any(|path| path.confirmed < path.booked)
     }

@@ -8,16 +8,17 @@
 
 mod endpoint;
 mod life;
-mod meter;
 mod pager;
+mod path_set;
 mod recv;
 pub mod reporter;
 mod send;
+mod shell;
 mod snapshot;
 mod stall;
+mod stats;
 mod watchdog;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,7 +33,6 @@ use crate::memory::{Access, Cache, Registrar, RegistrarConfig};
 use crate::peer::{Context, PeerTable};
 use crate::protocol::RAILS;
 use crate::protocol::info::PeerInfo;
-use crate::protocol::route::Route;
 use crate::settings::Transports;
 use crate::sys::gpu;
 use crate::sys::staging::Stagers;
@@ -52,7 +52,7 @@ pub struct LinkContext {
 
 /// What two peer infos come to. Both ends work it out alike.
 #[derive(Clone, Copy)]
-struct NegotiatedParams {
+pub struct NegotiatedParams {
     may_use_rdma: bool,
     may_use_tcp: bool,
     may_use_shm: bool,
@@ -72,15 +72,6 @@ const OPTIONAL_STREAM: u8 = 0x80;
 /// stream the other. An exit may reset such a socket, so it takes no eager messages.
 const SINGLE_SOCKET: u8 = 0x7f;
 const _: () = assert!(MAX_BULK_STREAMS + RAILS < SINGLE_SOCKET as usize);
-
-/// The bytes that each transport has carried.
-#[derive(Default)]
-struct Tally {
-    /// In the order of their first use.
-    bytes: Vec<(&'static str, u64)>,
-    current: usize,
-    counted: u64,
-}
 
 impl LinkContext {
     fn registrar(&self, access: Access, params: &NegotiatedParams, device: &Device) -> Registrar {
@@ -168,47 +159,5 @@ impl NegotiatedParams {
 
     fn may_stay_local(&self) -> bool {
         self.may_use_shm || self.may_use_cuda_ipc
-    }
-}
-
-impl Tally {
-    /// `total` is the link's count so far.
-    fn count(&mut self, total: u64) {
-        if let Some((_, bytes)) = self.bytes.get_mut(self.current) {
-            *bytes += total - self.counted;
-        }
-        self.counted = total;
-    }
-
-    /// `mapped` of the bytes went from GPU to GPU, beside the shared memory that they were counted for.
-    fn close(&mut self, total: u64, mapped: u64) {
-        self.count(total);
-        let local = self.bytes.iter_mut().find(|(name, _)| *name == "shm");
-        if let Some((_, bytes)) = local.filter(|_| mapped > 0) {
-            let mapped = mapped.min(*bytes);
-            *bytes -= mapped;
-            self.bytes.push(("cuda-ipc", mapped));
-        }
-    }
-
-    fn switch(&mut self, to: &Route, total: u64) {
-        self.count(total);
-        let known = self
-            .bytes
-            .iter()
-            .position(|(name, _)| *name == to.transport());
-        self.current = known.unwrap_or(self.bytes.len());
-        self.bytes
-            .extend(known.is_none().then_some((to.transport(), 0)));
-    }
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = self
-            .bytes
-            .iter()
-            .map(|(name, bytes)| format!("{bytes} bytes over {name}"));
-        f.write_str(&parts.collect::<Vec<_>>().join(", "))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::life::Life;
-use super::meter::Meter;
+use super::stats::LinkStats;
 use crate::peer::PeerSession;
 use crate::protocol::message::BlockedReason;
 use crate::protocol::route::Route;
@@ -33,19 +33,19 @@ impl LinkSnapshot {
     /// Requests have waited `since` then. `blocked_reason` is what keeps a message that both ends have
     /// posted.
     pub fn new(
-        meter: &Meter,
+        stats: &LinkStats,
         life: &Life,
         has_requests: bool,
         since: Option<Instant>,
         blocked_reason: Option<BlockedReason>,
         explain: impl FnOnce() -> String + Send + 'static,
     ) -> Self {
-        let (session, is_connecting) = (&meter.session, meter.routes.is_empty());
+        let (session, is_connecting) = (&stats.session, stats.routes.is_empty());
         let is_silent = blocked_reason == Some(BlockedReason::PathDown)
             || session.silent_since().is_some()
             || session.is_out_of_reach();
         let is_closed = !has_requests && life.has_peer_left();
-        let since = is_connecting.then_some(meter.opened).or(since);
+        let since = is_connecting.then_some(stats.opened).or(since);
         let (cause, began) = match life.ended() {
             Some(ended) => (Cause::Failed, since.or(Some(ended)).filter(|_| !is_closed)),
             None if session.is_stopped() => (Cause::PeerStopped, since),
@@ -63,10 +63,10 @@ impl LinkSnapshot {
         let is_alive = life.is_good();
         Self {
             session: session.clone(),
-            routes: meter.routes.iter().copied().filter(|_| is_alive).collect(),
+            routes: stats.routes.iter().copied().filter(|_| is_alive).collect(),
             is_connecting: is_connecting && is_alive,
             is_closed,
-            is_detour: meter.is_detour && is_alive,
+            is_detour: stats.is_detour && is_alive,
             is_silent: cause == Cause::PathDown,
             stall: began.map(|began| (cause, began)),
             explain: match (life.cause().cloned(), cause) {

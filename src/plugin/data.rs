@@ -12,32 +12,8 @@ use crate::link::{RecvLink, SendLink};
 use crate::memory::Region;
 use crate::protocol::{Buffer, MAX_GROUP, RequestId, SLOTS};
 
-// The calls that a waiting host repeats are in two halves. The first saves few registers, and jumps
-// to the second, which has the same calling convention for that.
-#[inline(always)]
-pub unsafe extern "C" fn isend<S: Size>(
-    comm: *mut c_void,
-    data: *mut c_void,
-    size: S,
-    tag: c_int,
-    region: *mut c_void,
-    request: *mut *mut c_void,
-) -> NcclResult {
-    // SAFETY: the slot's contract, by which a comm's data calls come from one thread.
-    unsafe {
-        if !request.is_null()
-            && let Some(End::Send(link)) = comm.cast::<Comm>().as_ref().map(|comm| &comm.end)
-            && link.refuses_again()
-        {
-            request.write(ptr::null_mut());
-            return abi::SUCCESS;
-        }
-        send(comm, data, size, tag, region, request)
-    }
-}
-
 #[inline(never)]
-unsafe extern "C" fn send<S: Size>(
+pub unsafe extern "C" fn isend<S: Size>(
     comm: *mut c_void,
     data: *mut c_void,
     size: S,

@@ -1,19 +1,19 @@
-//! Paths: each moves pieces to their place, in order, and reports it.
+//! Paths: each moves chunks to their place, in order, and reports what has arrived.
 //!
-//! No call blocks, except dropping a path. That is the fence: once it returns, the path touches no
-//! memory of the host's.
+//! No call blocks, except ending a path. That is the fence: afterwards the path touches no memory
+//! of the host's. Dropping a path fences it on the spot, and [`Fence`] lets other threads do so.
 
 pub mod cuda_ipc;
 pub mod shm;
 pub mod stream;
 pub mod verbs;
 
-use std::any::Any;
+use std::io;
 use std::sync::Arc;
 
-use crate::error::Result;
-use crate::memory::{self, Region};
-use crate::protocol::{self, Buffer, Grant, PathId, Sender, Target, Transmit};
+use crate::error::{Error, Result, Scope};
+use crate::memory;
+use crate::protocol::{self, Buffer, PathId, Sender, Target, Transmit};
 
 pub type Receiver = protocol::Receiver<HostMemory>;
 
@@ -33,122 +33,133 @@ pub enum AckProgress {
     },
 }
 
-pub trait SendPath: Any + Send {
-    /// Takes a piece, and may hold it back until [`SendPath::flush`].
+/// Paths whose fence can run on other threads.
+pub trait Fence {
+    /// Ends at once what cannot block, and returns the jobs that end the rest. No job waits for
+    /// another.
+    fn into_jobs(self) -> Vec<FenceJob>;
+}
+
+/// The part of a fence that may block.
+pub struct FenceJob {
+    /// The adapter whose offload threads run the job. It is empty for streams.
+    pub device: String,
+    /// What the job ends, such as "the queue pairs on mlx5_0:1".
+    pub subject: String,
+    pub run: Box<dyn FnOnce() -> io::Result<()> + Send>,
+}
+
+impl FenceJob {
+    /// Dropping a stream waits for the thread that serves it, and cannot fail.
+    pub fn dropping_streams(streams: impl Send + 'static) -> Self {
+        Self {
+            device: String::new(),
+            subject: "the streams that worker threads serve".into(),
+            run: Box::new(move || {
+                drop(streams);
+                Ok(())
+            }),
+        }
+    }
+}
+
+/// The sending end of a stream.
+pub trait SendPath: Send {
+    /// Takes bytes to carry, and may hold them back until [`SendPath::flush`].
     ///
     /// # Safety
-    /// The piece's memory may be read, and its region lives, until the sender learns of its
-    /// delivery or the path is dropped.
-    unsafe fn post(&mut self, piece: Transmit) -> Result<()>;
+    /// The source may be read, and its region lives, until the sender learns of its delivery or the
+    /// path is dropped.
+    unsafe fn post(&mut self, transmit: Transmit) -> Result<()>;
 
     /// Starts or continues what was posted.
     fn flush(&mut self, sender: &mut Sender) -> Result<()>;
 
-    /// Reports what it has read, and what it knows to be delivered.
+    /// Tells the sender how many chunks have been read from their buffers.
     fn poll(&mut self, path: PathId, sender: &mut Sender) -> Result<()>;
-
-    /// Reports grants, where those come by the path and not by the control stream.
-    fn poll_grants(&mut self, _sender: &mut Sender) -> Result<()> {
-        Ok(())
-    }
 
     fn ack_progress(&mut self) -> Result<AckProgress>;
 
-    /// Gives back the pages of its buffers, if they are empty.
+    /// Gives back the pages of the path's buffers, if they are empty.
     fn trim(&mut self) {}
 
-    /// Packets that were sent again, where that can be known. An adapter does not tell.
+    /// How many packets the kernel has sent again.
     fn retransmitted(&self) -> u32 {
         0
     }
 }
 
-pub trait RecvPath: Any + Send {
-    /// Reports what has arrived.
+/// The receiving end of a stream.
+pub trait RecvPath: Send {
+    /// Tells the receiver what has arrived.
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()>;
 
-    /// Whether a part of it may still deliver after an error.
-    fn outlives_errors(&self) -> bool {
-        false
-    }
-
-    /// Changes with every packet, where the sender has no such count of its own. It may block.
-    fn psn_query(&self) -> Option<u32> {
-        None
-    }
-
-    /// Gives back the pages of its buffers, if they are empty.
+    /// Gives back the pages of the path's buffers, if they are empty.
     fn trim(&mut self) {}
+}
 
-    /// `None` where grants go by the control stream.
-    fn grant_carrier(&mut self) -> Option<&mut dyn GrantCarrier> {
-        None
+/// Joins the outcomes of polling two paths. The earlier error is kept, unless only the later one
+/// is fatal to the link.
+#[inline]
+pub fn graver(earlier: Result<()>, later: Result<()>) -> Result<()> {
+    let is_fatal = |error: &Error| matches!(error.scope(), Scope::Link | Scope::Peer);
+    match (earlier, later) {
+        (Err(earlier), Err(later)) if is_fatal(&later) && !is_fatal(&earlier) => Err(later),
+        (earlier, later) => earlier.and(later),
     }
 }
 
-pub trait GrantCarrier {
-    fn push(&mut self, grant: Grant);
-    fn flush(&mut self) -> Result<()>;
-    /// With no buffer unfilled, every grant is known to have arrived.
-    fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress>;
-}
-
-/// The posted buffers of one link, as one set of paths reaches them.
-pub struct HostMemory(Approach);
-
-#[derive(Clone)]
-pub enum Approach {
-    /// By threads that look up where a chunk belongs.
-    Streams(Arc<stream::Targets>),
-    /// By the adapters in these slots, one for each rail.
-    Verbs(Vec<usize>),
+/// The posted buffers of one link, as one path set reaches them.
+pub struct HostMemory {
+    /// Where the threads that read streams look up a chunk's place.
+    targets: Option<Arc<stream::Targets>>,
+    /// The slot of each rail's adapter, on verbs.
+    adapter_slots: Vec<usize>,
 }
 
 impl HostMemory {
     /// # Safety
     /// Each buffer posted to the receiver that holds this came from the link's registrar, and may
     /// be written until it is filled. Otherwise the paths are dropped and the receiver left alone.
-    pub unsafe fn new(approach: Approach) -> Self {
-        Self(approach)
+    pub unsafe fn new(targets: Option<Arc<stream::Targets>>, adapter_slots: Vec<usize>) -> Self {
+        Self {
+            targets,
+            adapter_slots,
+        }
     }
 }
 
 impl protocol::RecvMemory for HostMemory {
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]) {
         assert!(bytes.len() <= buffer.len as usize && !buffer.on_gpu);
-        // SAFETY: the promise made to `new`.
+        // SAFETY: a posted buffer may be written until it is filled, and the bytes fit.
         unsafe { memory::copy_in(buffer.address, bytes, buffer.polled) };
     }
 
     fn target(&self, buffer: &Buffer) -> Target {
-        let mut target = Target::default();
-        // SAFETY: the promise made to `new`.
-        match (&self.0, unsafe { Region::of(buffer) }) {
-            (Approach::Streams(_), _) => target.staged = buffer.on_gpu,
-            (Approach::Verbs(slots), Some(region)) => {
-                target.address = buffer.address;
-                for (key, &slot) in target.keys.iter_mut().zip(slots) {
-                    *key = region.key(slot);
-                }
-            }
-            (Approach::Verbs(_), None) => {}
+        if self.targets.is_some() {
+            return Target {
+                staged: buffer.on_gpu,
+                ..Target::default()
+            };
         }
-        target
+        // SAFETY: a posted buffer came from the link's registrar.
+        unsafe { verbs::target_of(buffer, &self.adapter_slots) }
     }
 
     #[inline]
     fn expose(&mut self, slot: u64, buffer: &Buffer) {
-        if let Approach::Streams(targets) = &self.0 {
-            // SAFETY: the promise made to `new`; the receiver seals a buffer before it is filled.
+        if let Some(targets) = &self.targets {
+            // SAFETY: the buffer may be written until it is filled, and the receiver seals it first.
             unsafe { targets.expose(slot, buffer) };
         }
     }
 
     #[inline]
     fn seal(&mut self, slot: u64) -> Result<()> {
-        match &self.0 {
-            Approach::Streams(targets) => targets.seal(slot),
-            Approach::Verbs(_) => Ok(()),
+        match &self.targets {
+            Some(targets) => targets.seal(slot),
+            None => Ok(()),
         }
     }
 }

@@ -48,7 +48,6 @@ pub struct Receiver<M> {
     /// The chunks that arrived on earlier path sets.
     earlier_chunks: u64,
     acks_due: bool,
-    bytes_received: u64,
     carried: TrafficCounts,
 }
 
@@ -126,7 +125,6 @@ impl<M: RecvMemory> Receiver<M> {
             paths: Vec::new(),
             earlier_chunks: 0,
             acks_due: false,
-            bytes_received: 0,
             carried: TrafficCounts::default(),
         }
     }
@@ -433,9 +431,10 @@ impl<M: RecvMemory> Receiver<M> {
         self.arrivals() > self.unexpected.seen()
     }
 
-    /// The bytes of all filled buffers.
+    /// The bytes of the buffers that were filled since the traffic was last taken.
+    #[cfg(test)]
     pub fn bytes_received(&self) -> u64 {
-        self.bytes_received
+        self.carried.message_bytes
     }
 
     /// Returns what the paths have carried since the last call. `rail_of` gives `None` for the path
@@ -489,7 +488,7 @@ impl<M: RecvMemory> Receiver<M> {
         if slot.buffer.on_gpu && len > 0 {
             group.on_gpu = Some(slot.buffer);
         }
-        self.bytes_received += u64::from(len);
+        self.carried.message_bytes += u64::from(len);
         self.carried.messages += 1;
         if number == self.slots.first() {
             self.slots

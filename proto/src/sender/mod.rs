@@ -37,7 +37,6 @@ pub struct Sender {
     chunked: Box<ChunkedLengths>,
     wants_bulk: bool,
     chunks_confirmed: u64,
-    bytes_sent: u64,
     bytes_mapped: u64,
     traffic: TrafficCounts,
 }
@@ -82,7 +81,6 @@ impl Default for Sender {
             }),
             wants_bulk: false,
             chunks_confirmed: 0,
-            bytes_sent: 0,
             bytes_mapped: 0,
             traffic: TrafficCounts::default(),
         }
@@ -308,7 +306,7 @@ impl Sender {
         }
         send.open = false;
         self.free.push(id);
-        self.bytes_sent += u64::from(send.buffer.len);
+        self.traffic.message_bytes += u64::from(send.buffer.len);
         self.traffic.messages += 1;
         Ok(Some(send.buffer.len))
     }
@@ -335,6 +333,11 @@ impl Sender {
         self.schedule.chunks(path)
     }
 
+    /// The length of one of the path's latest chunks, which count from 0.
+    pub fn chunk_len(&self, path: PathId, chunk: u64) -> u32 {
+        self.schedule.chunk_len(path, chunk)
+    }
+
     /// Returns what the paths have carried since the last call.
     pub fn take_traffic(&mut self) -> TrafficCounts {
         self.schedule.collect_traffic(&mut self.traffic);
@@ -349,11 +352,6 @@ impl Sender {
     /// How many eager messages have been sent.
     pub fn eager_count(&self) -> u64 {
         self.eager.count()
-    }
-
-    /// The bytes of all retired sends.
-    pub fn bytes_sent(&self) -> u64 {
-        self.bytes_sent
     }
 
     /// The bytes that were left for the receiver to copy from its mappings.

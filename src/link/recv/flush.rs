@@ -17,6 +17,7 @@ use crate::device::Port;
 use crate::error::{Error, Result, Scope};
 use crate::memory::Region;
 use crate::protocol::message::Epoch;
+use crate::protocol::route::Route;
 use crate::protocol::{Buffer, MAX_RECEIVES, RequestId};
 use crate::transport::Receiver;
 use crate::transport::verbs::{FLUSHES, Flusher};
@@ -59,23 +60,6 @@ struct HostFlush {
 }
 
 impl Flushers {
-    pub fn new(epoch: Epoch, ports: Vec<Arc<Port>>, is_foreign: bool) -> Self {
-        let is_foreign = is_foreign && !ports.is_empty();
-        Self {
-            epoch,
-            ports,
-            is_foreign,
-            gates: vec![None; if is_foreign { MAX_RECEIVES } else { 0 }],
-            ..Self::default()
-        }
-    }
-
-    /// Moves on to the rails of the next epoch.
-    pub fn replace_rails(&mut self, next: Self) {
-        let unflushed = self.unflushed.take();
-        *self = Self { unflushed, ..next };
-    }
-
     /// Whether each receive must pass [`State::is_visible`] before it is done.
     pub fn holds_back(&self) -> bool {
         self.is_foreign || self.unflushed.as_ref().is_some_and(Unflushed::is_pending)
@@ -129,7 +113,7 @@ impl HostFlushes {
 impl RecvLink {
     pub(super) fn prepare_flushes(&self, region: &Region) {
         if region.is_on_gpu() && self.may_flush() {
-            self.flushes.lock().0.resize(FLUSHES, None);
+            self.core.role.flushes.lock().0.resize(FLUSHES, None);
             // The host cannot go on without its memory, and another path may do better.
             if let Err(error) = self.core.make_flushers() {
                 self.core
@@ -143,7 +127,7 @@ impl RecvLink {
         if !buffer.on_gpu || !self.may_flush() {
             return Ok(None);
         }
-        let flushes = &mut self.flushes.lock().0;
+        let flushes = &mut self.core.role.flushes.lock().0;
         let id = flushes.iter().position(Option::is_none).ok_or_else(|| {
             Error::usage(format!(
                 "more than {FLUSHES} flushes are open on one connection"
@@ -154,22 +138,20 @@ impl RecvLink {
             ticket: None,
             requested_at: Instant::now(),
         };
-        self.attempt(|state| state.in_full(|state| state.flush_for_host(&mut flush).map(Some)))?;
+        self.attempt(|state| state.flush_for_host(&mut flush).map(Some))?;
         flushes[id] = Some(flush);
         Ok(Some(id))
     }
 
     pub fn test_flush(&self, id: usize) -> Result<bool> {
-        let flushes = &mut self.flushes.lock().0;
+        let flushes = &mut self.core.role.flushes.lock().0;
         let flush = flushes.get_mut(id).and_then(Option::as_mut);
         let flush =
             flush.ok_or_else(|| Error::argument("test was given a flush that is not open"))?;
         let done = self.attempt(|state| {
-            state.in_full(|state| {
-                // The host may be testing only this, and the receives behind it must advance too.
-                state.advance();
-                state.flush_for_host(flush).map(Some)
-            })
+            // The host may be testing only this, and the receives behind it must advance too.
+            state.advance();
+            state.flush_for_host(flush).map(Some)
         });
         let is_done = done? == Some(true);
         flushes[id].take_if(|_| is_done);
@@ -182,6 +164,41 @@ impl RecvLink {
 }
 
 impl Core {
+    /// Moves on to the rails of the epoch that has just begun.
+    pub(super) fn replace_flushers(
+        self: &Arc<Self>,
+        state: &mut State,
+        mut ports: Vec<Arc<Port>>,
+        routes: &[Route],
+    ) {
+        let (base, epoch) = (&self.services.base, state.epoch);
+        if base.settings.flush_disable {
+            ports.clear();
+        }
+        if !ports.is_empty() && self.registrar.has_had_gpu_memory() {
+            let core = self.clone();
+            base.runtime.offload_and_forget(move || {
+                if let Err(error) = core.make_flushers() {
+                    core.with(|state| {
+                        if state.epoch == epoch {
+                            state.on_error(error.scoped(Scope::Path));
+                        }
+                    });
+                }
+            });
+        }
+        let is_own = |route: &Route| self.device.nics().contains(route.to.nic);
+        let is_foreign = !ports.is_empty() && !routes.iter().all(is_own);
+        state.role.flushers = Flushers {
+            epoch,
+            ports,
+            is_foreign,
+            gates: vec![None; if is_foreign { MAX_RECEIVES } else { 0 }],
+            unflushed: state.role.flushers.unflushed.take(),
+            ..Flushers::default()
+        };
+    }
+
     /// Blocks.
     pub(super) fn make_flushers(&self) -> Result<()> {
         let lacking = |state: &mut State| {
@@ -190,8 +207,8 @@ impl Core {
                 ports,
                 rails,
                 ..
-            } = &state.flushers;
-            (rails.len() < ports.len() && !state.flushers.is_stopped)
+            } = &state.role.flushers;
+            (rails.len() < ports.len() && !state.role.flushers.is_stopped)
                 .then(|| (*epoch, ports.clone()))
         };
         while let Some((epoch, ports)) = self.with(lacking).flatten() {
@@ -201,7 +218,7 @@ impl Core {
             let rails = rails.collect::<Result<_>>()?;
             self.with(|state| {
                 if lacking(state).is_some_and(|(current, _)| current == epoch) {
-                    state.flushers.rails = rails;
+                    state.role.flushers.rails = rails;
                 }
             });
         }
@@ -213,31 +230,31 @@ impl State {
     /// Whether the GPU can see all of a receive that is complete. If so, the caller reports it done.
     #[inline]
     pub(super) fn is_visible(&mut self, id: RequestId) -> Result<bool> {
-        if !self.flushers.holds_back() {
+        if !self.role.flushers.holds_back() {
             return Ok(true);
         }
-        if let Some(unflushed) = &self.flushers.unflushed {
+        if let Some(unflushed) = &self.role.flushers.unflushed {
             let checked = unflushed.check_receive(id);
             checked.inspect_err(|error| self.fail(error.clone()))?;
         }
-        if self.flushers.is_foreign
-            && let Some(buffer) = self.receiver.completed_on_gpu(id)
+        if self.role.flushers.is_foreign
+            && let Some(buffer) = self.role.receiver.completed_on_gpu(id)
         {
-            let mut ticket = self.flushers.gates[usize::from(id)];
+            let mut ticket = self.role.flushers.gates[usize::from(id)];
             let is_flushed = self.flush(&buffer, &mut ticket)?;
-            self.flushers.gates[usize::from(id)] = ticket.filter(|_| !is_flushed);
+            self.role.flushers.gates[usize::from(id)] = ticket.filter(|_| !is_flushed);
             if !is_flushed {
                 return Ok(false);
             }
         }
-        if let Some(unflushed) = &mut self.flushers.unflushed {
+        if let Some(unflushed) = &mut self.role.flushers.unflushed {
             unflushed.on_reported(id);
         }
         Ok(true)
     }
 
     fn flush_for_host(&mut self, flush: &mut HostFlush) -> Result<bool> {
-        if let Some(unflushed) = &self.flushers.unflushed {
+        if let Some(unflushed) = &self.role.flushers.unflushed {
             let checked = unflushed.check_host_flush(flush);
             checked.inspect_err(|error| self.fail(error.clone()))?;
         }
@@ -247,8 +264,12 @@ impl State {
     /// While the link lives, a flush that a path's fault holds up waits for the migration.
     fn flush(&mut self, buffer: &Buffer, ticket: &mut Option<Ticket>) -> Result<bool> {
         let is_held_up =
-            self.broken.is_some() && self.life.is_good() && !self.flushers.ports.is_empty();
-        match (!is_held_up).then(|| self.flushers.advance(buffer, ticket, &self.receiver)) {
+            self.broken.is_some() && self.life.is_good() && !self.role.flushers.ports.is_empty();
+        match (!is_held_up).then(|| {
+            self.role
+                .flushers
+                .advance(buffer, ticket, &self.role.receiver)
+        }) {
             Some(Ok(true)) => return Ok(true),
             Some(Err(error)) if !self.life.is_good() || error.scope() == Scope::Link => {
                 return Err(error);
@@ -264,7 +285,7 @@ impl State {
         {
             return Err(error.clone());
         }
-        self.flush_waits = true;
+        self.role.flush_waits = true;
         self.attention.raise();
         Ok(false)
     }

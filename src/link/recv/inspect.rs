@@ -3,25 +3,24 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Core, State};
+use super::{Core, Receiving, State};
 use crate::error::{Error, Scope};
 use crate::link::life::no_path;
 use crate::link::pager::Kernel;
+use crate::link::shell::Role;
 use crate::link::snapshot::LinkSnapshot;
 use crate::link::watchdog::Watched;
-use crate::protocol::info::Fabric;
 use crate::protocol::message::{LinkMessage, Report};
-use crate::transport::stream::Control;
 
 impl Watched for Core {
     fn inspect(self: Arc<Self>) {
         self.with(|state| {
             state.advance();
             if state.life.failure().is_some() {
-                self.finish(state);
+                Receiving::finish(&self, state);
                 return state.attention.rest();
             }
-            if state.receiver.has_unfilled() {
+            if state.role.receiver.has_unfilled() {
                 state.life.warn_of_long_drain(&self.session);
             }
             if state.life.is_good() && !self.examine(state) {
@@ -45,13 +44,14 @@ impl Watched for Core {
 
 impl State {
     fn trim(&mut self) -> bool {
-        self.receiver.trim::<Kernel>();
+        self.role.receiver.trim::<Kernel>();
         self.reply();
-        let path_set = &mut self.path_set;
-        path_set.paths.iter_mut().flatten().for_each(|it| it.trim());
-        path_set.control.iter_mut().for_each(Control::trim);
+        let Some(streams) = self.streams() else {
+            return true;
+        };
+        streams.trim();
         // The last replies lie in shared memory until the sender has read them.
-        !path_set.routes.iter().any(|it| it.fabric == Fabric::Local)
+        streams.is_tcp
     }
 }
 
@@ -59,51 +59,53 @@ impl Core {
     /// Returns whether anything is under way.
     fn examine(&self, state: &mut State) -> bool {
         let (now, timeout) = (Instant::now(), self.services.base.settings.probe_timeout());
-        if state.broken.is_none() {
-            match state.path_set.ack_progress(state.receiver.has_unfilled()) {
-                Ok(ack_progress) => state.path_set.stalls.observe(0, 0, ack_progress, now),
+        if let Some(path_set) = state.path_set.as_mut().filter(|_| state.broken.is_none()) {
+            match path_set.ack_progress(state.role.receiver.has_unfilled()) {
+                Ok(ack_progress) => state.role.stalls.observe(0, 0, ack_progress, now),
                 Err(error) => state.on_error(error),
             }
         }
-        let mut is_unsettled = state.broken.is_none() && !state.path_set.stalls.is_idle();
+        let mut is_unsettled = state.broken.is_none() && !state.role.stalls.is_idle();
         let report = match (
             &state.broken,
-            state.path_set.stalls.longest(None, timeout / 2, now),
+            state.role.stalls.longest(None, timeout / 2, now),
         ) {
             // An adapter that is being removed loses its memory first. Its peer info will tell.
             (Some((since, cause)), _) if cause.scope() == Scope::PathIfGone => {
-                is_unsettled = !self.session.has_lost(&state.path_set.routes);
+                is_unsettled = !self.session.has_lost(&state.stats.routes);
                 if is_unsettled && now >= *since + timeout {
                     state.fail(cause.clone());
                 }
-                state.reported.clone()
+                state.role.reported.clone()
             }
             (Some((_, cause)), _) => Report::Broken(cause.into()),
             (None, Some(stall)) => Report::Stalled(now - stall.since),
             (None, None) => Report::Flowing,
         };
-        if std::mem::discriminant(&report) != std::mem::discriminant(&state.reported) {
+        if std::mem::discriminant(&report) != std::mem::discriminant(&state.role.reported) {
             self.send_message(LinkMessage::Report(state.epoch, report.clone()));
-            state.reported = report;
+            state.role.reported = report;
         }
 
-        let flush_waits = std::mem::take(&mut state.flush_waits);
-        let is_pending = flush_waits || state.is_awaited || state.receiver.has_unfilled();
-        state.halt.observe(is_pending, state.receiver.arrivals());
-        let progress = state.receiver.arrivals() + state.path_set.stalls.movements;
+        let flush_waits = std::mem::take(&mut state.role.flush_waits);
+        let is_pending = flush_waits || state.role.is_awaited || state.role.receiver.has_unfilled();
+        state
+            .halt
+            .observe(is_pending, state.role.receiver.arrivals());
+        let progress = state.role.receiver.arrivals() + state.role.stalls.movements;
         let waiting_since = state.wait.observe(is_pending, progress, &self.session);
         if state.wait.has_peer_vanished(&self.session) {
             state.fail(no_path(&self.session, &self.session.explain_silence()));
         }
         // The sender may have nothing to send, and then sets no limit of its own.
         let is_outage = flush_waits && state.broken.is_some() && !self.session.is_stopped();
-        let has_lasted = state.flush_outage.has_expired_while(is_outage, now);
+        let has_lasted = state.role.flush_outage.has_expired_while(is_outage, now);
         match (waiting_since.filter(|_| flush_waits), &state.broken) {
             (Some(since), None) if now >= since + 2 * timeout => {
                 state.on_error(Error::path("a flush went unanswered"));
             }
             (_, Some((_, cause))) if has_lasted => {
-                let routes = self.session.describe(&state.path_set.routes);
+                let routes = self.session.describe(&state.stats.routes);
                 state.fail(no_path(&self.session, &format!("{routes}: {cause}")));
             }
             _ => {}

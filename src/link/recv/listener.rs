@@ -1,23 +1,20 @@
 //! Set-up at the receiver.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
-use parking_lot::FairMutex;
 
-use super::{Core, RecvLink, State};
+use super::{Receiving, RecvLink, RecvShared, State};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::link::life::{Wait, no_path};
-use crate::link::meter::Meter;
+use crate::link::life::no_path;
 use crate::link::{LinkContext, NegotiatedParams};
-use crate::memory::Access;
 use crate::peer::{Admit, PeerSession, Reservation};
 use crate::protocol::handshake::ConnectHandle;
 use crate::protocol::message::{LinkId, Report};
 use crate::runtime::Countdown;
-use crate::transport::{Approach, HostMemory, Receiver};
+use crate::transport::{HostMemory, Receiver};
 
 /// The sender gives up first, and says why.
 const SENDERS_LEAD: Duration = Duration::from_secs(1);
@@ -113,7 +110,7 @@ impl Incoming {
     ) -> Result<Self> {
         Ok(Self {
             countdown: Countdown::new(services.base.peer_timeout + SENDERS_LEAD),
-            link: Some(RecvLink::new(services, device, session, id)?),
+            link: Some(RecvLink::open(services, device, session, id)?),
         })
     }
 
@@ -138,7 +135,7 @@ impl Incoming {
 }
 
 impl RecvLink {
-    fn new(
+    fn open(
         services: Arc<LinkContext>,
         device: Arc<Device>,
         session: &Arc<PeerSession>,
@@ -148,45 +145,23 @@ impl RecvLink {
             .infos()
             .ok_or_else(|| Error::violation("a link before its card"))?;
         let params = NegotiatedParams::of(&infos.0, &infos.1);
-        // SAFETY: buffers come only through `receive`, whose caller promises this.
-        let receiver = Receiver::new(unsafe { HostMemory::new(Approach::Verbs(Vec::new())) });
-        let core = Arc::new_cyclic(|core: &Weak<Core>| Core {
-            state: FairMutex::new(Some(State {
-                path_set: Default::default(),
-                direct: Default::default(),
-                proposed: None,
-                receiver,
-                flushers: Default::default(),
-                life: Default::default(),
-                attention: services.watchdog.watch(core.clone()),
-                epoch: 0,
-                broken: None,
-                reported: Report::Flowing,
-                flush_waits: false,
-                flush_outage: Countdown::new(services.base.peer_timeout),
-                is_awaited: false,
-                may_lack_done_sends: !device.takes_gpu_memory(),
-                wait: Wait::new(session),
-                halt: Default::default(),
-                blocked_reason: None,
-                meter: Meter::new(session, id),
-                shares: Default::default(),
-                tally: Default::default(),
-            })),
-            registrar: services.registrar(Access::Receive, &params, &device),
-            services,
-            session: session.clone(),
-            id,
-            host: session.host(),
-            device,
-            params,
-            announced: Default::default(),
-            waker: Default::default(),
-        });
-        Ok(Self {
-            _registration: session.register_link(id, Arc::downgrade(&core) as _)?,
-            core,
-            flushes: Default::default(),
-        })
+        let role = Receiving {
+            // SAFETY: buffers come only through `receive`, whose caller lends them.
+            receiver: Receiver::new(unsafe { HostMemory::new(None, Vec::new()) }),
+            flushers: Default::default(),
+            shares: Default::default(),
+            is_source_unreadable: false,
+            opening: None,
+            stalls: Default::default(),
+            told_at_exit: Default::default(),
+            reported: Report::Flowing,
+            flush_waits: false,
+            flush_outage: Countdown::new(services.base.peer_timeout),
+            is_awaited: false,
+            may_lack_done_sends: !device.takes_gpu_memory(),
+            blocked_reason: None,
+        };
+        let shared = RecvShared::default();
+        Self::new(services, device, session, id, params, role, shared)
     }
 }

@@ -1,40 +1,36 @@
 //! The receiving end of a link: the host's calls.
 
-mod direct;
 mod flush;
 mod follow;
 mod inspect;
-mod join;
 mod listener;
+mod open;
 mod path_set;
 mod share;
 mod snapshot;
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use listener::{Incoming, Listener};
-use parking_lot::{FairMutex, Mutex};
+use parking_lot::Mutex;
 
-use self::direct::Direct;
 use self::flush::{Flushers, HostFlushes};
-use self::follow::Proposed;
-use self::path_set::PathSet;
+use self::path_set::{PathSet, RecvStreams};
 use self::share::Shares;
-use super::life::{Halt, Life, Wait};
-use super::meter::Meter;
-use super::watchdog::WatchdogHandle;
-use super::{LinkContext, NegotiatedParams, Tally};
-use crate::device::Device;
-use crate::error::{Error, Result, Scope};
-use crate::memory::{Region, Registrar};
-use crate::peer::{LinkRegistration, PeerSession};
-use crate::protocol::message::{BlockedReason, Epoch, LinkId, LinkMessage, Message, Report};
-use crate::protocol::{Buffer, RequestId};
-use crate::runtime::Countdown;
-use crate::telemetry::trace::{Step, Track};
+use super::shell::{self, Link, Role};
+use super::stall::Stalls;
+use crate::error::Result;
+use crate::memory::Region;
+use crate::protocol::handshake::Side;
+use crate::protocol::message::{BlockedReason, Epoch, LinkMessage, Report};
+use crate::protocol::migration::RecvWatermark;
+use crate::protocol::{Buffer, RAILS, RequestId};
+use crate::runtime::{Countdown, Task};
+use crate::telemetry::trace::Step;
+use crate::transport::verbs::RecvRails;
 use crate::transport::{AckProgress, Receiver};
 
 /// How long a departed sender's express stream is read after the last arrival, where no kernel can
@@ -43,43 +39,34 @@ const STREAM_GRACE: Duration = Duration::from_millis(800);
 /// An adapter acknowledges a write a moment before its completion can be polled.
 const VERBS_GRACE: Duration = Duration::from_millis(200);
 
-/// Dropping it closes the link, with all its requests, and waits for no peer.
-pub struct RecvLink {
-    core: Arc<Core>,
-    /// It has its own lock, which the background never takes, because a flush cannot answer "not
-    /// yet".
-    flushes: Mutex<HostFlushes>,
-    _registration: LinkRegistration,
-}
+pub type RecvLink = Link<Receiving>;
+type Core = shell::Core<Receiving>;
+type State = shell::State<Receiving>;
 
-struct Core {
-    /// Empty once the link is closed.
-    state: FairMutex<Option<State>>,
-    services: Arc<LinkContext>,
-    session: Arc<PeerSession>,
-    id: LinkId,
-    host: String,
-    device: Arc<Device>,
-    params: NegotiatedParams,
-    registrar: Registrar,
+/// What only the receiver has outside the link's lock.
+#[derive(Default)]
+pub struct RecvShared {
+    /// They have their own lock, which the background never takes, because a flush cannot answer
+    /// "not yet".
+    flushes: Mutex<HostFlushes>,
     /// The highest that the sender has announced.
     announced: AtomicU64,
     /// Of a receiver that posts only on demand.
     waker: OnceLock<Waker>,
 }
 
-struct State {
-    path_set: PathSet,
-    direct: Direct,
-    proposed: Option<Proposed>,
+/// What only the receiver has behind the link's lock.
+pub struct Receiving {
     receiver: Receiver,
     flushers: Flushers,
-    life: Life,
-    attention: WatchdogHandle,
-    /// The last that was committed.
-    epoch: Epoch,
-    /// The first of the path set's errors.
-    broken: Option<(Instant, Error)>,
+    shares: Shares,
+    /// The kernel has refused to read the sender's memory for us, so later streams do not try.
+    is_source_unreadable: bool,
+    /// The epoch that was proposed last, and the task that opens its paths.
+    opening: Option<(Epoch, Task<()>)>,
+    stalls: Stalls,
+    /// What the sender was told has arrived, as this process began to exit.
+    told_at_exit: RecvWatermark,
     /// What the sender was last told of the path set.
     reported: Report,
     /// A flush has been found unfinished since the last inspection.
@@ -90,20 +77,11 @@ struct State {
     /// False on a device that takes no eager message, and once the sender has closed the link,
     /// since its last word accounts for all sends that were done.
     may_lack_done_sends: bool,
-    wait: Wait,
-    halt: Halt,
     /// By the sender's last word.
     blocked_reason: Option<BlockedReason>,
-    meter: Meter,
-    shares: Shares,
-    tally: Tally,
 }
 
 impl RecvLink {
-    pub fn registrar(&self) -> &Registrar {
-        &self.core.registrar
-    }
-
     /// Makes what receives into this region will need, since data calls may not block.
     pub fn prepare(&self, region: &Region) {
         self.prepare_flushes(region);
@@ -116,11 +94,13 @@ impl RecvLink {
     /// The buffers come from this link's registrar. Each may be written until the request is done,
     /// its region released or the link dropped.
     pub unsafe fn receive(&self, buffers: &[(i32, Buffer)]) -> Result<Option<RequestId>> {
-        // SAFETY: the caller's promise.
-        self.attempt(|state| match unsafe { state.receive_directly(buffers) } {
-            None => state.in_full(|state| state.receive(buffers)),
-            request => Ok(request),
-        })
+        // SAFETY: the buffers are lent until the request is done.
+        self.attempt(
+            |state| match unsafe { state.receive_on_fast_path(buffers) } {
+                None => state.receive_on_slow_path(buffers),
+                request => Ok(request),
+            },
+        )
     }
 
     /// The same for a single buffer, which then stays in registers.
@@ -132,9 +112,9 @@ impl RecvLink {
         self.attempt(
             #[inline(always)]
             // SAFETY: the caller's promise.
-            |state| match unsafe { state.receive_directly(&[(tag, buffer)]) } {
+            |state| match unsafe { state.receive_on_fast_path(&[(tag, buffer)]) } {
                 None => {
-                    let request = state.in_full(move |state| state.receive(&[(tag, buffer)]))?;
+                    let request = state.receive_on_slow_path(&[(tag, buffer)])?;
                     Ok(request)
                 }
                 request => Ok(request),
@@ -157,7 +137,7 @@ impl RecvLink {
     pub fn when_done(&self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<()> {
         self.attempt(
             #[inline(always)]
-            |state| state.test_directly(id, report),
+            |state| state.test(id, report),
         )
         .map(drop)
     }
@@ -165,24 +145,24 @@ impl RecvLink {
     /// Whether the request's bytes are known to be in place. It moves none.
     pub fn has_arrived(&self, id: RequestId) -> bool {
         let state = self.core.state.try_lock();
-        matches!(state.as_deref(), Some(Some(state)) if !state.receiver.is_waiting(id))
+        matches!(state.as_deref(), Some(Some(state)) if !state.role.receiver.is_waiting(id))
     }
 
     /// It is woken when a message is announced, and when the sender leaves.
     pub fn wake_with(&self, waker: Waker) {
-        let _ = self.core.waker.set(waker);
+        let _ = self.core.role.waker.set(waker);
     }
 
     /// While it is set, the link fails if the sender's host vanishes, as if a receive were posted.
     pub fn set_awaited(&self, is_awaited: bool) {
         self.core.with(|state| {
-            state.is_awaited = is_awaited;
+            state.role.is_awaited = is_awaited;
             state.attention.raise();
         });
     }
 
     pub fn announced(&self) -> u64 {
-        self.core.announced.load(Ordering::SeqCst)
+        self.core.role.announced.load(Ordering::SeqCst)
     }
 
     /// The error of a link whose sender has left. What it had sent may still be received.
@@ -192,110 +172,101 @@ impl RecvLink {
         cause.map_or(Ok(()), |error| Err(self.core.in_context(error)))
     }
 
-    /// Whether receives have long been waiting for a sender that has not left.
-    pub fn is_hanging(&self) -> bool {
-        let is_hanging = |state: &mut State| {
-            state.receiver.has_unfilled() && state.halt.is_long() && !state.life.has_peer_left()
-        };
-        self.core.with(is_hanging) == Some(true)
-    }
-
-    /// Closes the link, and tells the sender why.
-    pub fn abort(&self, cause: Error) {
-        self.core.with(|state| state.life.fail(cause));
-        self.close();
-    }
-
     /// Once this returns, nothing reads or writes the region.
     pub fn release(&self, region: &Region) {
-        let is_flushed = self.flushes.lock().uses(region.id());
-        self.core.with(|state| {
-            if is_flushed || state.receiver.uses(region.id()) {
-                state.life.abort();
-                state.flushers.stop();
-                self.core.finish(state);
+        let is_flushed = self.core.role.flushes.lock().uses(region.id());
+        self.abort_if(|state| {
+            let is_used = is_flushed || state.role.receiver.uses(region.id());
+            if is_used {
+                state.role.flushers.stop();
             }
+            is_used
         });
     }
-
-    #[inline(always)]
-    fn attempt<T>(&self, call: impl FnOnce(&mut State) -> Result<Option<T>>) -> Result<Option<T>> {
-        match self.core.state.try_lock().as_deref_mut() {
-            Some(Some(state)) => call(state).map_err(|error| self.core.in_context(error)),
-            _ => Ok(None),
-        }
-    }
 }
 
-impl Drop for RecvLink {
-    fn drop(&mut self) {
-        self.close();
-    }
-}
+impl Role for Receiving {
+    const SIDE: Side = Side::Receiving;
+    type Shared = RecvShared;
+    type Rails = RecvRails;
+    type Streams = RecvStreams;
 
-impl RecvLink {
-    /// Does what a drop does, for a link that a hung registration still borrows.
-    pub fn close(&self) {
-        let mut state = self.core.state.lock();
-        if let Some(mut state) = state.take() {
-            state.leave_direct();
-            self.core.finish(&mut state);
-            state.meter.track.record(|| Step::Closed);
-            state.tally.close(
-                state.receiver.bytes_received(),
-                state.shares.imports.bytes_copied(),
-            );
-            if state.epoch > 0 {
-                log::info!("closed the link from {}: {}", self.core.host, state.tally);
+    fn has_open_requests(&self) -> bool {
+        self.receiver.has_unfilled()
+    }
+
+    fn bytes_mapped(&self) -> u64 {
+        self.shares.imports.bytes_copied()
+    }
+
+    fn collect(state: &mut State) {
+        let streams = state.path_set.as_ref().and_then(PathSet::streams);
+        let rail_of = |path| streams.map_or(Some(path % RAILS), |streams| streams.rail_of(path));
+        let carried = state.role.receiver.take_traffic(rail_of);
+        state.stats.collect(carried, Default::default());
+        state.role.is_source_unreadable |=
+            streams.is_some_and(|it| it.targets.is_source_unreadable());
+    }
+
+    /// The sender is told what has arrived, since the last acknowledgements may be lost with the
+    /// paths.
+    fn finish(core: &Core, state: &mut State) {
+        if let Some(error) = state.life.farewell() {
+            let unfilled = state.role.receiver.unfilled().collect();
+            core.send_message(LinkMessage::ReceiverClosed { error, unfilled });
+            if state.may_owe_acks() {
+                core.session.deliver_before_exit();
             }
         }
+        drop(state.leave_path_set());
+        state.next = None;
+        state.role.opening = None;
+        core.unmap_all(state);
+        core.wake();
     }
 }
 
 impl Core {
-    fn with<T>(&self, call: impl FnOnce(&mut State) -> T) -> Option<T> {
-        self.state.lock().as_mut().map(|state| state.in_full(call))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn in_context(&self, error: Error) -> Error {
-        error.context(format_args!("receiving from {}", self.host))
-    }
-
-    fn send_message(&self, word: LinkMessage) {
-        self.session.send(&Message::Link(self.id, word));
-    }
-
     fn wake(&self) {
-        self.waker.get().inspect(|waker| waker.wake_by_ref());
-    }
-
-    /// Ends the paths. The sender is told what has arrived, since the last acknowledgements may be
-    /// lost with them.
-    fn finish(&self, state: &mut State) {
-        if let Some(error) = state.life.farewell() {
-            let unfilled = state.receiver.unfilled().collect();
-            self.send_message(LinkMessage::ReceiverClosed { error, unfilled });
-            if state.may_owe_acks() {
-                self.session.deliver_before_exit();
-            }
+        if let Some(waker) = self.role.waker.get() {
+            waker.wake_by_ref();
         }
-        state.collect();
-        (state.path_set, state.proposed) = (PathSet::default(), None);
-        self.unmap_all(state);
-        self.wake();
     }
 }
 
 impl State {
-    fn receive(&mut self, buffers: &[(i32, Buffer)]) -> Result<Option<RequestId>> {
+    /// The path set, if it is on TCP or shared memory.
+    fn streams(&mut self) -> Option<&mut RecvStreams> {
+        self.path_set.as_mut()?.streams_mut()
+    }
+
+    /// `None` if it did nothing.
+    ///
+    /// # Safety
+    /// As for [`RecvLink::receive`].
+    #[inline(always)]
+    unsafe fn receive_on_fast_path(&mut self, buffers: &[(i32, Buffer)]) -> Option<RequestId> {
+        let (true, Some(PathSet::Verbs(rails))) = (self.is_healthy(), &mut self.path_set) else {
+            return None;
+        };
+        // SAFETY: the buffers came from the registrar, and are lent until the request is done.
+        let (id, outcome) = unsafe { rails.receive(buffers, &mut self.role.receiver) }?;
+        self.trace_post(id, buffers);
+        if let Err(error) = outcome {
+            self.on_error(error);
+        }
         self.attention.raise();
-        // Even on a failed link: the message may have arrived ahead.
-        let request = self.receiver.post(buffers);
+        Some(id)
+    }
+
+    #[inline(never)]
+    fn receive_on_slow_path(&mut self, buffers: &[(i32, Buffer)]) -> Result<Option<RequestId>> {
+        self.attention.raise();
+        // A failed link takes the receive too, since its message may have arrived ahead.
+        let request = self.role.receiver.post(buffers);
         let request = request.inspect_err(|error| self.fail(error.clone()))?;
-        if self.meter.track.is_on() {
-            self.trace_post(request, buffers);
+        if let Some(id) = request {
+            self.trace_post(id, buffers);
         }
         self.reply();
         match (request, self.life.failure()) {
@@ -304,124 +275,134 @@ impl State {
         }
     }
 
+    #[inline(always)]
+    fn trace_post(&self, id: RequestId, buffers: &[(i32, Buffer)]) {
+        let room = || buffers.iter().map(|(_, it)| u64::from(it.len)).sum();
+        self.stats.track.record(|| Step::Posted(id, room()));
+    }
+
+    #[inline(always)]
     fn test(&mut self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<Option<()>> {
-        if self.receiver.is_waiting(id) {
-            self.advance();
+        if self.is_healthy()
+            && let Some(PathSet::Verbs(rails)) = &mut self.path_set
+        {
+            if self.role.receiver.is_waiting(id) {
+                match rails.poll_completions(&mut self.role.receiver) {
+                    Ok(false) => return Ok(None),
+                    Ok(true) => {}
+                    Err(error) => self.on_error(error),
+                }
+            }
+            if self.is_healthy() && !self.role.flushers.holds_back() {
+                return self.take_completed(id, report);
+            }
         }
-        if !self.receiver.is_complete(id)? {
-            return self.life.failure().cloned().map_or(Ok(None), Err);
-        }
-        if !self.is_visible(id)? {
+        if !self.is_done_on_slow_path(id)? {
             return Ok(None);
         }
+        self.take_completed(id, report)
+    }
+
+    #[inline(never)]
+    fn is_done_on_slow_path(&mut self, id: RequestId) -> Result<bool> {
+        if self.role.receiver.is_waiting(id) {
+            self.advance();
+        }
+        if !self.role.receiver.is_complete(id)? {
+            return self.life.failure().cloned().map_or(Ok(false), Err);
+        }
+        if !self.is_visible(id)? {
+            return Ok(false);
+        }
         // The host may exit as soon as it has the data.
-        if self.broken.is_none()
-            && let Err(error) = self.path_set.secure_acks(&mut self.receiver)
+        if let Some(PathSet::Streams(streams)) = &mut self.path_set
+            && self.broken.is_none()
+            && let Err(error) = streams.secure_acks(&mut self.role.receiver)
         {
             self.on_error(error);
         }
-        let lens = self.receiver.take_completed(id)?;
-        if self.meter.track.is_on() {
-            trace_done(&self.meter.track, id, lens);
-        }
-        Ok(lens.map(report))
+        Ok(true)
     }
 
+    #[inline(always)]
+    fn take_completed(&mut self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<Option<()>> {
+        let Some(lens) = self.role.receiver.take_completed(id)? else {
+            return Ok(None);
+        };
+        let bytes = || lens.iter().copied().map(u64::from).sum();
+        self.stats.track.record(|| Step::Done(id, bytes()));
+        report(lens);
+        Ok(Some(()))
+    }
+
+    /// Polls the paths, and answers the sender.
     fn advance(&mut self) {
         if self.life.failure().is_some() {
             return;
         }
-        let before = (!self.life.is_good()).then(|| self.receiver.arrivals());
-        for id in 0..self.path_set.paths.len() {
-            if let Err(error) = self.path_set.poll(id, &mut self.receiver) {
-                self.on_error(error);
-                if self.life.failure().is_some() {
-                    return;
-                }
+        let before = (!self.life.is_good()).then(|| self.role.receiver.arrivals());
+        if let Some(path_set) = &mut self.path_set
+            && let Err(error) = path_set.poll(&mut self.role.receiver)
+        {
+            self.on_error(error);
+            if self.life.failure().is_some() {
+                return;
             }
         }
         self.reply();
         if !self.life.is_good() {
-            if Some(self.receiver.arrivals()) != before {
+            if Some(self.role.receiver.arrivals()) != before {
                 self.life.reprieve();
             }
             self.life.expire(self.grace());
         }
     }
 
-    /// How long to wait for more data once the sender has left. Only the express stream carries
+    /// How long to wait for more data once the sender has left. Only the first stream carries
     /// sends that are done before they are acknowledged. An exited sender's kernel retransmits
     /// those through an outage, so over TCP the stream is read to its end.
     #[cold]
     fn grace(&self) -> Duration {
-        let may_be_in_flight = self.path_set.is_on_tcp()
+        let Some(PathSet::Streams(streams)) = &self.path_set else {
+            return VERBS_GRACE;
+        };
+        let may_be_in_flight = streams.is_tcp
             && self.life.has_peer_left()
-            && self.may_lack_done_sends
-            && !self.path_set.has_single_socket;
-        match self.path_set.paths.first() {
-            _ if !self.path_set.is_streamed() => VERBS_GRACE,
-            Some(Some(_)) if may_be_in_flight => self.meter.session.context.peer_timeout,
-            Some(Some(_)) => STREAM_GRACE,
-            _ => Duration::ZERO,
+            && self.role.may_lack_done_sends
+            && !streams.has_single_socket;
+        if !streams.may_deliver_eager() {
+            Duration::ZERO
+        } else if may_be_in_flight {
+            self.stats.session.context.peer_timeout
+        } else {
+            STREAM_GRACE
         }
     }
 
-    /// Whether the sender may yet lack acknowledgements. An
-    /// adapter does not tell whether its own have arrived.
+    /// Whether the sender may yet lack acknowledgements. An adapter does not tell whether its own
+    /// have arrived.
     fn may_owe_acks(&self) -> bool {
-        let is_delivered = match &self.path_set.control {
-            Some(_) if !self.path_set.is_on_tcp() => true,
-            Some(control) => {
-                self.broken.is_none() && matches!(control.ack_progress(), Ok(AckProgress::Idle))
-            }
-            None => false,
+        let is_delivered = |streams: &RecvStreams| {
+            !streams.is_tcp
+                || self.broken.is_none() && matches!(streams.ack_progress(), Ok(AckProgress::Idle))
         };
-        self.life.is_good() && self.receiver.has_had_chunks() && !is_delivered
+        let streams = self.path_set.as_ref().and_then(PathSet::streams);
+        self.life.is_good()
+            && self.role.receiver.has_had_chunks()
+            && !streams.is_some_and(is_delivered)
     }
 
     /// Sends the grants and acknowledgements that are due.
     fn reply(&mut self) {
         // The sender may already have committed, and then it no longer reads the old paths.
-        if let Some(next) = self.proposed.as_mut().and_then(|it| it.path_set.as_mut()) {
-            next.tell_seen(self.receiver.watermark());
+        if let Some(next) = self.next.as_mut().and_then(|it| it.path_set.streams_mut()) {
+            next.send_watermark(self.role.receiver.watermark());
         }
-        if self.life.is_good()
-            && self.broken.is_none()
-            && let Err(error) = self.path_set.reply(&mut self.receiver)
+        if self.is_healthy()
+            && let Some(path_set) = &mut self.path_set
+            && let Err(error) = path_set.reply(&mut self.role.receiver)
         {
             self.on_error(error);
         }
     }
-
-    #[cold]
-    #[inline(never)]
-    fn trace_post(&self, request: Option<RequestId>, buffers: &[(i32, Buffer)]) {
-        let room = buffers.iter().map(|(_, it)| u64::from(it.len)).sum();
-        request.inspect(|&id| self.meter.track.record(|| Step::Posted(id, room)));
-    }
-
-    #[cold]
-    fn on_error(&mut self, error: Error) {
-        match error.scope() {
-            Scope::Path | Scope::PathIfGone if self.broken.is_some() => {}
-            Scope::Path | Scope::PathIfGone => {
-                self.broken = Some((Instant::now(), error));
-                self.attention.alarm();
-            }
-            Scope::Link | Scope::Peer => self.fail(error),
-        }
-    }
-
-    #[cold]
-    fn fail(&mut self, error: Error) {
-        self.life.fail(error);
-        self.attention.alarm();
-    }
-}
-
-#[cold]
-#[inline(never)]
-fn trace_done(track: &Track, id: RequestId, lens: Option<&[u32]>) {
-    let bytes = lens.map(|lens| lens.iter().copied().map(u64::from).sum());
-    bytes.inspect(|&bytes| track.record(|| Step::Done(id, bytes)));
 }

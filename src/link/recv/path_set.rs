@@ -3,134 +3,160 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::device::Port;
+use super::Receiving;
 use crate::error::Result;
-use crate::link::stall::Stalls;
 use crate::protocol::PathId;
 use crate::protocol::frame::Frame;
-use crate::protocol::info::Fabric;
-use crate::protocol::message::MigrationInfo;
 use crate::protocol::migration::RecvWatermark;
-use crate::protocol::route::Route;
-use crate::runtime::Watch;
+use crate::runtime::{Handle, Watch};
 use crate::transport::stream::{Control, Targets};
-use crate::transport::{AckProgress, Approach, Receiver, RecvPath};
+use crate::transport::{AckProgress, Fence, FenceJob, Receiver, RecvPath, graver};
 
-/// A reply over TCP takes the caller a fifth of this. So while the sender has work, replies wait
-/// for company.
+/// A reply over TCP takes the caller a fifth of this. So while the sender has work, replies are
+/// batched.
 const REPLY_INTERVAL: Duration = Duration::from_micros(50);
+/// A working adapter answers a query in well under a millisecond.
+const PSN_QUERY_TIME: Duration = Duration::from_secs(1);
 
-/// Dropping it is the fence.
+pub type PathSet = crate::link::path_set::PathSet<Receiving>;
+
 #[derive(Default)]
-pub struct PathSet {
-    /// `None` for a path that has ended. The others are still read: what reached this host may
-    /// have been reported sent.
-    pub paths: Vec<Option<Box<dyn RecvPath>>>,
-    /// Paths that have ended, until the background drops them: that may block.
-    pub ended: Vec<Box<dyn RecvPath>>,
-    // Before the control stream, so that it is dropped first.
+pub struct RecvStreams {
+    pub paths: Vec<RecvStream>,
+    /// It is dropped before the control stream, whose descriptor it watches.
     pub watch: Option<Watch>,
-    /// On TCP and shared memory.
+    /// `None` until it has joined.
     pub control: Option<Control>,
-    /// The control stream only writes, since what its socket reads is the express stream.
+    pub targets: Arc<Targets>,
+    pub rails: usize,
+    pub is_tcp: bool,
+    /// The control stream only writes, since what its socket reads is the first path.
     pub has_single_socket: bool,
-    /// Kept only where replies are paced.
-    pub replied_at: Option<Instant>,
-    /// What the sender was last told has arrived, in a [`Frame::RecvWatermark`] or at exit.
-    pub told_seen: RecvWatermark,
-    pub targets: Option<Arc<Targets>>,
-    /// The path after the express path carries the addresses of mapped memory.
+    /// The second path carries the addresses of mapped GPU memory.
     pub maps: bool,
-    /// On verbs, one for each rail.
-    pub ports: Vec<Arc<Port>>,
-    pub routes: Vec<Route>,
-    pub how: MigrationInfo,
-    pub stalls: Stalls,
-    /// For the log.
-    pub detail: String,
+    /// Another thread drives one of the paths, so the fence may have to wait for that thread.
+    pub has_workers: bool,
+    /// When the last reply went out. It is set only where replies are batched.
+    pub replied_at: Option<Instant>,
+    /// The last [`Frame::RecvWatermark`] that was sent.
+    pub sent_watermark: RecvWatermark,
+}
+
+pub struct RecvStream {
+    pub path: Box<dyn RecvPath>,
+    /// The other streams are still read after one has ended, since what reached this host may have
+    /// been reported sent.
+    pub has_ended: bool,
 }
 
 impl PathSet {
-    pub fn is_streamed(&self) -> bool {
-        self.targets.is_some()
+    /// Polls every path, even after an error of one.
+    pub fn poll(&mut self, receiver: &mut Receiver) -> Result<()> {
+        let streams = match self {
+            Self::Verbs(rails) => return rails.poll(receiver),
+            Self::Streams(streams) => streams,
+        };
+        let mut outcome = Ok(());
+        for (id, stream) in streams.paths.iter_mut().enumerate() {
+            if !stream.has_ended
+                && let Err(error) = stream.path.poll(id, receiver)
+            {
+                stream.has_ended = true;
+                outcome = graver(outcome, Err(error));
+            }
+        }
+        outcome
     }
 
-    pub fn is_on_tcp(&self) -> bool {
-        (self.routes.first()).is_some_and(|route| route.fabric == Fabric::Ip)
+    /// Sends the grants and acknowledgements that are due.
+    pub fn reply(&mut self, receiver: &mut Receiver) -> Result<()> {
+        match self {
+            Self::Verbs(rails) => rails.send_grants(receiver),
+            Self::Streams(streams) => streams.reply(receiver),
+        }
     }
 
-    /// Tells the sender what has arrived, on a stream that outlives this process. Mail does not:
-    /// a control path is reset by the first bytes that reach it after an exit.
-    pub fn tell_seen(&mut self, seen: RecvWatermark) {
+    /// Of the one path that carries the replies, which is on the first rail.
+    pub fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
+        match self {
+            Self::Verbs(rails) => rails.ack_progress(has_unfilled),
+            Self::Streams(streams) => streams.ack_progress(),
+        }
+    }
+
+    /// For each rail on verbs, a number that changes with every packet that arrives, or zero if the
+    /// adapter does not tell. `None` if an adapter has not answered in time.
+    ///
+    /// The future borrows nothing, so it is awaited outside the link's lock, and a fence need not
+    /// wait for it.
+    pub fn query_psns(
+        &self,
+        runtime: &Handle,
+    ) -> impl Future<Output = Option<Vec<u32>>> + Send + use<> {
+        let mut queries = Vec::new();
+        if let Self::Verbs(rails) = self {
+            for (adapter, query) in rails.psn_queries() {
+                let action = "query a queue pair";
+                queries.push(runtime.offload_within(adapter, PSN_QUERY_TIME, action, query));
+            }
+        }
+        async move {
+            let mut psns = Vec::new();
+            for query in queries {
+                psns.push(query.await.ok()?.unwrap_or(0));
+            }
+            Some(psns)
+        }
+    }
+}
+
+impl RecvStreams {
+    /// Whether the stream that carries eager messages is open.
+    pub fn may_deliver_eager(&self) -> bool {
+        self.paths.first().is_some_and(|stream| !stream.has_ended)
+    }
+
+    /// `None` for the path of mapped messages. The sender adds streams to its rails in turn.
+    pub fn rail_of(&self, path: PathId) -> Option<usize> {
+        let is_mapped = self.maps && path == 1;
+        (!is_mapped).then(|| path.saturating_sub(1) % self.rails)
+    }
+
+    /// Tells the sender what has arrived, on a stream that outlives this process. A control message
+    /// would not: a control path is reset by the first bytes that reach it after an exit.
+    pub fn send_watermark(&mut self, seen: RecvWatermark) {
         let Some(control) = &mut self.control else {
             return;
         };
-        if seen != self.told_seen && !control.has_unsent() {
-            self.told_seen = seen;
+        if seen != self.sent_watermark && !control.has_unsent() {
+            self.sent_watermark = seen;
             control.push(Frame::RecvWatermark(seen));
         }
         // An error stays with the socket, and shows once the path set is in use.
         let _ = control.flush();
     }
 
-    pub fn approach(&self) -> Approach {
-        match &self.targets {
-            Some(targets) => Approach::Streams(targets.clone()),
-            None => Approach::Verbs(self.ports.iter().map(|port| port.adapter.slot).collect()),
-        }
-    }
-
-    /// `None` for the path of mapped messages. The sender adds streams to its rails in turn.
-    pub fn rail_of(&self, path: PathId) -> Option<usize> {
-        let rails = self.routes.len().max(1);
-        match self.is_streamed() {
-            true if self.maps && path == 1 => None,
-            true => Some(path.saturating_sub(1) % rails),
-            false => Some((path * rails / self.paths.len().max(1)).min(rails - 1)),
-        }
-    }
-
-    pub fn poll(&mut self, id: PathId, receiver: &mut Receiver) -> Result<()> {
-        let Some(path) = &mut self.paths[id] else {
+    fn reply(&mut self, receiver: &mut Receiver) -> Result<()> {
+        let Some(control) = &mut self.control else {
             return Ok(());
         };
-        path.poll(id, receiver).inspect_err(|_| self.end_path(id))
-    }
-
-    #[cold]
-    pub fn end_path(&mut self, id: PathId) {
-        let path = self.paths[id].take_if(|path| !path.outlives_errors());
-        self.ended.extend(path);
-    }
-
-    pub fn reply(&mut self, receiver: &mut Receiver) -> Result<()> {
-        if let Some(control) = &mut self.control {
-            let is_recent = |at: Instant| at.elapsed() < REPLY_INTERVAL;
-            if self.replied_at.is_some_and(is_recent) && receiver.has_large_grants() {
-                return Ok(());
-            }
-            while let Some(grant) = receiver.next_grant() {
-                control.push(Frame::Grant(grant));
-            }
-            while let Some(frame) = receiver.next_reply() {
-                control.push(frame);
-            }
-            if self.paths.len() > 1 && control.has_unsent() && self.routes[0].fabric == Fabric::Ip {
-                self.replied_at = Some(Instant::now());
-            }
-            return control.flush();
-        }
-        let first = self.paths.first_mut().and_then(Option::as_mut);
-        let Some(carrier) = first.and_then(|path| path.grant_carrier()) else {
+        let is_recent = |at: Instant| at.elapsed() < REPLY_INTERVAL;
+        if self.replied_at.is_some_and(is_recent) && receiver.has_large_grants() {
             return Ok(());
-        };
+        }
         while let Some(grant) = receiver.next_grant() {
-            carrier.push(grant);
+            control.push(Frame::Grant(grant));
         }
-        carrier.flush()
+        while let Some(frame) = receiver.next_reply() {
+            control.push(frame);
+        }
+        if self.paths.len() > 1 && control.has_unsent() && self.is_tcp {
+            self.replied_at = Some(Instant::now());
+        }
+        control.flush()
     }
 
-    /// Puts the acknowledgements that [`PathSet::reply`] holds back where an exit cannot lose them.
+    /// Puts the acknowledgements that batching holds back where an exit cannot lose them.
     pub fn secure_acks(&mut self, receiver: &mut Receiver) -> Result<()> {
         let Some(control) = self.control.as_mut().filter(|_| self.replied_at.is_some()) else {
             return Ok(());
@@ -141,13 +167,21 @@ impl PathSet {
         control.queue_in_kernel()
     }
 
-    /// Of what carries the replies.
-    pub fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
-        let first = self.paths.first_mut().and_then(Option::as_mut);
-        match (&self.control, first.and_then(|path| path.grant_carrier())) {
-            (Some(control), _) => control.ack_progress(),
-            (_, Some(carrier)) => carrier.ack_progress(has_unfilled),
-            _ => Ok(AckProgress::Idle),
-        }
+    /// Of the control stream.
+    pub fn ack_progress(&self) -> Result<AckProgress> {
+        let control = self.control.as_ref();
+        control.map_or(Ok(AckProgress::Idle), Control::ack_progress)
+    }
+
+    /// Gives back the pages of buffers that are empty.
+    pub fn trim(&mut self) {
+        self.paths.iter_mut().for_each(|stream| stream.path.trim());
+        self.control.iter_mut().for_each(Control::trim);
+    }
+}
+
+impl Fence for RecvStreams {
+    fn into_jobs(self) -> Vec<FenceJob> {
+        Vec::from_iter(self.has_workers.then(|| FenceJob::dropping_streams(self)))
     }
 }

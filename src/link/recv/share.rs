@@ -35,8 +35,12 @@ impl Core {
         // Its error comes again with each mapping, and so reaches the sender's log.
         let _ = stager.prepare_copies();
         let parked = self.with(|state| {
-            state.shares.stager.get_or_insert_with(|| stager.clone());
-            let pending = state.shares.pending.iter_mut();
+            state
+                .role
+                .shares
+                .stager
+                .get_or_insert_with(|| stager.clone());
+            let pending = state.role.shares.pending.iter_mut();
             let parked = pending.filter_map(|(id, export)| Some((*id, export.take()?)));
             parked.collect::<Vec<_>>()
         });
@@ -46,7 +50,7 @@ impl Core {
     }
 
     pub(super) fn take_offer(self: &Arc<Self>, state: &mut State, id: ExportId, export: Export) {
-        let shares = &mut state.shares;
+        let shares = &mut state.role.shares;
         // The sender repeats an offer whose reply was cut off.
         if shares.pending.contains_key(&id) || shares.imports.contains(id) {
             return;
@@ -73,22 +77,22 @@ impl Core {
 
     pub(super) fn unmap(&self, state: &mut State, id: ExportId) {
         // An offer that is being mapped is answered when that has ended.
-        if let Some(Some(_parked)) = state.shares.pending.remove(&id) {
+        if let Some(Some(_parked)) = state.role.shares.pending.remove(&id) {
             self.send_message(unmapped(id));
         }
-        if let Some(mapping) = state.shares.imports.remove(id) {
+        if let Some(mapping) = state.role.shares.imports.remove(id) {
             self.in_the_background(move || drop(mapping));
         }
     }
 
     /// A mapping would keep a dead sender's memory from being freed.
     pub(super) fn unmap_all(&self, state: &mut State) {
-        for (id, parked) in state.shares.pending.drain() {
+        for (id, parked) in state.role.shares.pending.drain() {
             if parked.is_some() {
                 self.send_message(unmapped(id));
             }
         }
-        let mappings = state.shares.imports.drain();
+        let mappings = state.role.shares.imports.drain();
         if !mappings.is_empty() {
             self.in_the_background(move || drop(mappings));
         }
@@ -103,14 +107,14 @@ impl Core {
                 let import = Import::new(mapping, on_release);
                 // What is not kept is dropped here, where no lock is held.
                 let _replaced = self.with(|state| {
-                    state.shares.pending.remove(&id)?;
-                    let replaced = state.shares.imports.insert(id, import.clone());
+                    state.role.shares.pending.remove(&id)?;
+                    let replaced = state.role.shares.imports.insert(id, import.clone());
                     self.send_message(LinkMessage::Mapped(id, Ok(())));
                     replaced
                 });
             }
             Err(cause) => {
-                self.with(|state| state.shares.pending.remove(&id));
+                self.with(|state| state.role.shares.pending.remove(&id));
                 self.send_message(LinkMessage::Mapped(id, Err((&cause).into())));
             }
         }

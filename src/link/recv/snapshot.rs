@@ -2,27 +2,29 @@
 
 use std::time::Instant;
 
-use super::{Core, State};
+use super::{Core, Receiving, State};
+use crate::link::shell::Role;
 use crate::link::snapshot::LinkSnapshot;
-use crate::protocol::message::{BlockedReason, Reason, Report};
+use crate::protocol::message::{BlockedReason, MigrationInfo, Reason, Report};
+use crate::protocol::route::Route;
 
 impl Core {
     pub(super) fn take_snapshot(&self, state: &mut State) -> LinkSnapshot {
-        state.collect();
-        let is_posted = state.receiver.has_unfilled() || state.is_awaited;
-        let blocked_reason = match state.reported {
+        Receiving::collect(state);
+        let is_posted = state.role.receiver.has_unfilled() || state.role.is_awaited;
+        let blocked_reason = match state.role.reported {
             Report::Stalled(_) | Report::Broken(_) => Some(BlockedReason::PathDown),
-            Report::Flowing if is_posted => state.blocked_reason,
+            Report::Flowing if is_posted => state.role.blocked_reason,
             // Only a flush can be waiting.
             Report::Flowing => Some(BlockedReason::InTransit),
         };
-        let (session, routes) = (self.session.clone(), state.path_set.routes.clone());
+        let (session, routes) = (self.session.clone(), state.stats.routes.clone());
         let explain = move || match session.silent_since() {
             Some(_) => session.explain_silence(),
             None => session.describe(&routes),
         };
         LinkSnapshot::new(
-            &state.meter,
+            &state.stats,
             &state.life,
             is_posted,
             state.halt.since,
@@ -33,23 +35,16 @@ impl Core {
 }
 
 impl State {
-    pub(super) fn collect(&mut self) {
-        let carried = self
-            .receiver
-            .take_traffic(|path| self.path_set.rail_of(path));
-        self.meter.collect(carried, Default::default());
-    }
-
-    /// The link has just taken up its path set.
-    pub(super) fn note_move(&mut self) {
-        let (meter, how) = (&mut self.meter, self.path_set.how);
-        let left = (!meter.routes.is_empty()).then(|| meter.describe());
-        meter.switch(self.path_set.routes.clone(), how);
+    /// The link has just moved to a path set on those routes.
+    pub(super) fn note_migration(&mut self, routes: Vec<Route>, how: MigrationInfo) {
+        let stats = &mut self.stats;
+        let left = (!stats.routes.is_empty()).then(|| stats.describe());
+        stats.switch(routes, how);
         let Some(left) = left else {
-            return meter.note_set_up();
+            return stats.note_set_up();
         };
         let since = self.halt.since.filter(|_| how.reason == Reason::Failover);
-        let detail = format!("the sender left {left}; now over {}", meter.describe());
-        meter.note(how.reason, since.unwrap_or_else(Instant::now), detail);
+        let detail = format!("the sender left {left}; now over {}", stats.describe());
+        stats.note(how.reason, since.unwrap_or_else(Instant::now), detail);
     }
 }

@@ -1,22 +1,16 @@
 //! Set-up at the sender.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use event_listener::Event;
 use futures_lite::FutureExt;
-use parking_lot::FairMutex;
 
-use super::direct::Direct;
 use super::inspect::Outage;
-use super::lookout::Lookout;
 use super::steer::Steering;
-use super::{Core, SendLink, State};
+use super::{SendLink, SendShared, Sending};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::link::life::{Wait, no_path};
-use crate::link::meter::Meter;
+use crate::link::life::no_path;
 use crate::link::{ConnectParams, LinkContext, NegotiatedParams};
-use crate::memory::Access;
 use crate::peer::Peer;
 use crate::protocol::info::PeerInfo;
 use crate::protocol::message::Message;
@@ -87,14 +81,8 @@ impl Connecting<'_> {
                 false => Preference::First,
             },
         };
-        let lookout = Arc::<Lookout>::default();
-        let core = self.core(peer, params, constraints, lookout.clone());
-        let mut link = SendLink {
-            _registration: session.register_link(core.id, Arc::downgrade(&core) as _)?,
-            core: core.clone(),
-            steering: None,
-            lookout,
-        };
+        let mut link = self.link(peer, params, constraints)?;
+        let core = link.core.clone();
         // The listener hears of us even if we share no transport, so that its accept fails too.
         session.send(&Message::Open {
             link: core.id,
@@ -119,7 +107,7 @@ impl Connecting<'_> {
         };
         match woven.or(timeout).await {
             Ok(()) => {
-                link.steering = Some(runtime.spawn(steering.run()));
+                link.task = Some(runtime.spawn(steering.run()));
                 Ok(link)
             }
             Err(error) => {
@@ -129,47 +117,39 @@ impl Connecting<'_> {
         }
     }
 
-    fn core(
+    fn link(
         &self,
         peer: &Arc<Peer>,
         params: NegotiatedParams,
         constraints: RouteConstraints,
-        lookout: Arc<Lookout>,
-    ) -> Arc<Core> {
-        let (services, id) = (self.services, peer.next_number());
-        Arc::new_cyclic(|core: &Weak<Core>| Core {
-            state: FairMutex::new(Some(State {
-                path_set: None,
-                next_control: None,
-                seen_at_exit: None,
-                direct: Direct::new(lookout),
-                sender: Default::default(),
-                life: Default::default(),
-                attention: services.watchdog.watch(core.clone()),
-                epoch: 0,
-                trouble: Default::default(),
-                answer: None,
-                settled_eager: 0,
-                was_refused: false,
-                refused_tag: None,
-                wait: Wait::new(&peer.session),
-                halt: Default::default(),
-                told_blocked_reason: None,
-                meter: Meter::new(&peer.session, id),
-                outage: Outage::new(constraints, services.base.peer_timeout),
-                shares: Default::default(),
-                tally: Default::default(),
-            })),
-            changed: Event::new(),
-            services: services.clone(),
+    ) -> Result<SendLink> {
+        let role = Sending {
+            sender: Default::default(),
+            trace: Default::default(),
+            shares: Default::default(),
+            seen_at_exit: None,
+            stalls: Default::default(),
+            stall: None,
+            receivers_stall: None,
+            psn_query: None,
+            sounded: None,
+            answer: None,
+            settled_eager: 0,
+            was_refused: false,
+            refused_tag: None,
+            told_blocked_reason: None,
+            outage: Outage::new(constraints, self.services.base.peer_timeout),
+        };
+        let shared = SendShared {
             peer: peer.clone(),
-            id,
-            host: peer.session.host(),
-            device: self.device.clone(),
-            params,
             class: self.call.traffic_class,
-            registrar: services.registrar(Access::Send, &params, self.device),
-        })
+        };
+        let (services, device, id) = (
+            self.services.clone(),
+            self.device.clone(),
+            peer.next_number(),
+        );
+        SendLink::new(services, device, &peer.session, id, params, role, shared)
     }
 }
 

@@ -1,11 +1,10 @@
 //! The sending end of a link: the host's calls.
 
 mod dial;
-mod direct;
-mod growth;
 mod inspect;
-mod lookout;
+mod lazy_streams;
 mod migration;
+mod open;
 mod path_set;
 mod share;
 mod snapshot;
@@ -15,75 +14,55 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(super) use dial::dial;
-use event_listener::Event;
-use parking_lot::FairMutex;
 
-use self::direct::Direct;
 use self::inspect::Outage;
-use self::lookout::Lookout;
-use self::path_set::PathSet;
+use self::path_set::{ChunkTrace, PathSet, SendStreams};
 use self::share::Shares;
-use super::life::{Halt, Life, Wait};
-use super::meter::Meter;
-use super::stall::Stall;
-use super::watchdog::WatchdogHandle;
-use super::{LinkContext, NegotiatedParams, Tally};
-use crate::device::Device;
+use super::shell::{self, Link, Role};
+use super::stall::{Stall, Stalls};
 use crate::error::{Error, Result, Scope};
-use crate::memory::{self, Region, Registrar};
-use crate::peer::{LinkRegistration, Peer};
+use crate::memory::{self, Region};
+use crate::peer::Peer;
 use crate::protocol::frame::Frame;
+use crate::protocol::handshake::Side;
 use crate::protocol::info::Fabric;
-use crate::protocol::message::{BlockedReason, Epoch, LinkId, LinkMessage, Message};
+use crate::protocol::message::{BlockedReason, LinkMessage};
 use crate::protocol::migration::RecvWatermark;
 use crate::protocol::rma::Transport;
 use crate::protocol::{Buffer, RequestId, Sender};
-use crate::runtime::{Countdown, Task};
+use crate::runtime::Countdown;
 use crate::telemetry::trace::Step;
-use crate::transport::stream::Control;
+use crate::transport::verbs::SendRails;
 
 /// An adapter's acknowledgement may be slower than the news that the receiver has exited.
 const GRACE: Duration = Duration::from_millis(200);
 
-/// Dropping it closes the link, with all its requests, and waits for no peer.
-pub struct SendLink {
-    core: Arc<Core>,
-    _registration: LinkRegistration,
-    steering: Option<Task<()>>,
-    lookout: Arc<Lookout>,
-}
+pub type SendLink = Link<Sending>;
+type Core = shell::Core<Sending>;
+type State = shell::State<Sending>;
 
-struct Core {
-    /// Empty once the link is closed.
-    state: FairMutex<Option<State>>,
-    /// Something in the state that the background waits for.
-    changed: Event,
-    services: Arc<LinkContext>,
+/// What only the sender has outside the link's lock.
+pub struct SendShared {
     peer: Arc<Peer>,
-    id: LinkId,
-    host: String,
-    device: Arc<Device>,
-    params: NegotiatedParams,
     /// The communicator's traffic class.
     class: Option<u8>,
-    registrar: Registrar,
 }
 
-struct State {
-    /// `None` from a commit until the receiver resumes. Before the sender, whose copies of eager
-    /// messages it reads.
-    path_set: Option<PathSet>,
-    /// The control stream of the path set that was committed to, until the receiver resumes.
-    next_control: Option<Control>,
+/// What only the sender has behind the link's lock.
+pub struct Sending {
+    sender: Sender,
+    trace: ChunkTrace,
+    shares: Shares,
     /// What the receiver had when its process began to exit.
     seen_at_exit: Option<RecvWatermark>,
-    direct: Direct,
-    sender: Sender,
-    life: Life,
-    attention: WatchdogHandle,
-    /// The last that was committed.
-    epoch: Epoch,
-    trouble: Trouble,
+    stalls: Stalls,
+    /// The longest, at either end.
+    stall: Option<Stall>,
+    receivers_stall: Option<Stall>,
+    /// When the receiver was asked for the PSNs that it still owes.
+    psn_query: Option<Instant>,
+    /// The same for the last that came.
+    sounded: Option<Instant>,
     /// The receiver's last answer to a proposal or a commit.
     answer: Option<LinkMessage>,
     /// So many eager messages are known to have reached the receiver's host.
@@ -92,30 +71,11 @@ struct State {
     was_refused: bool,
     /// Of the last send, if that was turned away.
     refused_tag: Option<i32>,
-    wait: Wait,
-    halt: Halt,
     told_blocked_reason: Option<BlockedReason>,
-    meter: Meter,
     outage: Outage,
-    shares: Shares,
-    tally: Tally,
-}
-
-/// What is wrong with the path set.
-#[derive(Clone, Default)]
-struct Trouble {
-    /// Nothing more is sent on a path set that has lost a path.
-    broken: Option<(Instant, Error)>,
-    /// The longest, at either end.
-    stall: Option<Stall>,
-    receivers_stall: Option<Stall>,
 }
 
 impl SendLink {
-    pub fn registrar(&self) -> &Registrar {
-        &self.core.registrar
-    }
-
     /// `None` means that nothing was taken, and the caller should ask again.
     ///
     /// # Safety
@@ -123,21 +83,11 @@ impl SendLink {
     /// region released or the link dropped.
     #[inline(always)]
     pub unsafe fn send(&self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
-        // SAFETY: the caller's promise.
         self.attempt(
             #[inline(always)]
-            |state| unsafe { state.send_directly(tag, buffer) },
+            // SAFETY: the buffer is lent until the request is done.
+            |state| unsafe { state.send(tag, buffer) },
         )
-    }
-
-    /// True only if [`SendLink::send`] would take nothing, whatever the tag. It costs far less.
-    ///
-    /// # Safety
-    /// No other thread sends on this link meanwhile.
-    #[inline(always)]
-    pub unsafe fn refuses_again(&self) -> bool {
-        // SAFETY: the keeper is in the state until the link is dropped, and only a send begins a lookout.
-        unsafe { self.lookout.holds() }
     }
 
     /// The message's length, once the request is done.
@@ -152,7 +102,7 @@ impl SendLink {
     pub fn when_done(&self, id: RequestId, report: impl FnOnce(u32)) -> Result<()> {
         self.attempt(
             #[inline(always)]
-            |state| Ok(state.test_directly(id)?.map(report)),
+            |state| Ok(state.test(id)?.map(report)),
         )
         .map(drop)
     }
@@ -164,13 +114,16 @@ impl SendLink {
 
     /// `None` during a migration.
     pub fn transport(&self) -> Option<Transport> {
-        let of = |path_set: &PathSet| match path_set.rails[0].route.fabric {
-            Fabric::InfiniBand | Fabric::RoCE => Transport::Verbs,
-            Fabric::Ip => Transport::Tcp,
-            Fabric::Local if path_set.striping.maps => Transport::CudaIpc,
-            Fabric::Local => Transport::Shm,
-        };
-        self.core.with(|state| state.path_set.as_ref().map(of))?
+        self.core.with(|state| {
+            Some(match state.path_set.as_ref()? {
+                PathSet::Verbs(_) => Transport::Verbs,
+                PathSet::Streams(streams) if streams.striping.maps => Transport::CudaIpc,
+                PathSet::Streams(streams) if streams.rails[0].route.fabric == Fabric::Local => {
+                    Transport::Shm
+                }
+                PathSet::Streams(_) => Transport::Tcp,
+            })
+        })?
     }
 
     /// The error of a link that takes no more sends.
@@ -181,163 +134,175 @@ impl SendLink {
 
     /// Polls a limit on the receiver, which starts anew whenever that is found stopped.
     pub fn has_timed_out(&self, countdown: &mut Countdown) -> bool {
-        self.core.peer.session.has_timed_out(countdown)
-    }
-
-    /// Whether sends have long been waiting for a receiver that has not left.
-    pub fn is_hanging(&self) -> bool {
-        let is_hanging = |state: &mut State| {
-            state.sender.has_incomplete_sends()
-                && state.halt.is_long()
-                && !state.life.has_peer_left()
-        };
-        self.core.with(is_hanging) == Some(true)
-    }
-
-    /// Closes the link, and tells the receiver why.
-    pub fn abort(&self, cause: Error) {
-        self.core.with(|state| state.life.fail(cause));
-        self.close();
+        self.core.session.has_timed_out(countdown)
     }
 
     /// Once this returns, nothing reads the region.
     pub fn release(&self, region: &Region) {
-        // Taking a loan back may wait, so it is dropped with no lock held.
-        let _share = self.core.with(|state| {
-            if state.sender.uses(region.id()) || !state.life.is_good() {
-                state.life.abort();
-                self.core.finish(state);
-            }
-            let share = state.shares.remove(region.id());
-            share.inspect(|_| _ = self.core.changed.notify(usize::MAX))
-        });
-    }
-
-    #[inline(always)]
-    fn attempt<T>(&self, call: impl FnOnce(&mut State) -> Result<Option<T>>) -> Result<Option<T>> {
-        match self.core.state.try_lock().as_deref_mut() {
-            Some(Some(state)) => call(state).map_err(|error| self.core.in_context(error)),
-            _ => Ok(None),
+        self.abort_if(|state| state.role.sender.uses(region.id()) || !state.life.is_good());
+        // Withdrawing an export may wait for a copy, so the export is dropped with no lock held.
+        let share = (self.core).with(|state| state.role.shares.remove(region.id()));
+        if let Some(Some(_)) = &share {
+            self.core.changed.notify(usize::MAX);
         }
     }
 }
 
-impl Drop for SendLink {
-    fn drop(&mut self) {
-        self.close();
-    }
-}
+impl Role for Sending {
+    const SIDE: Side = Side::Sending;
+    type Shared = SendShared;
+    type Rails = SendRails;
+    type Streams = SendStreams;
 
-impl SendLink {
-    /// Does what a drop does, for a link that a hung registration still borrows.
-    pub fn close(&self) {
-        let mut guard = self.core.state.lock();
-        if let Some(mut state) = guard.take() {
-            state.leave_direct();
-            self.core.finish(&mut state);
-            state.meter.track.record(|| Step::Closed);
-            drop(guard);
-            state
-                .tally
-                .close(state.sender.bytes_sent(), state.sender.bytes_mapped());
-            if self.steering.is_some() {
-                log::info!("closed the link to {}: {}", self.core.host, state.tally);
-            }
-        }
-    }
-}
-
-impl Core {
-    fn with<T>(&self, call: impl FnOnce(&mut State) -> T) -> Option<T> {
-        self.state.lock().as_mut().map(|state| state.in_full(call))
+    fn has_open_requests(&self) -> bool {
+        self.sender.has_incomplete_sends()
     }
 
-    #[cold]
-    #[inline(never)]
-    fn in_context(&self, error: Error) -> Error {
-        error.context(format_args!("sending to {}", self.host))
+    fn bytes_mapped(&self) -> u64 {
+        self.sender.bytes_mapped()
     }
 
-    fn send_message(&self, word: LinkMessage) {
-        self.peer.session.send(&Message::Link(self.id, word));
+    fn collect(state: &mut State) {
+        let retransmitted = state.streams().map(|streams| streams.retransmitted());
+        let carried = state.role.sender.take_traffic();
+        (state.stats).collect(carried, retransmitted.unwrap_or_default());
     }
 
-    /// Ends the paths, and tells the receiver what it may not learn from them.
-    fn finish(&self, state: &mut State) {
-        let express_has_all = state
-            .path_set
-            .as_mut()
-            .is_some_and(|path_set| path_set.express_is_idle());
-        let is_streamed = state
-            .leave_path_set()
-            .is_some_and(|path_set| path_set.is_streamed());
-        state.next_control = None;
+    fn finish(core: &Core, state: &mut State) {
+        let was_on_streams = state.streams().is_some();
+        let has_sent_all = state.streams().is_some_and(SendStreams::eager_is_delivered);
+        drop(state.leave_path_set());
+        state.next = None;
         if let Some(error) = state.life.farewell() {
-            let is_settled = express_has_all || state.settled_eager == state.sender.eager_count();
+            let sender = &mut state.role.sender;
+            let is_settled = has_sent_all || state.role.settled_eager == sender.eager_count();
             // What has reached the receiver's kernel needs only to be read.
-            let eager = if is_settled { u64::MAX } else { 0 };
             let seen = RecvWatermark {
-                eager,
+                eager: if is_settled { u64::MAX } else { 0 },
                 first_slot: 0,
             };
-            let is_needed = state.epoch > 0 && !(is_streamed && is_settled);
-            let account = is_needed.then(|| state.sender.commit(seen));
-            self.send_message(LinkMessage::SenderClosed { error, account });
+            let is_needed = state.epoch > 0 && !(was_on_streams && is_settled);
+            let account = is_needed.then(|| sender.commit(seen));
+            core.send_message(LinkMessage::SenderClosed { error, account });
         }
-        self.changed.notify(usize::MAX);
+        core.changed.notify(usize::MAX);
     }
 }
 
 impl State {
+    /// The path set, if it is on TCP or shared memory.
+    fn streams(&mut self) -> Option<&mut SendStreams> {
+        self.path_set.as_mut()?.streams_mut()
+    }
+
     /// # Safety
     /// As for [`SendLink::send`].
+    #[inline(always)]
     unsafe fn send(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
-        if self.sender.lacks_grant(tag, &buffer) {
-            self.on_path_set(PathSet::hear_grants);
-        }
-        if let Some(cause) = self.life.cause() {
-            self.attention.raise();
-            self.refused_tag = Some(tag);
-            return Err(cause.clone());
-        }
-        let mut request = None;
-        if self.path_set.is_some()
-            && self.trouble.broken.is_none()
-            && let Some(buffer) = self.with_share(tag, buffer)
+        let (is_healthy, role) = (self.is_healthy(), &mut self.role);
+        let request = if let Some(PathSet::Verbs(rails)) = &mut self.path_set
+            && is_healthy
+            && !buffer.is_batched
+            && rails.fits_fast_path(buffer.len, &role.sender)
         {
-            // SAFETY: the caller's promise; a GPU buffer is never sent eagerly.
-            let copy = |copy: &mut [u8]| unsafe { memory::copy_out(buffer.address, copy) };
-            let taken = self.sender.send(tag, buffer, copy);
-            request = taken.inspect_err(|error| self.fail(error.clone()))?;
-            if let Some(id) = request {
-                (self.meter.track).record(|| Step::Posted(id, buffer.len.into()));
-            }
-            self.on_path_set(|path_set, sender| {
-                if request.is_some() && !buffer.is_batched {
-                    path_set.pump(sender)?;
+            // SAFETY: the buffer is lent until the request is done.
+            match unsafe { rails.send(tag, buffer, &mut role.sender) } {
+                Ok(Some((id, outcome))) => {
+                    role.trace.record_send(id, buffer.len, &role.sender);
+                    if let Err(error) = outcome {
+                        self.on_path_error(error);
+                    }
+                    Some(id)
                 }
-                path_set.request_grants(sender)
-            });
-            if self.sender.wants_bulk()
-                && self.path_set.as_mut().is_some_and(PathSet::asks_for_growth)
-            {
-                self.attention.alarm();
+                Ok(None) => None,
+                Err(error) => {
+                    self.fail(error.clone());
+                    return Err(error);
+                }
             }
+        } else {
+            // SAFETY: the buffer is lent until the request is done.
+            unsafe { self.send_on_slow_path(tag, buffer) }?
+        };
+        self.attention.raise();
+        if request.is_some() {
+            self.role.refused_tag = None;
+        } else {
+            self.role.was_refused = true;
+            self.role.refused_tag = Some(tag);
         }
         Ok(request)
     }
 
-    #[inline(always)]
-    fn note_outcome(&mut self, tag: i32, request: Option<RequestId>) -> Option<RequestId> {
-        match request {
-            Some(_) => self.refused_tag = None,
-            None => (self.was_refused, self.refused_tag) = (true, Some(tag)),
+    /// # Safety
+    /// As for [`SendLink::send`].
+    #[inline(never)]
+    unsafe fn send_on_slow_path(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
+        if self.role.sender.lacks_grant(tag, &buffer) {
+            self.on_path_set(|path_set, role| path_set.poll_grants(&mut role.sender));
         }
-        request
+        if let Some(cause) = self.life.cause() {
+            self.attention.raise();
+            self.role.refused_tag = Some(tag);
+            return Err(cause.clone());
+        }
+        if self.path_set.is_none() || self.broken.is_some() {
+            return Ok(None);
+        }
+        let Some(buffer) = self.with_share(tag, buffer) else {
+            return Ok(None);
+        };
+        // SAFETY: the buffer is lent for reading, and a GPU buffer is never sent eagerly.
+        let copy = |copy: &mut [u8]| unsafe { memory::copy_out(buffer.address, copy) };
+        let taken = self.role.sender.send(tag, buffer, copy);
+        let request = taken.inspect_err(|error| self.fail(error.clone()))?;
+        if let Some(id) = request {
+            (self.role.trace).record_send(id, buffer.len, &self.role.sender);
+        }
+        self.on_path_set(|path_set, role| {
+            if request.is_some() && !buffer.is_batched {
+                path_set.transmit(&mut role.sender, &mut role.trace)?;
+            }
+            path_set.request_grants(&mut role.sender)
+        });
+        self.request_bulk_streams();
+        Ok(request)
     }
 
+    /// Has the background open the bulk streams, once a message wants them.
+    fn request_bulk_streams(&mut self) {
+        if self.role.sender.wants_bulk() && self.streams().is_some_and(|it| it.lazy.request()) {
+            self.attention.alarm();
+        }
+    }
+
+    #[inline(always)]
     fn test(&mut self, id: RequestId) -> Result<Option<u32>> {
-        if self.sender.is_waiting(id) {
+        let (is_healthy, role) = (self.is_healthy(), &mut self.role);
+        if let Some(PathSet::Verbs(rails)) = &mut self.path_set
+            && is_healthy
+            && !role.sender.has_backlog()
+        {
+            if !role.sender.is_waiting(id) {
+                return self.take_completed(id);
+            }
+            match rails.poll_completions(&mut role.sender) {
+                Ok(false) => return Ok(None),
+                Ok(true) => {
+                    role.trace.record_chunks(&role.sender);
+                    return self.take_completed(id);
+                }
+                Err(error) => self.on_path_error(error),
+            }
+        }
+        // Unpacking the result keeps the fast path's result in registers.
+        let len = self.test_on_slow_path(id)?;
+        Ok(len)
+    }
+
+    #[inline(never)]
+    fn test_on_slow_path(&mut self, id: RequestId) -> Result<Option<u32>> {
+        if self.role.sender.is_waiting(id) {
             self.advance();
         }
         match (self.take_completed(id)?, self.life.failure()) {
@@ -346,23 +311,27 @@ impl State {
         }
     }
 
+    #[inline(always)]
     fn take_completed(&mut self, id: RequestId) -> Result<Option<u32>> {
-        let done = |&len: &u32| self.meter.track.record(|| Step::Done(id, len.into()));
-        Ok(self.sender.take_completed(id)?.inspect(done))
+        let done = self.role.sender.take_completed(id)?;
+        if let Some(len) = done {
+            self.stats.track.record(|| Step::Done(id, len.into()));
+        }
+        Ok(done)
     }
 
+    /// Polls the paths, and gives them what is waiting to be sent.
     fn advance(&mut self) {
         // What a departed receiver cannot get must not be reported sent.
         let may_send = self.life.is_good();
-        self.on_path_set(|path_set, sender| {
-            path_set.poll(sender)?;
+        self.on_path_set(|path_set, role| {
+            path_set.poll(&mut role.sender, &mut role.trace)?;
             if may_send {
-                path_set.pump(sender)
-            } else {
-                Ok(())
+                path_set.transmit(&mut role.sender, &mut role.trace)?;
             }
+            Ok(())
         });
-        if !may_send || self.trouble.broken.is_some() {
+        if !may_send || self.broken.is_some() {
             self.drain_acknowledgements();
         }
     }
@@ -374,32 +343,27 @@ impl State {
         if self.life.failure().is_some() {
             return self.complete_seen_at_exit();
         }
-        let path_set = self
-            .path_set
-            .as_mut()
-            .filter(|path_set| path_set.is_streamed());
-        if let Some(Err(error)) = path_set.map(|path_set| path_set.poll(&mut self.sender))
+        if let Some(path_set @ PathSet::Streams(_)) = &mut self.path_set
+            && let Err(error) = path_set.poll(&mut self.role.sender, &mut self.role.trace)
             && error.scope() != Scope::Path
         {
             self.on_error(error);
         }
-        if let Some(control) = self.next_control.as_mut().filter(|_| !self.life.is_good()) {
-            // Its end is expected, and no other frame means anything without the resume.
-            let _ = control.read(|frame| {
+        let mut next = self.next.as_mut().and_then(|it| it.path_set.streams_mut());
+        if let Some(next) = next.as_mut().filter(|_| !self.life.is_good()) {
+            // The stream's end is expected, and no other frame means anything without the resume.
+            let _ = next.control.read(|frame| {
                 if let Frame::RecvWatermark(seen) = frame {
-                    self.sender.on_receiver_exit(seen);
+                    self.role.sender.on_receiver_exit(seen);
                 }
                 Ok(())
             });
         }
-        let control = self
-            .path_set
-            .as_ref()
-            .and_then(|path_set| path_set.control.as_ref());
+        let streams = self.path_set.as_mut().and_then(PathSet::streams_mut);
         let may_complete = self.life.has_peer_left()
-            && self.sender.has_incomplete_sends()
-            && (control.or(self.next_control.as_ref())).is_some_and(Control::may_deliver_more);
-        let peer_timeout = self.meter.session.context.peer_timeout;
+            && self.role.sender.has_incomplete_sends()
+            && (streams.or(next)).is_some_and(|it| it.control.may_deliver_more());
+        let peer_timeout = self.stats.session.context.peer_timeout;
         self.life
             .expire(if may_complete { peer_timeout } else { GRACE });
         self.complete_seen_at_exit();
@@ -407,48 +371,33 @@ impl State {
 
     /// Completes the sends of a failed link that the receiver is known to have got.
     fn complete_seen_at_exit(&mut self) {
-        if let Some(seen) = self.seen_at_exit.take_if(|_| self.life.failure().is_some()) {
+        if self.life.failure().is_some()
+            && let Some(seen) = self.role.seen_at_exit.take()
+        {
             // The paths end first, since they may still be reading those sends' buffers.
-            self.leave_path_set();
-            self.sender.on_receiver_exit(seen);
+            drop(self.leave_path_set());
+            self.role.sender.on_receiver_exit(seen);
         }
     }
 
-    /// The paths of a failed link, or of a broken path set, are left alone.
-    fn on_path_set(&mut self, call: impl FnOnce(&mut PathSet, &mut Sender) -> Result<()>) {
+    /// Does nothing if the link has failed or the path set is broken.
+    fn on_path_set(&mut self, call: impl FnOnce(&mut PathSet, &mut Sending) -> Result<()>) {
         if let Some(path_set) = &mut self.path_set
-            && self.trouble.broken.is_none()
+            && self.broken.is_none()
             && self.life.failure().is_none()
-            && let Err(error) = call(path_set, &mut self.sender)
+            && let Err(error) = call(path_set, &mut self.role)
         {
             self.on_path_error(error);
         }
     }
 
-    /// For an error of a path.
     #[cold]
+    #[inline(never)]
     fn on_path_error(&mut self, error: Error) {
         // The receiver may have exited, after its last acknowledgements.
         if let Some(path_set) = &mut self.path_set {
-            let _ = path_set.poll(&mut self.sender);
+            let _ = path_set.poll(&mut self.role.sender, &mut self.role.trace);
         }
         self.on_error(error);
-    }
-
-    #[cold]
-    fn on_error(&mut self, error: Error) {
-        match error.scope() {
-            Scope::Path | Scope::PathIfGone => {
-                self.trouble.broken.get_or_insert((Instant::now(), error));
-                self.attention.alarm();
-            }
-            Scope::Link | Scope::Peer => self.fail(error),
-        }
-    }
-
-    #[cold]
-    fn fail(&mut self, error: Error) {
-        self.life.fail(error);
-        self.attention.alarm();
     }
 }

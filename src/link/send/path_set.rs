@@ -1,110 +1,140 @@
 //! The sender's paths of one epoch.
 
-use std::time::Instant;
-
+use super::Sending;
+use super::lazy_streams::LazyStreams;
 use crate::error::Result;
-use crate::link::stall::Stalls;
-use crate::protocol::frame::Frame;
 use crate::protocol::route::Candidate;
-use crate::protocol::{PathId, RAILS, Sender, Striping};
-use crate::runtime::Task;
+use crate::protocol::{RAILS, RequestId, Sender, Striping};
 use crate::telemetry::report::Transport;
 use crate::telemetry::trace::{Step, Track};
 use crate::transport::stream::Control;
-use crate::transport::{AckProgress, SendPath};
+use crate::transport::{AckProgress, Fence, FenceJob, SendPath, graver};
 
-/// The stalls before it are those of a joining stream and of the control stream.
-const FIRST_PATH: usize = 2;
+/// The index of path 0 in [`PathSet::ack_progress`]. Before it come a stream that is joining, and
+/// the control stream.
+pub const FIRST_PATH: usize = 2;
 
-pub struct PathSet {
-    /// Each with its rail.
+pub type PathSet = crate::link::path_set::PathSet<Sending>;
+
+pub struct SendStreams {
+    /// Each with its rail. The first is the one that carries eager messages.
     pub paths: Vec<(usize, Box<dyn SendPath>)>,
-    /// On TCP and shared memory.
-    pub control: Option<Control>,
+    pub control: Control,
     pub rails: Vec<Candidate>,
     pub striping: Striping,
     pub takes_eager: bool,
-    pub growth: Growth,
-    pub stalls: Stalls,
-    /// When the receiver was asked for the soundings that it still owes.
-    pub psn_query: Option<Instant>,
-    /// The same for the last that came.
-    pub sounded: Option<Instant>,
-    /// For the log.
-    pub detail: String,
-    pub track: Track,
-    /// How many of each path's chunks the trace knows to be confirmed.
-    pub traced: Vec<u64>,
+    pub lazy: LazyStreams,
+    /// A worker drives one of the paths, so the fence may have to wait for that worker.
+    pub has_workers: bool,
 }
 
-/// The bulk streams, which are opened at the first message that wants them.
+/// Puts sends and their chunks in the trace. It reads the sender's own books, so it sees the fast
+/// path and the slow path alike, and changes neither.
 #[derive(Default)]
-pub struct Growth {
-    pub streams: usize,
-    /// Then the first bulk stream is not optional.
-    pub may_carry_gpu_memory: bool,
-    pub is_asked_for: bool,
-    pub task: Option<Task<()>>,
-    /// A stream is being opened, which takes a working route as much as data does.
-    pub is_joining: bool,
+pub struct ChunkTrace {
+    track: Track,
+    paths: Vec<TracedPath>,
+}
+
+struct TracedPath {
+    rail: usize,
+    transport: Transport,
+    /// How many of the path's chunks the trace knows to be posted, and to be confirmed.
+    posted: u64,
+    confirmed: u64,
 }
 
 impl PathSet {
-    pub fn is_streamed(&self) -> bool {
-        self.control.is_some()
-    }
-
-    /// True once.
-    pub fn asks_for_growth(&mut self) -> bool {
-        self.growth.streams > 0 && !std::mem::replace(&mut self.growth.is_asked_for, true)
-    }
-
-    pub fn hear_grants(&mut self, sender: &mut Sender) -> Result<()> {
-        match &mut self.control {
-            Some(control) => control.read(|frame| sender.on_frame(frame)),
-            None => self.paths[0].1.poll_grants(sender),
+    pub fn poll_grants(&mut self, sender: &mut Sender) -> Result<()> {
+        match self {
+            Self::Verbs(rails) => rails.poll_grants(sender),
+            Self::Streams(streams) => streams.control.read(|frame| sender.on_frame(frame)),
         }
     }
 
+    /// On verbs the receiver never stops granting, so it needs no request.
     pub fn request_grants(&mut self, sender: &mut Sender) -> Result<()> {
-        let (Some(grant_request), Some(control)) = (sender.grant_request(), &mut self.control)
-        else {
+        let (Some(request), Self::Streams(streams)) = (sender.grant_request(), self) else {
             return Ok(());
         };
-        control.push(grant_request);
-        control.flush()
+        streams.control.push(request);
+        streams.control.flush()
     }
 
-    /// One path's error keeps no other from being heard.
-    pub fn poll(&mut self, sender: &mut Sender) -> Result<()> {
-        let mut outcome = match &mut self.control {
-            Some(control) => control.read(|frame| sender.on_frame(frame)),
-            None => Ok(()),
+    /// Polls every path, even after an error of one.
+    pub fn poll(&mut self, sender: &mut Sender, trace: &mut ChunkTrace) -> Result<()> {
+        let outcome = match self {
+            Self::Verbs(rails) => rails.poll(sender),
+            Self::Streams(streams) => {
+                let mut outcome = streams.control.read(|frame| sender.on_frame(frame));
+                for (id, (_, path)) in streams.paths.iter_mut().enumerate() {
+                    if let Err(error) = path.poll(id, sender) {
+                        outcome = graver(outcome, Err(error));
+                    }
+                }
+                outcome
+            }
         };
-        for (id, (_, path)) in self.paths.iter_mut().enumerate() {
-            outcome = outcome.and(path.poll(id, sender));
-        }
-        if self.track.is_on() {
-            self.trace_confirmations(sender);
-        }
+        trace.record_chunks(sender);
         outcome
     }
 
+    /// Gives the paths all that the sender has ready.
     #[inline]
-    pub fn pump(&mut self, sender: &mut Sender) -> Result<()> {
-        while let Some((path, piece)) = sender.poll_transmit() {
-            if self.track.is_on() {
-                self.trace_chunk(path, &piece.header, sender);
+    pub fn transmit(&mut self, sender: &mut Sender, trace: &mut ChunkTrace) -> Result<()> {
+        while let Some((path, transmit)) = sender.poll_transmit() {
+            trace.record_chunks(sender);
+            // SAFETY: the source lies in a buffer given to `send`, or in the sender's copy of one.
+            unsafe {
+                match self {
+                    Self::Verbs(rails) => rails.post(path, transmit)?,
+                    Self::Streams(streams) => streams.paths[path].1.post(transmit)?,
+                }
             }
-            // SAFETY: it lies in a buffer given to `send`, or in the sender's own copy of one.
-            unsafe { self.paths[path].1.post(piece) }?;
         }
-        self.paths
-            .iter_mut()
-            .try_for_each(|(_, path)| path.flush(sender))
+        match self {
+            Self::Verbs(rails) => rails.flush(),
+            Self::Streams(streams) => {
+                let mut paths = streams.paths.iter_mut();
+                paths.try_for_each(|(_, path)| path.flush(sender))
+            }
+        }
     }
 
-    /// By rail.
+    /// Reports an index, the rail and the progress of everything that can stall. Path `n` has the
+    /// index [`FIRST_PATH`] + `n`.
+    pub fn ack_progress(
+        &mut self,
+        mut report: impl FnMut(usize, usize, AckProgress),
+    ) -> Result<()> {
+        match self {
+            Self::Verbs(rails) => {
+                for (rail, progress) in rails.ack_progress().enumerate() {
+                    report(FIRST_PATH + rail, rail, progress);
+                }
+            }
+            Self::Streams(streams) => {
+                let count = streams.paths.len();
+                let mut joining = AckProgress::Idle;
+                if streams.lazy.is_joining {
+                    joining = AckProgress::Busy {
+                        acknowledged: count as u64,
+                        stride: 0,
+                    };
+                }
+                report(0, (count - 1) % streams.rails.len(), joining);
+                report(1, 0, streams.control.ack_progress()?);
+                for (id, (rail, path)) in streams.paths.iter_mut().enumerate() {
+                    report(FIRST_PATH + id, *rail, path.ack_progress()?);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl SendStreams {
+    /// The packets that were sent again, by rail.
     pub fn retransmitted(&self) -> [u64; RAILS] {
         let mut packets = [0; RAILS];
         for (rail, path) in &self.paths {
@@ -114,76 +144,80 @@ impl PathSet {
     }
 
     /// Whether every eager message has reached the receiver's host.
-    pub fn express_is_idle(&mut self) -> bool {
-        self.is_streamed() && matches!(self.paths[0].1.ack_progress(), Ok(AckProgress::Idle))
+    pub fn eager_is_delivered(&mut self) -> bool {
+        matches!(self.paths[0].1.ack_progress(), Ok(AckProgress::Idle))
     }
 
     /// Whether the receiver's host has taken all eager messages that it has room for.
-    pub fn express_is_answered(&mut self) -> bool {
-        self.is_streamed()
-            && matches!(
-                self.paths[0].1.ack_progress(),
-                Ok(AckProgress::Idle | AckProgress::Blocked)
-            )
+    pub fn eager_is_answered(&mut self) -> bool {
+        let progress = self.paths[0].1.ack_progress();
+        matches!(progress, Ok(AckProgress::Idle | AckProgress::Blocked))
     }
 
-    pub fn take_psns(&mut self, psns: Vec<u32>) {
-        self.sounded = self.psn_query.take();
-        for (id, psn_query) in psns.into_iter().enumerate() {
-            self.stalls
-                .sound(FIRST_PATH + id, psn_query, Instant::now());
+    /// Gives back the pages of buffers that are empty.
+    pub fn trim(&mut self) {
+        self.paths.iter_mut().for_each(|(_, path)| path.trim());
+        self.control.trim();
+    }
+}
+
+impl Fence for SendStreams {
+    fn into_jobs(self) -> Vec<FenceJob> {
+        Vec::from_iter(self.has_workers.then(|| FenceJob::dropping_streams(self)))
+    }
+}
+
+impl ChunkTrace {
+    /// For a path set that has no paths yet.
+    pub fn new(track: Track) -> Self {
+        let paths = Vec::new();
+        Self { track, paths }
+    }
+
+    pub fn add_path(&mut self, rail: usize, transport: Transport) {
+        if self.track.is_on() {
+            self.paths.push(TracedPath {
+                rail,
+                transport,
+                posted: 0,
+                confirmed: 0,
+            });
         }
     }
 
-    /// Returns whether [`PathSet::express_is_idle`].
-    pub fn take_ack_progress(&mut self, now: Instant) -> Result<bool> {
-        let joining = match self.growth.is_joining {
-            true => AckProgress::Busy {
-                acknowledged: self.paths.len() as u64,
-                stride: 0,
-            },
-            false => AckProgress::Idle,
-        };
-        let next_rail = (self.paths.len() - 1) % self.rails.len();
-        self.stalls.observe(0, next_rail, joining, now);
-        if let Some(control) = &self.control {
-            self.stalls.observe(1, 0, control.ack_progress()?, now);
+    /// Records a send that was just taken, and any chunks of it that were posted with it.
+    #[inline(always)]
+    pub fn record_send(&mut self, id: RequestId, len: u32, sender: &Sender) {
+        if self.track.is_on() {
+            self.track.record(|| Step::Posted(id, len.into()));
+            self.catch_up(sender);
         }
-        let mut express_is_idle = false;
-        for (id, (rail, path)) in self.paths.iter_mut().enumerate() {
-            let ack_progress = path.ack_progress()?;
-            express_is_idle |= id == 0 && ack_progress == AckProgress::Idle;
-            self.stalls
-                .observe(FIRST_PATH + id, *rail, ack_progress, now);
+    }
+
+    /// Records the chunks that were posted or confirmed since the last call.
+    #[inline(always)]
+    pub fn record_chunks(&mut self, sender: &Sender) {
+        if self.track.is_on() {
+            self.catch_up(sender);
         }
-        Ok(express_is_idle && self.is_streamed())
     }
 
     #[cold]
     #[inline(never)]
-    fn trace_chunk(&self, path: PathId, header: &Frame, sender: &Sender) {
-        let rail = self.paths[path].0;
-        let (chunk, transport) = match *header {
-            Frame::Chunk(chunk) => (chunk, self.rails[rail].route.fabric.into()),
-            Frame::Mapped(chunk, ..) => (chunk, Transport::CudaIpc),
-            _ => return,
-        };
-        self.track.record(|| Step::Chunk {
-            path: path as u16,
-            rail: rail as u8,
-            transport,
-            number: sender.chunks(path).0,
-            bytes: chunk.len,
-        });
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn trace_confirmations(&mut self, sender: &Sender) {
-        for (path, traced) in self.traced.iter_mut().enumerate() {
-            let (_, confirmed) = sender.chunks(path);
-            if std::mem::replace(traced, confirmed) != confirmed {
-                (self.track).record(|| Step::Confirmed(path as u16, confirmed));
+    fn catch_up(&mut self, sender: &Sender) {
+        for (id, path) in self.paths.iter_mut().enumerate() {
+            let (posted, confirmed) = sender.chunks(id);
+            for chunk in std::mem::replace(&mut path.posted, posted)..posted {
+                self.track.record(|| Step::Chunk {
+                    path: id as u16,
+                    rail: path.rail as u8,
+                    transport: path.transport,
+                    number: chunk + 1,
+                    bytes: sender.chunk_len(id, chunk),
+                });
+            }
+            if std::mem::replace(&mut path.confirmed, confirmed) != confirmed {
+                self.track.record(|| Step::Confirmed(id as u16, confirmed));
             }
         }
     }

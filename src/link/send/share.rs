@@ -59,7 +59,7 @@ struct UnfinishedOffer<'a>(&'a Core, ExportId);
 
 impl Drop for UnfinishedOffer<'_> {
     fn drop(&mut self) {
-        self.0.peer.session.note_handle_closed(self.0.id, self.1);
+        self.0.session.note_handle_closed(self.0.id, self.1);
     }
 }
 
@@ -67,8 +67,8 @@ impl SendLink {
     /// What to wait for after the region has been released, before its memory may be freed.
     pub fn open_handle(&self, region: &Region) -> Option<Weak<OpenHandle>> {
         let handle = |state: &mut State| {
-            let id = state.shares.by_region.get(&region.id())?;
-            Some(state.shares.shares.get(id)?.handle.clone())
+            let id = state.role.shares.by_region.get(&region.id())?;
+            Some(state.role.shares.shares.get(id)?.handle.clone())
         };
         self.core.with(handle)?.filter(|it| it.strong_count() > 0)
     }
@@ -90,21 +90,16 @@ impl SendLink {
         };
         let start = || core.services.base.runtime.spawn(core.clone().share());
         let is_legacy = export.as_ref().is_ok_and(|it| it.description.is_legacy());
-        let handle = is_legacy.then(|| OpenHandle::new(&core.peer.session));
+        let handle = is_legacy.then(|| OpenHandle::new(&core.session));
         core.with(|state| {
-            state.shares.add(region.id(), export, handle, loan);
-            state.shares.task.get_or_insert_with(start);
+            state.role.shares.add(region.id(), export, handle, loan);
+            state.role.shares.task.get_or_insert_with(start);
         });
         core.changed.notify(usize::MAX);
     }
 }
 
 impl Shares {
-    /// Whether [`State::with_share`] might have anything to say of it.
-    pub fn may_hold(&self, buffer: &Buffer) -> bool {
-        buffer.on_gpu && !self.by_region.is_empty()
-    }
-
     pub fn remove(&mut self, region: usize) -> Option<Share> {
         let id = self.by_region.remove(&region)?;
         let was_offered = self.unoffered.remove(&id).is_none();
@@ -144,7 +139,7 @@ impl State {
         if !buffer.on_gpu {
             return Some(buffer);
         }
-        let shares = &mut self.shares;
+        let shares = &mut self.role.shares;
         let Some(&share) = shares.by_region.get(&buffer.region) else {
             return Some(buffer);
         };
@@ -153,7 +148,7 @@ impl State {
                 export: share,
                 ..buffer
             }),
-            None if self.sender.would_map(tag) => {
+            None if self.role.sender.would_map(tag) => {
                 let waited = shares.held_since.get_or_insert_with(Instant::now).elapsed();
                 (waited >= MAPPING_TIME).then_some(buffer)
             }
@@ -162,15 +157,12 @@ impl State {
     }
 
     fn next_errand(&mut self) -> Option<Errand> {
-        if let Some(id) = self.shares.retracted.pop() {
+        if let Some(id) = self.role.shares.retracted.pop() {
             return Some(Errand::Retract(id));
         }
-        let path_set = self
-            .path_set
-            .as_ref()
-            .filter(|path_set| path_set.striping.maps)?;
-        let (id, (export, handle)) = self.shares.unoffered.pop_first()?;
-        Some(Errand::Offer(path_set.rails[0], id, export, handle))
+        let rail = self.streams().filter(|it| it.striping.maps)?.rails[0];
+        let (id, (export, handle)) = self.role.shares.unoffered.pop_first()?;
+        Some(Errand::Offer(rail, id, export, handle))
     }
 }
 
@@ -183,7 +175,7 @@ impl Core {
                 Errand::Retract(id) => self.send_message(LinkMessage::Unshare(id)),
                 Errand::Offer(rail, id, export, handle) => {
                     if let Some(handle) = handle {
-                        self.peer.session.note_handle_offered(self.id, id, handle);
+                        self.session.note_handle_offered(self.id, id, handle);
                     }
                     let unfinished = UnfinishedOffer(&self, id);
                     match async { self.offer(&rail, id, &export?).await }.await {
@@ -200,21 +192,21 @@ impl Core {
 
     async fn offer(&self, rail: &Candidate, id: ExportId, export: &Export) -> Result<()> {
         let is_wanted =
-            |state: &mut State| state.life.is_good() && state.shares.shares.contains_key(&id);
+            |state: &mut State| state.life.is_good() && state.role.shares.shares.contains_key(&id);
         for _ in 1..OFFER_ATTEMPTS {
-            match self.peer.share(rail, self.id, id, export).await {
+            match self.role.peer.share(rail, self.id, id, export).await {
                 Err(cause) if !cause.is_permanent() && self.with(is_wanted) == Some(true) => {
                     self.services.base.runtime.sleep(OFFER_PAUSE).await;
                 }
                 outcome => return outcome,
             }
         }
-        self.peer.share(rail, self.id, id, export).await
+        self.role.peer.share(rail, self.id, id, export).await
     }
 
     pub(super) fn mind_overdue_mapping(&self, state: &State) {
         let is_overdue = |since: Instant| since.elapsed() >= MAPPING_TIME;
-        if state.shares.held_since.is_some_and(is_overdue) {
+        if state.role.shares.held_since.is_some_and(is_overdue) {
             self.warn_of_staging(format_args!(
                 "the receiver has not mapped them in {MAPPING_TIME:?}"
             ));
@@ -222,7 +214,7 @@ impl Core {
     }
 
     fn warn_of_staging(&self, cause: impl Display) {
-        if self.peer.session.turn_to_warn(Warning::NoCudaIpc).0 {
+        if self.session.turn_to_warn(Warning::NoCudaIpc).0 {
             log::warn!(
                 "GPU buffers for {} are staged through host memory, which is far slower, since {cause}. BRAID_TRANSPORTS={} silences this",
                 self.host,
@@ -235,7 +227,7 @@ impl Core {
     }
 
     pub(super) fn take_verdict(&self, state: &mut State, id: ExportId, verdict: Result<()>) {
-        let (shares, params, host) = (&mut state.shares, &self.params, &self.host);
+        let (shares, params, host) = (&mut state.role.shares, &self.params, &self.host);
         let Some(share) = shares.shares.get_mut(&id).filter(|_| state.life.is_good()) else {
             return;
         };

@@ -22,7 +22,7 @@ pub struct QueuePair {
     raw: NonNull<ibv_qp>,
     completions: NonNull<ibv_cq>,
     fatal_event: Arc<FatalEvent>,
-    /// Counts the queue pairs that use the completion queue. `None` only while it is dropped.
+    /// Counts the queue pairs that use the completion queue. `None` once this one is destroyed.
     users: Option<Arc<()>>,
     inline_bytes: u32,
     // From the context's table, which does not change.
@@ -223,6 +223,44 @@ impl QueuePair {
         // SAFETY: `batch` has room for its length.
         Polled(unsafe { (self.poll_cq)(queue, room, batch.as_mut_ptr()) })
     }
+
+    /// After a success, the adapter touches no memory on the queue pair's behalf. After an error,
+    /// the queue pair and its completion queue are leaked.
+    ///
+    /// A queue pair that another thread is querying cannot be freed, so it is reset instead, and
+    /// that thread destroys it afterwards.
+    pub fn destroy(self: Arc<Self>) -> io::Result<()> {
+        let reset = ibv_qp_attr {
+            qp_state: IBV_QPS_RESET,
+            ..Default::default()
+        };
+        match Arc::try_unwrap(self) {
+            Ok(mut pair) => pair.release(),
+            Err(shared) => shared.modify(reset, IBV_QP_STATE),
+        }
+    }
+
+    /// Only the first call does anything, and only the drop may follow it.
+    fn release(&mut self) -> io::Result<()> {
+        let Some(users) = self.users.take() else {
+            return Ok(());
+        };
+        let verbs = &self.context.verbs;
+        // SAFETY: `users` was set, so the queue pair is alive, and this is its last use.
+        if let Err(cause) = status(unsafe { (verbs.ibv_destroy_qp)(self.raw.as_ptr()) }) {
+            // The adapter may still write completions, and an event may still name the fatal_event.
+            std::mem::forget((users, self.fatal_event.clone()));
+            return Err(cause);
+        }
+        if Arc::into_inner(users).is_some()
+            // SAFETY: the last queue pair that used the completion queue has been destroyed.
+            && let Err(cause) = status(unsafe { (verbs.ibv_destroy_cq)(self.completions.as_ptr()) })
+        {
+            std::mem::forget(self.fatal_event.clone());
+            log::warn!("{} cannot destroy a queue: {cause}", self.context.name());
+        }
+        Ok(())
+    }
 }
 
 impl Polled {
@@ -245,23 +283,9 @@ impl Polled {
     }
 }
 
-/// Once this returns, the adapter touches no memory on the queue pair's behalf.
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        let verbs = &self.context.verbs;
-        let users = self.users.take();
-        // SAFETY: this is the last use of the queue pair, and with no user left, of the other queue.
-        let result = unsafe {
-            status((verbs.ibv_destroy_qp)(self.raw.as_ptr())).and_then(|()| {
-                match users.and_then(Arc::into_inner) {
-                    Some(()) => status((verbs.ibv_destroy_cq)(self.completions.as_ptr())),
-                    None => Ok(()),
-                }
-            })
-        };
-        if let Err(cause) = result {
-            // An event may yet name the queue that is left.
-            std::mem::forget(self.fatal_event.clone());
+        if let Err(cause) = self.release() {
             log::warn!("{} cannot destroy a queue: {cause}", self.context.name());
         }
     }

@@ -10,18 +10,11 @@ use crate::error::{Error, Result};
 use crate::protocol::info::Fabric;
 use crate::protocol::message::{RdmaEndpoint, RdmaOffer};
 use crate::sys::verbs::bindings::*;
-use crate::transport::{RecvPath, SendPath};
 
 /// The sender's queue pairs, waiting for the receiver's answer.
 pub struct Offering {
     end: End,
     pub offer: RdmaOffer,
-}
-
-pub struct Rail<P: ?Sized> {
-    pub paths: Vec<Box<P>>,
-    /// For the log.
-    pub detail: String,
 }
 
 impl Offering {
@@ -44,7 +37,8 @@ impl Offering {
         Ok(Self { end, offer })
     }
 
-    pub async fn finish(self, answer: &RdmaEndpoint) -> Result<Rail<dyn SendPath>> {
+    /// Returns the rail, and its description for the log.
+    pub async fn finish(self, answer: &RdmaEndpoint) -> Result<(VerbsSend, String)> {
         let Self { end, offer } = self;
         let LocalPort { settings, port, .. } = &end.local_port;
         // The receiver is bound to these options already. An mlx5 without ECE answers the query
@@ -72,18 +66,17 @@ impl Offering {
         let (ring, splits) = (end.pages.map(GrantRing::new), settings.ib_split_data);
         let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
         let path = VerbsSend::new(queues, ring, adaptive_above, longest, splits);
-        let paths = vec![Box::new(path) as _];
-        Ok(Rail { paths, detail })
+        Ok((path, detail))
     }
 }
 
-/// Returns the receiver's paths, and the answer to the sender.
+/// Returns the receiver's rail, its description for the log, and the answer to the sender.
 pub async fn answer(
     local_port: LocalPort,
     queue_pairs: u8,
     is_first: bool,
     offer: &RdmaOffer,
-) -> Result<(Rail<dyn RecvPath>, RdmaEndpoint)> {
+) -> Result<(VerbsRecv, String, RdmaEndpoint)> {
     let is_roce = local_port.port.fabric == Fabric::RoCE;
     let grant_class = local_port.settings.ib_grant_class.filter(|_| is_roce);
     let shape = Shape {
@@ -102,6 +95,5 @@ pub async fn answer(
     let ring = end.pages.map(GrantRing::new);
     let granter = ring.map(|ring| Granter::new(ring, offer.window));
     let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
-    let paths = vec![Box::new(VerbsRecv::new(queues, granter)?) as _];
-    Ok((Rail { paths, detail }, answer))
+    Ok((VerbsRecv::new(queues, granter)?, detail, answer))
 }

@@ -3,12 +3,10 @@
 //! It cannot overflow: entry n + [`SLOTS`] is granted only after the buffer of entry n is filled.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::registered::{Registered, seal};
 use crate::protocol::{Grant, MAX_GROUP, RAILS, SLOTS, Target};
-use crate::sys::pages::Pages;
 
 /// One cache line.
 pub const ENTRY_BYTES: usize = 64;
@@ -32,13 +30,6 @@ pub struct GrantRing {
 
 // SAFETY: the pointer stands for a shared borrow of atomics.
 unsafe impl Send for GrantRing {}
-
-/// Where the next grant will show: the word, in little-endian order, then exceeds `last`.
-pub struct NextEntry<'a> {
-    pub pages: &'a Arc<Pages>,
-    pub word: &'a AtomicU64,
-    pub last: u64,
-}
 
 impl GrantRing {
     pub fn new(pages: Registered) -> Self {
@@ -67,14 +58,6 @@ impl GrantRing {
         }
         entry[FIELDS].store(seal_of(fields).to_le(), Ordering::Relaxed);
         self.count += 1;
-    }
-
-    pub fn next_entry(&self) -> NextEntry<'_> {
-        NextEntry {
-            pages: &self.pages.pages,
-            word: &self.entry()[0],
-            last: self.last,
-        }
     }
 
     /// `None` until the next entry has arrived whole. The path set has at most `rails` rails.

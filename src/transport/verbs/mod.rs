@@ -7,6 +7,7 @@ mod end;
 mod flush;
 mod grants;
 mod notice;
+mod rails;
 mod recv;
 mod registered;
 mod send;
@@ -20,10 +21,8 @@ pub use connect::{Offering, answer};
 pub use control_qp::{ControlQp, PACKET_BYTES, UnconnectedControlQp};
 pub use end::LocalPort;
 pub use flush::{FLUSHES, Flusher};
-pub use grants::NextEntry;
-pub use notice::{MAX_PARTS, MAX_SHARED};
-pub use recv::VerbsRecv;
-pub use send::VerbsSend;
+pub use rails::{RecvRails, SendRails};
+pub(super) use recv::target_of;
 
 use crate::device::Port;
 use crate::error::{Error, Result, Scope};
@@ -106,6 +105,25 @@ impl Queue {
             });
         }
         Ok(queues)
+    }
+
+    /// Destroys the queue pairs of a rail, and returns the first error. If one survives, the
+    /// adapter may still touch the grant ring, which is then leaked.
+    fn destroy_all<Ring>(queues: Vec<Self>, ring: Option<Ring>) -> io::Result<()> {
+        let mut outcome = Ok(());
+        for Self { pair, port, .. } in queues {
+            outcome = outcome.and(match pair.destroy() {
+                // The kernel has destroyed all that belonged to an adapter that it removed.
+                Err(cause) if cause.raw_os_error() == Some(libc::EIO) && port.adapter.is_gone() => {
+                    Ok(())
+                }
+                destroyed => destroyed,
+            });
+        }
+        if outcome.is_err() {
+            std::mem::forget(ring);
+        }
+        outcome
     }
 
     /// Reports each good completion.

@@ -1,16 +1,19 @@
 //! The receiving end of a rail's queue pairs.
 
+use std::io;
+use std::sync::Arc;
+
 use super::Queue;
 use super::grants::{ENTRY_BYTES, GrantRing};
 use super::notice::{Cursor, Notice};
-use crate::device::MAX_PORTS;
+use crate::device::{MAX_PORTS, Port};
 use crate::error::{Error, Result};
 use crate::memory::Region;
 use crate::protocol::message::Window;
 use crate::protocol::{Buffer, Grant, PathId, SLOTS, StripePart, Target};
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Polled, Rdma, WorkRequest};
-use crate::transport::{AckProgress, GrantCarrier, Receiver, RecvPath};
+use crate::transport::{AckProgress, FenceJob, Receiver};
 
 /// Receives are replaced this many to a call.
 const REFILL: usize = 32;
@@ -22,11 +25,13 @@ const SIGNAL_EVERY: u64 = 32;
 const SIGNALLED_RUN: u64 = 8;
 
 pub struct VerbsRecv {
-    /// The first, which carries the grants. Before the ring, as the others are, so that the adapter
-    /// is done with the ring first.
-    queue: Queue,
-    /// A receive's id is the position of its queue pair here.
-    inlets: Box<[Inlet]>,
+    /// They share one completion queue, and the first carries the grants. Empty only once they are
+    /// destroyed.
+    queues: Vec<Queue>,
+    /// One for each queue pair. A receive's id is a position here.
+    inlets: Vec<Inlet>,
+    /// The only queue pair has failed, so nothing more can arrive.
+    has_ended: bool,
     /// On the first path only.
     grants: Option<Granter>,
     /// Data has come since the last pulse.
@@ -35,7 +40,6 @@ pub struct VerbsRecv {
 }
 
 struct Inlet {
-    queue: Queue,
     consumed: usize,
     cursor: Cursor,
 }
@@ -127,14 +131,14 @@ impl Granter {
 
 impl VerbsRecv {
     pub(super) fn new(queues: Vec<Queue>, grants: Option<Granter>) -> Result<Self> {
-        let inlet = |queue| Inlet {
-            queue,
+        let inlet = |_| Inlet {
             consumed: RECEIVE_DEPTH as usize,
             cursor: Cursor::default(),
         };
         let mut this = Self {
-            queue: queues[0].clone(),
-            inlets: queues.into_iter().map(inlet).collect(),
+            inlets: queues.iter().map(inlet).collect(),
+            queues,
+            has_ended: false,
             grants,
             has_heard: false,
             batch: Default::default(),
@@ -143,11 +147,11 @@ impl VerbsRecv {
         Ok(this)
     }
 
-    pub fn adapter_slot(&self) -> usize {
-        self.queue.slot
+    pub fn port(&self) -> &Arc<Port> {
+        &self.queues[0].port
     }
 
-    /// [`GrantCarrier::push`] and [`GrantCarrier::flush`] in one step, for the buffers of one
+    /// [`VerbsRecv::push_grant`] and [`VerbsRecv::flush_grants`] in one step, for the buffers of one
     /// receive. `adapters` has the slot of each rail's.
     ///
     /// # Safety
@@ -157,21 +161,15 @@ impl VerbsRecv {
         &mut self,
         first: u64,
         buffers: &[(i32, Buffer)],
-        adapters: &[u8],
+        adapters: &[usize],
     ) -> Result<()> {
         let Some(grants) = &mut self.grants else {
-            unreachable!("a weave's first path carries its grants");
+            unreachable!("the first rail carries the grants");
         };
         let is_next = grants.sent == grants.ring.count && grants.has_room();
         for (index, (tag, buffer)) in buffers.iter().enumerate() {
-            let mut target = Target::default();
-            // SAFETY: the caller's promise.
-            if let Some(region) = unsafe { Region::of(buffer) } {
-                target.address = buffer.address;
-                for (key, &slot) in target.keys.iter_mut().zip(adapters) {
-                    *key = region.key(usize::from(slot) % MAX_PORTS);
-                }
-            }
+            // SAFETY: the buffer came from the link's registrar, and is posted.
+            let target = unsafe { target_of(buffer, adapters) };
             grants.ring.store(Grant {
                 slot: first + index as u64,
                 tag: *tag,
@@ -182,19 +180,27 @@ impl VerbsRecv {
             });
         }
         match is_next && buffers.len() == 1 {
-            true => grants.write(&self.queue, 1),
-            false => grants.write_unsent(&self.queue),
+            true => grants.write(&self.queues[0], 1),
+            false => grants.write_unsent(&self.queues[0]),
         }
     }
 
-    /// The first half of [`RecvPath::poll`]. [`VerbsRecv::report`] must follow if it found anything.
+    /// Tells the receiver of the chunks that have arrived, and returns whether anything completed.
     #[inline(always)]
-    pub fn look(&mut self) -> Polled {
-        self.queue.pair.poll(&mut self.batch)
+    pub fn poll_completions(&mut self, path: PathId, receiver: &mut Receiver) -> Result<bool> {
+        let polled = self.queues[0].pair.poll(&mut self.batch);
+        if polled.is_nothing() {
+            return Ok(false);
+        }
+        if let Err(error) = self.report(polled, path, receiver) {
+            self.has_ended = self.queues.len() == 1;
+            return Err(error);
+        }
+        Ok(true)
     }
 
     #[inline(always)]
-    pub fn report(&mut self, polled: Polled, path: PathId, receiver: &mut Receiver) -> Result<()> {
+    fn report(&mut self, polled: Polled, path: PathId, receiver: &mut Receiver) -> Result<()> {
         match polled.only(&self.batch) {
             Some(completion) if completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM => {
                 self.has_heard = true;
@@ -211,7 +217,7 @@ impl VerbsRecv {
 
     #[inline(never)]
     fn report_many(&mut self, polled: Polled, path: PathId, receiver: &mut Receiver) -> Result<()> {
-        self.queue.drain(
+        self.queues[0].drain(
             &mut self.batch,
             polled,
             #[inline(always)]
@@ -235,11 +241,11 @@ impl VerbsRecv {
 
     #[inline(never)]
     fn refill(&mut self) -> Result<()> {
-        for (id, inlet) in (0..).zip(&mut self.inlets) {
+        for ((id, inlet), queue) in (0..).zip(&mut self.inlets).zip(&self.queues) {
             while inlet.consumed >= REFILL {
                 inlet.consumed -= REFILL;
-                (inlet.queue.pair.post_receives::<REFILL>(id))
-                    .map_err(|cause| inlet.queue.refused("post receives", cause))?;
+                (queue.pair.post_receives::<REFILL>(id))
+                    .map_err(|cause| queue.refused("post receives", cause))?;
             }
         }
         Ok(())
@@ -305,42 +311,80 @@ fn hear_several(
     Ok(())
 }
 
-impl RecvPath for VerbsRecv {
-    fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
-        match self.look() {
-            polled if polled.is_nothing() => self.queue.check_alarms(),
-            polled => self.report(polled, path, receiver),
+/// The address and the keys by which the adapters in those slots reach a buffer.
+///
+/// # Safety
+/// The buffer came from a registrar, and its receive is posted.
+#[inline(always)]
+pub unsafe fn target_of(buffer: &Buffer, adapter_slots: &[usize]) -> Target {
+    let mut target = Target::default();
+    // SAFETY: the region of a posted receive is alive.
+    if let Some(region) = unsafe { Region::of(buffer) } {
+        target.address = buffer.address;
+        for (key, &slot) in target.keys.iter_mut().zip(adapter_slots) {
+            *key = region.key(slot % MAX_PORTS);
         }
     }
+    target
+}
 
-    fn outlives_errors(&self) -> bool {
-        self.inlets.len() > 1
-    }
-
-    fn psn_query(&self) -> Option<u32> {
-        let add = |sum: u32, inlet: &Inlet| Some(sum.wrapping_add(inlet.queue.pair.rq_psn()?));
-        self.inlets.iter().try_fold(0, add)
-    }
-
-    fn grant_carrier(&mut self) -> Option<&mut dyn GrantCarrier> {
-        self.grants.is_some().then_some(self)
+impl Drop for VerbsRecv {
+    fn drop(&mut self) {
+        if let Some(port) = self.queues.first().map(|queue| queue.port.clone())
+            && let Err(cause) = self.destroy()
+        {
+            log::warn!("{} cannot destroy a queue: {cause}", port.adapter.name());
+        }
     }
 }
 
-impl GrantCarrier for VerbsRecv {
-    fn push(&mut self, grant: Grant) {
+impl VerbsRecv {
+    /// Polls completions, or with none, reports the adapter's fatal events.
+    pub fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
+        if self.has_ended || self.poll_completions(path, receiver)? {
+            return Ok(());
+        }
+        self.queues[0].check_alarms()
+    }
+
+    /// Returns a call that blocks, and gives a number that changes with every packet that arrives.
+    /// The call keeps a queue pair alive only while it queries that one.
+    pub fn psn_query(&self) -> impl FnOnce() -> Option<u32> + Send + use<> {
+        let pairs = self.queues.iter().map(|queue| Arc::downgrade(&queue.pair));
+        let pairs: Vec<_> = pairs.collect();
+        move || {
+            pairs.iter().try_fold(0, |sum: u32, pair| {
+                Some(sum.wrapping_add(pair.upgrade()?.rq_psn()?))
+            })
+        }
+    }
+
+    pub fn into_fence_job(mut self) -> FenceJob {
+        FenceJob {
+            device: self.port().adapter.name().to_owned(),
+            subject: format!("the queue pairs on {}", self.port().label()),
+            run: Box::new(move || self.destroy()),
+        }
+    }
+
+    fn destroy(&mut self) -> io::Result<()> {
+        Queue::destroy_all(std::mem::take(&mut self.queues), self.grants.take())
+    }
+
+    pub fn push_grant(&mut self, grant: Grant) {
         if let Some(grants) = &mut self.grants {
             grants.ring.store(grant);
         }
     }
 
     #[inline(always)]
-    fn flush(&mut self) -> Result<()> {
+    pub fn flush_grants(&mut self) -> Result<()> {
         let grants = self.grants.as_mut();
-        grants.map_or(Ok(()), |grants| grants.flush(&self.queue))
+        grants.map_or(Ok(()), |grants| grants.flush(&self.queues[0]))
     }
 
-    fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
+    /// With no buffer unfilled, every grant is known to have arrived.
+    pub fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
         let Some(grants) = &mut self.grants else {
             return Ok(AckProgress::Idle);
         };
@@ -349,7 +393,7 @@ impl GrantCarrier for VerbsRecv {
         let has_heard = std::mem::take(&mut self.has_heard);
         let is_in_doubt = grants.signalled == grants.retired && grants.retired < grants.posted;
         if is_in_doubt && has_unfilled && !has_heard && grants.has_room() {
-            grants.write(&self.queue, 0)?;
+            grants.write(&self.queues[0], 0)?;
         }
         Ok(match grants.signalled == grants.retired {
             true => AckProgress::Idle,

@@ -1,6 +1,5 @@
 //! Memory of our own that an adapter reads or writes.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use crate::device::Port;
@@ -14,7 +13,7 @@ use crate::sys::verbs::{MemoryRegion, Source};
 pub struct Registered {
     // Before the pages, so that it is dropped first.
     region: MemoryRegion,
-    pub pages: Arc<Pages>,
+    pages: Pages,
 }
 
 impl Registered {
@@ -26,7 +25,7 @@ impl Registered {
                 memlock::ADVICE
             ))
         };
-        let pages = Arc::new(Pages::zeroed(len).map_err(failed)?);
+        let pages = Pages::zeroed(len).map_err(failed)?;
         let range = pages.address()..pages.address() + len as u64;
         // SAFETY: the pages are ours, and we touch them only through atomics.
         let region =

@@ -1,10 +1,11 @@
 //! The sending end of a rail's queue pairs. They take turns, and their chunks are confirmed in the
 //! order of posting, so that the protocol sees one path.
 
+use std::io;
 use std::ops::Range;
 
 use super::Queue;
-use super::grants::{GrantRing, NextEntry};
+use super::grants::GrantRing;
 use super::notice::{BLOCK, Cursor, MAX_CHUNK, Notice};
 use super::withheld::Withheld;
 use crate::device::MAX_PORTS;
@@ -16,7 +17,7 @@ use crate::protocol::{
 };
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Polled, Rdma, WorkRequest};
-use crate::transport::{AckProgress, SendPath};
+use crate::transport::{AckProgress, FenceJob};
 
 /// The last chunk of a split message under adaptive routing: offset, data, notice.
 const MAX_REQUESTS_PER_CHUNK: usize = 3;
@@ -34,11 +35,11 @@ type Chunks = u64;
 const _: () = assert!(PATH_CHUNKS == Chunks::BITS as usize);
 
 pub struct VerbsSend {
-    /// The first. Before the ring, as the others are, so that the peer loses its way to the ring
-    /// first.
-    queue: Queue,
-    outlets: Box<[Outlet]>,
-    /// The outlet of the next chunk.
+    /// They share one completion queue. Empty only once they are destroyed.
+    queues: Vec<Queue>,
+    /// One for each queue pair.
+    cursors: Vec<Cursor>,
+    /// The queue pair of the next chunk.
     turn: usize,
     /// On the first path only.
     grants: Option<GrantRing>,
@@ -48,7 +49,7 @@ pub struct VerbsSend {
     longest: u32,
     /// Each message is to use all queue pairs.
     splits: bool,
-    /// On the outlet whose turn it is.
+    /// On the queue pair whose turn it is.
     withheld: Withheld,
     /// For a chunk that is posted at once: its data, and an empty write for its notice.
     single: [WorkRequest; 2],
@@ -66,12 +67,6 @@ pub struct VerbsSend {
     batch: [ibv_wc; 16],
 }
 
-struct Outlet {
-    queue: Queue,
-    cursor: Cursor,
-    next: usize,
-}
-
 impl VerbsSend {
     pub(super) fn new(
         queues: Vec<Queue>,
@@ -80,15 +75,9 @@ impl VerbsSend {
         longest: u32,
         splits: bool,
     ) -> Self {
-        let (queue, count) = (queues[0].clone(), queues.len());
-        let outlet = |(index, queue)| Outlet {
-            queue,
-            cursor: Cursor::default(),
-            next: (index + 1) % count,
-        };
         Self {
-            queue,
-            outlets: queues.into_iter().enumerate().map(outlet).collect(),
+            cursors: queues.iter().map(|_| Cursor::default()).collect(),
+            queues,
             turn: 0,
             grants: ring,
             adaptive_above,
@@ -115,14 +104,9 @@ impl VerbsSend {
     /// Into how many parts its share of a message is to be cut.
     pub fn parts(&self) -> u32 {
         match self.splits {
-            true => self.outlets.len() as u32,
+            true => self.queues.len() as u32,
             false => 1,
         }
-    }
-
-    /// On the first path only.
-    pub fn next_entry(&self) -> Option<NextEntry<'_>> {
-        self.grants.as_ref().map(GrantRing::next_entry)
     }
 
     /// The next grant, on a path set with at most so many rails.
@@ -131,11 +115,11 @@ impl VerbsSend {
         self.grants.as_mut()?.take(rails)
     }
 
-    /// [`SendPath::post`] and [`SendPath::flush`] in one step, on a path set with no other path and
+    /// [`VerbsSend::post`] and [`VerbsSend::flush`] in one step, on a path set with no other path and
     /// with no message partly posted.
     ///
     /// # Safety
-    /// As for [`SendPath::post`].
+    /// As for [`VerbsSend::post`].
     #[inline(always)]
     pub unsafe fn post_whole(&mut self, piece: Transmit, group_info: GroupInfo) -> Result<()> {
         let Chunk { slot, len, .. } = chunk_of(&piece)?;
@@ -161,11 +145,11 @@ impl VerbsSend {
         unsafe { self.post_single(&piece, notice) }
     }
 
-    /// The same on any path set, for a chunk of a message of up to [`MAX_SHARED`](super::MAX_SHARED)
+    /// The same on any path set, for a chunk of a message of up to [`MAX_SHARED`](super::notice::MAX_SHARED)
     /// bytes. If it is all of that, it is no longer than a chunk of the schedule's.
     ///
     /// # Safety
-    /// As for [`SendPath::post`].
+    /// As for [`VerbsSend::post`].
     #[inline(always)]
     pub unsafe fn post_stripe_part(
         &mut self,
@@ -183,25 +167,24 @@ impl VerbsSend {
         unsafe { self.post_single(&piece, Some(notice.encode())) }
     }
 
-    /// The first half of [`SendPath::poll`]. [`VerbsSend::confirm`] must follow if it found anything.
+    /// Tells the sender of the chunks that have completed, and returns whether there were any.
     #[inline(always)]
-    pub fn look(&mut self) -> Polled {
-        self.queue.pair.poll(&mut self.batch)
-    }
-
-    #[inline(always)]
-    pub fn confirm(&mut self, polled: Polled, path: PathId, sender: &mut Sender) -> Result<()> {
-        let Some(completion) = polled.only(&self.batch) else {
-            return self.confirm_many(polled, path, sender);
-        };
-        self.take_news(completion.wr_id, path, sender);
-        Ok(())
+    pub fn poll_completions(&mut self, path: PathId, sender: &mut Sender) -> Result<bool> {
+        let polled = self.queues[0].pair.poll(&mut self.batch);
+        if polled.is_nothing() {
+            return Ok(false);
+        }
+        match polled.only(&self.batch) {
+            Some(completion) => self.take_news(completion.wr_id, path, sender),
+            None => self.confirm_many(polled, path, sender)?,
+        }
+        Ok(true)
     }
 
     #[inline(never)]
     fn confirm_many(&mut self, polled: Polled, path: PathId, sender: &mut Sender) -> Result<()> {
         let mut news: Chunks = 0;
-        let outcome = self.queue.drain(&mut self.batch, polled, |completion| {
+        let outcome = self.queues[0].drain(&mut self.batch, polled, |completion| {
             news |= completion.wr_id;
             Ok(())
         });
@@ -221,17 +204,17 @@ impl VerbsSend {
     /// With no notice, the queue pair keeps its turn for that.
     ///
     /// # Safety
-    /// As for [`SendPath::post`].
+    /// As for [`VerbsSend::post`].
     #[inline(always)]
     unsafe fn post_single(&mut self, piece: &Transmit, notice: Option<u32>) -> Result<()> {
         let (len, id) = (piece.source.len, Chunks::rotate_left(1, self.posted as u32));
         self.count(self.posted, len);
         self.posted += 1;
-        let outlet = &self.outlets[self.turn];
+        let queue = &self.queues[self.turn];
         if notice.is_some() {
-            self.turn = outlet.next;
+            self.turn = self.next_turn();
         }
-        let (queue, [data, apart]) = (&outlet.queue, &mut self.single);
+        let [data, apart] = &mut self.single;
         // SAFETY: the caller's promise.
         let outcome = unsafe {
             match notice {
@@ -248,11 +231,11 @@ impl VerbsSend {
                 }
             }
         };
-        outcome.map_err(|cause| self.queue.refused("post a write", cause))
+        outcome.map_err(|cause| queue.refused("post a write", cause))
     }
 
     /// # Safety
-    /// As for [`SendPath::post`].
+    /// As for [`VerbsSend::post`].
     #[inline(always)]
     unsafe fn post_long(&mut self, piece: &Transmit, slot: u8) -> Result<()> {
         let len = piece.source.len;
@@ -271,7 +254,7 @@ impl VerbsSend {
     }
 
     /// # Safety
-    /// As for [`SendPath::post`].
+    /// As for [`VerbsSend::post`].
     #[inline(never)]
     unsafe fn post_with_odd_bytes(
         &mut self,
@@ -297,12 +280,12 @@ impl VerbsSend {
         let mut request = bare_notice();
         request.set_immediate(self.withheld.take().encode());
         // SAFETY: it names no memory.
-        unsafe { self.outlets[self.turn].queue.pair.post(&mut [request]) }
-            .map_err(|cause| self.queue.refused("post a write", cause))
+        unsafe { self.queues[self.turn].pair.post(&mut [request]) }
+            .map_err(|cause| self.queues[0].refused("post a write", cause))
     }
 
     fn append(&mut self, piece: &Transmit, part: Range<u32>, notice: Option<u32>) {
-        let queue = &self.outlets[self.turn].queue;
+        let queue = &self.queues[self.turn];
         // SAFETY: the promise made to `post`.
         self.chain[self.requests].set(unsafe { write(queue, piece, part, notice) });
         self.requests += 1;
@@ -314,13 +297,18 @@ impl VerbsSend {
         self.bytes += u64::from(len);
     }
 
+    fn next_turn(&self) -> usize {
+        let next = self.turn + 1;
+        if next == self.queues.len() { 0 } else { next }
+    }
+
     fn len_of(&self, chunk: u64) -> u64 {
         self.lens[chunk as usize % PATH_CHUNKS].into()
     }
 
     fn chain_is_full(&self) -> bool {
         let chunks = self.posted..self.posted + self.chained as u64;
-        self.outlets.len() > 1
+        self.queues.len() > 1
             || self.chained == CHAIN_CHUNKS
             || chunks.map(|chunk| self.len_of(chunk)).sum::<u64>() >= CHAIN_BYTES
     }
@@ -329,13 +317,13 @@ impl VerbsSend {
         let chunks = std::mem::take(&mut self.chained);
         let id = Chunks::rotate_left((1 << chunks) - 1, self.posted as u32);
         self.posted += chunks as u64;
+        let queue = &self.queues[self.turn];
+        self.turn = self.next_turn();
         let chain = &mut self.chain[..std::mem::take(&mut self.requests)];
         chain[chain.len() - 1].signal(id);
-        let outlet = &self.outlets[self.turn];
-        self.turn = outlet.next;
         // SAFETY: the promise made to `post`.
-        unsafe { outlet.queue.pair.post(chain) }
-            .map_err(|cause| self.queue.refused("post a write", cause))
+        unsafe { queue.pair.post(chain) }
+            .map_err(|cause| self.queues[0].refused("post a write", cause))
     }
 }
 
@@ -350,7 +338,7 @@ fn chunk_of(piece: &Transmit) -> Result<Chunk> {
 /// A request to write that part of the piece.
 ///
 /// # Safety
-/// As for [`SendPath::post`].
+/// As for [`VerbsSend::post`].
 #[inline(always)]
 unsafe fn write(queue: &Queue, piece: &Transmit, part: Range<u32>, notice: Option<u32>) -> Rdma {
     let (source, start, len) = (&piece.source, u64::from(part.start), part.end - part.start);
@@ -386,13 +374,18 @@ fn bare_notice() -> WorkRequest {
     })
 }
 
-impl SendPath for VerbsSend {
-    unsafe fn post(&mut self, piece: Transmit) -> Result<()> {
+impl VerbsSend {
+    /// Takes a chunk, and may hold it back until [`VerbsSend::flush`].
+    ///
+    /// # Safety
+    /// The source may be read, and its region lives, until the chunk is confirmed or the rail is
+    /// fenced.
+    pub unsafe fn post(&mut self, piece: Transmit) -> Result<()> {
         let chunk = chunk_of(&piece)?;
         if !self.withheld.is_empty() {
             self.post_withheld()?;
         }
-        let (ahead, notice) = self.outlets[self.turn].cursor.announce(chunk);
+        let (ahead, notice) = self.cursors[self.turn].announce(chunk);
         if let Some(ahead) = ahead {
             self.append(&piece, 0..0, Some(ahead.encode()));
         }
@@ -410,40 +403,63 @@ impl SendPath for VerbsSend {
         }
     }
 
-    fn flush(&mut self, _: &mut Sender) -> Result<()> {
+    pub fn flush(&mut self) -> Result<()> {
         match self.chained {
             0 => Ok(()),
             _ => self.post_chain(),
         }
     }
 
-    fn poll(&mut self, path: PathId, sender: &mut Sender) -> Result<()> {
-        match (self.confirmed < self.posted).then(|| self.look()) {
-            Some(polled) if !polled.is_nothing() => self.confirm(polled, path, sender),
-            _ => self.queue.check_alarms(),
+    /// Polls completions, or with none, reports the adapter's fatal events.
+    pub fn poll(&mut self, path: PathId, sender: &mut Sender) -> Result<()> {
+        if self.confirmed < self.posted && self.poll_completions(path, sender)? {
+            return Ok(());
         }
+        self.queues[0].check_alarms()
     }
 
-    fn poll_grants(&mut self, sender: &mut Sender) -> Result<()> {
+    pub fn poll_grants(&mut self, sender: &mut Sender) -> Result<()> {
         while let Some(grant) = self.next_grant(RAILS) {
             sender.on_grant(grant)?;
         }
-        self.queue.check_alarms()
+        self.queues[0].check_alarms()
     }
 
-    fn ack_progress(&mut self) -> Result<AckProgress> {
+    pub fn ack_progress(&self) -> AckProgress {
         if self.confirmed == self.posted {
-            return Ok(AckProgress::Idle);
+            return AckProgress::Idle;
         }
         let is_open = |chunk: &u64| self.completed >> (chunk - self.confirmed) & 1 == 0;
         let open = (self.confirmed..self.posted).filter(is_open);
         let open = open.map(|chunk| self.len_of(chunk));
         let (unconfirmed, count) = (open.clone().sum::<u64>(), open.clone().count() as u64);
         // Each queue pair's oldest write shares the wire with those of the others.
-        let oldest = open.take(self.outlets.len()).sum::<u64>();
-        Ok(AckProgress::Busy {
+        let oldest = open.take(self.queues.len()).sum::<u64>();
+        AckProgress::Busy {
             acknowledged: self.bytes - unconfirmed + self.posted - count,
             stride: unconfirmed.min(oldest.max(CHAIN_BYTES + u64::from(MAX_CHUNK))),
-        })
+        }
+    }
+
+    pub fn into_fence_job(mut self) -> FenceJob {
+        FenceJob {
+            device: self.queues[0].port.adapter.name().to_owned(),
+            subject: format!("the queue pairs on {}", self.queues[0].port.label()),
+            run: Box::new(move || self.destroy()),
+        }
+    }
+
+    fn destroy(&mut self) -> io::Result<()> {
+        Queue::destroy_all(std::mem::take(&mut self.queues), self.grants.take())
+    }
+}
+
+impl Drop for VerbsSend {
+    fn drop(&mut self) {
+        if let Some(port) = self.queues.first().map(|queue| queue.port.clone())
+            && let Err(cause) = self.destroy()
+        {
+            log::warn!("{} cannot destroy a queue: {cause}", port.adapter.name());
+        }
     }
 }

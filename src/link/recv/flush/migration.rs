@@ -52,9 +52,10 @@ enum FailingFlushes {
 impl State {
     pub(in crate::link::recv) fn arrivals_before_migration(&self) -> Arrivals {
         Arrivals {
-            chunks_by_rail: std::array::from_fn(|rail| self.receiver.arrivals_on(rail)),
+            chunks_by_rail: std::array::from_fn(|rail| self.role.receiver.arrivals_on(rail)),
             complete: receives_where(|id| {
-                self.receiver.completed_on_gpu(id).is_some() && self.receiver.has_new_gpu_data(id)
+                self.role.receiver.completed_on_gpu(id).is_some()
+                    && self.role.receiver.has_new_gpu_data(id)
             }),
         }
     }
@@ -63,8 +64,8 @@ impl State {
 impl Core {
     /// By the GPU's driver; failing that, by a read through each adapter.
     pub(in crate::link::recv) fn flush_old_paths(&self, state: &mut State, arrivals: &Arrivals) {
-        let ports = std::mem::take(&mut state.flushers.ports);
-        let mut rails = std::mem::take(&mut state.flushers.rails).into_iter();
+        let ports = std::mem::take(&mut state.role.flushers.ports);
+        let mut rails = std::mem::take(&mut state.role.flushers.rails).into_iter();
         let by_driver = self.registrar.flush_remote_writes();
         if by_driver
             .inspect_err(|error| log::warn!("{error}"))
@@ -75,7 +76,7 @@ impl Core {
         let Some((byte, _region)) = self.registrar.any_gpu_byte() else {
             return;
         };
-        let with_data = receives_where(|id| state.receiver.has_new_gpu_data(id));
+        let with_data = receives_where(|id| state.role.receiver.has_new_gpu_data(id));
         // The sender's account does not say which rail carried what it confirms.
         let confirmed = with_data & !arrivals.complete;
         for (port, &chunks) in ports.iter().zip(&arrivals.chunks_by_rail) {
@@ -102,7 +103,7 @@ impl Core {
             if !has_unflushed_chunks && confirmed == 0 {
                 continue;
             }
-            let flushers = &mut state.flushers;
+            let flushers = &mut state.role.flushers;
             let last_finished = Ticket {
                 epoch: flushers.epoch,
                 number: rail.map_or(0, |rail| rail.finished),

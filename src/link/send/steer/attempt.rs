@@ -7,7 +7,7 @@ use futures_lite::FutureExt;
 use super::Steering;
 use crate::error::{Error, Result};
 use crate::link::send::State;
-use crate::link::send::migration::Setback;
+use crate::link::send::open::OpenError;
 use crate::peer::Lease;
 use crate::protocol::info::Fabric;
 use crate::protocol::message::{MigrationInfo, Reason};
@@ -54,15 +54,16 @@ impl Steering {
     ) -> Result<Option<(String, Instant)>> {
         let core = self.core.clone();
         self.epoch += 1;
-        let lease = core.peer.lease(rails);
+        let lease = core.role.peer.lease(rails);
         let is_fallback = core.params.tcp_is_fallback && rails[0].route.fabric == Fabric::Ip;
-        let cost = (core.peer).with_route_table(|route_table| {
+        let cost = (core.role.peer).with_route_table(|route_table| {
             route_table.cost(&self.claim.constraints, &lease.routes)
         });
         let best = self.best.map_or(cost, |best| best.min(cost));
         let is_detour = is_fallback
             || cost > best
             || core
+                .role
                 .peer
                 .bypasses_a_nic(&self.claim.constraints, &lease.routes);
         let how = MigrationInfo { reason, is_detour };
@@ -79,7 +80,7 @@ impl Steering {
             Some(Ok(prepared)) if is_still_due() => {
                 let paused = Instant::now();
                 let detail = core.commit(prepared).await?;
-                let progress = core.with(|state| state.sender.progress());
+                let progress = core.with(|state| state.role.sender.progress());
                 self.woven = (Instant::now(), progress.unwrap_or(0));
                 self.best = Some(best);
                 let countdown = || Countdown::new(core.params.fallback_limit.unwrap_or(NEVER));
@@ -93,8 +94,8 @@ impl Steering {
         };
         core.withdraw();
         match setback {
-            Some(Setback::NeedsRdma(cause)) => self.keep_to_rdma(&cause),
-            Some(Setback::Failed(cause)) => {
+            Some(OpenError::NeedsRdma(cause)) => self.keep_to_rdma(&cause),
+            Some(OpenError::Failed(cause)) => {
                 self.suffer_setback(&lease.routes, &cause, cause.is_permanent())
                     .await
             }
@@ -105,7 +106,7 @@ impl Steering {
 
     /// Returns if those routes, which are slow to give a path set, fall silent while others work.
     async fn lose_faith(&self, lease: &Lease) {
-        let (peer, base) = (&self.core.peer, &self.core.services.base);
+        let (peer, base) = (&self.core.role.peer, &self.core.services.base);
         let (timeout, mut pause) = (
             base.settings.probe_timeout(),
             base.settings.probe_timeout() / 2,
@@ -132,7 +133,8 @@ impl Steering {
     /// Whether the path set that is being left was given work, and did none of it.
     pub(super) fn was_in_vain(&mut self) -> bool {
         let (woven, progress) = self.woven;
-        let is_stuck = |state: &mut State| state.sender.progress() == progress && state.has_work();
+        let is_stuck =
+            |state: &mut State| state.role.sender.progress() == progress && state.has_work();
         let is_young = woven.elapsed() < MAX_PAUSE * (2 << self.vain_attempts.min(6));
         let was_in_vain = is_young && self.core.with(is_stuck) == Some(true);
         if !was_in_vain {
@@ -150,7 +152,7 @@ impl Steering {
         self.vain_attempts = self.vain_attempts.saturating_add(1);
         if is_conclusive || self.vain_attempts > FREE_ATTEMPTS {
             for route in routes {
-                self.core.peer.distrust(route, cause.clone());
+                self.core.role.peer.distrust(route, cause.clone());
             }
             let (mut excluded, _) = self.excluded.take().unzip();
             excluded.get_or_insert_default().extend(routes);

@@ -10,7 +10,7 @@ use async_lock::SemaphoreGuardArc;
 use futures_lite::{FutureExt, future};
 use parking_lot::Mutex;
 
-use super::{Core, State, Trouble};
+use super::{Core, State};
 use crate::error::{Error, Result, Scope};
 use crate::link::stall::Stall;
 use crate::link::watchdog::Watched;
@@ -44,6 +44,12 @@ pub struct Steering {
     best: Option<RouteCost>,
 }
 
+#[derive(Default)]
+struct Trouble {
+    broken: Option<(Instant, Error)>,
+    stall: Option<Stall>,
+}
+
 enum Motive {
     /// With the time to think again.
     None(Option<Instant>),
@@ -55,7 +61,7 @@ enum Motive {
 impl Steering {
     pub fn new(core: Arc<Core>, constraints: RouteConstraints) -> Self {
         Self {
-            claim: core.peer.claim(constraints),
+            claim: core.role.peer.claim(constraints),
             core,
             lease: None,
             epoch: 0,
@@ -70,16 +76,19 @@ impl Steering {
     /// Makes the first path set. It waits for the network, but not for what the network cannot cure.
     pub async fn set_up(&mut self) -> Result<()> {
         let (core, began) = (self.core.clone(), Instant::now());
-        let mut turn = Some(core.peer.turn_to_set_up().await);
+        let mut turn = Some(core.role.peer.turn_to_set_up().await);
         loop {
             let when_stranded = || {
                 // Others may wish for routes that work.
                 turn = None;
-                let lasting = core.peer.lasting_failure(&self.claim.constraints, began);
+                let lasting = core
+                    .role
+                    .peer
+                    .lasting_failure(&self.claim.constraints, began);
                 lasting.map_or_else(|| self.warn_of_outage(began), Err)
             };
             let query = self.query(false);
-            let Some(rails) = core.peer.search(&query, when_stranded).await? else {
+            let Some(rails) = core.role.peer.search(&query, when_stranded).await? else {
                 turn = None;
                 match self.forgive().await {
                     Some(error) if error.is_permanent() => return Err(self.no_path_set(&error)),
@@ -112,8 +121,8 @@ impl Steering {
 
     async fn step(&mut self) -> Result<()> {
         let (core, runtime) = (self.core.clone(), self.core.services.base.runtime.clone());
-        let changed = core.changed.listen().or(core.peer.shifted.listen());
-        if core.with(|state| state.sender.progress()) != Some(self.woven.1) {
+        let changed = core.changed.listen().or(core.role.peer.shifted.listen());
+        if core.with(|state| state.role.sender.progress()) != Some(self.woven.1) {
             self.vain_attempts = 0;
         }
         self.mind_obstacle();
@@ -123,7 +132,7 @@ impl Steering {
             Motive::Stalled(_) => self.vain_attempts > 0,
             Motive::None(_) | Motive::Better => false,
         };
-        core.with(|state| state.outage.is_leaving = is_leaving);
+        core.with(|state| state.role.outage.is_leaving = is_leaving);
         match motive {
             Motive::None(Some(time)) => _ = runtime.before(time, changed).await,
             Motive::None(None) => changed.await,
@@ -174,6 +183,7 @@ impl Steering {
             self.mind_fallback()?,
         );
         match core
+            .role
             .peer
             .with_route_table(|route_table| route_table.has_better(constraints, self.routes(), now))
         {
@@ -200,7 +210,7 @@ impl Steering {
             };
             // What the links ahead of it have proved will do, unless it has waited long.
             query.fresh_after = query.fresh_after.max(self.query(false).fresh_after);
-            let search = core.peer.search(&query, || self.warn_of_outage(since));
+            let search = core.role.peer.search(&query, || self.warn_of_outage(since));
             let Some(found) = core.unless(search, || !is_still_due()).await else {
                 break;
             };
@@ -224,10 +234,10 @@ impl Steering {
     /// A link with traffic does not wait for the idle ones.
     async fn turn_to_leave(&self) -> SemaphoreGuardArc {
         let is_in_use = |state: &mut State| {
-            let is_unsettled = state.settled_eager < state.sender.eager_count();
+            let is_unsettled = state.role.settled_eager < state.role.sender.eager_count();
             // Each of the watchdog's looks clears `was_refused` before it is read here.
-            let has_work = state.refused_tag.is_some() || state.has_work();
-            has_work || is_unsettled || state.trouble.stall.is_some()
+            let has_work = state.role.refused_tag.is_some() || state.has_work();
+            has_work || is_unsettled || state.role.stall.is_some()
         };
         let urgent = async {
             until(&self.core.changed, || {
@@ -252,20 +262,23 @@ impl Steering {
         let timeout = base.settings.probe_timeout();
         routes
             .iter()
-            .for_each(|route| core.peer.start_probe(*route, None));
+            .for_each(|route| core.role.peer.start_probe(*route, None));
         let verdict = async {
             let search = async {
                 let _turn = self.claim.urgent_turn().await;
                 let when_stranded = || self.warn_of_outage(stall.since);
-                core.peer.search(&query, when_stranded).await
+                core.role.peer.search(&query, when_stranded).await
             };
             let sounded = base
                 .runtime
                 .within(2 * timeout, core.sound(stall.since, timeout / 5));
             future::zip(search, sounded).await.0?;
             base.runtime.sleep_until(stall.since + timeout).await;
-            let is_dead =
-                |route: &Route| core.peer.is_silent(route, query.fresh_after, timeout / 4);
+            let is_dead = |route: &Route| {
+                core.role
+                    .peer
+                    .is_silent(route, query.fresh_after, timeout / 4)
+            };
             let dead: Vec<_> = routes.iter().copied().filter(is_dead).collect();
             if dead.is_empty() {
                 // The route answers, so the path is either slow or lost by itself.
@@ -291,7 +304,7 @@ impl Steering {
             return self.fail_over(stall.since, &cause, is_stalled).await;
         }
         for route in &dead {
-            core.peer.evict(route, cause.clone());
+            core.role.peer.evict(route, cause.clone());
         }
         Ok(())
     }
@@ -304,13 +317,13 @@ impl Steering {
             return Ok(());
         };
         let (query, left) = (self.query(false), self.describe());
-        let search = core.unless(core.peer.search(&query, || Ok(())), is_urgent);
+        let search = core.unless(core.role.peer.search(&query, || Ok(())), is_urgent);
         let Some(rails) = search.await.transpose()?.flatten() else {
             return Ok(());
         };
         let routes: Vec<_> = rails.iter().map(|rail| rail.route).collect();
         let (constraints, now) = (&self.claim.constraints, Instant::now());
-        if !core.peer.with_route_table(|route_table| {
+        if !core.role.peer.with_route_table(|route_table| {
             route_table.is_better(constraints, &routes, self.routes(), now)
         }) {
             core.services.base.runtime.sleep(FAILBACK_PAUSE).await;
@@ -321,7 +334,7 @@ impl Steering {
     }
 
     fn obstacle(&self) -> Option<Error> {
-        self.core.with(|state| state.shares.obstacle.clone())?
+        self.core.with(|state| state.role.shares.obstacle.clone())?
     }
 
     fn mind_obstacle(&mut self) {
@@ -334,9 +347,9 @@ impl Steering {
     }
 
     fn narrow(&mut self, constraints: RouteConstraints) {
-        self.claim = self.core.peer.claim(constraints);
+        self.claim = self.core.role.peer.claim(constraints);
         self.core
-            .with(|state| state.outage.constraints = constraints);
+            .with(|state| state.role.outage.constraints = constraints);
     }
 
     fn routes(&self) -> &[Route] {
@@ -344,20 +357,24 @@ impl Steering {
     }
 
     fn describe(&self) -> String {
-        let session = &self.core.peer.session;
+        let session = &self.core.session;
         session.describe_with_transport(self.routes())
     }
 }
 
 impl State {
     fn has_work(&self) -> bool {
-        self.was_refused || self.sender.has_incomplete_sends()
+        self.role.was_refused || self.role.sender.has_incomplete_sends()
     }
 }
 
 impl Core {
     fn trouble(&self) -> Trouble {
-        self.with(|state| state.trouble.clone()).unwrap_or_default()
+        self.with(|state| Trouble {
+            broken: state.broken.clone(),
+            stall: state.role.stall,
+        })
+        .unwrap_or_default()
     }
 
     /// On verbs, waits for two soundings since then, which lie `apart` at least.
@@ -366,7 +383,8 @@ impl Core {
             until(&self.changed, move || {
                 let is_due = |state: &mut State| {
                     let path_set = state.path_set.as_ref();
-                    path_set.is_some_and(|it| !it.is_streamed() && it.sounded < Some(time))
+                    path_set
+                        .is_some_and(|it| it.streams().is_none() && state.role.sounded < Some(time))
                 };
                 (self.with(is_due) != Some(true)).then_some(())
             })
@@ -392,7 +410,7 @@ impl Core {
     ) -> Option<T> {
         let moot = async {
             loop {
-                let changed = self.changed.listen().or(self.peer.shifted.listen());
+                let changed = self.changed.listen().or(self.role.peer.shifted.listen());
                 if is_moot() {
                     return None;
                 }

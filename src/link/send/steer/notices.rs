@@ -26,18 +26,18 @@ static BYPASS_WARNINGS: PerProcess<Mutex<HashMap<(NicSet, NicSet), Instant>>> = 
 impl Steering {
     pub(super) fn announce_set_up(&self, detail: &str) {
         let (core, routes) = (&self.core, self.routes());
-        let (transport, routes) = (routes[0].transport(), core.peer.session.describe(routes));
+        let (transport, routes) = (routes[0].transport(), core.session.describe(routes));
         log::info!(
             "sending to {} over {transport} ({routes}; {detail})",
             core.host
         );
-        core.with(|state| state.meter.note_set_up());
+        core.with(|state| state.stats.note_set_up());
         self.warn_of_bypass();
     }
 
     fn warn_of_bypass(&self) {
         let (core, constraints) = (&self.core, &self.claim.constraints);
-        let Some(bypassed) = core.peer.explain_bypass(constraints, self.routes()) else {
+        let Some(bypassed) = core.role.peer.explain_bypass(constraints, self.routes()) else {
             return;
         };
         let mut warnings = BYPASS_WARNINGS.get().lock();
@@ -66,10 +66,11 @@ impl Steering {
     pub(super) fn warn_of_detour(&self) {
         let (core, is_on_tcp) = (&self.core, self.routes()[0].fabric == Fabric::Ip);
         if let Some(cause) = core
+            .role
             .peer
             .explain_local()
             .filter(|_| is_on_tcp && core.params.may_stay_local())
-            && core.peer.session.turn_to_warn(Warning::NoSharedMemory).0
+            && core.session.turn_to_warn(Warning::NoSharedMemory).0
         {
             log::warn!(
                 "{} is on this machine, but shared memory cannot be used: {cause}. BRAID_TRANSPORTS={} silences this",
@@ -84,7 +85,7 @@ impl Steering {
     }
 
     pub(super) fn no_path_set(&self, cause: &Error) -> Error {
-        let history = self.core.peer.explain(&self.claim.constraints);
+        let history = self.core.role.peer.explain(&self.claim.constraints);
         Error::cannot_link(cause.fault(), &self.core.host, &history)
     }
 
@@ -93,16 +94,16 @@ impl Steering {
         let (core, Some(countdown)) = (&self.core, &self.fallback) else {
             return Ok(None);
         };
-        let explain = || core.peer.explain_rdma(&self.claim.constraints);
+        let explain = || core.role.peer.explain_rdma(&self.claim.constraints);
         let (limit, countdown) = (core.params.fallback_limit, &mut countdown.lock());
-        if let Some(limit) = limit.filter(|_| core.peer.session.has_timed_out(countdown)) {
+        if let Some(limit) = limit.filter(|_| core.session.has_timed_out(countdown)) {
             return Err(Error::remote(format!(
                 "no RDMA path to {} within BRAID_FALLBACK_LIMIT ({limit:?}): {}",
                 core.host,
                 explain()
             )));
         }
-        let (is_due, next) = core.peer.session.turn_to_warn(Warning::Fallback);
+        let (is_due, next) = core.session.turn_to_warn(Warning::Fallback);
         if is_due {
             log::warn!(
                 "using TCP with {}, which is far slower, since no RDMA path works: {}. BRAID_FALLBACK_LIMIT makes this an error",
@@ -115,9 +116,9 @@ impl Steering {
     }
 
     pub(super) fn warn_of_outage(&self, since: Instant) -> Result<()> {
-        let (core, session) = (&self.core, &self.core.peer.session);
+        let (core, session) = (&self.core, &self.core.session);
         if since.elapsed() >= QUIET_OUTAGE && session.turn_to_warn(Warning::Outage).0 {
-            let history = core.peer.explain(&self.claim.constraints);
+            let history = core.role.peer.explain(&self.claim.constraints);
             log::warn!(
                 "every path to {} is down, and requests wait for BRAID_PEER_TIMEOUT: {history}",
                 core.host
@@ -137,6 +138,6 @@ impl Steering {
             paused.elapsed().as_millis()
         );
         log::warn!("{what} with {}: {detail}", self.core.host);
-        (self.core).with(|state| state.meter.note(why, paused, detail));
+        (self.core).with(|state| state.stats.note(why, paused, detail));
     }
 }

@@ -12,7 +12,7 @@ use crate::protocol::{RAILS, TrafficCounts};
 use crate::telemetry::report::{Counts, EventKind, Transport};
 use crate::telemetry::trace::Track;
 
-pub struct Meter {
+pub struct LinkStats {
     pub session: Arc<PeerSession>,
     pub track: Track,
     pub opened: Instant,
@@ -21,9 +21,12 @@ pub struct Meter {
     pub is_detour: bool,
     /// Those of that path set's retransmissions that are counted.
     retransmitted: [u64; RAILS],
+    /// The bytes of completed messages for each transport, in the order of first use. A route's
+    /// count is of chunks instead, of which a migration may repeat some and leave some unconfirmed.
+    message_bytes: Vec<(&'static str, u64)>,
 }
 
-impl Meter {
+impl LinkStats {
     pub fn new(session: &Arc<PeerSession>, id: LinkId) -> Self {
         let name = || {
             let peer = session.process().unwrap_or_default();
@@ -39,11 +42,15 @@ impl Meter {
             routes: Vec::new(),
             is_detour: false,
             retransmitted: [0; RAILS],
+            message_bytes: Vec::new(),
         }
     }
 
     /// `retransmitted` is the path set's count so far.
     pub fn collect(&mut self, carried: TrafficCounts, retransmitted: [u64; RAILS]) {
+        if let Some(route) = self.routes.first() {
+            self.add_message_bytes(route.transport(), carried.message_bytes);
+        }
         for (rail, &route) in self.routes.iter().enumerate() {
             let again = retransmitted[rail].saturating_sub(self.retransmitted[rail]);
             self.retransmitted[rail] += again;
@@ -90,6 +97,27 @@ impl Meter {
         concerned.into_iter().for_each(|route| count(route, counts));
         (self.routes, self.is_detour) = (routes, how.is_detour);
         self.retransmitted = [0; RAILS];
+    }
+
+    fn add_message_bytes(&mut self, transport: &'static str, bytes: u64) {
+        match self.message_bytes.iter_mut().find(|it| it.0 == transport) {
+            Some((_, total)) => *total += bytes,
+            None => self.message_bytes.push((transport, bytes)),
+        }
+    }
+
+    /// The bytes that each transport has carried, for the log. `mapped` of those that were counted
+    /// for shared memory went from GPU to GPU instead.
+    pub fn summary(&self, mapped: u64) -> String {
+        let mut totals = self.message_bytes.clone();
+        if let Some((_, local)) = totals.iter_mut().find(|it| it.0 == "shm" && mapped > 0) {
+            let mapped = mapped.min(*local);
+            *local -= mapped;
+            totals.push(("cuda-ipc", mapped));
+        }
+        let totals = totals.iter();
+        let parts = totals.map(|(transport, bytes)| format!("{bytes} bytes over {transport}"));
+        parts.collect::<Vec<_>>().join(", ")
     }
 
     pub fn describe(&self) -> String {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use super::path_set::PathSet;
+use super::path_set::{PathSet, SendStreams};
 use super::{Core, State};
 use crate::error::{Error, Result};
 use crate::link::OPTIONAL_STREAM;
@@ -13,12 +13,41 @@ use crate::protocol::info::Fabric;
 use crate::protocol::message::Epoch;
 use crate::protocol::route::Candidate;
 use crate::runtime::{Countdown, Task};
+use crate::telemetry::report::Transport;
 use crate::transport::SendPath;
 use crate::transport::stream::{BulkSend, ExpressSend};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Thousands of links may lack an optional stream for the whole job, so their pauses grow to this.
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(64);
+
+/// The bulk streams of a path set, which are opened at the first message that wants them.
+pub struct LazyStreams {
+    count: usize,
+    /// If set, the first bulk stream is not optional.
+    may_carry_gpu_memory: bool,
+    is_requested: bool,
+    task: Option<Task<()>>,
+    /// A stream is being opened, which takes a working route as much as data does.
+    pub is_joining: bool,
+}
+
+impl LazyStreams {
+    pub fn new(count: usize, may_carry_gpu_memory: bool) -> Self {
+        Self {
+            count,
+            may_carry_gpu_memory,
+            is_requested: false,
+            task: None,
+            is_joining: false,
+        }
+    }
+
+    /// Returns true the first time, if there is any stream to open.
+    pub fn request(&mut self) -> bool {
+        self.count > 0 && !std::mem::replace(&mut self.is_requested, true)
+    }
+}
 
 /// The stream that a path set is to open next.
 struct NextStream {
@@ -31,13 +60,30 @@ struct NextStream {
     is_optional: bool,
 }
 
+/// A stream that has joined, by who drives it.
+enum OpenStream {
+    Inline(ExpressSend),
+    Workers(BulkSend),
+}
+
 impl Core {
-    /// The task ends with its path set.
-    pub(super) fn start_growth(self: &Arc<Self>) -> Task<()> {
-        self.services.base.runtime.spawn(self.clone().grow())
+    /// Starts to open the bulk streams if a send has requested them. A data call cannot, since
+    /// spawning a task allocates. The task ends with its path set.
+    pub(super) fn open_requested_streams(self: &Arc<Self>, path_set: &mut PathSet) {
+        if let Some(SendStreams { lazy, .. }) = path_set.streams_mut()
+            && lazy.is_requested
+            && lazy.task.is_none()
+        {
+            lazy.task = Some(
+                self.services
+                    .base
+                    .runtime
+                    .spawn(self.clone().open_bulk_streams()),
+            );
+        }
     }
 
-    async fn grow(self: Arc<Self>) {
+    async fn open_bulk_streams(self: Arc<Self>) {
         let Some(epoch) = self.with(|state| state.epoch) else {
             return;
         };
@@ -45,7 +91,7 @@ impl Core {
         while let Some(Some(next)) = self.with(|state| self.begin_stream(state, epoch)) {
             let error = match self.open_stream(epoch, &next).await {
                 Ok(path) => {
-                    self.with(|state| state.add_path(epoch, next.rail, path));
+                    self.with(|state| state.add_stream(epoch, &next, path));
                     (pause, stuck) = (RETRY_PAUSE, None);
                     continue;
                 }
@@ -55,8 +101,8 @@ impl Core {
                 self.warn_of_shortage(&error);
                 self.with(|state| {
                     // A host's limits are no reason to leave a route.
-                    if let Some(path_set) = state.path_set_of(epoch) {
-                        path_set.growth.is_joining = false;
+                    if let Some(streams) = state.streams_of(epoch) {
+                        streams.lazy.is_joining = false;
                     }
                     if !next.is_optional {
                         self.fail_if_stuck(state, &mut stuck, &error);
@@ -79,19 +125,19 @@ impl Core {
 
     /// `None` once the path set has all its streams, or has been left.
     fn begin_stream(&self, state: &mut State, epoch: Epoch) -> Option<NextStream> {
-        let path_set = state.path_set_of(epoch)?;
-        let id = path_set.paths.len();
-        path_set.growth.is_joining = id <= path_set.growth.streams;
+        let streams = state.streams_of(epoch)?;
+        let id = streams.paths.len();
+        streams.lazy.is_joining = id <= streams.lazy.count;
         let (rail, first_bulk) = (
-            (id - 1) % path_set.rails.len(),
-            1 + usize::from(path_set.striping.maps),
+            (id - 1) % streams.rails.len(),
+            1 + usize::from(streams.striping.maps),
         );
-        let next = path_set.growth.is_joining.then_some(NextStream {
+        let next = streams.lazy.is_joining.then_some(NextStream {
             id: id as u8,
             rail,
-            candidate: path_set.rails[rail],
+            candidate: streams.rails[rail],
             is_mapped: id < first_bulk,
-            is_optional: id > first_bulk || !path_set.growth.may_carry_gpu_memory,
+            is_optional: id > first_bulk || !streams.lazy.may_carry_gpu_memory,
         })?;
         state.attention.raise();
         Some(next)
@@ -99,12 +145,12 @@ impl Core {
 
     /// Takes what may be short before it joins. Once the receiver has welcomed a stream, it takes
     /// the stream's end for a fault of the path.
-    async fn open_stream(&self, epoch: Epoch, next: &NextStream) -> Result<Box<dyn SendPath>> {
+    async fn open_stream(&self, epoch: Epoch, next: &NextStream) -> Result<OpenStream> {
         let pool = &self.services.pool;
         let is_tcp = next.candidate.route.fabric == Fabric::Ip;
         let (mut permit, mut id) = (None, next.id);
         if next.is_optional {
-            let destination = is_tcp.then(|| Arc::as_ptr(&self.peer).addr());
+            let destination = is_tcp.then(|| Arc::as_ptr(&self.role.peer).addr());
             permit = Some(pool.quota.permit(destination)?);
             id |= OPTIONAL_STREAM;
         }
@@ -112,12 +158,13 @@ impl Core {
             pool.start()?;
         }
         let mut pipe = self
+            .role
             .peer
             .join(&next.candidate, self.id, epoch, Some(id))
             .await?;
         pipe.permit = permit;
         if next.is_mapped {
-            return Ok(Box::new(ExpressSend::new(pipe, false)));
+            return Ok(OpenStream::Inline(ExpressSend::new(pipe, false)));
         }
         // No send is done until its chunks are acknowledged, so what is left at the end is waste.
         pipe.socket.reset_on_close(true);
@@ -125,9 +172,9 @@ impl Core {
         let is_pulled = pipe.can_pull();
         let is_heavy = !is_pulled || self.device.takes_gpu_memory();
         if is_heavy && self.services.uses_workers(&self.device)? {
-            return Ok(Box::new(BulkSend::new(pipe, pool)?));
+            return Ok(OpenStream::Workers(BulkSend::new(pipe, pool)?));
         }
-        Ok(Box::new(ExpressSend::new(pipe, is_pulled)))
+        Ok(OpenStream::Inline(ExpressSend::new(pipe, is_pulled)))
     }
 
     /// Warns once in the life of the process, since every link meets the same limit.
@@ -150,8 +197,8 @@ impl Core {
         stuck: &mut Option<(u64, Countdown)>,
         cause: &Error,
     ) {
-        let progress = state.sender.progress();
-        if !state.sender.has_incomplete_sends() {
+        let progress = state.role.sender.progress();
+        if !state.role.sender.has_incomplete_sends() {
             return *stuck = None;
         }
         stuck.take_if(|(earlier, _)| *earlier != progress);
@@ -164,15 +211,26 @@ impl Core {
 }
 
 impl State {
-    fn path_set_of(&mut self, epoch: Epoch) -> Option<&mut PathSet> {
-        self.path_set.as_mut().filter(|_| self.epoch == epoch)
+    fn streams_of(&mut self, epoch: Epoch) -> Option<&mut SendStreams> {
+        let is_current = self.epoch == epoch;
+        self.streams().filter(|_| is_current)
     }
 
-    fn add_path(&mut self, epoch: Epoch, rail: usize, path: Box<dyn SendPath>) {
-        if let Some(path_set) = self.path_set_of(epoch) {
-            path_set.paths.push((rail, path));
-            path_set.traced.push(0);
-            self.sender.add_path(rail);
-        }
+    fn add_stream(&mut self, epoch: Epoch, next: &NextStream, stream: OpenStream) {
+        let Some(streams) = self.streams_of(epoch) else {
+            return;
+        };
+        streams.has_workers |= matches!(stream, OpenStream::Workers(_));
+        let path: Box<dyn SendPath> = match stream {
+            OpenStream::Inline(path) => Box::new(path),
+            OpenStream::Workers(path) => Box::new(path),
+        };
+        streams.paths.push((next.rail, path));
+        let transport = if next.is_mapped {
+            Transport::CudaIpc
+        } else {
+            next.candidate.route.fabric.into()
+        };
+        self.role.add_path(next.rail, transport);
     }
 }

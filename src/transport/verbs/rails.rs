@@ -1,0 +1,273 @@
+//! The rails of a path set on verbs. Each rail is one path.
+//!
+//! The *fast path* is for a healthy link with no backlog. A message is then one write, however
+//! long, or one for each rail, and only a replay is cut into chunks by the schedule.
+
+use std::sync::Arc;
+
+use super::notice::{MAX_PARTS, MAX_SHARED};
+use super::recv::VerbsRecv;
+use super::send::VerbsSend;
+use crate::device::Port;
+use crate::error::Result;
+use crate::protocol::{Buffer, PathId, RAILS, RequestId, Sender, Striping, Transmit};
+use crate::transport::{AckProgress, Fence, FenceJob, Receiver, graver};
+
+pub struct SendRails {
+    rails: Vec<VerbsSend>,
+    pub striping: Striping,
+    /// The longest message that the fast path takes.
+    fast_limit: u32,
+    /// Into how many parts the fast path cuts each rail's stripe.
+    parts: u32,
+}
+
+pub struct RecvRails {
+    rails: Vec<VerbsRecv>,
+    /// The slot of each rail's adapter.
+    pub adapter_slots: Vec<usize>,
+}
+
+/// A request that is open, and whether the adapter took its work requests. If the adapter did not,
+/// the path set is broken and the request waits for a migration.
+pub type Posted = (RequestId, Result<()>);
+
+impl SendRails {
+    /// There is at least one rail, and the first has the grant ring.
+    pub fn new(rails: Vec<VerbsSend>, striping: Striping) -> Self {
+        let longest = rails.iter().map(VerbsSend::max_message_bytes).min();
+        let parts = rails[0].parts().min(MAX_PARTS / rails.len() as u32);
+        let is_striped = rails.len() > 1 || parts > 1;
+        let limit = if is_striped { MAX_SHARED } else { u32::MAX };
+        Self {
+            fast_limit: longest.unwrap_or(0).min(limit),
+            parts,
+            rails,
+            striping,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.rails.len()
+    }
+
+    /// Whether [`SendRails::send`] may be given a message of that length.
+    #[inline(always)]
+    pub fn fits_fast_path(&self, len: u32, sender: &Sender) -> bool {
+        len <= self.fast_limit && sender.takes_directly(self.rails.len(), self.parts)
+    }
+
+    /// Matches a send with its grant and posts it. `None` if no grant has come. An error is fatal
+    /// to the link.
+    ///
+    /// # Safety
+    /// The buffer may be read, and its region lives, until the request is done or the rails are
+    /// fenced.
+    #[inline(always)]
+    pub unsafe fn send(
+        &mut self,
+        tag: i32,
+        buffer: Buffer,
+        sender: &mut Sender,
+    ) -> Result<Option<Posted>> {
+        let ([rail], 1) = (&mut self.rails[..], self.parts) else {
+            // SAFETY: the buffer is lent until the request is done.
+            return unsafe { self.send_striped(tag, buffer, sender) };
+        };
+        let matched = sender.send_whole(
+            tag,
+            buffer,
+            #[inline(always)]
+            || rail.next_grant(1),
+        )?;
+        let Some((id, transmit, group)) = matched else {
+            return Ok(None);
+        };
+        // SAFETY: the buffer is lent until the request is done.
+        Ok(Some((id, unsafe { rail.post_whole(transmit, group) })))
+    }
+
+    /// # Safety
+    /// As for [`SendRails::send`].
+    #[inline(never)]
+    unsafe fn send_striped(
+        &mut self,
+        tag: i32,
+        buffer: Buffer,
+        sender: &mut Sender,
+    ) -> Result<Option<Posted>> {
+        let (count, rails) = (self.rails.len(), &mut self.rails);
+        let Some(matched) = sender.claim::<RAILS>(tag, buffer, || rails[0].next_grant(RAILS))?
+        else {
+            return Ok(None);
+        };
+        let mut outcome = Ok(());
+        let id = sender.share_out(
+            matched,
+            buffer,
+            (count, self.parts),
+            #[inline(always)]
+            |rail, transmit, part| {
+                // SAFETY: the buffer is lent until the request is done.
+                if let Err(error) = unsafe { rails[rail].post_stripe_part(transmit, part) } {
+                    outcome = Err(error);
+                }
+            },
+        );
+        Ok(Some((id, outcome)))
+    }
+
+    /// The fast path's poll, which leaves the adapters' fatal events to [`SendRails::poll`].
+    /// Returns whether anything has completed.
+    #[inline(always)]
+    pub fn poll_completions(&mut self, sender: &mut Sender) -> Result<bool> {
+        match &mut self.rails[..] {
+            [rail] => rail.poll_completions(0, sender),
+            _ => self.poll_completions_of_all(sender),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_completions_of_all(&mut self, sender: &mut Sender) -> Result<bool> {
+        let mut has_news = false;
+        for (path, rail) in self.rails.iter_mut().enumerate() {
+            has_news |= rail.poll_completions(path, sender)?;
+        }
+        if has_news {
+            sender.end_round(self.rails.len());
+        }
+        Ok(has_news)
+    }
+
+    /// Polls every rail, even after an error of one.
+    pub fn poll(&mut self, sender: &mut Sender) -> Result<()> {
+        let rails = self.rails.iter_mut().enumerate();
+        let outcomes = rails.map(|(path, rail)| rail.poll(path, sender));
+        outcomes.fold(Ok(()), graver)
+    }
+
+    pub fn poll_grants(&mut self, sender: &mut Sender) -> Result<()> {
+        self.rails[0].poll_grants(sender)
+    }
+
+    /// # Safety
+    /// As for [`VerbsSend::post`].
+    pub unsafe fn post(&mut self, path: PathId, transmit: Transmit) -> Result<()> {
+        // SAFETY: the source is lent until the chunk is confirmed.
+        unsafe { self.rails[path].post(transmit) }
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        self.rails.iter_mut().try_for_each(VerbsSend::flush)
+    }
+
+    /// Of each rail, in order.
+    pub fn ack_progress(&self) -> impl Iterator<Item = AckProgress> {
+        self.rails.iter().map(VerbsSend::ack_progress)
+    }
+}
+
+impl Fence for SendRails {
+    fn into_jobs(self) -> Vec<FenceJob> {
+        let rails = self.rails.into_iter();
+        rails.map(VerbsSend::into_fence_job).collect()
+    }
+}
+
+impl RecvRails {
+    /// There is at least one rail, and the first carries the grants.
+    pub fn new(rails: Vec<VerbsRecv>) -> Self {
+        Self {
+            adapter_slots: rails.iter().map(|rail| rail.port().adapter.slot).collect(),
+            rails,
+        }
+    }
+
+    pub fn ports(&self) -> Vec<Arc<Port>> {
+        self.rails.iter().map(|rail| rail.port().clone()).collect()
+    }
+
+    /// The fast path: posts a receive and grants its buffers. `None` if it did nothing, since the
+    /// receiver needs the slow path.
+    ///
+    /// # Safety
+    /// The buffers came from the link's registrar, and may be written until the request is done or
+    /// the rails are fenced.
+    #[inline(always)]
+    pub unsafe fn receive(
+        &mut self,
+        buffers: &[(i32, Buffer)],
+        receiver: &mut Receiver,
+    ) -> Option<Posted> {
+        let (id, first_slot) = receiver.post_granted(buffers)?;
+        let rail = &mut self.rails[0];
+        // SAFETY: the buffers came from the registrar, and have just been posted in those slots.
+        let outcome = unsafe {
+            match self.adapter_slots[..] {
+                // With the count known, the compiler leaves out the keys of other rails.
+                [slot] => rail.grant(first_slot, buffers, &[slot]),
+                _ => rail.grant(first_slot, buffers, &self.adapter_slots),
+            }
+        };
+        Some((id, outcome))
+    }
+
+    /// The fast path's poll, which leaves the adapters' fatal events to [`RecvRails::poll`].
+    /// Returns whether anything has completed.
+    #[inline(always)]
+    pub fn poll_completions(&mut self, receiver: &mut Receiver) -> Result<bool> {
+        let has_news = match &mut self.rails[..] {
+            [rail] => rail.poll_completions(0, receiver)?,
+            _ => self.poll_completions_of_all(receiver)?,
+        };
+        if has_news {
+            // A completion may have made room for grants in the send queue.
+            self.rails[0].flush_grants()?;
+        }
+        Ok(has_news)
+    }
+
+    #[inline(never)]
+    fn poll_completions_of_all(&mut self, receiver: &mut Receiver) -> Result<bool> {
+        let mut has_news = false;
+        for (path, rail) in self.rails.iter_mut().enumerate() {
+            has_news |= rail.poll_completions(path, receiver)?;
+        }
+        Ok(has_news)
+    }
+
+    /// Polls every rail, even after an error of one.
+    pub fn poll(&mut self, receiver: &mut Receiver) -> Result<()> {
+        let rails = self.rails.iter_mut().enumerate();
+        let outcomes = rails.map(|(path, rail)| rail.poll(path, receiver));
+        outcomes.fold(Ok(()), graver)
+    }
+
+    /// Sends the grants that are due.
+    pub fn send_grants(&mut self, receiver: &mut Receiver) -> Result<()> {
+        while let Some(grant) = receiver.next_grant() {
+            self.rails[0].push_grant(grant);
+        }
+        self.rails[0].flush_grants()
+    }
+
+    /// Of the grants.
+    pub fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
+        self.rails[0].ack_progress(has_unfilled)
+    }
+
+    /// For each rail, its adapter's name and [`VerbsRecv::psn_query`].
+    pub fn psn_queries(
+        &self,
+    ) -> impl Iterator<Item = (&str, impl FnOnce() -> Option<u32> + Send + use<>)> {
+        let rails = self.rails.iter();
+        rails.map(|rail| (rail.port().adapter.name(), rail.psn_query()))
+    }
+}
+
+impl Fence for RecvRails {
+    fn into_jobs(self) -> Vec<FenceJob> {
+        let rails = self.rails.into_iter();
+        rails.map(VerbsRecv::into_fence_job).collect()
+    }
+}
