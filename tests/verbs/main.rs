@@ -36,6 +36,7 @@ mod rig;
 mod route;
 mod shortage;
 mod staged;
+mod trace;
 mod transports;
 
 use mock::isolate;
@@ -67,6 +68,7 @@ fn main() {
         ("registering", registering::cases(), true),
         ("shortage", shortage::cases(), false),
         ("staged", staged::cases(), true),
+        ("trace", trace::cases(), false),
         ("transports", transports::cases(), true),
     ];
     if isolate::requested_case().as_deref() == Some(peer::CASE) {
