@@ -4,6 +4,7 @@
 //! of the host's. Dropping a path fences it on the spot, and [`Fence`] lets other threads do so.
 
 pub mod cuda_ipc;
+mod poller;
 pub mod shm;
 pub mod stream;
 pub mod verbs;

@@ -1,12 +1,9 @@
 //! The thread that copies for all links. The driver starts one copy at a time, so more threads
-//! would only queue for it, where one can put every link's chunks in a single batch.
+//! would only queue, while one thread can put every link's chunks in a single batch.
 
-use std::collections::HashMap;
 use std::os::fd::AsRawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -16,52 +13,48 @@ use super::Imports;
 use super::reader::{Batch, ChunkReader};
 use crate::error::{Error, Result};
 use crate::protocol::{Chunk, PATH_CHUNKS, PathId};
-use crate::runtime::Handle;
-use crate::sys::epoll::{self, Epoll, ONCE, READABLE, WRITABLE};
+use crate::runtime::{Handle, catch_panic};
+use crate::sys::epoll::{READABLE, WRITABLE};
 use crate::sys::process;
 use crate::sys::staging::{MAX_TRANSFERS, Transfer};
+use crate::transport::poller::{Poller, PollerThreads, Registration};
 use crate::transport::stream::{Pipe, Targets};
 use crate::transport::{Receiver, RecvPath};
 
-/// After a chunk the next is usually nearer than a sleeping thread could be woken.
+/// How long a stream is polled after a chunk. The next chunk usually comes sooner than a sleeping
+/// thread could be woken.
 const SPIN: Duration = Duration::from_micros(200);
 
 /// The thread starts with the first path.
 #[derive(Default)]
-pub struct Copier(Mutex<Option<(Arc<Shared>, JoinHandle<()>)>>);
+pub struct Copier(Mutex<Option<PollerThreads<Stream>>>);
 
+/// The receiving end of a CUDA IPC path. Dropping it is the fence.
 pub struct MappedRecv {
     stream: Arc<Stream>,
-    shared: Arc<Shared>,
     completions: Consumer<Chunk>,
 }
 
-struct Shared {
-    runtime: Handle,
-    epoll: Epoll,
-    streams: Mutex<HashMap<u64, Arc<Stream>>>,
-    next_token: AtomicU64,
-}
-
 struct Stream {
-    token: u64,
-    /// The thread holds the lock for as long as it touches the host's memory.
+    registration: Registration<Self>,
+    /// The copier holds this lock for as long as it touches the host's memory.
     reader: Mutex<Option<ChunkReader>>,
-    /// Keeps the thread from taking that lock again and again.
-    is_leaving: AtomicBool,
+    /// Set by the fence, which the copier could otherwise starve of the lock.
+    is_closing: AtomicBool,
     error: OnceLock<Error>,
 }
 
-/// A stream that is looked at without being woken, until then. `None` once it sleeps or has ended.
-type Awake = (Arc<Stream>, Option<Instant>);
+/// A stream that the copier polls, and until when. The time is `None` once the stream is armed
+/// again or has ended.
+type Polled = (Arc<Stream>, Option<Instant>);
 
-/// The streams that have chunks in a batch. A transfer's tag is a position here.
+/// The streams that have chunks in a batch. A transfer's tag is an index into this array.
 type Held<'a> = [Option<(&'a Stream, MutexGuard<'a, Option<ChunkReader>>)>; MAX_TRANSFERS];
 
 impl Copier {
     /// Starts the thread, so that [`Copier::path`] cannot fail for want of it.
     pub fn start(&self, runtime: &Handle) -> Result<()> {
-        self.shared(runtime).map(drop)
+        self.poller(runtime).map(drop)
     }
 
     pub fn path(
@@ -71,55 +64,42 @@ impl Copier {
         targets: Arc<Targets>,
         imports: Arc<Imports>,
     ) -> Result<MappedRecv> {
-        let (shared, fd) = (self.shared(runtime)?, pipe.as_raw_fd());
         let (producer, completions) = RingBuffer::new(PATH_CHUNKS);
         let stream = Arc::new(Stream {
-            token: shared.next_token.fetch_add(1, Ordering::Relaxed),
+            registration: self.poller(runtime)?.registration(pipe.as_raw_fd()),
             reader: Mutex::new(Some(ChunkReader::new(pipe, targets, imports, producer))),
-            is_leaving: AtomicBool::new(false),
+            is_closing: AtomicBool::new(false),
             error: OnceLock::new(),
         });
-        shared.streams.lock().insert(stream.token, stream.clone());
-        // Chunks may have come already, and the socket is always writable.
-        let added = shared.epoll.add(fd, WRITABLE | ONCE, stream.token);
+        let weak = Arc::downgrade(&stream);
         let path = MappedRecv {
             stream,
-            shared,
             completions,
         };
-        added.map_err(|cause| Error::os("watch a stream", cause))?;
+        // Chunks may have come already. The socket is always writable, so this wakes the copier.
+        path.stream.registration.add(weak, WRITABLE)?;
         Ok(path)
     }
 
-    fn shared(&self, runtime: &Handle) -> Result<Arc<Shared>> {
+    fn poller(&self, runtime: &Handle) -> Result<Arc<Poller<Stream>>> {
         let mut running = self.0.lock();
-        if let Some((shared, _)) = &*running {
-            return Ok(shared.clone());
+        if let Some(running) = &*running {
+            return Ok(running.poller.clone());
         }
-        let shared = Arc::new(Shared {
-            runtime: runtime.clone(),
-            epoll: Epoll::new().map_err(|cause| Error::os("create an epoll instance", cause))?,
-            streams: Mutex::default(),
-            next_token: AtomicU64::new(0),
-        });
-        let served = shared.clone();
-        let thread = process::spawn("braid-gpu".into(), move || served.work())?;
-        Ok(running.insert((shared, thread)).0.clone())
-    }
-}
-
-impl Drop for Copier {
-    fn drop(&mut self) {
-        if let Some((shared, thread)) = self.0.get_mut().take() {
-            shared.epoll.ring();
-            let _ = thread.join();
-        }
+        let poller = Poller::new()?;
+        let (shared, runtime) = (poller.clone(), runtime.clone());
+        let thread = process::spawn("braid-gpu".into(), move || work(&shared, &runtime))?;
+        let threads = vec![thread];
+        Ok(running
+            .insert(PollerThreads { poller, threads })
+            .poller
+            .clone())
     }
 }
 
 impl RecvPath for MappedRecv {
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
-        // Read first, so that all that arrived before a failure is reported before it.
+        // The error is read first, so that every chunk from before a failure is reported.
         let error = self.stream.error.get();
         while let Ok(chunk) = self.completions.pop() {
             receiver.on_chunk(path, chunk.slot, chunk.len, chunk.total())?;
@@ -130,81 +110,80 @@ impl RecvPath for MappedRecv {
 
 impl Drop for MappedRecv {
     fn drop(&mut self) {
-        self.stream.is_leaving.store(true, Ordering::Relaxed);
-        self.shared.streams.lock().remove(&self.stream.token);
-        if let Some(reader) = self.stream.reader.lock().take() {
-            self.shared.epoll.remove(reader.pipe.as_raw_fd());
+        self.stream.is_closing.store(true, Ordering::Relaxed);
+        let mut reader = self.stream.reader.lock();
+        self.stream.registration.remove();
+        *reader = None;
+    }
+}
+
+fn work(poller: &Poller<Stream>, runtime: &Handle) {
+    let (mut polled, mut batch) = (Vec::<Polled>::new(), Batch::default());
+    loop {
+        let limit = (!polled.is_empty()).then_some(Duration::ZERO);
+        if !poller.wait::<16>(limit, |stream| polled.push((stream, Some(Instant::now())))) {
+            return;
+        }
+        if let Err(error) = catch_panic("copying GPU memory", || serve(&mut polled, &mut batch)) {
+            for (stream, _) in polled.drain(..) {
+                stream.fail(error.clone());
+            }
+        }
+        batch.transfers.clear();
+        // Unmapping may wait for a kernel that waits for this thread.
+        for mapping in batch.mappings.drain(..).filter_map(Arc::into_inner) {
+            runtime.offload_and_forget(move || drop(mapping));
+        }
+        polled.retain(|(_, until)| until.is_some());
+        // A full batch must not always leave out the same streams.
+        if !polled.is_empty() {
+            polled.rotate_left(1);
         }
     }
 }
 
-impl Shared {
-    fn work(&self) {
-        let (mut awake, mut batch) = (Vec::<Awake>::new(), Batch::default());
-        loop {
-            let limit = (!awake.is_empty()).then_some(Duration::ZERO);
-            for token in self.epoll.wait::<16>(limit) {
-                if token == epoll::DOORBELL {
-                    return;
-                }
-                let stream = self.streams.lock().get(&token).cloned();
-                awake.extend(stream.map(|stream| (stream, Some(Instant::now()))));
-            }
-            if catch_unwind(AssertUnwindSafe(|| self.serve(&mut awake, &mut batch))).is_err() {
-                let error =
-                    Error::local("the thread that copies GPU memory panicked; please report this");
-                awake.drain(..).for_each(|(it, _)| it.fail(error.clone()));
-            }
-            batch.transfers.clear();
-            // Unmapping may wait for a kernel that waits for this thread.
-            for mapping in batch.mappings.drain(..).filter_map(Arc::into_inner) {
-                self.runtime.offload_and_forget(move || drop(mapping));
-            }
-            awake.retain(|(_, until)| until.is_some());
-            // A full batch must not always leave out the same streams.
-            let turn = awake.len().min(1);
-            awake.rotate_left(turn);
+/// Collects one batch from the polled streams, copies it, and reports its chunks.
+fn serve(polled: &mut [Polled], batch: &mut Batch) {
+    let mut held: Held = [const { None }; MAX_TRANSFERS];
+    let mut count = 0;
+    let now = Instant::now();
+    for (stream, until) in polled {
+        if count == MAX_TRANSFERS || batch.transfers.len() == MAX_TRANSFERS {
+            break;
         }
-    }
-
-    fn serve(&self, awake: &mut [Awake], batch: &mut Batch) {
-        let (mut held, mut count): (Held, _) = ([const { None }; MAX_TRANSFERS], 0);
-        let now = Instant::now();
-        for (stream, until) in awake {
-            if count == MAX_TRANSFERS || batch.transfers.len() == MAX_TRANSFERS {
-                break;
+        let is_over = stream.is_closing.load(Ordering::Relaxed) || stream.error.get().is_some();
+        let mut guard = (!is_over).then(|| stream.reader.lock());
+        let Some(reader) = guard.as_mut().and_then(|guard| guard.as_mut()) else {
+            *until = None;
+            continue;
+        };
+        let earlier = batch.transfers.len();
+        match reader.collect(batch, count) {
+            Ok(true) => {
+                *until = Some(now + SPIN);
+                held[count] = guard.map(|guard| (&**stream, guard));
+                count += 1;
             }
-            let is_over = stream.is_leaving.load(Ordering::Relaxed) || stream.error.get().is_some();
-            let mut guard = (!is_over).then(|| stream.reader.lock());
-            let Some(reader) = guard.as_mut().and_then(|guard| guard.as_mut()) else {
+            Ok(false) if Some(now) >= *until && reader.pipe.request_wakeup() => {
                 *until = None;
-                continue;
-            };
-            let earlier = batch.transfers.len();
-            match reader.collect(batch, count) {
-                Ok(true) => {
-                    *until = Some(now + SPIN);
-                    held[count] = guard.map(|guard| (&**stream, guard));
-                    count += 1;
-                }
-                Ok(false) if Some(now) >= *until && reader.pipe.request_wakeup() => {
-                    *until = None;
-                    let armed =
-                        (self.epoll).rearm(reader.pipe.as_raw_fd(), READABLE | ONCE, stream.token);
-                    armed.unwrap_or_else(|cause| stream.fail(Error::os("watch a stream", cause)));
-                }
-                Ok(false) => {}
-                Err(error) => {
-                    batch.transfers.truncate(earlier);
+                if let Err(error) = stream.registration.arm(READABLE) {
                     stream.fail(error);
                 }
             }
-        }
-        copy(&batch.transfers, &held);
-        for (stream, reader) in held.iter_mut().map_while(Option::as_mut) {
-            if let Some(reader) = reader.as_mut().filter(|_| stream.error.get().is_none()) {
-                reader.deliver().unwrap_or_else(|error| stream.fail(error));
+            Ok(false) => {}
+            Err(error) => {
+                batch.transfers.truncate(earlier);
+                stream.fail(error);
             }
+        }
+    }
+    copy(&batch.transfers, &held);
+    for (stream, reader) in held.iter_mut().map_while(Option::as_mut) {
+        if stream.error.get().is_none()
+            && let Some(reader) = &mut **reader
+            && let Err(error) = reader.deliver()
+        {
+            stream.fail(error);
         }
     }
 }
@@ -215,14 +194,14 @@ impl Stream {
     }
 }
 
-/// Fails the streams whose transfers come to nothing.
+/// Makes the copies, and fails each stream whose copy failed or whose source was revoked.
 fn copy(batch: &[Transfer], held: &Held) {
     let is_permitted = |transfer: &Transfer| {
         let reader = held[transfer.tag].as_ref().and_then(|it| it.1.as_ref());
         reader.is_some_and(|reader| !reader.pipe.is_revoked())
     };
     for group in batch.chunk_by(|a, b| Arc::ptr_eq(a.mapping.stager(), b.mapping.stager())) {
-        // SAFETY: the held streams' guards cover the destinations, and each transfer suits the
+        // SAFETY: the held streams' write guards cover the destinations, and each transfer suits the
         // stager of its mapping.
         let outcome = unsafe { group[0].mapping.stager().copy_across(group, &is_permitted) };
         for transfer in group

@@ -1,4 +1,4 @@
-//! Streams that the workers read and write. The caller's thread only passes notes to them.
+//! Streams that the workers read and write. The host's thread only exchanges queue entries with them.
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::os::fd::AsRawFd;
@@ -9,13 +9,14 @@ use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::Pipe;
 use super::armed_flag::ArmedFlag;
-use super::pool::{Job, Pool, Registration};
+use super::pool::{Job, Pool};
 use super::reader::{ReadEvent, Reader};
 use super::writer::Writer;
 use crate::error::{Error, Result};
 use crate::protocol::frame::Frame;
 use crate::protocol::{Buffer, Chunk, PATH_CHUNKS, PathId, Sender, Transmit};
 use crate::sys::epoll::{READABLE, WRITABLE};
+use crate::transport::poller::Registration;
 use crate::transport::{AckProgress, Receiver, RecvPath, SendPath};
 
 pub struct BulkSend {
@@ -35,17 +36,17 @@ trait Work: Send + Sized + 'static {
     fn run(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()>;
 }
 
-struct Stream<F> {
+struct Stream<W> {
     /// A worker holds the lock for as long as it touches the host's memory.
-    work: Mutex<Option<(Arc<Pipe>, F)>>,
-    registration: Registration,
-    /// Of a sending stream.
+    work: Mutex<Option<(Arc<Pipe>, W)>>,
+    registration: Registration<dyn Job>,
+    /// Only a sending stream uses this flag.
     armed_flag: ArmedFlag,
     error: OnceLock<Error>,
 }
 
-/// Takes the stream from the workers when it is dropped.
-struct FenceOnDrop<F>(Arc<Stream<F>>);
+/// Dropping this handle is the fence: it waits for the worker that is serving the stream.
+struct FenceOnDrop<W>(Arc<Stream<W>>);
 
 struct SendWork {
     transmits: Consumer<QueuedChunk>,
@@ -57,19 +58,19 @@ struct RecvWork {
     completions: Producer<Completion>,
 }
 
-/// What a worker needs of a transmit. The rings of notes are most of an idle stream's memory.
+/// A compact [`Transmit`], because the queues are most of an idle stream's memory.
 struct QueuedChunk {
     chunk: Chunk,
     address: u64,
-    /// Set if the bytes are on a GPU.
+    /// The source's region, if the source is on a GPU.
     region: Option<NonZeroUsize>,
 }
 
-/// What the receiver needs of a chunk.
+/// A compact report of a chunk whose bytes are in place.
 struct Completion {
     slot: u64,
     len: u32,
-    /// One more than its message's length, if it is the last.
+    /// The message's length plus one, if the chunk ends the message.
     past_total: Option<NonZeroU32>,
 }
 
@@ -174,7 +175,7 @@ impl Work for SendWork {
 }
 
 impl BulkRecv {
-    /// The reader must be that pipe's, and one that stages.
+    /// `reader` must have been made for `pipe`, with `stages` set.
     pub fn new(pipe: Pipe, reader: Reader, pool: &Pool) -> Result<Self> {
         let (completions, consumer) = RingBuffer::new(PATH_CHUNKS);
         let work = RecvWork {
@@ -190,7 +191,7 @@ impl BulkRecv {
 
 impl RecvPath for BulkRecv {
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
-        // Read first, so that all that arrived before a failure is reported before it.
+        // The error is read first, so that every chunk from before a failure is reported.
         let health = self.stream.0.health();
         while let Ok(chunk) = self.completions.pop() {
             let total = chunk.past_total.map(|past| past.get() - 1);
@@ -224,27 +225,27 @@ impl Work for RecvWork {
                 .map_err(|_| Error::violation("too many chunks at once")),
             ReadEvent::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
         })?;
-        match open {
-            true => stream.registration.arm(pipe.interest(READABLE)),
-            false => Err(super::ended()),
+        if !open {
+            return Err(super::ended());
         }
+        stream.registration.arm(pipe.interest(READABLE))
     }
 }
 
-impl<F> Stream<F> {
+impl<W> Stream<W> {
     fn health(&self) -> Result<()> {
         self.error.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// A worker may be waiting for a GPU, and the background must not wait with it.
-    fn try_with(&self, call: impl FnOnce(&mut F)) {
+    /// Does nothing while a worker has the stream, since that worker may be waiting for a GPU.
+    fn try_with(&self, call: impl FnOnce(&mut W)) {
         if let Some(Some((_, work))) = self.work.try_lock().as_deref_mut() {
             call(work);
         }
     }
 }
 
-impl<F: Work> Job for Stream<F> {
+impl<W: Work> Job for Stream<W> {
     fn serve(&self) {
         if let Some((pipe, work)) = &mut *self.work.lock()
             && let Err(error) = work.run(pipe, self)
@@ -258,27 +259,24 @@ impl<F: Work> Job for Stream<F> {
     }
 }
 
-impl<F: Work> FenceOnDrop<F> {
-    fn new(pipe: Arc<Pipe>, work: F, pool: &Pool, interest: u32) -> Result<Self> {
+impl<W: Work> FenceOnDrop<W> {
+    fn new(pipe: Arc<Pipe>, work: W, pool: &Pool, interest: u32) -> Result<Self> {
         let this = Self(Arc::new(Stream {
-            registration: pool.registration(pipe.as_raw_fd())?,
+            registration: pool.poller()?.registration(pipe.as_raw_fd()),
             work: Mutex::new(Some((pipe, work))),
             armed_flag: ArmedFlag::default(),
             error: OnceLock::new(),
         }));
         let job = Arc::downgrade(&this.0);
-        this.0
-            .registration
-            .take(job, interest)
-            .map_err(|cause| Error::os("hand a stream to the workers", cause))?;
+        this.0.registration.add(job, interest)?;
         Ok(this)
     }
 }
 
-impl<F> Drop for FenceOnDrop<F> {
+impl<W> Drop for FenceOnDrop<W> {
     fn drop(&mut self) {
         let mut work = self.0.work.lock();
-        self.0.registration.leave();
+        self.0.registration.remove();
         *work = None;
     }
 }

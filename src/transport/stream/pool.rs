@@ -1,55 +1,36 @@
-//! The workers of a process. They share one epoll, so whichever is free serves the next stream.
+//! The stream workers of a process. They share one poller, so any free worker serves any stream.
 
-use std::collections::HashMap;
-use std::io;
-use std::os::fd::RawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Weak, mpsc};
-use std::thread::JoinHandle;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 
 use super::Quota;
 use crate::error::{Error, Result};
+use crate::runtime::catch_panic;
 use crate::settings::Settings;
-use crate::sys::epoll::{self, Epoll};
 use crate::sys::process;
 use crate::sys::thread::spare_cores;
+use crate::transport::poller::{Poller, PollerThreads};
 
 const MAX_WORKERS: usize = 8;
-/// With two ranks on 16 cores, more than these crowd out the progress threads.
+/// With two ranks on 16 cores, more workers than this crowd out the progress threads.
 const DEFAULT_WORKERS: usize = 6;
 
-/// The threads start with the first stream, as many as can.
+/// The workers start with the first bulk stream. The pool makes do with as many as can start.
 pub struct Pool {
     size: usize,
-    running: Mutex<Option<Running>>,
+    running: Mutex<Option<PollerThreads<dyn Job>>>,
     has_lacked_workers: AtomicBool,
-    /// Bounds the streams that the workers are there to serve.
+    /// Limits the number of bulk streams.
     pub quota: Quota,
 }
 
-type Running = (Arc<Poller>, Vec<JoinHandle<()>>);
-
-/// A stream as the workers see it.
+/// A stream, as the workers see it.
 pub(super) trait Job: Send + Sync {
     /// Called once each time that the stream is armed and ready.
     fn serve(&self);
     fn fail(&self, error: Error);
-}
-
-struct Poller {
-    epoll: Epoll,
-    jobs: RwLock<HashMap<u64, Weak<dyn Job>>>,
-    next_token: AtomicU64,
-}
-
-/// A stream's place in the pool.
-pub(super) struct Registration {
-    poller: Arc<Poller>,
-    fd: RawFd,
-    token: u64,
 }
 
 impl Pool {
@@ -67,49 +48,36 @@ impl Pool {
         self.size
     }
 
-    pub(super) fn registration(&self, fd: RawFd) -> Result<Registration> {
-        let poller = self.poller()?;
-        Ok(Registration {
-            token: poller.next_token.fetch_add(1, Ordering::Relaxed),
-            poller,
-            fd,
-        })
-    }
-
-    /// Starts the workers unless they run. Fails only if there is none.
+    /// Starts the workers unless they run. Fails only if no worker can start.
     pub fn start(&self) -> Result<()> {
         self.poller().map(drop)
     }
 
-    fn poller(&self) -> Result<Arc<Poller>> {
+    pub(super) fn poller(&self) -> Result<Arc<Poller<dyn Job>>> {
         let mut running = self.running.lock();
-        if let Some((poller, _)) = &*running {
-            return Ok(poller.clone());
+        if let Some(running) = &*running {
+            return Ok(running.poller.clone());
         }
         let started = self.start_workers();
         let started = started.inspect_err(|error| self.warn_of_shortage(0, error))?;
-        Ok(running.insert(started).0.clone())
+        Ok(running.insert(started).poller.clone())
     }
 
-    fn start_workers(&self) -> Result<Running> {
-        let poller = Arc::new(Poller {
-            epoll: Epoll::new().map_err(|cause| Error::os("create an epoll instance", cause))?,
-            jobs: RwLock::default(),
-            next_token: AtomicU64::new(0),
-        });
+    fn start_workers(&self) -> Result<PollerThreads<dyn Job>> {
+        let poller = Poller::new()?;
         let mut workers = Vec::new();
-        // Even where the caller does all other copying, it cannot stage GPU memory.
+        // A pool of size zero still needs one worker, since a data call may not wait for a GPU.
         for index in 0..self.size.max(1) {
             let (poller, (keep, is_kept)) = (poller.clone(), mpsc::channel());
             let work = move || {
                 if is_kept.recv().is_ok() {
-                    poller.work();
+                    while poller.wait::<1>(None, serve) {}
                 }
             };
             match process::spawn(format!("braid-tcp-{index}"), work) {
                 Ok(thread) => workers.push((keep, thread)),
                 Err(error) if workers.is_empty() => return Err(error),
-                // The job needs threads of its own, so half of the last ones are given back.
+                // The application needs threads too, so half of the workers exit again.
                 Err(error) => {
                     workers.truncate(index.div_ceil(2));
                     self.warn_of_shortage(workers.len(), &error);
@@ -122,7 +90,7 @@ impl Pool {
             let _ = keep.send(());
             threads.push(thread);
         }
-        Ok((poller, threads))
+        Ok(PollerThreads { poller, threads })
     }
 
     fn warn_of_shortage(&self, workers: usize, cause: &Error) {
@@ -135,55 +103,8 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
-    fn drop(&mut self) {
-        if let Some((poller, workers)) = self.running.get_mut().take() {
-            poller.epoll.ring();
-            for worker in workers {
-                let _ = worker.join();
-            }
-        }
-    }
-}
-
-impl Registration {
-    pub fn take(&self, job: Weak<dyn Job>, interest: u32) -> io::Result<()> {
-        self.poller.jobs.write().insert(self.token, job);
-        self.poller
-            .epoll
-            .add(self.fd, interest | epoll::ONCE, self.token)
-    }
-
-    pub fn arm(&self, interest: u32) -> Result<()> {
-        let armed = self
-            .poller
-            .epoll
-            .rearm(self.fd, interest | epoll::ONCE, self.token);
-        armed.map_err(|cause| Error::os("hand a stream to the workers", cause))
-    }
-
-    /// Must come before the socket is closed, and no `arm` after it.
-    pub fn leave(&self) {
-        self.poller.epoll.remove(self.fd);
-        self.poller.jobs.write().remove(&self.token);
-    }
-}
-
-impl Poller {
-    fn work(&self) {
-        loop {
-            let Some(token) = self.epoll.wait::<1>(None).next() else {
-                continue;
-            };
-            if token == epoll::DOORBELL {
-                return;
-            }
-            let job = self.jobs.read().get(&token).and_then(Weak::upgrade);
-            if let Some(job) = job
-                && catch_unwind(AssertUnwindSafe(|| job.serve())).is_err()
-            {
-                job.fail(Error::local("a TCP worker panicked; please report this"));
-            }
-        }
+fn serve(job: Arc<dyn Job>) {
+    if let Err(error) = catch_panic("serving a stream", || job.serve()) {
+        job.fail(error);
     }
 }
