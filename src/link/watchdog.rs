@@ -1,5 +1,5 @@
-//! Looks after the links that have anything under way, whether or not the host calls them, and has
-//! those that have long had nothing give their memory back. It sleeps while neither is due.
+//! Inspects the links that have work under way, whether or not the host calls them, and trims the
+//! buffers of links that have long been idle. The watchdog sleeps while neither is due.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
@@ -20,13 +20,13 @@ use crate::sync::{AtomicBool, AtomicU64};
 const TICKS_PER_TIMEOUT: u32 = 10;
 const TICKS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(2)..=Duration::from_millis(50);
-/// So that steady traffic does not have to wake it again and again.
+/// The watchdog ticks for this long after the last work, so that steady traffic need not wake it.
 const LINGER: Duration = Duration::from_millis(500);
-/// Taking the pages again costs a link about a millisecond, which is nothing after this pause.
+/// Faulting trimmed pages in again costs a link about a millisecond, which is nothing after this pause.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
-/// The sweeps since its last inspection at which a link is asked to shed. The receiver gives
-/// credit, the sender then reads it, and only then is the receiver's own ring empty.
-const SHEDDING_SWEEPS: std::ops::RangeInclusive<u8> = 2..=5;
+/// The sweeps since its last inspection at which a link is trimmed. Several are needed: the
+/// receiver gives credit, the sender then reads it, and only then is the receiver's ring empty.
+const TRIMMING_SWEEPS: std::ops::RangeInclusive<u8> = 2..=5;
 /// A link is inspected after one panic, so that it can end its paths, but not after a second.
 const MAX_PANICS: u8 = 2;
 const LINKS_IN_BLOCK: usize = u64::BITS as usize;
@@ -35,24 +35,24 @@ pub trait Watched: Send + Sync {
     /// Calls [`WatchdogHandle::rest`] if nothing is under way.
     fn inspect(self: Arc<Self>);
 
-    /// Gives back the pages of its empty buffers. False if a later call might give back more.
+    /// Gives back the pages of empty buffers. Returns false if a later call might give back more.
     fn trim(self: Arc<Self>) -> bool;
 
     /// Fails the link, because a call of the watchdog has panicked.
     fn fail(self: Arc<Self>, error: Error);
 
-    /// `None` once it is closed.
+    /// Returns `None` once the link is closed.
     fn snapshot(self: Arc<Self>) -> Option<LinkSnapshot>;
 }
 
 pub struct Watchdog(Arc<Shared>);
 
-/// A link's way to call the watchdog, with no lock and no allocation. It is used under the link's
-/// own lock.
+/// A link's way to call the watchdog, with no lock and no allocation. The link uses the handle
+/// under its own lock.
 pub struct WatchdogHandle {
     flags: Arc<Flags>,
     bit: u64,
-    place: usize,
+    index: usize,
     shared: Arc<Shared>,
 }
 
@@ -72,12 +72,12 @@ struct Table {
 
 struct Entry {
     link: Weak<dyn Watched>,
-    /// Since its last inspection, while it may have memory to give back.
+    /// The sweeps since the last inspection. `None` once the link has nothing left to trim.
     sweeps: Option<u8>,
     panics: u8,
 }
 
-/// A bit for each link of a block, so that idle links cost a look next to nothing.
+/// A bit for each link of a block, so that idle links cost a tick almost nothing.
 #[derive(Default)]
 struct Flags {
     active: AtomicU64,
@@ -87,7 +87,7 @@ struct Flags {
 impl Watchdog {
     pub fn start(base: &Context) -> Result<Self> {
         let runtime = &base.runtime;
-        let (doorbell, rings) =
+        let (doorbell, listener) =
             Doorbell::new(runtime).map_err(|cause| Error::os("create an eventfd", cause))?;
         let shared = Arc::new(Shared {
             table: Mutex::default(),
@@ -97,7 +97,7 @@ impl Watchdog {
         });
         let tick = base.settings.probe_timeout() / TICKS_PER_TIMEOUT;
         let tick = tick.clamp(*TICKS.start(), *TICKS.end());
-        let run = shared.clone().run(runtime.clone(), tick, rings);
+        let run = shared.clone().run(runtime.clone(), tick, listener);
         (runtime.spawn_guarded("restarting the watchdog", run, log_panic)).detach();
         let sweep = shared.clone().keep_sweeping(runtime.clone());
         (runtime.spawn_guarded("trimming idle links", sweep, log_panic)).detach();
@@ -106,16 +106,16 @@ impl Watchdog {
 
     pub fn watch(&self, link: Weak<dyn Watched>) -> WatchdogHandle {
         let mut table = self.0.table.lock();
-        let place = table.vacancy();
-        table.entries[place] = Some(Entry {
+        let index = table.vacancy();
+        table.entries[index] = Some(Entry {
             link,
             sweeps: None,
             panics: 0,
         });
         WatchdogHandle {
-            flags: table.blocks[place / LINKS_IN_BLOCK].clone(),
-            bit: 1 << (place % LINKS_IN_BLOCK),
-            place,
+            flags: table.blocks[index / LINKS_IN_BLOCK].clone(),
+            bit: 1 << (index % LINKS_IN_BLOCK),
+            index,
             shared: self.0.clone(),
         }
     }
@@ -152,8 +152,8 @@ impl Drop for WatchdogHandle {
     fn drop(&mut self) {
         self.rest();
         let mut table = self.shared.table.lock();
-        table.entries[self.place] = None;
-        table.vacant.push(self.place);
+        table.entries[self.index] = None;
+        table.vacant.push(self.index);
     }
 }
 
@@ -174,10 +174,10 @@ impl Flags {
 }
 
 impl Shared {
-    async fn run(self: Arc<Self>, runtime: Handle, tick: Duration, mut rings: DoorbellListener) {
+    async fn run(self: Arc<Self>, runtime: Handle, tick: Duration, mut listener: DoorbellListener) {
         loop {
             // Links keep their flags, so a new loop misses none of them.
-            let inspecting = self.keep_inspecting(&runtime, tick, &mut rings);
+            let inspecting = self.keep_inspecting(&runtime, tick, &mut listener);
             if let Err(error) = catch_panic_async("watching links", inspecting).await {
                 log_panic(error);
             }
@@ -189,13 +189,13 @@ impl Shared {
         &self,
         runtime: &Handle,
         tick: Duration,
-        rings: &mut DoorbellListener,
+        listener: &mut DoorbellListener,
     ) {
         let active = |flags: &Flags| flags.active.load(SeqCst);
         let urgent = |flags: &Flags| flags.urgent.swap(0, SeqCst);
         loop {
             if self.table.lock().may_sleep(&self.is_awake) {
-                rings.next().await;
+                listener.next().await;
             }
             self.is_awake.store(true, SeqCst);
             let mut last_work = Instant::now();
@@ -204,7 +204,7 @@ impl Shared {
                 while {
                     self.inspect(urgent).await;
                     Instant::now() < next_tick
-                        && runtime.before(next_tick, rings.next()).await.is_some()
+                        && runtime.before(next_tick, listener.next()).await.is_some()
                 } {}
                 if self.inspect(active).await {
                     last_work = Instant::now();
@@ -213,11 +213,11 @@ impl Shared {
         }
     }
 
-    /// Returns whether there was any link among those.
+    /// Inspects the links whose bit is set in `chosen`. Returns whether there were any.
     async fn inspect(&self, chosen: impl Fn(&Flags) -> u64) -> bool {
         let links = self.table.lock().take_flagged(chosen);
-        for (place, link) in &links {
-            self.call(*place, link, "inspecting a link", Watched::inspect);
+        for (index, link) in &links {
+            self.call(*index, link, "inspecting a link", Watched::inspect);
             future::yield_now().await;
         }
         if !links.is_empty() {
@@ -229,7 +229,7 @@ impl Shared {
     /// Calls a link, and fails that link alone if the call panics.
     fn call<T>(
         &self,
-        place: usize,
+        index: usize,
         link: &Weak<dyn Watched>,
         doing: &str,
         call: impl FnOnce(Arc<dyn Watched>) -> T,
@@ -239,7 +239,7 @@ impl Shared {
             Ok(outcome) => return Some(outcome),
             Err(error) => error,
         };
-        if let Some(entry) = &mut self.table.lock().entries[place]
+        if let Some(entry) = &mut self.table.lock().entries[index]
             && entry.link.ptr_eq(link)
         {
             entry.panics = entry.panics.saturating_add(1);
@@ -257,9 +257,9 @@ impl Shared {
             }
             runtime.sleep(SWEEP_INTERVAL).await;
             let due = self.table.lock().sweep();
-            for (place, link) in due {
-                if self.call(place, &link, "trimming a link", Watched::trim) == Some(true) {
-                    self.table.lock().mark_trimmed(place);
+            for (index, link) in due {
+                if self.call(index, &link, "trimming a link", Watched::trim) == Some(true) {
+                    self.table.lock().mark_trimmed(index);
                 }
                 future::yield_now().await;
             }
@@ -283,18 +283,18 @@ impl Table {
         })
     }
 
-    /// Returns the links whose bit is set in `chosen`, with their places.
+    /// Returns the links whose bit is set in `chosen`, with their indices.
     fn take_flagged(&mut self, chosen: impl Fn(&Flags) -> u64) -> Vec<(usize, Weak<dyn Watched>)> {
         let mut links = Vec::new();
         for (block, flags) in self.blocks.iter().enumerate() {
             let mut bits = chosen(flags);
             while bits != 0 {
                 let bit = bits.trailing_zeros() as usize;
-                let place = block * LINKS_IN_BLOCK + bit;
-                match &mut self.entries[place] {
+                let index = block * LINKS_IN_BLOCK + bit;
+                match &mut self.entries[index] {
                     Some(entry) if entry.panics < MAX_PANICS => {
                         entry.sweeps = Some(0);
-                        links.push((place, entry.link.clone()));
+                        links.push((index, entry.link.clone()));
                     }
                     Some(_) => flags.clear(1 << bit),
                     None => {}
@@ -309,13 +309,13 @@ impl Table {
         self.entries.iter().flatten().any(|it| it.sweeps.is_some())
     }
 
-    /// Returns the links that are to shed, with their places.
+    /// Returns the links that are due for trimming, with their indices.
     fn sweep(&mut self) -> Vec<(usize, Weak<dyn Watched>)> {
-        let age = |(place, entry): (usize, &mut Option<Entry>)| {
+        let age = |(index, entry): (usize, &mut Option<Entry>)| {
             let entry = entry.as_mut()?;
             let sweeps = entry.sweeps? + 1;
-            entry.sweeps = Some(sweeps).filter(|sweeps| sweeps < SHEDDING_SWEEPS.end());
-            (SHEDDING_SWEEPS.contains(&sweeps)).then(|| (place, entry.link.clone()))
+            entry.sweeps = Some(sweeps).filter(|sweeps| sweeps < TRIMMING_SWEEPS.end());
+            (TRIMMING_SWEEPS.contains(&sweeps)).then(|| (index, entry.link.clone()))
         };
         self.entries
             .iter_mut()
@@ -324,9 +324,9 @@ impl Table {
             .collect()
     }
 
-    /// Unless it has worked again since the sweep began.
-    fn mark_trimmed(&mut self, place: usize) {
-        if let Some(entry) = &mut self.entries[place] {
+    /// Ends the link's trimming, unless the link has worked again since the sweep began.
+    fn mark_trimmed(&mut self, index: usize) {
+        if let Some(entry) = &mut self.entries[index] {
             entry.sweeps.take_if(|sweeps| *sweeps > 0);
         }
     }

@@ -11,7 +11,7 @@ use crate::sys::epoll::{EventFd, READABLE};
 pub struct Doorbell(Arc<EventFd>);
 
 pub struct DoorbellListener {
-    // Before the descriptor, so that it is dropped first.
+    // First, so that the watch ends before the descriptor is closed.
     _watch: Watch,
     edges: Edges,
     doorbell: Doorbell,
@@ -21,12 +21,12 @@ impl Doorbell {
     pub fn new(runtime: &Handle) -> io::Result<(Self, DoorbellListener)> {
         let doorbell = Self(Arc::new(EventFd::new()?));
         let (_watch, edges) = runtime.watch(doorbell.0.as_raw_fd(), READABLE)?;
-        let rings = DoorbellListener {
+        let listener = DoorbellListener {
             _watch,
             edges,
             doorbell: doorbell.clone(),
         };
-        Ok((doorbell, rings))
+        Ok((doorbell, listener))
     }
 
     pub fn ring(&self) {

@@ -1,6 +1,6 @@
-//! The background of a process: one thread runs set-up and watches every peer, as async tasks.
+//! The events thread of a process, which runs set-up and watches every peer, as async tasks.
 //!
-//! It stands on our own epoll, not on a ready runtime, so that a forked child can close every
+//! The reactor is Braid's own, and not a ready-made runtime's, so that a forked child can close every
 //! descriptor and the last `finalize` can join every thread.
 
 mod doorbell;
@@ -41,7 +41,7 @@ thread_local! {
     static IS_EVENTS_THREAD: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Dropping it cancels every task and joins the threads.
+/// Dropping the runtime cancels every task and joins the threads, except any whose call hangs.
 pub struct Runtime {
     handle: Handle,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
@@ -63,14 +63,14 @@ struct Reactor {
     offload: offload::Offload,
 }
 
-/// Watches a descriptor, and must be dropped before that is closed.
+/// Watches a descriptor, and must be dropped before the descriptor is closed.
 pub struct Watch {
     reactor: Arc<Reactor>,
     fd: RawFd,
     token: u64,
 }
 
-/// The edges of a watched descriptor.
+/// The edge-triggered events of a watched descriptor.
 pub struct Edges(mpsc::Receiver<()>);
 
 pub struct Race<T> {
@@ -190,7 +190,7 @@ impl Drop for Watch {
 }
 
 impl Edges {
-    /// Waits for the next edge. False once the watch is gone.
+    /// Waits for the next edge. Returns false once the watch is gone.
     pub async fn next(&mut self) -> bool {
         self.0.next().await.is_some()
     }
@@ -204,7 +204,7 @@ impl<T> Race<T> {
     }
 }
 
-/// Waits until `look` finds something. It is called again whenever the event is notified.
+/// Waits until `look` finds something. `look` runs again whenever the event is notified.
 pub async fn until<T>(event: &Event, mut look: impl FnMut() -> Option<T>) -> T {
     loop {
         let notified = event.listen();

@@ -9,7 +9,7 @@ use crate::sys::fork::CloseOnFork;
 use crate::sys::socket::{ConnectTarget, Received, Socket};
 
 pub struct Stream {
-    // Before the socket, so that it is dropped first.
+    // First, so that the watch ends before the socket is closed.
     _watch: Watch,
     edges: Edges,
     socket: Socket,

@@ -16,7 +16,7 @@ use super::{Countdown, Handle, IS_EVENTS_THREAD};
 pub(super) struct Timers(Mutex<BTreeMap<(Instant, u64), Waker>>);
 
 impl Timers {
-    /// Returns the time until the next one.
+    /// Wakes the timers that are due, and returns the time until the next.
     pub fn fire_due(&self) -> Option<Duration> {
         let now = Instant::now();
         let mut timers = self.0.lock();
@@ -63,7 +63,7 @@ impl Handle {
         self.sleep_until(Instant::now() + time).await;
     }
 
-    /// `None` if the deadline comes first.
+    /// Awaits the future. Returns `None` if the deadline comes first.
     pub async fn before<T>(&self, deadline: Instant, future: impl Future<Output = T>) -> Option<T> {
         let expiry = async {
             self.sleep_until(deadline).await;
@@ -93,8 +93,8 @@ impl Handle {
         }
     }
 
-    /// Pauses before retry number `retry`, longer each time as NCCL does. False, at once, if the
-    /// deadline would pass: the caller then still has the real cause to report.
+    /// Pauses before retry number `retry`, longer each time as NCCL does. Returns false at once if
+    /// the deadline would pass, so that the caller still has the real cause to report.
     pub async fn back_off(&self, retry: u32, step_ms: u32, deadline: Instant) -> bool {
         let pause = Duration::from_millis(u64::from(retry) * u64::from(step_ms));
         let in_time = pause < deadline.saturating_duration_since(Instant::now());

@@ -18,7 +18,7 @@ pub struct Imports {
 
 /// One link's use of a mapping, which other links may share. Dropping it may block.
 pub struct Import {
-    // First, so that a mapping with no other user is closed before that is reported.
+    // First, so that a mapping with no other user is closed before `on_release` is called.
     pub(super) mapping: Arc<Mapping>,
     _on_release: OnDrop,
 }
@@ -26,7 +26,7 @@ pub struct Import {
 struct OnDrop(Box<dyn Fn() + Send + Sync>);
 
 impl Import {
-    /// `on_release` is called once the link has let go of the mapping, and no copy of its reads it.
+    /// `on_release` is called once the link has let go of the mapping, and none of its copies reads it.
     pub fn new(mapping: Arc<Mapping>, on_release: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self {
             mapping,
@@ -42,7 +42,7 @@ impl Drop for OnDrop {
 }
 
 impl Imports {
-    /// Returns the mapping that had that id. As with all that this hands back, dropping it may block.
+    /// Returns the import that had that id before.
     pub fn insert(&self, id: ExportId, import: Arc<Import>) -> Option<Arc<Import>> {
         self.mappings.write().insert(id, import)
     }
@@ -68,7 +68,7 @@ impl Imports {
         self.bytes_copied.fetch_add(bytes.into(), Ordering::Relaxed);
     }
 
-    /// The mapping that holds those bytes of the sender's, and our address for them.
+    /// Finds the import that holds the sender's `len` bytes at `address`, and their local address.
     pub(super) fn locate(
         &self,
         id: ExportId,
@@ -76,7 +76,7 @@ impl Imports {
         len: u32,
     ) -> Result<(Arc<Import>, u64)> {
         let mappings = self.mappings.read();
-        // The word that takes a buffer back may overtake the end of the stream.
+        // The control message that revokes a buffer may overtake the end of the stream.
         let import = mappings.get(&id).ok_or_else(Error::source_revoked)?;
         let outside = || Error::violation("a chunk that lies outside its export");
         let from = import.mapping.locate(address, len).ok_or_else(outside)?;

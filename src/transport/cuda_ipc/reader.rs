@@ -1,4 +1,4 @@
-//! One link's stream of addresses: turns its frames into transfers, and reports those when done.
+//! Reads one link's stream of addresses, turns its frames into transfers, and reports them as done.
 
 use std::sync::Arc;
 
@@ -13,13 +13,13 @@ use crate::sys::socket::Received;
 use crate::sys::staging::{MAX_TRANSFERS, Transfer};
 use crate::transport::stream::{Pipe, Targets, WriteGuard, broken, ended};
 
-/// For a chunk that must pass through the host.
+/// The size of the bounce buffer for a chunk that must pass through host memory.
 const RELAY_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Batch {
     pub transfers: Vec<Transfer>,
-    /// Of every chunk that was looked at, so that no transfer is the last to hold its mapping.
+    /// The import of every chunk that was read, so that no transfer is the last to hold a mapping.
     pub mappings: Vec<Arc<Import>>,
 }
 
@@ -53,8 +53,8 @@ impl ChunkReader {
         }
     }
 
-    /// Adds what has come to a batch that is not full, each under `tag`. Returns whether anything
-    /// had; if so, [`ChunkReader::deliver`] must follow the batch.
+    /// Adds the chunks that have come to a batch that is not full, each under `tag`. If any bytes
+    /// came, returns true, and [`ChunkReader::deliver`] must then follow the batch.
     pub fn collect(&mut self, batch: &mut Batch, tag: usize) -> Result<bool> {
         let room = self.inbox[..MAX_TRANSFERS - batch.transfers.len()].as_flattened_mut();
         let received = self.pipe.receive(&mut room[self.buffered..]);
@@ -81,7 +81,7 @@ impl ChunkReader {
                 tag,
                 is_revoked: false.into(),
             };
-            // SAFETY: the guard keeps the buffer's request in flight.
+            // SAFETY: the write guard keeps the buffer's request in flight.
             let stager = unsafe { Region::of(&guard.place) }.and_then(Region::stager);
             match stager.is_some_and(|stager| transfer.can_copy_directly(stager)) {
                 true => batch.transfers.push(transfer),
@@ -111,12 +111,12 @@ impl ChunkReader {
         self.relay.resize(RELAY_BYTES, 0);
         for offset in (0..len).step_by(RELAY_BYTES) {
             let bytes = &mut self.relay[..RELAY_BYTES.min(len - offset)];
-            // SAFETY: the source was located.
+            // SAFETY: `Imports::locate` has checked that the source lies within the mapping.
             unsafe { transfer.mapping.read(transfer.from + offset as u64, bytes) }?;
             if self.pipe.is_revoked() {
                 return Err(Error::source_revoked());
             }
-            // SAFETY: a guard covers the place.
+            // SAFETY: the caller holds the place's write guard, and this part is within the place.
             unsafe { memory::write_buffer(place, offset, bytes) }?;
         }
         Ok(())

@@ -1,5 +1,5 @@
 //! Streams between two processes on one machine: a ring each way, in memory that the sender passes
-//! over a Unix socket. That socket then only wakes whoever wants_wakeup, and tells when the peer is gone.
+//! over a Unix socket. That socket then only wakes a sleeping end, and shows when the peer is gone.
 
 mod pull;
 mod ring;
@@ -32,17 +32,19 @@ const DATA_RING_BYTES: usize = 512 << 10;
 /// The protocol bounds the replies that can be unread to less than this.
 const REPLY_RING_BYTES: usize = 64 << 10;
 const IDLE_RING_BYTES: usize = 4096;
-/// Waking a thread costs more than this, and the next slice is usually nearer.
+/// How long a worker polls before it sleeps. A wake-up costs more, and the next slice usually
+/// comes sooner.
 const SPIN: Duration = Duration::from_micros(30);
 
 #[repr(C)]
 struct Header {
     forward: [Cursor; 2],
     back: [Cursor; 2],
+    /// The address and the value of the sender's [`RevocationWord`].
     revocation_word: [AtomicU64; 2],
-    /// Set by the receiver before it welcomes the stream.
+    /// Set by the receiver before it accepts the stream.
     can_pull: AtomicU64,
-    /// Set by the sender when it takes its buffers back.
+    /// Set by the sender when it revokes its buffers.
     is_revoked: AtomicU64,
 }
 
@@ -53,12 +55,13 @@ pub struct Channel {
     incoming: End,
     /// The socket has been seen to end.
     has_ended: AtomicBool,
+    /// Only the sender has one.
     revocation_word: Option<RevocationWord>,
-    /// At the receiver, if it can read the sender's memory.
+    /// Only a receiver that can read the sender's memory has a source.
     pub source: Option<Source>,
-    /// Where each lies in the memory, the sender's first.
+    /// Where each ring lies in the memory, the sender's first.
     rings: [Range<usize>; 2],
-    // After the rings, which lie in it.
+    // Last, so that the memory outlives the ends that point into it.
     memory: SharedMemory,
 }
 
@@ -74,7 +77,7 @@ pub fn striping() -> Striping {
 }
 
 impl Channel {
-    /// At the sender. Returns the descriptor to pass too.
+    /// Makes the sender's side. Also returns the descriptor that the receiver needs.
     pub fn create(is_control: bool) -> Result<(Self, CloseOnFork<OwnedFd>)> {
         let created = SharedMemory::create(Self::bytes(is_control));
         let (memory, fd) = created.map_err(|cause| Error::os("create shared memory", cause))?;
@@ -92,7 +95,7 @@ impl Channel {
         Ok((this, fd))
     }
 
-    /// At the receiver.
+    /// Makes the receiver's side.
     pub fn open(fd: &OwnedFd, is_control: bool, socket: &Socket) -> Result<Self> {
         let mapped = SharedMemory::map(fd, Self::bytes(is_control));
         let memory = mapped.map_err(|cause| Error::os("map the peer's shared memory", cause))?;
@@ -120,7 +123,7 @@ impl Channel {
         self.header().can_pull.store(0, Release);
     }
 
-    /// Until then, all that was read from the sender's buffers is good.
+    /// While this returns false, everything read from the sender's buffers so far is valid.
     pub fn is_revoked(&self) -> bool {
         self.header().is_revoked.load(SeqCst) != 0
     }
@@ -131,7 +134,7 @@ impl Channel {
         if self.has_ended.load(Relaxed) {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the outgoing end only reads the parts, which the caller may read.
         unsafe { self.outgoing.transfer(parts, || wake(socket)) }
     }
 
@@ -139,18 +142,17 @@ impl Channel {
     /// The caller may write every part.
     pub unsafe fn receive(&self, parts: &[libc::iovec], socket: &Socket) -> io::Result<Received> {
         let has_ended = self.has_ended.load(Acquire);
-        // SAFETY: the caller's promise.
-        Ok(
-            match unsafe { self.incoming.transfer(parts, || wake(socket)) }? {
-                0 if has_ended => Received::End,
-                0 => Received::Nothing,
-                count => Received::Bytes(count),
-            },
-        )
+        // SAFETY: the incoming end only writes the parts, which the caller may write.
+        let count = unsafe { self.incoming.transfer(parts, || wake(socket)) }?;
+        Ok(match count {
+            0 if has_ended => Received::End,
+            0 => Received::Nothing,
+            count => Received::Bytes(count),
+        })
     }
 
-    /// Returns whether the socket will become readable once there is something to do. Otherwise
-    /// there is something now.
+    /// Returns true if the socket will become readable once the ring is ready, and false if the
+    /// ring is ready now.
     pub fn request_wakeup(&self, to_send: bool, spins: bool, socket: &Socket) -> bool {
         let end = if to_send {
             &self.outgoing
@@ -184,10 +186,10 @@ impl Channel {
         }
     }
 
-    /// Takes what woke us off the socket. False once the peer is gone.
+    /// Reads the wake-up bytes from the socket. Returns false once the peer is gone.
     fn drain_wakeups(&self, socket: &Socket) -> bool {
         let mut scratch = [0; 64];
-        // A peer that never stops ringing must not keep us here.
+        // A peer that never stops sending wake-ups must not keep this thread here.
         for _ in 0..4 {
             match socket.receive(&mut scratch) {
                 Ok(Received::Bytes(_)) => continue,
@@ -201,9 +203,10 @@ impl Channel {
 
     /// The rings' capacities, the sender's first.
     fn rings(is_control: bool) -> [usize; 2] {
-        match is_control {
-            true => [IDLE_RING_BYTES, REPLY_RING_BYTES],
-            false => [DATA_RING_BYTES, IDLE_RING_BYTES],
+        if is_control {
+            [IDLE_RING_BYTES, REPLY_RING_BYTES]
+        } else {
+            [DATA_RING_BYTES, IDLE_RING_BYTES]
         }
     }
 
@@ -212,9 +215,9 @@ impl Channel {
     }
 
     fn new(memory: SharedMemory, is_control: bool, is_sender: bool) -> Self {
-        let ([forward_bytes, back_bytes], header) =
-            (Self::rings(is_control), memory.start().cast::<Header>());
-        // SAFETY: the memory has `Self::bytes`, and is kept beside the rings.
+        let [forward_bytes, back_bytes] = Self::rings(is_control);
+        let header = memory.start().cast::<Header>();
+        // SAFETY: the memory has `Self::bytes`, and the channel keeps it as long as the ends.
         let (forward, back) = unsafe {
             let rings = memory.start().add(HEADER_BYTES);
             (
@@ -252,7 +255,7 @@ impl Channel {
     }
 
     fn header(&self) -> &Header {
-        // SAFETY: it is mapped and aligned, and is all atomics.
+        // SAFETY: the header is mapped and aligned, and consists of atomics.
         unsafe { &*self.memory.start().cast() }
     }
 }
@@ -265,7 +268,7 @@ impl Drop for Channel {
     }
 }
 
-/// If this fails the peer is gone, or has been woken already.
+/// If the send fails, the peer is gone or has been woken already.
 fn wake(socket: &Socket) {
     let _ = socket.send(&[0]);
 }

@@ -1,8 +1,8 @@
 //! The single copy: the receiver reads the sender's buffer itself, where the kernel lets it.
 //!
-//! The sender cannot stop a read that is under way. So each read ends with a word of the sender's
-//! that it clears when it takes its buffers back, and counts only if that word still stands. That
-//! also shows up a process that has come by the sender's id.
+//! The sender cannot stop a read that is under way. So each read ends with the sender's revocation
+//! word, which the sender clears when it revokes its buffers, and counts only if that word is
+//! unchanged. The check also catches another process that has been given the sender's pid.
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +12,7 @@ use crate::sys::process;
 use crate::sys::shared::read_process;
 use crate::sys::socket::part;
 
-/// The sender's word. Dropping it takes back every buffer that was offered.
+/// A random word in the sender's memory. Dropping it revokes every buffer that was offered.
 pub struct RevocationWord(Box<AtomicU64>);
 
 /// The sender, as the receiver reads it.
@@ -29,7 +29,7 @@ impl RevocationWord {
         )))
     }
 
-    /// Its address and its value.
+    /// Returns the word's address and its value.
     pub fn describe(&self) -> [u64; 2] {
         [self.0.as_ptr() as u64, self.0.load(Ordering::Relaxed)]
     }
@@ -37,7 +37,7 @@ impl RevocationWord {
 
 impl Drop for RevocationWord {
     fn drop(&mut self) {
-        // SAFETY: the word is ours. A plain store to memory about to be freed might be left out.
+        // SAFETY: the box owns the word. A plain store to memory about to be freed might be left out.
         unsafe { self.0.as_ptr().write_volatile(0) };
         std::sync::atomic::fence(Ordering::SeqCst);
     }
@@ -51,7 +51,7 @@ impl Source {
             word_address,
             revocation_word,
         };
-        // SAFETY: it writes nothing.
+        // SAFETY: a read of zero bytes writes nothing.
         unsafe { this.read(0, 0, 0) }.is_ok().then_some(this)
     }
 
@@ -61,11 +61,11 @@ impl Source {
         let mut seen = 0u64;
         let here = [part(to, len), part((&raw mut seen) as u64, 8)];
         let there = [part(from, len), part(self.word_address, 8)];
-        // SAFETY: the caller's promise, and `seen` is ours.
+        // SAFETY: the caller may write `len` bytes at `to`, and `seen` is a local word.
         unsafe { read_process(self.process, here, there) }?;
-        match seen == self.revocation_word {
-            true => Ok(()),
-            false => Err(io::Error::other("the sender has taken its buffers back")),
+        if seen != self.revocation_word {
+            return Err(io::Error::other("the sender has taken its buffers back"));
         }
+        Ok(())
     }
 }

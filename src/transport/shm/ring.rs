@@ -9,22 +9,22 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::{AtomicU64, fence};
 use crate::sys::shared::{copy_non_temporal, copy_shared};
 
-/// The other end is published after this many bytes, so that both copy at once.
+/// A position is published after this many bytes, so that both ends copy at once.
 const SLICE_BYTES: usize = 32 << 10;
 /// Parts this long are written past the cache. Taking each line back from a reader on another die
 /// would cost the writer four fifths of its speed.
 const UNCACHED_BYTES: usize = 16 << 10;
 
-/// On a cache line of its own, and not beside another that would be fetched with it.
+/// A word on a cache line of its own, with no neighbour that the prefetcher would fetch too.
 #[repr(C, align(128))]
 pub struct PaddedWord(pub AtomicU64);
 
-/// What one end tells the other.
+/// What one end publishes to the other.
 #[repr(C)]
 pub struct Cursor {
     /// Bytes written, or read, in all.
     pub position: PaddedWord,
-    /// Not zero while it waits to be woken.
+    /// Not zero while the end waits to be woken.
     wants_wakeup: PaddedWord,
 }
 
@@ -37,18 +37,18 @@ pub struct End {
     /// How far ahead of the other end this one may be: the capacity for the writer, else nothing.
     lead: u64,
     position: AtomicU64,
-    /// The position up to which it was last seen to be free to go.
+    /// The position up to which this end may advance, as of its last look at the other's cursor.
     limit: AtomicU64,
 }
 
 // SAFETY: the pointers are into memory that is made for sharing.
 unsafe impl Send for End {}
-// SAFETY: as above. Two threads that copy at once would garble the stream, within its bounds.
+// SAFETY: two threads that copy at once would garble the stream, but stay within the ring.
 unsafe impl Sync for End {}
 
 impl End {
     /// # Safety
-    /// The two signposts, the writer's first, and `capacity` bytes stay mapped for as long as the
+    /// The two cursors, the writer's first, and `capacity` bytes stay mapped for as long as the
     /// result lives.
     pub unsafe fn new(
         cursors: *const [Cursor; 2],
@@ -73,8 +73,8 @@ impl End {
         }
     }
 
-    /// Copies as much as there is room for, or as has come. Returns how much that was. `wake` is
-    /// called if the other end has asked for it.
+    /// Copies as many bytes as there is room for, or as have come, and returns their number. Calls
+    /// `wake` if the other end has asked to be woken.
     ///
     /// # Safety
     /// The caller may read every part if this end writes, and write every part if it reads.
@@ -92,7 +92,7 @@ impl End {
                 if count == 0 {
                     break 'parts;
                 }
-                // SAFETY: the caller's promise, and `offset + count` is within the capacity.
+                // SAFETY: the caller may access the part, and `offset + count` is within the ring.
                 unsafe {
                     let (own, shared) =
                         (part.iov_base.cast::<u8>().add(done), self.bytes.add(offset));
@@ -122,15 +122,16 @@ impl End {
         !matches!(self.free(self.position.load(Relaxed), 1), Ok(0))
     }
 
-    /// Asks to be woken when the other end moves. False if it has moved already.
+    /// Asks to be woken when the other end moves. Returns false if it has moved already.
     pub fn request_wakeup(&self) -> bool {
         self.cursors().0.wants_wakeup.0.store(1, Relaxed);
-        // Either we see its new position, or it sees that we sleep.
+        // Either this end sees the other's new position, or the other sees the request.
         fence(SeqCst);
         !self.is_ready()
     }
 
-    /// The other end's cache line is read only when what is known of it does not suffice.
+    /// Returns how many bytes may be copied. The other end's cursor costs a cache miss, so it is
+    /// read only when the cached limit does not suffice.
     fn free(&self, position: u64, wanted: usize) -> io::Result<usize> {
         let known = self.limit.load(Relaxed).saturating_sub(position) as usize;
         if known >= wanted {
@@ -162,7 +163,7 @@ impl End {
     }
 
     fn cursors(&self) -> (&Cursor, &Cursor) {
-        // SAFETY: the promise made to `new`; any bits are valid in them.
+        // SAFETY: the cursors stay mapped while the end lives, and any bits are valid in atomics.
         unsafe { (&*self.ours, &*self.theirs) }
     }
 }

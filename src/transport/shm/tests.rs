@@ -39,7 +39,7 @@ fn ends() -> Ends {
 
 impl Ends {
     fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        // SAFETY: the part is that slice.
+        // SAFETY: the part is the borrowed slice.
         unsafe {
             self.sender.send(
                 &[part(bytes.as_ptr() as u64, bytes.len())],
@@ -49,7 +49,7 @@ impl Ends {
     }
 
     fn receive(&self, bytes: &mut [u8]) -> io::Result<Received> {
-        // SAFETY: the part is that slice.
+        // SAFETY: the part is the borrowed slice.
         unsafe {
             self.receiver.receive(
                 &[part(bytes.as_mut_ptr() as u64, bytes.len())],
@@ -164,7 +164,7 @@ fn nothing_is_pulled_once_the_sender_has_taken_its_buffers_back() {
         sender, receiver, ..
     } = ends();
     let (source, mut copy) = ([5u8; 100], [0u8; 100]);
-    // SAFETY: it writes `copy`.
+    // SAFETY: the destination is `copy`, which has 100 bytes.
     let mut pull = || unsafe {
         receiver.source.as_ref().unwrap().read(
             source.as_ptr() as u64,

@@ -1,4 +1,5 @@
-//! What the poster of a sending stream's transmits and its worker tell each other, with no lock.
+//! The lock-free handshake between the thread that posts to a bulk stream and the stream's worker.
+//! It makes sure that a stream with work is armed exactly once.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -6,27 +7,28 @@ use crate::sync::{AtomicBool, AtomicU64, fence};
 
 #[derive(Default)]
 pub struct ArmedFlag {
-    /// The stream is armed, or a worker has it.
+    /// The stream is armed, or a worker is serving it.
     busy: AtomicBool,
     chunks_written: AtomicU64,
 }
 
 impl ArmedFlag {
-    /// After posting. If true, the stream was idle and the caller must arm it.
+    /// Called after posting. Returns true if the stream was idle, and the caller must then arm it.
     pub fn set(&self) -> bool {
         fence(SeqCst);
         !self.busy.swap(true, Relaxed)
     }
 
-    /// By a worker that has run out of transmits. If false, more have come and it must arm the stream.
+    /// Called by a worker whose queue is empty. Returns false if more work has come meanwhile, and
+    /// the worker must then arm the stream.
     pub fn clear(&self, is_drained: impl FnOnce() -> bool) -> bool {
         self.busy.store(false, Relaxed);
-        // Either we see a transmit that is posted now, or its poster sees that we are idle.
+        // Either the worker sees a chunk that is being posted, or the poster sees the clear flag.
         fence(SeqCst);
         is_drained() || self.busy.swap(true, Relaxed)
     }
 
-    /// The worker is through with the buffers of so many.
+    /// Publishes how many chunks have been written, so that their buffers may be reused.
     pub fn set_chunks_written(&self, count: u64) {
         self.chunks_written.store(count, Release);
     }

@@ -23,7 +23,7 @@ pub struct Control {
 }
 
 impl Control {
-    /// It has one grant request out at a time, and no grant request is worth a lingering socket.
+    /// A sender has one grant request out at a time, and none is worth a lingering socket.
     pub fn of_sender(pipe: Pipe) -> Self {
         pipe.socket.reset_on_close(true);
         Self::new(pipe, 2)
@@ -77,14 +77,14 @@ impl Control {
         Ok(())
     }
 
-    /// Hands on every frame that has arrived.
+    /// Passes every frame that has arrived to `on_frame`.
     pub fn read(&mut self, mut on_frame: impl FnMut(Frame) -> Result<()>) -> Result<()> {
         while self.read_once(&mut on_frame)? > INBOX_BYTES - FRAME_BYTES {}
         Ok(())
     }
 
-    /// Like [`Control::read`], but goes on until the socket itself says that it is empty. The end
-    /// of the stream hides behind a short read, and an edge comes only once.
+    /// Like [`Control::read`], but goes on until the socket itself says that it is empty. A short
+    /// read does not show the end of the stream, and epoll reports each edge only once.
     pub fn read_all(&mut self, mut on_frame: impl FnMut(Frame) -> Result<()>) -> Result<()> {
         while self.read_once(&mut on_frame)? > 0 || !self.pipe.request_wakeup() {}
         Ok(())
@@ -104,7 +104,7 @@ impl Control {
         self.pipe.trim();
     }
 
-    /// Returns how many bytes it read.
+    /// Returns the number of bytes read.
     fn read_once(&mut self, on_frame: &mut impl FnMut(Frame) -> Result<()>) -> Result<usize> {
         let received = self.pipe.receive(&mut self.inbox[self.buffered..]);
         self.has_ended |= matches!(received, Err(_) | Ok(Received::End));

@@ -1,5 +1,5 @@
-//! Streams that the caller's thread reads and writes itself: a link's first, and where there are
-//! no workers, one for each rail of a fused device.
+//! Inline streams, which the host's thread reads and writes itself. A link's first stream is one.
+//! Where there are no workers, each rail of a fused device has one too.
 
 use super::Pipe;
 use super::reader::{ReadEvent, Reader};
@@ -14,7 +14,7 @@ pub struct ExpressSend {
 }
 
 impl ExpressSend {
-    /// With `pulled`, the receiver is left to read chunks from their buffers.
+    /// With `pulled`, the stream carries only addresses, and the receiver reads the chunks itself.
     pub fn new(pipe: Pipe, pulled: bool) -> Self {
         Self {
             pipe,
@@ -25,7 +25,7 @@ impl ExpressSend {
 
 impl SendPath for ExpressSend {
     unsafe fn post(&mut self, transmit: Transmit) -> Result<()> {
-        // The caller may not wait for a GPU.
+        // A data call may not wait for a GPU.
         assert!(!transmit.source.on_gpu);
         self.writer.push(transmit);
         Ok(())
@@ -63,7 +63,7 @@ pub struct ExpressRecv {
 }
 
 impl ExpressRecv {
-    /// The reader must be that pipe's, and one that does not stage.
+    /// `reader` must have been made for `pipe`, without `stages`.
     pub fn new(pipe: Pipe, reader: Reader) -> Self {
         Self { pipe, reader }
     }

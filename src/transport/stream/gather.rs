@@ -1,5 +1,5 @@
-//! Small chunks on their way to a GPU. Waiting for a copy costs more than making it, so they wait
-//! for theirs together.
+//! Batches small chunks that are bound for a GPU. Waiting for a copy costs more than making it, so
+//! the chunks of a batch share one wait.
 
 use super::targets::WriteGuard;
 use crate::error::Result;
@@ -9,7 +9,7 @@ use crate::protocol::EAGER_LIMIT;
 #[derive(Default)]
 pub struct Gather {
     guards: Vec<WriteGuard>,
-    /// Those of each chunk in turn.
+    /// The bytes of all chunks, in the order of `guards`.
     bytes: Vec<u8>,
 }
 
@@ -28,7 +28,7 @@ impl Gather {
         self.bytes.len() + guard.chunk.len as usize <= MAX_SCATTER_BYTES
     }
 
-    /// Keeps the chunk if `read` can supply its bytes.
+    /// Adds the chunk, unless `read` fails to supply its bytes.
     pub fn add(
         &mut self,
         guard: WriteGuard,
@@ -44,7 +44,7 @@ impl Gather {
     /// Puts the chunks in place, and gives back their guards in order.
     pub fn copy_to_gpu(&mut self) -> Result<impl Iterator<Item = WriteGuard>> {
         let places = self.guards.iter().map(|guard| &guard.place);
-        // SAFETY: each guard covers its place.
+        // SAFETY: each write guard keeps its place writable, and its request in flight.
         let filled = unsafe { memory::scatter_to_gpu(places, &self.bytes) };
         self.bytes.clear();
         let guards = self.guards.drain(..);

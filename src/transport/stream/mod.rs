@@ -1,6 +1,6 @@
-//! Paths that are streams of bytes, over TCP or shared memory. A link has an express stream, which the
-//! host's own thread drives, and gains bulk streams, which the worker pool drives, at its first large
-//! message.
+//! Paths that are streams of bytes, over TCP or shared memory. A link has an inline stream, which
+//! the host's own thread drives. At its first large message it gains bulk streams, which the worker
+//! pool drives.
 //!
 //! Each stream carries bytes one way only. A socket that is closed with unread bytes resets its
 //! connection, and would lose sends that were reported done.
@@ -34,7 +34,7 @@ use crate::protocol::Striping;
 use crate::settings::Settings;
 
 pub const MAX_BULK_STREAMS: usize = 64;
-/// Up to this size, a send by the caller takes less time than waking a worker.
+/// Up to this size, a send by the host's thread takes less time than waking a worker.
 const EXPRESS_BYTES: u32 = 32 << 10;
 
 pub fn tcp_striping(settings: &Settings) -> Striping {
@@ -56,7 +56,7 @@ pub fn bulk_streams(settings: &Settings, pool: &Pool) -> u8 {
 #[cold]
 pub(super) fn broken(cause: io::Error) -> Error {
     match cause.raw_os_error() {
-        // Another stream would be given the same address.
+        // This is not a path fault, since another stream would be given the same address.
         Some(libc::EFAULT) => Error::argument("a buffer is not memory that this process can reach"),
         _ if cause.kind() == io::ErrorKind::InvalidData => {
             Error::violation("an impossible position in a ring")

@@ -1,4 +1,4 @@
-//! What carries a stream's bytes: its socket, or shared memory beside it.
+//! The carrier of a stream's bytes: a socket, or shared memory with a socket for wake-ups.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -11,12 +11,12 @@ use crate::sys::socket::{Received, Socket, part};
 use crate::transport::AckProgress;
 use crate::transport::shm::{Channel, Source};
 
-/// No call blocks.
+/// No call on a pipe blocks.
 pub struct Pipe {
-    // Before the socket, so that the peer loses its permit before it hears of the end.
+    // Before the socket, so that the buffers are revoked before the peer sees the socket close.
     channel: Option<Channel>,
     pub socket: Arc<Socket>,
-    /// Held by a stream that its link could do without.
+    /// An optional stream's share of the [`Quota`](super::Quota).
     pub permit: Option<Permit>,
 }
 
@@ -43,17 +43,17 @@ impl Pipe {
         self.channel.as_ref().is_some_and(Channel::can_pull)
     }
 
-    /// At the receiver, before it welcomes the stream.
+    /// The receiver must call this before it accepts the stream.
     pub fn refuse_pulls(&self) {
         self.channel.iter().for_each(Channel::refuse_pulls);
     }
 
-    /// Whether the sender has taken its buffers back.
+    /// Whether the sender has revoked its buffers.
     pub fn is_revoked(&self) -> bool {
         self.channel.as_ref().is_none_or(Channel::is_revoked)
     }
 
-    /// Gives back the pages that it writes to, if the peer has read all.
+    /// Gives back the pages of the outgoing ring, if the peer has read everything.
     pub(super) fn trim(&mut self) {
         self.channel.iter_mut().for_each(Channel::trim);
     }
@@ -62,11 +62,11 @@ impl Pipe {
         self.channel.as_ref()?.source.as_ref()
     }
 
-    /// Returns how much was taken, which may be nothing.
+    /// Returns the number of bytes taken, which may be zero.
     pub(super) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
         match &self.channel {
             None => self.socket.send(bytes),
-            // SAFETY: the part is that slice.
+            // SAFETY: the part is the borrowed slice, which may be read.
             Some(channel) => unsafe {
                 channel.send(&[part(bytes.as_ptr() as u64, bytes.len())], &self.socket)
             },
@@ -78,7 +78,7 @@ impl Pipe {
     pub(super) unsafe fn send_parts(&self, parts: &[libc::iovec]) -> io::Result<usize> {
         match &self.channel {
             None => self.socket.send_parts(parts),
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller may read every part.
             Some(channel) => unsafe { channel.send(parts, &self.socket) },
         }
     }
@@ -87,7 +87,7 @@ impl Pipe {
     pub fn receive(&self, buffer: &mut [u8]) -> io::Result<Received> {
         match &self.channel {
             None => self.socket.receive(buffer),
-            // SAFETY: the part is that slice.
+            // SAFETY: the part is the borrowed slice, which may be written.
             Some(channel) => unsafe {
                 channel.receive(
                     &[part(buffer.as_mut_ptr() as u64, buffer.len())],
@@ -100,7 +100,7 @@ impl Pipe {
     /// # Safety
     /// The caller may write every part.
     pub(super) unsafe fn receive_parts(&self, parts: &[libc::iovec]) -> io::Result<Received> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller may write every part.
         unsafe {
             match &self.channel {
                 None => self.socket.receive_parts(parts),
@@ -109,19 +109,20 @@ impl Pipe {
         }
     }
 
-    /// For a worker that wants the pipe [`READABLE`] or [`WRITABLE`]: what to wait for on the socket.
+    /// The socket event that a worker must wait for, to find the pipe [`READABLE`] or [`WRITABLE`].
     pub(super) fn interest(&self, wanted: u32) -> u32 {
         match &self.channel {
             None => wanted,
             Some(channel) if channel.request_wakeup(wanted == WRITABLE, true, &self.socket) => {
                 READABLE
             }
-            // The socket always is.
+            // The ring is ready now. The socket is always writable, so the wait ends at once.
             Some(_) => WRITABLE,
         }
     }
 
-    /// After a read that found nothing: whether the socket will tell of the next bytes.
+    /// Called after a read that found nothing. Returns true if the next bytes will make the socket
+    /// readable, and false if the caller must read again now.
     pub fn request_wakeup(&self) -> bool {
         self.channel
             .as_ref()

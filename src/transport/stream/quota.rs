@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result};
 use crate::sys::limits;
 
-/// Optional streams may take one in so many descriptors, and of the ports towards one peer.
+/// Optional streams may take `1 / SHARE` of the descriptors, and of the ports towards one peer.
 const SHARE: u64 = 8;
 
 pub struct Quota {
@@ -23,7 +23,7 @@ pub struct Permit {
     destination: Option<Destination>,
 }
 
-/// Any number that stands for one peer. A port can serve one connection to each.
+/// A number that stands for one peer. A local port can serve one connection to each peer.
 type Destination = usize;
 
 #[derive(Default)]

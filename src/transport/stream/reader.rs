@@ -24,24 +24,24 @@ pub enum ReadEvent<'a> {
         first_slot: u64,
         bytes: &'a [u8],
     },
-    /// Its bytes are in place.
+    /// The chunk's bytes are in place.
     Chunk(Chunk),
 }
 
 pub struct Reader {
     targets: Arc<Targets>,
     buffer: PagedBytes,
-    /// For pulled bytes that cannot go straight to their place.
+    /// A bounce buffer for pulled bytes that cannot go straight to their place.
     pulled: Box<[u8]>,
     start: usize,
     end: usize,
     /// The chunk that is arriving, and how much of it is in place.
     body: Option<(WriteGuard, usize)>,
-    /// Empty between turns.
+    /// The batch is empty between calls of [`Reader::read`].
     gather: Gather,
     /// After a chunk another is likely, and reading past its header would cost a copy.
     expects_chunk: bool,
-    /// Its thread may wait for a GPU.
+    /// The reading thread may wait for a GPU.
     stages: bool,
 }
 
@@ -51,15 +51,7 @@ impl Reader {
         Ok(Self {
             targets,
             buffer: buffer.map_err(|cause| Error::os("map a stream's buffer", cause))?,
-            pulled: vec![
-                0;
-                if pipe.source().is_some() {
-                    PULLED_BYTES
-                } else {
-                    0
-                }
-            ]
-            .into(),
+            pulled: vec![0; pipe.source().map_or(0, |_| PULLED_BYTES)].into(),
             start: 0,
             end: 0,
             body: None,
@@ -69,7 +61,7 @@ impl Reader {
         })
     }
 
-    /// Reads until the socket is empty or the turn is over. False at the end of the stream.
+    /// Reads until the socket is empty or the turn is over. Returns false at the stream's end.
     pub fn read(
         &mut self,
         pipe: &Pipe,
@@ -109,12 +101,13 @@ impl Reader {
         self.gather = Gather::default();
     }
 
-    /// One system call. Also returns how much it asked for.
+    /// Makes one call of the pipe. Also returns the number of bytes that the call asked for.
     fn receive(&mut self, pipe: &Pipe) -> std::io::Result<(Received, usize)> {
-        // What is left is part of one frame, so after this the rest of it fits.
+        // The leftover is part of one frame, whose rest fits once the leftover is at the front.
         if self.start == self.end || self.start > BUFFER_BYTES / 2 {
             self.buffer.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
+            self.end -= self.start;
+            self.start = 0;
         }
         let buffered = self.end - self.start;
         let wanted = match &mut self.body {
@@ -124,7 +117,7 @@ impl Reader {
                     part(guard.place.address + *done as u64, left),
                     part(self.buffer.as_mut_ptr() as u64, FRAME_BYTES),
                 ];
-                // SAFETY: the guard covers the first part, and the second is our empty buffer.
+                // SAFETY: the write guard covers the first part, and the second is the empty buffer.
                 let received = unsafe { pipe.receive_parts(&parts) }?;
                 if let Received::Bytes(count) = received {
                     *done += count.min(left);
@@ -132,8 +125,8 @@ impl Reader {
                 }
                 return Ok((received, left + FRAME_BYTES));
             }
-            // The kernel copies in no set order, so a polled buffer is filled from ours.
-            // So is one on a GPU.
+            // The kernel copies in no set order, so a polled buffer is filled from `buffer`. A
+            // buffer on a GPU is too.
             Some((guard, done)) => guard.chunk.len as usize - *done - buffered + FRAME_BYTES,
             None if self.expects_chunk => FRAME_BYTES - buffered,
             None => BUFFER_BYTES,
@@ -146,7 +139,7 @@ impl Reader {
         Ok((received, asked))
     }
 
-    /// Returns the bytes that it pulled.
+    /// Handles the buffered frames. Returns the number of bytes pulled from the sender's memory.
     fn parse(
         &mut self,
         pipe: &Pipe,
@@ -177,7 +170,7 @@ impl Reader {
                     available if guard.place.polled => available & !7,
                     available => available,
                 };
-                // SAFETY: the guard covers these bytes.
+                // SAFETY: the write guard covers the chunk, and `done + count` is within it.
                 unsafe { memory::write_buffer(&guard.place, done, &bytes[..count]) }?;
                 self.start += count;
                 if count < left {
@@ -252,7 +245,7 @@ impl Reader {
         copied.try_for_each(|guard| arrived(ReadEvent::Chunk(self.targets.end_write(guard))))
     }
 
-    /// Gives the guard back if the bytes are in place.
+    /// Reads a chunk from the sender's memory. Returns the guard, unless the chunk was batched.
     fn pull(&mut self, pipe: &Pipe, guard: WriteGuard, from: u64) -> Result<Option<WriteGuard>> {
         let source = pipe
             .source()
@@ -265,12 +258,12 @@ impl Reader {
             Error::path(format!("the sender's memory cannot be read: {cause}"))
         };
         if !place.polled && !place.on_gpu {
-            // SAFETY: the guard covers these bytes.
+            // SAFETY: the write guard covers `len` bytes at the place's address.
             unsafe { source.read(from, place.address, len) }.map_err(failed)?;
             return Ok(Some(guard));
         }
         let read = |from, bytes: &mut [u8]| {
-            // SAFETY: it copies into that slice.
+            // SAFETY: the destination is the borrowed slice.
             unsafe { source.read(from, bytes.as_mut_ptr() as u64, bytes.len()) }.map_err(failed)
         };
         if Gather::takes(&guard) {
@@ -280,7 +273,7 @@ impl Reader {
         for offset in (0..len).step_by(PULLED_BYTES) {
             let bytes = &mut self.pulled[..PULLED_BYTES.min(len - offset)];
             read(from.wrapping_add(offset as u64), bytes)?;
-            // SAFETY: the guard covers these bytes.
+            // SAFETY: the write guard covers the chunk, and this part is within it.
             unsafe { memory::write_buffer(place, offset, bytes) }?;
         }
         Ok(Some(guard))

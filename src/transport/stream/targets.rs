@@ -22,7 +22,7 @@ struct Target {
     address: AtomicU64,
     capacity: AtomicU32,
     polled: AtomicBool,
-    /// Set if the buffer is on a GPU.
+    /// The buffer's region if the buffer is on a GPU, and otherwise zero.
     region: AtomicUsize,
 }
 
@@ -55,6 +55,7 @@ impl Targets {
         target.state.store(open(slot), Release);
     }
 
+    /// Ends all writing of the buffer. Fails if a stream is still writing it.
     pub fn seal(&self, slot: u64) -> Result<()> {
         match self
             .target(slot)
@@ -68,11 +69,11 @@ impl Targets {
 
     pub fn begin_write(&self, chunk: Chunk) -> Result<WriteGuard> {
         let target = self.target(chunk.slot);
-        // The count can hold a guard for each of a link's streams, and a batch of mapped chunks.
-        let claimed = |state| (state & !WRITERS == open(chunk.slot)).then_some(state + 1);
+        // `WRITERS` can count a guard for each of a link's streams, and a batch of mapped chunks.
+        let add_writer = |state| (state & !WRITERS == open(chunk.slot)).then_some(state + 1);
         if target
             .state
-            .fetch_update(Acquire, Relaxed, claimed)
+            .fetch_update(Acquire, Relaxed, add_writer)
             .is_err()
         {
             return Err(Error::violation("data for a buffer that is not granted"));
@@ -100,8 +101,8 @@ impl Targets {
         guard.chunk
     }
 
-    /// The kernel would not read one of the sender's buffers for us, as with a device's memory. A
-    /// replay must then come through the ring.
+    /// Records that the kernel refused to read one of the sender's buffers, as it does for a
+    /// device's memory. A replay must then come through the ring.
     pub fn find_source_unreadable(&self) {
         self.is_source_unreadable.store(true, Release);
     }

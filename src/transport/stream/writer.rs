@@ -1,4 +1,4 @@
-//! Writes transmits to a stream, headers and payloads together, as many to a system call as fit.
+//! Writes frames and their payloads to a stream, as many in one system call as fit.
 
 use std::collections::VecDeque;
 
@@ -13,17 +13,17 @@ use crate::sys::socket::part;
 const BATCH_TRANSMITS: usize = 16;
 /// Bounds the time of one call, so that other links get their turn.
 const BATCH_BYTES: usize = 1 << 20;
-/// Of a transmit on a GPU, so much is copied to the host at a time.
+/// A source on a GPU is copied to the host in parts of this size.
 const STAGED_BYTES: usize = 256 << 10;
 
 pub struct Writer {
     queue: VecDeque<Queued>,
-    /// Of the first transmit, header included.
+    /// How many bytes of the first entry are written, header included.
     written: usize,
     chunks_written: u64,
     /// The receiver reads chunks from host memory itself.
     pulled: bool,
-    /// A copy of the first transmit's bytes from that offset, if it is on a GPU.
+    /// If the first entry's source is on a GPU: an offset in it, and a copy of the bytes there.
     staged: (usize, Vec<u8>),
 }
 
@@ -67,7 +67,7 @@ impl Writer {
         self.queue.is_empty()
     }
 
-    /// Whether it has all the transmits that one write can take.
+    /// Whether the queue holds as many entries as one write can take.
     pub fn has_batch(&self) -> bool {
         self.queue.len() >= BATCH_TRANSMITS
     }
@@ -81,7 +81,7 @@ impl Writer {
         }
     }
 
-    /// Makes one call of the pipe, if anything is queued, and reports each eager message that it ends.
+    /// Makes one call of the pipe, if anything is queued, and reports each finished eager message.
     pub fn write(&mut self, pipe: &Pipe, mut eager_written: impl FnMut()) -> Result<()> {
         self.written += match self.queue.front() {
             None => return Ok(()),
@@ -130,23 +130,24 @@ impl Writer {
                 break;
             }
         }
-        // SAFETY: the promise made to the path that was given the transmits.
+        // SAFETY: the headers are in the queue, and a posted source stays readable until it is
+        // delivered (see `SendPath::post`).
         unsafe { pipe.send_parts(&parts[..count]) }.map_err(super::broken)
     }
 
-    /// Waits for the GPU.
+    /// Sends part of the first entry, whose source is on a GPU. This call waits for the GPU.
     fn send_staged(&mut self, pipe: &Pipe) -> Result<usize> {
         let (Queued { header, source, .. }, (start, copy)) = (&self.queue[0], &mut self.staged);
         let sent = self.written.saturating_sub(FRAME_BYTES);
         if sent == *start + copy.len() {
             *start = sent;
             copy.resize(STAGED_BYTES.min(source.len as usize - sent), 0);
-            // SAFETY: the promise made to the path that was given the transmit.
+            // SAFETY: a posted source stays readable, and its request in flight, until delivery.
             unsafe { memory::read_gpu_buffer(source, sent, copy) }?;
         }
         let unsent = [&header[self.written - sent..], &copy[sent - *start..]];
         let parts = unsent.map(|bytes| part(bytes.as_ptr() as u64, bytes.len()));
-        // SAFETY: both parts are ours.
+        // SAFETY: both parts are borrowed from the writer.
         unsafe { pipe.send_parts(&parts) }.map_err(super::broken)
     }
 }
