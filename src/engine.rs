@@ -7,7 +7,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::device::{self, Device};
 use crate::error::{Error, Result};
-use crate::link::{Endpoint, LinkContext, Watchdog, reporter};
+use crate::link::{Endpoint, LinkContext, Watchdog, start_reporter};
 use crate::peer::{Context, PeerTable};
 use crate::protocol::info::Fabric;
 use crate::runtime::Runtime;
@@ -103,7 +103,7 @@ impl Engine {
             cache: Arc::default(),
             stagers: Arc::default(),
         });
-        reporter::start(&services);
+        start_reporter(&services);
         Ok(Self {
             _runtime: runtime,
             services,

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::snapshot::NOTABLE_WAIT;
+use super::telemetry::snapshot::NOTABLE_WAIT;
 use crate::error::{Error, Kind};
 use crate::peer::{PeerSession, Warning};
 use crate::protocol::handshake::Refusal;

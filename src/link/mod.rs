@@ -11,12 +11,10 @@ mod life;
 mod pager;
 mod path_set;
 mod recv;
-pub mod reporter;
 mod send;
 mod shell;
-mod snapshot;
 mod stall;
-mod stats;
+mod telemetry;
 mod watchdog;
 
 use std::sync::Arc;
@@ -25,6 +23,7 @@ use std::time::Duration;
 pub use endpoint::{ConnectParams, Connecting, Endpoint};
 pub use recv::{Incoming, Listener, RecvLink};
 pub use send::SendLink;
+pub use telemetry::start_reporter;
 pub use watchdog::Watchdog;
 
 use crate::device::Device;

@@ -8,7 +8,7 @@ use parking_lot::FairMutex;
 
 use super::life::{Halt, Life, Wait};
 use super::path_set::{NextPathSet, PathSet, PendingFences};
-use super::stats::LinkStats;
+use super::telemetry::stats::LinkStats;
 use super::watchdog::{WatchdogHandle, Watched};
 use super::{LinkContext, NegotiatedParams};
 use crate::device::Device;

@@ -9,7 +9,7 @@ use event_listener::Event;
 use futures_lite::future;
 use parking_lot::Mutex;
 
-use super::snapshot::LinkSnapshot;
+use super::telemetry::snapshot::LinkSnapshot;
 use crate::error::{Error, Result};
 use crate::peer::Context;
 use crate::runtime::{

@@ -2,7 +2,7 @@
 //!
 //! Matching is first-in first-out for each tag.
 
-mod direct;
+mod fast_path;
 
 use std::collections::VecDeque;
 
@@ -15,7 +15,7 @@ use super::{
     TrafficCounts, Transmit, oversize,
 };
 use crate::error::{Error, Result};
-pub use direct::GroupInfo;
+pub use fast_path::GroupInfo;
 
 /// The sending end of a link. It holds the open sends and decides what each path carries.
 pub struct Sender {

@@ -31,9 +31,9 @@ pub struct Flushers {
     /// Made once the link has GPU memory.
     rails: Vec<Rail>,
     /// Some rail is not one of the device's own.
-    is_foreign: bool,
+    has_standby: bool,
     /// For each receive, the flush that holds it back.
-    gates: Vec<Option<Ticket>>,
+    gates: Vec<Option<FlushId>>,
     /// A buffer that might be flushed was released.
     is_stopped: bool,
     /// What earlier migrations could not flush.
@@ -42,7 +42,7 @@ pub struct Flushers {
 
 /// Names a flush. Later flushes compare greater.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Ticket {
+struct FlushId {
     epoch: Epoch,
     number: u64,
 }
@@ -55,14 +55,14 @@ pub struct HostFlushes(Vec<Option<HostFlush>>);
 struct HostFlush {
     buffer: Buffer,
     /// `None` until the reads have been posted.
-    ticket: Option<Ticket>,
+    flush_id: Option<FlushId>,
     requested_at: Instant,
 }
 
 impl Flushers {
     /// Whether each receive must pass [`State::is_visible`] before it is done.
     pub fn holds_back(&self) -> bool {
-        self.is_foreign || self.unflushed.as_ref().is_some_and(Unflushed::is_pending)
+        self.has_standby || self.unflushed.as_ref().is_some_and(Unflushed::is_pending)
     }
 
     pub fn stop(&mut self) {
@@ -70,28 +70,28 @@ impl Flushers {
         self.is_stopped = true;
     }
 
-    /// Starts the flush if there is no ticket yet, and returns whether it has finished.
+    /// Starts the flush if there is no flush_id yet, and returns whether it has finished.
     fn advance(
         &mut self,
         buffer: &Buffer,
-        ticket: &mut Option<Ticket>,
+        flush_id: &mut Option<FlushId>,
         receiver: &Receiver,
     ) -> Result<bool> {
         if self.is_stopped {
             return Err(Error::deregistered_in_flight());
         }
-        if self.ports.is_empty() || ticket.is_some_and(|ticket| ticket.epoch != self.epoch) {
+        if self.ports.is_empty() || flush_id.is_some_and(|flush_id| flush_id.epoch != self.epoch) {
             return Ok(true);
         }
-        if ticket.is_none() {
+        if flush_id.is_none() {
             for (path, rail) in self.rails.iter_mut().enumerate() {
                 let chunks = receiver.arrivals_on(path);
                 // SAFETY: releasing the buffer's region stops the flushers.
                 let (number, epoch) = (unsafe { rail.start(buffer, chunks) }?, self.epoch);
-                *ticket = Some(Ticket { epoch, number });
+                *flush_id = Some(FlushId { epoch, number });
             }
         }
-        let Some(Ticket { number, .. }) = *ticket else {
+        let Some(FlushId { number, .. }) = *flush_id else {
             return Ok(false);
         };
         self.rails
@@ -135,7 +135,7 @@ impl RecvLink {
         })?;
         let mut flush = HostFlush {
             buffer,
-            ticket: None,
+            flush_id: None,
             requested_at: Instant::now(),
         };
         self.attempt(|state| state.flush_for_host(&mut flush).map(Some))?;
@@ -188,12 +188,12 @@ impl Core {
             });
         }
         let is_own = |route: &Route| self.device.nics().contains(route.to.nic);
-        let is_foreign = !ports.is_empty() && !routes.iter().all(is_own);
+        let has_standby = !ports.is_empty() && !routes.iter().all(is_own);
         state.role.flushers = Flushers {
             epoch,
             ports,
-            is_foreign,
-            gates: vec![None; if is_foreign { MAX_RECEIVES } else { 0 }],
+            has_standby,
+            gates: vec![None; if has_standby { MAX_RECEIVES } else { 0 }],
             unflushed: state.role.flushers.unflushed.take(),
             ..Flushers::default()
         };
@@ -237,12 +237,12 @@ impl State {
             let checked = unflushed.check_receive(id);
             checked.inspect_err(|error| self.fail(error.clone()))?;
         }
-        if self.role.flushers.is_foreign
+        if self.role.flushers.has_standby
             && let Some(buffer) = self.role.receiver.completed_on_gpu(id)
         {
-            let mut ticket = self.role.flushers.gates[usize::from(id)];
-            let is_flushed = self.flush(&buffer, &mut ticket)?;
-            self.role.flushers.gates[usize::from(id)] = ticket.filter(|_| !is_flushed);
+            let mut flush_id = self.role.flushers.gates[usize::from(id)];
+            let is_flushed = self.flush(&buffer, &mut flush_id)?;
+            self.role.flushers.gates[usize::from(id)] = flush_id.filter(|_| !is_flushed);
             if !is_flushed {
                 return Ok(false);
             }
@@ -258,17 +258,17 @@ impl State {
             let checked = unflushed.check_host_flush(flush);
             checked.inspect_err(|error| self.fail(error.clone()))?;
         }
-        self.flush(&flush.buffer, &mut flush.ticket)
+        self.flush(&flush.buffer, &mut flush.flush_id)
     }
 
     /// While the link lives, a flush that a path's fault holds up waits for the migration.
-    fn flush(&mut self, buffer: &Buffer, ticket: &mut Option<Ticket>) -> Result<bool> {
+    fn flush(&mut self, buffer: &Buffer, flush_id: &mut Option<FlushId>) -> Result<bool> {
         let is_held_up =
             self.broken.is_some() && self.life.is_good() && !self.role.flushers.ports.is_empty();
         match (!is_held_up).then(|| {
             self.role
                 .flushers
-                .advance(buffer, ticket, &self.role.receiver)
+                .advance(buffer, flush_id, &self.role.receiver)
         }) {
             Some(Ok(true)) => return Ok(true),
             Some(Err(error)) if !self.life.is_good() || error.scope() == Scope::Link => {
@@ -281,7 +281,7 @@ impl State {
         if let Some(error) = self
             .life
             .failure()
-            .filter(|_| ticket.is_none() || self.broken.is_some())
+            .filter(|_| flush_id.is_none() || self.broken.is_some())
         {
             return Err(error.clone());
         }

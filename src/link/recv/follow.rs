@@ -69,7 +69,7 @@ impl LinkHandler for Core {
     }
 
     fn offer(self: Arc<Self>, share: ExportId, export: Export) {
-        self.with(|state| self.take_offer(state, share, export));
+        self.with(|state| self.on_export_offered(state, share, export));
     }
 
     fn prepare_exit(&self) -> bool {

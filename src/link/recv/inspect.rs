@@ -8,7 +8,7 @@ use crate::error::{Error, Scope};
 use crate::link::life::no_path;
 use crate::link::pager::Kernel;
 use crate::link::shell::Role;
-use crate::link::snapshot::LinkSnapshot;
+use crate::link::telemetry::snapshot::LinkSnapshot;
 use crate::link::watchdog::Watched;
 use crate::protocol::message::{LinkMessage, Report};
 

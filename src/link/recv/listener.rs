@@ -149,7 +149,7 @@ impl RecvLink {
             // SAFETY: buffers come only through `receive`, whose caller lends them.
             receiver: Receiver::new(unsafe { HostMemory::new(None, Vec::new()) }),
             flushers: Default::default(),
-            shares: Default::default(),
+            ipc: Default::default(),
             is_source_unreadable: false,
             opening: None,
             stalls: Default::default(),

@@ -3,10 +3,10 @@
 mod flush;
 mod follow;
 mod inspect;
+mod ipc_import;
 mod listener;
 mod open;
 mod path_set;
-mod share;
 mod snapshot;
 
 use std::sync::OnceLock;
@@ -18,8 +18,8 @@ pub use listener::{Incoming, Listener};
 use parking_lot::Mutex;
 
 use self::flush::{Flushers, HostFlushes};
+use self::ipc_import::IpcImports;
 use self::path_set::{PathSet, RecvStreams};
-use self::share::Shares;
 use super::shell::{self, Link, Role};
 use super::stall::Stalls;
 use crate::error::Result;
@@ -59,7 +59,7 @@ pub struct RecvShared {
 pub struct Receiving {
     receiver: Receiver,
     flushers: Flushers,
-    shares: Shares,
+    ipc: IpcImports,
     /// The kernel has refused to read the sender's memory for us, so later streams do not try.
     is_source_unreadable: bool,
     /// The epoch that was proposed last, and the task that opens its paths.
@@ -196,7 +196,7 @@ impl Role for Receiving {
     }
 
     fn bytes_mapped(&self) -> u64 {
-        self.shares.imports.bytes_copied()
+        self.ipc.imports.bytes_copied()
     }
 
     fn collect(state: &mut State) {

@@ -111,7 +111,7 @@ impl Core {
         for (local_port, offer) in local_ports.into_iter().zip(&proposal.offers) {
             let (count, is_first) = (self.params.queue_pairs, rails.is_empty());
             let (rail, detail, endpoint) =
-                verbs::answer(local_port, count, is_first, offer).await?;
+                verbs::accept_rail(local_port, count, is_first, offer).await?;
             rails.push(rail);
             details.push(detail);
             endpoints.push(endpoint);
@@ -247,7 +247,7 @@ impl Core {
         number: Option<u8>,
         pipe: Pipe,
     ) {
-        let imports = &state.role.shares.imports;
+        let imports = &state.role.ipc.imports;
         let next = state.next.as_mut().filter(|next| next.epoch == epoch);
         match (next.and_then(|next| next.path_set.streams_mut()), number) {
             (Some(streams), None | Some(0)) => _ = self.add_stream(streams, number, pipe, imports),

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{Core, Receiving, State};
 use crate::link::shell::Role;
-use crate::link::snapshot::LinkSnapshot;
+use crate::link::telemetry::snapshot::LinkSnapshot;
 use crate::protocol::message::{BlockedReason, MigrationInfo, Reason, Report};
 use crate::protocol::route::Route;
 

@@ -126,7 +126,7 @@ impl Connecting<'_> {
         let role = Sending {
             sender: Default::default(),
             trace: Default::default(),
-            shares: Default::default(),
+            exports: Default::default(),
             seen_at_exit: None,
             stalls: Default::default(),
             stall: None,

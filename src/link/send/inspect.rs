@@ -10,8 +10,8 @@ use crate::error::{Error, Scope};
 use crate::link::life::{closed_by_peer, no_path};
 use crate::link::pager::Kernel;
 use crate::link::shell::Role;
-use crate::link::snapshot::LinkSnapshot;
 use crate::link::stall::Stall;
+use crate::link::telemetry::snapshot::LinkSnapshot;
 use crate::link::watchdog::Watched;
 use crate::peer::LinkHandler;
 use crate::protocol::Striping;
@@ -99,7 +99,7 @@ impl Core {
             Ok(())
         });
         state.role.settled_eager = settled;
-        self.mind_overdue_mapping(state);
+        self.warn_of_overdue_mapping(state);
         let is_news =
             state.broken.is_some() || std::mem::replace(&mut state.role.stall, stall) != stall;
         // A link that waits among the idle for its turn to leave may have got work.
@@ -173,7 +173,7 @@ impl LinkHandler for Core {
         self.with(|state| match word {
             LinkMessage::Answer(..) | LinkMessage::Resume(..) => state.role.answer = Some(word),
             LinkMessage::Mapped(id, verdict) => {
-                self.take_verdict(state, id, verdict.map_err(Into::into))
+                self.on_mapped(state, id, verdict.map_err(Into::into))
             }
             LinkMessage::Report(epoch, _) | LinkMessage::Psns(epoch, _) if epoch != state.epoch => {
             }

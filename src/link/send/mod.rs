@@ -2,11 +2,11 @@
 
 mod dial;
 mod inspect;
+mod ipc_export;
 mod lazy_streams;
 mod migration;
 mod open;
 mod path_set;
-mod share;
 mod snapshot;
 mod steer;
 
@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 pub(super) use dial::dial;
 
 use self::inspect::Outage;
+use self::ipc_export::IpcExports;
 use self::path_set::{ChunkTrace, PathSet, SendStreams};
-use self::share::Shares;
 use super::shell::{self, Link, Role};
 use super::stall::{Stall, Stalls};
 use crate::error::{Error, Result, Scope};
@@ -52,7 +52,7 @@ pub struct SendShared {
 pub struct Sending {
     sender: Sender,
     trace: ChunkTrace,
-    shares: Shares,
+    exports: IpcExports,
     /// What the receiver had when its process began to exit.
     seen_at_exit: Option<RecvWatermark>,
     stalls: Stalls,
@@ -141,8 +141,8 @@ impl SendLink {
     pub fn release(&self, region: &Region) {
         self.abort_if(|state| state.role.sender.uses(region.id()) || !state.life.is_good());
         // Withdrawing an export may wait for a copy, so the export is dropped with no lock held.
-        let share = (self.core).with(|state| state.role.shares.remove(region.id()));
-        if let Some(Some(_)) = &share {
+        let export = (self.core).with(|state| state.role.exports.remove(region.id()));
+        if let Some(Some(_)) = &export {
             self.core.changed.notify(usize::MAX);
         }
     }
@@ -249,7 +249,7 @@ impl State {
         if self.path_set.is_none() || self.broken.is_some() {
             return Ok(None);
         }
-        let Some(buffer) = self.with_share(tag, buffer) else {
+        let Some(buffer) = self.with_export(tag, buffer) else {
             return Ok(None);
         };
         // SAFETY: the buffer is lent for reading, and a GPU buffer is never sent eagerly.

@@ -26,7 +26,7 @@ use crate::sys::limits;
 use crate::telemetry::report::Transport;
 use crate::transport::shm;
 use crate::transport::stream::{self, Control, ExpressSend};
-use crate::transport::verbs::{self, Offering, SendRails};
+use crate::transport::verbs::{self, SendRails, UnconnectedRail};
 
 /// Why a path set could not be opened.
 pub enum OpenError {
@@ -45,7 +45,7 @@ pub struct ProposedPaths {
 }
 
 struct ProposedRails {
-    offerings: Vec<Offering>,
+    unconnected: Vec<UnconnectedRail>,
     /// Registers the link's memory with the new adapters, while the receiver does the same.
     pinning: Boxed<Result<Result<()>>>,
 }
@@ -81,11 +81,11 @@ impl Core {
             proposed.map_err(OpenError::NeedsRdma)?;
             None
         };
-        let offerings = verbs.iter().flat_map(|verbs| &verbs.offerings);
+        let unconnected = verbs.iter().flat_map(|verbs| &verbs.unconnected);
         let proposal = Proposal {
             epoch,
             routes: rails.iter().map(|rail| rail.route).collect(),
-            offers: offerings.map(|it| it.offer.clone()).collect(),
+            offers: unconnected.map(|it| it.offer.clone()).collect(),
             maps: self.maps_over(rails),
             how,
         };
@@ -125,15 +125,19 @@ impl Core {
         let adapters = local_ports.iter().map(|it| it.port.adapter.clone());
         (self.registrar).propose(RegistrationTargets::Adapters(adapters.collect()))?;
         let first_adapter = local_ports[0].port.adapter.name().to_owned();
-        let mut offerings = Vec::new();
+        let mut unconnected = Vec::new();
         for local_port in local_ports {
-            let (count, is_first) = (self.params.queue_pairs, offerings.is_empty());
-            offerings.push(Offering::new(local_port, count, is_first, self.role.class).await?);
+            let (count, is_first) = (self.params.queue_pairs, unconnected.is_empty());
+            unconnected
+                .push(UnconnectedRail::new(local_port, count, is_first, self.role.class).await?);
         }
         let core = self.clone();
         let pin = move || core.registrar.register_existing();
         let pinning = base.runtime.offload_on(&first_adapter, pin).boxed();
-        Ok(ProposedRails { offerings, pinning })
+        Ok(ProposedRails {
+            unconnected,
+            pinning,
+        })
     }
 
     async fn finish_rails(
@@ -142,11 +146,11 @@ impl Core {
         acceptance: &Acceptance,
     ) -> Result<(PathSet, String)> {
         proposed.pinning.await??;
-        if acceptance.endpoints.len() != proposed.offerings.len() {
+        if acceptance.endpoints.len() != proposed.unconnected.len() {
             return Err(Error::violation("an answer for other rails"));
         }
         let (mut rails, mut details) = (Vec::new(), Vec::new());
-        for (offering, endpoint) in proposed.offerings.into_iter().zip(&acceptance.endpoints) {
+        for (offering, endpoint) in proposed.unconnected.into_iter().zip(&acceptance.endpoints) {
             let (rail, detail) = offering.finish(endpoint).await?;
             rails.push(rail);
             details.push(detail);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Core, Sending, State};
 use crate::link::shell::Role;
-use crate::link::snapshot::LinkSnapshot;
+use crate::link::telemetry::snapshot::LinkSnapshot;
 use crate::protocol::message::{BlockedReason, LinkMessage};
 
 /// The receiver hears of a holdup that has lasted so long, which a failover's does not.

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use super::end::{End, LocalPort, Shape};
 use super::grants::{GrantRing, RING_BYTES};
-use super::recv::{GRANT_DEPTH, Granter, RECEIVE_DEPTH, VerbsRecv};
+use super::local_end::{LocalEnd, LocalPort, QueueConfig};
+use super::recv::{GRANT_DEPTH, GrantWriter, RECEIVE_DEPTH, VerbsRecv};
 use super::send::{SEND_DEPTH, VerbsSend};
 use crate::error::{Error, Result};
 use crate::protocol::info::Fabric;
@@ -12,12 +12,12 @@ use crate::protocol::message::{RdmaEndpoint, RdmaOffer};
 use crate::sys::verbs::bindings::*;
 
 /// The sender's queue pairs, waiting for the receiver's answer.
-pub struct Offering {
-    end: End,
+pub struct UnconnectedRail {
+    end: LocalEnd,
     pub offer: RdmaOffer,
 }
 
-impl Offering {
+impl UnconnectedRail {
     /// The first rail carries the grants. `class` is the communicator's traffic class.
     pub async fn new(
         local_port: LocalPort,
@@ -25,14 +25,14 @@ impl Offering {
         is_first: bool,
         class: Option<u8>,
     ) -> Result<Self> {
-        let shape = Shape {
+        let config = QueueConfig {
             queue_pairs,
             sends: SEND_DEPTH,
             receives: 1,
             pages: is_first
                 .then_some((RING_BYTES, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)),
         };
-        let end = End::new(local_port, shape).await?;
+        let end = LocalEnd::new(local_port, config).await?;
         let offer = end.offer(class, end.local_port.settings.ib_ece);
         Ok(Self { end, offer })
     }
@@ -71,7 +71,7 @@ impl Offering {
 }
 
 /// Returns the receiver's rail, its description for the log, and the answer to the sender.
-pub async fn answer(
+pub async fn accept_rail(
     local_port: LocalPort,
     queue_pairs: u8,
     is_first: bool,
@@ -79,13 +79,13 @@ pub async fn answer(
 ) -> Result<(VerbsRecv, String, RdmaEndpoint)> {
     let is_roce = local_port.port.fabric == Fabric::RoCE;
     let grant_class = local_port.settings.ib_grant_class.filter(|_| is_roce);
-    let shape = Shape {
+    let config = QueueConfig {
         queue_pairs,
         sends: GRANT_DEPTH,
         receives: RECEIVE_DEPTH,
         pages: is_first.then_some((RING_BYTES, 0)),
     };
-    let end = End::new(local_port, shape).await?;
+    let end = LocalEnd::new(local_port, config).await?;
     let adopted = end.adopt_ece(&offer.endpoint);
     let class = grant_class.unwrap_or(offer.traffic_class);
     end.connect(&offer.endpoint, offer.service_level, class)
@@ -93,7 +93,7 @@ pub async fn answer(
     let answer = end.endpoint(|index| matches!(adopted[index], Some(Ok(()))));
     let detail = end.describe(&offer.endpoint);
     let ring = end.pages.map(GrantRing::new);
-    let granter = ring.map(|ring| Granter::new(ring, offer.window));
+    let grant_writer = ring.map(|ring| GrantWriter::new(ring, offer.window));
     let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
-    Ok((VerbsRecv::new(queues, granter)?, detail, answer))
+    Ok((VerbsRecv::new(queues, grant_writer)?, detail, answer))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Queue;
-use super::end::{End, LocalPort, Shape};
+use super::local_end::{LocalEnd, LocalPort, QueueConfig};
 use super::registered::{Registered, seal};
 use crate::error::{Error, Result};
 use crate::protocol::message::{RdmaOffer, Window};
@@ -22,7 +22,7 @@ const HEAD_WORDS: usize = 3;
 pub const PACKET_BYTES: usize = PAGE_BYTES - 8 * HEAD_WORDS;
 
 pub struct UnconnectedControlQp {
-    end: End,
+    end: LocalEnd,
     pub offer: RdmaOffer,
 }
 
@@ -39,7 +39,7 @@ pub struct ControlQp {
 
 impl UnconnectedControlQp {
     pub async fn new(local_port: LocalPort) -> Result<Self> {
-        let shape = Shape {
+        let config = QueueConfig {
             queue_pairs: 1,
             sends: 1,
             receives: 1,
@@ -48,7 +48,7 @@ impl UnconnectedControlQp {
                 IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
             )),
         };
-        let end = End::new(local_port, shape).await?;
+        let end = LocalEnd::new(local_port, config).await?;
         let offer = end.offer(None, false);
         Ok(Self { end, offer })
     }
@@ -80,7 +80,7 @@ impl ControlQp {
     /// Whether the peer's adapter has acknowledged the last packet, so that another may be sent.
     pub fn is_free(&mut self) -> Result<bool> {
         if self.acknowledged == self.sent {
-            self.queue.check_alarms()?;
+            self.queue.check_fatal_events()?;
         } else {
             self.queue.poll(&mut [ibv_wc::default()], |completion| {
                 self.acknowledged = completion.wr_id;

@@ -1,26 +1,26 @@
 //! RDMA paths, each of them all the queue pairs of one rail. The receiver writes grants into a ring
 //! at the sender, and the sender writes each chunk straight to its place.
 
+mod coalesced;
 mod connect;
 mod control_qp;
-mod end;
 mod flush;
 mod grants;
-mod notice;
+mod imm;
+mod local_end;
 mod rails;
 mod recv;
 mod registered;
 mod send;
 mod states;
-mod withheld;
 
 use std::io;
 use std::sync::Arc;
 
-pub use connect::{Offering, answer};
+pub use connect::{UnconnectedRail, accept_rail};
 pub use control_qp::{ControlQp, PACKET_BYTES, UnconnectedControlQp};
-pub use end::LocalPort;
 pub use flush::{FLUSHES, Flusher};
+pub use local_end::LocalPort;
 pub use rails::{RecvRails, SendRails};
 pub(super) use recv::target_of;
 
@@ -38,12 +38,12 @@ const INLINE_BYTES: u32 = 64;
 pub fn striping(settings: &Settings, queue_pairs: u8) -> Striping {
     let (min_chunk, chunks_per_path) = match settings.ib_split_data {
         true => (0, queue_pairs.into()),
-        false => (notice::MAX_CHUNK, 1),
+        false => (imm::MAX_CHUNK, 1),
     };
     Striping {
         express_limit: None,
         min_chunk,
-        max_chunk: notice::MAX_CHUNK,
+        max_chunk: imm::MAX_CHUNK,
         chunks_per_path,
         window: 32 << 20,
         maps: false,
@@ -57,7 +57,7 @@ struct Queue {
     port: Arc<Port>,
     /// The adapter's, nearer at hand for the data calls.
     slot: usize,
-    heeds_alarms: bool,
+    heeds_fatal_events: bool,
 }
 
 impl Queue {
@@ -101,7 +101,7 @@ impl Queue {
                 pair: Arc::new(pair),
                 port: port.clone(),
                 slot: port.adapter.slot,
-                heeds_alarms: settings.ib_fatal_events,
+                heeds_fatal_events: settings.ib_fatal_events,
             });
         }
         Ok(queues)
@@ -163,24 +163,26 @@ impl Queue {
             }
             polled = self.pair.poll(batch);
         }
-        outcome.and_then(|()| self.check_alarms())
+        outcome.and_then(|()| self.check_fatal_events())
     }
 
     #[inline]
-    fn check_alarms(&self) -> Result<()> {
+    fn check_fatal_events(&self) -> Result<()> {
         match self
             .pair
             .fatal_event()
             .get()
             .or_else(|| self.port.adapter.fatal_event.get())
         {
-            Some(&(what, scope)) if self.heeds_alarms => Err(self.alarmed(what).scoped(scope)),
+            Some(&(what, scope)) if self.heeds_fatal_events => {
+                Err(self.fatal_error(what).scoped(scope))
+            }
             _ => Ok(()),
         }
     }
 
     #[cold]
-    fn alarmed(&self, what: &str) -> Error {
+    fn fatal_error(&self, what: &str) -> Error {
         let port = self.port.label();
         Error::local(format!("on {port} {what}; see the kernel's log"))
     }

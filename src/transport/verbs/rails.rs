@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::notice::{MAX_PARTS, MAX_SHARED};
+use super::imm::{MAX_PARTS, MAX_STRIPED};
 use super::recv::VerbsRecv;
 use super::send::VerbsSend;
 use crate::device::Port;
@@ -38,7 +38,7 @@ impl SendRails {
         let longest = rails.iter().map(VerbsSend::max_message_bytes).min();
         let parts = rails[0].parts().min(MAX_PARTS / rails.len() as u32);
         let is_striped = rails.len() > 1 || parts > 1;
-        let limit = if is_striped { MAX_SHARED } else { u32::MAX };
+        let limit = if is_striped { MAX_STRIPED } else { u32::MAX };
         Self {
             fast_limit: longest.unwrap_or(0).min(limit),
             parts,
@@ -129,14 +129,14 @@ impl SendRails {
 
     #[inline(never)]
     fn poll_completions_of_all(&mut self, sender: &mut Sender) -> Result<bool> {
-        let mut has_news = false;
+        let mut has_completions = false;
         for (path, rail) in self.rails.iter_mut().enumerate() {
-            has_news |= rail.poll_completions(path, sender)?;
+            has_completions |= rail.poll_completions(path, sender)?;
         }
-        if has_news {
+        if has_completions {
             sender.end_round(self.rails.len());
         }
-        Ok(has_news)
+        Ok(has_completions)
     }
 
     /// Polls every rail, even after an error of one.
@@ -216,24 +216,24 @@ impl RecvRails {
     /// Returns whether anything has completed.
     #[inline(always)]
     pub fn poll_completions(&mut self, receiver: &mut Receiver) -> Result<bool> {
-        let has_news = match &mut self.rails[..] {
+        let has_completions = match &mut self.rails[..] {
             [rail] => rail.poll_completions(0, receiver)?,
             _ => self.poll_completions_of_all(receiver)?,
         };
-        if has_news {
+        if has_completions {
             // A completion may have made room for grants in the send queue.
             self.rails[0].flush_grants()?;
         }
-        Ok(has_news)
+        Ok(has_completions)
     }
 
     #[inline(never)]
     fn poll_completions_of_all(&mut self, receiver: &mut Receiver) -> Result<bool> {
-        let mut has_news = false;
+        let mut has_completions = false;
         for (path, rail) in self.rails.iter_mut().enumerate() {
-            has_news |= rail.poll_completions(path, receiver)?;
+            has_completions |= rail.poll_completions(path, receiver)?;
         }
-        Ok(has_news)
+        Ok(has_completions)
     }
 
     /// Polls every rail, even after an error of one.

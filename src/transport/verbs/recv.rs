@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Queue;
 use super::grants::{ENTRY_BYTES, GrantRing};
-use super::notice::{Cursor, Notice};
+use super::imm::{Cursor, ImmData};
 use crate::device::{MAX_PORTS, Port};
 use crate::error::{Error, Result};
 use crate::memory::Region;
@@ -17,7 +17,7 @@ use crate::transport::{AckProgress, FenceJob, Receiver};
 
 /// Receives are replaced this many to a call.
 const REFILL: usize = 32;
-/// A notice for each slot, with some to spare. Past that the sender's adapter waits and retries.
+/// A imm for each slot, with some to spare. Past that the sender's adapter waits and retries.
 pub const RECEIVE_DEPTH: u32 = (SLOTS + 4 * REFILL) as u32;
 pub const GRANT_DEPTH: u32 = 96;
 const SIGNAL_EVERY: u64 = 32;
@@ -29,22 +29,22 @@ pub struct VerbsRecv {
     /// destroyed.
     queues: Vec<Queue>,
     /// One for each queue pair. A receive's id is a position here.
-    inlets: Vec<Inlet>,
+    recv_queues: Vec<RecvQueue>,
     /// The only queue pair has failed, so nothing more can arrive.
     has_ended: bool,
     /// On the first path only.
-    grants: Option<Granter>,
+    grants: Option<GrantWriter>,
     /// Data has come since the last pulse.
-    has_heard: bool,
+    has_received: bool,
     batch: [ibv_wc; 32],
 }
 
-struct Inlet {
+struct RecvQueue {
     consumed: usize,
     cursor: Cursor,
 }
 
-pub(super) struct Granter {
+pub(super) struct GrantWriter {
     ring: GrantRing,
     remote: Window,
     request: [WorkRequest; 1],
@@ -59,7 +59,7 @@ pub(super) struct Granter {
     run_end: u64,
 }
 
-impl Granter {
+impl GrantWriter {
     pub fn new(ring: GrantRing, remote: Window) -> Self {
         Self {
             ring,
@@ -130,17 +130,17 @@ impl Granter {
 }
 
 impl VerbsRecv {
-    pub(super) fn new(queues: Vec<Queue>, grants: Option<Granter>) -> Result<Self> {
-        let inlet = |_| Inlet {
+    pub(super) fn new(queues: Vec<Queue>, grants: Option<GrantWriter>) -> Result<Self> {
+        let recv_queue = |_| RecvQueue {
             consumed: RECEIVE_DEPTH as usize,
             cursor: Cursor::default(),
         };
         let mut this = Self {
-            inlets: queues.iter().map(inlet).collect(),
+            recv_queues: queues.iter().map(recv_queue).collect(),
             queues,
             has_ended: false,
             grants,
-            has_heard: false,
+            has_received: false,
             batch: Default::default(),
         };
         this.refill()?;
@@ -203,10 +203,10 @@ impl VerbsRecv {
     fn report(&mut self, polled: Polled, path: PathId, receiver: &mut Receiver) -> Result<()> {
         match polled.only(&self.batch) {
             Some(completion) if completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM => {
-                self.has_heard = true;
-                let inlet = &mut self.inlets[completion.wr_id as usize];
-                inlet.hear(completion, path, receiver)?;
-                match inlet.consumed >= REFILL {
+                self.has_received = true;
+                let recv_queue = &mut self.recv_queues[completion.wr_id as usize];
+                recv_queue.on_completion(completion, path, receiver)?;
+                match recv_queue.consumed >= REFILL {
                     true => self.refill(),
                     false => Ok(()),
                 }
@@ -223,8 +223,9 @@ impl VerbsRecv {
             #[inline(always)]
             |completion| match (completion.opcode, &mut self.grants) {
                 (IBV_WC_RECV_RDMA_WITH_IMM, _) => {
-                    self.has_heard = true;
-                    self.inlets[completion.wr_id as usize].hear(completion, path, receiver)
+                    self.has_received = true;
+                    self.recv_queues[completion.wr_id as usize]
+                        .on_completion(completion, path, receiver)
                 }
                 (IBV_WC_RDMA_WRITE, Some(grants)) => {
                     grants.retired = completion.wr_id;
@@ -233,7 +234,11 @@ impl VerbsRecv {
                 _ => Err(Error::violation("a malformed RDMA notice")),
             },
         )?;
-        match self.inlets.iter().any(|inlet| inlet.consumed >= REFILL) {
+        match self
+            .recv_queues
+            .iter()
+            .any(|recv_queue| recv_queue.consumed >= REFILL)
+        {
             true => self.refill(),
             false => Ok(()),
         }
@@ -241,9 +246,9 @@ impl VerbsRecv {
 
     #[inline(never)]
     fn refill(&mut self) -> Result<()> {
-        for ((id, inlet), queue) in (0..).zip(&mut self.inlets).zip(&self.queues) {
-            while inlet.consumed >= REFILL {
-                inlet.consumed -= REFILL;
+        for ((id, recv_queue), queue) in (0..).zip(&mut self.recv_queues).zip(&self.queues) {
+            while recv_queue.consumed >= REFILL {
+                recv_queue.consumed -= REFILL;
                 (queue.pair.post_receives::<REFILL>(id))
                     .map_err(|cause| queue.refused("post receives", cause))?;
             }
@@ -252,24 +257,29 @@ impl VerbsRecv {
     }
 }
 
-impl Inlet {
+impl RecvQueue {
     #[inline(always)]
-    fn hear(&mut self, completion: &ibv_wc, path: PathId, receiver: &mut Receiver) -> Result<()> {
+    fn on_completion(
+        &mut self,
+        completion: &ibv_wc,
+        path: PathId,
+        receiver: &mut Receiver,
+    ) -> Result<()> {
         self.consumed += 1;
         // SAFETY: both members of the union are plain 32-bit integers.
         let immediate = unsafe { completion.__bindgen_anon_1.imm_data };
         let (slot, len) = 'whole: {
-            let (slot, len, stripe_part) = match Notice::decode(immediate) {
-                Notice::Whole { slot, len } => break 'whole (slot, len),
-                Notice::Long { slot, before } => {
+            let (slot, len, stripe_part) = match ImmData::decode(immediate) {
+                ImmData::Whole { slot, len } => break 'whole (slot, len),
+                ImmData::Long { slot, before } => {
                     break 'whole (slot, before.saturating_add(completion.byte_len));
                 }
-                Notice::First { slot, len, others } => (slot, len, StripePart::First { others }),
-                Notice::Other { slot, len } => (slot, len, StripePart::Other),
-                Notice::Several { slot, len, members } => {
-                    return hear_several(slot, len, members, path, receiver);
+                ImmData::First { slot, len, others } => (slot, len, StripePart::First { others }),
+                ImmData::Other { slot, len } => (slot, len, StripePart::Other),
+                ImmData::Coalesced { slot, len, members } => {
+                    return on_coalesced(slot, len, members, path, receiver);
                 }
-                _ => return self.follow(immediate, path, receiver),
+                _ => return self.on_chunk_imm(immediate, path, receiver),
             };
             return receiver.on_stripe_part(path, receiver.expand_slot(slot), len, stripe_part);
         };
@@ -278,14 +288,19 @@ impl Inlet {
 
     /// For the notices that go by the cursor.
     #[inline(never)]
-    fn follow(&mut self, immediate: u32, path: PathId, receiver: &mut Receiver) -> Result<()> {
-        let (slot, len, total) = match Notice::decode(immediate) {
-            Notice::Last { slot, len } => (slot, len, Some(self.cursor.finish(slot, len))),
-            Notice::Part { slot, len } => {
+    fn on_chunk_imm(
+        &mut self,
+        immediate: u32,
+        path: PathId,
+        receiver: &mut Receiver,
+    ) -> Result<()> {
+        let (slot, len, total) = match ImmData::decode(immediate) {
+            ImmData::Last { slot, len } => (slot, len, Some(self.cursor.finish(slot, len))),
+            ImmData::Part { slot, len } => {
                 self.cursor.advance(slot, len);
                 (slot, len, None)
             }
-            Notice::Offset { slot, offset } => {
+            ImmData::Offset { slot, offset } => {
                 self.cursor.move_to(slot, offset);
                 return Ok(());
             }
@@ -296,7 +311,7 @@ impl Inlet {
 }
 
 #[inline(never)]
-fn hear_several(
+fn on_coalesced(
     last: u8,
     len: u32,
     mut members: u8,
@@ -344,7 +359,7 @@ impl VerbsRecv {
         if self.has_ended || self.poll_completions(path, receiver)? {
             return Ok(());
         }
-        self.queues[0].check_alarms()
+        self.queues[0].check_fatal_events()
     }
 
     /// Returns a call that blocks, and gives a number that changes with every packet that arrives.
@@ -390,9 +405,9 @@ impl VerbsRecv {
         };
         (grants.next_signal, grants.run_end) = (grants.posted + 1, grants.posted + SIGNALLED_RUN);
         // Most grants are not signalled. While data comes there is no need to ask after them.
-        let has_heard = std::mem::take(&mut self.has_heard);
+        let has_received = std::mem::take(&mut self.has_received);
         let is_in_doubt = grants.signalled == grants.retired && grants.retired < grants.posted;
-        if is_in_doubt && has_unfilled && !has_heard && grants.has_room() {
+        if is_in_doubt && has_unfilled && !has_received && grants.has_room() {
             grants.write(&self.queues[0], 0)?;
         }
         Ok(match grants.signalled == grants.retired {

@@ -5,9 +5,9 @@ use std::io;
 use std::ops::Range;
 
 use super::Queue;
+use super::coalesced::CoalescedImm;
 use super::grants::GrantRing;
-use super::notice::{BLOCK, Cursor, MAX_CHUNK, Notice};
-use super::withheld::Withheld;
+use super::imm::{BLOCK, Cursor, ImmData, MAX_CHUNK};
 use crate::device::MAX_PORTS;
 use crate::error::Result;
 use crate::memory::Region;
@@ -19,10 +19,10 @@ use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Polled, Rdma, WorkRequest};
 use crate::transport::{AckProgress, FenceJob};
 
-/// The last chunk of a split message under adaptive routing: offset, data, notice.
+/// The last chunk of a split message under adaptive routing: offset, data, imm.
 const MAX_REQUESTS_PER_CHUNK: usize = 3;
 /// A queue cannot overrun, since a chunk counts until a completion at or after it is polled. One
-/// more is for a withheld notice, whose own chunks may be confirmed by then.
+/// more is for a coalesced imm, whose own chunks may be confirmed by then.
 pub const SEND_DEPTH: u32 = (MAX_REQUESTS_PER_CHUNK * PATH_CHUNKS) as u32 + 1;
 /// Only a chain's last request is signalled. Short chains keep the window moving.
 const CHAIN_CHUNKS: usize = 4;
@@ -43,15 +43,15 @@ pub struct VerbsSend {
     turn: usize,
     /// On the first path only.
     grants: Option<GrantRing>,
-    /// Data above this size is written apart from its notice, so that switches may reorder it.
+    /// Data above this size is written apart from its imm, so that switches may reorder it.
     adaptive_above: u32,
     /// The port's limit on one write.
     longest: u32,
     /// Each message is to use all queue pairs.
     splits: bool,
     /// On the queue pair whose turn it is.
-    withheld: Withheld,
-    /// For a chunk that is posted at once: its data, and an empty write for its notice.
+    coalesced: CoalescedImm,
+    /// For a chunk that is posted at once: its data, and an empty write for its imm.
     single: [WorkRequest; 2],
     chain: [WorkRequest; CHAIN_CHUNKS * MAX_REQUESTS_PER_CHUNK],
     /// How many requests are in the chain, and for how many chunks.
@@ -83,8 +83,8 @@ impl VerbsSend {
             adaptive_above,
             longest,
             splits,
-            withheld: Withheld::default(),
-            single: [WorkRequest::default(), bare_notice()],
+            coalesced: CoalescedImm::default(),
+            single: [WorkRequest::default(), imm_only_write()],
             chain: Default::default(),
             requests: 0,
             chained: 0,
@@ -121,31 +121,31 @@ impl VerbsSend {
     /// # Safety
     /// As for [`VerbsSend::post`].
     #[inline(always)]
-    pub unsafe fn post_whole(&mut self, piece: Transmit, group_info: GroupInfo) -> Result<()> {
-        let Chunk { slot, len, .. } = chunk_of(&piece)?;
+    pub unsafe fn post_whole(&mut self, transmit: Transmit, group_info: GroupInfo) -> Result<()> {
+        let Chunk { slot, len, .. } = chunk_of(&transmit)?;
         let GroupInfo {
             followers,
             is_early,
         } = group_info;
-        let has_company = !self.withheld.is_empty() || is_early && len > self.adaptive_above;
-        let notice = if has_company && self.withheld.add(slot, followers, len) {
-            (!is_early).then(|| self.withheld.take().encode())
+        let may_coalesce = !self.coalesced.is_empty() || is_early && len > self.adaptive_above;
+        let imm = if may_coalesce && self.coalesced.add(slot, followers, len) {
+            (!is_early).then(|| self.coalesced.take().encode())
         } else {
-            if has_company {
-                self.post_withheld()?;
+            if may_coalesce {
+                self.post_coalesced()?;
             }
             if len > MAX_CHUNK {
                 // SAFETY: the caller's promise.
-                return unsafe { self.post_long(&piece, slot as u8) };
+                return unsafe { self.post_long(&transmit, slot as u8) };
             }
             let slot = slot as u8;
-            Some(Notice::Whole { slot, len }.encode())
+            Some(ImmData::Whole { slot, len }.encode())
         };
         // SAFETY: the caller's promise.
-        unsafe { self.post_single(&piece, notice) }
+        unsafe { self.post_single(&transmit, imm) }
     }
 
-    /// The same on any path set, for a chunk of a message of up to [`MAX_SHARED`](super::notice::MAX_SHARED)
+    /// The same on any path set, for a chunk of a message of up to [`MAX_STRIPED`](super::imm::MAX_STRIPED)
     /// bytes. If it is all of that, it is no longer than a chunk of the schedule's.
     ///
     /// # Safety
@@ -153,18 +153,18 @@ impl VerbsSend {
     #[inline(always)]
     pub unsafe fn post_stripe_part(
         &mut self,
-        piece: Transmit,
+        transmit: Transmit,
         stripe_part: StripePart,
     ) -> Result<()> {
-        let chunk = chunk_of(&piece)?;
+        let chunk = chunk_of(&transmit)?;
         let (slot, len) = (chunk.slot as u8, chunk.len);
-        let notice = match stripe_part {
-            StripePart::Whole => Notice::Whole { slot, len },
-            StripePart::First { others } => Notice::First { slot, len, others },
-            StripePart::Other => Notice::Other { slot, len },
+        let imm = match stripe_part {
+            StripePart::Whole => ImmData::Whole { slot, len },
+            StripePart::First { others } => ImmData::First { slot, len, others },
+            StripePart::Other => ImmData::Other { slot, len },
         };
         // SAFETY: the caller's promise.
-        unsafe { self.post_single(&piece, Some(notice.encode())) }
+        unsafe { self.post_single(&transmit, Some(imm.encode())) }
     }
 
     /// Tells the sender of the chunks that have completed, and returns whether there were any.
@@ -175,7 +175,7 @@ impl VerbsSend {
             return Ok(false);
         }
         match polled.only(&self.batch) {
-            Some(completion) => self.take_news(completion.wr_id, path, sender),
+            Some(completion) => self.on_completed(completion.wr_id, path, sender),
             None => self.confirm_many(polled, path, sender)?,
         }
         Ok(true)
@@ -183,49 +183,52 @@ impl VerbsSend {
 
     #[inline(never)]
     fn confirm_many(&mut self, polled: Polled, path: PathId, sender: &mut Sender) -> Result<()> {
-        let mut news: Chunks = 0;
+        let mut chunks: Chunks = 0;
         let outcome = self.queues[0].drain(&mut self.batch, polled, |completion| {
-            news |= completion.wr_id;
+            chunks |= completion.wr_id;
             Ok(())
         });
-        self.take_news(news, path, sender);
+        self.on_completed(chunks, path, sender);
         outcome
     }
 
     #[inline(always)]
-    fn take_news(&mut self, news: Chunks, path: PathId, sender: &mut Sender) {
-        let completed = self.completed | news.rotate_right(self.confirmed as u32);
+    fn on_completed(&mut self, chunks: Chunks, path: PathId, sender: &mut Sender) {
+        let completed = self.completed | chunks.rotate_right(self.confirmed as u32);
         let run = completed.trailing_ones();
         self.completed = completed.unbounded_shr(run);
         self.confirmed += u64::from(run);
         sender.on_confirmed(path, self.confirmed);
     }
 
-    /// With no notice, the queue pair keeps its turn for that.
+    /// With no imm, the queue pair keeps its turn for that.
     ///
     /// # Safety
     /// As for [`VerbsSend::post`].
     #[inline(always)]
-    unsafe fn post_single(&mut self, piece: &Transmit, notice: Option<u32>) -> Result<()> {
-        let (len, id) = (piece.source.len, Chunks::rotate_left(1, self.posted as u32));
+    unsafe fn post_single(&mut self, transmit: &Transmit, imm: Option<u32>) -> Result<()> {
+        let (len, id) = (
+            transmit.source.len,
+            Chunks::rotate_left(1, self.posted as u32),
+        );
         self.count(self.posted, len);
         self.posted += 1;
         let queue = &self.queues[self.turn];
-        if notice.is_some() {
+        if imm.is_some() {
             self.turn = self.next_turn();
         }
         let [data, apart] = &mut self.single;
         // SAFETY: the caller's promise.
         let outcome = unsafe {
-            match notice {
-                Some(notice) if len > self.adaptive_above => {
-                    data.set(write(queue, piece, 0..len, None));
-                    apart.set_immediate(notice);
+            match imm {
+                Some(imm) if len > self.adaptive_above => {
+                    data.set(write(queue, transmit, 0..len, None));
+                    apart.set_immediate(imm);
                     apart.signal(id);
                     queue.pair.post(&mut self.single)
                 }
                 _ => {
-                    data.set(write(queue, piece, 0..len, notice));
+                    data.set(write(queue, transmit, 0..len, imm));
                     data.signal(id);
                     queue.pair.post(&mut self.single[..1])
                 }
@@ -237,18 +240,18 @@ impl VerbsSend {
     /// # Safety
     /// As for [`VerbsSend::post`].
     #[inline(always)]
-    unsafe fn post_long(&mut self, piece: &Transmit, slot: u8) -> Result<()> {
-        let len = piece.source.len;
+    unsafe fn post_long(&mut self, transmit: &Transmit, slot: u8) -> Result<()> {
+        let len = transmit.source.len;
         let before = match len > self.adaptive_above {
             true => len / BLOCK * BLOCK,
             false => 0,
         };
-        let notice = Some(Notice::Long { slot, before }.encode());
+        let imm = Some(ImmData::Long { slot, before }.encode());
         // SAFETY: the caller's promise.
         unsafe {
             match before {
-                _ if before == 0 || before == len => self.post_single(piece, notice),
-                _ => self.post_with_odd_bytes(*piece, before, notice),
+                _ if before == 0 || before == len => self.post_single(transmit, imm),
+                _ => self.post_with_odd_bytes(*transmit, before, imm),
             }
         }
     }
@@ -258,13 +261,13 @@ impl VerbsSend {
     #[inline(never)]
     unsafe fn post_with_odd_bytes(
         &mut self,
-        piece: Transmit,
+        transmit: Transmit,
         before: u32,
-        notice: Option<u32>,
+        imm: Option<u32>,
     ) -> Result<()> {
-        let len = piece.source.len;
-        self.append(&piece, 0..before, None);
-        self.append(&piece, before..len, notice);
+        let len = transmit.source.len;
+        self.append(&transmit, 0..before, None);
+        self.append(&transmit, before..len, imm);
         self.count(self.posted, len);
         self.chained = 1;
         self.post_chain()
@@ -273,21 +276,21 @@ impl VerbsSend {
     /// A chunk must follow, whose completion then stands for this too.
     #[cold]
     #[inline(never)]
-    fn post_withheld(&mut self) -> Result<()> {
-        if self.withheld.is_empty() {
+    fn post_coalesced(&mut self) -> Result<()> {
+        if self.coalesced.is_empty() {
             return Ok(());
         }
-        let mut request = bare_notice();
-        request.set_immediate(self.withheld.take().encode());
+        let mut request = imm_only_write();
+        request.set_immediate(self.coalesced.take().encode());
         // SAFETY: it names no memory.
         unsafe { self.queues[self.turn].pair.post(&mut [request]) }
             .map_err(|cause| self.queues[0].refused("post a write", cause))
     }
 
-    fn append(&mut self, piece: &Transmit, part: Range<u32>, notice: Option<u32>) {
+    fn append(&mut self, transmit: &Transmit, part: Range<u32>, imm: Option<u32>) {
         let queue = &self.queues[self.turn];
         // SAFETY: the promise made to `post`.
-        self.chain[self.requests].set(unsafe { write(queue, piece, part, notice) });
+        self.chain[self.requests].set(unsafe { write(queue, transmit, part, imm) });
         self.requests += 1;
     }
 
@@ -328,41 +331,45 @@ impl VerbsSend {
 }
 
 #[inline(always)]
-fn chunk_of(piece: &Transmit) -> Result<Chunk> {
-    match piece.header {
+fn chunk_of(transmit: &Transmit) -> Result<Chunk> {
+    match transmit.header {
         Frame::Chunk(chunk) => Ok(chunk),
         other => Err(other.misplaced()),
     }
 }
 
-/// A request to write that part of the piece.
+/// A request to write that part of the transmit.
 ///
 /// # Safety
 /// As for [`VerbsSend::post`].
 #[inline(always)]
-unsafe fn write(queue: &Queue, piece: &Transmit, part: Range<u32>, notice: Option<u32>) -> Rdma {
-    let (source, start, len) = (&piece.source, u64::from(part.start), part.end - part.start);
+unsafe fn write(queue: &Queue, transmit: &Transmit, part: Range<u32>, imm: Option<u32>) -> Rdma {
+    let (source, start, len) = (
+        &transmit.source,
+        u64::from(part.start),
+        part.end - part.start,
+    );
     // The CPU copies inline data, and cannot read a GPU's.
     let is_inline = queue.pair.fits_inline(len) && !source.on_gpu;
     // SAFETY: the caller's promise.
     let region = unsafe { Region::of(source) };
     Rdma {
         id: 0,
-        opcode: notice.map_or(IBV_WR_RDMA_WRITE, |_| IBV_WR_RDMA_WRITE_WITH_IMM),
+        opcode: imm.map_or(IBV_WR_RDMA_WRITE, |_| IBV_WR_RDMA_WRITE_WITH_IMM),
         flags: if is_inline { IBV_SEND_INLINE } else { 0 },
-        immediate: notice.unwrap_or(0),
+        immediate: imm.unwrap_or(0),
         local: ibv_sge {
             addr: source.address + start,
             length: len,
             lkey: region.map_or(0, |region| region.key(queue.slot % MAX_PORTS)),
         },
-        remote_address: piece.remote_address.wrapping_add(start),
-        remote_key: piece.remote_key,
+        remote_address: transmit.remote_address.wrapping_add(start),
+        remote_key: transmit.remote_key,
     }
 }
 
 /// An adapter checks neither the address nor the key of an empty write.
-fn bare_notice() -> WorkRequest {
+fn imm_only_write() -> WorkRequest {
     WorkRequest::from(Rdma {
         id: 0,
         opcode: IBV_WR_RDMA_WRITE_WITH_IMM,
@@ -380,20 +387,20 @@ impl VerbsSend {
     /// # Safety
     /// The source may be read, and its region lives, until the chunk is confirmed or the rail is
     /// fenced.
-    pub unsafe fn post(&mut self, piece: Transmit) -> Result<()> {
-        let chunk = chunk_of(&piece)?;
-        if !self.withheld.is_empty() {
-            self.post_withheld()?;
+    pub unsafe fn post(&mut self, transmit: Transmit) -> Result<()> {
+        let chunk = chunk_of(&transmit)?;
+        if !self.coalesced.is_empty() {
+            self.post_coalesced()?;
         }
-        let (ahead, notice) = self.cursors[self.turn].announce(chunk);
+        let (ahead, imm) = self.cursors[self.turn].imm_for(chunk);
         if let Some(ahead) = ahead {
-            self.append(&piece, 0..0, Some(ahead.encode()));
+            self.append(&transmit, 0..0, Some(ahead.encode()));
         }
         if chunk.len > self.adaptive_above {
-            self.append(&piece, 0..chunk.len, None);
-            self.append(&piece, 0..0, Some(notice.encode()));
+            self.append(&transmit, 0..chunk.len, None);
+            self.append(&transmit, 0..0, Some(imm.encode()));
         } else {
-            self.append(&piece, 0..chunk.len, Some(notice.encode()));
+            self.append(&transmit, 0..chunk.len, Some(imm.encode()));
         }
         self.count(self.posted + self.chained as u64, chunk.len);
         self.chained += 1;
@@ -415,14 +422,14 @@ impl VerbsSend {
         if self.confirmed < self.posted && self.poll_completions(path, sender)? {
             return Ok(());
         }
-        self.queues[0].check_alarms()
+        self.queues[0].check_fatal_events()
     }
 
     pub fn poll_grants(&mut self, sender: &mut Sender) -> Result<()> {
         while let Some(grant) = self.next_grant(RAILS) {
             sender.on_grant(grant)?;
         }
-        self.queues[0].check_alarms()
+        self.queues[0].check_fatal_events()
     }
 
     pub fn ack_progress(&self) -> AckProgress {

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::rail::Rail;
-use super::{HostFlush, Ticket};
+use super::{FlushId, HostFlush};
 use crate::error::{Error, Result};
 use crate::link::recv::{Core, State};
 use crate::protocol::{Buffer, MAX_RECEIVES, RAILS, RequestId};
@@ -31,7 +31,7 @@ pub struct Arrivals {
 pub struct Unflushed {
     cause: Error,
     /// Flushes up to this one had finished on every rail.
-    last_finished: Ticket,
+    last_finished: FlushId,
     /// Open receives with such data from a standby NIC. Flushing that is our job, so they fail.
     failing: Receives,
     /// Open receives with such data from the device's own NIC. The host decides whether that needs
@@ -104,7 +104,7 @@ impl Core {
                 continue;
             }
             let flushers = &mut state.role.flushers;
-            let last_finished = Ticket {
+            let last_finished = FlushId {
                 epoch: flushers.epoch,
                 number: rail.map_or(0, |rail| rail.finished),
             };
@@ -118,7 +118,7 @@ impl Core {
                 .unflushed
                 .get_or_insert_with(|| Unflushed::new(port.adapter.name(), &cause, last_finished));
             unflushed.last_finished = unflushed.last_finished.min(last_finished);
-            if flushers.is_foreign {
+            if flushers.has_standby {
                 unflushed.failing |= receives;
                 continue;
             }
@@ -132,7 +132,7 @@ impl Core {
 }
 
 impl Unflushed {
-    fn new(adapter: &str, cause: &Error, last_finished: Ticket) -> Self {
+    fn new(adapter: &str, cause: &Error, last_finished: FlushId) -> Self {
         Self {
             cause: Error::local(format!(
                 "GPU data that came through {adapter} cannot be flushed, so the GPU may not see all \
@@ -174,8 +174,8 @@ impl Unflushed {
             FailingFlushes::RequestedBefore(time) => flush.requested_at < time,
         };
         let had_finished = flush
-            .ticket
-            .is_some_and(|ticket| ticket <= self.last_finished);
+            .flush_id
+            .is_some_and(|flush_id| flush_id <= self.last_finished);
         if is_affected && !had_finished {
             return Err(self.cause.clone());
         }

@@ -334,7 +334,8 @@ impl Steering {
     }
 
     fn obstacle(&self) -> Option<Error> {
-        self.core.with(|state| state.role.shares.obstacle.clone())?
+        self.core
+            .with(|state| state.role.exports.obstacle.clone())?
     }
 
     fn mind_obstacle(&mut self) {

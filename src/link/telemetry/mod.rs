@@ -1,13 +1,16 @@
 //! Answers `braid status` and its kin. It does nothing until one of them asks.
 
+pub mod snapshot;
+pub mod stats;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_lite::future;
 
+use self::snapshot::{LinkSnapshot, NOTABLE_WAIT};
 use super::LinkContext;
-use super::snapshot::{LinkSnapshot, NOTABLE_WAIT};
 use crate::device::{Interface, NicState};
 use crate::peer::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
@@ -24,13 +27,13 @@ const COUNTER_PATIENCE: Duration = Duration::from_millis(300);
 const MAX_DETAIL_CHARS: usize = 600;
 
 /// The links of one peer session.
-struct Bundle {
+struct SessionLinks {
     session: Arc<PeerSession>,
     peer: Option<Arc<Peer>>,
     links: Vec<LinkSnapshot>,
 }
 
-pub fn start(services: &Arc<LinkContext>) {
+pub fn start_reporter(services: &Arc<LinkContext>) {
     let runtime = &services.base.runtime;
     match ReportFile::new(runtime) {
         Ok(report_file) => {
@@ -84,12 +87,12 @@ async fn serve(services: Arc<LinkContext>, mut report_file: ReportFile) {
 impl LinkContext {
     async fn report(&self) -> Report {
         let mut peers = BTreeMap::<String, report::Peer>::new();
-        for bundle in self.bundles().await {
-            let unanswered = bundle.peer.as_ref().and_then(|peer| peer.unanswered());
+        for group in self.links_by_session().await {
+            let unanswered = group.peer.as_ref().and_then(|peer| peer.unanswered());
             let (process, stall) = unanswered.unzip();
-            if let Some(process) = process.or_else(|| bundle.session.process()) {
+            if let Some(process) = process.or_else(|| group.session.process()) {
                 let known = peers.entry(process.id.clone());
-                bundle.add_to(known.or_insert_with(|| unused(process)), stall);
+                group.add_to(known.or_insert_with(|| unused(process)), stall);
             }
             future::yield_now().await;
         }
@@ -111,30 +114,30 @@ impl LinkContext {
     }
 
     /// The sending ones first.
-    async fn bundles(&self) -> Vec<Bundle> {
+    async fn links_by_session(&self) -> Vec<SessionLinks> {
         let key = |session: &Arc<PeerSession>| Arc::as_ptr(session).addr();
-        let bundle = |session: &Arc<PeerSession>, peer| Bundle {
+        let group = |session: &Arc<PeerSession>, peer| SessionLinks {
             session: session.clone(),
             peer,
             links: Vec::new(),
         };
-        let mut bundles = HashMap::new();
+        let mut links_by_session = HashMap::new();
         for peer in self.peer_table.peers() {
             let session = peer.session.clone();
-            bundles.insert(key(&session), bundle(&session, Some(peer)));
+            links_by_session.insert(key(&session), group(&session, Some(peer)));
         }
         // A link outlives the peer session with a peer that has exited.
         for link in self.watchdog.links() {
             if let Some(snapshot) = link.upgrade().and_then(|link| link.snapshot()) {
-                let known = bundles.entry(key(&snapshot.session));
-                let known = known.or_insert_with(|| bundle(&snapshot.session, None));
+                let known = links_by_session.entry(key(&snapshot.session));
+                let known = known.or_insert_with(|| group(&snapshot.session, None));
                 known.links.push(snapshot);
             }
             future::yield_now().await;
         }
-        let mut bundles: Vec<_> = bundles.into_values().collect();
-        bundles.sort_by_key(|bundle| bundle.session.side == Side::Receiving);
-        bundles
+        let mut links_by_session: Vec<_> = links_by_session.into_values().collect();
+        links_by_session.sort_by_key(|group| group.session.side == Side::Receiving);
+        links_by_session
     }
 
     fn nics(&self) -> Vec<Nic> {
@@ -164,7 +167,7 @@ impl LinkContext {
     }
 }
 
-impl Bundle {
+impl SessionLinks {
     /// `unanswered` stands for the links that wait for the peer's first word.
     fn add_to(self, peer: &mut report::Peer, unanswered: Option<Stall>) {
         let links = self.links.len() as u32 + unanswered.as_ref().map_or(0, |stall| stall.links);

@@ -25,9 +25,9 @@ const OFFER_ATTEMPTS: u32 = 25;
 const OFFER_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct Shares {
+pub struct IpcExports {
     by_region: HashMap<usize, ExportId>,
-    shares: HashMap<ExportId, Share>,
+    exports: HashMap<ExportId, IpcExport>,
     last_id: ExportId,
     /// They wait until the link is on a path set that can use them.
     unoffered: BTreeMap<ExportId, (Result<Export>, Option<Arc<OpenHandle>>)>,
@@ -40,16 +40,16 @@ pub struct Shares {
     task: Option<Task<()>>,
 }
 
-pub struct Share {
+pub struct IpcExport {
     /// Dangling unless the memory is shared through a legacy handle.
     handle: Weak<OpenHandle>,
     /// `None` until the receiver has answered.
     is_mapped: Option<bool>,
     method: &'static str,
-    _loan: Option<LocalExport>,
+    _local: Option<LocalExport>,
 }
 
-enum Errand {
+enum IpcOp {
     Offer(Candidate, ExportId, Result<Export>, Option<Arc<OpenHandle>>),
     Retract(ExportId),
 }
@@ -67,8 +67,8 @@ impl SendLink {
     /// What to wait for after the region has been released, before its memory may be freed.
     pub fn open_handle(&self, region: &Region) -> Option<Weak<OpenHandle>> {
         let handle = |state: &mut State| {
-            let id = state.role.shares.by_region.get(&region.id())?;
-            Some(state.role.shares.shares.get(id)?.handle.clone())
+            let id = state.role.exports.by_region.get(&region.id())?;
+            Some(state.role.exports.exports.get(id)?.handle.clone())
         };
         self.core.with(handle)?.filter(|it| it.strong_count() > 0)
     }
@@ -79,33 +79,33 @@ impl SendLink {
         let Some(stager) = region.stager().filter(|_| core.params.may_use_cuda_ipc) else {
             return;
         };
-        let (export, loan) = match core.params.is_one_process {
+        let (export, local) = match core.params.is_one_process {
             false => (stager.export(region.range()), None),
             true => match process::random()
                 .and_then(|token| stager.export_locally(region.range(), token))
             {
-                Ok((export, loan)) => (Ok(export), Some(loan)),
+                Ok((export, local)) => (Ok(export), Some(local)),
                 Err(error) => (Err(error), None),
             },
         };
-        let start = || core.services.base.runtime.spawn(core.clone().share());
+        let start = || core.services.base.runtime.spawn(core.clone().run_ipc_ops());
         let is_legacy = export.as_ref().is_ok_and(|it| it.description.is_legacy());
         let handle = is_legacy.then(|| OpenHandle::new(&core.session));
         core.with(|state| {
-            state.role.shares.add(region.id(), export, handle, loan);
-            state.role.shares.task.get_or_insert_with(start);
+            state.role.exports.add(region.id(), export, handle, local);
+            state.role.exports.task.get_or_insert_with(start);
         });
         core.changed.notify(usize::MAX);
     }
 }
 
-impl Shares {
-    pub fn remove(&mut self, region: usize) -> Option<Share> {
+impl IpcExports {
+    pub fn remove(&mut self, region: usize) -> Option<IpcExport> {
         let id = self.by_region.remove(&region)?;
         let was_offered = self.unoffered.remove(&id).is_none();
         self.retracted.extend(was_offered.then_some(id));
         self.held_since = None;
-        self.shares.remove(&id)
+        self.exports.remove(&id)
     }
 
     fn add(
@@ -113,21 +113,21 @@ impl Shares {
         region: usize,
         export: Result<Export>,
         handle: Option<Arc<OpenHandle>>,
-        _loan: Option<LocalExport>,
+        _local: Option<LocalExport>,
     ) {
         self.remove(region);
         if self.last_id == MAX_EXPORT_ID {
             return;
         }
         self.last_id += 1;
-        let share = Share {
+        let share = IpcExport {
             handle: handle.as_ref().map(Arc::downgrade).unwrap_or_default(),
             is_mapped: None,
             method: export.as_ref().map_or("", |it| it.description.method()),
-            _loan,
+            _local,
         };
         self.by_region.insert(region, self.last_id);
-        self.shares.insert(self.last_id, share);
+        self.exports.insert(self.last_id, share);
         self.unoffered.insert(self.last_id, (export, handle));
     }
 }
@@ -135,45 +135,48 @@ impl Shares {
 impl State {
     /// The buffer with its share, if it has one. `None` if the send had better wait for that.
     #[inline]
-    pub(super) fn with_share(&mut self, tag: i32, buffer: Buffer) -> Option<Buffer> {
+    pub(super) fn with_export(&mut self, tag: i32, buffer: Buffer) -> Option<Buffer> {
         if !buffer.on_gpu {
             return Some(buffer);
         }
-        let shares = &mut self.role.shares;
-        let Some(&share) = shares.by_region.get(&buffer.region) else {
+        let exports = &mut self.role.exports;
+        let Some(&share) = exports.by_region.get(&buffer.region) else {
             return Some(buffer);
         };
-        match shares.shares.get(&share)?.is_mapped {
+        match exports.exports.get(&share)?.is_mapped {
             Some(true) => Some(Buffer {
                 export: share,
                 ..buffer
             }),
             None if self.role.sender.would_map(tag) => {
-                let waited = shares.held_since.get_or_insert_with(Instant::now).elapsed();
+                let waited = exports
+                    .held_since
+                    .get_or_insert_with(Instant::now)
+                    .elapsed();
                 (waited >= MAPPING_TIME).then_some(buffer)
             }
             _ => Some(buffer),
         }
     }
 
-    fn next_errand(&mut self) -> Option<Errand> {
-        if let Some(id) = self.role.shares.retracted.pop() {
-            return Some(Errand::Retract(id));
+    fn next_ipc_op(&mut self) -> Option<IpcOp> {
+        if let Some(id) = self.role.exports.retracted.pop() {
+            return Some(IpcOp::Retract(id));
         }
         let rail = self.streams().filter(|it| it.striping.maps)?.rails[0];
-        let (id, (export, handle)) = self.role.shares.unoffered.pop_first()?;
-        Some(Errand::Offer(rail, id, export, handle))
+        let (id, (export, handle)) = self.role.exports.unoffered.pop_first()?;
+        Some(IpcOp::Offer(rail, id, export, handle))
     }
 }
 
 impl Core {
-    /// One errand at a time, so that a retraction cannot overtake its offer.
-    async fn share(self: Arc<Self>) {
+    /// One op at a time, so that a retraction cannot overtake its offer.
+    async fn run_ipc_ops(self: Arc<Self>) {
         loop {
-            let errand = until(&self.changed, || self.with(State::next_errand).flatten());
-            match errand.await {
-                Errand::Retract(id) => self.send_message(LinkMessage::Unshare(id)),
-                Errand::Offer(rail, id, export, handle) => {
+            let op = until(&self.changed, || self.with(State::next_ipc_op).flatten());
+            match op.await {
+                IpcOp::Retract(id) => self.send_message(LinkMessage::Unshare(id)),
+                IpcOp::Offer(rail, id, export, handle) => {
                     if let Some(handle) = handle {
                         self.session.note_handle_offered(self.id, id, handle);
                     }
@@ -181,7 +184,7 @@ impl Core {
                     match async { self.offer(&rail, id, &export?).await }.await {
                         Ok(()) => std::mem::forget(unfinished),
                         Err(cause) => {
-                            self.with(|state| self.take_verdict(state, id, Err(cause)));
+                            self.with(|state| self.on_mapped(state, id, Err(cause)));
                             self.changed.notify(usize::MAX);
                         }
                     }
@@ -191,8 +194,9 @@ impl Core {
     }
 
     async fn offer(&self, rail: &Candidate, id: ExportId, export: &Export) -> Result<()> {
-        let is_wanted =
-            |state: &mut State| state.life.is_good() && state.role.shares.shares.contains_key(&id);
+        let is_wanted = |state: &mut State| {
+            state.life.is_good() && state.role.exports.exports.contains_key(&id)
+        };
         for _ in 1..OFFER_ATTEMPTS {
             match self.role.peer.share(rail, self.id, id, export).await {
                 Err(cause) if !cause.is_permanent() && self.with(is_wanted) == Some(true) => {
@@ -204,9 +208,9 @@ impl Core {
         self.role.peer.share(rail, self.id, id, export).await
     }
 
-    pub(super) fn mind_overdue_mapping(&self, state: &State) {
+    pub(super) fn warn_of_overdue_mapping(&self, state: &State) {
         let is_overdue = |since: Instant| since.elapsed() >= MAPPING_TIME;
-        if state.role.shares.held_since.is_some_and(is_overdue) {
+        if state.role.exports.held_since.is_some_and(is_overdue) {
             self.warn_of_staging(format_args!(
                 "the receiver has not mapped them in {MAPPING_TIME:?}"
             ));
@@ -226,21 +230,25 @@ impl Core {
         }
     }
 
-    pub(super) fn take_verdict(&self, state: &mut State, id: ExportId, verdict: Result<()>) {
-        let (shares, params, host) = (&mut state.role.shares, &self.params, &self.host);
-        let Some(share) = shares.shares.get_mut(&id).filter(|_| state.life.is_good()) else {
+    pub(super) fn on_mapped(&self, state: &mut State, id: ExportId, outcome: Result<()>) {
+        let (exports, params, host) = (&mut state.role.exports, &self.params, &self.host);
+        let Some(share) = exports
+            .exports
+            .get_mut(&id)
+            .filter(|_| state.life.is_good())
+        else {
             return;
         };
-        (share.is_mapped, shares.held_since) = (Some(verdict.is_ok()), None);
-        match verdict.map_err(|cause| cause.context("cuda-ipc cannot be used")) {
-            Ok(()) if std::mem::replace(&mut shares.is_announced, true) => {}
+        (share.is_mapped, exports.held_since) = (Some(outcome.is_ok()), None);
+        match outcome.map_err(|cause| cause.context("cuda-ipc cannot be used")) {
+            Ok(()) if std::mem::replace(&mut exports.is_announced, true) => {}
             Ok(()) => log::info!(
                 "sending GPU buffers to {host} over cuda-ipc ({})",
                 share.method
             ),
             Err(cause) if params.may_use_shm => self.warn_of_staging(cause),
             Err(cause) if params.may_use_tcp || params.may_use_rdma => {
-                shares.obstacle = Some(cause)
+                exports.obstacle = Some(cause)
             }
             Err(cause) => state.fail(cause.context("BRAID_TRANSPORTS allows nothing else")),
         }

@@ -18,7 +18,7 @@ pub struct GroupInfo {
 }
 
 /// A request with its granted buffer, and the keys of the first `N` rails.
-pub struct Claim<const N: usize> {
+pub struct MatchedSend<const N: usize> {
     request: RequestId,
     slot: u64,
     followers: u8,
@@ -34,7 +34,7 @@ impl Sender {
         !self.has_backlog() && self.schedule.takes(paths, chunks) && has_request
     }
 
-    /// [`Sender::claim`] on a path set with one path, with a piece that is all of the message.
+    /// [`Sender::claim`] on a path set with one path, with a transmit that is all of the message.
     #[inline(always)]
     pub fn send_whole(
         &mut self,
@@ -51,8 +51,8 @@ impl Sender {
             is_early: claim.followers > 0 && claim.last_slot() >= self.next_slot
                 || !self.grants.is_empty() && self.has_grant_of_group(claim.last_slot()),
         };
-        let piece = claim.piece(0, buffer, 0, buffer.len);
-        Ok(Some((claim.request, piece, group_info)))
+        let transmit = claim.transmit(0, buffer, 0, buffer.len);
+        Ok(Some((claim.request, transmit, group_info)))
     }
 
     /// Gives each of the path set's `paths`, of which there are at most `N`, so many `parts` of the
@@ -60,7 +60,7 @@ impl Sender {
     #[inline(always)]
     pub fn share_out<const N: usize>(
         &mut self,
-        claim: Claim<N>,
+        claim: MatchedSend<N>,
         buffer: Buffer,
         (paths, parts): (usize, u32),
         mut post: impl FnMut(PathId, Transmit, StripePart),
@@ -80,13 +80,17 @@ impl Sender {
                         },
                         _ => StripePart::Other,
                     };
-                    post(path, claim.piece(path, buffer, offset, len), stripe_part);
+                    post(path, claim.transmit(path, buffer, offset, len), stripe_part);
                 },
             );
         } else {
             let path = self.schedule.soonest(paths, len);
             self.schedule.book_whole(path, claim.request, len);
-            post(path, claim.piece(path, buffer, 0, len), StripePart::Whole);
+            post(
+                path,
+                claim.transmit(path, buffer, 0, len),
+                StripePart::Whole,
+            );
         }
         claim.request
     }
@@ -112,7 +116,7 @@ impl Sender {
         tag: i32,
         buffer: Buffer,
         mut arrival: impl FnMut() -> Option<Grant>,
-    ) -> Result<Option<Claim<N>>> {
+    ) -> Result<Option<MatchedSend<N>>> {
         // Unlike a whole grant, this stays in registers.
         let essence = |it: Grant| {
             let keys = std::array::from_fn(|rail| it.target.keys[rail]);
@@ -144,7 +148,7 @@ impl Sender {
         (send.open, send.buffer, send.booked, send.waits) = (true, buffer, len, 1);
         send.slot = slot;
         self.chunked.insert(slot, len);
-        Ok(Some(Claim {
+        Ok(Some(MatchedSend {
             request,
             slot,
             followers,
@@ -166,14 +170,14 @@ impl Sender {
     }
 }
 
-impl<const N: usize> Claim<N> {
+impl<const N: usize> MatchedSend<N> {
     #[inline(always)]
     fn last_slot(&self) -> u64 {
         self.slot.wrapping_add(self.followers.into())
     }
 
     #[inline(always)]
-    fn piece(&self, rail: usize, buffer: Buffer, offset: u32, len: u32) -> Transmit {
+    fn transmit(&self, rail: usize, buffer: Buffer, offset: u32, len: u32) -> Transmit {
         Transmit {
             header: Frame::Chunk(Chunk {
                 slot: self.slot,

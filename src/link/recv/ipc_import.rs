@@ -18,7 +18,7 @@ use crate::transport::cuda_ipc::{Import, Imports};
 const MAX_PARKED: usize = 64;
 
 #[derive(Default)]
-pub struct Shares {
+pub struct IpcImports {
     pub imports: Arc<Imports>,
     /// That of the link's first GPU memory. A process that has none is given no CUDA context.
     stager: Option<Arc<Stager>>,
@@ -35,12 +35,8 @@ impl Core {
         // Its error comes again with each mapping, and so reaches the sender's log.
         let _ = stager.prepare_copies();
         let parked = self.with(|state| {
-            state
-                .role
-                .shares
-                .stager
-                .get_or_insert_with(|| stager.clone());
-            let pending = state.role.shares.pending.iter_mut();
+            state.role.ipc.stager.get_or_insert_with(|| stager.clone());
+            let pending = state.role.ipc.pending.iter_mut();
             let parked = pending.filter_map(|(id, export)| Some((*id, export.take()?)));
             parked.collect::<Vec<_>>()
         });
@@ -49,22 +45,27 @@ impl Core {
         }
     }
 
-    pub(super) fn take_offer(self: &Arc<Self>, state: &mut State, id: ExportId, export: Export) {
-        let shares = &mut state.role.shares;
+    pub(super) fn on_export_offered(
+        self: &Arc<Self>,
+        state: &mut State,
+        id: ExportId,
+        export: Export,
+    ) {
+        let ipc = &mut state.role.ipc;
         // The sender repeats an offer whose reply was cut off.
-        if shares.pending.contains_key(&id) || shares.imports.contains(id) {
+        if ipc.pending.contains_key(&id) || ipc.imports.contains(id) {
             return;
         }
-        let refusal = match shares.stager.clone() {
+        let refusal = match ipc.stager.clone() {
             _ if !state.life.is_good() => Error::peer_gone(),
             _ if !self.params.may_use_cuda_ipc => Error::violation("an offer of GPU memory"),
             Some(stager) => {
-                shares.pending.insert(id, None);
+                ipc.pending.insert(id, None);
                 let core = self.clone();
                 return self.in_the_background(move || core.map(&stager, id, &export));
             }
-            None if shares.pending.len() < MAX_PARKED => {
-                shares.pending.insert(id, Some(export));
+            None if ipc.pending.len() < MAX_PARKED => {
+                ipc.pending.insert(id, Some(export));
                 return;
             }
             None => Error::usage(format!(
@@ -77,22 +78,22 @@ impl Core {
 
     pub(super) fn unmap(&self, state: &mut State, id: ExportId) {
         // An offer that is being mapped is answered when that has ended.
-        if let Some(Some(_parked)) = state.role.shares.pending.remove(&id) {
+        if let Some(Some(_parked)) = state.role.ipc.pending.remove(&id) {
             self.send_message(unmapped(id));
         }
-        if let Some(mapping) = state.role.shares.imports.remove(id) {
+        if let Some(mapping) = state.role.ipc.imports.remove(id) {
             self.in_the_background(move || drop(mapping));
         }
     }
 
     /// A mapping would keep a dead sender's memory from being freed.
     pub(super) fn unmap_all(&self, state: &mut State) {
-        for (id, parked) in state.role.shares.pending.drain() {
+        for (id, parked) in state.role.ipc.pending.drain() {
             if parked.is_some() {
                 self.send_message(unmapped(id));
             }
         }
-        let mappings = state.role.shares.imports.drain();
+        let mappings = state.role.ipc.imports.drain();
         if !mappings.is_empty() {
             self.in_the_background(move || drop(mappings));
         }
@@ -107,14 +108,14 @@ impl Core {
                 let import = Import::new(mapping, on_release);
                 // What is not kept is dropped here, where no lock is held.
                 let _replaced = self.with(|state| {
-                    state.role.shares.pending.remove(&id)?;
-                    let replaced = state.role.shares.imports.insert(id, import.clone());
+                    state.role.ipc.pending.remove(&id)?;
+                    let replaced = state.role.ipc.imports.insert(id, import.clone());
                     self.send_message(LinkMessage::Mapped(id, Ok(())));
                     replaced
                 });
             }
             Err(cause) => {
-                self.with(|state| state.role.shares.pending.remove(&id));
+                self.with(|state| state.role.ipc.pending.remove(&id));
                 self.send_message(LinkMessage::Mapped(id, Err((&cause).into())));
             }
         }

@@ -5,7 +5,7 @@ use crate::protocol::{CHUNK_ALIGNMENT, Chunk};
 
 pub const MAX_CHUNK: u32 = 2 << 20;
 /// The longest message whose parts are counted, and the most parts that it may have.
-pub const MAX_SHARED: u32 = 4 << 20;
+pub const MAX_STRIPED: u32 = 4 << 20;
 pub const MAX_PARTS: u32 = 64;
 /// Large enough for a count of them to reach 1 GiB.
 pub const BLOCK: u32 = 2048;
@@ -18,16 +18,16 @@ const OTHER: u32 = LAST + MAX_CHUNK + 1;
 const OFFSET: u32 = 8 << 20;
 const LONG: u32 = 12 << 20;
 const PART: u32 = 13 << 20;
-const SEVERAL: u32 = 14 << 20;
+const COALESCED: u32 = 14 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Notice {
+pub enum ImmData {
     /// A message in one chunk.
     Whole {
         slot: u8,
         len: u32,
     },
-    /// A chunk of a message that a [`Notice::Last`] ends.
+    /// A chunk of a message that a [`ImmData::Last`] ends.
     Part {
         slot: u8,
         len: u32,
@@ -42,9 +42,9 @@ pub enum Notice {
         slot: u8,
         len: u32,
     },
-    /// Whole messages of one length, which [`Notice::tells_several_of`]. Bit n of `members` stands
+    /// Whole messages of one length, which [`ImmData::can_coalesce`]. Bit n of `members` stands
     /// for the slot that is n before this one.
-    Several {
+    Coalesced {
         slot: u8,
         len: u32,
         members: u8,
@@ -70,7 +70,7 @@ pub enum Notice {
 /// Where a message's last chunk is taken to start: after the run of its parts that came just before
 /// it on the queue pair. Both ends keep one, so an offset is sent only where that is wrong.
 ///
-/// Only [`Notice::Part`], [`Notice::Offset`] and [`Notice::Last`] read or move it. The others may
+/// Only [`ImmData::Part`], [`ImmData::Offset`] and [`ImmData::Last`] read or move it. The others may
 /// pass it by, although it can stand in a message that another queue pair has ended.
 #[derive(Default)]
 pub struct Cursor {
@@ -79,33 +79,33 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// The notice that must go ahead of the chunk, if any, and the chunk's own.
+    /// The imm that must go ahead of the chunk, if any, and the chunk's own.
     #[inline(always)]
-    pub fn announce(&mut self, chunk: Chunk) -> (Option<Notice>, Notice) {
+    pub fn imm_for(&mut self, chunk: Chunk) -> (Option<ImmData>, ImmData) {
         let (slot, offset, len) = (chunk.slot as u8, chunk.offset, chunk.len);
         if !chunk.last {
             self.advance(slot, len);
-            return (None, Notice::Part { slot, len });
+            return (None, ImmData::Part { slot, len });
         }
         if offset == 0 {
-            return (None, Notice::Whole { slot, len });
+            return (None, ImmData::Whole { slot, len });
         }
-        let ahead = (self.take(slot) != offset).then_some(Notice::Offset { slot, offset });
-        (ahead, Notice::Last { slot, len })
+        let ahead = (self.take(slot) != offset).then_some(ImmData::Offset { slot, offset });
+        (ahead, ImmData::Last { slot, len })
     }
 
-    /// Takes in a [`Notice::Offset`].
+    /// Takes in a [`ImmData::Offset`].
     pub fn move_to(&mut self, slot: u8, offset: u32) {
         *self = Self { slot, offset };
     }
 
-    /// Takes in a [`Notice::Last`], and returns its message's length.
+    /// Takes in a [`ImmData::Last`], and returns its message's length.
     #[inline(always)]
     pub fn finish(&mut self, slot: u8, len: u32) -> u32 {
         self.take(slot).saturating_add(len)
     }
 
-    /// Takes in a [`Notice::Part`].
+    /// Takes in a [`ImmData::Part`].
     pub fn advance(&mut self, slot: u8, len: u32) {
         let offset = self.take(slot).saturating_add(len);
         *self = Self { slot, offset };
@@ -117,9 +117,9 @@ impl Cursor {
     }
 }
 
-impl Notice {
+impl ImmData {
     #[inline(always)]
-    pub fn tells_several_of(len: u32) -> bool {
+    pub fn can_coalesce(len: u32) -> bool {
         len.is_multiple_of(CHUNK_ALIGNMENT) && len < MAX_CHUNK
     }
 
@@ -135,7 +135,7 @@ impl Notice {
             Self::Long { slot, before } => (slot, LONG + before / BLOCK),
             Self::Part { slot, len } => (slot, part(len)),
             Self::First { slot, len, others } => (slot, part(len) + u32::from(others)),
-            Self::Several { slot, len, members } => (slot, SEVERAL + len + u32::from(members)),
+            Self::Coalesced { slot, len, members } => (slot, COALESCED + len + u32::from(members)),
         };
         (u32::from(slot) << SLOT_SHIFT | code).to_be()
     }
@@ -149,10 +149,10 @@ impl Notice {
         } else if (OTHER..OFFSET).contains(&code) {
             let len = code - OTHER;
             Self::Other { slot, len }
-        } else if code >= SEVERAL {
+        } else if code >= COALESCED {
             let members = code as u8;
-            let len = code - SEVERAL - u32::from(members);
-            Self::Several { slot, len, members }
+            let len = code - COALESCED - u32::from(members);
+            Self::Coalesced { slot, len, members }
         } else if code >= PART {
             let len = (code - PART) / MAX_PARTS * CHUNK_ALIGNMENT;
             match (code % MAX_PARTS) as u8 {
@@ -178,56 +178,56 @@ mod tests {
 
     #[test]
     fn the_extremes_survive_the_wire() {
-        for notice in [
-            Notice::Whole { slot: 0, len: 0 },
-            Notice::Whole {
+        for imm in [
+            ImmData::Whole { slot: 0, len: 0 },
+            ImmData::Whole {
                 slot: 255,
                 len: MAX_CHUNK,
             },
-            Notice::Last { slot: 0, len: 0 },
-            Notice::Other { slot: 0, len: 0 },
-            Notice::Last {
+            ImmData::Last { slot: 0, len: 0 },
+            ImmData::Other { slot: 0, len: 0 },
+            ImmData::Last {
                 slot: 255,
                 len: MAX_CHUNK,
             },
-            Notice::Part {
+            ImmData::Part {
                 slot: 255,
                 len: MAX_CHUNK,
             },
-            Notice::Offset {
+            ImmData::Offset {
                 slot: 255,
                 offset: (1 << 30) - CHUNK_ALIGNMENT,
             },
-            Notice::Long {
+            ImmData::Long {
                 slot: 255,
                 before: 1 << 30,
             },
-            Notice::First {
+            ImmData::First {
                 slot: 255,
-                len: MAX_SHARED - CHUNK_ALIGNMENT,
+                len: MAX_STRIPED - CHUNK_ALIGNMENT,
                 others: MAX_PARTS as u8 - 1,
             },
-            Notice::First {
+            ImmData::First {
                 slot: 0,
                 len: CHUNK_ALIGNMENT,
                 others: 1,
             },
-            Notice::Other {
+            ImmData::Other {
                 slot: 255,
-                len: MAX_SHARED - CHUNK_ALIGNMENT,
+                len: MAX_STRIPED - CHUNK_ALIGNMENT,
             },
-            Notice::Several {
+            ImmData::Coalesced {
                 slot: 255,
                 len: MAX_CHUNK - CHUNK_ALIGNMENT,
                 members: 255,
             },
-            Notice::Several {
+            ImmData::Coalesced {
                 slot: 0,
                 len: 0,
                 members: 1,
             },
         ] {
-            assert_eq!(Notice::decode(notice.encode()), notice);
+            assert_eq!(ImmData::decode(imm.encode()), imm);
         }
     }
 
@@ -256,17 +256,17 @@ mod tests {
                 len: 512,
                 last,
             };
-            let (ahead, notice) = sender.announce(chunk);
+            let (ahead, imm) = sender.imm_for(chunk);
             assert_eq!(ahead.is_some(), needs_offset, "{chunk:?}");
-            if let Some(Notice::Offset { slot, offset }) = ahead {
+            if let Some(ImmData::Offset { slot, offset }) = ahead {
                 receiver.move_to(slot, offset);
             }
-            let total = match notice {
-                Notice::Whole { len, .. } => Some(len),
-                Notice::Last { slot, len } => Some(receiver.finish(slot, len)),
+            let total = match imm {
+                ImmData::Whole { len, .. } => Some(len),
+                ImmData::Last { slot, len } => Some(receiver.finish(slot, len)),
                 _ => {
                     let (slot, len) = (slot as u8, chunk.len);
-                    assert_eq!(notice, Notice::Part { slot, len });
+                    assert_eq!(imm, ImmData::Part { slot, len });
                     receiver.advance(slot, len);
                     None
                 }

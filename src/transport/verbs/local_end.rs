@@ -32,7 +32,7 @@ pub struct LocalPort {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(super) struct QueueConfig {
     pub queue_pairs: u8,
     pub sends: u32,
     pub receives: u32,
@@ -40,7 +40,7 @@ pub(super) struct Shape {
     pub pages: Option<(usize, u32)>,
 }
 
-pub(super) struct End {
+pub(super) struct LocalEnd {
     pub local_port: LocalPort,
     pub queues: Vec<(Queue, QueuePairId)>,
     pub pages: Option<Registered>,
@@ -60,8 +60,8 @@ impl LocalPort {
     }
 }
 
-impl End {
-    pub async fn new(local_port: LocalPort, shape: Shape) -> Result<Self> {
+impl LocalEnd {
+    pub async fn new(local_port: LocalPort, config: QueueConfig) -> Result<Self> {
         let runtime = local_port.runtime.clone();
         let create = move || {
             let LocalPort { settings, port, .. } = &local_port;
@@ -69,8 +69,8 @@ impl End {
                 settings,
                 Some((local_port.gids().0, local_port.route.roce_v1)),
             )?;
-            let count = shape.queue_pairs;
-            let queues = Queue::several(port, settings, shape.sends, shape.receives, count)?;
+            let count = config.queue_pairs;
+            let queues = Queue::several(port, settings, config.sends, config.receives, count)?;
             let queues = queues.into_iter().map(|queue| {
                 let id = initialize(&queue, settings, IBV_ACCESS_REMOTE_WRITE)?;
                 Ok((queue, id))
@@ -79,7 +79,7 @@ impl End {
             Ok(Self {
                 address,
                 queues: queues.collect::<Result<_>>()?,
-                pages: shape.pages.map(pages).transpose()?,
+                pages: config.pages.map(pages).transpose()?,
                 local_port,
                 on_network: None,
             })

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::life::Life;
 use super::stats::LinkStats;
+use crate::link::life::Life;
 use crate::peer::PeerSession;
 use crate::protocol::message::BlockedReason;
 use crate::protocol::route::Route;
