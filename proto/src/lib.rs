@@ -15,6 +15,7 @@ pub mod frame;
 pub mod handshake;
 pub mod info;
 pub mod linger;
+pub mod link;
 pub mod liveness;
 pub mod message;
 pub mod migration;

@@ -1,4 +1,4 @@
-//! What two related processes say to each other by [mail](super::control_channel).
+//! The control messages that two processes exchange over their [control channel](super::control_channel).
 
 use std::time::Duration;
 
@@ -12,164 +12,218 @@ use super::route::Route;
 
 /// The sender numbers its links to a peer.
 pub type LinkId = u64;
-/// Numbers the sets of paths that a link proposes, from 1.
+/// Numbers the path sets that a link proposes, from 1.
 pub type Epoch = u64;
 
+/// A control message.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
+    /// A process's NICs and addresses, sent first and again whenever they change.
     PeerInfo(PeerInfo),
-    /// Says nothing, but only a running process acknowledges it.
+    /// Carries nothing, but only a running process acknowledges it.
     Heartbeat,
-    /// Asks the receiver for a queue pair on that route, to become its control path.
+    /// Asks the receiver for a queue pair on a route, to become that route's control path.
     Probe {
+        /// Pairs the probe with its answers.
         number: u64,
+        /// The route to probe.
         route: Route,
+        /// The sender's queue pair.
         offer: RdmaOffer,
     },
-    /// The receiver has made the queue pair, and waits for the network from now on.
+    /// The receiver has made the probe's queue pair, and waits for the network from now on.
     Probing {
+        /// The probe's number.
         number: u64,
     },
+    /// The answer to a probe.
     Probed {
+        /// The probe's number.
         number: u64,
+        /// The receiver's queue pair, or why it has none.
         answer: Result<RdmaOffer, Refusal>,
     },
-    /// The sender has let go of that route's control path.
+    /// The sender has closed that route's control path.
     Retire(Route),
-    /// The first word of a link.
+    /// The first message of a link.
     Open {
+        /// The new link's number.
         link: LinkId,
+        /// The token from the listener's handle.
         token: ListenerToken,
     },
+    /// A message about one link.
     Link(LinkId, LinkMessage),
 }
 
-/// About one link.
+/// A control message about one link. Those up to `SenderClosed` come from the sender, and the rest
+/// from the receiver.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum LinkMessage {
-    /// From the sender, which goes on using its old paths until it commits.
+    /// Proposes new paths. The sender goes on using its old ones until it commits.
     Propose(Proposal),
+    /// Takes the last proposal back.
     Withdraw,
-    /// Its writes do not complete. It asks whether their packets arrive.
+    /// The sender's writes do not complete, so it asks whether their packets arrive.
     QueryPsn(Epoch),
+    /// The sender has fenced its old paths, and moves to those of that epoch.
     Commit(Epoch, Commit),
-    /// It has deregistered memory that it offered.
+    /// The sender has deregistered GPU memory that it had exported.
     Unshare(ExportId),
     /// The message of that number is coming, for a receiver that posts only on demand.
     Announce(u64),
-    /// What has kept its messages for a while, or that nothing does any more.
+    /// What has held up the sender's messages for a while, or that nothing does any more.
     BlockedReason(Option<BlockedReason>),
-    /// Nothing follows it.
+    /// The sender's last message.
     SenderClosed {
+        /// Why the link failed, if it did.
         error: Option<Refusal>,
         /// Set if a send that was reported done may not have arrived.
         account: Option<Commit>,
     },
 
-    /// From the receiver.
+    /// The answer to the proposal of that epoch.
     Answer(Epoch, Result<Acceptance, Reject>),
+    /// The receiver has fenced its old paths, and the sender may use those of that epoch.
     Resume(Epoch, Resume),
-    /// How the receiver's end of the paths fares.
+    /// The state of the receiver's end of the paths.
     Report(Epoch, Report),
-    /// For each path, a number that changes with every packet.
+    /// The packet sequence number that each of the receiver's queue pairs expects next.
     Psns(Epoch, Vec<u32>),
-    /// An error says that the memory is not mapped: mapping it failed, or it has been unmapped.
+    /// Whether exported memory is mapped. An error says that mapping it failed, or that it has been
+    /// unmapped.
     Mapped(ExportId, Result<(), Refusal>),
-    /// Its process is exiting with the link open, and the adapter's acknowledgements of these
-    /// messages may be lost with it.
+    /// The receiver's process is exiting with the link open, and its adapter's acknowledgements of
+    /// these messages may be lost with it.
     Exiting(RecvWatermark),
+    /// The receiver's last message.
     ReceiverClosed {
+        /// Why the link failed, if it did.
         error: Option<Refusal>,
+        /// The slots whose messages had not arrived. All other granted ones had.
         unfilled: Vec<u64>,
     },
 }
 
+/// The path set that a sender wants to move to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Proposal {
+    /// The path set's number.
     pub epoch: Epoch,
-    /// The rails, all on RDMA or all on TCP.
+    /// The route of each rail. All are of one transport.
     pub routes: Vec<Route>,
-    /// On RDMA, one for each rail.
+    /// On RDMA, the sender's end of each rail.
     pub offers: Vec<RdmaOffer>,
     /// See [`Striping::maps`](super::Striping::maps).
     pub maps: bool,
+    /// Why the link moves.
     pub how: MigrationInfo,
 }
 
-/// It changes nothing in a migration, and lets both ends tell the same story.
+/// Lets both ends report a migration alike. It changes nothing in the migration itself.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct MigrationInfo {
+    /// What started the migration.
     pub reason: Reason,
     /// The new paths are worse than some that the link has had, or are TCP in place of RDMA.
     pub is_detour: bool,
 }
 
+/// What started a migration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reason {
+    /// The link has no paths yet.
     #[default]
     SetUp,
+    /// The paths in use have failed.
     Failover,
+    /// Better routes work.
     Failback,
 }
 
+/// What holds up a message that both ends have posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BlockedReason {
+    /// The link has no working paths.
     PathDown,
+    /// The paths work, and are carrying it or the messages before it.
     InTransit,
 }
 
+/// The receiver's consent to a proposal.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Acceptance {
+    /// What the receiver has, and so need not be told in the commit.
     pub seen: RecvWatermark,
-    /// Its buffers may be on a GPU, so over TCP it needs a bulk stream and takes no eager message.
+    /// The receiver's buffers may be on a GPU, so over TCP it needs a bulk stream and takes no eager
+    /// message.
     pub stages: bool,
-    /// It is short of descriptors, and asks for control and express streams on one socket.
+    /// The receiver is short of descriptors, and asks for the control and inline streams on one socket.
     pub wants_single_socket: bool,
+    /// On RDMA, the receiver's end of each rail.
     pub endpoints: Vec<RdmaEndpoint>,
 }
 
+/// Why a receiver turns a proposal down.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reject {
-    /// It holds GPU memory that it cannot stage.
+    /// The receiver holds GPU memory that cannot travel over streams.
     NeedsRdma(Refusal),
+    /// The receiver could not open its end of the paths.
     Failed(Refusal),
 }
 
+/// The state of the receiver's end of a path set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
+    /// Nothing is wrong.
     Flowing,
-    /// What it sent has gone unacknowledged for so long.
+    /// What the receiver sent has gone unacknowledged for this long.
     Stalled(Duration),
+    /// A path has failed.
     Broken(Refusal),
 }
 
 /// One end of a rail's queue pairs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RdmaEndpoint {
+    /// The port's local identifier, on InfiniBand.
     pub lid: u16,
+    /// The port's active MTU, as an `ibv_mtu`.
     pub mtu: u32,
+    /// The queue pairs, which the two ends pair up in order.
     pub queue_pairs: Vec<QueuePairId>,
 }
 
+/// What a peer needs to connect to a queue pair.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct QueuePairId {
+    /// The queue pair number.
     pub number: u32,
+    /// The first packet sequence number that it sends.
     pub first_packet: u32,
-    /// Vendor and options of enhanced connection establishment.
+    /// The vendor and options of enhanced connection establishment.
     pub ece: Option<(u32, u32)>,
 }
 
+/// The end of a rail or of a control path that one process offers the other.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RdmaOffer {
+    /// The offering process's queue pairs.
     pub endpoint: RdmaEndpoint,
+    /// The service level that both ends use.
     pub service_level: u8,
+    /// The traffic class that both ends use.
     pub traffic_class: u8,
-    /// Where the peer may write: the ring of grants on a link's first rail, or a control path's mailbox.
+    /// Where the peer may write: the ring of grants on a link's first rail, or a control path's page.
     pub window: Window,
 }
 
+/// Registered memory that a peer may write.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Window {
+    /// Its first byte.
     pub address: u64,
+    /// Its remote key.
     pub key: u32,
 }

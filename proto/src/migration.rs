@@ -1,53 +1,61 @@
-//! How a link's two ends agree on what has arrived when they leave one set of paths for the next.
+//! How a link's two ends agree on what has arrived when they leave one path set for the next.
 //!
-//! The sender ends its old paths and sends a [`Commit`]. The receiver ends its own, which is the
-//! fence, and only then takes the sender's account and answers with a [`Resume`]. The sender
-//! replays what that leaves open. A new link starts in the same way, with nothing to account for.
+//! The sender fences its old paths and sends a [`Commit`]. The receiver fences its own, and only
+//! then takes the sender's account and answers with a [`Resume`]. The sender replays what that
+//! leaves open. A new link starts in the same way, with nothing to account for.
 
 use serde::{Deserialize, Serialize};
 
 use super::Target;
 
-/// What the receiver had at some time before the commit, and so need not be told.
+/// How much a receiver is known to have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecvWatermark {
+    /// The number of eager messages that have arrived.
     pub eager: u64,
-    /// Every slot below this is filled.
+    /// Every slot below this one is filled.
     pub first_slot: u64,
 }
 
-/// The sender's account.
+/// The sender's account of what its old paths have delivered.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Commit {
     /// Grants from this slot on were lost with the old paths.
     pub next_slot: u64,
-    /// An adapter may have acknowledged chunks that the receiver never got to count.
+    /// How much of each slot's message is in place. An adapter may have acknowledged chunks that the
+    /// receiver never got to count.
     pub confirmed: Vec<(u64, Confirmed)>,
-    /// The number of the first of `eager`.
+    /// The number of the first message in `eager`.
     pub first_eager: u64,
-    /// These may have been reported done, so they travel with the account and wait for no path.
+    /// These sends may have been reported done, so they travel with the account and wait for no path.
     pub eager: Vec<EagerMessage>,
 }
 
+/// How much of a message is known to be in its buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Confirmed {
-    /// So many bytes from the start are in place, and the rest will be sent again.
+    /// This many bytes from the start are in place, and the rest will be sent again.
     Prefix(u32),
     /// A whole message of this length is in place.
     Whole(u32),
 }
 
+/// A copy of a message that was sent without waiting for an acknowledgement.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EagerMessage {
+    /// The tag of the send.
     pub tag: i32,
+    /// The first slot that the message may fill.
     pub first_slot: u64,
+    /// The message.
     pub bytes: Vec<u8>,
 }
 
-/// The receiver's answer.
+/// The receiver's answer to a commit.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Resume {
     /// The granted slots that are unfilled, in order, and how the new paths reach them.
     pub open: Vec<(u64, Target)>,
+    /// How much credit for eager messages the receiver has given back in all.
     pub released: u64,
 }

@@ -49,12 +49,19 @@ pub fn for_each_seed(variable: &str, count: u64, mut case: impl FnMut(Random)) -
         Some(seed) => seed..=seed,
         None => 1..=number_in(variable).unwrap_or(count),
     };
-    for seed in seeds.clone() {
-        if panic::catch_unwind(AssertUnwindSafe(|| case(Random::new(seed)))).is_err() {
-            panic!("{SEED_VARIABLE}={seed} replays this failure");
-        }
-    }
+    let fails =
+        |&seed: &u64| panic::catch_unwind(AssertUnwindSafe(|| case(Random::new(seed)))).is_err();
+    let failed: Vec<_> = seeds.clone().filter(fails).take(10).collect();
+    assert!(
+        failed.is_empty(),
+        "set {SEED_VARIABLE} to one of {failed:?} to replay a failure"
+    );
     seeds.count() as u64 >= count
+}
+
+/// Whether one seed is being replayed, so that a test may print its steps.
+pub fn is_replaying() -> bool {
+    number_in(SEED_VARIABLE).is_some()
 }
 
 fn number_in(variable: &str) -> Option<u64> {

@@ -1,118 +1,115 @@
-//! The two processes' mail, and the control paths that carry it.
+//! The two processes' control channels, and the control paths that carry them.
 
 use super::{Rare, Reached};
 use crate::control_channel::{ControlChannel, Cursor, HEADER_BYTES, MAX_PACKET_BYTES};
-use crate::handshake::Side;
 use crate::message::{LinkMessage, Message};
 use crate::tests::random::Random;
 
-const MAX_LINES: usize = 3;
+const MAX_PATHS: usize = 3;
 
 #[derive(Default)]
 pub struct ControlPaths {
-    control_channel: [ControlChannel; 2],
-    /// Words travel under their number in place of a link's, so that a gap or a repeat shows.
-    said: [u64; 2],
-    heard: [u64; 2],
-    lines: Vec<Line>,
+    pub channels: [ControlChannel; 2],
+    /// Messages travel under their number in place of a link's, so that a gap or a repeat shows.
+    sent: [u64; 2],
+    received: [u64; 2],
+    paths: Vec<ControlPath>,
 }
 
-struct Line {
-    is_control_qp: bool,
+struct ControlPath {
+    is_queue_pair: bool,
     packet_limit: usize,
     /// From each side.
-    ways: [Way; 2],
+    directions: [Direction; 2],
 }
 
 #[derive(Default)]
-struct Way {
+struct Direction {
     cursor: Cursor,
     flying: Vec<u8>,
-    /// A stream's unread bytes, or the last packet.
+    /// A stream's unread bytes, or a queue pair's last packet.
     inbox: Vec<u8>,
 }
 
 impl ControlPaths {
-    pub fn say(&mut self, side: Side, word: LinkMessage) {
-        let side = side as usize;
-        self.control_channel[side].post(&Message::Link(self.said[side], word));
-        self.said[side] += 1;
+    pub fn number(&mut self, side: usize, message: LinkMessage) -> Message {
+        self.sent[side] += 1;
+        Message::Link(self.sent[side], message)
     }
 
-    pub fn send_heartbeat(&mut self, side: Side) {
-        self.control_channel[side as usize].post(&Message::Heartbeat);
-    }
-
-    pub fn hear(&mut self, side: Side) -> Option<LinkMessage> {
-        let (side, peer) = (side as usize, 1 - side as usize);
+    pub fn next_message(&mut self, side: usize) -> Option<LinkMessage> {
         loop {
-            if let Message::Link(number, word) =
-                self.control_channel[side].next_message().unwrap()?
-            {
-                assert_eq!(number, self.heard[peer], "mail out of order");
-                self.heard[peer] += 1;
-                return Some(word);
+            if let Message::Link(number, message) = self.channels[side].next_message().unwrap()? {
+                self.received[side] += 1;
+                assert_eq!(number, self.received[side], "a message is out of order");
+                return Some(message);
             }
         }
     }
 
-    pub fn bytes_received(&self) -> u64 {
-        self.control_channel
-            .iter()
-            .map(ControlChannel::received)
-            .sum()
+    pub fn has_delivered(&self, from: usize) -> bool {
+        self.channels[1 - from].received() == self.channels[from].posted()
     }
 
-    pub fn is_settled(&self) -> bool {
-        self.control_channel
-            .iter()
-            .all(|control_channel| control_channel.acknowledged() == control_channel.posted())
+    /// Whether that side has neither a message nor an acknowledgement to deliver.
+    pub fn is_idle(&self, from: usize) -> bool {
+        let is_acknowledged =
+            self.channels[from].received() == self.channels[1 - from].acknowledged();
+        self.has_delivered(from) && is_acknowledged
     }
 
-    pub fn has_line(&self) -> bool {
-        !self.lines.is_empty()
+    pub fn has_path(&self) -> bool {
+        !self.paths.is_empty()
     }
 
-    pub fn add_line(&mut self, random: &mut Random) {
-        if self.lines.len() < MAX_LINES {
-            self.lines.push(Line {
-                is_control_qp: random.one_in(2),
+    pub fn add_path(&mut self, random: &mut Random) {
+        if self.paths.len() < MAX_PATHS {
+            self.paths.push(ControlPath {
+                is_queue_pair: random.one_in(2),
                 packet_limit: random.pick(&[1000, 4072, MAX_PACKET_BYTES]),
-                ways: Default::default(),
+                directions: Default::default(),
             });
         }
     }
 
-    pub fn lose_line(&mut self, random: &mut Random, reached: &mut Reached) {
-        if self.has_line() {
-            let line = self.lines.swap_remove(random.below(self.lines.len()));
-            let is_torn = |way: &Way| !way.inbox.is_empty() && !way.flying.is_empty();
-            let is_torn = !line.is_control_qp && line.ways.iter().any(is_torn);
+    pub fn lose_path(&mut self, random: &mut Random, reached: &mut Reached) {
+        if self.has_path() {
+            let path = self.paths.swap_remove(random.below(self.paths.len()));
+            let is_torn = |it: &Direction| !it.inbox.is_empty() && !it.flying.is_empty();
+            let is_torn = !path.is_queue_pair && path.directions.iter().any(is_torn);
             reached.note(Rare::ControlPathLostInMidPacket, is_torn);
         }
     }
 
-    /// Writes, carries and reads in one direction of one line, or does only some of that.
-    pub fn stir(&mut self, random: &mut Random, reached: &mut Reached) {
-        let (index, from) = (random.below(self.lines.len()), random.below(2));
-        let Some(line) = self.lines.get_mut(index) else {
+    /// Makes one path a stream, since only a kernel goes on sending for a dead process.
+    pub fn ensure_stream(&mut self) {
+        if let Some(path) = self.paths.first_mut().filter(|it| it.is_queue_pair) {
+            path.is_queue_pair = false;
+            path.directions = Default::default();
+        }
+    }
+
+    /// Writes, carries and reads in one direction of one path, or does only some of that.
+    pub fn carry(&mut self, from: usize, random: &mut Random, reached: &mut Reached) {
+        let index = random.below(self.paths.len());
+        let Some(path) = self.paths.get_mut(index) else {
             return;
         };
-        let (way, control_channel) = (&mut line.ways[from], &self.control_channel[from]);
-        if !random.one_in(4) && control_channel.is_ahead_of(way.cursor) {
-            if !line.is_control_qp {
-                way.flying
-                    .extend(control_channel.packet(&mut way.cursor, line.packet_limit));
+        let (way, channel) = (&mut path.directions[from], &self.channels[from]);
+        if !random.one_in(4) && channel.is_ahead_of(way.cursor) {
+            if !path.is_queue_pair {
+                let packet = channel.packet(&mut way.cursor, path.packet_limit);
+                way.flying.extend(packet);
             } else if way.flying.is_empty() {
                 let mut cursor = way.cursor.rewound();
-                let packet = control_channel.packet(&mut cursor, line.packet_limit);
+                let packet = channel.packet(&mut cursor, path.packet_limit);
                 if std::mem::replace(&mut way.cursor, cursor) != cursor {
                     way.flying = packet;
                 }
             }
         }
         if !random.one_in(4) && !way.flying.is_empty() {
-            if line.is_control_qp {
+            if path.is_queue_pair {
                 reached.note(Rare::PacketOverwritten, way.inbox.len() > HEADER_BYTES);
                 way.inbox = std::mem::take(&mut way.flying);
             } else {
@@ -122,17 +119,15 @@ impl ControlPaths {
             }
         }
         if !random.one_in(4) {
-            let (control_channel, before) = (&mut self.control_channel[1 - from], way.inbox.len());
-            let (received, mut headers) = (control_channel.received(), 0);
-            while let Some(len) = control_channel.absorb(&way.inbox).unwrap() {
+            let (channel, before) = (&mut self.channels[1 - from], way.inbox.len());
+            let (received, mut headers) = (channel.received(), 0);
+            while let Some(len) = channel.absorb(&way.inbox).unwrap() {
                 way.inbox.drain(..len);
                 headers += HEADER_BYTES;
             }
             let body = (before - way.inbox.len() - headers) as u64;
-            reached.note(
-                Rare::ControlChannelRepeated,
-                control_channel.received() - received < body,
-            );
+            let is_repeat = channel.received() - received < body;
+            reached.note(Rare::ControlBytesRepeated, is_repeat);
         }
     }
 }

@@ -18,7 +18,7 @@ impl PathSet {
         memory: &Memory,
         reached: &mut Reached,
     ) -> Option<RequestId> {
-        let (shape, ring) = ((self.rails, parts), &mut self.replies.arrived);
+        let (shape, ring) = ((self.routes.len(), parts), &mut self.replies.arrived);
         if shape == (1, 1) {
             let taken = sender.send_whole(tag, buffer, || next_grant(ring));
             let (request, piece, group_info) = taken.unwrap()?;

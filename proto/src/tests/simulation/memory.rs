@@ -46,7 +46,8 @@ pub struct Bytes {
 pub type Targets = Rc<RefCell<BTreeMap<u64, (Buffer, u32)>>>;
 
 /// The receiver's memory as one path set reaches it.
-pub struct Approach {
+#[derive(Clone)]
+pub struct PathMemory {
     pub memory: Rc<RefCell<Memory>>,
     pub epoch: u64,
     /// `None` on verbs.
@@ -154,7 +155,7 @@ pub fn key(epoch: u64, rail: usize) -> u32 {
     (epoch as u32) << 8 | rail as u32
 }
 
-impl RecvMemory for Approach {
+impl RecvMemory for PathMemory {
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]) {
         let mut memory = self.memory.borrow_mut();
         let message = memory.sinks.holder(buffer.address);

@@ -1,15 +1,19 @@
-//! The real [`Sender`](crate::Sender), [`Receiver`](crate::Receiver) and
-//! [`ControlChannel`](crate::control_channel::ControlChannel), driven as a link drives them, on a network that breaks.
+//! The production state machines of a link, of liveness and of an exit, on a network that breaks
+//! and a clock that the test owns.
 //!
 //! A schedule is a sequence of small steps by hosts, threads, adapters and cables, all chosen from
-//! one seed. The rules are checked where they could be broken, most of them in [`memory`].
+//! one seed. The simulation decides nothing for the link: it carries out the machines' actions, and
+//! checks the rules, those on memory in [`memory`] and the others in [`oracle`].
 
 mod control_paths;
 mod direct;
 mod faults;
 mod memory;
+mod network;
+mod oracle;
 mod path_set;
 mod plan;
+mod process;
 mod receiving;
 mod sending;
 mod world;
@@ -33,13 +37,7 @@ macro_rules! rare_cases {
 }
 
 rare_cases! {
-    FaultBeforeAnswer,
-    FaultBeforeCommit,
-    FaultBeforeResume,
-    FaultInReplay,
-    Withdrawal,
-    Reject,
-    StaleAnswer,
+FaultWhileProposing, FaultWhileFencing, FaultBeforeResume, Withdrawal, Reject, KeptToRdma, MemoryUnreachable, Failback, FailoverOnTheSameRoutes, SlowPathKept, AdapterRemoved,
     TcpToVerbs,
     VerbsToTcp,
     LateDataMetTheFence,
@@ -49,26 +47,20 @@ rare_cases! {
     AccountOfAPrefix,
     AccountFilledABuffer,
     AccountBroughtEager,
-    ResumeCompletedASend,
     BytesLandedTwice,
-    ClosedWithoutAccount,
-    ClosedInMigration,
-    LastAccountDelivered,
-    PartingCompletedASend,
-    PartingOvertookResume,
+ClosedWithoutAccount, ClosedInMigration, LastAccountDelivered, WatermarkAfterExit, ExitTold, ExitWaitedForLink, ExitWaitedForMessage, LongDrain, PeerTimedOut, FenceFailed,
     OutOfCredit,
     GrantRequest,
     PathFull,
     SentWhole,
     SharedOut,
     NoticeWithheld,
-    WithheldAtTheFence,
     GrantedAtOnce,
     SlotsWrapped,
     Staged,
     ThirdRail,
     PacketOverwritten,
-    ControlChannelRepeated,
+    ControlBytesRepeated,
     ControlPathLostInMidPacket,
 }
 

@@ -1,10 +1,15 @@
 //! One epoch's paths, from the sender's queues through the network to the receiver's memory.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use super::memory::{Bytes, Memory, Targets, key};
 use super::plan::Plan;
+use super::world::ms;
 use crate::frame::Frame;
+use crate::link::AckProgress;
+use crate::migration::RecvWatermark;
+use crate::route::Route;
 use crate::tests::random::Random;
 use crate::{CHUNK_ALIGNMENT, Chunk, EAGER_LIMIT, PathId, Sender, StripePart, Striping, Transmit};
 
@@ -13,16 +18,22 @@ pub struct PathSet {
     /// `None` on verbs.
     pub targets: Option<Targets>,
     pub striping: Striping,
-    pub rails: usize,
+    /// The route of each rail.
+    pub routes: Vec<Route>,
     /// The bulk streams that it may grow.
     pub streams: usize,
     pub paths: Vec<Path>,
     /// The control stream, or the ring of grants.
     pub replies: Pipe<Frame>,
     pub grant_requests: Pipe<Frame>,
-    /// It has lost something, which its sender notices sooner or later.
+    /// Its inline and control streams are connected.
+    pub has_joined: bool,
+    watermark: RecvWatermark,
+    /// It has lost something for good.
     pub is_damaged: bool,
-    pub sender_has_left: bool,
+    /// One end's memory is out of its reach, so it must carry nothing.
+    pub is_spoilt: bool,
+    sender_has_left: bool,
     pub is_fenced: bool,
 }
 
@@ -48,6 +59,8 @@ pub struct Path {
     pub withheld: Vec<Chunk>,
     /// The receiving adapter's.
     pub acks: Pipe<u64>,
+    /// The last of those that the sender has polled.
+    pub confirmed: u64,
     /// The receiver's end is in error, and takes nothing more.
     pub is_dead: bool,
 }
@@ -57,7 +70,14 @@ pub struct Pipe<T> {
     flying: VecDeque<T>,
     pub arrived: VecDeque<T>,
     is_cut: bool,
-    pub held_until: u64,
+    has_lost: bool,
+    /// The writer has closed it, and the end has reached the reader's host.
+    is_closed: bool,
+    end_has_arrived: bool,
+    pub delivered: u64,
+    pub held_until: Option<Instant>,
+    /// So many of the next items come slowly, one by one.
+    pub trickle: u32,
 }
 
 pub enum Packet {
@@ -90,34 +110,62 @@ impl<T> Default for Pipe<T> {
             flying: VecDeque::new(),
             arrived: VecDeque::new(),
             is_cut: false,
-            held_until: 0,
+            has_lost: false,
+            is_closed: false,
+            end_has_arrived: false,
+            delivered: 0,
+            held_until: None,
+            trickle: 0,
         }
     }
 }
 
 impl<T> Pipe<T> {
     pub fn push(&mut self, item: T) {
+        self.has_lost |= self.is_cut;
         if !self.is_cut {
             self.flying.push_back(item);
         }
     }
 
-    pub fn carry(&mut self, count: usize, now: u64) {
-        if now >= self.held_until {
-            let count = count.min(self.flying.len());
-            self.arrived.extend(self.flying.drain(..count));
+    /// Returns how many items have arrived.
+    pub fn carry(&mut self, count: usize, now: Instant) -> u64 {
+        if Some(now) < self.held_until {
+            return 0;
         }
+        let mut count = count.min(self.flying.len());
+        if count > 0 && self.trickle > 0 {
+            count = 1;
+            self.trickle -= 1;
+            self.held_until = Some(now + ms(150));
+        }
+        self.arrived.extend(self.flying.drain(..count));
+        self.end_has_arrived |= self.is_closed && !self.is_cut && self.flying.is_empty();
+        self.delivered += count as u64;
+        count as u64
     }
 
     /// What is past the cut still arrives, however late.
     pub fn cut(&mut self, random: &mut Random) {
-        self.flying.truncate(random.within(0..=self.flying.len()));
+        let kept = random.within(0..=self.flying.len());
+        self.has_lost |= kept < self.flying.len();
+        self.flying.truncate(kept);
         self.is_cut = true;
     }
 
-    /// All that was pushed has arrived.
-    pub fn is_idle(&self) -> bool {
-        !self.is_cut && self.flying.is_empty()
+    pub fn ack_progress(&self) -> AckProgress {
+        if !self.has_lost && self.flying.is_empty() {
+            return AckProgress::Idle;
+        }
+        AckProgress::Busy {
+            acknowledged: self.delivered,
+            stride: 0,
+        }
+    }
+
+    /// Whether the reader has read it to its end.
+    pub fn has_ended(&self) -> bool {
+        self.end_has_arrived && self.arrived.is_empty()
     }
 
     pub fn pending(&self) -> usize {
@@ -126,9 +174,9 @@ impl<T> Pipe<T> {
 }
 
 impl PathSet {
-    pub fn new(epoch: u64, plan: &Plan, random: &mut Random) -> Self {
-        let is_stream = random.below(4) >= plan.verbs_share;
-        let (rails, per_rail) = (random.pick(&[1, 1, 2, 3]), random.within(1..=2));
+    pub fn new(epoch: u64, routes: Vec<Route>, plan: &Plan, random: &mut Random) -> Self {
+        let is_stream = !routes[0].is_rdma();
+        let (rails, per_rail) = (routes.len(), random.within(1..=2));
         let needs_bulk = rails > 1 || plan.receiver_stages || plan.sender_has_gpu;
         let max_chunk = random.pick(&[8 << 10, 100_000, 100_000, 256 << 10, 2 << 20]);
         let striping = Striping {
@@ -143,12 +191,15 @@ impl PathSet {
             epoch,
             targets: is_stream.then(Targets::default),
             striping: striping.for_rails(rails),
-            rails,
+            routes,
             streams: usize::from(is_stream && (needs_bulk || !random.one_in(3))) * rails * per_rail,
             paths: Vec::new(),
             replies: Pipe::default(),
             grant_requests: Pipe::default(),
+            has_joined: false,
+            watermark: RecvWatermark::default(),
             is_damaged: false,
+            is_spoilt: false,
             sender_has_left: false,
             is_fenced: false,
         };
@@ -169,16 +220,66 @@ impl PathSet {
     }
 
     /// Whether the host's calls may skip the backlog on it.
-    pub fn is_direct(&self) -> bool {
-        !self.is_stream() && self.paths.len() == self.rails
+    pub fn has_fast_path(&self) -> bool {
+        !self.is_stream() && self.paths.len() == self.routes.len()
     }
 
-    pub fn is_express(&self, id: PathId) -> bool {
+    pub fn is_inline(&self, id: PathId) -> bool {
         self.is_stream() && id == 0
     }
 
-    pub fn express_is_idle(&self) -> bool {
-        self.is_stream() && self.paths[0].queue.is_empty() && self.paths[0].data.is_idle()
+    /// A kernel counts bytes, and an adapter only whole writes.
+    pub fn ack_progress(&self, id: PathId) -> AckProgress {
+        let path = &self.paths[id];
+        let acknowledged = match self.is_stream() {
+            true if id > 0 || path.queue.is_empty() => return path.data.ack_progress(),
+            true => path.data.delivered,
+            false if path.confirmed == path.posted => return AckProgress::Idle,
+            false => path.confirmed,
+        };
+        let stride = 0;
+        AckProgress::Busy {
+            acknowledged,
+            stride,
+        }
+    }
+
+    pub fn send_watermark(&mut self, watermark: RecvWatermark) {
+        if self.has_joined && std::mem::replace(&mut self.watermark, watermark) != watermark {
+            self.replies.push(Frame::RecvWatermark(watermark));
+        }
+    }
+
+    pub fn cut(&mut self, random: &mut Random) {
+        for path in &mut self.paths {
+            path.data.cut(random);
+            path.acks.cut(random);
+        }
+        self.replies.cut(random);
+        self.grant_requests.cut(random);
+    }
+
+    /// What has been sent may still arrive. Only the inline stream of a process that `has_died` is
+    /// sure to finish, since nothing may rely on that of a closed link.
+    pub fn end_sending(&mut self, has_died: bool, random: &mut Random) {
+        if std::mem::replace(&mut self.sender_has_left, true) {
+            return;
+        }
+        let is_stream = self.is_stream();
+        for (id, path) in self.paths.iter_mut().enumerate() {
+            path.queue.clear();
+            path.data.is_closed = is_stream && id == 0;
+            if !path.data.is_closed || !has_died && !path.data.flying.is_empty() {
+                path.data.cut(random);
+            }
+        }
+    }
+
+    /// The kernel still delivers the control stream, but an adapter's last acknowledgements may be lost.
+    pub fn end_receiving(&mut self, random: &mut Random) {
+        self.is_fenced = true;
+        self.replies.is_closed = self.is_stream();
+        self.paths.iter_mut().for_each(|path| path.acks.cut(random));
     }
 
     /// Nothing on it can have any effect, and nothing is left to meet the fence.
@@ -187,6 +288,10 @@ impl PathSet {
     }
 
     pub fn post(&mut self, id: PathId, piece: Transmit, notice: Notice, memory: &Memory) {
+        assert!(
+            !self.is_spoilt,
+            "paths were used that cannot reach the memory"
+        );
         let message = match piece.header {
             Frame::Chunk(chunk) => {
                 assert!(
@@ -198,13 +303,13 @@ impl PathSet {
             }
             _ => None,
         };
-        match self.is_express(id) {
-            true => assert!(!piece.source.on_gpu, "GPU data on the express stream"),
-            false => assert!(message.is_some(), "an eager message off the express stream"),
+        match self.is_inline(id) {
+            true => assert!(!piece.source.on_gpu, "GPU data on the inline stream"),
+            false => assert!(message.is_some(), "an eager message off the inline stream"),
         }
         if !self.is_stream() {
             let key = key(self.epoch, self.paths[id].rail);
-            assert_eq!(piece.remote_key, key, "the key of another weave or lane");
+            assert_eq!(piece.remote_key, key, "the key of another path set or rail");
         }
         self.paths[id].posted += u64::from(message.is_some());
         self.paths[id].notices.extend(message.map(|_| notice));
@@ -233,10 +338,7 @@ impl PathSet {
             let mut targets = targets.borrow_mut();
             let target = targets.get_mut(&chunk.slot);
             let (buffer, writers) = target.expect("data for a buffer that is not granted");
-            assert!(
-                id > 0 || !buffer.on_gpu,
-                "the express stream wrote to a GPU"
-            );
+            assert!(id > 0 || !buffer.on_gpu, "the inline stream wrote to a GPU");
             *writers = *writers + u32::from(at == 0) - u32::from(ends);
             buffer.address + u64::from(chunk.offset)
         });
@@ -267,9 +369,12 @@ impl Path {
             return true;
         };
         let (at, left) = (self.started, chunk.len - self.started);
-        let len = match left > 1 && random.one_in(3) {
-            true => random.within(1..=left as usize) as u32,
-            false => left,
+        let len = if self.data.trickle as usize > self.data.flying.len() {
+            left.div_ceil(8)
+        } else if left > 1 && random.one_in(3) {
+            random.within(1..=left as usize) as u32
+        } else {
+            left
         };
         self.data.push(Packet::Part {
             chunk,

@@ -1,5 +1,7 @@
-//! What a schedule sets out to do: its messages, its hosts' habits and its share of bad luck.
+//! What a schedule sets out to do: its messages, its hosts, its faults and its ending.
 
+use super::world::{RX, TX, ms};
+use crate::link::{Config, NegotiatedParams};
 use crate::tests::random::Random;
 use crate::{ALWAYS_EAGER, EAGER_LIMIT, MAX_GROUP, MAX_RECEIVES, SLOTS};
 
@@ -13,11 +15,18 @@ pub struct Plan {
     pub receiver_is_late: bool,
     pub receiver_stages: bool,
     pub sender_has_gpu: bool,
-    /// Of four path sets, so many are on verbs.
-    pub verbs_share: usize,
+    pub has_single_socket: bool,
+    /// The side whose memory cannot travel over streams.
+    pub needs_rdma: Option<usize>,
+    pub rdma_nics: u8,
+    pub tcp_nics: u8,
+    /// The device is so many of the first NICs.
+    pub rails: u8,
+    pub config: Config,
+    pub scenario: Scenario,
     /// A fault is due when so many messages have been sent, the last first.
     pub faults: Vec<usize>,
-    pub ending: Ending,
+    pub ending: Option<Ending>,
     /// False only to show what the fence is for.
     pub fences: bool,
 }
@@ -31,14 +40,48 @@ pub struct Message {
     pub to_gpu: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Ending {
-    StaysOpen,
-    SenderLeavesWhenDone,
-    ReceiverLeavesWhenDone,
-    /// At any moment, as one of the faults.
-    SenderAborts,
-    ReceiverAborts,
+/// The kind of faults that a schedule has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scenario {
+    /// Faults of every kind that a link outlives, often in the middle of a migration.
+    Mixed,
+    /// One such fault, from which the link has to recover quickly.
+    OneFault,
+    /// Processes are stopped for longer than the peer timeout, on a sound network.
+    Stops,
+    /// Every route goes down for good.
+    Blackout,
+    /// Every RDMA route goes down for good, with a limit on the fallback to TCP.
+    RdmaLost,
+    /// A path gets an access error, and its adapter stays.
+    AccessError,
+    /// A path fails, and so does a fence.
+    FenceFails,
+    /// One end can open no paths at all.
+    NoResources,
+}
+
+/// One process leaves before the other.
+#[derive(Clone, Copy, Debug)]
+pub struct Ending {
+    pub side: usize,
+    pub how: Departure,
+    /// It leaves as one of the faults, and not when its requests are done.
+    pub is_sudden: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Departure {
+    Close,
+    CloseAndExit,
+    /// `_exit` or a signal, after the close.
+    CloseAndKill,
+    Exit,
+    Kill,
+    /// Memory is deregistered with a request in flight.
+    Abort,
+    /// The host loses its power.
+    Vanish,
 }
 
 #[derive(Clone, Copy)]
@@ -92,10 +135,36 @@ impl Plan {
             }
         });
         let messages = messages.collect();
-        let mut faults: Vec<_> = (0..random.below(7))
-            .map(|_| random.within(0..=count))
-            .collect();
+        let scenario = match random.below(32) {
+            0..18 => Scenario::Mixed,
+            18..24 => Scenario::OneFault,
+            24..27 => Scenario::Stops,
+            27 => Scenario::Blackout,
+            28 => Scenario::RdmaLost,
+            29 => Scenario::AccessError,
+            30 => Scenario::FenceFails,
+            _ => Scenario::NoResources,
+        };
+        let fault_count = match scenario {
+            Scenario::Mixed => random.below(7),
+            Scenario::Stops => random.within(1..=3),
+            _ => 1,
+        };
+        let mut faults: Vec<_> = (0..fault_count).map(|_| random.within(0..=count)).collect();
         faults.sort_unstable_by(|a, b| b.cmp(a));
+        let (rdma_nics, tcp_nics) = match scenario {
+            Scenario::RdmaLost | Scenario::AccessError => (2, 1),
+            Scenario::Mixed => {
+                random.pick(&[(0, 1), (0, 2), (0, 3), (1, 1), (1, 2), (3, 1), (2, 0)])
+            }
+            _ => random.pick(&[(0, 2), (0, 3), (1, 1), (2, 1), (3, 0)]),
+        };
+        let devices = if rdma_nics > 0 { rdma_nics } else { tcp_nics };
+        let may_need_rdma = scenario == Scenario::Mixed && rdma_nics > 0;
+        let may_end = matches!(
+            scenario,
+            Scenario::Mixed | Scenario::OneFault | Scenario::Stops
+        );
         Self {
             messages,
             tags,
@@ -104,18 +173,65 @@ impl Plan {
             receiver_is_late: random.one_in(4),
             receiver_stages,
             sender_has_gpu,
-            verbs_share: random.below(5),
+            has_single_socket: random.one_in(10),
+            needs_rdma: (may_need_rdma && random.one_in(6)).then(|| random.pick(&[TX, RX])),
+            rdma_nics,
+            tcp_nics,
+            rails: random.pick(&[1, 1, 2, 3]).min(devices),
+            config: config(scenario, rdma_nics > 0),
+            scenario,
             faults,
-            ending: random.pick(&[
-                Ending::StaysOpen,
-                Ending::StaysOpen,
-                Ending::SenderLeavesWhenDone,
-                Ending::SenderLeavesWhenDone,
-                Ending::ReceiverLeavesWhenDone,
-                Ending::SenderAborts,
-                Ending::ReceiverAborts,
-            ]),
+            ending: (may_end && !random.one_in(3)).then(|| Ending::new(random)),
             fences: true,
         }
+    }
+}
+
+impl Ending {
+    fn new(random: &mut Random) -> Self {
+        use Departure::*;
+        let how = random.pick(&[
+            Close,
+            CloseAndExit,
+            CloseAndExit,
+            CloseAndKill,
+            Exit,
+            Exit,
+            Exit,
+            Kill,
+            Kill,
+            Abort,
+            Vanish,
+        ]);
+        Self {
+            side: random.pick(&[TX, RX]),
+            how,
+            is_sudden: matches!(how, Abort | Vanish) || random.one_in(3),
+        }
+    }
+}
+
+fn config(scenario: Scenario, has_rdma: bool) -> Config {
+    let peer_timeout = match scenario {
+        Scenario::Mixed => ms(40_000),
+        Scenario::Stops | Scenario::Blackout => ms(4000),
+        _ => ms(10_000),
+    };
+    Config {
+        host: "the peer".into(),
+        peer_timeout,
+        path_timeout: ms(500),
+        leaves_silent_paths: true,
+        params: NegotiatedParams {
+            may_use_rdma: has_rdma,
+            may_use_tcp: true,
+            may_use_shm: false,
+            may_use_cuda_ipc: false,
+            is_one_process: false,
+            tcp_is_fallback: has_rdma,
+            fallback_limit: (scenario == Scenario::RdmaLost).then_some(ms(3000)),
+            queue_pairs: 1,
+            bulk_streams: 1,
+        },
     }
 }

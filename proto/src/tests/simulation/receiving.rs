@@ -1,32 +1,34 @@
-//! The receiving host, and what `link::recv` does for it.
+//! The receiving host, and the driver of its [`RecvMachine`].
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::Rare;
-use super::memory::{Approach, Memory};
+use super::memory::{Memory, PathMemory};
 use super::path_set::{Arrival, Notice};
-use super::world::World;
+use super::plan::Plan;
+use super::process::Host;
+use super::world::{Background, RX, TX, World};
 use crate::error::Error;
 use crate::frame::Frame;
-use crate::handshake::Side;
-use crate::message::{Acceptance, LinkMessage, Reject, Report};
-use crate::migration::{Commit, Resume};
-use crate::{Buffer, Chunk, Grant, PathId, Receiver, RecvMemory, RequestId, SLOTS};
+use crate::link::{
+    AcceptedPaths, Action, Event, Machine, PathStatus, RecvAction, RecvEvent, RecvMachine,
+};
+use crate::message::{LinkMessage, Reject};
+use crate::{Buffer, Chunk, Grant, PathId, RecvMemory, RequestId, SLOTS};
 
 pub struct Receiving {
-    pub receiver: Receiver<Approach>,
-    /// Messages whose receives are posted, and those that are done.
+    pub machine: RecvMachine<PathMemory>,
+    pub background: Background<Job>,
+    /// The numbers of messages whose receives are posted, and of those that are done.
     pub posted: usize,
     pub done: usize,
     open: Vec<Receive>,
-    pub path_set: Option<usize>,
-    /// The epoch of a proposal that it has yet to answer.
-    unanswered: Option<u64>,
-    /// It cannot make the next path set.
-    pub objects: bool,
-    is_broken: bool,
-    pub life: Life,
+    /// The positions in the world of the path set in use, of the proposed one, and of the one that is
+    /// being fenced.
+    pub active: Option<usize>,
+    pub next: Option<usize>,
+    pub fencing: Option<usize>,
 }
 
 struct Receive {
@@ -35,47 +37,63 @@ struct Receive {
     buffers: Vec<(i32, Buffer)>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Life {
-    Good,
-    /// The sender has closed with no account, so what has reached this host is still read.
-    Ending,
-    /// The host may still post receives, for messages that arrived ahead.
-    Failed,
-    Closed,
+pub enum Job {
+    Open(usize),
+    Fence,
 }
 
 impl Receiving {
-    pub fn new(memory: Rc<RefCell<Memory>>) -> Self {
-        let (epoch, targets) = (0, None);
+    pub fn new(plan: &Plan, memory: Rc<RefCell<Memory>>) -> Self {
+        let memory = PathMemory {
+            memory,
+            epoch: 0,
+            targets: None,
+        };
         Self {
-            receiver: Receiver::new(Approach {
-                memory,
-                epoch,
-                targets,
-            }),
+            machine: RecvMachine::new(plan.config.clone(), memory, !plan.receiver_stages),
+            background: Background::new(),
             posted: 0,
             done: 0,
             open: Vec::new(),
-            path_set: None,
-            unanswered: None,
-            objects: false,
-            is_broken: false,
-            life: Life::Good,
+            active: None,
+            next: None,
+            fencing: None,
         }
     }
 
     pub fn is_filled(&self, message: usize) -> bool {
-        message < self.posted && self.receiver.unfilled().all(|slot| slot != message as u64)
+        message < self.posted
+            && self
+                .machine
+                .receiver
+                .unfilled()
+                .all(|slot| slot != message as u64)
+    }
+
+    fn usable_paths(&self) -> Option<usize> {
+        self.active.filter(|_| self.machine.link().may_transmit())
     }
 }
 
+/// The host's calls.
 impl World {
+    pub fn post_unless_late(&mut self) {
+        let sender = &self.processes[TX];
+        let is_awaited = self.tx.was_refused
+            || self.tx.taken == self.plan.messages.len()
+            || sender.host != Host::Working
+            || sender.is_gone();
+        let is_connected = self.rx.machine.link().epoch() > 0;
+        if self.works(RX) && is_connected && (is_awaited || !self.plan.receiver_is_late) {
+            self.post();
+        }
+    }
+
     /// Returns whether it posted one.
     pub fn post(&mut self) -> bool {
         let (rx, plan) = (&mut self.rx, &self.plan);
         let left = plan.messages.len() - rx.posted;
-        if left == 0 || rx.open.len() == plan.max_receives || rx.life == Life::Closed {
+        if left == 0 || rx.open.len() == plan.max_receives {
             return false;
         }
         let count = self.random.within(1..=plan.max_group.min(left));
@@ -92,7 +110,7 @@ impl World {
         let buffers: Vec<_> = buffers.collect();
         let direct = self.post_directly(&buffers);
         let rx = &mut self.rx;
-        let Some(request) = direct.or_else(|| rx.receiver.post(&buffers).unwrap()) else {
+        let Some(request) = direct.or_else(|| rx.machine.receiver.post(&buffers).unwrap()) else {
             let sinks = &mut self.memory.borrow_mut().sinks;
             buffers
                 .iter()
@@ -106,155 +124,21 @@ impl World {
             buffers,
         });
         rx.posted += count;
+        rx.background.ask_for_ticks(self.now);
+        self.progress += 1;
         self.reply();
         true
     }
 
-    pub fn test_receives(&mut self) {
-        let (rx, mut memory) = (&mut self.rx, self.memory.borrow_mut());
-        rx.open.retain(|receive| {
-            let Some(lens) = rx.receiver.take_completed(receive.request).unwrap() else {
-                return true;
-            };
-            assert_eq!(lens.len(), receive.buffers.len());
-            for ((message, (_, buffer)), &len) in
-                (receive.first_message..).zip(&receive.buffers).zip(lens)
-            {
-                assert!(
-                    len == self.plan.messages[message].len && memory.is_whole(message),
-                    "the receive of message {message} completed without all of it"
-                );
-                assert!(
-                    !memory.ahead.contains_key(&message),
-                    "message {message} was received while it was on its way"
-                );
-                memory.sinks.take_back(buffer.address);
-            }
-            rx.done += lens.len();
-            false
-        });
-    }
-
-    pub fn advance_receiver(&mut self) {
-        let Some(index) = self.rx.path_set else {
-            return;
-        };
-        for id in 0..self.path_sets[index].paths.len() {
-            let count = self.random.pick(&[0, 1, 100]);
-            self.poll(index, id, count);
-        }
-        self.reply();
-    }
-
-    pub fn hear_grant_requests(&mut self) {
-        let Some(index) = self.rx.path_set else {
-            return;
-        };
-        while let Some(grant_request) = self.path_sets[index].grant_requests.arrived.pop_front() {
-            self.rx.receiver.on_frame(grant_request).unwrap();
-            self.reply();
-        }
-    }
-
-    pub fn hear_sender(&mut self) {
-        while let Some(word) = self.control_paths.hear(Side::Receiving) {
-            match word {
-                _ if self.rx.life != Life::Good => {}
-                LinkMessage::Propose(proposal) => self.rx.unanswered = Some(proposal.epoch),
-                LinkMessage::Withdraw => self.rx.unanswered = None,
-                LinkMessage::Commit(epoch, commit) => {
-                    let resume = self.replace_path_set(Some(epoch as usize - 1), &commit);
-                    self.control_paths
-                        .say(Side::Receiving, LinkMessage::Resume(epoch, resume));
-                    self.reply();
-                }
-                LinkMessage::SenderClosed { account: None, .. } => self.rx.life = Life::Ending,
-                LinkMessage::SenderClosed {
-                    account: Some(account),
-                    ..
-                } => {
-                    let before = self.rx.receiver.bytes_received();
-                    self.replace_path_set(None, &account);
-                    let has_delivered = self.rx.receiver.bytes_received() > before;
-                    self.reached.note(Rare::LastAccountDelivered, has_delivered);
-                    self.rx.life = Life::Failed;
-                }
-                other => panic!("the receiver heard {other:?}"),
-            }
-        }
-    }
-
-    /// What the link does in the background.
-    pub fn tend_receiver(&mut self) {
-        if self.rx.life == Life::Ending {
-            if let Some(index) = self.rx.path_set {
-                let before = self.rx.receiver.arrivals();
-                self.poll(index, 0, usize::MAX);
-                let has_drained = self.rx.receiver.arrivals() > before;
-                self.reached.note(Rare::ClosedWithoutAccount, has_drained);
-            }
-            self.fence();
-            self.rx.life = Life::Failed;
-        } else if let Some(epoch) = self
-            .rx
-            .unanswered
-            .take()
-            .filter(|_| self.rx.life == Life::Good)
-        {
-            let answer = match std::mem::take(&mut self.rx.objects) {
-                true => Err(Reject::Failed((&Error::path("no queue pair")).into())),
-                false => Ok(Acceptance {
-                    seen: self.rx.receiver.watermark(),
-                    stages: self.plan.receiver_stages,
-                    wants_single_socket: false,
-                    endpoints: Vec::new(),
-                }),
-            };
-            self.reached.note(Rare::Reject, answer.is_err());
-            self.control_paths
-                .say(Side::Receiving, LinkMessage::Answer(epoch, answer));
-        }
-    }
-
-    /// The receiver finds an error on its path set, and stops replying.
-    pub fn break_receivers_path_set(&mut self) {
-        let Some(index) = self.rx.path_set.filter(|_| self.rx.life == Life::Good) else {
-            return;
-        };
-        (self.path_sets[index].is_damaged, self.rx.is_broken) = (true, true);
-        let report = Report::Broken((&Error::path("a reset")).into());
-        self.control_paths.say(
-            Side::Receiving,
-            LinkMessage::Report(self.path_sets[index].epoch, report),
-        );
-    }
-
-    pub fn close_receiver(&mut self) {
-        if self.rx.life == Life::Good {
-            let (error, unfilled) = (None, self.rx.receiver.unfilled().collect());
-            self.control_paths.say(
-                Side::Receiving,
-                LinkMessage::ReceiverClosed { error, unfilled },
-            );
-        }
-        self.fence();
-        self.test_receives();
-        self.rx.open.clear();
-        self.memory.borrow_mut().sinks.take_all_back();
-        self.rx.life = Life::Closed;
-    }
-
     fn post_directly(&mut self, buffers: &[(i32, Buffer)]) -> Option<RequestId> {
         let rx = &mut self.rx;
-        let index = rx
-            .path_set
-            .filter(|_| rx.life == Life::Good && !rx.is_broken)?;
+        let index = rx.usable_paths()?;
         let path_set = &mut self.path_sets[index];
-        if !path_set.is_direct() || self.random.one_in(4) {
+        if !path_set.has_fast_path() || self.random.one_in(4) {
             return None;
         }
-        let (request, first) = rx.receiver.post_granted(buffers)?;
-        let approach = Approach {
+        let (request, first) = rx.machine.receiver.post_granted(buffers)?;
+        let approach = PathMemory {
             memory: self.memory.clone(),
             epoch: path_set.epoch,
             targets: None,
@@ -273,60 +157,246 @@ impl World {
         Some(request)
     }
 
-    fn replace_path_set(&mut self, next: Option<usize>, commit: &Commit) -> Resume {
-        let (old, path_set) = (self.rx.path_set, next.map(|index| &self.path_sets[index]));
-        let approach = Approach {
-            memory: self.memory.clone(),
-            epoch: path_set.map_or(0, |path_set| path_set.epoch),
-            targets: path_set.and_then(|path_set| path_set.targets.clone()),
-        };
-        let (is_stream, paths) = (
-            approach.targets.is_some(),
-            path_set.map_or(0, |it| it.paths.len()),
-        );
-        if let Some(old) = old.map(|index| &self.path_sets[index]) {
-            let is_grant = old.replies.pending() > 0 && !old.is_stream();
-            let is_in_mid_chunk = old.paths.iter().any(|path| path.is_in_mid_chunk);
-            let is_untold = old.paths.iter().any(|path| !path.withheld.is_empty());
-            self.reached.note(Rare::WithheldAtTheFence, is_untold);
-            self.reached.note(Rare::GrantsLost, is_grant);
-            self.reached.note(Rare::FenceInMidChunk, is_in_mid_chunk);
-            self.reached
-                .note(Rare::VerbsToTcp, !old.is_stream() && is_stream);
-            self.reached
-                .note(Rare::TcpToVerbs, old.is_stream() && !is_stream && paths > 0);
+    pub fn test_receives(&mut self) {
+        if !self.works(RX) || self.rx.open.is_empty() {
+            return;
         }
-        let receiver = &mut self.rx.receiver;
-        let (eager, bytes) = (receiver.watermark().eager, receiver.bytes_received());
-        let resume = receiver.on_commit(commit, is_stream, || {
-            if let Some(old) = old {
-                self.path_sets[old].is_fenced = self.plan.fences;
+        self.poll_receivers_paths(self.is_thorough);
+        let (rx, mut memory) = (&mut self.rx, self.memory.borrow_mut());
+        rx.open.retain(|receive| {
+            let Some(lens) = rx.machine.receiver.take_completed(receive.request).unwrap() else {
+                return true;
+            };
+            assert_eq!(lens.len(), receive.buffers.len());
+            for ((message, (_, buffer)), &len) in
+                (receive.first_message..).zip(&receive.buffers).zip(lens)
+            {
+                assert!(
+                    len == self.plan.messages[message].len && memory.is_whole(message),
+                    "the receive of message {message} completed without all of it"
+                );
+                assert!(
+                    !memory.ahead.contains_key(&message),
+                    "message {message} was received while it was on its way"
+                );
+                memory.sinks.take_back(buffer.address);
             }
-            approach
+            rx.done += lens.len();
+            self.progress += 1;
+            false
         });
-        (0..paths).for_each(|_| receiver.add_path());
-        let has_eager = receiver.watermark().eager > eager;
-        self.reached.note(Rare::AccountBroughtEager, has_eager);
-        self.reached.note(
-            Rare::AccountFilledABuffer,
-            !has_eager && receiver.bytes_received() > bytes,
-        );
-        (self.rx.path_set, self.rx.is_broken) = (next, false);
-        resume.unwrap()
+    }
+}
+
+/// The driver.
+impl World {
+    pub fn handle_at_receiver(&mut self, event: Event<RecvEvent<PathMemory>>) {
+        if matches!(event, Event::Message(_) | Event::PeerLost(_)) {
+            self.poll_receivers_paths(false);
+            self.rx.background.ask_for_ticks(self.now);
+        }
+        self.rx.machine.handle_event(self.now, event);
+        self.drive_receiver();
     }
 
-    fn fence(&mut self) {
-        if let Some(index) = self.rx.path_set.take() {
-            self.path_sets[index].is_fenced = true;
+    pub fn run_receivers_background(&mut self) {
+        if !self.runs(RX) {
+            return;
         }
+        if let Some(job) = self.rx.background.take_job(self.now) {
+            self.progress += 1;
+            self.invite_fault();
+            match job {
+                Job::Open(index) => self.open_receivers_paths(index),
+                Job::Fence => self.finish_receivers_fence(),
+            }
+        }
+        if self.rx.background.take_tick(self.now) {
+            self.poll_receivers_paths(true);
+            let (now, paths, peer) = (self.now, self.receivers_paths(), self.peer_status(RX));
+            let mut routes = self
+                .rx
+                .active
+                .iter()
+                .flat_map(|&it| &self.path_sets[it].routes);
+            let has_lost = routes.any(|route| self.network.cable(route).is_withdrawn);
+            if (self.rx.machine).handle_tick(now, &paths, peer, has_lost, String::new) {
+                self.rx.background.ask_for_ticks(now);
+            }
+        }
+        self.drive_receiver();
+    }
+
+    pub fn drive_receiver(&mut self) {
+        while let Some(action) = self.rx.machine.poll_action() {
+            self.act_for_receiver(action);
+        }
+        self.check_failure(RX);
+    }
+
+    fn act_for_receiver(&mut self, action: Action<RecvAction>) {
+        self.log(format_args!("receiver: {action:?}"));
+        match action {
+            Action::Send(message) => {
+                self.note_message(&message);
+                self.send_message(RX, message);
+            }
+            Action::Heartbeat => self.request_heartbeat(RX),
+            Action::CommitMemory => {
+                if let Some(error) = self.spoil_memory(self.rx.next) {
+                    (self.rx.machine).handle_event(self.now, Event::MemoryUnreachable(error));
+                }
+            }
+            Action::DiscardPaths => self.replace_proposed_paths(None),
+            Action::Fence => {
+                let time = self.fence_time();
+                self.rx.fencing = self.rx.active.take();
+                self.rx.background.jobs.push((time, Job::Fence));
+            }
+            Action::WarnOfLongDrain => self.reached.note(Rare::LongDrain, true),
+            Action::Role(RecvAction::OpenPaths(proposal)) => {
+                let (index, time) = (proposal.epoch as usize - 1, self.soon());
+                self.replace_proposed_paths(Some(index));
+                self.rx.background.jobs.push((time, Job::Open(index)));
+            }
+            Action::Role(RecvAction::FlushOldPaths) => {}
+            Action::Role(RecvAction::Activate(_)) => {
+                self.reply();
+                self.rx.active = self.rx.next.take();
+                let paths = &self.path_sets[self.rx.active.unwrap()].paths;
+                paths
+                    .iter()
+                    .for_each(|_| self.rx.machine.receiver.add_path());
+                self.rx.background.ask_for_ticks(self.now);
+                self.reply();
+            }
+            Action::Role(RecvAction::QueryPsns(epoch)) => {
+                let path_set = self.rx.active.map(|index| &self.path_sets[index]);
+                let paths = path_set
+                    .filter(|it| it.epoch == epoch)
+                    .into_iter()
+                    .flat_map(|it| &it.paths);
+                let psns = paths.map(|path| path.data.delivered as u32).collect();
+                self.send_message(RX, LinkMessage::Psns(epoch, psns));
+            }
+            Action::Role(RecvAction::DeliverBeforeExit) => {
+                self.processes[RX]
+                    .owed
+                    .include_all(&self.control.channels[RX]);
+            }
+        }
+    }
+
+    fn replace_proposed_paths(&mut self, next: Option<usize>) {
+        if let Some(index) = std::mem::replace(&mut self.rx.next, next) {
+            self.path_sets[index].end_receiving(&mut self.random);
+        }
+    }
+
+    fn open_receivers_paths(&mut self, index: usize) {
+        let paths = match self.open_failure(RX) {
+            Some(error) => Err(Reject::Failed((&error).into())),
+            None if self.path_sets[index].is_stream() && self.plan.needs_rdma == Some(RX) => Err(
+                Reject::NeedsRdma((&Error::usage("its memory cannot be staged")).into()),
+            ),
+            None => Ok(AcceptedPaths {
+                stages: self.plan.receiver_stages,
+                wants_single_socket: self.plan.has_single_socket,
+                endpoints: Vec::new(),
+            }),
+        };
+        self.reached.note(Rare::Reject, paths.is_err());
+        let event = RecvEvent::PathsOpened(self.path_sets[index].epoch, paths);
+        self.handle_at_receiver(Event::Role(event));
+    }
+
+    fn finish_receivers_fence(&mut self) {
+        let next = self.rx.next.map(|index| &self.path_sets[index]);
+        let memory = PathMemory {
+            memory: self.memory.clone(),
+            epoch: next.map_or(0, |it| it.epoch),
+            targets: next.and_then(|it| it.targets.clone()),
+        };
+        if let Some(old) = self.rx.fencing.take().map(|it| &mut self.path_sets[it]) {
+            let is_in_mid_chunk = old.paths.iter().any(|path| path.is_in_mid_chunk);
+            let (to_streams, to_verbs) = (
+                memory.targets.is_some(),
+                memory.targets.is_none() && memory.epoch > 0,
+            );
+            self.reached.note(Rare::FenceInMidChunk, is_in_mid_chunk);
+            self.reached.note(
+                Rare::GrantsLost,
+                !old.is_stream() && old.replies.pending() > 0,
+            );
+            self.reached
+                .note(Rare::VerbsToTcp, !old.is_stream() && to_streams);
+            self.reached
+                .note(Rare::TcpToVerbs, old.is_stream() && to_verbs);
+            if self.plan.fences {
+                old.end_receiving(&mut self.random);
+            }
+        }
+        let receiver = &self.rx.machine.receiver;
+        let (eager, bytes) = (receiver.watermark().eager, receiver.bytes_received());
+        let event = RecvEvent::Fenced(self.fence_outcome().map(|()| memory));
+        self.handle_at_receiver(Event::Role(event));
+
+        let receiver = &self.rx.machine.receiver;
+        let (has_eager, has_filled) = (
+            receiver.watermark().eager > eager,
+            receiver.bytes_received() > bytes,
+        );
+        let has_sender_left = !self.rx.machine.link().is_open();
+        self.reached.note(Rare::AccountBroughtEager, has_eager);
+        self.reached
+            .note(Rare::AccountFilledABuffer, has_filled && !has_eager);
+        self.reached
+            .note(Rare::LastAccountDelivered, has_filled && has_sender_left);
+    }
+
+    pub fn receivers_paths(&self) -> PathStatus {
+        let Some(path_set) = self.rx.active.map(|index| &self.path_sets[index]) else {
+            return PathStatus::default();
+        };
+        PathStatus {
+            control: Some(path_set.replies.ack_progress()),
+            may_deliver_more: path_set.is_stream() && !path_set.paths[0].data.has_ended(),
+            ..PathStatus::default()
+        }
+    }
+
+    pub fn read_grant_requests(&mut self) {
+        let Some(index) = self.rx.active.filter(|_| self.runs(RX)) else {
+            return;
+        };
+        while let Some(request) = self.path_sets[index].grant_requests.arrived.pop_front() {
+            self.rx.machine.receiver.on_frame(request).unwrap();
+            self.reply();
+        }
+    }
+
+    fn poll_receivers_paths(&mut self, reads_all: bool) {
+        let link = self.rx.machine.link();
+        let Some(index) = self.rx.active.filter(|_| !link.is_closing()) else {
+            return;
+        };
+        let is_sound = link.fault().is_none();
+        for id in 0..self.path_sets[index].paths.len() {
+            let count = if reads_all { usize::MAX } else { self.burst() };
+            self.poll(index, id, count);
+        }
+        if is_sound && self.path_sets[index].paths[0].data.has_ended() {
+            self.fail_path(RX, Error::path("the inline stream has ended"));
+        }
+        self.reply();
     }
 
     fn poll(&mut self, index: usize, id: PathId, count: usize) {
-        let (path_set, receiver) = (&mut self.path_sets[index], &mut self.rx.receiver);
+        let (path_set, receiver) = (&mut self.path_sets[index], &mut self.rx.machine.receiver);
         for _ in 0..count {
-            // The express stream is read by the thread that polls it.
+            // The inline stream is read by the thread that polls it.
             let has_read =
-                path_set.is_express(id) && path_set.land(id, &mut self.memory.borrow_mut());
+                path_set.is_inline(id) && path_set.land(id, &mut self.memory.borrow_mut());
             match path_set.paths[id].completions.pop_front() {
                 Some(Arrival::Eager(
                     Frame::Eager {
@@ -370,19 +440,21 @@ impl World {
                 _ if has_read => {}
                 _ => break,
             }
+            self.progress += 1;
         }
     }
 
-    fn reply(&mut self) {
+    /// Sends the grants and acknowledgements that are due.
+    pub fn reply(&mut self) {
         let rx = &mut self.rx;
-        let Some(index) = rx
-            .path_set
-            .filter(|_| rx.life == Life::Good && !rx.is_broken)
-        else {
+        if let Some(next) = rx.next.map(|index| &mut self.path_sets[index]) {
+            next.send_watermark(rx.machine.receiver.watermark());
+        }
+        let Some(index) = rx.usable_paths() else {
             return;
         };
         let path_set = &mut self.path_sets[index];
-        while let Some(grant) = rx.receiver.next_grant() {
+        while let Some(grant) = rx.machine.receiver.next_grant() {
             if path_set.is_stream() {
                 path_set.replies.push(Frame::Grant(grant));
             } else {
@@ -399,7 +471,7 @@ impl World {
             }
         }
         while path_set.is_stream()
-            && let Some(frame) = rx.receiver.next_reply()
+            && let Some(frame) = rx.machine.receiver.next_reply()
         {
             path_set.replies.push(frame);
         }

@@ -1,40 +1,38 @@
-//! The sending host, and what `link::send` does for it.
+//! The sending host, and the driver of its [`SendMachine`].
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use super::Rare;
 use super::path_set::{Notice, PathSet};
 use super::plan::Plan;
-use super::world::World;
+use super::world::{Background, RX, TX, World};
+use crate::error::Error;
 use crate::frame::Frame;
-use crate::handshake::Side;
-use crate::message::{LinkMessage, Proposal, Report};
-use crate::migration::{Confirmed, RecvWatermark};
-use crate::{Buffer, EAGER_BYTES, EAGER_MESSAGES, PATH_CHUNKS, RequestId, Sender, Striping};
+use crate::link::{
+    Action, Event, Machine, PathStatus, RecvEvent, SendAction, SendEvent, SendMachine, SendPaths,
+};
+use crate::message::{RdmaEndpoint, RdmaOffer};
+use crate::route_table::RouteConstraints;
+use crate::{Buffer, Countdown, EAGER_BYTES, EAGER_MESSAGES, PATH_CHUNKS, RequestId};
 
-#[derive(Default)]
 pub struct Sending {
-    sender: Sender,
-    /// For each tag.
+    pub machine: SendMachine,
+    pub background: Background<Job>,
+    /// The messages that have yet to be sent, for each tag.
     unsent: Vec<VecDeque<usize>>,
     pub taken: usize,
     open: Vec<Send>,
     pub done: Vec<usize>,
-    /// The last that was committed.
-    epoch: u64,
-    /// Its path set's place in the world, and how many of the paths it knows.
-    pub path_set: Option<usize>,
-    paths: usize,
-    pub stage: Stage,
-    answer: Option<LinkMessage>,
-    pub is_broken: bool,
-    /// It has a reason to leave a path set that works.
-    pub is_restless: bool,
-    /// The messages that the last commit left unfinished.
-    replayed: Vec<usize>,
-    settled_eager: u64,
     pub was_refused: bool,
-    pub is_over: bool,
+    /// The positions in the world of the path set in use, of the one that is being opened, and of the
+    /// one that is being fenced.
+    pub active: Option<usize>,
+    pub next: Option<usize>,
+    pub fencing: Option<usize>,
+    /// How many paths of the active set it knows.
+    paths: usize,
+    pub wants_permit: bool,
 }
 
 struct Send {
@@ -44,45 +42,59 @@ struct Send {
     is_eager: bool,
 }
 
-/// Of a migration to the world's newest path set.
-#[derive(Clone, Copy, Default)]
-pub enum Stage {
-    #[default]
-    Settled,
-    Proposed,
-    Prepared(RecvWatermark),
-    Committed,
+pub enum Job {
+    GrantPermit,
+    Open(usize),
+    Connect(usize),
+    Fence(PathStatus),
 }
 
 impl Sending {
-    pub fn new(plan: &Plan) -> Self {
+    pub fn new(plan: &Plan, constraints: RouteConstraints, now: Instant) -> Self {
         let mut unsent = vec![VecDeque::new(); plan.tags];
         for (number, message) in plan.messages.iter().enumerate() {
             unsent[message.tag as usize].push_back(number);
         }
+        let limit = Countdown::new(plan.config.peer_timeout);
         Self {
+            machine: SendMachine::new(now, plan.config.clone(), constraints, limit),
+            background: Background::new(),
             unsent,
-            ..Self::default()
+            taken: 0,
+            open: Vec::new(),
+            done: Vec::new(),
+            was_refused: false,
+            active: None,
+            next: None,
+            fencing: None,
+            paths: 0,
+            wants_permit: false,
         }
     }
 
-    pub fn is_replaying(&self) -> bool {
-        let is_replayed = |send: &Send| self.replayed.contains(&send.message);
-        self.path_set.is_some() && self.open.iter().any(is_replayed)
-    }
-
-    fn usable_path_set(&self) -> Option<usize> {
-        self.path_set.filter(|_| !self.is_broken)
+    fn usable_paths(&self) -> Option<usize> {
+        self.active.filter(|_| self.machine.link().may_transmit())
     }
 }
 
+/// The host's calls.
 impl World {
     pub fn send(&mut self) {
-        let tag = self.random.below(self.plan.tags);
-        let (Some(index), Some(&number)) = (self.tx.usable_path_set(), self.tx.unsent[tag].front())
-        else {
+        if !self.works(TX) || self.oracle.routes.is_empty() {
             return;
-        };
+        }
+        for tag in self.some_of(self.plan.tags) {
+            let Some(&number) = self.tx.unsent[tag].front() else {
+                continue;
+            };
+            let request = (self.tx.usable_paths()).and_then(|index| self.send_on(index, number));
+            self.tx.machine.note_send(tag as i32, request);
+            self.tx.background.ask_for_ticks(self.now);
+            self.tx.was_refused |= request.is_none();
+        }
+    }
+
+    fn send_on(&mut self, index: usize, number: usize) -> Option<RequestId> {
         let message = self.plan.messages[number];
         let buffer = Buffer {
             address: self.memory.borrow_mut().sources.lend(number),
@@ -91,23 +103,32 @@ impl World {
             ..Buffer::default()
         };
         let (path_set, parts) = (&self.path_sets[index], self.random.pick(&[1, 1, 1, 3]));
-        let is_direct = path_set.is_direct()
-            && self.tx.sender.takes_directly(path_set.rails, parts)
+        let is_fast = path_set.has_fast_path()
+            && (self.tx.machine.sender).takes_directly(path_set.routes.len(), parts)
             && self.random.one_in(2);
-        if !is_direct && self.tx.sender.lacks_grant(message.tag, &buffer) {
-            self.hear_replies(index);
+        if !is_fast && self.tx.machine.sender.lacks_grant(message.tag, &buffer) {
+            self.read_replies(index);
         }
         let (mut memory, mut is_eager) = (self.memory.borrow_mut(), false);
-        let taken = if is_direct {
-            let (path_set, sender) = (&mut self.path_sets[index], &mut self.tx.sender);
+        let (path_set, sender) = (&mut self.path_sets[index], &mut self.tx.machine.sender);
+        let request = if is_fast {
             let send = (message.tag, buffer);
-            Ok(path_set.send_directly(sender, send, parts, &memory, &mut self.reached))
+            path_set.send_directly(sender, send, parts, &memory, &mut self.reached)
         } else {
-            self.tx.sender.send(message.tag, buffer, |copy| {
+            let copy = |copy: &mut [u8]| {
                 assert!(!buffer.on_gpu, "the CPU copied message {number} from a GPU");
                 copy.copy_from_slice(memory.content(number));
                 is_eager = true;
-            })
+            };
+            sender.send(message.tag, buffer, copy).unwrap()
+        };
+        if let Some(grant_request) = sender.grant_request() {
+            self.reached.note(Rare::GrantRequest, true);
+            path_set.grant_requests.push(grant_request);
+        }
+        let Some(request) = request else {
+            memory.sources.take_back(buffer.address);
+            return None;
         };
         if is_eager {
             memory.ahead.insert(number, message.len as usize);
@@ -119,63 +140,250 @@ impl World {
             let is_last = count == EAGER_MESSAGES || bytes > EAGER_BYTES / 16 * 15;
             self.reached.note(Rare::OutOfCredit, is_last);
         }
-        let (address, message) = (buffer.address, number);
-        if let Some(request) = taken.unwrap() {
-            self.tx.unsent[tag].pop_front();
-            self.tx.open.push(Send {
-                request,
-                message,
-                address,
-                is_eager,
-            });
-            self.tx.taken += 1;
-            drop(memory);
-            self.pump(index);
-        } else {
-            memory.sources.take_back(address);
-            self.tx.was_refused = true;
-        }
-        if let Some(grant_request) = self.tx.sender.grant_request() {
-            self.reached.note(Rare::GrantRequest, true);
-            self.path_sets[index].grant_requests.push(grant_request);
-        }
+        drop(memory);
+        self.tx.unsent[message.tag as usize].pop_front();
+        self.tx.open.push(Send {
+            request,
+            message: number,
+            address: buffer.address,
+            is_eager,
+        });
+        self.tx.taken += 1;
+        self.progress += 1;
+        self.pump(false);
+        Some(request)
     }
 
-    /// Returns how many were done.
-    pub fn test_sends(&mut self) -> usize {
+    pub fn test_sends(&mut self) {
+        if !self.works(TX) || self.tx.open.is_empty() {
+            return;
+        }
+        self.poll_senders_paths(self.is_thorough);
         let (tx, mut memory) = (&mut self.tx, self.memory.borrow_mut());
-        let before = tx.done.len();
-        tx.open.retain(
-            |&Send {
-                 request,
-                 message,
-                 address,
-                 is_eager,
-             }| {
-                let Some(len) = tx.sender.take_completed(request).unwrap() else {
-                    return true;
-                };
-                assert_eq!(len, self.plan.messages[message].len);
-                assert!(
-                    is_eager || memory.is_whole(message),
-                    "the send of message {message} completed while it could be lost"
-                );
-                memory.sources.take_back(address);
-                tx.done.push(message);
-                false
-            },
-        );
-        tx.done.len() - before
+        tx.open.retain(|send| {
+            let Some(len) = tx.machine.sender.take_completed(send.request).unwrap() else {
+                return true;
+            };
+            let message = send.message;
+            assert_eq!(len, self.plan.messages[message].len);
+            assert!(
+                send.is_eager || memory.is_whole(message),
+                "the send of message {message} completed while it could be lost"
+            );
+            memory.sources.take_back(send.address);
+            tx.done.push(message);
+            self.progress += 1;
+            false
+        });
+    }
+}
+
+/// The driver.
+impl World {
+    pub fn tell_sender(&mut self, event: SendEvent) {
+        self.handle_at_sender(Event::Role(event));
     }
 
-    pub fn advance_sender(&mut self) {
-        let Some(index) = self.tx.usable_path_set() else {
+    pub fn handle_at_sender(&mut self, event: Event<SendEvent>) {
+        if matches!(event, Event::Message(_) | Event::PeerLost(_)) {
+            self.poll_senders_paths(false);
+            self.tx.background.ask_for_ticks(self.now);
+        }
+        self.tx.machine.handle_event(self.now, event);
+        self.drive_sender();
+    }
+
+    pub fn run_senders_background(&mut self) {
+        if !self.runs(TX) {
+            return;
+        }
+        if let Some(job) = self.tx.background.take_job(self.now) {
+            self.finish_senders_job(job);
+        }
+        if self.tx.background.take_tick(self.now) {
+            self.poll_senders_paths(true);
+            let (now, paths, peer) = (self.now, self.senders_paths(), self.peer_status(TX));
+            if (self.tx.machine).handle_tick(now, &paths, peer, &self.network.routes()) {
+                self.tx.background.ask_for_ticks(now);
+            }
+        }
+        self.drive_sender();
+    }
+
+    fn drive_sender(&mut self) {
+        for _ in 0..1000 {
+            if (self.tx.machine.poll_timeout()).is_some_and(|time| time <= self.now) {
+                let peer = self.peer_status(TX);
+                (self.tx.machine).handle_timeout(self.now, peer, &mut self.network.routes());
+            }
+            match self.tx.machine.poll_action() {
+                Some(action) => self.act_for_sender(action),
+                None => return self.check_failure(TX),
+            }
+        }
+        panic!("the sender's machine never comes to rest");
+    }
+
+    fn act_for_sender(&mut self, action: Action<SendAction>) {
+        self.log(format_args!("sender: {action:?}"));
+        let soon = self.soon();
+        match action {
+            Action::Send(message) => {
+                self.note_message(&message);
+                self.send_message(TX, message);
+            }
+            Action::Heartbeat => self.request_heartbeat(TX),
+            Action::CommitMemory => {
+                if let Some(error) = self.spoil_memory(self.tx.next) {
+                    (self.tx.machine).handle_event(self.now, Event::MemoryUnreachable(error));
+                }
+            }
+            Action::DiscardPaths => {
+                if let Some(index) = self.tx.next.take() {
+                    self.path_sets[index].end_sending(false, &mut self.random);
+                }
+            }
+            Action::Fence => {
+                self.poll_senders_paths(false);
+                let (paths, time) = (self.senders_paths(), self.fence_time());
+                self.tx.fencing = self.tx.active.take();
+                self.tx.background.jobs.push((time, Job::Fence(paths)));
+            }
+            Action::WarnOfLongDrain => self.reached.note(Rare::LongDrain, true),
+            Action::Role(SendAction::Probe { route, .. }) => self.network.start_probe(route, soon),
+            Action::Role(SendAction::AnnounceRoutes) => {}
+            Action::Role(SendAction::AcquirePermit(_)) => {
+                self.tx.wants_permit = true;
+                self.tx.background.jobs.push((soon, Job::GrantPermit));
+            }
+            Action::Role(SendAction::ReleasePermit) => self.tx.wants_permit = false,
+            Action::Role(SendAction::Constrain(it)) => self.network.constraints = it,
+            Action::Role(SendAction::OpenPaths(epoch, rails)) => {
+                let (index, routes) = (self.path_sets.len(), rails.iter().map(|it| it.route));
+                assert_eq!(epoch, index as u64 + 1);
+                assert_eq!(self.tx.next.replace(index), None, "paths were leaked");
+                let path_set = PathSet::new(epoch, routes.collect(), &self.plan, &mut self.random);
+                self.path_sets.push(path_set);
+                self.live.push(index);
+                self.tx.background.jobs.push((soon, Job::Open(index)));
+            }
+            Action::Role(SendAction::ConnectPaths(_)) => {
+                let job = Job::Connect(self.tx.next.unwrap());
+                self.tx.background.jobs.push((soon, job));
+            }
+            Action::Role(SendAction::Activate(info)) => {
+                let index = self.tx.next.take().unwrap();
+                let paths = &self.path_sets[index].paths;
+                (paths.iter()).for_each(|path| self.tx.machine.sender.add_path(path.rail));
+                self.tx.paths = paths.len();
+                self.tx.active = Some(index);
+                self.tx.background.ask_for_ticks(self.now);
+                self.check_migration(index, info);
+            }
+            Action::Role(SendAction::Tick) => self.tx.background.tick_at_once(self.now),
+            Action::Role(SendAction::Notify(notice)) => self.note_notice(&notice),
+        }
+    }
+
+    fn finish_senders_job(&mut self, job: Job) {
+        let event = match job {
+            Job::GrantPermit => SendEvent::PermitGranted,
+            Job::Open(index) | Job::Connect(index) if self.tx.next != Some(index) => return,
+            Job::Open(index) => self.open_senders_paths(index),
+            Job::Connect(index) => match self.connect_paths(index) {
+                Some(event) => event,
+                None => return self.tx.background.jobs.push((self.now, job)),
+            },
+            Job::Fence(paths) => {
+                let outcome = self.fence_outcome();
+                if let Some(index) = self.tx.fencing.take() {
+                    self.path_sets[index].end_sending(false, &mut self.random);
+                }
+                SendEvent::Fenced(paths, outcome)
+            }
+        };
+        self.progress += 1;
+        self.invite_fault();
+        self.tell_sender(event);
+    }
+
+    fn open_senders_paths(&mut self, index: usize) -> SendEvent {
+        let error = self.open_failure(TX);
+        let PathSet { epoch, routes, .. } = &self.path_sets[index];
+        let offer = RdmaOffer {
+            endpoint: RdmaEndpoint {
+                lid: 0,
+                mtu: 0,
+                queue_pairs: Vec::new(),
+            },
+            service_level: 0,
+            traffic_class: 0,
+            window: Default::default(),
+        };
+        let rdma_rails = routes.iter().filter(|route| route.is_rdma()).count();
+        match error {
+            Some(error) => SendEvent::OpenFailed(*epoch, error),
+            None if rdma_rails == 0 && self.plan.needs_rdma == Some(TX) => {
+                SendEvent::NeedsRdma(*epoch, Error::usage("its memory cannot be staged"))
+            }
+            None => SendEvent::Offered(*epoch, vec![offer; rdma_rails]),
+        }
+    }
+
+    /// `None` while streams wait for the network, or for the receiver to take them.
+    fn connect_paths(&mut self, index: usize) -> Option<SendEvent> {
+        let path_set = &self.path_sets[index];
+        let (epoch, is_stream) = (path_set.epoch, path_set.is_stream());
+        let has_single_socket = self.plan.has_single_socket;
+        let paths = SendPaths {
+            striping: path_set.striping,
+            takes_eager: is_stream && !self.plan.receiver_stages && !has_single_socket,
+        };
+        if is_stream {
+            if !self.network.is_up(&path_set.routes[0], self.now) || !self.runs(RX) {
+                return None;
+            }
+            if self.rx.next != Some(index) {
+                return Some(SendEvent::OpenFailed(epoch, Error::path("a reset")));
+            }
+            self.path_sets[index].has_joined = true;
+            self.handle_at_receiver(Event::Role(RecvEvent::StreamsJoined { has_single_socket }));
+            self.reply();
+        }
+        Some(SendEvent::PathsReady(epoch, paths))
+    }
+
+    pub fn senders_paths(&self) -> PathStatus {
+        let mut status = PathStatus::default();
+        if let Some(path_set) = self.tx.active.map(|index| &self.path_sets[index]) {
+            let progress = |id: usize| (path_set.paths[id].rail, path_set.ack_progress(id));
+            status.data = (0..self.tx.paths).map(progress).collect();
+            status.control = (path_set.is_stream()).then(|| path_set.grant_requests.ack_progress());
+            let is_down = |&rail: &usize| !self.network.is_up(&path_set.routes[rail], self.now);
+            status.joining_rail = self.joining_rail(path_set).filter(is_down);
+        }
+        let read = self.tx.active.or(self.tx.next);
+        let read = read.map(|index| &self.path_sets[index]);
+        status.may_deliver_more = read.is_some_and(|it| it.has_joined && !it.replies.has_ended());
+        status
+    }
+
+    fn poll_senders_paths(&mut self, writes_all: bool) {
+        if let Some(index) = self.tx.next.filter(|_| self.tx.machine.awaits_watermark()) {
+            for frame in self.path_sets[index].replies.arrived.drain(..) {
+                if let Frame::RecvWatermark(watermark) = frame {
+                    self.reached.note(Rare::WatermarkAfterExit, true);
+                    self.tx.machine.sender.on_receiver_exit(watermark);
+                }
+            }
+        }
+        let Some(index) = self.tx.active.filter(|_| self.tx.machine.may_poll()) else {
             return;
         };
         if self.path_sets[index].is_stream() {
-            self.hear_replies(index);
+            self.read_replies(index);
         }
-        let (path_set, sender) = (&mut self.path_sets[index], &mut self.tx.sender);
+        let (path_set, sender) = (&mut self.path_sets[index], &mut self.tx.machine.sender);
         let is_stream = path_set.is_stream();
         for (id, path) in path_set.paths[..self.tx.paths].iter_mut().enumerate() {
             if is_stream {
@@ -183,220 +391,33 @@ impl World {
             }
             for chunks in path.acks.arrived.drain(..) {
                 sender.on_confirmed(id, chunks);
+                path.confirmed = chunks;
             }
         }
-        if self.random.one_in(4) && path_set.express_is_idle() {
-            self.tx.settled_eager = sender.eager_count();
+        if is_stream && path_set.replies.has_ended() && self.tx.machine.link().fault().is_none() {
+            self.fail_path(TX, Error::path("the control stream has ended"));
         }
-        self.pump(index);
+        self.pump(writes_all);
     }
 
-    /// A worker or an adapter, which goes on after the link has found its path set broken.
-    pub fn transmit(&mut self) {
-        let Some(index) = self.tx.path_set else {
-            return;
-        };
-        let (id, count) = (self.random.below(self.tx.paths), self.burst());
-        if !self.path_sets[index].is_express(id) {
-            self.transmit_on(index, id, count);
+    fn read_replies(&mut self, index: usize) {
+        let path_set = &mut self.path_sets[index];
+        while let Some(mut frame) = path_set.replies.arrived.pop_front() {
+            if path_set.is_stream() {
+                frame = Frame::decode(frame.encode()).unwrap();
+            }
+            self.tx.machine.sender.on_frame(frame).unwrap();
         }
     }
 
-    /// The receiver takes a bulk stream before the sender learns that it has.
-    pub fn grow(&mut self) {
-        let Some(index) = self.tx.path_set.filter(|_| self.tx.sender.wants_bulk()) else {
+    fn pump(&mut self, writes_all: bool) {
+        let Some(index) = self.tx.usable_paths() else {
             return;
         };
         let path_set = &mut self.path_sets[index];
-        if let Some(path) = path_set.paths.get(self.tx.paths) {
-            self.tx.sender.add_path(path.rail);
-            self.tx.paths += 1;
-        } else if self.tx.paths <= path_set.streams && self.rx.path_set == Some(index) {
-            path_set.add_path((self.tx.paths - 1) % path_set.rails);
-            self.rx.receiver.add_path();
-        }
-    }
-
-    /// Takes a migration one stage further.
-    pub fn steer(&mut self) {
-        if self.tx.is_over {
-            return;
-        }
-        let epoch = self.path_sets.len() as u64;
-        match (self.tx.stage, self.tx.answer.take()) {
-            (Stage::Settled, _) => {
-                let is_sound = |index: usize| !self.path_sets[index].is_damaged;
-                if std::mem::take(&mut self.tx.is_restless)
-                    || !self.tx.path_set.is_some_and(is_sound)
-                {
-                    self.propose(epoch + 1);
-                }
-            }
-            (Stage::Proposed, Some(LinkMessage::Answer(answered, answer))) => match answer {
-                _ if answered != epoch => self.reached.note(Rare::StaleAnswer, true),
-                Ok(acceptance) => self.enter(Stage::Prepared(acceptance.seen)),
-                Err(_) => self.withdraw(),
-            },
-            (Stage::Prepared(seen), _) => self.commit(epoch, seen),
-            (Stage::Committed, Some(LinkMessage::Resume(_, resume))) => {
-                self.test_sends();
-                let (path_set, tx) = (&self.path_sets[epoch as usize - 1], &mut self.tx);
-                let takes_eager = path_set.is_stream() && !self.plan.receiver_stages;
-                tx.sender
-                    .on_resume(&resume, path_set.striping, takes_eager)
-                    .unwrap();
-                path_set
-                    .paths
-                    .iter()
-                    .for_each(|path| tx.sender.add_path(path.rail));
-                (tx.path_set, tx.paths) = (Some(epoch as usize - 1), path_set.paths.len());
-                tx.settled_eager = tx.sender.eager_count();
-                if self.random.one_in(2) {
-                    let completed = self.test_sends();
-                    self.reached.note(Rare::ResumeCompletedASend, completed > 0);
-                }
-                self.enter(Stage::Settled);
-                self.advance_sender();
-            }
-            _ => {}
-        }
-    }
-
-    pub fn withdraw(&mut self) {
-        let path_set = self.path_sets.last_mut().unwrap();
-        (path_set.sender_has_left, path_set.is_fenced) = (true, true);
-        self.control_paths.say(Side::Sending, LinkMessage::Withdraw);
-        self.enter(Stage::Settled);
-    }
-
-    pub fn hear_receiver(&mut self) {
-        while let Some(word) = self.control_paths.hear(Side::Sending) {
-            match word {
-                _ if self.tx.is_over => {}
-                LinkMessage::Answer(..) | LinkMessage::Resume(..) => self.tx.answer = Some(word),
-                LinkMessage::Report(epoch, Report::Broken(_)) => {
-                    self.advance_sender();
-                    self.tx.is_broken |= epoch == self.tx.epoch;
-                }
-                LinkMessage::ReceiverClosed { unfilled, .. } => self.part(&unfilled),
-                other => panic!("the sender heard {other:?}"),
-            }
-        }
-    }
-
-    pub fn close_sender(&mut self) {
-        let path_set = self.tx.path_set.map(|index| &self.path_sets[index]);
-        let is_settled = path_set.is_some_and(PathSet::express_is_idle)
-            || self.tx.settled_eager == self.tx.sender.eager_count();
-        let is_needed =
-            self.tx.epoch > 0 && !(path_set.is_some_and(PathSet::is_stream) && is_settled);
-        self.test_sends();
-        self.leave_path_set();
-        let seen = RecvWatermark {
-            eager: if is_settled { u64::MAX } else { 0 },
-            first_slot: 0,
-        };
-        let (error, account) = (None, is_needed.then(|| self.tx.sender.commit(seen)));
-        let is_in_migration = matches!(self.tx.stage, Stage::Committed) && self.tx.epoch > 1;
-        self.reached.note(Rare::ClosedInMigration, is_in_migration);
-        self.control_paths
-            .say(Side::Sending, LinkMessage::SenderClosed { error, account });
-        self.tx.open.clear();
-        self.tx.is_over = true;
-    }
-
-    fn part(&mut self, unfilled: &[u64]) {
-        self.advance_sender();
-        self.leave_path_set();
-        self.test_sends();
-        // The receiver may have taken the commit, and with it eager messages that no path carried.
-        if let Some(LinkMessage::Resume(_, resume)) = self.tx.answer.take() {
-            self.reached.note(Rare::PartingOvertookResume, true);
-            self.tx
-                .sender
-                .on_resume(&resume, Striping::default(), false)
-                .unwrap();
-            self.test_sends();
-        }
-        self.tx.sender.on_receiver_closed(unfilled);
-        let completed = self.test_sends();
-        self.reached
-            .note(Rare::PartingCompletedASend, completed > 0);
-        for Send { message, .. } in self.tx.open.drain(..) {
-            assert!(
-                !self.rx.is_filled(message),
-                "message {message} arrived, yet its send failed"
-            );
-        }
-        self.tx.is_over = true;
-    }
-
-    fn propose(&mut self, epoch: u64) {
-        self.live.push(self.path_sets.len());
-        self.path_sets
-            .push(PathSet::new(epoch, &self.plan, &mut self.random));
-        let (routes, offers) = (Vec::new(), Vec::new());
-        self.control_paths.say(
-            Side::Sending,
-            LinkMessage::Propose(Proposal {
-                maps: false,
-                how: Default::default(),
-                epoch,
-                routes,
-                offers,
-            }),
-        );
-        self.enter(Stage::Proposed);
-    }
-
-    fn commit(&mut self, epoch: u64, seen: RecvWatermark) {
-        self.advance_sender();
-        self.leave_path_set();
-        let tx = &mut self.tx;
-        (tx.epoch, tx.is_broken) = (epoch, false);
-        let commit = tx.sender.commit(seen);
-        tx.replayed.clear();
-        for &(slot, confirmed) in &commit.confirmed {
-            if let Confirmed::Prefix(len) = confirmed {
-                tx.replayed.push(slot as usize);
-                self.reached.note(Rare::AccountOfAPrefix, len > 0);
-            }
-        }
-        self.control_paths
-            .say(Side::Sending, LinkMessage::Commit(epoch, commit));
-        self.enter(Stage::Committed);
-    }
-
-    fn enter(&mut self, stage: Stage) {
-        self.tx.stage = stage;
-        self.tempt_fate();
-    }
-
-    /// What it has sent may still arrive, but a stream that is closed need not finish.
-    fn leave_path_set(&mut self) {
-        if let Some(index) = self.tx.path_set.take() {
-            self.path_sets[index].sender_has_left = true;
-            for path in &mut self.path_sets[index].paths {
-                path.data.cut(&mut self.random);
-            }
-        }
-    }
-
-    fn hear_replies(&mut self, index: usize) {
-        let path_set = &mut self.path_sets[index];
-        while let Some(frame) = path_set.replies.arrived.pop_front() {
-            let frame = match path_set.is_stream() {
-                true => Frame::decode(frame.encode()).unwrap(),
-                false => frame,
-            };
-            self.tx.sender.on_frame(frame).unwrap();
-        }
-    }
-
-    fn pump(&mut self, index: usize) {
-        let path_set = &mut self.path_sets[index];
-        while let Some((id, piece)) = self.tx.sender.poll_transmit() {
-            path_set.post(id, piece, Notice::Plain, &self.memory.borrow());
+        while let Some((id, transmit)) = self.tx.machine.sender.poll_transmit() {
+            let is_staged = path_set.is_stream() && transmit.source.on_gpu;
+            path_set.post(id, transmit, Notice::Plain, &self.memory.borrow());
             let path = &path_set.paths[id];
             let seen = if path_set.is_stream() {
                 path.polled
@@ -407,22 +428,63 @@ impl World {
             assert!(unseen <= PATH_CHUNKS, "{unseen} chunks overran a path");
             self.reached.note(Rare::PathFull, unseen == PATH_CHUNKS);
             self.reached.note(Rare::ThirdRail, path.rail == 2);
-            self.reached
-                .note(Rare::Staged, path_set.is_stream() && piece.source.on_gpu);
+            self.reached.note(Rare::Staged, is_staged);
+            self.progress += 1;
         }
         if path_set.is_stream() {
             // The socket may be full.
-            let count = self.random.pick(&[0, 1, 100, 100]);
+            let count = if writes_all { usize::MAX } else { self.burst() };
             self.transmit_on(index, 0, count);
+        }
+    }
+
+    /// A worker or an adapter reads and sends. It goes on after a fault, until the fence is over.
+    pub fn transmit(&mut self) {
+        let Some(index) = self.tx.active.or(self.tx.fencing) else {
+            return;
+        };
+        for id in self.some_of(self.tx.paths) {
+            let (count, path_set) = (self.burst(), &self.path_sets[index]);
+            if !path_set.is_stream() || id > 0 && self.runs(TX) {
+                self.transmit_on(index, id, count);
+            }
         }
     }
 
     fn transmit_on(&mut self, index: usize, id: usize, count: usize) {
         let (path, memory) = (&mut self.path_sets[index].paths[id], self.memory.borrow());
         for _ in 0..count {
-            if !path.transmit(&mut self.tx.sender, &memory, &mut self.random) {
+            if !path.transmit(&mut self.tx.machine.sender, &memory, &mut self.random) {
                 break;
             }
+            self.progress += 1;
+        }
+    }
+
+    fn joining_rail(&self, path_set: &PathSet) -> Option<usize> {
+        let is_due = self.tx.machine.sender.wants_bulk() && self.tx.paths <= path_set.streams;
+        is_due.then(|| (self.tx.paths - 1) % path_set.routes.len())
+    }
+
+    /// Opens the next bulk stream. The receiver takes it before the sender learns that it has.
+    pub fn add_stream(&mut self) {
+        let Some(index) = self.tx.active.filter(|_| self.runs(TX) && self.runs(RX)) else {
+            return;
+        };
+        let rail = self.joining_rail(&self.path_sets[index]);
+        let path_set = &mut self.path_sets[index];
+        let Some(rail) = rail.filter(|&it| self.network.is_up(&path_set.routes[it], self.now))
+        else {
+            return;
+        };
+        if path_set.paths.len() > self.tx.paths {
+            self.tx.machine.sender.add_path(rail);
+            self.tx.paths += 1;
+            self.progress += 1;
+        } else if self.rx.active == Some(index) {
+            path_set.add_path(rail);
+            self.rx.machine.receiver.add_path();
+            self.progress += 1;
         }
     }
 }

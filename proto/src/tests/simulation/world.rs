@@ -1,211 +1,315 @@
-//! One schedule: who takes the next step, and when all is over.
+//! One schedule: who takes the next step, and how time passes.
 
 use std::cell::RefCell;
+use std::convert::Infallible;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use super::control_paths::ControlPaths;
-use super::faults::Fate;
+use super::faults::Faults;
 use super::memory::Memory;
+use super::network::Network;
+use super::oracle::Oracle;
 use super::path_set::PathSet;
-use super::plan::{Ending, Plan};
-use super::receiving::{Life, Receiving};
+use super::plan::Plan;
+use super::process::Process;
+use super::receiving::Receiving;
 use super::sending::Sending;
 use super::{Rare, Reached};
-use crate::tests::random::Random;
+use crate::error::Error;
+use crate::link::{Event, Machine};
+use crate::tests::random::{Random, is_replaying};
 
-/// Steps with no message moving and no mail, after which the link is stuck. Nothing rescues it:
-/// faults follow progress, and a path set that no fault has touched is never left.
-const PATIENCE: u64 = 100_000;
-const MAX_STEPS: u64 = 20_000_000;
+pub const TX: usize = 0;
+pub const RX: usize = 1;
+/// The watchdog's interval.
+pub const TICK: Duration = ms(50);
+const STEP: Duration = Duration::from_micros(20);
+
+pub const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
 
 const ACTORS: [fn(&mut World); 15] = [
     World::send,
-    |world| _ = world.test_sends(),
-    World::advance_sender,
+    World::test_sends,
     World::transmit,
-    World::grow,
-    World::steer,
-    World::hear_receiver,
+    World::add_stream,
+    World::run_senders_background,
+    |world| world.run_session(TX),
+    World::maintain_routes,
     World::post_unless_late,
     World::test_receives,
-    World::advance_receiver,
-    World::hear_grant_requests,
-    World::hear_sender,
-    World::tend_receiver,
+    World::read_grant_requests,
+    World::run_receivers_background,
+    |world| world.run_session(RX),
     World::carry_data,
-    World::carry_control_channel,
+    World::carry_control_messages,
+    World::leave,
 ];
 
 pub struct World {
     pub plan: Plan,
     pub random: Random,
-    pub now: u64,
+    pub now: Instant,
+    /// When the schedule began, if its steps are to be printed.
+    log_from: Option<Instant>,
+    /// Every actor does all that it can, and leaves nothing to chance.
+    pub is_thorough: bool,
+    /// Grows whenever the work of the schedule moves.
+    pub progress: u64,
+    /// Grows with whatever else happens, such as heartbeats and probes.
+    pub activity: u64,
     pub memory: Rc<RefCell<Memory>>,
+    pub processes: [Process; 2],
     pub tx: Sending,
     pub rx: Receiving,
-    /// One for each epoch, and the places of those that are not spent.
+    pub network: Network,
+    /// The path set of each epoch, and the positions of those that may still have an effect.
     pub path_sets: Vec<PathSet>,
     pub live: Vec<usize>,
-    pub control_paths: ControlPaths,
-    pub fate: Fate,
+    pub control: ControlPaths,
+    pub faults: Faults,
+    pub oracle: Oracle,
     pub reached: Reached,
+}
+
+/// The part of a driver that is the same at both ends: its watchdog and its background jobs.
+pub struct Background<J> {
+    /// When the next tick is due, while the link needs ticks.
+    next_tick: Option<Instant>,
+    pub jobs: Vec<(Instant, J)>,
+}
+
+impl<J> Background<J> {
+    pub fn new() -> Self {
+        Self {
+            next_tick: None,
+            jobs: Vec::new(),
+        }
+    }
+
+    pub fn ask_for_ticks(&mut self, now: Instant) {
+        self.next_tick.get_or_insert(now + TICK);
+    }
+
+    pub fn tick_at_once(&mut self, now: Instant) {
+        self.next_tick = Some(now);
+    }
+
+    pub fn take_tick(&mut self, now: Instant) -> bool {
+        self.next_tick.take_if(|time| *time <= now).is_some()
+    }
+
+    pub fn take_job(&mut self, now: Instant) -> Option<J> {
+        let due = self.jobs.iter().position(|(time, _)| *time <= now)?;
+        Some(self.jobs.remove(due).1)
+    }
 }
 
 impl World {
     pub fn new(plan: Plan, mut random: Random) -> Self {
+        let now = crate::tests::origin();
         let lens = plan.messages.iter().map(|message| message.len);
         let memory = Rc::new(RefCell::new(Memory::new(lens.collect())));
-        let mut control_paths = ControlPaths::default();
-        (0..random.within(1..=2)).for_each(|_| control_paths.add_line(&mut random));
+        let mut control = ControlPaths::default();
+        (0..random.within(1..=2)).for_each(|_| control.add_path(&mut random));
+        let network = Network::new(&plan, now);
         Self {
-            tx: Sending::new(&plan),
-            rx: Receiving::new(memory.clone()),
+            processes: [(); 2].map(|()| Process::new(&plan, now)),
+            tx: Sending::new(&plan, network.constraints, now),
+            rx: Receiving::new(&plan, memory.clone()),
+            network,
             plan,
             random,
-            now: 0,
+            now,
+            log_from: is_replaying().then_some(now),
+            is_thorough: false,
+            progress: 0,
+            activity: 0,
             memory,
             path_sets: Vec::new(),
             live: Vec::new(),
-            control_paths,
-            fate: Fate::default(),
+            control,
+            faults: Faults::new(now),
+            oracle: Oracle::new(now),
             reached: Reached::default(),
         }
     }
 
     pub fn run(mut self) -> Reached {
-        let mut moved = (0, self.progress());
+        self.log(format_args!(
+            "{:?}, {:?}",
+            self.plan.scenario, self.plan.ending
+        ));
+        let mut idle_rounds = 0;
         while !self.is_over() {
-            // Each actor keeps a pace for a while, so that any can run far ahead or fall far behind.
-            let mut turns = Vec::new();
-            for actor in ACTORS {
-                turns.extend(std::iter::repeat_n(
-                    actor,
-                    self.random.pick(&[0, 1, 2, 2, 8]),
-                ));
+            let before = (self.progress, self.activity);
+            self.is_thorough = idle_rounds > 0;
+            if self.is_thorough {
+                ACTORS.into_iter().for_each(|actor| self.step(actor));
+            } else {
+                self.run_at_random();
             }
-            turns.push(World::carry_data);
-            for _ in 0..self.random.within(20..=200) {
-                self.now += 1;
-                self.random.pick(&turns)(&mut self);
-                self.leave_if_done();
-                self.meet_fate();
+            idle_rounds = if self.progress == before.0 {
+                idle_rounds + 1
+            } else {
+                0
+            };
+            // The clock jumps only when nobody can do anything, so no timeout is the scheduler's doing.
+            if self.is_thorough && (self.progress, self.activity) == before {
+                self.now += TICK.min(ms(idle_rounds));
             }
-            if self.progress() != moved.1 {
-                moved = (self.now, self.progress());
-            }
-            assert!(
-                self.now < MAX_STEPS.min(moved.0 + PATIENCE),
-                "the link is stuck, with {} sends and {} receives of {} done",
-                self.tx.done.len(),
-                self.rx.done,
-                self.plan.messages.len()
-            );
+            self.check_pace();
         }
-        if self.rx.life == Life::Failed {
-            self.claim_what_was_sent();
-        }
-        self.reached.note(
-            Rare::BytesLandedTwice,
-            self.memory.borrow().has_landed_twice,
-        );
+        self.check_outcome();
+        let has_landed_twice = self.memory.borrow().has_landed_twice;
+        self.reached.note(Rare::BytesLandedTwice, has_landed_twice);
         self.reached
     }
 
-    /// How much one step moves.
+    /// Each actor keeps a pace for a while, so that any can run far ahead or fall far behind.
+    fn run_at_random(&mut self) {
+        let mut turns = vec![World::carry_data as fn(&mut World)];
+        for actor in ACTORS {
+            let pace = self.random.pick(&[0, 1, 2, 2, 8]);
+            turns.extend(std::iter::repeat_n(actor, pace));
+        }
+        for _ in 0..self.random.within(20..=200) {
+            let actor = self.random.pick(&turns);
+            self.step(actor);
+        }
+    }
+
+    fn step(&mut self, actor: fn(&mut World)) {
+        self.now += STEP;
+        actor(self);
+        self.inject_faults();
+    }
+
+    pub fn log(&self, what: std::fmt::Arguments) {
+        if let Some(began) = self.log_from {
+            println!("{:>12.3?} {:.200}", self.now - began, what.to_string());
+        }
+    }
+
+    /// How many items one step moves.
     pub fn burst(&mut self) -> usize {
-        self.random.pick(&[1, 1, 2, 5, 100])
+        if self.is_thorough {
+            return usize::MAX;
+        }
+        self.random.pick(&[0, 1, 1, 1, 2, 5, 100, 100])
     }
 
-    fn progress(&self) -> u64 {
-        let requests = self.tx.taken + self.tx.done.len() + self.rx.done;
-        requests as u64 + self.control_paths.bytes_received()
+    /// All of `count` things, or one of them.
+    pub fn some_of(&mut self, count: usize) -> std::ops::Range<usize> {
+        if self.is_thorough || count == 0 {
+            return 0..count;
+        }
+        let chosen = self.random.below(count);
+        chosen..chosen + 1
     }
 
-    fn is_over(&self) -> bool {
-        let count = self.plan.messages.len();
-        let is_finished = match self.rx.life {
-            Life::Good => !self.tx.is_over && self.tx.done.len() == count && self.rx.done == count,
-            Life::Ending => false,
-            Life::Failed | Life::Closed => self.tx.is_over,
+    /// When a job on another thread will finish.
+    pub fn soon(&mut self) -> Instant {
+        self.now + STEP * self.random.pick(&[0, 0, 5, 50, 200])
+    }
+
+    pub fn tell_link(&mut self, side: usize, event: Event<Infallible>) {
+        match side {
+            TX => self.handle_at_sender(for_either_end(event)),
+            _ => self.handle_at_receiver(for_either_end(event)),
+        }
+    }
+
+    pub fn close_link(&mut self, side: usize) {
+        let paths = match side {
+            TX => self.senders_paths(),
+            _ => self.receivers_paths(),
         };
-        is_finished && self.control_paths.is_settled()
+        self.tell_link(side, Event::Close(paths));
     }
 
-    fn leave_if_done(&mut self) {
-        let count = self.plan.messages.len();
-        match self.plan.ending {
-            Ending::SenderLeavesWhenDone if !self.tx.is_over && self.tx.done.len() == count => {
-                self.close_sender();
-            }
-            Ending::ReceiverLeavesWhenDone
-                if self.rx.life == Life::Good && self.rx.done == count =>
-            {
-                self.close_receiver();
-            }
-            _ => {}
-        }
-    }
-
-    /// The sender has gone, and each send that it was told is done must still be received.
-    fn claim_what_was_sent(&mut self) {
-        self.test_receives();
-        while self.post() {
-            self.test_receives();
-        }
-        // Receives of messages that were never sent may keep later ones from being posted.
-        for &message in self.tx.done.iter().filter(|&&it| it < self.rx.posted) {
-            assert!(
-                self.rx.is_filled(message) && self.memory.borrow_mut().is_whole(message),
-                "message {message} was lost after its send completed"
-            );
-        }
-    }
-
-    fn post_unless_late(&mut self) {
-        let is_awaited = self.tx.was_refused || self.tx.taken == self.plan.messages.len();
-        if is_awaited || !self.plan.receiver_is_late {
-            self.post();
+    pub fn failure(&self, side: usize) -> Option<&Error> {
+        match side {
+            TX => self.tx.machine.link().failure(),
+            _ => self.rx.machine.link().failure(),
         }
     }
 
     fn carry_data(&mut self) {
         self.live.retain(|&index| !self.path_sets[index].is_spent());
-        let Some(&index) = self.live.get(self.random.below(self.live.len())) else {
-            return;
-        };
-        let [data, landings, answers] = [(); 3].map(|()| self.burst() * self.random.below(2));
-        let path_set = &mut self.path_sets[index];
-        path_set.replies.carry(answers, self.now);
-        path_set.grant_requests.carry(answers, self.now);
-        let id = self.random.below(path_set.paths.len());
+        for position in self.some_of(self.live.len()) {
+            let index = self.live[position];
+            let (count, now, path_set) = (self.burst(), self.now, &mut self.path_sets[index]);
+            if self.network.is_up(&path_set.routes[0], now) {
+                self.progress += path_set.replies.carry(count, now);
+                self.progress += path_set.grant_requests.carry(count, now);
+            }
+            for id in self.some_of(self.path_sets[index].paths.len()) {
+                self.carry_on_path(index, id);
+            }
+        }
+    }
+
+    fn carry_on_path(&mut self, index: usize, id: usize) {
+        let [packets, acks, landings] = [(); 3].map(|()| self.burst());
+        let (workers_run, path_set) = (self.runs(RX), &mut self.path_sets[index]);
         let path = &mut path_set.paths[id];
-        let before = path.data.arrived.len();
-        path.acks.carry(answers, self.now);
-        path.data.carry(data, self.now);
-        let is_late = path_set.is_fenced && path.data.arrived.len() > before;
-        self.reached.note(
-            Rare::LateDataMetTheFence,
-            is_late && self.rx.life == Life::Good,
-        );
-        // An adapter writes at once and a worker when it runs. The express stream waits for a poll.
-        let count = match path_set.is_stream() && !path_set.is_fenced {
-            true if id == 0 => 0,
-            true => landings,
-            false => usize::MAX,
+        if self.network.is_up(&path_set.routes[path.rail], self.now) {
+            let carried = path.data.carry(packets, self.now);
+            self.progress += carried + path.acks.carry(acks, self.now);
+            let is_late = carried > 0 && path_set.is_fenced && self.rx.machine.link().is_open();
+            self.reached.note(Rare::LateDataMetTheFence, is_late);
+        }
+        // An adapter writes at once and a worker when it runs. The inline stream waits for a poll.
+        let count = if !path_set.is_stream() || path_set.is_fenced {
+            usize::MAX
+        } else if id > 0 && workers_run {
+            landings
+        } else {
+            0
         };
         for _ in 0..count {
             if !path_set.land(id, &mut self.memory.borrow_mut()) {
                 break;
             }
+            self.progress += 1;
         }
     }
 
-    fn carry_control_channel(&mut self) {
-        if !self.control_paths.has_line() && self.random.one_in(8) {
-            self.control_paths.add_line(&mut self.random);
+    fn carry_control_messages(&mut self) {
+        if !self.control.has_path() && (self.is_thorough || self.random.one_in(8)) {
+            self.control.add_path(&mut self.random);
         }
-        for _ in 0..self.random.within(1..=6) {
-            self.control_paths.stir(&mut self.random, &mut self.reached);
+        if !self.network.connects(self.now) {
+            return;
         }
+        for from in [TX, RX] {
+            if self.processes[from].kernel_delivers {
+                self.control.ensure_stream();
+            }
+            let writes = self.runs(from) || self.processes[from].kernel_delivers;
+            if !writes || !self.runs(1 - from) || self.control.is_idle(from) {
+                continue;
+            }
+            self.activity += 1;
+            for _ in 0..self.random.within(1..=4) {
+                self.control
+                    .carry(from, &mut self.random, &mut self.reached);
+            }
+        }
+    }
+}
+
+fn for_either_end<E>(event: Event<Infallible>) -> Event<E> {
+    match event {
+        Event::Message(message) => Event::Message(message),
+        Event::Error(error) => Event::Error(error),
+        Event::Fail(error) => Event::Fail(error),
+        Event::MemoryUnreachable(error) => Event::MemoryUnreachable(error),
+        Event::PeerLost(error) => Event::PeerLost(error),
+        Event::Abort => Event::Abort,
+        Event::Close(paths) => Event::Close(paths),
     }
 }

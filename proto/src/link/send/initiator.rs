@@ -1,0 +1,737 @@
+//! The sender's part in a migration: when to leave a path set, for which routes, and the exchange
+//! with the receiver. Set-up, failover and failback all take the same steps.
+
+use std::time::{Duration, Instant};
+
+use super::routes::{Lease, rdma_only};
+use super::search::{Outcome, Step, refresh};
+use super::validation::{Recheck, Validation, Verdict};
+use super::{Notice, Permit, Routes, SendAction, SendMachine, SendPaths};
+use crate::Countdown;
+use crate::config::NEVER;
+use crate::error::{Error, Fault, Kind, Result, Scope};
+use crate::info::Fabric;
+use crate::link::stall::PathStall;
+use crate::link::{Action, Link, PeerStatus};
+use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, Proposal, RdmaOffer, Reason};
+use crate::migration::{RecvWatermark, Resume};
+use crate::route::{Candidate, Route};
+use crate::route_table::{Preference, RouteConstraints, RouteCost, RouteQuery};
+
+/// Failed attempts in a row that are allowed before their routes are blamed.
+const FREE_ATTEMPTS: u32 = 2;
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// The pause before a better route that was slow to answer is asked again.
+const FAILBACK_PAUSE: Duration = Duration::from_millis(20);
+/// An outage shorter than this is told only by the failover that ends it.
+const QUIET_OUTAGE: Duration = Duration::from_secs(1);
+/// A little more than the driver's limit on repeated warnings, so that each reminder passes it.
+const FALLBACK_REMINDER: Duration = Duration::from_millis(30_100);
+
+pub(super) struct Initiator {
+    phase: Phase,
+    /// Why the link is migrating. `None` while it is settled or validating.
+    trigger: Option<Trigger>,
+    constraints: RouteConstraints,
+    /// The routes of the paths in use.
+    lease: Option<Lease>,
+    /// The permit that is held or awaited, and whether it is held.
+    permit: Option<(Permit, bool)>,
+    awaits_probes: bool,
+    /// The last epoch that was proposed.
+    epoch: Epoch,
+    /// Attempts in a row that gave no paths, or paths that carried nothing of what was waiting.
+    failed_attempts: u32,
+    /// Routes that answer probes and yet gave this link no paths, with the last such error.
+    excluded: Option<(Vec<Route>, Error)>,
+    /// When the paths in use were activated, and the sender's progress then.
+    activated: (Instant, u64),
+    /// The lowest cost of any path set that the link has had.
+    best: Option<RouteCost>,
+    setup_limit: Option<Countdown>,
+    fallback: Option<Fallback>,
+    shm_failure: Option<Error>,
+}
+
+/// The stage of a migration at the sender.
+enum Phase {
+    /// The paths in use are the best to be had.
+    Settled,
+    /// The paths in use have stalled.
+    Validating(Box<Validation>),
+    /// The link pauses before its next attempt.
+    BackingOff(Instant),
+    /// The link waits for a permit to migrate.
+    Queued(RouteQuery),
+    Searching(RouteQuery),
+    /// Both ends are opening new paths, while the old ones stay in use.
+    Proposing(Box<Attempt>),
+    /// The old paths are being fenced. From here on, the migration cannot be withdrawn.
+    Fencing(Box<Attempt>),
+    /// The commit has been sent, and the link has no paths until the receiver resumes.
+    Committed(Box<Attempt>),
+    /// The receiver has resumed on the routes of this lease.
+    Resumed(Lease),
+    /// The link is no longer open.
+    Stopped,
+}
+
+#[derive(Clone)]
+enum Trigger {
+    SetUp(Instant),
+    /// A path or a route has failed, at that time.
+    Failed(Instant, Error),
+    /// The paths are silent though their routes answer. Any movement calls the migration off.
+    Stalled(PathStall, Error),
+    /// Better routes work.
+    Better,
+}
+
+/// One proposal of new paths.
+struct Attempt {
+    epoch: Epoch,
+    lease: Lease,
+    info: MigrationInfo,
+    cost: RouteCost,
+    recheck: Recheck,
+    /// What the receiver had when it accepted.
+    watermark: Option<RecvWatermark>,
+    outcome: Option<AttemptOutcome>,
+    /// When the old paths were left.
+    paused: Instant,
+}
+
+enum AttemptOutcome {
+    Ready(SendPaths),
+    /// One end holds GPU memory that cannot travel over streams.
+    NeedsRdma(Error),
+    Failed(Error),
+}
+
+/// The timers that run while TCP stands in for RDMA.
+struct Fallback {
+    limit: Countdown,
+    reminder: Instant,
+}
+
+impl Initiator {
+    pub fn new(
+        now: Instant,
+        link: &mut Link<SendAction>,
+        constraints: RouteConstraints,
+        limit: Countdown,
+    ) -> Self {
+        link.push(SendAction::Constrain(constraints));
+        Self {
+            phase: Phase::BackingOff(now),
+            trigger: Some(Trigger::SetUp(now)),
+            constraints,
+            lease: None,
+            permit: None,
+            awaits_probes: false,
+            epoch: 0,
+            failed_attempts: 0,
+            excluded: None,
+            activated: (now, 0),
+            best: None,
+            setup_limit: Some(limit),
+            fallback: None,
+            shm_failure: None,
+        }
+    }
+
+    pub fn has_permit(&self) -> bool {
+        self.permit.is_some_and(|(_, is_held)| is_held)
+    }
+
+    pub fn is_committed(&self) -> bool {
+        matches!(self.phase, Phase::Committed(_))
+    }
+
+    /// Whether the link has no paths, or only paths that are known to be of no use.
+    pub fn has_given_up_paths(&self) -> bool {
+        match (&self.phase, &self.trigger) {
+            (Phase::Fencing(_) | Phase::Committed(_), _) => true,
+            (_, Some(Trigger::SetUp(_) | Trigger::Failed(..))) => true,
+            (Phase::Validating(_), _) | (_, Some(Trigger::Stalled(..))) => self.failed_attempts > 0,
+            _ => false,
+        }
+    }
+
+    /// Grows with each failed attempt, so that a link does not hop between paths that are all slow.
+    pub fn back_off_factor(&self) -> u32 {
+        1 << self.failed_attempts.min(6)
+    }
+
+    /// Returns whether the tick may let the migration go on.
+    pub fn on_tick(&mut self) -> bool {
+        match &mut self.phase {
+            Phase::Validating(validation) => validation.on_tick(),
+            // A link that waits among the idle ones may have got work.
+            Phase::Queued(_) => true,
+            _ => false,
+        }
+    }
+
+    pub fn on_permit(&mut self) {
+        if let Some((_, is_held)) = &mut self.permit {
+            *is_held = true;
+        }
+    }
+
+    pub fn on_ready(&mut self, epoch: Epoch, paths: SendPaths) {
+        self.conclude(epoch, AttemptOutcome::Ready(paths));
+    }
+
+    pub fn on_open_failed(&mut self, epoch: Epoch, cause: Error) {
+        self.conclude(epoch, AttemptOutcome::Failed(cause));
+    }
+
+    pub fn on_needs_rdma(&mut self, epoch: Epoch, cause: Error) {
+        self.conclude(epoch, AttemptOutcome::NeedsRdma(cause));
+    }
+
+    pub fn on_shm_unusable(&mut self, cause: Error) {
+        self.shm_failure.get_or_insert(cause);
+    }
+
+    fn conclude(&mut self, epoch: Epoch, outcome: AttemptOutcome) {
+        if let Some(attempt) = self.open_attempt(epoch) {
+            attempt.outcome = Some(outcome);
+        }
+    }
+
+    /// `None` if the proposal of that epoch has been withdrawn, or has its outcome.
+    fn open_attempt(&mut self, epoch: Epoch) -> Option<&mut Attempt> {
+        match &mut self.phase {
+            Phase::Proposing(it) if it.epoch == epoch && it.outcome.is_none() => Some(it),
+            _ => None,
+        }
+    }
+}
+
+impl SendMachine {
+    /// Takes the migration as far as it can go. The driver calls this when
+    /// [`SendMachine::poll_timeout`] has come.
+    pub fn handle_timeout(&mut self, now: Instant, peer: PeerStatus, routes: &mut Routes) {
+        let mut step = Step {
+            now,
+            routes,
+            peer,
+            timeout: None,
+            awaits_probes: false,
+        };
+        loop {
+            let phase = std::mem::replace(&mut self.initiator.phase, Phase::Stopped);
+            let before = std::mem::discriminant(&phase);
+            self.initiator.phase = self.advance(phase, &mut step);
+            if self.link.is_open() {
+                self.poll_limits(&mut step);
+            }
+            let has_moved = before != std::mem::discriminant(&self.initiator.phase);
+            let must_stop =
+                self.link.is_closing() && !matches!(self.initiator.phase, Phase::Stopped);
+            if !has_moved && !must_stop {
+                break;
+            }
+        }
+        self.timeout = step.timeout;
+        self.initiator.awaits_probes = step.awaits_probes;
+    }
+
+    /// What this link asks of its routes.
+    pub fn constraints(&self) -> &RouteConstraints {
+        &self.initiator.constraints
+    }
+
+    /// Whether the outcome of every probe is a [`RoutesChanged`](super::SendEvent::RoutesChanged)
+    /// for this link. Otherwise only an eviction is, or a change of the best routes.
+    pub fn awaits_probes(&self) -> bool {
+        self.initiator.awaits_probes
+    }
+
+    fn advance(&mut self, phase: Phase, step: &mut Step) -> Phase {
+        match phase {
+            Phase::Resumed(lease) => {
+                if let Some(old) = self.initiator.lease.replace(lease) {
+                    step.routes.release(old);
+                }
+                self.settle()
+            }
+            // A receiver that has left may still have answered the commit.
+            Phase::Fencing(_) | Phase::Committed(_) if !self.link.is_closing() => phase,
+            Phase::Validating(validation) if self.link.is_open() => {
+                self.while_validating(validation, step)
+            }
+            Phase::Proposing(attempt) if self.link.is_open() => self.while_proposing(attempt, step),
+            Phase::Settled if self.link.is_open() => self.while_settled(step),
+            _ if !self.link.is_open() => self.stop(phase, step.routes),
+            _ if !self.is_still_due(step) => self.settle(),
+            Phase::BackingOff(until) if step.has_reached(until) => self.start_attempt(step.now),
+            Phase::Queued(query) => self.while_queued(query, step.now),
+            Phase::Searching(query) => self.while_searching(query, step),
+            _ => phase,
+        }
+    }
+
+    fn stop(&mut self, phase: Phase, routes: &mut Routes) -> Phase {
+        if let Phase::Proposing(attempt) | Phase::Fencing(attempt) | Phase::Committed(attempt) =
+            phase
+        {
+            routes.release(attempt.lease);
+            self.link.actions.push_back(Action::DiscardPaths);
+        }
+        if let Some(lease) = self.initiator.lease.take() {
+            routes.release(lease);
+        }
+        self.release_permit();
+        Phase::Stopped
+    }
+
+    fn settle(&mut self) -> Phase {
+        self.initiator.trigger = None;
+        self.release_permit();
+        Phase::Settled
+    }
+
+    fn while_settled(&mut self, step: &mut Step) -> Phase {
+        let now = step.now;
+        if self.sender.progress() != self.initiator.activated.1 {
+            self.initiator.failed_attempts = 0;
+        }
+        let constraints = self.initiator.constraints;
+        if self.initiator.shm_failure.is_some() && constraints.shared_memory != Preference::Never {
+            self.constrain(RouteConstraints {
+                shared_memory: Preference::Never,
+                ..constraints
+            });
+        }
+        if let Some((since, cause)) = self.failure(step) {
+            return self.fail_over(Trigger::Failed(since, cause.clone()), &cause, step);
+        }
+        // An adapter that is being removed loses its memory before its route is withdrawn. If the
+        // route stays, the access error was the link's own.
+        if let Some(fault) = self.link.fault.clone() {
+            if step.has_reached(fault.since + self.link.config.path_timeout) {
+                self.link.fail(now, fault.cause);
+            }
+            return Phase::Settled;
+        }
+        if let Some(stall) = self.stall() {
+            self.initiator.excluded = None;
+            self.acquire_permit(Permit::Urgent);
+            let validation = Validation::new(stall, self.query(now, true), &mut self.link);
+            return Phase::Validating(Box::new(validation));
+        }
+        if !self.has_better(step) {
+            return Phase::Settled;
+        }
+        self.initiator.excluded = None;
+        self.initiator.trigger = Some(Trigger::Better);
+        self.start_attempt(now)
+    }
+
+    /// Why the paths in use have to be left, and since when they have been in trouble.
+    fn failure(&self, step: &Step) -> Option<(Instant, Error)> {
+        let fault = self.link.fault.as_ref();
+        if let Some(cause) = self.eviction(step) {
+            let stalled = self.health.stall.map(|stall| stall.since);
+            let since = fault.map(|fault| fault.since).into_iter().chain(stalled);
+            return Some((since.min().unwrap_or(step.now), cause));
+        }
+        if let Some(fault) = fault {
+            let is_certain = fault.cause.scope() != Scope::PathIfGone;
+            return is_certain.then(|| (fault.since, fault.cause.clone()));
+        }
+        let is_local = self.link.routes.first()?.fabric == Fabric::Local;
+        let cause = self.initiator.shm_failure.clone().filter(|_| is_local)?;
+        Some((step.now, cause))
+    }
+
+    fn eviction(&self, step: &Step) -> Option<Error> {
+        step.routes.eviction(self.initiator.lease.as_ref()?)
+    }
+
+    fn stall(&self) -> Option<PathStall> {
+        let may_leave = self.link.config.leaves_silent_paths && self.link.fault.is_none();
+        self.health.stall.filter(|_| may_leave)
+    }
+
+    fn has_better(&self, step: &Step) -> bool {
+        (step.routes.table).has_better(self.constraints(), &self.link.routes, step.now)
+    }
+
+    fn is_still_due(&self, step: &Step) -> bool {
+        match &self.initiator.trigger {
+            Some(Trigger::SetUp(_) | Trigger::Failed(..)) => true,
+            Some(Trigger::Stalled(stall, _)) => self.stall() == Some(*stall),
+            Some(Trigger::Better) => {
+                let is_healthy = self.link.fault.is_none() && self.stall().is_none();
+                is_healthy && self.failure(step).is_none() && self.has_better(step)
+            }
+            None => false,
+        }
+    }
+
+    fn while_validating(&mut self, mut validation: Box<Validation>, step: &mut Step) -> Phase {
+        let stall = validation.stall;
+        if self.stall() != Some(stall) || self.eviction(step).is_some() {
+            return self.settle();
+        }
+        let silence = step.now.saturating_duration_since(stall.since).as_millis();
+        let cause = || Error::path(format!("it was silent for {silence} ms"));
+        match self.validate(&mut validation, step) {
+            Verdict::Pending => {}
+            Verdict::AllDown => self.warn_of_outage(stall.since, step.now),
+            Verdict::PathsDead => {
+                return self.fail_over(Trigger::Stalled(stall, cause()), &cause(), step);
+            }
+            Verdict::RoutesDead(dead) => {
+                for route in &dead {
+                    if let Some(entry) = step.routes.table.entry_mut(route) {
+                        entry.record.evict(cause(), step.now);
+                    }
+                }
+                self.link.push(SendAction::AnnounceRoutes);
+                return self.fail_over(Trigger::Failed(stall.since, cause()), &cause(), step);
+            }
+        }
+        Phase::Validating(validation)
+    }
+
+    fn fail_over(&mut self, trigger: Trigger, cause: &Error, step: &mut Step) -> Phase {
+        self.initiator.trigger = Some(trigger);
+        let (activated, progress) = self.initiator.activated;
+        let is_young = step.now < activated + 2 * MAX_PAUSE * self.initiator.back_off_factor();
+        // Paths that were given work and did none of it count as a failed attempt.
+        if is_young && self.sender.progress() == progress && self.has_work() {
+            return self.back_off(self.link.routes.clone(), cause, false, step);
+        }
+        self.initiator.failed_attempts = 0;
+        self.start_attempt(step.now)
+    }
+
+    /// Counts a failed attempt, and stops trying its routes if they are likely to be the cause.
+    fn back_off(
+        &mut self,
+        routes: Vec<Route>,
+        cause: &Error,
+        is_conclusive: bool,
+        step: &mut Step,
+    ) -> Phase {
+        let initiator = &mut self.initiator;
+        initiator.failed_attempts = initiator.failed_attempts.saturating_add(1);
+        if is_conclusive || initiator.failed_attempts > FREE_ATTEMPTS {
+            for route in &routes {
+                if let Some(entry) = step.routes.table.entry_mut(route) {
+                    entry.record.fail(cause.clone(), step.now);
+                }
+            }
+            let earlier = initiator.excluded.take().map(|(routes, _)| routes);
+            let excluded = [earlier.unwrap_or_default(), routes].concat();
+            initiator.excluded = Some((excluded, cause.clone()));
+            self.link.push(SendAction::AnnounceRoutes);
+        }
+        Phase::BackingOff(step.now + RETRY_PAUSE)
+    }
+
+    fn start_attempt(&mut self, now: Instant) -> Phase {
+        let is_urgent = matches!(
+            self.initiator.trigger,
+            Some(Trigger::Failed(..) | Trigger::Stalled(..))
+        );
+        // A link that retries goes to the back of the queue.
+        self.release_permit();
+        Phase::Queued(self.query(now, is_urgent))
+    }
+
+    pub(super) fn query(&self, now: Instant, is_urgent: bool) -> RouteQuery {
+        let mut query = self.link.query(now, self.initiator.constraints, is_urgent);
+        if let Some((routes, _)) = &self.initiator.excluded {
+            query.excluded = routes.clone();
+        }
+        query
+    }
+
+    fn while_queued(&mut self, mut query: RouteQuery, now: Instant) -> Phase {
+        if self.initiator.has_permit() && query.urgent {
+            refresh(&mut query, now);
+            return Phase::Searching(query);
+        } else if self.initiator.has_permit() {
+            return Phase::Searching(self.query(now, false));
+        }
+        let is_in_use = self.has_requests()
+            || self.has_work()
+            || self.has_undelivered_eager()
+            || self.health.stall.is_some();
+        let is_urgent = self.initiator.permit == Some((Permit::Urgent, false));
+        self.acquire_permit(match self.initiator.trigger {
+            Some(Trigger::SetUp(_)) => Permit::SetUp,
+            _ if query.urgent && (is_in_use || is_urgent) => Permit::Urgent,
+            _ => Permit::Idle,
+        });
+        Phase::Queued(query)
+    }
+
+    fn while_searching(&mut self, query: RouteQuery, step: &mut Step) -> Phase {
+        let now = step.now;
+        match (step.search(&query, &mut self.link), &self.initiator.trigger) {
+            (Outcome::Found(rails), Some(Trigger::Better)) => return self.fail_back(rails, step),
+            (Outcome::Found(rails), _) => return self.propose(rails, step),
+            (Outcome::OnlyExcluded, _) => return self.readmit_routes(step),
+            (Outcome::AllDown, &Some(Trigger::SetUp(began))) => {
+                // Links with other constraints may have routes that work.
+                self.release_permit();
+                match step.routes.permanent_fault(&query.constraints, began) {
+                    Some(fault) => self.give_up_set_up(fault, step),
+                    None => self.warn_of_outage(began, now),
+                }
+            }
+            (Outcome::AllDown, &Some(Trigger::Failed(since, _)))
+            | (Outcome::AllDown, &Some(Trigger::Stalled(PathStall { since, .. }, _))) => {
+                self.warn_of_outage(since, now);
+            }
+            (Outcome::AllDown | Outcome::Pending, _) => {}
+        }
+        Phase::Searching(query)
+    }
+
+    fn fail_back(&mut self, rails: Vec<Candidate>, step: &mut Step) -> Phase {
+        let found: Vec<_> = rails.iter().map(|rail| rail.route).collect();
+        let table = &step.routes.table;
+        if table.is_better(self.constraints(), &found, &self.link.routes, step.now) {
+            return self.propose(rails, step);
+        }
+        Phase::BackingOff(step.now + FAILBACK_PAUSE)
+    }
+
+    /// Every route is excluded or has failed. After a pause, all may be tried again.
+    fn readmit_routes(&mut self, step: &mut Step) -> Phase {
+        self.release_permit();
+        if let Some((_, cause)) = self.initiator.excluded.take()
+            && cause.is_permanent()
+            && self.link.epoch == 0
+        {
+            self.give_up_set_up(cause.fault(), step);
+        }
+        let pause = RETRY_PAUSE * (1 << self.initiator.failed_attempts.min(10));
+        Phase::BackingOff(step.now + pause.min(MAX_PAUSE))
+    }
+
+    fn give_up_set_up(&mut self, fault: Fault, step: &Step) {
+        let history = step.routes.explain(self.constraints(), step.now);
+        let error = Error::cannot_link(fault, &self.link.config.host, &history);
+        self.link.fail(step.now, error);
+    }
+
+    fn propose(&mut self, rails: Vec<Candidate>, step: &mut Step) -> Phase {
+        let (initiator, lease) = (&mut self.initiator, step.routes.lease(&rails));
+        let (constraints, routes) = (&initiator.constraints, &lease.routes);
+        let cost = step.routes.table.cost(constraints, routes);
+        let is_detour = self.link.is_fallback(routes)
+            || initiator.best.is_some_and(|best| cost > best)
+            || (step.routes.explain_bypass(constraints, routes, step.now)).is_some();
+        let reason = match initiator.trigger {
+            Some(Trigger::SetUp(_)) => Reason::SetUp,
+            Some(Trigger::Better) => Reason::Failback,
+            _ => Reason::Failover,
+        };
+        initiator.epoch += 1;
+        self.link
+            .push(SendAction::OpenPaths(initiator.epoch, rails));
+        Phase::Proposing(Box::new(Attempt {
+            epoch: initiator.epoch,
+            lease,
+            info: MigrationInfo { reason, is_detour },
+            cost,
+            recheck: Recheck::new(step.now, self.link.config.path_timeout),
+            watermark: None,
+            outcome: None,
+            paused: step.now,
+        }))
+    }
+
+    pub(super) fn on_offers(&mut self, epoch: Epoch, offers: Vec<RdmaOffer>) {
+        if let Some(attempt) = self.initiator.open_attempt(epoch) {
+            let routes = attempt.lease.routes.clone();
+            self.link.send(LinkMessage::Propose(Proposal {
+                epoch,
+                maps: self.link.config.params.maps_over(&routes[0]),
+                routes,
+                offers,
+                how: attempt.info,
+            }));
+        }
+    }
+
+    pub(super) fn on_acceptance(&mut self, epoch: Epoch, acceptance: Acceptance) {
+        if let Some(attempt) = self.initiator.open_attempt(epoch) {
+            attempt.watermark = Some(acceptance.seen);
+            self.link.push(SendAction::ConnectPaths(acceptance));
+        }
+    }
+
+    fn while_proposing(&mut self, mut attempt: Box<Attempt>, step: &mut Step) -> Phase {
+        // A failback goes on if the old paths fail meanwhile, since it is the quickest way off them.
+        let is_due = attempt.info.reason == Reason::Failback || self.is_still_due(step);
+        let is_moot = !is_due || step.routes.eviction(&attempt.lease).is_some();
+        match attempt.outcome {
+            _ if is_moot => {}
+            Some(AttemptOutcome::Ready(_)) => {
+                attempt.paused = step.now;
+                self.link.actions.push_back(Action::CommitMemory);
+                self.link.fence();
+                return Phase::Fencing(attempt);
+            }
+            None if !self.recheck(&mut attempt.recheck, &attempt.lease.routes, step) => {
+                return Phase::Proposing(attempt);
+            }
+            _ => {}
+        }
+        self.link.actions.push_back(Action::DiscardPaths);
+        self.link.send(LinkMessage::Withdraw);
+        let routes = attempt.lease.routes.clone();
+        step.routes.release(attempt.lease);
+        match attempt.outcome.filter(|_| !is_moot) {
+            Some(AttemptOutcome::Failed(cause)) => {
+                self.back_off(routes, &cause, cause.is_permanent(), step)
+            }
+            Some(AttemptOutcome::NeedsRdma(cause)) => {
+                self.notify(Notice::KeepsToRdma(cause));
+                self.constrain(rdma_only(self.constraints()));
+                Phase::BackingOff(step.now)
+            }
+            _ => Phase::BackingOff(step.now),
+        }
+    }
+
+    /// Sends the account of the old paths, which have just been fenced.
+    pub(super) fn commit(&mut self) {
+        let Phase::Fencing(attempt) = std::mem::replace(&mut self.initiator.phase, Phase::Stopped)
+        else {
+            unreachable!("only a migration fences a link that is not closing");
+        };
+        self.link.enter_epoch(attempt.epoch);
+        self.health.forget_paths();
+        self.receiver_reads_streams = false;
+        let account = self.sender.commit(attempt.watermark.unwrap_or_default());
+        self.link.send(LinkMessage::Commit(attempt.epoch, account));
+        self.initiator.phase = Phase::Committed(attempt);
+    }
+
+    pub(super) fn on_resume(&mut self, now: Instant, epoch: Epoch, resume: &Resume) -> Result<()> {
+        let paths = match &self.initiator.phase {
+            Phase::Committed(attempt) if attempt.epoch == epoch => match attempt.outcome {
+                Some(AttemptOutcome::Ready(paths)) => paths,
+                _ => unreachable!("only paths that are ready are committed to"),
+            },
+            _ => return Err(Error::violation("a resume without a commit")),
+        };
+        (self.sender).on_resume(resume, paths.striping, paths.takes_eager)?;
+        if let Phase::Committed(attempt) =
+            std::mem::replace(&mut self.initiator.phase, Phase::Stopped)
+        {
+            self.activate(now, *attempt);
+        }
+        Ok(())
+    }
+
+    fn activate(&mut self, now: Instant, attempt: Attempt) {
+        let (link, initiator) = (&mut self.link, &mut self.initiator);
+        let left = std::mem::replace(&mut link.routes, attempt.lease.routes.clone());
+        self.receiver_reads_streams = link.is_on_streams();
+        self.delivered_eager = self.sender.eager_count();
+        initiator.phase = Phase::Resumed(attempt.lease);
+        initiator.activated = (now, self.sender.progress());
+        initiator.best = Some(attempt.cost.min(initiator.best.unwrap_or(attempt.cost)));
+        initiator.excluded = None;
+        initiator.setup_limit = None;
+        if link.is_fallback(&link.routes) {
+            initiator.fallback.get_or_insert(Fallback {
+                limit: Countdown::new(link.config.params.fallback_limit.unwrap_or(NEVER)),
+                reminder: now,
+            });
+        } else {
+            initiator.fallback = None;
+        }
+        link.push(SendAction::Activate(attempt.info));
+        let (cause, paused) = match initiator.trigger.take() {
+            Some(Trigger::SetUp(_)) => return self.notify(Notice::SetUp),
+            Some(Trigger::Failed(since, cause)) => (Some(cause), since),
+            Some(Trigger::Stalled(stall, cause)) => (Some(cause), stall.since),
+            Some(Trigger::Better) | None => (None, attempt.paused),
+        };
+        self.notify(Notice::Migrated {
+            left,
+            cause,
+            paused,
+        });
+    }
+
+    /// Keeps the limits on set-up and on the fallback to TCP.
+    fn poll_limits(&mut self, step: &mut Step) {
+        let (link, initiator, now) = (&mut self.link, &mut self.initiator, step.now);
+        if let Some(limit) = &mut initiator.setup_limit {
+            step.wake_at(now + limit.poll_interval());
+            if link.has_timed_out(now, limit, step.peer) {
+                let history = step.routes.explain(&initiator.constraints, now);
+                link.fail(now, link.config.no_path(&history));
+            }
+        }
+        // A link that is on its way back to RDMA is not failed for staying on TCP.
+        let (Some(fallback), Phase::Settled) = (&mut initiator.fallback, &initiator.phase) else {
+            return;
+        };
+        if let Some(limit) = link.config.params.fallback_limit {
+            step.wake_at(now + fallback.limit.poll_interval());
+            if link.has_timed_out(now, &mut fallback.limit, step.peer) {
+                let message = format!(
+                    "no RDMA path to {} within BRAID_FALLBACK_LIMIT ({limit:?}): {}",
+                    link.config.host,
+                    step.routes.explain_rdma(&initiator.constraints, now)
+                );
+                return link.fail(now, Error::remote(message).of_kind(Kind::NoPath));
+            }
+        }
+        if now >= fallback.reminder {
+            fallback.reminder = now + FALLBACK_REMINDER;
+            link.push(SendAction::Notify(Notice::Fallback));
+        }
+        step.wake_at(fallback.reminder);
+    }
+
+    fn constrain(&mut self, constraints: RouteConstraints) {
+        self.initiator.constraints = constraints;
+        self.link.push(SendAction::Constrain(constraints));
+    }
+
+    fn acquire_permit(&mut self, permit: Permit) {
+        if self.initiator.permit.is_none_or(|(it, _)| it != permit) {
+            self.initiator.permit = Some((permit, false));
+            self.link.push(SendAction::AcquirePermit(permit));
+        }
+    }
+
+    pub(super) fn release_permit(&mut self) {
+        if self.initiator.permit.take().is_some() {
+            self.link.push(SendAction::ReleasePermit);
+        }
+    }
+
+    fn warn_of_outage(&mut self, since: Instant, now: Instant) {
+        if now >= since + QUIET_OUTAGE {
+            self.notify(Notice::Outage);
+        }
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        self.link.push(SendAction::Notify(notice));
+    }
+}
+
+impl Link<SendAction> {
+    fn is_fallback(&self, routes: &[Route]) -> bool {
+        self.config.params.tcp_is_fallback && routes[0].fabric == Fabric::Ip
+    }
+}

@@ -1,0 +1,343 @@
+//! The sending end of a link, which chooses the paths and leads every migration.
+
+mod health;
+mod initiator;
+mod routes;
+mod search;
+mod validation;
+
+use std::time::{Duration, Instant};
+
+use self::health::Health;
+use self::initiator::Initiator;
+pub use self::routes::Routes;
+use super::state::closed_by_peer;
+use super::{AckProgress, Action, Config, Event, Link, Machine, PathStatus};
+use crate::error::{Error, Result, Scope};
+use crate::handshake::Refusal;
+use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, RdmaOffer, Reject, Report};
+use crate::migration::RecvWatermark;
+use crate::route::{Candidate, Route};
+use crate::route_table::RouteConstraints;
+use crate::{Countdown, RequestId, Sender, Striping};
+
+/// An adapter's acknowledgement may be slower than the news that the receiver has exited.
+const DRAIN: Duration = Duration::from_millis(200);
+
+/// The sending end of a link.
+///
+/// Events only record facts. [`SendMachine::handle_timeout`] acts on them, and
+/// [`SendMachine::poll_timeout`] says when the driver has to call it.
+pub struct SendMachine {
+    /// Matching, credit and scheduling. The host's data calls use it directly.
+    pub sender: Sender,
+    link: Link<SendAction>,
+    initiator: Initiator,
+    health: Health,
+    timeout: Option<Instant>,
+    /// The paths that the receiver uses are streams, which it reads to their end after a close.
+    receiver_reads_streams: bool,
+    /// How many eager messages are known to have reached the receiver's host.
+    delivered_eager: u64,
+    /// What the receiver last said that it had, before it left.
+    last_report: Option<LastReport>,
+}
+
+enum LastReport {
+    /// The receiver's process began to exit with the link open.
+    Exiting(RecvWatermark),
+    /// The receiver closed the link with these slots unfilled.
+    Closed(Vec<u64>),
+}
+
+/// An event that only a sender takes.
+pub enum SendEvent {
+    /// The route table has changed.
+    RoutesChanged,
+    /// The answer to [`SendAction::AcquirePermit`].
+    PermitGranted,
+    /// The first answer to [`SendAction::OpenPaths`]: this end's queue pairs, or none for streams.
+    Offered(Epoch, Vec<RdmaOffer>),
+    /// The answer to [`SendAction::ConnectPaths`].
+    PathsReady(Epoch, SendPaths),
+    /// The paths of that epoch cannot be opened or connected.
+    OpenFailed(Epoch, Error),
+    /// This end holds GPU memory that the proposed streams cannot carry.
+    NeedsRdma(Epoch, Error),
+    /// The receiver cannot map this end's GPU memory, so the link has to leave shared memory.
+    SharedMemoryUnusable(Error),
+    /// The answer to [`Action::Fence`], with the state of the paths just before the fence.
+    Fenced(PathStatus, Result<()>),
+}
+
+/// How a new path set carries messages.
+#[derive(Clone, Copy)]
+pub struct SendPaths {
+    /// How messages are cut into chunks.
+    pub striping: Striping,
+    /// Whether messages may be sent ahead of their receives.
+    pub takes_eager: bool,
+}
+
+/// An action that only a sender asks for.
+#[derive(Debug)]
+pub enum SendAction {
+    /// Probe that route, unless a probe is under way, and record the outcome in the route table.
+    Probe {
+        /// The route to probe.
+        route: Route,
+        /// A busy process may leave this probe out.
+        is_speculative: bool,
+    },
+    /// Tell the other links to this peer that the route table has changed.
+    AnnounceRoutes,
+    /// Queue for a permit, in place of any that is held or awaited.
+    AcquirePermit(Permit),
+    /// Give back the permit, or stop waiting for it.
+    ReleasePermit,
+    /// Keep routes for these constraints probed, in place of the earlier ones.
+    Constrain(RouteConstraints),
+    /// Open this end of a path set on these rails.
+    OpenPaths(Epoch, Vec<Candidate>),
+    /// Connect the paths that were opened to the receiver's.
+    ConnectPaths(Acceptance),
+    /// Start to use the paths that were connected.
+    Activate(MigrationInfo),
+    /// Call [`SendMachine::handle_tick`] at once.
+    Tick,
+    /// Tell the user.
+    Notify(Notice),
+}
+
+/// The queues in which the links to one peer take turns at migrating, so that thousands of them do
+/// not overrun the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permit {
+    /// For a link's first paths.
+    SetUp,
+    /// For a link whose traffic has stopped. It does not wait for the idle links.
+    Urgent,
+    /// For an idle link, and for a failback.
+    Idle,
+}
+
+/// What the user should know of a link's paths. The driver limits how often each is logged.
+#[derive(Debug)]
+pub enum Notice {
+    /// The link has its first paths.
+    SetUp,
+    /// The link has migrated.
+    Migrated {
+        /// The routes that it has left.
+        left: Vec<Route>,
+        /// The fault that made it fail over. `None` for a failback.
+        cause: Option<Error>,
+        /// When traffic stopped.
+        paused: Instant,
+    },
+    /// Every route is down.
+    Outage,
+    /// TCP stands in for RDMA.
+    Fallback,
+    /// The link will use no stream from now on, for that reason.
+    KeepsToRdma(Error),
+}
+
+impl SendMachine {
+    /// Starts the set-up, which `limit` ends.
+    pub fn new(
+        now: Instant,
+        config: Config,
+        constraints: RouteConstraints,
+        limit: Countdown,
+    ) -> Self {
+        let health = Health::new(now, config.peer_timeout);
+        let mut link = Link::new(config);
+        Self {
+            sender: Sender::default(),
+            initiator: Initiator::new(now, &mut link, constraints, limit),
+            link,
+            health,
+            timeout: Some(now),
+            receiver_reads_streams: false,
+            delivered_eager: 0,
+            last_report: None,
+        }
+    }
+
+    /// When the driver has to call [`SendMachine::handle_timeout`].
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.timeout
+    }
+
+    /// Whether the paths in use may be polled. Streams are polled even after a fault: a receiver's
+    /// exit breaks them at once, while its kernel goes on retransmitting its last acknowledgements.
+    #[inline]
+    pub fn may_poll(&self) -> bool {
+        !self.link.is_closing() && (self.link.fault.is_none() || self.link.is_on_streams())
+    }
+
+    /// Whether the driver has to read the control stream of the paths that were committed to, and
+    /// pass each [`RecvWatermark`] there to the [`Sender`]. A receiver that exits before its resume
+    /// has got through leaves no other record of what it had.
+    pub fn awaits_watermark(&self) -> bool {
+        !self.link.is_open() && !self.link.is_closing() && self.initiator.is_committed()
+    }
+
+    /// Records the outcome of a send, since a host that is turned away waits for the link too.
+    #[inline(always)]
+    pub fn note_send(&mut self, tag: i32, request: Option<RequestId>) {
+        self.health.note_send(tag, request.is_none());
+    }
+
+    fn has_undelivered_eager(&self) -> bool {
+        self.delivered_eager < self.sender.eager_count()
+    }
+
+    fn inline_stream(&self, paths: &PathStatus) -> Option<AckProgress> {
+        let first = paths.data.first().filter(|_| self.link.is_on_streams());
+        first.map(|&(_, progress)| progress)
+    }
+
+    fn note_delivery(&mut self, paths: &PathStatus) {
+        if self.inline_stream(paths) == Some(AckProgress::Idle) {
+            self.delivered_eager = self.sender.eager_count();
+        }
+    }
+
+    /// Waits for the acknowledgements that a departed receiver has left on their way.
+    fn drain(&mut self, now: Instant, paths: &PathStatus) {
+        let may_complete = self.link.has_peer_left()
+            && self.sender.has_incomplete_sends()
+            && (paths.may_deliver_more || self.link.is_fencing);
+        let limit = if may_complete {
+            self.link.config.peer_timeout
+        } else {
+            DRAIN
+        };
+        self.link.poll_drain(now, limit, true);
+    }
+
+    fn handle_message(&mut self, now: Instant, message: LinkMessage) -> Result<()> {
+        match message {
+            LinkMessage::Exiting(watermark) => {
+                self.last_report = Some(LastReport::Exiting(watermark));
+            }
+            LinkMessage::ReceiverClosed { error, unfilled } => {
+                self.last_report = Some(LastReport::Closed(unfilled));
+                self.link.on_peer_left(now, closed_by_peer(error));
+                self.link.end_drain();
+            }
+            _ if self.link.is_closing() => {}
+            LinkMessage::Answer(epoch, Ok(acceptance)) => self.on_acceptance(epoch, acceptance),
+            LinkMessage::Answer(epoch, Err(Reject::NeedsRdma(cause))) => {
+                self.initiator.on_needs_rdma(epoch, cause.into());
+            }
+            LinkMessage::Answer(epoch, Err(Reject::Failed(cause))) => {
+                self.initiator.on_open_failed(epoch, cause.into());
+            }
+            LinkMessage::Resume(epoch, resume) => self.on_resume(now, epoch, &resume)?,
+            LinkMessage::Report(epoch, _) | LinkMessage::Psns(epoch, _)
+                if epoch != self.link.epoch => {}
+            LinkMessage::Psns(_, psns) => {
+                self.health.on_psns();
+                self.link.stalls.observe_psns(now, &psns);
+            }
+            LinkMessage::Report(_, Report::Broken(cause)) => {
+                let cause = Error::remote(format!("at the receiver {}", cause.reason()));
+                self.link.on_error(now, cause.scoped(Scope::Path));
+            }
+            LinkMessage::Report(_, Report::Stalled(time)) => {
+                let since = now.checked_sub(time).unwrap_or(now);
+                self.on_receivers_stall(Some(since));
+            }
+            LinkMessage::Report(_, Report::Flowing) => self.on_receivers_stall(None),
+            _ => return Err(Error::violation("a sender's message")),
+        }
+        Ok(())
+    }
+
+    fn on_fenced(&mut self, now: Instant, paths: &PathStatus, outcome: Result<()>) {
+        self.note_delivery(paths);
+        if !self.link.on_fenced(now, outcome.as_ref().err()) {
+            return self.commit();
+        }
+        // A send may complete only if no path can still be reading its buffer.
+        match self.last_report.take().filter(|_| outcome.is_ok()) {
+            Some(LastReport::Exiting(watermark)) => self.sender.on_receiver_exit(watermark),
+            Some(LastReport::Closed(unfilled)) => self.sender.on_receiver_closed(&unfilled),
+            None => {}
+        }
+        if let Some(error) = self.link.close_reason.take() {
+            self.send_close(error);
+        }
+    }
+
+    /// Tells the receiver what it cannot learn from the paths.
+    fn send_close(&mut self, error: Option<Refusal>) {
+        let is_delivered = !self.has_undelivered_eager();
+        // What has reached the receiver's kernel needs only to be read.
+        let needs_account = self.link.epoch > 0 && !(self.receiver_reads_streams && is_delivered);
+        let watermark = RecvWatermark {
+            eager: if is_delivered { u64::MAX } else { 0 },
+            first_slot: 0,
+        };
+        let account = needs_account.then(|| self.sender.commit(watermark));
+        self.link.send(LinkMessage::SenderClosed { error, account });
+    }
+}
+
+impl Machine for SendMachine {
+    type Event = SendEvent;
+    type Action = SendAction;
+
+    #[inline]
+    fn link(&self) -> &Link<SendAction> {
+        &self.link
+    }
+
+    fn handle_event(&mut self, now: Instant, event: Event<SendEvent>) {
+        self.timeout = Some(now);
+        match event {
+            Event::Message(message) => {
+                if let Err(error) = self.handle_message(now, message) {
+                    self.link.fail(now, error);
+                }
+            }
+            Event::Error(error) => self.link.on_error(now, error),
+            Event::Fail(error) => self.link.fail(now, error),
+            Event::MemoryUnreachable(error) => self.link.on_memory_unreachable(now, error),
+            Event::PeerLost(cause) => self.link.on_peer_left(now, cause),
+            Event::Abort => self.link.abort(now),
+            Event::Close(_) => self.link.close(now),
+            Event::Role(event) => match event {
+                SendEvent::RoutesChanged => {}
+                SendEvent::PermitGranted => self.initiator.on_permit(),
+                SendEvent::Offered(epoch, offers) => self.on_offers(epoch, offers),
+                SendEvent::PathsReady(epoch, paths) => self.initiator.on_ready(epoch, paths),
+                SendEvent::OpenFailed(epoch, cause) => self.initiator.on_open_failed(epoch, cause),
+                SendEvent::NeedsRdma(epoch, cause) => self.initiator.on_needs_rdma(epoch, cause),
+                SendEvent::SharedMemoryUnusable(cause) => self.initiator.on_shm_unusable(cause),
+                SendEvent::Fenced(paths, outcome) => self.on_fenced(now, &paths, outcome),
+            },
+        }
+    }
+
+    fn poll_action(&mut self) -> Option<Action<SendAction>> {
+        self.link.fence_if_closing();
+        self.link.actions.pop_front()
+    }
+
+    fn is_hanging(&self, now: Instant) -> bool {
+        self.sender.has_incomplete_sends() && self.link.has_waited_long(now)
+    }
+
+    /// A send that waits only for room at the receiver needs no other path, since its route answers.
+    fn prepare_exit(&mut self, paths: &PathStatus) -> bool {
+        let is_answered = matches!(
+            self.inline_stream(paths),
+            Some(AckProgress::Idle | AckProgress::Blocked)
+        );
+        !self.link.is_open() || !self.has_undelivered_eager() || is_answered
+    }
+}

@@ -1,0 +1,186 @@
+//! Path validation: tells a path that is slow from one that is dead, and from a dead route.
+
+use std::time::{Duration, Instant};
+
+use super::search::{Outcome, Step};
+use super::{SendAction, SendMachine};
+use crate::link::Link;
+use crate::link::stall::PathStall;
+use crate::route::Route;
+use crate::route_table::RouteQuery;
+
+/// A stream has recovered from one lost packet by then, so a route that answers is given this long.
+const MIN_STREAM_SILENCE: Duration = Duration::from_millis(300);
+const MIN_RECHECK_LIMIT: Duration = Duration::from_secs(4);
+
+/// The examination of one stall of the paths in use.
+pub(super) struct Validation {
+    pub stall: PathStall,
+    query: RouteQuery,
+    stage: Stage,
+}
+
+enum Stage {
+    /// Finding out which routes work, and on RDMA whether packets still reach the receiver.
+    Probing {
+        has_found_route: bool,
+        psns: PsnCheck,
+    },
+    /// Waiting for the stall to reach the path timeout.
+    Waiting,
+    /// The routes answer, so the paths are given the time that their speed calls for.
+    Allowing,
+    /// Waiting for a fresh tick, because the driver may have been kept from looking at the paths.
+    Confirming { dead: Vec<Route>, has_ticked: bool },
+}
+
+/// Movement shows only as the difference between two answers, which must lie some time apart.
+#[derive(Clone, Copy)]
+enum PsnCheck {
+    AwaitsFirst,
+    /// The second query has to be sent after this time.
+    AwaitsSecond(Instant),
+    Done,
+}
+
+/// How a validation stands.
+pub(super) enum Verdict {
+    Pending,
+    /// No route works, so there is nowhere to go.
+    AllDown,
+    /// These routes of the path set are dead, for every link.
+    RoutesDead(Vec<Route>),
+    /// The routes answer, and the paths do not.
+    PathsDead,
+}
+
+/// Watches the routes of a proposal that is slow to give paths, since they may have died meanwhile.
+pub(super) struct Recheck {
+    due: Instant,
+    pause: Duration,
+    query: Option<RouteQuery>,
+}
+
+impl Validation {
+    pub fn new(stall: PathStall, query: RouteQuery, link: &mut Link<SendAction>) -> Self {
+        link.probe(&link.routes.clone());
+        let psns = if link.is_on_streams() {
+            PsnCheck::Done
+        } else {
+            PsnCheck::AwaitsFirst
+        };
+        let stage = Stage::Probing {
+            has_found_route: false,
+            psns,
+        };
+        Self {
+            stall,
+            query,
+            stage,
+        }
+    }
+
+    /// Returns whether the validation was waiting for this tick.
+    pub fn on_tick(&mut self) -> bool {
+        let Stage::Confirming { has_ticked, .. } = &mut self.stage else {
+            return false;
+        };
+        *has_ticked = true;
+        true
+    }
+
+    fn confirm(&mut self, dead: Vec<Route>, link: &mut Link<SendAction>) {
+        let has_ticked = false;
+        self.stage = Stage::Confirming { dead, has_ticked };
+        link.push(SendAction::Tick);
+    }
+}
+
+impl SendMachine {
+    pub(super) fn validate(&mut self, it: &mut Validation, step: &mut Step) -> Verdict {
+        let (since, timeout) = (it.stall.since, self.link.config.path_timeout);
+        if let Stage::Probing {
+            has_found_route,
+            psns,
+        } = &mut it.stage
+        {
+            let answered = self.health.psns_answered;
+            if matches!(psns, PsnCheck::AwaitsFirst) && answered >= Some(since) {
+                *psns = PsnCheck::AwaitsSecond(step.now + timeout / 5);
+            }
+            if matches!(*psns, PsnCheck::AwaitsSecond(time) if answered >= Some(time)) {
+                *psns = PsnCheck::Done;
+            }
+            if !*has_found_route && self.initiator.has_permit() {
+                match step.search(&it.query, &mut self.link) {
+                    Outcome::Found(_) => self.release_permit(),
+                    Outcome::Pending => return Verdict::Pending,
+                    Outcome::AllDown | Outcome::OnlyExcluded => return Verdict::AllDown,
+                }
+                *has_found_route = true;
+            }
+            let has_psns =
+                matches!(psns, PsnCheck::Done) || step.has_reached(it.query.began + 2 * timeout);
+            if *has_found_route && has_psns {
+                it.stage = Stage::Waiting;
+            }
+        }
+        if matches!(it.stage, Stage::Waiting) && step.has_reached(since + timeout) {
+            let (fresh_after, now) = (it.query.fresh_after, step.now);
+            let mut dead = self.link.routes.clone();
+            dead.retain(|route| step.routes.is_silent(route, fresh_after, timeout / 4, now));
+            if dead.is_empty() {
+                it.stage = Stage::Allowing;
+            } else {
+                it.confirm(dead, &mut self.link);
+            }
+        }
+        let silence = timeout.max(MIN_STREAM_SILENCE).max(it.stall.allowance);
+        if matches!(it.stage, Stage::Allowing)
+            && step.has_reached(since + silence * self.initiator.back_off_factor())
+        {
+            it.confirm(Vec::new(), &mut self.link);
+        }
+        match &mut it.stage {
+            Stage::Confirming { dead, has_ticked } if *has_ticked && dead.is_empty() => {
+                Verdict::PathsDead
+            }
+            Stage::Confirming { dead, has_ticked } if *has_ticked => {
+                Verdict::RoutesDead(std::mem::take(dead))
+            }
+            _ => Verdict::Pending,
+        }
+    }
+
+    /// Whether one of the proposed `routes` has fallen silent while another route works.
+    pub(super) fn recheck(&mut self, it: &mut Recheck, routes: &[Route], step: &mut Step) -> bool {
+        let (now, timeout) = (step.now, self.link.config.path_timeout);
+        if !step.has_reached(it.due) {
+            return false;
+        }
+        let query = it.query.get_or_insert_with(|| {
+            self.link.probe(routes);
+            self.query(now, true)
+        });
+        if let Outcome::Pending | Outcome::AllDown = step.search(query, &mut self.link) {
+            return false;
+        }
+        let fresh_after = query.fresh_after;
+        it.pause = (2 * it.pause).min(MIN_RECHECK_LIMIT.max(4 * timeout));
+        it.due = now + it.pause;
+        it.query = None;
+        step.wake_at(it.due);
+        let is_silent = |route| step.routes.is_silent(route, fresh_after, timeout / 2, now);
+        routes.iter().any(is_silent)
+    }
+}
+
+impl Recheck {
+    pub fn new(now: Instant, path_timeout: Duration) -> Self {
+        Self {
+            due: now + path_timeout / 2,
+            pause: path_timeout / 2,
+            query: None,
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The routes between the two hosts, and the sender's probes of them.
+
+use std::time::{Duration, Instant};
+
+use super::plan::Plan;
+use super::process::Life;
+use super::world::{RX, TX, World, ms};
+use crate::error::Error;
+use crate::info::Fabric;
+use crate::link::{Routes, SendEvent};
+use crate::route::{Binding, Candidate, Route, RouteEnd};
+use crate::route_table::{PendingProbe, Preference, RouteConstraints, RouteCost, RouteTable};
+
+const PROBE_TIMEOUT: Duration = ms(1500);
+
+/// Each route joins the NICs of one position, and shares nothing with the others.
+pub struct Network {
+    pub table: RouteTable,
+    pub cables: Vec<Cable>,
+    /// The routes that the device's own NICs give.
+    pub best: Vec<Route>,
+    pub constraints: RouteConstraints,
+    next_maintenance: Instant,
+    /// The evictions and the best cost that the link was last woken for.
+    announced: Option<(u64, RouteCost)>,
+}
+
+pub struct Cable {
+    pub route: Route,
+    pub down_until: Instant,
+    /// The route is not offered while it is down, as when its NIC reports the fault.
+    pub is_withdrawn: bool,
+    /// When its probe will be answered, at the earliest.
+    probe_due: Instant,
+}
+
+impl Network {
+    pub fn new(plan: &Plan, now: Instant) -> Self {
+        let cable = |nic: u8| {
+            let end = |host| RouteEnd {
+                nic: Some(nic),
+                ip: [10, 0, nic, host].into(),
+            };
+            let is_rdma = nic < plan.rdma_nics;
+            let route = Route {
+                fabric: if is_rdma { Fabric::RoCE } else { Fabric::Ip },
+                roce_v1: false,
+                from: end(1),
+                to: end(2),
+            };
+            Cable {
+                route,
+                down_until: now,
+                is_withdrawn: false,
+                probe_due: now,
+            }
+        };
+        let cables: Vec<_> = (0..plan.rdma_nics + plan.tcp_nics).map(cable).collect();
+        let device = (0..plan.rails).collect();
+        let mut network = Self {
+            table: RouteTable::default(),
+            best: (cables.iter().map(|it| it.route).take(plan.rails.into())).collect(),
+            cables,
+            constraints: RouteConstraints {
+                from: device,
+                to: device,
+                takes_rdma: true,
+                takes_tcp: true,
+                shared_memory: Preference::Never,
+            },
+            next_maintenance: now,
+            announced: None,
+        };
+        network.offer_routes(now);
+        network
+    }
+
+    pub fn routes(&mut self) -> Routes<'_> {
+        let (table, infos) = (&mut self.table, None);
+        Routes { table, infos }
+    }
+
+    pub fn cable(&self, route: &Route) -> &Cable {
+        &self.cables[usize::from(route.from.nic.unwrap())]
+    }
+
+    pub fn is_up(&self, route: &Route, now: Instant) -> bool {
+        now >= self.cable(route).down_until
+    }
+
+    /// Control messages get through while any route does.
+    pub fn connects(&self, now: Instant) -> bool {
+        self.cables.iter().any(|cable| now >= cable.down_until)
+    }
+
+    pub fn offer_routes(&mut self, now: Instant) {
+        let offered = self.cables.iter().filter(|cable| !cable.is_withdrawn);
+        let candidates = offered.map(|cable| Candidate {
+            route: cable.route,
+            penalty: 0,
+            nearness: 24,
+            binding: Binding::None,
+            is_intrusive: false,
+        });
+        let absence = |_: &Route| Error::path("its NIC is down");
+        self.table.update(candidates.collect(), absence, now);
+    }
+
+    pub fn start_probe(&mut self, route: Route, due: Instant) {
+        let entry = self.table.entry_mut(&route);
+        if let Some(entry) = entry.filter(|it| it.probe.is_none() && it.is_present()) {
+            entry.probe = Some(PendingProbe { silent_since: None });
+            self.cables[usize::from(route.from.nic.unwrap())].probe_due = due;
+        }
+    }
+}
+
+impl World {
+    /// Does the peer session's part: it finishes probes, and starts those that no link asks for.
+    pub fn maintain_routes(&mut self) {
+        if !self.runs(TX) {
+            return;
+        }
+        let (now, mut has_changed) = (self.now, false);
+        for index in 0..self.network.cables.len() {
+            let cable = &mut self.network.cables[index];
+            if cable.is_withdrawn && now >= cable.down_until {
+                cable.is_withdrawn = false;
+                self.network.offer_routes(now);
+                has_changed = true;
+            }
+            has_changed |= self.poll_probe(index);
+        }
+        let network = &mut self.network;
+        if !has_changed && now < network.next_maintenance {
+            return;
+        }
+        network.next_maintenance = now + ms(100);
+        let due = (network.table).maintenance([&network.constraints], true, |_| true, now);
+        for (_, route) in due.checks.into_iter().filter(|&(time, _)| time <= now) {
+            network.start_probe(route, now + ms(1));
+        }
+        self.announce_routes(has_changed);
+    }
+
+    /// Wakes the link only when the plugin's driver would.
+    pub fn announce_routes(&mut self, has_changed: bool) {
+        let (table, constraints) = (&self.network.table, &self.network.constraints);
+        let evictions = table.entries().iter().map(|it| it.record.evictions).sum();
+        let summary = Some((evictions, table.best_cost(constraints, self.now)));
+        let has_shifted = std::mem::replace(&mut self.network.announced, summary) != summary;
+        if has_shifted || has_changed && self.tx.machine.awaits_probes() {
+            self.tell_sender(SendEvent::RoutesChanged);
+        }
+    }
+
+    /// Returns whether the probe of that route has just finished.
+    fn poll_probe(&mut self, index: usize) -> bool {
+        let (now, receiver) = (self.now, self.processes[RX].life);
+        let cable = &self.network.cables[index];
+        let is_silent = now < cable.down_until || receiver == Life::Vanished;
+        let entry = self.network.table.entry_mut(&cable.route).unwrap();
+        let Some(probe) = entry.probe.as_mut().filter(|_| now >= cable.probe_due) else {
+            return false;
+        };
+        probe.silent_since = is_silent.then(|| probe.silent_since.unwrap_or(now));
+        let outcome = match (probe.silent_since, receiver) {
+            (Some(since), _) if now >= since + PROBE_TIMEOUT => Err("its probe got no answer"),
+            (Some(_), _) | (_, Life::Stopped(_)) => return false,
+            (_, Life::Dead) => Err("its probe was refused"),
+            _ => Ok(()),
+        };
+        entry.probe = None;
+        match outcome {
+            _ if !entry.is_present() => {}
+            Ok(()) => entry.record.succeed(now),
+            Err(cause) => entry.record.fail(Error::path(cause), now),
+        }
+        self.activity += 1;
+        true
+    }
+}

@@ -1,0 +1,312 @@
+//! The two processes: whether each runs, how it leaves, and what its peer session makes of the other.
+
+use std::time::Instant;
+
+use super::Rare;
+use super::plan::{Departure, Plan};
+use super::world::{RX, TX, World, ms};
+use crate::error::Error;
+use crate::linger::{Linger, OwedMessages};
+use crate::link::{Event, Machine, PeerStatus};
+use crate::liveness::{self, Action, Carrier, Liveness, ProbeOutcome};
+use crate::message::{LinkMessage, Message};
+
+pub struct Process {
+    pub life: Life,
+    pub host: Host,
+    pub liveness: Liveness,
+    pub owed: OwedMessages,
+    /// How the process has begun to leave, and when.
+    pub departure: Option<(Departure, Instant)>,
+    linger: Option<Linger>,
+    link_is_ready_to_exit: bool,
+    /// The wait at exit has ended with everything delivered.
+    pub has_exited_in_order: bool,
+    /// The kernel delivers the control messages of the dead process. A reset would lose them.
+    pub kernel_delivers: bool,
+    is_pinging: bool,
+    /// When the connect probe gives up on a host that does not answer.
+    connect_deadline: Option<Instant>,
+    has_seen_hang_up: bool,
+    has_lost_peer: bool,
+    /// The control channel's counts of bytes received and acknowledged, as last reported.
+    reported: (u64, u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Life {
+    Running,
+    Stopped(Instant),
+    /// The process has ended, and its kernel answers for it.
+    Dead,
+    /// The whole host has gone silent.
+    Vanished,
+}
+
+/// What the program that uses the link is doing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Host {
+    Working,
+    /// It is inside a call that returns when the link has closed.
+    Closing,
+    Closed,
+    /// It is inside `exit`, with the link open.
+    Exiting,
+}
+
+impl Process {
+    pub fn new(plan: &Plan, now: Instant) -> Self {
+        let mut liveness = Liveness::new(liveness::Config {
+            probe_timeout: plan.config.path_timeout,
+            peer_timeout: plan.config.peer_timeout,
+        });
+        liveness.handle_event(now, liveness::Event::InfoReceived);
+        liveness.handle_event(now, liveness::Event::HasLinks(true));
+        liveness.handle_event(now, liveness::Event::PathOpened(Carrier::Stream));
+        Self {
+            life: Life::Running,
+            host: Host::Working,
+            liveness,
+            owed: OwedMessages::default(),
+            departure: None,
+            linger: None,
+            link_is_ready_to_exit: false,
+            has_exited_in_order: false,
+            kernel_delivers: false,
+            is_pinging: false,
+            connect_deadline: None,
+            has_seen_hang_up: false,
+            has_lost_peer: false,
+            reported: (0, 0),
+        }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        matches!(self.life, Life::Dead | Life::Vanished)
+    }
+}
+
+impl World {
+    pub fn runs(&self, side: usize) -> bool {
+        self.processes[side].life == Life::Running
+    }
+
+    pub fn works(&self, side: usize) -> bool {
+        self.runs(side) && self.processes[side].host == Host::Working
+    }
+
+    pub fn peer_status(&self, side: usize) -> PeerStatus {
+        let liveness = &self.processes[side].liveness;
+        PeerStatus {
+            is_stopped: liveness.is_stopped(self.now),
+            is_silent: liveness.silent_since().is_some(),
+        }
+    }
+
+    pub fn request_heartbeat(&mut self, side: usize) {
+        let interval = self.plan.config.heartbeat_interval();
+        (self.processes[side].liveness).request_heartbeat(self.now, interval);
+    }
+
+    pub fn send_message(&mut self, side: usize, message: LinkMessage) {
+        // A stall repeats these for as long as it lasts.
+        if !matches!(message, LinkMessage::QueryPsn(_) | LinkMessage::Psns(..)) {
+            self.progress += 1;
+        }
+        let message = self.control.number(side, message);
+        self.post_message(side, &message);
+    }
+
+    fn post_message(&mut self, side: usize, message: &Message) {
+        let (process, channel) = (&mut self.processes[side], &mut self.control.channels[side]);
+        channel.post(message);
+        process.owed.note_posted(message, channel, false);
+        (process.liveness).handle_event(self.now, liveness::Event::MessageSent);
+        self.activity += 1;
+    }
+
+    /// Delivers the control messages that have come, and runs the liveness machine.
+    pub fn run_session(&mut self, side: usize) {
+        if matches!(self.processes[side].life, Life::Stopped(until) if self.now >= until) {
+            self.processes[side].life = Life::Running;
+        }
+        if !self.runs(side) || self.processes[side].has_lost_peer {
+            return;
+        }
+        while let Some(message) = self.control.next_message(side) {
+            self.activity += 1;
+            self.tell_link(side, Event::Message(message));
+        }
+        self.report_to_liveness(side);
+        let (now, liveness) = (self.now, &mut self.processes[side].liveness);
+        if liveness.poll_timeout().is_some_and(|time| time <= now) {
+            liveness.handle_timeout(now);
+        }
+        while let Some(action) = self.processes[side].liveness.poll_action() {
+            self.activity += 1;
+            match action {
+                Action::Ping(carrier) => {
+                    self.processes[side].is_pinging |= carrier == Carrier::Stream;
+                }
+                Action::SendHeartbeat => self.post_message(side, &Message::Heartbeat),
+                Action::ConnectProbe {
+                    connect_timeout, ..
+                } => self.processes[side].connect_deadline = Some(now + connect_timeout),
+                Action::DeclareExited => {
+                    let peer = self.processes[1 - side].life;
+                    assert_eq!(peer, Life::Dead, "a living peer was taken for dead");
+                    self.processes[side].has_lost_peer = true;
+                    self.tell_link(side, Event::PeerLost(Error::peer_gone()));
+                }
+                Action::DeclareLost => panic!("a session with a link was abandoned"),
+            }
+        }
+    }
+
+    fn report_to_liveness(&mut self, side: usize) {
+        use liveness::Event::*;
+        let (now, connects) = (self.now, self.network.connects(self.now));
+        let peer = &self.processes[1 - side];
+        let has_more = peer.kernel_delivers && !self.control.has_delivered(1 - side);
+        let (peer, process) = (peer.life, &mut self.processes[side]);
+        let mut report = |event| process.liveness.handle_event(now, event);
+
+        let channel = &self.control.channels[side];
+        let counts = (channel.received(), channel.acknowledged());
+        let before = std::mem::replace(&mut process.reported, counts);
+        if counts != before {
+            report(PacketReceived);
+        }
+        if counts.1 > before.1 {
+            let all = counts.1 == channel.posted();
+            report(MessagesAcknowledged { all });
+        }
+        let host_answers = connects && peer != Life::Vanished;
+        if host_answers && peer != Life::Dead && std::mem::take(&mut process.is_pinging) {
+            report(PingAnswered(Carrier::Stream));
+        }
+        if host_answers && peer == Life::Dead && !has_more && !process.has_seen_hang_up {
+            process.has_seen_hang_up = true;
+            report(HangUp);
+            report(PathClosed(Carrier::Stream));
+        }
+        let outcome = match (process.connect_deadline, peer) {
+            (None, _) => return,
+            (Some(deadline), _) if !host_answers && now < deadline => return,
+            _ if !host_answers => ProbeOutcome::Silent,
+            (_, Life::Stopped(_)) => return report(ProbeAccepted),
+            (_, Life::Dead) => ProbeOutcome::Refused,
+            _ => ProbeOutcome::Alive,
+        };
+        process.connect_deadline = None;
+        report(ProbeFinished(outcome));
+    }
+
+    /// Starts to leave in that way.
+    pub fn depart(&mut self, side: usize, how: Departure) {
+        self.log(format_args!("side {side} leaves: {how:?}"));
+        self.processes[side].departure = Some((how, self.now));
+        self.progress += 1;
+        match how {
+            Departure::Close | Departure::CloseAndExit | Departure::CloseAndKill => {
+                self.processes[side].host = Host::Closing;
+                self.close_link(side);
+            }
+            Departure::Abort => {
+                self.processes[side].host = Host::Closing;
+                self.tell_link(side, Event::Abort);
+            }
+            Departure::Exit => self.processes[side].host = Host::Exiting,
+            Departure::Kill => self.die(side, Life::Dead),
+            Departure::Vanish => self.die(side, Life::Vanished),
+        }
+    }
+
+    /// Takes a process that is leaving one step further.
+    pub fn go_on_leaving(&mut self, side: usize) {
+        let Some((how, _)) = self.processes[side].departure.filter(|_| self.runs(side)) else {
+            return;
+        };
+        match (self.processes[side].host, how) {
+            (Host::Closing, _) if self.failure(side).is_some() => {
+                self.processes[side].host = Host::Closed;
+                self.take_buffers_back(side);
+                self.progress += 1;
+            }
+            (Host::Closed, Departure::CloseAndKill) => self.die(side, Life::Dead),
+            (Host::Closed, Departure::CloseAndExit) | (Host::Exiting, _) => self.linger(side),
+            _ => {}
+        }
+    }
+
+    fn linger(&mut self, side: usize) {
+        if !self.processes[side].link_is_ready_to_exit {
+            self.processes[side].link_is_ready_to_exit = self.prepare_exit(side);
+        }
+        let (now, connects) = (self.now, self.network.connects(self.now));
+        let (process, channel) = (&mut self.processes[side], &self.control.channels[side]);
+        let owes_messages =
+            (process.owed).holds_up_exit(now, channel, &process.liveness, || connects);
+        let linger =
+            (process.linger).get_or_insert_with(|| Linger::new(now, None, &process.liveness));
+        let is_ready = process.link_is_ready_to_exit && !owes_messages;
+        if is_ready || linger.has_expired(now) {
+            process.has_exited_in_order = is_ready;
+            self.die(side, Life::Dead);
+        } else {
+            self.reached
+                .note(Rare::ExitWaitedForLink, !process.link_is_ready_to_exit);
+            self.reached.note(Rare::ExitWaitedForMessage, owes_messages);
+        }
+    }
+
+    fn prepare_exit(&mut self, side: usize) -> bool {
+        if side == TX {
+            let paths = self.senders_paths();
+            return self.tx.machine.prepare_exit(&paths);
+        }
+        let paths = self.receivers_paths();
+        let is_ready = self.rx.machine.prepare_exit(&paths);
+        self.drive_receiver();
+        is_ready
+    }
+
+    fn die(&mut self, side: usize, life: Life) {
+        self.log(format_args!("side {side} is {life:?}"));
+        self.note_what_a_death_may_lose(side);
+        // An exit does not wait for a stopped peer to read what its kernel has taken.
+        let is_queued = matches!(self.processes[1 - side].life, Life::Stopped(_));
+        let kernel_delivers = life == Life::Dead && (is_queued || self.random.one_in(2));
+        let process = &mut self.processes[side];
+        process.life = life;
+        process.kernel_delivers = kernel_delivers;
+        for path_set in &mut self.path_sets {
+            if life == Life::Vanished {
+                path_set.cut(&mut self.random);
+            }
+            match side {
+                TX => path_set.end_sending(true, &mut self.random),
+                _ => path_set.end_receiving(&mut self.random),
+            }
+        }
+        self.take_buffers_back(side);
+        self.progress += 1;
+    }
+
+    fn take_buffers_back(&mut self, side: usize) {
+        let mut memory = self.memory.borrow_mut();
+        match side {
+            RX => memory.sinks.take_all_back(),
+            _ => memory.sources.take_all_back(),
+        }
+    }
+
+    pub fn stop(&mut self, side: usize, millis: usize) {
+        if self.runs(side) {
+            self.log(format_args!("side {side} stops for {millis} ms"));
+            let until = self.now + ms(millis as u64);
+            self.processes[side].life = Life::Stopped(until);
+            self.faults.last_until(until);
+        }
+    }
+}
