@@ -22,7 +22,7 @@ use crate::sys::epoll::{HUNG_UP, READABLE};
 use crate::sys::limits;
 use crate::transport::cuda_ipc::Imports;
 use crate::transport::stream::{
-    BulkRecv, Control, ExpressRecv, MAX_BULK_STREAMS, Pipe, Reader, Targets,
+    BulkRecv, Control, InlineRecv, MAX_BULK_STREAMS, Pipe, Reader, Targets,
 };
 use crate::transport::verbs::{self, RecvRails};
 use crate::transport::{HostMemory, RecvPath};
@@ -339,7 +339,7 @@ impl Core {
                 Box::new(copier.path(&base.runtime, pipe, targets, imports.clone())?)
             }
             Driver::Workers(reader) => Box::new(BulkRecv::new(pipe, reader, pool)?),
-            Driver::Caller(reader) => Box::new(ExpressRecv::new(pipe, reader)),
+            Driver::Caller(reader) => Box::new(InlineRecv::new(pipe, reader)),
         };
         let has_ended = false;
         streams.paths.push(RecvStream { path, has_ended });

@@ -15,7 +15,7 @@ use crate::protocol::route::Candidate;
 use crate::runtime::{Countdown, Task};
 use crate::telemetry::report::Transport;
 use crate::transport::SendPath;
-use crate::transport::stream::{BulkSend, ExpressSend};
+use crate::transport::stream::{BulkSend, InlineSend};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Thousands of links may lack an optional stream for the whole job, so their pauses grow to this.
@@ -62,7 +62,7 @@ struct NextStream {
 
 /// A stream that has joined, by who drives it.
 enum OpenStream {
-    Inline(ExpressSend),
+    Inline(InlineSend),
     Workers(BulkSend),
 }
 
@@ -164,7 +164,7 @@ impl Core {
             .await?;
         pipe.permit = permit;
         if next.is_mapped {
-            return Ok(OpenStream::Inline(ExpressSend::new(pipe, false)));
+            return Ok(OpenStream::Inline(InlineSend::new(pipe, false)));
         }
         // No send is done until its chunks are acknowledged, so what is left at the end is waste.
         pipe.socket.reset_on_close(true);
@@ -174,7 +174,7 @@ impl Core {
         if is_heavy && self.services.uses_workers(&self.device)? {
             return Ok(OpenStream::Workers(BulkSend::new(pipe, pool)?));
         }
-        Ok(OpenStream::Inline(ExpressSend::new(pipe, is_pulled)))
+        Ok(OpenStream::Inline(InlineSend::new(pipe, is_pulled)))
     }
 
     /// Warns once in the life of the process, since every link meets the same limit.

@@ -25,7 +25,7 @@ use crate::protocol::route::Candidate;
 use crate::sys::limits;
 use crate::telemetry::report::Transport;
 use crate::transport::shm;
-use crate::transport::stream::{self, Control, ExpressSend};
+use crate::transport::stream::{self, Control, InlineSend};
 use crate::transport::verbs::{self, SendRails, UnconnectedRail};
 
 /// Why a path set could not be opened.
@@ -194,7 +194,7 @@ impl Core {
             detail += ", single copy";
         }
         let streams = SendStreams {
-            paths: vec![(0, Box::new(ExpressSend::new(first, false)))],
+            paths: vec![(0, Box::new(InlineSend::new(first, false)))],
             control: Control::of_sender(control),
             rails: rails.to_vec(),
             striping: Striping {

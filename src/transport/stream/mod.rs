@@ -8,8 +8,8 @@
 mod armed_flag;
 mod bulk;
 mod control;
-mod express;
 mod gather;
+mod inline;
 mod pipe;
 mod pool;
 mod quota;
@@ -21,7 +21,7 @@ use std::io;
 
 pub use bulk::{BulkRecv, BulkSend};
 pub use control::Control;
-pub use express::{ExpressRecv, ExpressSend};
+pub use inline::{InlineRecv, InlineSend};
 pub use pipe::Pipe;
 pub use pool::Pool;
 pub use quota::{Permit, Quota};
@@ -35,11 +35,11 @@ use crate::settings::Settings;
 
 pub const MAX_BULK_STREAMS: usize = 64;
 /// Up to this size, a send by the host's thread takes less time than waking a worker.
-const EXPRESS_BYTES: u32 = 32 << 10;
+const INLINE_BYTES: u32 = 32 << 10;
 
 pub fn tcp_striping(settings: &Settings) -> Striping {
     Striping {
-        express_limit: Some(EXPRESS_BYTES),
+        express_limit: Some(INLINE_BYTES),
         min_chunk: settings.socket_min_task,
         max_chunk: settings.socket_min_task.max(1 << 20),
         chunks_per_path: 1,

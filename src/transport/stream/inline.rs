@@ -8,12 +8,12 @@ use crate::error::{Error, Result};
 use crate::protocol::{EAGER_MESSAGES, PATH_CHUNKS, PathId, Sender, Transmit};
 use crate::transport::{AckProgress, Receiver, RecvPath, SendPath};
 
-pub struct ExpressSend {
+pub struct InlineSend {
     pipe: Pipe,
     writer: Writer,
 }
 
-impl ExpressSend {
+impl InlineSend {
     /// With `pulled`, the stream carries only addresses, and the receiver reads the chunks itself.
     pub fn new(pipe: Pipe, pulled: bool) -> Self {
         Self {
@@ -23,7 +23,7 @@ impl ExpressSend {
     }
 }
 
-impl SendPath for ExpressSend {
+impl SendPath for InlineSend {
     unsafe fn post(&mut self, transmit: Transmit) -> Result<()> {
         // A data call may not wait for a GPU.
         assert!(!transmit.source.on_gpu);
@@ -57,19 +57,19 @@ impl SendPath for ExpressSend {
     }
 }
 
-pub struct ExpressRecv {
+pub struct InlineRecv {
     pipe: Pipe,
     reader: Reader,
 }
 
-impl ExpressRecv {
+impl InlineRecv {
     /// `reader` must have been made for `pipe`, without `stages`.
     pub fn new(pipe: Pipe, reader: Reader) -> Self {
         Self { pipe, reader }
     }
 }
 
-impl RecvPath for ExpressRecv {
+impl RecvPath for InlineRecv {
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
         let open = self.reader.read(&self.pipe, |event| match event {
             ReadEvent::Eager {
