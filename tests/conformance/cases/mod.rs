@@ -14,6 +14,7 @@ mod memory;
 mod mid_copy;
 mod misuse;
 mod ordering;
+mod panics;
 mod peer_exit;
 mod rccl;
 mod resources;
@@ -43,6 +44,7 @@ pub fn all() -> Vec<Case> {
         misuse::cases(),
         abort::cases(),
         peer_exit::cases(),
+        panics::cases(),
         life_cycle::cases(),
         resources::cases(),
         disturbances::cases(),

@@ -1,0 +1,110 @@
+//! A panic in the background fails the link that the code served, and nothing hangs.
+
+use std::fs::File;
+
+use nccl_plugin_host::abi;
+use tempfile::TempDir;
+
+use super::misuse::expect_code;
+use crate::case::Case;
+use crate::endpoint::{MIB, Receiver, Sender};
+use crate::rank::{Rank, logged};
+use crate::target::Target;
+use crate::wait::until;
+
+pub fn cases() -> Vec<Case> {
+    let has_workers = |target| matches!(target, Target::TcpWorkers | Target::ShmWorkers);
+    let one_of_each = |target| matches!(target, Target::Tcp | Target::VerbsMock);
+    let cases = [
+        Case::pair(in_a_receivers_worker).only_on(has_workers),
+        Case::pair(in_a_senders_worker).only_on(|target| target == Target::TcpWorkers),
+        Case::pair(in_the_gpu_copier).only_on(Target::on_mock_gpu),
+        Case::pair(in_a_receivers_inspection).only_on(one_of_each),
+        Case::pair(in_a_senders_inspection).only_on(one_of_each),
+        Case::alone(in_the_task_that_connects).only_on(one_of_each),
+    ];
+    // A release build has no fail points.
+    let cases = cases.into_iter().filter(|_| cfg!(debug_assertions));
+    cases.collect()
+}
+
+/// The directory that `fail_point` in the library watches.
+struct FailPoints(TempDir);
+
+impl FailPoints {
+    /// Must be called before the plugin is loaded.
+    fn new() -> Self {
+        let directory = TempDir::new().unwrap();
+        // SAFETY: the rank has no other thread yet.
+        unsafe { std::env::set_var("BRAID_TEST_PANICS", directory.path()) };
+        Self(directory)
+    }
+
+    fn panic_once_while(&self, doing: &str) {
+        File::create(self.0.path().join(doing)).unwrap();
+    }
+}
+
+fn in_a_receivers_worker(rank: &Rank) {
+    panic_in_traffic(rank, rank.receives, "serving a stream");
+}
+
+fn in_a_senders_worker(rank: &Rank) {
+    panic_in_traffic(rank, !rank.receives, "serving a stream");
+}
+
+fn in_the_gpu_copier(rank: &Rank) {
+    panic_in_traffic(rank, rank.receives, "copying GPU memory");
+}
+
+fn in_a_receivers_inspection(rank: &Rank) {
+    panic_in_traffic(rank, rank.receives, "inspecting a link");
+}
+
+fn in_a_senders_inspection(rank: &Rank) {
+    panic_in_traffic(rank, !rank.receives, "inspecting a link");
+}
+
+fn in_the_task_that_connects(rank: &Rank) {
+    let fail_points = FailPoints::new();
+    fail_points.panic_once_while("connecting");
+    assert!(rank.net().connect_to_self(0, 0).is_err());
+    expect_report("connecting");
+    super::life_cycle::use_once(rank.net(), 1);
+}
+
+/// Both ends get an error and can close. The second round shows that the thread has lived on.
+fn panic_in_traffic(rank: &Rank, panics_here: bool, doing: &str) {
+    let fail_points = FailPoints::new();
+    for _ in 0..2 {
+        let run = |carry_one: &dyn Fn() -> nccl_plugin_host::Result<()>| {
+            (0..4).for_each(|_| carry_one().unwrap());
+            rank.meet();
+            if panics_here {
+                fail_points.panic_once_while(doing);
+            }
+            let outcome = until("an error", || Some(carry_one()).filter(Result::is_err));
+            if panics_here {
+                expect_code(outcome, abi::SYSTEM_ERROR);
+                expect_report(doing);
+            }
+        };
+        rank.link(MIB, |it| run(&|| send(it)), |it| run(&|| receive(it)));
+    }
+    rank.carry(MIB);
+}
+
+fn send(Sender { comm, region, .. }: &Sender) -> nccl_plugin_host::Result<()> {
+    let mut request = until("isend", || comm.isend(region.all()).transpose())?;
+    until("a send", || comm.test(&mut request).transpose()).map(drop)
+}
+
+fn receive(Receiver { comm, region, .. }: &Receiver) -> nccl_plugin_host::Result<()> {
+    let mut request = until("irecv", || comm.irecv(&[region.all()]).transpose())?;
+    until("a receive", || comm.test(&mut request).transpose()).map(drop)
+}
+
+fn expect_report(doing: &str) {
+    let words = format!("an internal error stopped Braid while it was {doing}");
+    until(&words, || logged(&words).pop());
+}
