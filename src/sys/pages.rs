@@ -4,7 +4,8 @@
 
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::atomic::AtomicU64;
+
+use crate::sync::AtomicU64;
 
 pub struct Pages {
     address: usize,

@@ -3,10 +3,11 @@
 //! It cannot overflow: entry n + [`SLOTS`] is granted only after the buffer of entry n is filled.
 
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use super::registered::{Registered, seal};
 use crate::protocol::{Grant, MAX_GROUP, RAILS, SLOTS, Target};
+use crate::sync::AtomicU64;
 
 /// One cache line.
 pub const ENTRY_BYTES: usize = 64;
@@ -18,8 +19,8 @@ const FIELDS: usize = 3 + RAILS / 2;
 const GROUP: u64 = MAX_GROUP as u64;
 const _: () = assert!(FIELDS < ENTRY_WORDS);
 
-pub struct GrantRing {
-    pub pages: Registered,
+pub struct GrantRing<P = Registered> {
+    pub pages: P,
     /// In those pages, nearer at hand for the data calls.
     entries: NonNull<[[AtomicU64; ENTRY_WORDS]; SLOTS]>,
     /// Entries stored, or taken.
@@ -29,7 +30,7 @@ pub struct GrantRing {
 }
 
 // SAFETY: the pointer stands for a shared borrow of atomics.
-unsafe impl Send for GrantRing {}
+unsafe impl<P: Send> Send for GrantRing<P> {}
 
 impl GrantRing {
     pub fn new(pages: Registered) -> Self {
@@ -41,7 +42,9 @@ impl GrantRing {
             last: 0,
         }
     }
+}
 
+impl<P> GrantRing<P> {
     #[inline(always)]
     pub fn store(&mut self, grant: Grant) {
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
@@ -105,4 +108,56 @@ impl GrantRing {
 #[inline(always)]
 fn seal_of(fields: [u64; FIELDS]) -> u64 {
     seal(fields.into_iter().rev())
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::sync::model;
+
+    #[test]
+    fn a_grant_is_taken_whole_and_once() {
+        // An adapter releases nothing, so the checksum does all the work.
+        model::check(&[overwrite_an_entry], &["load(Ordering::Acquire)"]);
+    }
+
+    fn grant(number: u32) -> Grant {
+        let mut keys = [0; RAILS];
+        keys[0] = number;
+        Grant {
+            slot: number.into(),
+            tag: number as i32,
+            capacity: number,
+            eager_seen: u64::MAX,
+            followers: number as u8,
+            target: Target {
+                address: number.into(),
+                keys,
+                staged: false,
+            },
+        }
+    }
+
+    /// Both ends share the pages, so the receiver's relaxed stores stand for an adapter's writes.
+    fn overwrite_an_entry() {
+        let pages = Arc::new(std::array::from_fn(|_| Default::default()));
+        let ring = || GrantRing {
+            pages: pages.clone(),
+            entries: NonNull::from(&*pages),
+            count: 0,
+            last: 0,
+        };
+        let (mut receiver, mut sender) = (ring(), ring());
+        receiver.store(grant(1));
+        assert_eq!(sender.take(1), Some(grant(1)));
+        receiver.count = SLOTS as u64;
+        sender.count = SLOTS as u64;
+        let writing = model::spawn(move || receiver.store(grant(2)));
+        let early = sender.take(1);
+        writing.join().unwrap();
+        let taken = Vec::from_iter(early.into_iter().chain(sender.take(1)));
+        assert_eq!(taken, [grant(2)]);
+    }
 }

@@ -1,10 +1,9 @@
 //! Memory of our own that an adapter reads or writes.
 
-use std::sync::atomic::AtomicU64;
-
 use crate::device::Port;
 use crate::error::{Error, Result};
 use crate::protocol::message::Window;
+use crate::sync::AtomicU64;
 use crate::sys::memlock;
 use crate::sys::pages::Pages;
 use crate::sys::verbs::bindings::ibv_sge;
