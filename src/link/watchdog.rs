@@ -22,7 +22,7 @@ const TICKS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(2)..=Duration::from_millis(50);
 /// The watchdog ticks for this long after the last work, so that steady traffic need not wake it.
 const LINGER: Duration = Duration::from_millis(500);
-/// Faulting trimmed pages in again costs a link about a millisecond, which is nothing after this pause.
+/// Faulting trimmed pages in again takes about a millisecond, which is little after this pause.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 /// The sweeps since its last inspection at which a link is trimmed. Several are needed: the
 /// receiver gives credit, the sender then reads it, and only then is the receiver's ring empty.

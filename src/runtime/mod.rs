@@ -1,6 +1,6 @@
 //! The events thread of a process, which runs set-up and watches every peer, as async tasks.
 //!
-//! The reactor is Braid's own, and not a ready-made runtime's, so that a forked child can close every
+//! Braid has a reactor of its own, so that a forked child can close every
 //! descriptor and the last `finalize` can join every thread.
 
 mod doorbell;

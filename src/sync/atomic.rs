@@ -107,7 +107,7 @@ impl<T: Bits> Atomic<T> {
         T::of(self.word().load(in_force(order)))
     }
 
-    /// This is a swap, because loom would let a store fall between the two halves of another thread's swap.
+    /// This is a swap, because loom lets a store fall between the halves of another thread's swap.
     #[track_caller]
     pub fn store(&self, value: T, order: Ordering) {
         let order = match in_force(order) {

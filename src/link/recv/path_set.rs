@@ -9,7 +9,7 @@ use crate::protocol::PathId;
 use crate::protocol::frame::Frame;
 use crate::protocol::migration::RecvWatermark;
 use crate::runtime::{Handle, Watch};
-use crate::transport::stream::{Control, Targets};
+use crate::transport::stream::{Control, Flush, Targets};
 use crate::transport::{AckProgress, Fence, FenceJob, Receiver, RecvPath, graver};
 
 /// A reply over TCP takes the caller a fifth of this. So while the sender has work, replies are
@@ -133,7 +133,7 @@ impl RecvStreams {
             control.push(Frame::RecvWatermark(seen));
         }
         // An error stays with the socket, and shows once the path set is in use.
-        let _ = control.flush();
+        let _ = control.flush(Flush::Now);
     }
 
     fn reply(&mut self, receiver: &mut Receiver) -> Result<()> {
@@ -153,7 +153,7 @@ impl RecvStreams {
         if self.paths.len() > 1 && control.has_unsent() && self.is_tcp {
             self.replied_at = Some(Instant::now());
         }
-        control.flush()
+        control.flush(Flush::Now)
     }
 
     /// Puts the acknowledgements that batching holds back where an exit cannot lose them.
@@ -164,7 +164,7 @@ impl RecvStreams {
         while let Some(frame) = receiver.next_reply() {
             control.push(frame);
         }
-        control.queue_in_kernel()
+        control.flush(Flush::Deferred)
     }
 
     /// Of the control stream.

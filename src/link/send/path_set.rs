@@ -7,7 +7,7 @@ use crate::protocol::route::Candidate;
 use crate::protocol::{RAILS, RequestId, Sender, Striping};
 use crate::telemetry::report::Transport;
 use crate::telemetry::trace::{Step, Track};
-use crate::transport::stream::Control;
+use crate::transport::stream::{Control, Flush};
 use crate::transport::{AckProgress, Fence, FenceJob, SendPath, graver};
 
 /// The index of path 0 in [`PathSet::ack_progress`]. Before it come a stream that is joining, and
@@ -58,7 +58,7 @@ impl PathSet {
             return Ok(());
         };
         streams.control.push(request);
-        streams.control.flush()
+        streams.control.flush(Flush::Now)
     }
 
     /// Polls every path, even after an error of one.

@@ -201,8 +201,8 @@ fn copy(batch: &[Transfer], held: &Held) {
         reader.is_some_and(|reader| !reader.pipe.is_revoked())
     };
     for group in batch.chunk_by(|a, b| Arc::ptr_eq(a.mapping.stager(), b.mapping.stager())) {
-        // SAFETY: the held streams' write guards cover the destinations, and each transfer suits the
-        // stager of its mapping.
+        // SAFETY: the held streams' write guards cover the destinations, and each transfer suits
+        // the stager of its mapping.
         let outcome = unsafe { group[0].mapping.stager().copy_across(group, &is_permitted) };
         for transfer in group
             .iter()

@@ -26,7 +26,7 @@ pub struct Import {
 struct OnDrop(Box<dyn Fn() + Send + Sync>);
 
 impl Import {
-    /// `on_release` is called once the link has let go of the mapping, and none of its copies reads it.
+    /// `on_release` is called once neither the link nor any of its copies uses the mapping.
     pub fn new(mapping: Arc<Mapping>, on_release: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self {
             mapping,

@@ -83,9 +83,10 @@ impl ChunkReader {
             };
             // SAFETY: the write guard keeps the buffer's request in flight.
             let stager = unsafe { Region::of(&guard.place) }.and_then(Region::stager);
-            match stager.is_some_and(|stager| transfer.can_copy_directly(stager)) {
-                true => batch.transfers.push(transfer),
-                false => self.relay(&transfer, &guard.place)?,
+            if stager.is_some_and(|stager| transfer.can_copy_directly(stager)) {
+                batch.transfers.push(transfer);
+            } else {
+                self.relay(&transfer, &guard.place)?;
             }
             self.guards.push(guard);
         }

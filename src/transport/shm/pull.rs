@@ -37,7 +37,7 @@ impl RevocationWord {
 
 impl Drop for RevocationWord {
     fn drop(&mut self) {
-        // SAFETY: the box owns the word. A plain store to memory about to be freed might be left out.
+        // SAFETY: the box owns the word. A plain store just before a free might be left out.
         unsafe { self.0.as_ptr().write_volatile(0) };
         std::sync::atomic::fence(Ordering::SeqCst);
     }

@@ -1,4 +1,4 @@
-//! Streams that the workers read and write. The host's thread only exchanges queue entries with them.
+//! Streams that the workers read and write. The host's thread only uses their queues.
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::os::fd::AsRawFd;

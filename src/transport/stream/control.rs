@@ -22,6 +22,13 @@ pub struct Control {
     has_ended: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flush {
+    Now,
+    /// For TCP only. The kernel keeps the frames until the next flush or the process's exit.
+    Deferred,
+}
+
 impl Control {
     /// A sender has one grant request out at a time, and none is worth a lingering socket.
     pub fn of_sender(pipe: Pipe) -> Self {
@@ -55,24 +62,16 @@ impl Control {
     }
 
     /// The protocol bounds what can be unread to less than a socket holds, so one call sends all.
-    pub fn flush(&mut self) -> Result<()> {
-        let had_queued = std::mem::take(&mut self.has_queued);
+    pub fn flush(&mut self, when: Flush) -> Result<()> {
         if !self.outbox.is_empty() {
-            let sent = self.pipe.send(&self.outbox).map_err(broken)?;
-            self.outbox.drain(..sent);
-        } else if had_queued {
+            let taken = match when {
+                Flush::Now => self.pipe.send(&self.outbox),
+                Flush::Deferred => self.pipe.socket.queue(&self.outbox),
+            };
+            self.outbox.drain(..taken.map_err(broken)?);
+            self.has_queued = when == Flush::Deferred;
+        } else if when == Flush::Now && std::mem::take(&mut self.has_queued) {
             self.pipe.socket.push().map_err(broken)?;
-        }
-        Ok(())
-    }
-
-    /// On TCP, hands the frames to the kernel, which sends them at the next [`Control::flush`] or
-    /// when the process exits.
-    pub fn queue_in_kernel(&mut self) -> Result<()> {
-        if !self.outbox.is_empty() {
-            let queued = self.pipe.socket.queue(&self.outbox).map_err(broken)?;
-            self.outbox.drain(..queued);
-            self.has_queued = true;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ pub struct Gather {
 }
 
 impl Gather {
-    /// Such a chunk fits a reader's buffer whole, and its bytes may copy_to_gpu in any order.
+    /// Whether the chunk can be batched: it fits a reader's buffer, and the GPU does not poll it.
     pub fn takes(guard: &WriteGuard) -> bool {
         let WriteGuard { place, chunk, .. } = guard;
         place.on_gpu && !place.polled && (1..=EAGER_LIMIT).contains(&(chunk.len as usize))

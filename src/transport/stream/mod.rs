@@ -20,7 +20,7 @@ mod writer;
 use std::io;
 
 pub use bulk::{BulkRecv, BulkSend};
-pub use control::Control;
+pub use control::{Control, Flush};
 pub use inline::{InlineRecv, InlineSend};
 pub use pipe::Pipe;
 pub use pool::Pool;

@@ -117,7 +117,7 @@ impl Reader {
                     part(guard.place.address + *done as u64, left),
                     part(self.buffer.as_mut_ptr() as u64, FRAME_BYTES),
                 ];
-                // SAFETY: the write guard covers the first part, and the second is the empty buffer.
+                // SAFETY: the write guard covers the first part, and the second is `buffer`.
                 let received = unsafe { pipe.receive_parts(&parts) }?;
                 if let Received::Bytes(count) = received {
                     *done += count.min(left);
@@ -225,7 +225,7 @@ impl Reader {
         self.expects_chunk = true;
         let guard = self.targets.begin_write(chunk)?;
         if guard.place.on_gpu && !self.stages {
-            return Err(Error::violation("GPU data on the express stream"));
+            return Err(Error::violation("GPU data on the inline stream"));
         }
         // A path reports its chunks in order.
         if !(Gather::takes(&guard) && self.gather.has_room(&guard)) {
@@ -269,7 +269,7 @@ impl Reader {
         if Gather::takes(&guard) {
             return self.gather.add(guard, |to| read(from, to)).map(|()| None);
         }
-        // A GPU may be looking, so only bytes that are known to be good may copy_to_gpu, and in order.
+        // A GPU may be polling, so bytes are copied in only once known to be valid, and in order.
         for offset in (0..len).step_by(PULLED_BYTES) {
             let bytes = &mut self.pulled[..PULLED_BYTES.min(len - offset)];
             read(from.wrapping_add(offset as u64), bytes)?;

@@ -44,7 +44,8 @@ impl Default for Targets {
 
 impl Targets {
     /// # Safety
-    /// The buffer may be written, and its region lives, until it is sealed or every reader is dropped.
+    /// The buffer may be written, and its region lives, until [`Targets::seal`] or until every
+    /// reader is dropped.
     pub unsafe fn expose(&self, slot: u64, buffer: &Buffer) {
         let target = self.target(slot);
         target.address.store(buffer.address, Relaxed);
