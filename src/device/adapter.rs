@@ -1,11 +1,14 @@
 //! An open RDMA adapter: what it can register, and its health.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
 
 use once_cell::sync::Lazy;
+use parking_lot::Mutex;
 
 use super::skipped::CHECK_THE_CABLE;
 use crate::error::Scope;
+use crate::runtime::Handle;
 use crate::sys::verbs::{Context, DeviceList, Event, FatalEvent};
 use crate::sys::{gpu, sysfs};
 
@@ -21,6 +24,26 @@ pub struct Adapter {
     pub registers_dma_bufs: bool,
     pub registers_peer_memory: bool,
     pub pages_on_demand: bool,
+    /// The ports whose last event said that they went down.
+    down_ports: Mutex<BTreeSet<i32>>,
+    // This is dropped after `context`, so that it holds the adapter's last reference.
+    closer: OnceLock<Closer>,
+}
+
+/// Closes a context on the adapter's own threads. Closing waits for the firmware, and the events
+/// thread may be the one that drops the adapter.
+struct Closer {
+    runtime: Handle,
+    context: Option<Arc<Context>>,
+}
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        if let Some(context) = self.context.take() {
+            let name = context.name().to_owned();
+            self.runtime.drop_on(&name, context);
+        }
+    }
 }
 
 impl Adapter {
@@ -32,7 +55,28 @@ impl Adapter {
             pages_on_demand: context.pages_on_demand(),
             fatal_event: FatalEvent::new(),
             context: Arc::new(context),
+            down_ports: Mutex::default(),
+            closer: OnceLock::new(),
         }
+    }
+
+    /// From now on, dropping the adapter or calling [`Adapter::drop_later`] does not block.
+    pub(super) fn attach(&self, runtime: &Handle) {
+        self.closer.get_or_init(|| Closer {
+            runtime: runtime.clone(),
+            context: Some(self.context.clone()),
+        });
+    }
+
+    /// Drops a resource of this adapter on the adapter's own threads.
+    pub fn drop_later(&self, resource: impl Send + 'static) {
+        if let Some(closer) = self.closer.get() {
+            closer.runtime.drop_on(self.name(), resource);
+        }
+    }
+
+    pub(super) fn is_reported_down(&self, port: u8) -> bool {
+        self.down_ports.lock().contains(&port.into())
     }
 
     pub fn name(&self) -> &str {
@@ -59,7 +103,10 @@ impl Adapter {
     pub fn read_events(&self) -> bool {
         let mut ports_changed = false;
         while let Some(event) = self.context.next_event() {
-            ports_changed |= matches!(event, Event::PortDown(_) | Event::PortChanged(..));
+            ports_changed |= matches!(
+                event,
+                Event::PortDown(_) | Event::PortActive(_) | Event::PortChanged(..)
+            );
             self.note(event);
         }
         ports_changed
@@ -76,7 +123,12 @@ impl Adapter {
             }
             Event::QueueFailed(what) => log::warn!("on {name} {what}"),
             Event::PortDown(port) => {
-                log::warn!("{name}:{port} went down; {CHECK_THE_CABLE}")
+                self.down_ports.lock().insert(port);
+                log::warn!("{name}:{port} went down; {CHECK_THE_CABLE}");
+            }
+            Event::PortActive(port) => {
+                self.down_ports.lock().remove(&port);
+                log::info!("{name}:{port} is active");
             }
             Event::PortChanged(port, what) => log::info!("{name}:{port} {what}"),
             Event::Other(kind) => log::info!("{name} reports asynchronous event {kind}"),

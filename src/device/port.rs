@@ -50,11 +50,15 @@ impl Port {
         format!("{}:{}", self.adapter.name(), self.number)
     }
 
+    pub(super) fn down_error(&self) -> Error {
+        Error::path(format!("{} is down", self.label()))
+    }
+
     /// The GIDs that the settings allow, the best first; or why there is none.
     pub fn addresses(&self, settings: &Settings) -> Result<Vec<Address>> {
         let port = self.query()?;
         if port.state != IBV_PORT_ACTIVE {
-            return Err(Error::path(format!("{} is down", self.label())));
+            return Err(self.down_error());
         }
         let address = |entry: &GidEntry| Address {
             roce_v1: self.is_roce_v1(entry),

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::pin::Pinning;
 use super::{Access, Cache};
@@ -24,14 +24,23 @@ pub struct Region {
     pub(super) stager: Option<Result<Arc<Stager>>>,
     /// By the adapter's slot: local for sending, remote for receiving.
     keys: [AtomicU32; MAX_PORTS],
-    /// `None` once the host has deregistered it.
-    pins: Mutex<Option<Pins>>,
+    /// `None` once the host has deregistered the region. Registrations share this lock, so that
+    /// one that hangs on an adapter holds up none on another adapter.
+    pins: RwLock<Option<Pins>>,
 }
 
 struct Pins {
-    held: Vec<(Arc<Adapter>, Arc<MemoryRegion>)>,
+    /// No verbs call is made under this lock.
+    held: Mutex<Vec<Pin>>,
     /// The host closes its own descriptor at once, and a standby adapter needs one later.
     dma_buf: Option<(CloseOnFork<OwnedFd>, u64)>,
+}
+
+/// The region's registration with one adapter.
+struct Pin {
+    // This is dropped first, since the cache knows it by the adapter's address.
+    _mr: Arc<MemoryRegion>,
+    adapter: Arc<Adapter>,
 }
 
 impl Region {
@@ -41,13 +50,13 @@ impl Region {
         stager: Option<Result<Arc<Stager>>>,
         dma_buf: Option<(CloseOnFork<OwnedFd>, u64)>,
     ) -> Self {
-        let held = Vec::new();
+        let held = Mutex::default();
         Self {
             pinning,
             owner,
             stager,
             keys: Default::default(),
-            pins: Mutex::new(Some(Pins { held, dma_buf })),
+            pins: RwLock::new(Some(Pins { held, dma_buf })),
         }
     }
 
@@ -76,7 +85,9 @@ impl Region {
 
     /// Once this returns, no adapter has it on our account.
     pub fn deregister(&self) {
-        self.pins.lock().take();
+        let pins = self.pins.write().take();
+        // Deregistering calls the firmware, so the lock is released first.
+        drop(pins);
     }
 
     pub fn range(&self) -> &Range<u64> {
@@ -91,8 +102,9 @@ impl Region {
         source: Option<Source>,
         cache: &Cache,
     ) -> Result<()> {
-        let mut pins = self.pins.lock();
-        let Some(Pins { held, dma_buf }) = pins.as_mut().filter(|_| !self.range().is_empty())
+        // A plain read would queue behind a `deregister` that waits for a hung registration.
+        let pins = self.pins.read_recursive();
+        let Some(Pins { held, dma_buf }) = pins.as_ref().filter(|_| !self.range().is_empty())
         else {
             return Ok(());
         };
@@ -102,7 +114,8 @@ impl Region {
         });
         let offered = source.filter(|source| matches!(source, Source::DmaBuf { .. }));
         for adapter in adapters {
-            if held.iter().any(|(other, _)| Arc::ptr_eq(other, adapter)) {
+            let is_this = |pin: &Pin| Arc::ptr_eq(&pin.adapter, adapter);
+            if held.lock().iter().any(is_this) {
                 continue;
             }
             let kept = kept.filter(|_| adapter.registers_dma_bufs);
@@ -116,19 +129,32 @@ impl Region {
                 Access::Send => pinned.local_key,
                 Access::Receive => pinned.remote_key,
             };
-            self.keys[adapter.slot].store(key, Ordering::Release);
-            held.push((adapter.clone(), pinned));
+            let mut held = held.lock();
+            // Another thread may have won a race, and a peer may have that thread's key already.
+            if !held.iter().any(is_this) {
+                self.keys[adapter.slot].store(key, Ordering::Release);
+                held.push(Pin {
+                    _mr: pinned,
+                    adapter: adapter.clone(),
+                });
+            }
         }
         Ok(())
     }
 
-    /// Lets go of failed adapters that are not among these.
+    /// Releases the registrations with failed adapters that are not `in_use`. It does not wait for
+    /// those adapters, whose firmware may hang.
     pub(super) fn unpin_failed(&self, in_use: &[Arc<Adapter>]) {
-        if let Some(pins) = &mut *self.pins.lock() {
-            pins.held.retain(|(adapter, _)| {
-                let is_it = |other| Arc::ptr_eq(other, adapter);
-                adapter.fatal_event.get().is_none() || in_use.iter().any(is_it)
-            });
+        let Some(pins) = &*self.pins.read_recursive() else {
+            return;
+        };
+        let is_useless = |pin: &mut Pin| {
+            pin.adapter.fatal_event.get().is_some()
+                && !in_use.iter().any(|other| Arc::ptr_eq(other, &pin.adapter))
+        };
+        let useless: Vec<_> = pins.held.lock().extract_if(.., is_useless).collect();
+        for pin in useless {
+            pin.adapter.clone().drop_later(pin);
         }
     }
 }

@@ -48,8 +48,7 @@ type Adapters = Vec<Arc<Adapter>>;
 pub struct Registrar {
     id: u64,
     terms: RegistrarConfig,
-    /// Held while pinning, so that a new region and a new adapter cannot miss each other.
-    pinning: Mutex<()>,
+    /// The events thread takes this lock, so nothing that calls a driver runs under it.
     book: Mutex<Book>,
 }
 
@@ -58,6 +57,8 @@ struct Book {
     regions: Vec<Weak<Region>>,
     current: Option<RegistrationTargets>,
     proposed: Option<RegistrationTargets>,
+    /// Grows whenever `current` or `proposed` changes.
+    generation: u64,
     /// Why a region that came after the proposal is out of its reach.
     spoilt: Option<Error>,
     has_had_gpu_memory: bool,
@@ -71,7 +72,6 @@ impl Registrar {
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             terms,
-            pinning: Mutex::default(),
             book: Mutex::default(),
         }
     }
@@ -89,21 +89,23 @@ impl Registrar {
         let keep = || unsafe { spec.keep_dma_buf(self.terms.exports) };
         let dma_buf = self.terms.may_use_rdma.then(keep).flatten();
         let region = Arc::new(Region::new(pinning, self.id, stager, dma_buf));
-        let _pinning = self.pinning.lock();
-        let (current, proposed) = self.book.lock().admit(&region)?;
-        region.pin(&current, Some(spec.source), &self.terms.cache)?;
-        if let Err(error) = region.pin(&proposed, Some(spec.source), &self.terms.cache) {
-            // The proposal may have been committed meanwhile.
-            let mut book = self.book.lock();
-            if adapters_of(&book.current)
-                .iter()
-                .any(|it| !current.iter().any(|old| Arc::ptr_eq(old, it)))
-            {
-                return Err(error);
+        let (source, cache) = (Some(spec.source), &self.terms.cache);
+        // The region is listed only once it is pinned for the targets of that moment, so it cannot
+        // miss a migration, and no migration waits for it.
+        let mut book = self.book.lock();
+        loop {
+            let generation = book.generation;
+            let [current, proposed] = [&book.current, &book.proposed].map(adapters_of);
+            drop(book);
+            region.pin(&current, source, cache)?;
+            let for_proposal = region.pin(&proposed, source, cache);
+            book = self.book.lock();
+            if book.generation == generation {
+                let admitted = book.admit(&region, for_proposal);
+                drop(book);
+                return admitted.map(|()| region);
             }
-            book.spoilt = Some(error);
         }
-        Ok(region)
     }
 
     /// From now on new regions are made ready for these paths too. For adapters,
@@ -119,37 +121,40 @@ impl Registrar {
             book.regions()
                 .try_for_each(|region| can_be_staged(&region))?;
         }
-        (book.proposed, book.spoilt) = (Some(reach), None);
+        book.proposed = Some(reach);
+        book.spoilt = None;
+        book.generation += 1;
         Ok(())
     }
 
     /// Pins the regions that are older than the proposal. Blocks.
     pub fn register_existing(&self) -> Result<()> {
-        let _pinning = self.pinning.lock();
-        let (regions, adapters): (Vec<_>, _) = {
-            let book = self.book.lock();
-            (
-                book.regions().collect(),
-                [&book.current, &book.proposed].map(adapters_of).concat(),
-            )
-        };
-        regions.iter().try_for_each(|region| {
-            region.unpin_failed(&adapters);
-            region.pin(&adapters, None, &self.terms.cache)
-        })
+        let book = self.book.lock();
+        let regions: Vec<_> = book.regions().collect();
+        let proposed = adapters_of(&book.proposed);
+        let in_use = [adapters_of(&book.current), proposed.clone()].concat();
+        drop(book);
+        for region in regions {
+            region.unpin_failed(&in_use);
+            region.pin(&proposed, None, &self.terms.cache)?;
+        }
+        Ok(())
     }
 
     /// After an error, the new paths must carry nothing.
     pub fn commit(&self) -> Result<()> {
         let mut book = self.book.lock();
         book.current = book.proposed.take();
+        book.generation += 1;
         book.spoilt
             .take()
             .map_or(Ok(()), |error| Err(error.scoped(Scope::Path)))
     }
 
     pub fn withdraw(&self) {
-        self.book.lock().proposed = None;
+        let mut book = self.book.lock();
+        book.proposed = None;
+        book.generation += 1;
     }
 
     pub fn has_had_gpu_memory(&self) -> bool {
@@ -229,12 +234,15 @@ impl Registrar {
 }
 
 impl Book {
-    /// Returns the adapters to pin it for: the current ones, and the proposed.
-    fn admit(&mut self, region: &Arc<Region>) -> Result<(Adapters, Adapters)> {
+    /// Lists a new region. `for_proposal` is the outcome of pinning it for the proposed adapters.
+    fn admit(&mut self, region: &Arc<Region>, for_proposal: Result<()>) -> Result<()> {
         match (can_be_staged(region), &self.current, &self.proposed) {
             (Err(error), Some(RegistrationTargets::Streams), _) => return Err(error),
             (Err(error), _, Some(RegistrationTargets::Streams)) => self.spoilt = Some(error),
             _ => {}
+        }
+        if let Err(error) = for_proposal {
+            self.spoilt = Some(error);
         }
         if self.regions.len() == self.regions.capacity() {
             self.regions.retain(|region| region.strong_count() > 0);
@@ -247,7 +255,7 @@ impl Book {
         {
             self.stagers.push(stager.clone());
         }
-        Ok((adapters_of(&self.current), adapters_of(&self.proposed)))
+        Ok(())
     }
 
     fn regions(&self) -> impl Iterator<Item = Arc<Region>> {

@@ -158,9 +158,10 @@ impl Fabric {
 }
 
 /// Faults of the calls that an adapter's firmware answers: `create_qp`, `modify_qp`, `query_qp`,
-/// `destroy_qp`, `reg_mr` and `dereg_mr`, those for probes included. Other calls and other devices
-/// go on meanwhile. Each call that meets a fault first records a `firmware_fault` with its `call`
-/// and `device`. A new fault replaces the last one for that device and verb.
+/// `destroy_qp`, `reg_mr`, `dereg_mr`, `query_port` and `close_device`, those for probes included.
+/// Other calls and other devices go on meanwhile. Each call that meets a fault first records a
+/// `firmware_fault` with its `call` and `device`. A new fault replaces the last one for that device
+/// and verb.
 impl Fabric {
     /// The calls fail with the errno `code`, and change nothing.
     pub fn fail_calls(&self, device: &str, verb: &str, code: i32) {

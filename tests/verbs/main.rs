@@ -24,6 +24,7 @@ mod gpu_failover;
 mod gpu_flush;
 mod gpu_memory;
 mod groups;
+mod hung_adapters;
 mod late_ports;
 mod layout;
 mod misuse;
@@ -59,6 +60,7 @@ fn main() {
         ("gpu_flush", gpu_flush::cases(), true),
         ("gpu_memory", gpu_memory::cases(), true),
         ("groups", groups::cases(), false),
+        ("hung_adapters", hung_adapters::cases(), false),
         ("late_ports", late_ports::cases(), false),
         ("layout", layout::cases(), false),
         ("misuse", misuse::cases(), false),

@@ -1,7 +1,12 @@
 //! Follows the RDMA adapters: their ports' events, their removal and return, and new ones.
 
+use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use futures_channel::mpsc;
+use futures_lite::{StreamExt, future};
 
 use super::{Network, Numbered};
 use crate::device::{Adapter, Interface, MAX_PORTS, Port, rdma};
@@ -19,6 +24,8 @@ const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
 const SCAN_INTERVAL: Duration = Duration::from_secs(2);
 /// A container may list the host's adapters for ever and never get to open them.
 const MAX_OPEN_PAUSE: Duration = Duration::from_secs(60);
+/// If a query of an adapter's ports takes longer than this, their events are believed without it.
+const QUERY_LIMIT: Duration = Duration::from_millis(100);
 
 pub(super) struct PortState {
     name: String,
@@ -45,8 +52,11 @@ impl PortState {
     }
 
     pub fn port(&self) -> Result<Arc<Port>> {
-        let removed = || Error::path(format!("{} failed or was removed", self.name));
-        self.port.clone().ok_or_else(removed)
+        self.port.clone().ok_or_else(|| self.removed_error())
+    }
+
+    fn removed_error(&self) -> Error {
+        Error::path(format!("{} failed or was removed", self.name))
     }
 
     /// A RoCE port resolves its neighbours through the interface in `running` that has its address.
@@ -152,18 +162,37 @@ impl Network {
     }
 
     fn adopt(self: &Arc<Self>, adapter: Arc<Adapter>, ports: Vec<PortState>, runtime: &Handle) {
+        adapter.attach(runtime);
         self.state.lock().ports.extend(ports);
+        self.update_ports(adapter.slot, |_| ());
         let task = self.clone().follow_adapter(adapter, runtime.clone());
         (runtime.spawn_guarded("watching an adapter", task, log_panic)).detach();
     }
 
+    /// Handles the adapter's events, and opens the adapter again whenever it has failed.
     async fn follow_adapter(self: Arc<Self>, mut adapter: Arc<Adapter>, runtime: Handle) {
+        let (mut port_events, mut changes) = mpsc::channel(0);
         loop {
-            if let Err(error) = self.follow_events(&adapter, &runtime).await {
+            // Events are read while a query hangs, since one may say that the adapter has failed.
+            let events = self.read_events(&adapter, &mut port_events, &runtime);
+            let queries = async {
+                loop {
+                    if self.has_lost_a_port(adapter.slot) {
+                        runtime.within(RECOVERY_INTERVAL, changes.next()).await;
+                    } else {
+                        changes.next().await;
+                    }
+                    self.query_ports(&adapter, &runtime).await;
+                }
+            };
+            if let Err(error) = future::or(events, queries).await {
                 return log::warn!("{error}");
             }
             let (reopen, name) = (adapter.reopener(), adapter.name().to_owned());
-            self.replace_adapter(adapter.slot, None);
+            self.update_ports(adapter.slot, |state| {
+                state.port = None;
+                state.addresses = Err(state.removed_error());
+            });
             drop(adapter);
             adapter = loop {
                 runtime.sleep(RECOVERY_INTERVAL).await;
@@ -171,38 +200,72 @@ impl Network {
                     break Arc::new(adapter);
                 }
             };
-            log::info!("{} is back", adapter.name());
-            self.replace_adapter(adapter.slot, Some(&adapter));
+            log::info!("{name} is back");
+            adapter.attach(&runtime);
+            self.update_ports(adapter.slot, |state| {
+                let port = Port::new(adapter.clone(), state.number, state.fabric);
+                state.port = Some(Arc::new(port));
+            });
+            let _ = port_events.try_send(());
         }
     }
 
-    /// Returns once the adapter has failed.
-    async fn follow_events(&self, adapter: &Adapter, runtime: &Handle) -> Result<()> {
+    /// Signals `port_events` whenever a port has changed, and returns once the adapter has failed.
+    async fn read_events(
+        &self,
+        adapter: &Adapter,
+        port_events: &mut mpsc::Sender<()>,
+        runtime: &Handle,
+    ) -> Result<()> {
+        let action = format!("watch the events of {}", adapter.name());
         let watched = runtime.watch(adapter.context.event_descriptor(), READABLE);
-        let (_watch, mut edges) = watched.map_err(|cause| {
-            Error::os(
-                format_args!("watch the events of {}", adapter.name()),
-                cause,
-            )
-        })?;
-        let mut ports_changed = true;
+        let (_watch, mut edges) = watched.map_err(|cause| Error::os(action, cause))?;
         loop {
-            ports_changed |= adapter.read_events();
+            if adapter.read_events() {
+                // A full channel holds a signal already.
+                let _ = port_events.try_send(());
+            }
             if adapter.fatal_event.get().is_some() && self.settings.ib_fatal_events {
                 return Ok(());
             }
-            if std::mem::take(&mut ports_changed) {
-                self.read_ports(adapter.slot);
-            }
-            if self.has_lost_a_port(adapter.slot) {
-                ports_changed = runtime
-                    .within(RECOVERY_INTERVAL, edges.next())
-                    .await
-                    .is_none();
-            } else {
-                edges.next().await;
-            }
+            edges.next().await;
         }
+    }
+
+    /// Reads the state and the GIDs of the adapter's ports. The firmware answers those queries, so
+    /// they run on the adapter's own threads and outside the lock.
+    async fn query_ports(&self, adapter: &Adapter, runtime: &Handle) {
+        let ports: Vec<_> = (self.state.lock().ports.iter())
+            .filter(|state| state.adapter_slot == adapter.slot)
+            .filter_map(|state| state.port.clone())
+            .collect();
+        let settings = self.settings.clone();
+        let mut query = pin!(runtime.offload_on(adapter.name(), move || {
+            let answer = |port: Arc<Port>| (port.number, port.addresses(&settings));
+            BTreeMap::from_iter(ports.into_iter().map(answer))
+        }));
+        let mut answers = loop {
+            if let Some(answers) = runtime.within(QUERY_LIMIT, &mut query).await {
+                break answers.unwrap_or_default();
+            }
+            let is_outdated = |state: &PortState| {
+                state.adapter_slot == adapter.slot
+                    && state.addresses.is_ok()
+                    && adapter.is_reported_down(state.number)
+            };
+            if self.state.lock().ports.iter().any(is_outdated) {
+                self.update_ports(adapter.slot, |state| {
+                    if is_outdated(state) {
+                        state.addresses = state.port().and_then(|port| Err(port.down_error()));
+                    }
+                });
+            }
+        };
+        self.update_ports(adapter.slot, |state| {
+            if let Some(addresses) = answers.remove(&state.number) {
+                state.addresses = addresses;
+            }
+        });
     }
 
     /// A port that has never been up does not count, since most such have no cable.
@@ -215,24 +278,16 @@ impl Network {
         })
     }
 
-    fn replace_adapter(&self, slot: usize, adapter: Option<&Arc<Adapter>>) {
-        let mut state = self.state.lock();
-        for state in state.ports.iter_mut().filter(|it| it.adapter_slot == slot) {
-            let port = adapter.map(|it| Port::new(it.clone(), state.number, state.fabric));
-            state.port = port.map(Arc::new);
-        }
-        drop(state);
-        self.read_ports(slot);
-    }
-
-    fn read_ports(&self, slot: usize) {
+    /// Applies `change` to each port of an adapter, and numbers the ports that have got their first
+    /// address. `change` runs under the lock, so it must not call the adapter.
+    fn update_ports(&self, slot: usize, mut change: impl FnMut(&mut PortState)) {
         let mut guard = self.state.lock();
         let (state, mut added) = (&mut *guard, Vec::new());
         for (index, port) in state.ports.iter_mut().enumerate() {
             if port.adapter_slot != slot {
                 continue;
             }
-            port.addresses = port.port().and_then(|it| it.addresses(&self.settings));
+            change(port);
             let is_port = |nic: &&Numbered| matches!(nic, Numbered::Port(_));
             if port.addresses.is_ok()
                 && !state.numbered.contains(&Numbered::Port(index))

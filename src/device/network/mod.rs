@@ -35,6 +35,8 @@ pub struct Network {
     pub chosen: Vec<Interface>,
     selection: Selection,
     state: Mutex<State>,
+    /// Held while the interfaces are listed, so that an older list cannot replace a newer one.
+    listing_lock: async_lock::Mutex<()>,
     /// A NIC, or an address of one, may have changed.
     pub changed: Event,
     /// The kernel's routes or rules may have changed.
@@ -90,6 +92,7 @@ impl Network {
         };
         Ok(Self {
             state: Mutex::new(state),
+            listing_lock: async_lock::Mutex::default(),
             chosen,
             selection,
             changed: Event::new(),
@@ -161,11 +164,16 @@ impl Network {
         let events = InterfaceEvents::subscribe(topic)?;
         // In this order the watch is dropped before its socket.
         let mut watched = (runtime.watch(events.as_raw_fd(), READABLE)?, events);
+        // An interface may have changed before the subscription.
+        let mut is_stale = topic == Topic::Interfaces;
+        if is_stale && let Ok(running) = interface::running() {
+            self.store_interfaces(running);
+            is_stale = false;
+        }
         let (network, timers) = (self.clone(), runtime.clone());
         let follow = async move {
             let ((_, edges), events) = &mut watched;
-            // Something may have changed before the subscription.
-            if topic == Topic::Interfaces {
+            if is_stale {
                 network.read_interfaces(&timers).await;
             }
             while edges.next().await {
@@ -191,14 +199,20 @@ impl Network {
         Ok(())
     }
 
-    async fn read_interfaces(&self, timers: &Handle) {
-        // A failure, such as a lack of descriptors, says nothing about the interfaces.
-        let running = loop {
-            match interface::running() {
-                Ok(running) => break running,
-                Err(_) => timers.sleep(RETRY_PAUSE).await,
+    /// Listing the interfaces takes the kernel's RTNL lock, which the driver of a hung NIC may hold,
+    /// so the list is read on another thread.
+    async fn read_interfaces(&self, runtime: &Handle) {
+        let _listing = self.listing_lock.lock().await;
+        loop {
+            if let Ok(Ok(running)) = runtime.offload(interface::running).await {
+                return self.store_interfaces(running);
             }
-        };
+            // A failure, such as a lack of descriptors, says nothing about the interfaces.
+            runtime.sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    fn store_interfaces(&self, running: Vec<Interface>) {
         // Each container that starts brings an interface with only a link-local address.
         let takes_link_local = self.chosen.iter().all(|it| is_link_local(it.address()));
         let mut state = self.state.lock();

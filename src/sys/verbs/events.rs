@@ -15,6 +15,7 @@ pub enum Event {
     /// The queue pair's own fatal_event has been set.
     QueueFailed(&'static str),
     PortDown(i32),
+    PortActive(i32),
     PortChanged(i32, &'static str),
     Other(u32),
 }
@@ -62,7 +63,7 @@ impl Context {
                     Scope::PathIfGone,
                 ),
                 IBV_EVENT_PORT_ERR => Event::PortDown(element.port_num),
-                IBV_EVENT_PORT_ACTIVE => Event::PortChanged(element.port_num, "is active"),
+                IBV_EVENT_PORT_ACTIVE => Event::PortActive(element.port_num),
                 IBV_EVENT_GID_CHANGE => Event::PortChanged(element.port_num, "has a new GID table"),
                 IBV_EVENT_LID_CHANGE => Event::PortChanged(element.port_num, "has a new LID"),
                 IBV_EVENT_PKEY_CHANGE => {

@@ -73,6 +73,7 @@ static int query_port(struct ibv_context *ibv, uint8_t number, struct ibv_port_a
                       size_t size) {
   // Older headers end the struct just before active_speed_ex.
   enum { SPEED_EX = offsetof(struct ibv_port_attr, port_cap_flags2) + 4 };
+  if (call_firmware(ibv, "query_port")) return errno;
   LOCKED;
   struct port *port = queried_port(ibv, number, "query_port");
   if (!port) return errno;
@@ -184,6 +185,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
 }
 
 int ibv_close_device(struct ibv_context *ibv) {
+  if (call_firmware(ibv, "close_device")) return -1;
   LOCKED;
   struct context *context = context_of(ibv);
   if (!usable(&context->object, "close_device")) return -1;

@@ -1,0 +1,119 @@
+//! One adapter's firmware hangs in a call, and links still fail over to the other adapters.
+
+use std::thread;
+
+use nccl_plugin_host::Buffer;
+
+use crate::flow::{Flow, MIB};
+use crate::mock::Device;
+use crate::rig::{NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, eventually, infiniband, roce, warned};
+use crate::route::{self, HOME};
+use crate::{Case, cases};
+
+const SPARE: &str = "mlx5_2";
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        a_port_that_cannot_be_queried_is_left_on_its_event,
+        failover_does_not_wait_for_a_removed_adapter_to_close,
+        failover_does_not_wait_for_the_hosts_registration,
+        failover_does_not_wait_to_deregister_from_a_failed_adapter,
+    ]
+}
+
+/// Makes the calls of `verb` hang until the guard is dropped, so that a failing case can end.
+struct Hang<'a>(&'a Rig, &'a str, &'a str);
+
+impl<'a> Hang<'a> {
+    fn start(rig: &'a Rig, device: &'a str, verb: &'a str) -> Self {
+        rig.fabric.hang_calls(device, verb);
+        Self(rig, device, verb)
+    }
+
+    fn await_call(&self) {
+        eventually("a hung call", || {
+            !self.0.fabric.calls("firmware_fault").is_empty()
+        });
+    }
+}
+
+impl Drop for Hang<'_> {
+    fn drop(&mut self) {
+        self.0.fabric.repair_calls(self.1, self.2);
+    }
+}
+
+fn with_a_spare() -> Rig {
+    let mut host = infiniband();
+    host.devices.push(Device::infiniband(SPARE, 3));
+    Rig::start(&host, &[]).with_detours()
+}
+
+fn a_port_that_cannot_be_queried_is_left_on_its_event() {
+    let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT]).with_detours();
+    let link = rig.link();
+    let mut flow = Flow::of_host_memory(&link);
+    flow.stall_in_mid_message(&rig, 5 * MIB);
+    let hang = Hang::start(&rig, SENDER, "query_port");
+    rig.fabric.take_down(SENDER);
+    hang.await_call();
+    flow.carry_over(&route::without(SENDER));
+    eventually("the cause", || warned(&["failover", SENDER, "is down"]));
+    drop(hang);
+    rig.fabric.mend(SENDER);
+    rig.fabric.bring_up(SENDER);
+    flow.carry_over(HOME);
+}
+
+fn failover_does_not_wait_for_a_removed_adapter_to_close() {
+    let rig = with_a_spare();
+    let link = rig.link_between(0, 1);
+    let mut flow = Flow::of_host_memory(&link);
+    let hang = Hang::start(&rig, SPARE, "close_device");
+    rig.fabric.remove(SPARE);
+    hang.await_call();
+    rig.fabric.take_down(SENDER);
+    flow.carry_over(&route::without(SENDER));
+}
+
+fn failover_does_not_wait_for_the_hosts_registration() {
+    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let link = rig.link();
+    let mut flow = Flow::of_host_memory(&link);
+    route::await_standby(&rig);
+    let (source, target) = (Buffer::new(MIB), Buffer::new(MIB));
+    let from = thread::scope(|scope| {
+        let hang = Hang::start(&rig, SENDER, "reg_mr");
+        let registering = scope.spawn(|| link.sender().register(&source).unwrap());
+        hang.await_call();
+        rig.fabric.take_down(SENDER);
+        flow.carry_over(&route::without(SENDER));
+        drop(hang);
+        registering.join().unwrap()
+    });
+    // The registration began before the failover, and must be valid on the new adapter.
+    let to = link.receiver().register(&target).unwrap();
+    source.fill_pattern(0..MIB, 1);
+    assert_eq!(link.carry(from.all(), to.all()).unwrap(), MIB);
+    assert_eq!(target.pattern_mismatch(0..MIB, 1), None);
+    link.sender().dereg_mr(from).unwrap();
+    link.receiver().dereg_mr(to).unwrap();
+}
+
+/// A link releases its registrations with a failed adapter in the migration after it has left it.
+fn failover_does_not_wait_to_deregister_from_a_failed_adapter() {
+    let rig = with_a_spare();
+    let link = rig.link_between(0, 1);
+    let mut flow = Flow::of_host_memory(&link);
+    rig.fabric.remove(RECEIVER);
+    route::await_failovers(1);
+    eventually("the old queue pairs to be released", || {
+        let mut live = rig.fabric.live("reg_mr", "dereg_mr");
+        live.retain(|mr| mr.text("device") == RECEIVER);
+        live.iter().all(|mr| mr.number("length") >= MIB as u64)
+    });
+    let hang = Hang::start(&rig, RECEIVER, "dereg_mr");
+    rig.fabric.take_down(SENDER);
+    flow.carry_over(&format!("{SPARE}>{SPARE}"));
+    hang.await_call();
+}
