@@ -28,6 +28,7 @@ pub use doorbell::{Doorbell, DoorbellListener};
 use event_listener::Event;
 use futures_channel::{mpsc, oneshot};
 use futures_lite::{FutureExt, StreamExt};
+pub use offload::SHUTDOWN_LIMIT;
 use panic::fail_point;
 pub use panic::{catch_panic, catch_panic_async, log_panic};
 use parking_lot::Mutex;

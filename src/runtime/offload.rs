@@ -30,7 +30,7 @@ const SPINNING_TIME: Duration = Duration::from_millis(500);
 /// A thread that was not needed for this long exits.
 const IDLE_TIME: Duration = Duration::from_secs(2);
 /// Shutdown abandons the calls that are left once none has ended for this long.
-const SHUTDOWN_LIMIT: Duration = Duration::from_secs(5);
+pub const SHUTDOWN_LIMIT: Duration = Duration::from_secs(5);
 /// The queue of the calls that belong to no device.
 const NO_DEVICE: &str = "";
 const DOING: &str = "making a blocking call";

@@ -6,12 +6,15 @@ use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
 
 use crate::error::{Error, Result};
+use crate::runtime::{Countdown, SHUTDOWN_LIMIT};
 use crate::sys::epoll::{DOORBELL, Epoll, ONCE};
+
+const EXIT_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// A stream is reported once each time that it is armed, so one thread at a time serves it.
 pub struct Poller<S: ?Sized> {
@@ -20,7 +23,7 @@ pub struct Poller<S: ?Sized> {
     next_token: AtomicU64,
 }
 
-/// Dropping this value stops the poller and joins its threads.
+/// Dropping this value stops the poller and joins its threads, except any that hangs.
 pub struct PollerThreads<S: ?Sized> {
     pub poller: Arc<Poller<S>>,
     pub threads: Vec<JoinHandle<()>>,
@@ -73,8 +76,16 @@ impl<S: ?Sized> Poller<S> {
 impl<S: ?Sized> Drop for PollerThreads<S> {
     fn drop(&mut self) {
         self.poller.epoll.ring();
+        let mut patience = Countdown::new(SHUTDOWN_LIMIT);
         for thread in self.threads.drain(..) {
-            let _ = thread.join();
+            while !thread.is_finished() && !patience.has_expired(Instant::now()) {
+                std::thread::sleep(EXIT_POLL_INTERVAL);
+            }
+            if thread.is_finished() {
+                let _ = thread.join();
+            } else {
+                log::warn!("a call into the GPU driver hangs, so its thread is left behind");
+            }
         }
     }
 }
