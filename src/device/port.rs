@@ -1,7 +1,6 @@
 //! An RDMA port, and its addresses.
 
 use std::net::Ipv6Addr;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
@@ -19,8 +18,6 @@ pub struct Port {
     pub fabric: Fabric,
     /// The usable GIDs at the last look, which saves reading the whole table for each connection.
     gids: Mutex<Vec<GidEntry>>,
-    /// The last link to leave the port could not read GPU memory back through it.
-    pub has_missed_flush: AtomicBool,
 }
 
 /// How a port is reached just now.
@@ -42,7 +39,6 @@ impl Port {
             number,
             fabric,
             gids: Mutex::default(),
-            has_missed_flush: AtomicBool::new(false),
         }
     }
 

@@ -1,14 +1,17 @@
 //! Failovers at which an adapter cannot flush what it wrote to a GPU, and no driver does it either.
 
-use nccl_plugin_host::Result;
+use std::ffi::CStr;
+use std::time::Duration;
+
+use nccl_plugin_host::{Buffer, Result};
 
 use crate::flow::{Flow, Kind, MIB, SIZES};
 use crate::gpu_failover::reads;
 use crate::gpu_memory::amd;
 use crate::mock::{Device, Gpu, Memory};
 use crate::rig::{
-    Link, RECEIVER, Rig, SENDER, Settings, VERBS_ALONE, WRITE_WITH_IMMEDIATE, finish, traced,
-    warned, with_dmabuf, with_each,
+    Link, RECEIVER, Rig, SENDER, Settings, VERBS_ALONE, WRITE_WITH_IMMEDIATE, eventually, finish,
+    traced, until, warned, with_dmabuf, with_each,
 };
 use crate::route;
 use crate::{Case, case, cases};
@@ -36,6 +39,7 @@ pub fn cases() -> Vec<Case> {
     let mut all = cases![
         a_driver_that_cannot_flush_does_not_count,
         a_confirmed_part_cannot_be_flushed,
+        a_hung_driver_flush_holds_up_only_gpu_receives,
         a_dead_lane_matters_only_if_it_carried_the_data,
     ];
     for (name, check) in checks {
@@ -96,6 +100,39 @@ fn a_driver_that_cannot_flush_does_not_count() {
     let gpu = Gpu::cuda();
     gpu.set_remote_writes(false, false);
     with_cuda_flow(&gpu, &[], a_pending_flush_fails);
+}
+
+fn a_hung_driver_flush_holds_up_only_gpu_receives() {
+    const FLUSH: &CStr = c"cuFlushGPUDirectRDMAWrites";
+    let gpu = Gpu::cuda();
+    let rig = Rig::start(&with_dmabuf(), &[]).with_detours();
+    let link = rig.link();
+    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    flow.carry(&[MIB]);
+    gpu.delay(FLUSH, Duration::MAX);
+    rig.fabric.take_down(RECEIVER);
+    eventually("the driver's flush", || gpu.delayed_calls() == 1);
+    route::await_failovers(1);
+    link.exercise();
+    // Set-up needs the background thread.
+    rig.link().exercise();
+
+    let (receiver, target) = (link.receiver(), flow.target.region().slice(0..MIB));
+    let source = Buffer::new(MIB);
+    let from = link.sender().register(&source).unwrap();
+    let mut receive = until("irecv", || receiver.irecv(&[target])).unwrap();
+    let mut send = until("isend", || link.sender().isend(from.all())).unwrap();
+    finish(link.sender(), &mut send).unwrap();
+    let mut flush = receiver.iflush(&[target]).unwrap().expect("a request");
+    for _ in 0..100 {
+        assert!(receiver.test(&mut receive).unwrap().is_none());
+        assert!(receiver.test(&mut flush).unwrap().is_none());
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    gpu.delay(FLUSH, Duration::ZERO);
+    assert_eq!(finish(receiver, &mut receive).unwrap(), [MIB]);
+    finish(receiver, &mut flush).unwrap();
+    link.sender().dereg_mr(from).unwrap();
 }
 
 fn a_flush_after_the_failover_fails(rig: &Rig, link: &Link, flow: &mut Flow) {

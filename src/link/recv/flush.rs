@@ -1,17 +1,15 @@
 //! Makes what adapters wrote visible to the GPU: when the host asks, and unasked where the data came
-//! through a NIC that the host does not know of.
+//! through a standby NIC, which the host does not know of.
 //!
-//! A migration flushes all that the old paths wrote, which finishes every flush of an earlier epoch.
-//! Where it cannot, the receives and flushes that depended on it fail.
+//! A migration flushes all that the old rails wrote, which finishes every flush of an earlier epoch.
+//! Receives into GPU memory and the host's flushes wait for that, and fail if it cannot be done.
 
 mod migration;
-mod rail;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use self::migration::Unflushed;
-use self::rail::Rail;
+use self::migration::{OldRails, Unflushed};
 use super::{Core, RecvLink, State};
 use crate::device::Port;
 use crate::error::{Error, Result, Scope};
@@ -22,20 +20,25 @@ use crate::protocol::{Buffer, MAX_RECEIVES, RequestId};
 use crate::transport::Receiver;
 use crate::transport::verbs::{FLUSHES, Flusher};
 
-/// One flusher for each rail of a path set. They outlive it if the sender leaves.
+/// How long a driver may take over a call that normally takes a millisecond.
+const DRIVER_TIME: Duration = Duration::from_secs(10);
+
+/// One flusher for each rail of a path set. They outlive the path set if the sender leaves.
 #[derive(Default)]
 pub struct Flushers {
     epoch: Epoch,
     /// Empty where nothing needs a flush.
     ports: Vec<Arc<Port>>,
-    /// Made once the link has GPU memory.
-    rails: Vec<Rail>,
+    /// They are made once the link has GPU memory.
+    rails: Vec<Flusher>,
     /// Some rail is not one of the device's own.
     has_standby: bool,
     /// For each receive, the flush that holds it back.
     gates: Vec<Option<FlushId>>,
     /// A buffer that might be flushed was released.
     is_stopped: bool,
+    /// The rails of earlier epochs whose last flush is under way.
+    old: Vec<OldRails>,
     /// What earlier migrations could not flush.
     unflushed: Option<Unflushed>,
 }
@@ -62,15 +65,19 @@ struct HostFlush {
 impl Flushers {
     /// Whether each receive must pass [`State::is_visible`] before it is done.
     pub fn holds_back(&self) -> bool {
-        self.has_standby || self.unflushed.as_ref().is_some_and(Unflushed::is_pending)
+        self.has_standby
+            || !self.old.is_empty()
+            || self.unflushed.as_ref().is_some_and(Unflushed::is_pending)
     }
 
+    /// Destroys the queue pairs, so that no flush reads the host's memory any more. It blocks.
     pub fn stop(&mut self) {
         self.rails.clear();
+        self.old.iter_mut().for_each(OldRails::stop);
         self.is_stopped = true;
     }
 
-    /// Starts the flush if there is no flush_id yet, and returns whether it has finished.
+    /// Starts the flush if it has no id yet, and returns whether it has finished.
     fn advance(
         &mut self,
         buffer: &Buffer,
@@ -79,6 +86,9 @@ impl Flushers {
     ) -> Result<bool> {
         if self.is_stopped {
             return Err(Error::deregistered_in_flight());
+        }
+        if !self.old.is_empty() {
+            return Ok(false);
         }
         if self.ports.is_empty() || flush_id.is_some_and(|flush_id| flush_id.epoch != self.epoch) {
             return Ok(true);
@@ -176,9 +186,12 @@ impl Core {
             ports.clear();
         }
         if !ports.is_empty() && self.registrar.has_had_gpu_memory() {
-            let core = self.clone();
-            base.runtime.offload_and_forget(move || {
-                if let Err(error) = core.make_flushers() {
+            let (maker, core) = (self.clone(), self.clone());
+            let (adapter, action) = (ports[0].adapter.name(), "create a queue pair for flushes");
+            let make = move || maker.make_flushers();
+            let made = (base.runtime).offload_within(adapter, DRIVER_TIME, action, make);
+            self.spawn_flush_task(async move {
+                if let Err(error) = made.await.flatten() {
                     core.with(|state| {
                         if state.epoch == epoch {
                             state.on_error(error.scoped(Scope::Path));
@@ -194,31 +207,32 @@ impl Core {
             ports,
             has_standby,
             gates: vec![None; if has_standby { MAX_RECEIVES } else { 0 }],
+            old: std::mem::take(&mut state.role.flushers.old),
             unflushed: state.role.flushers.unflushed.take(),
             ..Flushers::default()
         };
     }
 
-    /// Blocks.
-    pub(super) fn make_flushers(&self) -> Result<()> {
+    fn spawn_flush_task(self: &Arc<Self>, task: impl Future<Output = ()> + Send + 'static) {
+        let (core, runtime) = (self.clone(), &self.services.base.runtime);
+        let fail = move |error| _ = core.with(|state| state.fail(error));
+        (runtime.spawn_guarded("flushing GPU memory", task, fail)).detach();
+    }
+
+    /// Makes the flushers that the current rails lack. It blocks.
+    fn make_flushers(&self) -> Result<()> {
         let lacking = |state: &mut State| {
-            let Flushers {
-                epoch,
-                ports,
-                rails,
-                ..
-            } = &state.role.flushers;
-            (rails.len() < ports.len() && !state.role.flushers.is_stopped)
-                .then(|| (*epoch, ports.clone()))
+            let flushers = &state.role.flushers;
+            let is_lacking = flushers.rails.len() < flushers.ports.len() && !flushers.is_stopped;
+            is_lacking.then(|| (flushers.epoch, flushers.ports.clone()))
         };
         while let Some((epoch, ports)) = self.with(lacking).flatten() {
-            let rails = ports
-                .iter()
-                .map(|port| Flusher::new(port, &self.services.base.settings).map(Rail::new));
-            let rails = rails.collect::<Result<_>>()?;
+            let make = |port| Flusher::new(port, &self.services.base.settings);
+            // Flushers that come too late are dropped outside the lock.
+            let mut rails = ports.iter().map(make).collect::<Result<Vec<_>>>()?;
             self.with(|state| {
                 if lacking(state).is_some_and(|(current, _)| current == epoch) {
-                    state.role.flushers.rails = rails;
+                    std::mem::swap(&mut state.role.flushers.rails, &mut rails);
                 }
             });
         }
@@ -232,6 +246,9 @@ impl State {
     pub(super) fn is_visible(&mut self, id: RequestId) -> Result<bool> {
         if !self.role.flushers.holds_back() {
             return Ok(true);
+        }
+        if !self.role.flushers.old.is_empty() && self.role.receiver.completed_on_gpu(id).is_some() {
+            return Ok(false);
         }
         if let Some(unflushed) = &self.role.flushers.unflushed {
             let checked = unflushed.check_receive(id);
@@ -263,19 +280,19 @@ impl State {
 
     /// While the link lives, a flush that a path's fault holds up waits for the migration.
     fn flush(&mut self, buffer: &Buffer, flush_id: &mut Option<FlushId>) -> Result<bool> {
-        let is_held_up =
-            self.broken.is_some() && self.life.is_good() && !self.role.flushers.ports.is_empty();
-        match (!is_held_up).then(|| {
-            self.role
-                .flushers
-                .advance(buffer, flush_id, &self.role.receiver)
-        }) {
-            Some(Ok(true)) => return Ok(true),
-            Some(Err(error)) if !self.life.is_good() || error.scope() == Scope::Link => {
-                return Err(error);
+        let flushers = &mut self.role.flushers;
+        let is_held_up = self.broken.is_some() && self.life.is_good() && !flushers.ports.is_empty();
+        if !is_held_up {
+            match flushers.advance(buffer, flush_id, &self.role.receiver) {
+                Ok(true) => return Ok(true),
+                // The last flush of the old rails has a deadline of its own.
+                Ok(false) if !flushers.old.is_empty() => return Ok(false),
+                Ok(false) => {}
+                Err(error) if !self.life.is_good() || error.scope() == Scope::Link => {
+                    return Err(error);
+                }
+                Err(error) => self.on_error(error),
             }
-            Some(Err(error)) => self.on_error(error),
-            Some(Ok(false)) | None => {}
         }
         // A flush that is under way outlives a sender that has left, but not an outage.
         if let Some(error) = self

@@ -14,25 +14,25 @@ use crate::protocol::message::{LinkMessage, Message};
 use crate::sys::staging::{Export, Stager};
 use crate::transport::cuda_ipc::{Import, Imports};
 
-/// Each may hold a descriptor.
+/// Each parked offer may hold a descriptor.
 const MAX_PARKED: usize = 64;
 
 #[derive(Default)]
 pub struct IpcImports {
     pub imports: Arc<Imports>,
-    /// That of the link's first GPU memory. A process that has none is given no CUDA context.
+    /// The stager of the link's first GPU memory, so that a process with none gets no CUDA context.
     stager: Option<Arc<Stager>>,
     /// Offers that wait for the stager, and `None` for those that are being mapped.
     pending: HashMap<ExportId, Option<Export>>,
 }
 
 impl Core {
-    /// Blocks.
+    /// Maps the offers that have waited for the link's first GPU memory. It blocks.
     pub(super) fn prepare_mappings(&self, region: &Region) {
         let Some(stager) = region.stager().filter(|_| self.params.may_use_cuda_ipc) else {
             return;
         };
-        // Its error comes again with each mapping, and so reaches the sender's log.
+        // The error comes again with each mapping, and so reaches the sender's log.
         let _ = stager.prepare_copies();
         let parked = self.with(|state| {
             state.role.ipc.stager.get_or_insert_with(|| stager.clone());
@@ -61,8 +61,8 @@ impl Core {
             _ if !self.params.may_use_cuda_ipc => Error::violation("an offer of GPU memory"),
             Some(stager) => {
                 ipc.pending.insert(id, None);
-                let core = self.clone();
-                return self.in_the_background(move || core.map(&stager, id, &export));
+                let (core, runtime) = (self.clone(), &self.services.base.runtime);
+                return runtime.offload_and_forget(move || core.map(&stager, id, &export));
             }
             None if ipc.pending.len() < MAX_PARKED => {
                 ipc.pending.insert(id, Some(export));
@@ -82,7 +82,10 @@ impl Core {
             self.send_message(unmapped(id));
         }
         if let Some(mapping) = state.role.ipc.imports.remove(id) {
-            self.in_the_background(move || drop(mapping));
+            self.services
+                .base
+                .runtime
+                .offload_and_forget(move || drop(mapping));
         }
     }
 
@@ -95,11 +98,14 @@ impl Core {
         }
         let mappings = state.role.ipc.imports.drain();
         if !mappings.is_empty() {
-            self.in_the_background(move || drop(mappings));
+            self.services
+                .base
+                .runtime
+                .offload_and_forget(move || drop(mappings));
         }
     }
 
-    /// Blocks.
+    /// Maps an export and answers the sender. It blocks, and the sender sets the deadline.
     fn map(&self, stager: &Arc<Stager>, id: ExportId, export: &Export) {
         let (session, link) = (self.session.clone(), self.id);
         let on_release = move || session.send(&Message::Link(link, unmapped(id)));
@@ -119,10 +125,6 @@ impl Core {
                 self.send_message(LinkMessage::Mapped(id, Err((&cause).into())));
             }
         }
-    }
-
-    fn in_the_background(&self, call: impl FnOnce() + Send + 'static) {
-        self.services.base.runtime.offload_and_forget(call);
     }
 }
 

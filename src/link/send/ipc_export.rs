@@ -1,4 +1,4 @@
-//! Offers the link's GPU memory to a receiver on this machine, and knows what that has mapped.
+//! Offers the link's GPU memory to a receiver on this machine, and knows what the receiver has mapped.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
@@ -27,9 +27,9 @@ const OFFER_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub struct IpcExports {
     by_region: HashMap<usize, ExportId>,
-    exports: HashMap<ExportId, IpcExport>,
+    by_id: HashMap<ExportId, IpcExport>,
     last_id: ExportId,
-    /// They wait until the link is on a path set that can use them.
+    /// These exports wait until the link is on a path set that can use them.
     unoffered: BTreeMap<ExportId, (Result<Export>, Option<Arc<OpenHandle>>)>,
     retracted: Vec<ExportId>,
     /// Since when a send has waited for a mapping.
@@ -54,7 +54,7 @@ enum IpcOp {
     Retract(ExportId),
 }
 
-/// An offer that fails, or is cancelled with its link, gets no word from the receiver.
+/// An offer that fails, or is cancelled with its link, gets no answer from the receiver.
 struct UnfinishedOffer<'a>(&'a Core, ExportId);
 
 impl Drop for UnfinishedOffer<'_> {
@@ -68,7 +68,7 @@ impl SendLink {
     pub fn open_handle(&self, region: &Region) -> Option<Weak<OpenHandle>> {
         let handle = |state: &mut State| {
             let id = state.role.exports.by_region.get(&region.id())?;
-            Some(state.role.exports.exports.get(id)?.handle.clone())
+            Some(state.role.exports.by_id.get(id)?.handle.clone())
         };
         self.core.with(handle)?.filter(|it| it.strong_count() > 0)
     }
@@ -79,16 +79,20 @@ impl SendLink {
         let Some(stager) = region.stager().filter(|_| core.params.may_use_cuda_ipc) else {
             return;
         };
-        let (export, local) = match core.params.is_one_process {
-            false => (stager.export(region.range()), None),
-            true => match process::random()
-                .and_then(|token| stager.export_locally(region.range(), token))
-            {
+        let (export, local) = if core.params.is_one_process {
+            let export = |token| stager.export_locally(region.range(), token);
+            match process::random().and_then(export) {
                 Ok((export, local)) => (Ok(export), Some(local)),
                 Err(error) => (Err(error), None),
-            },
+            }
+        } else {
+            (stager.export(region.range()), None)
         };
-        let start = || core.services.base.runtime.spawn(core.clone().run_ipc_ops());
+        let start = || {
+            let (failing, runtime) = (core.clone(), &core.services.base.runtime);
+            let fail = move |error| _ = failing.with(|state| state.fail(error));
+            runtime.spawn_guarded("exporting GPU memory", core.clone().run_ipc_ops(), fail)
+        };
         let is_legacy = export.as_ref().is_ok_and(|it| it.description.is_legacy());
         let handle = is_legacy.then(|| OpenHandle::new(&core.session));
         core.with(|state| {
@@ -102,10 +106,11 @@ impl SendLink {
 impl IpcExports {
     pub fn remove(&mut self, region: usize) -> Option<IpcExport> {
         let id = self.by_region.remove(&region)?;
-        let was_offered = self.unoffered.remove(&id).is_none();
-        self.retracted.extend(was_offered.then_some(id));
+        if self.unoffered.remove(&id).is_none() {
+            self.retracted.push(id);
+        }
         self.held_since = None;
-        self.exports.remove(&id)
+        self.by_id.remove(&id)
     }
 
     fn add(
@@ -120,34 +125,32 @@ impl IpcExports {
             return;
         }
         self.last_id += 1;
-        let share = IpcExport {
+        let entry = IpcExport {
             handle: handle.as_ref().map(Arc::downgrade).unwrap_or_default(),
             is_mapped: None,
             method: export.as_ref().map_or("", |it| it.description.method()),
             _local,
         };
         self.by_region.insert(region, self.last_id);
-        self.exports.insert(self.last_id, share);
+        self.by_id.insert(self.last_id, entry);
         self.unoffered.insert(self.last_id, (export, handle));
     }
 }
 
 impl State {
-    /// The buffer with its share, if it has one. `None` if the send had better wait for that.
+    /// The buffer with its export, if the receiver has mapped one. `None` if the send should wait for
+    /// that mapping.
     #[inline]
     pub(super) fn with_export(&mut self, tag: i32, buffer: Buffer) -> Option<Buffer> {
         if !buffer.on_gpu {
             return Some(buffer);
         }
         let exports = &mut self.role.exports;
-        let Some(&share) = exports.by_region.get(&buffer.region) else {
+        let Some(&export) = exports.by_region.get(&buffer.region) else {
             return Some(buffer);
         };
-        match exports.exports.get(&share)?.is_mapped {
-            Some(true) => Some(Buffer {
-                export: share,
-                ..buffer
-            }),
+        match exports.by_id.get(&export)?.is_mapped {
+            Some(true) => Some(Buffer { export, ..buffer }),
             None if self.role.sender.would_map(tag) => {
                 let waited = exports
                     .held_since
@@ -170,7 +173,7 @@ impl State {
 }
 
 impl Core {
-    /// One op at a time, so that a retraction cannot overtake its offer.
+    /// Runs one operation at a time, so that a retraction cannot overtake its offer.
     async fn run_ipc_ops(self: Arc<Self>) {
         loop {
             let op = until(&self.changed, || self.with(State::next_ipc_op).flatten());
@@ -194,9 +197,8 @@ impl Core {
     }
 
     async fn offer(&self, rail: &Candidate, id: ExportId, export: &Export) -> Result<()> {
-        let is_wanted = |state: &mut State| {
-            state.life.is_good() && state.role.exports.exports.contains_key(&id)
-        };
+        let is_wanted =
+            |state: &mut State| state.life.is_good() && state.role.exports.by_id.contains_key(&id);
         for _ in 1..OFFER_ATTEMPTS {
             match self.role.peer.share(rail, self.id, id, export).await {
                 Err(cause) if !cause.is_permanent() && self.with(is_wanted) == Some(true) => {
@@ -232,19 +234,16 @@ impl Core {
 
     pub(super) fn on_mapped(&self, state: &mut State, id: ExportId, outcome: Result<()>) {
         let (exports, params, host) = (&mut state.role.exports, &self.params, &self.host);
-        let Some(share) = exports
-            .exports
-            .get_mut(&id)
-            .filter(|_| state.life.is_good())
-        else {
+        let Some(entry) = exports.by_id.get_mut(&id).filter(|_| state.life.is_good()) else {
             return;
         };
-        (share.is_mapped, exports.held_since) = (Some(outcome.is_ok()), None);
+        entry.is_mapped = Some(outcome.is_ok());
+        exports.held_since = None;
         match outcome.map_err(|cause| cause.context("cuda-ipc cannot be used")) {
             Ok(()) if std::mem::replace(&mut exports.is_announced, true) => {}
             Ok(()) => log::info!(
                 "sending GPU buffers to {host} over cuda-ipc ({})",
-                share.method
+                entry.method
             ),
             Err(cause) if params.may_use_shm => self.warn_of_staging(cause),
             Err(cause) if params.may_use_tcp || params.may_use_rdma => {

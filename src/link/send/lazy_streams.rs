@@ -74,12 +74,10 @@ impl Core {
             && lazy.is_requested
             && lazy.task.is_none()
         {
-            lazy.task = Some(
-                self.services
-                    .base
-                    .runtime
-                    .spawn(self.clone().open_bulk_streams()),
-            );
+            let (core, runtime) = (self.clone(), &self.services.base.runtime);
+            let fail = move |error| _ = core.with(|state| state.fail(error));
+            let open = self.clone().open_bulk_streams();
+            lazy.task = Some(runtime.spawn_guarded("opening streams", open, fail));
         }
     }
 

@@ -19,13 +19,21 @@ pub const FLUSHES: usize = 64;
 /// Each receive may need one of our own besides, and so may a migration.
 const DEPTH: usize = FLUSHES + MAX_RECEIVES + 1;
 
+/// Flushes one rail. Creating and dropping it call the adapter's firmware, and so may block.
 pub struct Flusher {
-    // Before the page that it writes.
+    /// It is dropped before the page that it writes.
     queue: Queue,
     scratch: Registered,
-    started: u64,
-    finished: u64,
+    started: Progress,
+    finished: Progress,
     batch: [ibv_wc; 4],
+}
+
+/// A number of flushes, and how many of the rail's chunks they cover.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub flushes: u64,
+    pub chunks: u64,
 }
 
 impl Flusher {
@@ -41,23 +49,23 @@ impl Flusher {
         Ok(Self {
             queue,
             scratch: Registered::new(port, 8, IBV_ACCESS_LOCAL_WRITE)?,
-            started: 0,
-            finished: 0,
+            started: Progress::default(),
+            finished: Progress::default(),
             batch: Default::default(),
         })
     }
 
-    /// Returns how many have been started, with this one.
+    /// Starts a flush of the `chunks` that have arrived on the rail, and returns its number.
     ///
     /// # Safety
     /// The buffer's region lives until the flush has finished or the flusher is dropped.
-    pub unsafe fn start(&mut self, buffer: &Buffer) -> Result<u64> {
+    pub unsafe fn start(&mut self, buffer: &Buffer, chunks: u64) -> Result<u64> {
         let slot = self.queue.slot;
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer's region lives until the flush has finished.
         let key = unsafe { Region::of(buffer) }.map_or(0, |region| region.key(slot));
-        self.started += 1;
+        self.started.flushes += 1;
         let request = WorkRequest::from(Rdma {
-            id: self.started,
+            id: self.started.flushes,
             opcode: IBV_WR_RDMA_READ,
             flags: IBV_SEND_SIGNALED,
             immediate: 0,
@@ -68,17 +76,26 @@ impl Flusher {
         // SAFETY: it writes only our scratch page, which outlives the queue pair.
         unsafe { self.queue.pair.post(&mut [request]) }
             .map_err(|cause| self.queue.refused("post a flush", cause))?;
-        Ok(self.started)
+        self.started.chunks = chunks;
+        Ok(self.started.flushes)
     }
 
-    /// How many have finished. They do so in order.
-    pub fn finished(&mut self) -> Result<u64> {
-        if self.finished < self.started {
+    /// Returns how many flushes have finished. They finish in order.
+    pub fn poll(&mut self) -> Result<u64> {
+        if self.finished.flushes < self.started.flushes {
             self.queue.poll(&mut self.batch, |completion| {
-                self.finished = completion.wr_id;
+                self.finished.flushes = completion.wr_id;
                 Ok(())
             })?;
+            if self.finished.flushes == self.started.flushes {
+                self.finished = self.started;
+            }
         }
-        Ok(self.finished)
+        Ok(self.finished.flushes)
+    }
+
+    /// What is known to have finished, as of the last poll.
+    pub fn finished(&self) -> Progress {
+        self.finished
     }
 }

@@ -3,28 +3,65 @@
 //! Only GPU data that stays in place depends on that flush: a receive that is filled, or the part
 //! of one that the sender has confirmed. The replay writes the rest again.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::rail::Rail;
-use super::{FlushId, HostFlush};
+use super::{DRIVER_TIME, FlushId, HostFlush};
+use crate::device::Port;
 use crate::error::{Error, Result};
 use crate::link::recv::{Core, State};
+use crate::memory::Region;
+use crate::protocol::message::Epoch;
 use crate::protocol::{Buffer, MAX_RECEIVES, RAILS, RequestId};
+use crate::transport::verbs::Flusher;
 
 /// How long each rail gets. A read through an adapter that works takes microseconds.
 const READ_TIME: Duration = Duration::from_millis(5);
 /// How long a rail gets instead if the link may fail for want of its read.
 const NEEDED_READ_TIME: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// One bit for each receive, by its id.
 type Receives = u32;
 
-/// What the receiver had counted before it took the sender's account.
+/// What the receiver had counted before it took the sender's commit.
+#[derive(Clone, Copy)]
 pub struct Arrivals {
     chunks_by_rail: [u64; RAILS],
+    /// The receives that were complete, with GPU data from these rails.
     complete: Receives,
+}
+
+/// The rails of an epoch that the link has left, until their last flush has ended.
+pub struct OldRails {
+    epoch: Epoch,
+    rails: Vec<OldRail>,
+    has_standby: bool,
+    gates: Vec<Option<FlushId>>,
+    complete: Receives,
+    /// The receives that got GPU data by the sender's commit, which does not say on which rail.
+    confirmed: Receives,
+    /// The registration that the reads go to. It is dropped after the rails.
+    region: Option<Arc<Region>>,
+}
+
+struct OldRail {
+    port: Arc<Port>,
+    flusher: Option<Flusher>,
+    /// How many chunks have arrived on the rail.
+    chunks: u64,
+    read: Read,
+}
+
+/// The last read through a rail.
+enum Read {
+    NotStarted,
+    Posted {
+        number: u64,
+        at: Instant,
+        limit: Duration,
+    },
+    Ended(Result<()>),
 }
 
 /// GPU data that a rail wrote and that could not be flushed.
@@ -50,6 +87,11 @@ enum FailingFlushes {
 }
 
 impl State {
+    fn old_rails(&mut self, epoch: Epoch) -> Option<&mut OldRails> {
+        let mut old = self.role.flushers.old.iter_mut();
+        old.find(|old| old.epoch == epoch)
+    }
+
     pub(in crate::link::recv) fn arrivals_before_migration(&self) -> Arrivals {
         Arrivals {
             chunks_by_rail: std::array::from_fn(|rail| self.role.receiver.arrivals_on(rail)),
@@ -62,63 +104,153 @@ impl State {
 }
 
 impl Core {
-    /// By the GPU's driver; failing that, by a read through each adapter.
-    pub(in crate::link::recv) fn flush_old_paths(&self, state: &mut State, arrivals: &Arrivals) {
-        let ports = std::mem::take(&mut state.role.flushers.ports);
-        let mut rails = std::mem::take(&mut state.role.flushers.rails).into_iter();
-        let by_driver = self.registrar.flush_remote_writes();
-        if by_driver
-            .inspect_err(|error| log::warn!("{error}"))
-            .unwrap_or(false)
-        {
+    /// Starts the last flush of the rails that were just fenced: by the GPU's driver, and failing
+    /// that, by a read through each adapter.
+    pub(in crate::link::recv) fn flush_old_paths(
+        self: &Arc<Self>,
+        state: &mut State,
+        arrivals: &Arrivals,
+    ) {
+        let flushers = &mut state.role.flushers;
+        let ports = std::mem::take(&mut flushers.ports);
+        if !self.registrar.has_had_gpu_memory() {
             return;
         }
-        let Some((byte, _region)) = self.registrar.any_gpu_byte() else {
-            return;
+        let mut made = std::mem::take(&mut flushers.rails).into_iter();
+        let rail = |(port, chunks)| OldRail {
+            port,
+            flusher: made.next(),
+            chunks,
+            read: Read::NotStarted,
         };
         let with_data = receives_where(|id| state.role.receiver.has_new_gpu_data(id));
-        // The sender's account does not say which rail carried what it confirms.
-        let confirmed = with_data & !arrivals.complete;
-        for (port, &chunks) in ports.iter().zip(&arrivals.chunks_by_rail) {
-            let mut rail = rails.next();
-            let flushed_chunks =
-                |rail: &Option<Rail>| rail.as_ref().map_or(0, |it| it.flushed_chunks);
-            let may_be_needed = confirmed != 0 || chunks > flushed_chunks(&rail);
-            // Each link on a hung adapter would otherwise hold up the background for that long.
-            let limit = if may_be_needed && !port.has_missed_flush.load(Relaxed) {
+        let epoch = flushers.epoch;
+        flushers.old.push(OldRails {
+            epoch,
+            rails: (ports.into_iter().zip(arrivals.chunks_by_rail).map(rail)).collect(),
+            has_standby: flushers.has_standby,
+            gates: flushers.gates.clone(),
+            complete: arrivals.complete,
+            confirmed: with_data & !arrivals.complete,
+            region: None,
+        });
+        self.spawn_flush_task(self.clone().finish_old_rails(epoch));
+    }
+
+    async fn finish_old_rails(self: Arc<Self>, epoch: Epoch) {
+        let (core, runtime) = (self.clone(), &self.services.base.runtime);
+        let flush = move || core.registrar.flush_remote_writes();
+        let by_driver = runtime.offload_within("the GPU", DRIVER_TIME, "flush writes", flush);
+        let is_flushed = by_driver.await.flatten().unwrap_or_else(|error| {
+            log::warn!("{error}");
+            false
+        });
+        if !is_flushed {
+            self.with(|state| {
+                if let Some(old) = state.old_rails(epoch)
+                    && let Some((byte, region)) = self.registrar.any_gpu_byte()
+                {
+                    old.start_reads(byte, region);
+                }
+            });
+            let poll = |state: &mut State| Some(state.old_rails(epoch)?.poll_reads());
+            while self.with(poll).flatten() == Some(true) {
+                runtime.sleep(POLL_INTERVAL).await;
+            }
+        }
+        let finished = self.with(|state| {
+            let flushers = &mut state.role.flushers;
+            let old = flushers
+                .old
+                .extract_if(.., |old| old.epoch == epoch)
+                .next()?;
+            old.note_failures(&mut flushers.unflushed);
+            Some(old)
+        });
+        for rail in finished.flatten().into_iter().flat_map(|old| old.rails) {
+            runtime.drop_on(rail.port.adapter.name(), rail.flusher);
+        }
+    }
+
+    /// Blocks while the last flush of old rails reads the region, which a deregistration would fail.
+    #[expect(dead_code, reason = "`RecvLink::release` is to call it")]
+    pub(in crate::link::recv) fn await_last_reads(&self, region: &Region) {
+        let is_read = |state: &mut State| {
+            state.role.flushers.old.iter_mut().any(|old| {
+                old.region.as_ref().is_some_and(|it| it.id() == region.id()) && old.poll_reads()
+            })
+        };
+        while self.with(is_read) == Some(true) {
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    }
+}
+
+impl OldRails {
+    /// Destroys the queue pairs. What they have not flushed by now stays unflushed.
+    pub fn stop(&mut self) {
+        for rail in &mut self.rails {
+            rail.flusher = None;
+            if !matches!(rail.read, Read::Ended(_)) {
+                rail.read = Read::Ended(Err(Error::deregistered_in_flight()));
+            }
+        }
+    }
+
+    fn start_reads(&mut self, byte: Buffer, region: Arc<Region>) {
+        self.region = Some(region);
+        for rail in &mut self.rails {
+            let is_needed = self.confirmed != 0 || rail.has_unflushed_chunks();
+            let limit = if is_needed {
                 NEEDED_READ_TIME
             } else {
                 READ_TIME
             };
-            let outcome = match &mut rail {
-                // SAFETY: `_region` keeps the byte's region, and outlives the rail.
-                Some(rail) => unsafe { read_back(rail, &byte, chunks, limit) },
-                None => Err(Error::local("it had no queue pair for flushes yet")),
-            };
-            if rail.is_some() && (may_be_needed || outcome.is_ok()) {
-                port.has_missed_flush.store(outcome.is_err(), Relaxed);
+            if let Read::NotStarted = rail.read {
+                // SAFETY: the byte's region is kept until the reads have ended.
+                rail.read = match unsafe { rail.start_read(&byte) } {
+                    Ok(number) => Read::Posted {
+                        number,
+                        at: Instant::now(),
+                        limit,
+                    },
+                    Err(error) => Read::Ended(Err(error)),
+                };
             }
-            let Err(cause) = outcome else { continue };
-            let has_unflushed_chunks = chunks > flushed_chunks(&rail);
-            if !has_unflushed_chunks && confirmed == 0 {
+        }
+    }
+
+    /// Returns whether any read is still under way.
+    fn poll_reads(&mut self) -> bool {
+        self.rails.iter_mut().for_each(OldRail::poll_read);
+        (self.rails.iter()).any(|rail| matches!(rail.read, Read::Posted { .. }))
+    }
+
+    /// Records which receives and flushes depended on a read that failed.
+    fn note_failures(&self, unflushed: &mut Option<Unflushed>) {
+        for rail in &self.rails {
+            let Read::Ended(Err(cause)) = &rail.read else {
+                continue;
+            };
+            let has_unflushed_chunks = rail.has_unflushed_chunks();
+            if !has_unflushed_chunks && self.confirmed == 0 {
                 continue;
             }
-            let flushers = &mut state.role.flushers;
             let last_finished = FlushId {
-                epoch: flushers.epoch,
-                number: rail.map_or(0, |rail| rail.finished),
+                epoch: self.epoch,
+                number: rail.flusher.as_ref().map_or(0, |it| it.finished().flushes),
             };
-            let mut receives = confirmed;
+            let mut receives = self.confirmed;
             if has_unflushed_chunks {
-                let gate = |id| flushers.gates.get(usize::from(id)).copied().flatten();
+                let gate = |id| self.gates.get(usize::from(id)).copied().flatten();
                 let flushed = receives_where(|id| gate(id).is_some_and(|it| it <= last_finished));
-                receives |= arrivals.complete & !flushed;
+                receives |= self.complete & !flushed;
             }
-            let unflushed = flushers
-                .unflushed
-                .get_or_insert_with(|| Unflushed::new(port.adapter.name(), &cause, last_finished));
+            let adapter = rail.port.adapter.name();
+            let unflushed =
+                unflushed.get_or_insert_with(|| Unflushed::new(adapter, cause, last_finished));
             unflushed.last_finished = unflushed.last_finished.min(last_finished);
-            if flushers.has_standby {
+            if self.has_standby {
                 unflushed.failing |= receives;
                 continue;
             }
@@ -128,6 +260,39 @@ impl Core {
                 unflushed.failing_flushes = FailingFlushes::All;
             }
         }
+    }
+}
+
+impl OldRail {
+    fn has_unflushed_chunks(&self) -> bool {
+        self.chunks > self.flusher.as_ref().map_or(0, |it| it.finished().chunks)
+    }
+
+    /// # Safety
+    /// The byte's region lives until the read has ended.
+    unsafe fn start_read(&mut self, byte: &Buffer) -> Result<u64> {
+        let Some(flusher) = &mut self.flusher else {
+            return Err(Error::local("it had no queue pair for flushes yet"));
+        };
+        // Earlier flushes that have finished still count if this one fails.
+        flusher.poll()?;
+        // SAFETY: the byte's region lives until the read has ended.
+        unsafe { flusher.start(byte, self.chunks) }
+    }
+
+    fn poll_read(&mut self) {
+        let (&Read::Posted { number, at, limit }, Some(flusher)) = (&self.read, &mut self.flusher)
+        else {
+            return;
+        };
+        // The clock is read first, so that a thread that was descheduled polls once more.
+        let is_late = at.elapsed() >= limit;
+        self.read = Read::Ended(match flusher.poll() {
+            Ok(finished) if finished >= number => Ok(()),
+            Ok(_) if is_late => Err(Error::local(format!("no answer within {limit:?}"))),
+            Ok(_) => return,
+            Err(error) => Err(error),
+        });
     }
 }
 
@@ -146,7 +311,7 @@ impl Unflushed {
         }
     }
 
-    /// Whether it needs to hear of each receive that is reported done.
+    /// Whether [`Unflushed::on_reported`] must be told of each receive that is reported done.
     pub fn is_pending(&self) -> bool {
         self.failing | self.unflushable != 0 || self.failing_flushes == FailingFlushes::All
     }
@@ -180,29 +345,6 @@ impl Unflushed {
             return Err(self.cause.clone());
         }
         Ok(())
-    }
-}
-
-/// Flushes the rail, and blocks for up to `limit`.
-///
-/// # Safety
-/// The byte's region outlives the rail.
-unsafe fn read_back(rail: &mut Rail, byte: &Buffer, chunks: u64, limit: Duration) -> Result<()> {
-    // Earlier flushes that have finished still count if this one fails.
-    rail.poll()?;
-    // SAFETY: the caller keeps the region until the rail is dropped.
-    let number = unsafe { rail.start(byte, chunks) }?;
-    let deadline = Instant::now() + limit;
-    loop {
-        // The clock is read first, so that a thread that was descheduled polls once more.
-        let is_late = Instant::now() >= deadline;
-        if rail.poll()? >= number {
-            return Ok(());
-        }
-        if is_late {
-            return Err(Error::local(format!("no answer within {limit:?}")));
-        }
-        thread::yield_now();
     }
 }
 
