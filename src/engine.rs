@@ -1,4 +1,4 @@
-//! One process's Braid: its devices, its background, and the way to new links.
+//! The engine: the devices, background threads and shared state of one process.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once, Weak};
@@ -19,25 +19,25 @@ use crate::transport::stream::{self, Pool};
 
 const MAX_DEVICES: usize = 256;
 
-/// Its users hold it; the last to go stops its threads.
+/// The running engine. Its users own it, and the last of them stops its threads.
 static RUNNING: PerProcess<Mutex<Weak<Engine>>> = PerProcess::new();
 
-/// Dropping it joins every thread, so its links and listeners must go first.
+/// Dropping the engine joins every thread, so its links and listeners must be dropped first.
 pub struct Engine {
-    // First, so that the tasks let go of everything below.
+    // The runtime is dropped first, so that its tasks release the fields below.
     _runtime: Runtime,
     services: Arc<LinkContext>,
-    /// The physical ones, and then those that the host has fused.
+    /// The physical devices, and then those that the host has fused.
     devices: RwLock<Vec<Arc<Device>>>,
-    /// So many of them are counted for the host.
-    listed: AtomicUsize,
+    /// How many of the devices are reported to the host.
+    visible: AtomicUsize,
     origin: Origin,
-    // Last, so that it hears all.
+    // The tracer is dropped last, so that it records every event.
     tracer: Option<Tracer>,
 }
 
 impl Engine {
-    /// The settings take effect only if no engine is running.
+    /// Returns the running engine, or starts one. The settings take effect only in the latter case.
     pub fn shared(settings: Settings) -> Result<Arc<Self>> {
         let mut running = RUNNING.get().lock();
         if let Some(engine) = running.upgrade() {
@@ -61,7 +61,7 @@ impl Engine {
         let (devices, network) = device::discover(&settings)?;
         let (network, pool, runtime) = (Arc::new(network), Pool::new(&settings), Runtime::start()?);
         let ports = network.port_nics();
-        let listed = devices
+        let visible = devices
             .iter()
             .enumerate()
             .map(|(index, device)| match device.fabric {
@@ -75,7 +75,7 @@ impl Engine {
         log::info!(
             "version {} using {}; {} TCP workers",
             env!("CARGO_PKG_VERSION"),
-            listed.collect::<Vec<_>>().join(" "),
+            visible.collect::<Vec<_>>().join(" "),
             pool.size()
         );
         network.watch(runtime.handle());
@@ -107,7 +107,7 @@ impl Engine {
         Ok(Self {
             _runtime: runtime,
             services,
-            listed: devices.len().into(),
+            visible: devices.len().into(),
             devices: RwLock::new(devices.into_iter().map(Arc::new).collect()),
             origin,
             tracer,
@@ -132,7 +132,7 @@ impl Engine {
     }
 
     pub fn device_count(&self) -> usize {
-        self.listed.load(Relaxed)
+        self.visible.load(Relaxed)
     }
 
     pub fn device(&self, index: i32) -> Result<Arc<Device>> {
@@ -151,7 +151,7 @@ impl Engine {
     /// Returns the index of the virtual device with these members, which is made if it is new.
     pub fn fuse(&self, members: &[i32]) -> Result<usize> {
         let index = self.find_or_fuse(members)?;
-        self.listed.fetch_max(index + 1, Relaxed);
+        self.visible.fetch_max(index + 1, Relaxed);
         Ok(index)
     }
 
@@ -166,14 +166,15 @@ impl Engine {
             .collect()
     }
 
-    /// For a host that starts anew. It may still use the numbers of these groups, as NCCL 2.24 to
-    /// 2.27 do after a reload, or take all that is counted for physical.
+    /// Fuses these groups again for a host that has reloaded the plugin, without reporting them.
+    /// NCCL 2.24 to 2.27 may still use their numbers, and other hosts take every reported device
+    /// for a physical one.
     pub fn restore_fused(&self, groups: &[Vec<i32>]) {
-        // After one that cannot be made again, the others would get wrong numbers.
+        // This stops at the first failure, since later groups would get the wrong numbers.
         let _ = (groups.iter()).try_for_each(|group| self.find_or_fuse(group).map(drop));
         let devices = self.devices.read();
         let physical = devices.iter().filter(|it| !it.is_virtual).count();
-        self.listed.store(physical, Relaxed);
+        self.visible.store(physical, Relaxed);
     }
 
     fn find_or_fuse(&self, members: &[i32]) -> Result<usize> {
@@ -182,8 +183,8 @@ impl Engine {
         let members: Vec<_> = members.iter().map(|member| &**member).collect();
         let mut devices = self.devices.write();
         let fused = device::fuse(&members, devices.len(), self.settings())?;
-        let is_twin = |other: &Arc<Device>| other.is_virtual && other.members == fused.members;
-        if let Some(index) = devices.iter().position(is_twin) {
+        let is_same = |other: &Arc<Device>| other.is_virtual && other.members == fused.members;
+        if let Some(index) = devices.iter().position(is_same) {
             return Ok(index);
         }
         if devices.len() == MAX_DEVICES {
@@ -200,7 +201,7 @@ impl Engine {
         Ok(Endpoint::new(self.services.clone(), self.device(device)?))
     }
 
-    /// For one-sided calls. Their memory is the application's, so nobody else would stage it.
+    /// An endpoint for one-sided calls. It stages GPU memory, as no host does so for those calls.
     pub fn staging_endpoint(&self, device: i32) -> Result<Endpoint> {
         let mut device = Device::clone(&*self.device(device)?);
         device.takes_gpu_pointers |= can_stage(&device, self.settings());
@@ -218,13 +219,17 @@ fn can_stage(device: &Device, settings: &Settings) -> bool {
     device.fabric == Fabric::Ip && settings.gpu_direct != GpuDirect::Off && gpu::is_cuda()
 }
 
-/// Older hosts never finalize, and newer ones need not.
+/// Delivers what peers still need at exit. Older hosts never call `finalize`, and newer ones need
+/// not.
 extern "C" fn linger_at_exit() {
     let running = RUNNING.get().try_lock();
     if let Some(engine) = running.and_then(|running| running.upgrade()) {
         engine.services.peer_table.linger();
-        engine.tracer.iter().for_each(Tracer::flush);
-        // Another thread may let go meanwhile, and an exit is no time to take the engine down.
+        if let Some(tracer) = &engine.tracer {
+            tracer.flush();
+        }
+        // This may have become the last reference, and the engine must not be torn down during
+        // exit.
         std::mem::forget(engine);
     }
 }

@@ -1,4 +1,4 @@
-//! What the `braid` command needs of the engine. It is no API, and changes with any release.
+//! What the `braid` command needs from the engine. This is not a stable API.
 
 pub mod checkup;
 

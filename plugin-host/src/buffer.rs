@@ -9,10 +9,10 @@ use nccl_plugin_abi::{PTR_CUDA, PTR_HOST};
 use crate::GpuError;
 use crate::gpu::Allocation;
 
-/// Where a buffer lies.
+/// The kind of memory that a buffer is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
-    /// Page-aligned, in a mapping of its own.
+    /// Page-aligned host memory, in a mapping of its own.
     Host,
     /// On the GPU as NCCL's own buffers are: from `cuMemCreate`, exportable as a descriptor.
     GpuVmm,
@@ -30,22 +30,22 @@ pub struct Buffer(Arc<Storage>);
 struct Storage {
     start: *mut u8,
     len: usize,
-    /// Without one, `start` is a mapping of host memory.
+    /// With `None`, `start` is a mapping of host memory.
     gpu: Option<Allocation>,
 }
 
-// SAFETY: it is plain memory, tied to no thread.
+// SAFETY: the memory is tied to no thread.
 unsafe impl Send for Storage {}
-// SAFETY: as above; threads that share it keep to their own ranges, as they must for the plugin.
+// SAFETY: no reference points into the memory, and threads that share it use separate ranges.
 unsafe impl Sync for Storage {}
 
 /// How much of a pattern is made at a time.
 const BLOCK: usize = 4096;
-/// The same for a GPU, where each copy is a call of the driver.
+/// The block size on a GPU, where each copy is a call of the driver.
 const GPU_BLOCK: usize = 1 << 20;
 
 impl Buffer {
-    /// Host memory. Panics if it cannot be mapped.
+    /// Maps host memory, and panics on failure.
     pub fn new(len: usize) -> Self {
         let access = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
@@ -57,7 +57,8 @@ impl Buffer {
         Self(Arc::new(Storage { start, len, gpu }))
     }
 
-    /// GPU memory loads the CUDA driver, and leaves its context current on each thread that uses it.
+    /// Allocates any kind of memory. GPU memory loads the CUDA driver, and leaves its context
+    /// current on each thread that uses the buffer.
     pub fn allocate(memory: Memory, len: usize) -> Result<Self, GpuError> {
         let allocation = match memory {
             Memory::Host => return Ok(Self::new(len)),
@@ -70,29 +71,33 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// On a GPU this is an address that the processor cannot follow.
+    /// The start of the buffer. The CPU cannot dereference a GPU address.
     pub fn as_ptr(&self) -> *mut u8 {
         self.0.start
     }
 
+    /// The length in bytes.
     pub fn len(&self) -> usize {
         self.0.len
     }
 
+    /// Whether the length is zero.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
+    /// Whether the buffer is GPU memory.
     #[inline]
     pub fn is_on_gpu(&self) -> bool {
         self.0.gpu.is_some()
     }
 
-    /// What `regMr` is told.
+    /// The pointer type to pass to `regMr`.
     pub fn pointer_type(&self) -> c_int {
         if self.is_on_gpu() { PTR_CUDA } else { PTR_HOST }
     }
 
+    /// Copies `bytes` into the buffer at `offset`.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let target = self.at(&(offset..offset + bytes.len()));
@@ -104,6 +109,7 @@ impl Buffer {
         }
     }
 
+    /// Fills `bytes` from the buffer at `offset`.
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
         let source = self.at(&(offset..offset + bytes.len()));
@@ -115,12 +121,14 @@ impl Buffer {
         }
     }
 
+    /// Copies a range out of the buffer.
     pub fn to_vec(&self, range: Range<usize>) -> Vec<u8> {
         let mut bytes = vec![0; range.len()];
         self.read(range.start, &mut bytes);
         bytes
     }
 
+    /// Sets every byte of the range.
     pub fn fill(&self, range: Range<usize>, byte: u8) {
         let start = self.at(&range);
         if !self.is_on_gpu() {
@@ -128,7 +136,7 @@ impl Buffer {
             return unsafe { start.write_bytes(byte, range.len()) };
         }
         let block = vec![byte; range.len().min(GPU_BLOCK)];
-        for (done, len) in pieces(range.len(), GPU_BLOCK) {
+        for (done, len) in blocks(range.len(), GPU_BLOCK) {
             self.write(range.start + done, &block[..len]);
         }
     }
@@ -136,16 +144,16 @@ impl Buffer {
     /// Writes bytes that depend on `seed` and on their distance from the start of `range`.
     pub fn fill_pattern(&self, range: Range<usize>, seed: u64) {
         self.with_block(range.len(), |block| {
-            for (done, len) in pieces(range.len(), block.len()) {
+            for (done, len) in blocks(range.len(), block.len()) {
                 self.write(range.start + done, pattern(block, done, len, seed));
             }
         });
     }
 
-    /// How far into `range` the first byte lies that [`Buffer::fill_pattern`] would not have written.
+    /// The offset in `range` of the first byte that differs from [`Buffer::fill_pattern`]'s.
     pub fn pattern_mismatch(&self, range: Range<usize>, seed: u64) -> Option<usize> {
         let compare = |block: &mut [u8], found: &mut [u8]| {
-            pieces(range.len(), block.len()).find_map(|(done, len)| {
+            blocks(range.len(), block.len()).find_map(|(done, len)| {
                 let expected = pattern(block, done, len, seed);
                 self.read(range.start + done, &mut found[..len]);
                 if *expected == found[..len] {
@@ -160,11 +168,12 @@ impl Buffer {
         })
     }
 
-    /// Lends whole words to work through `len` bytes with. For host memory it does not allocate.
+    /// Calls `work` with a scratch block of whole words, which for host memory is on the stack.
     fn with_block<T>(&self, len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
-        match self.is_on_gpu() {
-            true => work(&mut vec![0; len.clamp(1, GPU_BLOCK).next_multiple_of(8)]),
-            false => work(&mut [0; BLOCK]),
+        if self.is_on_gpu() {
+            work(&mut vec![0; len.clamp(1, GPU_BLOCK).next_multiple_of(8)])
+        } else {
+            work(&mut [0; BLOCK])
         }
     }
 
@@ -184,10 +193,10 @@ impl Drop for Storage {
     }
 }
 
-/// The offset and length of each piece of `len` bytes.
-fn pieces(len: usize, piece: usize) -> impl Iterator<Item = (usize, usize)> {
-    let offsets = (0..len).step_by(piece);
-    offsets.map(move |done| (done, piece.min(len - done)))
+/// The offset and length of each block of `len` bytes.
+fn blocks(len: usize, block_len: usize) -> impl Iterator<Item = (usize, usize)> {
+    let offsets = (0..len).step_by(block_len);
+    offsets.map(move |done| (done, block_len.min(len - done)))
 }
 
 fn pattern(block: &mut [u8], offset: usize, len: usize, seed: u64) -> &[u8] {

@@ -14,21 +14,23 @@ use crate::{Error, POISON_INT, POISON_POINTER, Result, Slice};
 /// The most buffers in one call: one more than NCCL passes, so that a refusal can be tested.
 pub const MAX_GROUP: usize = 9;
 
-/// What both ends can do. Data calls on one comm must come from one thread at a time.
+/// The calls that both ends share. Data calls on one comm must come from one thread at a time.
 pub struct Comm {
     pub(crate) slots: &'static Slots,
     pub(crate) raw: *mut c_void,
     bootstrap: bool,
 }
 
+/// The sending end of a connection.
 pub struct SendComm(pub(crate) Comm);
 
+/// The receiving end of a connection.
 pub struct RecvComm(pub(crate) Comm);
 
 /// A send, a group of receives or a flush that the plugin has taken.
 #[derive(Debug)]
 pub struct Request {
-    /// NULL once it is done.
+    /// NULL once the request is done.
     raw: *mut c_void,
     comm: *mut c_void,
     /// How many sizes `test` reports.
@@ -50,13 +52,13 @@ unsafe impl Sync for Comm {}
 unsafe impl Send for Request {}
 
 impl SendComm {
-    /// `None` means that nothing was taken: ask again.
+    /// Posts a send. `None` means that nothing was taken, and the caller must try again.
     #[inline]
     pub fn isend(&self, message: Slice<'_>) -> Result<Option<Request>> {
         self.send(message, POISON_POINTER)
     }
 
-    /// As RCCL sends LL and LL128: with the hint that NCCL gives only to `irecv`.
+    /// Sends as RCCL does for LL and LL128, with the hint that NCCL gives only to `irecv`.
     pub fn isend_optional(&self, message: Slice<'_>) -> Result<Option<Request>> {
         self.send(message, without_provenance_mut(OPTIONAL_RECV_COMPLETION))
     }
@@ -65,7 +67,7 @@ impl SendComm {
     fn send(&self, message: Slice<'_>, on_entry: *mut c_void) -> Result<Option<Request>> {
         let (comm, data, len) = (self.raw, message.data, message.len);
         let (tag, mhandle) = (message.tag, message.mhandle);
-        // SAFETY: the comm is live, and the slice vouches for its memory.
+        // SAFETY: the comm is open, and the slice's memory is valid while the request lives.
         self.post("isend", on_entry, 1, |request| unsafe {
             match self.slots.isend {
                 Isend::V6(isend) => isend(comm, data, narrow(len), tag, mhandle, request),
@@ -75,6 +77,7 @@ impl SendComm {
         })
     }
 
+    /// Calls `closeSend`.
     pub fn close(self) -> Result<()> {
         // SAFETY: the comm is live, and is given up here.
         check("closeSend", unsafe { (self.slots.close_send)(self.raw) })
@@ -82,13 +85,14 @@ impl SendComm {
 }
 
 impl RecvComm {
-    /// Posts a group of buffers. `None` means that nothing was taken: ask again.
+    /// Posts a group of buffers. `None` means that nothing was taken, and the caller must try
+    /// again.
     #[inline]
     pub fn irecv(&self, group: &[Slice<'_>]) -> Result<Option<Request>> {
         self.receive(group, POISON_POINTER)
     }
 
-    /// As for LL and LL128: from v9, tells the plugin that the buffer's owner polls it.
+    /// Receives as for LL and LL128. From v9 on, this tells the plugin that the buffer is polled.
     #[inline]
     pub fn irecv_optional(&self, buffer: Slice<'_>) -> Result<Option<Request>> {
         let hint = match self.slots.version {
@@ -98,7 +102,7 @@ impl RecvComm {
         self.receive(&[buffer], hint)
     }
 
-    /// `None` means that there is nothing to wait for.
+    /// Starts a flush. `None` means that there is nothing to wait for.
     pub fn iflush(&self, group: &[Slice<'_>]) -> Result<Option<Request>> {
         let (call, what) = ("iflush", "is NULL");
         let iflush = self.slots.iflush.ok_or(Error::Breach { call, what })?;
@@ -112,6 +116,7 @@ impl RecvComm {
         })
     }
 
+    /// Calls `closeRecv`.
     pub fn close(self) -> Result<()> {
         // SAFETY: the comm is live, and is given up here.
         check("closeRecv", unsafe { (self.slots.close_recv)(self.raw) })
@@ -122,15 +127,16 @@ impl RecvComm {
         let mut tags = Temporary::of(group, POISON_INT, |slice| slice.tag);
         let mut mhandles = Temporary::of(group, POISON_POINTER, |slice| slice.mhandle);
         let mut phandles = [null_mut(); MAX_GROUP];
-        let phandles = match self.bootstrap {
-            true => null_mut(),
-            false => phandles.as_mut_ptr(),
+        let phandles = if self.bootstrap {
+            null_mut()
+        } else {
+            phandles.as_mut_ptr()
         };
         let ints = || Temporary::of(group, POISON_INT, |slice| narrow(slice.len));
         let sizes = || Temporary::of(group, usize::MAX, |slice| slice.len);
         let (comm, n) = (self.raw, narrow(group.len()));
         let (data, tags, mrs) = (data.pointer(), tags.pointer(), mhandles.pointer());
-        // SAFETY: the comm is live, the arrays hold `n` entries, and the slices vouch for theirs.
+        // SAFETY: the comm is open, the arrays hold `n` entries, and the slices' memory is valid.
         self.post("irecv", on_entry, group.len(), |out| unsafe {
             match self.slots.irecv {
                 Irecv::V6(irecv) => irecv(comm, n, data, ints().pointer(), tags, mrs, out),

@@ -4,18 +4,24 @@ use std::fmt;
 
 use nccl_plugin_abi::{self as abi, NcclResult};
 
+/// The result of a call into a plugin.
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// A call into a plugin that failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Error {
     /// The plugin returned something other than success.
     Code {
+        /// NCCL's name of the call.
         call: &'static str,
+        /// The result code.
         code: NcclResult,
     },
-    /// The plugin did something that NCCL does not allow for.
+    /// The plugin broke NCCL's contract.
     Breach {
+        /// NCCL's name of the call.
         call: &'static str,
+        /// What the plugin did wrong.
         what: &'static str,
     },
 }
@@ -53,7 +59,7 @@ impl fmt::Display for LoadError {
 
 impl std::error::Error for LoadError {}
 
-/// Why there is no GPU memory to be had.
+/// Why GPU memory is unavailable.
 #[derive(Clone, Debug)]
 pub struct GpuError(pub(crate) String);
 

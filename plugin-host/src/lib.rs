@@ -1,7 +1,8 @@
 //! Loads and drives an NCCL network plugin as NCCL does, through any table from v6 to v12.
 //!
-//! It takes NCCL's liberties too: outputs hold garbage on entry, handles are unaligned, and arrays
-//! die with the call. Dropping an object calls nothing, so that a test can abort as NCCL does.
+//! The host is as unforgiving as NCCL: outputs hold garbage on entry, handles are unaligned, and
+//! arrays are invalid after the call. Dropping an object calls nothing, so a test can abort as
+//! NCCL does.
 //!
 //! [`rma`] does the same for the one-sided tables.
 //!

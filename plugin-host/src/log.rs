@@ -14,10 +14,14 @@ static LINES: Mutex<VecDeque<Line>> = Mutex::new(VecDeque::new());
 static FLUSH: OnceLock<extern "C" fn()> = OnceLock::new();
 static ECHO_LEVEL: AtomicI32 = AtomicI32::new(0);
 
+/// One call of the logger.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Line {
+    /// NCCL's log level.
     pub level: c_int,
+    /// NCCL's mask of subsystems.
     pub subsystems: c_ulong,
+    /// The formatted message.
     pub text: String,
 }
 
@@ -26,7 +30,7 @@ pub fn lines() -> Vec<Line> {
     flushed().iter().cloned().collect()
 }
 
-/// As [`lines`], and forgets them.
+/// Like [`lines`], but also removes the lines.
 pub fn take() -> Vec<Line> {
     flushed().drain(..).collect()
 }

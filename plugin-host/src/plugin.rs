@@ -12,6 +12,7 @@ use crate::error::{check, require};
 use crate::slots::{Fuse, Init, Slots, narrow};
 use crate::{Error, LoadError, POISON_INT, Properties, Result, log};
 
+/// The versions of the net table that can be loaded.
 pub const VERSIONS: RangeInclusive<u32> = 6..=12;
 
 /// A loaded plugin. It stays loaded when dropped.
@@ -23,8 +24,11 @@ pub struct Plugin {
 /// What `init` is told, and how later calls are made.
 #[derive(Clone, Copy)]
 pub struct Options {
+    /// The communicator's id, from v11 on.
     pub comm_id: u64,
+    /// The communicator's traffic class, from v10 on.
     pub traffic_class: c_int,
+    /// The logger to give the plugin.
     pub logger: Option<Logger>,
     /// Passes NULL for device and profiler handles, as NCCL's bootstrap does.
     pub bootstrap: bool,
@@ -37,9 +41,9 @@ pub struct Net {
     pub(crate) options: Options,
 }
 
-// SAFETY: NCCL uses a context from several threads at once.
+// SAFETY: plugins tie no context to a thread.
 unsafe impl Send for Net {}
-// SAFETY: as above.
+// SAFETY: NCCL uses a context from several threads at once.
 unsafe impl Sync for Net {}
 
 impl Default for Options {
@@ -59,6 +63,7 @@ impl Plugin {
         Self::load_newest(path.as_ref(), VERSIONS)
     }
 
+    /// Like [`Plugin::load`], for exactly one version of the table.
     pub fn load_version(
         path: impl AsRef<Path>,
         version: u32,
@@ -99,10 +104,12 @@ impl Plugin {
         Err(LoadError(format!("{path} has no ncclNetPlugin_{wanted}")))
     }
 
+    /// The name in the table.
     pub fn name(&self) -> &'static str {
         &self.slots.name
     }
 
+    /// The version of the table in use.
     pub fn version(&self) -> u32 {
         self.slots.version
     }
@@ -117,6 +124,7 @@ impl Plugin {
         self.init_with(Options::default())
     }
 
+    /// Like [`Plugin::init`], with other options.
     pub fn init_with(&self, options: Options) -> Result<Net> {
         let (net, outcome) = self.init_keeping_context(options);
         outcome.map(|()| net)
@@ -163,6 +171,7 @@ impl Net {
         self.context
     }
 
+    /// The number of devices.
     pub fn devices(&self) -> Result<c_int> {
         let mut count = POISON_INT;
         // SAFETY: the output outlives the call.
@@ -171,6 +180,7 @@ impl Net {
         Ok(count)
     }
 
+    /// Calls `getProperties`.
     pub fn properties(&self, device: c_int) -> Result<Properties> {
         Properties::query(&self.slots.get_properties, device)
     }
@@ -197,13 +207,13 @@ impl Net {
         check("closeSend", unsafe { (self.slots.close_send)(null_mut()) })
     }
 
-    /// `closeRecv(NULL)`, likewise.
+    /// `closeRecv(NULL)`, which NCCL calls after a failed set-up.
     pub fn close_null_recv(&self) -> Result<()> {
         // SAFETY: plugins must take NULL here.
         check("closeRecv", unsafe { (self.slots.close_recv)(null_mut()) })
     }
 
-    /// Does nothing up to v10. Whatever was made through this context is dead afterwards.
+    /// Calls `finalize` from v11 on. Whatever was made through this context is invalid afterwards.
     pub fn finalize(self) -> Result<()> {
         match self.slots.finalize {
             // SAFETY: the context is the one from `init`, and is given up here.

@@ -9,9 +9,13 @@ use crate::error::{check, require};
 use crate::slots::GetAnyProperties;
 use crate::{POISON, POISON_POINTER, Result};
 
-/// An `Option` is `None` where the version lacks the field, except for `pci_path`, which may be
-/// NULL. A number that the plugin did not write is all [`POISON`].
+/// A device's properties. An `Option` is `None` where the version lacks the field, except for
+/// `pci_path`, which may be NULL. A number that the plugin did not write is all [`POISON`].
 #[derive(Clone, Debug, Default, PartialEq)]
+#[expect(
+    missing_docs,
+    reason = "the fields are those of NCCL's `ncclNetProperties_t`"
+)]
 pub struct Properties {
     pub name: String,
     pub pci_path: Option<String>,
@@ -79,7 +83,7 @@ impl Properties {
 }
 
 fn call<P: Copy>(get: GetProperties<P>, device: c_int) -> Result<P> {
-    // The room behind the struct shows a plugin that fills in a newer version's.
+    // The guard bytes after the struct reveal a plugin that fills in a newer version's struct.
     #[repr(C)]
     struct Guarded<P>(P, [u8; 128]);
 

@@ -15,13 +15,13 @@ pub struct Region {
     data: *mut u8,
     len: usize,
     mhandle: *mut c_void,
-    /// Keeps the memory mapped until `deregMr`, or for good without one.
+    /// Keeps the memory mapped until `deregMr`, and for ever if that is never called.
     buffer: std::mem::ManuallyDrop<Option<Buffer>>,
 }
 
 // SAFETY: NCCL registers on one thread and posts on another.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: a shared region only hands out copies of its pointers.
 unsafe impl Sync for Region {}
 
 /// One buffer of a send, receive or flush.
@@ -44,6 +44,7 @@ impl Region {
         unsafe { Slice::from_raw(data, range.len(), self.mhandle) }
     }
 
+    /// The whole region, with tag 0.
     pub fn all(&self) -> Slice<'_> {
         self.slice(0..self.len)
     }
@@ -61,6 +62,8 @@ impl Slice<'_> {
         unsafe { Self::from_raw(null_mut(), 0, null_mut()) }
     }
 
+    /// Makes a slice with tag 0 from raw arguments, which may be invalid on purpose.
+    ///
     /// # Safety
     /// The plugin either refuses these arguments or may use the memory while the request lives.
     #[inline]
@@ -74,6 +77,7 @@ impl Slice<'_> {
         }
     }
 
+    /// Sets the tag.
     #[inline]
     pub fn tagged(self, tag: c_int) -> Self {
         Self { tag, ..self }
@@ -90,10 +94,12 @@ impl Comm {
         Ok(region)
     }
 
+    /// Calls `regMr`.
+    ///
     /// # Safety
     /// The memory stays valid until [`Comm::dereg_mr`].
     pub unsafe fn reg_mr(&self, data: *mut u8, len: usize, kind: c_int) -> Result<Region> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the comm is open, and the memory stays valid until `deregMr`.
         register("regMr", data, len, |mhandle| unsafe {
             match self.slots.reg_mr {
                 Register::V6(reg_mr) => reg_mr(self.raw, data.cast(), narrow(len), kind, mhandle),
@@ -102,7 +108,7 @@ impl Comm {
         })
     }
 
-    /// NCCL closes `fd` as soon as this returns.
+    /// Calls `regMrDmaBuf`. NCCL closes `fd` as soon as that returns.
     ///
     /// # Safety
     /// The memory stays valid until [`Comm::dereg_mr`].
@@ -118,13 +124,13 @@ impl Comm {
         let what = "is NULL";
         let slot = self.slots.reg_mr_dma_buf;
         let slot = slot.ok_or(Error::Breach { call, what })?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the comm is open, and the memory stays valid until `deregMr`.
         register(call, data, len, |mhandle| unsafe {
             slot(self.raw, data.cast(), len, kind, offset, fd, mhandle)
         })
     }
 
-    /// Also unmaps the region's buffer, if nothing else holds it.
+    /// Calls `deregMr`, and then unmaps the region's buffer if nothing else holds it.
     pub fn dereg_mr(&self, mut region: Region) -> Result<()> {
         // SAFETY: the registration is live, and is given up here.
         let code = unsafe { (self.slots.dereg_mr)(self.raw, region.mhandle) };
@@ -147,7 +153,7 @@ fn register(
     len: usize,
     call: impl FnOnce(*mut *mut c_void) -> c_int,
 ) -> Result<Region> {
-    // Not poisoned: NCCL zeroes it, and its Socket transport stores nothing.
+    // The output is not poisoned, since NCCL zeroes it and its Socket transport stores nothing.
     let mut mhandle = null_mut();
     check(name, call(&mut mhandle))?;
     Ok(Region {

@@ -12,6 +12,7 @@ use crate::{Comm, Net, Options, POISON, POISON_POINTER, RecvComm, Result, SendCo
 /// What the receiver's `listen` has to tell the sender's `connect`.
 pub type Handle = [u8; HANDLE_SIZE];
 
+/// A listen comm.
 pub struct Listener {
     slots: &'static Slots,
     options: Options,
@@ -24,18 +25,19 @@ pub struct Connecting {
     options: Options,
     context: *mut c_void,
     device: c_int,
-    handle: Box<OddHandle>,
-    over: bool,
+    handle: Box<UnalignedHandle>,
+    has_ended: bool,
 }
 
 // SAFETY: plugins tie no object to a thread.
 unsafe impl Send for Listener {}
-// SAFETY: as above.
+// SAFETY: plugins tie no attempt to a thread, and the handle's copy is owned.
 unsafe impl Send for Connecting {}
 
 impl Net {
+    /// Calls `listen`, and returns the handle to give the sender.
     pub fn listen(&self, device: c_int) -> Result<(Listener, Handle)> {
-        let mut handle = OddHandle::new([POISON; HANDLE_SIZE]);
+        let mut handle = UnalignedHandle::new([POISON; HANDLE_SIZE]);
         let mut raw = null_mut();
         // SAFETY: the arguments are those of this version, and outlive the call.
         let code = unsafe {
@@ -55,15 +57,15 @@ impl Net {
         Ok((listener, handle.bytes))
     }
 
-    /// Calls nothing until [`Connecting::poll`].
+    /// Prepares a connection. The plugin is not called until [`Connecting::poll`].
     pub fn connect(&self, device: c_int, handle: &Handle) -> Connecting {
         Connecting {
             slots: self.slots,
             options: self.options,
             context: self.context,
             device,
-            handle: Box::new(OddHandle::new(*handle)),
-            over: false,
+            handle: Box::new(UnalignedHandle::new(*handle)),
+            has_ended: false,
         }
     }
 
@@ -102,6 +104,7 @@ impl Listener {
         Ok(comm.map(RecvComm))
     }
 
+    /// Calls `closeListen`.
     pub fn close(self) -> Result<()> {
         // SAFETY: the comm is live, and is given up here.
         let code = unsafe { (self.slots.close_listen)(self.raw) };
@@ -112,7 +115,7 @@ impl Listener {
 impl Connecting {
     /// One call of `connect`. `None` means "call again"; anything else is final.
     pub fn poll(&mut self) -> Result<Option<SendComm>> {
-        assert!(!self.over, "this connect has already ended");
+        assert!(!self.has_ended, "this connect has already ended");
         let (device, handle) = (self.device, self.handle.pointer());
         let mut config = CommConfig {
             traffic_class: self.options.traffic_class,
@@ -128,8 +131,8 @@ impl Connecting {
                 }
             }
         });
-        self.over = !matches!(outcome, Ok(None));
-        if self.over {
+        self.has_ended = !matches!(outcome, Ok(None));
+        if self.has_ended {
             self.handle.bytes.fill(POISON);
         }
         self.handle.check_guards("connect")?;
@@ -139,7 +142,7 @@ impl Connecting {
     /// Starts another connection from the same address, as NCCL does when it reuses the memory.
     pub fn restart(&mut self, handle: &Handle) {
         self.handle.bytes = *handle;
-        self.over = false;
+        self.has_ended = false;
     }
 }
 
@@ -151,9 +154,10 @@ fn attempt(
 ) -> Result<Option<Comm>> {
     let mut raw = null_mut();
     let mut device_handle = POISON_POINTER;
-    let code = match options.bootstrap {
-        true => call(&mut raw, null_mut()),
-        false => call(&mut raw, (&raw mut device_handle).cast()),
+    let code = if options.bootstrap {
+        call(&mut raw, null_mut())
+    } else {
+        call(&mut raw, (&raw mut device_handle).cast())
     };
     let untouched = device_handle == POISON_POINTER;
     require(untouched, name, "wrote the device handle")?;
@@ -165,13 +169,13 @@ fn attempt(
 
 /// A handle at an odd address, between guard bytes.
 #[repr(C, align(8))]
-pub(crate) struct OddHandle {
+pub(crate) struct UnalignedHandle {
     before: [u8; 9],
     pub bytes: Handle,
     after: [u8; 63],
 }
 
-impl OddHandle {
+impl UnalignedHandle {
     pub fn new(bytes: Handle) -> Self {
         Self {
             before: [POISON; 9],

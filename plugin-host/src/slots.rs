@@ -1,4 +1,4 @@
-//! The seven tables, brought into one shape.
+//! The slots of any of the seven net tables, in one struct.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::Mutex;
@@ -85,7 +85,7 @@ pub(crate) enum Fuse {
 }
 
 impl Slots {
-    /// They last as long as the process, and stay where a leak checker can find them.
+    /// Leaks the slots into a static list, so that a leak checker still finds them reachable.
     pub fn keep(self) -> &'static Self {
         static KEPT: Mutex<Vec<&Slots>> = Mutex::new(Vec::new());
         let slots = &*Box::leak(Box::new(self));
@@ -101,7 +101,7 @@ impl Slots {
         macro_rules! read {
             ($table:ty: $init:ident $properties:ident $listen:ident $connect:ident $accept:ident
              $register:ident $data:ident $($fuse:ident)?, [$($slot:ident $name:literal),*] $(, $finalize:ident)?) => {{
-                // SAFETY: the caller's promise.
+                // SAFETY: `table` points to this version's table.
                 let table = unsafe { table.cast::<$table>().read() };
                 if table.name.0.is_null() {
                     return Err("name");

@@ -12,12 +12,12 @@ use crate::runtime::Handle;
 use crate::sys::verbs::{Context, DeviceList, Event, FatalEvent};
 use crate::sys::{gpu, sysfs};
 
-/// For an adapter that can register GPU memory in neither way.
+/// The fix for an adapter that has neither peer memory nor dma-buf support.
 pub const GPU_DIRECT_ADVICE: &str =
     "load the GPU's peer memory module, or set BRAID_GPU_DIRECT=off";
 
 pub struct Adapter {
-    /// Numbers the adapters of the process. One that is opened again keeps it.
+    /// The adapter's number in this process, which it keeps when it is opened again.
     pub slot: usize,
     pub context: Arc<Context>,
     pub fatal_event: FatalEvent,
@@ -83,7 +83,7 @@ impl Adapter {
         self.context.name()
     }
 
-    /// A call that opens the adapter of this name anew, if there is one.
+    /// Returns a blocking call that opens the adapter of this name again, if it exists.
     pub fn reopener(&self) -> impl Fn() -> Option<Self> + Clone + use<> {
         let (verbs, name, slot) = (self.context.verbs(), self.name().to_owned(), self.slot);
         let had_peer_memory = self.registers_peer_memory;
@@ -94,12 +94,13 @@ impl Adapter {
         }
     }
 
-    /// Whether it has failed or was removed, even if the event that says so is still to be read.
+    /// Whether the adapter has failed or was removed, even if that event is still unread. The
+    /// firmware answers this, so the call may block.
     pub fn is_gone(&self) -> bool {
         self.context.attributes().is_err()
     }
 
-    /// Returns whether any concerned a port.
+    /// Handles the waiting events, and returns whether any of them concerned a port.
     pub fn read_events(&self) -> bool {
         let mut ports_changed = false;
         while let Some(event) = self.context.next_event() {
@@ -107,12 +108,12 @@ impl Adapter {
                 event,
                 Event::PortDown(_) | Event::PortActive(_) | Event::PortChanged(..)
             );
-            self.note(event);
+            self.handle_event(event);
         }
         ports_changed
     }
 
-    fn note(&self, event: Event) {
+    fn handle_event(&self, event: Event) {
         let name = self.name();
         match event {
             Event::AdapterFailed => {
@@ -137,7 +138,7 @@ impl Adapter {
 }
 
 fn peer_memory_is_loaded() -> bool {
-    const SIGNS: [&str; 7] = [
+    const MARKERS: [&str; 7] = [
         "module/nvidia_peermem/version",
         "kernel/mm/memory_peers/nvidia-peermem/version",
         "kernel/mm/memory_peers/nv_mem/version",
@@ -146,17 +147,17 @@ fn peer_memory_is_loaded() -> bool {
         "kernel/memory_peers/amdkfd/version",
         "memory_peers/amdkfd/version",
     ];
-    // AMD's driver attaches itself wherever the kernel has the hook, and some kernels show no
-    // other sign of that.
+    // AMD's driver registers itself wherever the kernel has this hook, and some kernels show
+    // nothing else in sysfs.
     static KERNEL_HAS_HOOK: Lazy<bool> = Lazy::new(|| {
         std::fs::read_to_string("/proc/kallsyms")
             .is_ok_and(|symbols| symbols.contains(" ib_register_peer_memory_client"))
     });
-    SIGNS.iter().any(|sign| sysfs::path(sign).exists())
+    MARKERS.iter().any(|marker| sysfs::path(marker).exists())
         || gpu::is_hip() && (has_peer_memory_client() || *KERNEL_HAS_HOOK)
 }
 
-/// Of any name, as RCCL has it.
+/// Whether any peer memory client is registered. RCCL too accepts one of any name.
 fn has_peer_memory_client() -> bool {
     let lists = [
         "kernel/mm/memory_peers",

@@ -6,10 +6,10 @@ use crate::protocol::RAILS;
 use crate::protocol::info::Fabric;
 use crate::settings::Settings;
 
-/// The host's limit is 255 bytes.
+/// A longer name is replaced, since the host's limit is 255 bytes.
 const MAX_NAME_BYTES: usize = 240;
 
-/// `index` is the place that the new device will have.
+/// Makes a virtual device, which will have the number `index`.
 pub fn fuse(members: &[&Device], index: usize, settings: &Settings) -> Result<Device> {
     let indexes: Vec<_> = members.iter().flat_map(|it| it.members.clone()).collect();
     let is_repeated = |(at, index): (usize, _)| indexes[..at].contains(index);
@@ -40,8 +40,8 @@ pub fn fuse(members: &[&Device], index: usize, settings: &Settings) -> Result<De
         name = format!("fused{index}");
     }
     let speeds = members.iter().map(|member| member.megabits);
-    // NCCL loses a new name whose members have no place on the bus, and then finds no network.
-    // Under a member's name, the device takes that member's place.
+    // If the members have no PCI path, NCCL drops a new name from its topology and then finds no
+    // network. Under a member's name, the device takes that member's place.
     let is_off_the_bus = members.iter().any(|member| member.pci_path.is_none());
     Ok(Device {
         name,

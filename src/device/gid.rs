@@ -9,9 +9,10 @@ pub fn usable(table: impl Iterator<Item = GidEntry>, settings: &Settings) -> Vec
     let mut entries = Vec::<GidEntry>::new();
     for entry in table {
         let range = settings.ib_range;
-        let is_twin = |other: &GidEntry| (other.gid, other.roce_v2) == (entry.gid, entry.roce_v2);
+        let is_duplicate =
+            |other: &GidEntry| (other.gid, other.roce_v2) == (entry.gid, entry.roce_v2);
         if range.is_none_or(|range| range.contains(entry.gid.to_canonical()))
-            && !entries.iter().any(is_twin)
+            && !entries.iter().any(is_duplicate)
         {
             entries.push(entry);
         }
@@ -21,13 +22,16 @@ pub fn usable(table: impl Iterator<Item = GidEntry>, settings: &Settings) -> Vec
     entries
 }
 
-/// The wrong version counts least, then the wrong family, and most that it cannot be routed.
+/// Ranks a GID, lowest first. The wrong RoCE version costs least, then the wrong family, and a
+/// link-local address costs most.
 pub fn penalty(entry: &GidEntry, settings: &Settings) -> u8 {
     let family = settings.ib_family.unwrap_or(Family::V4);
-    let address = match entry.gid.is_unicast_link_local() {
-        true => 4,
-        false if Family::of(entry.gid.to_canonical()) != family => 2,
-        false => 0,
+    let address = if entry.gid.is_unicast_link_local() {
+        4
+    } else if Family::of(entry.gid.to_canonical()) != family {
+        2
+    } else {
+        0
     };
     address + u8::from(entry.roce_v2 != (settings.ib_roce_version == 2))
 }
@@ -57,7 +61,7 @@ mod tests {
     }
 
     #[test]
-    fn link_local_is_the_last_resort_and_twins_count_once() {
+    fn link_local_is_the_last_resort_and_duplicates_count_once() {
         assert_eq!(indexes(&[]), [5, 200, 4, 9, 1, 0]);
     }
 

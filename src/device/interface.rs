@@ -21,6 +21,7 @@ pub struct Interface {
     pub subnet: Subnet,
     /// The interface drops a packet for this address unless the reply would leave through it.
     pub has_strict_rp_filter: bool,
+    /// `Some` if another interface of this host is in the same subnet.
     pub shared: Option<SharedSubnet>,
 }
 
@@ -32,7 +33,7 @@ pub struct Selection(Vec<Rule>);
 #[derive(Debug)]
 enum Rule {
     Named(NameFilter),
-    /// In the subnet of `NCCL_COMM_ID`.
+    /// Matches the interfaces in the subnet of `NCCL_COMM_ID`.
     Near(IpAddr),
 }
 
@@ -46,7 +47,7 @@ impl Selection {
 }
 
 impl Interface {
-    /// Why the interface of that name offers no address.
+    /// The error for an interface that offers no address.
     pub fn absence(name: &str) -> Error {
         Error::path(format!("{name} is down or has no address"))
     }
@@ -65,7 +66,7 @@ impl Interface {
         speed.parse().ok().filter(|&speed| speed > 0)
     }
 
-    /// A link-local address means nothing until it names the interface to use.
+    /// Adds this interface's scope to a link-local address, which is ambiguous without one.
     pub fn scoped(&self, mut address: SocketAddr) -> SocketAddr {
         if let SocketAddr::V6(address) = &mut address
             && address.ip().is_unicast_link_local()
@@ -76,13 +77,13 @@ impl Interface {
     }
 }
 
-/// The chosen interfaces, each with its first address. Never empty.
+/// Returns the chosen interfaces, each with its first address. The list is never empty.
 pub fn discover(settings: &Settings) -> Result<(Vec<Interface>, Selection)> {
     let up = list()?.into_iter().filter(|(_, is_up)| *is_up);
     choose(up.map(|(entry, _)| entry).collect(), settings)
 }
 
-/// Every address of every interface that is up, with what the host's routing makes of it.
+/// Lists every address of every interface that is up, with its routing properties.
 pub fn running() -> Result<Vec<Interface>> {
     let (mut all, are_up): (Vec<_>, Vec<_>) = list()?.into_iter().unzip();
     let mut sysctls = Ipv4Settings::default();
@@ -125,8 +126,8 @@ pub fn passed_over(chosen: &[Interface], settings: &Settings) -> Result<Vec<(Str
     Ok(explained.collect())
 }
 
-/// The usable ones. A link-local address counts where there is no other, and where the interface
-/// shares a subnet with another: neither the routes, nor ARP, nor `rp_filter` can mistake it.
+/// The interface's usable addresses. A link-local address counts if there is no other, or if the
+/// interface shares its subnet, since routing, ARP and `rp_filter` cannot confuse that address.
 pub fn addresses_of(name: &str, running: &[Interface], settings: &Settings) -> Vec<Interface> {
     let all = (running.iter()).filter(|entry| entry.name == name && is_usable(entry, settings));
     let (local, mut addresses): (Vec<_>, Vec<_>) =
@@ -171,7 +172,7 @@ fn list() -> Result<Vec<(Interface, bool)>> {
     Ok(listed.collect())
 }
 
-/// In NCCL's order of preference. The name of the root is resolved only if its turn comes.
+/// The rules in NCCL's order of preference. `NCCL_COMM_ID` is resolved only if its rule is reached.
 fn rules(settings: &Settings) -> Box<dyn Iterator<Item = Rule> + '_> {
     if let Some(filter) = &settings.socket_interfaces {
         return Box::new([Rule::Named(filter.clone())].into_iter());

@@ -28,19 +28,20 @@ use crate::sys::sysfs;
 
 /// What NCCL assumes for an interface that has no speed.
 const DEFAULT_MEGABITS: i32 = 10_000;
-/// NCCL divides the speed that it is told into channels, and each moves 20 GB/s at most. On Hopper
-/// this gives six, where 200,000 gives two and 400,000 four.
+/// NCCL derives its channel count from the reported speed, and a channel moves 20 GB/s at most. On
+/// Hopper this speed gives six channels, where 200,000 gives two and 400,000 four.
 const CUDA_IPC_MEGABITS: i32 = 300_000;
-/// This gives four. A higher speed would have NCCL use LL, which doubles the bytes, up to 1 MiB.
+/// This speed gives four channels. At a higher one NCCL would use LL, which doubles the bytes, for
+/// messages of up to 1 MiB.
 const SHM_MEGABITS: i32 = 39_000;
-/// For TCP on loopback, which has no speed of its own. Two channels would hold it to 8 GB/s. This
-/// gives four, and keeps LL to the smallest messages.
+/// The speed for TCP on loopback, which reports none. It gives four channels, where two would reach
+/// only 8 GB/s, and keeps LL to the smallest messages.
 const LOOPBACK_MEGABITS: i32 = 3_840;
 
 #[derive(Clone)]
 pub struct Device {
     pub name: String,
-    /// What the host is told in place of the name.
+    /// The name that the host is given in place of `name`.
     pub alias: Option<String>,
     pub pci_path: Option<String>,
     /// Devices equal in `guid` and `port_id` share one budget of bandwidth at the host.
@@ -52,7 +53,7 @@ pub struct Device {
     pub fabric: Fabric,
     pub takes_gpu_pointers: bool,
     pub takes_dma_bufs: bool,
-    /// The physical devices that it stands for. Each has the number of its NIC.
+    /// The physical devices that make up this one. A physical device has the number of its NIC.
     pub members: Vec<NicId>,
     pub is_virtual: bool,
 }
@@ -81,7 +82,7 @@ pub fn discover(settings: &Arc<Settings>) -> Result<(Vec<Device>, Network)> {
     Ok((devices, network))
 }
 
-/// Empty if TCP will do.
+/// Returns no device if the process is to run without RDMA.
 fn rdma_devices(settings: &Settings) -> Result<Vec<(Device, Arc<Port>)>> {
     if !settings.allowed_transports().verbs {
         return Ok(Vec::new());
@@ -101,9 +102,10 @@ fn rdma_devices(settings: &Settings) -> Result<Vec<(Device, Arc<Port>)>> {
 
 fn ip_device(index: u64, interface: &Interface, settings: &Settings) -> Device {
     let is_loopback = interface.address().is_loopback();
-    let speed = match is_loopback {
-        true => LOOPBACK_MEGABITS,
-        false => interface.megabits().unwrap_or(DEFAULT_MEGABITS),
+    let speed = if is_loopback {
+        LOOPBACK_MEGABITS
+    } else {
+        interface.megabits().unwrap_or(DEFAULT_MEGABITS)
     };
     let allowed = settings.allowed_transports();
     let has_neighbours = is_loopback || settings.local_dir.is_some();

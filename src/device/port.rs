@@ -16,18 +16,18 @@ pub struct Port {
     pub adapter: Arc<Adapter>,
     pub number: u8,
     pub fabric: Fabric,
-    /// The usable GIDs at the last look, which saves reading the whole table for each connection.
+    /// The usable GIDs at the last query, which saves reading the whole table for each connection.
     gids: Mutex<Vec<GidEntry>>,
 }
 
-/// How a port is reached just now.
+/// The current address and limits of a port.
 #[derive(Clone, Copy, Debug)]
 pub struct PortAddress {
     pub gid: Ipv6Addr,
     pub gid_index: u8,
     pub lid: u16,
     pub mtu: ibv_mtu,
-    /// The port's limit on one write.
+    /// The port's limit on the length of one RDMA write.
     pub max_message_bytes: u32,
     pub needs_global_header: bool,
 }
@@ -50,7 +50,7 @@ impl Port {
         Error::path(format!("{} is down", self.label()))
     }
 
-    /// The GIDs that the settings allow, the best first; or why there is none.
+    /// Queries the GIDs that the settings allow, the best first. Fails if there is none.
     pub fn addresses(&self, settings: &Settings) -> Result<Vec<Address>> {
         let port = self.query()?;
         if port.state != IBV_PORT_ACTIVE {
@@ -71,8 +71,8 @@ impl Port {
             .collect())
     }
 
-    /// Finds a GID by its value and whether it is RoCE v1, since its index may have changed.
-    /// With `None`, any will do.
+    /// Finds a GID by its value and by whether it is RoCE v1, since its index may have changed.
+    /// `None` selects the best GID.
     pub fn address(
         &self,
         settings: &Settings,
@@ -80,14 +80,14 @@ impl Port {
     ) -> Result<PortAddress> {
         const GLOBAL_HEADER_REQUIRED: u8 = 1;
         let port = self.query()?;
-        let is_it =
+        let is_wanted =
             |entry: &GidEntry| gid.is_none_or(|gid| gid == (entry.gid, self.is_roce_v1(entry)));
-        let known = self.gids.lock().iter().copied().find(is_it);
+        let known = self.gids.lock().iter().copied().find(is_wanted);
         let still_there =
             |entry: &GidEntry| self.adapter.context.gid(self.number, entry.index) == Some(*entry);
         let entry = match known.filter(still_there) {
             Some(entry) => entry,
-            None => (self.read_gids(&port, settings)?.into_iter().find(is_it))
+            None => (self.read_gids(&port, settings)?.into_iter().find(is_wanted))
                 .ok_or_else(|| Error::path(format!("{} lost its address", self.label())))?,
         };
         Ok(PortAddress {
@@ -100,7 +100,7 @@ impl Port {
         })
     }
 
-    /// Every entry of its GID table, whatever the settings.
+    /// Queries every entry of the GID table, whatever the settings.
     pub fn gid_table(&self, port: &ibv_port_attr) -> impl Iterator<Item = GidEntry> {
         let indexes = (0..=u8::MAX).take(port.gid_tbl_len as usize);
         indexes.filter_map(|index| self.adapter.context.gid(self.number, index))
@@ -115,7 +115,7 @@ impl Port {
         attributes.map_err(|cause| Error::os(format_args!("query {}", self.label()), cause))
     }
 
-    /// Those that the settings allow, the best first.
+    /// Queries the GIDs that the settings allow, the best first, and remembers them.
     pub fn read_gids(&self, port: &ibv_port_attr, settings: &Settings) -> Result<Vec<GidEntry>> {
         let entry_at = |index| self.adapter.context.gid(self.number, index);
         let (gids, problem) = match (self.fabric, settings.ib_gid_index) {
@@ -146,13 +146,13 @@ impl Port {
             }
         };
         self.gids.lock().clone_from(&gids);
-        match gids.is_empty() {
-            false => Ok(gids),
-            true => Err(Error::usage(format!(
+        if gids.is_empty() {
+            return Err(Error::usage(format!(
                 "{} has no GID {problem}",
                 self.label()
-            ))),
+            )));
         }
+        Ok(gids)
     }
 }
 

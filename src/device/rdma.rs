@@ -15,6 +15,7 @@ pub const MAX_PORTS: usize = 32;
 const FOREIGN_DRIVERS: [&str; 2] = ["efa", "usnic_verbs"];
 const NO_HARDWARE: &str = "this host has no RDMA device";
 
+/// The RDMA ports that discovery found, and the hardware that it skipped.
 #[derive(Default)]
 pub struct Survey {
     pub devices: Vec<(Device, Arc<Port>)>,
@@ -37,13 +38,13 @@ pub fn survey(settings: &Settings) -> Result<Survey> {
             for listed in DeviceList::new(verbs).iter().flat_map(DeviceList::iter) {
                 let name = listed.name();
                 unlisted.retain(|other| *other != name);
-                if !listed.speaks_infiniband() || has_foreign_driver(&name) {
-                    survey.omit_adapter(foreign(&name), name, settings);
+                if !listed.is_ib_transport() || has_foreign_driver(&name) {
+                    survey.skip_adapter(foreign(&name), name, settings);
                 } else if let Err(cause) = listed
                     .open()
                     .and_then(|context| survey.add_ports(context, settings))
                 {
-                    survey.omit_adapter(Reason::CannotOpen(cause.to_string()), name, settings);
+                    survey.skip_adapter(Reason::CannotOpen(cause.to_string()), name, settings);
                 }
             }
             None
@@ -56,23 +57,23 @@ pub fn survey(settings: &Settings) -> Result<Survey> {
             Some(reason) => reason.clone(),
             None => Reason::unlisted(&name),
         };
-        survey.omit_adapter(reason, name, settings);
+        survey.skip_adapter(reason, name, settings);
     }
     // Slingshot NICs are a class of their own.
     for name in sysfs::devices("cxi") {
-        survey.omit_adapter(foreign(&name), name, settings);
+        survey.skip_adapter(foreign(&name), name, settings);
     }
     arrange(&mut survey.devices, settings);
     Ok(survey)
 }
 
 impl Survey {
-    /// The warning, if TCP must stand in for RDMA; an error, if it may not.
+    /// Returns a warning if TCP has to replace RDMA, and an error if TCP is not allowed to.
     pub fn fallback(&self, settings: &Settings) -> Result<Option<String>> {
         if !self.devices.is_empty() {
             return Ok(None);
         }
-        let reasons = self.why_none(settings);
+        let reasons = self.why_no_port(settings);
         if !settings.works_without_rdma() {
             return Err(Error::usage(format!(
                 "BRAID_TRANSPORTS allows only verbs, and no RDMA port is usable: {}",
@@ -94,8 +95,9 @@ impl Survey {
         )))
     }
 
-    /// `None` if there is no RDMA hardware, and no setting expects any.
-    fn why_none(&self, settings: &Settings) -> Option<String> {
+    /// Explains why no port is usable. `None` if there is no RDMA hardware and no setting expects
+    /// any.
+    fn why_no_port(&self, settings: &Settings) -> Option<String> {
         let names: Vec<_> = self.passed_over.iter().map(|it| &*it.name).collect();
         let are_filtered = self.passed_over.iter().all(|it| it.reason.is_filter());
         match &settings.ib_hca {
@@ -112,8 +114,8 @@ impl Survey {
         }
     }
 
-    /// The faults of an adapter that nobody wants are of no interest.
-    fn omit_adapter(&mut self, reason: Reason, name: String, settings: &Settings) {
+    /// Records a skipped adapter. If the filter excludes it anyway, that is the reason given.
+    fn skip_adapter(&mut self, reason: Reason, name: String, settings: &Settings) {
         let reason = match &settings.ib_hca {
             Some(filter) if filter.admit(&name, None).is_none() => {
                 Reason::Filtered(filter.to_string())
@@ -175,16 +177,16 @@ impl Survey {
     }
 }
 
-/// Whether an adapter of that name is worth opening for its ports.
+/// Whether the settings could admit a port of the adapter, so that opening it is worthwhile.
 pub fn may_have_ports(name: &str, settings: &Settings) -> bool {
     let is_admitted = |number| placement(name, number, settings).is_ok();
     (1..=u8::MAX).any(is_admitted) && !has_foreign_driver(name)
 }
 
-/// Opens one adapter after `init`. It may block.
+/// Opens one adapter after `init`. The call may block.
 pub fn open(verbs: Verbs, name: &str, slot: usize, settings: &Settings) -> Option<Adapter> {
     let list = DeviceList::new(verbs)?;
-    let listed = (list.iter()).find(|it| it.name() == name && it.speaks_infiniband())?;
+    let listed = (list.iter()).find(|it| it.name() == name && it.is_ib_transport())?;
     let context = listed.open().ok()?;
     Some(Adapter::new(context, slot, assumes_peer_memory(settings)))
 }
@@ -252,10 +254,10 @@ fn has_foreign_driver(name: &str) -> bool {
         .is_some_and(|driver| FOREIGN_DRIVERS.contains(&driver.as_str()))
 }
 
-/// In Mbit/s. Both attributes are one-bit masks.
+/// The port's speed in Mbit/s. Its width and its lane speed are both one-bit masks.
 fn nominal_speed(port: &ibv_port_attr) -> i32 {
-    const RAILS: [i32; 5] = [1, 4, 8, 12, 2];
-    const RAIL_SPEEDS: [i32; 9] = [
+    const LANES: [i32; 5] = [1, 4, 8, 12, 2];
+    const LANE_SPEEDS: [i32; 9] = [
         2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000,
     ];
     let pick =
@@ -265,10 +267,10 @@ fn nominal_speed(port: &ibv_port_attr) -> i32 {
     } else {
         port.active_speed.into()
     };
-    pick(&RAILS, port.active_width.into()) * pick(&RAIL_SPEEDS, speed)
+    pick(&LANES, port.active_width.into()) * pick(&LANE_SPEEDS, speed)
 }
 
-/// Sorts by PCI address, then reports the functions of one peer info under one address, as its ports.
+/// Sorts by PCI address, and then reports the functions of one card as ports at one address.
 fn arrange(devices: &mut [(Device, Arc<Port>)], settings: &Settings) {
     if settings.ib_pci_order {
         devices.sort_by_cached_key(|(device, _)| {

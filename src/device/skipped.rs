@@ -1,5 +1,4 @@
-//! Why RDMA hardware is passed over, and what to do about it. The log and `braid doctor` both use
-//! these words.
+//! Why RDMA hardware is skipped, and the fix. The log and `braid doctor` both use these texts.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -12,7 +11,7 @@ pub const CHECK_THE_CABLE: &str = "check its cable and switch port";
 const DEVICE_FILES: &str = "/dev/infiniband";
 
 pub struct Skipped {
-    /// Of an adapter, or `ADAPTER:PORT`.
+    /// The name of an adapter, or `ADAPTER:PORT`.
     pub name: String,
     pub reason: Reason,
 }
@@ -33,7 +32,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// For an adapter that the kernel has and libibverbs does not list.
+    /// The reason for an adapter that the kernel has and libibverbs does not list.
     pub fn unlisted(adapter: &str) -> Self {
         let belongs = |file: &String| {
             let owner = sysfs::read(&format!("class/infiniband_verbs/{file}/ibdev"));
@@ -102,7 +101,7 @@ impl fmt::Display for Reason {
     }
 }
 
-/// Each reason once, after the names that it holds for.
+/// Returns one line for each reason, with the names that it applies to.
 pub fn explain<'a>(skipped: impl IntoIterator<Item = &'a Skipped>) -> Vec<String> {
     let mut groups = Vec::<(&Reason, Vec<&str>)>::new();
     for Skipped { name, reason } in skipped {

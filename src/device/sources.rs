@@ -10,7 +10,7 @@ use crate::protocol::info::is_link_local;
 use crate::protocol::route::{Binding, Source};
 use crate::sys::routing::{self, Routes};
 
-/// The cache starts anew at this many destinations, which is 1,024 hosts with 8 NICs each.
+/// The cache is cleared at this many destinations, which is 1,024 hosts with 8 NICs each.
 const MAX_CACHED: usize = 8192;
 
 /// Each source, with its interface unless the socket needs no binding.
@@ -21,8 +21,8 @@ type Sources = Arc<[(Source, Option<Interface>)]>;
 pub(super) type SourceCache = HashMap<IpAddr, Sources>;
 
 impl Network {
-    /// The kernel's own choice, if it has a route, and then each address whose interface can carry
-    /// the connection both ways. It fails if the kernel could not be asked.
+    /// Returns the kernel's own choice of source, if it has a route, and then each address whose
+    /// interface can carry the connection both ways. Fails if the kernel could not be asked.
     pub fn sources(&self, to: IpAddr) -> io::Result<Sources> {
         // The lock is held throughout, so that an old answer cannot be stored after a change.
         let mut cache = self.source_cache.lock();
@@ -52,7 +52,7 @@ impl Network {
             (Source { ip, binding }, Some(interface))
         };
         if is_link_local(to) {
-            // Another interface would reach an address of this very host through the switch.
+            // Another interface would reach an address of this host through the switch.
             if own.iter().any(|it| it.address() == to) {
                 own.retain(|it| it.address() == to);
             }
@@ -69,7 +69,7 @@ impl Network {
         let binding = Binding::None;
         let mut sources = Vec::from_iter(default.map(|ip| (Source { ip, binding }, None)));
         own.retain(|it| Some(it.address()) != default);
-        // An address of this very host is reached in one way only.
+        // An address of this host needs no other source.
         if default == Some(to) {
             return Ok(sources);
         }
@@ -82,7 +82,7 @@ impl Network {
     }
 }
 
-/// What makes a socket's packets leave by `interface`, if anything safely can.
+/// The binding that makes a socket's packets leave by `interface`, if a safe one exists.
 fn binding_for(interface: &Interface, to: IpAddr, routes: &Routes) -> Option<Binding> {
     let from = interface.address();
     let hop = routes.next_hop(from, to, None);

@@ -1,4 +1,4 @@
-//! What follows when two interfaces of this host are in one subnet.
+//! Detects two interfaces of this host in one subnet, and the effects of that.
 //!
 //! Linux routes the whole subnet through the first of them, unless a rule for the source address
 //! says otherwise, and by default answers ARP for either address on both.
@@ -10,7 +10,7 @@ use super::Interface;
 use crate::protocol::info::{Egress, SharedSubnet, is_link_local};
 use crate::sys::routing::{Ipv4Settings, Routes};
 
-/// So many addresses near our own are tried in the search for one that another host could have.
+/// How many addresses near our own are tried in the search for one that another host could have.
 const NEIGHBOURS_TRIED: u8 = 32;
 
 /// `None` if no other interface of the same VRF is in the subnet. `all` includes the interfaces

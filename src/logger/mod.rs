@@ -1,7 +1,7 @@
 //! Sends `log` records through the host's logger, and warnings to stderr if the host is silent.
 //!
-//! Either may block, and a record is often made under a link's lock or by the thread that steers
-//! failover. So making one only queues its lines.
+//! Both may block, and records are often made under a link's lock or on the events thread. So
+//! logging only queues the lines.
 
 mod queue;
 mod rccl;
@@ -29,7 +29,7 @@ struct Host {
 }
 
 struct Line {
-    /// The host as it was when the line was made.
+    /// The host's logger at the time when the line was made.
     host: Host,
     text: String,
     is_warning: bool,
@@ -70,7 +70,7 @@ extern "C" fn flush_at_exit() {
     flush();
 }
 
-/// For the library, which may have no host.
+/// Sets up logging for the library API, which may run without a host.
 pub fn attach_stderr() {
     if HOST.get().read().is_none() {
         attach(None);
@@ -116,7 +116,8 @@ impl log::Log for Forwarder {
     }
 }
 
-/// The host cuts a line near 1 KiB, so a long list is broken after one of its items.
+/// Returns where to break a long text. The host cuts a line near 1 KiB, so a long list is broken
+/// after one of its items.
 fn line_end(text: &str) -> usize {
     const MAX_BYTES: usize = 800;
     if text.len() <= MAX_BYTES {
@@ -129,10 +130,10 @@ fn line_end(text: &str) -> usize {
 }
 
 impl Line {
-    /// May block for as long as the host's logger does.
+    /// Prints the line, and blocks for as long as the host's logger does.
     fn print(&self) {
         if self.is_for_stderr {
-            stderr::write(&self.text, queue::PATIENCE);
+            stderr::write(&self.text, queue::PRINT_TIMEOUT);
         }
         let Some(logger) = self.host.logger else {
             return;

@@ -1,7 +1,7 @@
 //! The lines that wait to be printed, and the thread that prints them.
 //!
-//! The thread lives only while lines come, so an idle process has none. The host's own threads print
-//! too, at the end of calls that may block, and so a line precedes the result that it explains.
+//! The thread exits when no lines come, so an idle process has none. The host's threads also print,
+//! at the end of calls that may block, so that a line precedes the result that it explains.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -15,7 +15,7 @@ use crate::sys::fork::PerProcess;
 use crate::sys::process;
 
 /// A logger or a stderr that takes longer than this over one line is no longer waited for.
-pub const PATIENCE: Duration = Duration::from_secs(1);
+pub const PRINT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The thread stays for this long after its last line, so that a burst starts only one.
 const IDLE_TIME: Duration = Duration::from_millis(50);
 /// A blocked logger must not use up the memory. This many lines take a few MiB.
@@ -39,15 +39,15 @@ struct Queue {
     lines: VecDeque<Line>,
     /// The lines that found the queue full, and have not been reported yet.
     lost: usize,
-    /// Set while a line is being printed. Only one is at a time, which keeps them in order.
+    /// Set while a line is being printed. Lines are printed one at a time, which keeps their order.
     printing_since: Option<Instant>,
     printed: u64,
     thread: Option<JoinHandle<()>>,
     /// Whether the thread will look at the queue again before it ends.
-    is_served: bool,
+    has_thread: bool,
 }
 
-/// Never waits for a line to be printed.
+/// Queues a line, and never waits for it to be printed.
 pub fn push(mut line: Line) {
     if let Ok(Some(mut own)) = OWN_LINES.try_with(Cell::take) {
         own.push(line);
@@ -55,12 +55,12 @@ pub fn push(mut line: Line) {
     }
     let shared = SHARED.get();
     let mut queue = shared.queue.lock();
-    if !queue.is_served {
+    if !queue.has_thread {
         queue.thread = process::spawn("braid-log".into(), || shared.serve()).ok();
-        queue.is_served = queue.thread.is_some();
+        queue.has_thread = queue.thread.is_some();
     }
     // With no thread, the host's logger gets the line at the next flush, which may be hours away.
-    if !queue.is_served && std::mem::take(&mut line.is_for_stderr) {
+    if !queue.has_thread && std::mem::take(&mut line.is_for_stderr) {
         stderr::write(&line.text, Duration::ZERO);
     }
     if queue.lines.len() < MAX_LINES {
@@ -71,11 +71,11 @@ pub fn push(mut line: Line) {
     shared.changed.notify_all();
 }
 
-/// Prints the lines that are queued. Only for the host's threads, while they hold no lock of ours.
+/// Prints the queued lines. Only the host's threads may call this, holding none of our locks.
 pub fn flush() {
     let shared = SHARED.get();
     // A signal handler may call `exit` on a thread that holds the lock.
-    if let Some(mut queue) = shared.queue.try_lock_for(PATIENCE) {
+    if let Some(mut queue) = shared.queue.try_lock_for(PRINT_TIMEOUT) {
         shared.drain(&mut queue);
     }
 }
@@ -89,7 +89,7 @@ pub fn flush_and_join() {
         return;
     }
     if let Some(thread) = queue.thread.take() {
-        queue.is_served = false;
+        queue.has_thread = false;
         drop(queue);
         shared.changed.notify_all();
         let _ = thread.join();
@@ -109,14 +109,15 @@ pub fn on_this_thread<T>(call: impl FnOnce() -> T) -> T {
 }
 
 impl Shared {
-    /// Returns once the lines that are queued now have been printed. False if another thread is blocked on one.
+    /// Waits until the lines queued so far are printed. Returns false if another thread is blocked
+    /// in printing one.
     fn drain(&self, queue: &mut MutexGuard<Queue>) -> bool {
-        let owed = queue.lines.len() + usize::from(queue.printing_since.is_some());
-        let goal = queue.printed + owed as u64;
+        let pending = queue.lines.len() + usize::from(queue.printing_since.is_some());
+        let goal = queue.printed + pending as u64;
         while queue.printed < goal {
             match queue.printing_since {
-                Some(since) if since.elapsed() >= PATIENCE => return false,
-                Some(since) => _ = self.changed.wait_until(queue, since + PATIENCE),
+                Some(since) if since.elapsed() >= PRINT_TIMEOUT => return false,
+                Some(since) => _ = self.changed.wait_until(queue, since + PRINT_TIMEOUT),
                 None => self.print_next(queue),
             }
         }
@@ -134,9 +135,9 @@ impl Shared {
         let mut queue = self.queue.lock();
         while is_wanted(&queue) {
             if queue.lines.is_empty() {
-                let has_rested = self.changed.wait_for(&mut queue, IDLE_TIME).timed_out();
-                if has_rested && queue.lines.is_empty() && is_wanted(&queue) {
-                    queue.is_served = false;
+                let is_idle = self.changed.wait_for(&mut queue, IDLE_TIME).timed_out();
+                if is_idle && queue.lines.is_empty() && is_wanted(&queue) {
+                    queue.has_thread = false;
                     return;
                 }
             } else if queue.printing_since.is_some() {

@@ -2,10 +2,10 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-/// RCCL put an ERROR level before the others without changing its version number. The sign of
-/// those builds is the text that they print for it, in the library that holds their logger.
+/// RCCL added an ERROR level before the others without changing its version number. Such a build is
+/// recognised by the text that it prints for that level, in the library that holds its logger.
 pub fn is_renumbered(logger: usize) -> bool {
-    const SIGN: &[u8] = b"[FATAL ERROR]";
+    const MARKER: &[u8] = b"[FATAL ERROR]";
     /// Strings come before the GPU code, which is too large to page in.
     const SEARCHED_BYTES: usize = 64 << 20;
 
@@ -40,16 +40,16 @@ pub fn is_renumbered(logger: usize) -> bool {
                 .rsplit('/')
                 .next()
                 .is_some_and(|name| name.contains("rccl"));
-            let has_sign = |(start, len): (usize, usize)| {
+            let has_marker = |(start, len): (usize, usize)| {
                 !libc::memmem(
                     start as _,
                     len.min(SEARCHED_BYTES),
-                    SIGN.as_ptr().cast(),
-                    SIGN.len(),
+                    MARKER.as_ptr().cast(),
+                    MARKER.len(),
                 )
                 .is_null()
             };
-            if is_rccl && readable.any(has_sign) {
+            if is_rccl && readable.any(has_marker) {
                 1
             } else {
                 -1

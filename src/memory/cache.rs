@@ -1,7 +1,7 @@
-//! Shares one registration among all who register the same memory.
+//! Shares one memory region among all links that register the same memory.
 //!
-//! An address cannot tell a live allocation from one that was freed and made again, so the key is
-//! the GPU driver's allocation id. Memory without one is never shared.
+//! An address cannot tell a live allocation from one that was freed and allocated again, so the key
+//! is the GPU driver's allocation id. Memory without such an id is never shared.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -17,12 +17,12 @@ use crate::sys::verbs::MemoryRegion;
 pub(super) struct Key {
     pub adapter: usize,
     pub allocation: u64,
-    /// Only a GPU registration may be read by a flush.
+    /// Only a GPU registration has the read access that a flush needs.
     pub on_gpu: bool,
     pub relaxed: bool,
 }
 
-/// Holds nothing alive: a registration ends with its last user.
+/// The cache holds weak references, so a registration ends with its last user.
 #[derive(Default)]
 pub struct Cache(Mutex<Entries>);
 
@@ -35,7 +35,7 @@ struct Entries {
 struct Entry {
     range: Range<u64>,
     access: Access,
-    registered: Weak<MemoryRegion>,
+    mr: Weak<MemoryRegion>,
 }
 
 impl Cache {
@@ -46,30 +46,25 @@ impl Cache {
         access: Access,
         register: impl FnOnce() -> Result<MemoryRegion>,
     ) -> Result<Arc<MemoryRegion>> {
-        let cached = self
-            .0
-            .lock()
-            .by_key
-            .get(&key)
-            .into_iter()
-            .flatten()
-            .find_map(|entry| {
-                let covers = entry.range.start <= range.start && range.end <= entry.range.end;
-                (covers && entry.access >= access).then(|| entry.registered.upgrade())?
-            });
-        if let Some(registered) = cached {
-            return Ok(registered);
+        for entry in self.0.lock().by_key.get(&key).into_iter().flatten() {
+            let covers = entry.range.start <= range.start && range.end <= entry.range.end;
+            if covers
+                && entry.access >= access
+                && let Some(mr) = entry.mr.upgrade()
+            {
+                return Ok(mr);
+            }
         }
-        // Pinning is slow, so it runs unlocked; a race costs one registration more.
-        let registered = Arc::new(register()?);
+        // Registration is slow, so it runs outside the lock. A race costs one extra registration.
+        let mr = Arc::new(register()?);
         let mut entries = self.0.lock();
         entries.sweep();
         entries.by_key.entry(key).or_default().push(Entry {
             range,
             access,
-            registered: Arc::downgrade(&registered),
+            mr: Arc::downgrade(&mr),
         });
-        Ok(registered)
+        Ok(mr)
     }
 }
 
@@ -78,7 +73,7 @@ impl Entries {
     fn sweep(&mut self) {
         if self.inserts_until_sweep == 0 {
             self.by_key.retain(|_, entries| {
-                entries.retain(|entry| entry.registered.strong_count() > 0);
+                entries.retain(|entry| entry.mr.strong_count() > 0);
                 !entries.is_empty()
             });
             self.inserts_until_sweep = self.by_key.values().map(Vec::len).sum::<usize>() + 16;

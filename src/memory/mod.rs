@@ -1,4 +1,4 @@
-//! The host's memory: registering it, and copying into it.
+//! The host's memory: its registration with adapters, and copies into and out of it.
 
 mod cache;
 mod copy;
@@ -6,8 +6,6 @@ mod pin;
 mod region;
 mod registrar;
 mod spec;
-#[cfg(test)]
-mod tests;
 
 pub use cache::Cache;
 pub use copy::{

@@ -13,28 +13,30 @@ use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{MemoryRegion, Source};
 use crate::sys::{gpu, memlock};
 
-/// What any adapter needs to know of a range.
-pub(super) struct Pinning {
+/// What an adapter needs to know to register a range.
+pub(super) struct PinRequest {
     pub range: Range<u64>,
     pub on_gpu: bool,
     pub managed: bool,
-    /// The GPU driver's id of the one allocation that holds it.
+    /// The GPU driver's id of the allocation, if the range lies in a single one.
     pub allocation: Option<u64>,
     pub access: Access,
-    /// The slots, as bits, of the adapters that may reorder their writes.
+    /// A bit for each adapter slot that gets relaxed ordering.
     pub relaxed_adapters: u32,
 }
 
-impl Pinning {
+impl PinRequest {
+    /// Registers the range with the adapter, or finds a registration in the cache.
+    ///
     /// # Safety
-    /// The memory is the host's to lend until the result is dropped.
+    /// The memory stays valid, and open to the requested access, until the result is dropped.
     pub unsafe fn pin(
         &self,
         adapter: &Arc<Adapter>,
         source: Source,
         cache: &Cache,
     ) -> Result<Arc<MemoryRegion>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory stays valid until the registration is dropped.
         let register = || unsafe { self.register(adapter, source) };
         let Some(allocation) = self.allocation else {
             return register().map(Arc::new);
@@ -53,13 +55,13 @@ impl Pinning {
     }
 
     /// # Safety
-    /// As for [`Pinning::pin`].
+    /// As for [`PinRequest::pin`].
     unsafe fn register(&self, adapter: &Adapter, source: Source) -> Result<MemoryRegion> {
         let (on_gpu, managed) = (self.on_gpu, self.managed);
         let mut flags = match (self.access, on_gpu) {
             (Access::Send, _) => 0,
             (Access::Receive, false) => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
-            // The flush reads it back. Peers cannot: their queue pairs take only writes.
+            // A flush reads the memory back. Peers cannot, as their queue pairs allow only writes.
             (Access::Receive, true) => {
                 IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ
             }
@@ -70,11 +72,11 @@ impl Pinning {
         let (exact, page) = (self.range.clone(), page_size());
         let len = exact.end - exact.start;
         let register = |range, source, flags| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the memory stays valid until the registration is dropped.
             unsafe { MemoryRegion::new(&adapter.context, range, source, flags) }
-                .map_err(|cause| refusal(adapter, len, cause))
+                .map_err(|cause| registration_error(adapter, len, cause))
         };
-        // A dma-buf is whole pages, and its offset counts from the first.
+        // A dma-buf covers whole pages, and its offset counts from the first page.
         let by_dma_buf = |fd, offset: u64| {
             let offset = offset / page * page;
             register(
@@ -93,14 +95,16 @@ impl Pinning {
                 adapter.name()
             ))),
             Source::Address if on_gpu => {
-                let by_peer_memory = match adapter.registers_peer_memory {
-                    true => register(exact, Source::Address, flags),
-                    false => Err(Error::local("no peer memory module is loaded")),
+                let by_peer_memory = if adapter.registers_peer_memory {
+                    register(exact, Source::Address, flags)
+                } else {
+                    Err(Error::local("no peer memory module is loaded"))
                 };
                 by_peer_memory.or_else(|first| {
-                    let exported = match adapter.registers_dma_bufs {
-                        true => gpu::export_dma_buf(&self.range),
-                        false => Err(Error::local("the adapter takes no dma-bufs")),
+                    let exported = if adapter.registers_dma_bufs {
+                        gpu::export_dma_buf(&self.range)
+                    } else {
+                        Err(Error::local("the adapter takes no dma-bufs"))
                     };
                     exported
                         .and_then(|(fd, offset)| by_dma_buf(fd.as_raw_fd(), offset))
@@ -118,7 +122,7 @@ impl Pinning {
     }
 }
 
-fn refusal(adapter: &Adapter, len: u64, cause: io::Error) -> Error {
+fn registration_error(adapter: &Adapter, len: u64, cause: io::Error) -> Error {
     let fix = match cause.raw_os_error() {
         Some(libc::ENOMEM | libc::EPERM) => format!("; {}", memlock::ADVICE),
         _ => String::new(),

@@ -1,4 +1,5 @@
-//! One registration by the host, pinned for each adapter that its link comes to use.
+//! One `regMr` by the host. The region is pinned, which means registered, with each adapter that
+//! its link comes to use.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -7,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 
-use super::pin::Pinning;
+use super::pin::PinRequest;
 use super::{Access, Cache};
 use crate::device::{Adapter, MAX_PORTS};
 use crate::error::Result;
@@ -17,12 +18,12 @@ use crate::sys::staging::Stager;
 use crate::sys::verbs::{MemoryRegion, Source};
 
 pub struct Region {
-    pub(super) pinning: Pinning,
-    /// The registrar that made it.
+    pub(super) request: PinRequest,
+    /// The id of the registrar that made the region.
     pub(super) owner: u64,
-    /// For GPU memory that may travel over TCP; or why it may not.
+    /// For GPU memory, the stager that copies it for streams, or why there is none.
     pub(super) stager: Option<Result<Arc<Stager>>>,
-    /// By the adapter's slot: local for sending, remote for receiving.
+    /// The key for each adapter slot: the local key for sending, and the remote key for receiving.
     keys: [AtomicU32; MAX_PORTS],
     /// `None` once the host has deregistered the region. Registrations share this lock, so that
     /// one that hangs on an adapter holds up none on another adapter.
@@ -45,14 +46,14 @@ struct Pin {
 
 impl Region {
     pub(super) fn new(
-        pinning: Pinning,
+        request: PinRequest,
         owner: u64,
         stager: Option<Result<Arc<Stager>>>,
         dma_buf: Option<(CloseOnFork<OwnedFd>, u64)>,
     ) -> Self {
         let held = Mutex::default();
         Self {
-            pinning,
+            request,
             owner,
             stager,
             keys: Default::default(),
@@ -60,10 +61,14 @@ impl Region {
         }
     }
 
+    /// Returns the region that contains a buffer.
+    ///
     /// # Safety
-    /// The buffer came from a registrar, and its request is in flight on a link that has not failed.
+    /// The buffer came from a registrar, and its request is in flight on a link that has not
+    /// failed.
     pub unsafe fn of<'a>(buffer: &Buffer) -> Option<&'a Self> {
-        // SAFETY: releasing a region that a request uses fails the link and ends its paths.
+        // SAFETY: the region outlives the request, since deregistering it with a request in flight
+        // first fails the link and ends its paths.
         unsafe { (buffer.region as *const Self).as_ref() }
     }
 
@@ -72,7 +77,7 @@ impl Region {
     }
 
     pub fn is_on_gpu(&self) -> bool {
-        self.pinning.on_gpu
+        self.request.on_gpu
     }
 
     pub fn key(&self, adapter_slot: usize) -> u32 {
@@ -83,7 +88,7 @@ impl Region {
         self.stager.as_ref()?.as_ref().ok()
     }
 
-    /// Once this returns, no adapter has it on our account.
+    /// Ends the region's registrations, and waits for any that is being made.
     pub fn deregister(&self) {
         let pins = self.pins.write().take();
         // Deregistering calls the firmware, so the lock is released first.
@@ -91,11 +96,12 @@ impl Region {
     }
 
     pub fn range(&self) -> &Range<u64> {
-        &self.pinning.range
+        &self.request.range
     }
 
-    /// Blocks. `source` is the host's own, during its call. An adapter that is gone is passed over:
-    /// its paths are about to fail.
+    /// Registers the region with each adapter that lacks it, and blocks meanwhile. `source` is
+    /// given during the host's `regMr`. A removed adapter is skipped, as its paths are about to
+    /// fail.
     pub(super) fn pin(
         &self,
         adapters: &[Arc<Adapter>],
@@ -120,12 +126,12 @@ impl Region {
             }
             let kept = kept.filter(|_| adapter.registers_dma_bufs);
             let source = offered.or(kept).unwrap_or(Source::Address);
-            // SAFETY: the host lends the memory until it is retired.
-            let pinned = match unsafe { self.pinning.pin(adapter, source, cache) } {
+            // SAFETY: the memory is valid until `deregister`, which waits for the lock on `pins`.
+            let pinned = match unsafe { self.request.pin(adapter, source, cache) } {
                 Err(_) if adapter.is_gone() => continue,
                 other => other?,
             };
-            let key = match self.pinning.access {
+            let key = match self.request.access {
                 Access::Send => pinned.local_key,
                 Access::Receive => pinned.remote_key,
             };

@@ -1,4 +1,4 @@
-//! Keeps the memory of one link within reach of its paths, as those change.
+//! Keeps the memory of one link registered for its paths, across migrations.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,31 +12,31 @@ use crate::error::{Error, Result, Scope};
 use crate::protocol::Buffer;
 use crate::sys::staging::{Stager, Stagers};
 
-/// A registration for receiving can serve for sending too.
+/// The direction that memory is registered for. A registration for receiving can also send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
     Send,
     Receive,
 }
 
-/// What holds for the life of a link.
+/// The parameters that stay the same for the life of a link.
 pub struct RegistrarConfig {
     pub access: Access,
-    /// The slots, as bits, of the adapters that may reorder their writes.
+    /// A bit for each adapter slot that gets relaxed ordering.
     pub relaxed_adapters: u32,
-    /// None may do so in GPU memory.
+    /// Whether GPU memory is registered without relaxed ordering on every adapter.
     pub orders_gpu_writes: bool,
-    /// GPU memory that comes without a dma-buf needs one of ours.
+    /// Whether to export a dma-buf for GPU memory that comes without one.
     pub exports: bool,
-    /// GPU memory is likely to come that cannot be staged, so the link must not start on TCP.
+    /// Whether the link must start on RDMA, because it expects GPU memory that cannot be staged.
     pub starts_on_rdma: bool,
     pub may_use_rdma: bool,
-    /// Set if GPU memory is to be made ready for TCP.
+    /// `Some` if GPU memory is to be prepared for staging.
     pub stagers: Option<Arc<Stagers>>,
     pub cache: Arc<Cache>,
 }
 
-/// What a set of paths needs of the memory.
+/// What a path set needs the memory to be registered with.
 #[derive(Clone)]
 pub enum RegistrationTargets {
     Adapters(Adapters),
@@ -47,128 +47,133 @@ type Adapters = Vec<Arc<Adapter>>;
 
 pub struct Registrar {
     id: u64,
-    terms: RegistrarConfig,
+    config: RegistrarConfig,
     /// The events thread takes this lock, so nothing that calls a driver runs under it.
-    book: Mutex<Book>,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct Book {
+struct State {
     regions: Vec<Weak<Region>>,
     current: Option<RegistrationTargets>,
     proposed: Option<RegistrationTargets>,
     /// Grows whenever `current` or `proposed` changes.
     generation: u64,
-    /// Why a region that came after the proposal is out of its reach.
-    spoilt: Option<Error>,
+    /// Why a region that was registered after the proposal is unusable on the proposed paths.
+    proposal_error: Option<Error>,
     has_had_gpu_memory: bool,
     has_had_gpu_memory_without_stager: bool,
     stagers: Vec<Arc<Stager>>,
 }
 
 impl Registrar {
-    pub fn new(terms: RegistrarConfig) -> Self {
+    pub fn new(config: RegistrarConfig) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            terms,
-            book: Mutex::default(),
+            config,
+            state: Mutex::default(),
         }
     }
 
+    /// Registers memory for the current and the proposed paths. The call blocks.
+    ///
     /// # Safety
-    /// The memory is the host's to lend until the region is retired, and so is a descriptor in the
-    /// spec for this call.
+    /// The memory stays valid until [`Region::deregister`], and a descriptor in `spec` stays open
+    /// for this call.
     pub unsafe fn register(&self, spec: MemorySpec) -> Result<Arc<Region>> {
-        let mut pinning = spec.describe(self.terms.access, self.terms.relaxed_adapters);
-        if pinning.on_gpu && self.terms.orders_gpu_writes {
-            pinning.relaxed_adapters = 0;
+        let mut request = spec.pin_request(self.config.access, self.config.relaxed_adapters);
+        if request.on_gpu && self.config.orders_gpu_writes {
+            request.relaxed_adapters = 0;
         }
-        let stager = pinning.on_gpu.then(|| self.stager_for(&spec.range));
-        // SAFETY: the caller's promise.
-        let keep = || unsafe { spec.keep_dma_buf(self.terms.exports) };
-        let dma_buf = self.terms.may_use_rdma.then(keep).flatten();
-        let region = Arc::new(Region::new(pinning, self.id, stager, dma_buf));
-        let (source, cache) = (Some(spec.source), &self.terms.cache);
+        let stager = request.on_gpu.then(|| self.stager_for(&spec.range));
+        // SAFETY: a descriptor in `spec` is open during this call.
+        let keep = || unsafe { spec.keep_dma_buf(self.config.exports) };
+        let dma_buf = self.config.may_use_rdma.then(keep).flatten();
+        let region = Arc::new(Region::new(request, self.id, stager, dma_buf));
+        let (source, cache) = (Some(spec.source), &self.config.cache);
         // The region is listed only once it is pinned for the targets of that moment, so it cannot
         // miss a migration, and no migration waits for it.
-        let mut book = self.book.lock();
+        let mut state = self.state.lock();
         loop {
-            let generation = book.generation;
-            let [current, proposed] = [&book.current, &book.proposed].map(adapters_of);
-            drop(book);
+            let generation = state.generation;
+            let [current, proposed] = [&state.current, &state.proposed].map(adapters_of);
+            drop(state);
             region.pin(&current, source, cache)?;
             let for_proposal = region.pin(&proposed, source, cache);
-            book = self.book.lock();
-            if book.generation == generation {
-                let admitted = book.admit(&region, for_proposal);
-                drop(book);
+            state = self.state.lock();
+            if state.generation == generation {
+                let admitted = state.admit(&region, for_proposal);
+                drop(state);
                 return admitted.map(|()| region);
             }
         }
     }
 
-    /// From now on new regions are made ready for these paths too. For adapters,
-    /// [`Registrar::register_existing`] must follow.
-    pub fn propose(&self, reach: RegistrationTargets) -> Result<()> {
-        let mut book = self.book.lock();
-        if let RegistrationTargets::Streams = reach {
-            if self.terms.starts_on_rdma && book.current.is_none() {
+    /// Makes new regions register with these targets too. For adapters,
+    /// [`Registrar::register_existing`] must follow. The call does not block.
+    pub fn propose(&self, targets: RegistrationTargets) -> Result<()> {
+        let mut state = self.state.lock();
+        if let RegistrationTargets::Streams = targets {
+            if self.config.starts_on_rdma && state.current.is_none() {
                 return Err(Error::usage(
                     "under RCCL, GPU memory cannot travel over TCP; BRAID_GPU_DIRECT=off allows TCP",
                 ));
             }
-            book.regions()
+            state
+                .regions()
                 .try_for_each(|region| can_be_staged(&region))?;
         }
-        book.proposed = Some(reach);
-        book.spoilt = None;
-        book.generation += 1;
+        state.proposed = Some(targets);
+        state.proposal_error = None;
+        state.generation += 1;
         Ok(())
     }
 
-    /// Pins the regions that are older than the proposal. Blocks.
+    /// Registers the regions that are older than the proposal with its adapters. The call blocks.
     pub fn register_existing(&self) -> Result<()> {
-        let book = self.book.lock();
-        let regions: Vec<_> = book.regions().collect();
-        let proposed = adapters_of(&book.proposed);
-        let in_use = [adapters_of(&book.current), proposed.clone()].concat();
-        drop(book);
+        let state = self.state.lock();
+        let regions: Vec<_> = state.regions().collect();
+        let proposed = adapters_of(&state.proposed);
+        let in_use = [adapters_of(&state.current), proposed.clone()].concat();
+        drop(state);
         for region in regions {
             region.unpin_failed(&in_use);
-            region.pin(&proposed, None, &self.terms.cache)?;
+            region.pin(&proposed, None, &self.config.cache)?;
         }
         Ok(())
     }
 
-    /// After an error, the new paths must carry nothing.
+    /// Makes the proposed targets current, without blocking. After an error, the new paths must
+    /// carry nothing.
     pub fn commit(&self) -> Result<()> {
-        let mut book = self.book.lock();
-        book.current = book.proposed.take();
-        book.generation += 1;
-        book.spoilt
+        let mut state = self.state.lock();
+        state.current = state.proposed.take();
+        state.generation += 1;
+        state
+            .proposal_error
             .take()
             .map_or(Ok(()), |error| Err(error.scoped(Scope::Path)))
     }
 
     pub fn withdraw(&self) {
-        let mut book = self.book.lock();
-        book.proposed = None;
-        book.generation += 1;
+        let mut state = self.state.lock();
+        state.proposed = None;
+        state.generation += 1;
     }
 
     pub fn has_had_gpu_memory(&self) -> bool {
-        self.book.lock().has_had_gpu_memory
+        self.state.lock().has_had_gpu_memory
     }
 
-    /// Has the driver make all that adapters have written visible to the GPU. False if the driver
-    /// cannot, or if some GPU memory has no context to ask it in.
+    /// Asks the GPU driver to make all RDMA writes visible to the GPU, which may block. Returns
+    /// false if the driver cannot, or if some GPU memory has no context to ask in.
     pub fn flush_remote_writes(&self) -> Result<bool> {
         let (stagers, mut is_flushed) = {
-            let book = self.book.lock();
+            let state = self.state.lock();
             (
-                book.stagers.clone(),
-                !book.has_had_gpu_memory_without_stager,
+                state.stagers.clone(),
+                !state.has_had_gpu_memory_without_stager,
             )
         };
         for stager in &stagers {
@@ -177,10 +182,10 @@ impl Registrar {
         Ok(is_flushed)
     }
 
-    /// A byte of GPU memory, with the region that keeps it valid.
+    /// Returns a byte of GPU memory for a flush to read, and the region that keeps it valid.
     pub fn any_gpu_byte(&self) -> Option<(Buffer, Arc<Region>)> {
         let region = self
-            .book
+            .state
             .lock()
             .regions()
             .find(|region| region.is_on_gpu())?;
@@ -202,18 +207,18 @@ impl Registrar {
             ..Buffer::default()
         };
         let Some(region) = region else {
-            return match self.terms.may_use_rdma || address == 0 {
-                false => Ok(buffer),
-                true => Err(Error::argument(
+            if self.config.may_use_rdma || address == 0 {
+                return Err(Error::argument(
                     "a buffer has no memory handle; register it with regMr",
-                )),
-            };
+                ));
+            }
+            return Ok(buffer);
         };
         let Range { start, end } = *region.range();
         if address < start || address.saturating_add(len as u64) > end {
-            return Err(outside(address, len, region));
+            return Err(out_of_range(address, len, region));
         }
-        if region.owner != self.id && (self.terms.may_use_rdma || region.is_on_gpu()) {
+        if region.owner != self.id && (self.config.may_use_rdma || region.is_on_gpu()) {
             return Err(Error::argument(
                 "a buffer was registered for another connection; register it for this one",
             ));
@@ -226,23 +231,25 @@ impl Registrar {
     }
 
     fn stager_for(&self, range: &Range<u64>) -> Result<Arc<Stager>> {
-        let stagers = self.terms.stagers.as_ref().ok_or_else(|| {
+        let stagers = self.config.stagers.as_ref().ok_or_else(|| {
             Error::usage("this device does not offer to take GPU pointers; set BRAID_GPU_DIRECT=on")
         })?;
         stagers.for_range(range.clone())
     }
 }
 
-impl Book {
+impl State {
     /// Lists a new region. `for_proposal` is the outcome of pinning it for the proposed adapters.
     fn admit(&mut self, region: &Arc<Region>, for_proposal: Result<()>) -> Result<()> {
         match (can_be_staged(region), &self.current, &self.proposed) {
             (Err(error), Some(RegistrationTargets::Streams), _) => return Err(error),
-            (Err(error), _, Some(RegistrationTargets::Streams)) => self.spoilt = Some(error),
+            (Err(error), _, Some(RegistrationTargets::Streams)) => {
+                self.proposal_error = Some(error)
+            }
             _ => {}
         }
         if let Err(error) = for_proposal {
-            self.spoilt = Some(error);
+            self.proposal_error = Some(error);
         }
         if self.regions.len() == self.regions.capacity() {
             self.regions.retain(|region| region.strong_count() > 0);
@@ -263,8 +270,8 @@ impl Book {
     }
 }
 
-fn adapters_of(reach: &Option<RegistrationTargets>) -> Adapters {
-    match reach {
+fn adapters_of(targets: &Option<RegistrationTargets>) -> Adapters {
+    match targets {
         Some(RegistrationTargets::Adapters(adapters)) => adapters.clone(),
         _ => Vec::new(),
     }
@@ -279,7 +286,7 @@ fn can_be_staged(region: &Region) -> Result<()> {
 
 #[cold]
 #[inline(never)]
-fn outside(address: u64, len: usize, region: &Region) -> Error {
+fn out_of_range(address: u64, len: usize, region: &Region) -> Error {
     let Range { start, end } = region.range();
     Error::argument(format!(
         "{len} bytes at {address:#x} lie outside their registration, {start:#x} to {end:#x}"

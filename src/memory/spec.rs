@@ -1,10 +1,10 @@
-//! Memory that is offered for registration, and what the GPU's driver says of it.
+//! Memory that the host asks to register, and what the GPU driver reports about it.
 
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use super::Access;
-use super::pin::Pinning;
+use super::pin::PinRequest;
 use crate::error::{Error, Result};
 use crate::sys::fork::CloseOnFork;
 use crate::sys::gpu::{self, Residence};
@@ -15,7 +15,8 @@ pub struct MemorySpec {
     pub range: Range<u64>,
     pub declared_on_gpu: bool,
     pub source: Source,
-    /// Stands in for an allocation's id where the GPU driver has none, so that links share pins.
+    /// Replaces the allocation id if the GPU driver has none, so that links can share
+    /// registrations.
     pub identity: Option<u64>,
 }
 
@@ -29,35 +30,36 @@ impl MemorySpec {
     }
 
     pub fn is_on_gpu(&self) -> bool {
-        self.describe(Access::Send, 0).on_gpu
+        self.pin_request(Access::Send, 0).on_gpu
     }
 
-    /// A descriptor of our own, with its offset. Without one, a standby adapter is offered the address.
+    /// Returns a dma-buf descriptor of our own and its offset, for later registrations with standby
+    /// adapters. Without one, those adapters register the memory by its address.
     ///
     /// # Safety
-    /// A descriptor in the spec is open.
+    /// A descriptor in `source` is open.
     pub unsafe fn keep_dma_buf(&self, exports: bool) -> Option<(CloseOnFork<OwnedFd>, u64)> {
         if let Source::DmaBuf { fd, offset } = self.source {
-            // SAFETY: the caller's promise.
+            // SAFETY: the descriptor stays open for the length of this call.
             let copy =
                 CloseOnFork::open(|| unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned());
             return Some((copy.ok()?, offset));
         }
-        // A later export would find no CUDA context, and might wait for the host's kernel.
-        let pinning = exports.then(|| self.describe(Access::Send, 0));
-        gpu::export_dma_buf(&pinning.filter(|it| it.on_gpu && !it.managed)?.range).ok()
+        // An export at failover would have no CUDA context, and might wait for the host's kernel.
+        let request = exports.then(|| self.pin_request(Access::Send, 0));
+        gpu::export_dma_buf(&request.filter(|it| it.on_gpu && !it.managed)?.range).ok()
     }
 
-    pub(super) fn describe(&self, access: Access, relaxed_adapters: u32) -> Pinning {
+    pub(super) fn pin_request(&self, access: Access, relaxed_adapters: u32) -> PinRequest {
         let range = self.range.clone();
         let allocation = gpu::allocation_at(range.start).filter(|_| !range.is_empty());
         let residence = allocation.map(|allocation| allocation.residence);
-        // A range that spans allocations has no one identity.
+        // A range that spans several allocations has no single id.
         let is_whole = |_: &u64| gpu::allocation_at(range.end - 1) == allocation;
-        Pinning {
+        PinRequest {
             on_gpu: match residence {
                 Some(Residence::Device | Residence::Managed) => true,
-                // NCCL calls every user buffer GPU memory. Only CUDA can tell us better.
+                // NCCL declares every user buffer as GPU memory, and only CUDA can correct that.
                 Some(Residence::Pinned) if !gpu::is_hip() => false,
                 _ => self.declared_on_gpu && !range.is_empty(),
             },

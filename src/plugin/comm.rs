@@ -19,10 +19,10 @@ use crate::transport::verbs::FLUSHES;
 /// A request is its comm's address plus its number, so the alignment must exceed every number.
 #[repr(align(512))]
 pub struct Comm {
-    // Before the engine, which must outlive it.
+    // The link must be dropped before the engine.
     pub end: End,
     pub engine: Arc<Engine>,
-    /// The engine's setting, nearer at hand for `irecv`.
+    /// A copy of the engine's setting, which saves `irecv` a pointer chase.
     pub marks_polled_receives: bool,
 }
 
@@ -47,11 +47,13 @@ impl Comm {
     }
 
     pub unsafe fn from_handle<'a>(handle: *mut c_void) -> Result<&'a Self> {
-        // SAFETY: a handle is a live `Comm`.
+        // SAFETY: a comm handle is NULL or comes from `into_handle`, and the host has not closed
+        // it.
         unsafe { handle.cast::<Self>().as_ref() }.ok_or_else(|| null("a comm or request"))
     }
 
-    /// Sends and receives are numbered below [`SLOTS`], and flushes from there on.
+    /// Encodes a request handle. Sends and receives are numbered below [`SLOTS`], and flushes
+    /// above.
     pub fn request(&self, number: Option<usize>) -> *mut c_void {
         number.map_or(ptr::null_mut(), |number| {
             ptr::from_ref(self)
@@ -61,7 +63,7 @@ impl Comm {
         })
     }
 
-    /// `None` for NULL.
+    /// Decodes a request handle, or returns `None` for NULL.
     pub unsafe fn from_request<'a>(request: *mut c_void) -> Option<(&'a Self, usize)> {
         let number = request.addr() % align_of::<Self>();
         // SAFETY: a request's comm is alive.
@@ -102,7 +104,7 @@ pub unsafe extern "C" fn reg_mr<S: Size>(
     kind: c_int,
     handle: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: `comm` is open, `handle` is writable, and the memory is valid until `deregMr`.
     guard(|| unsafe { register(comm, data, size, kind, Source::Address, handle) })
 }
 
@@ -116,7 +118,8 @@ pub unsafe extern "C" fn reg_mr_dma_buf(
     handle: *mut *mut c_void,
 ) -> NcclResult {
     let source = dma_buf(fd, offset);
-    // SAFETY: the slot's contract.
+    // SAFETY: `comm` and `fd` are open, `handle` is writable, and the memory is valid until
+    // `deregMr`.
     guard(|| unsafe { register(comm, data, size, kind, source, handle) })
 }
 
@@ -128,11 +131,11 @@ unsafe fn register(
     source: Source,
     handle: *mut *mut c_void,
 ) -> Result<()> {
-    // SAFETY: the slot's contract.
+    // SAFETY: `handle` is NULL or writable, and `comm` is NULL or open.
     let (handle, comm) = unsafe { (output(handle, ptr::null_mut())?, Comm::from_handle(comm)?) };
-    let offer = offer(data, size.bytes()?, kind, source)?;
-    // SAFETY: the host lends the memory until `deregMr`.
-    let region = unsafe { comm.registrar().register(offer) }?;
+    let spec = memory_spec(data, size.bytes()?, kind, source)?;
+    // SAFETY: the host keeps the memory valid until `deregMr`, and a dma-buf open for this call.
+    let region = unsafe { comm.registrar().register(spec) }?;
     match &comm.end {
         End::Send(link) => link.prepare(&region),
         End::Recv(link) => link.prepare(&region),
@@ -148,7 +151,12 @@ pub fn dma_buf(fd: c_int, offset: u64) -> Source {
     }
 }
 
-pub fn offer(data: *mut c_void, size: usize, kind: c_int, source: Source) -> Result<MemorySpec> {
+pub fn memory_spec(
+    data: *mut c_void,
+    size: usize,
+    kind: c_int,
+    source: Source,
+) -> Result<MemorySpec> {
     let range = MemorySpec::range_of(data as u64, size as u64)?;
     let declared_on_gpu = match kind {
         abi::PTR_HOST => false,
@@ -178,7 +186,7 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
         };
         let Some(region) = region else { return Ok(()) };
         match comm {
-            // In a forked child these are the parent's.
+            // In a forked child, the comm and the region belong to the parent.
             Some(comm) if comm.engine.is_inherited() => return Ok(()),
             Some(Comm {
                 end: End::Send(link),
@@ -194,7 +202,7 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
             }) => link.release(region),
             None => {}
         }
-        // SAFETY: it is the host's reference, from `register`, and the host is done with it.
+        // SAFETY: the handle is the reference that `register` gave the host, which now gives it up.
         unsafe { Arc::from_raw(handle.cast::<Region>()) }.deregister();
         Ok(())
     })
@@ -202,7 +210,7 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
 
 pub unsafe extern "C" fn close(comm: *mut c_void) -> NcclResult {
     guard_and_flush(|| {
-        // SAFETY: it is NULL or a live `Comm` from `into_handle`.
+        // SAFETY: `comm` is NULL or a live `Comm` from `into_handle`.
         let open = unsafe { comm.cast::<Comm>().as_ref() };
         if let Some(open) = open.filter(|open| !open.engine.is_inherited()) {
             // NCCL has no call that aborts: it closes its comms with their requests still waiting.

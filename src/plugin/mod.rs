@@ -1,8 +1,8 @@
-//! The exported tables: a thin adapter for each version over one implementation.
+//! The exported tables: a thin wrapper for each ABI version over one implementation.
 //!
-//! Every `unsafe fn` here is a table's slot or stands right behind one. Its contract is NCCL's:
-//! pointers are NULL or valid for the call, and handles are ones that we gave out and that the host
-//! has not closed.
+//! Every `unsafe fn` here is a table's slot, or is called directly by one, and relies on NCCL's
+//! contract: each pointer is NULL or valid for the call, and each handle is one that Braid gave out
+//! and that the host has not closed.
 
 mod comm;
 mod data;
@@ -30,13 +30,14 @@ fn guard(call: impl FnOnce() -> Result<()>) -> NcclResult {
     }
 }
 
-/// For the calls that may block: all that has been logged is printed before they return.
+/// Like [`guard`] for calls that may block. Every logged line is printed before the call returns.
 fn guard_and_flush(call: impl FnOnce() -> Result<()>) -> NcclResult {
     let outcome = logger::on_this_thread(|| catch_unwind(AssertUnwindSafe(call)));
     outcome.map_or_else(report_panic, |outcome| guard(|| outcome))
 }
 
-/// For `init` and `finalize`, which may end the engine and must then leave no thread behind.
+/// Like [`guard_and_flush`] for `init` and `finalize`, which may stop the engine and must then
+/// leave no thread behind.
 fn guard_and_join(call: impl FnOnce() -> Result<()>) -> NcclResult {
     let code = guard_and_flush(call);
     logger::flush_and_join();

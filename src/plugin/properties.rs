@@ -14,7 +14,7 @@ use crate::sys::fork::PerProcess;
 
 pub unsafe extern "C" fn devices(count: *mut c_int) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: `count` is NULL or writable.
         let count = unsafe { output(count, 0) }?;
         *count = session::lock().engine()?.device_count() as c_int;
         Ok(())
@@ -28,7 +28,7 @@ pub unsafe extern "C" fn get_properties<P: Version>(
     guard(|| {
         let engine = session::lock().engine()?;
         let newest = describe(&*engine.device(index)?);
-        // SAFETY: the slot's contract.
+        // SAFETY: `properties` is NULL or has room for this version's struct.
         unsafe { output(properties, P::from_newest(newest)) }.map(drop)
     })
 }
@@ -38,7 +38,7 @@ pub unsafe extern "C" fn make_v_device<const N: usize>(
     wanted: *mut VDeviceProps<N>,
 ) -> NcclResult {
     guard_and_flush(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: `index` is NULL or writable, and `wanted` is NULL or readable.
         let (index, wanted) = unsafe { (output(index, -1)?, wanted.as_ref()) };
         let wanted = wanted.ok_or_else(|| null("the members of a device"))?;
         let count = usize::try_from(wanted.ndevs).ok();
@@ -65,8 +65,8 @@ pub fn describe(device: &Device) -> PropertiesV12 {
         ptr_support |= PTR_DMABUF;
     }
     PropertiesV12 {
-        name: lasting(device.alias.as_ref().unwrap_or(&device.name)),
-        pci_path: device.pci_path.as_deref().map_or(std::ptr::null(), lasting),
+        name: intern(device.alias.as_ref().unwrap_or(&device.name)),
+        pci_path: device.pci_path.as_deref().map_or(std::ptr::null(), intern),
         guid: device.guid,
         ptr_support,
         // A registration has only the access, and the transport, of the comm that it was made on.
@@ -88,7 +88,7 @@ pub fn describe(device: &Device) -> PropertiesV12 {
     }
 }
 
-/// As many as the version has room for.
+/// Lists as many members as the ABI version has room for.
 fn members<const N: usize>(indexes: impl Iterator<Item = c_int>) -> VDeviceProps<N> {
     let mut members = VDeviceProps {
         ndevs: 0,
@@ -101,8 +101,8 @@ fn members<const N: usize>(indexes: impl Iterator<Item = c_int>) -> VDeviceProps
     members
 }
 
-/// The host keeps these strings for as long as the library is loaded, across `finalize` too.
-fn lasting(text: &str) -> *const c_char {
+/// Returns a C string that is never freed. The host keeps these pointers even across `finalize`.
+fn intern(text: &str) -> *const c_char {
     static KEPT: PerProcess<Mutex<BTreeSet<CString>>> = PerProcess::new();
     let (text, mut kept) = (CString::new(text).unwrap_or_default(), KEPT.get().lock());
     kept.insert(text.clone());

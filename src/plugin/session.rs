@@ -1,7 +1,7 @@
-//! What lives between `init` and `finalize`: the engine, and the set-up that is under way.
+//! What lives between `init` and `finalize`: the engine, and the connections that are being set up.
 //!
-//! We take the host's contexts, listen comms and connect attempts as numbers, not pointers. After an
-//! abort it abandons them, and `finalize` reclaims them without leaving anything to dangle.
+//! The host's contexts, listen comms and connect attempts are numbers rather than pointers. After
+//! an abort the host abandons them, and `finalize` reclaims them with no pointer left to dangle.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -38,7 +38,7 @@ pub struct Context {
     pub traffic_class: Option<u8>,
 }
 
-/// Something that goes when its context does.
+/// A value that is dropped when its context is finalized.
 pub struct Owned<T> {
     pub value: T,
     pub context: usize,
@@ -48,14 +48,14 @@ pub fn lock() -> MutexGuard<'static, Session> {
     SESSION.get().lock()
 }
 
-/// Never 0, and never given out twice: a forked child may still present its parent's.
+/// Returns an id that is never 0 and never reused, since a forked child may present its parent's.
 pub fn new_id() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl Session {
-    /// Settings are checked at every call, and take effect when no engine is running.
+    /// Opens a context. The settings are checked each time, but take effect only if no engine runs.
     pub fn open(&mut self, id: usize, traffic_class: Option<u8>) -> Result<()> {
         let settings = Settings::from_environment()?;
         // An older host has reloaded us, or is another copy of NCCL in this process.
@@ -64,7 +64,9 @@ impl Session {
             self.contexts.remove(&id);
         }
         let engine = Engine::shared(settings)?;
-        groups.inspect(|groups| engine.restore_fused(groups));
+        if let Some(groups) = groups {
+            engine.restore_fused(&groups);
+        }
         self.contexts.insert(
             id,
             Context {

@@ -16,7 +16,7 @@ use crate::logger;
 use crate::protocol::handshake;
 use crate::settings::Transports;
 
-/// The handle is an invitation, and at its end the number of the sender's attempt to take it up.
+/// The host's handle holds a `ConnectHandle`, and at this offset the id of the sender's attempt.
 const ATTEMPT_AT: usize = HANDLE_SIZE - size_of::<usize>();
 
 pub unsafe extern "C" fn init(
@@ -28,7 +28,7 @@ pub unsafe extern "C" fn init(
 ) -> NcclResult {
     guard_and_join(|| {
         logger::attach(log);
-        // SAFETY: the slot's contract.
+        // SAFETY: `context` is NULL or writable, and `config` is NULL or readable.
         let (context, class) =
             unsafe { (output(context, ptr::null_mut())?, traffic_class(config)?) };
         *context = session::lock().open_new(class)?;
@@ -57,7 +57,7 @@ pub unsafe extern "C" fn listen(
     listen_comm: *mut *mut c_void,
 ) -> NcclResult {
     guard_and_flush(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: each pointer is NULL or writable, and the handle has `HANDLE_SIZE` bytes.
         let (listen_comm, handle) = unsafe {
             (
                 output(listen_comm, ptr::null_mut())?,
@@ -94,7 +94,8 @@ pub unsafe extern "C" fn connect(
     send_comm: *mut *mut c_void,
     _: *mut *mut DeviceHandle,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: `handle` has `HANDLE_SIZE` writable bytes, and `send_comm` is writable, or they are
+    // NULL.
     guard(|| unsafe { poll_connect(context.addr(), device, ptr::null_mut(), handle, send_comm) })
 }
 
@@ -106,7 +107,7 @@ pub unsafe fn poll_connect(
     handle: *mut c_void,
     send_comm: *mut *mut c_void,
 ) -> Result<()> {
-    // SAFETY: the slot's contract; the handle is the host's private, writable copy.
+    // SAFETY: each pointer is NULL or valid, and the handle is the host's private, writable copy.
     let (send_comm, handle, class) = unsafe {
         (
             output(send_comm, ptr::null_mut())?,
@@ -149,7 +150,7 @@ pub unsafe fn poll_connect(
         }
     }
     drop(session);
-    make_way();
+    yield_to_background();
     Ok(())
 }
 
@@ -159,7 +160,7 @@ pub unsafe extern "C" fn accept(
     _: *mut *mut DeviceHandle,
 ) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: `recv_comm` is NULL or writable.
         let recv_comm = unsafe { output(recv_comm, ptr::null_mut()) }?;
         let mut session = session::lock();
         let listener = session.listeners.get_mut(&listen_comm.addr());
@@ -173,16 +174,16 @@ pub unsafe extern "C" fn accept(
             }
             None => {
                 drop(session);
-                make_way();
+                yield_to_background();
             }
         }
         Ok(())
     })
 }
 
-/// The host calls again at once, and the background may need this core. But a host with thousands
-/// of set-ups to poll must not lose a time slice for each.
-fn make_way() {
+/// Yields the core, which the events thread may need while the host polls. The yields are spaced
+/// out, so that a host with thousands of set-ups to poll does not lose a time slice for each.
+fn yield_to_background() {
     const INTERVAL: Duration = Duration::from_micros(50);
     thread_local!(static LAST: Cell<Option<Instant>> = const { Cell::new(None) });
     if LAST.get().is_none_or(|last| last.elapsed() >= INTERVAL) {
@@ -199,7 +200,7 @@ pub extern "C" fn close_listen(listen_comm: *mut c_void) -> NcclResult {
 }
 
 unsafe fn traffic_class(config: *const CommConfig) -> Result<Option<u8>> {
-    // SAFETY: it is NULL or valid for the call.
+    // SAFETY: `config` is NULL or valid for the call.
     unsafe { config.as_ref() }.map_or(Ok(None), |config| checked_class(config.traffic_class))
 }
 

@@ -109,7 +109,7 @@ unsafe extern "C" fn listen_v6(
     handle: *mut c_void,
     listen_comm: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: the pointers mean the same in the newer `listen`, which only compares the context.
     unsafe {
         setup::listen(
             ptr::without_provenance_mut(LEGACY),
@@ -125,7 +125,7 @@ unsafe extern "C" fn connect_v6(
     handle: *mut c_void,
     send_comm: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: the pointers mean the same in v7, which never touches its last parameter.
     unsafe { connect_v7(device, handle, send_comm, ptr::null_mut()) }
 }
 
@@ -135,7 +135,7 @@ unsafe extern "C" fn connect_v7(
     send_comm: *mut *mut c_void,
     offload: *mut *mut DeviceHandle,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: the pointers mean the same in v10, which accepts a NULL config.
     unsafe { connect_v10(device, ptr::null_mut(), handle, send_comm, offload) }
 }
 
@@ -146,7 +146,7 @@ unsafe extern "C" fn connect_v10(
     send_comm: *mut *mut c_void,
     _: *mut *mut DeviceHandle,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: each pointer is NULL or valid, and the handle is the host's private, writable copy.
     guard(|| unsafe { setup::poll_connect(LEGACY, device, config, handle, send_comm) })
 }
 
@@ -154,7 +154,7 @@ unsafe extern "C" fn accept_v6(
     listen_comm: *mut c_void,
     recv_comm: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: the pointers mean the same in v7, which never touches its last parameter.
     unsafe { setup::accept(listen_comm, recv_comm, ptr::null_mut()) }
 }
 
@@ -167,7 +167,7 @@ unsafe extern "C" fn isend_v10(
     _profiled: *mut c_void,
     request: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: v10 adds only the profiler handle, so the other arguments are valid for `isend`.
     unsafe { data::isend(comm, data, size, tag, region, request) }
 }
 
@@ -181,6 +181,6 @@ unsafe extern "C" fn irecv_v10(
     _profiled: *mut *mut c_void,
     request: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: v10 adds only the profiler handles, so the other arguments are valid for `irecv`.
     unsafe { data::irecv::<usize, true>(comm, count, data, sizes, tags, regions, request) }
 }

@@ -25,7 +25,7 @@ pub(super) fn duration_or_zero() -> Form<Duration> {
     Form::plain(accepted, |text| time(text, "s"))
 }
 
-/// 0 is refused, since it could mean either at once or never.
+/// Parses a timeout, with an inner `None` for off. 0 is refused, as it could mean at once or never.
 fn timeout(text: &str, bare_unit: &str) -> Option<Option<Duration>> {
     if let Some(time) = time(text, bare_unit) {
         return (!time.is_zero()).then_some(Some(time));
@@ -50,7 +50,7 @@ fn time(text: &str, bare_unit: &str) -> Option<Duration> {
     (time.is_zero() || (Duration::from_millis(1)..=YEAR).contains(&time)).then_some(time)
 }
 
-/// A socket's whole path may have 107 bytes.
+/// The directory must leave room for a file name, since a socket's path has 107 bytes at most.
 pub(super) fn socket_directory() -> Form<PathBuf> {
     Form::plain("an absolute path of up to 80 bytes", |text| {
         (text.starts_with('/') && text.len() <= 80).then(|| text.into())

@@ -11,7 +11,7 @@ pub struct NameFilter {
     excludes: bool,
     whole_names: bool,
     entries: Vec<Entry>,
-    /// The first part of the list that does not do what it seems to, with its fix.
+    /// A warning about the first entry that NCCL reads differently than its author likely meant.
     pub(super) mistake: Option<String>,
 }
 
@@ -46,26 +46,27 @@ impl NameFilter {
         self.excludes
     }
 
-    /// The names in the list that stand for none of these.
-    pub fn idle_names(&self, present: &[String]) -> Vec<&str> {
-        let is_idle = |entry: &&Entry| !present.iter().any(|name| self.names(entry, name));
-        let idle = self.entries.iter().filter(is_idle);
-        idle.map(|entry| entry.name.as_str()).collect()
+    /// The names in the list that match none of `present`.
+    pub fn unmatched_names(&self, present: &[String]) -> Vec<&str> {
+        let is_unmatched = |entry: &&Entry| !present.iter().any(|name| self.matches(entry, name));
+        let unmatched = self.entries.iter().filter(is_unmatched);
+        unmatched.map(|entry| entry.name.as_str()).collect()
     }
 
-    /// `None` if the filter leaves this port out.
+    /// Returns the port's placement, or `None` if the filter excludes the port.
     pub fn admit(&self, name: &str, port: Option<u8>) -> Option<Placement> {
         let entry = self.entries.iter().find(|entry| {
-            self.names(entry, name) && entry.port.zip(port).is_none_or(|(a, b)| a == b.into())
+            self.matches(entry, name) && entry.port.zip(port).is_none_or(|(a, b)| a == b.into())
         });
         let listed = entry.is_some() || self.entries.is_empty();
         (listed != self.excludes).then(|| entry.map(|entry| entry.placement).unwrap_or_default())
     }
 
-    fn names(&self, entry: &Entry, name: &str) -> bool {
-        match self.whole_names {
-            true => name == entry.name,
-            false => name.starts_with(&entry.name),
+    fn matches(&self, entry: &Entry, name: &str) -> bool {
+        if self.whole_names {
+            name == entry.name
+        } else {
+            name.starts_with(&entry.name)
         }
     }
 
@@ -109,7 +110,7 @@ impl Entry {
     }
 }
 
-/// Says what becomes of an entry that cannot have been meant as NCCL reads it, and what to write.
+/// For an entry that is likely a mistake, explains how NCCL reads it and what to write instead.
 fn mistake_in(entry: &str) -> Option<String> {
     let mut fields = entry.split(':');
     let name = fields.next()?;

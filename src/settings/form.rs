@@ -4,37 +4,37 @@ use std::ffi::OsString;
 
 use crate::error::Error;
 
-/// Word processors and chat programs put in the curved ones.
+/// Straight quotes, and the curved ones that word processors and chat programs substitute.
 pub(super) const QUOTES: [char; 6] = ['"', '\'', '\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}'];
 const SHOWN_CHARS: usize = 200;
 
 #[derive(Default)]
-pub struct Complaints {
-    /// Each fails `init`. Only a `BRAID_` variable can cause one.
+pub struct Diagnostics {
+    /// Any of these fails `init`. Only a `BRAID_` variable can cause one.
     pub errors: Vec<Error>,
     /// NCCL's variables that do not do what their author seems to mean, each with its fix.
     pub warnings: Vec<String>,
 }
 
-/// The texts that one kind of setting takes.
+/// The syntax of one kind of setting.
 pub(super) struct Form<T> {
     pub accepted: String,
     pub parse: Parser<T>,
 }
 
-/// Gives `None` for a text from which no value can be made.
-type Parser<T> = Box<dyn Fn(&str) -> Option<Reading<T>>>;
+/// Returns `None` for an invalid text.
+type Parser<T> = Box<dyn Fn(&str) -> Option<Parsed<T>>>;
 
-pub(super) struct Reading<T> {
+pub(super) struct Parsed<T> {
     pub value: T,
-    /// Says what was done and what to write, where the value is not what the text seems to mean.
+    /// Set if the value is not what the text seems to mean. It says what is used and what to write.
     pub warning: Option<String>,
 }
 
 impl<T> Form<T> {
     pub fn new(
         accepted: impl Into<String>,
-        parse: impl Fn(&str) -> Option<Reading<T>> + 'static,
+        parse: impl Fn(&str) -> Option<Parsed<T>> + 'static,
     ) -> Self {
         Self {
             accepted: accepted.into(),
@@ -44,16 +44,16 @@ impl<T> Form<T> {
 
     /// A form that never warns.
     pub fn plain(accepted: impl Into<String>, parse: impl Fn(&str) -> Option<T> + 'static) -> Self {
-        Self::new(accepted, move |text| parse(text).map(Reading::of))
+        Self::new(accepted, move |text| parse(text).map(Parsed::of))
     }
 
-    /// As in NCCL, an empty value is the same as none.
+    /// Parses one variable. As in NCCL, an empty value counts as unset.
     pub fn read(
         &self,
         name: &str,
         default: &str,
         given: Option<OsString>,
-        complaints: &mut Complaints,
+        diagnostics: &mut Diagnostics,
     ) -> T {
         let given = given.unwrap_or_default();
         let (whole, is_ours) = (given.to_string_lossy(), name.starts_with("BRAID_"));
@@ -65,18 +65,18 @@ impl<T> Form<T> {
         }
         let shown: String = whole.chars().take(SHOWN_CHARS).collect();
         let (shown, accepted) = (format!("{name}={shown:?}"), &self.accepted);
-        // A path of ours with its bytes replaced would name another directory.
+        // Replacing invalid UTF-8 in a `BRAID_` path would name another directory.
         let is_readable = !is_ours || given.to_str().is_some();
         match (self.parse)(text).filter(|_| is_readable) {
-            Some(Reading { value, warning }) => {
+            Some(Parsed { value, warning }) => {
                 if let Some(warning) = warning {
-                    complaints.warnings.push(format!("{shown}: {warning}"));
+                    diagnostics.warnings.push(format!("{shown}: {warning}"));
                 }
                 return value;
             }
             None if is_ours => {
                 let message = format!("{shown} is not valid; it takes {accepted}");
-                complaints.errors.push(Error::usage(message));
+                diagnostics.errors.push(Error::usage(message));
             }
             None if seems_to_mean(text, default) => {}
             None => {
@@ -90,14 +90,14 @@ impl<T> Form<T> {
                     ""
                 };
                 let warning = format!("{shown} is ignored{instead}; write {accepted}{quotes}");
-                complaints.warnings.push(warning);
+                diagnostics.warnings.push(warning);
             }
         }
         default_value()
     }
 }
 
-impl<T> Reading<T> {
+impl<T> Parsed<T> {
     pub fn of(value: T) -> Self {
         Self {
             value,
@@ -105,8 +105,8 @@ impl<T> Reading<T> {
         }
     }
 
-    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Reading<U> {
-        Reading {
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Parsed<U> {
+        Parsed {
             value: convert(self.value),
             warning: self.warning,
         }
@@ -116,7 +116,7 @@ impl<T> Reading<T> {
 pub(super) fn optional<T: 'static>(inner: Form<T>) -> Form<Option<T>> {
     let parse = inner.parse;
     Form::new(inner.accepted, move |text| match text {
-        "" => Some(Reading::of(None)),
+        "" => Some(Parsed::of(None)),
         _ => Some(parse(text)?.map(Some)),
     })
 }

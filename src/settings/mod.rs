@@ -6,10 +6,10 @@ mod form;
 mod nccl;
 #[cfg(test)]
 mod tests;
-mod values;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,13 +17,35 @@ use std::time::Duration;
 pub use braid_proto::config::{NEVER, Subnet, Transports};
 pub use filter::{NameFilter, Placement};
 use parking_lot::Mutex;
-pub use values::{Family, GpuDirect};
 
 use self::braid::*;
-pub use self::form::Complaints;
+pub use self::form::Diagnostics;
 use self::form::optional;
 use self::nccl::*;
 use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuDirect {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() {
+            Self::V4
+        } else {
+            Self::V6
+        }
+    }
+}
 
 macro_rules! settings {
     ($($field:ident: $type:ty = $name:literal, $form:expr, $default:expr, $help:literal;)*) => {
@@ -33,11 +55,11 @@ macro_rules! settings {
         }
 
         impl Settings {
-            /// The name and the default of each.
+            /// The name and the default of each setting.
             pub const DECLARED: &[(&str, &str)] = &[$(($name, $default),)*];
 
-            fn read(lookup: impl Fn(&str) -> Option<OsString>, complaints: &mut Complaints) -> Self {
-                Self { $($field: $form.read($name, $default, lookup($name), complaints),)* }
+            fn read(lookup: impl Fn(&str) -> Option<OsString>, diagnostics: &mut Diagnostics) -> Self {
+                Self { $($field: $form.read($name, $default, lookup($name), diagnostics),)* }
             }
 
             /// Name, default, accepted forms and help of each setting.
@@ -54,8 +76,9 @@ macro_rules! settings {
 
 const UNSET: &str = "";
 
-// The function beside a range of integers gives what is used for a value outside it. Where NCCL runs
-// with such a value, that is what NCCL's narrower field or the adapter makes of it.
+// The closure beside a range of integers maps a value outside the range to the one that is used.
+// Where NCCL runs with such a value, the closure does what NCCL's narrower field or the adapter
+// does.
 settings! {
     transports: Option<Transports> = "BRAID_TRANSPORTS", optional(transports()), UNSET,
         "What may carry data; unset, everything. Set-up uses TCP, or within one machine a Unix socket.";
@@ -166,31 +189,33 @@ settings! {
 }
 
 impl Settings {
-    /// Logs each warning once in the life of the process, however many communicators it makes.
+    /// Reads the settings, and logs each warning only once in the life of the process.
     pub fn from_environment() -> Result<Self> {
         static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-        let (settings, complaints) = Self::review(|name| std::env::var_os(name));
+        let (settings, diagnostics) = Self::review(|name| std::env::var_os(name));
         // A thread that holds the lock is logging the same warnings, and a forked child may lack it.
         if let Some(mut logged) = LOGGED.try_lock() {
-            for warning in complaints.warnings {
+            for warning in diagnostics.warnings {
                 if logged.insert(warning.clone()) {
                     log::warn!("{warning}");
                 }
             }
         }
-        let first_error = complaints.errors.into_iter().next();
+        let first_error = diagnostics.errors.into_iter().next();
         first_error.map_or(Ok(settings), Err)
     }
 
-    /// The settings, with the default in place of each invalid value, and all that `init` would say.
-    pub fn review(lookup: impl Fn(&str) -> Option<OsString>) -> (Self, Complaints) {
-        let mut complaints = Complaints::default();
-        let mut settings = Self::read(lookup, &mut complaints);
-        settings.reconcile(&mut complaints);
-        (settings, complaints)
+    /// Returns the settings, with the default for each invalid value, and all that `init` would
+    /// report.
+    pub fn review(lookup: impl Fn(&str) -> Option<OsString>) -> (Self, Diagnostics) {
+        let mut diagnostics = Diagnostics::default();
+        let mut settings = Self::read(lookup, &mut diagnostics);
+        settings.reconcile(&mut diagnostics);
+        (settings, diagnostics)
     }
 
-    /// The default is no shorter than the time for which NCCL's own transport would keep trying.
+    /// How long to wait for a peer with no working path. The default is no shorter than the time
+    /// for which NCCL's own transport would keep trying.
     pub fn peer_timeout(&self, devices_are_rdma: bool) -> Duration {
         /// Linux retransmits for 924.6 s, with the default `tcp_retries2` of 15.
         const TCP: Duration = Duration::from_secs(930);
@@ -204,12 +229,12 @@ impl Settings {
         self.chosen_peer_timeout.unwrap_or(default)
     }
 
-    /// The scale of the waits for probes, which are needed even with no path timeout.
+    /// The base of the probes' timeouts. Probes need one even if the path timeout is off.
     pub fn probe_timeout(&self) -> Duration {
         self.path_timeout.unwrap_or(Duration::from_millis(500))
     }
 
-    /// How long a listener waits to be called. NCCL connects only once all of a rank's peers have
+    /// How long a listener waits for its sender. NCCL connects only once all of a rank's peers have
     /// reached the same operation, and one of those may be loading a checkpoint.
     pub fn listen_timeout(&self) -> Duration {
         self.chosen_peer_timeout.unwrap_or(NEVER)
@@ -230,9 +255,9 @@ impl Settings {
         allowed.tcp || allowed.shm || allowed.cuda_ipc && self.gpu_direct == GpuDirect::On
     }
 
-    fn reconcile(&mut self, complaints: &mut Complaints) {
+    fn reconcile(&mut self, diagnostics: &mut Diagnostics) {
         if !self.allowed_transports().verbs && !self.works_without_rdma() {
-            complaints.errors.push(Error::usage(
+            diagnostics.errors.push(Error::usage(
                 "BRAID_TRANSPORTS leaves nothing to carry data: list tcp or shm, list cuda-ipc and \
                  set BRAID_GPU_DIRECT=on, or list verbs and leave NCCL_IB_DISABLE at 0",
             ));
@@ -244,7 +269,7 @@ impl Settings {
             } else {
                 "AF_INET6"
             };
-            complaints.warnings.push(format!(
+            diagnostics.warnings.push(format!(
                 "NCCL_IB_ADDR_RANGE={range} is ignored, since it is not of the preferred family; \
                  set NCCL_IB_ADDR_FAMILY={wanted}"
             ));
@@ -253,8 +278,8 @@ impl Settings {
 
     #[cfg(test)]
     pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self> {
-        let (settings, complaints) = tests::review(pairs);
-        let first_error = complaints.errors.into_iter().next();
+        let (settings, diagnostics) = tests::review(pairs);
+        let first_error = diagnostics.errors.into_iter().next();
         first_error.map_or(Ok(settings), Err)
     }
 }

@@ -5,14 +5,14 @@ use std::ffi::CString;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::form::{Form, Reading};
+use super::form::{Form, Parsed};
 use super::{Family, NameFilter, Subnet};
 
 /// The most that a C `int` holds.
 pub(super) const COUNT: i64 = i32::MAX as i64;
 const FLAG: &str = "0 or 1";
 
-/// What is left of a number in a C `int`.
+/// Truncates a number to a C `int`.
 pub(super) fn c_int(number: i64) -> i64 {
     (number as i32).into()
 }
@@ -21,33 +21,33 @@ pub(super) fn text(accepted: &str) -> Form<String> {
     Form::plain(accepted, |text| Some(text.to_owned()))
 }
 
-/// Every integer but 0 is on.
+/// A flag for which every integer but 0 is on.
 pub(super) fn flag() -> Form<bool> {
     Form::new(FLAG, |text| {
         Some(number(text, FLAG, |n| n)?.map(|n| n != 0))
     })
 }
 
-/// Only 1 is on.
+/// A flag for which only 1 is on.
 pub(super) fn strict_flag() -> Form<bool> {
     Form::new(FLAG, |text| {
         Some(number(text, FLAG, |n| (n == 1).into())?.map(|n| n == 1))
     })
 }
 
-/// A flag that tells what NCCL itself will do, and that it is safe to take for off. A text that is no
-/// number is off to NCCL 2.30, and leaves the default in 2.32.
+/// A flag that describes NCCL's own behaviour, and for which off is the safe reading. NCCL 2.30
+/// reads a text that is not a number as off, and 2.32 keeps the default.
 pub(super) fn flag_off_in_doubt() -> Form<bool> {
     let parse = flag().parse;
     Form::new(FLAG, move |text| {
-        Some(parse(text).unwrap_or_else(|| Reading {
+        Some(parse(text).unwrap_or_else(|| Parsed {
             value: false,
             warning: Some(format!("0 is used; write {FLAG}")),
         }))
     })
 }
 
-/// `outside` turns a number that is not in the range into one that is.
+/// An integer in a range. `outside` maps any other number into the range.
 pub(super) fn integer<T: TryFrom<i64>>(
     range: RangeInclusive<i64>,
     outside: fn(i64) -> i64,
@@ -55,13 +55,13 @@ pub(super) fn integer<T: TryFrom<i64>>(
     let accepted = describe(&range);
     Form::new(accepted.clone(), move |text| {
         let fit = |n| if range.contains(&n) { n } else { outside(n) };
-        let Reading { value, warning } = number(text, &accepted, fit)?;
+        let Parsed { value, warning } = number(text, &accepted, fit)?;
         let value = value.try_into().ok()?;
-        Some(Reading { value, warning })
+        Some(Parsed { value, warning })
     })
 }
 
-/// An [`integer`], or the one by which NCCL means "not set". `outside` may give that one too.
+/// An [`integer`], or the value by which NCCL means "not set". `outside` may return that value too.
 pub(super) fn integer_or<T: TryFrom<i64>>(
     unset: i64,
     range: RangeInclusive<i64>,
@@ -88,8 +88,9 @@ fn describe(range: &RangeInclusive<i64>) -> String {
     }
 }
 
-/// Reads the C literal that starts the text, and warns unless `fit` makes of it what a person would.
-fn number(text: &str, accepted: &str, fit: impl Fn(i64) -> i64) -> Option<Reading<i64>> {
+/// Reads the C literal that starts the text, and warns if the result is not what a person would
+/// expect.
+fn number(text: &str, accepted: &str, fit: impl Fn(i64) -> i64) -> Option<Parsed<i64>> {
     let (written, rest) = leading_integer(text, 0)?;
     let value = fit(written);
     let is_octal = leading_integer(text, 10).is_some_and(|it| it.0 != written && it.0 != 0);
@@ -101,10 +102,10 @@ fn number(text: &str, accepted: &str, fit: impl Fn(i64) -> i64) -> Option<Readin
     } else if value != written {
         ""
     } else {
-        return Some(Reading::of(value));
+        return Some(Parsed::of(value));
     };
     let warning = Some(format!("{value} is used; write {accepted}{fix}"));
-    Some(Reading { value, warning })
+    Some(Parsed { value, warning })
 }
 
 /// The number that `strtoll` finds, and the text after it. `None` if there is none, or it overflows.
@@ -140,7 +141,7 @@ pub(super) fn subnet() -> Form<Subnet> {
         let value = Subnet { address, prefix };
         let has_more = !rest.trim().is_empty();
         let warning = has_more.then(|| format!("{value} is used; write one {accepted}"));
-        Some(Reading { value, warning })
+        Some(Parsed { value, warning })
     })
 }
 
@@ -161,8 +162,8 @@ pub(super) fn interface_filter() -> Form<NameFilter> {
     })
 }
 
-fn checked(filter: NameFilter) -> Reading<NameFilter> {
-    Reading {
+fn checked(filter: NameFilter) -> Parsed<NameFilter> {
+    Parsed {
         warning: filter.mistake.clone(),
         value: filter,
     }

@@ -2,22 +2,22 @@ use std::fmt::Write;
 
 use super::*;
 
-pub(super) fn review(pairs: &[(&str, &str)]) -> (Settings, Complaints) {
+pub(super) fn review(pairs: &[(&str, &str)]) -> (Settings, Diagnostics) {
     Settings::review(|name| Some(pairs.iter().find(|pair| pair.0 == name)?.1.into()))
 }
 
 /// The settings that the value gives, and the one warning, which must name the variable.
 #[track_caller]
 fn warned(name: &str, value: &str) -> (Settings, String) {
-    let (settings, mut complaints) = review(&[(name, value)]);
-    assert!(complaints.errors.is_empty(), "{name}={value}");
-    assert_eq!(complaints.warnings.len(), 1, "{name}={value}");
-    let warning = complaints.warnings.remove(0);
+    let (settings, mut diagnostics) = review(&[(name, value)]);
+    assert!(diagnostics.errors.is_empty(), "{name}={value}");
+    assert_eq!(diagnostics.warnings.len(), 1, "{name}={value}");
+    let warning = diagnostics.warnings.remove(0);
     assert!(warning.starts_with(name), "{warning}");
     (settings, warning)
 }
 
-/// Every field, for comparing.
+/// Formats all the settings, so that two outcomes can be compared.
 fn outcome(name: &str, value: &str) -> String {
     format!("{:?}", with(name, value))
 }
@@ -275,8 +275,8 @@ fn no_value_of_an_nccl_variable_is_an_error() {
     let values = texts.map(OsString::from).into_iter();
     for value in values.chain([OsString::from_vec(b"\xff1".into())]) {
         let lookup = |name: &str| (!name.starts_with("BRAID_")).then(|| value.clone());
-        let (settings, complaints) = Settings::review(lookup);
-        assert!(complaints.errors.is_empty(), "{value:?}");
+        let (settings, diagnostics) = Settings::review(lookup);
+        assert!(diagnostics.errors.is_empty(), "{value:?}");
         assert!(settings.peer_timeout(true).as_secs() >= 120, "{value:?}");
     }
 }

@@ -13,7 +13,7 @@ pub const HUNG_UP: u32 = libc::EPOLLRDHUP as u32;
 pub const EDGE: u32 = libc::EPOLLET as u32;
 pub const ONCE: u32 = libc::EPOLLONESHOT as u32;
 
-/// The token of [`Epoll::ring`], reported to every waiter until [`Epoll::silence`].
+/// The token that every waiter gets from [`Epoll::ring`] until [`Epoll::silence`].
 pub const DOORBELL: u64 = u64::MAX;
 
 pub struct Epoll {
@@ -21,13 +21,14 @@ pub struct Epoll {
     doorbell: EventFd,
 }
 
-/// Readable from a ring until it is silenced.
+/// An eventfd, which is readable from [`EventFd::ring`] until [`EventFd::silence`].
 pub struct EventFd(CloseOnFork<OwnedFd>);
 
 impl Epoll {
     pub fn new() -> io::Result<Self> {
         // SAFETY: the call returns a new descriptor or -1.
-        let epoll = CloseOnFork::open(|| unsafe { own(libc::epoll_create1(libc::EPOLL_CLOEXEC)) })?;
+        let epoll =
+            CloseOnFork::open(|| unsafe { owned_fd(libc::epoll_create1(libc::EPOLL_CLOEXEC)) })?;
         let doorbell = EventFd::new()?;
         let this = Self { epoll, doorbell };
         this.add(this.doorbell.as_raw_fd(), READABLE, DOORBELL)?;
@@ -43,11 +44,11 @@ impl Epoll {
     }
 
     pub fn remove(&self, fd: RawFd) {
-        // It fails only for a descriptor that is not there.
+        // The call fails only for a descriptor that is not registered.
         let _ = self.control(libc::EPOLL_CTL_DEL, fd, 0, 0);
     }
 
-    /// The tokens of up to `N` ready descriptors.
+    /// Waits up to `limit`, and returns the tokens of up to `N` ready descriptors.
     pub fn wait<const N: usize>(
         &self,
         limit: Option<Duration>,
@@ -85,11 +86,11 @@ impl EventFd {
     pub fn new() -> io::Result<Self> {
         let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK;
         // SAFETY: the call returns a new descriptor or -1.
-        CloseOnFork::open(|| unsafe { own(libc::eventfd(0, flags)) }).map(Self)
+        CloseOnFork::open(|| unsafe { owned_fd(libc::eventfd(0, flags)) }).map(Self)
     }
 
     pub fn ring(&self) {
-        // SAFETY: takes no pointer.
+        // SAFETY: the call takes no pointer.
         unsafe { libc::eventfd_write(self.as_raw_fd(), 1) };
     }
 
@@ -107,7 +108,7 @@ impl AsRawFd for EventFd {
 
 /// # Safety
 /// `fd` is -1, or a descriptor that nobody else owns.
-unsafe fn own(fd: RawFd) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
+unsafe fn owned_fd(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: `fd` is not negative here, so it is open and has no other owner.
     check(fd).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
 }

@@ -23,7 +23,7 @@ thread_local! {
     static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
 }
 
-/// Tells whether something was made by this process or inherited from its parent.
+/// Tells whether an object was made by this process or inherited from its parent.
 #[derive(Clone, Copy, Debug)]
 pub struct Origin(u32);
 
@@ -42,18 +42,18 @@ impl Origin {
     }
 
     pub fn refuse_inherited(self) -> Result<(), Error> {
-        match self.is_inherited() {
-            false => Ok(()),
-            true => Err(Error::usage(
+        if self.is_inherited() {
+            return Err(Error::usage(
                 "a forked child cannot use its parent's connections or GPU memory; start it with \
                  exec or spawn",
-            )),
+            ));
         }
+        Ok(())
     }
 }
 
-/// A global of which a forked child gets a new one. The parent's may be locked by a thread that
-/// the child lacks, or own such threads, so the child neither uses nor drops it.
+/// A global that a forked child gets a new copy of. The parent's copy may be locked by a thread
+/// that the child lacks, or may own such threads, so the child neither uses nor drops it.
 pub struct PerProcess<T>(AtomicPtr<(Origin, T)>);
 
 impl<T: Default + Send + Sync> PerProcess<T> {
@@ -73,7 +73,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
             let fresh = Box::into_raw(Box::new((Origin::here(), T::default())));
             let (set, get) = (Ordering::AcqRel, Ordering::Acquire);
             if self.0.compare_exchange(current, fresh, set, get).is_err() {
-                // SAFETY: nobody else has seen it.
+                // SAFETY: the exchange failed, so no other thread has the pointer.
                 drop(unsafe { Box::from_raw(fresh) });
             }
         }
@@ -94,7 +94,7 @@ impl<T: AsRawFd> CloseOnFork<T> {
         this
     }
 
-    /// No fork can fall between `open` and the descriptor's being listed.
+    /// Calls `open` and lists the descriptor, with no fork possible in between.
     pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         super::limits::keep_descriptors_plentiful();
         let origin = Origin::here();
@@ -118,11 +118,11 @@ impl<T: AsRawFd> Deref for CloseOnFork<T> {
 
 impl<T: AsRawFd> Drop for CloseOnFork<T> {
     fn drop(&mut self) {
-        // In a child the number is closed already, and may be someone else's by now.
+        // In a child the descriptor is closed already, and its number may have been reused.
         if !self.origin.is_inherited() {
             let mut listed = descriptors();
             listed.remove(&self.inner.as_raw_fd());
-            // SAFETY: this is its last use.
+            // SAFETY: `inner` is dropped only here, and is not used afterwards.
             unsafe { ManuallyDrop::drop(&mut self.inner) };
         }
     }
@@ -144,7 +144,8 @@ extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     if let Ok(Some(mut listed)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
         for &fd in listed.iter() {
-            // SAFETY: its owner sees that it is inherited, and neither uses nor closes it.
+            // SAFETY: the descriptor's owner sees that it is inherited, and neither uses nor closes
+            // it.
             unsafe { libc::close(fd) };
         }
         // Freeing memory is not safe here under every allocator.

@@ -19,14 +19,14 @@ pub enum Residence {
     /// Host memory that the driver has pinned.
     Pinned,
     Device,
-    /// Moves between host and device on demand.
+    /// Memory that migrates between host and device on demand.
     Managed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocation {
     pub residence: Residence,
-    /// Never given to another allocation in this process, even at the same address.
+    /// The driver's id, which no other allocation of this process gets, even at the same address.
     pub id: Option<u64>,
 }
 
@@ -48,7 +48,7 @@ pub fn is_hip() -> bool {
     HIP.is_some()
 }
 
-/// A dma-buf that holds the pages of a range of device memory, and an offset within the first.
+/// Exports a range of device memory, and returns the dma-buf and the range's offset in it.
 pub fn export_dma_buf(range: &Range<u64>) -> Result<(CloseOnFork<OwnedFd>, u64)> {
     match &*HIP {
         Some(hip) => hip.export(range),
@@ -101,18 +101,18 @@ static CUDA: Lazy<Option<Cuda>> = Lazy::new(|| {
 impl Cuda {
     fn allocation_at(&self, address: u64) -> Option<Allocation> {
         let (mut kind, mut managed, mut id) = (0u32, 0u32, 0u64);
-        let asked = [
+        let attributes = [
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
         ];
-        let answers = [
+        let values = [
             (&raw mut kind).cast(),
             (&raw mut managed).cast(),
             (&raw mut id).cast(),
         ];
-        // SAFETY: each answer has its attribute's type.
-        let result = unsafe { (self.attributes)(3, asked.as_ptr(), answers.as_ptr(), address) };
+        // SAFETY: each output has its attribute's type.
+        let result = unsafe { (self.attributes)(3, attributes.as_ptr(), values.as_ptr(), address) };
         // For memory that it does not know, the driver succeeds and leaves zeros.
         (result == 0 && kind != 0).then(|| {
             allocation(
@@ -155,17 +155,17 @@ impl Hip {
     const BUFFER_ID: c_int = 7;
     const IS_MANAGED: c_int = 8;
 
-    /// HIP renumbered its memory types in release 6, so device memory is left for the host to
-    /// declare, and passes as pinned here.
+    /// HIP renumbered its memory types in release 6, so device memory is reported as pinned here,
+    /// and the host's declaration decides.
     fn allocation_at(&self, address: u64) -> Option<Allocation> {
-        let id = self.ask(Self::BUFFER_ID, address)?;
-        let managed = self.ask(Self::IS_MANAGED, address).unwrap_or(0) != 0;
+        let id = self.query(Self::BUFFER_ID, address)?;
+        let managed = self.query(Self::IS_MANAGED, address).unwrap_or(0) != 0;
         Some(allocation(managed, true, id))
     }
 
-    /// Plain host memory is an error to HIP, which keeps it for the thread's next check. The
-    /// application would take it for its own.
-    fn ask(&self, attribute: c_int, address: u64) -> Option<u64> {
+    /// HIP treats plain host memory as an error, and keeps that error for the thread's next check.
+    /// The error is cleared here, so that the application does not take it for its own.
+    fn query(&self, attribute: c_int, address: u64) -> Option<u64> {
         let (mut answer, had_error) = (0u64, (self.peek_error)() != 0);
         // SAFETY: neither answer is wider than 64 bits.
         let result = unsafe { (self.attribute)((&raw mut answer).cast(), attribute, address) };

@@ -1,4 +1,4 @@
-//! Shared libraries opened at run time. None is closed again: the host may use it too.
+//! Shared libraries that are opened at run time. None is closed again, as the host may use it too.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 pub struct Library(NonNull<c_void>);
 
 impl Library {
-    /// On failure, the loader's reason.
+    /// Opens the library, or returns the loader's error text.
     pub fn open(name: &CStr) -> Result<Self, String> {
         Self::with_flags(name, libc::RTLD_NOW).ok_or_else(|| {
             // SAFETY: the text is valid until this thread's next call of the loader.
@@ -27,7 +27,8 @@ impl Library {
     /// `F` is the function pointer type of that symbol.
     pub unsafe fn function<F: Copy>(&self, name: &CStr, version: Option<&CStr>) -> Option<F> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        // SAFETY: the handle is open, and the type is the caller's promise.
+        // SAFETY: the handle is never closed, and `F` is the symbol's type and has a pointer's
+        // size.
         unsafe {
             let address = match version {
                 Some(version) => libc::dlvsym(self.0.as_ptr(), name.as_ptr(), version.as_ptr()),
@@ -38,7 +39,8 @@ impl Library {
     }
 
     fn with_flags(name: &CStr, flags: i32) -> Option<Self> {
-        // SAFETY: runs the library's constructors, which is what the user asks for by naming it.
+        // SAFETY: the library is the system's or one that the user named, so its constructors are
+        // trusted.
         NonNull::new(unsafe { libc::dlopen(name.as_ptr(), flags | libc::RTLD_LOCAL) }).map(Self)
     }
 }

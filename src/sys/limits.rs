@@ -7,8 +7,8 @@ pub fn descriptors() -> u64 {
     descriptor_limits().rlim_cur
 }
 
-/// Whether the process has come to use this many descriptors. The kernel gives out the lowest free
-/// number, so the process cannot open one of a higher number while this is false.
+/// Whether the process uses at least `count` descriptors. The kernel hands out the lowest free
+/// number, so testing that one descriptor is enough.
 pub fn has_reached(count: u64) -> bool {
     let number = count.try_into().unwrap_or(libc::c_int::MAX);
     // SAFETY: the call only reads the flags of a descriptor, and fails if there is none.

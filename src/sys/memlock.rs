@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 pub const ADVICE: &str = "raise the limit on locked memory (ulimit -l unlimited, Docker's \
                           --ulimit memlock=-1, or systemd's LimitMEMLOCK=infinity)";
 
-/// In bytes. `None` if there is no limit.
+/// The limit in bytes, or `None` if there is no limit.
 pub fn limit() -> Option<u64> {
     let mut limit = libc::rlimit {
         rlim_cur: libc::RLIM_INFINITY,

@@ -22,7 +22,7 @@ pub mod verbs;
 
 use std::io;
 
-/// For calls that return -1 and set `errno`.
+/// Converts the result of a call that returns -1 and sets `errno` on failure.
 fn check<T: PartialOrd + Default>(result: T) -> io::Result<T> {
     if result < T::default() {
         Err(io::Error::last_os_error())

@@ -1,4 +1,5 @@
-//! The interfaces of this network namespace, with an address or without. Sysfs may show another's.
+//! Lists the interfaces of this network namespace, even those without an address. Sysfs may show
+//! another namespace's.
 
 use std::ffi::CStr;
 use std::os::fd::AsRawFd;
@@ -11,7 +12,7 @@ pub struct Netdev {
     pub is_running: bool,
 }
 
-/// Empty if the kernel cannot be asked.
+/// Returns no interface if the kernel cannot be asked.
 pub fn list() -> Vec<Netdev> {
     let mut found = Vec::new();
     // SAFETY: the array ends with an index of 0, and it and its names last until it is freed.
@@ -34,22 +35,22 @@ pub fn list() -> Vec<Netdev> {
 }
 
 fn describe(name: &CStr, index: u32) -> Netdev {
-    let ask = |question| {
+    let ioctl = |command| {
         let socket = UnixDatagram::unbound().ok()?;
         // SAFETY: zeros are a valid request.
         let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
         for (slot, &byte) in request.ifr_name.iter_mut().zip(name.to_bytes()) {
             *slot = byte as _;
         }
-        // SAFETY: both questions write only into the request.
-        let result = unsafe { libc::ioctl(socket.as_raw_fd(), question as _, &mut request) };
+        // SAFETY: both commands write only into the request.
+        let result = unsafe { libc::ioctl(socket.as_raw_fd(), command as _, &mut request) };
         (result == 0).then_some(request.ifr_ifru)
     };
-    // SAFETY: each answer is read as the member that its question fills.
+    // SAFETY: each union is read as the member that its command fills.
     let (mtu, flags) = unsafe {
         (
-            ask(libc::SIOCGIFMTU).map(|answer| answer.ifru_mtu),
-            ask(libc::SIOCGIFFLAGS).map(|answer| answer.ifru_flags),
+            ioctl(libc::SIOCGIFMTU).map(|answer| answer.ifru_mtu),
+            ioctl(libc::SIOCGIFFLAGS).map(|answer| answer.ifru_flags),
         )
     };
     Netdev {

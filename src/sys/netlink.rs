@@ -54,13 +54,13 @@ impl InterfaceEvents {
         Ok(Self(socket))
     }
 
-    /// Returns whether there was any event. What one says does not matter, since the caller asks
-    /// the kernel anew.
+    /// Discards the waiting events, and returns whether there were any. Their contents do not
+    /// matter, since the caller queries the kernel again.
     pub fn discard(&self) -> bool {
-        let mut scrap = [std::mem::MaybeUninit::uninit(); 16];
+        let mut buffer = [std::mem::MaybeUninit::uninit(); 16];
         let mut had_any = false;
         loop {
-            match self.0.recv(&mut scrap) {
+            match self.0.recv(&mut buffer) {
                 Err(error) if error.raw_os_error() != Some(libc::ENOBUFS) => return had_any,
                 _ => had_any = true,
             }
@@ -75,7 +75,7 @@ pub(super) fn open() -> io::Result<CloseOnFork<Socket>> {
 }
 
 /// Sends one request, and returns the reply without its `nlmsghdr`. `None` if the kernel refuses.
-pub(super) fn ask(
+pub(super) fn request(
     mut socket: &Socket,
     kind: u16,
     header: &[u8],

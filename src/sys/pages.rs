@@ -1,6 +1,7 @@
-//! Whole pages of our own, for an adapter to read or write, or to give back whole.
+//! Private anonymous mappings, for memory that is registered with an adapter or released when idle.
 //!
-//! Fork protection hides a registered page from children, so none may be shared with the heap.
+//! Fork protection hides a registered page from children, so no such page may be shared with the
+//! heap.
 
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
@@ -12,7 +13,7 @@ pub struct Pages {
     len: usize,
 }
 
-/// Bytes that can all be given back, where a block of the heap would keep the pages at its ends.
+/// A byte buffer whose pages can all be released. A heap block would keep the pages at its ends.
 pub struct PagedBytes(Pages);
 
 impl Pages {
@@ -49,7 +50,7 @@ impl Drop for Pages {
 }
 
 impl PagedBytes {
-    /// At least so many.
+    /// Maps `len` bytes, rounded up to whole pages.
     pub fn zeroed(len: usize) -> io::Result<Self> {
         Pages::zeroed(len.next_multiple_of(page_size() as usize)).map(Self)
     }
@@ -66,13 +67,14 @@ impl Deref for PagedBytes {
 
 impl DerefMut for PagedBytes {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and this borrow is the only one.
+        // SAFETY: the mapping is initialised and lives as long as `self`, which is borrowed
+        // exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.0.address as *mut u8, self.0.len) }
     }
 }
 
 pub fn page_size() -> u64 {
-    // SAFETY: takes no pointer.
+    // SAFETY: the call takes no pointer.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 

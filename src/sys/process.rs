@@ -27,10 +27,10 @@ pub fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> Result<JoinH
     })
 }
 
-/// False if stderr has had no room within `patience`, or has no reader. A pipe that has any room
-/// takes a page at once, so `bytes` should be no longer.
-pub fn write_to_stderr(bytes: &[u8], patience: Duration) -> bool {
-    let deadline = Instant::now() + patience;
+/// Returns false if stderr has no room within `timeout`, or has no reader. A pipe with any room
+/// takes a page without blocking, so `bytes` should be no longer than that.
+pub fn write_to_stderr(bytes: &[u8], timeout: Duration) -> bool {
+    let deadline = Instant::now() + timeout;
     let mut stderr = libc::pollfd {
         fd: libc::STDERR_FILENO,
         events: libc::POLLOUT,
@@ -69,7 +69,7 @@ pub fn host_name() -> String {
     name.to_string_lossy().into_owned()
 }
 
-/// Launchers that run inside others come first.
+/// The rank from the launcher's environment. Launchers that run inside others take precedence.
 pub fn launcher_rank() -> Option<u32> {
     const VARIABLES: [&str; 6] = [
         "RANK",

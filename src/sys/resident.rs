@@ -1,31 +1,31 @@
-//! Gives pages back to the kernel, while their addresses stay ours.
+//! Returns pages to the kernel, while their addresses stay mapped.
 
 use super::pages::page_size;
 
-/// Some of the bytes become zeros.
+/// Releases the whole pages within `bytes`, which then read as zeros.
 pub fn release(bytes: &mut [u8]) {
     // SAFETY: the bytes are ours alone, and any value is valid in them.
     unsafe { advise(bytes.as_mut_ptr(), bytes.len(), libc::MADV_DONTNEED) };
 }
 
-/// The room beyond the items.
+/// Releases the whole pages within the vector's spare capacity.
 pub fn release_spare<T>(items: &mut Vec<T>) {
     let spare = items.spare_capacity_mut();
     let (start, len) = (spare.as_mut_ptr().cast(), size_of_val(spare));
-    // SAFETY: the room is ours alone, and holds no value.
+    // SAFETY: the spare capacity is borrowed exclusively, and holds no value.
     unsafe { advise(start, len, libc::MADV_DONTNEED) };
 }
 
-/// For shared memory, in every process that maps it.
+/// Releases pages of shared memory, in every process that maps them.
 ///
 /// # Safety
 /// The range is mapped, and may be written.
 pub unsafe fn release_shared(start: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the range is mapped and writable.
     unsafe { advise(start, len, libc::MADV_REMOVE) };
 }
 
-/// Only the whole pages in the range. Locked ones stay, and so do all where the call is refused.
+/// Advises on the whole pages in the range. A failure, as for locked pages, is ignored.
 ///
 /// # Safety
 /// The range is mapped, and may be written.
@@ -34,7 +34,7 @@ unsafe fn advise(start: *mut u8, len: usize, advice: libc::c_int) {
     let lead = start.align_offset(page);
     let whole = len.saturating_sub(lead) / page * page;
     if whole > 0 {
-        // SAFETY: the caller's promise.
+        // SAFETY: these pages lie within the range, which is mapped and writable.
         unsafe { libc::madvise(start.add(lead).cast(), whole, advice) };
     }
 }

@@ -45,7 +45,8 @@ pub struct Ipv4Settings(HashMap<(String, &'static str), u8>);
 pub struct Routes(Option<CloseOnFork<Socket>>);
 
 impl Routes {
-    /// Fails only for a shortage. A sandbox that forbids netlink gives tables with no route.
+    /// Fails only for lack of descriptors or memory. If a sandbox forbids netlink, no route is
+    /// found.
     pub fn open() -> io::Result<Self> {
         match netlink::open() {
             Ok(socket) => Ok(Self(Some(socket))),
@@ -56,8 +57,8 @@ impl Routes {
         }
     }
 
-    /// For a socket that is bound to the address `from`, and to `interface` if one is given.
-    /// `None` if `to` is unreachable, or is not the address of one other host.
+    /// The next hop for a socket that is bound to the address `from`, and to `interface` if one is
+    /// given. `None` if `to` is unreachable, or is not the address of one other host.
     pub fn next_hop(&self, from: IpAddr, to: IpAddr, interface: Option<u32>) -> Option<NextHop> {
         let reply = self.route(Some(from), to, interface)?;
         let (header, attributes) = reply.split_at_checked(ROUTE_HEADER)?;
@@ -83,7 +84,7 @@ impl Routes {
     pub fn link_state(&self, interface: u32) -> Option<LinkState> {
         let mut header = [0; LINK_HEADER];
         header[LINK_INDEX..][..4].copy_from_slice(&interface.to_ne_bytes());
-        let reply = netlink::ask(self.0.as_ref()?, libc::RTM_GETLINK, &header, &[])?;
+        let reply = netlink::request(self.0.as_ref()?, libc::RTM_GETLINK, &header, &[])?;
         let (header, attributes) = reply.split_at_checked(LINK_HEADER)?;
         let master_kind = attribute(attributes, libc::IFLA_LINKINFO)
             .and_then(|info| attribute(info, libc::IFLA_INFO_SLAVE_KIND));
@@ -112,12 +113,12 @@ impl Routes {
         if let Some(index) = interface {
             attributes.push((libc::RTA_OIF, index.to_ne_bytes().to_vec()));
         }
-        netlink::ask(self.0.as_ref()?, libc::RTM_GETROUTE, &header, &attributes)
+        netlink::request(self.0.as_ref()?, libc::RTM_GETROUTE, &header, &attributes)
     }
 }
 
 impl Ipv4Settings {
-    /// For the sysctls of which the greater of the interface's value and that of `all` holds. A
+    /// Reads a sysctl whose effective value is the greater of the interface's and that of `all`. A
     /// sysctl that cannot be read counts as 0.
     pub fn get(&mut self, interface: &str, setting: &'static str) -> u8 {
         let mut value_of = |name: &str| {

@@ -1,4 +1,4 @@
-//! Memory that two processes share by a descriptor, and reading another process's own.
+//! Memory that two processes share through a descriptor, and reads of another process's memory.
 
 use std::ffi::CStr;
 use std::ffi::c_void;
@@ -10,19 +10,19 @@ use std::ptr::{self, NonNull};
 use super::check;
 use super::fork::CloseOnFork;
 
-/// It has no name, so nothing is left of it once both have unmapped it.
+/// A mapping of a memfd. The memory has no name, so it is freed once both processes unmap it.
 pub struct SharedMemory {
     start: NonNull<u8>,
     len: usize,
 }
 
-// SAFETY: it hands out only a raw pointer.
+// SAFETY: a mapping belongs to no thread.
 unsafe impl Send for SharedMemory {}
-// SAFETY: as above.
+// SAFETY: `&self` gives only a raw pointer, whose users synchronise their accesses.
 unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
-    /// Zeroed. Returns the descriptor for the peer too.
+    /// Creates zeroed memory, and also returns the descriptor to send to the peer.
     pub fn create(len: usize) -> io::Result<(Self, CloseOnFork<OwnedFd>)> {
         let fd = CloseOnFork::open(|| {
             let file = new_memory_file(c"braid")?;
@@ -30,12 +30,13 @@ impl SharedMemory {
             io::Result::Ok(OwnedFd::from(file))
         })?;
         let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
-        // SAFETY: takes no pointer.
+        // SAFETY: the call takes no pointer.
         check(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_ADD_SEALS, seals) })?;
         Ok((Self::map(&fd, len)?, fd))
     }
 
-    /// Takes a peer's only if it can never be shorter than `len`, which would crash us.
+    /// Maps a peer's memory, but only if it is sealed at `len`. Shrinking it would cause SIGBUS
+    /// here.
     pub fn map(fd: &OwnedFd, len: usize) -> io::Result<Self> {
         let fd = fd.as_raw_fd();
         // SAFETY: all zeros is a valid `stat` and `statfs`, and a new mapping overlaps nothing.
@@ -61,7 +62,7 @@ impl SharedMemory {
         }
     }
 
-    /// Aligned to a page. The peer may write any of it at any time.
+    /// The page-aligned start. The peer may write any byte at any time.
     pub fn start(&self) -> *mut u8 {
         self.start.as_ptr()
     }
@@ -84,7 +85,7 @@ fn new_memory_file(name: &CStr) -> io::Result<File> {
     Ok(unsafe { File::from_raw_fd(check(libc::memfd_create(name.as_ptr(), flags))?) })
 }
 
-/// Of a pipe that does not block, and whose writers open it through `/proc`.
+/// Returns the read end of a non-blocking pipe, whose writers open it through `/proc`.
 pub fn pipe_reader() -> io::Result<CloseOnFork<File>> {
     CloseOnFork::open(|| {
         let mut ends = [0; 2];
@@ -100,23 +101,24 @@ pub fn pipe_reader() -> io::Result<CloseOnFork<File>> {
     })
 }
 
-/// Copies each of `there`, in order, to its fellow in `here`. Anything less than all is an error.
+/// Copies each part of `remote` in the process `pid` to the matching part of `local`. A short read
+/// is an error.
 ///
 /// # Safety
-/// The caller may write every part of `here`.
+/// The caller may write every part of `local`.
 pub unsafe fn read_process<const N: usize>(
     pid: i32,
-    here: [libc::iovec; N],
-    there: [libc::iovec; N],
+    local: [libc::iovec; N],
+    remote: [libc::iovec; N],
 ) -> io::Result<()> {
-    // SAFETY: the caller's promise; the kernel checks the other process's addresses.
+    // SAFETY: every part of `local` is writable, and the kernel checks the remote addresses.
     let count = check(unsafe {
-        libc::process_vm_readv(pid, here.as_ptr(), N as _, there.as_ptr(), N as _, 0)
+        libc::process_vm_readv(pid, local.as_ptr(), N as _, remote.as_ptr(), N as _, 0)
     })?;
-    match count as usize == here.iter().map(|part| part.iov_len).sum() {
-        true => Ok(()),
-        false => Err(io::ErrorKind::UnexpectedEof.into()),
+    if count as usize != local.iter().map(|part| part.iov_len).sum() {
+        return Err(io::ErrorKind::UnexpectedEof.into());
     }
+    Ok(())
 }
 
 /// Copies bytes that another thread may be reading or writing meanwhile. Such bytes may be torn.
@@ -131,12 +133,12 @@ pub unsafe fn read_process<const N: usize>(
 pub unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
     type Memcpy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     static MEMCPY: Memcpy = libc::memcpy;
-    // SAFETY: the static is initialised and never written, and the caller vouches for both ranges.
+    // SAFETY: the static is never written, and the two ranges are valid and do not overlap.
     unsafe { ptr::read_volatile(&raw const MEMCPY)(to.cast(), from.cast(), len) };
 }
 
-/// Like [`copy_shared`], but writes whole lines straight to memory where the processor can. Later
-/// stores follow them.
+/// Like [`copy_shared`], but bypasses the cache for whole lines where the processor can. The copy
+/// is ordered before later stores.
 ///
 /// # Safety
 /// As for [`copy_shared`].

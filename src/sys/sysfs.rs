@@ -64,7 +64,7 @@ pub fn pci_path(class: &str, device: &str) -> Option<String> {
     Some(function.to_str()?.to_owned())
 }
 
-/// As in `0000:3b:00.0`; the domain may be longer.
+/// Whether `name` is a PCI address such as `0000:3b:00.0`. The domain may be longer.
 fn is_bus_id(name: &str) -> bool {
     let shape: String = name
         .chars()

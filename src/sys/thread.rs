@@ -1,4 +1,5 @@
-//! Whether there are cores for our threads, and whether one waits in a call or only for a core.
+//! The scheduler's view of our threads: whether one is runnable, and how many cores are free for
+//! them.
 
 use std::{fs, thread};
 
@@ -7,14 +8,14 @@ pub struct ThreadId(libc::c_long);
 
 impl ThreadId {
     pub fn current() -> Self {
-        // SAFETY: it takes nothing and only reads.
+        // SAFETY: `gettid` has no arguments and no side effects.
         Self(unsafe { libc::syscall(libc::SYS_gettid) })
     }
 
-    /// False too if the kernel cannot be asked.
+    /// Whether the thread runs or waits for a core. False if the kernel cannot be asked.
     pub fn is_runnable(self) -> bool {
         let stat = fs::read_to_string(format!("/proc/self/task/{}/stat", self.0));
-        // The state follows the name, which is in brackets and may hold any.
+        // The state follows the name, which is in parentheses and may itself contain them.
         stat.is_ok_and(|stat| {
             stat.rsplit_once(") ")
                 .is_some_and(|it| it.1.starts_with('R'))
@@ -22,8 +23,8 @@ impl ThreadId {
     }
 }
 
-/// How many threads may be kept busy beside the host's. Its progress thread spins on one core, and
-/// on a small machine so does a peer's: there ours would only take turns with them.
+/// How many of our threads may be busy beside the host's. The host's progress thread spins on one
+/// core, and on a small machine so does a peer's, so there our threads would only compete.
 pub fn spare_cores() -> usize {
     match thread::available_parallelism().map_or(1, usize::from) {
         ..4 => 0,

@@ -1,4 +1,4 @@
-//! What a process remembers of its links, also after they are closed.
+//! The traffic totals and recent events of a process, which outlive its links.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;

@@ -12,7 +12,7 @@ use crate::protocol::info::Fabric;
 use crate::sys::process;
 use report::{Direction, Process, Transport};
 
-/// This process.
+/// Describes this process for reports and traces.
 pub fn identify(id: ProcessId) -> Process {
     Process {
         id: name_of(id),

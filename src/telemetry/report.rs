@@ -1,5 +1,5 @@
-//! One process's account of its network. `braid status --json` prints these very fields, so none
-//! may be renamed or removed.
+//! The status report of one process. `braid status --json` prints these fields under these names,
+//! so none may be renamed or removed.
 
 use std::fmt;
 use std::ops::AddAssign;
@@ -13,24 +13,24 @@ pub struct Report {
     pub command: String,
     pub uptime_seconds: f64,
     pub nics: Vec<Nic>,
-    /// Since the engine started, closed links included.
+    /// The traffic since the engine started, closed links included.
     pub totals: Vec<Total>,
     pub peers: Vec<Peer>,
-    /// Listeners that wait for their sender's call.
+    /// How many listeners wait for their sender to connect.
     pub listeners: u32,
     pub longest_listen_seconds: f64,
-    /// The latest, the oldest first.
+    /// The latest events, the oldest first.
     pub events: Vec<Event>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
-    /// Random; the same in every report that mentions the process.
+    /// A random id, the same in every report that mentions the process.
     pub id: String,
     pub host: String,
-    /// As the process itself sees it. 0 for a peer that has not answered yet.
+    /// The pid in the process's own namespace, or 0 for a peer that has not answered yet.
     pub pid: u32,
-    /// What its launcher calls it.
+    /// The rank that the launcher gave the process.
     pub rank: Option<u32>,
 }
 
@@ -38,9 +38,9 @@ pub struct Process {
 pub struct Nic {
     pub name: String,
     pub transport: Transport,
-    /// Why it cannot be used just now.
+    /// Why the NIC is unusable at present.
     pub problem: Option<String>,
-    /// What an RDMA port's driver counts, for all the processes that use the port.
+    /// The driver's count of retransmissions on an RDMA port, for all processes that use it.
     pub port_retries: Option<u64>,
 }
 
@@ -48,22 +48,22 @@ pub struct Nic {
 pub struct Total {
     pub direction: Direction,
     pub transport: Transport,
-    /// Of this process.
+    /// The local NIC.
     pub nic: String,
     pub counts: Counts,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts {
-    /// What is sent again after a failover counts again.
+    /// Bytes that are replayed after a failover count again.
     pub bytes: u64,
     /// A striped message counts on its first path.
     pub messages: u64,
-    /// At the sender: TCP segments that were sent again, and chunks left to another path.
+    /// At the sender: retransmitted TCP segments, and chunks that were replayed on another path.
     pub retries: u64,
-    /// Links that left because of a fault.
+    /// How often a link left because of a fault.
     pub failovers: u64,
-    /// Links that came back.
+    /// How often a link came back.
     pub failbacks: u64,
 }
 
@@ -73,17 +73,17 @@ pub struct Peer {
     pub state: PeerState,
     pub sending_links: u32,
     pub receiving_links: u32,
-    /// Those that are in use, were, or stand by.
+    /// The paths that are in use, were in use, or are standbys.
     pub paths: Vec<Path>,
     pub stalls: Vec<Stall>,
 }
 
-/// The worst that holds for any link.
+/// The worst state of any link to a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PeerState {
     Ok,
-    /// It has closed a link, or exited, with nothing under way.
+    /// The peer has closed a link, or exited, with nothing in flight.
     Closed,
     Connecting,
     /// A link is on worse paths than it has had, or on TCP between two RDMA hosts.
@@ -101,10 +101,10 @@ pub struct Path {
     pub local: End,
     pub remote: End,
     pub state: PathState,
-    /// How many links lie on it.
+    /// How many links use the path.
     pub links: u32,
     pub counts: Counts,
-    /// Why it is down.
+    /// Why the path is down.
     pub problem: Option<String>,
 }
 
@@ -120,25 +120,25 @@ pub struct End {
 #[serde(rename_all = "snake_case")]
 pub enum PathState {
     Active,
-    /// In use, and what is sent on it goes unanswered.
+    /// The path is in use, and what is sent on it is not acknowledged.
     Silent,
     Down,
-    /// It works, but has flapped and must stay good for a while.
+    /// The path works, but has flapped and must stay good for a while.
     Held,
     Standby,
     /// The peer has exited.
     Closed,
 }
 
-/// This process waits for the peer, on so many links and for one cause.
+/// A wait for the peer, by all the links that have the same cause.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stall {
     pub direction: Direction,
     pub cause: Cause,
     pub links: u32,
-    /// Of the link that has waited longest.
+    /// The longest wait among those links.
     pub seconds: f64,
-    /// That link's error, or the history of its routes.
+    /// The error of the link that has waited longest, or the history of its routes.
     pub detail: Option<String>,
 }
 
@@ -149,11 +149,11 @@ pub enum Cause {
     PeerHasNotPosted,
     /// Both have posted, and no fault is known: a path or a copy is very slow.
     InTransit,
-    /// Its host answers, and its process does not run.
+    /// The peer's host answers, and the peer's process does not run.
     PeerStopped,
     Connecting,
     PathDown,
-    /// The link is over, and the host has not closed it.
+    /// The link has failed, and the host has not closed it.
     Failed,
 }
 

@@ -1,6 +1,8 @@
-//! Where a process posts its report: a memory file with no name, beside a pipe that asks for a new
-//! one. Readers open both through `/proc`, which reaches into containers and leaves it to the kernel
-//! to keep other users out. Nothing outlasts the process, and a stopped one can still be read.
+//! The memfd in which a process publishes its report, and the pipe on which readers ask for a new
+//! one.
+//!
+//! Readers open both through `/proc`, which reaches into containers and lets the kernel keep other
+//! users out. Nothing outlives the process, and a stopped process can still be read.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -18,15 +20,17 @@ use crate::sys::epoll::READABLE;
 use crate::sys::fork::CloseOnFork;
 use crate::sys::shared;
 
+/// The memfd's name, by which readers find it among a process's descriptors.
 pub const FILE_NAME: &CStr = c"braid-report";
-/// Changes with [`Report`].
+/// This must change whenever [`Report`] does.
 const VERSION: u32 = 1;
 const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 const MAX_REPORT_BYTES: u64 = 64 << 20;
 const DAMAGED: &str = "its report is damaged";
 
+/// The writer's end of the memfd, and the pipe that brings requests.
 pub struct ReportFile {
-    // Before the pipe, so that it is dropped first.
+    // The watch must be dropped before the pipe.
     _watch: Watch,
     edges: Edges,
     doorbell: CloseOnFork<File>,
@@ -34,19 +38,20 @@ pub struct ReportFile {
     header: Header,
 }
 
-/// Its layout never changes, so that any two releases can name their mismatch.
+/// The start of the file. Its layout never changes, so any two releases can detect a mismatch.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Header {
     version: u32,
     /// The pipe's descriptor.
     pub doorbell: u32,
-    /// Grows by two with each report, and is odd while one is written.
+    /// A seqlock count: it grows by two with each report, and is odd while one is being written.
     pub sequence: u64,
     len: u64,
 }
 
 impl ReportFile {
+    /// Creates the memfd and the pipe.
     pub fn new(runtime: &Handle) -> io::Result<Self> {
         let (doorbell, file) = (shared::pipe_reader()?, shared::memory_file(FILE_NAME)?);
         let (_watch, edges) = runtime.watch(doorbell.as_raw_fd(), READABLE)?;
@@ -64,7 +69,7 @@ impl ReportFile {
         })
     }
 
-    /// Returns once somebody has asked since the last call.
+    /// Returns once a reader has asked for a report since the last call.
     pub async fn next_request(&mut self) {
         let mut requests = [0; 4096];
         while !matches!((&*self.doorbell).read(&mut requests), Ok(1..)) {
@@ -72,26 +77,28 @@ impl ReportFile {
         }
     }
 
+    /// Replaces the published report.
     pub fn post(&mut self, report: &Report) -> io::Result<()> {
         let body = postcard::to_stdvec(report).map_err(io::Error::other)?;
         self.header.write(&*self.file, &body)
     }
 }
 
-/// The device that all memory files lie on, and no file with a path.
+/// The device number that all memfds have, and that no file with a path has.
 pub fn device() -> io::Result<u64> {
     Ok(shared::memory_file(c"braid")?.metadata()?.dev())
 }
 
 impl Header {
-    /// `None` until the first report is begun.
+    /// Reads the header. `None` until the first report is begun.
     pub fn read(report_file: &impl FileExt) -> Option<Self> {
         let mut header = Self::new_zeroed();
         report_file.read_exact_at(header.as_mut_bytes(), 0).ok()?;
         Some(header)
     }
 
-    /// `None` if that report is not whole, or has been replaced.
+    /// Reads the report that this header describes. `None` if it is incomplete or has been
+    /// replaced.
     pub fn report(&self, report_file: &File) -> Result<Option<Report>, &'static str> {
         let decode = |body: Vec<u8>| postcard::from_bytes(&body).map_err(|_| DAMAGED);
         self.read_body(report_file)?.map(decode).transpose()

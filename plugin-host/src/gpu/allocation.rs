@@ -14,7 +14,7 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// With the calls of NCCL's `ncclCuMemAlloc`.
+    /// Allocates with the same calls as NCCL's `ncclCuMemAlloc`.
     pub fn vmm(len: usize) -> Result<Self> {
         let Context { driver, device, .. } = *Context::enter()?;
         let location = Location {
@@ -35,7 +35,7 @@ impl Allocation {
         })
     }
 
-    /// As `cudaMalloc` does.
+    /// Allocates as `cudaMalloc` does.
     pub fn legacy(len: usize) -> Result<Self> {
         let (driver, mut address) = (Context::enter()?.driver, 0);
         // SAFETY: the output is a live variable.
@@ -129,7 +129,7 @@ impl Pages {
             )
         }?;
         let len = len.next_multiple_of(granularity);
-        // SAFETY: as above.
+        // SAFETY: the output and the properties are live variables.
         unsafe { call!(driver, cuMemCreate(&mut handle, len, &wanted, 0)) }?;
         Ok(Self {
             handle,

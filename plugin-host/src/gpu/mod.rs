@@ -11,7 +11,7 @@ use driver::{Driver, call};
 
 use crate::GpuError;
 
-/// Says what this process lacks for GPU memory, without the cost of a context.
+/// Checks that this process can have GPU memory, without the cost of creating a context.
 pub fn probe() -> Result<(), GpuError> {
     first_device().map(drop)
 }
@@ -29,7 +29,7 @@ fn first_device() -> Result<(&'static Driver, c_int), GpuError> {
     Ok((driver, device))
 }
 
-/// It lasts as long as the process.
+/// The primary context, which lasts as long as the process.
 struct Context {
     driver: &'static Driver,
     device: c_int,

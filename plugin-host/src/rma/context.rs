@@ -9,13 +9,14 @@ use crate::{POISON, Result};
 /// From v15 on, this lets the plugin batch a request with later ones.
 const MAY_BATCH: u32 = 1;
 
-/// Its calls use the last of the contexts that were asked for.
+/// An RMA context. Its calls use the last of the `n_contexts` that were created.
 pub struct Context {
     pub(super) table: Table,
     pub(super) raw: Opaque,
     pub(super) index: c_int,
 }
 
+/// A put, get or flush that the plugin has taken.
 #[derive(Debug)]
 pub struct Request(pub(super) Opaque);
 
@@ -23,10 +24,14 @@ pub struct Request(pub(super) Opaque);
 #[derive(Clone, Copy, Debug)]
 pub struct At(pub Window, pub u64);
 
+/// The atomic add that follows a put.
 #[derive(Clone, Copy, Debug)]
 pub struct Signal {
+    /// The remote 64-bit word.
     pub at: At,
+    /// NCCL's operation: 1 adds one, and 2 adds `value`.
     pub op: u32,
+    /// The amount that operation 2 adds.
     pub value: u64,
 }
 
@@ -43,7 +48,7 @@ macro_rules! transfer {
             })
         } else {
             let call = slot!($self.table, $slot, V15 V16 V17);
-            // SAFETY: as above.
+            // SAFETY: the plugin checks offsets against the windows.
             make(stringify!($slot), |out| unsafe {
                 call(raw, index, from_offset, from.0, $size, to_offset, to.0, $rank, $($more,)* MAY_BATCH, out)
             })
@@ -53,11 +58,12 @@ macro_rules! transfer {
 }
 
 impl Context {
+    /// Calls `iput`.
     pub fn put(&self, from: At, to: At, size: usize, rank: u32) -> Result<Request> {
         transfer!(self.iput(from, to, size, rank))
     }
 
-    /// The signal is a strong one.
+    /// Calls `iputSignal`, with a strong signal.
     pub fn put_signal(
         &self,
         from: At,
@@ -74,11 +80,12 @@ impl Context {
         transfer!(self.iput_signal(from, to, size, rank, offset, window.0, value, op, true))
     }
 
+    /// Calls `iget`. `from` is at `rank`, and `to` is local.
     pub fn get(&self, from: At, to: At, size: usize, rank: u32) -> Result<Request> {
         transfer!(self.iget(from, to, size, rank))
     }
 
-    /// `None` if there is nothing to wait for.
+    /// Calls `iflush`. `None` means that there is nothing to wait for.
     pub fn flush(&self, window: Window, rank: u32) -> Result<Option<Request>> {
         let flush = slot!(self.table, iflush);
         // SAFETY: the output outlives the call.
@@ -98,8 +105,9 @@ impl Context {
         require(byte <= 1, "queryLastError", "stored nothing").map(|()| byte == 1)
     }
 
+    /// Calls `destroyContext`.
     pub fn destroy(self) -> Result<()> {
-        // SAFETY: it is from `createContext`, and is given up here.
+        // SAFETY: the context comes from `createContext`, and is given up here.
         check("destroyContext", unsafe {
             slot!(self.table, destroy_context)(self.raw.0)
         })

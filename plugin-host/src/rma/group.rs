@@ -10,6 +10,7 @@ use super::{Context, Opaque, Request, Table, make};
 use crate::error::{check, require};
 use crate::{POISON, POISON_INT, Result};
 
+/// A collective comm, which connects all ranks.
 pub struct Group {
     pub(super) table: Table,
     pub(super) raw: Opaque,
@@ -21,11 +22,12 @@ pub struct Group {
 pub struct Window(pub(super) Opaque);
 
 impl Window {
+    /// The handle that NCCL passes for a signal with no data.
     pub const NULL: Self = Self(Opaque(null_mut()));
 }
 
 impl Group {
-    /// For calls to every rank.
+    /// Calls `createContext`, for calls to every rank.
     pub fn create_context(&self, n_contexts: c_int, traffic_class: c_int) -> Result<Context> {
         let (table, mut peers) = (self.table, Vec::from_iter(0..self.ranks));
         let raw = if let Table::V17(_) = table {
@@ -47,7 +49,7 @@ impl Group {
                 traffic_class,
                 rank_stride: 1,
             };
-            // SAFETY: as above.
+            // SAFETY: the arguments outlive the call.
             make("createContext", |out| unsafe {
                 create(self.raw.0, &mut config, out)
             })?
@@ -59,7 +61,7 @@ impl Group {
         })
     }
 
-    /// From v16 on.
+    /// Calls `getRmaProperties`, which exists from v16 on.
     pub fn flushes_all_puts_on_any_signal(&self) -> Result<bool> {
         let (query, mut byte) = (slot!(self.table, get_rma_properties, V16 V17), POISON);
         // SAFETY: the struct is one byte, which outlives the call.
@@ -83,13 +85,13 @@ impl Group {
         let (group, data, flags) = (self.raw.0, data.cast(), STRICT_ORDERING);
         let raw = if let Some(fd) = dma_buf {
             let register = slot!(self.table, reg_mr_sym_dma_buf);
-            // SAFETY: the caller's promise.
+            // SAFETY: the group is open, and the memory stays valid until it is deregistered.
             make("regMrSymDmaBuf", |out| unsafe {
                 register(group, data, size, kind, 0, fd, flags, out)
             })
         } else {
             let register = slot!(self.table, reg_mr_sym);
-            // SAFETY: the caller's promise.
+            // SAFETY: the group is open, and the memory stays valid until it is deregistered.
             make("regMrSym", |out| unsafe {
                 register(group, data, size, kind, flags, out)
             })
@@ -97,7 +99,7 @@ impl Group {
         raw.map(Window)
     }
 
-    /// NCCL's threads may still pass the window afterwards, if this is part of an abort.
+    /// Calls `deregMrSym`. During an abort, NCCL's threads may still pass the window afterwards.
     pub fn deregister(&self, window: Window) -> Result<()> {
         // SAFETY: the group is open.
         check("deregMrSym", unsafe {
@@ -105,7 +107,7 @@ impl Group {
         })
     }
 
-    /// A request that is done is not tested again.
+    /// Calls `test`. A request that is done must not be tested again.
     pub fn test(&self, request: &Request) -> Result<bool> {
         let mut done = POISON_INT;
         // SAFETY: the output outlives the call.
@@ -115,9 +117,9 @@ impl Group {
         require(done != POISON_INT, "test", "stored nothing").map(|()| done != 0)
     }
 
-    /// Its contexts are dead afterwards.
+    /// Calls `closeColl`. The group's contexts are invalid afterwards.
     pub fn close(self) -> Result<()> {
-        // SAFETY: it is from `connect`, and is given up here.
+        // SAFETY: the comm comes from `connect`, and is given up here.
         check("closeColl", unsafe {
             slot!(self.table, close_coll)(self.raw.0)
         })

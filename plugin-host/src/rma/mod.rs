@@ -30,16 +30,18 @@ pub use group::{Group, Window};
 use nccl_plugin_abi::{HANDLE_SIZE, NcclResult, rma};
 
 use crate::error::{check, require};
-use crate::setup::OddHandle;
+use crate::setup::UnalignedHandle;
 use crate::slots::GetAnyProperties;
 use crate::{
     Error, Handle, LoadError, POISON, POISON_INT, POISON_POINTER, Properties, Result, log,
 };
 
+/// The versions of the RMA table that can be loaded.
 pub const VERSIONS: RangeInclusive<u32> = 14..=17;
 
 /// A table of a library that stays loaded.
 #[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "each variant is named after its version")]
 pub enum Table {
     V14(&'static rma::V14),
     V15(&'static rma::V15),
@@ -53,15 +55,16 @@ pub struct Rma {
     context: Opaque,
 }
 
+/// A listen comm.
 pub struct Listener(Table, Opaque);
 
-/// Something that the plugin gave out.
+/// A handle that the plugin gave out.
 #[derive(Clone, Copy, Debug)]
 struct Opaque(*mut c_void);
 
 // SAFETY: plugins tie no object to a thread.
 unsafe impl Send for Opaque {}
-// SAFETY: NCCL uses them from several threads at once.
+// SAFETY: NCCL uses these handles from several threads at once.
 unsafe impl Sync for Opaque {}
 
 impl Table {
@@ -97,6 +100,7 @@ impl Table {
 }
 
 impl Rma {
+    /// The number of devices.
     pub fn devices(&self) -> Result<c_int> {
         let mut count = POISON_INT;
         // SAFETY: the output outlives the call.
@@ -104,6 +108,7 @@ impl Rma {
         require(count >= 0, "devices", "stored no count").map(|()| count)
     }
 
+    /// Calls `getProperties`.
     pub fn properties(&self, device: c_int) -> Result<Properties> {
         Properties::query(
             &GetAnyProperties::V12(slot!(self.table, get_properties)),
@@ -111,10 +116,11 @@ impl Rma {
         )
     }
 
+    /// Calls `listen`, and returns the handle to give every rank.
     pub fn listen(&self, device: c_int) -> Result<(Listener, Handle)> {
         let (listen, mut handle) = (
             slot!(self.table, listen),
-            OddHandle::new([POISON; HANDLE_SIZE]),
+            UnalignedHandle::new([POISON; HANDLE_SIZE]),
         );
         // SAFETY: the arguments outlive the call.
         let raw = make("listen", |out| unsafe {
@@ -124,7 +130,7 @@ impl Rma {
         Ok((Listener(self.table, raw?), handle.bytes))
     }
 
-    /// Whatever was made through this context is dead afterwards.
+    /// Calls `finalize`. Whatever was made through this context is invalid afterwards.
     pub fn finalize(self) -> Result<()> {
         // SAFETY: the context is the one from `init`, and is given up here.
         check("finalize", unsafe {
@@ -134,11 +140,12 @@ impl Rma {
 }
 
 impl Listener {
-    /// Passes a context that is not the plugin's, as NCCL 2.30.7 does. Only v17 sees the flag.
+    /// Calls `connect` with a context that is not the plugin's, as NCCL 2.30.7 does. Only v17 gets
+    /// the `abort` flag.
     pub fn connect(&self, handles: &[Handle], rank: c_int, abort: &AtomicU32) -> Result<Group> {
         let Self(table, Opaque(listener)) = *self;
-        let mut copies: Vec<_> = handles.iter().copied().map(OddHandle::new).collect();
-        let mut pointers: Vec<_> = copies.iter_mut().map(OddHandle::pointer).collect();
+        let mut copies: Vec<_> = handles.iter().copied().map(UnalignedHandle::new).collect();
+        let mut pointers: Vec<_> = copies.iter_mut().map(UnalignedHandle::pointer).collect();
         let (all, ranks, foreign) = (
             pointers.as_mut_ptr(),
             handles.len() as c_int,
@@ -152,12 +159,12 @@ impl Listener {
             })
         } else {
             let connect = slot!(table, connect, V14 V15 V16);
-            // SAFETY: as above.
+            // SAFETY: the arguments outlive the call.
             make("connect", |out| unsafe {
                 connect(foreign, all, ranks, rank, listener, out)
             })
         };
-        copies.fill_with(|| OddHandle::new([POISON; HANDLE_SIZE]));
+        copies.fill_with(|| UnalignedHandle::new([POISON; HANDLE_SIZE]));
         std::hint::black_box(&copies);
         Ok(Group {
             table,
@@ -166,8 +173,9 @@ impl Listener {
         })
     }
 
+    /// Calls `closeListen`.
     pub fn close(self) -> Result<()> {
-        // SAFETY: it is from `listen`, and is given up here.
+        // SAFETY: the comm comes from `listen`, and is given up here.
         check("closeListen", unsafe {
             slot!(self.0, close_listen)(self.1.0)
         })

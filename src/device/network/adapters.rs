@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures_channel::mpsc;
 use futures_lite::{StreamExt, future};
 
-use super::{Network, Numbered};
+use super::{Network, NicEntry};
 use crate::device::{Adapter, Interface, MAX_PORTS, Port, rdma};
 use crate::error::{Error, Result};
 use crate::protocol::info::{Address, Fabric, Nic};
@@ -18,11 +18,12 @@ use crate::sys::epoll::READABLE;
 use crate::sys::sysfs;
 use crate::sys::verbs::Verbs;
 
-/// How often a port that has gone down, or an adapter that is gone, is looked at without an event.
+/// How often a port that went down, or an adapter that is gone, is polled for its return.
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
 /// How often sysfs is read for new adapters, which raise no event that a container would get.
 const SCAN_INTERVAL: Duration = Duration::from_secs(2);
-/// A container may list the host's adapters for ever and never get to open them.
+/// The longest back-off between attempts to open an adapter. A container may list the host's
+/// adapters and never be allowed to open them.
 const MAX_OPEN_PAUSE: Duration = Duration::from_secs(60);
 /// If a query of an adapter's ports takes longer than this, their events are believed without it.
 const QUERY_LIMIT: Duration = Duration::from_millis(100);
@@ -33,7 +34,7 @@ pub(super) struct PortState {
     adapter_name: String,
     adapter_slot: usize,
     number: u8,
-    /// `None` while its adapter is gone.
+    /// `None` while the adapter is gone.
     port: Option<Arc<Port>>,
     addresses: Result<Vec<Address>>,
 }
@@ -59,7 +60,8 @@ impl PortState {
         Error::path(format!("{} failed or was removed", self.name))
     }
 
-    /// A RoCE port resolves its neighbours through the interface in `running` that has its address.
+    /// Describes the port for peers. A RoCE port resolves its neighbours through the interface in
+    /// `running` that has its address, so it takes over that interface's subnet.
     pub fn nic(&self, running: &[Interface]) -> Nic {
         let mut addresses = self.addresses.clone().map_err(|error| (&error).into());
         for address in addresses.iter_mut().flatten() {
@@ -77,8 +79,8 @@ impl PortState {
 }
 
 impl Network {
-    /// A process whose devices are IP interfaces has no adapter, and takes up none: its links have
-    /// agreed with their peers to register no memory for RDMA.
+    /// Starts the tasks that follow the adapters. A process whose devices are IP interfaces adopts
+    /// no adapter later, because its links have agreed with their peers to register no memory.
     pub(super) fn watch_adapters(self: &Arc<Self>, runtime: &Handle) {
         let mut adapters = Vec::<Arc<Adapter>>::new();
         for port in self.state.lock().ports.iter().flat_map(|state| &state.port) {
@@ -91,30 +93,31 @@ impl Network {
             (runtime.spawn_guarded("looking for adapters", scan, log_panic)).detach();
         }
         for adapter in adapters {
-            let ports = self.further_ports(&adapter);
+            let ports = self.new_ports(&adapter);
             self.adopt(adapter, ports, runtime);
         }
     }
 
-    /// Takes up the adapters that had no active port at `init`, or were not there.
+    /// Adopts the adapters that were absent at `init`, or had no active port.
     async fn scan(self: Arc<Self>, verbs: Verbs, runtime: Handle) {
         // Finding the directory reads the environment, which the host may be changing meanwhile.
         let directory = sysfs::path("class/infiniband");
-        let (mut useless, mut last_unopened) = (Vec::new(), Vec::new());
+        let (mut ignored, mut previous) = (Vec::new(), Vec::new());
         let (mut pause, mut due) = (SCAN_INTERVAL, Instant::now());
         loop {
             runtime.sleep(SCAN_INTERVAL).await;
             let mut unopened = sysfs::names_in(&directory);
-            useless.retain(|name| unopened.contains(name));
-            unopened.retain(|name| !useless.contains(name) && !self.has_adapter(name));
+            ignored.retain(|name| unopened.contains(name));
+            unopened.retain(|name| !ignored.contains(name) && !self.has_adapter(name));
             let is_unwanted = |name: &mut String| !rdma::may_have_ports(name, &self.settings);
-            useless.extend(unopened.extract_if(.., is_unwanted));
-            if unopened == last_unopened && Instant::now() < due {
+            ignored.extend(unopened.extract_if(.., is_unwanted));
+            if unopened == previous && Instant::now() < due {
                 continue;
             }
-            pause = match unopened == last_unopened {
-                true => MAX_OPEN_PAUSE.min(2 * pause),
-                false => SCAN_INTERVAL,
+            pause = if unopened == previous {
+                MAX_OPEN_PAUSE.min(2 * pause)
+            } else {
+                SCAN_INTERVAL
             };
             due = Instant::now() + pause;
             for name in &unopened {
@@ -122,17 +125,17 @@ impl Network {
                 let (network, wanted) = (self.clone(), name.clone());
                 let open = move || {
                     let adapter = Arc::new(rdma::open(verbs, &wanted, slot, &network.settings)?);
-                    let ports = network.further_ports(&adapter);
-                    // Closing an adapter may block too, so a useless one is dropped here.
+                    let ports = network.new_ports(&adapter);
+                    // Closing an adapter may block too, so one without ports is dropped here.
                     Some((!ports.is_empty()).then_some((adapter, ports)))
                 };
                 match runtime.offload_on(name, open).await {
                     Ok(Some(Some((adapter, ports)))) => self.adopt(adapter, ports, &runtime),
-                    Ok(Some(None)) => useless.push(name.clone()),
+                    Ok(Some(None)) => ignored.push(name.clone()),
                     Ok(None) | Err(_) => {}
                 }
             }
-            last_unopened = unopened;
+            previous = unopened;
         }
     }
 
@@ -145,8 +148,9 @@ impl Network {
         (0..MAX_PORTS).find(|&slot| ports.iter().all(|port| port.adapter_slot != slot))
     }
 
-    /// The adapter's ports that the settings admit and that are not known yet, active or not.
-    fn further_ports(&self, adapter: &Arc<Adapter>) -> Vec<PortState> {
+    /// Queries the adapter's ports that the settings admit and that are not known yet, active or
+    /// not.
+    fn new_ports(&self, adapter: &Arc<Adapter>) -> Vec<PortState> {
         let known = |state: &PortState| (state.adapter_slot, state.number, state.fabric);
         let known: Vec<_> = self.state.lock().ports.iter().map(known).collect();
         let is_new = |number| {
@@ -155,7 +159,8 @@ impl Network {
                 .any(|it| (it.0, it.1) == (adapter.slot, number))
         };
         let mut ports = rdma::ports_of(adapter, is_new, &self.settings);
-        // Both ends of a link work out from the peer infos which fabrics they share, and must agree.
+        // Both ends of a link derive their shared fabrics from each other's `PeerInfo`, so a late
+        // port must not add a fabric.
         ports.retain(|port| known.iter().any(|it| it.2 == port.fabric));
         let state = |port| PortState::new(Arc::new(port), &self.settings);
         ports.into_iter().map(state).collect()
@@ -268,13 +273,14 @@ impl Network {
         });
     }
 
-    /// A port that has never been up does not count, since most such have no cable.
+    /// Whether a port of the adapter was up and is not now. A port that has never been up does not
+    /// count, since it most likely has no cable.
     fn has_lost_a_port(&self, slot: usize) -> bool {
         let state = self.state.lock();
         state.ports.iter().enumerate().any(|(index, port)| {
             port.adapter_slot == slot
                 && port.addresses.is_err()
-                && state.numbered.contains(&Numbered::Port(index))
+                && state.numbered.contains(&NicEntry::Port(index))
         })
     }
 
@@ -288,12 +294,12 @@ impl Network {
                 continue;
             }
             change(port);
-            let is_port = |nic: &&Numbered| matches!(nic, Numbered::Port(_));
+            let is_port = |nic: &&NicEntry| matches!(nic, NicEntry::Port(_));
             if port.addresses.is_ok()
-                && !state.numbered.contains(&Numbered::Port(index))
+                && !state.numbered.contains(&NicEntry::Port(index))
                 && state.numbered.iter().filter(is_port).count() < MAX_PORTS
             {
-                state.numbered.push(Numbered::Port(index));
+                state.numbered.push(NicEntry::Port(index));
                 added.push(port.name.clone());
             }
         }

@@ -26,7 +26,7 @@ use crate::sys::netlink::{InterfaceEvents, Topic};
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Bounds the work that a storm of events causes.
 const EVENT_PAUSE: Duration = Duration::from_millis(5);
-/// The same for changes of routes, each of which has every peer's routes looked up again.
+/// Bounds the work for changes of routes, each of which makes every peer look its routes up again.
 const ROUTING_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Network {
@@ -37,40 +37,40 @@ pub struct Network {
     state: Mutex<State>,
     /// Held while the interfaces are listed, so that an older list cannot replace a newer one.
     listing_lock: async_lock::Mutex<()>,
-    /// A NIC, or an address of one, may have changed.
+    /// Notified when a NIC or one of its addresses may have changed.
     pub changed: Event,
-    /// The kernel's routes or rules may have changed.
+    /// Notified when the kernel's routes or rules may have changed.
     pub rerouted: Event,
     has_netlink_events: AtomicBool,
     pub(super) source_cache: Mutex<SourceCache>,
-    /// Peers take turns to look their routes up. The value is the time that they have spent on that
-    /// since the last pause.
+    /// Peers look their routes up one at a time. The value is the time spent on lookups since the
+    /// last pause.
     pub lookup_lock: async_lock::Mutex<Duration>,
 }
 
 struct State {
-    /// In the order of their numbers: the RDMA ports and the IP interfaces of `init`, shared memory,
-    /// and then the NICs that have appeared since. Only a later interface can lose its number.
-    numbered: Vec<Numbered>,
-    /// The devices' ports come first. Any other has no number until it has had an address.
+    /// The NICs by number: the RDMA ports and IP interfaces of `init`, shared memory, and then the
+    /// NICs that appeared later. Only a later interface can lose its number.
+    numbered: Vec<NicEntry>,
+    /// The devices' ports come first. Any other port gets a number with its first address.
     ports: Vec<PortState>,
-    /// Every address of the host, on our interfaces or not.
+    /// Every address of the host, whether or not its interface is selected.
     running: Vec<Interface>,
     has_warned_of_limit: bool,
 }
 
 #[derive(PartialEq)]
-enum Numbered {
-    /// Its index in [`State::ports`].
+enum NicEntry {
+    /// The port's index in [`State::ports`].
     Port(usize),
     Interface(String),
     SharedMemory,
 }
 
-/// A NIC as it is just now.
+/// The current state of a NIC.
 pub enum NicState {
     Port(Nic),
-    /// Its name, and the addresses that it has while it is up.
+    /// The interface's name, and its addresses if it is up.
     Interface(String, Vec<Interface>),
     SharedMemory,
 }
@@ -82,10 +82,10 @@ impl Network {
         chosen: Vec<Interface>,
         selection: Selection,
     ) -> Result<Self> {
-        let names = chosen.iter().map(|it| Numbered::Interface(it.name.clone()));
-        let numbered = (0..ports.len()).map(Numbered::Port).chain(names);
+        let names = chosen.iter().map(|it| NicEntry::Interface(it.name.clone()));
+        let numbered = (0..ports.len()).map(NicEntry::Port).chain(names);
         let state = State {
-            numbered: numbered.chain([Numbered::SharedMemory]).collect(),
+            numbered: numbered.chain([NicEntry::SharedMemory]).collect(),
             ports: Vec::from_iter(ports.into_iter().map(|it| PortState::new(it, &settings))),
             running: interface::running()?,
             has_warned_of_limit: false,
@@ -107,17 +107,18 @@ impl Network {
     /// Follows the kernel's and the adapters' events for as long as the runtime lives.
     pub fn watch(self: &Arc<Self>, runtime: &Handle) {
         self.watch_adapters(runtime);
-        let mut hears_all = true;
+        let mut is_subscribed = true;
         for topic in [Topic::Interfaces, Topic::Routing] {
             if let Err(cause) = self.follow(topic, runtime) {
                 log::info!("changes of interfaces and routes will be noticed late: {cause}");
-                hears_all = false;
+                is_subscribed = false;
             }
         }
-        self.has_netlink_events.store(hears_all, Ordering::Relaxed);
+        self.has_netlink_events
+            .store(is_subscribed, Ordering::Relaxed);
     }
 
-    /// Whether netlink reports the changes of interfaces and routes, so that nobody need poll.
+    /// Whether netlink reports changes of interfaces and routes, so that no caller has to poll.
     pub fn has_netlink_events(&self) -> bool {
         self.has_netlink_events.load(Ordering::Relaxed)
     }
@@ -125,18 +126,18 @@ impl Network {
     /// Every NIC, in the order of their numbers.
     pub fn nics(&self) -> Vec<NicState> {
         let state = self.state.lock();
-        let describe = |nic: &Numbered| match nic {
-            Numbered::Port(index) => NicState::Port(state.ports[*index].nic(&state.running)),
-            Numbered::Interface(name) => NicState::Interface(
+        let describe = |nic: &NicEntry| match nic {
+            NicEntry::Port(index) => NicState::Port(state.ports[*index].nic(&state.running)),
+            NicEntry::Interface(name) => NicState::Interface(
                 name.clone(),
                 interface::addresses_of(name, &state.running, &self.settings),
             ),
-            Numbered::SharedMemory => NicState::SharedMemory,
+            NicEntry::SharedMemory => NicState::SharedMemory,
         };
         state.numbered.iter().map(describe).collect()
     }
 
-    /// The RDMA ports that are devices, as they appear on a peer info.
+    /// The RDMA ports that are devices, as `PeerInfo` lists them.
     pub fn port_nics(&self) -> Vec<Nic> {
         let port = |nic| match nic {
             NicState::Port(nic) => Some(nic),
@@ -155,7 +156,7 @@ impl Network {
     pub fn port(&self, nic: Option<NicId>) -> Result<Arc<Port>> {
         let state = self.state.lock();
         match nic.and_then(|nic| state.numbered.get(usize::from(nic))) {
-            Some(Numbered::Port(index)) => state.ports[*index].port(),
+            Some(NicEntry::Port(index)) => state.ports[*index].port(),
             _ => Err(Error::violation("a route through no port")),
         }
     }
@@ -170,11 +171,11 @@ impl Network {
             self.store_interfaces(running);
             is_stale = false;
         }
-        let (network, timers) = (self.clone(), runtime.clone());
+        let (network, handle) = (self.clone(), runtime.clone());
         let follow = async move {
-            let ((_, edges), events) = &mut watched;
+            let (((_, edges), events), runtime) = (&mut watched, handle);
             if is_stale {
-                network.read_interfaces(&timers).await;
+                network.read_interfaces(&runtime).await;
             }
             while edges.next().await {
                 if !events.discard() {
@@ -182,15 +183,15 @@ impl Network {
                 }
                 match topic {
                     Topic::Interfaces => {
-                        network.read_interfaces(&timers).await;
-                        timers.sleep(EVENT_PAUSE).await;
+                        network.read_interfaces(&runtime).await;
+                        runtime.sleep(EVENT_PAUSE).await;
                     }
                     Topic::Routing => {
                         // The kernel removes an interface's routes just after it reports it down.
-                        timers.sleep(EVENT_PAUSE).await;
-                        network.read_interfaces(&timers).await;
+                        runtime.sleep(EVENT_PAUSE).await;
+                        network.read_interfaces(&runtime).await;
                         network.rerouted.notify(usize::MAX);
-                        timers.sleep(ROUTING_PAUSE).await;
+                        runtime.sleep(ROUTING_PAUSE).await;
                     }
                 }
             }
@@ -257,17 +258,17 @@ impl State {
     /// At the limit, the interface takes the number of one that came after `init` and is no longer
     /// `running`, since bridges and tunnels come and go. Returns false if there is no such number.
     fn number_interface(&mut self, name: &str, running: &[Interface]) -> bool {
-        let new = Numbered::Interface(name.to_owned());
+        let new = NicEntry::Interface(name.to_owned());
         if self.interface_names().count() < MAX_INTERFACES {
             self.numbered.push(new);
             return true;
         }
-        let is_gone = |nic: &&mut Numbered| match nic {
-            Numbered::Interface(name) => running.iter().all(|it| it.name != *name),
+        let is_gone = |nic: &&mut NicEntry| match nic {
+            NicEntry::Interface(name) => running.iter().all(|it| it.name != *name),
             _ => false,
         };
         let nics = self.numbered.iter_mut();
-        let mut later = nics.skip_while(|nic| **nic != Numbered::SharedMemory);
+        let mut later = nics.skip_while(|nic| **nic != NicEntry::SharedMemory);
         let Some(vacant) = later.find(is_gone) else {
             return false;
         };
@@ -277,7 +278,7 @@ impl State {
 
     fn interface_names(&self) -> impl Iterator<Item = &str> {
         self.numbered.iter().filter_map(|nic| match nic {
-            Numbered::Interface(name) => Some(name.as_str()),
+            NicEntry::Interface(name) => Some(name.as_str()),
             _ => None,
         })
     }

@@ -7,7 +7,7 @@ use nccl_plugin_abi::NcclResult;
 
 use super::keys::Attempt;
 use super::registry;
-use crate::plugin::comm::{dma_buf, offer};
+use crate::plugin::comm::{dma_buf, memory_spec};
 use crate::plugin::{guard, output};
 use crate::protocol::rma::Rights;
 
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn reg_mr_sym_dma_buf(
             has_dma_buf: fd >= 0,
         };
         let id = group.register(attempt, || {
-            let offer = offer(data, size, kind, dma_buf(fd, offset))?;
+            let offer = memory_spec(data, size, kind, dma_buf(fd, offset))?;
             // SAFETY: the host lends the memory until `deregMrSym`, and the descriptor for the call.
             unsafe { group.domain().register(&offer, Rights::ALL) }
         })?;

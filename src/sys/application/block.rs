@@ -1,5 +1,5 @@
-//! GPU memory that no context owns, so that copying it waits for none, and that may be freed while a
-//! peer still has it mapped.
+//! GPU memory from the VMM API. No context owns it, so a copy waits for none, and it may be freed
+//! while a peer still has it mapped.
 
 use std::ffi::c_int;
 
@@ -36,7 +36,7 @@ pub struct Access {
     flags: u32,
 }
 
-/// No stream may still use it when it is dropped.
+/// An allocation, which no stream may still be using when it is dropped.
 pub struct Block {
     context: AppContext,
     address: u64,
@@ -45,18 +45,18 @@ pub struct Block {
 }
 
 impl Block {
-    /// At least `len` bytes, on the context's GPU.
+    /// Allocates at least `len` bytes on the context's GPU.
     pub fn new(context: AppContext, len: usize) -> Result<Self> {
-        let (_visit, calls) = (context.visit()?, context.calls);
+        let (_guard, calls) = (context.enter()?, context.calls);
         let action = format!("allocate {len} bytes of GPU memory");
         let check = |code| context.check(&action, code, FIX);
         let (mut device, mut is_for_rdma, mut granule, mut address, mut handle) = (0, 0, 0, 0, 0);
         // SAFETY: the outputs are live variables, and the addresses are reserved for this mapping.
         unsafe {
             check((calls.current_device)(&raw mut device))?;
-            // A driver that does not know it leaves the zero.
-            let asked = GPU_DIRECT_RDMA_WITH_VMM_SUPPORTED;
-            (calls.attribute)(&raw mut is_for_rdma, asked, device);
+            // A driver that does not know the attribute leaves the output zero.
+            let attribute = GPU_DIRECT_RDMA_WITH_VMM_SUPPORTED;
+            (calls.attribute)(&raw mut is_for_rdma, attribute, device);
             let properties = Properties {
                 kind: PINNED,
                 handle_types: POSIX_DESCRIPTOR,
@@ -95,10 +95,10 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let Ok(_visit) = self.context.visit() else {
+        let Ok(_guard) = self.context.enter() else {
             return;
         };
-        // SAFETY: this is its last use.
+        // SAFETY: the block owns these addresses, and no stream uses them any more.
         unsafe {
             if self.is_mapped {
                 (self.context.calls.unmap)(self.address, self.len);

@@ -1,6 +1,6 @@
-//! What is done in the application's own CUDA context, for its kernels and streams.
+//! Calls in the application's own CUDA context, on behalf of its kernels and streams.
 //!
-//! Only the application's threads come here: any of these calls may wait for its kernels.
+//! Only the application's threads may make these calls, since any of them may wait for its kernels.
 
 mod block;
 mod pin;
@@ -41,7 +41,7 @@ functions! {
     set_access = "cuMemSetAccess"(u64, usize, *const block::Access, usize);
 }
 
-/// One of the application's contexts. It must outlive what is made in it.
+/// One of the application's CUDA contexts, which must outlive whatever is made in it.
 #[derive(Clone, Copy)]
 pub struct AppContext {
     driver: &'static Driver,
@@ -51,7 +51,7 @@ pub struct AppContext {
 }
 
 /// The context is current on this thread until this is dropped.
-struct Visit {
+struct ContextGuard {
     context: AppContext,
     _relaxed: Relaxed,
 }
@@ -81,14 +81,14 @@ impl AppContext {
         })
     }
 
-    fn visit(self) -> Result<Visit> {
+    fn enter(self) -> Result<ContextGuard> {
         self.origin.refuse_inherited()?;
         let _relaxed = Relaxed::new(self.driver)?;
         // SAFETY: the driver checks the handle.
         let code = unsafe { (self.driver.push_context)(self.handle) };
         let fix = "keep it for as long as anything that Braid made in it";
         self.check("enter the application's context", code, fix)?;
-        Ok(Visit {
+        Ok(ContextGuard {
             context: self,
             _relaxed,
         })
@@ -105,7 +105,7 @@ impl AppContext {
     }
 }
 
-impl Drop for Visit {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         // SAFETY: the output is a live variable, and the top of this thread's stack is ours.
         unsafe { (self.context.driver.pop_context)(&mut 0) };

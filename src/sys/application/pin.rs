@@ -6,7 +6,7 @@ use super::AppContext;
 use crate::error::Result;
 use crate::sys::pages::page_size;
 
-/// It must be dropped before the pages are. That may wait for the context's kernels.
+/// Pinned host pages. Drop this before the pages; the drop may wait for the context's kernels.
 pub struct Pin {
     context: AppContext,
     host_address: u64,
@@ -14,9 +14,9 @@ pub struct Pin {
 }
 
 impl Pin {
-    /// The bytes start a page, and share their last with nothing.
+    /// Pins a range that starts on a page boundary and shares its last page with nothing else.
     pub fn new(context: AppContext, host_address: u64, len: usize) -> Result<Self> {
-        let (_visit, calls) = (context.visit()?, context.calls);
+        let (_guard, calls) = (context.enter()?, context.calls);
         let len = len.next_multiple_of(page_size() as usize);
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the driver checks the range, and changes none of its bytes.
@@ -41,9 +41,9 @@ impl Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        // A context that is gone has taken its pins along.
-        if let Ok(_visit) = self.context.visit() {
-            // SAFETY: we pinned it.
+        // A context that has been destroyed has unpinned its pages already.
+        if let Ok(_guard) = self.context.enter() {
+            // SAFETY: `new` pinned this address, and nothing has unpinned it.
             unsafe { (self.context.calls.unpin)(self.host_address) };
         }
     }

@@ -1,4 +1,4 @@
-//! Unix sockets, which also pass descriptors and tell who is at the other end.
+//! Unix sockets, which also pass descriptors and identify the peer process.
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -20,8 +20,8 @@ struct OneDescriptor {
 const ONE_DESCRIPTOR_BYTES: usize = size_of::<libc::cmsghdr>() + size_of::<RawFd>();
 
 impl Socket {
-    /// A path that starts with a zero byte is abstract: it is no file, and is seen only within one
-    /// network namespace.
+    /// Listens on a Unix socket. A path that starts with a zero byte is abstract: it makes no file,
+    /// and is visible only within one network namespace.
     pub fn listen_locally(path: &Path) -> io::Result<Self> {
         let this = Self::open_local()?;
         this.inner.bind(&SockAddr::unix(path)?)?;
@@ -29,7 +29,7 @@ impl Socket {
         Ok(this)
     }
 
-    /// Tries each path in turn. It never has to wait.
+    /// Connects to the first path that accepts. The call never blocks.
     pub fn connect_locally(paths: &[PathBuf]) -> io::Result<Self> {
         let this = Self::open_local()?;
         let mut outcome = Err(io::ErrorKind::NotFound.into());
@@ -64,7 +64,7 @@ impl Socket {
         (peer.pid > 0).then_some(peer.pid)
     }
 
-    /// It travels with one byte, for which a new connection has room.
+    /// Sends a descriptor along with one byte, for which a new connection always has room.
     pub fn send_descriptor(&self, fd: RawFd) -> io::Result<()> {
         let (byte, mut control) = (0u8, OneDescriptor::of(fd));
         let parts = [part((&raw const byte) as u64, 1)];
@@ -72,36 +72,36 @@ impl Socket {
         check(unsafe {
             libc::sendmsg(
                 self.as_raw_fd(),
-                &control.beside(&parts),
+                &control.message_with(&parts),
                 libc::MSG_NOSIGNAL,
             )
         })
         .map(drop)
     }
 
-    /// `None` if it has not come yet.
+    /// Returns `None` if the descriptor has not arrived yet.
     pub fn receive_descriptor(&self) -> io::Result<Option<CloseOnFork<OwnedFd>>> {
         let (mut byte, mut control) = (0u8, OneDescriptor::of(-1));
         let parts = [part((&raw mut byte) as u64, 1)];
-        let mut message = control.beside(&parts);
+        let mut message = control.message_with(&parts);
         // SAFETY: the kernel writes one byte, and no more of the control message than its length.
         let count =
             unsafe { libc::recvmsg(self.as_raw_fd(), &mut message, libc::MSG_CMSG_CLOEXEC) };
         if nothing_if_blocked(check(count).map(|count| count as usize))?.is_none() {
             return Ok(None);
         }
-        let is_there = message.msg_controllen >= ONE_DESCRIPTOR_BYTES
+        let has_descriptor = message.msg_controllen >= ONE_DESCRIPTOR_BYTES
             && control.header.cmsg_type == libc::SCM_RIGHTS
             && control.fd >= 0;
-        match is_there {
-            // SAFETY: the kernel has just given it to us.
-            true => Ok(Some(CloseOnFork::adopt(unsafe {
-                OwnedFd::from_raw_fd(control.fd)
-            }))),
-            false => Err(io::Error::other(
+        if !has_descriptor {
+            return Err(io::Error::other(
                 "no descriptor came; check the limit on open files (ulimit -n)",
-            )),
+            ));
         }
+        // SAFETY: the kernel has just installed this descriptor, and nothing else owns it.
+        Ok(Some(CloseOnFork::adopt(unsafe {
+            OwnedFd::from_raw_fd(control.fd)
+        })))
     }
 
     pub(super) fn has_hung_up(&self) -> io::Result<bool> {
@@ -127,11 +127,12 @@ impl OneDescriptor {
         // SAFETY: all zeros is a valid header.
         let mut header: libc::cmsghdr = unsafe { std::mem::zeroed() };
         header.cmsg_len = ONE_DESCRIPTOR_BYTES as _;
-        (header.cmsg_level, header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+        header.cmsg_level = libc::SOL_SOCKET;
+        header.cmsg_type = libc::SCM_RIGHTS;
         Self { header, fd }
     }
 
-    fn beside(&mut self, parts: &[libc::iovec]) -> libc::msghdr {
+    fn message_with(&mut self, parts: &[libc::iovec]) -> libc::msghdr {
         let mut message = message_of(parts);
         message.msg_control = std::ptr::from_mut(self).cast();
         message.msg_controllen = ONE_DESCRIPTOR_BYTES as _;

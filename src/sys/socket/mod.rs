@@ -18,7 +18,7 @@ use super::routing::source_for;
 #[derive(Debug)]
 pub struct Socket {
     inner: CloseOnFork<socket2::Socket>,
-    /// A Unix socket, which loses nothing and has none of TCP's options.
+    /// Whether this is a Unix socket, which loses nothing and has none of TCP's options.
     is_local: bool,
     /// The kernel reports a reset or a timeout to one call only, and later calls then look as if
     /// the peer had closed the connection. This keeps that first error for them.
@@ -42,25 +42,26 @@ pub enum ConnectTarget {
         from: Option<SocketAddr>,
         /// The only interface through which packets leave and arrive.
         device: Option<String>,
-        /// Send only packets that any link passes.
+        /// Whether to use the minimum segment size, which passes any MTU.
         small_packets: bool,
     },
-    /// The first of these Unix sockets that is there.
+    /// The first of these Unix sockets that accepts.
     Local(Vec<PathBuf>),
 }
 
-/// What the peer's kernel has made of the bytes that were sent.
+/// How far the peer's kernel has acknowledged the bytes that were sent.
 #[derive(Clone, Copy, Debug)]
 pub struct Delivery {
     pub is_open: bool,
     pub acknowledged: u64,
     pub is_complete: bool,
-    /// It has no room for more, and keeps saying so.
+    /// Whether the peer's window is closed, and the peer still answers window probes.
     pub is_blocked: bool,
 }
 
 impl Socket {
-    /// With a `device`, it takes only the calls that arrive there, and replies through it.
+    /// With a `device`, the socket accepts only connections that arrive there, and replies through
+    /// it.
     pub fn listen(address: SocketAddr, device: Option<&str>) -> io::Result<Self> {
         let this = Self::open(address)?;
         if let Some(device) = device {
@@ -73,10 +74,10 @@ impl Socket {
         Ok(this)
     }
 
-    /// The connection is under way until [`Socket::is_connected`].
-    pub fn connect(way: &ConnectTarget) -> io::Result<Self> {
+    /// Starts a connection, which is in progress until [`Socket::is_connected`].
+    pub fn connect(target: &ConnectTarget) -> io::Result<Self> {
         const SMALLEST_SEGMENT: u32 = 536;
-        let (to, from, device, small_packets) = match way {
+        let (to, from, device, small_packets) = match target {
             ConnectTarget::Tcp {
                 to,
                 from,
@@ -156,7 +157,8 @@ impl Socket {
             .set_tcp_user_timeout(Some(limit.min(Duration::from_millis(i32::MAX as u64))))
     }
 
-    /// Keeps an idle connection known to firewalls, and ends it some minutes after its peer's host.
+    /// Keeps an idle connection known to firewalls, and fails it some minutes after the peer's host
+    /// dies.
     pub fn keep_alive(&self) -> io::Result<()> {
         if self.is_local {
             return Ok(());
@@ -167,15 +169,16 @@ impl Socket {
         self.inner.set_tcp_user_timeout(None)
     }
 
-    /// Whether closing it resets the connection and drops what is unsent.
+    /// Sets whether closing the socket resets the connection and drops unsent bytes.
     pub fn reset_on_close(&self, reset: bool) {
         let _ = self.inner.set_linger(reset.then_some(Duration::ZERO));
     }
 
     pub fn segment_bytes(&self) -> io::Result<u32> {
-        match self.is_local {
-            true => Ok(0),
-            false => self.inner.tcp_mss(),
+        if self.is_local {
+            Ok(0)
+        } else {
+            self.inner.tcp_mss()
         }
     }
 
@@ -200,7 +203,7 @@ impl Socket {
         })
     }
 
-    /// For how long nothing has come, counting the time before it was accepted.
+    /// How long ago data last arrived, including the time before the socket was accepted.
     pub fn silence(&self) -> Duration {
         let info = self.tcp_info();
         Duration::from_millis(info.map_or(0, |info| info.tcpi_last_data_recv.into()))
@@ -213,7 +216,7 @@ impl Socket {
         Duration::from_micros(self.tcp_info().map_or(0, micros))
     }
 
-    /// Segments that were sent again.
+    /// How many segments have been retransmitted.
     pub fn retransmitted(&self) -> u32 {
         let info = (!self.is_local).then(|| self.tcp_info().ok());
         info.flatten().map_or(0, |info| info.tcpi_total_retrans)
@@ -236,7 +239,7 @@ impl Socket {
         }
     }
 
-    /// Why the connection ended, unless a call has told already.
+    /// Why the connection ended, unless an earlier call has reported that already.
     pub fn take_error(&self) -> Option<io::Error> {
         let error = self.inner.take_error().ok()??;
         Some(self.failed(error))
@@ -259,7 +262,7 @@ impl Socket {
         self.inner.set_tcp_nodelay(true)
     }
 
-    /// Like [`Socket::send`]. The kernel checks the addresses.
+    /// Like [`Socket::send`], with an I/O vector whose addresses the kernel checks.
     pub fn send_parts(&self, parts: &[libc::iovec]) -> io::Result<usize> {
         // SAFETY: the kernel only reads the header and what it points to.
         let sent =
@@ -283,11 +286,11 @@ impl Socket {
     /// # Safety
     /// The caller may write every part.
     pub unsafe fn receive_parts(&self, parts: &[libc::iovec]) -> io::Result<Received> {
-        // SAFETY: the caller's promise.
+        // SAFETY: every part is writable, and the kernel writes nowhere else.
         self.received(unsafe { libc::recvmsg(self.as_raw_fd(), &mut message_of(parts), 0) })
     }
 
-    /// For options that only help.
+    /// Sets an option that is only an optimisation, and ignores a failure.
     fn enable(&self, level: libc::c_int, option: libc::c_int) {
         let on: libc::c_int = 1;
         let len = size_of_val(&on) as libc::socklen_t;

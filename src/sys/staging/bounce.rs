@@ -7,12 +7,12 @@ use super::context::Entered;
 use super::driver::Handle;
 use crate::error::Result;
 
-/// Whole lines, so that a long copy is split between them.
+/// A multiple of the LL128 line, so that a long copy is never split within a line.
 pub const BOUNCE_BYTES: usize = 256 << 10;
-/// One for each TCP worker. Further callers wait for a copy to end.
+/// There is one buffer for each TCP worker. Further callers wait for a copy to end.
 const BOUNCES: usize = 8;
 
-/// Valid for as long as the context that it was made in.
+/// The pool is valid for as long as the context that it was made in.
 pub struct Pool {
     idle: Mutex<Vec<(u64, Handle)>>,
     returned: Condvar,
@@ -20,7 +20,7 @@ pub struct Pool {
 
 pub struct Bounce<'a> {
     pool: &'a Pool,
-    /// The same for the processor and the GPU.
+    /// The address is the same for the CPU and the GPU.
     pub address: u64,
     pub stream: Handle,
 }
@@ -64,12 +64,12 @@ impl Pool {
 
 impl Bounce<'_> {
     pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: only the holder uses them, and it waits for each copy that it queues.
+        // SAFETY: only the holder uses the buffer, and it waits for each copy that it queues.
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, BOUNCE_BYTES) }
     }
 
     pub fn wait(&self, cuda: &Entered) -> Result<()> {
-        // SAFETY: the stream lives.
+        // SAFETY: the stream lives as long as the pool's context.
         cuda.check("finish a copy", unsafe { (cuda.synchronize)(self.stream) })
     }
 }

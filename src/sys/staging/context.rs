@@ -26,7 +26,8 @@ pub struct Context {
 /// The driver, with our context current on this thread.
 pub struct Entered(Relaxed);
 
-/// While any thread captures a graph, calls that allocate or wait would otherwise spoil it.
+/// Puts this thread in relaxed capture mode. Otherwise a call that allocates or waits would
+/// invalidate a graph that another thread is capturing.
 pub struct Relaxed {
     driver: &'static Driver,
     /// The thread's earlier mode.
@@ -44,13 +45,13 @@ impl Context {
         driver.check("create a context", code)?;
         // Creating a context pushes it.
         let entered = Entered(relaxed);
-        // These halve what the context takes of the GPU's memory. A refusal costs only that.
+        // These limits halve the context's GPU memory. A refusal costs only that memory.
         for limit in [
             CUlimit::CU_LIMIT_STACK_SIZE,
             CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE,
             CUlimit::CU_LIMIT_PRINTF_FIFO_SIZE,
         ] {
-            // SAFETY: it takes no pointer, and the current context is ours.
+            // SAFETY: the call takes no pointer, and the current context is ours.
             unsafe { (entered.set_limit)(limit, 0) };
         }
         Ok(Self {
@@ -68,28 +69,28 @@ impl Context {
     pub fn enter(&self) -> Result<Entered> {
         self.origin.refuse_inherited()?;
         let relaxed = Relaxed::new(self.driver)?;
-        // SAFETY: the context lives.
+        // SAFETY: the context lives until `self` is dropped.
         let code = unsafe { (self.driver.push_context)(self.handle) };
         self.driver.check("switch contexts", code)?;
         Ok(Entered(relaxed))
     }
 
     pub fn remote_writes(&self) -> RemoteWrites {
-        let ask = |attribute| {
+        let query = |attribute| {
             let mut value = 0;
             // SAFETY: the output is a live variable. An old driver fails, and leaves it zero.
             unsafe { (self.driver.device_attribute)(&raw mut value, attribute, self.device) };
             value
         };
-        let ways =
-            ask(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
-        let order = ask(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
+        let options =
+            query(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
+        let order = query(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
         let by_host =
             CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST;
         let for_owner = CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
         if order >= for_owner as i32 {
             RemoteWrites::Ordered
-        } else if ways & by_host as i32 != 0 {
+        } else if options & by_host as i32 != 0 {
             RemoteWrites::Flushable
         } else {
             RemoteWrites::NotFlushable
@@ -97,11 +98,12 @@ impl Context {
     }
 }
 
-/// What it takes for a GPU's kernels to see what adapters have written.
+/// What a GPU needs before its kernels see RDMA writes.
 #[derive(Clone, Copy)]
 pub enum RemoteWrites {
     /// The GPU orders them by itself.
     Ordered,
+    /// The driver can flush the writes.
     Flushable,
     /// Only a read through the adapter flushes them.
     NotFlushable,
@@ -114,7 +116,7 @@ impl Drop for Context {
         if !self.origin.is_inherited()
             && let Ok(_relaxed) = Relaxed::new(self.driver)
         {
-            // SAFETY: this is its last use.
+            // SAFETY: `self` owns the context, and nothing uses the handle afterwards.
             unsafe { (self.driver.destroy_context)(self.handle) };
         }
     }
@@ -131,7 +133,7 @@ impl Entered {
         Ok(Self(relaxed))
     }
 
-    /// False if the driver cannot do it.
+    /// Flushes RDMA writes to this GPU. Returns false if the driver cannot.
     pub fn flush_remote_writes(&self) -> Result<bool> {
         let target =
             CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
@@ -140,7 +142,7 @@ impl Entered {
         // SAFETY: the type is that of cuda.h, from CUDA 11.3 on.
         static FLUSH: Lazy<Option<Flush>> =
             Lazy::new(|| unsafe { function("cuFlushGPUDirectRDMAWrites") }.ok());
-        // SAFETY: it takes no pointer.
+        // SAFETY: the call takes no pointer.
         let code = FLUSH.map(|flush| unsafe { flush(target as u32, scope as u32) });
         match code {
             None | Some(NOT_SUPPORTED) => Ok(false),

@@ -11,7 +11,7 @@ use once_cell::sync::Lazy;
 use crate::error::{Error, Result};
 use crate::sys::gpu;
 
-/// A plain integer: cudarc's enum lacks the codes of newer drivers.
+/// A `CUresult` as a plain integer, since cudarc's enum lacks the codes of newer drivers.
 pub type Code = u32;
 /// A context, stream, module or function. Any thread may use it.
 pub type Handle = usize;
@@ -64,7 +64,7 @@ functions! {
 /// # Safety
 /// `F` is the function pointer type of that symbol.
 pub(in crate::sys) unsafe fn function<F: Copy>(name: &str) -> Result<F> {
-    // SAFETY: the caller's promise; cudarc never unloads the library.
+    // SAFETY: `F` is the symbol's type, and cudarc never unloads the library.
     let found = unsafe { cu::culib().get::<F>(name) };
     found
         .map(|symbol| *symbol)
@@ -84,9 +84,9 @@ static DRIVER: Lazy<Result<Driver>> = Lazy::new(|| {
 
 /// Where a byte of GPU memory lives.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Location {
     pub device: i32,
-    /// Its context. What `cuMemAlloc` returns has one, and what `cuMemMap` maps has none.
+    /// The context that owns the memory. Memory from `cuMemAlloc` has one, and VMM memory has none.
     pub owner: Option<Handle>,
 }
 
@@ -101,23 +101,23 @@ impl Driver {
         DRIVER.as_ref().map_err(Error::clone)
     }
 
-    pub fn place_of(&self, address: u64) -> Result<Place> {
+    pub fn location_of(&self, address: u64) -> Result<Location> {
         let (mut kind, mut managed, mut device, mut owner): (u32, u32, i32, Handle) = (0, 0, 0, 0);
-        let asked = [
+        let attributes = [
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_CONTEXT,
         ];
-        let answers = [
+        let values = [
             (&raw mut kind).cast(),
             (&raw mut managed).cast(),
             (&raw mut device).cast(),
             (&raw mut owner).cast(),
         ];
-        // SAFETY: each answer has its attribute's type.
+        // SAFETY: each output has its attribute's type.
         let code =
-            unsafe { (self.pointer_attributes)(4, asked.as_ptr(), answers.as_ptr(), address) };
+            unsafe { (self.pointer_attributes)(4, attributes.as_ptr(), values.as_ptr(), address) };
         self.check("look up an address", code)?;
         if kind != CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 && managed == 0 {
             return Err(Error::argument(format!(
@@ -125,7 +125,7 @@ impl Driver {
                  it is registered, and register host memory as such"
             )));
         }
-        Ok(Place {
+        Ok(Location {
             device,
             owner: (owner != 0).then_some(owner),
         })

@@ -1,7 +1,7 @@
-//! Copying with a kernel, for memory that the copy engines would reach only after its owner's work.
+//! Copies with a kernel, for memory that the copy engines would reach only after its owner's work.
 //!
 //! A process's contexts on one GPU share their addresses. Without MPS they share the GPU by time
-//! slices, so each of these copies waits for one.
+//! slices, so each of these copies waits for a slice.
 
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::null;
@@ -14,7 +14,7 @@ use crate::error::Result;
 
 const THREADS: u32 = 256;
 
-/// Valid for as long as the context that it was loaded in.
+/// A kernel function, which is valid for as long as the context that it was loaded in.
 pub struct Function(Handle);
 
 pub struct Kernel(Function);
@@ -43,7 +43,7 @@ impl Function {
         parameters: &[*const c_void],
     ) -> Result<()> {
         let (stream, list) = (bounce.stream, parameters.as_ptr());
-        // SAFETY: the caller's promise.
+        // SAFETY: the parameters match the function, and name memory that stays valid.
         let code =
             unsafe { (cuda.launch)(self.0, x, y, 1, THREADS, 1, 1, 0, stream, list, null()) };
         cuda.check("start a copy", code)
@@ -57,9 +57,9 @@ impl Kernel {
             include_str!("copy.ptx"),
             c"copy_rows",
         )?);
-        // A first launch may allocate.
+        // The first launch may allocate, so it is made now rather than during a transfer.
         for rows in Rows::steps(8, false) {
-            // SAFETY: it copies one word of the bounce buffer to the next.
+            // SAFETY: the kernel copies one word of the bounce buffer to the next.
             unsafe { kernel.queue(cuda, bounce, bounce.address + 8, bounce.address, rows) }?;
         }
         bounce.wait(cuda)?;
@@ -88,7 +88,7 @@ impl Kernel {
             (&raw const unit).cast(),
         ];
         let grid = [(len / unit).div_ceil(THREADS), 1];
-        // SAFETY: the caller's promise, and the parameters are those of copy.ptx.
+        // SAFETY: the rows lie within valid memory at both ends, and the parameters match copy.ptx.
         unsafe { self.0.launch(cuda, bounce, grid, &parameters) }
     }
 }

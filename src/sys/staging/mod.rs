@@ -22,21 +22,22 @@ pub use sharing::{Export, ExportInfo, LocalExport, MAX_TRANSFERS, Mapping, Trans
 pub use self::bounce::BOUNCE_BYTES;
 use self::bounce::{Bounce, Pool};
 use self::context::{Context, Entered, RemoteWrites};
-use self::driver::{Driver, Place};
+use self::driver::{Driver, Location};
 use self::kernel::Kernel;
 use self::rows::{Direction, Rows};
-use self::sharing::{Batcher, Loans, Mappings};
+use self::sharing::{Batcher, LocalExports, Mappings};
 use super::fork::Origin;
 use crate::error::{Error, Result};
 
-/// A failed attempt can take 100 ms, and a job registers thousands of buffers.
+/// A failed set-up is remembered for this long, since an attempt can take 100 ms and a job
+/// registers thousands of buffers.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// One [`Stager`] for each GPU, made on demand.
 pub struct Stagers {
     origin: Origin,
     by_device: Mutex<BTreeMap<i32, Attempt>>,
-    loans: Arc<Loans>,
+    local_exports: Arc<LocalExports>,
 }
 
 struct Attempt {
@@ -49,7 +50,7 @@ impl Default for Stagers {
         Self {
             origin: Origin::here(),
             by_device: Mutex::default(),
-            loans: Arc::default(),
+            local_exports: Arc::default(),
         }
     }
 }
@@ -59,8 +60,8 @@ impl Stagers {
     pub fn for_range(&self, range: Range<u64>) -> Result<Arc<Stager>> {
         self.origin.refuse_inherited()?;
         let driver = Driver::get()?;
-        let first = driver.place_of(range.start)?;
-        let last = driver.place_of(range.end.saturating_sub(1).max(range.start))?;
+        let first = driver.location_of(range.start)?;
+        let last = driver.location_of(range.end.saturating_sub(1).max(range.start))?;
         let stager = self.for_device(driver, first.device)?;
         stager.kernel_for(first)?;
         stager.kernel_for(last)?;
@@ -74,7 +75,7 @@ impl Stagers {
         {
             return outcome.clone();
         }
-        let outcome = Stager::new(driver, device, self.loans.clone())
+        let outcome = Stager::new(driver, device, self.local_exports.clone())
             .map(Arc::new)
             .map_err(|error| {
                 error.context(format_args!(
@@ -90,21 +91,21 @@ impl Stagers {
     }
 }
 
-/// Copies for one GPU. Any thread may call it, with any context or none.
+/// Copies to and from one GPU. Any thread may call a stager, with any current context or none.
 pub struct Stager {
-    /// Owns all that the other fields name.
+    /// The context owns every CUDA object that the other fields refer to.
     context: Context,
     pool: Pool,
     kernel: OnceLock<Result<Kernel>>,
     remote_writes: RemoteWrites,
     batcher: OnceLock<Result<Batcher>>,
     mappings: Mappings,
-    /// Those of the whole process.
-    loans: Arc<Loans>,
+    /// The local exports of the whole process.
+    local_exports: Arc<LocalExports>,
 }
 
 impl Stager {
-    fn new(driver: &'static Driver, device: i32, loans: Arc<Loans>) -> Result<Self> {
+    fn new(driver: &'static Driver, device: i32, local_exports: Arc<LocalExports>) -> Result<Self> {
         let context = Context::new(driver, device)?;
         let pool = Pool::new(&context.enter()?)?;
         Ok(Self {
@@ -114,49 +115,51 @@ impl Stager {
             kernel: OnceLock::new(),
             batcher: OnceLock::new(),
             mappings: Mappings::default(),
-            loans,
+            local_exports,
         })
     }
 
-    /// The GPU sees the bytes on return. Where the buffer is `polled`, `address` starts a line, and
-    /// no LL or LL128 flag lands before its data.
+    /// Copies to the GPU, which sees the bytes on return. If the buffer is `polled`, `address`
+    /// starts a line, and no LL or LL128 flag lands before its data.
     ///
     /// # Safety
     /// `bytes.len()` bytes at `address` are memory of this GPU that the caller may write.
     pub unsafe fn copy_in(&self, address: u64, bytes: &[u8], polled: bool) -> Result<()> {
         // A GPU polls only aligned words.
         let polled = polled && address.is_multiple_of(8);
-        for (index, piece) in bytes.chunks(BOUNCE_BYTES).enumerate() {
+        for (index, chunk) in bytes.chunks(BOUNCE_BYTES).enumerate() {
             let address = address + (index * BOUNCE_BYTES) as u64;
             let entered = self.context.enter()?;
-            let kernel = self.kernel_for(entered.place_of(address)?)?;
+            let kernel = self.kernel_for(entered.location_of(address)?)?;
             let mut bounce = self.pool.take();
-            bounce.bytes()[..piece.len()].copy_from_slice(piece);
-            let steps = Rows::steps(piece.len(), polled);
-            // SAFETY: the caller's promise.
-            unsafe { run(&entered, kernel, &bounce, Direction::In, address, steps) }?;
+            bounce.bytes()[..chunk.len()].copy_from_slice(chunk);
+            let steps = Rows::steps(chunk.len(), polled);
+            // SAFETY: the steps cover one chunk, which fits the bounce buffer and the writable
+            // range.
+            unsafe { copy_and_wait(&entered, kernel, &bounce, Direction::In, address, steps) }?;
         }
         Ok(())
     }
 
-    /// Copies `bytes`, at most [`BOUNCE_BYTES`], to one address and length after another, and waits
-    /// once. Returns how many that took.
+    /// Copies `bytes`, at most [`BOUNCE_BYTES`], to each address and length in turn, and waits only
+    /// once. Returns how many bytes were copied.
     ///
     /// # Safety
-    /// Each place is memory of this GPU that the caller may write, and that no kernel polls.
+    /// Each target is memory of this GPU that the caller may write, and that no kernel polls.
     pub unsafe fn scatter(
         &self,
-        mut places: impl Iterator<Item = (u64, usize)>,
+        mut targets: impl Iterator<Item = (u64, usize)>,
         bytes: &[u8],
     ) -> Result<usize> {
         let entered = self.context.enter()?;
         let (mut bounce, mut offset) = (self.pool.take(), 0);
-        let queued = places.try_for_each(|(address, len)| {
-            let kernel = self.kernel_for(entered.place_of(address)?)?;
+        let queued = targets.try_for_each(|(address, len)| {
+            let kernel = self.kernel_for(entered.location_of(address)?)?;
             bounce.bytes()[offset..][..len].copy_from_slice(&bytes[offset..][..len]);
             let (base, rows) = (address - offset as u64, Rows::plain(offset, len));
             offset += len;
-            // SAFETY: the caller's promise, and the rows were just written to the bounce buffer.
+            // SAFETY: the target is writable, the rows lie in the bounce buffer, and a wait
+            // follows.
             unsafe { queue(&entered, kernel, &bounce, Direction::In, base, rows) }
         });
         let finished = bounce.wait(&entered);
@@ -166,20 +169,21 @@ impl Stager {
     /// # Safety
     /// `bytes.len()` bytes at `address` are memory of this GPU that the caller may read.
     pub unsafe fn copy_out(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        for (index, piece) in bytes.chunks_mut(BOUNCE_BYTES).enumerate() {
+        for (index, chunk) in bytes.chunks_mut(BOUNCE_BYTES).enumerate() {
             let address = address + (index * BOUNCE_BYTES) as u64;
             let entered = self.context.enter()?;
-            let kernel = self.kernel_for(entered.place_of(address)?)?;
+            let kernel = self.kernel_for(entered.location_of(address)?)?;
             let mut bounce = self.pool.take();
-            let steps = Rows::steps(piece.len(), false);
-            // SAFETY: the caller's promise.
-            unsafe { run(&entered, kernel, &bounce, Direction::Out, address, steps) }?;
-            piece.copy_from_slice(&bounce.bytes()[..piece.len()]);
+            let steps = Rows::steps(chunk.len(), false);
+            // SAFETY: the steps cover one chunk, which fits the bounce buffer and the readable
+            // range.
+            unsafe { copy_and_wait(&entered, kernel, &bounce, Direction::Out, address, steps) }?;
+            chunk.copy_from_slice(&bounce.bytes()[..chunk.len()]);
         }
         Ok(())
     }
 
-    /// Makes what adapters have written visible to this GPU's kernels. False if the driver cannot.
+    /// Makes RDMA writes visible to this GPU's kernels. Returns false if the driver cannot.
     pub fn flush_remote_writes(&self) -> Result<bool> {
         match self.remote_writes {
             RemoteWrites::Ordered => Ok(true),
@@ -188,10 +192,10 @@ impl Stager {
         }
     }
 
-    /// The driver makes a copy wait for the context that owns the memory, whichever stream it is
-    /// given to. A kernel of ours reaches that memory without the driver's knowing.
-    fn kernel_for(&self, place: Place) -> Result<Option<&Kernel>> {
-        place.owner.map(|_| self.kernel()).transpose()
+    /// Returns the copy kernel if the memory needs it. The driver makes a copy wait for the context
+    /// that owns the memory, on whichever stream, but does not see what a kernel of ours accesses.
+    fn kernel_for(&self, location: Location) -> Result<Option<&Kernel>> {
+        location.owner.map(|_| self.kernel()).transpose()
     }
 
     fn kernel(&self) -> Result<&Kernel> {
@@ -205,7 +209,7 @@ impl Stager {
 ///
 /// # Safety
 /// The steps lie within `bounce`, and within memory at `address` that the caller may use.
-unsafe fn run(
+unsafe fn copy_and_wait(
     entered: &Entered,
     kernel: Option<&Kernel>,
     bounce: &Bounce,
@@ -213,16 +217,16 @@ unsafe fn run(
     address: u64,
     mut steps: impl Iterator<Item = Rows>,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the steps lie within both buffers, and the wait below outlasts them.
     let queued = steps
         .try_for_each(|rows| unsafe { queue(entered, kernel, bounce, direction, address, rows) });
-    // Also after a failure: an earlier step must not outlive the call.
+    // Wait even after a failure, since an earlier step must not outlive the call.
     let finished = bounce.wait(entered);
     queued.and(finished)
 }
 
 /// # Safety
-/// As for [`run`], and the caller waits for the copy.
+/// As for [`copy_and_wait`], and the caller waits for the copy.
 unsafe fn queue(
     entered: &Entered,
     kernel: Option<&Kernel>,
@@ -231,7 +235,7 @@ unsafe fn queue(
     address: u64,
     rows: Rows,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the rows lie within both buffers, which stay valid until the caller has waited.
     unsafe {
         match (kernel, direction) {
             (Some(it), Direction::In) => it.queue(entered, bounce, address, bounce.address, rows),

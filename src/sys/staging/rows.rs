@@ -1,4 +1,4 @@
-//! The steps of a copy, and carrying them out with the GPU's copy engines.
+//! The steps of a copy, and their execution by the GPU's copy engines.
 
 use std::ptr::null_mut;
 
@@ -18,7 +18,7 @@ pub enum Direction {
     Out,
 }
 
-/// `len` bytes in all: `width` of each line, starting at `offset` on both sides.
+/// A strided copy of `len` bytes: `width` bytes of each line, from `offset` on at both ends.
 #[derive(Clone, Copy)]
 pub struct Rows {
     pub offset: usize,
@@ -32,8 +32,9 @@ impl Rows {
         Self { offset, width, len }
     }
 
-    /// One copy promises no order, but a stream does: `polled` lines get their flags in a later
-    /// step than their data. No step splits a word, which is all that LL needs.
+    /// Splits a copy into steps. One copy promises no order, but a stream does, so `polled` lines
+    /// get their flags in a later step than their data. No step splits a word, which is all that LL
+    /// needs.
     pub fn steps(len: usize, polled: bool) -> impl Iterator<Item = Self> {
         let lines = if polled { len / LINE_BYTES } else { 0 };
         let (data, tail) = (LINE_BYTES - FLAG_BYTES, lines * LINE_BYTES);
@@ -57,7 +58,7 @@ impl Rows {
     ) -> Result<()> {
         let offset = self.offset as u64;
         let (gpu, host, stream) = (address + offset, bounce.address + offset, bounce.stream);
-        // SAFETY: the caller's promise.
+        // SAFETY: the rows lie within the bounce buffer and within valid GPU memory.
         let code = unsafe {
             match (direction, self.width) {
                 (Direction::Out, _) => (cuda.copy_out)(host, gpu, self.len, stream),

@@ -19,7 +19,7 @@ pub struct DeviceList {
 }
 
 /// An adapter that is listed but not open.
-pub struct Listed<'a> {
+pub struct ListedDevice<'a> {
     list: &'a DeviceList,
     device: *mut ibv_device,
 }
@@ -34,9 +34,9 @@ pub struct Context {
     descriptors: Vec<CloseOnFork<RawFd>>,
 }
 
-// SAFETY: libibverbs is thread-safe.
+// SAFETY: libibverbs ties a context to no thread.
 unsafe impl Send for Context {}
-// SAFETY: as above.
+// SAFETY: libibverbs allows concurrent calls on one context.
 unsafe impl Sync for Context {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,7 @@ pub struct GidEntry {
 }
 
 impl DeviceList {
-    /// `None` where the kernel has no RDMA support.
+    /// Returns `None` if the kernel has no RDMA support.
     pub fn new(verbs: Verbs) -> Option<Self> {
         let mut count = 0;
         // SAFETY: `count` outlives the call.
@@ -59,29 +59,31 @@ impl DeviceList {
         })
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Listed<'_>> {
+    pub fn iter(&self) -> impl Iterator<Item = ListedDevice<'_>> {
         // SAFETY: the list has `count` entries until it is freed.
         let devices = unsafe { std::slice::from_raw_parts(self.devices.as_ptr(), self.count) };
-        devices.iter().map(|&device| Listed { list: self, device })
+        devices
+            .iter()
+            .map(|&device| ListedDevice { list: self, device })
     }
 }
 
 impl Drop for DeviceList {
     fn drop(&mut self) {
-        // SAFETY: no `Listed` is left, and open devices outlive their list.
+        // SAFETY: no `ListedDevice` is left, and open devices outlive their list.
         unsafe { (self.verbs.ibv_free_device_list)(self.devices.as_ptr()) };
     }
 }
 
-impl Listed<'_> {
+impl ListedDevice<'_> {
     pub fn name(&self) -> String {
         // SAFETY: a listed device has a name.
         let name = unsafe { CStr::from_ptr((self.list.verbs.ibv_get_device_name)(self.device)) };
         name.to_string_lossy().into_owned()
     }
 
-    /// True of InfiniBand and RoCE; not of iWARP, EFA or usNIC.
-    pub fn speaks_infiniband(&self) -> bool {
+    /// True for InfiniBand and RoCE, and false for iWARP, EFA and usNIC.
+    pub fn is_ib_transport(&self) -> bool {
         // SAFETY: the list is alive.
         unsafe { (*self.device).transport_type == IBV_TRANSPORT_IB }
     }
@@ -116,7 +118,7 @@ impl Listed<'_> {
     }
 }
 
-/// A slot of the extended context, where the library is new enough to have it.
+/// Returns a function of the extended context, if the library is new enough to have it.
 macro_rules! extended {
     ($context:expr, $slot:ident) => {{
         let raw = $context.raw.as_ptr();
@@ -182,7 +184,7 @@ impl Context {
         Ok(attributes)
     }
 
-    /// In Mbit/s.
+    /// The port's effective speed in Mbit/s, if the library can report it.
     pub fn effective_speed(&self, port: u8) -> Option<u64> {
         let mut hundreds = 0;
         // SAFETY: the context is open.
@@ -193,7 +195,7 @@ impl Context {
         hundreds.checked_mul(100).filter(|&speed| speed > 0)
     }
 
-    /// `None` for a hole in the table, or an entry of another network namespace.
+    /// Returns `None` for a hole in the table, or for an entry of another network namespace.
     pub fn gid(&self, port: u8, index: u8) -> Option<GidEntry> {
         let mut entry = ibv_gid_entry::default();
         let raw = self.raw.as_ptr();

@@ -7,12 +7,12 @@ use super::Context;
 use super::bindings::*;
 use crate::error::Scope;
 
-/// Set by the first fatal event of a queue pair or an adapter, to that event's description.
+/// The first fatal asynchronous event of a queue pair or an adapter: its description and scope.
 pub type FatalEvent = OnceLock<(&'static str, Scope)>;
 
 pub enum Event {
     AdapterFailed,
-    /// The queue pair's own fatal_event has been set.
+    /// A queue has failed, and its own [`FatalEvent`] has been set.
     QueueFailed(&'static str),
     PortDown(i32),
     PortActive(i32),
@@ -21,18 +21,18 @@ pub enum Event {
 }
 
 impl Context {
-    /// Readable while events wait.
+    /// A descriptor that is readable while events wait.
     pub fn event_descriptor(&self) -> RawFd {
         // SAFETY: the context is open.
         unsafe { (*self.raw.as_ptr()).async_fd }
     }
 
-    /// Does not block.
+    /// Takes and acknowledges the next event, without blocking.
     pub fn next_event(&self) -> Option<Event> {
         let mut raw = ibv_async_event::default();
-        // SAFETY: the event's type tells which member of the union is set. Its queue cannot be
-        // destroyed until the event is acknowledged, and `QueuePair` keeps the fatal_event, which is the
-        // context pointer of both its queues, for longer than that.
+        // SAFETY: the event's type tells which member of the union is set. The event's queue cannot
+        // be destroyed until the event is acknowledged, and the queue's context pointer is a
+        // `FatalEvent` that its `QueuePair` keeps alive for longer than that.
         unsafe {
             if (self.verbs.ibv_get_async_event)(self.raw.as_ptr(), &mut raw) != 0 {
                 return None;

@@ -86,8 +86,7 @@ impl Verbs {
                 ))
             }),
         }?;
-        // Without this, on kernels before 5.12, a fork moves registered pages from under the adapter.
-        // SAFETY: takes no argument.
+        // SAFETY: the call takes no argument.
         if let Err(cause) = super::status(unsafe { (verbs.ibv_fork_init)() }) {
             log::info!(
                 "libibverbs gives no fork protection ({cause}); RDMAV_FORK_SAFE=1 turns it on earlier"

@@ -23,14 +23,14 @@ pub struct MemoryRegion {
     pub remote_key: u32,
 }
 
-// SAFETY: libibverbs is thread-safe.
+// SAFETY: libibverbs ties a memory region to no thread.
 unsafe impl Send for MemoryRegion {}
-// SAFETY: as above.
+// SAFETY: `&self` gives only the keys, which never change.
 unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
-    /// Work requests name the memory by its addresses in `range`. Relaxed ordering in `access` is
-    /// a wish: it is dropped where the library or adapter refuses it.
+    /// Registers memory, which work requests then name by its addresses in `range`. Relaxed
+    /// ordering in `access` is dropped if the library or the adapter refuses it.
     ///
     /// # Safety
     /// Until the region is dropped, the adapter may do to that memory what `access` allows.
@@ -43,7 +43,7 @@ impl MemoryRegion {
         let (verbs, domain) = (&context.verbs, context.domain.as_ptr());
         let (start, len) = (range.start, (range.end - range.start) as usize);
         let strict = access & !IBV_ACCESS_RELAXED_ORDERING;
-        // SAFETY: the domain is alive, and the rest is the caller's promise.
+        // SAFETY: the domain is alive, and the adapter may access the memory until the drop.
         let register = |access| unsafe {
             created(match (source, verbs.ibv_reg_mr_iova2) {
                 (Source::DmaBuf { fd, offset }, _) => {
@@ -61,7 +61,7 @@ impl MemoryRegion {
             Some(libc::EINVAL | libc::EOPNOTSUPP) if access != strict => register(strict),
             _ => Err(error),
         })?;
-        // SAFETY: the library has just returned it.
+        // SAFETY: the library has just returned this valid `ibv_mr`.
         let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
         Ok(Self {
             context: context.clone(),
@@ -74,7 +74,7 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        // SAFETY: this is its last use.
+        // SAFETY: `self` owns the region and keeps its context open.
         let result = super::status(unsafe { (self.context.verbs.ibv_dereg_mr)(self.raw.as_ptr()) });
         if let Err(cause) = result {
             log::warn!("{} cannot deregister memory: {cause}", self.context.name());
@@ -83,7 +83,8 @@ impl Drop for MemoryRegion {
 }
 
 impl Context {
-    /// Where dma-bufs are supported, a bad descriptor is the complaint.
+    /// Tries to register an invalid descriptor. With dma-buf support, the error is about that
+    /// descriptor.
     pub fn registers_dma_bufs(&self) -> bool {
         self.verbs.ibv_reg_dmabuf_mr.is_some_and(|register| {
             // SAFETY: with no descriptor, nothing can be registered.

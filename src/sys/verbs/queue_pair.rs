@@ -1,4 +1,4 @@
-//! Reliable queue pairs. Those that are made together share a completion queue and an fatal_event.
+//! Reliable connected queue pairs. Siblings share a completion queue and a [`FatalEvent`].
 
 use std::ffi::c_int;
 use std::io;
@@ -13,7 +13,7 @@ use super::{Context, FatalEvent, WorkRequest, created, status, unsupported};
 pub struct Depths {
     pub sends: u32,
     pub receives: u32,
-    /// A wish: the adapter may give less.
+    /// The inline size to ask for. The adapter may give less.
     pub inline_bytes: u32,
 }
 
@@ -25,28 +25,28 @@ pub struct QueuePair {
     /// Counts the queue pairs that use the completion queue. `None` once this one is destroyed.
     users: Option<Arc<()>>,
     inline_bytes: u32,
-    // From the context's table, which does not change.
+    // These are copied from the context's function table, which does not change.
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
     post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
     poll_cq: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
 }
 
-/// What one poll has put in its batch.
+/// The result of `ibv_poll_cq`: a count of completions, or a negative error.
 #[derive(Clone, Copy)]
 pub struct Polled(c_int);
 
-// SAFETY: libibverbs is thread-safe.
+// SAFETY: libibverbs ties a queue pair to no thread.
 unsafe impl Send for QueuePair {}
-// SAFETY: as above.
+// SAFETY: libibverbs allows concurrent calls on one queue pair.
 unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
-    /// The first of `count`. [`QueuePair::sibling`] makes the others.
+    /// Creates the first of `count` queue pairs. [`QueuePair::sibling`] creates the others.
     pub fn new(context: &Arc<Context>, depths: Depths, count: u8) -> io::Result<Self> {
         let fatal_event = Arc::new(FatalEvent::new());
         // After an error every work request completes, signalled or not.
         let entries = (depths.sends + depths.receives) * u32::from(count);
-        // SAFETY: the context is open, and the fatal_event outlives the queue.
+        // SAFETY: the context is open, and `fatal_event` outlives the completion queue.
         unsafe {
             let completions = created((context.verbs.ibv_create_cq)(
                 context.raw.as_ptr(),
@@ -68,18 +68,19 @@ impl QueuePair {
         }
     }
 
-    /// With the depths of the first.
+    /// Creates a queue pair on the same completion queue. `depths` must be those of the first.
     pub fn sibling(&self, depths: Depths) -> io::Result<Self> {
         let (fatal_event, users) = (
             self.fatal_event.clone(),
             self.users.clone().unwrap_or_default(),
         );
-        // SAFETY: all of these belong together.
+        // SAFETY: the completion queue, `fatal_event` and `users` all belong to `self`.
         unsafe { Self::on(&self.context, depths, self.completions, fatal_event, users) }
     }
 
     /// # Safety
-    /// The completion queue is of that context, has that fatal_event, and lives as long as `users`.
+    /// The completion queue belongs to `context`, has `fatal_event` as its context pointer, and
+    /// lives as long as `users`.
     unsafe fn on(
         context: &Arc<Context>,
         depths: Depths,
@@ -96,7 +97,7 @@ impl QueuePair {
             return Err(unsupported());
         };
         let alarm_pointer = Arc::as_ptr(&fatal_event).cast_mut().cast();
-        // SAFETY: the context is open, and the fatal_event outlives the queue pair.
+        // SAFETY: the context is open, and `fatal_event` outlives the queue pair.
         unsafe {
             let create = |inline_bytes| {
                 let mut attributes = ibv_qp_init_attr {
@@ -146,7 +147,7 @@ impl QueuePair {
         unsafe { (*self.raw.as_ptr()).qp_num }
     }
 
-    /// Not true of an empty message.
+    /// Whether `len` bytes can be sent inline. An empty message never is.
     pub fn fits_inline(&self, len: u32) -> bool {
         len.wrapping_sub(1) < self.inline_bytes
     }
@@ -162,8 +163,8 @@ impl QueuePair {
         })
     }
 
-    /// The sequence number that it expects next, which moves with every packet and not only with
-    /// whole writes.
+    /// Queries the PSN that the receive queue expects next. It advances with every packet, and so
+    /// shows progress within a long write.
     pub fn rq_psn(&self) -> Option<u32> {
         let (query, mut attributes) = (self.context.verbs.ibv_query_qp?, ibv_qp_attr::default());
         // SAFETY: the queue pair is alive.
@@ -198,7 +199,7 @@ impl QueuePair {
     #[inline(always)]
     pub unsafe fn post(&self, requests: &mut [WorkRequest]) -> io::Result<()> {
         let (first, mut refused) = (WorkRequest::chain(requests), MaybeUninit::uninit());
-        // SAFETY: the chain lives through the call; the rest is the caller's promise.
+        // SAFETY: the chain lives through the call, and its memory stays valid until completion.
         status(unsafe { (self.post_send)(self.raw.as_ptr(), first, refused.as_mut_ptr()) })
     }
 
@@ -207,14 +208,15 @@ impl QueuePair {
         let mut requests = [ibv_recv_wr::default(); N];
         let mut next = ptr::null_mut();
         for request in requests.iter_mut().rev() {
-            (request.wr_id, request.next) = (id, next);
+            request.wr_id = id;
+            request.next = next;
             next = request;
         }
         // SAFETY: the chain lives through the call, and names no memory.
         status(unsafe { (self.post_recv)(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
     }
 
-    /// For its siblings too.
+    /// Polls the completion queue, which the siblings share.
     ///
     /// Providers fill in only the fields that apply, so `batch` is reused rather than cleared.
     #[inline(always)]
@@ -248,7 +250,8 @@ impl QueuePair {
         let verbs = &self.context.verbs;
         // SAFETY: `users` was set, so the queue pair is alive, and this is its last use.
         if let Err(cause) = status(unsafe { (verbs.ibv_destroy_qp)(self.raw.as_ptr()) }) {
-            // The adapter may still write completions, and an event may still name the fatal_event.
+            // The adapter may still write completions, and an event may still point to
+            // `fatal_event`.
             std::mem::forget((users, self.fatal_event.clone()));
             return Err(cause);
         }

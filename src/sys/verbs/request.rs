@@ -9,28 +9,30 @@ pub struct Rdma {
     pub id: u64,
     pub opcode: ibv_wr_opcode,
     pub flags: u32,
-    /// In network byte order.
+    /// The immediate value, in network byte order.
     pub immediate: u32,
     pub local: ibv_sge,
     pub remote_address: u64,
     pub remote_key: u32,
 }
 
-/// Most of it is fields that stay zero, so the data calls keep one and set it again.
+/// A reusable send request. Most of its fields stay zero, so the data calls keep one and refill it.
 #[derive(Default)]
 pub struct WorkRequest {
     raw: ibv_send_wr,
     local: ibv_sge,
 }
 
-// SAFETY: its pointers are set and used only within one post.
+// SAFETY: the request's pointers are set and used only within one post.
 unsafe impl Send for WorkRequest {}
 
 impl WorkRequest {
     #[inline(always)]
     pub fn set(&mut self, rdma: Rdma) {
         let raw = &mut self.raw;
-        (raw.wr_id, raw.opcode, raw.send_flags) = (rdma.id, rdma.opcode, rdma.flags);
+        raw.wr_id = rdma.id;
+        raw.opcode = rdma.opcode;
+        raw.send_flags = rdma.flags;
         raw.__bindgen_anon_1.imm_data = rdma.immediate;
         raw.wr.rdma.remote_addr = rdma.remote_address;
         raw.wr.rdma.rkey = rdma.remote_key;
@@ -39,7 +41,7 @@ impl WorkRequest {
         self.local = rdma.local;
     }
 
-    /// Changes only that, in network byte order.
+    /// Sets the immediate value, which is in network byte order.
     #[inline(always)]
     pub fn set_immediate(&mut self, immediate: u32) {
         self.raw.__bindgen_anon_1.imm_data = immediate;
@@ -52,11 +54,12 @@ impl WorkRequest {
         self.raw.wr_id = id;
     }
 
-    /// Returns the first.
+    /// Links the requests in order, and returns the first.
     #[inline(always)]
     pub(super) fn chain(requests: &mut [Self]) -> *mut ibv_send_wr {
         let link = |next, request: &mut Self| {
-            (request.raw.next, request.raw.sg_list) = (next, &raw mut request.local);
+            request.raw.next = next;
+            request.raw.sg_list = &raw mut request.local;
             &raw mut request.raw
         };
         requests.iter_mut().rev().fold(ptr::null_mut(), link)

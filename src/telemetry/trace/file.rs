@@ -1,7 +1,7 @@
-//! A JSON array of trace events that is whole after every write, and never outgrows its limit.
+//! A JSON array of trace events that is valid after every write, and never outgrows its limit.
 //!
-//! Viewers sort events by time. So the array is made of blocks of one size, padded with spaces, and
-//! a new block can take the place of the oldest.
+//! Viewers sort events by time. So the array consists of blocks of one size, padded with spaces,
+//! and a new block can replace the oldest.
 
 use std::collections::VecDeque;
 use std::fmt::Write as _;
@@ -15,13 +15,13 @@ use crate::error::{Error, Result};
 use crate::sys::fork::CloseOnFork;
 use crate::telemetry::report::Process;
 
-/// It holds the longest event several times.
+/// A block holds several events of the greatest length.
 const BLOCK_BYTES: usize = 64 << 10;
-const OPENING: &str = "[\n";
-/// One block in so many may go to milestones.
+const HEADER: &str = "[\n";
+/// One block in this many is set aside for milestones.
 const MILESTONE_SHARE: usize = 8;
 
-/// Each overwrites only its own blocks, so that a failover outlasts the traffic that follows.
+/// Each ring overwrites only its own blocks, so that a failover outlasts the traffic after it.
 #[derive(Clone, Copy)]
 pub enum Ring {
     Steps,
@@ -34,8 +34,8 @@ pub struct TraceFile {
     file: Option<CloseOnFork<File>>,
     rings: [Blocks; 2],
     /// The last event, which names the process, and the end of the array.
-    closing: String,
-    /// One moment by both clocks. The wall clock lets ranks' traces be compared.
+    trailer: String,
+    /// One moment on the monotonic and the wall clock. Wall time lets ranks' traces be compared.
     origin: (Instant, Duration),
     pid: u32,
     last_id: u64,
@@ -45,10 +45,11 @@ pub struct TraceFile {
 #[derive(Default)]
 struct Blocks {
     limit: usize,
-    /// Their positions in the file, the oldest first.
+    /// The positions of the ring's blocks in the file, the oldest first.
     written: VecDeque<usize>,
-    /// Of the block being filled, and whether that is the last of those.
+    /// The contents of the block that is being filled.
     text: Vec<u8>,
+    /// Whether that block has been written before, as the last of `written`.
     is_placed: bool,
     is_changed: bool,
 }
@@ -59,14 +60,14 @@ impl TraceFile {
         let is_plain = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '-' | '.');
         let host: String = host.filter(is_plain).collect();
         let path = directory.join(format!("braid-{host}-{pid}-{}.json", &id[..8]));
-        let closing = format!(
+        let trailer = format!(
             r#"{{"ph":"M","name":"process_name","pid":{pid},"tid":{pid},"args":{{"name":"{}"}}}}]"#,
             escape(&process.to_string())
         ) + "\n";
         let create = || {
             fs::create_dir_all(directory)?;
             let file = CloseOnFork::adopt(File::create_new(&path)?);
-            file.write_all_at(format!("{OPENING}{closing}").as_bytes(), 0)?;
+            file.write_all_at(format!("{HEADER}{trailer}").as_bytes(), 0)?;
             io::Result::Ok(file)
         };
         let file = create().map_err(|cause| {
@@ -76,7 +77,7 @@ impl TraceFile {
             ))
         })?;
         log::info!("tracing to {path:?}");
-        let blocks = (limit as usize - OPENING.len() - closing.len()) / BLOCK_BYTES;
+        let blocks = (limit as usize - HEADER.len() - trailer.len()) / BLOCK_BYTES;
         let milestones = blocks.div_ceil(MILESTONE_SHARE);
         let ring = |limit| Blocks {
             limit,
@@ -87,7 +88,7 @@ impl TraceFile {
             path,
             file: Some(file),
             rings: [blocks - milestones, milestones].map(ring),
-            closing,
+            trailer,
             origin: (Instant::now(), wall),
             pid: *pid,
             last_id: 0,
@@ -95,7 +96,7 @@ impl TraceFile {
         })
     }
 
-    pub fn lies_in(&self, directory: &Path) -> bool {
+    pub fn is_in(&self, directory: &Path) -> bool {
         self.path.parent() == Some(directory)
     }
 
@@ -104,7 +105,7 @@ impl TraceFile {
         self.last_id
     }
 
-    /// One end of an asynchronous span. `link` is escaped, and `args` are members of an object.
+    /// Writes one end of an asynchronous span. `link` is escaped, and `args` are JSON members.
     #[expect(clippy::too_many_arguments, reason = "the fields of an event")]
     pub fn write(
         &mut self,
@@ -145,36 +146,39 @@ impl TraceFile {
         if !std::mem::take(&mut blocks.is_changed) {
             return;
         }
-        let position = match std::mem::replace(&mut blocks.is_placed, true) {
-            true => blocks.written.pop_back(),
-            false if blocks.written.len() == blocks.limit => blocks.written.pop_front(),
-            false => None,
+        let position = if std::mem::replace(&mut blocks.is_placed, true) {
+            blocks.written.pop_back()
+        } else if blocks.written.len() == blocks.limit {
+            blocks.written.pop_front()
+        } else {
+            None
         };
         let mut bytes = blocks.text.clone();
         bytes.resize(BLOCK_BYTES, b' ');
         if position.is_none() {
-            bytes.extend(self.closing.bytes());
+            bytes.extend(self.trailer.bytes());
         }
         blocks.written.push_back(position.unwrap_or(count));
-        let offset = (OPENING.len() + position.unwrap_or(count) * BLOCK_BYTES) as u64;
+        let offset = (HEADER.len() + position.unwrap_or(count) * BLOCK_BYTES) as u64;
         if let Err(cause) = file.write_all_at(&bytes, offset) {
             log::warn!("the trace in {:?} ends here: {cause}", self.path);
             if position.is_none() {
-                let _ = file.set_len(offset + self.closing.len() as u64);
-                let _ = file.write_all_at(self.closing.as_bytes(), offset);
+                let _ = file.set_len(offset + self.trailer.len() as u64);
+                let _ = file.write_all_at(self.trailer.as_bytes(), offset);
             }
             self.file = None;
         }
     }
 }
 
-/// For the inside of a JSON string.
+/// Escapes text for use inside a JSON string.
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
-        match c.is_control() || matches!(c, '"' | '\\') {
-            true => _ = write!(escaped, "\\u{:04x}", u32::from(c)),
-            false => escaped.push(c),
+        if c.is_control() || matches!(c, '"' | '\\') {
+            let _ = write!(escaped, "\\u{:04x}", u32::from(c));
+        } else {
+            escaped.push(c);
         }
     }
     escaped

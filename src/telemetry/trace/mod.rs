@@ -1,5 +1,5 @@
-//! The trace that `BRAID_TRACE` asks for. Data calls put steps in a queue, with no lock and no
-//! allocation, and a thread of its own writes them out.
+//! The trace that `BRAID_TRACE` asks for. Data calls queue steps, with no lock and no allocation,
+//! and the `braid-trace` thread writes them out.
 
 mod file;
 mod spans;
@@ -24,25 +24,25 @@ use crate::sys::process;
 
 const QUEUED_STEPS: usize = 1 << 16;
 const QUEUED_MILESTONES: usize = 4096;
-/// The file is at most so far behind.
+/// The file lags behind the queues by at most this long.
 const WRITE_INTERVAL: Duration = Duration::from_millis(200);
 
-/// It outlasts an engine, so that the limit holds for the process.
+/// The file outlives an engine, so that the size limit holds for the whole process.
 static FILE: PerProcess<Mutex<Option<TraceFile>>> = PerProcess::new();
 
-/// Dropping it writes what is left, and joins the thread.
+/// Dropping the tracer writes the remaining events and joins the thread.
 pub struct Tracer {
     queues: Arc<Queues>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// Makes tracks. Without a tracer they record nothing.
+/// Makes tracks, which record nothing if tracing is off.
 #[derive(Clone, Default)]
 pub struct Recorder(Option<(Arc<Queues>, Thread)>);
 
-/// One link's part of the trace. It is used under that link's lock.
+/// One link's part of the trace. A track is used only under its link's lock.
 #[derive(Clone, Default)]
-pub struct Track(Option<(Arc<Queues>, Thread, Arc<Subject>)>);
+pub struct Track(Option<(Arc<Queues>, Thread, Arc<TrackState>)>);
 
 #[derive(Clone, Copy)]
 pub enum Step {
@@ -52,26 +52,26 @@ pub enum Step {
         path: u16,
         rail: u8,
         transport: Transport,
-        /// On its path, from 1.
+        /// The chunk's number on its path, from 1.
         number: u64,
         bytes: u32,
     },
-    /// That path has delivered so many chunks in all.
+    /// The path has delivered this many chunks in total.
     Confirmed(u16, u64),
     PathsLeft,
     Closed,
-    /// So many steps found the queue full.
+    /// This many steps were dropped because the queue was full.
     Lost(u64),
 }
 
 struct Queues {
-    steps: ConcurrentQueue<(Instant, Arc<Subject>, Step)>,
-    /// Apart from the steps, which would crowd them out.
-    milestones: ConcurrentQueue<(Arc<Subject>, Milestone)>,
+    steps: ConcurrentQueue<(Instant, Arc<TrackState>, Step)>,
+    /// Milestones have their own queue, since the steps would crowd them out.
+    milestones: ConcurrentQueue<(Arc<TrackState>, Milestone)>,
     is_ending: AtomicBool,
 }
 
-struct Subject {
+struct TrackState {
     lost: AtomicU64,
     spans: Mutex<Spans>,
 }
@@ -82,7 +82,7 @@ impl Tracer {
             return Ok(None);
         };
         let mut file = FILE.get().lock();
-        if file.as_ref().is_none_or(|file| !file.lies_in(directory)) {
+        if file.as_ref().is_none_or(|file| !file.is_in(directory)) {
             *file = Some(TraceFile::create(directory, settings.trace_limit, process)?);
         }
         let queues = Arc::new(Queues {
@@ -128,7 +128,7 @@ impl Recorder {
     pub fn track(&self, name: impl FnOnce() -> String) -> Track {
         Track(self.0.clone().map(|(queues, writer)| {
             let (lost, spans) = (AtomicU64::new(0), Mutex::new(Spans::new(&name())));
-            (queues, writer, Arc::new(Subject { lost, spans }))
+            (queues, writer, Arc::new(TrackState { lost, spans }))
         }))
     }
 }
@@ -146,27 +146,28 @@ impl Track {
         }
     }
 
-    /// Something rare, which has lasted from `since` until now.
+    /// Records a rare event, such as a failover, that has lasted from `since` until now.
     pub fn mark(&self, name: &'static str, since: Instant, detail: &str) {
-        if let Some((queues, _, subject)) = &self.0 {
+        if let Some((queues, _, track)) = &self.0 {
             let milestone = Milestone::new(name, since..Instant::now(), detail);
-            let _ = queues.milestones.force_push((subject.clone(), milestone));
+            let _ = queues.milestones.force_push((track.clone(), milestone));
         }
     }
 
     #[cold]
     #[inline(never)]
     fn push(&self, step: Step) {
-        let Some((queues, writer, subject)) = &self.0 else {
+        let Some((queues, writer, track)) = &self.0 else {
             return;
         };
-        let (now, lost) = (Instant::now(), subject.lost.load(Relaxed));
-        let push = |step| queues.steps.push((now, subject.clone(), step)).is_ok();
-        let lost = match lost == 0 || push(Step::Lost(lost)) {
-            true => u64::from(!push(step)),
-            false => lost + 1,
+        let (now, lost) = (Instant::now(), track.lost.load(Relaxed));
+        let push = |step| queues.steps.push((now, track.clone(), step)).is_ok();
+        let lost = if lost == 0 || push(Step::Lost(lost)) {
+            u64::from(!push(step))
+        } else {
+            lost + 1
         };
-        subject.lost.store(lost, Relaxed);
+        track.lost.store(lost, Relaxed);
         if queues.steps.len() >= QUEUED_STEPS / 8 {
             writer.unpark();
         }
@@ -177,11 +178,11 @@ impl Queues {
     fn write_out(&self) {
         let mut file = FILE.get().lock();
         let Some(file) = file.as_mut() else { return };
-        for (subject, milestone) in self.milestones.try_iter().take(QUEUED_MILESTONES) {
-            subject.spans.lock().write_milestone(&milestone, file);
+        for (track, milestone) in self.milestones.try_iter().take(QUEUED_MILESTONES) {
+            track.spans.lock().write_milestone(&milestone, file);
         }
-        for (time, subject, step) in self.steps.try_iter().take(QUEUED_STEPS) {
-            subject.spans.lock().write_step(time, step, file);
+        for (time, track, step) in self.steps.try_iter().take(QUEUED_STEPS) {
+            track.spans.lock().write_step(time, step, file);
         }
         file.flush();
     }

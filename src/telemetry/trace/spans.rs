@@ -1,4 +1,4 @@
-//! Pairs one link's steps into spans, and words them in the Trace Event format.
+//! Pairs one link's steps into spans, and writes them in the Trace Event format.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -13,7 +13,7 @@ const REQUEST: &str = "request";
 const CHUNK: &str = "chunk";
 
 pub struct Spans {
-    /// Escaped. A viewer gives each name a row, so it is part of every span's.
+    /// The link's escaped name. It is part of every span's name, as a viewer gives each name a row.
     link: String,
     /// The ids of the spans that are open.
     requests: HashMap<RequestId, u64>,

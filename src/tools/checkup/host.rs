@@ -18,7 +18,7 @@ pub struct Host {
     pub host: String,
     /// Whether `init` would succeed.
     pub plugin_starts: bool,
-    /// If there are any, they are NCCL's devices, in this order. Otherwise the interfaces are.
+    /// The RDMA ports, which are NCCL's devices in this order. With none, the interfaces are.
     pub ports: Vec<Port>,
     pub interfaces: Vec<Interface>,
     pub passed_over: Vec<PassedOver>,
@@ -42,7 +42,7 @@ pub struct PassedOver {
 #[derive(Serialize)]
 pub struct LockedMemory {
     pub limit_bytes: Option<u64>,
-    /// By `CAP_IPC_LOCK`.
+    /// Whether `CAP_IPC_LOCK` lifts the limit.
     pub exempt: bool,
 }
 
@@ -78,9 +78,10 @@ impl Host {
     fn find_ports(&mut self, settings: &Settings, findings: &mut Vec<Finding>) -> Result<()> {
         let adapters = sysfs::devices("infiniband");
         if !settings.allowed_transports().verbs {
-            let reason = match settings.ib_disable {
-                true => "NCCL_IB_DISABLE turns RDMA off",
-                false => "BRAID_TRANSPORTS does not list verbs",
+            let reason = if settings.ib_disable {
+                "NCCL_IB_DISABLE turns RDMA off"
+            } else {
+                "BRAID_TRANSPORTS does not list verbs"
             };
             self.pass_over(adapters.into_iter().map(|name| (name, reason)));
             return Ok(());
@@ -89,15 +90,15 @@ impl Host {
         findings.extend((survey.library_warning.iter()).map(|it| Topic::Settings.warning(it)));
         self.pass_over((survey.passed_over.iter()).map(|it| (it.name.clone(), &it.reason)));
         if let Some(fallback) = survey.fallback(settings)? {
-            findings.push(Topic::Rdma.finding(gravity_of_fallback(&survey), fallback));
+            findings.push(Topic::Rdma.finding(severity_of_fallback(&survey), fallback));
         }
         if survey.devices.is_empty() {
             return Ok(());
         }
-        let unasked = (survey.passed_over.iter()).filter(|it| !it.reason.is_filter());
-        let losses = skipped::explain(unasked).into_iter();
+        let unexpected = (survey.passed_over.iter()).filter(|it| !it.reason.is_filter());
+        let losses = skipped::explain(unexpected).into_iter();
         findings.extend(losses.map(|loss| Topic::Rdma.warning(format!("passing over {loss}"))));
-        findings.extend(idle_entries(&adapters, settings));
+        findings.extend(unmatched_entries(&adapters, settings));
         self.ports = ports::examine(&survey.devices, settings, findings);
         Ok(())
     }
@@ -158,20 +159,20 @@ impl LockedMemory {
 }
 
 /// Hardware that Braid cannot drive leads to TCP only where the user has allowed that by name.
-fn gravity_of_fallback(survey: &Survey) -> Severity {
+fn severity_of_fallback(survey: &Survey) -> Severity {
     match &survey.passed_over[..] {
         all @ [_, ..] if all.iter().all(|it| it.reason.is_foreign()) => Severity::Warning,
         _ => Severity::Failure,
     }
 }
 
-/// One slip in a list of eight adapters would otherwise cost a rail unnoticed.
-fn idle_entries(adapters: &[String], settings: &Settings) -> Option<Finding> {
+/// Warns of filter entries that match no adapter, since one typo would silently cost a rail.
+fn unmatched_entries(adapters: &[String], settings: &Settings) -> Option<Finding> {
     let filter = settings.ib_hca.as_ref().filter(|it| !it.excludes())?;
-    let idle = filter.idle_names(adapters);
-    (!idle.is_empty()).then(|| {
+    let unmatched = filter.unmatched_names(adapters);
+    (!unmatched.is_empty()).then(|| {
         Topic::Rdma.warning(format!(
-            "NCCL_IB_HCA lists {idle:?}, which this host lacks; choose among: {}",
+            "NCCL_IB_HCA lists {unmatched:?}, which this host lacks; choose among: {}",
             adapters.join(", ")
         ))
     })

@@ -1,5 +1,5 @@
-//! What `braid doctor` learns from the engine: the devices that `init` would find, what it would
-//! complain of, and the routes that work.
+//! What `braid doctor` learns from the engine: the devices that `init` would find, the problems
+//! that it would report, and the routes that work.
 
 mod host;
 mod ports;
@@ -53,20 +53,20 @@ pub enum Topic {
 }
 
 impl Checkup {
-    /// `lookup` stands for the environment of a job.
+    /// Examines this host. `lookup` reads the environment of a job.
     pub fn of(lookup: impl Fn(&str) -> Option<OsString>) -> Self {
-        let (settings, complaints) = Settings::review(lookup);
-        let failures = complaints
+        let (settings, diagnostics) = Settings::review(lookup);
+        let failures = diagnostics
             .errors
             .iter()
             .map(|it| Topic::Settings.failure(it));
-        let warnings = complaints
+        let warnings = diagnostics
             .warnings
             .iter()
             .map(|it| Topic::Settings.warning(it));
         let mut findings: Vec<_> = failures.chain(warnings).collect();
         let mut host = Host::examine(&settings, &mut findings);
-        host.plugin_starts &= complaints.errors.is_empty();
+        host.plugin_starts &= diagnostics.errors.is_empty();
         Self {
             settings: host.plugin_starts.then_some(settings),
             host,

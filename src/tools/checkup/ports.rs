@@ -21,10 +21,10 @@ pub struct Port {
     pub mtu: Option<u32>,
     pub lid: Option<u16>,
     pub pci: Option<String>,
-    /// Those that would be probed come first, the best in front.
+    /// The GIDs that a job would probe come first, the best in front.
     pub gids: Vec<Gid>,
     pub gpu_direct: GpuSupport,
-    /// Why it can carry nothing.
+    /// Why the port can carry nothing.
     pub problem: Option<String>,
 }
 
@@ -52,9 +52,10 @@ pub(super) fn examine(
 ) -> Vec<Port> {
     let describe = |(device, port): &(_, Arc<_>)| Port::describe(device, port, settings);
     let ports: Vec<_> = devices.iter().map(describe).collect();
-    let severity = match ports.iter().all(|port| port.problem.is_some()) {
-        true => Severity::Failure,
-        false => Severity::Warning,
+    let severity = if ports.iter().all(|port| port.problem.is_some()) {
+        Severity::Failure
+    } else {
+        Severity::Warning
     };
     let problems = ports.iter().flat_map(|port| &port.problem);
     findings.extend(problems.map(|problem| Topic::Rdma.finding(severity, problem)));
@@ -79,7 +80,7 @@ impl Port {
         let others = (table.filter(|entry| !usable.contains(entry)))
             .map(|entry| gid(&entry, Some(why_unused(&entry, is_roce, settings))));
         let gids = usable.iter().map(|entry| gid(entry, None)).chain(others);
-        // The device's own path may be that of its peer info's first function.
+        // The device's own `pci_path` may be that of its card's first function.
         let pci = sysfs::pci_path("infiniband", adapter.name());
         Self {
             name: port.label(),

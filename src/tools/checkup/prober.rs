@@ -1,4 +1,4 @@
-//! The engine's probes, turned on every route to one peer.
+//! Probes every route to one peer, with the engine's own probes.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,17 +11,17 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::peer::Reservation;
 use crate::protocol::handshake::{self, ConnectHandle};
-use crate::protocol::info::Fabric;
+
 use crate::protocol::route_table::Entry;
 use crate::settings::Settings;
 use crate::telemetry::report::Transport;
 
-/// The peer is known to run and to listen, so a job's long patience would gain nothing.
-const INTRODUCTION_TIME: Duration = Duration::from_secs(10);
+/// The peer is known to be listening, so a job's long timeout would gain nothing.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Prober {
-    // Before the engine, which must outlive it.
-    listen_addr: Reservation,
+    // The listener must be dropped before the engine.
+    listener: Reservation,
     engine: Arc<Engine>,
 }
 
@@ -35,13 +35,13 @@ pub struct Nic {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Probe {
     pub transport: Transport,
-    /// Positions among each host's NICs. The kernel may send from an interface that is not one.
+    /// The NICs' positions in each host's list. The kernel may send from an unlisted interface.
     pub from_nic: Option<usize>,
     pub to_nic: Option<usize>,
     pub from: IpAddr,
     pub to: IpAddr,
     pub roce_v1: bool,
-    /// A job prefers the route with the least.
+    /// A job prefers the route with the lowest penalty.
     pub penalty: u8,
     pub standing: Standing,
 }
@@ -50,26 +50,23 @@ pub struct Probe {
 pub enum Standing {
     Works,
     Fails(String),
-    /// Time ran out first.
+    /// The time limit passed before the probe ended.
     Unknown,
 }
 
 impl Prober {
     pub(super) fn start(settings: Settings) -> Result<Self> {
         let engine = Engine::shared(settings)?;
-        let listen_addr = engine.endpoint(0)?.listen_for_many(drop)?;
-        Ok(Self {
-            listen_addr,
-            engine,
-        })
+        let listener = engine.endpoint(0)?.listen_for_many(drop)?;
+        Ok(Self { listener, engine })
     }
 
-    /// What the peer needs to probe us.
+    /// The connect handle that a peer needs to probe this process.
     pub fn handle(&self) -> Vec<u8> {
-        handshake::encode(&self.listen_addr.connect_handle)
+        handshake::encode(&self.listener.connect_handle)
     }
 
-    /// In the order of this process's peer info.
+    /// This process's NICs, in the order of its `PeerInfo`.
     pub fn nics(&self) -> Vec<Nic> {
         let network = &self.engine.services().base.network;
         let ports = (network.port_nics().into_iter()).map(|it| (it.name, Transport::Verbs));
@@ -82,12 +79,12 @@ impl Prober {
     pub fn probe(&self, handle: &[u8], limit: Duration) -> std::result::Result<Vec<Probe>, String> {
         let (services, handle) = (self.engine.services().clone(), handle.to_owned());
         let began = Instant::now();
-        let patience = INTRODUCTION_TIME.min(services.base.peer_timeout);
+        let handshake_timeout = HANDSHAKE_TIMEOUT.min(services.base.peer_timeout);
         let probes = async move {
             let connect_handle: ConnectHandle = handshake::decode(&handle)?;
             let peer = services.peer_table.peer(connect_handle.process)?;
             let runtime = &services.base.runtime;
-            let timeout = runtime.sleep_until(began + patience.min(limit));
+            let timeout = runtime.sleep_until(began + handshake_timeout.min(limit));
             peer.handshake(&connect_handle, timeout).await?;
             runtime.before(began + limit, peer.probe_all()).await;
             Ok(peer.with_route_table(|route_table| {
@@ -104,11 +101,7 @@ impl Probe {
     fn of(entry: &Entry) -> Self {
         let route = entry.route();
         Self {
-            transport: match route.fabric {
-                Fabric::InfiniBand | Fabric::RoCE => Transport::Verbs,
-                Fabric::Ip => Transport::Tcp,
-                Fabric::Local => Transport::Shm,
-            },
+            transport: route.fabric.into(),
             from_nic: route.from.nic.map(usize::from),
             to_nic: route.to.nic.map(usize::from),
             from: route.from.ip,

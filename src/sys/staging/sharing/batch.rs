@@ -1,4 +1,4 @@
-//! Copies from mappings to this GPU, many at a time: starting a copy and waiting for it costs as
+//! Copies from mappings to this GPU in batches, because starting a copy and waiting for it costs as
 //! much as moving several MiB.
 
 use std::cell::Cell;
@@ -16,37 +16,37 @@ use crate::sys::staging::context::Entered;
 use crate::sys::staging::kernel::{Function, Kernel};
 use crate::sys::staging::rows::Rows;
 
-/// As in batch.ptx.
+/// The most copies in one launch, which must match batch.ptx.
 pub const MAX_TRANSFERS: usize = 64;
 const BLOCK_BYTES: u64 = 16 << 10;
-/// Whole lines, so that a long copy is split between them.
+/// A multiple of the LL128 line, so that a long copy is never split within a line.
 const SCRATCH_BYTES: u64 = 4 << 20;
 
 pub struct Transfer {
     pub mapping: Arc<Mapping>,
-    /// [Located](Mapping::locate) in the mapping.
+    /// The source address, from [`Mapping::locate`].
     pub from: u64,
     pub to: u64,
     pub len: u32,
-    /// A kernel may be reading the destination. It starts a line.
+    /// Whether a kernel may be reading the destination, which then starts a line.
     pub polled: bool,
-    /// For the caller.
+    /// A value for the caller's own use.
     pub tag: usize,
-    /// Set if its source was taken back. Its destination then holds anything, unless it is polled.
+    /// Set if the source was revoked. An unpolled destination may then hold anything.
     pub is_revoked: Cell<bool>,
 }
 
-/// Valid for as long as the context that it was made in.
+/// The batch kernel and its scratch memory, valid as long as the context that they were made in.
 pub struct Batcher {
     function: Function,
     scratch: Mutex<u64>,
 }
 
-/// To, from and length.
-struct List([[u64; 3]; MAX_TRANSFERS], usize);
+/// The destination, source and length of each copy, and the number of copies.
+struct CopyList([[u64; 3]; MAX_TRANSFERS], usize);
 
 /// One batch, on one stream.
-struct Run<'a> {
+struct Batch<'a> {
     cuda: &'a Entered,
     bounce: &'a Bounce<'a>,
     batcher: &'a Batcher,
@@ -55,10 +55,12 @@ struct Run<'a> {
 }
 
 impl Transfer {
-    /// Otherwise it must pass through the host. Without MPS a kernel of ours waits for a time
-    /// slice, which between two GPUs is not worth it.
+    /// Whether the copy can go from GPU to GPU, rather than through the host. A polled copy needs a
+    /// kernel of ours, which without MPS waits for a time slice. Between two GPUs that is not worth
+    /// it.
     pub fn can_copy_directly(&self, destination: &Arc<Stager>) -> bool {
-        Arc::ptr_eq(self.mapping.stager(), destination) && (self.mapping.is_near || !self.polled)
+        Arc::ptr_eq(self.mapping.stager(), destination)
+            && (self.mapping.is_same_gpu || !self.polled)
     }
 }
 
@@ -68,11 +70,12 @@ impl Stager {
         self.batcher().map(drop)
     }
 
-    /// The GPU sees the bytes on return. `is_permitted` is asked of each transfer before and
-    /// after it is read, and so before it lands where it is polled.
+    /// Makes the copies, which the GPU sees on return. `is_permitted` is called for each transfer
+    /// before and after its source is read, and so before any byte lands in a polled buffer.
     ///
     /// # Safety
-    /// The caller may write each destination, and each transfer [can_copy_directly](Transfer::can_copy_directly) this stager.
+    /// The caller may write each destination, and [`Transfer::can_copy_directly`] holds for each
+    /// transfer and this stager.
     pub unsafe fn copy_across(
         &self,
         transfers: &[Transfer],
@@ -80,15 +83,14 @@ impl Stager {
     ) -> Result<()> {
         let mut held = [const { None }; MAX_TRANSFERS];
         for (index, transfer) in transfers.iter().enumerate() {
-            held[index] = transfer
-                .mapping
-                .hold()
-                .inspect_err(|_| transfer.is_revoked.set(true))
-                .ok();
+            match transfer.mapping.hold() {
+                Ok(guard) => held[index] = guard,
+                Err(_) => transfer.is_revoked.set(true),
+            }
         }
         let (batcher, kernel) = (self.batcher()?, self.kernel()?);
         let (cuda, bounce) = (&self.context.enter()?, &self.pool.take());
-        let run = Run {
+        let batch = Batch {
             cuda,
             bounce,
             batcher,
@@ -97,19 +99,19 @@ impl Stager {
         };
         // A GPU polls only aligned words.
         let is_polled = |transfer: &&Transfer| transfer.polled && transfer.to.is_multiple_of(8);
-        // What was taken back may have been freed.
-        let sound = transfers.iter().filter(|it| run.still_counts(it));
+        // A revoked source may have been freed, so it must not be read.
+        let valid = transfers.iter().filter(|it| batch.is_still_valid(it));
         let scratch = batcher.scratch.lock();
-        // SAFETY: the caller's promise, and the sources and the scratch memory are held.
+        // SAFETY: the destinations are writable, and the sources and the scratch memory are held.
         let queued = unsafe {
-            (run.queue_plain(sound.clone().filter(|it| !is_polled(it))))
-                .and_then(|()| run.queue_polled(sound.filter(is_polled), *scratch))
+            (batch.queue_plain(valid.clone().filter(|it| !is_polled(it))))
+                .and_then(|()| batch.queue_polled(valid.filter(is_polled), *scratch))
         };
-        // Also after a failure: an earlier step must not outlive the call.
+        // Wait even after a failure, since an earlier step must not outlive the call.
         let finished = bounce.wait(cuda);
-        transfers
-            .iter()
-            .for_each(|transfer| _ = run.still_counts(transfer));
+        for transfer in transfers {
+            batch.is_still_valid(transfer);
+        }
         queued.and(finished)
     }
 
@@ -135,47 +137,48 @@ impl Batcher {
                 function,
                 scratch: scratch.into(),
             },
-            List::new(),
+            CopyList::new(),
         );
-        // A first launch may allocate.
+        // The first launch may allocate, so it is made now rather than during a transfer.
         list.push(scratch, scratch + 16, 16);
-        // SAFETY: it copies within the scratch memory.
+        // SAFETY: the copy stays within the scratch memory.
         unsafe { this.launch(cuda, bounce, &list) }?;
         bounce.wait(cuda).map(|()| this)
     }
 
     /// # Safety
     /// The caller may make every copy on the list.
-    unsafe fn launch(&self, cuda: &Entered, bounce: &Bounce, list: &List) -> Result<()> {
+    unsafe fn launch(&self, cuda: &Entered, bounce: &Bounce, list: &CopyList) -> Result<()> {
         let longest = list.entries().iter().map(|entry| entry[2]).max();
         let grid = match longest {
             None | Some(0) => return Ok(()),
             Some(len) => [len.div_ceil(BLOCK_BYTES) as u32, list.1 as u32],
         };
         let parameters: [*const c_void; 1] = [list.0.as_ptr().cast()];
-        // SAFETY: the caller's promise, and the parameter is that of batch.ptx.
+        // SAFETY: every copy on the list is valid, and the parameter matches batch.ptx.
         unsafe { self.function.launch(cuda, bounce, grid, &parameters) }
     }
 }
 
-impl Run<'_> {
+impl Batch<'_> {
     /// # Safety
     /// As for [`Stager::copy_across`].
     unsafe fn queue_plain<'t>(&self, transfers: impl Iterator<Item = &'t Transfer>) -> Result<()> {
-        let (cuda, mut list) = (self.cuda, List::new());
+        let (cuda, mut list) = (self.cuda, CopyList::new());
         for transfer in transfers {
             let (mapping, to, from) = (&transfer.mapping, transfer.to, transfer.from);
-            // Between GPUs the copy engines need no time slice, but would wait for memory's owner.
-            if mapping.is_near || mapping.has_owner() || cuda.place_of(to)?.owner.is_some() {
+            // Between GPUs the copy engines need no time slice, but they would wait for a context
+            // that owns either buffer.
+            if mapping.is_same_gpu || mapping.has_owner() || cuda.location_of(to)?.owner.is_some() {
                 list.push(to, from, transfer.len.into());
                 continue;
             }
             let (len, stream) = (transfer.len as usize, self.bounce.stream);
-            // SAFETY: the caller's promise.
+            // SAFETY: the source is held, and the destination is writable.
             let code = unsafe { (Calls::get(cuda)?.copy_across)(to, from, len, stream) };
             cuda.check("start a copy", code)?;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: each listed source is held, and each listed destination is writable.
         unsafe { self.batcher.launch(cuda, self.bounce, &list) }
     }
 
@@ -186,56 +189,64 @@ impl Run<'_> {
         transfers: impl Iterator<Item = &'t Transfer>,
         scratch: u64,
     ) -> Result<()> {
-        let (mut inward, mut owners, mut used) = (List::new(), [None; MAX_TRANSFERS], 0);
+        let (mut to_scratch, mut owners, mut used) = (CopyList::new(), [None; MAX_TRANSFERS], 0);
         for transfer in transfers {
             for offset in (0..transfer.len.into()).step_by(SCRATCH_BYTES as usize) {
                 let len = SCRATCH_BYTES.min(u64::from(transfer.len) - offset);
-                if used + len > SCRATCH_BYTES || inward.1 == MAX_TRANSFERS {
-                    // SAFETY: the caller's promise.
-                    unsafe { self.relay(&inward, &owners) }?;
-                    (inward.1, used) = (0, 0);
+                if used + len > SCRATCH_BYTES || to_scratch.1 == MAX_TRANSFERS {
+                    // SAFETY: the list copies held sources into the scratch memory, which we have
+                    // locked.
+                    unsafe { self.copy_via_scratch(&to_scratch, &owners) }?;
+                    to_scratch.1 = 0;
+                    used = 0;
                 }
-                owners[inward.1] = Some(transfer);
-                inward.push(scratch + used, transfer.from + offset, len);
+                owners[to_scratch.1] = Some(transfer);
+                to_scratch.push(scratch + used, transfer.from + offset, len);
                 used += len.next_multiple_of(16);
             }
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.relay(&inward, &owners) }
+        // SAFETY: the list copies held sources into the scratch memory, which we have locked.
+        unsafe { self.copy_via_scratch(&to_scratch, &owners) }
     }
 
-    /// Only bytes that are known to be good may land where a kernel looks, and each flag last.
+    /// Copies to polled buffers through the scratch memory, so that only bytes from a source that
+    /// is still valid reach a kernel, and each flag lands last.
     ///
     /// # Safety
-    /// Each copy on the list takes a part of its owner's source to the scratch memory, and the caller
-    /// may write that owner's destination.
-    unsafe fn relay(&self, inward: &List, owners: &[Option<&Transfer>]) -> Result<()> {
+    /// Each copy on the list takes a part of its owner's source to the scratch memory, and the
+    /// caller may write that owner's destination.
+    unsafe fn copy_via_scratch(
+        &self,
+        to_scratch: &CopyList,
+        owners: &[Option<&Transfer>],
+    ) -> Result<()> {
         let (cuda, bounce) = (self.cuda, self.bounce);
-        if inward.entries().is_empty() {
+        if to_scratch.entries().is_empty() {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.batcher.launch(cuda, bounce, inward) }?;
+        // SAFETY: each copy goes from a held source to the scratch memory.
+        unsafe { self.batcher.launch(cuda, bounce, to_scratch) }?;
         bounce.wait(cuda)?;
-        let parts = inward.entries().iter().zip(owners.iter().flatten());
-        for (&[scratch, from, len], owner) in parts.filter(|(_, owner)| self.still_counts(owner)) {
+        let parts = to_scratch.entries().iter().zip(owners.iter().flatten());
+        for (&[scratch, from, len], owner) in parts.filter(|(_, owner)| self.is_still_valid(owner))
+        {
             let to = owner.to + (from - owner.from);
             for rows in Rows::steps(len as usize, true) {
-                // SAFETY: the caller's promise.
+                // SAFETY: these rows lie within the scratch memory and the writable destination.
                 unsafe { self.kernel.queue(cuda, bounce, to, scratch, rows) }?;
             }
         }
         Ok(())
     }
 
-    fn still_counts(&self, transfer: &Transfer) -> bool {
+    fn is_still_valid(&self, transfer: &Transfer) -> bool {
         let is_revoked = transfer.is_revoked.get() || !(self.is_permitted)(transfer);
         transfer.is_revoked.set(is_revoked);
         !is_revoked
     }
 }
 
-impl List {
+impl CopyList {
     fn new() -> Self {
         Self([[0; 3]; MAX_TRANSFERS], 0)
     }

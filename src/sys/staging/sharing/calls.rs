@@ -13,7 +13,7 @@ pub const POSIX_DESCRIPTOR: u32 = 1;
 
 pub type Uuid = [u8; 16];
 
-/// In halves, since serde takes no longer array.
+/// A `CUipcMemHandle`, in two halves because serde takes no array of 64.
 #[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 #[repr(C)]
 pub struct LegacyHandle([[u8; 32]; 2]);
@@ -42,7 +42,7 @@ functions! {
 }
 
 impl Calls {
-    /// A context shows that the library is loaded.
+    /// The argument proves that the library is loaded.
     pub fn get(_: &Entered) -> Result<&'static Self> {
         static CALLS: Lazy<Result<Calls>> = Lazy::new(Calls::load);
         CALLS.as_ref().map_err(Error::clone)
@@ -65,8 +65,8 @@ impl Calls {
     }
 }
 
-/// For a call whose failure only means that the memory is staged.
-pub fn attempt(cuda: &Entered, action: &str, code: Code, fix: &str) -> Result<()> {
+/// Checks the result of a call whose failure only means that the memory is staged instead.
+pub fn check_ipc(cuda: &Entered, action: &str, code: Code, fix: &str) -> Result<()> {
     match code {
         0 => Ok(()),
         _ => Err(Error::local(format!(

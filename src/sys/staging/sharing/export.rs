@@ -1,4 +1,4 @@
-//! The owner's side: making GPU memory known to another process.
+//! The owner's side: exports GPU memory to another process.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -7,18 +7,18 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use serde::{Deserialize, Serialize};
 
 use super::LocalExport;
-use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid, attempt};
+use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid, check_ipc};
 use super::local::Token;
 use crate::error::{Error, Result};
 use crate::sys::fork::CloseOnFork;
 use crate::sys::gpu::{self, Residence};
 use crate::sys::staging::Stager;
 use crate::sys::staging::context::Entered;
-use crate::sys::staging::driver::Place;
+use crate::sys::staging::driver::Location;
 
 pub struct Export {
     pub description: ExportInfo,
-    /// Set if [`ExportInfo::has_descriptor`].
+    /// `Some` if [`ExportInfo::has_descriptor`].
     pub descriptor: Option<CloseOnFork<OwnedFd>>,
 }
 
@@ -27,7 +27,7 @@ pub struct ExportInfo {
     pub(super) gpu: Uuid,
     /// The whole allocation, in its owner's addresses.
     pub(super) extent: Range<u64>,
-    /// No other allocation of its owner ever has it.
+    /// The allocation's id, which the owner never gives to another allocation.
     pub(super) identity: Option<u64>,
     pub(super) method: Method,
 }
@@ -59,12 +59,12 @@ impl ExportInfo {
 }
 
 impl Stager {
-    /// Exports the allocation that holds `range`. It may block.
+    /// Exports the allocation that holds `range`. The call may block.
     pub fn export(&self, range: &Range<u64>) -> Result<Export> {
         let cuda = self.context.enter()?;
-        let (calls, place) = (Calls::get(&cuda)?, shareable_place(&cuda, range)?);
-        // Only its owner's context knows an allocation that has one.
-        let cuda = match place.owner {
+        let (calls, location) = (Calls::get(&cuda)?, shareable_location(&cuda, range)?);
+        // An allocation that belongs to a context can be queried only in that context.
+        let cuda = match location.owner {
             Some(owner) => cuda.switch_to(owner)?,
             None => cuda,
         };
@@ -74,12 +74,12 @@ impl Stager {
                 "a buffer spans several allocations; register each by itself",
             ));
         }
-        let (method, descriptor) = match place.owner {
+        let (method, descriptor) = match location.owner {
             Some(_) => (Method::Legacy(legacy_handle(&cuda, extent.start)?), None),
             None => (Method::Descriptor, Some(descriptor(&cuda, extent.start)?)),
         };
         let description = ExportInfo {
-            gpu: calls.uuid_of(&cuda, place.device)?,
+            gpu: calls.uuid_of(&cuda, location.device)?,
             identity: gpu::allocation_at(range.start).and_then(|it| it.id),
             extent,
             method,
@@ -90,34 +90,34 @@ impl Stager {
         })
     }
 
-    /// Like [`Stager::export`], for this very process. The token must be random.
+    /// Like [`Stager::export`], for a peer in this process. The token must be random.
     pub fn export_locally(
         &self,
         range: &Range<u64>,
         token: Token,
     ) -> Result<(Export, LocalExport)> {
         let cuda = self.context.enter()?;
-        let place = shareable_place(&cuda, range)?;
-        let loan = self.loans.lend(range.clone(), place, token);
+        let location = shareable_location(&cuda, range)?;
+        let local = self.local_exports.add(range.clone(), location, token);
         let export = Export {
             description: ExportInfo {
-                gpu: Calls::get(&cuda)?.uuid_of(&cuda, place.device)?,
+                gpu: Calls::get(&cuda)?.uuid_of(&cuda, location.device)?,
                 extent: range.clone(),
                 identity: None,
                 method: Method::Direct(token),
             },
             descriptor: None,
         };
-        Ok((export, loan))
+        Ok((export, local))
     }
 }
 
-fn shareable_place(cuda: &Entered, range: &Range<u64>) -> Result<Place> {
+fn shareable_location(cuda: &Entered, range: &Range<u64>) -> Result<Location> {
     match gpu::allocation_at(range.start).map(|it| it.residence) {
         Some(Residence::Managed) => Err(Error::usage(
             "managed memory cannot be shared; use plain device memory",
         )),
-        _ => cuda.place_of(range.start),
+        _ => cuda.location_of(range.start),
     }
 }
 
@@ -125,7 +125,7 @@ fn legacy_handle(cuda: &Entered, base: u64) -> Result<LegacyHandle> {
     let mut handle = LegacyHandle::default();
     // SAFETY: the output is a live variable.
     let code = unsafe { (Calls::get(cuda)?.get_legacy)(&raw mut handle, base) };
-    attempt(cuda, "export a buffer", code, "take it from ncclMemAlloc").map(|()| handle)
+    check_ipc(cuda, "export a buffer", code, "take it from ncclMemAlloc").map(|()| handle)
 }
 
 fn descriptor(cuda: &Entered, base: u64) -> Result<CloseOnFork<OwnedFd>> {
@@ -135,10 +135,10 @@ fn descriptor(cuda: &Entered, base: u64) -> Result<CloseOnFork<OwnedFd>> {
     // new descriptor.
     unsafe {
         let code = (calls.retain)(&raw mut handle, base);
-        attempt(cuda, "export a buffer", code, FIX)?;
+        check_ipc(cuda, "export a buffer", code, FIX)?;
         let code = (calls.export)((&raw mut fd).cast(), handle, POSIX_DESCRIPTOR, 0);
         (calls.release)(handle);
-        attempt(cuda, "export a buffer", code, FIX)?;
+        check_ipc(cuda, "export a buffer", code, FIX)?;
         libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
         Ok(CloseOnFork::adopt(OwnedFd::from_raw_fd(fd)))
     }

@@ -1,5 +1,5 @@
-//! Memory that is lent within one process. No mapping keeps it alive there, so taking it back
-//! waits for any copy that reads it.
+//! Exports within one process. No mapping keeps the memory alive there, so revoking an export waits
+//! for any copy that reads it.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -8,45 +8,45 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use crate::error::{Error, Result};
-use crate::sys::staging::driver::Place;
+use crate::sys::staging::driver::Location;
 
-/// Random, so that no peer can name memory that it was not lent.
+/// Tokens are random, so that no peer can name memory that was not exported to it.
 pub type Token = [u8; 16];
 
 #[derive(Default)]
-pub struct Loans(Mutex<HashMap<Token, Arc<Lent>>>);
+pub struct LocalExports(Mutex<HashMap<Token, Arc<LocalMemory>>>);
 
-/// Dropping it takes the memory back.
+/// Dropping the export revokes it.
 pub struct LocalExport {
-    loans: Arc<Loans>,
+    exports: Arc<LocalExports>,
     token: Token,
 }
 
-pub(super) struct Lent {
+pub(super) struct LocalMemory {
     pub range: Range<u64>,
-    pub place: Place,
+    pub location: Location,
     is_open: RwLock<bool>,
 }
 
-impl Loans {
-    pub(super) fn lend(
+impl LocalExports {
+    pub(super) fn add(
         self: &Arc<Self>,
         range: Range<u64>,
-        place: Place,
+        location: Location,
         token: Token,
     ) -> LocalExport {
         let is_open = RwLock::new(true);
-        let lent = Arc::new(Lent {
+        let memory = Arc::new(LocalMemory {
             range,
-            place,
+            location,
             is_open,
         });
-        self.0.lock().insert(token, lent);
-        let loans = self.clone();
-        LocalExport { loans, token }
+        self.0.lock().insert(token, memory);
+        let exports = self.clone();
+        LocalExport { exports, token }
     }
 
-    pub(super) fn find(&self, token: &Token) -> Result<Arc<Lent>> {
+    pub(super) fn find(&self, token: &Token) -> Result<Arc<LocalMemory>> {
         self.0
             .lock()
             .get(token)
@@ -55,8 +55,8 @@ impl Loans {
     }
 }
 
-impl Lent {
-    /// The memory stays while the result lives. One batch may hold it many times.
+impl LocalMemory {
+    /// Keeps the export from being revoked while the guard lives. One batch may hold it many times.
     pub fn hold(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let is_open = self.is_open.read_recursive();
         is_open.then_some(is_open).ok_or_else(Error::source_revoked)
@@ -65,9 +65,9 @@ impl Lent {
 
 impl Drop for LocalExport {
     fn drop(&mut self) {
-        let lent = self.loans.0.lock().remove(&self.token);
-        if let Some(lent) = lent {
-            *lent.is_open.write() = false;
+        let memory = self.exports.0.lock().remove(&self.token);
+        if let Some(memory) = memory {
+            *memory.is_open.write() = false;
         }
     }
 }

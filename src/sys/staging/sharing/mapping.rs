@@ -1,4 +1,4 @@
-//! The reader's side: another's GPU memory, mapped in our own context.
+//! The reader's side: maps a peer's GPU memory into our own context.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,9 +9,9 @@ use cudarc::driver::sys::CUmemAccessDesc;
 use parking_lot::{Mutex, RwLockReadGuard};
 
 use super::Export;
-use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid, attempt};
+use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid, check_ipc};
 use super::export::Method;
-use super::local::Lent;
+use super::local::LocalMemory;
 use crate::error::{Error, Result};
 use crate::sys::staging::Stager;
 use crate::sys::staging::context::Entered;
@@ -24,24 +24,24 @@ const READ_ONLY: u32 = 1;
 const READ_WRITE: u32 = 3;
 const MAPPING_FIX: &str = "check that both processes use one driver, and have GPU memory to spare";
 
-/// Names the exporting process, and cannot be chosen by another.
+/// Identifies the exporting process. No other process can choose this value.
 pub type Exporter = [u8; 16];
 
-/// Holds nothing alive: a mapping ends with its last user.
+/// The cache holds weak references, so a mapping ends with its last user.
 #[derive(Default)]
 pub struct Mappings(Mutex<HashMap<Key, Weak<Mapping>>>);
 
 type Key = (Exporter, u64, Range<u64>);
 
-/// Dropping it may block.
+/// A peer's allocation in our address space. Dropping the mapping may block.
 pub struct Mapping {
     stager: Arc<Stager>,
-    /// In its owner's addresses.
+    /// The allocation, in its owner's addresses.
     extent: Range<u64>,
-    /// Where that starts in ours.
+    /// The start of the allocation in our addresses.
     base: u64,
-    /// It lies on the stager's own GPU.
-    pub(super) is_near: bool,
+    /// Whether the memory is on the stager's own GPU.
+    pub(super) is_same_gpu: bool,
     kind: Kind,
 }
 
@@ -49,36 +49,38 @@ enum Kind {
     Reserved,
     Mapped,
     Legacy,
-    Lent(Arc<Lent>),
+    Local(Arc<LocalMemory>),
 }
 
 impl Stager {
-    /// Blocks. All that comes from the export is checked by the driver, or here.
+    /// Maps an export, and blocks meanwhile. The driver or this function checks every field.
     pub fn map(self: &Arc<Self>, exporter: Exporter, export: &Export) -> Result<Arc<Mapping>> {
         self.batcher()?;
         let description = &export.description;
         let key = (description.identity).map(|id| (exporter, id, description.extent.clone()));
-        // Held throughout: an old driver opens a legacy handle only once.
+        // The lock is held throughout, because an old driver opens a legacy handle only once.
         let mut mappings = self.mappings.0.lock();
         if let Some(mapping) = key.as_ref().and_then(|key| mappings.get(key)?.upgrade()) {
             return Ok(mapping);
         }
-        let mapping = Arc::new(self.map_anew(export)?);
+        let mapping = Arc::new(self.map_uncached(export)?);
         if mappings.len() == mappings.capacity() {
             mappings.retain(|_, mapping| mapping.strong_count() > 0);
         }
-        mappings.extend(key.map(|key| (key, Arc::downgrade(&mapping))));
+        if let Some(key) = key {
+            mappings.insert(key, Arc::downgrade(&mapping));
+        }
         Ok(mapping)
     }
 
-    fn map_anew(self: &Arc<Self>, export: &Export) -> Result<Mapping> {
+    fn map_uncached(self: &Arc<Self>, export: &Export) -> Result<Mapping> {
         let (cuda, description) = (self.context.enter()?, &export.description);
-        let is_near = self.reach(&cuda, &description.gpu)?;
+        let is_same_gpu = self.check_peer_access(&cuda, &description.gpu)?;
         let mapping = |extent: &Range<u64>, base, kind| Mapping {
             stager: self.clone(),
             extent: extent.clone(),
             base,
-            is_near,
+            is_same_gpu,
             kind,
         };
         let (calls, extent) = (Calls::get(&cuda)?, &description.extent);
@@ -88,50 +90,50 @@ impl Stager {
                 let mut base = 0;
                 // SAFETY: the output is a live variable.
                 let code = unsafe { (calls.reserve)(&raw mut base, len as usize, 0, 0, 0) };
-                attempt(&cuda, "reserve addresses", code, MAPPING_FIX)?;
+                check_ipc(&cuda, "reserve addresses", code, MAPPING_FIX)?;
                 let mut mapping = mapping(extent, base, Kind::Reserved);
                 mapping.import(&cuda, fd.as_raw_fd()).map(|()| mapping)
             }
             (Method::Descriptor, None) => Err(Error::violation("an export with no descriptor")),
             (Method::Legacy(handle), _) => {
                 let mapping = mapping(extent, open_legacy(&cuda, handle)?, Kind::Legacy);
-                match calls.extent_of(&cuda, mapping.base)?.end - mapping.base >= len {
-                    true => Ok(mapping),
-                    false => Err(Error::violation("an export that is longer than its memory")),
+                if calls.extent_of(&cuda, mapping.base)?.end - mapping.base < len {
+                    return Err(Error::violation("an export that is longer than its memory"));
                 }
+                Ok(mapping)
             }
             (Method::Direct(token), _) => {
-                let lent = self.loans.find(&token)?;
-                let held = lent.hold()?;
-                match lent.place.owner {
-                    _ if is_near => {}
-                    // Which GPUs may reach its own mapping is for the application to say.
+                let local = self.local_exports.find(&token)?;
+                let held = local.hold()?;
+                match local.location.owner {
+                    _ if is_same_gpu => {}
+                    // The application controls access to its own VMM mapping, so we make another.
                     None => {
-                        let export = self.export(&lent.range)?;
+                        let export = self.export(&local.range)?;
                         drop(held);
-                        return self.map_anew(&export);
+                        return self.map_uncached(&export);
                     }
-                    // SAFETY: the memory is lent, so its context lives.
+                    // SAFETY: `held` keeps the export open, so the memory's context lives.
                     Some(owner) => match unsafe { (calls.enable_peer_access)(owner, 0) } {
                         PEER_ACCESS_ALREADY_ENABLED => {}
-                        code => attempt(&cuda, "reach another GPU", code, MAPPING_FIX)?,
+                        code => check_ipc(&cuda, "reach another GPU", code, MAPPING_FIX)?,
                     },
                 }
-                let kind = Kind::Lent(lent.clone());
-                Ok(mapping(&lent.range, lent.range.start, kind))
+                let kind = Kind::Local(local.clone());
+                Ok(mapping(&local.range, local.range.start, kind))
             }
         }
     }
 
-    /// Whether that GPU is this stager's own. An error if it is out of reach.
-    fn reach(&self, cuda: &Entered, gpu: &Uuid) -> Result<bool> {
-        let (calls, mut count, mut can) = (Calls::get(cuda)?, 0, 0);
+    /// Returns whether `gpu` is this stager's own, and fails if this stager cannot access it.
+    fn check_peer_access(&self, cuda: &Entered, gpu: &Uuid) -> Result<bool> {
+        let (calls, mut count, mut has_access) = (Calls::get(cuda)?, 0, 0);
         // SAFETY: the output is a live variable.
         cuda.check("count GPUs", unsafe {
             (calls.device_count)(&raw mut count)
         })?;
-        let is_it = |ordinal: &i32| calls.uuid_of(cuda, *ordinal).is_ok_and(|it| it == *gpu);
-        let ordinal = (0..count).find(is_it).ok_or_else(|| {
+        let is_wanted = |ordinal: &i32| calls.uuid_of(cuda, *ordinal).is_ok_and(|it| it == *gpu);
+        let ordinal = (0..count).find(is_wanted).ok_or_else(|| {
             Error::usage(
                 "the receiver cannot see the sender's GPU; give it both, in its container and in \
                  CUDA_VISIBLE_DEVICES",
@@ -142,8 +144,8 @@ impl Stager {
             return Ok(true);
         }
         // SAFETY: the output is a live variable. A failure leaves it zero.
-        unsafe { (calls.can_access_peer)(&raw mut can, ours, theirs) };
-        match can {
+        unsafe { (calls.can_access_peer)(&raw mut has_access, ours, theirs) };
+        match has_access {
             0 => Err(Error::usage(
                 "the two GPUs have no peer access; see nvidia-smi topo -p2p r",
             )),
@@ -157,33 +159,33 @@ impl Mapping {
         &self.stager
     }
 
-    /// Our address for `len` bytes at its owner's, if they lie within it.
+    /// Translates an address of the owner to ours, if `len` bytes there lie within the mapping.
     pub fn locate(&self, address: u64, len: u32) -> Option<u64> {
         let offset = address.checked_sub(self.extent.start)?;
         (address.checked_add(len.into())? <= self.extent.end).then(|| self.base + offset)
     }
 
-    /// Blocks.
+    /// Copies out of the mapping, and blocks meanwhile.
     ///
     /// # Safety
     /// The bytes at `from` were [located](Mapping::locate).
     pub unsafe fn read(&self, from: u64, bytes: &mut [u8]) -> Result<()> {
         let _held = self.hold()?;
-        // SAFETY: the caller's promise, and the memory is held.
+        // SAFETY: the bytes lie within the mapping, and `_held` keeps the memory alive.
         unsafe { self.stager.copy_out(from, bytes) }
     }
 
-    /// The memory stays while the result and the mapping live.
+    /// Keeps the memory valid for as long as the guard and the mapping live.
     pub(super) fn hold(&self) -> Result<Option<RwLockReadGuard<'_, bool>>> {
         match &self.kind {
-            Kind::Lent(lent) => lent.hold().map(Some),
+            Kind::Local(local) => local.hold().map(Some),
             _ => Ok(None),
         }
     }
 
-    /// Whether it belongs to one of the application's contexts.
+    /// Whether the memory belongs to one of the application's contexts.
     pub(super) fn has_owner(&self) -> bool {
-        matches!(&self.kind, Kind::Lent(lent) if lent.place.owner.is_some())
+        matches!(&self.kind, Kind::Local(local) if local.location.owner.is_some())
     }
 
     fn len(&self) -> usize {
@@ -199,10 +201,10 @@ impl Mapping {
         // SAFETY: the output is a live variable, and the addresses are reserved for this mapping.
         unsafe {
             let code = (calls.import)(&raw mut handle, fd as usize, POSIX_DESCRIPTOR);
-            attempt(cuda, "import the sender's buffer", code, MAPPING_FIX)?;
+            check_ipc(cuda, "import the sender's buffer", code, MAPPING_FIX)?;
             let code = (calls.map)(self.base, self.len(), 0, handle, 0);
             (calls.release)(handle);
-            attempt(cuda, "map the sender's buffer", code, MAPPING_FIX)?;
+            check_ipc(cuda, "map the sender's buffer", code, MAPPING_FIX)?;
             self.kind = Kind::Mapped;
             let set =
                 |to: &[u32; 3]| (calls.set_access)(self.base, self.len(), to.as_ptr().cast(), 1);
@@ -211,7 +213,7 @@ impl Mapping {
                 0 => 0,
                 _ => set(&access[1]),
             };
-            attempt(cuda, "reach the sender's buffer", code, MAPPING_FIX)
+            check_ipc(cuda, "reach the sender's buffer", code, MAPPING_FIX)
         }
     }
 }
@@ -223,7 +225,7 @@ impl Drop for Mapping {
             return;
         };
         let Ok(calls) = Calls::get(&cuda) else { return };
-        // SAFETY: this is its last use, and every copy from it was waited for.
+        // SAFETY: `self` owns these addresses, and every copy from them has been waited for.
         unsafe {
             if let Kind::Mapped = self.kind {
                 (calls.unmap)(self.base, self.len());
@@ -231,7 +233,7 @@ impl Drop for Mapping {
             match self.kind {
                 Kind::Reserved | Kind::Mapped => _ = (calls.unreserve)(self.base, self.len()),
                 Kind::Legacy => _ = (calls.close_legacy)(self.base),
-                Kind::Lent(_) => {}
+                Kind::Local(_) => {}
             }
         }
     }
@@ -243,5 +245,5 @@ fn open_legacy(cuda: &Entered, handle: LegacyHandle) -> Result<u64> {
     let mut base = 0;
     // SAFETY: the output is a live variable.
     let code = unsafe { (Calls::get(cuda)?.open_legacy)(&raw mut base, handle, LAZY_PEER_ACCESS) };
-    attempt(cuda, "open the sender's buffer", code, FIX).map(|()| base)
+    check_ipc(cuda, "open the sender's buffer", code, FIX).map(|()| base)
 }

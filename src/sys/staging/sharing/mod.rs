@@ -9,7 +9,7 @@ mod mapping;
 pub(super) use batch::Batcher;
 pub use batch::{MAX_TRANSFERS, Transfer};
 pub use export::{Export, ExportInfo};
-pub(super) use local::Loans;
 pub use local::LocalExport;
+pub(super) use local::LocalExports;
 pub use mapping::Mapping;
 pub(super) use mapping::Mappings;
