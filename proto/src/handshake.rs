@@ -129,6 +129,11 @@ impl Side {
 }
 
 impl Reply {
+    /// The reply that passes an error on to the peer.
+    pub fn refused(error: &Error) -> Self {
+        Self::Refused(error.into())
+    }
+
     /// Turns every reply but a welcome into its error.
     pub fn welcomed(self) -> Result<()> {
         match self {

@@ -1,103 +1,133 @@
-//! Takes the calls at one address, and hands each to the peer session or link that it names.
+//! Accepts the connections at one address, and hands each to the peer session that it names.
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::hello::{self, TCP_PATIENCE, interrupted};
-use super::shortage::{SpareDescriptor, is_shortage};
-use super::{PeerSession, PeerTable};
+use super::{PeerSession, PeerTable, hello};
 use crate::error::{Error, Result};
-use crate::protocol::handshake::{Hello, MAX_PROBE_BYTES, Purpose, Reply, Side};
-use crate::protocol::route::Route;
-use crate::runtime::{Stream, Task};
-use crate::sys::staging::{Export, ExportInfo};
-use crate::transport::shm::Channel;
-use crate::transport::stream::Pipe;
+use crate::protocol::handshake::{Hello, Purpose, Reply, Side};
+use crate::protocol::route_table::PATIENT_STEP_TIME;
+use crate::runtime::{Stream, Task, catch_panic_async};
+use crate::sys::epoll::EventFd;
 
-/// Callers that have not yet shown a secret. Beyond this, the one that has waited longest goes.
-const MAX_UNKNOWN_CALLERS: usize = 256;
+/// Of more connections that have not yet shown a secret, the oldest is closed.
+const MAX_UNKNOWN_CONNECTIONS: usize = 256;
 const MIN_WAIT_FOR_HELLO: Duration = Duration::from_millis(100);
 const MAX_WAIT_FOR_HELLO: Duration = Duration::from_secs(10);
+/// With no descriptor left, connections are refused one at a time, each within this.
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
 
-pub fn accept_connections(
-    listening: Stream,
+struct Acceptor {
+    listener: Stream,
     peer_table: Arc<PeerTable>,
-) -> impl Future<Output = ()> {
-    // At once: by the time that the task runs, the caller may have used up the descriptors.
-    accept_loop(listening, SpareDescriptor::new(), peer_table)
+    /// Makes room to tell a peer that this process is out of descriptors. Left in the kernel's
+    /// queue, the peer would take us for stopped, and wait.
+    spare_descriptor: Option<EventFd>,
+    /// The connections that have not yet shown a secret, each with when it may be closed.
+    unknown: VecDeque<(Instant, Task<()>)>,
+    has_warned: bool,
 }
 
-async fn accept_loop(
-    mut listening: Stream,
-    mut spare: SpareDescriptor,
-    peer_table: Arc<PeerTable>,
-) {
-    let runtime = &peer_table.context.runtime;
-    let mut unknown = VecDeque::<(Instant, Task<()>)>::new();
-    let mut troubled = false;
-    loop {
-        match listening
-            .accept()
-            .await
-            .and_then(|socket| Stream::new(runtime, socket))
-        {
-            Ok(stream) => {
-                troubled = false;
-                spare.renew();
-                // Its wait in the kernel's queue counts, so a crowd holds others up only once.
-                let wait = MIN_WAIT_FOR_HELLO.saturating_sub(stream.socket().silence());
-                unknown.push_back((
-                    Instant::now() + wait,
-                    runtime.spawn(answer(stream, peer_table.clone())),
-                ));
-            }
-            Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
-            // Strangers make room before anybody is turned away.
-            Err(cause) if is_shortage(&cause) && !unknown.is_empty() => {
-                if let Some((deadline, answering)) = unknown.pop_front() {
-                    runtime.before(deadline, answering).await;
-                }
-            }
-            Err(cause) => {
-                let is_short = is_shortage(&cause);
-                let error = Error::os("accept a connection", cause);
-                let outcome = match is_short {
-                    true => spare.refuse_next(&listening, &peer_table, &error).await,
-                    false => Err(io::ErrorKind::Other.into()),
-                };
-                match outcome {
-                    // The kernel looks for a descriptor before it looks for a caller.
-                    Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-                        listening.edge().await;
-                        continue;
-                    }
-                    Err(_) => runtime.sleep(MIN_WAIT_FOR_HELLO).await,
-                    Ok(()) => {}
-                }
-                if !std::mem::replace(&mut troubled, true) {
-                    log::warn!("{error}");
-                }
+/// Accepts connections until the task is dropped. A panic fails the listeners that wait, and the
+/// socket stays open for the sessions that exist.
+pub fn spawn(listener: Stream, peer_table: Arc<PeerTable>) -> Task<()> {
+    let mut acceptor = Acceptor {
+        listener,
+        peer_table: peer_table.clone(),
+        // By the time that the task runs, the host may have used up the descriptors.
+        spare_descriptor: EventFd::new().ok(),
+        unknown: VecDeque::new(),
+        has_warned: false,
+    };
+    peer_table.clone().context.runtime.spawn(async move {
+        loop {
+            if let Err(error) = catch_panic_async("accepting a connection", acceptor.step()).await {
+                peer_table.fail_listeners(&error);
+                peer_table.context.runtime.sleep(MIN_WAIT_FOR_HELLO).await;
             }
         }
-        // Lets the new caller speak, and keeps a flood from starving the other tasks.
+    })
+}
+
+impl Acceptor {
+    async fn step(&mut self) {
+        let runtime = self.peer_table.context.runtime.clone();
+        let accepted = self.listener.accept().await;
+        match accepted.and_then(|socket| Stream::new(&runtime, socket)) {
+            Ok(stream) => {
+                self.has_warned = false;
+                self.renew_spare();
+                // The wait in the kernel's queue counts, so a crowd holds others up only once.
+                let wait = MIN_WAIT_FOR_HELLO.saturating_sub(stream.socket().silence());
+                let (table, answer) = (
+                    self.peer_table.clone(),
+                    identify(stream, self.peer_table.clone()),
+                );
+                let on_panic = move |error| table.fail_listeners(&error);
+                let task = runtime.spawn_guarded("reading a hello", answer, on_panic);
+                self.unknown.push_back((Instant::now() + wait, task));
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(cause) => self.on_error(cause).await,
+        }
+        // This lets the new connection speak, and keeps a flood from starving the other tasks.
         futures_lite::future::yield_now().await;
-        unknown.retain(|(_, task)| !task.is_finished());
-        if unknown.len() > MAX_UNKNOWN_CALLERS
-            && let Some((deadline, _cancelled)) = unknown.pop_front()
+        self.unknown.retain(|(_, task)| !task.is_finished());
+        if self.unknown.len() > MAX_UNKNOWN_CONNECTIONS
+            && let Some((deadline, _cancelled)) = self.unknown.pop_front()
         {
             runtime.sleep_until(deadline).await;
         }
     }
+
+    async fn on_error(&mut self, cause: io::Error) {
+        let runtime = self.peer_table.context.runtime.clone();
+        let is_shortage = matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+        // Unknown connections make room before any peer is refused.
+        if is_shortage && let Some((deadline, task)) = self.unknown.pop_front() {
+            runtime.before(deadline, task).await;
+            return;
+        }
+        let error = Error::os("accept a connection", cause);
+        if is_shortage {
+            self.spare_descriptor = None;
+            let accepted = self.listener.socket().accept();
+            let refused = match accepted.and_then(|socket| Stream::new(&runtime, socket)) {
+                Ok(stream) => {
+                    let refusal = refuse(stream, &self.peer_table, &error);
+                    Ok(runtime.within(REFUSAL_TIME, refusal).await)
+                }
+                Err(cause) => Err(cause.kind()),
+            };
+            self.renew_spare();
+            match refused {
+                Ok(_) => {}
+                // The kernel looks for a descriptor before it looks for a connection.
+                Err(io::ErrorKind::WouldBlock) => return self.listener.edge().await,
+                Err(_) => runtime.sleep(MIN_WAIT_FOR_HELLO).await,
+            }
+        } else {
+            runtime.sleep(MIN_WAIT_FOR_HELLO).await;
+        }
+        if !std::mem::replace(&mut self.has_warned, true) {
+            log::warn!("{error}");
+        }
+    }
+
+    /// Another thread may have taken the descriptor's number while it was free.
+    fn renew_spare(&mut self) {
+        if self.spare_descriptor.is_none() {
+            self.spare_descriptor = EventFd::new().ok();
+        }
+    }
 }
 
-async fn answer(mut stream: Stream, peer_table: Arc<PeerTable>) {
-    let runtime = &peer_table.context.runtime;
-    let hello = runtime
-        .within(MAX_WAIT_FOR_HELLO, hello::read(&mut stream))
-        .await;
-    let Hello { secret, purpose } = match hello {
+async fn identify(mut stream: Stream, peer_table: Arc<PeerTable>) {
+    let context = &peer_table.context;
+    let hello = (context.runtime).within(MAX_WAIT_FOR_HELLO, hello::read(&mut stream));
+    let Hello { secret, purpose } = match hello.await {
         Some(Ok(hello)) => hello,
         // Our preamble lets another release name the mismatch.
         Some(Err(_)) => return drop(hello::write(&mut stream, &Reply::Stranger).await),
@@ -109,30 +139,28 @@ async fn answer(mut stream: Stream, peer_table: Arc<PeerTable>) {
     };
     let session = match (peer_table.session(secret, side), &purpose) {
         (Some(session), _) => Ok(session),
-        (None, &Purpose::ControlPath(Some((process, token))))
-            if process == peer_table.context.process =>
-        {
-            let guest = peer_table.accept_session(secret, token);
-            guest.map_err(|error| Reply::Refused((&error).into()))
+        (None, &Purpose::ControlPath(Some((process, token)))) if process == context.process => {
+            (peer_table.accept_session(secret, token)).map_err(|error| Reply::refused(&error))
         }
         (None, _) => Err(Reply::Stranger),
     };
     match session {
-        // It is no longer a stranger, whose call a crowd could cut short.
-        Ok(session) => runtime.spawn(serve(stream, session, purpose)).detach(),
+        // In a task of its own, a crowd of unknown connections cannot cut this one short.
+        Ok(session) => {
+            let served = serve(stream, session.clone(), purpose);
+            // The peer sees any failure for itself.
+            session.spawn("answering a peer", async { _ = served.await });
+        }
         Err(reply) => _ = hello::write(&mut stream, &reply).await,
     }
 }
 
-/// The caller sees any failure for itself.
 async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) -> Result<()> {
     match purpose {
         Purpose::ControlPath(_) => {
-            let welcomed = hello::write(&mut stream, &Reply::Welcome).await;
-            // Even a dead one, whose loss starts the end of a peer session that came to nothing.
-            session
-                .attach_stream(stream.into_socket(), None)
-                .and(welcomed)
+            let _ = hello::write(&mut stream, &Reply::Welcome).await;
+            // Even a dead stream is attached, since its loss ends a session that came to nothing.
+            session.attach_stream(stream.into_socket(), None)
         }
         Purpose::Probe {
             route,
@@ -140,42 +168,23 @@ async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) 
             is_patient,
         } => {
             let limit = if is_patient {
-                TCP_PATIENCE
+                PATIENT_STEP_TIME
             } else {
                 MAX_WAIT_FOR_HELLO
             };
-            let probed = answer_probe(stream, &session, route, bytes);
-            let probed = session.context.runtime.within(limit, probed).await;
-            probed.unwrap_or(Ok(()))
+            let probed = session.answer_stream_probe(stream, route, bytes);
+            (session.context.runtime.within(limit, probed).await).unwrap_or(Ok(()))
         }
         Purpose::Join { link, epoch, path } => {
-            let channel = match stream.socket().is_local() {
-                true => Some(take_channel(&mut stream, path.is_none()).await?),
-                false => None,
-            };
-            if let Some(link) = session.link(link) {
-                link.join(epoch, path, Pipe::new(stream.into_socket(), channel));
-            }
-            Ok(())
+            session.accept_stream(stream, link, epoch, path).await
         }
-        Purpose::Share { link, share } => {
-            let export = take_export(&mut stream).await;
-            let reply = match (export, session.link(link)) {
-                (Ok(export), Some(link)) => {
-                    link.offer(share, export);
-                    Reply::Welcome
-                }
-                (Ok(_), None) => Reply::Stranger,
-                (Err(error), _) => Reply::Refused((&error).into()),
-            };
-            hello::write(&mut stream, &reply).await
-        }
+        Purpose::Share { link, share } => session.accept_export(stream, link, share).await,
         Purpose::ExitWatch => {
             hello::write(&mut stream, &Reply::Welcome).await?;
             session.set_exit_watch(stream.into_socket(), None)
         }
         Purpose::ConnectProbe(side, listen_addrs) => {
-            // The receiver knocks when it has lost touch, which only the sender can mend.
+            // The receiver probes when it has lost contact, which only the sender can restore.
             if side == Side::Sending {
                 session.state.lock().announced_addrs = listen_addrs;
                 session.heartbeat(Duration::ZERO);
@@ -185,46 +194,20 @@ async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) 
     }
 }
 
-async fn take_channel(stream: &mut Stream, is_control: bool) -> Result<Channel> {
-    let fd = stream.receive_descriptor().await;
-    let fd = fd.map_err(|cause| Error::os("receive shared memory", cause));
-    let channel = fd.and_then(|fd| Channel::open(&fd, is_control, stream.socket()));
-    if let Err(error) = &channel {
-        hello::write(stream, &Reply::Refused(error.into())).await?;
-    }
-    channel
-}
-
-async fn take_export(stream: &mut Stream) -> Result<Export> {
-    if !stream.socket().is_local() {
-        return Err(Error::violation("GPU memory from another machine"));
-    }
-    let description: ExportInfo = hello::read(stream).await?;
-    let descriptor = match description.has_descriptor() {
-        true => Some(stream.receive_descriptor().await),
-        false => None,
+async fn refuse(mut stream: Stream, peer_table: &PeerTable, error: &Error) -> Result<()> {
+    let Hello { secret, purpose } = hello::read(&mut stream).await?;
+    let knows = |side| peer_table.session(secret, side).is_some();
+    let reply = match purpose {
+        // A connect probe asks only whether we live.
+        Purpose::ConnectProbe(side, _) if knows(side) => Reply::Welcome,
+        _ if knows(Side::Receiving) => Reply::refused(error),
+        Purpose::ControlPath(Some((_, token))) if peer_table.fail_listener(token, error) => {
+            Reply::refused(error)
+        }
+        _ => Reply::Stranger,
     };
-    let descriptor =
-        (descriptor.transpose()).map_err(|cause| Error::os("receive GPU memory", cause))?;
-    Ok(Export {
-        description,
-        descriptor,
-    })
-}
-
-async fn answer_probe(
-    mut stream: Stream,
-    session: &Arc<PeerSession>,
-    route: Route,
-    bytes: u32,
-) -> Result<()> {
-    if bytes > MAX_PROBE_BYTES || route.is_rdma() {
-        return Err(Error::violation("an impossible probe"));
-    }
-    stream.socket().reset_on_close(true);
-    hello::write(&mut stream, &Reply::Welcome).await?;
-    let mut filler = vec![0; bytes as usize];
-    stream.read_exact(&mut filler).await.map_err(interrupted)?;
-    stream.write_all(&filler).await.map_err(interrupted)?;
-    session.attach_stream(stream.into_socket(), Some(route))
+    hello::write(&mut stream, &reply).await?;
+    // The peer may have more to write, and would miss the reply if that failed.
+    while stream.read_exact(&mut [0]).await.is_ok() {}
+    Ok(())
 }

@@ -1,4 +1,5 @@
-//! Control paths: small connections between two processes, any one of which can carry their mail.
+//! Control paths: small connections between two processes, any one of which can carry their
+//! control messages.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -15,12 +16,12 @@ pub type ControlPathId = u64;
 
 pub struct ControlPath {
     pub id: ControlPathId,
-    /// The route that it proves. The first one to a peer proves none.
+    /// The route that the path proves. A stream that was opened to find the peer has none.
     pub route: Option<Route>,
     pub attached: Instant,
-    /// The peer has written to it.
+    /// The peer has written to the path. That is true of a stream from the start.
     pub has_received: bool,
-    /// A packet is to go even if there is no mail, for the peer's kernel or adapter to acknowledge.
+    /// A packet is to go even with no message, for the peer's kernel or adapter to acknowledge.
     pub ping_is_due: bool,
     /// The packet that the adapter has yet to acknowledge is a ping.
     ping_is_out: bool,
@@ -29,11 +30,11 @@ pub struct ControlPath {
 }
 
 pub enum Connection {
-    Stream(StreamCarrier),
+    Stream(ControlStream),
     Rdma(Box<ControlQp>),
 }
 
-pub struct StreamCarrier {
+pub struct ControlStream {
     // Before the socket, so that it is dropped first.
     _watch: Watch,
     socket: Socket,
@@ -43,15 +44,15 @@ pub struct StreamCarrier {
     failure: Option<io::Error>,
 }
 
-/// Why a control path is no more.
+/// Why a control path has ended.
 pub enum Loss {
-    /// The peer closed it in an orderly way, which it does only when it exits.
+    /// The peer has sent a FIN, which it does only when it exits or ends the session.
     HangUp,
     Broken,
     Violation(Error),
 }
 
-impl StreamCarrier {
+impl ControlStream {
     pub fn new(socket: Socket, _watch: Watch) -> Self {
         socket.reset_on_close(false);
         let _ = socket.keep_alive();
@@ -64,7 +65,7 @@ impl StreamCarrier {
         }
     }
 
-    fn read(&mut self, control_channel: &mut ControlChannel) -> Result<bool, Loss> {
+    fn read(&mut self, channel: &mut ControlChannel) -> Result<bool, Loss> {
         let (mut buffer, mut has_received) = ([0; 16 << 10], false);
         let cause = loop {
             match self.socket.receive(&mut buffer) {
@@ -75,7 +76,7 @@ impl StreamCarrier {
             }
             has_received = true;
             let mut taken = 0;
-            while let Some(len) = control_channel
+            while let Some(len) = channel
                 .absorb(&self.inbox[taken..])
                 .map_err(Loss::Violation)?
             {
@@ -116,7 +117,7 @@ impl ControlPath {
     }
 
     pub fn is_stream(&self) -> bool {
-        matches!(self.connection, Connection::Stream(_))
+        self.carrier() == Carrier::Stream
     }
 
     pub fn carrier(&self) -> Carrier {
@@ -127,43 +128,42 @@ impl ControlPath {
     }
 
     /// Returns whether anything came.
-    pub fn read(&mut self, control_channel: &mut ControlChannel) -> Result<bool, Loss> {
+    pub fn read(&mut self, channel: &mut ControlChannel) -> Result<bool, Loss> {
         match &mut self.connection {
-            Connection::Stream(path) => path.read(control_channel),
+            Connection::Stream(stream) => stream.read(channel),
             Connection::Rdma(control_qp) => {
                 let Some(packet) = control_qp.collect().map_err(Loss::Violation)? else {
                     return Ok(false);
                 };
                 // A probe is answered in kind, to prove the way back.
                 self.ping_is_due |= !std::mem::replace(&mut self.has_received, true);
-                control_channel.absorb(&packet).map_err(Loss::Violation)?;
+                channel.absorb(&packet).map_err(Loss::Violation)?;
                 Ok(true)
             }
         }
     }
 
-    /// Sends what it can. An RDMA path takes mail only if it is `needed`. Returns whether it sent.
-    pub fn write(&mut self, control_channel: &ControlChannel, needed: bool) -> Result<bool, Loss> {
+    /// Sends what is due. A queue pair takes messages only if it is `needed`. Returns whether a
+    /// queue pair has sent.
+    pub fn write(&mut self, channel: &ControlChannel, needed: bool) -> Result<bool, Loss> {
         match &mut self.connection {
-            Connection::Stream(path) => {
-                while path.flush()
-                    && (std::mem::take(&mut self.ping_is_due)
-                        | control_channel.is_ahead_of(self.cursor))
+            Connection::Stream(stream) => {
+                while stream.flush()
+                    && (std::mem::take(&mut self.ping_is_due) | channel.is_ahead_of(self.cursor))
                 {
-                    path.outbox = control_channel.packet(&mut self.cursor, MAX_PACKET_BYTES);
+                    stream.outbox = channel.packet(&mut self.cursor, MAX_PACKET_BYTES);
                 }
                 Ok(false)
             }
             Connection::Rdma(control_qp) => {
-                let has_control_channel =
-                    needed && self.has_received && control_channel.is_ahead_of(self.cursor);
+                let has_news = needed && self.has_received && channel.is_ahead_of(self.cursor);
                 if !control_qp.is_free().map_err(|_| Loss::Broken)?
-                    || !(self.ping_is_due || has_control_channel)
+                    || !(self.ping_is_due || has_news)
                 {
                     return Ok(false);
                 }
                 let mut cursor = self.cursor.rewound();
-                let packet = control_channel.packet(&mut cursor, PACKET_BYTES);
+                let packet = channel.packet(&mut cursor, PACKET_BYTES);
                 let is_news = std::mem::replace(&mut self.cursor, cursor) != cursor;
                 self.ping_is_out = std::mem::take(&mut self.ping_is_due);
                 if !(self.ping_is_out || is_news) {
@@ -178,10 +178,10 @@ impl ControlPath {
     /// Whether the peer's kernel has acknowledged all that was sent, or its adapter the last ping.
     pub fn is_answered(&mut self) -> bool {
         match &mut self.connection {
-            Connection::Stream(path) => path.socket.delivery().is_ok_and(|delivery| {
+            Connection::Stream(stream) => stream.socket.delivery().is_ok_and(|delivery| {
                 delivery.is_open && (delivery.is_complete || delivery.is_blocked)
             }),
-            // Under a flood of mail it is never free for long.
+            // Under a flood of messages the queue pair is never free for long.
             Connection::Rdma(control_qp) => {
                 !self.ping_is_due
                     && (control_qp.is_free()).is_ok_and(|free| free || !self.ping_is_out)
@@ -189,24 +189,24 @@ impl ControlPath {
         }
     }
 
-    /// Whether the peer's kernel has acknowledged all the mail on this stream.
-    pub fn has_delivered(&self, control_channel: &ControlChannel) -> bool {
-        matches!(&self.connection, Connection::Stream(path) if path.outbox.is_empty()
-            && !control_channel.is_ahead_of(self.cursor)
-            && path.socket.delivery().is_ok_and(|it| it.is_open && it.is_complete))
+    /// Whether the peer's kernel has acknowledged every message on this stream.
+    pub fn has_delivered(&self, channel: &ControlChannel) -> bool {
+        matches!(&self.connection, Connection::Stream(stream) if stream.outbox.is_empty()
+            && !channel.is_ahead_of(self.cursor)
+            && stream.socket.delivery().is_ok_and(|it| it.is_open && it.is_complete))
     }
 
     pub fn round_trip_bound(&self) -> Option<Duration> {
         match &self.connection {
-            Connection::Stream(path) => Some(path.socket.round_trip_bound()),
+            Connection::Stream(stream) => Some(stream.socket.round_trip_bound()),
             Connection::Rdma(_) => None,
         }
     }
 
-    /// Ends it in a way that the peer will not take for our exit.
+    /// Ends the path in a way that the peer will not take for our exit.
     pub fn discard(self) {
-        if let Connection::Stream(path) = &self.connection {
-            path.socket.reset_on_close(true);
+        if let Connection::Stream(stream) = &self.connection {
+            stream.socket.reset_on_close(true);
         }
     }
 }

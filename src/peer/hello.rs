@@ -1,4 +1,4 @@
-//! The first words on a stream.
+//! Opens a connection, and exchanges its first messages.
 
 use std::time::Duration;
 
@@ -8,98 +8,101 @@ use serde::de::DeserializeOwned;
 use super::PeerSession;
 use super::control_path::ControlPath;
 use crate::error::{Error, Result};
-use crate::protocol::handshake::{self, Hello, PREAMBLE_BYTES, Reply};
+use crate::protocol::handshake::{self, Hello, PREAMBLE_BYTES, Purpose, Reply};
+use crate::protocol::route_table::Patience;
 use crate::runtime::Stream;
 use crate::sys::socket::ConnectTarget;
 
-/// Long enough for the kernel to send its first packet twice.
-const CONNECT_TIME: Duration = Duration::from_millis(1500);
 /// A stopped process may take any time to reply, but its kernel has to answer within this.
 const KERNEL_SILENCE: Duration = Duration::from_secs(2);
-
-/// About as long as Linux itself tries to connect.
-pub const TCP_PATIENCE: Duration = Duration::from_secs(120);
-
-/// How long the network may take for one step of a new connection.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
-    /// Short, since a new attempt notices a repair sooner than TCP's retransmissions would.
-    Usual,
-    /// For the one attempt that runs beside those while nothing else works. A path with deep
-    /// queues, or one whose MTU has to be discovered, may need this much.
-    AsTcpNeeds,
-}
 
 /// Why a connection could not be made.
 pub struct Failure {
     pub error: Error,
-    /// A host answered that nothing listens there.
-    pub is_refusal: bool,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// A host or a firewall answered that nothing listens there.
+    Refused,
+    /// Another Braid process listens there.
+    Stranger,
+    Other,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let cause = Cause::Other;
+        Self { error, cause }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
+}
+
+impl Failure {
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        let error = Error::path(message);
+        Self { error, cause }
+    }
+
+    fn of_connect(cause: std::io::Error, target: &ConnectTarget) -> Self {
+        match (cause.raw_os_error(), target) {
+            (Some(libc::EMFILE | libc::ENFILE | libc::EADDRINUSE | libc::EAFNOSUPPORT), _) => {
+                Error::os("open a socket", cause).into()
+            }
+            (Some(libc::ECONNREFUSED | libc::ENOENT), ConnectTarget::Local(_)) => Self::new(
+                Cause::Refused,
+                "it is in another network namespace; give both the same directory as BRAID_LOCAL_DIR",
+            ),
+            (Some(libc::ECONNREFUSED), _) => {
+                Self::new(Cause::Refused, format!("cannot connect: {cause}"))
+            }
+            _ => Error::path(format!("cannot connect: {cause}")).into(),
+        }
+    }
 }
 
 impl PeerSession {
-    pub(super) fn time_for(&self, patience: Patience) -> Duration {
-        let least = match patience {
-            Patience::Usual => CONNECT_TIME,
-            Patience::AsTcpNeeds => TCP_PATIENCE,
-        };
+    /// See [`Patience::step_time`].
+    pub(super) fn step_time(&self, patience: Patience) -> Duration {
         let state = self.state.lock();
-        let round_trip = state
-            .paths
-            .iter()
-            .rev()
-            .find_map(ControlPath::round_trip_bound);
-        least.max(
-            2 * self
-                .context
-                .settings
-                .probe_timeout()
-                .max(round_trip.unwrap_or_default()),
-        )
+        let round_trip = (state.paths.iter().rev()).find_map(ControlPath::round_trip_bound);
+        let probe_timeout = self.context.settings.probe_timeout();
+        patience.step_time(probe_timeout, round_trip.unwrap_or_default())
     }
 
-    /// The stream resets when it is dropped, since an orderly end would look like our exit.
+    /// The stream resets when it is dropped, since a FIN would look like our exit.
     pub(super) async fn connect(
         &self,
         target: &ConnectTarget,
         patience: Patience,
     ) -> std::result::Result<Stream, Failure> {
-        let (runtime, limit) = (&self.context.runtime, self.time_for(patience));
-        let connecting = runtime.within(limit, Stream::connect(runtime, target));
-        let failure = |error, is_refusal| Failure { error, is_refusal };
-        match connecting.await {
-            Some(Ok(stream)) => {
-                stream.socket().reset_on_close(true);
-                let _ = stream
-                    .socket()
-                    .fail_after_silence(KERNEL_SILENCE.max(limit));
-                Ok(stream)
-            }
-            Some(Err(cause)) => Err(match cause.raw_os_error() {
-                Some(libc::EMFILE | libc::ENFILE | libc::EADDRINUSE | libc::EAFNOSUPPORT) => {
-                    failure(Error::os("open a socket", cause), false)
-                }
-                Some(libc::ECONNREFUSED | libc::ENOENT)
-                    if matches!(target, ConnectTarget::Local(_)) =>
-                {
-                    let error = Error::path(
-                        "it is in another network namespace; give both the same directory as BRAID_LOCAL_DIR",
-                    );
-                    failure(error, true)
-                }
-                code => {
-                    let error = Error::path(format!("cannot connect: {cause}"));
-                    failure(error, code == Some(libc::ECONNREFUSED))
-                }
-            }),
-            None => Err(failure(Error::path("no answer to a connection"), false)),
-        }
+        let (runtime, limit) = (&self.context.runtime, self.step_time(patience));
+        let connected = runtime.within(limit, Stream::connect(runtime, target));
+        let connected =
+            (connected.await).ok_or_else(|| Error::path("no answer to a connection"))?;
+        let stream = connected.map_err(|cause| Failure::of_connect(cause, target))?;
+        let socket = stream.socket();
+        socket.reset_on_close(true);
+        let _ = socket.fail_after_silence(KERNEL_SILENCE.max(limit));
+        Ok(stream)
     }
-}
 
-pub async fn request(stream: &mut Stream, hello: &Hello) -> Result<Reply> {
-    write(stream, hello).await?;
-    read(stream).await
+    pub(super) async fn send_hello(&self, stream: &mut Stream, purpose: Purpose) -> Result<()> {
+        let secret = self.secret;
+        write(stream, &Hello { secret, purpose }).await
+    }
+
+    /// Sends a hello, and waits for the reply.
+    pub(super) async fn request(&self, stream: &mut Stream, purpose: Purpose) -> Result<Reply> {
+        self.send_hello(stream, purpose).await?;
+        read(stream).await
+    }
 }
 
 pub async fn write(stream: &mut Stream, message: &impl Serialize) -> Result<()> {

@@ -8,12 +8,13 @@ use event_listener::EventListener;
 use futures_lite::{FutureExt, future};
 
 use super::PeerSession;
-use super::hello::{Patience, request};
+use super::hello::Cause;
 use crate::error::Error;
 use crate::protocol::config::NEVER;
-use crate::protocol::handshake::{Hello, Purpose, Reply};
+use crate::protocol::handshake::{Purpose, Reply};
 use crate::protocol::liveness::{Action, Carrier, Config, Event, Liveness, ProbeOutcome};
 use crate::protocol::message::Message;
+use crate::protocol::route_table::Patience;
 use crate::runtime::Countdown;
 use crate::sys::socket::ConnectTarget;
 
@@ -222,7 +223,7 @@ impl PeerSession {
         let connected = self.context.runtime.within(connect_timeout, connecting);
         let mut stream = match connected.await {
             Some(Ok(stream)) => stream,
-            Some(Err(failure)) if failure.is_refusal => return ProbeOutcome::Refused,
+            Some(Err(failure)) if failure.cause == Cause::Refused => return ProbeOutcome::Refused,
             // A Unix socket has no network to be silent, so one of the ends has hit a limit.
             _ if matches!(target, ConnectTarget::Local(_)) => return ProbeOutcome::Interrupted,
             _ => return ProbeOutcome::Silent,
@@ -230,11 +231,8 @@ impl PeerSession {
         self.report(Event::ProbeAccepted);
         let ours = self.state.lock().ours.clone();
         let listen_addrs = ours.listen_addrs().take(MAX_ANNOUNCED_ADDRS).collect();
-        let hello = Hello {
-            secret: self.secret,
-            purpose: Purpose::ConnectProbe(self.side.opposite(), listen_addrs),
-        };
-        match request(&mut stream, &hello).await {
+        let purpose = Purpose::ConnectProbe(self.side.opposite(), listen_addrs);
+        match self.request(&mut stream, purpose).await {
             Ok(Reply::Welcome) => ProbeOutcome::Alive,
             Ok(_) => ProbeOutcome::Refused,
             Err(error) if error.is_permanent() => ProbeOutcome::Refused,

@@ -29,25 +29,21 @@ impl Context {
             .then(|| ConnectTarget::Local(paths.collect()))
     }
 
-    pub(super) fn listen_in_namespace(&self, process: ProcessId) -> Result<Stream> {
-        let socket = Socket::listen_locally(format!("\0{}", name_of(process)).as_ref());
+    pub(super) fn listen_in_namespace(&self) -> Result<Stream> {
+        let socket = Socket::listen_locally(format!("\0{}", name_of(self.process)).as_ref());
         let stream = socket.and_then(|socket| Stream::new(&self.runtime, socket));
         stream.map_err(|cause| Error::os("listen on an abstract Unix socket", cause))
     }
 
-    pub(super) fn listen_in_directory(
-        &self,
-        dir: &Path,
-        process: ProcessId,
-    ) -> Result<(Stream, SocketFile)> {
+    pub(super) fn listen_in_directory(&self, dir: &Path) -> Result<(Stream, SocketFile)> {
         let listen = || {
             sweep(dir)?;
-            // It gets its name only once it listens, so that no sweep takes it for dead.
-            let mut file = SocketFile(dir.join(format!(".{}", name_of(process))));
+            // The socket gets its name only once it listens, so that no sweep takes it for dead.
+            let mut file = SocketFile(dir.join(format!(".{}", name_of(self.process))));
             let socket = Socket::listen_locally(&file.0)?;
             // Containers may run as different users. The token keeps others out.
             fs::set_permissions(&file.0, Permissions::from_mode(0o666))?;
-            let path = dir.join(name_of(process));
+            let path = dir.join(name_of(self.process));
             fs::rename(&file.0, &path)?;
             file.0 = path;
             io::Result::Ok((Stream::new(&self.runtime, socket)?, file))
@@ -67,7 +63,7 @@ impl Drop for SocketFile {
     }
 }
 
-/// Is the same for all processes that share a kernel, whatever their host names.
+/// An identifier that is the same for all processes that share a kernel, whatever their host names.
 pub fn machine() -> String {
     let id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
     id.unwrap_or_default().trim().to_owned()

@@ -1,5 +1,5 @@
-//! The sender's maintenance of a peer session: its route table follows the peer infos, failed routes are tried again,
-//! and standbys have control paths.
+//! The sender's background work for a peer session: the route table follows the peer infos, failed
+//! routes are probed again, and standbys get control paths.
 
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
@@ -11,37 +11,32 @@ use crate::error::{Error, Result};
 use crate::protocol::info::PeerInfo;
 use crate::protocol::message::Message;
 use crate::protocol::route::{self, Candidate, Route};
-use crate::protocol::route_table::RouteTable;
+use crate::protocol::route_table::{Maintenance, RouteTable};
 
 /// Without netlink, how often the kernel's routes are looked up again while some route is missed.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
-/// After this much work on surveys, the process makes none for as long again. One event starts a
-/// refresh_routes of every peer, on the thread that also has to fail their links over.
+/// After this much work on refreshes, the process makes none for as long again. One event starts a
+/// refresh for every peer, on the thread that also has to fail their links over.
 const REFRESH_SLICE: Duration = Duration::from_millis(2);
 /// Bounds the work of a peer session whose routes change all the time.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 
 impl Peer {
-    /// Returns when the peer session is over.
-    pub(super) async fn keep(self: Arc<Self>) {
-        let control_channel = async {
-            while let Some(message) = self.session.next_message().await {
-                let (Message::Probing { number } | Message::Probed { number, .. }) = message else {
-                    self.session
-                        .break_off(Error::violation("a sender's message"));
-                    continue;
-                };
-                if let Some(probe) = self.routing.lock().probes.get(&number) {
-                    let _ = probe.unbounded_send(message);
-                }
+    /// Returns when the peer session has ended.
+    pub(super) async fn run(self: &Arc<Self>) {
+        let handle = |message| {
+            let (Message::Probing { number } | Message::Probed { number, .. }) = message else {
+                return Err(Error::violation("a sender's message"));
+            };
+            if let Some(probe) = self.routing.lock().probes.get(&number) {
+                let _ = probe.unbounded_send(message);
             }
+            Ok(())
         };
-        let maintenance = self
-            .follow_infos()
-            .or(self.clone().maintain_stream())
+        let background = (self.follow_infos().or(self.maintain_stream()))
             .or(self.maintain_exit_watch())
             .or(self.maintain_routes());
-        control_channel.or(maintenance).await;
+        self.session.run(handle, background).await;
     }
 
     /// Also follows the kernel's routes, on which the candidates depend as much.
@@ -87,12 +82,12 @@ impl Peer {
     }
 
     /// Applies each new peer info with the sources that are known, so that links leave a failed NIC
-    /// without waiting for their peer's turn. It never returns.
+    /// without waiting for their peer's turn. Never returns.
     async fn follow_infos_without_lookups<T>(&self) -> T {
         loop {
             let changed = self.session.changed.listen();
             let known = self.routing.lock().infos.as_ref().map(identity);
-            // The first refresh_routes is left to `introduce`, which waits for no turn.
+            // The first refresh is left to `handshake`, which waits for no turn.
             if let Some(infos) = self.session.infos()
                 && known.is_some_and(|known| known != identity(&infos))
             {
@@ -106,7 +101,7 @@ impl Peer {
         }
     }
 
-    /// Brings the route table up to date. It fails if the kernel could not be asked.
+    /// Brings the route table up to date. Fails if the kernel could not be asked.
     pub(super) fn refresh_routes(&self) -> Result<()> {
         let Some((ours, theirs)) = self.session.infos() else {
             return Ok(());
@@ -150,18 +145,20 @@ impl Peer {
     }
 
     async fn maintain_routes(self: &Arc<Self>) {
-        let (session, runtime) = (&self.session, &self.session.context.runtime);
-        let mut surveyed = Instant::now();
+        let (session, context) = (&self.session, &self.session.context);
+        let mut refreshed = Instant::now();
         loop {
             let changed = self.changed.listen().or(session.changed.listen());
             let now = Instant::now();
-            // A route whose hold is over gets no further check that would tell of it.
+            // No probe follows the end of a route's hold, so the links have to be told here.
             self.mind_shift();
-            let mut checks = self.prune(now);
-            checks.sort_by_key(|(due, _)| *due);
-            let must_poll = !checks.is_empty() && !session.context.network.has_netlink_events();
-            if must_poll && now >= surveyed + REFRESH_INTERVAL {
-                surveyed = now;
+            let (due, next) = self.prune_control_paths(now).due(now);
+            let misses_a_route = !due.is_empty() || next.is_some();
+            if misses_a_route
+                && !context.network.has_netlink_events()
+                && now >= refreshed + REFRESH_INTERVAL
+            {
+                refreshed = now;
                 let _ = self.refresh_routes();
             }
             if self.with_route_table(RouteTable::link_local_fails)
@@ -169,77 +166,58 @@ impl Peer {
             {
                 warn_of_shared_subnet(&ours, &theirs, true);
             }
-            let waiting = checks.split_off(checks.partition_point(|(due, _)| *due <= now));
-            let (next, mut crowded_out) = (waiting.first().map(|(due, _)| *due), None);
-            for (_, route) in checks {
-                let is_long_shot = self.with_route_table(|route_table| {
-                    let record = route_table.entry(&route).map(|entry| &entry.record);
-                    record.is_some_and(|record| record.was_tried() && !record.has_worked)
-                });
-                let permit = match is_long_shot {
-                    true => session.context.unlikely_probes.try_acquire_arc(),
-                    false => Some(session.context.repair_probes.acquire_arc().await),
-                };
-                match permit {
-                    Some(permit) => self.start_probe(route, Some(permit)),
-                    None => crowded_out = crowded_out.or(Some(route)),
-                }
-            }
-            runtime.sleep(MIN_PAUSE).await;
+            let deferred = self.start_due_probes(due).await;
+            context.runtime.sleep(MIN_PAUSE).await;
             let changed = changed.or(async {
-                let Some(route) = crowded_out else {
+                let Some(route) = deferred else {
                     return future::pending().await;
                 };
-                self.start_probe(
-                    route,
-                    Some(session.context.unlikely_probes.acquire_arc().await),
-                );
+                self.start_probe(route, Some(context.unlikely_probes.acquire_arc().await));
             });
             match next {
-                Some(due) => _ = runtime.before(due, changed).await,
+                Some(time) => _ = context.runtime.before(time, changed).await,
                 None => changed.await,
             }
         }
     }
 
-    /// Ends the control paths that are not worth keeping. Returns the checks to make, and when.
-    fn prune(&self, now: Instant) -> Vec<(Instant, Route)> {
+    /// Returns the first unlikely route that found no permit. Such a route holds up no other.
+    async fn start_due_probes(self: &Arc<Self>, due: Vec<Route>) -> Option<Route> {
+        let (context, mut deferred) = (&self.session.context, None);
+        for route in due {
+            if !self.with_route_table(|table| table.is_unlikely(&route)) {
+                self.start_probe(route, Some(context.repair_probes.acquire_arc().await));
+            } else if let Some(permit) = context.unlikely_probes.try_acquire_arc() {
+                self.start_probe(route, Some(permit));
+            } else if deferred.is_none() {
+                deferred = Some(route);
+            }
+        }
+        deferred
+    }
+
+    /// Discards the control paths that are not worth keeping, and returns the probes to make.
+    fn prune_control_paths(&self, now: Instant) -> Maintenance {
         let (routing, session) = (self.routing.lock(), &self.session);
         if routing.constraint_sets.is_empty() {
-            return Vec::new();
+            return Maintenance::default();
         }
-        let has_control_path = |route: &Route| session.path_on(route).is_some();
         let maintenance = routing.route_table.maintenance(
             routing.constraint_sets.keys(),
             self.standbys.is_some(),
-            has_control_path,
+            |route| session.path_on(route).is_some(),
             now,
         );
-        let entry = |route: &Route| routing.route_table.entry(route);
-        let is_sound = |route: &Route| {
-            !route.is_rdma()
-                && has_control_path(route)
-                && entry(route).is_some_and(|it| it.record.works())
-        };
-        let (newest_stream, has_sound_tcp) = (
-            session.newest_stream(),
-            maintenance.kept.iter().any(is_sound),
-        );
-        let discarded = session.discard_paths(|path| match path.route {
-            // The newest may be there because the others are silent.
-            _ if Some(path.id) == newest_stream && (path.route.is_none() || !has_sound_tcp) => {
-                false
+        let (ids, routes): (Vec<_>, Vec<_>) = (session.state.lock().paths.iter())
+            .map(|path| (path.id, path.route))
+            .unzip();
+        for index in (routing.route_table).surplus_paths(&maintenance.kept, &routes) {
+            session.discard_paths(|path| path.id == ids[index]);
+            if let Some(route) = routes[index].filter(Route::is_rdma) {
+                session.send(&Message::Retire(route));
             }
-            None => true,
-            Some(route) => {
-                !maintenance.kept.contains(&route)
-                    && entry(&route).is_none_or(|it| it.probe.is_none())
-            }
-        });
-        for route in discarded.into_iter().filter(Route::is_rdma) {
-            session.send(&Message::Retire(route));
         }
-        maintenance.checks
+        maintenance
     }
 }
 
@@ -257,6 +235,7 @@ fn warn_of_shared_subnet(ours: &PeerInfo, theirs: &PeerInfo, link_local_fails: b
     }
 }
 
+/// A peer info is replaced and never changed, so its address identifies its contents.
 fn identity((ours, theirs): &(Arc<PeerInfo>, Arc<PeerInfo>)) -> [usize; 2] {
     [ours, theirs].map(|info| Arc::as_ptr(info).addr())
 }

@@ -1,30 +1,29 @@
-//! What a process keeps for each peer and shares among all its links to it: the peer infos, the mail and
-//! the control paths that carry it, the routes, and the verdict on whether the peer still lives.
+//! What a process keeps for each peer, and shares among all its links to that peer: the peer infos,
+//! the control channel and its paths, the route table, and the peer's liveness.
 //!
-//! A peer session goes one way. The sending process holds a [`Peer`] and chooses the routes; the
-//! receiving process holds a guest, and follows.
+//! A [`PeerSession`] goes one way. The sending process wraps it in a [`Peer`] and chooses the
+//! routes. The receiving process answers probes, and follows.
 
 mod acceptor;
-mod census;
 mod claim;
 mod connect;
 mod control_path;
 mod control_poll;
+mod exchange;
 mod exit_watch;
 mod hello;
 mod linger;
+mod link_stream;
 mod listeners;
 mod liveness;
 mod local;
 mod maintenance;
 mod open_handles;
 mod peer_table;
-mod ping;
 mod probe;
-mod responder;
+mod probe_rdma;
 mod routes;
 mod session;
-mod shortage;
 mod target;
 mod telemetry;
 
@@ -53,12 +52,13 @@ use crate::telemetry::trace::Recorder;
 use crate::telemetry::{History, identify};
 use crate::transport::verbs::LocalPort;
 
-/// Probes at a time, in the whole process: of routes that may be back or may serve as standbys, of
-/// routes that have only ever failed, and of those that a link tries besides its best.
+/// The process's limit on concurrent probes of routes that may be back or may serve as standbys.
 const REPAIR_PROBES: usize = 64;
+/// The same for routes that have only ever failed.
 const UNLIKELY_PROBES: usize = 16;
+/// The same for the routes that a link tries besides its best.
 const SPECULATIVE_PROBES: usize = 256;
-/// Probes at a time that wait for as long as TCP needs, in the whole process.
+/// The same for probes that wait for as long as TCP needs.
 const PATIENT_PROBES: usize = 64;
 /// A standby for each of a large job's ranks would use up an adapter's queue pairs. The first
 /// peers are the neighbours in rings and trees.
@@ -77,7 +77,7 @@ pub struct Context {
     pub identity: Process,
     pub history: History,
     pub recorder: Recorder,
-    paces: control_poll::Paces,
+    poll_schedules: control_poll::PollSchedules,
     repair_probes: Arc<Semaphore>,
     unlikely_probes: Arc<Semaphore>,
     speculations: Arc<Semaphore>,
@@ -111,7 +111,7 @@ impl Context {
             allowed,
             runtime,
             network,
-            paces: Default::default(),
+            poll_schedules: Default::default(),
             repair_probes: Arc::new(Semaphore::new(REPAIR_PROBES)),
             unlikely_probes: Arc::new(Semaphore::new(UNLIKELY_PROBES)),
             speculations: Arc::new(Semaphore::new(SPECULATIVE_PROBES)),
@@ -176,14 +176,14 @@ impl Context {
 
     /// Our end of an RDMA route.
     pub fn local_port(&self, route: Route, side: Side) -> Result<LocalPort> {
-        let place = match side {
+        let end = match side {
             Side::Sending => route.from,
             Side::Receiving => route.to,
         };
         Ok(LocalPort {
             runtime: self.runtime.clone(),
             settings: self.settings.clone(),
-            port: self.network.port(place.nic)?,
+            port: self.network.port(end.nic)?,
             route,
             side,
         })

@@ -1,7 +1,7 @@
 //! The `cudaMalloc` buffers of ours that a peer may have open through legacy CUDA IPC.
 //!
 //! CUDA leaves it undefined to free such a buffer before the peer has closed it. The peer session keeps
-//! the count, because the peer's word that it has may come after the link is gone.
+//! the count, because the peer may report the close after the link is gone.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -17,13 +17,13 @@ use crate::runtime::Countdown;
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 const POLL_PAUSE: Duration = Duration::from_micros(200);
 
-/// It exists for as long as the buffer may yet be offered, or may be open at the peer.
+/// Exists for as long as the buffer may yet be offered, or may be open at the peer.
 pub struct OpenHandle(Weak<PeerSession>);
 
 #[derive(Default)]
 pub(super) struct OpenHandles {
     offered: HashMap<(LinkId, ExportId), Arc<OpenHandle>>,
-    /// The last that was not closed in time.
+    /// The last handle that was not closed in time.
     overdue: Weak<OpenHandle>,
 }
 

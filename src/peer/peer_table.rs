@@ -1,4 +1,4 @@
-//! All peer sessions of a process, and the registrations by which new links come in.
+//! All peer sessions of a process, and the listeners through which new links come in.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -8,16 +8,17 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::listeners::Listeners;
-use super::{Context, Peer, PeerSession, acceptor, responder};
+use super::listeners::ListenSockets;
+use super::{Context, Peer, PeerSession, acceptor};
 use crate::device::Device;
 use crate::error::{Error, Kind, Result};
 use crate::protocol::handshake::{ConnectHandle, ListenerToken, ProcessId, Secret, Side};
 use crate::protocol::info::PeerInfo;
-use crate::protocol::message::LinkId;
+use crate::protocol::message::{LinkId, LinkMessage, Message};
+use crate::runtime::{catch_panic, log_panic};
 use crate::sys::process;
 
-/// The host polls a listener in a busy loop.
+/// The host polls a listener in a busy loop, so a longer pause means that it has given up.
 const ABANDONED_AFTER: Duration = Duration::from_secs(2);
 /// A listener that the host has never polled counts as abandoned after this.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 60);
@@ -25,10 +26,10 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 60);
 pub struct PeerTable {
     pub(super) context: Arc<Context>,
     bulk_streams: u8,
-    listeners: Mutex<Listeners>,
+    sockets: Mutex<ListenSockets>,
     sessions: Mutex<HashMap<(Secret, Side), Arc<PeerSession>>>,
     peers: Mutex<HashMap<ProcessId, Arc<Peer>>>,
-    registrations: Mutex<HashMap<u64, Registration>>,
+    registrations: Mutex<HashMap<u64, (Admit, Arc<ListenerState>)>>,
     next_listener_id: AtomicU64,
 }
 
@@ -38,25 +39,25 @@ pub enum Admit {
     Always(Arc<ManyLinks>),
 }
 
-type Registration = (ListenerToken, Admit, Arc<ListenerState>);
 type OneLink = dyn FnOnce(&Arc<PeerSession>, LinkId) -> Result<()> + Send;
 type ManyLinks = dyn Fn(&Arc<PeerSession>, LinkId) -> Result<()> + Send + Sync;
 
-/// A ticket is good until it is used up, or this is dropped.
+/// A listener's token is good until it is used up, or until this is dropped.
 pub struct Reservation {
     peer_table: Weak<PeerTable>,
     pub connect_handle: ConnectHandle,
-    interest: Arc<ListenerState>,
+    listener: Arc<ListenerState>,
 }
 
-/// After an abort the host leaves its listeners open, and only ceases to ask for their links.
 struct ListenerState {
+    token: ListenerToken,
     since: Instant,
+    /// After an abort the host leaves its listeners open, and only ceases to poll them.
     last_poll: Mutex<Option<Instant>>,
-    /// Why its sender was turned away, or will not come.
+    /// Why the listener's sender was refused, or will not come.
     failure: OnceLock<Error>,
-    /// The peer session that was started with its ticket.
-    caller: OnceLock<Weak<PeerSession>>,
+    /// The peer session that was started with the token.
+    session: OnceLock<Weak<PeerSession>>,
 }
 
 impl PeerTable {
@@ -64,7 +65,7 @@ impl PeerTable {
         let this = Arc::new(Self {
             context: context.clone(),
             bulk_streams,
-            listeners: Mutex::default(),
+            sockets: Mutex::default(),
             sessions: Mutex::default(),
             peers: Mutex::default(),
             registrations: Mutex::default(),
@@ -74,8 +75,9 @@ impl PeerTable {
         let follow_network = async move {
             loop {
                 let changed = peer_table.context.network.changed.listen();
-                if peer_table.listeners.lock().info.is_some() {
-                    peer_table.refresh_info();
+                if peer_table.sockets.lock().info.is_some() {
+                    let refresh = || peer_table.refresh_info();
+                    catch_panic("announcing new addresses", refresh).unwrap_or_else(log_panic);
                 }
                 changed.await;
             }
@@ -85,7 +87,7 @@ impl PeerTable {
     }
 
     pub fn reserve(self: &Arc<Self>, device: &Device, admit: Admit) -> Result<Reservation> {
-        if !self.listeners.lock().is_complete() {
+        if !self.sockets.lock().is_complete() {
             self.refresh_info();
         }
         let token = ListenerToken {
@@ -97,41 +99,40 @@ impl PeerTable {
             token,
             nics: device.nics(),
             takes_gpu_memory: device.takes_gpu_memory(),
-            addresses: self.listeners.lock().listen_addrs(device.nics())?,
+            addresses: self.sockets.lock().listen_addrs(device.nics())?,
         };
-        let interest = Arc::new(ListenerState {
+        let listener = Arc::new(ListenerState {
+            token,
             since: Instant::now(),
             last_poll: Mutex::default(),
             failure: OnceLock::new(),
-            caller: OnceLock::new(),
+            session: OnceLock::new(),
         });
-        let entry = (token, admit, interest.clone());
-        self.registrations.lock().insert(token.id, entry);
+        (self.registrations.lock()).insert(token.id, (admit, listener.clone()));
         Ok(Reservation {
             peer_table: Arc::downgrade(self),
             connect_handle,
-            interest,
+            listener,
         })
     }
 
-    /// The peer session with that process, which may have yet to be introduced.
+    /// The sending session with that process, which may have yet to make its handshake.
     pub fn peer(self: &Arc<Self>, process: ProcessId) -> Result<Arc<Peer>> {
         let mut peers = self.peers.lock();
-        if let Some(peer) = peers
-            .get(&process)
-            .filter(|peer| peer.session.gone().is_none())
+        if let Some(peer) = peers.get(&process)
+            && peer.session.gone().is_none()
         {
             return Ok(peer.clone());
         }
         let peer = Peer::new(self.new_session(process::random()?, Side::Sending), process);
         peers.insert(process, peer.clone());
-        let (this, kept) = (self.clone(), peer.clone());
-        let keep = async move {
-            kept.clone().keep().await;
-            this.forget(&kept.session);
-            remove_unless_replaced(&mut this.peers.lock(), &process, &kept);
+        let (this, running) = (self.clone(), peer.clone());
+        let run = async move {
+            running.run().await;
+            this.forget(&running.session);
+            remove_unless_replaced(&mut this.peers.lock(), &process, &running);
         };
-        self.context.runtime.spawn(keep).detach();
+        self.context.runtime.spawn(run).detach();
         Ok(peer)
     }
 
@@ -139,19 +140,17 @@ impl PeerTable {
         self.peers.lock().values().cloned().collect()
     }
 
-    /// Since when each has waited for its one sender.
+    /// Since when each listener that the host still wants has waited for its one sender.
     pub fn waiting_listeners(&self) -> Vec<Instant> {
-        let registrations = self.registrations.lock();
-        let listeners = registrations
-            .values()
-            .filter(|it| matches!(it.1, Admit::Once(_)));
         let patience = FORGOTTEN_AFTER.min(self.context.settings.listen_timeout());
-        let is_wanted = |interest: &&ListenerState| match *interest.last_poll.lock() {
-            Some(time) => time.elapsed() < ABANDONED_AFTER,
-            None => interest.since.elapsed() < patience,
+        let waiting_since = |(admit, listener): &(Admit, Arc<ListenerState>)| {
+            let is_wanted = match *listener.last_poll.lock() {
+                Some(time) => time.elapsed() < ABANDONED_AFTER,
+                None => listener.since.elapsed() < patience,
+            };
+            (is_wanted && matches!(admit, Admit::Once(_))).then_some(listener.since)
         };
-        let wanted = listeners.map(|it| &*it.2).filter(is_wanted);
-        wanted.map(|interest| interest.since).collect()
+        (self.registrations.lock().values().filter_map(waiting_since)).collect()
     }
 
     pub fn sessions(&self) -> Vec<Arc<PeerSession>> {
@@ -163,71 +162,96 @@ impl PeerTable {
         session.filter(|session| session.gone().is_none())
     }
 
-    /// Starts a peer session with the holder of a ticket.
+    /// Starts a receiving session with the holder of a listener's token.
     pub(super) fn accept_session(
         self: &Arc<Self>,
         secret: Secret,
         token: ListenerToken,
     ) -> Result<Arc<PeerSession>> {
-        let interest = self.listener_state(token).ok_or_else(no_listener)?;
+        let listener = self.listener(token).ok_or_else(no_listener)?;
         let session = self.new_session(secret, Side::Receiving);
-        let _ = interest.caller.set(Arc::downgrade(&session));
-        let (this, served) = (self.clone(), session.clone());
-        let serve = async move {
-            responder::serve(served.clone(), Arc::downgrade(&this)).await;
-            this.forget(&served);
-            if let Some(cause) = served.gone().filter(|cause| cause.kind() == Kind::PeerGone) {
-                let _ = interest.failure.set(cause);
+        let _ = listener.session.set(Arc::downgrade(&session));
+        let (this, running) = (self.clone(), session.clone());
+        let run = async move {
+            let handle = |message| this.handle_senders_message(&running, message);
+            let cause = running.run(handle, async {}).await;
+            this.forget(&running);
+            if matches!(cause.kind(), Kind::PeerGone | Kind::Panic) {
+                let _ = listener.failure.set(cause);
             }
         };
-        self.context.runtime.spawn(serve).detach();
+        self.context.runtime.spawn(run).detach();
         Ok(session)
     }
 
-    /// False if the ticket is no good.
+    /// Returns false if the token is not good.
     pub(super) fn fail_listener(&self, token: ListenerToken, cause: &Error) -> bool {
-        let interest = self.listener_state(token);
-        (interest.map(|it| it.failure.set(cause.clone()))).is_some()
+        let Some(listener) = self.listener(token) else {
+            return false;
+        };
+        let _ = listener.failure.set(cause.clone());
+        true
     }
 
-    fn listener_state(&self, token: ListenerToken) -> Option<Arc<ListenerState>> {
-        let registrations = self.registrations.lock();
-        let (booked, _, interest) = registrations.get(&token.id)?;
-        booked.admits(&token).then(|| interest.clone())
+    /// Fails every listener that waits for its sender.
+    pub(super) fn fail_listeners(&self, cause: &Error) {
+        log::warn!("{cause}");
+        for (_, listener) in self.registrations.lock().values() {
+            let _ = listener.failure.set(cause.clone());
+        }
     }
 
-    pub(super) fn admit(
-        &self,
-        token: ListenerToken,
-        session: &Arc<PeerSession>,
-        link: LinkId,
-    ) -> Result<()> {
+    fn listener(&self, token: ListenerToken) -> Option<Arc<ListenerState>> {
+        let listener = self.registrations.lock().get(&token.id)?.1.clone();
+        listener.token.admits(&token).then_some(listener)
+    }
+
+    fn handle_senders_message(&self, session: &Arc<PeerSession>, message: Message) -> Result<()> {
+        match message {
+            Message::Probe {
+                number,
+                route,
+                offer,
+            } => {
+                let answer = session.clone().answer_rdma_probe(number, route, offer);
+                session.spawn("answering a probe", answer);
+            }
+            Message::Retire(route) => session.discard_paths(|path| path.route == Some(route)),
+            Message::Open { link, token } => {
+                if let Err(error) = self.admit(token, session, link) {
+                    let closed = LinkMessage::ReceiverClosed {
+                        error: Some((&error).into()),
+                        unfilled: Vec::new(),
+                    };
+                    session.send(&Message::Link(link, closed));
+                }
+            }
+            _ => return Err(Error::violation("a receiver's message")),
+        }
+        Ok(())
+    }
+
+    fn admit(&self, token: ListenerToken, session: &Arc<PeerSession>, link: LinkId) -> Result<()> {
+        self.listener(token).ok_or_else(no_listener)?;
         let mut registrations = self.registrations.lock();
-        let is_good = registrations
-            .get(&token.id)
-            .is_some_and(|it| it.0.admits(&token));
-        let (_, admit, interest) = is_good
-            .then(|| registrations.remove(&token.id))
-            .flatten()
-            .ok_or_else(no_listener)?;
-        if let Admit::Always(admit) = &admit {
-            registrations.insert(token.id, (token, Admit::Always(admit.clone()), interest));
-        }
-        drop(registrations);
-        match admit {
-            Admit::Once(admit) => admit(session, link),
-            Admit::Always(admit) => admit(session, link),
+        match registrations.remove(&token.id).ok_or_else(no_listener)? {
+            (Admit::Once(admit), _) => {
+                drop(registrations);
+                admit(session, link)
+            }
+            (Admit::Always(admit), listener) => {
+                registrations.insert(token.id, (Admit::Always(admit.clone()), listener));
+                drop(registrations);
+                admit(session, link)
+            }
         }
     }
 
-    /// The peer info cannot change between its being read and the peer session's being listed.
     fn new_session(self: &Arc<Self>, secret: Secret, side: Side) -> Arc<PeerSession> {
-        let mut listeners = self.listeners.lock();
-        let info = listeners
-            .info
-            .clone()
-            .or_else(|| self.refresh(&mut listeners));
-        let info = info.expect("the first card is a change");
+        // The lock keeps the peer info from changing before the session is listed.
+        let mut sockets = self.sockets.lock();
+        let info = sockets.info.clone().or_else(|| self.refresh(&mut sockets));
+        let info = info.expect("the first peer info is a change");
         let session = PeerSession::new(self.context.clone(), secret, side, info);
         self.sessions.lock().insert((secret, side), session.clone());
         session
@@ -239,43 +263,38 @@ impl PeerTable {
     }
 
     fn refresh_info(self: &Arc<Self>) {
-        let mut listeners = self.listeners.lock();
-        if let Some(info) = self.refresh(&mut listeners) {
-            self.sessions()
-                .iter()
-                .for_each(|session| session.publish(info.clone()));
+        let mut sockets = self.sockets.lock();
+        if let Some(info) = self.refresh(&mut sockets) {
+            for session in self.sessions() {
+                session.publish(info.clone());
+            }
         }
     }
 
-    fn refresh(self: &Arc<Self>, listeners: &mut Listeners) -> Option<Arc<PeerInfo>> {
-        listeners.refresh(&self.context, self.bulk_streams, |listening| {
-            self.context
-                .runtime
-                .spawn(acceptor::accept_connections(listening, self.clone()))
-        })
+    fn refresh(self: &Arc<Self>, sockets: &mut ListenSockets) -> Option<Arc<PeerInfo>> {
+        let accept = |listener| acceptor::spawn(listener, self.clone());
+        sockets.refresh(&self.context, self.bulk_streams, accept)
     }
 }
 
 impl Reservation {
-    /// The process that has presented the ticket, and has yet to open its link.
+    /// The session of the sender that has presented the token, and has yet to open its link.
     pub fn sender_session(&self) -> Option<Arc<PeerSession>> {
-        self.interest.caller.get()?.upgrade()
+        self.listener.session.get()?.upgrade()
     }
 
-    /// The error is that of a sender that was turned away, or has exited.
+    /// Notes that the host still waits. The error says why no link will come.
     pub fn note_poll(&self) -> Result<()> {
-        *self.interest.last_poll.lock() = Some(Instant::now());
-        self.interest.failure.get().cloned().map_or(Ok(()), Err)
+        *self.listener.last_poll.lock() = Some(Instant::now());
+        self.listener.failure.get().cloned().map_or(Ok(()), Err)
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         if let Some(peer_table) = self.peer_table.upgrade() {
-            let _unused = peer_table
-                .registrations
-                .lock()
-                .remove(&self.connect_handle.token.id);
+            // The binding makes the registration outlive the lock.
+            let _removed = (peer_table.registrations.lock()).remove(&self.listener.token.id);
         }
     }
 }

@@ -10,31 +10,27 @@ use crate::protocol::route::{Binding, Candidate, Route, rotation};
 use crate::sys::socket::ConnectTarget;
 
 impl Context {
-    /// The ways that attempt number `attempt` at a peer tries, and those that it leaves out.
+    /// The targets that attempt number `attempt` at a peer tries, and those that it leaves out.
     pub(super) fn targets_to(
         &self,
-        listen_addrs: &[SocketAddr],
+        addrs: &[SocketAddr],
         attempt: usize,
     ) -> [Vec<ConnectTarget>; 2] {
-        let look_up =
-            |listen_addr: &SocketAddr| self.network.sources(listen_addr.ip()).unwrap_or_default();
-        let found: Vec<_> = listen_addrs.iter().map(look_up).collect();
-        let targets: Vec<_> = (listen_addrs.iter().zip(&found))
-            .map(|(listen_addr, sources)| {
-                (listen_addr.ip(), sources.iter().map(|it| it.0).collect())
-            })
+        let look_up = |addr: &SocketAddr| self.network.sources(addr.ip()).unwrap_or_default();
+        let found: Vec<_> = addrs.iter().map(look_up).collect();
+        let listeners: Vec<_> = (addrs.iter().zip(&found))
+            .map(|(addr, sources)| (addr.ip(), sources.iter().map(|it| it.0).collect()))
             .collect();
-        let target_of = |pair: rotation::Pair| match found[pair.listen_addr].get(pair.source) {
-            Some((source, from)) => target(
-                listen_addrs[pair.listen_addr],
-                from.as_ref(),
-                source.binding,
-                true,
-            ),
-            // With no source, the attempt fails with the kernel's reason.
-            None => target(listen_addrs[pair.listen_addr], None, Binding::None, true),
+        let target_of = |pair: rotation::Pair| {
+            let to = addrs[pair.listen_addr];
+            match found[pair.listen_addr].get(pair.source) {
+                Some((source, from)) => tcp(to, from.as_ref(), source.binding, true),
+                // With no source, the attempt fails with the kernel's reason.
+                None => tcp(to, None, Binding::None, true),
+            }
         };
-        rotation::choose(&targets, attempt).map(|pairs| pairs.into_iter().map(target_of).collect())
+        rotation::choose(&listeners, attempt)
+            .map(|pairs| pairs.into_iter().map(target_of).collect())
     }
 }
 
@@ -60,22 +56,17 @@ impl Peer {
         };
         let listen_addr = SocketAddr::new(to.ip, port);
         if candidate.binding == Binding::None {
-            return Ok(target(listen_addr, None, Binding::None, false));
+            return Ok(tcp(listen_addr, None, Binding::None, false));
         }
         let name = from.nic.and_then(|nic| ours.nic(nic)).map(|nic| &nic.name);
         let mut addresses = self.session.context.network.addresses().into_iter();
         let interface = addresses.find(|it| Some(&it.name) == name && it.address() == from.ip);
         let interface = interface.ok_or_else(lost)?;
-        Ok(target(
-            listen_addr,
-            Some(&interface),
-            candidate.binding,
-            false,
-        ))
+        Ok(tcp(listen_addr, Some(&interface), candidate.binding, false))
     }
 }
 
-fn target(
+fn tcp(
     to: SocketAddr,
     from: Option<&Interface>,
     binding: Binding,

@@ -1,4 +1,4 @@
-//! What a peer session's routes have carried, and how they stand.
+//! What a peer session tells `braid status` and the log: its routes, their traffic and their state.
 
 use std::sync::atomic::Ordering;
 use std::time::Instant;
@@ -15,32 +15,36 @@ use crate::telemetry::report::{
 /// A peer names the routes, so their number needs a bound.
 const MAX_ROUTE_STATS: usize = 256;
 
+#[derive(Clone)]
 pub(super) struct RouteStats {
     route: Route,
     transport: Transport,
     counts: Counts,
-    /// When a fault last drove a link off it.
-    left: Option<Instant>,
+    /// When a link last failed over from the route.
+    last_failover: Option<Instant>,
 }
 
 impl PeerSession {
+    /// Adds to the counts of the route and of the process.
     pub fn count(&self, route: Route, transport: Transport, counts: Counts) {
         let nic = self.ends(&route).unwrap_or_default().0.nic;
-        let history = &self.context.history;
-        history.count(self.side.into(), transport, nic, counts);
-        let route_stats = &mut self.state.lock().route_stats;
-        let is_it = |it: &RouteStats| (it.route, it.transport) == (route, transport);
-        let position = route_stats.iter().position(is_it).unwrap_or_else(|| {
-            route_stats.drain(..(route_stats.len() + 1).saturating_sub(MAX_ROUTE_STATS));
-            route_stats.push(RouteStats::new(route, transport));
-            route_stats.len() - 1
-        });
-        route_stats[position].counts += counts;
+        (self.context.history).count(self.side.into(), transport, nic, counts);
+        let all = &mut self.state.lock().route_stats;
+        let known = (all.iter()).position(|it| it.route == route && it.transport == transport);
+        if known.is_none() {
+            if all.len() == MAX_ROUTE_STATS {
+                all.remove(0);
+            }
+            all.push(RouteStats::new(route, transport));
+        }
+        let index = known.unwrap_or(all.len() - 1);
+        all[index].counts += counts;
         if counts.failovers > 0 {
-            route_stats[position].left = Some(Instant::now());
+            all[index].last_failover = Some(Instant::now());
         }
     }
 
+    /// Adds an event to the process's history.
     pub fn note(&self, kind: EventKind, detail: String) {
         self.context.history.note(Event {
             seconds_ago: 0.0,
@@ -62,57 +66,87 @@ impl PeerSession {
         })
     }
 
-    /// The routes that have been used or have a control path, as they stand for a link that is not on
-    /// them. The sender, which is given as `peer`, knows more.
+    /// The routes that have been used or have a control path, in the state that they have for a
+    /// link that is not on them. The sender, which is given as `peer`, knows more.
     pub fn paths(&self, peer: Option<&Peer>) -> Vec<(Route, Path)> {
         let state = self.state.lock();
-        let paths = state.paths.iter().filter(|path| path.has_received);
-        let mut unused: Vec<_> = paths.filter_map(|path| path.route).collect();
-        unused.retain(|route| state.route_stats.iter().all(|it| it.route != *route));
-        let unused = unused
-            .iter()
-            .map(|&it| RouteStats::new(it, it.fabric.into()));
-        let unused: Vec<_> = unused.collect();
-        let known = state.route_stats.iter().chain(&unused).map(|it| {
-            let is_mended =
-                |left| (state.proven.iter()).any(|(r, at)| *r == it.route && *at > left);
-            let is_forsaken = it.left.is_some_and(|left| !is_mended(left));
-            (it.route, it.transport, it.counts, is_forsaken)
-        });
-        let known: Vec<_> = known.collect();
+        let (mut all, proven) = (state.route_stats.clone(), state.proven.clone());
+        for path in state.paths.iter().filter(|path| path.has_received) {
+            if let Some(route) = path.route
+                && state.route_stats.iter().all(|it| it.route != route)
+            {
+                all.push(RouteStats::new(route, route.fabric.into()));
+            }
+        }
         drop(state);
-        let path = |(route, transport, counts, is_forsaken): (Route, _, _, bool)| {
-            let ((local, remote), infos) = (self.ends(&route)?, self.infos()?);
-            let (state, problem) = match (route.absence(&infos.0, &infos.1), peer) {
+        let path = |stats: RouteStats| {
+            let route = stats.route;
+            let ((local, remote), (sender, receiver)) = (self.ends(&route)?, self.infos()?);
+            let is_proven_after = |time| proven.iter().any(|it| it.0 == route && it.1 > time);
+            let was_left = (stats.last_failover).is_some_and(|time| !is_proven_after(time));
+            let (state, problem) = match (route.absence(&sender, &receiver), peer) {
                 (Some(absence), _) => (PathState::Down, Some(absence)),
-                (None, Some(peer)) => peer.standing(&route),
-                (None, None) if is_forsaken => (PathState::Down, Some("the sender left it".into())),
+                (None, Some(peer)) => peer.path_state(&route),
+                (None, None) if was_left => (PathState::Down, Some("the sender left it".into())),
                 (None, None) => (PathState::Standby, None),
             };
             let path = Path {
                 direction: self.side.into(),
-                transport,
+                transport: stats.transport,
                 local,
                 remote,
                 state,
                 links: 0,
-                counts,
+                counts: stats.counts,
                 problem,
             };
             Some((route, path))
         };
-        known.into_iter().filter_map(path).collect()
+        all.into_iter().filter_map(path).collect()
     }
 
-    /// Ours first.
+    pub fn describe(&self, routes: &[Route]) -> String {
+        let Some((sender, receiver)) = self.infos() else {
+            return String::new();
+        };
+        let names = routes
+            .iter()
+            .map(|route| route.describe(&sender, &receiver));
+        names.collect::<Vec<_>>().join(" + ")
+    }
+
+    pub fn describe_with_transport(&self, routes: &[Route]) -> String {
+        let transport = routes.first().map_or("", Route::transport);
+        format!("{transport} ({})", self.describe(routes))
+    }
+
+    /// What the receiving side knows of the routes, once nothing answers.
+    pub fn explain_silence(&self) -> String {
+        let (Some((sender, receiver)), since) = (self.infos(), self.silent_since()) else {
+            return String::new();
+        };
+        let silence = format!(
+            "silent for {} s",
+            since.map_or(0, |since| since.elapsed().as_secs())
+        );
+        let explain = |(route, time): &(Route, Instant)| {
+            let (name, age) = (route.describe(&sender, &receiver), time.elapsed().as_secs());
+            let fate = route.absence(&sender, &receiver).unwrap_or(silence.clone());
+            format!("{name}: worked ({age} s ago), then {fate}")
+        };
+        let lines: Vec<_> = self.state.lock().proven.iter().map(explain).collect();
+        lines.join("; ")
+    }
+
+    /// Our end of the route, and the peer's.
     fn ends(&self, route: &Route) -> Option<(End, End)> {
-        let end = |info: &PeerInfo, place: RouteEnd| End {
-            nic: (place.nic.and_then(|nic| info.nic(nic)))
+        let end = |info: &PeerInfo, end: RouteEnd| End {
+            nic: (end.nic.and_then(|nic| info.nic(nic)))
                 .map_or(String::new(), |nic| nic.name.clone()),
             address: match route.fabric {
                 Fabric::Local => String::new(),
-                _ if route.roce_v1 => format!("{} (RoCE v1)", place.ip),
-                _ => place.ip.to_string(),
+                _ if route.roce_v1 => format!("{} (RoCE v1)", end.ip),
+                _ => end.ip.to_string(),
             },
         };
         let (sender, receiver) = self.infos()?;
@@ -125,18 +159,12 @@ impl PeerSession {
 }
 
 impl Peer {
-    /// Its address and the links that wait for it, while it has not answered.
+    /// The peer's address and the links that wait for it, for as long as it has not answered.
     pub fn unanswered(&self) -> Option<(Process, Stall)> {
         let state = self.session.state.lock();
-        let listen_addr = state
-            .announced_addrs
-            .first()
-            .filter(|_| state.theirs.is_none())?;
-        let listen_addrs: Vec<_> = state
-            .announced_addrs
-            .iter()
-            .map(ToString::to_string)
-            .collect();
+        let addrs = &state.announced_addrs;
+        let listen_addr = addrs.first().filter(|_| state.theirs.is_none())?;
+        let listen_addrs: Vec<_> = addrs.iter().map(ToString::to_string).collect();
         let process = Process {
             id: name_of(self.process),
             host: listen_addr.ip().to_string(),
@@ -152,7 +180,7 @@ impl Peer {
         Some((process, stall))
     }
 
-    fn standing(&self, route: &Route) -> (PathState, Option<String>) {
+    fn path_state(&self, route: &Route) -> (PathState, Option<String>) {
         self.with_route_table(|route_table| {
             match route_table.entry(route).map(|entry| &entry.record) {
                 Some(record) if record.is_trusted(Instant::now()) => (PathState::Standby, None),
@@ -172,7 +200,7 @@ impl RouteStats {
             route,
             transport,
             counts: Counts::default(),
-            left: None,
+            last_failover: None,
         }
     }
 }

@@ -69,6 +69,32 @@ impl RouteTable {
         maintenance
     }
 
+    /// Which control paths to discard, as indices into `paths`. That lists each path's route, the
+    /// oldest path first. A stream that was opened to find the peer has no route.
+    pub fn surplus_paths(&self, kept: &[Route], paths: &[Option<Route>]) -> Vec<usize> {
+        let is_sound_stream = |route: &Route| {
+            let works = self.entry(route).is_some_and(|it| it.record.works());
+            !route.is_rdma() && works && kept.contains(route)
+        };
+        let has_sound_stream = paths.iter().flatten().any(is_sound_stream);
+        let newest_stream = (paths.iter()).rposition(|route| route.is_none_or(|it| !it.is_rdma()));
+        let is_surplus = |&index: &usize| {
+            // The newest stream may have been opened because the others are silent.
+            let is_newest = Some(index) == newest_stream;
+            let Some(route) = paths[index] else {
+                return !is_newest;
+            };
+            let is_probed = self.entry(&route).is_some_and(|it| it.probe.is_some());
+            !(kept.contains(&route) || is_probed || is_newest && !has_sound_stream)
+        };
+        (0..paths.len()).filter(is_surplus).collect()
+    }
+
+    /// Whether the route has only ever failed. Such probes get a small share of the process's.
+    pub fn is_unlikely(&self, route: &Route) -> bool {
+        (self.entry(route)).is_some_and(|it| it.record.was_tried() && !it.record.has_worked)
+    }
+
     fn seek_better(
         &self,
         constraints: &RouteConstraints,
@@ -113,6 +139,15 @@ impl RouteTable {
 }
 
 impl Maintenance {
+    /// The routes whose probes are due, the most overdue first, and when the next one will be.
+    pub fn due(mut self, now: Instant) -> (Vec<Route>, Option<Instant>) {
+        self.checks.sort_by_key(|(time, _)| *time);
+        let due = self.checks.iter().take_while(|(time, _)| *time <= now);
+        let due: Vec<_> = due.map(|(_, route)| *route).collect();
+        let next = self.checks.get(due.len()).map(|(time, _)| *time);
+        (due, next)
+    }
+
     fn ask(&mut self, entry: &Entry, pause: Duration, now: Instant) {
         let due = match entry.record.state {
             RouteState::Failed { at } if entry.record.has_worked => at + pause.min(LIKELY_PAUSE),

@@ -3,13 +3,16 @@
 mod bypass;
 mod maintenance;
 mod plan;
+mod probe;
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+pub use maintenance::Maintenance;
 pub use plan::{Plan, RouteQuery};
+pub use probe::{PATIENT_STEP_TIME, Patience, PendingProbe};
 
 use super::RAILS;
 use super::info::{Fabric, PeerInfo};
@@ -28,6 +31,8 @@ const FAN_OUT: usize = 4;
 #[derive(Default)]
 pub struct RouteTable {
     entries: Vec<Entry>,
+    /// The routes on which a probe with [`Patience::AsTcpNeeds`] is under way.
+    patient_probes: Vec<Route>,
 }
 
 pub struct Entry {
@@ -36,13 +41,6 @@ pub struct Entry {
     pub probe: Option<PendingProbe>,
     /// Links whose paths lie on it.
     pub users: usize,
-}
-
-/// A check that is under way.
-#[derive(Clone, Copy)]
-pub struct PendingProbe {
-    /// `None` while it waits for a process and not for the network.
-    pub silent_since: Option<Instant>,
 }
 
 /// What a link would like.

@@ -1,16 +1,24 @@
-//! A queue pair that proves a route, and carries mail when TCP cannot.
+//! A queue pair that proves a route, and carries control messages when TCP cannot.
 //!
 //! Each end writes whole packets into one page of the other's. A packet replaces the one before,
 //! read or not, so there is nothing to post for it and nothing can overflow.
+//!
+//! Creating, connecting and destroying the queue pair call the adapter's firmware, which may hang.
+//! All of them run on the adapter's own threads.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_lite::{FutureExt, future};
 
 use super::Queue;
 use super::local_end::{LocalEnd, LocalPort, QueueConfig};
 use super::registered::{Registered, seal};
 use crate::error::{Error, Result};
 use crate::protocol::message::{RdmaOffer, Window};
+use crate::runtime::Handle;
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Rdma, WorkRequest};
 
@@ -21,24 +29,45 @@ const PAGE_WORDS: usize = PAGE_BYTES / 8;
 const HEAD_WORDS: usize = 3;
 pub const PACKET_BYTES: usize = PAGE_BYTES - 8 * HEAD_WORDS;
 
+/// An adapter that takes longer to create a queue pair counts as silent, so other routes are tried.
+const SLOW_CREATION: Duration = Duration::from_secs(1);
+/// After this, the probe fails. It includes the wait behind a large job's other calls.
+const FIRMWARE_TIMEOUT: Duration = Duration::from_secs(30);
+
 pub struct UnconnectedControlQp {
-    end: LocalEnd,
+    end: DeferredDrop<LocalEnd>,
     pub offer: RdmaOffer,
 }
 
 pub struct ControlQp {
-    // Before the pages, so that the peer loses its way to them first.
-    queue: Queue,
-    /// The peer writes the first, and we send from the second.
-    pages: Registered,
+    resources: DeferredDrop<Resources>,
     remote: Window,
     sent: u64,
     acknowledged: u64,
     collected: u64,
 }
 
+struct Resources {
+    // Before the pages, so that the peer loses its way to them first.
+    queue: Queue,
+    /// The peer writes the first, and we send from the second.
+    pages: Registered,
+}
+
+/// Hands its value to an adapter's threads to be dropped.
+struct DeferredDrop<T: Send + 'static> {
+    value: Option<T>,
+    runtime: Handle,
+    adapter: String,
+}
+
 impl UnconnectedControlQp {
-    pub async fn new(local_port: LocalPort) -> Result<Self> {
+    /// `set_silent` is told when a wait for the adapter or for the network starts and ends. That is
+    /// also the case while the kernel looks for the peer's address in [`Self::connect`].
+    pub async fn new(
+        local_port: LocalPort,
+        set_silent: impl Fn(bool) + Send + Sync + 'static,
+    ) -> Result<Self> {
         let config = QueueConfig {
             queue_pairs: 1,
             sends: 1,
@@ -48,26 +77,41 @@ impl UnconnectedControlQp {
                 IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
             )),
         };
-        let end = LocalEnd::new(local_port, config).await?;
-        let offer = end.offer(None, false);
-        Ok(Self { end, offer })
+        let runtime = local_port.runtime.clone();
+        let adapter = local_port.port.adapter.name().to_owned();
+        let mut is_slow = false;
+        // The wait for a thread says nothing about the adapter, so an empty call marks its end.
+        let has_thread = runtime.offload_on(&adapter, || ());
+        let watch = async {
+            let _ = has_thread.await;
+            (runtime.within_running_time(SLOW_CREATION, future::pending::<()>())).await;
+            is_slow = true;
+            set_silent(true);
+            future::pending().await
+        };
+        let created = LocalEnd::new(local_port, config).or(watch);
+        let mut end = within_timeout(&runtime, &adapter, created).await?;
+        if is_slow {
+            set_silent(false);
+        }
+        end.on_network = Some(Arc::new(set_silent));
+        Ok(Self {
+            offer: end.offer(None, false),
+            end: DeferredDrop::new(end, &runtime, &adapter),
+        })
     }
 
     /// `sender` is the offer of the end whose service level and traffic class hold.
-    /// `on_network` is told when the kernel starts and stops looking for the peer's address.
-    pub async fn connect(
-        self,
-        peer: &RdmaOffer,
-        sender: &RdmaOffer,
-        on_network: impl Fn(bool) + Send + Sync + 'static,
-    ) -> Result<ControlQp> {
-        let mut end = self.end;
-        end.on_network = Some(Arc::new(on_network));
-        end.connect(&peer.endpoint, sender.service_level, sender.traffic_class)
-            .await?;
-        Ok(ControlQp {
+    pub async fn connect(mut self, peer: &RdmaOffer, sender: &RdmaOffer) -> Result<ControlQp> {
+        let end = &mut self.end;
+        let connected = end.connect(&peer.endpoint, sender.service_level, sender.traffic_class);
+        within_timeout(&end.runtime, &end.adapter, connected).await?;
+        let resources = Resources {
             queue: end.queues.remove(0).0,
-            pages: end.pages.expect("its shape has pages"),
+            pages: end.pages.take().expect("its config has pages"),
+        };
+        Ok(ControlQp {
+            resources: DeferredDrop::new(resources, &end.runtime, &end.adapter),
             remote: peer.window,
             sent: 0,
             acknowledged: 0,
@@ -80,17 +124,19 @@ impl ControlQp {
     /// Whether the peer's adapter has acknowledged the last packet, so that another may be sent.
     pub fn is_free(&mut self) -> Result<bool> {
         if self.acknowledged == self.sent {
-            self.queue.check_fatal_events()?;
+            self.resources.queue.check_fatal_events()?;
         } else {
-            self.queue.poll(&mut [ibv_wc::default()], |completion| {
-                self.acknowledged = completion.wr_id;
-                Ok(())
-            })?;
+            self.resources
+                .queue
+                .poll(&mut [ibv_wc::default()], |completion| {
+                    self.acknowledged = completion.wr_id;
+                    Ok(())
+                })?;
         }
         Ok(self.acknowledged == self.sent)
     }
 
-    /// It must be free. Every packet fills the page, and so proves full-size packets.
+    /// The queue pair must be free. Every packet fills the page, and so proves full-size packets.
     pub fn send(&mut self, packet: &[u8]) -> Result<()> {
         assert!(self.acknowledged == self.sent && packet.len() <= PACKET_BYTES);
         self.sent += 1;
@@ -102,7 +148,10 @@ impl ControlQp {
         });
         let sealed = seal(head.into_iter().chain(body.clone()));
         let values = head.into_iter().chain([sealed]).chain(body);
-        for (word, value) in self.pages.words()[PAGE_WORDS..].iter().zip(values) {
+        for (word, value) in self.resources.pages.words()[PAGE_WORDS..]
+            .iter()
+            .zip(values)
+        {
             word.store(value.to_le(), Ordering::Relaxed);
         }
         let request = WorkRequest::from(Rdma {
@@ -110,18 +159,18 @@ impl ControlQp {
             opcode: IBV_WR_RDMA_WRITE,
             flags: IBV_SEND_SIGNALED,
             immediate: 0,
-            local: self.pages.entry(PAGE_BYTES, PAGE_BYTES),
+            local: self.resources.pages.entry(PAGE_BYTES, PAGE_BYTES),
             remote_address: self.remote.address,
             remote_key: self.remote.key,
         });
         // SAFETY: the pages outlive the queue pair.
-        unsafe { self.queue.pair.post(&mut [request]) }
-            .map_err(|cause| self.queue.refused("post a probe", cause))
+        unsafe { self.resources.queue.pair.post(&mut [request]) }
+            .map_err(|cause| self.resources.queue.refused("post a probe", cause))
     }
 
     /// The peer's newest packet, once it has arrived whole.
     pub fn collect(&mut self) -> Result<Option<Vec<u8>>> {
-        let words = &self.pages.words()[..PAGE_WORDS];
+        let words = &self.resources.pages.words()[..PAGE_WORDS];
         let word = |index: usize| u64::from_le(words[index].load(Ordering::Acquire));
         if word(0) == self.collected {
             return Ok(None);
@@ -133,10 +182,55 @@ impl ControlQp {
             return Ok(None);
         }
         if len > PACKET_BYTES as u64 {
-            return Err(Error::violation("a letter that is longer than its page"));
+            return Err(Error::violation("a packet that is longer than its page"));
         }
         self.collected = number;
         let bytes = body.into_iter().flat_map(u64::to_le_bytes);
         Ok(Some(bytes.take(len as usize).collect()))
     }
+}
+
+impl<T: Send + 'static> DeferredDrop<T> {
+    fn new(value: T, runtime: &Handle, adapter: &str) -> Self {
+        Self {
+            value: Some(value),
+            runtime: runtime.clone(),
+            adapter: adapter.to_owned(),
+        }
+    }
+}
+
+impl<T: Send + 'static> Deref for DeferredDrop<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.value.as_ref().expect("only the drop takes the value")
+    }
+}
+
+impl<T: Send + 'static> DerefMut for DeferredDrop<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.value.as_mut().expect("only the drop takes the value")
+    }
+}
+
+impl<T: Send + 'static> Drop for DeferredDrop<T> {
+    fn drop(&mut self) {
+        self.runtime.drop_on(&self.adapter, self.value.take());
+    }
+}
+
+/// The error is the route's, since the adapter may recover and other routes may work.
+async fn within_timeout<T>(
+    runtime: &Handle,
+    adapter: &str,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let outcome = runtime.within_running_time(FIRMWARE_TIMEOUT, call).await;
+    outcome.unwrap_or_else(|| {
+        Err(Error::path(format!(
+            "the driver of {adapter} has not answered for {FIRMWARE_TIMEOUT:?}; look for its \
+             errors in dmesg"
+        )))
+    })
 }

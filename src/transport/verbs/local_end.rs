@@ -63,6 +63,7 @@ impl LocalPort {
 impl LocalEnd {
     pub async fn new(local_port: LocalPort, config: QueueConfig) -> Result<Self> {
         let runtime = local_port.runtime.clone();
+        let adapter = local_port.port.adapter.name().to_owned();
         let create = move || {
             let LocalPort { settings, port, .. } = &local_port;
             let address = port.address(
@@ -84,7 +85,7 @@ impl LocalEnd {
                 on_network: None,
             })
         };
-        runtime.offload(create).await?
+        runtime.offload_on(&adapter, create).await?
     }
 
     /// `class` is the communicator's traffic class.
@@ -189,8 +190,9 @@ impl LocalEnd {
                 on_network.iter().for_each(|tell| tell(false));
                 Ok(())
             };
-            let Err((failed, cause)): std::result::Result<_, (_, io::Error)> =
-                runtime.offload(take).await?
+            let Err((failed, cause)): std::result::Result<_, (_, io::Error)> = runtime
+                .offload_on(self.local_port.port.adapter.name(), take)
+                .await?
             else {
                 return Ok(Ok(()));
             };
