@@ -18,6 +18,9 @@ pub fn cases() -> Vec<Case> {
         failover_does_not_wait_for_a_removed_adapter_to_close,
         failover_does_not_wait_for_the_hosts_registration,
         failover_does_not_wait_to_deregister_from_a_failed_adapter,
+        failover_does_not_wait_to_destroy_a_control_queue_pair,
+        set_up_avoids_a_sender_that_cannot_create_a_probe,
+        set_up_avoids_a_receiver_that_cannot_create_a_probe,
     ]
 }
 
@@ -116,4 +119,35 @@ fn failover_does_not_wait_to_deregister_from_a_failed_adapter() {
     rig.fabric.take_down(SENDER);
     flow.carry_over(&format!("{SPARE}>{SPARE}"));
     hang.await_call();
+}
+
+/// The standby's control path lies on the spare adapter, and no link does.
+fn failover_does_not_wait_to_destroy_a_control_queue_pair() {
+    let rig = with_a_spare();
+    let link = rig.link_between(0, 1);
+    let mut flow = Flow::of_host_memory(&link);
+    route::await_standby(&rig);
+    let hang = Hang::start(&rig, SPARE, "destroy_qp");
+    rig.fabric.remove(SPARE);
+    hang.await_call();
+    rig.fabric.take_down(SENDER);
+    flow.carry_over(&route::without(SENDER));
+}
+
+fn set_up_avoids_a_sender_that_cannot_create_a_probe() {
+    assert_set_up_avoids(SENDER);
+}
+
+fn set_up_avoids_a_receiver_that_cannot_create_a_probe() {
+    assert_set_up_avoids(RECEIVER);
+}
+
+fn assert_set_up_avoids(device: &str) {
+    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let hang = Hang::start(&rig, device, "create_qp");
+    let link = rig.link();
+    let mut flow = Flow::of_host_memory(&link);
+    flow.carry_over(&route::without(device));
+    drop(hang);
+    flow.carry_over(HOME);
 }

@@ -22,6 +22,11 @@ pub fn cases() -> Vec<Case> {
         Case::pair(in_a_receivers_inspection).only_on(one_of_each),
         Case::pair(in_a_senders_inspection).only_on(one_of_each),
         Case::alone(in_the_task_that_connects).only_on(one_of_each),
+        Case::pair(in_a_receivers_peer_session).only_on(|target| target == Target::VerbsMock),
+        Case::pair(in_a_senders_peer_session).only_on(|target| target == Target::VerbsMock),
+        Case::alone(in_the_dispatch_of_control_messages).only_on(one_of_each),
+        Case::alone(in_a_probe).only_on(one_of_each),
+        Case::alone(in_the_task_that_reads_a_hello).only_on(one_of_each),
     ];
     // A release build has no fail points.
     let cases = cases.into_iter().filter(|_| cfg!(debug_assertions));
@@ -65,11 +70,35 @@ fn in_a_senders_inspection(rank: &Rank) {
     panic_in_traffic(rank, !rank.receives, "inspecting a link");
 }
 
+fn in_a_receivers_peer_session(rank: &Rank) {
+    panic_in_traffic(rank, rank.receives, "watching a peer");
+}
+
+fn in_a_senders_peer_session(rank: &Rank) {
+    panic_in_traffic(rank, !rank.receives, "watching a peer");
+}
+
 fn in_the_task_that_connects(rank: &Rank) {
+    panic_in_set_up(rank, "connecting");
+}
+
+fn in_the_dispatch_of_control_messages(rank: &Rank) {
+    panic_in_set_up(rank, "handling control messages");
+}
+
+fn in_a_probe(rank: &Rank) {
+    panic_in_set_up(rank, "probing a route");
+}
+
+fn in_the_task_that_reads_a_hello(rank: &Rank) {
+    panic_in_set_up(rank, "reading a hello");
+}
+
+fn panic_in_set_up(rank: &Rank, doing: &str) {
     let fail_points = FailPoints::new();
-    fail_points.panic_once_while("connecting");
+    fail_points.panic_once_while(doing);
     assert!(rank.net().connect_to_self(0, 0).is_err());
-    expect_report("connecting");
+    expect_report(doing);
     super::life_cycle::use_once(rank.net(), 1);
 }
 
