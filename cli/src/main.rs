@@ -48,7 +48,7 @@ fn main() -> ExitCode {
         Command::BenchRank(options) => bench::run_rank(&options).map(succeed),
     };
     outcome.unwrap_or_else(|error| {
-        let lines: Vec<_> = format!("{error:#}").lines().map(style::inert).collect();
+        let lines: Vec<_> = format!("{error:#}").lines().map(style::sanitize).collect();
         eprintln!("braid: {}", lines.join("\n"));
         ExitCode::FAILURE
     })

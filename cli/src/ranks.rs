@@ -11,12 +11,12 @@ use anyhow::{Context, Result, ensure};
 use braid::tools::report::Report;
 use braid::tools::report_file::{self, FILE_NAME, Header};
 
-const PATIENCE: Duration = Duration::from_secs(3);
-const PAUSE: Duration = Duration::from_millis(5);
-const BACKGROUND_THREAD: &[u8] = b"braid-events";
+const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+const EVENTS_THREAD: &[u8] = b"braid-events";
 /// The most times that one survey lists the threads of a process.
 const MAX_LISTINGS: usize = 3;
-/// A process has a thread and a report_file for each copy of Braid that it has loaded.
+/// A process has an events thread and a report file for each copy of Braid that it has loaded.
 const MAX_COPIES: usize = 4;
 
 #[derive(Clone, clap::Args)]
@@ -31,39 +31,41 @@ pub struct Selection {
 
 #[derive(Clone)]
 pub struct Rank {
-    /// As seen from here, which differs from its own view in a container.
+    /// The pid in our namespace, which differs from the rank's own view in a container.
     pub pid: u32,
     pub command: String,
-    /// Why the report is an old one, or empty.
+    /// Why the report is stale or empty.
     pub problem: Option<String>,
     pub report: Report,
 }
 
-/// A rank that has been asked.
-struct Inquiry {
+/// A rank that has been asked for a new report.
+struct PendingReport {
     rank: Rank,
-    /// Its background thread's directory, which outlasts the main thread's.
+    /// The `/proc` directory of the events thread, which outlasts that of the main thread.
     thread: PathBuf,
     report_file: File,
-    old_edition: u64,
+    old_sequence: u64,
 }
 
 pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
-    let us = user_of(Path::new("/proc/self"));
-    let us = us.context("cannot read /proc, through which ranks are found; mount it")?;
+    let own_user = user_of(Path::new("/proc/self"));
+    let own_user =
+        own_user.context("cannot read /proc, through which ranks are found; mount it")?;
     ensure!(
-        us == 0 || !selection.all_users,
+        own_user == 0 || !selection.all_users,
         "only root can read other users' ranks; leave out --all-users"
     );
     let device = report_file::device().context("cannot create a memory file")?;
     let is_chosen = |pid: &u32| selection.pid.is_empty() || selection.pid.contains(pid);
-    let (mut ranks, mut inquiries) = (Vec::new(), Vec::new());
+    let (mut ranks, mut pending) = (Vec::new(), Vec::new());
     for pid in numbers_in(Path::new("/proc"))?.filter(is_chosen) {
         let process = PathBuf::from(format!("/proc/{pid}"));
-        let Some(user) = user_of(&process).filter(|&it| it == us || selection.all_users) else {
+        let Some(user) = user_of(&process).filter(|&it| it == own_user || selection.all_users)
+        else {
             continue;
         };
-        let threads = background_threads(&process);
+        let threads = events_threads(&process);
         let Some(thread) = threads.first() else {
             continue;
         };
@@ -76,12 +78,13 @@ pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
             report: Report::default(),
         };
         // An empty file holds no report, and must not end the search for one.
-        let is_board =
+        let is_report_file =
             |it: &Metadata| it.is_file() && it.dev() == device && it.uid() == user && it.len() > 0;
-        match boards_of(thread, threads.len(), is_board) {
-            Ok(boards) => {
-                let ask = |report_file| Inquiry::start(rank.clone(), thread, report_file, user);
-                inquiries.extend(boards.into_iter().filter_map(ask));
+        match report_files_of(thread, threads.len(), is_report_file) {
+            Ok(files) => {
+                let ask =
+                    |report_file| PendingReport::start(rank.clone(), thread, report_file, user);
+                pending.extend(files.into_iter().filter_map(ask));
             }
             Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
                 let problem = "it has privileges that you lack; run this as root with --all-users";
@@ -91,40 +94,42 @@ pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
                 return Err(cause).context("raise the limit on open files (ulimit -n)");
             }
-            // It has just exited.
+            // The process has just exited.
             Err(_) => {}
         }
     }
-    let deadline = Instant::now() + PATIENCE;
-    ranks.extend(inquiries.into_iter().filter_map(|it| it.finish(deadline)));
+    let deadline = Instant::now() + REPORT_TIMEOUT;
+    ranks.extend(pending.into_iter().filter_map(|it| it.finish(deadline)));
     ranks.sort_by_key(|rank| (rank.report.process.rank, rank.pid));
     Ok(ranks)
 }
 
-impl Inquiry {
-    /// `None` for a rank that is only starting.
+impl PendingReport {
+    /// Asks for a report. Returns `None` for a rank that is still starting.
     fn start(rank: Rank, thread: &Path, report_file: File, user: u32) -> Option<Self> {
         let header = Header::read(&report_file)?;
-        let is_bell = |name: &str, it: &Metadata| name.starts_with("pipe:") && it.uid() == user;
-        let bell = thread.join(format!("fd/{}", header.doorbell));
-        if let Ok(Some(mut bell)) = open_if(&bell, is_bell, OpenOptions::new().write(true)) {
-            // A full pipe has asked already.
-            let _ = bell.write(&[0]);
+        let is_doorbell = |name: &str, it: &Metadata| name.starts_with("pipe:") && it.uid() == user;
+        let doorbell = thread.join(format!("fd/{}", header.doorbell));
+        if let Ok(Some(mut doorbell)) =
+            open_if(&doorbell, is_doorbell, OpenOptions::new().write(true))
+        {
+            // A full pipe holds a request already.
+            let _ = doorbell.write(&[0]);
         }
         Some(Self {
             rank,
             thread: thread.to_owned(),
             report_file,
-            old_edition: header.sequence,
+            old_sequence: header.sequence,
         })
     }
 
-    /// `None` if it has gone meanwhile.
+    /// Waits for the report. Returns `None` if the process has exited meanwhile.
     fn finish(mut self, deadline: Instant) -> Option<Rank> {
         loop {
             let (is_stopped, is_late) = (self.is_stopped(), Instant::now() >= deadline);
             let header = Header::read(&self.report_file)?;
-            let is_fresh = header.sequence > self.old_edition;
+            let is_fresh = header.sequence > self.old_sequence;
             let problem = match is_stopped {
                 Some(true) => Some("it is stopped, by a signal or a debugger"),
                 Some(false) if is_late => Some("it does not answer"),
@@ -139,13 +144,14 @@ impl Inquiry {
                 };
                 if report.is_some() || problem.is_some() {
                     if let Some(report) = report {
-                        (self.rank.command, self.rank.report) = (report.command.clone(), report);
+                        self.rank.command = report.command.clone();
+                        self.rank.report = report;
                     }
                     self.rank.problem = problem.map(Into::into);
                     return Some(self.rank);
                 }
             }
-            std::thread::sleep(PAUSE);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 
@@ -154,14 +160,14 @@ impl Inquiry {
     }
 }
 
-fn background_threads(process: &Path) -> Vec<PathBuf> {
+fn events_threads(process: &Path) -> Vec<PathBuf> {
     let mut ours = Vec::new();
     for _ in 0..MAX_LISTINGS {
         let ids: Vec<_> = (numbers_in(&process.join("task")).into_iter().flatten()).collect();
         let mut has_lost_a_thread = false;
         for thread in ids.iter().map(|id| process.join(format!("task/{id}"))) {
             match fs::read(thread.join("comm")) {
-                Ok(name) if name.trim_ascii_end() == BACKGROUND_THREAD => ours.push(thread),
+                Ok(name) if name.trim_ascii_end() == EVENTS_THREAD => ours.push(thread),
                 Ok(_) => {}
                 Err(_) => has_lost_a_thread = true,
             }
@@ -175,33 +181,34 @@ fn background_threads(process: &Path) -> Vec<PathBuf> {
     ours
 }
 
-/// They were opened before any connection, so the search ends early however large the job.
-fn boards_of(
+/// Opens up to `count` report files. They were created before any connection, so the search ends
+/// early however large the job is.
+fn report_files_of(
     thread: &Path,
     count: usize,
-    is_board: impl Fn(&Metadata) -> bool,
+    is_report_file: impl Fn(&Metadata) -> bool,
 ) -> io::Result<Vec<File>> {
     let wanted = format!("/memfd:{} (deleted)", FILE_NAME.to_string_lossy());
-    let mut boards = Vec::new();
+    let mut files = Vec::new();
     for fd in numbers_in(&thread.join("fd"))? {
         let path = thread.join(format!("fd/{fd}"));
         match fs::read_link(&path) {
             Ok(target) if target == Path::new(&wanted) => {
-                let is_right = |name: &str, it: &Metadata| name == wanted && is_board(it);
-                boards.extend(open_if(&path, is_right, OpenOptions::new().read(true))?);
+                let is_right = |name: &str, it: &Metadata| name == wanted && is_report_file(it);
+                files.extend(open_if(&path, is_right, OpenOptions::new().read(true))?);
             }
             Err(cause) if cause.kind() == ErrorKind::PermissionDenied => return Err(cause),
             _ => {}
         }
-        if boards.len() == count {
+        if files.len() == count {
             break;
         }
     }
-    Ok(boards)
+    Ok(files)
 }
 
-/// The other process can point its descriptor at any file at any time. So what it names is pinned
-/// first, then checked, and only then opened.
+/// The other process can point its descriptor at any file at any time. So the file is first pinned
+/// with `O_PATH`, then checked, and only then opened.
 fn open_if(
     descriptor: &Path,
     is_right: impl Fn(&str, &Metadata) -> bool,
@@ -221,7 +228,7 @@ fn numbers_in(directory: &Path) -> io::Result<impl Iterator<Item = u32> + use<>>
     Ok(names.filter_map(|it| it.to_str()?.parse().ok()))
 }
 
-/// The effective one.
+/// The process's effective user id.
 fn user_of(process: &Path) -> Option<u32> {
     field_of(process, "Uid:", 1)?.parse().ok()
 }

@@ -1,4 +1,4 @@
-//! How a command on one host meets its like on another, and the lines of JSON that they exchange.
+//! How the command connects to itself on another host, and the lines of JSON that the two exchange.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, ErrorKind, Read, Write};
@@ -11,12 +11,12 @@ use serde::de::DeserializeOwned;
 use socket2::SockRef;
 
 const SMALLEST_SEGMENT: u32 = 536;
-const REDIAL: Duration = Duration::from_millis(100);
-/// Holds the probes between two hosts with 32 ports each.
-const LONGEST_LINE: u64 = 16 << 20;
-const LONGEST_GREETING: usize = 4096;
-/// Beyond so many connections that have yet to greet, the oldest is closed.
-const MAX_CALLERS: usize = 64;
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// This is enough for the probes between two hosts with 32 ports each.
+const MAX_LINE_BYTES: u64 = 16 << 20;
+const MAX_GREETING_BYTES: usize = 4096;
+/// With more connections than this that have yet to greet, the oldest is closed.
+const MAX_PENDING: usize = 64;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 
 /// A stream whose reads and writes end at one deadline. The socket's own timeout would start anew
@@ -26,13 +26,13 @@ pub struct TimedStream {
     pub deadline: Instant,
 }
 
-enum Caller {
+enum Client {
     Peer,
     Stranger,
     Undecided,
 }
 
-/// Says where, since the kernel may have chosen the port.
+/// Listens, and prints the address, since the kernel may have chosen the port.
 pub fn listen(address: impl ToSocketAddrs) -> io::Result<TcpListener> {
     let listener = TcpListener::bind(address)?;
     // Both ends then send only packets that pass a link with a wrong MTU.
@@ -42,8 +42,8 @@ pub fn listen(address: impl ToSocketAddrs) -> io::Result<TcpListener> {
 }
 
 /// Waits for the first connection whose first line passes `is_greeting`, and leaves that line
-/// unread. Port scanners and health checks may connect too, so all callers are heard at once.
-/// `None` if the deadline comes first.
+/// unread. Port scanners and health checks may connect too, so all connections are polled together.
+/// Returns `None` if the deadline passes.
 pub fn accept<T: DeserializeOwned>(
     listener: TcpListener,
     command: &str,
@@ -51,67 +51,67 @@ pub fn accept<T: DeserializeOwned>(
     is_greeting: impl Fn(T) -> bool,
 ) -> io::Result<Option<TcpStream>> {
     listener.set_nonblocking(true)?;
-    let mut callers = VecDeque::new();
+    let mut pending = VecDeque::new();
     let mut has_warned = false;
     while deadline.is_none_or(|deadline| Instant::now() < deadline) {
         match listener.accept() {
             Ok((stream, address)) => {
                 stream.set_nonblocking(true)?;
-                callers.push_back((stream, address));
+                pending.push_back((stream, address));
             }
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => thread::sleep(ACCEPT_PAUSE),
             Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
-            // Descriptors may have run out, and closing a caller frees one.
-            Err(cause) => _ = callers.pop_front().ok_or(cause)?,
+            // Descriptors may have run out, and closing a pending connection frees one.
+            Err(cause) => _ = pending.pop_front().ok_or(cause)?,
         }
-        for (stream, address) in std::mem::take(&mut callers) {
+        for (stream, address) in std::mem::take(&mut pending) {
             match identify(&stream, &is_greeting) {
-                Caller::Peer => return stream.set_nonblocking(false).map(|()| Some(stream)),
-                Caller::Undecided => callers.push_back((stream, address)),
-                Caller::Stranger if has_warned => {}
-                Caller::Stranger => {
+                Client::Peer => return stream.set_nonblocking(false).map(|()| Some(stream)),
+                Client::Undecided => pending.push_back((stream, address)),
+                Client::Stranger if has_warned => {}
+                Client::Stranger => {
                     has_warned = true;
                     eprintln!("ignoring callers that are not `braid {command}`, such as {address}");
                 }
             }
         }
-        if callers.len() > MAX_CALLERS {
-            callers.pop_front();
+        if pending.len() > MAX_PENDING {
+            pending.pop_front();
         }
     }
     Ok(None)
 }
 
-fn identify<T: DeserializeOwned>(stream: &TcpStream, is_greeting: impl Fn(T) -> bool) -> Caller {
-    let mut bytes = [0; LONGEST_GREETING];
+fn identify<T: DeserializeOwned>(stream: &TcpStream, is_greeting: impl Fn(T) -> bool) -> Client {
+    let mut bytes = [0; MAX_GREETING_BYTES];
     let len = match stream.peek(&mut bytes) {
-        Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Caller::Undecided,
-        Ok(0) | Err(_) => return Caller::Stranger,
+        Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Client::Undecided,
+        Ok(0) | Err(_) => return Client::Stranger,
         Ok(len) => len,
     };
     match bytes[..len].iter().position(|&byte| byte == b'\n') {
-        Some(end) if serde_json::from_slice(&bytes[..end]).is_ok_and(is_greeting) => Caller::Peer,
-        None if len < LONGEST_GREETING => Caller::Undecided,
-        _ => Caller::Stranger,
+        Some(end) if serde_json::from_slice(&bytes[..end]).is_ok_and(is_greeting) => Client::Peer,
+        None if len < MAX_GREETING_BYTES => Client::Undecided,
+        _ => Client::Stranger,
     }
 }
 
-/// Waits for a `braid COMMAND --listen` that has not started yet.
-pub fn dial(
+/// Connects, and keeps trying while a `braid COMMAND --listen` has not started yet.
+pub fn connect(
     address: impl ToSocketAddrs,
     command: &str,
-    patience: Duration,
+    timeout: Duration,
 ) -> io::Result<TcpStream> {
     let candidates: Vec<SocketAddr> = address.to_socket_addrs()?.collect();
-    let deadline = Instant::now() + patience;
-    // An address that is silent must leave the others their turn.
-    let share = patience / candidates.len().max(1) as u32;
+    let deadline = Instant::now() + timeout;
+    // A silent address must not use up the time of the others.
+    let per_address = timeout / candidates.len().max(1) as u32;
     let mut announced = false;
     loop {
         let mut error = io::Error::other("the name has no address");
         let mut refusing = None;
         for candidate in &candidates {
-            match TcpStream::connect_timeout(candidate, share) {
+            match TcpStream::connect_timeout(candidate, per_address) {
                 Ok(stream) => return Ok(stream),
                 Err(latest) => error = latest,
             }
@@ -125,7 +125,7 @@ pub fn dial(
         if !std::mem::replace(&mut announced, true) {
             eprintln!("waiting for `braid {command} --listen` at {address}");
         }
-        thread::sleep(REDIAL);
+        thread::sleep(RETRY_INTERVAL);
     }
 }
 
@@ -141,12 +141,12 @@ pub fn read<T: DeserializeOwned>(
     command: &str,
 ) -> io::Result<Option<T>> {
     let mut line = Vec::new();
-    if stream.take(LONGEST_LINE).read_until(b'\n', &mut line)? == 0 {
+    if stream.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
         return Ok(None);
     }
     serde_json::from_slice(&line).map(Some).map_err(|_| {
-        let complaint = format!("the other end is not this version of braid {command}");
-        io::Error::new(ErrorKind::InvalidData, complaint)
+        let message = format!("the other end is not this version of braid {command}");
+        io::Error::new(ErrorKind::InvalidData, message)
     })
 }
 

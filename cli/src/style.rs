@@ -1,4 +1,4 @@
-//! Text for people: colour only on a terminal, and no foreign text that could steer one.
+//! Terminal output: colour only on a terminal, and no control characters from untrusted text.
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
@@ -7,23 +7,23 @@ use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
-pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const HEADING: Style = Style::new().bold();
 pub const FAINT: Style = Style::new().dimmed();
 
-/// `text` is made [`inert`].
+/// Styles the text after passing it through [`sanitize`].
 pub fn paint(style: Style, text: &str) -> String {
-    format!("{style}{}{style:#}", inert(text))
+    format!("{style}{}{style:#}", sanitize(text))
 }
 
-/// Replaces what would move the cursor, or reorder the line around it.
-pub fn inert(text: &str) -> String {
+/// Replaces the characters that would move the cursor or reorder the line.
+pub fn sanitize(text: &str) -> String {
     let is_layout = |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.replace(|c: char| c.is_control() || is_layout(c), "?")
 }
 
-/// Drops the colours unless stdout is a terminal that wants them. A reader may leave early.
+/// Prints to stdout, without colours unless a terminal wants them. A closed pipe is not an error.
 pub fn print(text: impl Display) -> Result<()> {
     let mut stdout = anstream::stdout().lock();
     match write!(stdout, "{text}").and_then(|()| stdout.flush()) {

@@ -17,7 +17,7 @@ use super::RANK_COMMAND;
 use super::protocol::{self, Answer, Order, Reply};
 
 /// How long ranks get to exit by themselves.
-const GRACE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct LocalRanks(Vec<Process>);
 
@@ -51,7 +51,7 @@ impl LocalRanks {
 
     pub fn order(&self, plugin: usize, order: &Order) -> Result<()> {
         let process = self.0.get(plugin).context("there is no such plugin")?;
-        // If the rank is gone, its reader says so, with the reason.
+        // If the rank is gone, its reader thread reports that, with the reason.
         let _ = protocol::write(&process.control, order);
         Ok(())
     }
@@ -62,7 +62,7 @@ impl Drop for LocalRanks {
         for process in &self.0 {
             let _ = process.control.shutdown(Shutdown::Write);
         }
-        let deadline = Instant::now() + GRACE;
+        let deadline = Instant::now() + EXIT_TIMEOUT;
         for Process { child, .. } in &self.0 {
             while matches!(child.lock().try_wait(), Ok(None)) && Instant::now() < deadline {
                 thread::sleep(Duration::from_millis(2));
@@ -114,7 +114,7 @@ fn set_default(command: &mut Command, variable: &str, value: &str) {
     }
 }
 
-/// Returns how it ended. A process that is already exiting keeps its own status.
+/// Kills the child, and returns its exit status. A process that is already exiting keeps its own.
 fn end(child: &mut Child) -> String {
     let _ = child.kill();
     child

@@ -12,7 +12,7 @@ use super::protocol::{Pass, Pattern};
 use super::report::{Figure, PluginReport, Report, Row};
 use super::traffic::depth;
 
-/// About how much a thorough pass moves, where its limits on the count allow.
+/// About how many bytes a thorough pass moves, within its limits on the message count.
 const THOROUGH_BYTES: usize = 1 << 20;
 const THOROUGH_COUNT_LIMIT: usize = 64;
 
@@ -34,7 +34,7 @@ pub fn measure(libraries: &[PathBuf], options: &Options) -> Result<Report> {
         .context("set-up failed")?;
 
     let samples = options.sizes.len() as u64 * 2 * u64::from(options.rounds) * plugins as u64;
-    // It draws on stderr, and only if that is a terminal.
+    // The bar draws on stderr, and only if that is a terminal.
     let progress = ProgressBar::new(samples)
         .with_style(ProgressStyle::with_template(
             "{msg:22} {wide_bar} {eta} left",

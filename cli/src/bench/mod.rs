@@ -1,7 +1,8 @@
 //! `braid bench`.
 //!
-//! The process that the user starts loads no plugin. It starts two ranks for each, here or through
-//! a server on another host, and sends them orders. So it outlives a plugin that crashes or hangs.
+//! The process that the user starts is the coordinator, which loads no plugin. It starts two ranks
+//! for each plugin, locally or through a server on another host, and sends them orders. So it
+//! outlives a plugin that crashes or hangs.
 
 mod local;
 mod measure;
@@ -26,9 +27,10 @@ pub fn run(options: &Options) -> Result<()> {
         return remote::serve(address, &libraries, options);
     }
     let report = measure::measure(&libraries, options)?;
-    let text = match options.json {
-        true => serde_json::to_string_pretty(&report)? + "\n",
-        false => report.to_string(),
+    let text = if options.json {
+        serde_json::to_string_pretty(&report)? + "\n"
+    } else {
+        report.to_string()
     };
     let written = std::io::stdout().write_all(text.as_bytes());
     written.context("cannot write the results")

@@ -77,9 +77,12 @@ impl Options {
         };
         let plugin = self.plugin.clone().map_or_else(own, Ok)?;
         // dlopen would not look for a bare name in the working directory.
-        let anchor = |path: PathBuf| match path.exists() {
-            true => Ok(std::path::absolute(path)?),
-            false => Ok(path),
+        let anchor = |path: PathBuf| {
+            if path.exists() {
+                Ok(std::path::absolute(path)?)
+            } else {
+                Ok(path)
+            }
         };
         let libraries = [plugin].into_iter().chain(self.against.clone());
         libraries.map(anchor).collect()
@@ -116,7 +119,7 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
         .ok_or("expected a size from 1 to 1G, such as 8, 64K or 4MiB")
 }
 
-/// In the largest unit that divides it.
+/// Formats a size in the largest unit that divides it.
 pub fn format_size(size: usize) -> String {
     let unit = UNITS.into_iter().find(|unit| size.is_multiple_of(unit.1));
     let (name, scale) = unit.unwrap_or(("B", 1));

@@ -14,17 +14,17 @@ use super::remote::RemoteRanks;
 const LEADER: usize = 0;
 const FOLLOWER: usize = 1;
 
-/// How long to wait, after one rank has failed, for the other's side of the story.
-const AFTERMATH: Duration = Duration::from_millis(200);
+/// How long to wait, after one rank has failed, for the other rank's error.
+const SECOND_FAILURE_WAIT: Duration = Duration::from_millis(200);
 
 pub struct Pairs {
     leaders: LocalRanks,
     followers: Followers,
-    /// With the number of the rank that answers.
+    /// Each answer comes with the number of its rank.
     answers: Receiver<(usize, Answer)>,
     libraries: Vec<PathBuf>,
     rank_names: [String; 2],
-    patience: Duration,
+    timeout: Duration,
 }
 
 enum Followers {
@@ -39,14 +39,14 @@ impl Pairs {
             let sender = sender.clone();
             move |answer| drop(sender.send((rank, answer)))
         };
-        let patience = options.timeout() + options.sample_time();
+        let timeout = options.timeout() + options.sample_time();
         let placement = Placement {
             device: options.device,
             peer_is_local: options.peer.is_none(),
         };
         let (followers, follower_name) = match &options.peer {
             Some(peer) => {
-                let ranks = RemoteRanks::connect(peer, libraries.len(), patience, from(FOLLOWER))?;
+                let ranks = RemoteRanks::connect(peer, libraries.len(), timeout, from(FOLLOWER))?;
                 (Followers::Remote(ranks), format!("rank 1 at {peer}"))
             }
             None => {
@@ -60,7 +60,7 @@ impl Pairs {
             answers,
             libraries: libraries.to_vec(),
             rank_names: ["rank 0".into(), follower_name],
-            patience,
+            timeout,
         })
     }
 
@@ -99,7 +99,7 @@ impl Pairs {
         let refuses = |rank: &usize| needs_gpu && ![leader_takes, follower_takes][*rank];
         let memory = match [LEADER, FOLLOWER].into_iter().find(refuses) {
             None => wanted,
-            // NCCL would give such a plugin host buffers too, so they make a fair yardstick.
+            // NCCL would give such a plugin host buffers too, so the comparison is fair.
             Some(_) if plugin > 0 => Memory::Host,
             Some(rank) => bail!(
                 "{}: device {} of {} takes no GPU pointers; for Braid set BRAID_GPU_DIRECT=on, \
@@ -128,7 +128,7 @@ impl Pairs {
         }
     }
 
-    /// Returns the transports that the plugin says it used, if it is one that says so.
+    /// Returns the transports that the plugin logged as used. Only Braid logs them.
     pub fn close(&self, plugin: usize) -> Result<Vec<String>> {
         match self.exchange(plugin, [Order::Close, Order::Close])? {
             [Reply::Closed { transports }, Reply::Closed { .. }] => Ok(transports),
@@ -149,19 +149,18 @@ impl Pairs {
         }
         self.leaders.order(plugin, &lead)?;
 
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + self.timeout;
         let mut replies = [None, None];
         loop {
             if let [Some(leader), Some(follower)] = replies {
                 return Ok([leader, follower]);
             }
             let Some((rank, answer)) = self.next_answer(deadline) else {
-                let (library, seconds) =
-                    (self.libraries[plugin].display(), self.patience.as_secs());
+                let (library, seconds) = (self.libraries[plugin].display(), self.timeout.as_secs());
                 bail!("{library} has not finished after {seconds} s (see --timeout)");
             };
             if let Some(failure) = self.describe_failure(rank, &answer) {
-                return Err(self.with_aftermath(rank, failure));
+                return Err(self.with_other_failure(rank, failure));
             }
             if answer.plugin != plugin || replies[rank].replace(answer.reply).is_some() {
                 return Err(out_of_turn());
@@ -170,8 +169,8 @@ impl Pairs {
     }
 
     /// The first failure to arrive may be only the effect of the other rank's.
-    fn with_aftermath(&self, failed: usize, first: String) -> anyhow::Error {
-        let deadline = Instant::now() + AFTERMATH;
+    fn with_other_failure(&self, failed: usize, first: String) -> anyhow::Error {
+        let deadline = Instant::now() + SECOND_FAILURE_WAIT;
         let second = std::iter::from_fn(|| self.next_answer(deadline))
             .filter(|(rank, _)| *rank != failed)
             .find_map(|(rank, answer)| self.describe_failure(rank, &answer));

@@ -1,4 +1,4 @@
-//! What the coordinator, the ranks and the server say to each other, as lines of JSON.
+//! The messages between the coordinator, the ranks and the server, as lines of JSON.
 
 use std::io::{self, BufRead};
 
@@ -13,7 +13,7 @@ pub const COMMAND: &str = "bench";
 /// The most that NCCL sends at once.
 pub const LARGEST_MESSAGE: usize = 1 << 30;
 
-/// Each is answered by one [`Reply`].
+/// From the coordinator to a rank, which answers each order with one [`Reply`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     Listen {
@@ -43,7 +43,7 @@ pub enum Reply {
     Closed {
         transports: Vec<String>,
     },
-    /// The rank's last word, which may also come unasked.
+    /// The rank's last message, which may also come without an order.
     Failed(String),
 }
 

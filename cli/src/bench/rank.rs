@@ -30,13 +30,13 @@ pub fn run_rank(options: &RankOptions) -> Result<()> {
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
     let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
     let mut control = Control(BufReader::new(socket.into()));
-    if let Err(error) = obey(&mut control, options) {
-        control.complain(&error);
+    if let Err(error) = serve(&mut control, options) {
+        control.report_failure(&error);
     }
     Ok(())
 }
 
-fn obey(control: &mut Control, options: &RankOptions) -> Result<()> {
+fn serve(control: &mut Control, options: &RankOptions) -> Result<()> {
     let Order::Listen { needs_gpu } = control.next()? else {
         bail!("expected the order to listen");
     };
@@ -76,8 +76,8 @@ fn obey(control: &mut Control, options: &RankOptions) -> Result<()> {
     let (sender, receiver) = connect(&net, device, listener, &handle)?;
     let link = Link::new(sender, receiver, largest, memory)?;
     if let Err(error) = run_passes(control, &link) {
-        // First, since a plugin that has failed may also hang as it closes.
-        control.complain(&error);
+        // Report first, since a plugin that has failed may also hang as it closes.
+        control.report_failure(&error);
         let _ = link.close();
         return Ok(());
     }
@@ -86,12 +86,12 @@ fn obey(control: &mut Control, options: &RankOptions) -> Result<()> {
     control.reply(Reply::Closed {
         transports: logged_transports(),
     })?;
-    // The coordinator takes an exit before it hangs up for a crash.
+    // Wait for the coordinator to hang up, since it takes an earlier exit for a crash.
     let _ = control.next();
     Ok(())
 }
 
-/// Until the order to close.
+/// Runs passes until the order to close.
 fn run_passes(control: &mut Control, link: &Link) -> Result<()> {
     control.reply(Reply::Connected)?;
     loop {
@@ -141,8 +141,8 @@ fn log_level() -> c_int {
     }
 }
 
-/// Those that carried bytes, by Braid's count as it closes a link. The one that a link was set up
-/// over may have carried none.
+/// The transports that carried bytes, from the line that Braid logs when it closes a link. The
+/// transport that a link was set up over may have carried none.
 fn logged_transports() -> Vec<String> {
     let lines = log::take();
     let closings = lines.iter().filter_map(|line| {
@@ -166,7 +166,7 @@ impl Control {
         Ok(protocol::write(self.0.get_ref(), &reply)?)
     }
 
-    fn complain(&self, error: &anyhow::Error) {
+    fn report_failure(&self, error: &anyhow::Error) {
         // If nobody listens any more, the run has already failed for another reason.
         let _ = self.reply(Reply::Failed(format!("{error:#}")));
     }

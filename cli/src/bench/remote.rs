@@ -1,4 +1,4 @@
-//! Ranks on another host: the server that starts them, and the coordinator's line to it.
+//! Ranks on another host: the server that starts them, and the coordinator's connection to it.
 
 use std::io::{BufReader, ErrorKind};
 use std::net::{Shutdown, TcpStream};
@@ -20,20 +20,20 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub struct RemoteRanks(TcpStream);
 
 impl RemoteRanks {
-    /// `patience` is how long the coordinator waits for one step.
+    /// `timeout` is how long the coordinator waits for one step.
     pub fn connect(
         address: &str,
         plugins: usize,
-        patience: Duration,
+        timeout: Duration,
         deliver: impl Fn(Answer) + Send + 'static,
     ) -> Result<Self> {
-        let stream = rendezvous::dial(address, protocol::COMMAND, patience)
+        let stream = rendezvous::connect(address, protocol::COMMAND, timeout)
             .with_context(|| format!("cannot reach {address}"))?;
         stream.set_nodelay(true)?;
         let hello = Call::Hello {
             version: VERSION.into(),
             plugins,
-            patience_ms: patience.as_millis().try_into()?,
+            patience_ms: timeout.as_millis().try_into()?,
         };
         protocol::write(&stream, &hello)?;
         let mut answers = BufReader::new(stream.try_clone()?);
@@ -105,7 +105,7 @@ fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result
         plugins == libraries.len(),
         "give --against on both hosts or on neither"
     );
-    let patience = options.timeout() + Duration::from_millis(patience_ms);
+    let timeout = options.timeout() + Duration::from_millis(patience_ms);
 
     let writer = Arc::new(Mutex::new(stream.try_clone()?));
     let first_failure = Arc::new(Mutex::new(None));
@@ -121,7 +121,7 @@ fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result
         let _ = protocol::write(&*writer.lock(), &answer);
     })?;
     loop {
-        match next_call(&mut calls, patience) {
+        match next_call(&mut calls, timeout) {
             Ok(Call::Order { plugin, order }) => ranks.order(plugin, &order)?,
             Ok(Call::Goodbye) => return Ok(()),
             Ok(Call::Hello { .. }) => bail!("the client introduced itself twice"),

@@ -87,7 +87,7 @@ impl Report {
 }
 
 impl PluginReport {
-    /// A plugin that names no transports is taken to be one itself.
+    /// A plugin that names no transport is listed under its own name.
     pub fn new(
         library: &Path,
         identity: Identity,
@@ -175,7 +175,7 @@ impl fmt::Display for Report {
     }
 }
 
-/// With three significant digits, or all those before the point.
+/// Formats three significant digits, or all the digits before the point.
 fn three_digits(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 9.0) as usize;
     format!("{value:.decimals$}")

@@ -1,9 +1,9 @@
 //! Moves and checks the messages of one pass, making the calls that NCCL's progress thread makes.
 //!
 //! A message is a stamp, which holds its number, and then a pattern. While the clock runs, only
-//! lengths and stamps are written and checked; the patterns are laid before it starts, and those
-//! that remain in the receiver's slots are checked after it stops. Reaching GPU memory takes as long
-//! as a small message does, so there the stamps are laid and checked with the patterns.
+//! lengths and stamps are written and checked. The patterns are written before it starts, and those
+//! left in the receiver's slots are checked after it stops. An access to GPU memory takes as long
+//! as a small message does, so there the stamps are handled like the patterns.
 
 use std::ops::Range;
 use std::thread::yield_now;
@@ -23,7 +23,7 @@ const MEMORY_LIMIT: usize = LARGEST_MESSAGE;
 /// How many requests a pass keeps in flight, each with a slot of its own.
 pub fn depth(pattern: Pattern, size: usize) -> usize {
     let wanted = match pattern {
-        // So that a message never waits for its receive to be posted.
+        // With two, a message never waits for its receive to be posted.
         Pattern::PingPong => 2,
         Pattern::Stream => IN_FLIGHT,
     };
@@ -79,49 +79,49 @@ impl Link {
 
     /// Returns the time from the first send until everything is known to have arrived.
     pub fn lead(&self, pass: Pass) -> Result<Duration> {
-        let (mut outbox, mut inbox) = self.boxes(pass)?;
-        outbox.lay_patterns();
+        let (mut sends, mut receives) = self.queues(pass)?;
+        sends.prefill();
         self.await_signal()?;
         let start = Instant::now();
         match pass.pattern {
             Pattern::PingPong => {
                 for number in 1..=pass.count {
-                    outbox.send_up_to(number)?;
-                    inbox.receive_up_to(number)?;
+                    sends.send_up_to(number)?;
+                    receives.receive_up_to(number)?;
                 }
             }
             Pattern::Stream => {
-                outbox.send_up_to(pass.count)?;
+                sends.send_up_to(pass.count)?;
                 // A finished send need not have been delivered.
                 self.await_signal()?;
             }
         }
         let elapsed = start.elapsed();
-        inbox.check_remains()?;
+        receives.check_last_messages()?;
         Ok(elapsed)
     }
 
     pub fn follow(&self, pass: Pass) -> Result<Duration> {
-        let (mut outbox, mut inbox) = self.boxes(pass)?;
+        let (mut sends, mut receives) = self.queues(pass)?;
         if pass.pattern == Pattern::PingPong {
-            outbox.lay_patterns();
+            sends.prefill();
         }
         self.signal()?;
         let start = Instant::now();
         match pass.pattern {
             Pattern::PingPong => {
                 for number in 1..=pass.count {
-                    inbox.receive_up_to(number)?;
-                    outbox.send_up_to(number)?;
+                    receives.receive_up_to(number)?;
+                    sends.send_up_to(number)?;
                 }
             }
             Pattern::Stream => {
-                inbox.receive_up_to(pass.count)?;
+                receives.receive_up_to(pass.count)?;
                 self.signal()?;
             }
         }
         let elapsed = start.elapsed();
-        inbox.check_remains()?;
+        receives.check_last_messages()?;
         Ok(elapsed)
     }
 
@@ -132,22 +132,22 @@ impl Link {
         Ok(self.receiver.close()?)
     }
 
-    fn boxes(&self, pass: Pass) -> Result<(Outbox<'_>, Inbox<'_>)> {
+    fn queues(&self, pass: Pass) -> Result<(SendQueue<'_>, RecvQueue<'_>)> {
         ensure!(
             (1..=self.largest).contains(&pass.size),
             "there is no room for {} bytes",
             pass.size
         );
-        let outbox = Outbox {
+        let sends = SendQueue {
             comm: &self.sender,
             ring: Ring::new(&self.source, pass),
             written: 0,
         };
-        let inbox = Inbox {
+        let receives = RecvQueue {
             comm: &self.receiver,
             ring: Ring::new(&self.target, pass),
         };
-        Ok((outbox, inbox))
+        Ok((sends, receives))
     }
 
     fn signal(&self) -> Result<()> {
@@ -230,9 +230,10 @@ impl<'a> Ring<'a> {
     }
 
     fn stamp(&self, number: usize) -> [u8; 8] {
-        let number = match self.stamps_each() {
-            true => number,
-            false => number % self.depth,
+        let number = if self.stamps_each() {
+            number
+        } else {
+            number % self.depth
         };
         // The low byte changes with the pass too, for messages shorter than a stamp.
         let base = self.pass.seed.wrapping_mul(0x9E37_79B9_7F4A_7C15);
@@ -258,15 +259,15 @@ impl<'a> Ring<'a> {
     }
 }
 
-struct Outbox<'a> {
+struct SendQueue<'a> {
     comm: &'a SendComm,
     ring: Ring<'a>,
     /// How many messages have been put in their slots.
     written: usize,
 }
 
-impl Outbox<'_> {
-    fn lay_patterns(&self) {
+impl SendQueue<'_> {
+    fn prefill(&self) {
         if !self.ring.pass.thorough {
             for number in 0..self.ring.depth {
                 self.write_stamp(number);
@@ -311,12 +312,12 @@ impl Outbox<'_> {
     }
 }
 
-struct Inbox<'a> {
+struct RecvQueue<'a> {
     comm: &'a RecvComm,
     ring: Ring<'a>,
 }
 
-impl Inbox<'_> {
+impl RecvQueue<'_> {
     /// Also posts the receives of later messages, as far as there are slots.
     fn receive_up_to(&mut self, count: usize) -> Result<()> {
         while self.ring.done < count {
@@ -370,7 +371,7 @@ impl Inbox<'_> {
     }
 
     /// Checks the last message of each slot.
-    fn check_remains(&self) -> Result<()> {
+    fn check_last_messages(&self) -> Result<()> {
         let Ring { done, depth, .. } = self.ring;
         (done.saturating_sub(depth)..done).try_for_each(|number| {
             self.check_stamp(number)?;

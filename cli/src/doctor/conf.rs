@@ -6,15 +6,15 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-/// NCCL cuts off the rest.
+/// NCCL truncates a value to this many bytes.
 const LONGEST_VALUE: usize = 1023;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
 #[derive(Default)]
 pub struct Conf {
     pub assignments: Vec<Assignment>,
-    /// Each with its line.
-    pub pitfalls: Vec<(usize, String)>,
+    /// Each warning has its line number.
+    pub warnings: Vec<(usize, String)>,
 }
 
 pub struct Assignment {
@@ -46,32 +46,33 @@ impl Conf {
             conf.read_line(number, line);
         }
         if file.contains(&0) {
-            // Each line would have its own complaint, and none the cause.
-            conf.pitfalls.clear();
+            // Every line would have a warning of its own, and none would name the cause.
+            conf.warnings.clear();
         }
-        let encoding = encoding.map(|(line, pitfall)| (line, pitfall.into()));
-        conf.pitfalls.splice(..0, encoding);
+        let encoding = encoding.map(|(line, warning)| (line, warning.into()));
+        conf.warnings.splice(..0, encoding);
         conf
     }
 
     fn read_line(&mut self, line: usize, bytes: &[u8]) {
         let text = String::from_utf8_lossy(bytes);
-        // NCCL knows only a `#` in the first column, but the others set no name that anyone reads.
+        // NCCL treats only a `#` in the first column as a comment, but the other forms set no
+        // variable that is ever read.
         let content = text.trim_start_matches(BYTE_ORDER_MARK).trim();
         if content.is_empty() || content.starts_with(['#', ';']) || content.starts_with("//") {
             return;
         }
         let Some(at) = bytes.iter().position(|&byte| byte == b'=') else {
-            let pitfall = "NCCL skips a line with no `=`; write NAME=value, or begin it with #";
-            return self.pitfalls.push((line, pitfall.into()));
+            let warning = "NCCL skips a line with no `=`; write NAME=value, or begin it with #";
+            return self.warnings.push((line, warning.into()));
         };
         let (name, value) = (String::from_utf8_lossy(&bytes[..at]), &bytes[at + 1..]);
         if let Some(fix) = fix_for_name(&name) {
             let shown: String = name.chars().take(80).collect();
-            let pitfall = format!("NCCL takes {shown:?} for the name, so nothing is set; {fix}");
-            return self.pitfalls.push((line, pitfall));
+            let warning = format!("NCCL takes {shown:?} for the name, so nothing is set; {fix}");
+            return self.warnings.push((line, warning));
         }
-        let mut note = |pitfall| self.pitfalls.push((line, pitfall));
+        let mut note = |warning| self.warnings.push((line, warning));
         let kept = OsStr::from_bytes(&value[..value.len().min(LONGEST_VALUE)]);
         if let Some(first) = self.assignments.iter().find(|it| it.name == name) {
             if first.value != kept {
@@ -138,39 +139,39 @@ fn fix_for_value(value: &str) -> Option<&'static str> {
 mod tests {
     use super::*;
 
-    /// What is set, and each pitfall.
+    /// Returns the assignments and the warnings.
     fn read(file: impl AsRef<[u8]>) -> (Vec<String>, Vec<String>) {
         let conf = Conf::parse(file.as_ref());
         let assignment = |it: &Assignment| format!("{}={}", it.name, it.value.display());
-        let pitfall = |(line, pitfall): &(_, _)| format!("{line}: {pitfall}");
+        let warning = |(line, warning): &(_, _)| format!("{line}: {warning}");
         (
             conf.assignments.iter().map(assignment).collect(),
-            conf.pitfalls.iter().map(pitfall).collect(),
+            conf.warnings.iter().map(warning).collect(),
         )
     }
 
     #[track_caller]
     fn assert_misread(file: impl AsRef<[u8]>, set: &[&str], line: usize, fix: &str) {
-        let (assignments, pitfalls) = read(file);
+        let (assignments, warnings) = read(file);
         assert_eq!(assignments, set);
         let is_expected = |it: &str| it.starts_with(&format!("{line}: ")) && it.contains(fix);
         assert!(
-            matches!(&pitfalls[..], [only] if is_expected(only)),
-            "{pitfalls:?}"
+            matches!(&warnings[..], [only] if is_expected(only)),
+            "{warnings:?}"
         );
     }
 
     #[test]
-    fn a_sound_file_draws_no_warning() {
+    fn a_valid_file_draws_no_warning() {
         let file = "\u{feff}# a=b\n\n  \n  # c=d\nA==mlx5_0,mlx5_1\nB=\nC=^lo\nC=^lo\nD=a;b";
-        let (assignments, pitfalls) = read(file);
+        let (assignments, warnings) = read(file);
         assert_eq!(assignments, ["A==mlx5_0,mlx5_1", "B=", "C=^lo", "D=a;b"]);
-        assert_eq!(pitfalls, [""; 0]);
+        assert_eq!(warnings, [""; 0]);
         assert_eq!(read(b"# caf\xe9\nA=1\n"), (vec!["A=1".into()], vec![]));
     }
 
     #[test]
-    fn a_spoilt_name_sets_nothing() {
+    fn a_malformed_name_sets_nothing() {
         for (line, fix) in [
             ("export A=1", "remove `export`"),
             ("A = 1", "spaces around the name"),

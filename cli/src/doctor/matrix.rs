@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use braid::tools::checkup::{Finding, Nic, Probe, Severity, Standing, Topic};
+use braid::tools::checkup::{Finding, Nic, Probe, ProbeOutcome, Severity, Topic};
 use braid::tools::report::Transport;
 use serde::Serialize;
 
-use super::meeting::Side;
+use super::exchange::HostReport;
 
 #[derive(Serialize)]
 pub struct Matrix {
@@ -21,9 +21,9 @@ pub struct Pair {
     pub local: String,
     pub remote: String,
     pub state: State,
-    /// Why it does not work.
+    /// Why the pair does not work.
     pub cause: Option<String>,
-    /// In each direction the preferred first.
+    /// The routes, with the preferred one first in each direction.
     pub routes: Vec<Route>,
 }
 
@@ -35,13 +35,13 @@ pub enum State {
     Fails,
     /// A job would not even try.
     NoRoute,
-    /// Time ran out.
+    /// The time limit passed before the probes ended.
     Unknown,
 }
 
 #[derive(Serialize)]
 pub struct Route {
-    /// Whether this host probed it.
+    /// Whether this host probed the route.
     pub outbound: bool,
     pub from: IpAddr,
     pub to: IpAddr,
@@ -62,7 +62,11 @@ struct End<'a> {
 
 impl Matrix {
     /// `None` if either engine did not start. Both hosts come to the same verdict.
-    pub fn judge(ours: &Side, theirs: &Side, findings: &mut Vec<Finding>) -> Option<Self> {
+    pub fn judge(
+        ours: &HostReport,
+        theirs: &HostReport,
+        findings: &mut Vec<Finding>,
+    ) -> Option<Self> {
         let on_peer = |it: &Finding| {
             it.topic
                 .failure(format!("on {}: {}", theirs.host, it.message))
@@ -88,9 +92,9 @@ impl Matrix {
             host: theirs.host.into(),
             pairs: (transports.flat_map(|transport| pairs(transport, ours, theirs))).collect(),
         };
-        findings.extend(matrix.idle_nics(ours, theirs.host, |pair| &pair.local));
-        findings.extend(matrix.idle_nics(theirs, ours.host, |pair| &pair.remote));
-        findings.extend(matrix.blemishes());
+        findings.extend(matrix.unusable_nics(ours, theirs.host, |pair| &pair.local));
+        findings.extend(matrix.unusable_nics(theirs, ours.host, |pair| &pair.remote));
+        findings.extend(matrix.warnings());
         if matrix.pairs.iter().any(|pair| pair.state == State::Unknown) {
             let message = "time ran out before every pair was probed; raise --timeout";
             findings.push(Topic::Peer.failure(message));
@@ -98,8 +102,8 @@ impl Matrix {
         Some(matrix)
     }
 
-    /// What a job would get round, at a cost. One cause often spoils many pairs.
-    fn blemishes(&self) -> impl Iterator<Item = Finding> {
+    /// The faults that a job would work around at a cost. One cause often affects many pairs.
+    fn warnings(&self) -> impl Iterator<Item = Finding> {
         let kinds = [Pair::second_choice, Pair::one_way, Pair::unshared_memory];
         kinds.into_iter().filter_map(|kind| {
             let mut messages = self.pairs.iter().filter_map(kind);
@@ -111,8 +115,8 @@ impl Matrix {
         })
     }
 
-    /// A dead pair is no fault, since rails need not be joined. A NIC with no live pair is.
-    fn idle_nics(&self, end: End, other: &str, name_in: fn(&Pair) -> &String) -> Vec<Finding> {
+    /// Reports the NICs with no working pair. A single dead pair is normal between separate rails.
+    fn unusable_nics(&self, end: End, other: &str, name_in: fn(&Pair) -> &String) -> Vec<Finding> {
         let has_ports = end.nics.iter().any(|nic| nic.transport == Transport::Verbs);
         let judge = |Nic { name, transport }: &Nic| {
             let pairs = self.pairs.iter().filter(|it| it.transport == *transport);
@@ -122,20 +126,21 @@ impl Matrix {
             }
             let (severity, filter) = match transport {
                 Transport::Verbs => (Severity::Failure, "NCCL_IB_HCA"),
-                // Beside RDMA ports an interface is no device, and serves only as a fallback.
+                // Beside RDMA ports, an interface is not a device and serves only as a fallback.
                 _ if has_ports => (Severity::Warning, "NCCL_SOCKET_IFNAME"),
                 _ => (Severity::Failure, "NCCL_SOCKET_IFNAME"),
             };
             let host = end.host;
-            let message = match pairs.is_empty() {
-                true => format!(
+            let message = if pairs.is_empty() {
+                format!(
                     "{name} on {host} is of no use, since {other} has no RDMA port; give it one, \
                      or set BRAID_TRANSPORTS=tcp on both"
-                ),
-                false => format!(
+                )
+            } else {
+                format!(
                     "{name} on {host} reaches no NIC of {other}; mend what its pairs show, or \
                      leave it out with {filter}"
-                ),
+                )
             };
             Some(Topic::Peer.finding(severity, message))
         };
@@ -144,7 +149,7 @@ impl Matrix {
 }
 
 impl<'a> End<'a> {
-    fn of(side: &'a Side) -> Option<Self> {
+    fn of(side: &'a HostReport) -> Option<Self> {
         Some(Self {
             host: &side.host,
             nics: side.nics.as_ref().ok()?,
@@ -198,14 +203,15 @@ fn pairs(transport: Transport, ours: End, theirs: End) -> Vec<Pair> {
 
 impl Pair {
     fn new(transport: Transport, local: &str, remote: &str, routes: Vec<Route>) -> Self {
-        let way = |outbound| routes.iter().filter(move |it| it.outbound == outbound);
-        let is_broken = |&outbound: &bool| way(outbound).all(|it| it.problem.is_some());
-        let is_open = |outbound| !is_broken(&outbound) && !way(outbound).any(|it| it.works);
+        let direction = |outbound| routes.iter().filter(move |it| it.outbound == outbound);
+        let is_broken = |&outbound: &bool| direction(outbound).all(|it| it.problem.is_some());
+        let is_undecided =
+            |outbound| !is_broken(&outbound) && !direction(outbound).any(|it| it.works);
         let broken = [true, false].into_iter().filter(is_broken);
-        let failure = broken.flat_map(way).next().map(Route::failure);
+        let failure = broken.flat_map(direction).next().map(Route::failure);
         let (state, cause) = match (failure, routes.iter().any(|route| route.works)) {
             _ if routes.is_empty() => (State::NoRoute, Some(no_route(transport).into())),
-            _ if is_open(true) || is_open(false) => (State::Unknown, None),
+            _ if is_undecided(true) || is_undecided(false) => (State::Unknown, None),
             (None, _) => (State::Works, None),
             (failure, true) => (State::OneWay, failure),
             (failure, false) => (State::Fails, failure),
@@ -249,8 +255,8 @@ impl Pair {
     }
 
     fn unshared_memory(&self) -> Option<String> {
-        let is_it = self.transport == Transport::Shm && self.state == State::Fails;
-        let cause = self.cause.as_ref().filter(|_| is_it)?;
+        let is_failed_shm = self.transport == Transport::Shm && self.state == State::Fails;
+        let cause = self.cause.as_ref().filter(|_| is_failed_shm)?;
         Some(format!(
             "the peer is on this machine, but shared memory cannot be used: {cause}"
         ))
@@ -264,9 +270,9 @@ impl Route {
             from: probe.from,
             to: probe.to,
             roce_v1: probe.roce_v1,
-            works: probe.standing == Standing::Works,
-            problem: match &probe.standing {
-                Standing::Fails(problem) => Some(problem.clone()),
+            works: probe.outcome == ProbeOutcome::Works,
+            problem: match &probe.outcome {
+                ProbeOutcome::Fails(problem) => Some(problem.clone()),
                 _ => None,
             },
             penalty: probe.penalty,
@@ -276,11 +282,11 @@ impl Route {
     fn failure(&self) -> String {
         let version = if self.roce_v1 { " by RoCE v1" } else { "" };
         let problem = self.problem.as_deref().unwrap_or_default();
-        match self.to.is_unspecified() {
-            // Shared memory has no addresses.
-            true => problem.into(),
-            false => format!("{} to {}{version}: {problem}", self.from, self.to),
+        // Shared memory has no addresses.
+        if self.to.is_unspecified() {
+            return problem.into();
         }
+        format!("{} to {}{version}: {problem}", self.from, self.to)
     }
 }
 

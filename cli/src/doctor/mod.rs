@@ -1,8 +1,8 @@
 //! `braid doctor`.
 
 mod conf;
+mod exchange;
 mod matrix;
-mod meeting;
 mod options;
 mod sources;
 mod table;
@@ -17,12 +17,12 @@ use serde::Serialize;
 
 pub use options::Options;
 
+use self::exchange::Exchange;
 use self::matrix::Matrix;
-use self::meeting::Meeting;
 use self::sources::{Setting, Sources};
 use crate::style;
 
-/// `--json` prints these very fields, so none may be renamed or removed.
+/// `--json` prints these fields under these names, so none may be renamed or removed.
 #[derive(Serialize)]
 struct Diagnosis {
     version: &'static str,
@@ -31,7 +31,7 @@ struct Diagnosis {
     host: Host,
     settings: Vec<Setting>,
     peer: Option<Matrix>,
-    /// The failures first.
+    /// The findings, with the failures first.
     findings: Vec<Finding>,
 }
 
@@ -39,10 +39,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let (sources, mut findings) = Sources::gather();
     let mut checkup = Checkup::of(|name| sources.value(name));
     findings.append(&mut checkup.findings);
-    let peer = Meeting::arrange(options).and_then(|meeting| {
-        let visit = meeting.map(|meeting| meeting.hold(&checkup, &findings));
-        visit.transpose()
-    });
+    let run = |exchange: Exchange| exchange.run(&checkup, &findings);
+    let peer = Exchange::connect(options).and_then(|exchange| exchange.map(run).transpose());
     let peer = match peer {
         Ok(sides) => sides.and_then(|(ours, theirs)| Matrix::judge(&ours, &theirs, &mut findings)),
         // What is known of this host is still worth printing.
@@ -60,9 +58,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         peer,
         findings,
     };
-    match options.json {
-        true => style::print_json(&diagnosis)?,
-        false => style::print(text::render(&diagnosis, options.all))?,
+    if options.json {
+        style::print_json(&diagnosis)?;
+    } else {
+        style::print(text::render(&diagnosis, options.all))?;
     }
     Ok(ExitCode::from(u8::from(!diagnosis.healthy)))
 }

@@ -57,9 +57,10 @@ impl Options {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "[{}]:{}", self.host, self.port),
-            false => write!(f, "{}:{}", self.host, self.port),
+        if self.host.contains(':') {
+            write!(f, "[{}]:{}", self.host, self.port)
+        } else {
+            write!(f, "{}:{}", self.host, self.port)
         }
     }
 }
@@ -78,7 +79,7 @@ fn parse_address(text: &str) -> Result<Address, &'static str> {
         None if text.matches(':').count() > 1 => (text, None),
         None => (text.split_once(':')).map_or((text, None), |(host, port)| (host, Some(port))),
     };
-    // The resolver would take it for an IPv4 address.
+    // The resolver would take a bare number for an IPv4 address.
     if host.parse::<u32>().is_ok() {
         return Err("a port needs a colon before it");
     }

@@ -28,11 +28,11 @@ struct Value {
 #[derive(Serialize)]
 pub struct Setting {
     pub name: &'static str,
-    /// As it was given, or else the default.
+    /// The value as it was given, or else the default.
     pub value: String,
     /// `environment` or `FILE:LINE`; none for a default.
     pub source: Option<String>,
-    /// The places whose values lose to it.
+    /// The sources whose values this one overrides.
     pub overrides: Vec<String>,
 }
 
@@ -94,8 +94,8 @@ impl Sources {
 
     fn add_file(&mut self, path: &Path, conf: Conf, findings: &mut Vec<Finding>) {
         let place = |line| format!("{}:{line}", path.display());
-        for (line, pitfall) in conf.pitfalls {
-            findings.push(Topic::ConfFile.warning(format!("{}: {pitfall}", place(line))));
+        for (line, warning) in conf.warnings {
+            findings.push(Topic::ConfFile.warning(format!("{}: {warning}", place(line))));
         }
         for assignment in conf.assignments {
             self.add(assignment.name, assignment.value, place(assignment.line));
@@ -108,32 +108,32 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
     File::open(path)?
         .take(LARGEST_FILE)
         .read_to_end(&mut bytes)?;
-    match (bytes.len() as u64) < LARGEST_FILE {
-        true => Ok(bytes),
-        false => Err(io::Error::other("it is too large to be a list of settings")),
+    if bytes.len() as u64 >= LARGEST_FILE {
+        return Err(io::Error::other("it is too large to be a list of settings"));
     }
+    Ok(bytes)
 }
 
-/// `None` if the name is a setting, or seems not to be meant for one. NCCL has many more variables
-/// than Braid reads, so of those only a wrong case can be told.
+/// Suggests a setting for a misspelt name. NCCL has many more variables than Braid reads, so in an
+/// `NCCL_` name only the wrong case can be detected.
 fn nearest_setting(name: &str) -> Option<&'static str> {
     let settings = || SETTINGS.iter().map(|(name, _)| *name);
     let upper = name.to_ascii_uppercase();
     if let Some(same) = settings().find(|setting| *setting == upper) {
         return (same != name).then_some(same);
     }
-    let is_a_slip = |setting: &&str| {
+    let is_typo = |setting: &&str| {
         setting.starts_with(OUR_PREFIX) && strsim::osa_distance(setting, &upper) == 1
     };
     let Some(rest) = upper.strip_prefix(OUR_PREFIX) else {
-        return settings().find(is_a_slip);
+        return settings().find(is_typo);
     };
-    // Without the prefixes, so that BRAID_IB_HCA leads to NCCL_IB_HCA.
-    let likeness = |setting: &str| {
+    // The prefixes are left out, so that BRAID_IB_HCA leads to NCCL_IB_HCA.
+    let similarity = |setting: &str| {
         let (_, stem) = setting.split_once('_').unwrap_or_default();
         strsim::jaro_winkler(stem, rest)
     };
-    settings().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    settings().max_by(|a, b| similarity(a).total_cmp(&similarity(b)))
 }
 
 #[cfg(test)]

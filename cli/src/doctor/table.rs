@@ -1,4 +1,4 @@
-//! Aligned columns of text that may come from anywhere.
+//! Aligned columns of untrusted text.
 
 use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::style::{self, FAINT, HEADING};
 
 pub const PLAIN: Style = Style::new();
-/// A longer cell pushes the rest of its own row aside, and not every row.
+/// A longer cell shifts only the rest of its own row, rather than widening the column.
 const WIDEST_COLUMN: usize = 48;
 
 pub struct Table {
@@ -34,11 +34,11 @@ impl Table {
 
     pub fn add_styled(&mut self, cells: impl IntoIterator<Item = (Style, impl AsRef<str>)>) {
         let cells = cells.into_iter();
-        let cells = cells.map(|(style, text)| (style, style::inert(text.as_ref())));
+        let cells = cells.map(|(style, text)| (style, style::sanitize(text.as_ref())));
         self.rows.push(cells.collect());
     }
 
-    /// With an empty line after it. Nothing if it has no rows.
+    /// Renders the table and an empty line, or nothing if the table has no rows.
     pub fn render(&self) -> String {
         if self.rows.len() == self.headings {
             return String::new();

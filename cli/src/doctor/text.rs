@@ -1,4 +1,4 @@
-//! The diagnosis, for people.
+//! The diagnosis as text.
 
 use anstyle::Style;
 use braid::tools::checkup::{Gid, Host, Port, Severity};
@@ -8,14 +8,16 @@ use super::Diagnosis;
 use super::matrix::{Matrix, Pair, State};
 use super::sources::Setting;
 use super::table::{PLAIN, Table};
-use crate::style::{self, BAD, DOUBTFUL, FAINT, GOOD, HEADING};
+use crate::style::{self, BAD, FAINT, GOOD, HEADING, WARNING};
 
 const NOTHING: &str = "-";
 
 pub fn render(diagnosis: &Diagnosis, all: bool) -> String {
     let host = &diagnosis.host;
     let mut tables = vec![ports(host)];
-    tables.extend(all.then(|| gids(host)));
+    if all {
+        tables.push(gids(host));
+    }
     tables.extend([interfaces(host), passed_over(host)]);
     tables.push(settings(&diagnosis.settings, all));
     tables.extend(diagnosis.peer.iter().flat_map(matrices));
@@ -97,20 +99,21 @@ fn gids(host: &Host) -> Table {
     let mut table = Table::new("GIDs, the best first", &["port", "index", "address", "use"]);
     for port in &host.ports {
         for gid in &port.gids {
-            let fate = gid
+            let usage = gid
                 .passed_over
                 .map_or("yes".into(), |why| format!("no: {why}"));
             let index = gid.index.to_string();
-            table.add([port.name.clone(), index, gid_address(gid), fate]);
+            table.add([port.name.clone(), index, gid_address(gid), usage]);
         }
     }
     table
 }
 
 fn interfaces(host: &Host) -> Table {
-    let title = match host.ports.is_empty() {
-        true => "IP interfaces",
-        false => "IP interfaces, for set-up and fallback",
+    let title = if host.ports.is_empty() {
+        "IP interfaces"
+    } else {
+        "IP interfaces, for set-up and fallback"
     };
     let mut table = Table::new(title, &["interface", "speed", "MTU", "addresses"]);
     for it in &host.interfaces {
@@ -141,7 +144,7 @@ fn settings(settings: &[Setting], all: bool) -> Table {
     table
 }
 
-/// For each transport its grid, and then the causes.
+/// For each transport, a grid of the pairs and then a table of causes.
 fn matrices(matrix: &Matrix) -> Vec<Table> {
     let mut tables = Vec::new();
     for pairs in matrix.pairs.chunk_by(|a, b| a.transport == b.transport) {
@@ -172,8 +175,10 @@ fn matrices(matrix: &Matrix) -> Vec<Table> {
             causes.add(["no route".into(), cause]);
         }
         tables.push(grid);
-        // Its one pair has a warning of its own.
-        tables.extend((pairs[0].transport != Transport::Shm).then_some(causes));
+        // Shared memory has a single pair, which gets a warning of its own.
+        if pairs[0].transport != Transport::Shm {
+            tables.push(causes);
+        }
     }
     tables
 }
@@ -181,10 +186,10 @@ fn matrices(matrix: &Matrix) -> Vec<Table> {
 fn cell(pair: &Pair) -> (Style, &str) {
     match pair.state {
         State::Works => (GOOD, "ok"),
-        State::OneWay => (DOUBTFUL, "one way"),
-        State::Fails => (DOUBTFUL, "fails"),
+        State::OneWay => (WARNING, "one way"),
+        State::Fails => (WARNING, "fails"),
         State::NoRoute => (FAINT, "no route"),
-        State::Unknown => (DOUBTFUL, "unknown"),
+        State::Unknown => (WARNING, "unknown"),
     }
 }
 
@@ -196,9 +201,9 @@ fn verdict(Diagnosis { findings, .. }: &Diagnosis) -> String {
     for finding in findings {
         let label = match finding.severity {
             Severity::Failure => style::paint(BAD, "FAILURE"),
-            Severity::Warning => style::paint(DOUBTFUL, "warning"),
+            Severity::Warning => style::paint(WARNING, "warning"),
         };
-        text += &format!("{label}  {}\n", style::inert(&finding.message));
+        text += &format!("{label}  {}\n", style::sanitize(&finding.message));
     }
     let failures = findings
         .iter()

@@ -1,4 +1,4 @@
-//! The variables to set, and how they meet those that are set already.
+//! The variables to set, and their conflicts with those that are set already.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -11,9 +11,9 @@ pub const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
 type Setting = (&'static str, &'static str);
 
 const ALWAYS: [Setting; 3] = [
-    // A name, since NCCL takes no path before 2.21.
+    // The value is a name, since NCCL takes no path before 2.21.
     ("NCCL_NET_PLUGIN", "braid"),
-    // Without it, NCCL falls back to its own transports in silence.
+    // Without this variable, NCCL silently falls back to its own transports.
     ("NCCL_NET", "braid"),
     // NCCL 2.28 and 2.29 forget the name of a plugin that they unload.
     ("NCCL_NET_PLUGIN_REF_COUNT", "1"),
@@ -51,7 +51,8 @@ impl Choices {
     }
 }
 
-/// These two also govern other transports, so they are the user's to change.
+/// Names a variable that keeps CUDA IPC off. Both govern other transports too, so neither is
+/// overridden.
 fn cuda_ipc_obstacle() -> Option<&'static str> {
     match current("BRAID_TRANSPORTS") {
         Some(list) if list.to_lowercase().contains("cuda") => None,
@@ -68,7 +69,8 @@ pub fn current(name: &str) -> Option<String> {
     Some(value.to_string_lossy().into())
 }
 
-/// `directory`, then what is there now. An empty entry would have the loader search the working directory.
+/// Returns `directory` followed by the current path. Empty entries are dropped, since they make the
+/// loader search the working directory.
 pub fn search_path(directory: &str) -> OsString {
     let old = env::var_os(SEARCH_PATH).unwrap_or_default();
     let mut path = OsString::from(directory);

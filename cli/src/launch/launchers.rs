@@ -9,7 +9,7 @@ use super::notice;
 
 type Variables = Vec<(&'static str, OsString)>;
 
-/// Open MPI's other way to forward variables. It refuses `-x` beside it.
+/// Open MPI's other way to forward variables, which cannot be combined with `-x`.
 const LIST_PARAMETER: &str = "mca_base_env_list";
 const LIST_VARIABLE: &str = "OMPI_MCA_mca_base_env_list";
 
@@ -58,7 +58,7 @@ fn forward_through_open_mpi(arguments: &mut Vec<OsString>, variables: &mut Varia
     }
 }
 
-/// We cannot tell mpirun's options from its program's, so we remove none.
+/// Only warns, since mpirun's own options cannot be told from those of its program.
 fn report_overrides(arguments: &[OsString], variables: &Variables) {
     for pair in arguments.windows(2).filter(|pair| pair[0] == "-x") {
         let export = pair[1].to_string_lossy();

@@ -1,4 +1,4 @@
-//! Where the plugin that belongs to this command lies.
+//! Finds the plugin library that belongs to this command.
 
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ pub const BUILT_NAME: &str = "libbraid.so";
 pub struct Library {
     pub directory: PathBuf,
     pub name: &'static str,
-    /// Under a prefix, as opposed to beside the command.
+    /// Whether the library is under an install prefix, rather than beside the command.
     pub is_installed: bool,
 }
 
@@ -62,7 +62,8 @@ impl Library {
             .chain([prefix.into()])
             .map(|packages| packages.join("nccl_braid"));
         let directories = plain.iter().cloned().chain(triplets).chain(packages);
-        // Installs that share a prefix overwrite each other's command, so it is the latest one's.
+        // Installs that share a prefix overwrite each other's command, so the newest library is
+        // ours.
         directories
             .filter_map(|directory| Self::within(directory, true))
             .min_by_key(|library| {

@@ -1,7 +1,7 @@
 //! A directory for `LD_LIBRARY_PATH` that has the plugin under its names, and no other library.
 //!
-//! Any number of ranks may make it at once: each step is one atomic call, whose result is the same
-//! whoever makes it, and nothing is ever replaced.
+//! Any number of ranks may make the directory at once: each step is one atomic call with the same
+//! result for every rank, and nothing is ever replaced.
 
 use std::fs::{self, DirBuilder, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -16,9 +16,9 @@ use crate::style;
 
 const BESIDE_LIBRARY: &str = "nccl-braid";
 
-/// Prefers the places that other hosts see wherever they see the library.
+/// Returns such a directory. It prefers places that other hosts see wherever they see the library.
 pub fn provide(library: &Library) -> Result<String> {
-    let nearby = match ready_made(library) {
+    let nearby = match existing(library) {
         Some(directory) => return Ok(directory),
         None if library.is_installed => String::new(),
         None => match make_beside(library) {
@@ -26,7 +26,7 @@ pub fn provide(library: &Library) -> Result<String> {
             Err(cause) => format!("{cause:#}; "),
         },
     };
-    // Not in /tmp: the path travels to other hosts, where anybody could be first to make it.
+    // /tmp is unsafe: the path is passed to other hosts, where any user could create it first.
     make_in_cache(library).map_err(|cause| {
         anyhow!(
             "there is no place for links to the plugin ({nearby}{cause:#}): set XDG_CACHE_HOME to \
@@ -35,22 +35,22 @@ pub fn provide(library: &Library) -> Result<String> {
     })
 }
 
-/// The links come first: a directory such as /usr/local/lib may gain other libraries later.
-pub fn ready_made(library: &Library) -> Option<String> {
+/// Prefers the links, since a directory such as /usr/local/lib may gain other libraries later.
+pub fn existing(library: &Library) -> Option<String> {
     existing_links(library).or_else(|| own_directory(library))
 }
 
 fn own_directory(library: &Library) -> Option<String> {
     let own = &library.directory;
     let is_complete = || PLUGIN_NAMES.iter().all(|name| own.join(name).is_file());
-    let suits = library.is_installed && is_complete() && check_nothing_else(own).is_ok();
-    searchable(own).ok().filter(|_| suits)
+    let is_usable = library.is_installed && is_complete() && check_nothing_else(own).is_ok();
+    searchable(own).ok().filter(|_| is_usable)
 }
 
 fn existing_links(library: &Library) -> Option<String> {
     let links = beside(library).ok()?;
     let path = Path::new(&links);
-    let checked = check_guarded_beside(path, library).and_then(|()| check_links(path, library));
+    let checked = check_protected_beside(path, library).and_then(|()| check_links(path, library));
     checked.ok().map(|()| links)
 }
 
@@ -58,7 +58,7 @@ pub fn beside(library: &Library) -> Result<String> {
     searchable(&library.directory.join(BESIDE_LIBRARY))
 }
 
-/// Relative, so that the links survive a move, or another mount point.
+/// The target is relative, so that the links survive a move or another mount point.
 pub fn target_from_beside(library: &Library) -> String {
     format!("../{}", library.name)
 }
@@ -67,7 +67,7 @@ fn make_beside(library: &Library) -> Result<String> {
     let links = beside(library)?;
     let path = Path::new(&links);
     make_directory(path, 0o755)?;
-    check_guarded_beside(path, library)?;
+    check_protected_beside(path, library)?;
     make_links(path, target_from_beside(library).as_ref(), library)?;
     Ok(links)
 }
@@ -81,7 +81,7 @@ fn make_in_cache(library: &Library) -> Result<String> {
     make_directory(&cache, 0o700)?;
     // A cache is often a symlink to a larger disk.
     let metadata = cache.metadata().with_context(|| format!("{cache:?}"))?;
-    let is_safe = is_sticky(&metadata) && metadata.uid() == 0 || is_guarded(&metadata, &[user()]);
+    let is_safe = is_sticky(&metadata) && metadata.uid() == 0 || is_protected(&metadata, &[user()]);
     ensure!(is_safe, "another user could change {cache:?}");
     make_private(&cache.join(BESIDE_LIBRARY), library)
 }
@@ -94,7 +94,7 @@ fn make_private(parent: &Path, library: &Library) -> Result<String> {
     let links = searchable(&path)?;
     for directory in [parent, &path] {
         make_directory(directory, 0o700)?;
-        check_guarded(directory, &[user()])?;
+        check_protected(directory, &[user()])?;
     }
     make_links(&path, &library.path(), library)?;
     Ok(links)
@@ -105,24 +105,24 @@ fn searchable(directory: &Path) -> Result<String> {
     let special = [":", ";", "$ORIGIN", "$LIB", "$PLATFORM", "${"];
     let is_plain = |text: &&str| !special.iter().any(|it| text.contains(it));
     let text = directory.to_str().filter(is_plain);
-    let printable = text.filter(|text| style::inert(text) == *text);
+    let printable = text.filter(|text| style::sanitize(text) == *text);
     let refusal = || format!("{directory:?} has characters that do not suit LD_LIBRARY_PATH");
     printable.map(String::from).with_context(refusal)
 }
 
 fn make_directory(path: &Path, mode: u32) -> Result<()> {
     let made = DirBuilder::new().mode(mode).create(path);
-    unless_there(made).with_context(|| format!("cannot make {path:?}"))
+    ignore_existing(made).with_context(|| format!("cannot make {path:?}"))
 }
 
 fn make_links(directory: &Path, target: &Path, library: &Library) -> Result<()> {
     for link in PLUGIN_NAMES.map(|name| directory.join(name)) {
-        unless_there(symlink(target, &link)).with_context(|| format!("cannot make {link:?}"))?;
+        ignore_existing(symlink(target, &link)).with_context(|| format!("cannot make {link:?}"))?;
     }
     check_links(directory, library)
 }
 
-fn unless_there(made: io::Result<()>) -> io::Result<()> {
+fn ignore_existing(made: io::Result<()>) -> io::Result<()> {
     match made {
         Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(()),
         other => other,
@@ -150,20 +150,20 @@ fn check_nothing_else(directory: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The library's owner decides what the job runs in any case.
-fn check_guarded_beside(directory: &Path, library: &Library) -> Result<()> {
-    check_guarded(directory, &[user(), 0, library.path().metadata()?.uid()])
+/// Also trusts the library's owner, who decides what the job runs in any case.
+fn check_protected_beside(directory: &Path, library: &Library) -> Result<()> {
+    check_protected(directory, &[user(), 0, library.path().metadata()?.uid()])
 }
 
-fn check_guarded(directory: &Path, owners: &[u32]) -> Result<()> {
+fn check_protected(directory: &Path, owners: &[u32]) -> Result<()> {
     let metadata = directory.symlink_metadata()?;
     ensure!(metadata.is_dir(), "{directory:?} is not a directory");
-    let is_safe = is_guarded(&metadata, owners);
+    let is_safe = is_protected(&metadata, owners);
     ensure!(is_safe, "another user could change {directory:?}");
     Ok(())
 }
 
-fn is_guarded(metadata: &Metadata, owners: &[u32]) -> bool {
+fn is_protected(metadata: &Metadata, owners: &[u32]) -> bool {
     // Systems that give each user a group of the same number let that group write by default.
     let has_own_group = metadata.gid() == metadata.uid();
     let others_write = if has_own_group { 0o002 } else { 0o022 };
@@ -175,6 +175,6 @@ fn is_sticky(metadata: &Metadata) -> bool {
 }
 
 fn user() -> u32 {
-    // SAFETY: it takes no arguments and cannot fail.
+    // SAFETY: `geteuid` takes no arguments and cannot fail.
     unsafe { libc::geteuid() }
 }

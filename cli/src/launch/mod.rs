@@ -61,8 +61,8 @@ pub fn run(options: RunOptions) -> Result<ExitCode> {
     Ok(ExitCode::from(status))
 }
 
-/// One write, since many ranks share a terminal. A closed stderr must not keep the job from starting.
+/// Prints in one write, since many ranks share a terminal. A closed stderr must not stop the job.
 fn notice(text: &str) {
-    let line = format!("braid: {}\n", style::inert(text));
+    let line = format!("braid: {}\n", style::sanitize(text));
     let _ = std::io::stderr().write_all(line.as_bytes());
 }

@@ -10,8 +10,8 @@ use super::library::{Library, PLUGIN_NAMES};
 use super::links;
 use crate::style;
 
-/// The same in a shell and in a Dockerfile.
-const THEN_THE_OLD_PATH: &str = "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}";
+/// This expands the same way in a shell and in a Dockerfile.
+const OLD_PATH_SUFFIX: &str = "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}";
 
 #[derive(clap::Args)]
 #[command(after_help = "In sh, bash or zsh:\n  eval \"$(braid env)\"")]
@@ -53,9 +53,10 @@ fn for_shell(directory: &str, choices: &Choices) -> Result<String> {
     let old = current(SEARCH_PATH).map(|old| format!(":{old}"));
     let prepended = format!("{directory}{}", old.unwrap_or_default());
     // A reference stays right when the lines are saved to a file, but it cannot drop an entry.
-    let path = match search_path(directory).to_string_lossy() == prepended {
-        true => format!("{}\"{THEN_THE_OLD_PATH}\"", quote(directory)),
-        false => quote(&printable_search_path(directory)?),
+    let path = if search_path(directory).to_string_lossy() == prepended {
+        format!("{}\"{OLD_PATH_SUFFIX}\"", quote(directory))
+    } else {
+        quote(&printable_search_path(directory)?)
     };
     Ok(assignments("export", &path, choices))
 }
@@ -63,7 +64,7 @@ fn for_shell(directory: &str, choices: &Choices) -> Result<String> {
 /// Links in this user's cache would not be in the image, so the image makes its own.
 fn for_dockerfile(library: &Library, choices: &Choices) -> Result<String> {
     let mut lines = String::new();
-    let directory = match links::ready_made(library).filter(|_| library.is_installed) {
+    let directory = match links::existing(library).filter(|_| library.is_installed) {
         Some(directory) => directory,
         None => {
             let directory = links::beside(library).context("move Braid to a plainer path")?;
@@ -77,7 +78,7 @@ fn for_dockerfile(library: &Library, choices: &Choices) -> Result<String> {
     };
     let escape = |text: String, special| text.replace(special, &format!("\\{special}"));
     let escaped = ['\\', '"', '$'].into_iter().fold(directory, escape);
-    let path = format!("\"{escaped}{THEN_THE_OLD_PATH}\"");
+    let path = format!("\"{escaped}{OLD_PATH_SUFFIX}\"");
     Ok(lines + &assignments("ENV", &path, choices))
 }
 
@@ -91,7 +92,7 @@ fn assignments(keyword: &str, quoted_path: &str, choices: &Choices) -> String {
 
 fn printable_search_path(directory: &str) -> Result<String> {
     let path = search_path(directory).into_string().ok();
-    path.filter(|path| style::inert(path) == *path).context(
+    path.filter(|path| style::sanitize(path) == *path).context(
         "LD_LIBRARY_PATH has characters that cannot be printed: remove them, or use `braid run`",
     )
 }

@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-pub const LONGEST_REQUEST: usize = 8 << 10;
-const MOST_HEADERS: usize = 64;
+pub const MAX_REQUEST_BYTES: usize = 8 << 10;
+const MAX_HEADERS: usize = 64;
 
 pub struct Request {
-    /// Unless it asks for the metrics.
+    /// The error response, unless the request asks for the metrics.
     pub refusal: Option<Response>,
     pub wants_body: bool,
 }
@@ -19,15 +19,15 @@ pub struct Response {
 }
 
 impl Request {
-    /// `None` while more has to come.
+    /// Returns `None` while the request is incomplete.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         use httparse::{Error, Status};
-        let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
         let parsed = request.parse(bytes);
         let path = request.path.and_then(|target| target.split('?').next());
         let refusal = match parsed {
-            Ok(Status::Partial) if bytes.len() < LONGEST_REQUEST => return None,
+            Ok(Status::Partial) if bytes.len() < MAX_REQUEST_BYTES => return None,
             Ok(Status::Partial) | Err(Error::TooManyHeaders) => Some((
                 "431 Request Header Fields Too Large",
                 "A request may have 8 KiB and 64 headers.\n",
@@ -53,7 +53,7 @@ impl Response {
         match page {
             Ok(page) => Self::new("200 OK", &page),
             Err(cause) => {
-                let cause = crate::style::inert(&format!("{cause:#}"));
+                let cause = crate::style::sanitize(&format!("{cause:#}"));
                 Self::new("500 Internal Server Error", &(cause + "\n"))
             }
         }
@@ -76,9 +76,10 @@ impl Response {
     }
 
     pub fn bytes(&self, with_body: bool) -> &[u8] {
-        match with_body {
-            true => &self.bytes,
-            false => &self.bytes[..self.end_of_head],
+        if with_body {
+            &self.bytes
+        } else {
+            &self.bytes[..self.end_of_head]
         }
     }
 }

@@ -16,8 +16,8 @@ use anyhow::{Context, Result};
 use crate::ranks::{Selection, survey};
 use crate::style;
 
-/// As long as Prometheus waits by default.
-const CONNECTION_LIFE: Duration = Duration::from_secs(10);
+/// This is Prometheus's default scrape timeout.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
 const NOTES: &str = "\
 Examples:
@@ -58,7 +58,7 @@ pub fn run(options: &Options) -> Result<()> {
     })?;
     let line = format!("braid: serving http://{}/metrics\n", listener.local_addr()?);
     let _ = std::io::stderr().write_all(line.as_bytes());
-    server::serve(&listener, CONNECTION_LIFE, measure).context("cannot serve any longer")
+    server::serve(&listener, CONNECTION_TIMEOUT, measure).context("cannot serve any longer")
 }
 
 fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {

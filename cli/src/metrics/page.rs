@@ -11,9 +11,9 @@ use prometheus::proto::{self, LabelPair, MetricFamily, MetricType};
 
 use crate::style;
 
-const LONGEST_LABEL: usize = 128;
+const MAX_LABEL_CHARS: usize = 128;
 
-/// One whose name ends in `_total` is a counter, and any other a gauge.
+/// A metric is a counter if its name ends in `_total`, and otherwise a gauge.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Metric {
     pub name: &'static str,
@@ -28,9 +28,9 @@ pub struct Page(BTreeMap<Metric, BTreeMap<Labels, f64>>);
 
 impl Labels {
     pub fn and(&self, name: &'static str, value: &str) -> Self {
-        let value: String = value.chars().take(LONGEST_LABEL).collect();
+        let value: String = value.chars().take(MAX_LABEL_CHARS).collect();
         let mut labels = self.clone();
-        labels.0.push((name, style::inert(&value)));
+        labels.0.push((name, style::sanitize(&value)));
         labels
     }
 }
@@ -60,9 +60,10 @@ fn family((metric, samples): (Metric, BTreeMap<Labels, f64>)) -> MetricFamily {
     let mut family = MetricFamily::default();
     family.set_name(metric.name.into());
     family.set_help(metric.help.into());
-    family.set_field_type(match metric.name.ends_with("_total") {
-        true => MetricType::COUNTER,
-        false => MetricType::GAUGE,
+    family.set_field_type(if metric.name.ends_with("_total") {
+        MetricType::COUNTER
+    } else {
+        MetricType::GAUGE
     });
     family.set_metric(samples.into_iter().map(sample).collect());
     family

@@ -34,10 +34,10 @@ metrics! {
     PORT_RETRIES = "braid_port_retries_total", "Retries that an RDMA port counted, for all its users.";
 }
 
-/// More than any host's NICs give. With `--all-users`, any user can write a report.
-const MOST_ENTRIES: usize = 256;
+/// Bounds the series of one rank, since with `--all-users` any user can write a report.
+const MAX_ENTRIES: usize = 256;
 
-// Each has a series even at 0, so that a graph has no gaps and an alert has something to compare.
+// Each state has a series even at 0, so that a graph has no gaps and an alert has a value.
 const PEER_STATES: [PeerState; 7] = {
     use PeerState::*;
     [Ok, Closed, Connecting, Degraded, Waiting, Down, Failed]
@@ -76,7 +76,7 @@ pub fn describe(ranks: &[Rank]) -> Page {
         let program = rank.command.split(' ').next().unwrap_or_default();
         page.raise_to(RANK_INFO, &names.and("program", program), 1.0);
         page.raise_to(RANK_UP, &own, answers.into());
-        // An old count is still a count, but an old state would pass for the present one.
+        // A stale counter is still valid, but a stale state would be taken for the present one.
         add_traffic(&mut page, &own, report);
         if answers {
             page.raise_to(UPTIME, &own, report.uptime_seconds);
@@ -90,9 +90,9 @@ pub fn describe(ranks: &[Rank]) -> Page {
 }
 
 fn add_traffic(page: &mut Page, own: &Labels, report: &Report) {
-    for total in report.totals.iter().take(MOST_ENTRIES) {
-        let labels = own.and("direction", &word(total.direction));
-        let labels = labels.and("transport", &word(total.transport));
+    for total in report.totals.iter().take(MAX_ENTRIES) {
+        let labels = own.and("direction", &label_of(total.direction));
+        let labels = labels.and("transport", &label_of(total.transport));
         let (labels, counts) = (labels.and("nic", &total.nic), total.counts);
         for (metric, count) in [
             (BYTES, counts.bytes),
@@ -107,8 +107,8 @@ fn add_traffic(page: &mut Page, own: &Labels, report: &Report) {
 }
 
 fn add_nics(page: &mut Page, own: &Labels, report: &Report) {
-    for nic in report.nics.iter().take(MOST_ENTRIES) {
-        let labels = own.and("transport", &word(nic.transport));
+    for nic in report.nics.iter().take(MAX_ENTRIES) {
+        let labels = own.and("transport", &label_of(nic.transport));
         let works = nic.problem.is_none();
         page.raise_to(NIC_UP, &labels.and("nic", &nic.name), works.into());
         // Every rank reads the same counter, so a sum over ranks would multiply it.
@@ -124,14 +124,14 @@ fn add_peers(page: &mut Page, own: &Labels, report: &Report) {
     let sending = peers().map(|peer| f64::from(peer.sending_links)).sum();
     let receiving = peers().map(|peer| f64::from(peer.receiving_links)).sum();
     for (direction, links) in [(Direction::Send, sending), (Direction::Receive, receiving)] {
-        page.add(LINKS, &own.and("direction", &word(direction)), links);
+        page.add(LINKS, &own.and("direction", &label_of(direction)), links);
     }
-    for (state, count) in tally(PEER_STATES, peers().map(|peer| peer.state)) {
-        page.add(PEERS, &own.and("state", &word(state)), count);
+    for (state, count) in count_by_value(PEER_STATES, peers().map(|peer| peer.state)) {
+        page.add(PEERS, &own.and("state", &label_of(state)), count);
     }
     let states = peers().flat_map(|peer| &peer.paths).map(|path| path.state);
-    for (state, count) in tally(PATH_STATES, states) {
-        page.add(PATHS, &own.and("state", &word(state)), count);
+    for (state, count) in count_by_value(PATH_STATES, states) {
+        page.add(PATHS, &own.and("state", &label_of(state)), count);
     }
 }
 
@@ -140,13 +140,13 @@ fn add_stalls(page: &mut Page, own: &Labels, report: &Report) {
     let stalls = stalls.map(|stall| (stall.cause, stall.links, stall.seconds));
     let none = CAUSES.map(|cause| (cause, 0, 0.0));
     for (cause, links, seconds) in stalls.chain(none) {
-        let labels = own.and("cause", &word(cause));
+        let labels = own.and("cause", &label_of(cause));
         page.add(STALLED, &labels, links.into());
         page.raise_to(LONGEST_STALL, &labels, seconds);
     }
 }
 
-fn tally<T: Ord>(
+fn count_by_value<T: Ord>(
     known: impl IntoIterator<Item = T>,
     seen: impl Iterator<Item = T>,
 ) -> BTreeMap<T, f64> {
@@ -157,8 +157,8 @@ fn tally<T: Ord>(
     counts
 }
 
-/// As `braid status --json` spells it.
-fn word(variant: impl Serialize) -> String {
+/// Spells an enum's variant as `braid status --json` does.
+fn label_of(variant: impl Serialize) -> String {
     let json = serde_json::json!(variant);
     json.as_str().map_or_else(|| json.to_string(), String::from)
 }

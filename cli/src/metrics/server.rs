@@ -1,5 +1,5 @@
-//! One thread that waits for no client. Connections are limited in number and in age, and a new
-//! one displaces the oldest, so idle clients cannot keep a scrape out.
+//! A single-threaded server that blocks on no client. Connections are limited in number and in age,
+//! and a new one displaces the oldest, so idle clients cannot keep a scrape out.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
@@ -7,11 +7,11 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-use super::http::{LONGEST_REQUEST, Request, Response};
+use super::http::{MAX_REQUEST_BYTES, Request, Response};
 
-const MOST_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS: usize = 64;
 /// A survey makes every rank work, so no rate of requests may cause more than a few a second.
-const PAGE_LIFE: Duration = Duration::from_millis(250);
+const PAGE_MAX_AGE: Duration = Duration::from_millis(250);
 const PAUSE_WITHOUT_DESCRIPTORS: Duration = Duration::from_millis(100);
 
 struct Connection {
@@ -31,10 +31,10 @@ enum Stage {
     Draining,
 }
 
-/// Returns only if the system fails it.
+/// Returns only if a system call fails.
 pub fn serve(
     listener: &TcpListener,
-    connection_life: Duration,
+    connection_timeout: Duration,
     mut measure: impl FnMut() -> anyhow::Result<String>,
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
@@ -42,9 +42,9 @@ pub fn serve(
     let mut latest: Option<(Response, Instant)> = None;
     loop {
         let mut ready = wait(listener, &connections)?.into_iter();
-        let is_called = ready.next() == Some(true);
+        let has_incoming = ready.next() == Some(true);
         let now = Instant::now();
-        latest.take_if(|(_, made)| now - *made > PAGE_LIFE);
+        latest.take_if(|(_, made)| now - *made > PAGE_MAX_AGE);
         let mut page = || {
             let make = || (Response::of(measure()), Instant::now());
             latest.get_or_insert_with(make).0.clone()
@@ -53,27 +53,27 @@ pub fn serve(
             let is_ready = ready.next() == Some(true);
             now < connection.deadline && (!is_ready || connection.advance(&mut page))
         });
-        // One at a time, so that each is heard many times before others can displace it.
-        if is_called {
-            admit(listener, &mut connections, connection_life);
+        // Accepting one at a time polls each connection many times before it can be displaced.
+        if has_incoming {
+            admit(listener, &mut connections, connection_timeout);
         }
     }
 }
 
-fn admit(listener: &TcpListener, connections: &mut VecDeque<Connection>, life: Duration) {
+fn admit(listener: &TcpListener, connections: &mut VecDeque<Connection>, timeout: Duration) {
     match listener.accept() {
         Ok((stream, _)) if stream.set_nonblocking(true).is_ok() => {
-            if connections.len() == MOST_CONNECTIONS {
+            if connections.len() == MAX_CONNECTIONS {
                 connections.pop_front();
             }
             connections.push_back(Connection {
                 stream,
-                deadline: Instant::now() + life,
+                deadline: Instant::now() + timeout,
                 stage: Stage::Reading(Vec::new()),
             });
         }
         Ok(_) => {}
-        Err(cause) if is_passing(&cause) || cause.kind() == ErrorKind::ConnectionAborted => {}
+        Err(cause) if is_transient(&cause) || cause.kind() == ErrorKind::ConnectionAborted => {}
         Err(_) => {
             if connections.pop_front().is_none() {
                 std::thread::sleep(PAUSE_WITHOUT_DESCRIPTORS);
@@ -82,7 +82,7 @@ fn admit(listener: &TcpListener, connections: &mut VecDeque<Connection>, life: D
     }
 }
 
-/// Whether the listener, and then each connection, can go on.
+/// Waits, and returns whether the listener and then each connection is ready.
 fn wait(listener: &TcpListener, connections: &VecDeque<Connection>) -> io::Result<Vec<bool>> {
     let interests = connections.iter().map(|it| match it.stage {
         Stage::Writing { .. } => (it.stream.as_raw_fd(), libc::POLLOUT),
@@ -104,7 +104,7 @@ fn wait(listener: &TcpListener, connections: &VecDeque<Connection>) -> io::Resul
     // SAFETY: the pointer and the length are those of `entries`.
     if unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, timeout) } < 0 {
         let cause = io::Error::last_os_error();
-        if !is_passing(&cause) {
+        if !is_transient(&cause) {
             return Err(cause);
         }
     }
@@ -116,15 +116,15 @@ impl Connection {
     fn advance(&mut self, page: &mut impl FnMut() -> Response) -> bool {
         match self.transfer(page) {
             Ok(bytes) => bytes > 0,
-            Err(cause) => is_passing(&cause),
+            Err(cause) => is_transient(&cause),
         }
     }
 
     fn transfer(&mut self, page: &mut impl FnMut() -> Response) -> io::Result<usize> {
-        let mut buffer = [0; LONGEST_REQUEST];
+        let mut buffer = [0; MAX_REQUEST_BYTES];
         match &mut self.stage {
             Stage::Reading(head) => {
-                let room = LONGEST_REQUEST - head.len();
+                let room = MAX_REQUEST_BYTES - head.len();
                 let count = self.stream.read(&mut buffer[..room])?;
                 head.extend(&buffer[..count]);
                 if let Some(request) = Request::parse(head) {
@@ -155,6 +155,6 @@ impl Connection {
     }
 }
 
-fn is_passing(cause: &io::Error) -> bool {
+fn is_transient(cause: &io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }

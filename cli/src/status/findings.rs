@@ -1,4 +1,4 @@
-//! Sentences: who waits for whom, since when and why; and what has happened lately.
+//! The sentences that say who waits for whom, since when and why, and what has happened lately.
 
 use std::cmp::Reverse;
 use std::time::{Duration, SystemTime};
@@ -9,53 +9,53 @@ use braid::tools::report::{Cause, Direction, EventKind, Peer, Stall};
 use super::line::{Line, wrap};
 use super::view::View;
 use crate::ranks::Rank;
-use crate::style::{BAD, DOUBTFUL, FAINT, GOOD};
+use crate::style::{BAD, FAINT, GOOD, WARNING};
 
-/// As long as the plugin lets pass before it reports a wait.
+/// This matches the time after which the plugin reports a wait.
 const NOTABLE_LISTEN_SECONDS: f64 = 2.0;
 const SHOWN_EVENTS: usize = 5;
 
 pub struct Finding {
-    /// The job cannot go on as it is.
+    /// Whether the job cannot make progress.
     pub is_trouble: bool,
     style: Style,
     text: String,
-    more: Vec<String>,
+    details: Vec<String>,
 }
 
 impl Finding {
-    pub fn lines(&self, width: usize, with_more: bool) -> Vec<Line> {
+    pub fn lines(&self, width: usize, with_details: bool) -> Vec<Line> {
         const INDENT: &str = "  ";
         let wrapped = |text| wrap(text, width.saturating_sub(INDENT.len())).into_iter();
         let own = wrapped(&self.text).enumerate().map(|(index, text)| {
             Line::of(self.style, if index == 0 { "" } else { INDENT }).and(self.style, &text)
         });
-        let more = self
-            .more
+        let details = self
+            .details
             .iter()
-            .filter(|_| with_more)
+            .filter(|_| with_details)
             .flat_map(|it| wrapped(it));
-        let more = more.map(|text| Line::of(FAINT, INDENT).and(FAINT, &text));
-        own.chain(more).collect()
+        let details = details.map(|text| Line::of(FAINT, INDENT).and(FAINT, &text));
+        own.chain(details).collect()
     }
 }
 
-/// Causes before their effects: a rank that is stopped or cut off makes others wait.
+/// Sorts causes before their effects, since a rank that is stopped or cut off makes others wait.
 pub fn of(view: &View) -> Vec<Finding> {
     let mut found = Vec::new();
     for rank in &view.ranks {
         let (name, report) = (rank.name(), &rank.report);
-        let mut add = |cause, seconds: f64, is_trouble, text, more| {
+        let mut add = |cause, seconds: f64, is_trouble, text, details| {
             let style = match cause {
-                Cause::PeerHasNotPosted | Cause::InTransit => DOUBTFUL,
+                Cause::PeerHasNotPosted | Cause::InTransit => WARNING,
                 _ if is_trouble => BAD,
-                _ => DOUBTFUL,
+                _ => WARNING,
             };
             let finding = Finding {
                 is_trouble,
                 style,
                 text,
-                more,
+                details,
             };
             found.push((Reverse((is_trouble, cause, seconds as u64)), finding));
         };
@@ -71,9 +71,9 @@ pub fn of(view: &View) -> Vec<Finding> {
         for peer in &report.peers {
             for stall in &peer.stalls {
                 let advice = advice(stall.cause).to_owned();
-                let more = stall.detail.iter().cloned().chain([advice]).collect();
+                let details = stall.detail.iter().cloned().chain([advice]).collect();
                 let text = sentence(view, rank, peer, stall);
-                add(stall.cause, stall.seconds, true, text, more);
+                add(stall.cause, stall.seconds, true, text, details);
             }
         }
         if report.longest_listen_seconds >= NOTABLE_LISTEN_SECONDS {
@@ -97,12 +97,12 @@ pub fn of(view: &View) -> Vec<Finding> {
     found.into_iter().map(|(_, finding)| finding).collect()
 }
 
-/// The latest first. Links that moved together are told of once.
+/// The recent events, the latest first. Links that migrated together are reported once.
 pub fn events(view: &View) -> Vec<Finding> {
     let ranks = view.ranks.iter().filter(|rank| rank.problem.is_none());
     let events = ranks.flat_map(|rank| rank.report.events.iter().map(move |event| (rank, event)));
     let mut events: Vec<_> = events.collect();
-    // The sender knows the cause.
+    // If both ends are on this host, keep the sender's event, which names the cause.
     let is_here = |id: &str| view.ranks.iter().any(|it| it.report.process.id == id);
     events.retain(|(_, it)| it.direction == Direction::Send || !is_here(&it.peer.id));
     events.sort_by(|a, b| a.1.seconds_ago.total_cmp(&b.1.seconds_ago));
@@ -116,15 +116,15 @@ pub fn events(view: &View) -> Vec<Finding> {
             Direction::Send => (rank.name(), event.peer.to_string()),
             Direction::Receive => (event.peer.to_string(), rank.name()),
         };
-        let (ago, kind) = (span(event.seconds_ago), event.kind.name());
+        let (ago, kind) = (format_duration(event.seconds_ago), event.kind.name());
         Finding {
             is_trouble: false,
             style: match event.kind {
-                EventKind::Failover => DOUBTFUL,
+                EventKind::Failover => WARNING,
                 EventKind::Failback => GOOD,
             },
             text: format!("{ago} ago: {kind}, {from} sending to {to}"),
-            more: vec![event.detail.clone()],
+            details: vec![event.detail.clone()],
         }
     });
     findings.collect()
@@ -181,7 +181,7 @@ pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
-/// The time of day, so many seconds before the view.
+/// The time of day `seconds` before the view was taken.
 pub fn clock(view: &View, seconds: f64) -> String {
     let now = view.time.duration_since(SystemTime::UNIX_EPOCH);
     let before = Duration::try_from_secs_f64(seconds).unwrap_or_default();
@@ -191,10 +191,14 @@ pub fn clock(view: &View, seconds: f64) -> String {
 }
 
 fn since(view: &View, seconds: f64) -> String {
-    format!("since {} ({})", clock(view, seconds), span(seconds))
+    format!(
+        "since {} ({})",
+        clock(view, seconds),
+        format_duration(seconds)
+    )
 }
 
-fn span(seconds: f64) -> String {
+fn format_duration(seconds: f64) -> String {
     match seconds as u64 {
         0..10 => format!("{seconds:.1}s"),
         whole @ 10..60 => format!("{whole}s"),

@@ -3,7 +3,7 @@
 use anstyle::Style;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use crate::style::{inert, paint};
+use crate::style::{paint, sanitize};
 
 #[derive(Clone, Default)]
 pub struct Line(Vec<(Style, String)>);
@@ -14,7 +14,7 @@ impl Line {
     }
 
     pub fn and(mut self, style: Style, text: &str) -> Self {
-        self.0.push((style, inert(text)));
+        self.0.push((style, sanitize(text)));
         self
     }
 
@@ -29,28 +29,31 @@ impl Line {
     }
 }
 
-/// Exactly `width` columns.
+/// Pads or clips the text to exactly `width` columns.
 pub fn pad(text: &str, width: usize) -> String {
-    let text = clip(&inert(text), width);
+    let text = clip(&sanitize(text), width);
     let spaces = width.saturating_sub(text.width());
     text + &" ".repeat(spaces)
 }
 
-/// Breaks it between words, and within those that are too long.
+/// Breaks the text between words, and within words that are too long.
 pub fn wrap(text: &str, width: usize) -> Vec<String> {
-    let (text, mut lines) = (inert(text), Vec::new());
+    let (text, mut lines) = (sanitize(text), Vec::new());
     let mut rest = text.as_str();
     while rest.width() > width.max(2) {
         let most = fitting(rest, width.max(2));
-        let end = match rest[most.len()..].starts_with(' ') {
-            true => None,
-            false => most.rfind(' ').filter(|&at| at > 0),
+        let end = if rest[most.len()..].starts_with(' ') {
+            None
+        } else {
+            most.rfind(' ').filter(|&at| at > 0)
         };
         let (line, after) = rest.split_at(end.unwrap_or(most.len()));
         lines.push(line.to_owned());
         rest = after.trim_start();
     }
-    lines.extend((!rest.is_empty()).then(|| rest.to_owned()));
+    if !rest.is_empty() {
+        lines.push(rest.to_owned());
+    }
     lines
 }
 
@@ -65,7 +68,7 @@ fn clip(text: &str, width: usize) -> String {
 fn fitting(text: &str, width: usize) -> &str {
     let mut used = 0;
     let is_over = |c: char| {
-        // Alone, a selector has no width; but it widens the symbol before it.
+        // A variation selector has no width of its own, but it widens the symbol before it.
         used += if c == '\u{fe0f}' {
             1
         } else {

@@ -22,7 +22,7 @@ pub use top::{TopOptions, top};
 const NO_RANK: &str = "No rank of yours runs Braid on this host. A rank appears once NCCL has \
     loaded the plugin; `braid run` sees to that. Root sees all with --all-users.";
 const NO_RANK_STATUS: u8 = 3;
-/// For a file or a pipe, where nothing should be cut.
+/// The width for a file or a pipe, where nothing should be clipped.
 const UNLIMITED: usize = usize::MAX;
 
 #[derive(clap::Args)]
@@ -73,11 +73,11 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             |block: &Vec<line::Line>| block.iter().map(|it| it.render(width) + "\n").collect();
         style::print(blocks.map(text).collect::<Vec<String>>().join("\n"))?;
     }
-    Ok(match findings.iter().any(|finding| finding.is_trouble) {
-        _ if view.ranks.is_empty() => ExitCode::from(NO_RANK_STATUS),
-        true => ExitCode::FAILURE,
-        false => ExitCode::SUCCESS,
-    })
+    if view.ranks.is_empty() {
+        return Ok(ExitCode::from(NO_RANK_STATUS));
+    }
+    let has_trouble = findings.iter().any(|finding| finding.is_trouble);
+    Ok(ExitCode::from(u8::from(has_trouble)))
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

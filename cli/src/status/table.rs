@@ -9,7 +9,7 @@ use unicode_width::UnicodeWidthStr;
 use super::line::{Line, pad};
 use super::view::View;
 use crate::ranks::Rank;
-use crate::style::{BAD, DOUBTFUL, FAINT, GOOD, HEADING, inert};
+use crate::style::{BAD, FAINT, GOOD, HEADING, WARNING, sanitize};
 
 const PLAIN: Style = Style::new();
 const TITLES: [&str; 6] = [
@@ -20,7 +20,7 @@ const TITLES: [&str; 6] = [
     "RETRIES",
     "FAILOVERS",
 ];
-/// Of all columns but the first.
+/// The width of all columns but the first.
 const FIGURES_WIDTH: usize = 49;
 const MIN_NAME_WIDTH: usize = 12;
 
@@ -33,7 +33,7 @@ enum Row {
     Figures {
         style: Style,
         name: String,
-        /// Takes the name's place where there is room.
+        /// This replaces `name` if there is room.
         long_name: String,
         state: (Style, &'static str),
         sum: Sum,
@@ -55,7 +55,7 @@ pub fn of(view: &View, width: usize, with_paths: bool) -> Table {
         .flat_map(|it| rank_rows(view, it, with_paths));
     let rows: Vec<_> = rows.collect();
     let widths = rows.iter().map(|row| match row {
-        Row::Figures { long_name, .. } => inert(long_name).width(),
+        Row::Figures { long_name, .. } => sanitize(long_name).width(),
         Row::Remark(..) => 0,
     });
     let longest = widths.fold(TITLES[0].len(), usize::max);
@@ -94,11 +94,11 @@ fn rank_rows(view: &View, rank: &Rank, with_paths: bool) -> Vec<Row> {
     peers.sort_by_key(|peer| Reverse(peer.state));
     let mut sum = Sum::default();
     for peer in &peers {
-        peer.paths
-            .iter()
-            .for_each(|it| sum.add(view, rank, peer, it));
+        for path in &peer.paths {
+            sum.add(view, rank, peer, path);
+        }
     }
-    // These include the peers that have gone.
+    // The totals include the peers that have gone.
     sum.counts = Counts::default();
     (rank.report.totals.iter()).for_each(|total| sum.counts += total.counts);
     let state = match (&rank.problem, peers.first()) {
@@ -131,9 +131,9 @@ fn rank_rows(view: &View, rank: &Rank, with_paths: bool) -> Vec<Row> {
     }
     for peer in peers {
         let mut sum = Sum::default();
-        peer.paths
-            .iter()
-            .for_each(|it| sum.add(view, rank, peer, it));
+        for path in &peer.paths {
+            sum.add(view, rank, peer, path);
+        }
         let name = format!("  {}", peer.process);
         rows.push(Row::Figures {
             style: PLAIN,
@@ -151,12 +151,12 @@ fn rank_rows(view: &View, rank: &Rank, with_paths: bool) -> Vec<Row> {
 
 /// The two directions of a path share a row.
 fn path_rows(view: &View, rank: &Rank, peer: &Peer) -> Vec<Row> {
-    fn place(path: &Path) -> (Transport, [&String; 4]) {
+    fn path_key(path: &Path) -> (Transport, [&String; 4]) {
         let (a, b) = (&path.local, &path.remote);
         (path.transport, [&a.nic, &b.nic, &a.address, &b.address])
     }
     let mut paths: Vec<_> = peer.paths.iter().collect();
-    paths.sort_by_key(|path| place(path));
+    paths.sort_by_key(|path| path_key(path));
     let row = |paths: &[&Path]| {
         let mut sum = Sum::default();
         paths.iter().for_each(|it| sum.add(view, rank, peer, it));
@@ -169,13 +169,12 @@ fn path_rows(view: &View, rank: &Rank, peer: &Peer) -> Vec<Row> {
             _ => (2, state),
         });
         let (path, transport) = (paths[0], paths[0].transport.name());
-        let named = |end: fn(&End) -> String| match path.local.address.is_empty() {
-            true => format!("    {transport}"),
-            false => format!(
-                "    {transport} {} > {}",
-                end(&path.local),
-                end(&path.remote)
-            ),
+        let named = |end: fn(&End) -> String| {
+            if path.local.address.is_empty() {
+                return format!("    {transport}");
+            }
+            let (local, remote) = (end(&path.local), end(&path.remote));
+            format!("    {transport} {local} > {remote}")
         };
         Row::Figures {
             style: PLAIN,
@@ -192,7 +191,7 @@ fn path_rows(view: &View, rank: &Rank, peer: &Peer) -> Vec<Row> {
                 PathState::Active => (GOOD, "active"),
                 PathState::Silent => (BAD, "silent"),
                 PathState::Down => (BAD, "down"),
-                PathState::Held => (DOUBTFUL, "held"),
+                PathState::Held => (WARNING, "held"),
                 PathState::Standby => (FAINT, "standby"),
                 PathState::Closed => (FAINT, "closed"),
             },
@@ -200,7 +199,7 @@ fn path_rows(view: &View, rank: &Rank, peer: &Peer) -> Vec<Row> {
         }
     };
     paths
-        .chunk_by(|a, b| place(a) == place(b))
+        .chunk_by(|a, b| path_key(a) == path_key(b))
         .map(row)
         .collect()
 }
@@ -222,9 +221,9 @@ fn peer_state(state: PeerState) -> (Style, &'static str) {
     match state {
         PeerState::Ok => (GOOD, "ok"),
         PeerState::Closed => (FAINT, "closed"),
-        PeerState::Connecting => (DOUBTFUL, "set-up"),
-        PeerState::Degraded => (DOUBTFUL, "degraded"),
-        PeerState::Waiting => (DOUBTFUL, "waiting"),
+        PeerState::Connecting => (WARNING, "set-up"),
+        PeerState::Degraded => (WARNING, "degraded"),
+        PeerState::Waiting => (WARNING, "waiting"),
         PeerState::Down => (BAD, "down"),
         PeerState::Failed => (BAD, "failed"),
     }
@@ -246,14 +245,15 @@ fn count(count: u64) -> String {
     }
 }
 
-/// In three digits at most.
+/// Returns the value in at most three digits, and its SI prefix.
 fn scaled(mut value: f64) -> (String, &'static str) {
     let mut prefixes = ["k", "M", "G", "T", "P", "E"].into_iter();
     let mut prefix = "";
     while value >= 999.5
         && let Some(next) = prefixes.next()
     {
-        (value, prefix) = (value / 1000.0, next);
+        value /= 1000.0;
+        prefix = next;
     }
     let decimals = usize::from(value < 99.95 && !prefix.is_empty());
     (format!("{value:.decimals$}"), prefix)

@@ -1,4 +1,4 @@
-//! `braid top`: the screen, its keys, and giving the terminal back.
+//! `braid top`: draws the screen, handles its keys, and restores the terminal.
 
 use std::io::{IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -73,7 +73,7 @@ pub fn top(options: &TopOptions) -> Result<()> {
     screen.draw(&view)?;
     while !is_ending.load(Ordering::Relaxed) {
         if event::poll(KEY_POLL)? {
-            if !screen.obey(&event::read()?) {
+            if !screen.handle_event(&event::read()?) {
                 break;
             }
         } else if let Ok(ranks) = surveys.try_recv() {
@@ -100,8 +100,8 @@ impl Screen {
         Ok(this)
     }
 
-    /// False to quit.
-    fn obey(&mut self, event: &Event) -> bool {
+    /// Returns false if the user quits.
+    fn handle_event(&mut self, event: &Event) -> bool {
         let Event::Key(key) = event else { return true };
         match key.code {
             KeyCode::Char('q') | KeyCode::Esc => return false,
@@ -127,9 +127,10 @@ impl Screen {
         for (row, line) in (0..height).zip(self.compose(view, width.into(), height.into())) {
             let text = line.render(width.into());
             queue!(frame, cursor::MoveTo(0, row), Clear(ClearType::CurrentLine))?;
-            match self.has_colour {
-                true => write!(frame, "{text}")?,
-                false => write!(frame, "{}", anstream::adapter::strip_str(&text))?,
+            if self.has_colour {
+                write!(frame, "{text}")?;
+            } else {
+                write!(frame, "{}", anstream::adapter::strip_str(&text))?;
             }
         }
         let mut stdout = std::io::stdout().lock();
@@ -185,14 +186,15 @@ fn notes(view: &View, width: usize, room: usize) -> Vec<Line> {
     for (index, finding) in findings.iter().enumerate() {
         let (own, left) = (finding.lines(width, false), findings.len() - index);
         if lines.len() + own.len() + usize::from(left > 1) > room {
-            let more = format!("{left} more; see braid status");
-            lines.extend((room > 0).then(|| Line::of(FAINT, &more)));
+            if room > 0 {
+                lines.push(Line::of(FAINT, &format!("{left} more; see braid status")));
+            }
             return lines;
         }
         lines.extend(own);
     }
     for event in findings::events(view) {
-        let forms = [true, false].map(|with_more| Finding::lines(&event, width, with_more));
+        let forms = [true, false].map(|with_details| Finding::lines(&event, width, with_details));
         let fitting = forms.into_iter().find(|it| lines.len() + it.len() <= room);
         lines.extend(fitting.into_iter().flatten());
     }

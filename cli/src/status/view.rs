@@ -10,13 +10,13 @@ use crate::ranks::Rank;
 pub struct View {
     pub ranks: Vec<Rank>,
     pub time: SystemTime,
-    /// By process, for those that answered both times.
+    /// The previous counters, by process id, of the ranks that answered both times.
     earlier: HashMap<String, Earlier>,
 }
 
 struct Earlier {
     seconds_before: f64,
-    /// One that had no link was left out, with all that it had carried before.
+    /// The peers that were listed. A peer with no link was not, so its earlier bytes are unknown.
     peers: HashSet<String>,
     bytes: HashMap<PathKey, u64>,
 }
@@ -48,7 +48,7 @@ impl View {
         }
     }
 
-    /// In bytes a second.
+    /// The path's rate in bytes per second.
     pub fn rate(&self, rank: &Rank, peer: &Peer, path: &Path) -> Option<f64> {
         let earlier = self.earlier.get(&rank.report.process.id)?;
         earlier.peers.get(&peer.process.id)?;
@@ -71,7 +71,7 @@ impl Rank {
         }
     }
 
-    /// The old report of a rank that does not answer would mislead.
+    /// Returns no peer for a rank that does not answer, whose stale report would mislead.
     pub fn peers(&self) -> &[Peer] {
         match self.problem {
             None => &self.report.peers,

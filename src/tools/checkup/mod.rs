@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use host::{Host, Interface, LockedMemory, PassedOver};
 pub use ports::{Gid, GpuSupport, Port};
-pub use prober::{Nic, Probe, Prober, Standing};
+pub use prober::{Nic, Probe, ProbeOutcome, Prober};
 
 use crate::settings::Settings;
 

@@ -43,11 +43,11 @@ pub struct Probe {
     pub roce_v1: bool,
     /// A job prefers the route with the lowest penalty.
     pub penalty: u8,
-    pub standing: Standing,
+    pub outcome: ProbeOutcome,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum ProbeOutcome {
     Works,
     Fails(String),
     /// The time limit passed before the probe ended.
@@ -108,10 +108,10 @@ impl Probe {
             to: route.to.ip,
             roce_v1: route.roce_v1,
             penalty: entry.candidate.penalty,
-            standing: match entry.record.last_error() {
-                _ if entry.record.works() => Standing::Works,
-                Some(error) => Standing::Fails(error.to_string()),
-                None => Standing::Unknown,
+            outcome: match entry.record.last_error() {
+                _ if entry.record.works() => ProbeOutcome::Works,
+                Some(error) => ProbeOutcome::Fails(error.to_string()),
+                None => ProbeOutcome::Unknown,
             },
         }
     }

@@ -1,4 +1,5 @@
-//! Two doctors swap handles, probe each other at the same time, and swap what they found.
+//! The exchange between two `braid doctor` processes: they swap handles, probe each other at the
+//! same time, and swap their results.
 
 use std::io::{self, BufReader, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
@@ -16,24 +17,25 @@ use crate::rendezvous::{self, TimedStream};
 const COMMAND: &str = "doctor";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub struct Meeting {
+pub struct Exchange {
     stream: BufReader<TimedStream>,
-    patience: Duration,
+    timeout: Duration,
 }
 
-/// What one host has to say.
+/// One host's results.
 #[derive(Serialize, Deserialize)]
-pub struct Side {
+pub struct HostReport {
     pub host: String,
-    /// Those of the host alone.
+    /// The failures that the host found by itself.
     pub failures: Vec<Finding>,
-    /// Or why its engine did not start.
+    /// The host's NICs, or why its engine did not start.
     pub nics: Result<Vec<Nic>, String>,
-    /// Or why it could not reach the other's engine. Empty if either did not start.
+    /// The host's probes, or why it could not reach the other engine. Empty if either did not
+    /// start.
     pub probes: Result<Vec<Probe>, String>,
 }
 
-/// It never changes, so that any two releases can name their mismatch.
+/// The greeting never changes, so that any two releases can detect a mismatch.
 #[derive(Serialize, Deserialize)]
 struct Greeting {
     braid_doctor: String,
@@ -45,57 +47,65 @@ struct Offer {
     probing_seconds: u16,
 }
 
-impl Meeting {
-    /// `None` if the options ask for none.
-    pub fn arrange(options: &Options) -> Result<Option<Self>> {
-        let patience = options.timeout();
+impl Exchange {
+    /// Returns `None` if the options name no peer.
+    pub fn connect(options: &Options) -> Result<Option<Self>> {
+        let timeout = options.timeout();
         let stream = match (&options.listen, &options.peer) {
-            (Some(address), _) => await_caller(address, patience)?,
-            (_, Some(address)) => call(address, patience)?,
+            (Some(address), _) => accept_peer(address, timeout)?,
+            (_, Some(address)) => connect_to_peer(address, timeout)?,
             _ => return Ok(None),
         };
         stream.set_nodelay(true)?;
-        let stream = BufReader::new(TimedStream::new(stream, patience));
-        Ok(Some(Self { stream, patience }))
+        let stream = BufReader::new(TimedStream::new(stream, timeout));
+        Ok(Some(Self { stream, timeout }))
     }
 
-    /// Returns our side and the peer's.
-    pub fn hold(mut self, checkup: &Checkup, findings: &[Finding]) -> Result<(Side, Side)> {
+    /// Returns our report and the peer's.
+    pub fn run(
+        mut self,
+        checkup: &Checkup,
+        findings: &[Finding],
+    ) -> Result<(HostReport, HostReport)> {
         let peer = self.stream.get_ref().stream.peer_addr()?;
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let sides = self.converse(checkup, findings);
+        let sides = self.probe_and_swap(checkup, findings);
         sides.with_context(|| format!("the meeting with {peer} failed"))
     }
 
-    fn converse(&mut self, checkup: &Checkup, findings: &[Finding]) -> Result<(Side, Side)> {
+    fn probe_and_swap(
+        &mut self,
+        checkup: &Checkup,
+        findings: &[Finding],
+    ) -> Result<(HostReport, HostReport)> {
         let braid_doctor = VERSION.into();
-        let Greeting { braid_doctor } = self.swap(&Greeting { braid_doctor }, self.patience)?;
+        let Greeting { braid_doctor } = self.swap(&Greeting { braid_doctor }, self.timeout)?;
         ensure!(
             braid_doctor == VERSION,
             "the other end is version {braid_doctor} and this one {VERSION}; run the same Braid \
              release on both hosts"
         );
-        // It answers the peer's probes until the peer has told their outcome.
+        // The prober answers the peer's probes, so it must live until the peer has reported.
         let prober = checkup.prober();
         let offer = Offer {
             handle: prober.as_ref().ok().map(|prober| prober.handle()),
-            probing_seconds: self.patience.as_secs().try_into()?,
+            probing_seconds: self.timeout.as_secs().try_into()?,
         };
-        let offer: Offer = self.swap(&offer, self.patience)?;
+        let offer: Offer = self.swap(&offer, self.timeout)?;
         let failures = findings
             .iter()
             .filter(|it| it.severity == Severity::Failure);
-        let ours = Side {
+        let ours = HostReport {
             host: checkup.host.host.clone(),
             failures: failures.cloned().collect(),
             nics: (prober.as_ref().map(|prober| prober.nics())).map_err(String::clone),
             probes: match (&prober, &offer.handle) {
-                (Ok(prober), Some(handle)) => prober.probe(handle, self.patience),
+                (Ok(prober), Some(handle)) => prober.probe(handle, self.timeout),
                 _ => Ok(Vec::new()),
             },
         };
         let probing = Duration::from_secs(offer.probing_seconds.into());
-        let theirs = self.swap(&ours, probing + self.patience)?;
+        let theirs = self.swap(&ours, probing + self.timeout)?;
         Ok((ours, theirs))
     }
 
@@ -106,8 +116,8 @@ impl Meeting {
     ) -> Result<T> {
         let writer = TimedStream::new(self.stream.get_ref().stream.try_clone()?, wait);
         self.stream.get_mut().deadline = writer.deadline;
-        // Both ends write first, and may have more to say than the sockets hold. A failure to
-        // write shows in what is read.
+        // Both ends write first, and may write more than the sockets hold. A failed write shows up
+        // as a failed read.
         let theirs = thread::scope(|scope| {
             scope.spawn(|| rendezvous::write(writer, ours));
             rendezvous::read(&mut self.stream, COMMAND)
@@ -124,8 +134,8 @@ impl Meeting {
     }
 }
 
-fn call(address: &Address, patience: Duration) -> Result<TcpStream> {
-    rendezvous::dial((&*address.host, address.port), COMMAND, patience).map_err(|cause| {
+fn connect_to_peer(address: &Address, timeout: Duration) -> Result<TcpStream> {
+    rendezvous::connect((&*address.host, address.port), COMMAND, timeout).map_err(|cause| {
         anyhow!(
             "cannot reach {address}: {cause}; start `braid doctor --listen` there, and check the \
              name and any firewall"
@@ -133,8 +143,8 @@ fn call(address: &Address, patience: Duration) -> Result<TcpStream> {
     })
 }
 
-fn await_caller(address: &Address, patience: Duration) -> Result<TcpStream> {
-    // The first takes IPv4 too, and the second serves a kernel without IPv6.
+fn accept_peer(address: &Address, timeout: Duration) -> Result<TcpStream> {
+    // The IPv6 socket accepts IPv4 too. The second address is for a kernel without IPv6.
     let everywhere: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
     let everywhere = everywhere.map(|ip| SocketAddr::new(ip, address.port));
     let listener = match &*address.host {
@@ -144,11 +154,11 @@ fn await_caller(address: &Address, patience: Duration) -> Result<TcpStream> {
     let listener = listener.map_err(|cause: io::Error| {
         anyhow!("cannot listen on {address}: {cause}; give --listen another address or port")
     })?;
-    let deadline = Some(Instant::now() + patience);
+    let deadline = Some(Instant::now() + timeout);
     let caller = rendezvous::accept(listener, COMMAND, deadline, |_: Greeting| true);
     caller.context("cannot take a call")?.ok_or_else(|| {
         anyhow!(
-            "nobody called within {patience:?}; run `braid doctor --peer` on the other host \
+            "nobody called within {timeout:?}; run `braid doctor --peer` on the other host \
              meanwhile, or raise --timeout"
         )
     })
