@@ -16,7 +16,7 @@ from .nccl_tests import PROTOCOLS, Sweep, run_sweep
 from .training import Losses, compare_losses, train
 
 DDP = "ddp"
-# Seconds for one run, and after which no further one starts.
+# The time limits of one run, and the time after which no further run starts, in seconds.
 SWEEP_LIMIT, DDP_LIMIT, LAST_START = 20, 40, 90
 FEWEST_FAILOVERS = 3
 
@@ -31,7 +31,7 @@ FIRST_PORT, PORTS_PER_RUN = 21000, 32
 class Run:
     program: str
     buffers: str
-    # Unless it is named, NCCL chooses.
+    # If this is empty, NCCL chooses the protocol.
     protocol: str = ""
     one_queue: bool = False
     graph: bool = False
@@ -80,7 +80,7 @@ class Cuts:
         last_start = time.monotonic() + LAST_START
         failed, pauses = [], []
         with ThreadPoolExecutor(self.jobs) as pool:
-            # It is queued first, so a run that waits for it never keeps it from starting.
+            # The baseline is queued first, so the runs that wait for it cannot starve it.
             wanted = any(run.program == DDP for run in self.runs)
             baseline = pool.submit(self._train_on_socket, runner) if wanted else None
             results = [pool.submit(self._run, runner, r, baseline, last_start) for r in self.runs]
@@ -105,15 +105,15 @@ class Cuts:
             raise CheckError(f"not run, since the stage had taken {LAST_START} s")
         ports = ports_of(run)
         cutter = Cutter(ports, seed=run.name)
-        with self._apart(runner, run.name) as apart:
+        with self._with_own_log(runner, run.name) as logged:
             settings = {**run.settings(), "BRAID_PORTS": f"{ports[0]}-{ports[-1]}"}
             if baseline and run.program == DDP:
-                runner = replace(apart, time_limit=DDP_LIMIT, meanwhile=cutter.cut)
+                runner = replace(logged, time_limit=DDP_LIMIT, on_tick=cutter.cut)
                 losses, outcome = train(runner, BRAID, settings)
                 compare_losses(losses, baseline.result())
                 verdict, logs = "losses equal to those on Socket", outcome.logs
             else:
-                runner = replace(apart, time_limit=SWEEP_LIMIT, meanwhile=cutter.cut)
+                runner = replace(logged, time_limit=SWEEP_LIMIT, on_tick=cutter.cut)
                 sweep = Sweep(run.program, 32, 1 << 20, factor=32, cycles=self.cycles)
                 # Checks in a row share their data, so many of them would hide stale bytes.
                 sweep = replace(sweep, checks=2, graph=run.graph, settings=settings)
@@ -127,14 +127,14 @@ class Cuts:
         return f"{verdict}; {cuts}; {describe(pauses)} [{time.monotonic() - started:.0f} s]", pauses
 
     def _train_on_socket(self, runner: Runner) -> Losses:
-        with self._apart(runner, "ddp-socket") as apart:
+        with self._with_own_log(runner, "ddp-socket") as logged:
             try:
-                return train(replace(apart, time_limit=DDP_LIMIT), SOCKET, {})[0]
+                return train(replace(logged, time_limit=DDP_LIMIT), SOCKET, {})[0]
             except CheckError as error:
                 raise CheckError(f"on Socket (see cuts-ddp-socket.log): {error}") from None
 
     @contextmanager
-    def _apart(self, runner: Runner, name: str) -> Iterator[Runner]:
+    def _with_own_log(self, runner: Runner, name: str) -> Iterator[Runner]:
         with (self.out / f"cuts-{name}.log").open("w") as log:
             yield replace(runner, log=log)
 

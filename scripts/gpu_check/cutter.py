@@ -28,7 +28,7 @@ ENDS = struct.Struct("!HH16s16s")  # the start of inet_diag_sockid
 @dataclass(frozen=True)
 class Connection:
     family: int
-    # Ends in the kernel's cookie, so it never names a later socket with the same ports.
+    # The id ends in the kernel's cookie, so it never names a later socket with the same ports.
     identity: bytes
     inode: int
 
@@ -57,7 +57,7 @@ class Cutter:
             try:
                 self._end(connection, *holders[connection.inode])
             except OSError as error:
-                # It has ended meanwhile, perhaps because its other end was cut.
+                # The socket has closed meanwhile, perhaps because its other end was cut.
                 gone = (errno.ENOENT, errno.ESTALE, errno.ESRCH, errno.EBADF, errno.ENOTCONN)
                 if error.errno not in gone:
                     raise
@@ -70,7 +70,7 @@ class Cutter:
                 ask(SOCK_DESTROY, NLM_F_ACK, connection.family, connection.identity)
                 return
             except OSError as error:
-                # It takes CAP_NET_ADMIN, and a kernel with CONFIG_INET_DIAG_DESTROY.
+                # This needs CAP_NET_ADMIN, and a kernel with CONFIG_INET_DIAG_DESTROY.
                 if error.errno not in (errno.EPERM, errno.EOPNOTSUPP):
                     raise
                 self.method = "shutdown"

@@ -18,7 +18,7 @@ SOCKET = "Socket"
 # Seconds after which nccl-tests aborts an operation by itself.
 OPERATION_TIMEOUT = 15
 JOB_TIMEOUT = 90
-# Seconds between calls of a runner's `meanwhile`.
+# Seconds between calls of a runner's `on_tick`.
 TICK = 0.1
 
 MPIRUN = shlex.split(
@@ -39,7 +39,7 @@ TRANSPORTS: Mapping[str, Mapping[str, str]] = {
     "shm": {},
     "cuda-ipc": {"BRAID_GPU_DIRECT": "on", "NCCL_NET_GDR_LEVEL": "SYS"},
 }
-# Only its own stage can run this one, since it has to make the adapters.
+# Only the verbs stage can use this transport, since that stage makes the mock adapters.
 VERBS = "verbs"
 
 
@@ -64,11 +64,11 @@ class Runner:
     log: TextIO
     # The variables that lead to a private MPS daemon, if there is one.
     mps: Mapping[str, str]
-    # What Braid must choose.
+    # The transport that Braid must choose.
     transport: str = "tcp"
     time_limit: int = JOB_TIMEOUT
-    # Called again and again with the id of the running command.
-    meanwhile: Callable[[int], None] | None = None
+    # Called every TICK with the id of the running command.
+    on_tick: Callable[[int], None] | None = None
 
     def run(self, command: Sequence[str], settings: Mapping[str, str]) -> str:
         """Returns the standard output of a command that has to succeed."""
@@ -76,7 +76,7 @@ class Runner:
         words = [f"{name}={value}" for name, value in settings.items()] + list(command)
         print(f"\n$ {shlex.join(words)}", file=self.log, flush=True)
         started = time.monotonic()
-        # Files, not pipes: a process left behind must not keep us waiting.
+        # Output goes to files, since a process left behind would keep a pipe open.
         with tempfile.TemporaryDirectory() as scratch:
             out, err = Path(scratch, "out"), Path(scratch, "err")
             with out.open("w") as out_file, err.open("w") as err_file:
@@ -127,8 +127,8 @@ class Runner:
     def _wait(self, process: "subprocess.Popen[bytes]") -> int:
         deadline = time.monotonic() + self.time_limit
         try:
-            while self.meanwhile and process.poll() is None and time.monotonic() < deadline:
-                self.meanwhile(process.pid)
+            while self.on_tick and process.poll() is None and time.monotonic() < deadline:
+                self.on_tick(process.pid)
                 time.sleep(TICK)
             return process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
@@ -178,7 +178,7 @@ def prove_network(logs: Sequence[str], net: str, transport: str) -> str:
 
 
 def share_of(transport: str, logs: Sequence[str]) -> float:
-    """Of the bytes that the closed links received."""
+    """Returns the transport's share of the bytes that the closed links received."""
     closed = "".join(re.findall(r"closed the link from .*\n", "".join(logs)))
     counts = [(int(n), name) for n, name in re.findall(r"(\d+) bytes over ([\w-]+)", closed)]
     return sum(n for n, name in counts if name == transport) / max(sum(n for n, _ in counts), 1)

@@ -8,7 +8,7 @@ from pathlib import Path
 from .job import CheckError, Runner, share_of
 
 COMPILER = "nvcc"
-# Within a bundle.
+# The path within a bundle.
 SOURCE = Path("cuda", "one_gpu.cu")
 STEPS = 6
 # With one queue, copies in the application's context would deadlock behind a waiting kernel.

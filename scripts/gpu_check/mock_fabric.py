@@ -11,7 +11,7 @@ LIBRARY = "mocks/libmock-verbs.so"
 
 # The sizes of `struct control` in tests/mock/verbs/journal.c and `struct network` in network.c.
 CONTROL_BYTES, NETWORK_BYTES = 16 * 64, 112 * 64
-# Of the first `struct condition`: its device, and the bytes that it may send before it is cut.
+# The first `struct condition`: a device, and the bytes that it may send before it is cut.
 ALLOWANCE = struct.Struct("=32s24xI")
 
 
@@ -20,10 +20,10 @@ class Fabric:
     directory: Path
 
     def create(self, bundle: Path, adapters: int, peer_memory: bool) -> dict[str, str]:
-        """Returns the variables that put a process on it."""
+        """Returns the variables that attach a process to the fabric."""
         (self.directory / "control").write_bytes(bytes(CONTROL_BYTES))
         (self.directory / "network").write_bytes(bytes(NETWORK_BYTES))
-        # The adapters have no place on the bus, which NCCL would look up in the real sysfs.
+        # The adapters have no PCI path, which NCCL would look up in the real sysfs.
         sysfs = self.directory / "sys"
         (sysfs / "class/infiniband").mkdir(parents=True)
         if peer_memory:
@@ -54,7 +54,7 @@ class Fabric:
 
 
 def adapter(index: int, peer_memory: bool) -> str:
-    """200 Gb/s InfiniBand. It takes GPU memory either as dma-bufs or by its address."""
+    """Describes a 200 Gb/s InfiniBand adapter with either dma-buf or peer memory support."""
     number = index + 1
     return (
         f"device=mlx5_{index} guid={0x100 + number} system_guid={0x200 + number} transport=0"

@@ -17,7 +17,7 @@ CONTROL = "nvidia-cuda-mps-control"
 @contextmanager
 def private_mps(log: TextIO) -> Iterator[dict[str, str]]:
     """Yields the variables that make a process a client."""
-    # Not under TMPDIR: the path of a socket has to be short.
+    # TMPDIR is avoided, since the path of a socket has to be short.
     directory = Path(tempfile.mkdtemp(prefix="mps-", dir="/tmp"))
     settings = {
         "CUDA_MPS_PIPE_DIRECTORY": str(directory / "pipe"),

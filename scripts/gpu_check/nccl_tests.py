@@ -37,7 +37,7 @@ class Sweep:
     checks: int = 1
     graph: bool = False
     registered: bool = False
-    # Registered as windows.
+    # Whether the buffers are registered as windows.
     symmetric: bool = False
     # Which of the program's own kernels stands in for NCCL's collective, if any.
     device_kernel: int = 0
@@ -52,7 +52,7 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Timings:
-    # Out of place, one for each row.
+    # The out-of-place time of each row.
     microseconds: list[float]
     transports: str
     logs: Sequence[str]

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t SIZES[] = {8, 4100, 1 << 20, (9 << 20) + 4};
 constexpr size_t WINDOW_BYTES = 16 << 20;
-// Of each put, in both windows.
+// The offset of each put, in both windows.
 constexpr size_t OFFSET = 256;
 constexpr int REPEATS = 2;
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .job import BRAID, CheckError, Runner
 from .nccl import Nccl, dotted
-from .side_by_side import run_side_by_side
+from .parallel import run_in_parallel
 
 FIRST_WITH_SPLIT = (2, 18)
 SOURCE = Path(__file__).with_name("life_cycle.cu")
@@ -24,14 +24,14 @@ def check_releases(
         f"NCCL {dotted(nccl.version())}": partial(check_release, braid, nccl)
         for nccl in map(Nccl, directories)
     }
-    return run_side_by_side(replace(runner, time_limit=RUN_SECONDS), checks, jobs)
+    return run_in_parallel(replace(runner, time_limit=RUN_SECONDS), checks, jobs)
 
 
 def check_release(braid: Path, nccl: Nccl, runner: Runner) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         program = f"{scratch}/life_cycle"
         nccl.compile(runner, SOURCE, program)
-        # By name, since the older releases take no path.
+        # The plugin is given by name, since the older releases take no path.
         settings = {**nccl.settings(), "NCCL_NET_PLUGIN": BRAID}
         command = [str(braid), "run", "--", program, f"{scratch}/id"]
         outcome = runner.run_ranks(command, RANKS, BRAID, settings)

@@ -20,11 +20,11 @@ PUTS_FROM_KERNEL = 3
 @dataclass(frozen=True)
 class Rma:
     nccl: Nccl
-    # Built against that NCCL, since their kernels include its headers.
+    # These are built against that NCCL, since their kernels include its headers.
     nccl_tests: Path
 
     def programs(self) -> list[str]:
-        """What the stage runs. Fails unless the NCCL will do."""
+        """Returns what the stage runs, and fails if the NCCL is too old."""
         self.nccl.require(OLDEST_NCCL)
         tests = [find_program(self.nccl_tests, name) for name in ("all_reduce", "alltoall")]
         return ["nvcc", *map(str, tests)]
@@ -59,7 +59,7 @@ class Rma:
             **self.nccl.settings(),
             # On a host with RDMA adapters, kernels would otherwise drive those themselves.
             "NCCL_GIN_TYPE": "2",
-            # So that a run with only one-sided calls logs its network too.
+            # This makes a run with only one-sided calls log its network too.
             "NCCL_RUNTIME_CONNECT": "0",
         }
 

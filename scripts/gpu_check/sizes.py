@@ -1,4 +1,4 @@
-"""Every size against default Socket."""
+"""Compares Braid with default Socket at every message size."""
 
 import csv
 import itertools
@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from .comparison import Contender, braid_and_baseline, interleave
 from .job import CheckError, Runner
 from .nccl_tests import LARGEST, SMALLEST, Sweep
-from .rivals import Rival, braid_and_peer, in_turns
 
 # Small messages need many iterations, and large ones cannot afford them.
 RANGES = (
@@ -26,7 +26,7 @@ class Row:
     bytes: int
     braid_us: float
     socket_us: float
-    # The measure of noise.
+    # Socket's slowest sample serves as the measure of noise.
     slowest_socket_us: float
 
     @property
@@ -35,13 +35,13 @@ class Row:
 
 
 def check_sizes(runner: Runner, nccl_tests: Path, rounds: int, table: Path) -> Iterator[str]:
-    rivals, slower = braid_and_peer(runner), 0
+    contenders, slower = braid_and_baseline(runner), 0
     with table.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(it.name for it in fields(Row))
         for ranks, collective in itertools.product((2, 4), ("all_reduce", "sendrecv", "alltoall")):
             sweeps = (replace(it, collective=collective, ranks=ranks) for it in RANGES)
-            rows = [row for it in sweeps for row in measure(rivals, nccl_tests, rounds, it)]
+            rows = [row for it in sweeps for row in measure(contenders, nccl_tests, rounds, it)]
             writer.writerows(map(astuple, rows))
             beyond_noise = [row for row in rows if row.braid_us > row.slowest_socket_us]
             slower += len(beyond_noise)
@@ -50,8 +50,12 @@ def check_sizes(runner: Runner, nccl_tests: Path, rounds: int, table: Path) -> I
         raise CheckError(f"slower than Socket's slowest sample at {slower} sizes; see {table.name}")
 
 
-def measure(rivals: Sequence[Rival], nccl_tests: Path, rounds: int, sweep: Sweep) -> Iterator[Row]:
-    runs = in_turns(rivals, rounds, partial(Rival.run, nccl_tests=nccl_tests, sweep=sweep))
+def measure(
+    contenders: Sequence[Contender], nccl_tests: Path, rounds: int, sweep: Sweep
+) -> Iterator[Row]:
+    runs = interleave(
+        contenders, rounds, partial(Contender.run, nccl_tests=nccl_tests, sweep=sweep)
+    )
     count = sweep.rows() // sweep.cycles
     for index in range(count):
         size = sweep.smallest * sweep.factor**index

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
+from .comparison import Contender, braid_and_baseline, interleave, list_runs
 from .job import CheckError, Runner
 from .nccl_tests import LARGEST, SMALLEST, Sweep
-from .rivals import Rival, braid_and_peer, in_turns, list_runs
 
 # The least bandwidth and the most time, against Socket's; and against another build of Braid's.
 TARGETS = {
@@ -23,17 +23,17 @@ def check_speed(
     runner: Runner, nccl_tests: Path, rounds: int, other_build: Path | None
 ) -> Iterator[str]:
     missed = []
-    rivals = braid_and_peer(runner, other_build)
-    peer = rivals[1].name
+    contenders = braid_and_baseline(runner, other_build)
+    baseline = contenders[1].name
     for collective in ("all_reduce", "sendrecv"):
         targets = TARGETS.get((runner.transport, collective), (None, None))
         least_bandwidth, most_time = PARITY if other_build else targets
 
         if most_time:
             small = Sweep(collective, SMALLEST, SMALLEST, warmups=100, iterations=200, cycles=7)
-            ours, theirs, runs = compare(rivals, nccl_tests, rounds, small)
+            ours, theirs, runs = compare(contenders, nccl_tests, rounds, small)
             yield (
-                f"{collective} 8 B: {ours:.1f} us, {peer} {theirs:.1f} us:"
+                f"{collective} 8 B: {ours:.1f} us, {baseline} {theirs:.1f} us:"
                 f" {ours / theirs:.2f}x the time (target: at most {most_time}x)\n  {runs}"
             )
             if ours / theirs > most_time:
@@ -41,10 +41,10 @@ def check_speed(
 
         if least_bandwidth:
             large = Sweep(collective, LARGEST, LARGEST, warmups=1, iterations=4)
-            ours, theirs, runs = compare(rivals, nccl_tests, rounds, large)
+            ours, theirs, runs = compare(contenders, nccl_tests, rounds, large)
             yield (
                 f"{collective} 256 MiB: {LARGEST / ours / 1e3:.2f} GB/s,"
-                f" {peer} {LARGEST / theirs / 1e3:.2f} GB/s:"
+                f" {baseline} {LARGEST / theirs / 1e3:.2f} GB/s:"
                 f" {theirs / ours:.2f}x the bandwidth"
                 f" (target: at least {least_bandwidth}x)\n  {runs}"
             )
@@ -55,9 +55,11 @@ def check_speed(
 
 
 def compare(
-    rivals: Sequence[Rival], nccl_tests: Path, rounds: int, sweep: Sweep
+    contenders: Sequence[Contender], nccl_tests: Path, rounds: int, sweep: Sweep
 ) -> tuple[float, float, str]:
-    """Returns the median microseconds of Braid and of its peer, and each run's as text."""
-    times = in_turns(rivals, rounds, lambda it: median(it.run(nccl_tests, sweep).microseconds))
+    """Returns the median microseconds of Braid and of the baseline, and each run's as text."""
+    times = interleave(
+        contenders, rounds, lambda it: median(it.run(nccl_tests, sweep).microseconds)
+    )
     ours, theirs = map(median, times)
-    return ours, theirs, list_runs(rivals, times, "us")
+    return ours, theirs, list_runs(contenders, times, "us")

@@ -40,7 +40,7 @@ class Stage:
 
 
 def smoke(runner: Runner, inputs: Inputs) -> Iterator[str]:
-    """Meets a hang here, where the ranks may be killed, rather than under MPS."""
+    """Exposes a hang here, where the ranks may be killed, rather than under MPS."""
     for collective in ("all_reduce", "sendrecv"):
         sweep = Sweep(collective, SMALLEST, 8 << 20, factor=32)
         timings = run_sweep(runner, inputs.nccl_tests, sweep, BRAID)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .job import BRAID, Runner
 from .nccl_tests import COLLECTIVES, LARGEST, PROTOCOLS, SMALLEST, Sweep, run_sweep
-from .side_by_side import run_side_by_side
+from .parallel import run_in_parallel
 
 PLAIN = Sweep("", SMALLEST, 8 << 20, factor=32, iterations=2, checks=2)
 MODES = {
@@ -45,4 +45,4 @@ def check_sweeps(
         return f"no wrong element ({run_sweep(runner, programs, sweep, BRAID).transports})"
 
     checks = {name: partial(check, sweep) for name, sweep in sweeps.items()}
-    return run_side_by_side(runner, checks, jobs)
+    return run_in_parallel(runner, checks, jobs)

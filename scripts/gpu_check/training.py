@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import median
 
+from .comparison import Contender, braid_and_baseline, interleave, list_runs
 from .job import CheckError, Outcome, Runner
-from .rivals import Rival, braid_and_peer, in_turns, list_runs
 
 CHECKED_STEPS, TIMED_STEPS = 20, 50
 LEAST_PACE = 2.0
@@ -24,14 +24,14 @@ def train(runner: Runner, net: str, settings: Mapping[str, str]) -> tuple[Losses
 
 
 def check_pace(runner: Runner, rounds: int) -> Iterator[str]:
-    def steps_per_second(rival: Rival) -> float:
-        records, _ = run_steps(rival.runner, rival.net, rival.settings, TIMED_STEPS)
+    def steps_per_second(contender: Contender) -> float:
+        records, _ = run_steps(contender.runner, contender.net, contender.settings, TIMED_STEPS)
         return 1 / median(records[0]["seconds"])
 
-    rivals = braid_and_peer(runner)
-    paces = in_turns(rivals, rounds, steps_per_second)
+    contenders = braid_and_baseline(runner)
+    paces = interleave(contenders, rounds, steps_per_second)
     ratio = median(paces[0]) / median(paces[1])
-    runs = list_runs(rivals, paces, "steps/s")
+    runs = list_runs(contenders, paces, "steps/s")
     yield f"{ratio:.2f}x the steps per second (target: at least {LEAST_PACE}x)\n  {runs}"
     if ratio < LEAST_PACE:
         raise CheckError("missed the target")

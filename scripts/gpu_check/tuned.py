@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from .comparison import Contender, interleave, list_runs
 from .job import BRAID, SOCKET, CheckError, Runner
 from .nccl_tests import LARGEST, Sweep
-from .rivals import Rival, in_turns, list_runs
 
 LEAST_BANDWIDTH, MOST_PROCESSOR_TIME = 1.2, 1.0
 # Threads for each connection, and sockets for each thread.
@@ -26,28 +26,28 @@ def check_tuned(runner: Runner, nccl_tests: Path, rounds: int) -> Iterator[str]:
         found = [(bandwidth(it, nccl_tests, sweep), it) for it in tuned_sockets(runner)]
         yield f"{collective}, GB/s: " + "; ".join(f"{it.name} {rate:.2f}" for rate, it in found)
 
-        # Anew, since the best of many runs is also the luckiest.
-        rivals = Rival(BRAID, runner, BRAID), max(found, key=lambda pair: pair[0])[1]
-        figures = in_turns(
-            rivals, rounds, partial(weigh, nccl_tests, replace(sweep, iterations=12))
+        # The best setting is measured again, since the best of many runs is also the luckiest.
+        contenders = Contender(BRAID, runner, BRAID), max(found, key=lambda pair: pair[0])[1]
+        figures = interleave(
+            contenders, rounds, partial(measure, nccl_tests, replace(sweep, iterations=12))
         )
         rates, costs = ([[run[column] for run in own] for own in figures] for column in (0, 1))
-        faster, dearer = (median(ours) / median(theirs) for ours, theirs in (rates, costs))
+        rate_ratio, cost_ratio = (median(ours) / median(theirs) for ours, theirs in (rates, costs))
         yield (
-            f"{collective}: {faster:.2f}x the bandwidth (target: at least {LEAST_BANDWIDTH}x)"
-            f"\n  {list_runs(rivals, rates, 'GB/s')}"
+            f"{collective}: {rate_ratio:.2f}x the bandwidth (target: at least {LEAST_BANDWIDTH}x)"
+            f"\n  {list_runs(contenders, rates, 'GB/s')}"
         )
         yield (
-            f"{collective}: {dearer:.2f}x the processor time (target: at most"
-            f" {MOST_PROCESSOR_TIME}x)\n  {list_runs(rivals, costs, 's/GB')}"
+            f"{collective}: {cost_ratio:.2f}x the processor time (target: at most"
+            f" {MOST_PROCESSOR_TIME}x)\n  {list_runs(contenders, costs, 's/GB')}"
         )
-        missed += [f"{collective}'s bandwidth"] * (faster < LEAST_BANDWIDTH)
-        missed += [f"{collective}'s processor time"] * (dearer > MOST_PROCESSOR_TIME)
+        missed += [f"{collective}'s bandwidth"] * (rate_ratio < LEAST_BANDWIDTH)
+        missed += [f"{collective}'s processor time"] * (cost_ratio > MOST_PROCESSOR_TIME)
     if missed:
         raise CheckError(f"missed the target for {' and '.join(missed)}")
 
 
-def tuned_sockets(runner: Runner) -> Iterator[Rival]:
+def tuned_sockets(runner: Runner) -> Iterator[Contender]:
     for (threads, sockets), channels in itertools.product(SHAPES, CHANNELS):
         settings = {
             "NCCL_SOCKET_NTHREADS": str(threads),
@@ -56,23 +56,23 @@ def tuned_sockets(runner: Runner) -> Iterator[Rival]:
             # Send and receive have a count of their own.
             "NCCL_NCHANNELS_PER_NET_PEER": str(channels),
         }
-        yield Rival(f"{SOCKET} {threads}x{sockets}x{channels}", runner, SOCKET, settings)
+        yield Contender(f"{SOCKET} {threads}x{sockets}x{channels}", runner, SOCKET, settings)
 
 
-def bandwidth(rival: Rival, nccl_tests: Path, sweep: Sweep) -> float:
-    return sweep.largest / rival.run(nccl_tests, sweep).microseconds[0] / 1e3
+def bandwidth(contender: Contender, nccl_tests: Path, sweep: Sweep) -> float:
+    return sweep.largest / contender.run(nccl_tests, sweep).microseconds[0] / 1e3
 
 
-def weigh(nccl_tests: Path, sweep: Sweep, rival: Rival) -> tuple[float, float]:
+def measure(nccl_tests: Path, sweep: Sweep, contender: Contender) -> tuple[float, float]:
     """Returns GB/s, and seconds of processor time for each GB."""
-    meter = Meter()
-    watched = replace(rival, runner=replace(rival.runner, meanwhile=lambda _: meter.sample()))
+    meter = CpuMeter()
+    watched = replace(contender, runner=replace(contender.runner, on_tick=lambda _: meter.sample()))
     return bandwidth(watched, nccl_tests, sweep), meter.seconds_per_gigabyte()
 
 
 @dataclass
-class Meter:
-    """Of the whole machine, since the kernel does much of TCP's work in no process's name."""
+class CpuMeter:
+    """Measures the whole machine, since much of the kernel's TCP work is charged to no process."""
 
     # The time, the processors' busy seconds, and the bytes that loopback has carried.
     samples: list[tuple[float, float, int]] = field(default_factory=list)

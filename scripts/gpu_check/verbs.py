@@ -10,7 +10,7 @@ from .cuts import prove_buffers
 from .job import BRAID, VERBS, CheckError, Runner
 from .mock_fabric import LIBRARY, Fabric
 from .nccl_tests import PROTOCOLS, Sweep, run_sweep
-from .side_by_side import run_side_by_side
+from .parallel import run_in_parallel
 
 LARGEST = 8 << 20
 SWEEP = Sweep("", 8, LARGEST, factor=32, checks=2)
@@ -32,7 +32,7 @@ class Case:
     protocol: str
     remark: str = ""
     largest: int = LARGEST
-    # In place of dma-bufs.
+    # Whether the adapters use peer memory in place of dma-bufs.
     peer_memory: bool = False
     registered: bool = False
     # From Hopper on, NCCL does not flush unless it is told to.
@@ -65,7 +65,7 @@ ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 CUDA_MALLOC = {"NCCL_CUMEM_ENABLE": "0"}
 # Each step of a channel waits for a time slice, and LL's steps are small.
 MANY_CHANNELS = {"NCCL_MIN_NCHANNELS": "8"}
-# NCCL fuses adapters that have no place on the bus.
+# NCCL fuses adapters that have no PCI path.
 UNFUSED = {"NCCL_NET_MERGE_LEVEL": "LOC"}
 
 # NCCL keeps LL in host memory. Send and receive have no LL128, and in host memory it would need
@@ -91,7 +91,7 @@ def check_verbs(runner: Runner, nccl_tests: Path, bundle: Path, jobs: int) -> It
     if not (bundle / LIBRARY).is_file():
         raise CheckError(f"{bundle / LIBRARY} does not exist; run gpu-bundle again")
     checks = {case.name: partial(run_case, nccl_tests, bundle, case) for case in CASES}
-    return run_side_by_side(replace(runner, transport=VERBS, time_limit=RUN_SECONDS), checks, jobs)
+    return run_in_parallel(replace(runner, transport=VERBS, time_limit=RUN_SECONDS), checks, jobs)
 
 
 def run_case(nccl_tests: Path, bundle: Path, case: Case, runner: Runner) -> str:
@@ -127,7 +127,7 @@ def prove_case(case: Case, fabric: Fabric, logs: Sequence[str]) -> Iterator[str]
     if case.registered and not all(" - NET register userbuff" in log for log in logs):
         raise CheckError("NCCL did not register the program's buffers with the plugin")
     if case.flushed:
-        # No message has a single byte.
+        # A flush reads one byte, and no message is that short.
         flushes = sum(copy["length"] == "1" for copy in fabric.calls("relay"))
         if not flushes:
             raise CheckError("no flush read the GPU's memory")

@@ -1,4 +1,4 @@
-"""Runs checks that time nothing side by side, and keeps their logs apart."""
+"""Runs untimed checks in parallel, each with a log of its own."""
 
 import io
 import subprocess
@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from .job import CheckError, Runner, StuckError
 
-# Returns what it has proved.
+# A check returns a description of what it has proved.
 Check = Callable[[Runner], str]
 
 
-def run_side_by_side(runner: Runner, checks: Mapping[str, Check], jobs: int) -> Iterator[str]:
+def run_in_parallel(runner: Runner, checks: Mapping[str, Check], jobs: int) -> Iterator[str]:
     """Yields a line for each check. Under MPS a failure ends the rest, since they may hang."""
 
     def run(check: Check) -> tuple[str | Exception, str]:
