@@ -1,3 +1,5 @@
+//! Sets the link arguments that a plugin needs, and the `loom` configuration.
+
 fn main() {
     // NCCL unloads plugins whether or not their threads still run.
     println!("cargo:rustc-link-arg-cdylib=-Wl,-z,nodelete");

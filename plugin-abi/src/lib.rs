@@ -2,6 +2,10 @@
 //!
 //! Where a version left a struct as it was, the newer name is an alias.
 #![no_std]
+#![allow(
+    missing_docs,
+    reason = "the items mirror NCCL's C headers, which document them"
+)]
 
 mod constants;
 mod properties;

@@ -21,7 +21,8 @@ pub unsafe extern "C" fn isend<S: Size>(
     region: *mut c_void,
     request: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract; the host lends the buffer until the request is done.
+    // SAFETY: `request` is writable, the handles are live, and the buffer is valid until the
+    // request is done.
     guard(
         #[inline(always)]
         || unsafe {
@@ -42,7 +43,7 @@ pub unsafe extern "C" fn isend<S: Size>(
     )
 }
 
-/// `MARKED` is true of the tables whose hosts mark the receives that a GPU polls.
+/// `MARKED` is true for the tables whose hosts mark the receives that a GPU polls.
 #[inline(never)]
 pub unsafe extern "C" fn irecv<S: Size, const MARKED: bool>(
     comm: *mut c_void,
@@ -53,7 +54,8 @@ pub unsafe extern "C" fn irecv<S: Size, const MARKED: bool>(
     regions: *mut *mut c_void,
     request: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract; the host lends the buffers until the request is done.
+    // SAFETY: `request` is readable and writable, the handles are live, each array has `count`
+    // entries, and the buffers are valid until the request is done.
     guard(
         #[inline(always)]
         || unsafe {
@@ -84,15 +86,15 @@ unsafe fn receive_group<S: Size>(
     tags: *mut c_int,
     polled: bool,
 ) -> Result<Option<RequestId>> {
-    // SAFETY: the slot's contract.
+    // SAFETY: `tags` has an entry for each buffer of the group.
     let (link, tags) = (receiving(comm)?, unsafe { array(tags, group.len()) }?);
     let mut buffers = [(0, Buffer::default()); MAX_GROUP];
     for (index, (&tag, entry)) in tags.iter().zip(&mut buffers).enumerate() {
-        // SAFETY: as above.
+        // SAFETY: the group's memory handles are live.
         let buffer = unsafe { group.buffer(comm, index) }?;
         *entry = (tag, Buffer { polled, ..buffer });
     }
-    // SAFETY: the host lends the buffers until the request is done.
+    // SAFETY: the host keeps the buffers valid until the request is done.
     unsafe { link.receive(&buffers[..tags.len()]) }
 }
 
@@ -104,11 +106,11 @@ pub unsafe extern "C" fn iflush(
     regions: *mut *mut c_void,
     request: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: `request` is writable, the handles are live, and each array has `count` entries.
     guard(|| unsafe {
         let (request, comm) = (output(request, ptr::null_mut())?, Comm::from_handle(comm)?);
         let (link, group) = (receiving(comm)?, Group::new(count, data, sizes, regions)?);
-        // One read on each lane covers the group, since all of it went to one GPU.
+        // One read on each rail covers the group, since all of it went to one GPU.
         for index in (0..group.len()).rev() {
             if let Some(flush) = link.flush(group.buffer(comm, index)?)? {
                 *request = comm.request(Some(SLOTS + flush));
@@ -124,7 +126,7 @@ pub unsafe extern "C" fn test(
     done: *mut c_int,
     sizes: *mut c_int,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: the request's comm is open, and `done` and `sizes` are NULL or writable.
     unsafe {
         if let Some((comm, number)) = Comm::from_request(request)
             && let Some(done) = done.as_mut()
@@ -178,11 +180,11 @@ unsafe extern "C" fn test_receive(
     )
 }
 
-/// It also names what is wrong with the arguments of any test.
+/// Tests a flush. This cold path also reports the invalid arguments of any `test`.
 #[inline(never)]
 unsafe extern "C" fn test_flush(request: *mut c_void, done: *mut c_int) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: `done` is NULL or writable, and `request` is NULL or belongs to an open comm.
         let (done, found) = unsafe { (output(done, 0)?, Comm::from_request(request)) };
         let (comm, number) = found.ok_or_else(|| null("a comm or request"))?;
         *done = receiving(comm)?.test_flush(number - SLOTS)?.into();
@@ -192,7 +194,7 @@ unsafe extern "C" fn test_flush(request: *mut c_void, done: *mut c_int) -> NcclR
 
 #[inline(always)]
 unsafe fn report_sizes(lens: &[u32], sizes: *mut c_int) {
-    // SAFETY: the caller has room for them; each fits an `int`.
+    // SAFETY: `sizes` is NULL or has room for every length, and each length fits an `int`.
     unsafe {
         match *lens {
             _ if sizes.is_null() => {}
@@ -245,7 +247,7 @@ impl<S: Size> Group<'_, S> {
         // A size here is a capacity, and no message can use more than this of it.
         let len = self.sizes[index].bytes()?.min(MAX_MESSAGE_BYTES);
         let region = self.regions.get(index).copied().unwrap_or(ptr::null_mut());
-        // SAFETY: the slot's contract.
+        // SAFETY: the memory handle is NULL or live, unless the buffer is empty.
         unsafe { locate(comm, self.data[index], len, region) }
     }
 }
@@ -259,7 +261,7 @@ unsafe fn locate(
 ) -> Result<Buffer> {
     // The handle of an empty message may be anything.
     let region = if len == 0 { ptr::null_mut() } else { region };
-    // SAFETY: it is NULL or live.
+    // SAFETY: the handle is NULL, or comes from `regMr` and has not been deregistered.
     let region = unsafe { region.cast::<Region>().as_ref() };
     comm.registrar().locate(data as u64, len, region)
 }

@@ -6,27 +6,35 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
+/// The state of one process at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
+    /// The process that made the report.
     pub process: Process,
     /// The program's name and its first arguments.
     pub command: String,
+    /// The time since the engine started.
     pub uptime_seconds: f64,
+    /// The NICs that the process may use.
     pub nics: Vec<Nic>,
     /// The traffic since the engine started, closed links included.
     pub totals: Vec<Total>,
+    /// The peers that the process has a link with.
     pub peers: Vec<Peer>,
     /// How many listeners wait for their sender to connect.
     pub listeners: u32,
+    /// How long the oldest of those listeners has waited.
     pub longest_listen_seconds: f64,
     /// The latest events, the oldest first.
     pub events: Vec<Event>,
 }
 
+/// The identity of a process.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     /// A random id, the same in every report that mentions the process.
     pub id: String,
+    /// The host name.
     pub host: String,
     /// The pid in the process's own namespace, or 0 for a peer that has not answered yet.
     pub pid: u32,
@@ -34,9 +42,12 @@ pub struct Process {
     pub rank: Option<u32>,
 }
 
+/// An RDMA port or an IP interface.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Nic {
+    /// `ADAPTER:PORT`, or the interface's name.
     pub name: String,
+    /// Verbs for a port, and TCP for an interface.
     pub transport: Transport,
     /// Why the NIC is unusable at present.
     pub problem: Option<String>,
@@ -44,15 +55,20 @@ pub struct Nic {
     pub port_retries: Option<u64>,
 }
 
+/// The traffic of one NIC, in one direction and on one transport.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Total {
+    /// Whether this process sends or receives.
     pub direction: Direction,
+    /// What carried the traffic.
     pub transport: Transport,
     /// The local NIC.
     pub nic: String,
+    /// The traffic since the engine started.
     pub counts: Counts,
 }
 
+/// Traffic counters, which only grow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts {
     /// Bytes that are replayed after a failover count again.
@@ -67,47 +83,65 @@ pub struct Counts {
     pub failbacks: u64,
 }
 
+/// Another process, and the links to it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
+    /// The peer's identity.
     pub process: Process,
+    /// The worst state of any link to the peer.
     pub state: PeerState,
+    /// How many links send to the peer.
     pub sending_links: u32,
+    /// How many links receive from the peer.
     pub receiving_links: u32,
     /// The paths that are in use, were in use, or are standbys.
     pub paths: Vec<Path>,
+    /// What this process is waiting for, by cause.
     pub stalls: Vec<Stall>,
 }
 
-/// The worst state of any link to a peer.
+/// The state of the links to a peer, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PeerState {
+    /// Every link works.
     Ok,
     /// The peer has closed a link, or exited, with nothing in flight.
     Closed,
+    /// A link is being set up.
     Connecting,
     /// A link is on worse paths than it has had, or on TCP between two RDMA hosts.
     Degraded,
     /// Requests wait, and no path is at fault.
     Waiting,
+    /// Requests wait because no path works.
     Down,
+    /// A link has failed.
     Failed,
 }
 
+/// One route to a peer, in one direction.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Path {
+    /// Whether this process sends or receives.
     pub direction: Direction,
+    /// What the path runs on.
     pub transport: Transport,
+    /// This process's end.
     pub local: End,
+    /// The peer's end.
     pub remote: End,
+    /// Whether the path works and is in use.
     pub state: PathState,
     /// How many links use the path.
     pub links: u32,
+    /// What the path has carried.
     pub counts: Counts,
     /// Why the path is down.
     pub problem: Option<String>,
 }
 
+/// One end of a path.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct End {
     /// Empty where the kernel chose an interface that the settings leave out.
@@ -116,15 +150,19 @@ pub struct End {
     pub address: String,
 }
 
+/// The state of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PathState {
+    /// The path works, and a link uses it.
     Active,
     /// The path is in use, and what is sent on it is not acknowledged.
     Silent,
+    /// The path has failed, or has failed its probe.
     Down,
     /// The path works, but has flapped and must stay good for a while.
     Held,
+    /// No link uses the path, and it is available for failover.
     Standby,
     /// The peer has exited.
     Closed,
@@ -133,8 +171,11 @@ pub enum PathState {
 /// A wait for the peer, by all the links that have the same cause.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stall {
+    /// Whether this process sends or receives.
     pub direction: Direction,
+    /// Why the links wait.
     pub cause: Cause,
+    /// How many links wait.
     pub links: u32,
     /// The longest wait among those links.
     pub seconds: f64,
@@ -142,6 +183,7 @@ pub struct Stall {
     pub detail: Option<String>,
 }
 
+/// Why a link waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
@@ -151,41 +193,60 @@ pub enum Cause {
     InTransit,
     /// The peer's host answers, and the peer's process does not run.
     PeerStopped,
+    /// The link's set-up has not finished.
     Connecting,
+    /// The link's path is down, and no other works yet.
     PathDown,
     /// The link has failed, and the host has not closed it.
     Failed,
 }
 
+/// A migration of one link.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
+    /// The event's age when the report was made.
     pub seconds_ago: f64,
+    /// Why the link migrated.
     pub kind: EventKind,
+    /// Whether this process sends or receives.
     pub direction: Direction,
+    /// The link's other end.
     pub peer: Process,
+    /// The old and the new paths, and the cause.
     pub detail: String,
 }
 
+/// The reason for a migration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
+    /// The link left its paths because of a fault.
     Failover,
+    /// The link returned to better paths.
     Failback,
 }
 
+/// The direction of a link, as this process sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Direction {
+    /// To the peer.
     Send,
+    /// From the peer.
     Receive,
 }
 
+/// What carries the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Transport {
+    /// RDMA, on InfiniBand or RoCE.
     Verbs,
+    /// TCP.
     Tcp,
+    /// Shared memory within a machine.
     Shm,
+    /// Copies from GPU to GPU within a machine.
     CudaIpc,
 }
 
@@ -200,6 +261,7 @@ impl AddAssign for Counts {
 }
 
 impl Transport {
+    /// The name that the JSON uses.
     pub fn name(self) -> &'static str {
         match self {
             Self::Verbs => "verbs",
@@ -211,6 +273,7 @@ impl Transport {
 }
 
 impl EventKind {
+    /// The name that the JSON uses.
     pub fn name(self) -> &'static str {
         match self {
             Self::Failover => "failover",
