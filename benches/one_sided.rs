@@ -6,22 +6,20 @@
 //! median of the rounds' own. With `BRAID_GPU_DIRECT=on`, `ON_GPU=local` puts the measuring rank's
 //! memory and that of send/receive on the GPU, and `ON_GPU=both` also its peer's.
 
-#[path = "../examples/job/mod.rs"]
-mod job;
-
 use std::env;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result, bail, ensure};
 use braid::{
     Bootstrap, Communicator, Connection, Location, Memory, Permissions, Piece, RemoteMemory,
-    Rendezvous,
+    Rendezvous, UniqueId,
 };
-use job::{PATIENCE, check, pattern};
 use nccl_plugin_host::{Buffer, Memory as Kind};
 use serde_json::Value;
+use testkit::job::{self, Peers};
+use testkit::{MIB, PATIENCE, assert_same, paths, pattern, process};
 
-const MIB: usize = 1 << 20;
 /// As many buffers of 1 MiB as `braid bench` takes turns with.
 const SLOTS: usize = 8;
 const PIECES: usize = 4096;
@@ -49,7 +47,7 @@ struct Heap {
 
 impl Heap {
     /// `TOTAL` bytes, in registrations of that size.
-    fn allocate(&mut self, communicator: &Communicator, size: usize) -> job::Result<Vec<Memory>> {
+    fn allocate(&mut self, communicator: &Communicator, size: usize) -> Result<Vec<Memory>> {
         let offsets = (0..TOTAL).step_by(size);
         let Some(allocations) = &mut self.on_gpu else {
             let allocate = |_| Ok(communicator.allocate(size, Permissions::ALL)?);
@@ -67,24 +65,42 @@ impl Heap {
     }
 }
 
-fn main() -> ExitCode {
-    job::run(2, |bootstrap| {
-        let ranks_on_gpu = match &*env::var("ON_GPU").unwrap_or_default() {
-            "" => 0,
-            "local" => 1,
-            "both" => 2,
-            other => return Err(format!("ON_GPU={other:?} should be local or both").into()),
-        };
-        let on_gpu = (bootstrap.rank() < ranks_on_gpu).then(Vec::new);
-        let mut heap = Heap { on_gpu };
-        match bootstrap.rank() {
-            0 => measure(bootstrap, &mut heap),
-            _ => serve(bootstrap, &mut heap),
-        }
-    })
+fn main() {
+    let prepare = |_, command: &mut Command| {
+        command.env(
+            "NCCL_SOCKET_IFNAME",
+            env::var_os("NCCL_SOCKET_IFNAME").unwrap_or("lo".into()),
+        );
+    };
+    job::run_for(Duration::MAX, 2, prepare, |peers| play(&peers).unwrap());
 }
 
-fn serve(bootstrap: &Rendezvous, heap: &mut Heap) -> job::Result<()> {
+fn play(peers: &Peers) -> Result<()> {
+    let ranks_on_gpu = match &*env::var("ON_GPU").unwrap_or_default() {
+        "" => 0,
+        "local" => 1,
+        "both" => 2,
+        other => bail!("ON_GPU={other:?} should be local or both"),
+    };
+    let on_gpu = (peers.rank < ranks_on_gpu).then(Vec::new);
+    let mut heap = Heap { on_gpu };
+    if peers.rank == 1 {
+        let id = peers.recv::<String>().parse()?;
+        return serve(&Rendezvous::join(&id, 1, 2, PATIENCE)?, &mut heap);
+    }
+    let id = UniqueId::new()?;
+    peers.send(&id.to_string());
+    measure(&Rendezvous::join(&id, 0, 2, PATIENCE)?, &mut heap)
+}
+
+fn check(memory: &Memory, expected: &[u8]) -> Result<()> {
+    let mut found = vec![0; expected.len()];
+    memory.load(0, &mut found)?;
+    assert_same(&found, expected);
+    Ok(())
+}
+
+fn serve(bootstrap: &Rendezvous, heap: &mut Heap) -> Result<()> {
     let communicator = Communicator::new(bootstrap)?;
     let memory = heap.allocate(&communicator, TOTAL)?.remove(0);
     memory.store(0, &pattern(0, TOTAL))?;
@@ -93,7 +109,7 @@ fn serve(bootstrap: &Rendezvous, heap: &mut Heap) -> job::Result<()> {
     Ok(())
 }
 
-fn measure(bootstrap: &Rendezvous, heap: &mut Heap) -> job::Result<()> {
+fn measure(bootstrap: &Rendezvous, heap: &mut Heap) -> Result<()> {
     let communicator = Communicator::new(bootstrap)?;
     let mut rig = Rig {
         connection: communicator.connect(1, 0).wait(PATIENCE)?,
@@ -105,7 +121,10 @@ fn measure(bootstrap: &Rendezvous, heap: &mut Heap) -> job::Result<()> {
     let transport = rig.connection.transport().to_string();
     let mut rounds = Vec::new();
     // The first round registers memory and opens streams, and does not count.
-    for round in 0..=job::number("ROUNDS", 7)?.max(1) {
+    for round in 0..=env::var("ROUNDS")
+        .map_or(Ok(7), |it| it.parse::<usize>())?
+        .max(1)
+    {
         let figures = [
             send_and_receive(&transport, rig.local.location())?,
             rig.writes(round)?,
@@ -152,52 +171,31 @@ fn report(transport: &str, rounds: &[Figures]) {
 }
 
 /// By the plugin, in processes of its own.
-fn send_and_receive(transport: &str, location: Location) -> job::Result<f64> {
-    let [library, bundled] = ["libbraid.so", "braid"]
-        .map(|name| env::current_exe().map(|program| program.with_file_name(name)));
-    let command = Some(bundled?).filter(|it| it.is_file());
+fn send_and_receive(transport: &str, location: Location) -> Result<f64> {
     let memory = match location {
         Location::Host => "host",
         Location::Gpu => "gpu",
     };
-    let output = Command::new(command.unwrap_or(env!("CARGO_BIN_EXE_braid").into()))
-        .args([
-            "bench",
-            "--sizes",
-            "1M",
-            "--rounds",
-            "1",
-            "--json",
-            "--sample-ms",
-        ])
-        .arg(SAMPLE_TIME.as_millis().to_string())
+    let mut bench = Command::new(paths::command());
+    bench.args(["bench", "--sizes", "1M", "--rounds", "1", "--json"]);
+    bench.arg(format!("--sample-ms={}", SAMPLE_TIME.as_millis()));
+    bench
         .args(["--memory", memory, "--plugin"])
-        .arg(library?)
-        .output()?;
-    let complaint = || {
-        format!(
-            "braid bench failed: {}",
-            String::from_utf8_lossy(&output.stderr)
-        )
-    };
-    let report: Value = serde_json::from_slice(&output.stdout).map_err(|_| complaint())?;
-    let plugin = &report["plugins"][0];
-    if plugin["transport"] != transport {
-        return Err(format!(
-            "send/receive ran over {}, not {transport}",
-            plugin["transport"]
-        )
-        .into());
-    }
-    Ok(plugin["results"][0]["bandwidth_gb_s"]["median"]
-        .as_f64()
-        .ok_or_else(complaint)?)
+        .arg(paths::plugin());
+    let report: Value = serde_json::from_str(&process::run(&mut bench))?;
+    let (plugin, used) = (&report["plugins"][0], &report["plugins"][0]["transport"]);
+    ensure!(
+        used == transport,
+        "send/receive ran over {used}, not {transport}"
+    );
+    let rate = plugin["results"][0]["bandwidth_gb_s"]["median"].as_f64();
+    rate.context("braid bench gave no bandwidth")
 }
 
 impl Rig {
     /// The reads that follow check what these wrote.
-    fn writes(&mut self, round: u32) -> job::Result<f64> {
-        let fresh = pattern(1 + u64::from(round), SLOTS * MIB);
+    fn writes(&mut self, round: usize) -> Result<f64> {
+        let fresh = pattern(1 + round, SLOTS * MIB);
         self.local.store(0, &fresh)?;
         self.contents[..fresh.len()].copy_from_slice(&fresh);
         self.in_turns(|at| {
@@ -206,25 +204,25 @@ impl Rig {
         })
     }
 
-    fn reads(&self) -> job::Result<f64> {
+    fn reads(&self) -> Result<f64> {
         self.local.store(0, &vec![0; SLOTS * MIB])?;
         let rate =
             self.in_turns(|at| self.connection.read(&self.local, at, &self.remote, at, MIB))?;
-        check(&self.local, 0, &self.contents[..SLOTS * MIB])?;
+        check(&self.local, &self.contents[..SLOTS * MIB])?;
         Ok(rate)
     }
 
-    fn whole_read(&self) -> job::Result<f64> {
+    fn whole_read(&self) -> Result<f64> {
         self.local.store(0, &vec![0; TOTAL])?;
         let rate = self.rate(TOTAL, || {
             self.connection.read(&self.local, 0, &self.remote, 0, TOTAL)
         })?;
-        check(&self.local, 0, &self.contents)?;
+        check(&self.local, &self.contents)?;
         Ok(rate)
     }
 
     /// No two pieces in a row are neighbours, at either end.
-    fn scatter(&self) -> job::Result<f64> {
+    fn scatter(&self) -> Result<f64> {
         let piece = |(index, dst)| Piece {
             dst,
             dst_offset: 0,
@@ -239,26 +237,26 @@ impl Rig {
             self.connection.read_scattered(&self.remote, &pieces)
         })?;
         for piece in &pieces {
-            check(piece.dst, 0, &self.contents[piece.src_offset..][..PIECE])?;
+            check(piece.dst, &self.contents[piece.src_offset..][..PIECE])?;
         }
         Ok(rate)
     }
 
     /// In microseconds.
-    fn small_write(&self) -> job::Result<f64> {
+    fn small_write(&self) -> Result<f64> {
         let rate = self.rate(1, || {
             self.connection.write(&self.remote, 0, &self.local, 0, 8)
         })?;
         Ok(1e-3 / rate)
     }
 
-    fn in_turns(&self, operation: impl Fn(usize) -> braid::Result<()>) -> job::Result<f64> {
+    fn in_turns(&self, operation: impl Fn(usize) -> braid::Result<()>) -> Result<f64> {
         let offsets = || (0..TOTAL / MIB).map(|turn| turn % SLOTS * MIB);
         self.rate(TOTAL, || offsets().try_for_each(&operation))
     }
 
     /// In 10^9 bytes a second, flushing after each batch.
-    fn rate(&self, bytes: usize, batch: impl Fn() -> braid::Result<()>) -> job::Result<f64> {
+    fn rate(&self, bytes: usize, batch: impl Fn() -> braid::Result<()>) -> Result<f64> {
         let (began, mut total) = (Instant::now(), 0);
         while began.elapsed() < SAMPLE_TIME {
             batch()?;

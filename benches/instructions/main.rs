@@ -5,19 +5,18 @@
 //!     cargo bench --bench instructions -- --verbs [OTHER_PLUGIN...]
 
 mod callgrind;
-#[path = "../../tests/mock/mod.rs"]
-mod mock;
 mod verbs;
 mod whole;
 
 use std::env;
 use std::path::PathBuf;
+use testkit::paths;
 
 use anyhow::Result;
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = env::args().skip(1).filter(|it| it != "--bench").collect();
-    let own = env::current_exe()?.with_file_name("libbraid.so");
+    let own = paths::plugin();
     let paths = |others: &[String]| others.iter().map(PathBuf::from).collect::<Vec<_>>();
     if let [role, plugin] = &arguments[..]
         && let Some(setup) = verbs::setup_of(role)

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use nccl_plugin_host::{Buffer, Plugin, RecvComm, Region, Request, SendComm};
+use testkit::PATIENCE;
+use testkit::mock::{self, Device, Fabric, Host};
+use testkit::process::set_env;
 
 use crate::callgrind::{self, Profile, batch, counted};
-use crate::mock::{self, Device, Fabric, Host};
 
 /// A whole turn of either plugin's rings, so that a batch has its share of what is done rarely.
 const REPEATS: usize = 256;
@@ -22,7 +24,6 @@ const PIPELINE: usize = 8;
 const ROOM: usize = PIPELINE * LARGE;
 /// Longer than the mock's adapter takes to fetch a request.
 const FETCH_TIME: Duration = Duration::from_micros(25);
-const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 enum Work {
@@ -152,21 +153,15 @@ fn count(setup: &Setup, plugin: &Path) -> Result<Vec<f64>> {
 }
 
 pub fn exchange(setup: &Setup, plugin: &str) -> Result<()> {
-    let fabric = Fabric::new();
     let nic = |number| Device::infiniband(&format!("mlx5_{number}"), number);
-    let host = Host {
+    let fabric = Fabric::enter(&Host {
         trace: true,
         ..Host::new((1..=2 * setup.members).map(nic))
-    };
-    let settings = [
+    });
+    set_env([
         ("NCCL_SHM_DISABLE", "1"),
         ("NCCL_IB_QPS_PER_CONNECTION", setup.queue_pairs),
-    ];
-    let settings = settings.map(|(name, value)| (name.into(), value.into()));
-    for (name, value) in fabric.environment(&host).into_iter().chain(settings) {
-        // SAFETY: this process has no other thread yet.
-        unsafe { env::set_var(name, value) };
-    }
+    ]);
     let net = Plugin::load(plugin)?.init()?;
     let device = |end: i32| match i32::from(setup.members) {
         1 => Ok(end),

@@ -4,10 +4,6 @@
 //!     NCCL_BUILTIN_DIR=DIR cargo bench --bench scale -- [--target NAME]... [SHAPE]...
 
 mod connections;
-#[path = "../../tests/faults/descriptors.rs"]
-mod descriptors;
-#[path = "../../tests/mock/mod.rs"]
-mod mock;
 mod rank;
 mod table;
 mod target;
@@ -19,6 +15,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
+use testkit::process::raise_descriptor_limit;
 
 use crate::target::Target;
 
@@ -60,7 +57,7 @@ fn main() -> Result<()> {
     if let Some(plugin) = options.serve {
         return rank::serve(&plugin);
     }
-    let descriptors = descriptors::raise_descriptor_limit();
+    let descriptors = raise_descriptor_limit();
     let is_chosen = |target: &&Target| options.target.is_empty() || options.target.contains(target);
     table::print_head();
     for &target in Target::value_variants().iter().filter(is_chosen) {

@@ -1,9 +1,10 @@
 //! The plugins and transports that are measured.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::{env, fmt};
 
 use clap::ValueEnum;
+use testkit::paths;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Target {
@@ -27,12 +28,11 @@ impl Target {
     }
 
     pub fn plugin(self, braid: Option<&Path>) -> Option<PathBuf> {
-        let builtin = |file| Some(PathBuf::from(env::var_os("NCCL_BUILTIN_DIR")?).join(file));
         match (self, braid) {
-            (Self::NcclSocket, _) => builtin("libnccl-net-socket.so"),
-            (Self::NcclIb, _) => builtin("libnccl-net-ib.so"),
+            (Self::NcclSocket, _) => paths::nccl_transport("socket"),
+            (Self::NcclIb, _) => paths::nccl_transport("ib"),
             (_, Some(braid)) => Some(braid.into()),
-            (_, None) => Some(env::current_exe().ok()?.with_file_name("libbraid.so")),
+            (_, None) => Some(paths::plugin()),
         }
     }
 

@@ -6,8 +6,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use testkit::mock::{Call, Device, Fabric, Host};
+use testkit::paths;
 
-use crate::mock::{Call, Device, Fabric, Host};
 use crate::rank::{Order, Rank};
 use crate::target::Target;
 use crate::usage::Usage;
@@ -58,7 +59,7 @@ pub fn run(target: Target, plugin: &Path, shape: Shape, options: &Options) -> Re
     let ranks =
         (0..=shape.peers).map(|it| Rank::start(plugin, if it == 0 { &ours } else { &theirs }));
     let ranks = ranks.collect::<Result<_>>()?;
-    let mut job = Job {
+    let job = Job {
         ranks,
         shape,
         all_to_all: options.all_to_all,
@@ -151,7 +152,7 @@ fn counting_threads(
 
 fn time_status(usage: &Usage, shape: Shape) -> Result<Duration> {
     let began = Instant::now();
-    let output = Command::new(env!("CARGO_BIN_EXE_braid"))
+    let output = Command::new(paths::command())
         .args(["status", "--json", "--interval", "0", "--pid"])
         .arg(usage.0.to_string())
         .output()?;
@@ -168,25 +169,25 @@ fn time_status(usage: &Usage, shape: Shape) -> Result<Duration> {
 }
 
 impl Job {
-    fn set_up(&mut self) -> Result<()> {
+    fn set_up(&self) -> Result<()> {
         let (share, pause) = (self.share(), Duration::from_millis(1));
         // So many peers must leave the measured process its share of a small machine.
         let peers_pause = pause * (1 + self.shape.peers as u32 / 4);
         let partners: Vec<_> = (0..self.ranks.len()).map(|it| self.partners(it)).collect();
-        for (rank, partners) in self.ranks.iter_mut().zip(&partners) {
-            rank.tell(Order::Listen(share * partners.len()))?;
+        for (rank, partners) in self.ranks.iter().zip(&partners) {
+            rank.tell(Order::Listen(share * partners.len()));
         }
-        let handles = self.ranks.iter_mut().map(Rank::answer::<Vec<Vec<u8>>>);
+        let handles = self.ranks.iter().map(Rank::answer::<Vec<Vec<u8>>>);
         let mut handles = handles.collect::<Result<Vec<_>>>()?;
-        for (number, (rank, partners)) in self.ranks.iter_mut().zip(&partners).enumerate() {
+        for (number, (rank, partners)) in self.ranks.iter().zip(&partners).enumerate() {
             let mut theirs = Vec::new();
             for &partner in partners {
                 theirs.extend(handles[partner].drain(..share));
             }
             let pause = if number == 0 { pause } else { peers_pause };
-            rank.tell(Order::Connect(theirs, pause))?;
+            rank.tell(Order::Connect(theirs, pause));
         }
-        self.ranks.iter_mut().try_for_each(Rank::answer)
+        self.ranks.iter().try_for_each(Rank::answer)
     }
 
     /// The ranks that it has connections with, in order.
@@ -198,12 +199,12 @@ impl Job {
     }
 
     /// With one peer at a time.
-    fn carry(&mut self) -> Result<()> {
+    fn carry(&self) -> Result<()> {
         let share = self.share();
         for turn in 0..self.shape.peers.max(1) {
-            self.ranks[0].tell(Order::Carry(turn * share..(turn + 1) * share))?;
-            if let Some(peer) = self.ranks.get_mut(turn + 1) {
-                peer.tell(Order::Carry(0..share))?;
+            self.ranks[0].tell(Order::Carry(turn * share..(turn + 1) * share));
+            if let Some(peer) = self.ranks.get(turn + 1) {
+                peer.tell(Order::Carry(0..share));
                 peer.answer::<()>()?;
             }
             self.ranks[0].answer::<()>()?;
@@ -211,19 +212,19 @@ impl Job {
         Ok(())
     }
 
-    fn fail_over(&mut self, fabric: &Fabric) -> Result<(Duration, Duration)> {
-        let (rank, began) = (&mut self.ranks[0], Instant::now());
+    fn fail_over(&self, fabric: &Fabric) -> Result<(Duration, Duration)> {
+        let (rank, began) = (&self.ranks[0], Instant::now());
         let cpu = rank.usage().background_time()?;
-        rank.tell(Order::AwaitFailovers)?;
+        rank.tell(Order::AwaitFailovers);
         fabric.take_down("mlx5_0");
         rank.answer::<()>()?;
         let (time, cpu_now) = (began.elapsed(), rank.usage().background_time()?);
         Ok((time, cpu_now.saturating_sub(cpu)))
     }
 
-    fn close(&mut self, target: Target) -> Result<()> {
+    fn close(&self, target: Target) -> Result<()> {
         let (transport, ends) = (target.transport(), 2 * self.shape.connections);
-        self.ranks[0].tell(Order::Close(transport.into()))?;
+        self.ranks[0].tell(Order::Close(transport.into()));
         let proven: usize = self.ranks[0].answer()?;
         ensure!(proven == ends, "{proven} of {ends} were on {transport}");
         Ok(())

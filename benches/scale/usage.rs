@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use testkit::procfs;
 
 /// Stands for the adapter, so it is not the plugin's.
 const MOCK_THREAD: &str = "mock-adapter";
@@ -17,17 +18,10 @@ impl Usage {
     /// Of all its threads, also those that have ended.
     pub fn cpu_time(&self) -> Result<Duration> {
         let mut clock = 0;
-        let mut time = libc::timespec {
-            tv_sec: 0,
-            tv_nsec: 0,
-        };
-        // SAFETY: the outputs outlive the calls.
-        let failed = unsafe {
-            libc::clock_getcpuclockid(self.0 as i32, &mut clock) != 0
-                || libc::clock_gettime(clock, &mut time) != 0
-        };
-        ensure!(!failed, "process {} has no clock", self.0);
-        Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+        // SAFETY: `clock` outlives the call.
+        let code = unsafe { libc::clock_getcpuclockid(self.0 as i32, &mut clock) };
+        ensure!(code == 0, "process {} has no clock", self.0);
+        Ok(procfs::clock_time(clock))
     }
 
     /// Of the threads that the plugin has started, also those that have ended.

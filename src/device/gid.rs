@@ -70,6 +70,6 @@ mod tests {
         assert_eq!(indexes(&[("NCCL_IB_ROCE_VERSION_NUM", "1")])[0], 4);
         assert_eq!(indexes(&[("NCCL_IB_ADDR_FAMILY", "AF_INET6")])[0], 9);
         assert_eq!(indexes(&[("NCCL_IB_ADDR_RANGE", "198.51.0.0/16")]), [200]);
-        assert_eq!(indexes(&[("NCCL_IB_ADDR_RANGE", "203.0.113.0/24")]), []);
+        assert_eq!(indexes(&[("NCCL_IB_ADDR_RANGE", "203.0.113.0/24")]), [0; 0]);
     }
 }

@@ -56,7 +56,7 @@ impl NameFilter {
     /// Returns the port's placement, or `None` if the filter excludes the port.
     pub fn admit(&self, name: &str, port: Option<u8>) -> Option<Placement> {
         let entry = self.entries.iter().find(|entry| {
-            self.matches(entry, name) && entry.port.zip(port).is_none_or(|(a, b)| a == b.into())
+            self.matches(entry, name) && entry.port.zip(port).is_none_or(|(a, b)| a == i16::from(b))
         });
         let listed = entry.is_some() || self.entries.is_empty();
         (listed != self.excludes).then(|| entry.map(|entry| entry.placement).unwrap_or_default())

@@ -115,7 +115,7 @@ pub unsafe fn read_process<const N: usize>(
     let count = check(unsafe {
         libc::process_vm_readv(pid, local.as_ptr(), N as _, remote.as_ptr(), N as _, 0)
     })?;
-    if count as usize != local.iter().map(|part| part.iov_len).sum() {
+    if count as usize != local.iter().map(|part| part.iov_len).sum::<usize>() {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     Ok(())

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use braid::ErrorKind::*;
 use braid::{Bootstrap, Communicator, Rendezvous, Result, UniqueId};
+use testkit::mock::Fabric;
+use testkit::process::set_env;
+use testkit::{Case, KIB, MIB, PATIENCE, cases, eventually, pattern};
 
 use crate::rig::*;
-use crate::{Case, cases};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -219,9 +221,9 @@ fn a_used_id_is_named() {
 }
 
 fn a_send_waits_until_its_link_has_sent_it() {
-    let fabric = fabric(&infiniband());
-    set("BRAID_TRANSPORTS", "verbs");
-    set("BRAID_PATH_TIMEOUT", "off");
+    let fabric = Fabric::enter(&infiniband());
+    set_env([("BRAID_TRANSPORTS", "verbs")]);
+    set_env([("BRAID_PATH_TIMEOUT", "off")]);
     let id = UniqueId::new().unwrap();
     let ranks = on_threads(2, |rank| {
         let bootstrap = Rendezvous::join(&id, rank, 2, PATIENCE).unwrap();

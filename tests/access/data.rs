@@ -4,9 +4,10 @@ use std::thread;
 use std::time::Duration;
 
 use braid::{Location, Permissions, Piece, RemoteMemory};
+use testkit::{Case, KIB, MIB, PATIENCE, pattern};
 
+use crate::everywhere;
 use crate::rig::*;
-use crate::{Case, everywhere};
 
 /// Around the limits of a write that travels in its command, an eager message, and a segment.
 const SIZES: [usize; 11] = [

@@ -1,9 +1,9 @@
 //! The examples, as a user runs them. `cargo test` builds them, unless it is given `--test`.
 
-use std::env;
 use std::process::Command;
 
-use crate::{Case, case};
+use testkit::process::Run;
+use testkit::{Case, case, paths};
 
 pub fn cases() -> Vec<Case> {
     let mut all = Vec::new();
@@ -22,20 +22,9 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn run(name: &str, transport: &str, lines: usize) {
-    let program = env::current_exe()
-        .unwrap()
-        .with_file_name("../examples")
-        .join(name);
-    let output = Command::new(program)
-        .env("BRAID_TRANSPORTS", transport)
-        .output();
-    let output = output.expect("build the examples first: cargo build --examples");
-    let [said, complaints] =
-        [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
-    assert!(
-        output.status.success() && complaints.is_empty(),
-        "{said}{complaints}"
-    );
+    let mut command = Command::new(paths::example(name));
+    let (code, said, complaints) = Run::start(command.env("BRAID_TRANSPORTS", transport)).end();
+    assert_eq!((code, &*complaints), (Some(0), ""), "{said}");
     assert_eq!(
         said.matches(&format!("were right, over {transport}\n"))
             .count(),

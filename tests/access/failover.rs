@@ -4,19 +4,17 @@ use std::fs;
 use std::mem::ManuallyDrop;
 use std::net::Shutdown;
 use std::os::fd::FromRawFd;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
 
 use braid::Transport;
 use socket2::Socket;
+use testkit::mock::Fabric;
+use testkit::process::set_env;
+use testkit::{Case, KIB, Log, PATIENCE, case, cases, eventually, pattern};
 
 use crate::rig::*;
-use crate::{Case, case, cases};
 
 const BLOCK: usize = 600 * KIB;
 const ADDS: u64 = 50;
-
-static FAILOVERS: AtomicUsize = AtomicUsize::new(0);
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
@@ -31,25 +29,8 @@ pub fn cases() -> Vec<Case> {
     all
 }
 
-struct Counter;
-
-impl log::Log for Counter {
-    fn enabled(&self, _: &log::Metadata) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record) {
-        let line = record.args().to_string();
-        FAILOVERS.fetch_add(line.starts_with("failover with").into(), SeqCst);
-        println!("{line}");
-    }
-
-    fn flush(&self) {}
-}
-
-fn count_failovers() {
-    log::set_logger(&Counter).unwrap();
-    log::set_max_level(log::LevelFilter::Warn);
+fn failovers() -> usize {
+    Log::of_this_process().containing("failover with").len()
 }
 
 /// `disturb` is called in each round, once its operations have been started.
@@ -84,8 +65,8 @@ fn carry(pair: &Pair, rounds: usize, disturb: impl Fn(usize)) {
 }
 
 fn streams_are_cut(transport: Transport) {
-    set("BRAID_TRANSPORTS", &transport.to_string());
-    count_failovers();
+    set_env([("BRAID_TRANSPORTS", &transport.to_string())]);
+    Log::capture_library();
     let inherited = descriptors();
     let pair = Pair::new();
     carry(&pair, 6, |round| {
@@ -97,7 +78,7 @@ fn streams_are_cut(transport: Transport) {
         }
     });
     assert_eq!(pair.forth.transport(), transport);
-    assert!(FAILOVERS.load(SeqCst) >= 2);
+    assert!(failovers() >= 2);
 }
 
 /// Those of sockets.
@@ -127,9 +108,9 @@ fn cut(fd: i32) {
 }
 
 fn adapters_fall_silent_until_tcp_is_left() {
-    let fabric = fabric(&infiniband());
-    set("BRAID_PATH_TIMEOUT", "200ms");
-    count_failovers();
+    let fabric = Fabric::enter(&infiniband());
+    set_env([("BRAID_PATH_TIMEOUT", "200ms")]);
+    Log::capture_library();
     let pair = Pair::new();
     eventually("verbs", || pair.forth.transport() == Transport::Verbs);
     fabric.cut_after(ADAPTERS[0], 3 * BLOCK as u32 / 2);
@@ -139,14 +120,14 @@ fn adapters_fall_silent_until_tcp_is_left() {
         [pair.forth.transport(), pair.back.transport()],
         [Transport::Tcp; 2]
     );
-    assert!(FAILOVERS.load(SeqCst) >= 2);
+    assert!(failovers() >= 2);
     ADAPTERS.iter().for_each(|adapter| fabric.mend(adapter));
     eventually("verbs again", || pair.forth.transport() == Transport::Verbs);
     carry(&pair, 2, drop);
 }
 
 fn an_insisting_connection_waits_for_its_transport() {
-    let fabric = fabric(&infiniband());
+    let fabric = Fabric::enter(&infiniband());
     let pair = Pair::new();
     let insisting = pair
         .a

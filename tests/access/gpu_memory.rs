@@ -1,13 +1,15 @@
 //! GPU memory on verbs, with the mock driver.
 
 use std::time::Duration;
+use testkit::mock::Fabric;
 
 use braid::ErrorKind::*;
 use braid::{Communicator, Location, Memory, Permissions, Result};
+use testkit::mock::{self, Gpu, Host, PeerMemory};
+use testkit::process::set_env;
+use testkit::{Case, MIB, PATIENCE, cases, eventually, pattern};
 
-use crate::mock::{self, Gpu, Host, PeerMemory};
 use crate::rig::*;
-use crate::{Case, cases};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -52,8 +54,8 @@ fn there_and_back(gpu: &Gpu, pair: &Pair) -> Memory {
 }
 
 fn carries_and_adds(host: &Host) {
-    let (_fabric, gpu) = (fabric(host), Gpu::cuda());
-    set("BRAID_TRANSPORTS", "verbs");
+    let (_fabric, gpu) = (Fabric::enter(host), Gpu::cuda());
+    set_env([("BRAID_TRANSPORTS", "verbs")]);
     let pair = Pair::new();
     let target = there_and_back(&gpu, &pair);
     pair.forth.atomic_add(&target.descriptor(), 0, 1).unwrap();
@@ -76,11 +78,11 @@ fn by_dma_buf() {
 
 fn a_signal_waits_for_the_flush() {
     let (fabric, gpu) = (
-        fabric(&with_peer_memory(PeerMemory::NvidiaPeermem)),
+        Fabric::enter(&with_peer_memory(PeerMemory::NvidiaPeermem)),
         Gpu::cuda(),
     );
-    set("BRAID_TRANSPORTS", "verbs");
-    set("BRAID_PATH_TIMEOUT", "20s");
+    set_env([("BRAID_TRANSPORTS", "verbs")]);
+    set_env([("BRAID_PATH_TIMEOUT", "20s")]);
     let pair = Pair::new();
     let ([ours, theirs], target) = (pair.semaphores(), on_gpu(&gpu, &pair.b).unwrap());
     let source = holding(&pair.a, &pattern(1, MIB));
@@ -98,13 +100,16 @@ fn a_signal_waits_for_the_flush() {
 }
 
 fn an_adapter_that_cannot_reach_it_says_so() {
-    let (_fabric, gpu) = (fabric(&infiniband()), Gpu::cuda());
+    let (_fabric, gpu) = (Fabric::enter(&infiniband()), Gpu::cuda());
     let [a] = communicators();
     assert_fails(on_gpu(&gpu, &a), InvalidUsage, "peer memory module");
 }
 
 fn under_hip_it_is_written_and_read_but_not_added_to() {
-    let (_fabric, gpu) = (fabric(&with_peer_memory(PeerMemory::Amd)), Gpu::hip());
+    let (_fabric, gpu) = (
+        Fabric::enter(&with_peer_memory(PeerMemory::Amd)),
+        Gpu::hip(),
+    );
     let pair = Pair::new();
     let target = there_and_back(&gpu, &pair);
     pair.forth.atomic_add(&target.descriptor(), 0, 1).unwrap();

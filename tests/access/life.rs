@@ -1,14 +1,16 @@
 //! Set-up, waiting, and endings.
 
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use braid::ErrorKind::*;
 use braid::{Permissions, Semaphore, Transport};
+use testkit::mock::{Fabric, Host};
+use testkit::process::set_env;
+use testkit::{Case, MIB, PATIENCE, cases, eventually, pattern, procfs};
 
-use crate::mock::{Fabric, Host};
+use crate::everywhere;
 use crate::rig::*;
-use crate::{Case, cases, everywhere};
 
 pub fn cases() -> Vec<Case> {
     let mut all = everywhere![
@@ -32,17 +34,6 @@ pub fn cases() -> Vec<Case> {
     all
 }
 
-fn threads() -> Vec<(String, String)> {
-    let read = |task: fs::DirEntry| {
-        let file = |name| fs::read_to_string(task.path().join(name)).ok();
-        Some((file("comm")?.trim().to_owned(), file("status")?))
-    };
-    fs::read_dir("/proc/self/task")
-        .unwrap()
-        .filter_map(|task| read(task.unwrap()))
-        .collect()
-}
-
 fn an_idle_agent_sleeps(pair: &Pair) {
     let [ours, theirs] = pair.semaphores();
     ours.signal().unwrap();
@@ -53,14 +44,15 @@ fn an_idle_agent_sleeps(pair: &Pair) {
         .read(&local, 0, &store.descriptor(), 0, 32 * MIB)
         .unwrap();
     pair.flush();
-    // It holds the state, and the counts of context switches.
     let status = || {
-        let (_, status) = threads()
-            .into_iter()
-            .find(|it| it.0 == "braid-agent")
-            .unwrap();
-        let is_telling = |line: &&str| line.starts_with("State") || line.contains("ctxt_switches");
-        status.lines().filter(is_telling).collect::<String>()
+        let thread = procfs::threads_named("braid-agent").pop().unwrap();
+        [
+            "State",
+            "voluntary_ctxt_switches",
+            "nonvoluntary_ctxt_switches",
+        ]
+        .map(|key| thread.status(key))
+        .concat()
     };
     eventually("the agent to sleep", || {
         let before = status();
@@ -133,11 +125,11 @@ fn a_mesh_is_asked_for_first_and_awaited_after() {
 }
 
 fn a_connection_may_insist_on_a_transport() {
-    let fabric = fabric(&Host {
+    let fabric = Fabric::enter(&Host {
         trace: true,
         ..infiniband()
     });
-    set("BRAID_TRANSPORTS", "verbs,tcp,shm");
+    set_env([("BRAID_TRANSPORTS", "verbs,tcp,shm")]);
     let pair = Pair::new();
     assert_eq!(pair.forth.transport(), Transport::Shm);
     let (source, target) = (holding(&pair.a, &pattern(1, MIB)), zeroed(&pair.b, MIB));
@@ -233,12 +225,12 @@ fn what_is_given_up_keeps_the_pairs_right() {
 }
 
 fn held_pair() -> (Fabric, Pair, Duration) {
-    let fabric = fabric(&Host {
+    let fabric = Fabric::enter(&Host {
         trace: true,
         ..infiniband()
     });
-    set("BRAID_TRANSPORTS", "verbs");
-    set("BRAID_PATH_TIMEOUT", "off");
+    set_env([("BRAID_TRANSPORTS", "verbs")]);
+    set_env([("BRAID_PATH_TIMEOUT", "off")]);
     (fabric, Pair::new(), Duration::from_millis(30))
 }
 
@@ -328,13 +320,8 @@ fn links_share_the_pins_of_host_memory() {
 }
 
 fn nothing_is_left_at_the_end() {
-    set("BRAID_TRANSPORTS", "tcp,shm");
-    let footprint = || {
-        (
-            threads().len(),
-            fs::read_dir("/proc/self/fd").unwrap().count(),
-        )
-    };
+    set_env([("BRAID_TRANSPORTS", "tcp,shm")]);
+    let footprint = || (procfs::threads().len(), procfs::descriptors("self").len());
     let before = footprint();
     for _ in 0..3 {
         let pair = Pair::new();

@@ -1,10 +1,7 @@
 //! The one-sided library, over TCP, shared memory and the in-memory libibverbs. A case's ranks are
 //! communicators of one process, joined by real links; `examples` runs ranks as processes.
 
-#[path = "../mock/mod.rs"]
-mod mock;
-#[path = "../mock/suite.rs"]
-mod suite;
+use testkit::suite;
 
 mod bootstrap;
 mod data;
@@ -15,8 +12,6 @@ mod life;
 mod races;
 mod refusals;
 mod rig;
-
-use suite::{Case, case};
 
 fn main() {
     // The flag: whether the module's processes can find the mock libcuda.

@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use braid::{Location, Permissions};
+use testkit::{Case, KIB, MIB, PATIENCE, cases, pattern};
 
+use crate::everywhere;
 use crate::rig::*;
-use crate::{Case, cases, everywhere};
 
 pub fn cases() -> Vec<Case> {
     let mut all = everywhere![stores_and_loads_may_overlap_operations];

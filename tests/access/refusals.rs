@@ -2,9 +2,10 @@
 
 use braid::ErrorKind::*;
 use braid::{Connection, Location, Memory, Permissions, Piece, RemoteMemory, Result};
+use testkit::{Case, KIB, MIB, PATIENCE, cases, eventually, pattern};
 
+use crate::everywhere;
 use crate::rig::*;
-use crate::{Case, cases, everywhere};
 
 const SIZE: usize = 5 * MIB;
 

@@ -4,20 +4,15 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt::Debug;
 use std::sync::{Condvar, Mutex};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use braid::{
     Bootstrap, Communicator, Connection, ErrorKind, Memory, Permissions, Result, Semaphore,
     Transport,
 };
+use testkit::mock::{Device, Fabric, Host};
+use testkit::process::set_env;
+use testkit::{Case, PATIENCE, assert_same, case};
 
-use crate::mock::{Device, Fabric, Host};
-use crate::{Case, case};
-
-pub const KIB: usize = 1 << 10;
-pub const MIB: usize = 1 << 20;
-/// It only ends a hang.
-pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const ADAPTERS: [&str; 2] = ["mlx5_0", "mlx5_1"];
 
 /// Each function on each transport.
@@ -52,8 +47,8 @@ type Shelves = (Mutex<HashMap<[u32; 3], VecDeque<Vec<u8>>>>, Condvar);
 pub fn on_each_transport(name: &str, body: fn(&Pair)) -> [Case; 3] {
     [Transport::Tcp, Transport::Shm, Transport::Verbs].map(|transport| {
         case(format!("{name}::{transport}"), move || {
-            let _fabric = (transport == Transport::Verbs).then(|| fabric(&infiniband()));
-            set("BRAID_TRANSPORTS", &transport.to_string());
+            let _fabric = (transport == Transport::Verbs).then(|| Fabric::enter(&infiniband()));
+            set_env([("BRAID_TRANSPORTS", &transport.to_string())]);
             let pair = Pair::new();
             assert_eq!(
                 [pair.forth.transport(), pair.back.transport()],
@@ -66,20 +61,6 @@ pub fn on_each_transport(name: &str, body: fn(&Pair)) -> [Case; 3] {
 
 pub fn infiniband() -> Host {
     Host::new([1, 2].map(|number| Device::infiniband(ADAPTERS[number as usize - 1], number)))
-}
-
-/// Dropping it checks that verbs were not misused.
-pub fn fabric(host: &Host) -> Fabric {
-    let fabric = Fabric::new();
-    for (name, value) in fabric.environment(host) {
-        set(&name, &value);
-    }
-    fabric
-}
-
-pub fn set(variable: &str, value: &str) {
-    // SAFETY: cases call it while their process has no other thread.
-    unsafe { std::env::set_var(variable, value) };
 }
 
 /// Runs `body` for each rank, on a thread of its own.
@@ -162,18 +143,6 @@ impl Bootstrap for Mailroom<'_> {
     }
 }
 
-pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
-    let word = |index: usize| {
-        (((seed << 32) + index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 7).to_le_bytes()
-    };
-    let mut bytes = (0..len.div_ceil(8))
-        .map(word)
-        .collect::<Vec<_>>()
-        .into_flattened();
-    bytes.truncate(len);
-    bytes
-}
-
 /// With every permission.
 pub fn holding(owner: &Communicator, bytes: &[u8]) -> Memory {
     let memory = owner.allocate(bytes.len(), Permissions::ALL).unwrap();
@@ -197,15 +166,7 @@ pub fn word(memory: &Memory) -> u64 {
 
 #[track_caller]
 pub fn assert_holds(memory: &Memory, expected: &[u8]) {
-    let found = contents(memory);
-    if found != expected {
-        let right = found
-            .iter()
-            .zip(expected)
-            .take_while(|(a, b)| a == b)
-            .count();
-        panic!("the byte at {right} of {} is wrong", found.len());
-    }
+    assert_same(&contents(memory), expected);
 }
 
 #[track_caller]
@@ -215,13 +176,4 @@ pub fn assert_fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, part: &str) {
         error.kind() == kind && error.to_string().contains(part),
         "{error:?}"
     );
-}
-
-#[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let began = Instant::now();
-    while !holds() {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
-        thread::sleep(Duration::from_millis(1));
-    }
 }

@@ -1,12 +1,14 @@
 //! Runs the programs in `c/`, each of which checks one topic.
 
-use crate::program::{Program, run, source};
+use testkit::c::Binary;
+use testkit::paths::source;
+use testkit::process::run;
 
 const EACH_TRANSPORT: &[&str] = &["tcp", "shm"];
 
 fn check(topic: &str, transports: &[&str]) {
     let sources = [topic, "job"].map(|name| source(&format!("tests/c_api/c/{name}.c")));
-    let program = Program::build(&sources);
+    let program = Binary::with_braid(&sources);
     for transport in transports {
         run((program.over(transport)).env("RELEASE", env!("CARGO_PKG_VERSION")));
     }

@@ -1,10 +1,12 @@
 //! `examples/c/ring.c`.
 
-use crate::program::{Program, run, source};
+use testkit::c::Binary;
+use testkit::paths::source;
+use testkit::process::run;
 
 #[test]
 fn the_ring_carries_its_data_over_the_transport_that_is_allowed() {
-    let ring = Program::build(&[source("examples/c/ring.c")]);
+    let ring = Binary::with_braid(&[source("examples/c/ring.c")]);
     for transport in ["tcp", "shm"] {
         let output = run(&mut ring.over(transport));
         let mut lines: Vec<_> = output.lines().collect();

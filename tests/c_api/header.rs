@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::process::Command;
 use std::{env, fs};
 
-use crate::program::{STRICT, compiler, library, run, source};
+use testkit::c::{STRICT, cc, cxx};
+use testkit::paths::{self, source};
+use testkit::process::run;
 
 #[test]
 fn it_is_what_cbindgen_generates() {
@@ -29,11 +31,10 @@ fn it_is_what_cbindgen_generates() {
 
 #[test]
 fn it_compiles_alone_as_c_and_as_cpp() {
-    for (variable, default, language, standard) in [
-        ("CC", "cc", "c", "-std=c99"),
-        ("CXX", "c++", "c++", "-std=c++11"),
-    ] {
-        run(compiler(variable, default)
+    for (mut compiler, language, standard) in
+        [(cc(), "c", "-std=c99"), (cxx(), "c++", "-std=c++11")]
+    {
+        run(compiler
             .args(STRICT)
             .args([standard, "-fsyntax-only", "-x", language])
             .arg(source("include/braid.h")));
@@ -44,7 +45,7 @@ fn it_compiles_alone_as_c_and_as_cpp() {
 fn it_declares_exactly_what_the_library_exports() {
     let symbols = run(Command::new("nm")
         .args(["--dynamic", "--defined-only"])
-        .arg(library()));
+        .arg(paths::plugin()));
     let exported = symbols.split_whitespace();
     let exported: BTreeSet<_> = exported.filter(|it| it.starts_with("braid_")).collect();
     assert!(exported.contains("braid_version"), "{symbols}");

@@ -1,6 +1,6 @@
-//! The C API, as C programs see it.
+//! The built library, as C programs and the dynamic loader see it.
 
 mod calls;
 mod example;
 mod header;
-mod program;
+mod library;

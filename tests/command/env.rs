@@ -3,17 +3,18 @@
 use std::fs;
 
 use serde_json::Value;
+use testkit::{Case, cases};
 
 use crate::layout::*;
 
-pub fn trials() -> Vec<libtest_mimic::Trial> {
-    crate::trials!([
+pub fn cases() -> Vec<Case> {
+    cases![
         a_shell_that_evaluates_it_loads_the_plugin,
         evaluating_it_twice_gives_what_run_does,
         saved_lines_keep_a_later_search_path,
         json_holds_what_run_sets,
         a_dockerfile_makes_its_own_links_where_it_needs_any,
-    ])
+    ]
 }
 
 fn shell(layout: &Layout, shell: &str, script: &str) -> std::process::Command {

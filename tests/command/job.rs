@@ -1,22 +1,26 @@
 //! What this binary does in NCCL's place.
 
-use std::fs::File;
+use std::os::fd::{FromRawFd, OwnedFd};
 
-use nccl_plugin_host::{Buffer, Plugin};
+use nccl_plugin_host::Plugin;
+use testkit::{namespace, rank};
 
-use crate::ranks::{ODD_HOST, until};
-
-pub const MESSAGE: usize = 100_000;
+use crate::ranks::{INSTALLED, ODD_HOST};
 
 pub fn play(role: &str) {
     match role {
         "nccl" | "rccl" => load_by_name(role),
-        "rank" => obey(),
+        "init" => _ = Plugin::load(INSTALLED).unwrap().init().unwrap(),
+        "rank" => rank::serve(),
         "odd-rank" => {
-            // SAFETY: the length is the name's.
-            let status = unsafe { libc::sethostname(ODD_HOST.as_ptr().cast(), ODD_HOST.len()) };
-            assert_eq!(status, 0);
-            obey();
+            namespace::take_host_name(ODD_HOST.as_bytes());
+            rank::serve();
+        }
+        "rank-among-decoys" => {
+            let mut decoys: Vec<_> = (0..150).map(|_| file_named_like_a_report()).collect();
+            // The real report takes a descriptor in this gap, so decoys come before and after it.
+            decoys.drain(1..51);
+            rank::serve();
         }
         _ => panic!("no such role: {role}"),
     }
@@ -38,54 +42,7 @@ fn load_by_name(host: &str) {
     );
 }
 
-/// A rank that is connected to itself. It answers each line of input once it has carried it out.
-fn obey() {
-    // `multiply` closes this, so that one of its files comes before the real report.
-    let mut low_descriptor = Some(File::open("/dev/null").unwrap());
-    let net = Plugin::load("libnccl-net-braid.so")
-        .unwrap()
-        .init()
-        .unwrap();
-    let (sender, receiver) = net.connect_to_self(0, 0).unwrap();
-    let (source, target) = (Buffer::new(MESSAGE), Buffer::new(MESSAGE));
-    let from = sender.register(&source).unwrap();
-    let to = receiver.register(&target).unwrap();
-    let mut listeners = Vec::new();
-    for order in std::io::stdin().lines().map(Result::unwrap) {
-        if let "listen" | "abandon" = &*order {
-            let (mut listener, _) = net.listen(0).unwrap();
-            if order == "abandon" {
-                assert!(listener.accept().unwrap().is_none());
-            }
-            listeners.push(listener);
-            println!("done");
-            continue;
-        }
-        if order == "multiply" {
-            drop(low_descriptor.take());
-            for _ in 0..100 {
-                // SAFETY: the name ends with a zero.
-                assert!(unsafe { libc::memfd_create(c"braid-report".as_ptr(), 0) } >= 0);
-            }
-            println!("done");
-            continue;
-        }
-        let mut receive = until("a receive is posted", || {
-            receiver.irecv(&[to.all()]).unwrap()
-        });
-        if order == "transfer" {
-            let mut send = until("a send is posted", || sender.isend(from.all()).unwrap());
-            while !(send.is_done() && receive.is_done()) {
-                if !send.is_done() {
-                    sender.test(&mut send).unwrap();
-                }
-                if !receive.is_done() {
-                    receiver.test(&mut receive).unwrap();
-                }
-            }
-        }
-        println!("done");
-    }
-    // A receive may still be open on these buffers.
-    std::process::exit(0);
+fn file_named_like_a_report() -> OwnedFd {
+    // SAFETY: the name ends with a zero, and the descriptor is new.
+    unsafe { OwnedFd::from_raw_fd(libc::memfd_create(c"braid-report".as_ptr(), 0)) }
 }

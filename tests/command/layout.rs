@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use tempfile::TempDir;
+use testkit::paths;
 
-pub const BRAID: &str = env!("CARGO_BIN_EXE_braid");
 pub const NAMES: [&str; 2] = ["libnccl-net-braid.so", "librccl-net-braid.so"];
 pub const NOBODY: u32 = 65534;
 /// Whatever a shell or a Dockerfile would act on.
@@ -41,8 +41,8 @@ impl Layout {
         let directory = tempfile::tempdir().unwrap();
         let root = directory.path().canonicalize().unwrap();
         let (braid, library) = (root.join(braid), root.join(library));
-        place(BRAID.as_ref(), &braid);
-        place(&built_library(), &library);
+        place(&paths::command(), &braid);
+        place(&paths::plugin(), &library);
         place(&std::env::current_exe().unwrap(), &root.join("job"));
         for name in ["", "home"] {
             fs::create_dir_all(root.join(name)).unwrap();
@@ -92,11 +92,6 @@ impl Layout {
         let variables = variables(&quietly(&mut self.braid(&["run", "env"])));
         PathBuf::from(&variables["LD_LIBRARY_PATH"])
     }
-}
-
-pub fn built_library() -> PathBuf {
-    let test = std::env::current_exe().unwrap();
-    test.with_file_name("libbraid.so")
 }
 
 /// Another process makes any copy: a file that we had open for writing during a fork would not run.

@@ -8,12 +8,14 @@ use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::time::SystemTime;
 
+use testkit::{Case, cases};
+
 use crate::layout::*;
 
 const PACKAGE: &str = "lib/python3.12/site-packages/nccl_braid";
 
-pub fn trials() -> Vec<libtest_mimic::Trial> {
-    let mut trials = crate::trials!([
+pub fn cases() -> Vec<Case> {
+    let mut all = cases![
         a_checkout_gets_links_that_move_with_it,
         an_install_that_has_its_directory_to_itself_is_used_as_it_is,
         an_installs_neighbours_stay_off_the_search_path,
@@ -25,12 +27,12 @@ pub fn trials() -> Vec<libtest_mimic::Trial> {
         links_that_are_open_to_others_or_lead_elsewhere_are_passed_over,
         without_a_home_it_asks_for_a_directory,
         a_missing_plugin_is_an_error_that_names_the_fix,
-    ]);
-    trials.extend(crate::trials!(if needs_another_user; [
+    ];
+    all.extend(cases![needs needs_another_user;
         a_read_only_checkout_gets_links_in_the_users_cache,
         another_users_directories_are_never_used,
-    ]));
-    trials
+    ]);
+    all
 }
 
 fn a_checkout_gets_links_that_move_with_it() {

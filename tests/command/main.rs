@@ -1,7 +1,9 @@
-//! `braid run`, `env`, `status`, `top` and `metrics`, used as their users do.
+//! The `braid` command, used as its users do.
 //!
 //! This binary is also the job: with `--as ROLE` it plays a part of [`job`].
 
+mod bench;
+mod doctor;
 mod env;
 mod job;
 mod layout;
@@ -13,47 +15,28 @@ mod run;
 mod status;
 mod top;
 
-use libtest_mimic::{Arguments, Completion, Trial};
-
-/// Trials named after their functions. Those after `if` are skipped where it gives a reason.
-#[macro_export]
-macro_rules! trials {
-    ($(if $obstacle:expr;)? [$($function:ident),* $(,)?]) => {{
-        let obstacle = None $(.or(Some($obstacle as $crate::Obstacle)))?;
-        vec![$($crate::trial(module_path!(), stringify!($function), obstacle, $function)),*]
-    }};
-}
-
-type Obstacle = fn() -> Option<&'static str>;
-
-fn trial(module: &str, name: &str, obstacle: Option<Obstacle>, body: fn()) -> Trial {
-    let module = module.trim_start_matches("command::");
-    Trial::ignorable_test(format!("{module}::{name}"), move || {
-        if let Some(reason) = obstacle.and_then(|obstacle| obstacle()) {
-            return Ok(Completion::ignored_with(reason));
-        }
-        body();
-        Ok(Completion::Completed)
-    })
-}
+use testkit::{poll_slowly, suite};
 
 fn main() {
-    let arguments: Vec<_> = std::env::args().collect();
-    if let [_, flag, role] = &arguments[..]
+    if let [_, flag, role] = &Vec::from_iter(std::env::args())[..]
         && flag == "--as"
     {
         return job::play(role);
     }
+    poll_slowly();
     // The first mostly waits, so the others run meanwhile.
-    let trials = [
-        prometheus::trials(),
-        status::trials(),
-        top::trials(),
-        run::trials(),
-        links::trials(),
-        env::trials(),
-        metrics::trials(),
+    let modules = [
+        ("prometheus", prometheus::cases()),
+        ("status", status::cases()),
+        ("top", top::cases()),
+        ("run", run::cases()),
+        ("links", links::cases()),
+        ("env", env::cases()),
+        ("metrics", metrics::cases()),
+        ("doctor", doctor::cases()),
+        ("doctor::strangers", doctor::strangers::cases()),
+        ("bench", bench::cases()),
+        ("bench::gpu", bench::gpu::cases()),
     ];
-    let trials = trials.into_iter().flatten().collect();
-    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+    suite::run(modules.map(|(name, cases)| (name, cases, false)), Some(4));
 }

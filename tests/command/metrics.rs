@@ -3,23 +3,26 @@
 use std::io::{Read, Write, read_to_string};
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
-use std::process::Stdio;
 
-use crate::job::MESSAGE;
+use testkit::process::Run;
+use testkit::{Case, cases, until};
+
 use crate::layout::{Layout, NOBODY, needs_another_user, outcome, quietly};
 use crate::ranks::*;
 
-pub fn trials() -> Vec<libtest_mimic::Trial> {
-    let mut trials = crate::trials!([
+pub fn cases() -> Vec<Case> {
+    let mut all = cases![
         two_jobs_are_counted_apart_until_they_end,
         a_receive_that_nobody_sends_to_is_a_stall,
         a_stopped_rank_keeps_its_counts_and_loses_its_states,
         each_bad_request_gets_its_refusal,
         idle_clients_take_no_threads_and_keep_no_scrape_out,
         an_address_that_cannot_be_used_is_an_error,
-    ]);
-    trials.extend(crate::trials!(if needs_another_user; [a_server_that_may_not_read_the_ranks_does_not_start]));
-    trials
+    ];
+    all.extend(
+        cases![needs needs_another_user; a_server_that_may_not_read_the_ranks_does_not_start],
+    );
+    all
 }
 
 /// The sample of `rank` whose remaining labels start with `labels`.
@@ -31,8 +34,8 @@ fn value(page: &str, metric: &str, rank: &Rank, labels: &str) -> Option<f64> {
 
 fn two_jobs_are_counted_apart_until_they_end() {
     let layout = Layout::checkout("release");
-    let [mut first, second] = ["tcp", "shm"].map(|transport| Rank::start(&layout, transport));
-    first.order("transfer");
+    let [first, second] = ["tcp", "shm"].map(|transport| Rank::start(&layout, transport));
+    first.transfer();
     let server = Server::start(&layout, &[&first, &second]);
     let printed = quietly(metrics(&layout, &[&first, &second]).arg("--once"));
     for page in [server.scrape(), printed] {
@@ -63,9 +66,9 @@ fn two_jobs_are_counted_apart_until_they_end() {
 
 fn a_receive_that_nobody_sends_to_is_a_stall() {
     let layout = Layout::checkout("release");
-    let mut rank = Rank::start(&layout, "tcp");
+    let rank = Rank::start(&layout, "tcp");
     let server = Server::start(&layout, &[&rank]);
-    rank.order("receive");
+    rank.post_receive();
     let of =
         |page: &str, metric, cause| value(page, metric, &rank, &format!(r#",cause="{cause}""#));
     let page = until("the link stalls", || {
@@ -81,9 +84,9 @@ fn a_stopped_rank_keeps_its_counts_and_loses_its_states() {
     let rank = Rank::start(&layout, "tcp");
     let server = Server::start(&layout, &[&rank]);
     for (signal, up, links) in [
-        ("CONT", 1.0, Some(1.0)),
-        ("STOP", 0.0, None),
-        ("CONT", 1.0, Some(1.0)),
+        (libc::SIGCONT, 1.0, Some(1.0)),
+        (libc::SIGSTOP, 0.0, None),
+        (libc::SIGCONT, 1.0, Some(1.0)),
     ] {
         rank.signal(signal);
         let page = until("the signal shows", || {
@@ -128,7 +131,7 @@ fn idle_clients_take_no_threads_and_keep_no_scrape_out() {
     let rank = Rank::start(&layout, "tcp");
     let server = Server::start(&layout, &[&rank]);
     let count = |what| {
-        let directory = format!("/proc/{}/{what}", server.process.0.id());
+        let directory = format!("/proc/{}/{what}", server.run.process.pid());
         std::fs::read_dir(directory).unwrap().count()
     };
     server.scrape();
@@ -160,10 +163,7 @@ fn an_address_that_cannot_be_used_is_an_error() {
 fn a_server_that_may_not_read_the_ranks_does_not_start() {
     let layout = Layout::checkout("release");
     let mut command = layout.braid(&["metrics", "--all-users", "--pid=0", "--listen=0"]);
-    command.uid(NOBODY).gid(NOBODY).stderr(Stdio::piped());
-    let mut server = Process(command.spawn().unwrap());
-    let status = until("it exits", || server.0.try_wait().unwrap());
-    let stderr = read_to_string(server.0.stderr.take().unwrap()).unwrap();
-    assert_eq!(status.code(), Some(1));
+    let (code, _, stderr) = Run::start(command.uid(NOBODY).gid(NOBODY)).end();
+    assert_eq!(code, Some(1));
     assert!(stderr.contains("--all-users"), "{stderr}");
 }

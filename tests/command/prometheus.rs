@@ -5,18 +5,19 @@ use std::net::SocketAddr;
 use std::process::Command;
 
 use serde_json::{Value, json};
+use testkit::process::Process;
+use testkit::{Case, cases, until};
 
-use crate::job::MESSAGE;
 use crate::layout::{Layout, outcome, quietly};
-use crate::ranks::*;
+use crate::ranks::{MESSAGE, *};
 
 const DASHBOARD: &str = include_str!("../../grafana/braid.json");
 const DOCS: &str = include_str!("../../docs/metrics.md");
 /// Loopback has no RDMA port. A unit test pins the name.
 const NEEDS_RDMA: &str = "braid_port_retries_total{";
 
-pub fn trials() -> Vec<libtest_mimic::Trial> {
-    crate::trials!(if needs_prometheus; [it_scrapes_ranks_and_answers_every_query])
+pub fn cases() -> Vec<Case> {
+    cases![needs needs_prometheus; it_scrapes_ranks_and_answers_every_query]
 }
 
 fn needs_prometheus() -> Option<&'static str> {
@@ -40,14 +41,13 @@ impl Prometheus {
             "static_configs": [{"targets": [target]}],
         }]});
         fs::write(layout.root.join("prometheus.yml"), config.to_string()).unwrap();
-        let log = layout.root.join("log");
         let mut command = tool(layout, "prometheus");
         command.args(["--config.file=prometheus.yml", "--storage.tsdb.path=data"]);
         command.args(["--web.listen-address=127.0.0.1:0", "--log.format=json"]);
-        let mut process = Process(command.stderr(File::create(&log).unwrap()).spawn().unwrap());
+        let process = Process::capture(&mut command);
         let address = until("Prometheus is ready", || {
-            let log = fs::read_to_string(&log).unwrap();
-            assert_eq!(process.0.try_wait().unwrap(), None, "{log}");
+            let log = process.output();
+            assert_eq!(process.exit_status(), None, "{log}");
             let mut lines = log.lines().flat_map(serde_json::from_str::<Value>);
             let listening = lines.find(|line| line["msg"] == "Listening on")?;
             let address = listening["address"].as_str().unwrap().parse().unwrap();

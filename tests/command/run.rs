@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
+use testkit::{Case, cases};
+
 use crate::layout::*;
 
 const FORWARDED: [&str; 4] = [
@@ -13,8 +15,8 @@ const FORWARDED: [&str; 4] = [
     "LD_LIBRARY_PATH",
 ];
 
-pub fn trials() -> Vec<libtest_mimic::Trial> {
-    crate::trials!([
+pub fn cases() -> Vec<Case> {
+    cases![
         conflicting_settings_are_replaced_with_a_notice,
         gpu_direct_sets_what_cuda_ipc_needs_and_names_what_keeps_it_off,
         the_search_path_keeps_its_entries_and_has_no_empty_one,
@@ -23,7 +25,7 @@ pub fn trials() -> Vec<libtest_mimic::Trial> {
         a_command_that_cannot_start_has_the_status_that_a_shell_gives,
         open_mpi_is_told_to_forward_the_settings,
         other_launchers_keep_their_arguments,
-    ])
+    ]
 }
 
 fn conflicting_settings_are_replaced_with_a_notice() {

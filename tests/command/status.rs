@@ -6,24 +6,24 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::Value;
+use testkit::rank::EndOptions;
+use testkit::{Case, cases, until};
 
-use crate::job::MESSAGE;
 use crate::layout::{Layout, NOBODY, needs_another_user, outcome, quietly};
-use crate::ranks::{ODD_HOST, ODD_NIC, PROGRAM, Rank, needs_namespaces, until};
-use crate::trials;
+use crate::ranks::{MESSAGE, ODD_HOST, ODD_NIC, PROGRAM, Rank, needs_namespaces};
 
-pub fn trials() -> Vec<libtest_mimic::Trial> {
-    let mut trials = trials!([
+pub fn cases() -> Vec<Case> {
+    let mut all = cases![
         a_wait_is_told_with_its_advice_and_exit_status,
         an_abandoned_listener_is_no_wait,
         files_named_like_a_report_do_not_use_up_the_readers_descriptors,
         no_rank_has_an_exit_status_of_its_own,
         a_report_that_cannot_be_read_says_why,
         a_trace_that_cannot_be_kept_stops_the_job_with_the_fix,
-    ]);
-    trials.extend(trials!(if needs_namespaces; [odd_names_in_a_container_stay_text]));
-    trials.extend(trials!(if needs_another_user; [each_user_sees_only_their_own]));
-    trials
+    ];
+    all.extend(cases![needs needs_namespaces; odd_names_in_a_container_stay_text]);
+    all.extend(cases![needs needs_another_user; each_user_sees_only_their_own]);
+    all
 }
 
 fn status(layout: &Layout, pid: u32, options: &[&str]) -> Command {
@@ -38,7 +38,7 @@ fn json(command: &mut Command) -> Value {
 
 fn a_wait_is_told_with_its_advice_and_exit_status() {
     let layout = Layout::checkout("release");
-    let mut rank = Rank::start(&layout, "shm");
+    let rank = Rank::start(&layout, "shm");
     let mut status = status(&layout, rank.pid(), &[]);
     let healthy = quietly(&mut status);
     let row = healthy
@@ -47,7 +47,7 @@ fn a_wait_is_told_with_its_advice_and_exit_status() {
     assert!(row.is_some_and(|row| row.contains(" active ")), "{healthy}");
     assert!(!healthy.contains('\x1b'), "{healthy:?}");
 
-    rank.order("post");
+    rank.post_receive();
     let text = until("the wait shows", || match outcome(&mut status) {
         (Some(1), text, _) => Some(text),
         _ => None,
@@ -70,9 +70,11 @@ fn a_wait_is_told_with_its_advice_and_exit_status() {
 
 fn an_abandoned_listener_is_no_wait() {
     let layout = Layout::checkout("release");
-    let mut rank = Rank::start(&layout, "tcp");
-    rank.order("abandon");
-    rank.order("listen");
+    let rank = Rank::start(&layout, "tcp");
+    // The rank accepts on the first listener for a moment, and never on the second.
+    rank.listen(EndOptions::default());
+    rank.tell(testkit::rank::Order::Poll(false));
+    rank.listen(EndOptions::default());
     let mut status = status(&layout, rank.pid(), &[]);
     until("only the second counts", || {
         outcome(&mut status).1.find("waits for 1 sender to connect")
@@ -81,8 +83,12 @@ fn an_abandoned_listener_is_no_wait() {
 
 fn files_named_like_a_report_do_not_use_up_the_readers_descriptors() {
     let layout = Layout::checkout("release");
-    let mut rank = Rank::start(&layout, "tcp");
-    rank.order("multiply");
+    let rank = Rank::start_as(
+        &layout,
+        "tcp",
+        layout.braid(&["run", "--"]),
+        "rank-among-decoys",
+    );
     let script = format!(
         "ulimit -n 32; release/braid status --interval=0 --pid={}",
         rank.pid()
@@ -113,7 +119,7 @@ fn a_report_that_cannot_be_read_says_why() {
     let rank = Rank::start(&layout, "tcp");
     let problem = || json(&mut status(&layout, rank.pid(), &[]))["ranks"][0]["problem"].clone();
     assert_eq!(problem(), Value::Null);
-    rank.signal("STOP");
+    rank.stop();
     until("it has stopped", || problem().as_str()?.find("stopped"));
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", rank.pid())).unwrap();
     let mut descriptors = descriptors.map(|it| it.unwrap().path());
@@ -137,7 +143,7 @@ fn a_trace_that_cannot_be_kept_stops_the_job_with_the_fix() {
         ("1", "", "a directory, such as"),
         ("./traces", "64", "a size from 1M"),
     ] {
-        let mut job = layout.braid(&["run", "--", "./job", "--as", "rank"]);
+        let mut job = layout.braid(&["run", "--", "./job", "--as", "init"]);
         job.env("BRAID_TRACE", directory)
             .env("BRAID_TRACE_LIMIT", limit);
         let (code, _, stderr) = outcome(&mut job);
@@ -181,9 +187,9 @@ fn odd_names_in_a_container_stay_text() {
 fn each_user_sees_only_their_own() {
     let layout = Layout::checkout("release");
     let ours = Rank::start(&layout, "tcp");
-    let theirs = Rank::start_with(&layout, "shm", |command| {
-        _ = command.uid(NOBODY).gid(NOBODY)
-    });
+    let mut command = layout.braid(&["run", "--"]);
+    command.uid(NOBODY).gid(NOBODY);
+    let theirs = Rank::start_as(&layout, "shm", command, "rank");
     let seen = |user, options| {
         let mut status = status(&layout, ours.pid(), options);
         status

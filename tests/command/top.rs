@@ -2,19 +2,20 @@
 
 use std::process::Command;
 
-use crate::layout::{Layout, outcome, quietly};
-use crate::ranks::{Rank, needs_namespaces, until};
-use crate::trials;
+use testkit::{Case, cases, until};
 
-pub fn trials() -> Vec<libtest_mimic::Trial> {
-    let mut trials = trials!([without_a_terminal_it_points_to_status]);
-    trials.extend(trials!(if needs_tmux; [
+use crate::layout::{Layout, outcome, quietly};
+use crate::ranks::{Rank, needs_namespaces};
+
+pub fn cases() -> Vec<Case> {
+    let mut all = cases![without_a_terminal_it_points_to_status];
+    all.extend(cases![needs needs_tmux;
         it_follows_a_rank_and_the_keys_and_the_window,
         a_signal_gives_the_terminal_back,
-    ]));
-    let needs_both = || needs_tmux().or_else(needs_namespaces);
-    trials.extend(trials!(if needs_both; [odd_names_keep_to_their_column]));
-    trials
+    ]);
+    let needs_both = || needs_tmux().map(String::from).or_else(needs_namespaces);
+    all.extend(cases![needs needs_both; odd_names_keep_to_their_column]);
+    all
 }
 
 fn needs_tmux() -> Option<&'static str> {
@@ -71,7 +72,7 @@ fn without_a_terminal_it_points_to_status() {
 
 fn it_follows_a_rank_and_the_keys_and_the_window() {
     let layout = Layout::checkout("release");
-    let mut rank = Rank::start(&layout, "tcp");
+    let rank = Rank::start(&layout, "tcp");
     let terminal = Terminal::with_top(&layout, &rank, "");
     let screen = terminal.when("a path shows", |it| it.contains(" active "));
     let rows: Vec<_> = screen.lines().collect();
@@ -79,7 +80,7 @@ fn it_follows_a_rank_and_the_keys_and_the_window() {
     assert!(rows[1].ends_with("RETRIES FAILOVERS") && rows[23].starts_with("q quit"));
     assert!(terminal.has_colour());
 
-    rank.order("post");
+    rank.post_receive();
     terminal.when("the wait shows", |it| {
         it.contains(" waiting ") && it.contains("waits to")
     });

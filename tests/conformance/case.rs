@@ -1,12 +1,14 @@
 //! A case, and where it runs.
 
-use nccl_plugin_host::VERSIONS;
+use std::sync::LazyLock;
 
-use crate::emulation;
+use nccl_plugin_host::VERSIONS;
+use testkit::namespace;
+
 use crate::gpu::{self, Setting};
-use crate::namespace;
 use crate::rank::Rank;
 use crate::target::Target;
+use crate::{emulation, launch};
 
 pub struct Case {
     name: &'static str,
@@ -188,14 +190,25 @@ impl Run {
             .map(|exemption| exemption.reason.to_owned())
             .or_else(|| emulation::obstacle(&self.name()))
             .or_else(|| self.target.missing().map(str::to_owned))
+            .or_else(|| launch::wrapper(self.target, 0).err())
             .or_else(|| {
-                self.target
-                    .is_apart()
-                    .then(|| namespace::apart(self.target).err())?
+                self.needs_namespace()
+                    .then(|| namespace::unshare("--net").err())?
             })
-            .or_else(|| {
-                let ipv6 = self.target == Target::TcpIpv6;
-                self.needs_namespace().then(|| namespace::missing(ipv6))?
-            })
+            .or_else(|| (self.target == Target::TcpIpv6).then(missing_for_ipv6)?)
     }
+}
+
+fn missing_for_ipv6() -> Option<String> {
+    static WORKS: LazyLock<bool> = LazyLock::new(|| {
+        let mut shell = namespace::tool("env");
+        shell
+            .args(namespace::unshare("--net").unwrap())
+            .args(["sh", "-c"]);
+        let output = shell
+            .arg("ip link set lo up && ip address add 2001:db8::1 dev lo")
+            .output();
+        output.is_ok_and(|it| it.status.success())
+    });
+    (!*WORKS).then(|| "it needs IPv6 and iproute2".into())
 }

@@ -6,11 +6,7 @@ use std::sync::Mutex;
 use nccl_plugin_host::{
     Buffer, Comm, Connecting, Listener, Memory, Net, RecvComm, Region, Request, SendComm, Slice,
 };
-
-use crate::wait::until;
-
-pub const KIB: usize = 1 << 10;
-pub const MIB: usize = 1 << 20;
+use testkit::until;
 
 /// What memory holds where no message belongs.
 pub const BLANK: u8 = 0xEE;

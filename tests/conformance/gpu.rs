@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use nccl_plugin_host::{Memory, gpu};
+use testkit::byte_counts;
 
 /// The one older table that GPU targets use. It has no protocol hint, so every copy is ordered.
 pub const OLD_VERSION: u32 = 8;
@@ -60,12 +61,7 @@ impl Setting {
 
 /// What a "closed the link" line counts for `transport`. Other lines count nothing.
 pub fn bytes_over(transport: &str, line: &str) -> usize {
-    let count = || {
-        let (_, counts) = line.split_once("closed the link ")?;
-        let (before, _) = counts.split_once(&format!(" bytes over {transport}"))?;
-        Some(before.rsplit(' ').next()?.parse().unwrap())
-    };
-    count().unwrap_or(0)
+    byte_counts(line).remove(transport).unwrap_or(0)
 }
 
 /// Why this machine has no real GPU to offer.

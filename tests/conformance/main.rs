@@ -6,60 +6,53 @@
 //! need an RDMA stack. The `ipc-gpu` targets need NVIDIA's driver; `scripts/gpu-bundle` packs this
 //! program for a machine that has it. A filter may list alternatives, with commas between them.
 
-mod allocations;
 mod case;
 mod cases;
 mod emulation;
 mod endpoint;
 mod gpu;
-#[path = "../sanitizer/heap.rs"]
-mod heap;
 mod launch;
-#[path = "../mock/mod.rs"]
-mod mock;
-mod namespace;
 mod process;
 mod rank;
 mod remote;
 mod seccomp;
 mod target;
-mod wait;
 
-use std::process::ExitCode;
 use std::sync::LazyLock;
 
-use libtest_mimic::{Arguments, Completion, Trial};
+use testkit::job::Peers;
+use testkit::suite;
 
 use crate::case::{Case, Run};
 use crate::target::Target;
 
-fn main() -> ExitCode {
+testkit::count_allocations!();
+
+fn main() {
     if std::env::var_os(remote::RELAY_VARIABLE).is_some() {
-        return remote::relay();
+        remote::relay();
     }
-    if let Ok(name) = std::env::var(launch::RUN_VARIABLE) {
-        let run = runs().find(|run| run.name() == name);
-        rank::play(run.expect("the launcher names a known run"));
-        return ExitCode::SUCCESS;
-    }
-    let mut arguments = Arguments::from_args();
-    let alternatives = arguments.filter.take_if(|filter| filter.contains(','));
-    let is_wanted = |run: &Run| {
-        let has_one_of = |parts: &str| parts.split(',').any(|part| run.name().contains(part));
-        alternatives.as_deref().is_none_or(has_one_of)
+    let Some(name) = suite::requested_case() else {
+        let case = |run: Run| {
+            testkit::Case::launched(run.name(), move || launch::launch(run))
+                .needs(move || run.obstacle())
+        };
+        return suite::run_cases(Target::ALL.into_iter().flat_map(runs).map(case), None);
     };
-    let trials = runs().filter(is_wanted).map(|run| {
-        Trial::ignorable_test(run.name(), move || match run.obstacle() {
-            Some(reason) => Ok(Completion::ignored_with(reason)),
-            None => launch::launch(run).map(|()| Completion::Completed),
-        })
-    });
-    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+    let targets = Target::ALL
+        .into_iter()
+        .filter(|it| name.starts_with(it.name()));
+    let run = targets
+        .flat_map(runs)
+        .find(|run| run.name() == name)
+        .unwrap();
+    match Peers::of_this_process() {
+        Some(peers) => rank::play(run, peers),
+        None => launch::launch_in_this_namespace(run),
+    }
 }
 
-fn runs() -> impl Iterator<Item = Run> {
+fn runs(target: Target) -> impl Iterator<Item = Run> {
     static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases::all);
-    Target::ALL
-        .into_iter()
-        .flat_map(move |target| CASES.iter().flat_map(move |case| case.runs(target)))
+    CASES.iter().flat_map(move |case| case.runs(target))
 }

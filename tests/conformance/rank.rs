@@ -1,25 +1,21 @@
 //! One process of a run: its plugin, and a channel to its peer.
 
-use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
 
 use nccl_plugin_host::{Handle, Net, Plugin, RecvComm, SendComm, abi, gpu, log};
+use testkit::job::Peers;
+use testkit::{namespace, until};
 
 use crate::case::Run;
 use crate::endpoint::{Receiver, Sender, use_memory};
-use crate::launch::RANK_VARIABLE;
-use crate::namespace;
 use crate::target::Target;
-use crate::wait::{PATIENCE, until};
 
 pub struct Rank {
     pub target: Target,
     pub version: u32,
     /// True of rank 0, false of rank 1.
     pub receives: bool,
-    channel: UnixStream,
+    pub peers: Peers,
     net: OnceLock<Net>,
     device: OnceLock<i32>,
     transport: OnceLock<&'static str>,
@@ -30,15 +26,9 @@ pub enum End {
     Receiver(Receiver),
 }
 
-pub fn play(run: Run) {
+pub fn play(run: Run, peers: Peers) {
     // SAFETY: no other thread runs. Rust ignores SIGPIPE, and a C host does not.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-    // The threads of a case wait for each other, so one's panic must end them all.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        crate::process::exit_at_once(101)
-    }));
     log::echo_up_to(abi::RCCL_LOG_INFO);
     if run.target.is_apart() {
         namespace::raise_loopback();
@@ -47,13 +37,11 @@ pub fn play(run: Run) {
         gpu::enter().unwrap();
         use_memory(setting.memory());
     }
-    let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
-    channel.set_read_timeout(Some(*PATIENCE)).unwrap();
     let mut rank = Rank {
         target: run.target,
         version: run.version,
-        receives: std::env::var(RANK_VARIABLE).unwrap() == "0",
-        channel,
+        receives: peers.rank == 0,
+        peers,
         net: OnceLock::new(),
         device: OnceLock::new(),
         transport: OnceLock::new(),
@@ -197,41 +185,25 @@ impl Rank {
     /// Returns once both ranks have called it.
     #[track_caller]
     pub fn meet(&self) {
-        self.tell(0);
-        self.hear();
+        self.peers.meet();
     }
 
-    #[track_caller]
     pub fn tell(&self, number: usize) {
-        (&self.channel).write_all(&number.to_ne_bytes()).unwrap();
+        self.peers.send(&number);
     }
 
     #[track_caller]
     pub fn hear(&self) -> usize {
-        usize::from_ne_bytes(self.read())
+        self.peers.recv()
     }
 
     pub fn tell_handle(&self, handle: &Handle) {
-        (&self.channel).write_all(handle).unwrap();
+        self.peers.send(&handle.to_vec());
     }
 
     #[track_caller]
     pub fn hear_handle(&self) -> Handle {
-        self.read()
-    }
-
-    /// Returns once the peer has exited.
-    pub fn outlive_peer(&self) {
-        let mut byte = [0];
-        assert_eq!((&self.channel).read(&mut byte).unwrap(), 0);
-    }
-
-    #[track_caller]
-    fn read<const N: usize>(&self) -> [u8; N] {
-        let mut bytes = [0; N];
-        let outcome = (&self.channel).read_exact(&mut bytes);
-        outcome.expect("the peer should have spoken");
-        bytes
+        self.peers.recv::<Vec<u8>>().try_into().unwrap()
     }
 }
 

@@ -1,11 +1,11 @@
 //! A rank on another host. A remote shell gives it two pipes, so a relay there makes a socket of them.
 
 use std::ffi::OsStr;
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::{env, thread};
 
 /// A command that runs its last argument in a shell on the other host, such as `ssh node7`.
@@ -38,13 +38,14 @@ pub fn elsewhere(local: &Command) -> Command {
     let program = quoted(local.get_program());
     let shell = env::var(SHELL_VARIABLE).unwrap();
     let mut command = Command::new("sh");
-    command.args(["-c", &format!("exec {shell} \"$1\""), "sh"]);
+    // The standard input is the socket to the other rank, so the output goes there too.
+    command.args(["-c", &format!("exec {shell} \"$1\" >&0"), "sh"]);
     command.arg(format!("exec env {variables} {RELAY_VARIABLE}=1 {program}"));
     command
 }
 
-pub fn relay() -> ExitCode {
-    let (mut channel, theirs) = UnixStream::pair().unwrap();
+pub fn relay() -> ! {
+    let (channel, theirs) = UnixStream::pair().unwrap();
     let mut rank = (Command::new(env::current_exe().unwrap()).env_remove(RELAY_VARIABLE))
         .stdin(OwnedFd::from(theirs))
         .stdout(io::stderr())
@@ -55,21 +56,10 @@ pub fn relay() -> ExitCode {
         let _ = io::copy(&mut io::stdin(), &mut inward);
         inward.shutdown(Shutdown::Write)
     });
-    let _ = io::copy(&mut channel, &mut Unbuffered);
-    ExitCode::from(u8::from(!rank.wait().unwrap().success()))
-}
-
-struct Unbuffered;
-
-impl Write for Unbuffered {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        io::stdout().write_all(bytes)?;
-        self.flush().map(|()| bytes.len())
+    for line in BufReader::new(channel).lines().map_while(Result::ok) {
+        println!("{line}");
     }
-
-    fn flush(&mut self) -> io::Result<()> {
-        io::stdout().flush()
-    }
+    std::process::exit((!rank.wait().unwrap().success()).into())
 }
 
 fn quoted(word: &OsStr) -> String {

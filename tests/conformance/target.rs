@@ -3,6 +3,8 @@
 use std::env;
 use std::path::PathBuf;
 
+use testkit::{namespace, paths};
+
 use crate::gpu::{self, Driver, Setting};
 use crate::remote;
 
@@ -27,8 +29,6 @@ pub enum Target {
     NcclIbMock,
     NcclIbRxe,
 }
-
-const BUILTIN_VARIABLE: &str = "NCCL_BUILTIN_DIR";
 
 impl Target {
     pub const ALL: [Self; 18] = [
@@ -147,8 +147,8 @@ impl Target {
 
     /// What this machine lacks to run the target.
     pub fn missing(self) -> Option<&'static str> {
-        if self.in_guest() && !env::var("RXE_VM_TOPO").is_ok_and(|topology| topology == "netns") {
-            return Some("needs the Soft-RoCE guest: run scripts/test-soft-roce");
+        if self.in_guest() && !namespace::in_guest() {
+            return Some(namespace::NO_GUEST);
         }
         if self.spans_hosts() {
             return remote::missing();
@@ -157,16 +157,14 @@ impl Target {
             return gpu::missing();
         }
         let no_library = self.library().is_none();
-        no_library.then_some("set NCCL_BUILTIN_DIR to the output of scripts/nccl-builtin")
+        no_library.then_some(paths::NO_NCCL_TRANSPORTS)
     }
 
     pub fn library(self) -> Option<PathBuf> {
-        let builtin = |file| Some(PathBuf::from(env::var_os(BUILTIN_VARIABLE)?).join(file));
         match self {
-            Self::NcclSocket => builtin("libnccl-net-socket.so"),
-            Self::NcclIbMock | Self::NcclIbRxe => builtin("libnccl-net-ib.so"),
-            // `cargo test` leaves it beside the tests, and copies it up only in `cargo build`.
-            _ => Some(env::current_exe().ok()?.with_file_name("libbraid.so")),
+            Self::NcclSocket => paths::nccl_transport("socket"),
+            Self::NcclIbMock | Self::NcclIbRxe => paths::nccl_transport("ib"),
+            _ => Some(paths::plugin()),
         }
     }
 
@@ -198,7 +196,6 @@ impl Target {
             _ => &[("NCCL_SHM_DISABLE", "1")],
         };
         settings.extend(own.iter().map(|&(name, value)| (name, value.into())));
-        settings.extend(env::var(BUILTIN_VARIABLE).map(|dir| (BUILTIN_VARIABLE, dir)));
         settings
     }
 }

@@ -1,10 +1,11 @@
 //! What ends a message in mid-copy. The receiver's driver holds the copy, so the moment is exact.
 
-use crate::link::{Buffer, Link, MIB, Message, ROOM, Request, fresh_pattern, over};
+use testkit::memory::Kind::{self, Managed, Owned, Vmm};
+use testkit::rank::{Buffer, Content, Order, Request};
+use testkit::{Case, MIB, case, eventually};
+
+use crate::link::{Link, Message, ROOM, fresh_pattern, over};
 use crate::machine::{Layout, Machine};
-use crate::rank::Kind::{self, Managed, Owned, Vmm};
-use crate::rank::{Content, Order, eventually};
-use crate::{Case, case};
 
 const LEN: usize = 3 * MIB;
 /// For a call that must wait for the copy. If it does not, it is long over by then.
@@ -14,13 +15,13 @@ const LAUNCH_FAILED: i32 = 719;
 
 struct MidCopy<'a> {
     machine: &'a Machine,
-    link: Link<'a>,
-    source: Buffer<'a>,
-    target: Buffer<'a>,
+    link: Link,
+    source: Buffer,
+    target: Buffer,
     pattern: Content,
     polled: bool,
-    send: Request<'a>,
-    receive: Request<'a>,
+    send: Request,
+    receive: Request,
 }
 
 pub fn cases() -> Vec<Case> {
@@ -91,7 +92,14 @@ impl<'a> MidCopy<'a> {
         let [source, target] = link.buffers_on([kind, Vmm], [0, device]);
         // Once a message has come, no wait is for setting up.
         Message::of(8).carry(&source, &target);
-        assert_eq!(machine.sender().logged("over cuda-ipc (").len(), 1);
+        assert_eq!(
+            machine
+                .sender()
+                .current_log()
+                .containing("over cuda-ipc (")
+                .len(),
+            1
+        );
         source.write(0..LEN, pattern);
         machine.receiver().tell(Order::HoldCopies);
         let (receive, send) = (target.post(0..LEN, polled), source.post(0..LEN, false));
@@ -178,7 +186,7 @@ fn receiver_takes_back(it: MidCopy) {
 fn receiver_closes(it: MidCopy) {
     let receiver = it.machine.receiver();
     receiver.tell(RELEASE_SOON);
-    it.link.receiver.hang_up();
+    it.link.receiver.close();
     receiver.tell(Order::Free(it.target.span));
     assert!(it.source.post(0..LEN, false).wait().is_err());
     eventually("no mapping", || receiver.census().imports == 0);
@@ -214,7 +222,11 @@ fn link_moves_to_tcp(it: MidCopy) {
     it.machine.receiver().tell(RELEASE_SOON);
     it.assert_delivered();
     eventually("TCP", || {
-        !it.machine.sender().logged("now over tcp").is_empty()
+        !it.machine
+            .sender()
+            .current_log()
+            .containing("now over tcp")
+            .is_empty()
     });
     for source in [&managed, &it.source] {
         Message::of(MIB).carry(source, &it.target);
@@ -231,10 +243,10 @@ fn a_copy_that_fails_is_an_error() {
         let [source, target] = link.buffers([Vmm, Vmm]);
         Message::of(8).carry(&source, &target);
         let (call, code) = ("cuLaunchKernel".into(), LAUNCH_FAILED);
-        machine.receiver().tell(Order::Fail { call, code });
+        machine.receiver().tell(Order::Fail(call, code));
         let requests = [target.post(0..LEN, polled), source.post(0..LEN, false)];
         assert!(requests.iter().all(|request| request.wait().is_err()));
-        let warnings = machine.receiver().warnings().concat();
+        let warnings = machine.receiver().current_log().warnings().concat();
         assert!(warnings.contains(&format!("error {code}")), "{warnings}");
     }
 }

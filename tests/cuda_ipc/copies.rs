@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use crate::link::{MIB, Message, ROOM, Tally, carry_assorted, fresh_pattern, over};
+use testkit::memory::Kind::{self, Host, Managed, Owned, Vmm};
+use testkit::memory::Span;
+use testkit::mock::Call;
+use testkit::rank::{Order, TABLE_VERSION};
+use testkit::{ByteCounts, Case, MIB, case, cases, eventually};
+
+use crate::link::{Message, ROOM, carry_assorted, fresh_pattern, over};
 use crate::machine::{Layout, Machine};
-use crate::mock::Call;
-use crate::rank::Kind::{self, Host, Managed, Owned, Vmm};
-use crate::rank::{Order, Span, TABLE_VERSION, eventually};
-use crate::{Case, case, cases};
 
 const LINE: usize = 128;
 const WORD: usize = 8;
@@ -83,7 +85,10 @@ fn assert_direct(layout: Layout, kinds: [Kind; 2], devices: [i32; 2]) {
         (_, Owned) => "legacy IPC",
         _ => "VMM export",
     };
-    let lines = machine.sender().logged("sending GPU buffers to ");
+    let lines = machine
+        .sender()
+        .current_log()
+        .containing("sending GPU buffers to ");
     let ending = format!(" over cuda-ipc ({method})");
     assert!(
         matches!(&*lines, [line] if line.ends_with(&ending)),
@@ -123,7 +128,7 @@ fn assert_over_shm(layout: Layout, kinds: [Kind; 2]) {
     let with_gpu_memory = ranks.iter().zip(kinds).filter(|(_, kind)| *kind != Host);
     assert_eq!(
         Vec::from_iter(contexts.iter().map(|call| call.pid)),
-        Vec::from_iter(with_gpu_memory.map(|(rank, _)| rank.id())),
+        Vec::from_iter(with_gpu_memory.map(|(rank, _)| rank.pid())),
         "the processes that were given a context"
     );
 }
@@ -199,7 +204,7 @@ fn one_link_carries_every_pairing_at_once() {
         targets[j].assert_holds(to, pattern);
     }
     let expected = [("cuda-ipc".into(), 4 * LEN), ("shm".into(), 5 * LEN)];
-    assert_eq!(link.close(), Tally::from(expected));
+    assert_eq!(link.close(), ByteCounts::from(expected));
 }
 
 fn gpus_are_matched_by_identity_and_not_by_number() {

@@ -2,8 +2,9 @@
 
 use std::ffi::{CStr, c_int};
 
-use crate::mock::{Census, Fabric, GRANULE, Gpu, Host, Memory};
-use crate::{Case, cases};
+use testkit::mock::{Census, Fabric, GRANULE, Gpu, Host, Memory};
+use testkit::process::set_env;
+use testkit::{Case, cases};
 
 const POSIX_FD: usize = 1;
 const INVALID_VALUE: c_int = 1;
@@ -32,13 +33,8 @@ pub fn cases() -> Vec<Case> {
 
 impl Driver {
     fn start(settings: &[(&str, &str)]) -> Self {
-        let fabric = Fabric::new();
-        let environment = fabric.environment(&Host::default());
-        let environment = environment.iter().map(|(name, value)| (&**name, &**value));
-        for (name, value) in environment.chain(settings.iter().copied()) {
-            // SAFETY: the case's process has no other thread.
-            unsafe { std::env::set_var(name, value) };
-        }
+        let fabric = Fabric::enter(&Host::default());
+        set_env(settings.iter().copied());
         let mut this = Self {
             gpu: Gpu::cuda(),
             fabric,

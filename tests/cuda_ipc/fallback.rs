@@ -1,10 +1,11 @@
 //! Memory that cannot be exported or mapped is staged, and the log says why, once.
 
-use crate::link::{Link, MIB, Message, Tally, carry_assorted, over};
+use testkit::memory::Kind::{self, Joined, Managed, Owned, Unexportable, Vmm};
+use testkit::rank::{Order, Rank};
+use testkit::{ByteCounts, Case, MIB, case, cases, eventually};
+
+use crate::link::{Link, Message, carry_assorted, over};
 use crate::machine::{Layout, Machine};
-use crate::rank::Kind::{self, Joined, Managed, Owned, Unexportable, Vmm};
-use crate::rank::{Order, Rank, eventually};
-use crate::{Case, case, cases};
 
 const OUT_OF_MEMORY: i32 = 2;
 
@@ -34,7 +35,7 @@ pub fn cases() -> Vec<Case> {
         (Vmm, "cuMemSetAccess"),
         (Owned, "cuIpcOpenMemHandle_v2"),
     ];
-    type Side = fn(&Machine) -> &Rank;
+    type Side = fn(&Machine) -> &std::rc::Rc<Rank>;
     let sides: [(Side, &[_]); 2] = [
         (Machine::sender, &at_sender),
         (Machine::receiver, &at_receiver),
@@ -43,10 +44,7 @@ pub fn cases() -> Vec<Case> {
         for &(kind, call) in calls {
             all.push(case(format!("a_failure_of_{call}"), move || {
                 let machine = Machine::new(Layout::Apart, &[]);
-                side(&machine).tell(Order::Fail {
-                    call: call.into(),
-                    code: OUT_OF_MEMORY,
-                });
+                side(&machine).tell(Order::Fail(call.into(), OUT_OF_MEMORY));
                 assert_staged(&machine, kind, [0, 0], "OUT_OF_MEMORY");
             }));
         }
@@ -66,13 +64,16 @@ fn assert_staged(machine: &Machine, kind: Kind, devices: [i32; 2], cause: &str) 
         assert_eq!(link.close(), over("shm", sum));
     }
     assert_warned(machine, 1, cause);
-    assert_eq!(machine.sender().logged("over cuda-ipc ("), [""; 0]);
+    assert_eq!(
+        machine.sender().current_log().containing("over cuda-ipc ("),
+        [""; 0]
+    );
     eventually("no mapping", || machine.receiver().census().imports == 0);
 }
 
 #[track_caller]
 fn assert_warned(machine: &Machine, times: usize, cause: &str) {
-    let warnings = machine.sender().warnings();
+    let warnings = machine.sender().current_log().warnings();
     // The advice is not NCCL's own switch, which would turn off NVLink too.
     let parts = ["cuda-ipc cannot be used", cause, "tcp,shm silences this"];
     let explains = |line: &String| parts.iter().all(|part| line.contains(part));
@@ -128,7 +129,7 @@ fn one_staged_buffer_leaves_the_others_direct() {
         Message::of(MIB).carry(source, &target);
     }
     let expected = [("cuda-ipc".into(), 3 * MIB), ("shm".into(), 2 * MIB)];
-    assert_eq!(link.close(), Tally::from(expected));
+    assert_eq!(link.close(), ByteCounts::from(expected));
 }
 
 fn a_mapping_that_is_overdue() {
@@ -141,7 +142,12 @@ fn a_mapping_that_is_overdue() {
     let send = link.sender.buffer(Vmm, 0, MIB).post(0..MIB, false);
     let is_explained = |line: &String| line.contains("has not mapped them");
     eventually("a warning", || {
-        machine.sender().warnings().iter().any(is_explained)
+        machine
+            .sender()
+            .current_log()
+            .warnings()
+            .iter()
+            .any(is_explained)
     });
     machine.receiver().signal(libc::SIGCONT);
     assert_eq!([send.wait(), receive.wait()], [Ok(MIB); 2]);
@@ -154,6 +160,8 @@ fn each_peer_gets_its_own_warning() {
         let [source, target] = link.buffers([Managed, Vmm]);
         Message::of(MIB).carry(&source, &target);
     }
-    eventually("two warnings", || machine.sender().warnings().len() > 1);
+    eventually("two warnings", || {
+        machine.sender().current_log().warnings().len() > 1
+    });
     assert_warned(&machine, 2, "managed");
 }

@@ -1,12 +1,14 @@
 //! One machine's ranks, and the record of what their driver did.
 
 use std::ops::Deref;
+use std::rc::Rc;
+
+use testkit::memory::Span;
+use testkit::mock::{Call, Fabric, Host};
+use testkit::rank::{self, Rank};
+use testkit::{Settings, suite};
 
 use crate::link::Link;
-use crate::mock::{Call, Fabric, Host, isolate};
-use crate::rank::{self, Rank, Span};
-
-pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
 /// Whether a link's ends are in two processes or in one.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,8 +19,8 @@ pub enum Layout {
 
 /// The ranks are dropped first, so that the fabric sees how they end.
 pub struct Machine {
-    sender: Rank,
-    receiver: Option<Rank>,
+    sender: Rc<Rank>,
+    receiver: Option<Rc<Rank>>,
     fabric: Fabric,
 }
 
@@ -34,25 +36,25 @@ impl Machine {
     fn start(sender: Settings, receiver: Option<Settings>) -> Self {
         let fabric = Fabric::new();
         Self {
-            sender: spawn(&fabric, sender),
-            receiver: receiver.map(|settings| spawn(&fabric, settings)),
+            sender: spawn("sender", &fabric, sender),
+            receiver: receiver.map(|settings| spawn("receiver", &fabric, settings)),
             fabric,
         }
     }
 
-    pub fn add_rank(&self) -> Rank {
-        spawn(&self.fabric, &[])
+    pub fn add_rank(&self) -> Rc<Rank> {
+        spawn("third", &self.fabric, &[])
     }
 
-    pub fn sender(&self) -> &Rank {
+    pub fn sender(&self) -> &Rc<Rank> {
         &self.sender
     }
 
-    pub fn receiver(&self) -> &Rank {
+    pub fn receiver(&self) -> &Rc<Rank> {
         self.receiver.as_ref().unwrap_or(&self.sender)
     }
 
-    pub fn link(&self) -> Link<'_> {
+    pub fn link(&self) -> Link {
         Link::new(self.sender(), self.receiver())
     }
 
@@ -61,14 +63,18 @@ impl Machine {
         let mut copies = self.calls("cuda_copy");
         copies.retain(|copy| {
             let offset = (copy.number("to") as usize).wrapping_sub(span.address);
-            copy.pid == self.receiver().id() && offset < span.len
+            copy.pid == self.receiver().pid() && offset < span.len
         });
         copies
     }
 
     #[track_caller]
     pub fn assert_no_warnings(&self) {
-        let warnings = [self.sender().warnings(), self.receiver().warnings()].concat();
+        let warnings = [
+            self.sender().current_log().warnings(),
+            self.receiver().current_log().warnings(),
+        ]
+        .concat();
         assert!(warnings.is_empty(), "{warnings:#?}");
     }
 }
@@ -81,12 +87,12 @@ impl Deref for Machine {
     }
 }
 
-fn spawn(fabric: &Fabric, settings: Settings) -> Rank {
+fn spawn(name: &'static str, fabric: &Fabric, settings: Settings) -> Rc<Rank> {
     let host = Host {
         trace: true,
         ..Host::default()
     };
-    let mut command = isolate::command(rank::CASE);
+    let mut command = suite::on_loopback(rank::ROLE);
     command.envs(fabric.environment(&host));
     command
         .env_remove("NCCL_SHM_DISABLE")
@@ -94,5 +100,7 @@ fn spawn(fabric: &Fabric, settings: Settings) -> Rank {
     command
         .env("BRAID_GPU_DIRECT", "on")
         .envs(settings.iter().copied());
-    Rank::spawn(command)
+    let rank = Rank::spawn(name, command);
+    rank.check_leaks_on_drop();
+    rank
 }

@@ -3,10 +3,7 @@
 //! Each rank is a process. Every case also checks that the driver saw no misuse, and that each
 //! rank ends with the descriptors, mappings and driver objects that it began with.
 
-#[path = "../mock/mod.rs"]
-mod mock;
-#[path = "../mock/suite.rs"]
-mod suite;
+use testkit::suite;
 
 mod aborts;
 mod copies;
@@ -15,11 +12,7 @@ mod fallback;
 mod link;
 mod machine;
 mod mappings;
-mod rank;
 mod settings;
-
-use mock::isolate;
-use suite::{Case, case};
 
 fn main() {
     let modules = [
@@ -30,9 +23,6 @@ fn main() {
         ("mappings", mappings::cases()),
         ("settings", settings::cases()),
     ];
-    if isolate::requested_case().as_deref() == Some(rank::CASE) {
-        return rank::serve();
-    }
     // The cases mostly wait, so the number of cores is no limit.
     suite::run(modules.map(|(name, cases)| (name, cases, true)), Some(6));
 }

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use crate::link::{Link, MIB, Message, ROOM, over};
+use testkit::memory::Kind::{self, Host, Owned, Vmm};
+use testkit::rank::Order;
+use testkit::{Case, MIB, case, cases, eventually};
+
+use crate::link::{Link, Message, ROOM, over};
 use crate::machine::{Layout, Machine};
-use crate::rank::Kind::{self, Host, Owned, Vmm};
-use crate::rank::{Order, eventually};
-use crate::{Case, case, cases};
 
 pub fn cases() -> Vec<Case> {
     type Check = fn(Kind);
@@ -17,10 +18,10 @@ pub fn cases() -> Vec<Case> {
         ),
         ("is_unmapped_when_the_sender_dies", assert_unmapped_at_death),
         ("is_unmapped_when_the_sender_closes", |kind| {
-            assert_unmapped(kind, |link| link.sender.hang_up())
+            assert_unmapped(kind, |link| link.sender.close())
         }),
         ("is_unmapped_when_the_receiver_closes", |kind| {
-            assert_unmapped(kind, |link| link.receiver.hang_up())
+            assert_unmapped(kind, |link| link.receiver.close())
         }),
         (
             "is_mapped_at_the_receivers_first_gpu_registration",
@@ -103,7 +104,8 @@ fn a_stopped_receiver_holds_deregistration_up_once() {
         source.deregister();
         machine
             .sender()
-            .logged("still has a cudaMalloc buffer open")
+            .current_log()
+            .containing("still has a cudaMalloc buffer open")
             .len()
     });
     machine.receiver().signal(libc::SIGCONT);
@@ -120,7 +122,13 @@ fn a_dead_receiver_does_not_hold_deregistration_up() {
     let began = Instant::now();
     source.deregister();
     assert!(began.elapsed() < Duration::from_secs(2));
-    assert!(machine.sender().logged("still has").is_empty());
+    assert!(
+        machine
+            .sender()
+            .current_log()
+            .containing("still has")
+            .is_empty()
+    );
 }
 
 fn assert_mapped_once(kind: Kind) {
@@ -253,11 +261,13 @@ fn assert_parking_is_bounded(kind: Kind) {
     let sources: Vec<_> = (0..200)
         .map(|_| link.sender.buffer(kind, 0, 4096))
         .collect();
-    eventually("a refusal", || !machine.sender().warnings().is_empty());
+    eventually("a refusal", || {
+        !machine.sender().current_log().warnings().is_empty()
+    });
     for source in &sources {
         Message::of(100).carry(source, &target);
     }
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", machine.receiver().id()));
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", machine.receiver().pid()));
     assert!(descriptors.unwrap().count() < 150);
     assert_eq!(machine.receiver().census(), Default::default());
 }

@@ -1,10 +1,10 @@
 //! The variables that turn cuda-ipc and shm on and off.
 
-use crate::link::{MIB, Message, over};
-use crate::machine::{Layout, Machine, Settings};
-use crate::rank::Kind::{self, Host, Managed, Vmm};
-use crate::rank::eventually;
-use crate::{Case, case, cases};
+use testkit::memory::Kind::{self, Host, Managed, Vmm};
+use testkit::{Case, MIB, Settings, case, cases, eventually};
+
+use crate::link::{Message, over};
+use crate::machine::{Layout, Machine};
 
 const NO_P2P: (&str, &str) = ("NCCL_P2P_DISABLE", "1");
 const NO_SHM: (&str, &str) = ("NCCL_SHM_DISABLE", "1");
@@ -85,7 +85,11 @@ fn assert_moves_to_tcp(both: Settings, receiver: Settings, kind: Kind, cause: &s
     let [source, target] = link.buffers([kind, Vmm]);
     let mut sum = Message::of(MIB).carry(&source, &target);
     eventually("TCP", || {
-        !machine.sender().logged("now over tcp").is_empty()
+        !machine
+            .sender()
+            .current_log()
+            .containing("now over tcp")
+            .is_empty()
     });
     sum += Message::of(2 * MIB).carry(&source, &target);
     // The first message may have been staged while the link was moving.
@@ -96,7 +100,7 @@ fn assert_moves_to_tcp(both: Settings, receiver: Settings, kind: Kind, cause: &s
         );
         assert_eq!(tally.values().sum::<usize>(), sum);
     }
-    let warnings = machine.sender().warnings();
+    let warnings = machine.sender().current_log().warnings();
     let explains = |line: &String| line.contains("cuda-ipc cannot be used") && line.contains(cause);
     assert!(warnings.iter().any(explains), "{warnings:#?}");
 }
@@ -107,7 +111,7 @@ fn with_nothing_else_allowed_it_is_an_error() {
     let [source, target] = link.buffers([Managed, Vmm]);
     let requests = [target.post(0..MIB, false), source.post(0..MIB, false)];
     assert!(requests.iter().all(|request| request.wait().is_err()));
-    let warnings = machine.sender().warnings().concat();
+    let warnings = machine.sender().current_log().warnings().concat();
     assert!(
         warnings.contains("BRAID_TRANSPORTS") && warnings.contains("managed"),
         "{warnings}"

@@ -1,8 +1,10 @@
 //! The C functions for channels, queues and semaphores.
 
-use crate::mock::Gpu;
-use crate::program::{Program, run, source};
-use crate::{Case, cases};
+use testkit::c::Binary;
+use testkit::mock::Gpu;
+use testkit::paths::source;
+use testkit::process::run;
+use testkit::{Case, cases};
 
 pub fn cases() -> Vec<Case> {
     cases![without_cuda, with_streams_and_kernels]
@@ -10,12 +12,12 @@ pub fn cases() -> Vec<Case> {
 
 fn without_cuda() {
     let sources = ["tests/device/c/blocking.c", "tests/c_api/c/job.c"].map(source);
-    run(&mut Program::build(&sources).over("tcp"));
+    run(&mut Binary::with_braid(&sources).over("tcp"));
 }
 
 fn with_streams_and_kernels() {
     let [test, job] = ["tests/device/c/cuda.c", "tests/c_api/c/job.c"].map(source);
     let driver = Gpu::cuda_search_path();
-    let program = Program::build(&[test, job, driver.join("libcuda.so.1")]);
+    let program = Binary::with_braid(&[test, job, driver.join("libcuda.so.1")]);
     run(program.over("shm").env("LD_LIBRARY_PATH", driver));
 }

@@ -3,10 +3,10 @@
 use std::thread;
 
 use braid::{Staging, Transport};
+use testkit::{Case, PATIENCE, assert_same, pattern};
 
-use crate::Case;
 use crate::end::{CHUNK, End, STAGINGS, synchronize};
-use crate::rank::{PATIENCE, Rank, TRANSPORTS, assert_same, over, pattern};
+use crate::rank::{Rank, TRANSPORTS, over};
 
 const SIZES: [usize; 10] = [
     0,

@@ -7,10 +7,10 @@ use std::{process, thread};
 use braid::ErrorKind::{InvalidArgument, InvalidUsage, Remote, System, Timeout};
 use braid::Transport::{Shm, Tcp};
 use braid::{Channel, ChannelOptions, Staging, StreamBuffer};
+use testkit::{Case, PATIENCE, assert_same, pattern};
 
-use crate::Case;
 use crate::end::{CHUNK, End, STAGINGS, options, synchronize};
-use crate::rank::{PATIENCE, Rank, TRANSPORTS, assert_fails, assert_same, over, pattern};
+use crate::rank::{Rank, TRANSPORTS, assert_fails, over};
 
 const OUT_OF_MEMORY: i32 = 2;
 const LONG: usize = 9 * CHUNK;

@@ -1,9 +1,10 @@
 //! One end of a channel, with the same calls for blocking and for a stream.
 
 use braid::{Channel, ChannelOptions, Result, Staging, StreamBuffer};
+use testkit::mock::{Memory, Stream};
+use testkit::{PATIENCE, assert_same, eventually};
 
-use crate::mock::{Memory, Stream};
-use crate::rank::{PATIENCE, Rank, assert_same, eventually};
+use crate::rank::Rank;
 
 pub const CHUNK: usize = 48 << 10;
 pub const STAGINGS: [Staging; 3] = [Staging::Host, Staging::Pinned, Staging::Gpu];

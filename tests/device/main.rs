@@ -3,26 +3,17 @@
 //! A case is one function that two processes run, as ranks 0 and 1. The driver aborts a process that
 //! misuses it, and each must end with none of the driver's objects left.
 
-#[path = "../mock/mod.rs"]
-mod mock;
-#[allow(dead_code, reason = "tests/c_api uses the rest")]
-#[path = "../c_api/program.rs"]
-mod program;
-#[path = "../mock/suite.rs"]
-mod suite;
+use testkit::suite;
 
 mod c_calls;
 mod channel;
 mod channel_faults;
 mod end;
-mod journal;
 mod kernel;
 mod memory;
 mod queue;
 mod rank;
 mod semaphore;
-
-use suite::{Case, case};
 
 fn main() {
     let modules = [

@@ -1,10 +1,10 @@
 //! A connection's operations on GPU memory.
 
 use braid::{Location, Memory, Permissions, Piece, Transport};
+use testkit::mock::Memory::{self as Kind, Device, Mapped};
+use testkit::{Case, PATIENCE, assert_same, pattern};
 
-use crate::Case;
-use crate::mock::Memory::{self as Kind, Device, Mapped};
-use crate::rank::{PATIENCE, Pair, Rank, TRANSPORTS, assert_same, over, pattern};
+use crate::rank::{Pair, Rank, TRANSPORTS, over};
 
 /// More than one message of a link.
 const LEN: usize = (4 << 20) + 4104;

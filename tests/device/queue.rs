@@ -5,13 +5,11 @@ use std::{slice, thread};
 
 use braid::ErrorKind::{InvalidArgument, OutOfBounds, Remote, StaleDescriptor, Timeout};
 use braid::{DeviceQueue, Memory, QueueTables, RemoteMemory, Semaphore, Transport};
+use testkit::mock::Memory::Mapped;
+use testkit::{Case, PATIENCE, assert_same, eventually, pattern};
 
-use crate::Case;
 use crate::kernel::{FOREVER, Kernel, Status};
-use crate::mock::Memory::Mapped;
-use crate::rank::{
-    PATIENCE, Pair, Rank, TRANSPORTS, assert_fails, assert_same, eventually, over, pattern,
-};
+use crate::rank::{Pair, Rank, TRANSPORTS, assert_fails, over};
 
 const CAPACITY: usize = 4;
 const PIECE: usize = 3000;

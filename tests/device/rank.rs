@@ -1,34 +1,25 @@
-//! One of a case's two processes. Rank 0 starts rank 1, and they keep in step over a socket.
+//! One of a case's two processes.
 
 use std::fmt::Debug;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::process::{Child, Command};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use braid::{
     Communicator, Connection, ErrorKind, Location, Memory, Permissions, RemoteMemory, Rendezvous,
     Transport, UniqueId,
 };
+use testkit::job::{self, Peers};
+use testkit::mock::{self, Census, Gpu};
+use testkit::process::exit_at_once;
+use testkit::{Case, Log, PATIENCE, case, eventually, logged};
 
-use crate::mock::{self, Census, Gpu};
-use crate::{Case, case, journal};
-
-pub const PATIENCE: Duration = Duration::from_secs(40);
 pub const TRANSPORTS: [Transport; 3] = [Transport::Tcp, Transport::Shm, Transport::CudaIpc];
-
-const SECOND_RANK: &str = "BRAID_TEST_SECOND_RANK";
 
 pub struct Rank {
     pub number: u32,
     pub transport: Transport,
     pub gpu: Gpu,
-    socket: UnixStream,
-    child: Mutex<Option<Child>>,
+    peers: Peers,
     has_gpu_to_gpu: AtomicBool,
 }
 
@@ -40,57 +31,40 @@ pub struct Pair<'a> {
 }
 
 pub fn over(transport: Transport, name: &str, run: impl FnOnce(&Rank) + 'static) -> Case {
-    case(format!("{name}::{transport:?}").to_lowercase(), move || {
-        // SAFETY: the process has no other thread yet.
-        unsafe { env::set_var("BRAID_TRANSPORTS", "tcp,shm,cuda-ipc") };
-        journal::start();
-        let rank = Rank::start(transport);
+    let play = move |peers: Peers| {
+        Log::capture_library();
+        let rank = Rank {
+            number: peers.rank,
+            transport,
+            gpu: Gpu::cuda(),
+            peers,
+            has_gpu_to_gpu: false.into(),
+        };
+        rank.gpu.enter();
         run(&rank);
         rank.finish();
+    };
+    case(format!("{name}::{transport:?}").to_lowercase(), || {
+        job::run(
+            2,
+            |_, it| _ = it.env("BRAID_TRANSPORTS", "tcp,shm,cuda-ipc"),
+            play,
+        )
     })
 }
 
 impl Rank {
-    fn start(transport: Transport) -> Self {
-        let (socket, child) = match env::var_os(SECOND_RANK) {
-            Some(_) => {
-                // SAFETY: it takes no pointer.
-                unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-                let socket = io::stdin().as_fd().try_clone_to_owned();
-                (socket.unwrap().into(), None)
-            }
-            None => {
-                let (ours, its) = UnixStream::pair().unwrap();
-                let mut command = Command::new(env::current_exe().unwrap());
-                command.env(SECOND_RANK, "1").stdin(OwnedFd::from(its));
-                (ours, Some(command.spawn().unwrap()))
-            }
-        };
-        let gpu = Gpu::cuda();
-        gpu.enter();
-        Self {
-            number: child.is_none().into(),
-            transport,
-            gpu,
-            socket,
-            child: child.into(),
-            has_gpu_to_gpu: false.into(),
-        }
-    }
-
     fn finish(self) {
         assert!(self.gpu.thread_is_undisturbed());
         assert_eq!(self.gpu.registered(), 0);
         eventually("the driver's objects to go", || {
             self.gpu.census() == Census::default()
         });
+        let shows_cuda_ipc = || logged(&["closed the link from", "bytes over cuda-ipc"]);
         if self.transport != Transport::CudaIpc {
-            assert!(!journal::shows_cuda_ipc());
+            assert!(!shows_cuda_ipc());
         } else if self.has_gpu_to_gpu.load(Relaxed) {
-            eventually("the log to show cuda-ipc", journal::shows_cuda_ipc);
-        }
-        if let Some(mut child) = self.child.lock().unwrap().take() {
-            assert!(child.wait().unwrap().success(), "rank 1 failed");
+            eventually("the log to show cuda-ipc", shows_cuda_ipc);
         }
     }
 
@@ -99,32 +73,25 @@ impl Rank {
     }
 
     pub fn meet(&self) {
-        (&self.socket).write_all(&[0]).unwrap();
-        let met = (&self.socket).read_exact(&mut [0]);
-        met.expect("the other rank has failed");
+        self.peers.meet();
     }
 
-    /// Rank 1 stays in here until rank 0 has come too, and killed it.
+    /// Once both ranks have called this, rank 1 ends with no clean-up, and rank 0 waits for that.
     pub fn kill_rank_1(&self) {
         self.meet();
-        let Some(mut child) = self.child.lock().unwrap().take() else {
-            loop {
-                thread::park();
-            }
-        };
-        child.kill().unwrap();
-        child.wait().unwrap();
+        if self.number == 1 {
+            exit_at_once(0);
+        }
+        self.peers.await_exit();
     }
 
     pub fn share_id(&self) -> UniqueId {
-        let mut bytes = [0; UniqueId::BYTES];
-        if self.number == 0 {
-            bytes = UniqueId::new().unwrap().to_bytes();
-            (&self.socket).write_all(&bytes).unwrap();
-        } else {
-            (&self.socket).read_exact(&mut bytes).unwrap();
+        if self.number == 1 {
+            return self.peers.recv::<String>().parse().unwrap();
         }
-        UniqueId::from_bytes(&bytes).unwrap()
+        let id = UniqueId::new().unwrap();
+        self.peers.send(&id.to_string());
+        id
     }
 
     pub fn pair(&self) -> Pair<'_> {
@@ -171,31 +138,9 @@ impl Pair<'_> {
     }
 }
 
-/// No byte is zero, and no two seeds or nearby offsets give the same run.
-pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
-    let mix = |index: usize| ((index + (seed << 32)) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (0..len).map(|index| (mix(index) >> 56) as u8 | 1).collect()
-}
-
-#[track_caller]
-pub fn assert_same(found: &[u8], expected: &[u8]) {
-    assert_eq!(found.len(), expected.len());
-    let first = found.iter().zip(expected).position(|(a, b)| a != b);
-    assert_eq!(first, None, "a wrong byte among {}", found.len());
-}
-
 #[track_caller]
 pub fn assert_fails<T: Debug>(outcome: braid::Result<T>, kind: ErrorKind, text: &str) {
     let error = outcome.unwrap_err();
     assert_eq!(error.kind(), kind, "{error}");
     assert!(error.to_string().contains(text), "{error}");
-}
-
-#[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds() {
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        thread::sleep(Duration::from_micros(200));
-    }
 }

@@ -1,14 +1,15 @@
 //! Kernels that wait on a semaphore.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use braid::{ErrorKind, Semaphore, Transport};
+use testkit::mock::Memory::Mapped;
+use testkit::{Case, PATIENCE, assert_same, case, pattern};
 
 use crate::kernel::{self, FOREVER, Kernel, Status};
-use crate::mock::Memory::Mapped;
-use crate::rank::{PATIENCE, Rank, TRANSPORTS, assert_fails, assert_same, over, pattern};
-use crate::{Case, case};
+use crate::rank::{Rank, TRANSPORTS, assert_fails, over};
 
 pub fn cases() -> Vec<Case> {
     let mut cases = vec![

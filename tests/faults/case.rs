@@ -1,8 +1,12 @@
 //! A case, and where it runs.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, RwLock};
 
-use crate::network::{Network, Plan, facilities};
+use testkit::job::Job;
+use testkit::process::clear_settings;
+use testkit::{PATIENCE, namespace, suite};
+
+use crate::network::{NAMESPACES, Network, Plan, facilities};
 use crate::target::Target;
 
 pub struct Case {
@@ -94,7 +98,19 @@ impl Run {
         }
     }
 
-    /// Moves this process into namespaces of its own for good.
+    /// Starts the director in namespaces of its own, and returns what it and its ranks printed.
+    pub fn launch(self) -> Result<String, String> {
+        static MACHINE: RwLock<()> = RwLock::new(());
+        let _whole = self.case.is_greedy.then(|| MACHINE.write());
+        let _share = (!self.case.is_greedy).then(|| MACHINE.read());
+        let mut command = suite::this_program_under(&namespace::unshare(NAMESPACES)?, &self.name());
+        clear_settings(&mut command);
+        command.envs(self.target.settings());
+        command.envs(self.case.settings.iter().copied());
+        // The director gives up on each wait far sooner, and its message says where it was stuck.
+        Ok(Job::alone(command).wait(15 * PATIENCE)?.concat())
+    }
+
     pub fn direct(self) {
         (self.case.body)(&Network::build(self.target, self.case.plan));
     }

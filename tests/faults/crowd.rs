@@ -6,11 +6,9 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use socket2::{Domain, Socket, Type};
+use testkit::{Random, note, within};
 
-use crate::journal::note;
 use crate::network::Network;
-use crate::random::Random;
-use crate::wait::within;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Manner {
@@ -110,6 +108,6 @@ fn greeting(manner: Manner, handle: &[u8], random: &mut Random) -> Vec<u8> {
         ),
         Manner::Dripping => (8, 0),
     };
-    let noise = (0..noise).map(|_| random.next() as u8);
+    let noise = (0..noise).map(|_| random.word() as u8);
     handle[..genuine].iter().copied().chain(noise).collect()
 }

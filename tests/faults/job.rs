@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use crate::journal::Move;
-use crate::network::{Network, Nic};
-use crate::rank::{KIB, MIB, Mix, Rank};
+use testkit::rank::{Mix, Rank};
+use testkit::{KIB, MIB, Migration, until};
+
+use crate::network::{Network, Nic, host_name};
 use crate::stream::Stream;
-use crate::wait::until;
 
 pub struct Job<'a> {
     network: &'a Network,
@@ -30,7 +30,7 @@ pub fn usual_mix(network: &Network) -> Mix {
 
 impl<'a> Job<'a> {
     pub fn start(network: &'a Network) -> Self {
-        let [a, b] = ["a", "b"].map(|host| Rank::start(network, host));
+        let [a, b] = ["a", "b"].map(|host| network.start_rank(host));
         // Both have seen their devices before anything breaks.
         let _ = [&a, &b].map(|rank| rank.footprint());
         Self { network, a, b }
@@ -71,7 +71,7 @@ impl<'a> Job<'a> {
         let fits = moves.iter().zip(steps).all(|(found, &step)| {
             let (Step::Over(left, now) | Step::Back(left, now)) = step;
             found.back == matches!(step, Step::Back(..))
-                && found.peer == self.b.name()
+                && found.peer == host_name(self.b.host)
                 && found.left.uses(left)
                 && found.now.uses(now)
         });
@@ -79,15 +79,15 @@ impl<'a> Job<'a> {
             fits && moves.len() == steps.len(),
             "expected {steps:?}, and the log has {moves:?}"
         );
-        let echoes = self.b.log().moves();
+        let echoes = self.b.log().migrations();
         assert!(echoes.is_empty(), "the receiver logged {echoes:?}");
     }
 
     /// An emulated guest can stand still for longer than `BRAID_PATH_TIMEOUT`, and the link then
     /// rightly gets new paths on its own route. One such move is left out, where all that are
     /// expected change rails.
-    fn moves_but_for_a_stall(&self, steps: &[Step]) -> Vec<Move> {
-        let mut moves = self.a.log().moves();
+    fn moves_but_for_a_stall(&self, steps: &[Step]) -> Vec<Migration> {
+        let mut moves = self.a.log().migrations();
         let stays = |step: &Step| matches!(step, Step::Over(left, now) if left == now);
         if self.network.target.in_guest()
             && !steps.is_empty()
@@ -103,7 +103,10 @@ impl<'a> Job<'a> {
     #[track_caller]
     pub fn await_proof(&self, transport: &str, from: Nic, to: Nic) {
         let route = route(self.network, transport, from, to);
-        let line = format!("proved a route to {}: {transport} ({route})", self.b.name());
+        let line = format!(
+            "proved a route to {}: {transport} ({route})",
+            host_name(self.b.host)
+        );
         until(&format!("the log to say: {line}"), || {
             self.a.log().containing(&line).pop().map(drop)
         });
@@ -121,7 +124,7 @@ impl<'a> Job<'a> {
 #[track_caller]
 pub fn expect_warning(rank: &Rank, parts: &[&str]) {
     let log = rank.log();
-    let fits = |line: &&str| parts.iter().all(|part| line.contains(part));
+    let fits = |line: &String| parts.iter().all(|part| line.contains(part));
     assert!(
         log.warnings().iter().any(fits),
         "no warning at {} has {parts:?}",

@@ -4,10 +4,10 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::Value;
+use testkit::rank::Rank;
+use testkit::{PATIENCE, paths, within};
 
-use crate::network::Nic;
-use crate::rank::Rank;
-use crate::wait::{PATIENCE, within};
+use crate::network::{Nic, host_name};
 
 /// Each run has its own `/run`.
 pub const TRACE_DIR: &str = "/run/traces";
@@ -21,7 +21,7 @@ pub struct Seen {
 impl Seen {
     /// From outside the rank's network namespace.
     pub fn of(rank: &Rank, interval: &str) -> Self {
-        let output = Command::new(env!("CARGO_BIN_EXE_braid"))
+        let output = Command::new(paths::command())
             .args(["status", "--json", "--interval", interval, "--pid"])
             .arg(rank.pid().to_string())
             .output()
@@ -85,7 +85,7 @@ impl Seen {
 
 /// The events of the rank's trace, and the size of its file.
 pub fn trace_of(rank: &Rank) -> (Vec<Value>, usize) {
-    let prefix = format!("braid-{}-{}-", rank.name(), rank.pid());
+    let prefix = format!("braid-{}-{}-", host_name(rank.host), rank.pid());
     let mut files = fs::read_dir(TRACE_DIR).unwrap().map(Result::unwrap);
     let file = files.find(|it| it.file_name().to_string_lossy().starts_with(&prefix));
     let bytes = fs::read(file.unwrap().path()).unwrap();

@@ -3,75 +3,15 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::journal::note;
+use testkit::rank::{End, Mix, Rank, Status, WINDOW};
+use testkit::{PATIENCE, note, until, within};
+
 use crate::network::{Network, Nic, Reading};
-use crate::rank::{EndId, Mix, Order, Rank, Status, WINDOW};
-use crate::wait::{PATIENCE, until, within};
 
 pub struct Stream<'a> {
     pub network: &'a Network,
     pub sender: End,
     pub receiver: End,
-}
-
-pub struct End {
-    pub rank: Rc<Rank>,
-    pub id: EndId,
-}
-
-impl End {
-    /// Several NICs are fused. Also gives the handle.
-    pub fn listen(network: &Network, rank: &Rc<Rank>, nics: &[Nic], mix: Mix) -> (Self, Vec<u8>) {
-        let devices = nics.iter().map(|nic| network.device(nic)).collect();
-        let (id, handle) = rank.ask(Order::Listen { devices, mix });
-        (
-            Self {
-                rank: rank.clone(),
-                id,
-            },
-            handle,
-        )
-    }
-
-    pub fn connect(
-        network: &Network,
-        rank: &Rc<Rank>,
-        nics: &[Nic],
-        mix: Mix,
-        handle: Vec<u8>,
-    ) -> Self {
-        let devices = nics.iter().map(|nic| network.device(nic)).collect();
-        let id = rank.ask(Order::Connect {
-            devices,
-            mix,
-            handle,
-        });
-        Self {
-            rank: rank.clone(),
-            id,
-        }
-    }
-
-    pub fn status(&self) -> Status {
-        self.rank.ask(Order::Status(self.id))
-    }
-
-    /// Panics if the plugin has returned an error.
-    pub fn healthy(&self) -> Status {
-        let status = self.status();
-        if let Some(error) = &status.error {
-            panic!("at {}, {error}", self.rank.host);
-        }
-        status
-    }
-
-    pub fn allow(&self, groups: u64) -> u64 {
-        self.rank.ask(Order::Allow(self.id, groups))
-    }
-
-    pub fn close(&self) {
-        self.rank.ask(Order::Close(self.id))
-    }
 }
 
 impl<'a> Stream<'a> {
@@ -82,8 +22,8 @@ impl<'a> Stream<'a> {
         to: (&Rc<Rank>, &[Nic]),
         mix: Mix,
     ) -> Self {
-        let (receiver, handle) = End::listen(network, to.0, to.1, mix);
-        let sender = End::connect(network, from.0, from.1, mix, handle);
+        let (receiver, handle) = to.0.listen(network.end(to.1, mix));
+        let sender = from.0.connect(network.end(from.1, mix), handle);
         Self {
             network,
             sender,

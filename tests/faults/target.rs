@@ -1,7 +1,8 @@
 //! The plugins and transports under test.
 
-use std::env;
 use std::path::PathBuf;
+
+use testkit::{namespace, paths};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -14,8 +15,6 @@ pub enum Target {
     /// With its failover and recovery switched on, which work only within a fused NIC.
     NcclIbFailover,
 }
-
-pub const BUILTIN_VARIABLE: &str = "NCCL_BUILTIN_DIR";
 
 impl Target {
     pub const ALL: [Self; 6] = [
@@ -38,11 +37,6 @@ impl Target {
         }
     }
 
-    pub fn named(name: &str) -> Self {
-        let found = Self::ALL.into_iter().find(|target| target.name() == name);
-        found.expect("the director names a known target")
-    }
-
     pub fn is_braid(self) -> bool {
         matches!(self, Self::Tcp | Self::TcpWorkers | Self::Verbs)
     }
@@ -63,20 +57,18 @@ impl Target {
 
     /// What this machine lacks to run the target.
     pub fn missing(self) -> Option<&'static str> {
-        if self.in_guest() && !env::var("RXE_VM_TOPO").is_ok_and(|topology| topology == "netns") {
-            return Some("needs the Soft-RoCE guest: run scripts/test-soft-roce");
+        if self.in_guest() && !namespace::in_guest() {
+            return Some(namespace::NO_GUEST);
         }
         let no_library = self.library().is_none();
-        no_library.then_some("set NCCL_BUILTIN_DIR to the output of scripts/nccl-builtin")
+        no_library.then_some(paths::NO_NCCL_TRANSPORTS)
     }
 
     pub fn library(self) -> Option<PathBuf> {
-        let builtin = |file| Some(PathBuf::from(env::var_os(BUILTIN_VARIABLE)?).join(file));
         match self {
-            Self::NcclSocket => builtin("libnccl-net-socket.so"),
-            Self::NcclIb | Self::NcclIbFailover => builtin("libnccl-net-ib.so"),
-            // `cargo test` leaves it beside the tests, and copies it up only in `cargo build`.
-            _ => Some(env::current_exe().ok()?.with_file_name("libbraid.so")),
+            Self::NcclSocket => paths::nccl_transport("socket"),
+            Self::NcclIb | Self::NcclIbFailover => paths::nccl_transport("ib"),
+            _ => Some(paths::plugin()),
         }
     }
 

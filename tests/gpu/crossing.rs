@@ -2,29 +2,32 @@
 
 use nccl_plugin_host::abi::{PTR_CUDA, PTR_HOST};
 use nccl_plugin_host::{Region, Slice};
+use testkit::mock::Host;
+use testkit::rig::with_dmabuf;
+use testkit::rig::{Link, NO_PATH_TIMEOUT, Rig, VERBS_ALONE};
+use testkit::{Case, cases, try_until};
 
-use crate::Case;
 use crate::memory::{
     SIZE, device_memory, managed_memory, pinned_memory, read, register, start, virtual_memory,
     write,
 };
-use crate::mock::Host;
-use crate::rig::{Link, NO_PATH_TIMEOUT, Rig, VERBS_ALONE, until, with_dmabuf};
 use crate::watcher::{LINE_BYTES, Watcher, message};
 
-pub const CASES: &[Case] = &cases![
-    device_memory_crosses_tcp,
-    virtual_memory_crosses_tcp,
-    managed_memory_crosses_tcp,
-    device_memory_crosses_tcp_while_a_kernel_waits,
-    virtual_memory_crosses_tcp_while_a_kernel_waits,
-    no_flag_is_seen_before_its_line_in_device_memory,
-    no_flag_is_seen_before_its_line_in_virtual_memory,
-    device_memory_crosses_verbs,
-    virtual_memory_crosses_verbs,
-    the_mock_adapter_writes_device_memory_in_order_while_a_kernel_waits,
-    the_mock_adapter_writes_virtual_memory_in_order_while_a_kernel_waits,
-];
+pub fn cases() -> Vec<Case> {
+    cases![
+        device_memory_crosses_tcp,
+        virtual_memory_crosses_tcp,
+        managed_memory_crosses_tcp,
+        device_memory_crosses_tcp_while_a_kernel_waits,
+        virtual_memory_crosses_tcp_while_a_kernel_waits,
+        no_flag_is_seen_before_its_line_in_device_memory,
+        no_flag_is_seen_before_its_line_in_virtual_memory,
+        device_memory_crosses_verbs,
+        virtual_memory_crosses_verbs,
+        the_mock_adapter_writes_device_memory_in_order_while_a_kernel_waits,
+        the_mock_adapter_writes_virtual_memory_in_order_while_a_kernel_waits,
+    ]
+}
 
 /// All of a context's streams then share one queue.
 const ONE_QUEUE: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "1");
@@ -125,9 +128,9 @@ fn assert_crosses_while_watched(rig: Rig, on_gpu: Allocate, polled: bool) {
 
 fn carry_polled(link: &Link, from: Slice, to: Slice) {
     let (sender, receiver) = (link.sender(), link.receiver());
-    let mut receive = until("irecv", || receiver.irecv_optional(to)).unwrap();
+    let mut receive = try_until("irecv", || receiver.irecv_optional(to)).unwrap();
     let mut send = None;
-    until("a message", || {
+    try_until("a message", || {
         if !receive.is_done() {
             receiver.test(&mut receive)?;
         }

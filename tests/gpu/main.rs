@@ -3,10 +3,6 @@
 //! To run on a machine without Rust or the verbs headers, take along the plugin and the output of
 //! `--build-mocks DIR`, and name them in `BRAID_TEST_LIBRARY` and `BRAID_TEST_MOCK_DIR`.
 
-macro_rules! cases {
-    ($($function:ident),* $(,)?) => { [$((stringify!($function), $function as fn())),*] };
-}
-
 /// Calls the driver and insists on success.
 macro_rules! cuda {
     ($function:ident($($argument:expr),*)) => {{
@@ -16,43 +12,22 @@ macro_rules! cuda {
     }};
 }
 
-#[path = "../mock/mod.rs"]
-mod mock;
-#[allow(dead_code, reason = "tests/verbs uses the rest")]
-#[path = "../verbs/rig.rs"]
-mod rig;
-
 mod crossing;
 mod memory;
 mod registration;
 mod watcher;
 
 use cudarc::driver::sys as cu;
-use libtest_mimic::{Arguments, Completion, Trial};
-use mock::isolate;
-
-type Case = (&'static str, fn());
+use testkit::suite;
 
 fn main() {
-    let cases = [registration::CASES, crossing::CASES].concat();
-    let arguments: Vec<String> = std::env::args().collect();
-    if let [_, flag, dir] = &arguments[..]
+    if let [_, flag, dir] = &Vec::from_iter(std::env::args())[..]
         && flag == "--build-mocks"
     {
-        return mock::build_into(dir.as_ref());
+        return testkit::mock::build_into(dir.as_ref());
     }
-    if let Some(requested) = isolate::requested_case() {
-        let (_, run) = cases.iter().find(|case| case.0 == requested).unwrap();
-        return run();
-    }
-    let lack = missing_hardware();
-    let trials = cases.into_iter().map(|(name, _)| {
-        Trial::ignorable_test(name, move || match lack {
-            Some(reason) => Ok(Completion::ignored_with(reason)),
-            None => isolate::run(isolate::command(name)).map(|()| Completion::Completed),
-        })
-    });
-    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+    let cases = registration::cases().into_iter().chain(crossing::cases());
+    suite::run_cases(cases.map(|case| case.needs(missing_hardware)), None);
 }
 
 fn missing_hardware() -> Option<&'static str> {

@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys as cu;
 use nccl_plugin_host::{Comm, Region, Result};
-
-use crate::mock::Host;
-use crate::rig::{Rig, Settings};
+use testkit::Settings;
+use testkit::mock::Host;
+use testkit::rig::Rig;
 
 /// A multiple of every GPU's allocation granularity.
 pub const SIZE: usize = 4 << 20;

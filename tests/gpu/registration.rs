@@ -6,30 +6,32 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use cudarc::driver::sys as cu;
 use nccl_plugin_host::abi::{INVALID_USAGE, PTR_CUDA, PTR_DMABUF, PTR_HOST};
 use nccl_plugin_host::{Buffer, Comm};
+use testkit::mock::{Call, Host};
+use testkit::rig::{
+    ON_DEMAND, READ, RECEIVER, Rig, code, finish, with_dmabuf, with_each, with_peer_memory,
+};
+use testkit::{Case, cases, warned};
 
-use crate::Case;
 use crate::memory::{
     SIZE, device_memory, managed_memory, map_new_pages, pinned_memory, register, start,
     virtual_memory,
 };
-use crate::mock::{Call, Host};
-use crate::rig::{
-    ON_DEMAND, READ, RECEIVER, Rig, code, finish, warned, with_dmabuf, with_each, with_peer_memory,
-};
 
-pub const CASES: &[Case] = &cases![
-    device_memory_is_detected_and_exported,
-    pinned_memory_is_detected_and_shared,
-    managed_memory_is_detected_and_paged_on_demand,
-    plain_memory_is_detected_and_not_shared,
-    device_memory_goes_to_peer_memory_where_there_is_some,
-    device_memory_is_refused_where_it_was_not_offered,
-    unaligned_ranges_are_exported,
-    unaligned_ranges_of_virtual_memory_are_exported,
-    the_hosts_dma_bufs_are_registered_and_flushed,
-    a_reallocated_address_is_registered_anew,
-    a_remapped_address_is_registered_anew,
-];
+pub fn cases() -> Vec<Case> {
+    cases![
+        device_memory_is_detected_and_exported,
+        pinned_memory_is_detected_and_shared,
+        managed_memory_is_detected_and_paged_on_demand,
+        plain_memory_is_detected_and_not_shared,
+        device_memory_goes_to_peer_memory_where_there_is_some,
+        device_memory_is_refused_where_it_was_not_offered,
+        unaligned_ranges_are_exported,
+        unaligned_ranges_of_virtual_memory_are_exported,
+        the_hosts_dma_bufs_are_registered_and_flushed,
+        a_reallocated_address_is_registered_anew,
+        a_remapped_address_is_registered_anew,
+    ]
+}
 
 fn export(address: *mut u8) -> OwnedFd {
     let mut fd: c_int = -1;

@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use cudarc::driver::sys as cu;
+use testkit::eventually;
 
 use crate::memory::pinned_memory;
-use crate::rig::eventually;
 
 pub const LINE_BYTES: usize = 128;
 const THREADS: usize = 256;

@@ -2,11 +2,12 @@
 
 use nccl_plugin_host::log::{self, Line};
 use nccl_plugin_host::rma::{VERSIONS, Window};
+use testkit::memory::Kind;
+use testkit::{Case, Log, case, pattern};
 
 use crate::job::{Adapters, Job};
-use crate::memory::{Kind, Memory, NOWHERE, pattern};
-use crate::rank::{Comm, Rank, warnings};
-use crate::{Case, case};
+use crate::memory::{Memory, NOWHERE};
+use crate::rank::{Comm, Rank};
 
 const LARGE: usize = 300_003;
 /// More than one segment of a payload. It is slow, and so for the newest table only.
@@ -66,7 +67,7 @@ pub fn cases() -> Vec<Case> {
     jobs.extend(others.map(|(name, job, transport)| (name.into(), job, transport, LARGE)));
     let mut all = Vec::new();
     for (name, job, transport, large) in jobs {
-        for (memory, kind) in [("host", Kind::Host), ("gpu", Kind::Gpu)] {
+        for (memory, kind) in [("host", Kind::Host), ("gpu", Kind::Vmm)] {
             let run = move || job.run(|rank| make_every_call(rank, kind, transport, large));
             all.push(case(format!("{memory}_memory_{name}"), run));
         }
@@ -90,7 +91,7 @@ fn make_every_call(rank: &Rank, kind: Kind, transport: &str, large: usize) {
         comm,
         large,
     };
-    rig.source.write(0, &pattern(len, rank.number));
+    rig.source.write(0, &pattern(rank.number as usize, len));
     for step in [
         Rig::a_put_changes_just_its_bytes,
         Rig::a_get_changes_just_its_bytes,
@@ -106,7 +107,7 @@ fn make_every_call(rank: &Rank, kind: Kind, transport: &str, large: usize) {
         rank.barrier();
     }
     assert!(!rig.comm.context.has_error().unwrap());
-    assert_eq!(warnings(), [""; 0]);
+    assert_eq!(Log::of_this_process().warnings(), [""; 0]);
     for memory in [&rig.source, &rig.target, &rig.signals] {
         rig.comm.group.deregister(memory.window).unwrap();
     }
@@ -162,7 +163,7 @@ impl Rig<'_> {
             ..
         } = self;
         let (wanted, signal) = (
-            pattern(self.large + SPARE, self.caller),
+            pattern(self.caller as usize, self.large + SPARE),
             signals.increment(1),
         );
         let (from, to) = (source.at(self.large), target.at(self.large));
@@ -237,14 +238,14 @@ impl Rig<'_> {
         requests.into_iter().rev().for_each(|it| comm.finish(it));
         comm.rank.barrier();
         assert_eq!(signals.word(7), depth as u64);
-        target.assert_holds(0, &pattern(depth * PIECE, self.caller));
+        target.assert_holds(0, &pattern(self.caller as usize, depth * PIECE));
     }
 
     /// As a kernel's immediate value does.
     fn a_word_from_the_host_reaches_any_window(&self) {
         let Self { comm, target, .. } = self;
         let inline = comm.register(Kind::Host, 16);
-        inline.write(0, &pattern(16, comm.rank.number));
+        inline.write(0, &pattern(comm.rank.number as usize, 16));
         comm.finish(comm.context.put(inline.at(3), target.at(5), 8, self.callee));
         comm.rank.barrier();
         self.assert_copy_of(self.caller, 8);
@@ -256,7 +257,7 @@ impl Rig<'_> {
 
     #[track_caller]
     fn assert_copy_of(&self, rank: u32, size: usize) {
-        let wanted = [&[0; 5], &pattern(3 + size, rank)[3..], &[0; 8]];
+        let wanted = [&[0; 5], &pattern(rank as usize, 3 + size)[3..], &[0; 8]];
         self.target.assert_holds(0, &wanted.concat());
     }
 }

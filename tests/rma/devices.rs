@@ -2,10 +2,10 @@
 
 use nccl_plugin_host::Properties;
 use nccl_plugin_host::abi::{DEVICE_GIN_PROXY, INVALID_ARGUMENT, INVALID_USAGE};
+use testkit::{Case, Log, Settings, case, cases, logged};
 
-use crate::job::{Adapters, Job, Settings};
-use crate::rank::{Rank, assert_refused, logged, warnings};
-use crate::{Case, case, cases};
+use crate::job::{Adapters, Job};
+use crate::rank::{Rank, assert_refused};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
@@ -13,7 +13,7 @@ pub fn cases() -> Vec<Case> {
         it_declines_beside_another_network,
         it_declines_on_hip
     ];
-    let with = |settings: Settings| Job {
+    let with = |settings: Settings<'static>| Job {
         settings,
         ..Job::ALONE
     };
@@ -90,7 +90,7 @@ fn it_declines_beside_another_network() {
 
 fn it_declines_on_hip() {
     Job::ALONE.on(Adapters::PeerMemory).run(|rank| {
-        crate::mock::Gpu::hip();
+        testkit::mock::Gpu::hip();
         it_declines(rank, "take CUDA");
     });
 }
@@ -103,11 +103,11 @@ fn it_declines(rank: &Rank, reason: &str) {
 
 /// NCCL does not finalize what has failed, and a job with no one-sided calls wants no warning.
 fn assert_declines(rank: &Rank, reason: &str) {
-    let before = warnings();
+    let before = Log::of_this_process().warnings();
     assert_eq!(
         rank.table.init().err().and_then(|it| it.code()),
         Some(INVALID_USAGE)
     );
-    assert!(logged(reason));
-    assert_eq!(warnings(), before);
+    assert!(logged(&[reason]));
+    assert_eq!(Log::of_this_process().warnings(), before);
 }

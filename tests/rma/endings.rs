@@ -2,49 +2,45 @@
 
 use nccl_plugin_host::abi::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
 use nccl_plugin_host::rma::Request;
+use testkit::memory::Kind;
+use testkit::process::exit_at_once;
+use testkit::{Case, case, logged, pattern, until};
 
 use crate::job::Job;
-use crate::memory::{Kind, Memory, NOWHERE, pattern};
-use crate::rank::{Comm, Rank, assert_refused, logged, until};
-use crate::{Case, case};
+use crate::memory::{Memory, NOWHERE};
+use crate::rank::{Comm, Rank, assert_refused};
 
 const LEN: usize = 1 << 20;
 
 type Body = fn(&Rank);
 
 pub fn cases() -> Vec<Case> {
-    let bodies: [(&str, Body, Option<u32>); 5] = [
+    let bodies: [(&str, Body); 5] = [
         (
             "a_killed_peer_fails_what_is_in_flight",
             a_killed_peer_fails_what_is_in_flight,
-            Some(1),
         ),
         (
             "a_peer_killed_before_first_use_fails_it",
             a_peer_killed_before_first_use_fails_it,
-            Some(1),
         ),
         (
             "a_peer_may_close_once_it_sees_its_signal",
             a_peer_may_close_once_it_sees_its_signal,
-            None,
         ),
         (
             "an_abort_takes_a_window_from_a_put",
             an_abort_takes_a_window_from_a_put,
-            None,
         ),
         (
             "finalize_reclaims_what_is_left_open",
             finalize_reclaims_what_is_left_open,
-            None,
         ),
     ];
     let mut all = Vec::new();
-    for (name, body, victim) in bodies {
+    for (name, body) in bodies {
         for transport in ["tcp", "shm"] {
             let job = Job {
-                victim,
                 settings: &[("NCCL_SOCKET_RETRY_CNT", "1")],
                 ..Job::PAIR.over(transport)
             };
@@ -61,7 +57,7 @@ fn a_killed_peer_fails_what_is_in_flight(rank: &Rank) {
     let data = exchange_signals(&comm);
     if rank.number == 1 {
         rank.barrier();
-        die();
+        exit_at_once(0);
     }
     let (request, _) = stuck_put(&comm, &data);
     assert_eq!(comm.context.has_error(), Ok(false));
@@ -82,7 +78,7 @@ fn a_peer_killed_before_first_use_fails_it(rank: &Rank) {
     let comm = rank.open();
     let data = comm.register(Kind::Host, 8);
     if rank.number == 1 {
-        die();
+        exit_at_once(0);
     }
     rank.barrier();
     let request = comm.context.put(data.at(0), data.at(0), 8, 1).unwrap();
@@ -93,24 +89,26 @@ fn a_peer_killed_before_first_use_fails_it(rank: &Rank) {
 
 fn a_peer_may_close_once_it_sees_its_signal(rank: &Rank) {
     let comm = rank.open();
-    let (data, signals) = (comm.register(Kind::Gpu, LEN), comm.register(Kind::Host, 8));
+    let (data, signals) = (comm.register(Kind::Vmm, LEN), comm.register(Kind::Host, 8));
     if rank.number == 1 {
         signals.await_word(0, 1);
         comm.close_alone();
-        return data.assert_holds(0, &pattern(LEN, 0));
+        return data.assert_holds(0, &pattern(0, LEN));
     }
-    data.write(0, &pattern(LEN, 0));
+    data.write(0, &pattern(0, LEN));
     comm.finish(
         comm.context
             .put_signal(data.at(0), data.at(0), LEN, 1, signals.increment(0)),
     );
     rank.barrier();
     until("the peer's leaving", || {
-        logged("closed the link from").then_some(())
+        logged(&["closed the link from"]).then_some(())
     });
     assert_eq!(comm.context.has_error(), Ok(false));
     comm.close();
-    assert!(logged(&format!("{LEN} bytes put, 0 bytes got, 1 signals")));
+    assert!(logged(&[&format!(
+        "{LEN} bytes put, 0 bytes got, 1 signals"
+    )]));
 }
 
 /// NCCL deregisters its windows before it stops the threads that make data calls.
@@ -144,7 +142,7 @@ fn finalize_reclaims_what_is_left_open(rank: &Rank) {
 
 /// Returns a window, with the ranks connected.
 fn exchange_signals<'a>(comm: &Comm<'a>) -> Memory<'a> {
-    let data = comm.register(Kind::Gpu, LEN);
+    let data = comm.register(Kind::Vmm, LEN);
     comm.finish(
         comm.context
             .put_signal(NOWHERE, NOWHERE, 0, comm.rank.next(), data.increment(0)),
@@ -160,9 +158,4 @@ fn stuck_put<'a>(comm: &Comm<'a>, data: &Memory) -> (Request, Memory<'a>) {
         comm.context.put(data.at(0), target.at(0), LEN, 1).unwrap(),
         target,
     )
-}
-
-fn die() {
-    // SAFETY: it takes no pointer.
-    unsafe { libc::raise(libc::SIGKILL) };
 }

@@ -1,18 +1,12 @@
-//! Runs a case's body in a process for each rank, and relays what the ranks gather.
+//! The ranks of a case, and their adapters and settings.
 
-use std::env;
-use std::io::{BufRead, BufReader, Write};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
-use std::process::Child;
+use std::cell::LazyCell;
+use std::process::Command;
 
-use crate::mock::{Device, Fabric, Host, PeerMemory, isolate};
+use testkit::mock::{Device, Fabric, Host, PeerMemory};
+use testkit::{Settings, job};
+
 use crate::rank::Rank;
-
-const RANK_VARIABLE: &str = "BRAID_TEST_RANK";
-
-pub type Settings = &'static [(&'static str, &'static str)];
 
 #[derive(Clone, Copy)]
 pub struct Job {
@@ -21,9 +15,7 @@ pub struct Job {
     /// The value of `BRAID_TRANSPORTS`.
     pub transports: &'static str,
     pub adapters: Adapters,
-    pub settings: Settings,
-    /// The rank that is to kill itself.
-    pub victim: Option<u32>,
+    pub settings: Settings<'static>,
 }
 
 /// How a rank's two RDMA adapters reach GPU memory.
@@ -35,11 +27,6 @@ pub enum Adapters {
     DmaBuf,
 }
 
-struct Process {
-    child: Child,
-    socket: BufReader<UnixStream>,
-}
-
 impl Job {
     pub const PAIR: Self = Self {
         ranks: 2,
@@ -47,7 +34,6 @@ impl Job {
         transports: "tcp",
         adapters: Adapters::Absent,
         settings: &[],
-        victim: None,
     };
     pub const ALONE: Self = Self {
         ranks: 1,
@@ -67,54 +53,15 @@ impl Job {
 
     /// A case calls this once: its ranks start as the case did, and come here too.
     pub fn run(self, body: impl FnOnce(&Rank)) {
-        match env::var(RANK_VARIABLE) {
-            Ok(rank) => Rank::run(self, rank.parse().unwrap(), body),
-            Err(_) => self.launch(),
-        }
-    }
-
-    fn launch(self) {
-        let fabric = Fabric::new();
-        let mut processes: Vec<_> = (0..self.ranks)
-            .map(|rank| self.spawn(&fabric, rank))
-            .collect();
-        loop {
-            let heard = (0..)
-                .zip(&mut processes)
-                .map(|(rank, it)| it.hear(self.victim == Some(rank)));
-            let lines: Vec<_> = heard.collect();
-            if lines.iter().all(Option::is_none) {
-                return;
-            }
-            let gathered = serde_json::to_string(&lines).unwrap() + "\n";
-            for (process, _) in processes
-                .iter()
-                .zip(&lines)
-                .filter(|(_, line)| line.is_some())
-            {
-                process
-                    .socket
-                    .get_ref()
-                    .write_all(gathered.as_bytes())
-                    .unwrap();
-            }
-        }
-    }
-
-    fn spawn(self, fabric: &Fabric, rank: u32) -> Process {
-        let (socket, theirs) = UnixStream::pair().unwrap();
-        let mut command = isolate::command(&isolate::requested_case().unwrap());
-        command
-            .envs(fabric.environment(&self.host(rank as u8)))
-            .env(RANK_VARIABLE, rank.to_string())
-            .env("BRAID_TRANSPORTS", self.transports)
+        let fabric = LazyCell::new(Fabric::new);
+        let prepare = |rank: u32, command: &mut Command| {
+            command.envs(fabric.environment(&self.host(rank as u8)));
+            command.env("BRAID_TRANSPORTS", self.transports);
             // A stall of a busy machine is not a failed path.
-            .env("BRAID_PATH_TIMEOUT", "60s")
-            .envs(self.settings.iter().copied());
-        Process {
-            child: command.stdin(OwnedFd::from(theirs)).spawn().unwrap(),
-            socket: BufReader::new(socket),
-        }
+            command.env("BRAID_PATH_TIMEOUT", "60s");
+            command.envs(self.settings.iter().copied());
+        };
+        job::run(self.ranks, prepare, |peers| Rank::run(self, peers, body));
     }
 
     fn host(self, rank: u8) -> Host {
@@ -132,29 +79,5 @@ impl Job {
                 .then_some(PeerMemory::NvidiaPeermem),
             ..Host::new((0..count).map(adapter))
         }
-    }
-}
-
-impl Process {
-    /// Its next line, or `None` once it has ended as it should.
-    fn hear(&mut self, is_victim: bool) -> Option<String> {
-        let mut line = String::new();
-        if self.socket.read_line(&mut line).unwrap() > 0 {
-            return Some(line);
-        }
-        let status = self.child.wait().unwrap();
-        let is_expected = match is_victim {
-            true => status.signal() == Some(libc::SIGKILL),
-            false => status.success(),
-        };
-        assert!(is_expected, "a rank ended with {status}");
-        None
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }

@@ -3,16 +3,16 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
+use Call::{DmaBuf, Plain};
 use nccl_plugin_host::Result;
 use nccl_plugin_host::abi::{INVALID_ARGUMENT, PTR_HOST};
 use nccl_plugin_host::rma::{At, Window};
+use testkit::memory::Kind;
+use testkit::{Case, case, cases};
 
 use crate::job::Job;
-use crate::memory::{Kind, NOWHERE, host_memory};
+use crate::memory::NOWHERE;
 use crate::rank::{Comm, Rank, assert_refused};
-use crate::{Case, case, cases};
-
-use Call::{DmaBuf, Plain};
 
 /// With whether it is to succeed.
 #[derive(Clone, Copy)]
@@ -60,7 +60,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn they_agree_after(rank: &Rank, history: History) {
-    let (comm, data) = (rank.open(), host_memory(8));
+    let (comm, data) = (rank.open(), rank.heap.allocate(Kind::Host, 0, 8).pointer());
     for &calls in history {
         for &call in if rank.number == 1 {
             calls
@@ -108,7 +108,11 @@ fn a_call_waits_for_a_window_that_its_owner_has_yet_to_register() {
 fn a_window_that_failed_at_its_owner_is_denied() {
     Job::PAIR.run(|rank| {
         let comm = rank.open();
-        if let Ok(window) = register(&comm, host_memory(8), Plain(rank.number == 0)) {
+        if let Ok(window) = register(
+            &comm,
+            rank.heap.allocate(Kind::Host, 0, 8).pointer(),
+            Plain(rank.number == 0),
+        ) {
             let request = comm
                 .context
                 .put(At(window, 0), At(window, 0), 8, 1)

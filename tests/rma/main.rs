@@ -3,10 +3,7 @@
 //! Each rank is a process. Every case also checks that the drivers saw no misuse, and that each
 //! rank ends with the threads, descriptors and driver objects that it began with.
 
-#[path = "../mock/mod.rs"]
-mod mock;
-#[path = "../mock/suite.rs"]
-mod suite;
+use testkit::suite;
 
 mod calls;
 mod devices;
@@ -17,8 +14,6 @@ mod memory;
 mod misuse;
 mod rank;
 mod setup;
-
-use suite::{Case, case};
 
 fn main() {
     let modules = [

@@ -3,11 +3,12 @@
 use nccl_plugin_host::Result;
 use nccl_plugin_host::abi::{INVALID_ARGUMENT, PTR_HOST};
 use nccl_plugin_host::rma::{At, Context, Request, Signal, VERSIONS, Window};
+use testkit::memory::Kind;
+use testkit::{Case, case, logged, pattern, until};
 
 use crate::job::Job;
-use crate::memory::{Kind, Memory, NOWHERE, host_memory, pattern};
-use crate::rank::{Rank, assert_refused, logged, until};
-use crate::{Case, case};
+use crate::memory::{Memory, NOWHERE};
+use crate::rank::{Rank, assert_refused};
 
 /// The sizes of one window at the caller and at its owner.
 const LARGER: usize = 8192;
@@ -43,7 +44,7 @@ pub fn cases() -> Vec<Case> {
         }),
     ];
     for (name, call) in calls {
-        for (transport, kind) in [("tcp", Kind::Gpu), ("shm", Kind::Host)] {
+        for (transport, kind) in [("tcp", Kind::Vmm), ("shm", Kind::Host)] {
             all.push(case(
                 format!("the_owner_denies_a_{name}_over_{transport}"),
                 move || {
@@ -105,7 +106,7 @@ fn the_caller_checks(rank: &Rank) {
     // SAFETY: the only memory among these is never freed.
     let register = |data, size, kind| unsafe { group.register(data, size, kind, None) };
     assert_refused(
-        register(host_memory(8), 8, 8),
+        register(rank.heap.allocate(Kind::Host, 0, 8).pointer(), 8, 8),
         INVALID_ARGUMENT,
         "8 is not a pointer type",
     );
@@ -128,14 +129,14 @@ fn the_caller_checks(rank: &Rank) {
 fn the_owner_checks(rank: &Rank, kind: Kind, call: Call) {
     let (comm, len) = (rank.open(), [LARGER, SMALLER][rank.number as usize]);
     let (data, signals) = (comm.register(kind, len), comm.register(kind, 8));
-    data.write(0, &pattern(len, rank.number));
+    data.write(0, &pattern(rank.number as usize, len));
     rank.barrier();
     if rank.number == 0 {
         let request = call(&comm.context, &data, &signals).unwrap();
         until("the error", || {
             comm.context.has_error().unwrap().then_some(())
         });
-        assert!(logged("a one-sided call to rank 1 failed"));
+        assert!(logged(&["a one-sided call to rank 1 failed"]));
         assert_refused(
             comm.outcome(&request),
             INVALID_ARGUMENT,
@@ -143,7 +144,7 @@ fn the_owner_checks(rank: &Rank, kind: Kind, call: Call) {
         );
     }
     rank.barrier();
-    data.assert_holds(0, &pattern(len, rank.number));
+    data.assert_holds(0, &pattern(rank.number as usize, len));
     assert_eq!(signals.word(0), 0);
     comm.close();
 }

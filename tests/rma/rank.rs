@@ -1,22 +1,16 @@
 //! One rank of a job, which calls the plugin in NCCL's order.
 
-use std::cell::RefCell;
-use std::io::{BufRead, BufReader, Write};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU32;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use nccl_plugin_host::abi::{LOG_INFO, LOG_WARN, NcclResult, TRAFFIC_CLASS_UNDEF};
+use nccl_plugin_host::abi::{LOG_INFO, NcclResult, TRAFFIC_CLASS_UNDEF};
 use nccl_plugin_host::rma::{Context, Group, Request, Rma, Table};
 use nccl_plugin_host::{Handle, Net, Plugin, Result, log};
+use testkit::job::Peers;
+use testkit::memory::Heap;
+use testkit::mock::{Census, Gpu};
+use testkit::{Log, PATIENCE, paths, procfs, until, within};
 
 use crate::job::Job;
-use crate::memory::Kind;
-use crate::mock::{Census, Gpu, isolate};
-
-const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Rank {
     pub job: Job,
@@ -24,9 +18,9 @@ pub struct Rank {
     pub gpu: Gpu,
     pub table: Table,
     pub plugin: Plugin,
-    /// Freed once the case is over.
-    pub allocations: RefCell<Vec<(Kind, *mut u8)>>,
-    launcher: UnixStream,
+    /// What it holds is freed once the case is over.
+    pub heap: Heap,
+    peers: Peers,
 }
 
 /// A communicator that has connected its one-sided group.
@@ -46,28 +40,22 @@ pub struct Footprint {
 }
 
 impl Rank {
-    pub fn run(job: Job, number: u32, body: impl FnOnce(&Self)) {
+    pub fn run(job: Job, peers: Peers, body: impl FnOnce(&Self)) {
         log::echo_up_to(LOG_INFO);
         let rank = Self {
             job,
-            number,
+            number: peers.rank,
             gpu: Gpu::cuda(),
-            table: Table::load(isolate::plugin_path(), job.version).unwrap(),
-            plugin: Plugin::load(isolate::plugin_path()).unwrap(),
-            allocations: RefCell::default(),
-            launcher: std::io::stdin()
-                .as_fd()
-                .try_clone_to_owned()
-                .unwrap()
-                .into(),
+            table: Table::load(paths::plugin(), job.version).unwrap(),
+            plugin: Plugin::load(paths::plugin()).unwrap(),
+            heap: Heap::default(),
+            peers,
         };
         rank.gpu.enter();
         let at_start = rank.footprint();
         body(&rank);
         assert!(rank.gpu.thread_is_undisturbed());
-        for (kind, start) in rank.allocations.take() {
-            kind.free(&rank.gpu, start);
-        }
+        rank.heap.free_all();
         rank.assert_no_more_than(&at_start);
     }
 
@@ -81,11 +69,11 @@ impl Rank {
 
     /// Waits until every other rank has called this too, or has ended.
     pub fn barrier(&self) {
-        self.gather(&[]);
+        self.peers.all_gather(());
     }
 
     pub fn gather_handles(&self, own: &Handle) -> Vec<Handle> {
-        let all = self.gather(own).into_iter();
+        let all = self.peers.all_gather(own.to_vec()).into_iter();
         all.map(|handle| handle.try_into().unwrap()).collect()
     }
 
@@ -111,10 +99,9 @@ impl Rank {
     }
 
     pub fn footprint(&self) -> Footprint {
-        let count = |path| fs::read_dir(path).unwrap().count();
         Footprint {
-            descriptors: count("/proc/self/fd"),
-            threads: count("/proc/self/task"),
+            descriptors: procfs::descriptors("self").len(),
+            threads: procfs::threads().len(),
             census: self.gpu.census(),
         }
     }
@@ -122,32 +109,13 @@ impl Rank {
     /// A joined thread is listed for a moment, and the background opens files in passing.
     #[track_caller]
     pub fn assert_no_more_than(&self, most: &Footprint) {
-        let deadline = Instant::now() + PATIENCE;
-        loop {
-            let found = self.footprint();
-            if found.descriptors <= most.descriptors
+        let fits = |found: &Footprint| {
+            found.descriptors <= most.descriptors
                 && found.threads <= most.threads
                 && found.census == most.census
-            {
-                return;
-            }
-            assert!(Instant::now() < deadline, "{found:?} exceeds {most:?}");
-            thread::sleep(Duration::from_millis(1));
-        }
-    }
-
-    fn gather(&self, own: &[u8]) -> Vec<Vec<u8>> {
-        let (line, mut reply) = (serde_json::to_string(own).unwrap() + "\n", String::new());
-        (&self.launcher).write_all(line.as_bytes()).unwrap();
-        // Nothing follows a reply, so the reader buffers no more than that.
-        BufReader::new(&self.launcher)
-            .read_line(&mut reply)
-            .unwrap();
-        let lines: Vec<Option<String>> = serde_json::from_str(&reply).unwrap();
-        let lines = lines.iter().flatten();
-        lines
-            .map(|line| serde_json::from_str(line).unwrap())
-            .collect()
+        };
+        let settled = within(PATIENCE, || Some(self.footprint()).filter(fits));
+        assert!(settled.is_some(), "{:?} exceeds {most:?}", self.footprint());
     }
 }
 
@@ -180,36 +148,12 @@ impl Comm<'_> {
     }
 }
 
-#[track_caller]
-pub fn until<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        if let Some(value) = attempt() {
-            return value;
-        }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        thread::sleep(Duration::from_micros(100));
-    }
-}
-
-pub fn logged(text: &str) -> bool {
-    log::lines().iter().any(|line| line.text.contains(text))
-}
-
-pub fn warnings() -> Vec<String> {
-    let lines = log::lines().into_iter();
-    lines
-        .filter(|it| it.level == LOG_WARN)
-        .map(|it| it.text)
-        .collect()
-}
-
 /// Forgets the log, so that the next refusal needs words of its own.
 #[track_caller]
 pub fn assert_refused<T>(outcome: Result<T>, code: NcclResult, words: &str) {
     assert_eq!(outcome.err().and_then(|it| it.code()), Some(code));
     assert!(
-        warnings().concat().contains(words),
+        Log::of_this_process().warnings().concat().contains(words),
         "no warning says {words:?}"
     );
     log::take();

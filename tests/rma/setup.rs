@@ -5,11 +5,12 @@ use std::thread;
 
 use nccl_plugin_host::abi::{INVALID_ARGUMENT, INVALID_USAGE};
 use nccl_plugin_host::rma::Window;
+use testkit::memory::Kind;
+use testkit::{Case, Log, case, cases, logged, until};
 
 use crate::job::{Adapters, Job};
-use crate::memory::{Kind, NOWHERE};
-use crate::rank::{Comm, Rank, assert_refused, logged, until, warnings};
-use crate::{Case, case, cases};
+use crate::memory::NOWHERE;
+use crate::rank::{Comm, Rank, assert_refused};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
@@ -67,7 +68,7 @@ fn a_job_without_one_sided_calls_pays_nothing() {
                 .for_each(|it| it.finalize().unwrap());
             rank.assert_no_more_than(&at_start);
         }
-        assert_eq!(warnings(), [""; 0]);
+        assert_eq!(Log::of_this_process().warnings(), [""; 0]);
     });
 }
 
@@ -96,7 +97,7 @@ fn only_a_call_connects(rank: &Rank) {
     rank.barrier();
     let has_part = rank.number < 2;
     until("only two ranks to connect", || {
-        (is_unconnected() != has_part && logged("sending to") == has_part).then_some(())
+        (is_unconnected() != has_part && logged(&["sending to"]) == has_part).then_some(())
     });
     comm.close();
     listener.close().unwrap();
@@ -136,7 +137,7 @@ fn connect_checks_its_arguments() {
             "its own listen comm",
         );
         assert!(connect(&[handle, [0; 128]], 0).is_err());
-        assert!(logged("in the handle of rank 1"));
+        assert!(logged(&["in the handle of rank 1"]));
         let group = connect(&handles, own).unwrap();
         assert_refused(connect(&handles, own), INVALID_ARGUMENT, "closed or used");
         assert_refused(

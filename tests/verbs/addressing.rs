@@ -1,9 +1,9 @@
 //! GIDs, LIDs, MTU and partitions. The mock carries a message only if all of them are right.
 
-use crate::mock::GidType::{self, InfiniBand, RoceV1, RoceV2};
-use crate::mock::Host;
-use crate::rig::{RECEIVER, Rig, SENDER, Settings, infiniband, roce, with_each};
-use crate::{Case, case, cases};
+use testkit::mock::GidType::{self, InfiniBand, RoceV1, RoceV2};
+use testkit::mock::Host;
+use testkit::rig::{RECEIVER, Rig, SENDER, infiniband, roce, with_each};
+use testkit::{Case, Settings, case, cases};
 
 /// A `#` stands for the device's number.
 type Table = &'static [(u32, GidType, &'static str)];

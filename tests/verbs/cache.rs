@@ -3,13 +3,13 @@
 
 use nccl_plugin_host::abi::{PTR_HOST, REMOTE_ERROR};
 use nccl_plugin_host::{Buffer, Comm, Region};
-
-use crate::gpu_memory::{SIZE, pattern, register, register_dma_buf};
-use crate::mock::{Gpu, Host, Memory, PeerMemory};
-use crate::rig::{
-    Link, REMOTE_WRITE, Rig, code, finish, infiniband, until, with_dmabuf, with_peer_memory,
+use testkit::mock::{Gpu, Host, Memory, PeerMemory};
+use testkit::rig::{
+    Link, REMOTE_WRITE, Rig, code, finish, infiniband, with_dmabuf, with_peer_memory,
 };
-use crate::{Case, cases};
+use testkit::{Case, cases, pattern, try_until};
+
+use crate::gpu_memory::{SIZE, register, register_dma_buf};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -51,11 +51,11 @@ type Register = fn(&Gpu, &Comm, *mut u8) -> Region;
 /// Checks that a message into all of `to`, which begins at `target`, lands in today's pages.
 fn assert_reaches(link: &Link, gpu: &Gpu, to: &Region, target: *mut u8, len: usize) {
     let source = Buffer::new(len);
-    source.fill_pattern(0..len, 1);
+    source.write(0, &pattern(1, len));
     gpu.write(target, &vec![0; len]);
     let from = link.sender().register(&source).unwrap();
     assert_eq!(link.carry(from.all(), to.all()), Ok(len));
-    assert!(gpu.read(target, len) == pattern(len, 1), "wrong bytes");
+    assert!(gpu.read(target, len) == pattern(1, len), "wrong bytes");
     link.sender().dereg_mr(from).unwrap();
 }
 
@@ -262,9 +262,9 @@ fn nothing_lands_after_deregistration() {
     let [to, kept] = [receiver, other.receiver()].map(|end| register(end, target, SIZE).unwrap());
     assert_eq!(rig.registrations(target).len(), 1);
 
-    until("irecv", || receiver.irecv(&[to.all()])).unwrap();
+    try_until("irecv", || receiver.irecv(&[to.all()])).unwrap();
     rig.fabric.hold(true);
-    let mut send = until("isend", || sender.isend(from.all())).unwrap();
+    let mut send = try_until("isend", || sender.isend(from.all())).unwrap();
     receiver.dereg_mr(to).unwrap();
     rig.fabric.hold(false);
     assert_eq!(code(finish(sender, &mut send)), REMOTE_ERROR);

@@ -5,12 +5,12 @@ use std::thread;
 use std::time::Duration;
 
 use nccl_plugin_host::Buffer;
+use testkit::mock::{Call, Device, Host};
+use testkit::rig::{RECEIVER, Rig, SENDER, VERBS_ALONE, infiniband, traced};
+use testkit::{Case, cases, eventually, process, warned};
 
-use crate::mock::{Call, Device, Host};
 use crate::peer::Peer;
-use crate::rig::{RECEIVER, Rig, SENDER, VERBS_ALONE, eventually, infiniband, traced, warned};
 use crate::route::{self, HOME};
-use crate::{Case, cases};
 
 /// Of 256 routes. A peer that is stopped stops its mock adapter too, which looks like a few misses.
 const FEW_PROBES: usize = 32;
@@ -34,20 +34,15 @@ fn host(letter: char) -> Host {
     traced((0..8).map(|index| Device::roce(&format!("{letter}{index}"), first + index)))
 }
 
-fn signal(pid: u32, signal: i32) {
-    // SAFETY: it takes no pointer, and the process is our child.
-    assert_eq!(unsafe { libc::kill(pid as i32, signal) }, 0);
-}
-
 /// Meanwhile that process runs for a fiftieth of the time.
 fn slowing<T>(pid: u32, work: impl FnOnce() -> T) -> T {
     thread::scope(|scope| {
         let (_working, done) = mpsc::channel::<()>();
         scope.spawn(move || {
             while done.recv_timeout(Duration::from_millis(2)) == Err(RecvTimeoutError::Timeout) {
-                signal(pid, libc::SIGSTOP);
+                process::signal(pid, libc::SIGSTOP);
                 thread::sleep(Duration::from_millis(100));
-                signal(pid, libc::SIGCONT);
+                process::signal(pid, libc::SIGCONT);
             }
         });
         work()
@@ -64,7 +59,7 @@ fn assert_few_probes(rig: &Rig) {
 fn a_slow_peer_gets_few_probes_at_set_up() {
     let rig = Rig::start(&host('a'), &[]);
     let mut peer = Peer::spawn(&rig, &host('b'), &[]);
-    let sender = slowing(peer.id(), || peer.connect_to(&rig).unwrap());
+    let sender = slowing(peer.rank.pid(), || peer.connect_to(&rig).unwrap());
     route::await_standby(&rig);
     peer.carry(&sender);
     assert_eq!(route::taken(), ["a0>b0"]);
@@ -77,7 +72,7 @@ fn a_slow_peer_gets_few_probes_after_a_failure() {
     let mut peer = Peer::spawn(&rig, &host('b'), &[]);
     let sender = peer.connect_to(&rig).unwrap();
     route::await_standby(&rig);
-    slowing(peer.id(), || {
+    slowing(peer.rank.pid(), || {
         rig.fabric.take_down("a0");
         route::await_failovers(1);
     });
@@ -124,12 +119,12 @@ fn a_link_with_a_refused_send_leaves_ahead_of_the_idle() {
     let last = senders.last().unwrap();
     let region = last.register(&Buffer::new(1)).unwrap();
     // While the peer is stopped no turn ends, so one call is all that tells of the link's work.
-    signal(peer.id(), libc::SIGSTOP);
+    process::signal(peer.rank.pid(), libc::SIGSTOP);
     rig.fabric.take_down(SENDER);
     thread::sleep(SEVERAL_LOOKS);
     assert!(last.isend(region.all()).unwrap().is_none());
     thread::sleep(SEVERAL_LOOKS);
-    signal(peer.id(), libc::SIGCONT);
+    process::signal(peer.rank.pid(), libc::SIGCONT);
     route::await_failovers(CROWD);
 
     peer.carry(last);

@@ -2,10 +2,9 @@
 //! transport reports, since topology files and tuning depend on them.
 
 use nccl_plugin_host::Options;
-
-use crate::mock::{Device, Host, Link, Port};
-use crate::rig::{Rig, Settings, infiniband, with_each};
-use crate::{Case, case, cases};
+use testkit::mock::{Device, Host, Link, Port};
+use testkit::rig::{Rig, infiniband, with_each};
+use testkit::{Case, Settings, case, cases};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![

@@ -6,11 +6,10 @@ use std::{env, fs};
 
 use nccl_plugin_host::Options;
 use serde_json::json;
-
-use crate::mock::{Device, Fabric, Host, PeerMemory};
-use crate::rig::{Rig, Settings, infiniband, roce, warned, with_each};
-use crate::visit::{Diagnosis, doctor, text};
-use crate::{Case, case, cases};
+use testkit::doctor::{Diagnosis, doctor, text};
+use testkit::mock::{Device, Fabric, Host, PeerMemory};
+use testkit::rig::{Rig, infiniband, roce, with_each};
+use testkit::{Case, Settings, case, cases, warned};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![

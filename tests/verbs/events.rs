@@ -2,13 +2,11 @@
 
 use nccl_plugin_host::Slice;
 use nccl_plugin_host::abi::SYSTEM_ERROR;
+use testkit::mock::Event;
+use testkit::rig::{RECEIVER, Rig, SENDER, code, finish, infiniband};
+use testkit::{Case, case, cases, eventually, logged, try_until, warned};
 
-use crate::mock::Event;
-use crate::rig::{
-    RECEIVER, Rig, SENDER, code, eventually, finish, infiniband, logged, until, warned,
-};
 use crate::route;
-use crate::{Case, case, cases};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
@@ -60,7 +58,7 @@ fn assert_fails_one_connection(event: Event) {
     let rig = Rig::start(&infiniband(), &[]);
     let (hit, spared) = (rig.link(), rig.link());
     let receiver = hit.receiver();
-    let mut receive = until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
+    let mut receive = try_until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
     let queue_pair = rig.queue_pairs(RECEIVER)[0].number("id");
     raise(&rig, RECEIVER, event, queue_pair);
     assert_eq!(code(finish(receiver, &mut receive)), SYSTEM_ERROR);
@@ -72,7 +70,7 @@ fn assert_moves_one_connection(event: Event) {
     let rig = Rig::start(&infiniband(), &[]).with_detours();
     let (hit, spared) = (rig.link(), rig.link());
     let (sender, receiver) = (hit.sender(), hit.receiver());
-    let mut receive = until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
+    let mut receive = try_until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
     raise(
         &rig,
         RECEIVER,
@@ -80,7 +78,7 @@ fn assert_moves_one_connection(event: Event) {
         rig.queue_pairs(RECEIVER)[0].number("id"),
     );
     route::await_failovers(1);
-    let mut send = until("isend", || sender.isend(Slice::empty())).unwrap();
+    let mut send = try_until("isend", || sender.isend(Slice::empty())).unwrap();
     assert_eq!(finish(sender, &mut send).unwrap(), [0]);
     assert_eq!(finish(receiver, &mut receive).unwrap(), [0]);
     eventually("the failover's line", || {

@@ -1,13 +1,13 @@
 //! Two hosts whose NICs are of different kinds, or cabled so that only some pairs can talk.
 
 use nccl_plugin_host::abi::REMOTE_ERROR;
+use testkit::mock::{Device, Host};
+use testkit::rig::{Rig, VERBS_ALONE, code, traced};
+use testkit::{Case, cases, logged, warned};
 
 use crate::failover::RETRY_EXCEEDED;
-use crate::mock::{Device, Host};
 use crate::peer::Peer;
-use crate::rig::{Rig, VERBS_ALONE, code, logged, traced, warned};
 use crate::route::{self, TCP};
-use crate::{Case, cases};
 
 pub fn cases() -> Vec<Case> {
     cases![

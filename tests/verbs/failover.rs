@@ -1,13 +1,11 @@
 //! Which faults move a link and which end it, with messages under way.
 
-use crate::flow::{Flow, MIB, SIZES};
-use crate::mock::Call;
-use crate::rig::{
-    NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, VERBS_ALONE, eventually, infiniband, logged, roce,
-    warned,
-};
+use testkit::mock::Call;
+use testkit::rig::{NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, VERBS_ALONE, infiniband, roce};
+use testkit::{Case, MIB, case, cases, eventually, logged, warned};
+
+use crate::flow::{Flow, SIZES};
 use crate::route::{self, HOME, TCP};
-use crate::{Case, case, cases};
 
 // Values of `ibv_wc_status`.
 pub const RETRY_EXCEEDED: i32 = 12;

@@ -3,15 +3,14 @@
 use libc::{EINVAL, ENOMEM, ETIMEDOUT};
 use nccl_plugin_host::abi::{REMOTE_ERROR, SYSTEM_ERROR};
 use nccl_plugin_host::{Buffer, Result, Slice};
-
-use crate::mock::Event;
-use crate::peer::Peer;
-use crate::rig::{
-    NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, Settings, VERBS_ALONE, code, finish, infiniband, roce,
-    until, warned, with_each,
+use testkit::mock::Event;
+use testkit::rig::{
+    NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, VERBS_ALONE, code, finish, infiniband, roce, with_each,
 };
+use testkit::{Case, Settings, case, cases, try_until, warned};
+
+use crate::peer::Peer;
 use crate::route;
-use crate::{Case, case, cases};
 
 const SHORT_PATIENCE: (&str, &str) = ("BRAID_PEER_TIMEOUT", "10s");
 const SHORT_SLEEP: (&str, &str) = ("NCCL_IB_MQP_RETRY_SLEEP_MSEC", "5");
@@ -202,10 +201,10 @@ fn a_failed_work_request_is_an_error() {
     let rig = Rig::start(&infiniband(), &[]);
     let link = rig.link();
     let (sender, receiver) = (link.sender(), link.receiver());
-    let mut receive = until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
+    let mut receive = try_until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
     rig.fabric
         .fail("acknowledgement", 0, 1, LOCAL_PROTECTION_ERROR);
-    let mut send = until("isend", || sender.isend(Slice::empty())).unwrap();
+    let mut send = try_until("isend", || sender.isend(Slice::empty())).unwrap();
     assert_eq!(code(finish(sender, &mut send)), SYSTEM_ERROR);
     assert!(warned(&[SENDER]));
     finish(receiver, &mut receive).unwrap();
@@ -248,8 +247,8 @@ fn a_killed_receiver_fails_a_pending_send() {
     let region = sender.register(&Buffer::new(1 << 20)).unwrap();
     peer.post_receive();
     rig.fabric.hold(true);
-    let mut send = until("isend", || sender.isend(region.all())).unwrap();
-    peer.kill();
+    let mut send = try_until("isend", || sender.isend(region.all())).unwrap();
+    peer.rank.kill();
     rig.fabric.hold(false);
     assert_eq!(code(finish(&sender, &mut send)), REMOTE_ERROR);
     sender.dereg_mr(region).unwrap();
@@ -260,8 +259,8 @@ fn a_killed_sender_fails_a_pending_receive() {
     let rig = Rig::start(&infiniband(), NO_TIMEOUT);
     let mut peer = Peer::spawn(&rig, &infiniband(), &[]);
     let receiver = peer.accept_from(&rig).unwrap();
-    let mut receive = until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
-    peer.kill();
+    let mut receive = try_until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
+    peer.rank.kill();
     assert_eq!(code(finish(&receiver, &mut receive)), REMOTE_ERROR);
     receiver.close().unwrap();
 }

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use nccl_plugin_host::{Buffer, Comm, Region, Request, Result};
+use testkit::mock::{Gpu, Memory};
+use testkit::rig::{Link, Rig, SENDER};
+use testkit::{MIB, eventually, pattern, try_until};
 
-use crate::gpu_memory::{pattern, register, register_dma_buf};
-use crate::mock::{Gpu, Memory};
-use crate::rig::{Link, Rig, SENDER, eventually, until};
+use crate::gpu_memory::{register, register_dma_buf};
 use crate::route;
 
-pub const MIB: usize = 1 << 20;
 /// Either side of a line, a page, an eager message, a bounce buffer and a chunk.
 pub const SIZES: [usize; 10] = [
     0,
@@ -204,7 +204,7 @@ impl<'a> Flow<'a> {
     }
 
     pub fn drain(&mut self) -> Result<()> {
-        until("the messages", || Ok(self.step()?.then_some(())))
+        try_until("the messages", || Ok(self.step()?.then_some(())))
     }
 
     pub fn carry(&mut self, sizes: &[usize]) {
@@ -235,10 +235,7 @@ impl<'a> Flow<'a> {
             assert_eq!(size, self.sizes[index], "the size of message {index}");
             let mut found = self.target.read(start(index), size + 1);
             assert_eq!(found.pop(), Some(0), "wrote past message {index}");
-            assert!(
-                found == pattern(size, index as u64),
-                "message {index} is wrong"
-            );
+            assert!(found == pattern(index, size), "message {index} is wrong");
             self.target.write(start(index), &vec![0; size]);
         }
         Ok(())
@@ -249,7 +246,7 @@ impl<'a> Flow<'a> {
         if next < self.receives.next() && self.sends.open.len() < WINDOW {
             let size = self.sizes[next];
             if self.sends.prepared <= next {
-                self.source.write(start(next), &pattern(size, next as u64));
+                self.source.write(start(next), &pattern(next, size));
                 self.sends.prepared = next + 1;
             }
             let message = self.source.region().slice(start(next)..start(next) + size);

@@ -4,14 +4,14 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use nccl_plugin_host::abi::{INVALID_USAGE, PTR_HOST};
+use testkit::mock::{Device, Gpu, Host};
+use testkit::rig::{Link, Rig, code, finish, traced, with_each};
+use testkit::{Case, MIB, case, cases, eventually, warned};
 
 use crate::failover::RETRY_EXCEEDED;
-use crate::flow::{Flow, Kind, MIB, SIZES};
+use crate::flow::{Flow, Kind, SIZES};
 use crate::gpu_failover::reads;
-use crate::mock::{Device, Gpu, Host};
-use crate::rig::{Link, Rig, code, eventually, finish, traced, warned, with_each};
 use crate::route;
-use crate::{Case, case, cases};
 
 const NICS: [&str; 4] = ["n0", "n1", "n2", "n3"];
 const BOTH_RAILS: &str = "n0>n2 n1>n3";

@@ -1,17 +1,17 @@
 //! GPU memory on standby NICs: when it is registered there, and how it is flushed.
 
 use nccl_plugin_host::abi::REMOTE_ERROR;
+use testkit::mock::{Call, Fabric, Gpu, Host, Memory};
+use testkit::rig::{
+    ON_DEMAND, READ, RECEIVER, RELAXED_ORDERING, Rig, SENDER, VERBS_ALONE, code, finish,
+    with_dmabuf, with_each, with_peer_memory,
+};
+use testkit::{Case, MIB, Settings, case, cases, eventually, logged, warned};
 
 use crate::failover::RETRY_EXCEEDED;
-use crate::flow::{Flow, Kind, MIB, SIZES};
+use crate::flow::{Flow, Kind, SIZES};
 use crate::gpu_memory::{amd, gpu_descriptors};
-use crate::mock::{Call, Fabric, Gpu, Host, Memory};
-use crate::rig::{
-    ON_DEMAND, READ, RECEIVER, RELAXED_ORDERING, Rig, SENDER, Settings, VERBS_ALONE, code,
-    eventually, finish, logged, warned, with_dmabuf, with_each, with_peer_memory,
-};
 use crate::route::{self, HOME, TCP};
-use crate::{Case, case, cases};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![

@@ -4,17 +4,17 @@ use std::ffi::CStr;
 use std::time::Duration;
 
 use nccl_plugin_host::{Buffer, Result};
+use testkit::mock::{Device, Gpu, Memory};
+use testkit::rig::{
+    Link, RECEIVER, Rig, SENDER, VERBS_ALONE, WRITE_WITH_IMMEDIATE, finish, traced, with_dmabuf,
+    with_each,
+};
+use testkit::{Case, MIB, Settings, case, cases, eventually, try_until, warned};
 
-use crate::flow::{Flow, Kind, MIB, SIZES};
+use crate::flow::{Flow, Kind, SIZES};
 use crate::gpu_failover::reads;
 use crate::gpu_memory::amd;
-use crate::mock::{Device, Gpu, Memory};
-use crate::rig::{
-    Link, RECEIVER, Rig, SENDER, Settings, VERBS_ALONE, WRITE_WITH_IMMEDIATE, eventually, finish,
-    traced, until, warned, with_dmabuf, with_each,
-};
 use crate::route;
-use crate::{Case, case, cases};
 
 const NICS: [&str; 4] = ["n0", "n1", "n2", "n3"];
 
@@ -120,8 +120,8 @@ fn a_hung_driver_flush_holds_up_only_gpu_receives() {
     let (receiver, target) = (link.receiver(), flow.target.region().slice(0..MIB));
     let source = Buffer::new(MIB);
     let from = link.sender().register(&source).unwrap();
-    let mut receive = until("irecv", || receiver.irecv(&[target])).unwrap();
-    let mut send = until("isend", || link.sender().isend(from.all())).unwrap();
+    let mut receive = try_until("irecv", || receiver.irecv(&[target])).unwrap();
+    let mut send = try_until("isend", || link.sender().isend(from.all())).unwrap();
     finish(link.sender(), &mut send).unwrap();
     let mut flush = receiver.iflush(&[target]).unwrap().expect("a request");
     for _ in 0..100 {

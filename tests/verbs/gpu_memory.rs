@@ -4,13 +4,12 @@ use std::os::fd::AsRawFd;
 
 use nccl_plugin_host::abi::{PTR_CUDA, PTR_DMABUF, PTR_HOST, SYSTEM_ERROR};
 use nccl_plugin_host::{Buffer, Comm, Region, Result};
-
-use crate::mock::{Call, Gpu, Host, Memory, PeerMemory};
-use crate::rig::{
-    Link, ON_DEMAND, READ, RECEIVER, Rig, SENDER, Settings, code, finish, infiniband, warned,
-    with_dmabuf, with_each, with_peer_memory,
+use testkit::mock::{Call, Gpu, Host, Memory, PeerMemory};
+use testkit::rig::{
+    Link, ON_DEMAND, READ, RECEIVER, Rig, SENDER, code, finish, infiniband, with_dmabuf, with_each,
+    with_peer_memory,
 };
-use crate::{Case, case, cases};
+use testkit::{Case, Settings, case, cases, pattern, procfs, warned};
 
 pub const SIZE: usize = 1 << 20;
 
@@ -79,12 +78,6 @@ pub fn register_dma_buf(gpu: &Gpu, comm: &Comm, address: *mut u8, len: usize) ->
     unsafe { comm.reg_mr_dma_buf(address, len, PTR_CUDA, 0, fd.as_raw_fd()) }.unwrap()
 }
 
-pub fn pattern(len: usize, seed: u64) -> Vec<u8> {
-    let buffer = Buffer::new(len);
-    buffer.fill_pattern(0..len, seed);
-    buffer.to_vec(0..len)
-}
-
 /// Moves messages between two new allocations, each registered from `skip` bytes in, and returns
 /// how the adapters saw them. An inline send of device memory would be a violation.
 pub fn carry_between(
@@ -98,7 +91,7 @@ pub fn carry_between(
     let from = register(link.sender(), source);
     let to = register(link.receiver(), target);
     for size in [8, 64, 5000, SIZE] {
-        let bytes = pattern(size, size as u64);
+        let bytes = pattern(size, size);
         gpu.write(source, &bytes);
         assert_eq!(link.carry(from.slice(0..size), to.all()), Ok(size));
         assert!(gpu.read(target, size) == bytes, "{size} bytes differ");
@@ -124,11 +117,8 @@ pub fn assert_carried_as(rig: &Rig, gpu: &Gpu, skip: usize, memory: &str) {
 
 /// The mock driver's own, one for each allocation, and the dma-bufs that are open.
 pub fn gpu_descriptors() -> usize {
-    let entries = std::fs::read_dir("/proc/self/fd").unwrap();
-    let targets = entries.filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok());
-    targets
-        .filter(|target| target.to_string_lossy().contains("mock-gpu-device"))
-        .count()
+    let open = procfs::descriptors("self").into_iter();
+    open.filter(|it| it.contains("mock-gpu-device")).count()
 }
 
 fn each_device_makes_its_own_offer() {

@@ -3,13 +3,11 @@
 use std::ops::Range;
 
 use nccl_plugin_host::{Buffer, Region, Request};
+use testkit::rig::{Link, NO_PATH_TIMEOUT, Rig, SENDER, WRITE_WITH_IMMEDIATE, finish, infiniband};
+use testkit::{Case, case, cases, try_until};
 
 use crate::failover::RETRY_EXCEEDED;
-use crate::rig::{
-    Link, NO_PATH_TIMEOUT, Rig, SENDER, WRITE_WITH_IMMEDIATE, finish, infiniband, until,
-};
 use crate::route;
-use crate::{Case, case, cases};
 
 const GROUP: usize = 8;
 const SLOT: usize = 3 << 20;
@@ -49,7 +47,7 @@ impl<'a> Group<'a> {
         let from = link.sender().register(&source).unwrap();
         let to = link.receiver().register(&target).unwrap();
         let slots = IN_ORDER.map(|i| to.slice(place(i, SLOT)).tagged((first_tag + i) as i32));
-        let receive = until("irecv", || link.receiver().irecv(&slots)).unwrap();
+        let receive = try_until("irecv", || link.receiver().irecv(&slots)).unwrap();
         Self {
             link,
             sizes,
@@ -68,7 +66,7 @@ impl<'a> Group<'a> {
             let (range, tag) = (place(member, self.sizes[member]), self.first_tag + member);
             self.source.fill_pattern(range.clone(), tag as u64);
             let message = self.from.slice(range.clone()).tagged(tag as i32);
-            let mut send = until("isend", || self.link.sender().isend(message)).unwrap();
+            let mut send = try_until("isend", || self.link.sender().isend(message)).unwrap();
             let sizes = finish(self.link.sender(), &mut send).unwrap();
             assert_eq!(sizes, [range.len()]);
             // A replay of a send that is done would deliver this.

@@ -3,12 +3,12 @@
 use std::thread;
 
 use nccl_plugin_host::Buffer;
+use testkit::mock::Device;
+use testkit::rig::{NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, infiniband, roce};
+use testkit::{Case, MIB, cases, eventually, warned};
 
-use crate::flow::{Flow, MIB};
-use crate::mock::Device;
-use crate::rig::{NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, eventually, infiniband, roce, warned};
+use crate::flow::Flow;
 use crate::route::{self, HOME};
-use crate::{Case, cases};
 
 const SPARE: &str = "mlx5_2";
 

@@ -1,12 +1,12 @@
 //! Ports and adapters that were not there at `init`, and links that start without their own.
 
 use nccl_plugin_host::{Options, log};
+use testkit::mock::{Device, Fabric, GidType, Port};
+use testkit::rig::{RECEIVER, Rig, SENDER, infiniband, roce, traced};
+use testkit::{Case, cases, eventually, logged, warned};
 
 use crate::flow::Flow;
-use crate::mock::{Device, Fabric, GidType, Port};
-use crate::rig::{RECEIVER, Rig, SENDER, eventually, infiniband, logged, roce, traced, warned};
 use crate::route::{self, HOME};
-use crate::{Case, cases};
 
 const LATE: &str = "mlx5_2";
 const BYPASS: &str = "which NCCL chose";

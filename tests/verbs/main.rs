@@ -1,13 +1,6 @@
 //! The verbs transport and GPU memory, through the built plugin and the mock libibverbs.
 
-#[path = "../conformance/allocations.rs"]
-mod allocations;
-#[path = "../mock/mod.rs"]
-mod mock;
-#[path = "../mock/suite.rs"]
-mod suite;
-#[path = "../doctor/visit.rs"]
-mod visit;
+use testkit::suite;
 
 mod addressing;
 mod cache;
@@ -26,22 +19,20 @@ mod gpu_memory;
 mod groups;
 mod hung_adapters;
 mod late_ports;
-mod layout;
 mod misuse;
 mod options;
 mod peer;
 mod queues;
 mod rccl;
 mod registering;
-mod rig;
+mod relay;
 mod route;
 mod shortage;
 mod staged;
 mod trace;
 mod transports;
 
-use mock::isolate;
-use suite::{Case, case};
+testkit::count_allocations!();
 
 fn main() {
     // The flag: whether the module's processes can find the mock libcuda.
@@ -62,19 +53,16 @@ fn main() {
         ("groups", groups::cases(), false),
         ("hung_adapters", hung_adapters::cases(), false),
         ("late_ports", late_ports::cases(), false),
-        ("layout", layout::cases(), false),
         ("misuse", misuse::cases(), false),
         ("options", options::cases(), false),
         ("queues", queues::cases(), false),
         ("rccl", rccl::cases(), false),
         ("registering", registering::cases(), true),
+        ("relay", relay::cases(), true),
         ("shortage", shortage::cases(), false),
         ("staged", staged::cases(), true),
         ("trace", trace::cases(), false),
         ("transports", transports::cases(), true),
     ];
-    if isolate::requested_case().as_deref() == Some(peer::CASE) {
-        return peer::serve();
-    }
     suite::run(modules, None);
 }

@@ -1,10 +1,10 @@
 //! The mock itself: it notices each mistake in misuse.c, and nothing when there is none.
 
-use std::path::Path;
 use std::process::Command;
 
-use crate::mock::{Device, Fabric, Host, library_dir};
-use crate::{Case, cases};
+use testkit::c::{Binary, cc};
+use testkit::mock::{Device, Fabric, Host, library_dir};
+use testkit::{Case, cases, paths};
 
 const MISTAKES: [(&str, &str); 20] = [
     ("unpolled", "send queue of 4 is full"),
@@ -33,24 +33,14 @@ pub fn cases() -> Vec<Case> {
     cases![the_mock_notices_each_mistake]
 }
 
-/// Compiles a C program against the system's verbs header.
-pub fn compile(source: &Path, program: &Path, libraries: &[&Path]) {
-    let mut compiler = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
-    compiler.arg(source).args(libraries).arg("-o").arg(program);
-    assert!(compiler.status().unwrap().success());
-}
-
 fn the_mock_notices_each_mistake() {
-    let scratch = tempfile::tempdir().unwrap();
-    let program = scratch.path().join("misuse");
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/verbs/misuse.c");
     let library = library_dir().join("libmock-verbs.so");
-    compile(&source, &program, &[&library]);
+    let program = Binary::build(cc().args([paths::source("tests/verbs/misuse.c"), library]));
 
     let run = |mistake: &str| {
         let fabric = Fabric::new();
         let host = Host::new([Device::infiniband("mlx5_0", 1)]);
-        let mut command = Command::new(&program);
+        let mut command = Command::new(&program.path);
         command.arg(mistake).envs(fabric.environment(&host));
         let status = command.env("LD_LIBRARY_PATH", library_dir()).status();
         assert!(status.unwrap().success(), "{mistake}");

@@ -1,14 +1,14 @@
 //! Connection options: quality of service, timers, ECE, memory flags and old libraries.
 
 use nccl_plugin_host::{Buffer, Options};
-
-use crate::mock::{Call, Host};
-use crate::peer::Peer;
-use crate::rig::{
-    RECEIVER, RELAXED_ORDERING, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, Rig, SENDER, Settings,
-    infiniband, roce, with_each,
+use testkit::mock::{Call, Host};
+use testkit::rig::{
+    RECEIVER, RELAXED_ORDERING, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, Rig, SENDER, infiniband,
+    roce, with_each,
 };
-use crate::{Case, case, cases};
+use testkit::{Case, Settings, case, cases};
+
+use crate::peer::Peer;
 
 const TC: &str = "NCCL_IB_TC";
 const FIFO_TC: &str = "NCCL_IB_FIFO_TC";

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use nccl_plugin_host::abi::REMOTE_ERROR;
 use nccl_plugin_host::{Buffer, Comm, Request};
-
-use crate::mock::{Call, Host};
-use crate::peer::Peer;
-use crate::rig::{
-    Link, NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, Settings, WRITE, WRITE_WITH_IMMEDIATE, code,
-    eventually, finish, infiniband, roce, until, with_each,
+use testkit::mock::{Call, Host};
+use testkit::rig::{
+    Link, NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, WRITE, WRITE_WITH_IMMEDIATE, code, finish,
+    infiniband, roce, with_each,
 };
-use crate::{Case, allocations, case, cases};
+use testkit::{Case, Settings, allocations, case, cases, eventually, try_until};
+
+use crate::peer::Peer;
 
 const QPS: &str = "NCCL_IB_QPS_PER_CONNECTION";
 const SPLIT: &str = "NCCL_IB_SPLIT_DATA_ON_QPS";
@@ -101,7 +101,7 @@ fn saturate(rig: &Rig, link: &Link, group: usize, rounds: usize) {
         let post_receive = |first: usize| {
             let slot = |i: usize| to.slice(i * SLOT..(i + 1) * SLOT).tagged(tag(i));
             let slots: Vec<_> = (first..first + group).map(slot).collect();
-            until("irecv", || receiver.irecv(&slots)).unwrap()
+            try_until("irecv", || receiver.irecv(&slots)).unwrap()
         };
         let receives: Vec<Request> = (0..count).step_by(group).map(post_receive).collect();
 
@@ -109,7 +109,7 @@ fn saturate(rig: &Rig, link: &Link, group: usize, rounds: usize) {
         let mut sends = Vec::new();
         for i in 0..count {
             source.fill_pattern(range(i), seed(i));
-            let send = until("isend", || {
+            let send = try_until("isend", || {
                 let taken = sender.isend(from.slice(range(i)).tagged(tag(i)))?;
                 rig.fabric.hold(taken.is_some());
                 Ok(taken)
@@ -273,8 +273,8 @@ fn send_ahead_of_polling(rig: &Rig, size: usize) {
     source.fill_pattern(0..size, 1);
     let from = sender.register(&source).unwrap();
     let to = receiver.register(&target).unwrap();
-    let receive = |_| until("irecv", || receiver.irecv(&[to.all()])).unwrap();
-    let send = |_| until("isend", || sender.isend(from.all())).unwrap();
+    let receive = |_| try_until("irecv", || receiver.irecv(&[to.all()])).unwrap();
+    let send = |_| try_until("isend", || sender.isend(from.all())).unwrap();
     let mut receives: Vec<_> = (0..RECEIVES).map(receive).collect();
     let mut sends: Vec<_> = (0..RECEIVES).map(send).collect();
 
@@ -367,7 +367,7 @@ fn a_refused_send_is_taken_once_its_tag_is_granted() {
     let send = |tag| sender.isend(from.all().tagged(tag));
     let mut receives = Vec::new();
     for tag in [1, 2] {
-        receives.push(until("irecv", || receiver.irecv(&[to.all().tagged(tag)])).unwrap());
+        receives.push(try_until("irecv", || receiver.irecv(&[to.all().tagged(tag)])).unwrap());
         let start = Instant::now();
         while start.elapsed() < TICK {
             assert!(send(3).unwrap().is_none());
@@ -377,7 +377,7 @@ fn a_refused_send_is_taken_once_its_tag_is_granted() {
     // The refusals have taken both grants from the ring.
     for tag in [2, 1] {
         assert!(send(3).unwrap().is_none());
-        finish(sender, &mut until("isend", || send(tag)).unwrap()).unwrap();
+        finish(sender, &mut try_until("isend", || send(tag)).unwrap()).unwrap();
         assert_eq!(finish(receiver, &mut receives.pop().unwrap()).unwrap(), [8]);
     }
     sender.dereg_mr(from).unwrap();
@@ -393,7 +393,7 @@ fn a_refused_send_fails_once_the_receiver_has_closed() {
     }
     receiver.close().unwrap();
     assert_eq!(
-        code(until("isend", || sender.isend(from.all()))),
+        code(try_until("isend", || sender.isend(from.all()))),
         REMOTE_ERROR
     );
     sender.dereg_mr(from).unwrap();
@@ -414,15 +414,15 @@ fn the_first_full_load_allocates_nothing() {
     let mut receives = Vec::with_capacity(RECEIVES);
     let mut sends = Vec::with_capacity(RECEIVES * GROUP);
     let count = allocations::during(|| {
-        let receive = |_| until("irecv", || receiver.irecv(&group)).unwrap();
+        let receive = |_| try_until("irecv", || receiver.irecv(&group)).unwrap();
         receives.extend((0..RECEIVES).map(receive));
         // Tag by tag, so that nearly every grant has to be kept.
         let message = |i: usize| from.all().tagged((i / RECEIVES) as i32);
-        let send = |i| until("isend", || sender.isend(message(i))).unwrap();
+        let send = |i| try_until("isend", || sender.isend(message(i))).unwrap();
         sends.extend((0..RECEIVES * GROUP).map(send));
         for (comm, requests) in [(&**sender, &mut sends), (receiver, &mut receives)] {
             for request in requests {
-                until("a request", || comm.test(request)).unwrap();
+                try_until("a request", || comm.test(request)).unwrap();
             }
         }
     });

@@ -5,13 +5,11 @@ use std::os::fd::AsRawFd;
 
 use nccl_plugin_host::Buffer;
 use nccl_plugin_host::abi::{PTR_CUDA, PTR_HOST, SYSTEM_ERROR};
+use testkit::mock::{Call, Gpu, Host, Memory, PeerMemory};
+use testkit::rig::{READ, RECEIVER, RELAXED_ORDERING, Rig, code, finish, infiniband, with_dmabuf};
+use testkit::{Case, Settings, cases, warned};
 
 use crate::gpu_memory::{SIZE, amd, assert_carried_as, by_address, carry_between, register};
-use crate::mock::{Call, Gpu, Host, Memory, PeerMemory};
-use crate::rig::{
-    READ, RECEIVER, RELAXED_ORDERING, Rig, Settings, code, finish, infiniband, warned, with_dmabuf,
-};
-use crate::{Case, cases};
 
 /// Into an allocation: past its first page, and not at the start of another.
 const OFFSET: usize = 70_000;

@@ -4,13 +4,14 @@ use std::sync::mpsc::{self, TrySendError};
 use std::thread;
 use std::time::Duration;
 
+use testkit::mock::{Gpu, Memory};
+use testkit::rig::{RECEIVER, Rig, SENDER, with_dmabuf};
+use testkit::{Case, MIB, case, cases, eventually};
+
 use crate::failover::RETRY_EXCEEDED;
-use crate::flow::{Flow, Kind, MIB};
+use crate::flow::{Flow, Kind};
 use crate::gpu_memory::{gpu_descriptors, register};
-use crate::mock::{Gpu, Memory};
-use crate::rig::{RECEIVER, Rig, SENDER, eventually, with_dmabuf};
 use crate::route::{self, HOME, TCP};
-use crate::{Case, case, cases};
 
 const SIZE: usize = 16 * MIB;
 

@@ -2,9 +2,8 @@
 
 use std::collections::HashSet;
 
-use nccl_plugin_host::log;
-
-use crate::rig::{RECEIVER, Rig, SENDER, eventually};
+use testkit::rig::{RECEIVER, Rig, SENDER};
+use testkit::{Log, eventually};
 
 pub const TCP: &str = "tcp";
 /// The route that [`Rig::link`] asks for.
@@ -18,16 +17,13 @@ pub fn without(lost: &str) -> String {
 
 /// The lines that tell of a failover.
 pub fn failovers() -> Vec<String> {
-    let lines = log::lines().into_iter().map(|line| line.text);
-    lines
-        .filter(|text| text.contains("failover with"))
-        .collect()
+    Log::of_this_process().containing("failover with")
 }
 
 /// Each route taken so far: [`TCP`], or lanes such as `mlx5_0>mlx5_2 mlx5_1>mlx5_3`.
 pub fn taken() -> Vec<String> {
-    let route = |line: log::Line| {
-        let (before, after) = line.text.rsplit_once(" over ")?;
+    let route = |line: &String| {
+        let (before, after) = line.rsplit_once(" over ")?;
         if !before.ends_with("; now") && !before.contains("sending to ") {
             return None;
         }
@@ -40,7 +36,8 @@ pub fn taken() -> Vec<String> {
         });
         Some(lanes.collect::<Vec<_>>().join(" "))
     };
-    log::lines().into_iter().filter_map(route).collect()
+    let lines = Log::of_this_process().containing(" over ");
+    lines.iter().filter_map(route).collect()
 }
 
 pub fn current() -> String {

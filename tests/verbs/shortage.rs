@@ -2,9 +2,10 @@
 
 use libc::ENOMEM;
 use nccl_plugin_host::log;
+use testkit::rig::{Rig, VERBS_ALONE, infiniband};
+use testkit::{Case, case, cases, eventually, try_until, warned};
 
-use crate::rig::{Rig, VERBS_ALONE, eventually, infiniband, until, warned};
-use crate::{Case, case, cases, route};
+use crate::route;
 
 pub fn cases() -> Vec<Case> {
     let shortages = [
@@ -58,7 +59,7 @@ fn fails_only_new_links(verb: &str, advice: &str) {
     });
     rig.fabric.cease_failing();
     old.exercise();
-    let new = until("a new link", || Ok(rig.try_link().ok()));
+    let new = try_until("a new link", || Ok(rig.try_link().ok()));
     new.unwrap().exercise();
 }
 

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use crate::flow::{Flow, Kind, MIB, SIZES};
+use testkit::mock::{Call, Gpu, Memory};
+use testkit::rig::{RECEIVER, Rig, SENDER, traced, with_dmabuf};
+use testkit::{Case, MIB, case};
+
+use crate::flow::{Flow, Kind, SIZES};
 use crate::gpu_memory::gpu_descriptors;
-use crate::mock::{Call, Gpu, Memory};
-use crate::rig::{RECEIVER, Rig, SENDER, traced, with_dmabuf};
 use crate::route::{self, HOME, TCP};
-use crate::{Case, case};
 
 /// What each end's memory is; `None` is the host's. The driver's engine copies mapped memory, and
 /// the plugin's kernel that which a context owns.

@@ -1,9 +1,8 @@
 //! `BRAID_TRACE` on verbs.
 
 use serde_json::Value;
-
-use crate::rig::{Rig, infiniband};
-use crate::{Case, cases};
+use testkit::rig::{Rig, infiniband};
+use testkit::{Case, cases};
 
 pub fn cases() -> Vec<Case> {
     cases![a_traced_link_takes_the_fast_path]

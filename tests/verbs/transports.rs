@@ -2,12 +2,12 @@
 
 use nccl_plugin_host::Options;
 use nccl_plugin_host::abi::INVALID_USAGE;
+use testkit::mock::{Device, Gpu, Host, Memory};
+use testkit::rig::{Rig, SENDER, code, infiniband, roce, with_each};
+use testkit::{Case, Settings, case, cases, logged, warned};
 
 use crate::gpu_memory::{SIZE, amd, register};
-use crate::mock::{Device, Gpu, Host, Memory};
 use crate::peer::Peer;
-use crate::rig::{Rig, SENDER, Settings, code, infiniband, logged, roce, warned, with_each};
-use crate::{Case, case, cases};
 
 const TRANSPORTS: &str = "BRAID_TRANSPORTS";
 

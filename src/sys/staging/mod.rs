@@ -10,6 +10,8 @@ pub(super) mod driver;
 mod kernel;
 mod rows;
 mod sharing;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -13,6 +13,8 @@ mod library;
 mod memory;
 mod queue_pair;
 mod request;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::c_int;
 use std::io;

@@ -4,11 +4,11 @@ use std::ops::Deref;
 use std::thread;
 
 use nccl_plugin_host::{Buffer, Comm, Request, Result, Slice};
+use testkit::{A_WHILE, KIB, MIB, until, within};
 
 use crate::case::Case;
-use crate::endpoint::{BLANK, Endpoint, KIB, Loopback, MIB, allocate, expect_blank, slot};
+use crate::endpoint::{BLANK, Endpoint, Loopback, allocate, expect_blank, slot};
 use crate::rank::{End, Rank};
-use crate::wait::{A_WHILE, until, within};
 
 const MESSAGES: usize = 8;
 

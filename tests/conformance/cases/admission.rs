@@ -4,13 +4,13 @@ use std::io::Write;
 use std::net::{Ipv4Addr, TcpStream};
 
 use nccl_plugin_host::{Buffer, Handle, Listener, Net, abi};
+use testkit::{A_WHILE, KIB, until, within};
 
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback};
+use crate::endpoint::Loopback;
 use crate::process::listening_ports;
 use crate::rank::Rank;
 use crate::target::Target;
-use crate::wait::{A_WHILE, until, within};
 
 const FIRST_PORT: u16 = 41_000;
 

@@ -1,15 +1,14 @@
 //! When GPU buffers go from device to device, and what becomes of the mappings.
 
 use nccl_plugin_host::{Buffer, Comm, Memory, Region, abi};
+use testkit::mock::Gpu;
+use testkit::{KIB, MIB, allocations, until};
 
-use crate::allocations;
 use crate::case::Case;
-use crate::endpoint::{BLANK, KIB, MIB, allocate, expect_blank, expect_pattern, slot, use_memory};
+use crate::endpoint::{BLANK, allocate, expect_blank, expect_pattern, slot, use_memory};
 use crate::gpu::{Driver, Setting, bytes_over};
-use crate::mock::Gpu;
 use crate::rank::{Rank, logged};
 use crate::target::Target;
-use crate::wait::until;
 
 pub fn cases() -> Vec<Case> {
     let switches = [

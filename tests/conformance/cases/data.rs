@@ -1,13 +1,13 @@
 //! Single messages and streams of them.
 
 use nccl_plugin_host::{Request, Slice, abi};
+use testkit::{A_WHILE, KIB, MIB, until, within};
 
 use crate::case::Case;
-use crate::endpoint::{BLANK, KIB, MIB, Receiver, Sender, expect_blank, slot};
+use crate::endpoint::{BLANK, Receiver, Sender, expect_blank, slot};
 use crate::gpu::Setting;
 use crate::rank::Rank;
 use crate::target::Target;
-use crate::wait::{A_WHILE, until, within};
 
 /// How many requests NCCL keeps in flight on a connection.
 const STEPS: usize = 8;

@@ -7,12 +7,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use testkit::process::exit_at_once;
+use testkit::procfs::descriptors;
+use testkit::{KIB, MIB};
+
 use super::data::Stream;
 use super::life_cycle::use_once;
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback, MIB};
-use crate::process::{descriptors, exit_at_once, limit_descriptors};
-
+use crate::endpoint::Loopback;
+use crate::process::limit_descriptors;
 use crate::rank::Rank;
 use crate::target::Target;
 

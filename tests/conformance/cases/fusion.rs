@@ -1,11 +1,12 @@
 //! `makeVDevice`, from v9 on.
 
 use nccl_plugin_host::{Net, abi};
+use testkit::MIB;
 
 use super::data::Stream;
 use super::misuse::expect_code;
 use crate::case::Case;
-use crate::endpoint::{Loopback, MIB};
+use crate::endpoint::Loopback;
 use crate::rank::Rank;
 use crate::target::Target;
 

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use nccl_plugin_host::{Request, abi};
+use testkit::{A_WHILE, KIB, within};
 
 use crate::case::Case;
-use crate::endpoint::{KIB, Receiver, Sender, slot};
+use crate::endpoint::{Receiver, Sender, slot};
 use crate::rank::Rank;
 use crate::target::Target;
-use crate::wait::{A_WHILE, within};
 
 const SLOT: usize = 160 * KIB;
 

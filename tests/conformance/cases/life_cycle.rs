@@ -4,14 +4,14 @@ use std::sync::{Barrier, Mutex};
 use std::thread;
 
 use nccl_plugin_host::{Net, Options, abi};
+use testkit::{A_WHILE, KIB};
 
 use super::misuse::expect_code;
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback};
+use crate::endpoint::Loopback;
 use crate::process::set_variable;
 use crate::rank::Rank;
 use crate::target::Target;
-use crate::wait::A_WHILE;
 
 /// Large enough to start whatever large messages start.
 const LEN: usize = 512 * KIB;

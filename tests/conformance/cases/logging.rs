@@ -3,21 +3,23 @@
 use std::ffi::c_int;
 use std::io::{Read, Seek, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use nccl_plugin_host::abi::{self, Logger};
 use nccl_plugin_host::{Options, log};
+use testkit::c::{Binary, Library, cc};
+use testkit::procfs::threads_named;
+use testkit::{A_WHILE, KIB, MIB, paths, until};
 
 use super::life_cycle::use_once;
 use super::misuse::expect_code;
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback, MIB};
-use crate::process::{limit_descriptors, set_variable, threads_named};
+use crate::endpoint::Loopback;
+use crate::process::{limit_descriptors, set_variable};
 use crate::rank::{Rank, logged};
 use crate::target::Target;
-use crate::wait::{A_WHILE, until};
 
 /// What only the RCCL builds with an ERROR level print.
 const RENUMBERED: &str = "[FATAL ERROR]";
@@ -51,7 +53,7 @@ fn a_blocked_logger_holds_up_no_link_and_loses_no_line(rank: &Rank) {
     static HAS_BLOCKED: AtomicBool = AtomicBool::new(false);
     extern "C" fn block_the_plugins_threads() {
         // SAFETY: the call takes no argument.
-        let is_ours = unsafe { libc::syscall(libc::SYS_gettid) } == std::process::id().into();
+        let is_ours = unsafe { libc::syscall(libc::SYS_gettid) } == i64::from(std::process::id());
         while !is_ours && BLOCKS.load(SeqCst) {
             HAS_BLOCKED.store(true, SeqCst);
             thread::sleep(A_WHILE / 10);
@@ -193,21 +195,12 @@ fn logger_in(file: &str, text: &str) -> Logger {
 
 /// The logger calls `hook` before each line.
 fn hooked_logger_in(file: &str, text: &str, hook: Option<extern "C" fn()>) -> Logger {
-    let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let (source, library) = (directory.path().join("host.c"), directory.path().join(file));
-    std::fs::write(&source, include_str!("host_logger.c")).unwrap();
-    let built = Command::new("cc")
-        .args(["-shared", "-fPIC", &format!("-DLABEL=\"{text}\""), "-o"])
-        .args([&library, &source])
-        .status();
-    assert!(built.unwrap().success());
-    let path = std::ffi::CString::new(library.to_str().unwrap()).unwrap();
-    // SAFETY: the library is the one just built, `wrap` has this type, and it is never unloaded.
-    unsafe {
-        let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
-        assert!(!library.is_null());
-        let wrap: extern "C" fn(Logger, Option<extern "C" fn()>) -> Logger =
-            std::mem::transmute(libc::dlsym(library, c"wrap".as_ptr()));
-        wrap(log::logger(), hook)
-    }
+    let mut compiler = cc();
+    compiler.args(["-shared", "-fPIC", &format!("-DLABEL=\"{text}\"")]);
+    let built = Binary::build(compiler.arg(paths::source("tests/conformance/cases/host_logger.c")));
+    let path = built.path.with_file_name(file);
+    std::fs::rename(&built.path, &path).unwrap();
+    type Wrap = extern "C" fn(Logger, Option<extern "C" fn()>) -> Logger;
+    // SAFETY: `wrap` in host_logger.c has this type.
+    unsafe { Library::load(&path).function::<Wrap>(c"wrap")(log::logger(), hook) }
 }

@@ -5,10 +5,11 @@ use std::thread;
 use std::time::Duration;
 
 use nccl_plugin_host::{Buffer, Comm};
+use testkit::{KIB, MIB};
 
 use super::data::Stream;
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback, MIB, allocate, expect_pattern};
+use crate::endpoint::{Loopback, allocate, expect_pattern};
 use crate::rank::Rank;
 
 pub fn cases() -> Vec<Case> {

@@ -4,15 +4,15 @@
 use std::thread;
 
 use nccl_plugin_host::{Request, abi};
+use testkit::mock::Gpu;
+use testkit::process::exit_at_once;
+use testkit::{A_WHILE, MIB, until};
 
 use super::misuse::expect_code;
 use crate::case::Case;
-use crate::endpoint::{BLANK, MIB, Receiver, Sender, expect_blank};
-use crate::mock::Gpu;
-use crate::process::exit_at_once;
+use crate::endpoint::{BLANK, Receiver, Sender, expect_blank};
 use crate::rank::{End, Rank};
 use crate::target::Target;
-use crate::wait::{A_WHILE, until};
 
 /// What a sender writes into a buffer that it has taken back.
 const REUSED: u8 = 0x5A;
@@ -148,7 +148,7 @@ fn a_sender_may_exit(rank: &Rank) {
         false,
         |_sender, _| exit_at_once(0),
         |receiver, request| {
-            rank.outlive_peer();
+            rank.peers.await_exit();
             let_the_copy_land();
             expect_whole_or_error(&receiver, request);
             receiver.close();

@@ -1,12 +1,12 @@
 //! Calls that must fail, with the right result.
 
 use nccl_plugin_host::{Buffer, Result, Slice, abi};
+use testkit::{KIB, MIB, until};
 
 use crate::case::Case;
-use crate::endpoint::{BLANK, KIB, Loopback, MIB, Sender, expect_blank};
+use crate::endpoint::{BLANK, Loopback, Sender, expect_blank};
 use crate::rank::Rank;
 use crate::target::Target;
-use crate::wait::until;
 
 pub fn cases() -> Vec<Case> {
     let oversize = [

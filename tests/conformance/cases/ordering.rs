@@ -5,12 +5,11 @@ use std::thread;
 use std::time::Instant;
 
 use nccl_plugin_host::Buffer;
+use testkit::{KIB, PATIENCE, until};
 
 use crate::case::Case;
-use crate::endpoint::KIB;
 use crate::rank::Rank;
 use crate::target::Target;
-use crate::wait::{PATIENCE, until};
 
 pub fn cases() -> Vec<Case> {
     const BLIND: &str = "only a kernel can watch GPU memory as it fills";
@@ -76,7 +75,7 @@ fn read_as_flags_show(buffer: &Buffer, line: usize, step: u32) {
                 seen => assert_eq!(seen, step - 1, "foreign bytes in line {index}"),
             }
             if spins % 1024 == 0 {
-                assert!(started.elapsed() < *PATIENCE, "line {index} never came");
+                assert!(started.elapsed() < PATIENCE, "line {index} never came");
                 thread::yield_now();
             }
         }

@@ -4,13 +4,14 @@ use std::fs::File;
 
 use nccl_plugin_host::abi;
 use tempfile::TempDir;
+use testkit::process::set_env;
+use testkit::{MIB, try_until, until};
 
 use super::misuse::expect_code;
 use crate::case::Case;
-use crate::endpoint::{MIB, Receiver, Sender};
+use crate::endpoint::{Receiver, Sender};
 use crate::rank::{Rank, logged};
 use crate::target::Target;
-use crate::wait::until;
 
 pub fn cases() -> Vec<Case> {
     let has_workers = |target| matches!(target, Target::TcpWorkers | Target::ShmWorkers);
@@ -40,8 +41,7 @@ impl FailPoints {
     /// Must be called before the plugin is loaded.
     fn new() -> Self {
         let directory = TempDir::new().unwrap();
-        // SAFETY: the rank has no other thread yet.
-        unsafe { std::env::set_var("BRAID_TEST_PANICS", directory.path()) };
+        set_env([("BRAID_TEST_PANICS", directory.path())]);
         Self(directory)
     }
 
@@ -124,13 +124,13 @@ fn panic_in_traffic(rank: &Rank, panics_here: bool, doing: &str) {
 }
 
 fn send(Sender { comm, region, .. }: &Sender) -> nccl_plugin_host::Result<()> {
-    let mut request = until("isend", || comm.isend(region.all()).transpose())?;
-    until("a send", || comm.test(&mut request).transpose()).map(drop)
+    let mut request = try_until("isend", || comm.isend(region.all()))?;
+    try_until("a send", || comm.test(&mut request)).map(drop)
 }
 
 fn receive(Receiver { comm, region, .. }: &Receiver) -> nccl_plugin_host::Result<()> {
-    let mut request = until("irecv", || comm.irecv(&[region.all()]).transpose())?;
-    until("a receive", || comm.test(&mut request).transpose()).map(drop)
+    let mut request = try_until("irecv", || comm.irecv(&[region.all()]))?;
+    try_until("a receive", || comm.test(&mut request)).map(drop)
 }
 
 fn expect_report(doing: &str) {

@@ -4,15 +4,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nccl_plugin_host::{abi, log};
+use testkit::process::exit_at_once;
+use testkit::{A_WHILE, KIB, MIB, PATIENCE, until, within};
 
 use super::data::send_ahead;
 use super::misuse::{expect_code, send_until_error};
 use crate::case::Case;
-use crate::endpoint::{KIB, MIB, slot};
-use crate::process::{Stopped, exit_at_once, fork_idle_child};
+use crate::endpoint::slot;
+use crate::process::{Stopped, fork_idle_child};
 use crate::rank::{End, Rank};
 use crate::target::Target;
-use crate::wait::{A_WHILE, PATIENCE, until, within};
 
 /// The promised time from a peer's exit to the error.
 const NOTICE: Duration = Duration::from_secs(2);
@@ -48,7 +49,7 @@ pub fn cases() -> Vec<Case> {
 /// A real driver first tears down the peer's contexts, for as long as that takes on a busy GPU.
 fn notice(rank: &Rank) -> Duration {
     match rank.target.on_real_gpu() {
-        true => *PATIENCE,
+        true => PATIENCE,
         false => NOTICE,
     }
 }
@@ -123,7 +124,7 @@ fn a_message_cut_short_by_an_exit_is_not_delivered(rank: &Rank) {
         End::Receiver(receiver) => {
             receiver.receive(MIB, 1);
             let mut request = receiver.post(&[receiver.region.all()]);
-            rank.outlive_peer();
+            rank.peers.await_exit();
             let outcome = within(notice(rank), || {
                 receiver.comm.test(&mut request).transpose()
             });
@@ -154,7 +155,7 @@ fn done_sends_arrive_after_the_sender_has_gone(rank: &Rank) {
             // One more than is sent, so that the sender leaves some of what it was told unused.
             let requests: Vec<_> = (0..8).map(post).collect();
             rank.meet();
-            rank.outlive_peer();
+            rank.peers.await_exit();
             thread::sleep(A_WHILE);
             for (index, request) in requests.into_iter().enumerate().take(7) {
                 assert_eq!(receiver.wait(request), [range(index).len()]);
@@ -215,7 +216,7 @@ fn send_ahead_and_leave(rank: &Rank, close: bool) {
         End::Receiver(receiver) => {
             let done = rank.hear();
             assert!(done > 0, "no send completed ahead of its receive");
-            rank.outlive_peer();
+            rank.peers.await_exit();
             thread::sleep(A_WHILE);
             (0..done).for_each(|index| receiver.receive(LEN, index));
             let target = [receiver.region.all()];

@@ -1,14 +1,14 @@
 //! What RCCL does and NCCL does not. Cases with HIP memory are in the verbs suite.
 
 use nccl_plugin_host::{Options, abi};
+use testkit::{KIB, until};
 
 use super::life_cycle::use_once;
 use super::ordering::poll_while_receiving;
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback};
+use crate::endpoint::Loopback;
 use crate::rank::Rank;
 use crate::target::Target;
-use crate::wait::until;
 
 pub fn cases() -> Vec<Case> {
     vec![

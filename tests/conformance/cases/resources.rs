@@ -5,17 +5,18 @@ use std::thread;
 use std::time::Duration;
 
 use nccl_plugin_host::{Net, log};
+use testkit::procfs::{
+    NO_THREAD_CACHES, descriptors, heap_bytes, resident_bytes, threads, threads_named,
+};
+use testkit::{A_WHILE, KIB, MIB, PATIENCE, allocations, until, within};
 
 use super::data::Stream;
 use super::life_cycle::use_once;
-use crate::allocations;
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback, MIB};
-use crate::heap::{NO_THREAD_CACHES, heap_bytes};
-use crate::process::{descriptors, fork_idle_child, resident_bytes, threads, threads_named};
+use crate::endpoint::Loopback;
+use crate::process::fork_idle_child;
 use crate::rank::{End, Rank};
 use crate::target::Target;
-use crate::wait::{A_WHILE, PATIENCE, until, within};
 
 /// How long the background may take to give things back.
 const CLEAN_UP: Duration = Duration::from_secs(5);
@@ -239,7 +240,7 @@ fn idle_connections_hold_little_memory(rank: &Rank) {
     let before = resident_bytes();
     links.extend((1..=LINKS).map(used_link));
     let each = || resident_bytes().saturating_sub(before) / (2 * LINKS);
-    let fits = within(*PATIENCE, || (each() < FOR_AN_END).then_some(()));
+    let fits = within(PATIENCE, || (each() < FOR_AN_END).then_some(()));
     assert!(fits.is_some(), "an end holds {} bytes", each());
     for (sender, receiver) in links {
         sender.close().unwrap();

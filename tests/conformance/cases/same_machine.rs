@@ -4,8 +4,10 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::{env, fs};
 
+use testkit::{KIB, MIB};
+
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback, MIB};
+use crate::endpoint::Loopback;
 use crate::process::set_variable;
 use crate::rank::{Rank, logged};
 use crate::target::Target;

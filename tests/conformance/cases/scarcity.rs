@@ -1,17 +1,18 @@
 //! Descriptors, ports or threads are too few for every bulk stream and worker, and the job goes on.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::thread;
 
 use nccl_plugin_host::{RecvComm, SendComm, abi, log};
+use testkit::procfs::threads_named;
+use testkit::{A_WHILE, KIB, MIB, namespace, until};
 
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback, MIB};
-use crate::process::{limit_address_space, limit_descriptors, threads_named};
+use crate::endpoint::Loopback;
+use crate::process::{limit_address_space, limit_descriptors};
 use crate::rank::{End, Rank, logged};
 use crate::seccomp;
 use crate::target::Target;
-use crate::wait::{A_WHILE, until};
 
 /// Stacks of this size let a limit on address space decide how many threads start. The limit on
 /// processes would not bind root.
@@ -136,7 +137,7 @@ fn a_receiver_alone_may_be_short_of_descriptors(rank: &Rank) {
 fn few_ports_go_to_new_links_and_their_end_is_named(rank: &Rank) {
     const PORTS: usize = 64;
     let range = format!("40000 {}", 40000 + PORTS - 1);
-    fs::write("/proc/sys/net/ipv4/ip_local_port_range", range).unwrap();
+    namespace::set_sysctl("ipv4/ip_local_port_range", range).unwrap();
     let mut links = Vec::new();
     while let Ok(ends) = rank.net().connect_to_self(0, 0) {
         let link = Loopback::of(ends, MIB);

@@ -1,11 +1,11 @@
 //! Values that are not what a setting takes: ours fail `init`, and NCCL's only warn.
 
 use nccl_plugin_host::{abi, log};
+use testkit::KIB;
 
 use super::life_cycle::use_once;
 use super::misuse::expect_code;
 use crate::case::Case;
-use crate::endpoint::KIB;
 use crate::process::set_variable;
 use crate::rank::{Rank, logged};
 use crate::target::Target;

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use nccl_plugin_host::{Options, POISON, Result, abi};
+use testkit::{A_WHILE, KIB, until, within};
 
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback, Receiver, Sender};
+use crate::endpoint::{Loopback, Receiver, Sender};
 use crate::process::Stopped;
 use crate::rank::Rank;
-use crate::wait::{A_WHILE, until, within};
 
 const NO_DEADLINE: &str = "NCCL's transports wait for ever";
 

@@ -6,11 +6,11 @@ use std::thread;
 use std::time::Duration;
 
 use nccl_plugin_host::Request;
+use testkit::{KIB, until};
 
 use crate::case::Case;
-use crate::endpoint::{KIB, Receiver, Sender, slot};
+use crate::endpoint::{Receiver, Sender, slot};
 use crate::rank::Rank;
-use crate::wait::until;
 
 /// Groups in flight, and the most buffers in one.
 const DEPTH: usize = 8;

@@ -5,14 +5,14 @@ use std::thread;
 use std::time::Duration;
 
 use nccl_plugin_host::{Result, log};
+use testkit::procfs::descriptors;
+use testkit::{A_WHILE, KIB, PATIENCE, until, within};
 
 use crate::case::Case;
-use crate::endpoint::KIB;
-use crate::process::{descriptors, limit_descriptors};
+use crate::process::limit_descriptors;
 use crate::rank::{Rank, logged};
 use crate::seccomp;
 use crate::target::Target;
-use crate::wait::{A_WHILE, PATIENCE, until, within};
 
 /// More than a first connection takes.
 const PLENTY: usize = 12;
@@ -75,7 +75,7 @@ fn run_short(rank: &Rank, is_short: bool) {
     let held = descriptors("self").len();
     (0..2).for_each(|_| failures());
     let is_back = || (descriptors("self").len() <= held).then_some(());
-    let is_back = within(*PATIENCE, is_back).is_some();
+    let is_back = within(PATIENCE, is_back).is_some();
     assert!(is_back, "had {held}, has {:?}", descriptors("self"));
     rank.meet();
 }

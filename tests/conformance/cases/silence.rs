@@ -4,16 +4,15 @@ use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::net::TcpStream;
 use std::os::fd::FromRawFd;
-use std::process::Command;
 
 use nccl_plugin_host::abi;
+use testkit::{KIB, namespace, until};
 
 use crate::case::Case;
-use crate::endpoint::{KIB, Loopback};
+use crate::endpoint::Loopback;
 use crate::process::listening_ports;
 use crate::rank::{Rank, logged};
 use crate::target::Target;
-use crate::wait::until;
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -24,7 +23,7 @@ pub fn cases() -> Vec<Case> {
         case.isolated()
             .only_on(|target| target == Target::Tcp)
             .skip_if(
-                |_| nft().arg("--version").output().is_err(),
+                |_| namespace::tool("nft").arg("--version").output().is_err(),
                 "nftables is not installed",
             )
     };
@@ -96,11 +95,11 @@ fn drop_packets_of(port: u16) {
          add rule inet silence input tcp sport {port} drop; \
          add rule inet silence input tcp dport {port} drop"
     );
-    assert!(nft().arg(rules).status().unwrap().success());
-}
-
-fn nft() -> Command {
-    let mut command = Command::new("nft");
-    command.env("PATH", "/usr/sbin:/sbin:/usr/bin:/bin");
-    command
+    assert!(
+        namespace::tool("nft")
+            .arg(rules)
+            .status()
+            .unwrap()
+            .success()
+    );
 }

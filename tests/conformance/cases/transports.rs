@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use testkit::procfs::threads_named;
+use testkit::{KIB, MIB};
+
 use super::data::Stream;
 use crate::case::Case;
-use crate::endpoint::{KIB, MIB};
-use crate::process::{set_variable, threads_named};
+use crate::process::set_variable;
 use crate::rank::{Rank, logged};
 use crate::target::Target;
 

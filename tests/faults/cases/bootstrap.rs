@@ -1,19 +1,17 @@
 //! The library's last all-gather, when a rank leaves right after it and the network is down.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::process::{Child, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
 use braid::{Bootstrap, Rendezvous, UniqueId};
+use testkit::process::{Process, exit_at_once};
+use testkit::{Channel, PATIENCE, seconds, suite, within};
 
 use crate::case::Case;
-use crate::launch::own_program;
 use crate::network::{Fault, Network};
 use crate::target::Target;
-use crate::wait::{PATIENCE, seconds, until, within};
 
-pub const ROLE: &str = "--library-rank";
+pub const ROLE: &str = "library-rank";
 
 pub fn cases() -> Vec<Case> {
     let case = |exit: &'static str| {
@@ -26,60 +24,55 @@ pub fn cases() -> Vec<Case> {
 /// Rank 0 has rank 1's part when the outage begins, so it finishes at once. The second rail heals
 /// first. Only after `_exit` does rank 1 need the first rail too.
 fn outlast_outage(network: &Network, exit: &str) {
-    let start = |host, id: &str| {
-        let mut command = own_program();
-        command.args([ROLE, id, exit]);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped());
-        network.on(host, || command.spawn()).unwrap()
+    let start = |host, id: Option<String>| {
+        let mut command = suite::this_program(ROLE);
+        let channel = Channel::to_child(&mut command);
+        channel.send(&(id, exit));
+        (network.on(host, || Process::spawn(&mut command)), channel)
     };
-    let mut first = start("a", "new");
-    let mut second = start("b", &read_line(&mut first));
-    for rank in [&mut first, &mut second] {
-        assert_eq!(read_line(rank), "ready");
+    let (first, to_first) = start("a", None);
+    let (second, to_second) = start("b", to_first.recv());
+    for channel in [&to_first, &to_second] {
+        assert_eq!(channel.recv(), Some(()), "a rank has ended");
     }
-    let release = |rank: &mut Child| writeln!(rank.stdin.as_mut().unwrap()).unwrap();
-    release(&mut second);
+    to_second.send(&());
     sleep(Duration::from_millis(300));
     let faults = ["b1", "b0"].map(Fault::Silent);
     faults.iter().for_each(|&fault| network.inject(fault));
-    release(&mut first);
+    to_first.send(&());
     let repairs = if exit == "_exit" { 2 } else { 1 };
     for fault in faults.into_iter().take(repairs) {
         // The outage outlasts the 3 s for which `destroy` waits before it closes its links.
         sleep(seconds(5));
-        let has_left = first.try_wait().unwrap().is_some();
+        let has_left = first.exit_status().is_some();
         assert_eq!(has_left, exit == "_exit", "whether rank 0 has left");
         network.repair(fault);
     }
-    let status = until("rank 0 to exit", || first.try_wait().unwrap());
+    let status = first.wait_for_exit();
     assert!(status.success(), "{status}");
     // Rank 1 must not wait out its 20 s for a peer that has exited.
-    let status = within(seconds(15), || second.try_wait().unwrap());
+    let status = within(seconds(15), || second.exit_status());
     assert!(status.is_some_and(|it| it.success()), "{status:?}");
 }
 
-/// A rank prints its next line only after the director has acted, so none is read ahead.
-fn read_line(rank: &mut Child) -> String {
-    let mut lines = BufReader::new(rank.stdout.as_mut().unwrap()).lines();
-    lines.next().expect("the rank has ended").unwrap()
-}
-
-/// A rank's process. Rank 0 is given `new` in place of an id.
-pub fn serve(id: &str, exit: &str) {
-    let (rank, id) = match id {
-        "new" => (0, UniqueId::new().inspect(|id| println!("{id}")).unwrap()),
-        text => (1, text.parse().unwrap()),
-    };
+/// A rank's process. Rank 0 is given no id, and makes one.
+pub fn serve() {
+    let director = Channel::from_stdin();
+    let (id, exit): (Option<String>, String) = director.recv().unwrap();
+    let rank = id.is_some().into();
+    let id = id.map_or_else(UniqueId::new, |text| text.parse()).unwrap();
+    if rank == 0 {
+        director.send(&id.to_string());
+    }
     let job = Rendezvous::join(&id, rank, 2, PATIENCE).unwrap();
     job.barrier().unwrap();
-    println!("ready");
-    io::stdin().read_line(&mut String::new()).unwrap();
+    director.send(&());
+    director.recv::<()>().unwrap();
     let parts = job.all_gather(&[rank as u8; 100]).unwrap();
     assert_eq!(parts, [[0; 100], [1; 100]]);
-    match exit {
+    match &*exit {
         "destroy" => drop(job),
         "exit" => std::process::exit(0),
-        // SAFETY: it takes no pointer, and does not return.
-        _ => unsafe { libc::_exit(0) },
+        _ => exit_at_once(0),
     }
 }

@@ -1,16 +1,17 @@
 //! Many hosts, each of which sends to every other. The story also tells what a peer costs.
 
+use crate::network::host_name;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::time::Instant;
 
+use testkit::rank::{Mix, Order, Rank, Status, WINDOW};
+use testkit::{KIB, PATIENCE, note, until, within};
+
 use crate::case::Case;
-use crate::journal::note;
 use crate::network::{Fault, Network, Plan, Reading};
-use crate::rank::{KIB, Mix, Order, Rank, Status, WINDOW};
-use crate::stream::{End, Stream};
+use crate::stream::Stream;
 use crate::target::Target;
-use crate::wait::{PATIENCE, until, within};
 
 const HOSTS: u8 = 32;
 const PEERS: usize = HOSTS as usize - 1;
@@ -58,7 +59,7 @@ fn all_to_all_outlives_a_rail(network: &Network) {
 
 fn allow(ranks: &[Rc<Rank>], groups: u64) {
     for rank in ranks {
-        rank.ask::<()>(Order::AllowEach(groups));
+        rank.tell(Order::AllowEach(groups));
     }
 }
 
@@ -66,10 +67,10 @@ impl<'a> Cluster<'a> {
     fn start(network: &'a Network) -> Self {
         network.fix_neighbours();
         let hosts = network.plan.hosts().into_iter();
-        let ranks: Vec<_> = hosts.map(|host| Rank::start(network, host)).collect();
+        let ranks: Vec<_> = hosts.map(|host| network.start_rank(host)).collect();
         let listening = |rank: &Rc<Rank>| {
             let own = &network.plan.nics_of(rank.host)[..1];
-            End::listen(network, rank, own, Mix::Only(0)).0.close();
+            rank.listen(network.end(own, Mix::Only(0))).0.close();
             rank.footprint().descriptors
         };
         Self {
@@ -141,9 +142,11 @@ impl<'a> Cluster<'a> {
             let peers = || self.ranks.iter().filter(|peer| peer.host != rank.host);
             let what = format!("the links of {} to move to rail {rail}", rank.host);
             pauses.extend(until(&what, || {
-                let moves = rank.log().moves();
+                let moves = rank.log().migrations();
                 let pause = |peer: &Rc<Rank>| {
-                    let last = moves.iter().rfind(|found| found.peer == peer.name())?;
+                    let last = moves
+                        .iter()
+                        .rfind(|found| found.peer == host_name(peer.host))?;
                     let nic = self.network.plan.nics_of(peer.host)[rail];
                     last.now.uses(nic).then_some(last.pause_ms)
                 };

@@ -1,10 +1,11 @@
 //! Checks of the rig itself, on NCCL's own transports, which stay on the path that they are given.
 
+use testkit::{seconds, until};
+
 use crate::case::Case;
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Network};
 use crate::target::Target;
-use crate::wait::{seconds, until};
 
 pub fn cases() -> Vec<Case> {
     vec![

@@ -3,19 +3,18 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::json;
+use testkit::doctor::{Diagnosis, doctor, doctor_under, text};
+use testkit::namespace::{self, run};
+use testkit::process::Run;
+use testkit::{paths, until};
 
 use crate::case::{Case, VERBS};
 use crate::job::{Job, LIGHT, expect_warning};
-use crate::network::namespace::{run, show_own_devices, take_host_name};
-use crate::network::{Fault, Network, Plan};
-use crate::rank::{Rank, host_name};
+use crate::network::{Fault, Network, Plan, host_name};
 use crate::target::Target;
-use crate::visit::{Diagnosis, Visit, doctor, doctor_under, text};
-use crate::wait::until;
 
 pub fn cases() -> Vec<Case> {
     let plain = |case: Case| case.on(&[Target::Tcp]);
@@ -46,23 +45,13 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// As a rank on that host would be started.
-fn start(network: &Network, host: &str, command: &mut Command) -> Visit {
+fn start(network: &Network, host: &str, command: &mut Command) -> Run {
     start_as(network, host, host_name(host).as_bytes(), command)
 }
 
-fn start_as(network: &Network, host: &str, name: &[u8], command: &mut Command) -> Visit {
-    let (name, in_guest) = (name.to_owned(), network.target.in_guest());
-    // SAFETY: these make only system calls.
-    unsafe {
-        command.pre_exec(move || {
-            take_host_name(&name);
-            if in_guest {
-                show_own_devices();
-            }
-            Ok(())
-        })
-    };
-    network.on(host, || Visit::start(command))
+fn start_as(network: &Network, host: &str, name: &[u8], command: &mut Command) -> Run {
+    network.name_host(command, name);
+    network.on(host, || Run::start(command))
 }
 
 fn examine(network: &Network, command: &mut Command) -> Diagnosis {
@@ -94,12 +83,11 @@ fn interfaces_are_chosen_or_explained(network: &Network) {
     let diagnosis = examine(network, doctor().env("NCCL_SOCKET_IFNAME", "eth"));
     diagnosis.assert_passed_over("a0", "left out by NCCL_SOCKET_IFNAME");
     let advice = diagnosis.failure("interfaces", &["\"eth\"", "among:", "a0 (192.0.2.1)"]);
-    let mut bench = Command::new(crate::visit::program());
+    let mut bench = Command::new(paths::command());
     bench
         .args(["bench", "--plugin"])
         .arg(network.target.library().unwrap());
-    let output = start(network, "a", bench.env("NCCL_SOCKET_IFNAME", "eth")).output();
-    let log = String::from_utf8_lossy(&output.stderr);
+    let (_, _, log) = start(network, "a", bench.env("NCCL_SOCKET_IFNAME", "eth")).end();
     assert!(log.contains(&advice), "{log}");
 
     network.inject(Fault::Down("a0"));
@@ -142,7 +130,7 @@ fn odd_names_stay_text(network: &Network) {
     const INTERFACE: &[u8] = b"b\"\x1b[2J\xff";
     const HOST: &[u8] = b"h'\x1b[2J\n\xff";
     let rename = "ip link set b0 down && ip link set b0 name \"$0\" up";
-    let mut command = Command::new("sh");
+    let mut command = namespace::tool("sh");
     command
         .args(["-c", rename])
         .arg(OsStr::from_bytes(INTERFACE));
@@ -156,7 +144,7 @@ fn odd_names_stay_text(network: &Network) {
     let mut b = start_as(network, "b", HOST, doctor().args(["--json", "--listen"]));
     b.address();
     let a = start(network, "a", doctor().args(["--peer", "192.0.2.2"]));
-    let report = String::from_utf8(a.output().stdout).unwrap();
+    let (_, report, _) = a.end();
     assert!(report.contains("(rows) and h'?[2J?\u{fffd}\n"), "{report}");
     assert!(report.contains("  b\"?[2J\u{fffd}\n  a0  ok\n"), "{report}");
     let b = b.diagnosis();
@@ -227,7 +215,7 @@ fn a_host_that_lacks_what_rdma_needs_fails(network: &Network) {
     let expect = |words: &str| {
         let (visit, rank) = (
             start(network, "a", doctor().arg("--json")),
-            Rank::start(network, "a"),
+            network.start_rank("a"),
         );
         let advice = visit
             .diagnosis()

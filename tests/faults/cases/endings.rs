@@ -3,13 +3,14 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use testkit::rank::{Exit, Mix, Order, WINDOW};
+use testkit::{KIB, namespace, seconds, until, within};
+
 use crate::case::{Case, EACH_TRANSPORT, TCP, TCP_AND_SOCKET, VERBS};
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Loss, Network, Plan};
-use crate::rank::{Exit, KIB, Mix, Order, WINDOW};
-use crate::stream::{End, Stream};
+use crate::stream::Stream;
 use crate::target::Target;
-use crate::wait::{seconds, until, within};
 
 const PLAIN_AND_SOCKET: &[Target] = &[Target::Tcp, Target::NcclSocket];
 const LAST_GROUP: u64 = 4 * WINDOW;
@@ -84,10 +85,10 @@ fn a_refusal_during_set_up_is_no_exit(network: &Network) {
 /// Refusals alone would be retried for a minute, which is longer than this case waits.
 fn connect_fails_soon_after_a_known_peer_has_exited(network: &Network) {
     let (job, _stream, _) = last_words(network);
-    let (_, handle) = End::listen(network, &job.b, &["b0"], LIGHT);
+    let (_, handle) = job.b.listen(network.end(&["b0"], LIGHT));
     job.b.signal(libc::SIGKILL);
     job.b.wait_for_exit();
-    let sender = End::connect(network, &job.a, &["a0"], LIGHT, handle);
+    let sender = job.a.connect(network.end(&["a0"], LIGHT), handle);
     until("connect to fail", || sender.status().error);
 }
 
@@ -198,16 +199,16 @@ fn the_receiver_may_exit_at_any_step_of_a_failover(network: &Network) {
 /// The last message arrives while nothing reaches the sender, and the receiver leaves `pause` later.
 fn send_unacknowledged(network: &Network, exit: Exit, pause: Duration) -> (Job<'_>, Stream<'_>) {
     // The message has to cross with no acknowledgement, so the congestion window must stay open.
-    network.set_sysctl("a", "net/ipv4/tcp_slow_start_after_idle", "0");
+    network
+        .on("a", || {
+            namespace::set_sysctl("ipv4/tcp_slow_start_after_idle", "0")
+        })
+        .unwrap();
     let job = Job::start(network);
     let stream = job.open(&["a0"], &["b0"], Mix::Only(20 * KIB));
     stream.carry_up_to(LAST_GROUP - 1);
     let groups = LAST_GROUP;
-    job.b.ask::<()>(Order::Leave {
-        groups,
-        pause,
-        exit,
-    });
+    job.b.tell(Order::Leave(groups, pause, exit));
     // With its grant at the sender, the message waits for an acknowledgement.
     sleep(Duration::from_millis(100));
     network.inject(Fault::Deaf("a0"));

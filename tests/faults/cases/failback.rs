@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
+use testkit::{seconds, until};
+
 use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::Step::{Back, Over};
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Network};
 use crate::target::Target;
-use crate::wait::{seconds, until};
 
 pub fn cases() -> Vec<Case> {
     vec![

@@ -1,13 +1,14 @@
 //! Losing the path in use while another works.
 
+use testkit::rank::Mix;
+use testkit::{MIB, seconds, until};
+
 use crate::case::{Case, EACH_TRANSPORT, TCP, VERBS};
 use crate::job::Step::{Back, Over};
 use crate::job::{Job, LIGHT, expect_warning};
 use crate::network::{Fault, Network, Plan};
-use crate::rank::{MIB, Mix};
 use crate::stream::Stream;
 use crate::target::Target;
-use crate::wait::{seconds, until};
 
 pub fn cases() -> Vec<Case> {
     const EVERYWHERE: &[Target] = &[Target::Tcp, Target::TcpWorkers, Target::Verbs];
@@ -206,7 +207,7 @@ fn the_new_path_fails_during_the_replay(network: &Network) {
     await_data("b0");
     network.inject(Fault::Silent("b0"));
     // The counters cannot tell which: on rails this slow, probes and mail weigh as much as data.
-    let (second, third) = match until("a failover", || job.a.log().moves().pop())
+    let (second, third) = match until("a failover", || job.a.log().migrations().pop())
         .now
         .uses("b1")
     {
@@ -215,7 +216,9 @@ fn the_new_path_fails_during_the_replay(network: &Network) {
     };
     await_data(second);
     network.inject(Fault::Silent(second));
-    until("another", || (job.a.log().moves().len() > 1).then_some(()));
+    until("another", || {
+        (job.a.log().migrations().len() > 1).then_some(())
+    });
     network.limit(third, network.usual_rate());
     stream.finish();
     job.expect_moves(&[Over("b0", second), Over(second, third)]);
@@ -271,7 +274,7 @@ fn the_order_is_same_route_then_other_nic_then_tcp(network: &Network) {
     let transports: Vec<_> = job
         .a
         .log()
-        .moves()
+        .migrations()
         .into_iter()
         .map(|found| found.now.transport)
         .collect();
@@ -280,8 +283,9 @@ fn the_order_is_same_route_then_other_nic_then_tcp(network: &Network) {
         (&job.a, "closed the link to host-b"),
         (&job.b, "closed the link from host-a"),
     ] {
-        let both =
-            |line: &&str| line.contains(" bytes over verbs, ") && line.contains(" bytes over tcp");
+        let both = |line: &String| {
+            line.contains(" bytes over verbs, ") && line.contains(" bytes over tcp")
+        };
         until("a closing line with both transports", || {
             rank.log().containing(line).iter().any(both).then_some(())
         });

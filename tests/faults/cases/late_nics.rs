@@ -1,12 +1,13 @@
 //! NICs that were not there at `init`.
 
+use testkit::{seconds, until};
+
 use crate::case::Case;
 use crate::job::{Job, LIGHT, expect_warning};
 use crate::network::{Fault, Network, Nic, Plan};
 use crate::operator::{Seen, list};
 use crate::stream::Stream;
 use crate::target::Target;
-use crate::wait::{seconds, until};
 
 pub fn cases() -> Vec<Case> {
     const PLAIN_TCP: &[Target] = &[Target::Tcp];

@@ -1,25 +1,18 @@
 //! The library's examples, which check their own data, with a rank on each host.
 
-use std::fs::File;
-use std::io::{Read, Seek};
 use std::path::Path;
-use std::process::Child;
+use std::process::Command;
+
+use testkit::process::Process;
+use testkit::{PATIENCE, note, paths, until, within};
 
 use crate::case::{Case, EACH_TRANSPORT};
-use crate::journal::note;
-use crate::launch::bound_to_this_thread;
 use crate::network::{Fault, Network, Plan, Reading};
 use crate::target::Target;
-use crate::wait::{PATIENCE, until, within};
 
 const EXAMPLES: [&str; 3] = ["mesh_write", "batch_transfer", "scatter_get"];
 /// In kbit/s. An example takes 6 s at least on such a rail, so the cut comes in mid-run.
 const CRAWL: u64 = 2000;
-
-struct Process {
-    child: Child,
-    output: File,
-}
 
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -44,13 +37,13 @@ fn run(network: &Network, example: &str, fault: Option<Fault>) {
     let directory = tempfile::tempdir().unwrap();
     fault.inspect(|_| network.limit("b0", CRAWL));
     let start = network.meter("b");
-    let mut ranks = [("a", "0"), ("b", "1")]
-        .map(|(host, rank)| Process::start(network, host, rank, example, directory.path()));
+    let ranks = [("a", "0"), ("b", "1")]
+        .map(|(host, rank)| start_rank(network, host, rank, example, directory.path()));
     if let Some(fault) = fault {
         await_data(network, &start);
         network.inject(fault);
     }
-    let said = ranks.each_mut().map(|it| it.finish(true)).concat();
+    let said = ranks.each_ref().map(|it| finish(it, true)).concat();
     let (transport, traffic) = (network.target.transport(), network.meter("b").since(&start));
     note(format_args!("saw {traffic:?}"));
     assert!(said.contains(&format!("were right, over {transport}")));
@@ -64,12 +57,11 @@ fn a_rank_that_only_waits_misses_a_vanished_host(network: &Network) {
     let directory = tempfile::tempdir().unwrap();
     network.limit("b0", CRAWL);
     let start = network.meter("b");
-    let [_source, mut target] = [("a", "0"), ("b", "1")].map(|(host, rank)| {
-        Process::start(network, host, rank, "batch_transfer", directory.path())
-    });
+    let [_source, target] = [("a", "0"), ("b", "1")]
+        .map(|(host, rank)| start_rank(network, host, rank, "batch_transfer", directory.path()));
     await_data(network, &start);
     network.inject(Fault::Silent("b0"));
-    assert!(target.finish(false).contains("within BRAID_PEER_TIMEOUT"));
+    assert!(finish(&target, false).contains("within BRAID_PEER_TIMEOUT"));
 }
 
 fn await_data(network: &Network, start: &Reading) {
@@ -78,34 +70,23 @@ fn await_data(network: &Network, start: &Reading) {
     });
 }
 
-impl Process {
-    fn start(network: &Network, host: &str, rank: &str, example: &str, directory: &Path) -> Self {
-        let output = tempfile::tempfile().unwrap();
-        let examples = std::env::current_exe()
-            .unwrap()
-            .with_file_name("../examples");
-        let mut command = bound_to_this_thread(&examples.join(example));
-        command
-            .envs([("RANK", rank), ("WORLD_SIZE", "2"), ("ROUNDS", "3")])
-            .env("ID_FILE", directory.join("id"))
-            .stdout(output.try_clone().unwrap())
-            .stderr(output.try_clone().unwrap());
-        let child = network.on(host, || command.spawn());
-        let child = child.expect("build the examples first: cargo build --examples");
-        Self { child, output }
-    }
+fn start_rank(
+    network: &Network,
+    host: &str,
+    rank: &str,
+    example: &str,
+    directory: &Path,
+) -> Process {
+    let mut command = Command::new(paths::example(example));
+    command.envs([("RANK", rank), ("WORLD_SIZE", "2"), ("ROUNDS", "3")]);
+    command.env("ID_FILE", directory.join("id"));
+    network.on(host, || Process::capture(&mut command))
+}
 
-    /// Gives what it printed.
-    fn finish(&mut self, succeeds: bool) -> String {
-        let status = within(PATIENCE, || self.child.try_wait().unwrap());
-        let mut said = String::new();
-        self.output.rewind().unwrap();
-        self.output.read_to_string(&mut said).unwrap();
-        note(&said);
-        assert!(
-            status.is_some_and(|status| status.success() == succeeds),
-            "it ended with {status:?}"
-        );
-        said
-    }
+/// Returns what the rank printed.
+fn finish(rank: &Process, succeeds: bool) -> String {
+    let status = within(PATIENCE, || rank.exit_status());
+    note(rank.output());
+    assert_eq!(status.map(|it| it.success()), Some(succeeds), "{status:?}");
+    rank.output()
 }

@@ -1,13 +1,13 @@
 //! Both NICs of each host are in one subnet, on one switch.
 
+use testkit::{seconds, until};
+
 use crate::case::{Case, VERBS};
 use crate::job::{Job, LIGHT, expect_warning};
 use crate::network::{Fault, Network, Plan};
 use crate::operator::Seen;
-use crate::rank::Rank;
 use crate::stream::Stream;
 use crate::target::Target;
-use crate::wait::{seconds, until};
 
 const PLAIN_TCP: &[Target] = &[Target::Tcp];
 const BESIDE_NCCL: &[Target] = &[Target::Tcp, Target::NcclSocket];
@@ -204,7 +204,7 @@ fn link_local_addresses_get_round_arp_flux(network: &Network) {
     network.inject(Fault::Silent("b0"));
     stream.expect_on("b1");
     stream.finish();
-    let pause = job.a.log().moves()[0].pause_ms;
+    let pause = job.a.log().migrations()[0].pause_ms;
     assert!(pause < 4000.0, "the failover waited {pause} ms for ARP");
 }
 
@@ -244,7 +244,7 @@ fn one_port_for_each_rank_is_enough(network: &Network) {
     let job = Job::start(network);
     let first = job.open(&["a0"], &["b0"], LIGHT);
     expect_warning(&job.a, &[ADVICE, "BRAID_PORTS"]);
-    let neighbour = Rank::start(network, "b");
+    let neighbour = network.start_rank("b");
     let second = Stream::dial(network, (&job.a, &["a1"]), (&neighbour, &["b1"]), LIGHT);
     second.connected();
     assert_eq!(network.listeners("b").len(), 4);

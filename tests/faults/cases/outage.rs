@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
+use testkit::rank::Mix;
+use testkit::{KIB, MIB, seconds, until};
+
 use crate::case::{Case, TCP};
 use crate::job::{Job, expect_warning, route};
 use crate::network::{Fault, Network, Plan};
-use crate::rank::{KIB, MIB, Mix};
 use crate::target::Target;
-use crate::wait::{seconds, until};
 
 pub fn cases() -> Vec<Case> {
     let impatient = |case: Case| case.with("BRAID_PEER_TIMEOUT", "3s");

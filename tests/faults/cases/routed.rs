@@ -1,10 +1,11 @@
 //! Each NIC has a /31 to a router, and a host's default route leads through its first.
 
+use testkit::seconds;
+
 use crate::case::Case;
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Network, Plan};
 use crate::target::Target;
-use crate::wait::seconds;
 
 pub fn cases() -> Vec<Case> {
     let cases = [

@@ -3,12 +3,14 @@
 use std::net::TcpListener;
 use std::time::Instant;
 
+use testkit::process::{descriptor_limits, set_descriptor_limits};
+use testkit::seconds;
+
 use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::Step::Over;
 use crate::job::{Job, LIGHT, expect_warning};
 use crate::network::{Fault, Network, Plan};
 use crate::target::Target;
-use crate::wait::seconds;
 
 pub fn cases() -> Vec<Case> {
     let one_rail = |case: Case| case.cabled(Plan::rails(1)).on(VERBS);
@@ -117,24 +119,10 @@ fn an_address_that_gets_no_port_is_named(network: &Network) {
 
 fn the_soft_limit_on_descriptors_grows_in_steps(network: &Network) {
     let job = Job::start(network);
-    let exchange = |new: Option<&libc::rlimit>| {
-        let mut old = libc::rlimit {
-            rlim_cur: 0,
-            rlim_max: 0,
-        };
-        let (pid, new) = (job.a.pid() as _, new.map_or(std::ptr::null(), |it| it));
-        // SAFETY: `new` is null or points to an `rlimit`, and both structs outlive the call.
-        let result = unsafe { libc::prlimit(pid, libc::RLIMIT_NOFILE, new, &mut old) };
-        assert_eq!(result, 0);
-        old
-    };
-    exchange(Some(&libc::rlimit {
-        rlim_cur: 32,
-        rlim_max: 1024,
-    }));
+    set_descriptor_limits(job.a.pid(), 32, 1024);
     let stream = job.open(&["a0"], &["b0"], LIGHT);
     stream.carry_up_to(4);
-    let soft = exchange(None).rlim_cur;
+    let (soft, _) = descriptor_limits(job.a.pid());
     assert!([128, 512].contains(&soft), "the soft limit is {soft}");
     stream.finish();
 }

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use testkit::rank::Mix;
+use testkit::{KIB, until};
+
 use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::{Job, LIGHT, expect_warning, route};
 use crate::network::{DECOY_SUBNET, Fault, Network, Nic, Plan};
-use crate::rank::{KIB, Mix, Rank};
 use crate::stream::Stream;
 use crate::target::Target;
-use crate::wait::until;
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -59,8 +60,7 @@ fn rails_need_not_be_cross_connected(network: &Network) {
 
 /// NCCL names each host's first NIC, which leads to only one of its neighbours.
 fn a_triangle_has_a_subnet_for_each_cable(network: &Network) {
-    let ranks =
-        ["a", "b", "c"].map(|host| (Rank::start(network, host), network.plan.nics_of(host)));
+    let ranks = ["a", "b", "c"].map(|host| (network.start_rank(host), network.plan.nics_of(host)));
     let links = [
         (0, 1, "b0"),
         (1, 2, "c0"),

@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use testkit::rank::{Mix, WINDOW};
+use testkit::{KIB, namespace, seconds, within};
+
 use crate::case::Case;
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Network, Plan};
-use crate::rank::{KIB, Mix, WINDOW};
 use crate::target::Target;
-use crate::wait::{seconds, within};
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -27,7 +28,9 @@ pub fn cases() -> Vec<Case> {
 fn the_mtu_has_to_be_discovered(network: &Network) {
     for (host, nic) in [("a", "a0"), ("b", "b0")] {
         network.turn_segmentation_offload_off(nic);
-        network.set_sysctl(host, "net/ipv4/tcp_mtu_probing", "1");
+        network
+            .on(host, || namespace::set_sysctl("ipv4/tcp_mtu_probing", "1"))
+            .unwrap();
     }
     network.inject(Fault::Narrow("b0"));
     let job = Job::start(network);

@@ -2,16 +2,15 @@
 
 use std::env;
 
+use testkit::procfs::{Footprint, NO_THREAD_CACHES};
+use testkit::rank::Mix;
+use testkit::{KIB, MIB, PATIENCE, Random, note, until, within};
+
 use crate::case::Case;
-use crate::heap::NO_THREAD_CACHES;
 use crate::job::Job;
-use crate::journal::note;
 use crate::network::{Fault, Network, Nic, Plan};
-use crate::random::Random;
-use crate::rank::{Footprint, KIB, MIB, Mix};
 use crate::stream::Stream;
 use crate::target::Target;
-use crate::wait::{PATIENCE, until, within};
 
 pub fn cases() -> Vec<Case> {
     let soak = |name: &str, count| {
@@ -58,7 +57,7 @@ fn soak(network: &Network, count: usize) {
     let failovers = job
         .a
         .log()
-        .moves()
+        .migrations()
         .iter()
         .filter(|found| !found.back)
         .count();
@@ -76,6 +75,7 @@ fn soak(network: &Network, count: usize) {
         let before = Footprint {
             descriptors: most(|used| used.descriptors),
             threads: most(|used| used.threads),
+            setup_threads: most(|used| used.setup_threads),
             heap: heaps[heaps.len() / 2],
             resident: most(|used| used.resident),
         };

@@ -1,12 +1,13 @@
 //! Each fault is caused, and `braid status` must name it.
 
 use serde_json::Value;
+use testkit::rank::{Exit, Mix};
+use testkit::{KIB, MIB};
 
 use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::{Job, LIGHT, expect_warning};
-use crate::network::{Fault, Network};
+use crate::network::{Fault, Network, host_name};
 use crate::operator::{Seen, list};
-use crate::rank::{Exit, KIB, MIB, Mix};
 use crate::target::Target;
 
 const PLAIN_TCP: &[Target] = &[Target::Tcp];
@@ -39,7 +40,7 @@ fn a_late_peer_is_told_from_a_stopped_one_and_from_a_dead_path(network: &Network
     unreceived.sender.allow(1);
     unsent.receiver.allow(1);
     let first = Seen::stall(&job.a, "send", "peer_has_not_posted");
-    let [a, b] = [&job.a, &job.b].map(|it| format!("pid {} on {}", it.pid(), it.name()));
+    let [a, b] = [&job.a, &job.b].map(|it| format!("pid {} on {}", it.pid(), host_name(it.host)));
     expect_text(&first, &[&format!("{a} waits to send to {b}, since ")]);
     expect_text(&first, &["the peer has not posted a receive (1 link)"]);
     let stall = Seen::stall(&job.b, "receive", "peer_has_not_posted");

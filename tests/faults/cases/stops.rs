@@ -4,13 +4,14 @@ use std::rc::Rc;
 use std::thread::sleep;
 use std::time::Duration;
 
+use testkit::rank::{Rank, WINDOW};
+use testkit::seconds;
+
 use crate::case::Case;
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Network};
-use crate::rank::{Rank, WINDOW};
-use crate::stream::{End, Stream};
+use crate::stream::Stream;
 use crate::target::Target;
-use crate::wait::seconds;
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -38,10 +39,10 @@ fn stop_during_set_up(network: &Network, stops_sender: bool) {
     let job = Job::start(network);
     let stopped = &[&job.b, &job.a][..1 + usize::from(stops_sender)];
     for _first_and_second in 0..2 {
-        let (receiver, handle) = End::listen(network, &job.b, &["b0"], LIGHT);
+        let (receiver, handle) = job.b.listen(network.end(&["b0"], LIGHT));
         receiver.status();
         job.b.signal(libc::SIGSTOP);
-        let sender = End::connect(network, &job.a, &["a0"], LIGHT, handle);
+        let sender = job.a.connect(network.end(&["a0"], LIGHT), handle);
         sleep(Duration::from_millis(100));
         signal(stopped, libc::SIGSTOP);
         sleep(seconds(5));

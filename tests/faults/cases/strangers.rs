@@ -2,17 +2,16 @@
 
 use std::rc::Rc;
 
+use testkit::process::raise_descriptor_limit;
+use testkit::rank::Rank;
+use testkit::{MIB, note, until};
+
 use crate::case::{Case, EACH_TRANSPORT};
 use crate::crowd::{Crowd, Manner, calls_answered};
-use crate::descriptors::raise_descriptor_limit;
 use crate::job::Step::{Back, Over};
 use crate::job::{Job, LIGHT};
-use crate::journal::note;
 use crate::network::{Fault, Network, Nic, Plan};
-use crate::rank::{MIB, Rank};
-use crate::stream::End;
 use crate::target::Target;
-use crate::wait::until;
 
 /// What any number of strangers may cost a rank.
 const MOST_DESCRIPTORS: usize = 600;
@@ -51,7 +50,7 @@ fn a_job_goes_on_among(network: &Network, manners: &[Manner]) {
     raise_descriptor_limit();
     let count = network.target.scaled(2000, 400);
     let (job, stream) = Job::running_with(network, LIGHT);
-    let (unused, handle) = End::listen(network, &job.b, &["b0"], LIGHT);
+    let (unused, handle) = job.b.listen(network.end(&["b0"], LIGHT));
     unused.close();
     let before = [&job.a, &job.b].map(|rank| (rank, rank.footprint()));
     let expect_bounds = || {
@@ -97,11 +96,11 @@ fn a_job_goes_on_among(network: &Network, manners: &[Manner]) {
 /// A third rank calls with handles that are right but for one bit.
 fn wrong_tokens(network: &Network) {
     let (job, stream) = Job::running_with(network, LIGHT);
-    let stranger = Rank::start(network, "c");
+    let stranger = network.start_rank("c");
     let calls = ["a", "b"].map(|host| calls_answered(network, host));
     let forge = |rank: &Rc<Rank>, nic: Nic| {
         let [(listener, handle), others @ ..] =
-            [(); 4].map(|()| End::listen(network, rank, &[nic], LIGHT));
+            [(); 4].map(|()| rank.listen(network.end(&[nic], LIGHT)));
         others.iter().for_each(|(other, _)| other.close());
         // The token is wherever one process's handles differ.
         let token =
@@ -109,7 +108,7 @@ fn wrong_tokens(network: &Network) {
         let call = |at: usize| {
             let mut forgery = handle.clone();
             forgery[at] ^= 0x40;
-            End::connect(network, &stranger, &["c1"], LIGHT, forgery)
+            stranger.connect(network.end(&["c1"], LIGHT), forgery)
         };
         let callers: Vec<_> = token.map(call).collect();
         assert!(callers.len() >= 8, "the token is short enough to guess");

@@ -1,11 +1,12 @@
 //! Losing single connections while their route works.
 
+use testkit::seconds;
+
 use crate::case::{Case, TCP};
 use crate::job::Step::Over;
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Flow, Network, Plan};
 use crate::stream::Stream;
-use crate::wait::seconds;
 
 pub fn cases() -> Vec<Case> {
     vec![

@@ -1,11 +1,12 @@
 //! Fused NICs.
 
+use testkit::rank::Mix;
+use testkit::{KIB, MIB, until};
+
 use crate::case::Case;
 use crate::job::{Job, usual_mix};
 use crate::network::{Fault, Network, Nic};
-use crate::rank::{KIB, MIB, Mix};
 use crate::stream::Stream;
-use crate::wait::until;
 
 const BOTH_OF_A: &[Nic] = &["a0", "a1"];
 const BOTH_OF_B: &[Nic] = &["b0", "b1"];
@@ -88,7 +89,7 @@ fn a_member_is_lost_and_comes_back(network: &Network) {
     expect_both(&stream);
     for (fault, survivor) in [(Fault::Silent("b0"), "b1"), (Fault::Down("a1"), "b0")] {
         // Traffic alone would not show a move: the survivor has a backlog of its own.
-        let moves = || job.a.log().moves().len();
+        let moves = || job.a.log().migrations().len();
         let moves_before = moves();
         network.inject(fault);
         until("a failover", || (moves() > moves_before).then_some(()));
@@ -98,7 +99,13 @@ fn a_member_is_lost_and_comes_back(network: &Network) {
         expect_both(&stream);
     }
     stream.finish();
-    let returns: Vec<_> = job.a.log().moves().iter().map(|found| found.back).collect();
+    let returns: Vec<_> = job
+        .a
+        .log()
+        .migrations()
+        .iter()
+        .map(|found| found.back)
+        .collect();
     assert_eq!(returns, [false, true, false, true]);
 }
 

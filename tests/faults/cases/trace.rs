@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use serde_json::Value;
+use testkit::rank::{Exit, Mix, Rank};
+use testkit::{KIB, MIB, until};
 
 use crate::case::{Case, EACH_TRANSPORT};
 use crate::job::Job;
 use crate::network::{Fault, Network};
 use crate::operator::{TRACE_DIR, trace_of};
-use crate::rank::{Exit, KIB, MIB, Mix, Rank};
 use crate::target::Target;
-use crate::wait::until;
 
 pub fn cases() -> Vec<Case> {
     let traced = |case: Case| case.with("BRAID_TRACE", TRACE_DIR);
@@ -80,13 +80,7 @@ fn a_full_trace_keeps_its_failovers_and_its_latest(network: &Network) {
 fn leave_a_receive_open(rank: &Rank) {
     until("the trace to show the open receive", || {
         // So that it is not read in the middle of a write.
-        rank.signal(libc::SIGSTOP);
-        let stat = format!("/proc/{}/task", rank.pid());
-        until("the rank to stop", || {
-            let mut threads = std::fs::read_dir(&stat).unwrap().flatten();
-            let state = |it: std::fs::DirEntry| std::fs::read_to_string(it.path().join("stat"));
-            (threads.all(|it| state(it).is_ok_and(|it| it.contains(") T ")))).then_some(())
-        });
+        rank.stop();
         let events = trace_of(rank).0;
         let requests = events.iter().filter(|event| event["cat"] == "request");
         let latest = requests.max_by(|a, b| time(a).total_cmp(&time(b)));

@@ -5,21 +5,19 @@
 
 mod schedule;
 
+use std::rc::Rc;
 use std::time::Instant;
 use std::{env, thread};
 
-use libtest_mimic::{Completion, Failed, Trial};
+use testkit::job::Verdict;
+use testkit::rank::{FAILED, Order, Rank};
+use testkit::{note, seconds, within};
 
 use self::schedule::{Action, Schedule};
 use crate::case::{Case, Run};
 use crate::job::Job;
-use crate::journal::note;
-use crate::launch::launch;
 use crate::network::{Network, Plan};
-use crate::rank::{FAILED, Order, Rank};
-use crate::stream::End;
 use crate::target::Target;
-use crate::wait::{PATIENCE, within};
 
 /// The director's last line, if a rank got an error or hung. Anything worse makes it panic.
 const UNFINISHED: &str = "the job did not finish";
@@ -53,36 +51,33 @@ pub fn cases() -> Vec<Case> {
         .collect()
 }
 
-/// With `show`, each prints who finished.
-pub fn trials(show: bool) -> impl Iterator<Item = Trial> {
+/// With `--nocapture`, each prints who finished.
+pub fn comparisons() -> Vec<testkit::Case> {
     let runs: Vec<_> = Run::all(cases()).collect();
-    let trial = |runs: &[Run]| {
-        let runs = runs.to_vec();
-        Trial::ignorable_test(runs[0].case.name.clone(), move || compare(&runs, show))
+    let comparison = |runs: &[Run]| {
+        let (braid, socket) = (runs[0], runs.get(1).copied());
+        let case = testkit::Case::launched(braid.case.name.clone(), move || compare(braid, socket));
+        case.needs(move || braid.obstacle().or_else(|| socket?.obstacle()))
     };
     let schedules = runs.chunk_by(|a, b| a.case.name == b.case.name);
-    Vec::from_iter(schedules.map(trial)).into_iter()
+    schedules.map(comparison).collect()
 }
 
-/// Braid's run comes first.
-fn compare(runs: &[Run], show: bool) -> Result<Completion, Failed> {
-    if let Some(reason) = runs.iter().find_map(Run::obstacle) {
-        return Ok(Completion::ignored_with(reason));
-    }
-    let (braid, socket) = thread::scope(|scope| {
-        let socket = runs.get(1).map(|&run| scope.spawn(move || launch(run)));
-        (launch(runs[0]), socket.map(|thread| thread.join().unwrap()))
+fn compare(braid: Run, socket: Option<Run>) -> Verdict {
+    let (output, socket_output) = thread::scope(|scope| {
+        let socket = socket.map(|run| scope.spawn(move || run.launch()));
+        (braid.launch(), socket.map(|thread| thread.join().unwrap()))
     });
-    let has_finished = |story: &String| !story.contains(UNFINISHED);
-    let (story, socket_finished) = (braid?, socket.transpose()?.as_ref().map(has_finished));
-    if show {
-        let (name, braid_finished) = (&runs[0].case.name, has_finished(&story));
-        println!("{name}: Braid finished: {braid_finished}, Socket: {socket_finished:?}");
+    let has_finished = |output: &String| !output.contains(UNFINISHED);
+    let (output, name) = (output?, &braid.case.name);
+    let braid_finished = has_finished(&output);
+    let socket_finished = socket_output.transpose()?.as_ref().map(has_finished);
+    if !braid_finished && socket_finished != Some(false) {
+        return Err(output);
     }
-    if !has_finished(&story) && socket_finished != Some(false) {
-        return Err(story.into());
-    }
-    Ok(Completion::Completed)
+    Ok(vec![format!(
+        "{name}: Braid finished: {braid_finished}, Socket: {socket_finished:?}\n"
+    )])
 }
 
 fn direct(network: &Network, schedule: &Schedule) {
@@ -90,9 +85,9 @@ fn direct(network: &Network, schedule: &Schedule) {
     let job = Job::start(network);
     let (ranks, mix) = ([&job.a, &job.b], schedule.mix);
     if let Some(rank) = schedule.short_rank {
-        ranks[rank].ask::<()>(Order::RunShortOfDescriptors);
+        ranks[rank].tell(Order::RunShortOfDescriptors);
     }
-    let listen = |rank, nic| End::listen(network, rank, &[nic], mix).1;
+    let listen = |rank: &Rc<Rank>, nic| rank.listen(network.end(&[nic], mix)).1;
     let mut connects = vec![(&job.a, "a0", listen(&job.b, "b0"))];
     connects.extend(
         schedule
@@ -109,23 +104,13 @@ fn direct(network: &Network, schedule: &Schedule) {
         match action {
             Action::Connect => {
                 for (rank, nic, handle) in connects.drain(..) {
-                    let devices = vec![network.device(nic)];
-                    rank.tell(&Order::Connect {
-                        devices,
-                        mix,
-                        handle,
-                    });
+                    rank.send(Order::Connect(network.end(&[nic], mix), handle));
                 }
             }
-            Action::Allow(rank, groups) => ranks[rank].tell(&Order::AllowEach(groups)),
+            Action::Allow(rank, groups) => ranks[rank].send(Order::AllowEach(groups)),
             Action::Leave(rank, pause, exit) => {
-                let groups = schedule.groups;
                 note(format_args!("{} may finish", ranks[rank].host));
-                ranks[rank].tell(&Order::Leave {
-                    groups,
-                    pause,
-                    exit,
-                });
+                ranks[rank].send(Order::Leave(schedule.groups, pause, exit));
             }
             Action::Inject(fault) => network.inject(fault),
             Action::Repair(fault) => network.repair(fault),
@@ -137,7 +122,7 @@ fn direct(network: &Network, schedule: &Schedule) {
         }
     }
     let has_failed = |rank: &Rank| rank.exit_status().is_some_and(|it| !it.success());
-    within(2 * PATIENCE, || {
+    within(seconds(60), || {
         let have_left = ranks.iter().all(|rank| rank.exit_status().is_some());
         (have_left || ranks.iter().any(|rank| has_failed(rank))).then_some(())
     });

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use testkit::rank::{Exit, Mix};
+use testkit::{KIB, MIB, Random};
+
 use crate::network::{Fault, Loss, Nic};
-use crate::random::Random;
-use crate::rank::{Exit, KIB, MIB, Mix};
 
 /// In milliseconds: when the ranks connect, when traffic starts, and when its last messages go.
 const SET_UP: usize = 100;

@@ -1,41 +1,32 @@
 //! Whether this machine can build and break a network.
 
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::process::Command;
 use std::sync::OnceLock;
 
-use super::namespace::{isolate, run};
-use crate::launch::{own_program, search_path};
+use testkit::job::Job;
+use testkit::namespace::{self, run};
+use testkit::{PATIENCE, suite};
 
-pub const ROLE: &str = "--try-facilities";
+use super::NAMESPACES;
 
-/// What it lacks.
+pub const ROLE: &str = "try-facilities";
+
+/// Says what this machine lacks.
 pub fn missing() -> Option<String> {
-    static ANSWER: OnceLock<Option<String>> = OnceLock::new();
-    let ask = |mut command: Command| {
-        let output = command
-            .arg(ROLE)
-            .env("PATH", search_path())
-            .output()
-            .unwrap();
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        (!output.status.success()).then(|| format!("cannot build a network: {}", complaint.trim()))
-    };
-    ANSWER.get_or_init(|| ask(own_program())).clone()
+    static ANSWER: OnceLock<Result<Vec<String>, String>> = OnceLock::new();
+    let answer = ANSWER.get_or_init(|| {
+        let command = suite::this_program_under(&namespace::unshare(NAMESPACES)?, ROLE);
+        Job::alone(command).wait(PATIENCE)
+    });
+    Some(format!(
+        "cannot build a network: {}",
+        answer.as_ref().err()?
+    ))
 }
 
 /// Uses each tool and kernel feature once, and panics at the first that is absent.
 pub fn try_all() {
-    std::panic::set_hook(Box::new(|panic| {
-        let message = panic.payload().downcast_ref::<String>();
-        eprintln!(
-            "{}",
-            message
-                .and_then(|text| text.lines().next())
-                .unwrap_or("a panic")
-        );
-    }));
-    isolate(false);
+    namespace::mount_privately(c"tmpfs", c"/run");
     let links = "netns add a\nlink set lo up\nlink add s type bridge\nlink add p type veth peer q";
     run("ip -batch -", links);
     run(

@@ -1,8 +1,9 @@
 //! What can go wrong, and its repair.
 
-use super::namespace::run;
+use testkit::namespace::run;
+use testkit::note;
+
 use super::{DECOY_SUBNET, Flow, Network, Nic, host_of};
-use crate::journal::note;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -56,12 +57,6 @@ impl Network {
         self.faults.borrow_mut().push(fault);
         self.apply(fault, true);
         note(format_args!("injected {fault:?}"));
-    }
-
-    /// `key` is a path below `/proc/sys`.
-    pub fn set_sysctl(&self, host: &str, key: &str, value: &str) {
-        let write = || std::fs::write(format!("/proc/sys/{key}"), value);
-        self.on(host, write).unwrap();
     }
 
     /// Otherwise the switch sees TCP's packets before they are cut to the size of a segment.

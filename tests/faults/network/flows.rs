@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use super::namespace::run;
+use testkit::namespace::run;
+use testkit::{note, until};
+
 use super::{Network, Nic, host_of};
-use crate::journal::note;
-use crate::wait::until;
 
 /// The ports of a TCP connection, or of a queue pair's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,9 +2,10 @@
 
 use std::fs;
 
+use testkit::until;
+
 use super::{Network, Nic, host_of};
 use crate::stream::Stream;
-use crate::wait::until;
 
 #[derive(Clone, Debug)]
 pub struct Reading {

@@ -7,42 +7,45 @@ pub mod facilities;
 mod fault;
 mod flows;
 mod meter;
-pub mod namespace;
 mod plan;
 mod routing;
 
 use std::cell::RefCell;
 use std::fs;
 use std::os::fd::AsRawFd;
+use std::os::unix::process::{CommandExt, parent_id};
+use std::process::Command;
+use std::rc::Rc;
+
+use testkit::namespace::{self, run};
+use testkit::rank::{self, EndOptions, Mix, Order, Rank};
+use testkit::{note, paths, suite, until};
+
+use crate::target::Target;
 
 pub use fault::{Fault, Loss};
 pub use flows::Flow;
 pub use meter::Reading;
 pub use plan::{DECOY_SUBNET, Nic, Plan, host_of};
 
-use self::namespace::{Namespace, run};
-use crate::journal::note;
-use crate::target::Target;
-use crate::wait::until;
+/// The namespaces that the director has to itself.
+pub const NAMESPACES: &str = "--net --mount";
 
 pub struct Network {
     pub target: Target,
     pub plan: Plan,
-    /// Where new RDMA devices appear.
-    outside: Namespace,
     faults: RefCell<Vec<Fault>>,
 }
 
 impl Network {
     pub fn build(target: Target, plan: Plan) -> Self {
         note(format_args!("building {:?}", plan.segments));
-        let outside = Namespace::current();
-        namespace::isolate(target.in_guest());
+        // `ip netns` keeps its list of namespaces there.
+        namespace::mount_privately(c"tmpfs", c"/run");
         let faults = RefCell::default();
         let network = Self {
             target,
             plan,
-            outside,
             faults,
         };
         set_ipv6("disable_ipv6", "1");
@@ -71,7 +74,39 @@ impl Network {
     }
 
     pub fn on<T>(&self, host: &str, body: impl FnOnce() -> T) -> T {
-        Namespace::named(host).inside(body)
+        namespace::inside(&format!("/run/netns/{host}"), body)
+    }
+
+    /// Gives the process of `command` that host name, and a `/sys` with its host's RDMA devices.
+    pub fn name_host(&self, command: &mut Command, name: &[u8]) {
+        let (name, in_guest) = (name.to_owned(), self.target.in_guest());
+        // SAFETY: both calls may be made between fork and exec.
+        unsafe {
+            command.pre_exec(move || {
+                namespace::take_host_name(&name);
+                if in_guest {
+                    namespace::mount_privately(c"sysfs", c"/sys");
+                }
+                Ok(())
+            })
+        };
+    }
+
+    pub fn start_rank(&self, host: &'static str) -> Rc<Rank> {
+        let mut command = suite::this_program(rank::ROLE);
+        command.env(paths::PLUGIN_VARIABLE, self.target.library().unwrap());
+        self.name_host(&mut command, host_name(host).as_bytes());
+        let rank = self.on(host, || Rank::spawn(host, command));
+        rank.send(Order::Init);
+        rank
+    }
+
+    /// Several NICs are fused.
+    pub fn end(&self, nics: &[Nic], mix: Mix) -> EndOptions {
+        EndOptions {
+            devices: nics.iter().map(|nic| self.device(nic)).collect(),
+            mix: Some(mix),
+        }
     }
 
     /// The plugin's name for the device on this NIC.
@@ -182,7 +217,9 @@ impl Network {
         let hand_over =
             |&nic: &Nic| format!("dev set {} netns {}\n", self.device(nic), host_of(nic));
         let commands: String = nics.iter().map(hand_over).collect();
-        self.outside.inside(|| run("rdma -b -", &commands));
+        // New RDMA devices appear in the namespace of the process that started the director.
+        let outside = format!("/proc/{}/ns/net", parent_id());
+        namespace::inside(&outside, || run("rdma -b -", &commands));
     }
 
     /// One process for each host, since the guest is slow to start them.
@@ -211,5 +248,9 @@ fn shaper(nic: Nic, rate: u64) -> String {
 
 /// For interfaces yet to be made. A kernel without IPv6 has nothing to set.
 fn set_ipv6(key: &str, value: &str) {
-    let _ = fs::write(format!("/proc/sys/net/ipv6/conf/default/{key}"), value);
+    let _ = namespace::set_sysctl(&format!("ipv6/conf/default/{key}"), value);
+}
+
+pub fn host_name(host: &str) -> String {
+    format!("host-{host}")
 }

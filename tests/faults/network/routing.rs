@@ -1,11 +1,11 @@
 //! The hosts' routes, rules and sysctls, and the router of a routed plan.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use super::namespace::run;
+use testkit::namespace::{self, run};
+
 use super::{Network, Nic, host_of};
 
 const ROUTER: &str = "router";
@@ -82,7 +82,6 @@ impl Network {
 
 fn configure(interface: &str, settings: &[(&str, u8)]) {
     for (name, value) in settings {
-        let path = format!("/proc/sys/net/ipv4/conf/{interface}/{name}");
-        fs::write(path, value.to_string()).unwrap();
+        namespace::set_sysctl(&format!("ipv4/conf/{interface}/{name}"), value).unwrap();
     }
 }

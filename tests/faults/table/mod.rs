@@ -3,22 +3,16 @@
 mod figure;
 mod rows;
 
-use std::process::ExitCode;
 use std::thread;
-
-pub use rows::cases;
 
 use self::figure::Figure;
 use crate::case::{Case, Run};
-use crate::launch::launch;
 use crate::target::Target;
 
-/// Takes the rounds, then part of the names of the runs. Prints a table of the targets that can run.
-pub fn print(options: &[&str]) -> ExitCode {
-    let [rounds, filter] = options else {
-        eprintln!("usage: faults --table ROUNDS FILTER");
-        return ExitCode::FAILURE;
-    };
+pub use rows::cases;
+
+/// Prints a table of the targets that can run. `filter` is part of the names of the runs.
+pub fn print(rounds: &str, filter: &str) {
     let rounds = rounds.parse().expect("ROUNDS is a number");
     let mut runs: Vec<_> = Run::all(cases())
         .filter(|run| run.name().contains(filter))
@@ -28,7 +22,7 @@ pub fn print(options: &[&str]) -> ExitCode {
     runs.retain(|run| run.target.in_guest() == in_guest);
     if let Some(reason) = runs.iter().find_map(Run::obstacle) {
         eprintln!("{reason}");
-        return ExitCode::FAILURE;
+        std::process::exit(1);
     }
     let has_runs = |target: &Target| runs.iter().any(|run| run.target == *target);
     let columns: Vec<_> = Target::ALL.into_iter().filter(has_runs).collect();
@@ -45,7 +39,6 @@ pub fn print(options: &[&str]) -> ExitCode {
             cells(row, &columns, rounds).join(" | ")
         );
     }
-    ExitCode::SUCCESS
 }
 
 fn cells(row: &[Run], columns: &[Target], rounds: usize) -> Vec<String> {
@@ -78,7 +71,7 @@ fn median(run: Run, rounds: usize) -> String {
 }
 
 fn measure(run: Run) -> Figure {
-    let figure = match launch(run) {
+    let figure = match run.launch() {
         Ok(output) => {
             let figure = Figure::find(&output);
             if figure.is_failure() {

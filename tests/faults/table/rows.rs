@@ -3,16 +3,17 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use testkit::process::raise_descriptor_limit;
+use testkit::rank::{EndOrder, Mix, WINDOW};
+use testkit::{KIB, MIB, seconds, within};
+
 use super::figure::{Figure, WATCH};
 use crate::case::Case;
 use crate::crowd::{Crowd, Manner};
-use crate::descriptors::raise_descriptor_limit;
 use crate::job::Job;
 use crate::network::{Fault, Network, Nic, Plan};
-use crate::rank::{KIB, MIB, Mix, Order, WINDOW};
 use crate::stream::Stream;
 use crate::target::Target::{self, NcclIb, NcclIbFailover, NcclSocket, Tcp, TcpWorkers, Verbs};
-use crate::wait::{seconds, within};
 
 /// Small enough that the time between two arrivals is a few milliseconds.
 const STEADY: Mix = Mix::Only(32 * KIB);
@@ -113,12 +114,7 @@ fn second_failure(network: &Network) -> Measured {
 
 /// The longest time between two arrivals, from before the fault until well after it.
 fn pause_of(stream: &Stream, strike: impl FnOnce()) -> Measured {
-    let longest = || {
-        stream
-            .receiver
-            .rank
-            .ask(Order::LongestPause(stream.receiver.id))
-    };
+    let longest = || stream.receiver.ask(EndOrder::LongestPause);
     let _: Duration = longest();
     strike();
     // More than the switch and the sockets can have held.

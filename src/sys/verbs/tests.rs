@@ -1,0 +1,94 @@
+//! The checked-in verbs types against what a C compiler makes of this machine's header.
+
+use std::mem::offset_of;
+use std::process::Command;
+
+use testkit::c::{Binary, cc};
+use testkit::process::run;
+
+use super::bindings::*;
+
+/// Pairs of a C expression and the value that Rust has for it.
+type Facts = Vec<(String, usize)>;
+
+macro_rules! offsets {
+    ($facts:ident; $($type:ident { $($($field:ident).+),* })*) => {$($(
+        let expression = format!("offsetof(struct {}, {})", stringify!($type), stringify!($($field).+));
+        $facts.push((expression, offset_of!($type, $($field).+)));
+    )*)*};
+}
+
+macro_rules! sizes {
+    ($facts:ident; $($type:ident),*) => {$(
+        $facts.push((format!("sizeof(struct {})", stringify!($type)), size_of::<$type>()));
+    )*};
+}
+
+/// `verbs_context` grows at the front, so its slots are measured from the end.
+macro_rules! slots {
+    ($facts:ident; $($slot:ident),*) => {$(
+        let whole = "sizeof(struct verbs_context)";
+        let expression = format!("{whole} - offsetof(struct verbs_context, {})", stringify!($slot));
+        $facts.push((expression, size_of::<verbs_context>() - offset_of!(verbs_context, $slot)));
+    )*};
+}
+
+fn facts() -> Facts {
+    let mut facts = Facts::new();
+    // `ibv_port_attr` and `ibv_device_attr_ex` grow at the end, and are passed with their size.
+    sizes!(facts; ibv_device, ibv_context, ibv_context_ops, ibv_device_attr, ibv_gid_entry, ibv_pd,
+        ibv_mr, ibv_cq, ibv_qp, ibv_qp_init_attr, ibv_qp_attr, ibv_ah_attr, ibv_ece, ibv_sge,
+        ibv_send_wr, ibv_recv_wr, ibv_wc, ibv_async_event);
+    slots!(facts; query_port, query_device_ex, sz, context);
+    offsets!(facts;
+        ibv_device { node_type, transport_type, name, ibdev_path }
+        ibv_context { device, ops.poll_cq, ops.post_send, ops.post_recv, cmd_fd, async_fd, abi_compat }
+        ibv_device_attr { node_guid, sys_image_guid, max_qp, max_qp_wr, max_cqe, phys_port_cnt }
+        ibv_device_attr_ex { odp_caps.general_caps, odp_caps.per_transport_caps.rc_odp_caps }
+        ibv_port_attr { state, active_mtu, gid_tbl_len, max_msg_sz, pkey_tbl_len, lid, active_width,
+            active_speed, link_layer, flags, port_cap_flags2 }
+        ibv_gid_entry { gid, gid_index, gid_type, ndev_ifindex }
+        ibv_mr { addr, length, lkey, rkey }
+        ibv_cq { cq_context, cqe }
+        ibv_qp { qp_context, qp_num, state }
+        ibv_qp_init_attr { qp_context, send_cq, recv_cq, cap.max_send_wr, cap.max_recv_wr,
+            cap.max_inline_data, qp_type, sq_sig_all }
+        ibv_qp_attr { qp_state, path_mtu, rq_psn, sq_psn, dest_qp_num, qp_access_flags, ah_attr,
+            pkey_index, max_rd_atomic, max_dest_rd_atomic, min_rnr_timer, port_num, timeout,
+            retry_cnt, rnr_retry }
+        ibv_ah_attr { grh.dgid, grh.sgid_index, grh.hop_limit, grh.traffic_class, dlid, sl,
+            is_global, port_num }
+        ibv_ece { vendor_id, options, comp_mask }
+        ibv_sge { addr, length, lkey }
+        ibv_send_wr { wr_id, next, sg_list, num_sge, opcode, send_flags, wr.rdma.remote_addr,
+            wr.rdma.rkey }
+        ibv_recv_wr { wr_id, next, sg_list, num_sge }
+        ibv_wc { wr_id, status, opcode, vendor_err, byte_len, qp_num, wc_flags }
+        ibv_async_event { element, event_type }
+    );
+    let immediates = [
+        ("ibv_send_wr", offset_of!(ibv_send_wr, __bindgen_anon_1)),
+        ("ibv_wc", offset_of!(ibv_wc, __bindgen_anon_1)),
+    ];
+    for (name, offset) in immediates {
+        facts.push((format!("offsetof(struct {name}, imm_data)"), offset));
+    }
+    facts
+}
+
+#[test]
+fn bindings_match_the_c_header() {
+    let facts = facts();
+    let print = |(expression, _): &(String, usize)| format!("printf(\"%zu\\n\", {expression});\n");
+    let body: String = facts.iter().map(print).collect();
+    let text = format!("#include <infiniband/verbs.h>\n#include <stdio.h>\nint main() {{{body}}}");
+
+    let source = tempfile::NamedTempFile::with_suffix(".c").unwrap();
+    std::fs::write(&source, text).unwrap();
+    let program = Binary::build(cc().arg(source.path()));
+    let output = run(&mut Command::new(&program.path));
+    assert_eq!(output.lines().count(), facts.len());
+    for ((expression, in_rust), in_c) in facts.iter().zip(output.lines()) {
+        assert_eq!(in_rust.to_string(), in_c, "{expression}");
+    }
+}

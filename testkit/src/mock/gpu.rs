@@ -1,0 +1,218 @@
+//! The mock GPU drivers, from the side of the application that allocates.
+//!
+//! CUDA's violations and calls join those of the process's [`Fabric`](super::Fabric). The calls are
+//! `cuda_create_context`, `cuda_destroy_context`, `cuda_allocate`, `cuda_scratch`,
+//! `cuda_create_stream`, `cuda_load`, `cuda_flush`, `cuda_export`, and `cuda_map` and `cuda_unmap`
+//! for imported memory. A traced host adds `cuda_batch` for each launch of `copy_batch`, and
+//! `cuda_copy` for each step as it is carried out. With no fabric, a violation aborts the process.
+//!
+//! `MOCK_CUDA_DEVICES` lists the GPUs that a process sees (`0,1,2,3`), and with
+//! `MOCK_CUDA_PEER_ACCESS=0` none can reach another. Memory is shared through VMM descriptors
+//! anywhere, and through legacy IPC handles within a PID namespace.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use super::build::{CUDA, HIP, library_dir};
+use crate::c::Library;
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub enum Memory {
+    /// Closed to the processor: touching it is a crash.
+    Device = 1,
+    Pinned,
+    /// Cannot be pinned, so it needs on-demand paging.
+    Managed,
+    /// As `Device`, but from `cuMemMap` like NCCL's own buffers: no context owns it.
+    Mapped,
+}
+
+/// What exists in this process's CUDA driver, apart from primary contexts and their memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[repr(C)]
+pub struct Census {
+    pub contexts: c_int,
+    /// References to VMM allocations that have not been released.
+    pub handles: c_int,
+    /// Ranges from `cuMemAddressReserve`.
+    pub reservations: c_int,
+    /// Mappings of exported memory, of either kind.
+    pub imports: c_int,
+    /// Pinned and device allocations of those contexts.
+    pub owned: c_int,
+}
+
+/// A loaded driver. The functions are those of gpu/heap.h.
+#[derive(Clone, Copy)]
+pub struct Gpu {
+    library: Library,
+    alloc: extern "C" fn(Memory, usize, *mut u8) -> *mut u8,
+    free: extern "C" fn(*mut u8),
+    export: extern "C" fn(*mut u8, usize) -> c_int,
+    allow_export: extern "C" fn(bool),
+    copy: unsafe extern "C" fn(*mut u8, *mut u8, usize, bool) -> bool,
+}
+
+impl Gpu {
+    /// With this in `LD_LIBRARY_PATH`, the plugin finds the mock libcuda before any real one.
+    pub fn cuda_search_path() -> PathBuf {
+        library_dir().join("cuda")
+    }
+
+    pub fn cuda() -> Self {
+        static DRIVER: OnceLock<Gpu> = OnceLock::new();
+        *DRIVER.get_or_init(|| Self::load(CUDA))
+    }
+
+    pub fn hip() -> Self {
+        Self::load(HIP)
+    }
+
+    fn load(name: &str) -> Self {
+        let library = Library::load(&library_dir().join(name));
+        // SAFETY: the library is ours, and each field has the type that gpu/heap.h declares.
+        unsafe {
+            Self {
+                library,
+                alloc: library.function(c"mock_gpu_alloc"),
+                free: library.function(c"mock_gpu_free"),
+                export: library.function(c"mock_gpu_export"),
+                allow_export: library.function(c"mock_gpu_allow_export"),
+                copy: library.function(c"mock_gpu_copy"),
+            }
+        }
+    }
+
+    pub fn alloc(&self, kind: Memory, size: usize) -> *mut u8 {
+        let base = (self.alloc)(kind, size, std::ptr::null_mut());
+        assert!(!base.is_null());
+        base
+    }
+
+    pub fn free(&self, base: *mut u8) {
+        (self.free)(base);
+    }
+
+    /// Frees an allocation of `size` bytes and puts a new one, with new pages, at its address.
+    pub fn reallocate(&self, base: *mut u8, kind: Memory, size: usize) {
+        self.free(base);
+        assert_eq!((self.alloc)(kind, size, base), base);
+    }
+
+    /// A stand-in for the dma-buf of whole pages of device memory.
+    pub fn export(&self, address: *mut u8, size: usize) -> OwnedFd {
+        let fd = (self.export)(address, size);
+        assert!(fd >= 0);
+        // SAFETY: the descriptor is new, and ours.
+        unsafe { OwnedFd::from_raw_fd(fd) }
+    }
+
+    pub fn allow_export(&self, allowed: bool) {
+        (self.allow_export)(allowed);
+    }
+
+    pub fn write(&self, address: *mut u8, bytes: &[u8]) {
+        // SAFETY: in this direction the driver only reads the slice.
+        assert!(unsafe { (self.copy)(address, bytes.as_ptr().cast_mut(), bytes.len(), true) });
+    }
+
+    pub fn read(&self, address: *mut u8, size: usize) -> Vec<u8> {
+        let mut bytes = vec![0; size];
+        // SAFETY: the driver writes at most `size` bytes.
+        assert!(unsafe { (self.copy)(address, bytes.as_mut_ptr(), size, false) });
+        bytes
+    }
+
+    /// Later allocations are on this GPU.
+    pub fn select(&self, device: c_int) {
+        // SAFETY: the type is that of gpu/heap.h.
+        unsafe { self.function::<extern "C" fn(c_int)>(c"mock_gpu_select")(device) }
+    }
+
+    /// # Safety
+    /// `F` must be the type of a pointer to the named function.
+    pub unsafe fn function<F>(&self, name: &CStr) -> F {
+        // SAFETY: the caller vouches for the type.
+        unsafe { self.library.function(name) }
+    }
+}
+
+/// For CUDA only. The types are those of gpu/driver.h.
+impl Gpu {
+    /// From now on `call` returns `code`. It replaces an earlier fault, so code 0 is a repair.
+    pub fn fail(&self, call: &'static CStr, code: c_int) {
+        type Fail = extern "C" fn(*const c_char, c_int);
+        // SAFETY: the type is right, and the name outlives the driver.
+        unsafe { self.function::<Fail>(c"mock_gpu_fail")(call.as_ptr(), code) }
+    }
+
+    /// From now on `call` records a `cuda_delayed` and waits before it takes effect, while other
+    /// calls go on. `Duration::MAX` hangs it. The delay replaces an earlier one, so zero releases
+    /// the calls that wait.
+    pub fn delay(&self, call: &'static CStr, delay: Duration) {
+        type Delay = extern "C" fn(*const c_char, u32);
+        let milliseconds = delay.as_millis().try_into().unwrap_or(u32::MAX);
+        // SAFETY: the type is that of gpu/driver.h, and the name outlives the driver.
+        unsafe { self.function::<Delay>(c"mock_gpu_delay")(call.as_ptr(), milliseconds) }
+    }
+
+    /// How many threads wait because of [`Gpu::delay`].
+    pub fn delayed_calls(&self) -> c_int {
+        // SAFETY: the type is that of gpu/driver.h.
+        unsafe { self.function::<extern "C" fn() -> c_int>(c"mock_gpu_delayed_calls")() }
+    }
+
+    /// From now on each wait for a stream takes this long before its copies land.
+    pub fn delay_copies(&self, delay: Duration) {
+        let microseconds = delay.as_micros() as u32;
+        // SAFETY: the type is right.
+        unsafe { self.function::<extern "C" fn(u32)>(c"mock_gpu_delay_copies")(microseconds) }
+    }
+
+    /// While copies are held, each wait for a stream stops before they land.
+    pub fn hold_copies(&self, held: bool) {
+        // SAFETY: the type is right.
+        unsafe { self.function::<extern "C" fn(bool)>(c"mock_gpu_hold_copies")(held) }
+    }
+
+    /// How many threads `hold_copies` has stopped.
+    pub fn held_waits(&self) -> c_int {
+        // SAFETY: the type is right.
+        unsafe { self.function::<extern "C" fn() -> c_int>(c"mock_gpu_held_waits")() }
+    }
+
+    pub fn census(&self) -> Census {
+        // SAFETY: the type is right.
+        unsafe { self.function::<extern "C" fn() -> Census>(c"mock_gpu_census")() }
+    }
+
+    /// As the driver's exit handler does.
+    pub fn shut_down(&self) {
+        // SAFETY: the type is right.
+        unsafe { self.function::<extern "C" fn()>(c"mock_gpu_shut_down")() }
+    }
+
+    /// Whether the host can flush adapters' writes, and whether the GPU orders them by itself.
+    /// At first it can, and the GPU does not.
+    pub fn set_remote_writes(&self, flushable: bool, ordered: bool) {
+        type Set = extern "C" fn(bool, bool);
+        // SAFETY: the type is right.
+        unsafe { self.function::<Set>(c"mock_gpu_set_remote_writes")(flushable, ordered) }
+    }
+
+    /// Makes the application's context current on this thread.
+    pub fn enter(&self) {
+        // SAFETY: the type is right.
+        unsafe { self.function::<extern "C" fn()>(c"mock_gpu_enter")() }
+    }
+
+    /// Whether this thread has its first capture mode, and no context but what `enter` gave it.
+    pub fn thread_is_undisturbed(&self) -> bool {
+        // SAFETY: the type is right.
+        unsafe { self.function::<extern "C" fn() -> bool>(c"mock_gpu_undisturbed")() }
+    }
+}
