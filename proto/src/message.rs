@@ -93,8 +93,8 @@ pub enum LinkMessage {
     /// Whether exported memory is mapped. An error says that mapping it failed, or that it has been
     /// unmapped.
     Mapped(ExportId, Result<(), Refusal>),
-    /// The receiver's process is exiting with the link open, and its adapter's acknowledgements of
-    /// these messages may be lost with it.
+    /// The receiver's process is exiting with the link open, and its acknowledgements of these
+    /// messages may be lost with it.
     Exiting(RecvWatermark),
     /// The receiver's last message.
     ReceiverClosed {

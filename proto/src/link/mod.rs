@@ -43,7 +43,7 @@ pub trait Machine {
     /// The state that both ends have.
     fn link(&self) -> &Link<Self::Action>;
 
-    /// Records an event. It never allocates for an [`Event::Error`], so a data call may report one.
+    /// Records an event. It never blocks, so a data call may report an [`Event::Error`].
     fn handle_event(&mut self, now: Instant, event: Event<Self::Event>);
 
     /// Returns the next thing that the driver has to do.

@@ -82,7 +82,9 @@ impl<A> Link<A> {
             self.ended = Some(now);
             self.close_reason = Some(Some(Refusal::from(&cause)));
         }
-        if !self.is_closing() {
+        // Requests must learn of a panic even now, since the fence may then never end.
+        let is_panic = cause.kind() == Kind::Panic;
+        if !self.is_closing() || is_panic && self.failure().is_none() {
             self.state = State::Closing(cause);
         }
     }

@@ -132,7 +132,8 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
             self.drain(now, paths);
             return !self.link.is_closing();
         }
-        let is_unsettled = self.report_paths(now, paths, has_lost_route);
+        // The troubles of paths that are being fenced end with those paths.
+        let is_unsettled = self.link.is_fencing || self.report_paths(now, paths, has_lost_route);
         let flush_waits = std::mem::take(&mut self.flush_waits);
         let is_pending = flush_waits || self.has_requests();
         let (link, arrivals) = (&mut self.link, self.receiver.arrivals());
@@ -221,7 +222,17 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         } else {
             self.link.is_on_streams()
         };
-        self.link.is_open() && self.receiver.has_had_chunks() && !is_delivered
+        self.has_sent_acks() && !is_delivered
+    }
+
+    /// Whether acknowledgements that have reached the sender's host may go unread there. A sender
+    /// whose proposal has been accepted may fence its old paths at any moment.
+    fn may_acks_go_unread(&self) -> bool {
+        self.has_sent_acks() && matches!(self.responder, Responder::Ready(_))
+    }
+
+    fn has_sent_acks(&self) -> bool {
+        self.link.is_open() && self.receiver.has_had_chunks()
     }
 
     fn handle_message(&mut self, now: Instant, message: LinkMessage) -> Result<()> {
@@ -267,7 +278,7 @@ impl<M: RecvMemory + Clone> Machine for RecvMachine<M> {
             Event::PeerLost(cause) => self.link.on_peer_left(now, cause),
             Event::Abort => self.link.abort(now),
             Event::Close(paths) => {
-                self.close_replaces_acks = self.may_owe_acks(&paths);
+                self.close_replaces_acks = self.may_owe_acks(&paths) || self.may_acks_go_unread();
                 self.link.close(now);
             }
             Event::Role(RecvEvent::PathsOpened(epoch, paths)) => self.on_opened(epoch, paths),
@@ -301,12 +312,13 @@ impl<M: RecvMemory + Clone> Machine for RecvMachine<M> {
         if self.link.is_open() && self.link.is_fencing {
             return false;
         }
-        if !self.may_owe_acks(paths) {
-            return true;
-        }
+        let may_owe_acks = self.may_owe_acks(paths);
         // A stream's acknowledgements either arrive, or make the sender fail over.
-        if self.link.is_on_streams() {
+        if may_owe_acks && self.link.is_on_streams() {
             return false;
+        }
+        if !may_owe_acks && !self.may_acks_go_unread() {
+            return true;
         }
         let watermark = self.receiver.watermark();
         if std::mem::replace(&mut self.told_at_exit, watermark) != watermark {

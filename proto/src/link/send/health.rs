@@ -84,9 +84,13 @@ impl SendMachine {
         let stall = is_watching.then(|| self.find_stall(now, paths)).flatten();
         let is_news = std::mem::replace(&mut self.health.stall, stall) != stall;
 
-        let is_pending = std::mem::take(&mut self.health.was_refused)
-            || self.sender.has_incomplete_sends()
-            || self.has_undelivered_eager();
+        let was_refused = std::mem::take(&mut self.health.was_refused);
+        // A host that has stopped asking, though it could now send, no longer waits for the link.
+        if !was_refused && !self.awaits_grant() && !self.lacks_paths() {
+            self.health.refused_tag = None;
+        }
+        let is_pending =
+            was_refused || self.sender.has_incomplete_sends() || self.has_undelivered_eager();
         self.time_requests(now, is_pending);
         let progress = self.sender.progress();
         let has_vanished = self.link.has_peer_vanished(now, is_pending, progress, peer);

@@ -68,9 +68,9 @@ enum Phase {
     /// Both ends are opening new paths, while the old ones stay in use.
     Proposing(Box<Attempt>),
     /// The old paths are being fenced. From here on, the migration cannot be withdrawn.
-    Fencing(Box<Attempt>),
+    Fencing(Box<Attempt>, SendPaths),
     /// The commit has been sent, and the link has no paths until the receiver resumes.
-    Committed(Box<Attempt>),
+    Committed(Box<Attempt>, SendPaths),
     /// The receiver has resumed on the routes of this lease.
     Resumed(Lease),
     /// The link is no longer open.
@@ -95,8 +95,10 @@ struct Attempt {
     info: MigrationInfo,
     cost: RouteCost,
     recheck: Recheck,
+    /// The proposal has been sent, and the receiver has not accepted it yet.
+    awaits_answer: bool,
     /// What the receiver had when it accepted.
-    watermark: Option<RecvWatermark>,
+    watermark: RecvWatermark,
     outcome: Option<AttemptOutcome>,
     /// When the old paths were left.
     paused: Instant,
@@ -146,13 +148,13 @@ impl Initiator {
     }
 
     pub fn is_committed(&self) -> bool {
-        matches!(self.phase, Phase::Committed(_))
+        matches!(self.phase, Phase::Committed(..))
     }
 
     /// Whether the link has no paths, or only paths that are known to be of no use.
     pub fn has_given_up_paths(&self) -> bool {
         match (&self.phase, &self.trigger) {
-            (Phase::Fencing(_) | Phase::Committed(_), _) => true,
+            (Phase::Fencing(..) | Phase::Committed(..), _) => true,
             (_, Some(Trigger::SetUp(_) | Trigger::Failed(..))) => true,
             (Phase::Validating(_), _) | (_, Some(Trigger::Stalled(..))) => self.failed_attempts > 0,
             _ => false,
@@ -260,7 +262,7 @@ impl SendMachine {
                 self.settle()
             }
             // A receiver that has left may still have answered the commit.
-            Phase::Fencing(_) | Phase::Committed(_) if !self.link.is_closing() => phase,
+            Phase::Fencing(..) | Phase::Committed(..) if !self.link.is_closing() => phase,
             Phase::Validating(validation) if self.link.is_open() => {
                 self.while_validating(validation, step)
             }
@@ -276,8 +278,9 @@ impl SendMachine {
     }
 
     fn stop(&mut self, phase: Phase, routes: &mut Routes) -> Phase {
-        if let Phase::Proposing(attempt) | Phase::Fencing(attempt) | Phase::Committed(attempt) =
-            phase
+        if let Phase::Proposing(attempt)
+        | Phase::Fencing(attempt, _)
+        | Phase::Committed(attempt, _) = phase
         {
             routes.release(attempt.lease);
             self.link.actions.push_back(Action::DiscardPaths);
@@ -327,7 +330,6 @@ impl SendMachine {
         if !self.has_better(step) {
             return Phase::Settled;
         }
-        self.initiator.excluded = None;
         self.initiator.trigger = Some(Trigger::Better);
         self.start_attempt(now)
     }
@@ -441,6 +443,10 @@ impl SendMachine {
             self.initiator.trigger,
             Some(Trigger::Failed(..) | Trigger::Stalled(..))
         );
+        // A failback is due while any better route works, so its search must not leave one out.
+        if matches!(self.initiator.trigger, Some(Trigger::Better)) {
+            self.initiator.excluded = None;
+        }
         // A link that retries goes to the back of the queue.
         self.release_permit();
         Phase::Queued(self.query(now, is_urgent))
@@ -546,7 +552,8 @@ impl SendMachine {
             info: MigrationInfo { reason, is_detour },
             cost,
             recheck: Recheck::new(step.now, self.link.config.path_timeout),
-            watermark: None,
+            awaits_answer: false,
+            watermark: RecvWatermark::default(),
             outcome: None,
             paused: step.now,
         }))
@@ -554,6 +561,7 @@ impl SendMachine {
 
     pub(super) fn on_offers(&mut self, epoch: Epoch, offers: Vec<RdmaOffer>) {
         if let Some(attempt) = self.initiator.open_attempt(epoch) {
+            attempt.awaits_answer = true;
             let routes = attempt.lease.routes.clone();
             self.link.send(LinkMessage::Propose(Proposal {
                 epoch,
@@ -565,11 +573,16 @@ impl SendMachine {
         }
     }
 
-    pub(super) fn on_acceptance(&mut self, epoch: Epoch, acceptance: Acceptance) {
-        if let Some(attempt) = self.initiator.open_attempt(epoch) {
-            attempt.watermark = Some(acceptance.seen);
-            self.link.push(SendAction::ConnectPaths(acceptance));
+    pub(super) fn on_acceptance(&mut self, epoch: Epoch, acceptance: Acceptance) -> Result<()> {
+        let Some(attempt) = self.initiator.open_attempt(epoch) else {
+            return Ok(());
+        };
+        if !std::mem::take(&mut attempt.awaits_answer) {
+            return Err(Error::violation("an answer without a proposal"));
         }
+        attempt.watermark = acceptance.seen;
+        self.link.push(SendAction::ConnectPaths(acceptance));
+        Ok(())
     }
 
     fn while_proposing(&mut self, mut attempt: Box<Attempt>, step: &mut Step) -> Phase {
@@ -578,11 +591,11 @@ impl SendMachine {
         let is_moot = !is_due || step.routes.eviction(&attempt.lease).is_some();
         match attempt.outcome {
             _ if is_moot => {}
-            Some(AttemptOutcome::Ready(_)) => {
+            Some(AttemptOutcome::Ready(paths)) => {
                 attempt.paused = step.now;
                 self.link.actions.push_back(Action::CommitMemory);
                 self.link.fence();
-                return Phase::Fencing(attempt);
+                return Phase::Fencing(attempt, paths);
             }
             None if !self.recheck(&mut attempt.recheck, &attempt.lease.routes, step) => {
                 return Phase::Proposing(attempt);
@@ -608,28 +621,25 @@ impl SendMachine {
 
     /// Sends the account of the old paths, which have just been fenced.
     pub(super) fn commit(&mut self) {
-        let Phase::Fencing(attempt) = std::mem::replace(&mut self.initiator.phase, Phase::Stopped)
-        else {
-            unreachable!("only a migration fences a link that is not closing");
+        let (attempt, paths) = match std::mem::replace(&mut self.initiator.phase, Phase::Stopped) {
+            Phase::Fencing(attempt, paths) => (attempt, paths),
+            other => return self.initiator.phase = other,
         };
         self.link.enter_epoch(attempt.epoch);
         self.health.forget_paths();
         self.receiver_reads_streams = false;
-        let account = self.sender.commit(attempt.watermark.unwrap_or_default());
+        let account = self.sender.commit(attempt.watermark);
         self.link.send(LinkMessage::Commit(attempt.epoch, account));
-        self.initiator.phase = Phase::Committed(attempt);
+        self.initiator.phase = Phase::Committed(attempt, paths);
     }
 
     pub(super) fn on_resume(&mut self, now: Instant, epoch: Epoch, resume: &Resume) -> Result<()> {
         let paths = match &self.initiator.phase {
-            Phase::Committed(attempt) if attempt.epoch == epoch => match attempt.outcome {
-                Some(AttemptOutcome::Ready(paths)) => paths,
-                _ => unreachable!("only paths that are ready are committed to"),
-            },
+            Phase::Committed(attempt, paths) if attempt.epoch == epoch => *paths,
             _ => return Err(Error::violation("a resume without a commit")),
         };
         (self.sender).on_resume(resume, paths.striping, paths.takes_eager)?;
-        if let Phase::Committed(attempt) =
+        if let Phase::Committed(attempt, _) =
             std::mem::replace(&mut self.initiator.phase, Phase::Stopped)
         {
             self.activate(now, *attempt);
@@ -679,8 +689,16 @@ impl SendMachine {
                 link.fail(now, link.config.no_path(&history));
             }
         }
-        // A link that is on its way back to RDMA is not failed for staying on TCP.
-        let (Some(fallback), Phase::Settled) = (&mut initiator.fallback, &initiator.phase) else {
+        // A link is not failed for staying on TCP while it opens other paths. The limit does run
+        // between the attempts at a failback, since those may never succeed.
+        let is_staying = match initiator.phase {
+            Phase::Settled => true,
+            Phase::BackingOff(_) | Phase::Queued(_) | Phase::Searching(_) => {
+                matches!(initiator.trigger, Some(Trigger::Better))
+            }
+            _ => false,
+        };
+        let Some(fallback) = initiator.fallback.as_mut().filter(|_| is_staying) else {
             return;
         };
         if let Some(limit) = link.config.params.fallback_limit {

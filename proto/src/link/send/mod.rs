@@ -229,7 +229,7 @@ impl SendMachine {
                 self.link.end_drain();
             }
             _ if self.link.is_closing() => {}
-            LinkMessage::Answer(epoch, Ok(acceptance)) => self.on_acceptance(epoch, acceptance),
+            LinkMessage::Answer(epoch, Ok(acceptance)) => self.on_acceptance(epoch, acceptance)?,
             LinkMessage::Answer(epoch, Err(Reject::NeedsRdma(cause))) => {
                 self.initiator.on_needs_rdma(epoch, cause.into());
             }
@@ -338,6 +338,8 @@ impl Machine for SendMachine {
             self.inline_stream(paths),
             Some(AckProgress::Idle | AckProgress::Blocked)
         );
-        !self.link.is_open() || !self.has_undelivered_eager() || is_answered
+        // A link that is closing hands its undelivered sends to the close message, after the fence.
+        let may_deliver = self.link.is_open() || self.link.close_reason.is_some();
+        !may_deliver || !self.has_undelivered_eager() || is_answered
     }
 }
