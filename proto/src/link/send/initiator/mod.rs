@@ -1,20 +1,23 @@
-//! The sender's part in a migration: when to leave a path set, for which routes, and the exchange
-//! with the receiver. Set-up, failover and failback all take the same steps.
+//! The sender's part in a migration: when to leave a path set, and for which routes. Set-up,
+//! failover and failback all take the same steps.
+
+mod exchange;
+mod limits;
 
 use std::time::{Duration, Instant};
 
-use super::routes::{Lease, rdma_only};
+use self::exchange::Attempt;
+use self::limits::Fallback;
+use super::routes::Lease;
 use super::search::{Outcome, Step, refresh};
-use super::validation::{Recheck, Validation, Verdict};
+use super::validation::{Validation, Verdict};
 use super::{Notice, Permit, Routes, SendAction, SendMachine, SendPaths};
 use crate::Countdown;
-use crate::config::NEVER;
-use crate::error::{Error, Fault, Kind, Result, Scope};
+use crate::error::{Error, Fault, Scope};
 use crate::info::Fabric;
 use crate::link::stall::PathStall;
 use crate::link::{Action, Link, PeerStatus};
-use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, Proposal, RdmaOffer, Reason};
-use crate::migration::{RecvWatermark, Resume};
+use crate::message::Epoch;
 use crate::route::{Candidate, Route};
 use crate::route_table::{Preference, RouteConstraints, RouteCost, RouteQuery};
 
@@ -26,8 +29,6 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 const FAILBACK_PAUSE: Duration = Duration::from_millis(20);
 /// An outage shorter than this is told only by the failover that ends it.
 const QUIET_OUTAGE: Duration = Duration::from_secs(1);
-/// A little more than the driver's limit on repeated warnings, so that each reminder passes it.
-const FALLBACK_REMINDER: Duration = Duration::from_millis(30_100);
 
 pub(super) struct Initiator {
     phase: Phase,
@@ -86,35 +87,6 @@ enum Trigger {
     Stalled(PathStall, Error),
     /// Better routes work.
     Better,
-}
-
-/// One proposal of new paths.
-struct Attempt {
-    epoch: Epoch,
-    lease: Lease,
-    info: MigrationInfo,
-    cost: RouteCost,
-    recheck: Recheck,
-    /// The proposal has been sent, and the receiver has not accepted it yet.
-    awaits_answer: bool,
-    /// What the receiver had when it accepted.
-    watermark: RecvWatermark,
-    outcome: Option<AttemptOutcome>,
-    /// When the old paths were left.
-    paused: Instant,
-}
-
-enum AttemptOutcome {
-    Ready(SendPaths),
-    /// One end holds GPU memory that cannot travel over streams.
-    NeedsRdma(Error),
-    Failed(Error),
-}
-
-/// The timers that run while TCP stands in for RDMA.
-struct Fallback {
-    limit: Countdown,
-    reminder: Instant,
 }
 
 impl Initiator {
@@ -182,34 +154,8 @@ impl Initiator {
         }
     }
 
-    pub fn on_ready(&mut self, epoch: Epoch, paths: SendPaths) {
-        self.conclude(epoch, AttemptOutcome::Ready(paths));
-    }
-
-    pub fn on_open_failed(&mut self, epoch: Epoch, cause: Error) {
-        self.conclude(epoch, AttemptOutcome::Failed(cause));
-    }
-
-    pub fn on_needs_rdma(&mut self, epoch: Epoch, cause: Error) {
-        self.conclude(epoch, AttemptOutcome::NeedsRdma(cause));
-    }
-
     pub fn on_shm_unusable(&mut self, cause: Error) {
         self.shm_failure.get_or_insert(cause);
-    }
-
-    fn conclude(&mut self, epoch: Epoch, outcome: AttemptOutcome) {
-        if let Some(attempt) = self.open_attempt(epoch) {
-            attempt.outcome = Some(outcome);
-        }
-    }
-
-    /// `None` if the proposal of that epoch has been withdrawn, or has its outcome.
-    fn open_attempt(&mut self, epoch: Epoch) -> Option<&mut Attempt> {
-        match &mut self.phase {
-            Phase::Proposing(it) if it.epoch == epoch && it.outcome.is_none() => Some(it),
-            _ => None,
-        }
     }
 }
 
@@ -531,194 +477,6 @@ impl SendMachine {
         self.link.fail(step.now, error);
     }
 
-    fn propose(&mut self, rails: Vec<Candidate>, step: &mut Step) -> Phase {
-        let (initiator, lease) = (&mut self.initiator, step.routes.lease(&rails));
-        let (constraints, routes) = (&initiator.constraints, &lease.routes);
-        let cost = step.routes.table.cost(constraints, routes);
-        let is_detour = self.link.is_fallback(routes)
-            || initiator.best.is_some_and(|best| cost > best)
-            || (step.routes.explain_bypass(constraints, routes, step.now)).is_some();
-        let reason = match initiator.trigger {
-            Some(Trigger::SetUp(_)) => Reason::SetUp,
-            Some(Trigger::Better) => Reason::Failback,
-            _ => Reason::Failover,
-        };
-        initiator.epoch += 1;
-        self.link
-            .push(SendAction::OpenPaths(initiator.epoch, rails));
-        Phase::Proposing(Box::new(Attempt {
-            epoch: initiator.epoch,
-            lease,
-            info: MigrationInfo { reason, is_detour },
-            cost,
-            recheck: Recheck::new(step.now, self.link.config.path_timeout),
-            awaits_answer: false,
-            watermark: RecvWatermark::default(),
-            outcome: None,
-            paused: step.now,
-        }))
-    }
-
-    pub(super) fn on_offers(&mut self, epoch: Epoch, offers: Vec<RdmaOffer>) {
-        if let Some(attempt) = self.initiator.open_attempt(epoch) {
-            attempt.awaits_answer = true;
-            let routes = attempt.lease.routes.clone();
-            self.link.send(LinkMessage::Propose(Proposal {
-                epoch,
-                maps: self.link.config.params.maps_over(&routes[0]),
-                routes,
-                offers,
-                how: attempt.info,
-            }));
-        }
-    }
-
-    pub(super) fn on_acceptance(&mut self, epoch: Epoch, acceptance: Acceptance) -> Result<()> {
-        let Some(attempt) = self.initiator.open_attempt(epoch) else {
-            return Ok(());
-        };
-        if !std::mem::take(&mut attempt.awaits_answer) {
-            return Err(Error::violation("an answer without a proposal"));
-        }
-        attempt.watermark = acceptance.seen;
-        self.link.push(SendAction::ConnectPaths(acceptance));
-        Ok(())
-    }
-
-    fn while_proposing(&mut self, mut attempt: Box<Attempt>, step: &mut Step) -> Phase {
-        // A failback goes on if the old paths fail meanwhile, since it is the quickest way off them.
-        let is_due = attempt.info.reason == Reason::Failback || self.is_still_due(step);
-        let is_moot = !is_due || step.routes.eviction(&attempt.lease).is_some();
-        match attempt.outcome {
-            _ if is_moot => {}
-            Some(AttemptOutcome::Ready(paths)) => {
-                attempt.paused = step.now;
-                self.link.actions.push_back(Action::CommitMemory);
-                self.link.fence();
-                return Phase::Fencing(attempt, paths);
-            }
-            None if !self.recheck(&mut attempt.recheck, &attempt.lease.routes, step) => {
-                return Phase::Proposing(attempt);
-            }
-            _ => {}
-        }
-        self.link.actions.push_back(Action::DiscardPaths);
-        self.link.send(LinkMessage::Withdraw);
-        let routes = attempt.lease.routes.clone();
-        step.routes.release(attempt.lease);
-        match attempt.outcome.filter(|_| !is_moot) {
-            Some(AttemptOutcome::Failed(cause)) => {
-                self.back_off(routes, &cause, cause.is_permanent(), step)
-            }
-            Some(AttemptOutcome::NeedsRdma(cause)) => {
-                self.notify(Notice::KeepsToRdma(cause));
-                self.constrain(rdma_only(self.constraints()));
-                Phase::BackingOff(step.now)
-            }
-            _ => Phase::BackingOff(step.now),
-        }
-    }
-
-    /// Sends the account of the old paths, which have just been fenced.
-    pub(super) fn commit(&mut self) {
-        let (attempt, paths) = match std::mem::replace(&mut self.initiator.phase, Phase::Stopped) {
-            Phase::Fencing(attempt, paths) => (attempt, paths),
-            other => return self.initiator.phase = other,
-        };
-        self.link.enter_epoch(attempt.epoch);
-        self.health.forget_paths();
-        self.receiver_reads_streams = false;
-        let account = self.sender.commit(attempt.watermark);
-        self.link.send(LinkMessage::Commit(attempt.epoch, account));
-        self.initiator.phase = Phase::Committed(attempt, paths);
-    }
-
-    pub(super) fn on_resume(&mut self, now: Instant, epoch: Epoch, resume: &Resume) -> Result<()> {
-        let paths = match &self.initiator.phase {
-            Phase::Committed(attempt, paths) if attempt.epoch == epoch => *paths,
-            _ => return Err(Error::violation("a resume without a commit")),
-        };
-        (self.sender).on_resume(resume, paths.striping, paths.takes_eager)?;
-        if let Phase::Committed(attempt, _) =
-            std::mem::replace(&mut self.initiator.phase, Phase::Stopped)
-        {
-            self.activate(now, *attempt);
-        }
-        Ok(())
-    }
-
-    fn activate(&mut self, now: Instant, attempt: Attempt) {
-        let (link, initiator) = (&mut self.link, &mut self.initiator);
-        let left = std::mem::replace(&mut link.routes, attempt.lease.routes.clone());
-        self.receiver_reads_streams = link.is_on_streams();
-        self.delivered_eager = self.sender.eager_count();
-        initiator.phase = Phase::Resumed(attempt.lease);
-        initiator.activated = (now, self.sender.progress());
-        initiator.best = Some(attempt.cost.min(initiator.best.unwrap_or(attempt.cost)));
-        initiator.excluded = None;
-        initiator.setup_limit = None;
-        if link.is_fallback(&link.routes) {
-            initiator.fallback.get_or_insert(Fallback {
-                limit: Countdown::new(link.config.params.fallback_limit.unwrap_or(NEVER)),
-                reminder: now,
-            });
-        } else {
-            initiator.fallback = None;
-        }
-        link.push(SendAction::Activate(attempt.info));
-        let (cause, paused) = match initiator.trigger.take() {
-            Some(Trigger::SetUp(_)) => return self.notify(Notice::SetUp),
-            Some(Trigger::Failed(since, cause)) => (Some(cause), since),
-            Some(Trigger::Stalled(stall, cause)) => (Some(cause), stall.since),
-            Some(Trigger::Better) | None => (None, attempt.paused),
-        };
-        self.notify(Notice::Migrated {
-            left,
-            cause,
-            paused,
-        });
-    }
-
-    /// Keeps the limits on set-up and on the fallback to TCP.
-    fn poll_limits(&mut self, step: &mut Step) {
-        let (link, initiator, now) = (&mut self.link, &mut self.initiator, step.now);
-        if let Some(limit) = &mut initiator.setup_limit {
-            step.wake_at(now + limit.poll_interval());
-            if link.has_timed_out(now, limit, step.peer) {
-                let history = step.routes.explain(&initiator.constraints, now);
-                link.fail(now, link.config.no_path(&history));
-            }
-        }
-        // A link is not failed for staying on TCP while it opens other paths. The limit does run
-        // between the attempts at a failback, since those may never succeed.
-        let is_staying = match initiator.phase {
-            Phase::Settled => true,
-            Phase::BackingOff(_) | Phase::Queued(_) | Phase::Searching(_) => {
-                matches!(initiator.trigger, Some(Trigger::Better))
-            }
-            _ => false,
-        };
-        let Some(fallback) = initiator.fallback.as_mut().filter(|_| is_staying) else {
-            return;
-        };
-        if let Some(limit) = link.config.params.fallback_limit {
-            step.wake_at(now + fallback.limit.poll_interval());
-            if link.has_timed_out(now, &mut fallback.limit, step.peer) {
-                let message = format!(
-                    "no RDMA path to {} within BRAID_FALLBACK_LIMIT ({limit:?}): {}",
-                    link.config.host,
-                    step.routes.explain_rdma(&initiator.constraints, now)
-                );
-                return link.fail(now, Error::remote(message).of_kind(Kind::NoPath));
-            }
-        }
-        if now >= fallback.reminder {
-            fallback.reminder = now + FALLBACK_REMINDER;
-            link.push(SendAction::Notify(Notice::Fallback));
-        }
-        step.wake_at(fallback.reminder);
-    }
-
     fn constrain(&mut self, constraints: RouteConstraints) {
         self.initiator.constraints = constraints;
         self.link.push(SendAction::Constrain(constraints));
@@ -745,11 +503,5 @@ impl SendMachine {
 
     fn notify(&mut self, notice: Notice) {
         self.link.push(SendAction::Notify(notice));
-    }
-}
-
-impl Link<SendAction> {
-    fn is_fallback(&self, routes: &[Route]) -> bool {
-        self.config.params.tcp_is_fallback && routes[0].fabric == Fabric::Ip
     }
 }

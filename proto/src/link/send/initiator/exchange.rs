@@ -1,0 +1,229 @@
+//! The exchange with the receiver that moves a link to new paths: propose, fence, commit and resume.
+
+use std::time::Instant;
+
+use super::limits::Fallback;
+use super::{Initiator, Phase, Trigger};
+use crate::error::{Error, Result};
+use crate::info::Fabric;
+use crate::link::send::routes::{Lease, rdma_only};
+use crate::link::send::search::Step;
+use crate::link::send::validation::Recheck;
+use crate::link::{Action, Link, Notice, SendAction, SendMachine, SendPaths};
+use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, Proposal, RdmaOffer, Reason};
+use crate::migration::{RecvWatermark, Resume};
+use crate::route::{Candidate, Route};
+use crate::route_table::RouteCost;
+
+/// One proposal of new paths.
+pub(super) struct Attempt {
+    epoch: Epoch,
+    pub lease: Lease,
+    info: MigrationInfo,
+    cost: RouteCost,
+    recheck: Recheck,
+    /// The proposal has been sent, and the receiver has not accepted it yet.
+    awaits_answer: bool,
+    /// What the receiver had when it accepted.
+    watermark: RecvWatermark,
+    outcome: Option<AttemptOutcome>,
+    /// When the old paths were left.
+    paused: Instant,
+}
+
+enum AttemptOutcome {
+    Ready(SendPaths),
+    /// One end holds GPU memory that cannot travel over streams.
+    NeedsRdma(Error),
+    Failed(Error),
+}
+
+impl Initiator {
+    pub fn on_ready(&mut self, epoch: Epoch, paths: SendPaths) {
+        self.conclude(epoch, AttemptOutcome::Ready(paths));
+    }
+
+    pub fn on_open_failed(&mut self, epoch: Epoch, cause: Error) {
+        self.conclude(epoch, AttemptOutcome::Failed(cause));
+    }
+
+    pub fn on_needs_rdma(&mut self, epoch: Epoch, cause: Error) {
+        self.conclude(epoch, AttemptOutcome::NeedsRdma(cause));
+    }
+
+    fn conclude(&mut self, epoch: Epoch, outcome: AttemptOutcome) {
+        if let Some(attempt) = self.open_attempt(epoch) {
+            attempt.outcome = Some(outcome);
+        }
+    }
+
+    /// `None` if the proposal of that epoch has been withdrawn, or has its outcome.
+    fn open_attempt(&mut self, epoch: Epoch) -> Option<&mut Attempt> {
+        match &mut self.phase {
+            Phase::Proposing(it) if it.epoch == epoch && it.outcome.is_none() => Some(it),
+            _ => None,
+        }
+    }
+}
+
+impl SendMachine {
+    pub(super) fn propose(&mut self, rails: Vec<Candidate>, step: &mut Step) -> Phase {
+        let (initiator, lease) = (&mut self.initiator, step.routes.lease(&rails));
+        let (constraints, routes) = (&initiator.constraints, &lease.routes);
+        let cost = step.routes.table.cost(constraints, routes);
+        let is_detour = self.link.is_fallback(routes)
+            || initiator.best.is_some_and(|best| cost > best)
+            || (step.routes.explain_bypass(constraints, routes, step.now)).is_some();
+        let reason = match initiator.trigger {
+            Some(Trigger::SetUp(_)) => Reason::SetUp,
+            Some(Trigger::Better) => Reason::Failback,
+            _ => Reason::Failover,
+        };
+        initiator.epoch += 1;
+        self.link
+            .push(SendAction::OpenPaths(initiator.epoch, rails));
+        Phase::Proposing(Box::new(Attempt {
+            epoch: initiator.epoch,
+            lease,
+            info: MigrationInfo { reason, is_detour },
+            cost,
+            recheck: Recheck::new(step.now, self.link.config.path_timeout),
+            awaits_answer: false,
+            watermark: RecvWatermark::default(),
+            outcome: None,
+            paused: step.now,
+        }))
+    }
+
+    pub(in crate::link::send) fn on_offers(&mut self, epoch: Epoch, offers: Vec<RdmaOffer>) {
+        if let Some(attempt) = self.initiator.open_attempt(epoch) {
+            attempt.awaits_answer = true;
+            let routes = attempt.lease.routes.clone();
+            self.link.send(LinkMessage::Propose(Proposal {
+                epoch,
+                maps: self.link.config.params.maps_over(&routes[0]),
+                routes,
+                offers,
+                how: attempt.info,
+            }));
+        }
+    }
+
+    pub(in crate::link::send) fn on_acceptance(
+        &mut self,
+        epoch: Epoch,
+        acceptance: Acceptance,
+    ) -> Result<()> {
+        let Some(attempt) = self.initiator.open_attempt(epoch) else {
+            return Ok(());
+        };
+        if !std::mem::take(&mut attempt.awaits_answer) {
+            return Err(Error::violation("an answer without a proposal"));
+        }
+        attempt.watermark = acceptance.seen;
+        self.link.push(SendAction::ConnectPaths(acceptance));
+        Ok(())
+    }
+
+    pub(super) fn while_proposing(&mut self, mut attempt: Box<Attempt>, step: &mut Step) -> Phase {
+        // A failback goes on if the old paths fail meanwhile, since it is the quickest way off them.
+        let is_due = attempt.info.reason == Reason::Failback || self.is_still_due(step);
+        let is_moot = !is_due || step.routes.eviction(&attempt.lease).is_some();
+        match attempt.outcome {
+            _ if is_moot => {}
+            Some(AttemptOutcome::Ready(paths)) => {
+                attempt.paused = step.now;
+                self.link.actions.push_back(Action::CommitMemory);
+                self.link.fence();
+                return Phase::Fencing(attempt, paths);
+            }
+            None if !self.recheck(&mut attempt.recheck, &attempt.lease.routes, step) => {
+                return Phase::Proposing(attempt);
+            }
+            _ => {}
+        }
+        self.link.actions.push_back(Action::DiscardPaths);
+        self.link.send(LinkMessage::Withdraw);
+        let routes = attempt.lease.routes.clone();
+        step.routes.release(attempt.lease);
+        match attempt.outcome.filter(|_| !is_moot) {
+            Some(AttemptOutcome::Failed(cause)) => {
+                self.back_off(routes, &cause, cause.is_permanent(), step)
+            }
+            Some(AttemptOutcome::NeedsRdma(cause)) => {
+                self.notify(Notice::KeepsToRdma(cause));
+                self.constrain(rdma_only(self.constraints()));
+                Phase::BackingOff(step.now)
+            }
+            _ => Phase::BackingOff(step.now),
+        }
+    }
+
+    /// Sends the account of the old paths, which have just been fenced.
+    pub(in crate::link::send) fn commit(&mut self) {
+        let (attempt, paths) = match std::mem::replace(&mut self.initiator.phase, Phase::Stopped) {
+            Phase::Fencing(attempt, paths) => (attempt, paths),
+            other => return self.initiator.phase = other,
+        };
+        self.link.enter_epoch(attempt.epoch);
+        self.health.forget_paths();
+        self.receiver_reads_streams = false;
+        let account = self.sender.commit(attempt.watermark);
+        self.link.send(LinkMessage::Commit(attempt.epoch, account));
+        self.initiator.phase = Phase::Committed(attempt, paths);
+    }
+
+    pub(in crate::link::send) fn on_resume(
+        &mut self,
+        now: Instant,
+        epoch: Epoch,
+        resume: &Resume,
+    ) -> Result<()> {
+        let paths = match &self.initiator.phase {
+            Phase::Committed(attempt, paths) if attempt.epoch == epoch => *paths,
+            _ => return Err(Error::violation("a resume without a commit")),
+        };
+        (self.sender).on_resume(resume, paths.striping, paths.takes_eager)?;
+        if let Phase::Committed(attempt, _) =
+            std::mem::replace(&mut self.initiator.phase, Phase::Stopped)
+        {
+            self.activate(now, *attempt);
+        }
+        Ok(())
+    }
+
+    fn activate(&mut self, now: Instant, attempt: Attempt) {
+        let (link, initiator) = (&mut self.link, &mut self.initiator);
+        let left = std::mem::replace(&mut link.routes, attempt.lease.routes.clone());
+        self.receiver_reads_streams = link.is_on_streams();
+        self.delivered_eager = self.sender.eager_count();
+        initiator.phase = Phase::Resumed(attempt.lease);
+        initiator.activated = (now, self.sender.progress());
+        initiator.best = Some(attempt.cost.min(initiator.best.unwrap_or(attempt.cost)));
+        initiator.excluded = None;
+        initiator.setup_limit = None;
+        if link.is_fallback(&link.routes) {
+            (initiator.fallback).get_or_insert(Fallback::new(now, &link.config));
+        } else {
+            initiator.fallback = None;
+        }
+        link.push(SendAction::Activate(attempt.info));
+        let (cause, paused) = match initiator.trigger.take() {
+            Some(Trigger::SetUp(_)) => return self.notify(Notice::SetUp),
+            Some(Trigger::Failed(since, cause)) => (Some(cause), since),
+            Some(Trigger::Stalled(stall, cause)) => (Some(cause), stall.since),
+            Some(Trigger::Better) | None => (None, attempt.paused),
+        };
+        self.notify(Notice::Migrated {
+            left,
+            cause,
+            paused,
+        });
+    }
+}
+
+impl Link<SendAction> {
+    fn is_fallback(&self, routes: &[Route]) -> bool {
+        self.config.params.tcp_is_fallback && routes[0].fabric == Fabric::Ip
+    }
+}
