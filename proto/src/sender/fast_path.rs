@@ -29,12 +29,12 @@ pub struct MatchedSend<const N: usize> {
 impl Sender {
     /// Whether each of the path set's `paths` has room for so many chunks of a send.
     #[inline(always)]
-    pub fn takes_directly(&self, paths: usize, chunks: u32) -> bool {
+    pub fn has_room_for_fast_path(&self, paths: usize, chunks: u32) -> bool {
         let has_request = !self.free.is_empty() || self.sends.len() < SLOTS;
         !self.has_backlog() && self.schedule.takes(paths, chunks) && has_request
     }
 
-    /// [`Sender::claim`] on a path set with one path, with a transmit that is all of the message.
+    /// [`Sender::match_send`] on a path set with one path, with a transmit that is all of the message.
     #[inline(always)]
     pub fn send_whole(
         &mut self,
@@ -42,34 +42,34 @@ impl Sender {
         buffer: Buffer,
         arrival: impl FnMut() -> Option<Grant>,
     ) -> Result<Option<(RequestId, Transmit, GroupInfo)>> {
-        let Some(claim) = self.claim::<1>(tag, buffer, arrival)? else {
+        let Some(matched) = self.match_send::<1>(tag, buffer, arrival)? else {
             return Ok(None);
         };
-        self.schedule.book_whole(0, claim.request, buffer.len);
+        self.schedule.book_whole(0, matched.request, buffer.len);
         let group_info = GroupInfo {
-            followers: claim.followers,
-            is_early: claim.followers > 0 && claim.last_slot() >= self.next_slot
-                || !self.grants.is_empty() && self.has_grant_of_group(claim.last_slot()),
+            followers: matched.followers,
+            is_early: matched.followers > 0 && matched.last_slot() >= self.next_slot
+                || !self.grants.is_empty() && self.has_grant_of_group(matched.last_slot()),
         };
-        let transmit = claim.transmit(0, buffer, 0, buffer.len);
-        Ok(Some((claim.request, transmit, group_info)))
+        let transmit = matched.transmit(0, buffer, 0, buffer.len);
+        Ok(Some((matched.request, transmit, group_info)))
     }
 
     /// Gives each of the path set's `paths`, of which there are at most `N`, so many `parts` of the
     /// message. A short one goes whole, on the path that will deliver it soonest.
     #[inline(always)]
-    pub fn share_out<const N: usize>(
+    pub fn stripe<const N: usize>(
         &mut self,
-        claim: MatchedSend<N>,
+        matched: MatchedSend<N>,
         buffer: Buffer,
         (paths, parts): (usize, u32),
         mut post: impl FnMut(PathId, Transmit, StripePart),
     ) -> RequestId {
         let (len, count) = (buffer.len, paths as u32 * parts);
         if self.schedule.cuts(len, count) {
-            self.sends[usize::from(claim.request)].waits = count;
+            self.sends[usize::from(matched.request)].waits = count;
             self.schedule.book_parts(
-                claim.request,
+                matched.request,
                 len,
                 (paths, parts),
                 #[inline(always)]
@@ -80,19 +80,23 @@ impl Sender {
                         },
                         _ => StripePart::Other,
                     };
-                    post(path, claim.transmit(path, buffer, offset, len), stripe_part);
+                    post(
+                        path,
+                        matched.transmit(path, buffer, offset, len),
+                        stripe_part,
+                    );
                 },
             );
         } else {
             let path = self.schedule.soonest(paths, len);
-            self.schedule.book_whole(path, claim.request, len);
+            self.schedule.book_whole(path, matched.request, len);
             post(
                 path,
-                claim.transmit(path, buffer, 0, len),
+                matched.transmit(path, buffer, 0, len),
                 StripePart::Whole,
             );
         }
-        claim.request
+        matched.request
     }
 
     pub fn has_any_grant(&self) -> bool {
@@ -108,10 +112,10 @@ impl Sender {
         }
     }
 
-    /// Opens a request, which [`Sender::share_out`] must be given next. `arrival` gives the next
+    /// Opens a request, which [`Sender::stripe`] must be given next. `arrival` gives the next
     /// grant that has come, and is called only until one has the tag. `None` if none has.
     #[inline(always)]
-    pub fn claim<const N: usize>(
+    pub fn match_send<const N: usize>(
         &mut self,
         tag: i32,
         buffer: Buffer,

@@ -15,7 +15,7 @@ use futures_lite::{FutureExt, future};
 
 use super::Queue;
 use super::local_end::{LocalEnd, LocalPort, QueueConfig};
-use super::registered::{Registered, seal};
+use super::registered::{Registered, checksum};
 use crate::error::{Error, Result};
 use crate::protocol::message::{RdmaOffer, Window};
 use crate::runtime::Handle;
@@ -25,7 +25,7 @@ use crate::sys::verbs::{Rdma, WorkRequest};
 /// The largest MTU, so that a whole page makes a full-size packet.
 const PAGE_BYTES: usize = 4096;
 const PAGE_WORDS: usize = PAGE_BYTES / 8;
-/// The packet's number, its length, and the seal.
+/// The packet's number, its length, and the checksum.
 const HEAD_WORDS: usize = 3;
 pub const PACKET_BYTES: usize = PAGE_BYTES - 8 * HEAD_WORDS;
 
@@ -146,8 +146,8 @@ impl ControlQp {
             word[..bytes.len()].copy_from_slice(bytes);
             u64::from_le_bytes(word)
         });
-        let sealed = seal(head.into_iter().chain(body.clone()));
-        let values = head.into_iter().chain([sealed]).chain(body);
+        let sum = checksum(head.into_iter().chain(body.clone()));
+        let values = head.into_iter().chain([sum]).chain(body);
         for (word, value) in self.resources.pages.words()[PAGE_WORDS..]
             .iter()
             .zip(values)
@@ -175,10 +175,10 @@ impl ControlQp {
         if word(0) == self.collected {
             return Ok(None);
         }
-        let [number, len, sealed] = std::array::from_fn(word);
+        let [number, len, sum] = std::array::from_fn(word);
         let count = (len.min(PACKET_BYTES as u64) as usize).div_ceil(8);
         let body: Vec<_> = (HEAD_WORDS..HEAD_WORDS + count).map(word).collect();
-        if sealed != seal([number, len].into_iter().chain(body.iter().copied())) {
+        if sum != checksum([number, len].into_iter().chain(body.iter().copied())) {
             return Ok(None);
         }
         if len > PACKET_BYTES as u64 {

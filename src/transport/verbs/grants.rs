@@ -5,7 +5,7 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
-use super::registered::{Registered, seal};
+use super::registered::{Registered, checksum};
 use crate::protocol::{Grant, MAX_GROUP, RAILS, SLOTS, Target};
 use crate::sync::AtomicU64;
 
@@ -14,7 +14,7 @@ pub const ENTRY_BYTES: usize = 64;
 pub const RING_BYTES: usize = SLOTS * ENTRY_BYTES;
 const ENTRY_WORDS: usize = ENTRY_BYTES / 8;
 /// The slot plus one with its followers, the address, the tag with the capacity, and the keys. A
-/// seal follows.
+/// checksum follows.
 const FIELDS: usize = 3 + RAILS / 2;
 const GROUP: u64 = MAX_GROUP as u64;
 const _: () = assert!(FIELDS < ENTRY_WORDS);
@@ -59,7 +59,7 @@ impl<P> GrantRing<P> {
         for (word, value) in entry.iter().zip(fields) {
             word.store(value.to_le(), Ordering::Relaxed);
         }
-        entry[FIELDS].store(seal_of(fields).to_le(), Ordering::Relaxed);
+        entry[FIELDS].store(checksum_of(fields).to_le(), Ordering::Relaxed);
         self.count += 1;
     }
 
@@ -77,7 +77,7 @@ impl<P> GrantRing<P> {
             _ if index < 3 + rails.div_ceil(2) => word(index),
             _ => 0,
         });
-        if word(FIELDS) != seal_of(fields) {
+        if word(FIELDS) != checksum_of(fields) {
             return None;
         }
         (self.count, self.last) = (self.count + 1, fields[0]);
@@ -106,8 +106,8 @@ impl<P> GrantRing<P> {
 
 /// Last field first, so that the keys of rails that do not exist cost nothing.
 #[inline(always)]
-fn seal_of(fields: [u64; FIELDS]) -> u64 {
-    seal(fields.into_iter().rev())
+fn checksum_of(fields: [u64; FIELDS]) -> u64 {
+    checksum(fields.into_iter().rev())
 }
 
 #[cfg(all(test, loom))]

@@ -54,7 +54,7 @@ impl SendRails {
     /// Whether [`SendRails::send`] may be given a message of that length.
     #[inline(always)]
     pub fn fits_fast_path(&self, len: u32, sender: &Sender) -> bool {
-        len <= self.fast_limit && sender.takes_directly(self.rails.len(), self.parts)
+        len <= self.fast_limit && sender.has_room_for_fast_path(self.rails.len(), self.parts)
     }
 
     /// Matches a send with its grant and posts it. `None` if no grant has come. An error is fatal
@@ -97,12 +97,13 @@ impl SendRails {
         sender: &mut Sender,
     ) -> Result<Option<Posted>> {
         let (count, rails) = (self.rails.len(), &mut self.rails);
-        let Some(matched) = sender.claim::<RAILS>(tag, buffer, || rails[0].next_grant(RAILS))?
+        let Some(matched) =
+            sender.match_send::<RAILS>(tag, buffer, || rails[0].next_grant(RAILS))?
         else {
             return Ok(None);
         };
         let mut outcome = Ok(());
-        let id = sender.share_out(
+        let id = sender.stripe(
             matched,
             buffer,
             (count, self.parts),

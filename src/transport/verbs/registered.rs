@@ -57,7 +57,7 @@ impl Registered {
 /// one-to-one, so one stale word always shows, and several nearly always. Zeros ahead of the
 /// other words make no difference.
 #[inline(always)]
-pub fn seal(words: impl IntoIterator<Item = u64>) -> u64 {
+pub fn checksum(words: impl IntoIterator<Item = u64>) -> u64 {
     words.into_iter().fold(0, |sum: u64, word| {
         (sum.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
     })

@@ -31,12 +31,12 @@ impl PathSet {
             self.post(0, piece, notice, memory);
             return Some(request);
         }
-        let claim = sender.claim::<RAILS>(tag, buffer, || next_grant(ring));
+        let claim = sender.match_send::<RAILS>(tag, buffer, || next_grant(ring));
         let post = |path, piece, stripe_part| {
             reached.note(Rare::SharedOut, stripe_part != StripePart::Whole);
             self.post(path, piece, Notice::Counted(stripe_part), memory);
         };
-        Some(sender.share_out(claim.unwrap()?, buffer, shape, post))
+        Some(sender.stripe(claim.unwrap()?, buffer, shape, post))
     }
 }
 

@@ -104,7 +104,7 @@ impl World {
         };
         let (path_set, parts) = (&self.path_sets[index], self.random.pick(&[1, 1, 1, 3]));
         let is_fast = path_set.has_fast_path()
-            && (self.tx.machine.sender).takes_directly(path_set.routes.len(), parts)
+            && (self.tx.machine.sender).has_room_for_fast_path(path_set.routes.len(), parts)
             && self.random.one_in(2);
         if !is_fast && self.tx.machine.sender.lacks_grant(message.tag, &buffer) {
             self.read_replies(index);
