@@ -299,12 +299,6 @@ impl Schedule {
         }
     }
 
-    /// [`Schedule::end_round`], unrolled for two rails.
-    #[inline(always)]
-    pub fn end_round_of_two(&mut self) {
-        self.rails.end_round_of(2);
-    }
-
     /// How many chunks the path has been given, and how many of them are confirmed.
     pub fn chunks(&self, path: PathId) -> (u64, u64) {
         let queue = &self.paths[path];
@@ -439,11 +433,7 @@ impl RailRates {
 
     #[inline(never)]
     fn end_round(&mut self) {
-        self.end_round_of(self.count);
-    }
-
-    #[inline(always)]
-    fn end_round_of(&mut self, count: usize) {
+        let count = self.count;
         let (round, drained) = (&mut self.round[..count], &mut self.drained[..count]);
         let unconfirmed = &self.unconfirmed[..count];
         let is_saturated = unconfirmed.iter().any(|&bytes| bytes > 0)

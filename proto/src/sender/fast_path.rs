@@ -1,7 +1,7 @@
 //! Sends that skip the backlog, on a path set with one path for each rail and no streams.
 //!
-//! They are [`Sender::on_grant`], [`Sender::send`] and [`Sender::poll_transmit`] in fewer steps, and
-//! keep the same books.
+//! These calls do the work of [`Sender::on_grant`], [`Sender::send`] and [`Sender::poll_transmit`] in fewer steps, and
+//! leave the same state.
 
 use super::Sender;
 use crate::error::Result;
@@ -11,7 +11,7 @@ use crate::{Buffer, Chunk, Grant, PathId, RequestId, SLOTS, StripePart, Transmit
 /// Where a message stands in its grouped receive.
 #[derive(Clone, Copy)]
 pub struct GroupInfo {
-    /// As in its [`Grant`].
+    /// How many slots of the group come after this one, as in its [`Grant`].
     pub followers: u8,
     /// Another buffer of the group has no send yet, so the receiver need not hear of this one now.
     pub is_early: bool,
@@ -34,7 +34,7 @@ impl Sender {
         !self.has_backlog() && self.schedule.takes(paths, chunks) && has_request
     }
 
-    /// [`Sender::match_send`] on a path set with one path, with a transmit that is all of the message.
+    /// [`Sender::match_send`] on a path set with one path, with one chunk that is all of the message.
     #[inline(always)]
     pub fn send_whole(
         &mut self,
@@ -56,7 +56,7 @@ impl Sender {
     }
 
     /// Gives each of the path set's `paths`, of which there are at most `N`, so many `parts` of the
-    /// message. A short one goes whole, on the path that will deliver it soonest.
+    /// message. A short message goes whole, on the path that will deliver it soonest.
     #[inline(always)]
     pub fn stripe<const N: usize>(
         &mut self,
@@ -99,17 +99,10 @@ impl Sender {
         matched.request
     }
 
-    pub fn has_any_grant(&self) -> bool {
-        !self.grants.is_empty()
-    }
-
-    /// Each of so many rails has reported what it has to.
-    #[inline(always)]
-    pub fn end_round(&mut self, rails: usize) {
-        match rails {
-            2 => self.schedule.end_round_of_two(),
-            _ => self.schedule.end_round(),
-        }
+    /// Updates the rails' speeds, after every rail has reported its completions.
+    #[inline]
+    pub fn end_round(&mut self) {
+        self.schedule.end_round();
     }
 
     /// Opens a request, which [`Sender::stripe`] must be given next. `arrival` gives the next
@@ -121,8 +114,8 @@ impl Sender {
         buffer: Buffer,
         mut arrival: impl FnMut() -> Option<Grant>,
     ) -> Result<Option<MatchedSend<N>>> {
-        // Unlike a whole grant, this stays in registers.
-        let essence = |it: Grant| {
+        // Unlike a whole grant, these fields stay in registers.
+        let fields = |it: Grant| {
             let keys = std::array::from_fn(|rail| it.target.keys[rail]);
             (it.slot, it.followers, it.capacity, it.target.address, keys)
         };
@@ -130,7 +123,7 @@ impl Sender {
             if !self.grants.is_empty()
                 && let Some(grant) = self.take_grant(tag)
             {
-                break 'found essence(grant);
+                break 'found fields(grant);
             }
             loop {
                 let Some(grant) = arrival() else {
@@ -138,7 +131,7 @@ impl Sender {
                 };
                 self.admit(grant.slot)?;
                 if grant.tag == tag {
-                    break 'found essence(grant);
+                    break 'found fields(grant);
                 }
                 self.keep_grant(grant)?;
             }
@@ -147,7 +140,7 @@ impl Sender {
         if len > capacity {
             return Err(oversize(len, capacity));
         }
-        let request = self.unused_request().expect("it takes the send directly");
+        let request = self.unused_request().expect("the fast path has room");
         let send = &mut self.sends[usize::from(request)];
         (send.open, send.buffer, send.booked, send.waits) = (true, buffer, len, 1);
         send.slot = slot;

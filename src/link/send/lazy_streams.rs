@@ -1,5 +1,5 @@
-//! Adds a path set's bulk streams, each rail's in turn. Until they are open, and where descriptors,
-//! ports or threads are too few for them, the express stream carries all that it can.
+//! Opens a path set's bulk streams, on each rail in turn. Until they are open, and where descriptors,
+//! ports or threads are too few for them, the inline stream carries all that it can.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -90,7 +90,8 @@ impl Core {
             let error = match self.open_stream(epoch, &next).await {
                 Ok(path) => {
                     self.with(|state| state.add_stream(epoch, &next, path));
-                    (pause, stuck) = (RETRY_PAUSE, None);
+                    pause = RETRY_PAUSE;
+                    stuck = None;
                     continue;
                 }
                 Err(error) => error,
@@ -141,8 +142,8 @@ impl Core {
         Some(next)
     }
 
-    /// Takes what may be short before it joins. Once the receiver has welcomed a stream, it takes
-    /// the stream's end for a fault of the path.
+    /// Reserves the quota and the workers before the stream joins, since the receiver takes the end
+    /// of a stream that it has welcomed for a fault of the path.
     async fn open_stream(&self, epoch: Epoch, next: &NextStream) -> Result<OpenStream> {
         let pool = &self.services.pool;
         let is_tcp = next.candidate.route.fabric == Fabric::Ip;
@@ -197,7 +198,8 @@ impl Core {
     ) {
         let progress = state.role.sender.progress();
         if !state.role.sender.has_incomplete_sends() {
-            return *stuck = None;
+            *stuck = None;
+            return;
         }
         stuck.take_if(|(earlier, _)| *earlier != progress);
         let timeout = self.services.base.peer_timeout;

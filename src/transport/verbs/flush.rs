@@ -16,7 +16,7 @@ use crate::sys::verbs::{Rdma, WorkRequest};
 
 /// Flushes that the host may have open on one link.
 pub const FLUSHES: usize = 64;
-/// Each receive may need one of our own besides, and so may a migration.
+/// Besides the host's flushes, each receive may need one of ours, and so may a migration.
 const DEPTH: usize = FLUSHES + MAX_RECEIVES + 1;
 
 /// Flushes one rail. Creating and dropping it call the adapter's firmware, and so may block.
@@ -73,7 +73,7 @@ impl Flusher {
             remote_address: buffer.address,
             remote_key: key,
         });
-        // SAFETY: it writes only our scratch page, which outlives the queue pair.
+        // SAFETY: the read writes only our scratch page, which outlives the queue pair.
         unsafe { self.queue.pair.post(&mut [request]) }
             .map_err(|cause| self.queue.refused("post a flush", cause))?;
         self.started.chunks = chunks;

@@ -9,21 +9,21 @@ use super::registered::{Registered, checksum};
 use crate::protocol::{Grant, MAX_GROUP, RAILS, SLOTS, Target};
 use crate::sync::AtomicU64;
 
-/// One cache line.
+/// An entry is one cache line.
 pub const ENTRY_BYTES: usize = 64;
 pub const RING_BYTES: usize = SLOTS * ENTRY_BYTES;
 const ENTRY_WORDS: usize = ENTRY_BYTES / 8;
-/// The slot plus one with its followers, the address, the tag with the capacity, and the keys. A
-/// checksum follows.
+/// An entry's words hold the slot plus one with its followers, the address, the tag with the
+/// capacity, and the keys. A checksum follows them.
 const FIELDS: usize = 3 + RAILS / 2;
 const GROUP: u64 = MAX_GROUP as u64;
 const _: () = assert!(FIELDS < ENTRY_WORDS);
 
 pub struct GrantRing<P = Registered> {
     pub pages: P,
-    /// In those pages, nearer at hand for the data calls.
+    /// Points into `pages`, which saves the data calls a bounds check.
     entries: NonNull<[[AtomicU64; ENTRY_WORDS]; SLOTS]>,
-    /// Entries stored, or taken.
+    /// How many entries the receiver has stored, or the sender has taken.
     pub count: u64,
     /// The first field of the last entry taken, which each later one exceeds.
     last: u64,
@@ -86,7 +86,7 @@ impl<P> GrantRing<P> {
             followers: (fields[0] % GROUP) as u8,
             tag: (fields[2] >> 32) as i32,
             capacity: fields[2] as u32,
-            // None is sent on these paths, and the migration brought those from before.
+            // No eager message is sent on verbs, and the commit brought all earlier ones.
             eager_seen: u64::MAX,
             target: Target {
                 address: fields[1],
@@ -104,7 +104,7 @@ impl<P> GrantRing<P> {
     }
 }
 
-/// Last field first, so that the keys of rails that do not exist cost nothing.
+/// The last field goes first, so that the keys of rails that do not exist cost nothing.
 #[inline(always)]
 fn checksum_of(fields: [u64; FIELDS]) -> u64 {
     checksum(fields.into_iter().rev())

@@ -1,5 +1,5 @@
-//! The 32-bit immediate value that tells the receiver of a chunk: 8 bits of slot, and a code whose
-//! range tells the kind, and whose place in that range a length or an offset.
+//! The 32 bits of immediate data that tell the receiver of a chunk: 8 bits of slot, and a code. The
+//! range that the code lies in gives the kind, and its place in that range a length or an offset.
 
 use crate::protocol::{CHUNK_ALIGNMENT, Chunk};
 
@@ -7,11 +7,11 @@ pub const MAX_CHUNK: u32 = 2 << 20;
 /// The longest message whose parts are counted, and the most parts that it may have.
 pub const MAX_STRIPED: u32 = 4 << 20;
 pub const MAX_PARTS: u32 = 64;
-/// Large enough for a count of them to reach 1 GiB.
+/// The unit of [`ImmData::Long`], which is large enough for its code to reach 1 GiB.
 pub const BLOCK: u32 = 2048;
 const SLOT_SHIFT: u32 = 24;
 
-// The kinds. Each has the codes up to the next.
+// The first code of each kind.
 const WHOLE: u32 = 0;
 const LAST: u32 = WHOLE + MAX_CHUNK + 1;
 const OTHER: u32 = LAST + MAX_CHUNK + 1;
@@ -23,63 +23,51 @@ const COALESCED: u32 = 14 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ImmData {
     /// A message in one chunk.
-    Whole {
-        slot: u8,
-        len: u32,
-    },
-    /// A chunk of a message that a [`ImmData::Last`] ends.
-    Part {
-        slot: u8,
-        len: u32,
-    },
+    Whole { slot: u8, len: u32 },
+    /// A chunk of a message that an [`ImmData::Last`] ends.
+    Part { slot: u8, len: u32 },
     /// Starts a message whose parts are counted. There is at least one other.
-    First {
-        slot: u8,
-        len: u32,
-        others: u8,
-    },
-    Other {
-        slot: u8,
-        len: u32,
-    },
-    /// Whole messages of one length, which [`ImmData::can_coalesce`]. Bit n of `members` stands
-    /// for the slot that is n before this one.
-    Coalesced {
-        slot: u8,
-        len: u32,
-        members: u8,
-    },
+    First { slot: u8, len: u32, others: u8 },
+    /// Any other part of a message whose parts are counted.
+    Other { slot: u8, len: u32 },
+    /// Whole messages of one length, for which [`ImmData::can_coalesce`] holds. Bit n of `members`
+    /// stands for the slot that is n before this one.
+    Coalesced { slot: u8, len: u32, members: u8 },
     /// Ends a message. It starts where the queue pair's [`Cursor`] stands.
-    Last {
-        slot: u8,
-        len: u32,
-    },
+    Last { slot: u8, len: u32 },
     /// Moves the cursor, for the last chunk that follows.
-    Offset {
-        slot: u8,
-        offset: u32,
-    },
-    /// A message in one chunk, longer than [`MAX_CHUNK`]: so many bytes, in whole [`BLOCK`]s, and
-    /// then those of the write that carries this.
-    Long {
-        slot: u8,
-        before: u32,
-    },
+    Offset { slot: u8, offset: u32 },
+    /// A message in one chunk, longer than [`MAX_CHUNK`]: `before` bytes, in whole [`BLOCK`]s,
+    /// and then the bytes of the write that carries the immediate data.
+    Long { slot: u8, before: u32 },
 }
 
 /// Where a message's last chunk is taken to start: after the run of its parts that came just before
 /// it on the queue pair. Both ends keep one, so an offset is sent only where that is wrong.
 ///
-/// Only [`ImmData::Part`], [`ImmData::Offset`] and [`ImmData::Last`] read or move it. The others may
-/// pass it by, although it can stand in a message that another queue pair has ended.
+/// Only [`ImmData::Part`], [`ImmData::Offset`] and [`ImmData::Last`] read or move the cursor. The
+/// other kinds ignore it, even where it stands in a message that another queue pair has ended.
 #[derive(Default)]
 pub struct Cursor {
     slot: u8,
     offset: u32,
 }
 
+/// Messages of one grouped receive and one length that are posted, while their immediate data is
+/// not. Under adaptive routing each would otherwise take an empty write of its own.
+///
+/// The receiver reports only the whole group, so it loses no time. Immediate data must follow its
+/// bytes on one queue pair. If that fails first, the sender's commit names the messages instead.
+#[derive(Clone, Copy, Default)]
+pub struct CoalescedImm {
+    /// The group's last slot.
+    slot: u64,
+    len: u32,
+    members: u8,
+}
+
 impl Cursor {
-    /// The imm that must go ahead of the chunk, if any, and the chunk's own.
+    /// The immediate data that must go ahead of the chunk, if any, and the chunk's own.
     #[inline(always)]
     pub fn imm_for(&mut self, chunk: Chunk) -> (Option<ImmData>, ImmData) {
         let (slot, offset, len) = (chunk.slot as u8, chunk.offset, chunk.len);
@@ -94,18 +82,18 @@ impl Cursor {
         (ahead, ImmData::Last { slot, len })
     }
 
-    /// Takes in a [`ImmData::Offset`].
+    /// Takes in an [`ImmData::Offset`].
     pub fn move_to(&mut self, slot: u8, offset: u32) {
         *self = Self { slot, offset };
     }
 
-    /// Takes in a [`ImmData::Last`], and returns its message's length.
+    /// Takes in an [`ImmData::Last`], and returns its message's length.
     #[inline(always)]
     pub fn finish(&mut self, slot: u8, len: u32) -> u32 {
         self.take(slot).saturating_add(len)
     }
 
-    /// Takes in a [`ImmData::Part`].
+    /// Takes in an [`ImmData::Part`].
     pub fn advance(&mut self, slot: u8, len: u32) {
         let offset = self.take(slot).saturating_add(len);
         *self = Self { slot, offset };
@@ -168,6 +156,38 @@ impl ImmData {
         } else {
             let len = code - LAST;
             Self::Last { slot, len }
+        }
+    }
+}
+
+impl CoalescedImm {
+    pub fn is_empty(&self) -> bool {
+        self.members == 0
+    }
+
+    /// Adds a message, if one immediate value can stand for it and all the others.
+    #[inline(always)]
+    pub fn add(&mut self, slot: u64, followers: u8, len: u32) -> bool {
+        let last = slot.wrapping_add(followers.into());
+        let fits = if self.is_empty() {
+            ImmData::can_coalesce(len)
+        } else {
+            (last, len) == (self.slot, self.len)
+        };
+        if fits {
+            (self.slot, self.len) = (last, len);
+            self.members |= 1u8.wrapping_shl(followers.into());
+        }
+        fits
+    }
+
+    /// At least one message must have been added.
+    #[inline(always)]
+    pub fn take(&mut self) -> ImmData {
+        ImmData::Coalesced {
+            slot: self.slot as u8,
+            len: self.len,
+            members: std::mem::take(&mut self.members),
         }
     }
 }

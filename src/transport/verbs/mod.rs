@@ -1,7 +1,8 @@
-//! RDMA paths, each of them all the queue pairs of one rail. The receiver writes grants into a ring
+//! RDMA paths. One path is all the queue pairs of one rail.
+//!
+//! The receiver writes grants into a ring
 //! at the sender, and the sender writes each chunk straight to its place.
 
-mod coalesced;
 mod connect;
 mod control_qp;
 mod flush;
@@ -32,13 +33,14 @@ use crate::sys::memlock;
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Depths, Polled, QueuePair};
 
-/// Enough for one grant. More would lengthen every entry of the send queue.
+/// The inline size holds one grant. More would lengthen every entry of the send queue.
 const INLINE_BYTES: u32 = 64;
 
 pub fn striping(settings: &Settings, queue_pairs: u8) -> Striping {
-    let (min_chunk, chunks_per_path) = match settings.ib_split_data {
-        true => (0, queue_pairs.into()),
-        false => (imm::MAX_CHUNK, 1),
+    let (min_chunk, chunks_per_path) = if settings.ib_split_data {
+        (0, queue_pairs.into())
+    } else {
+        (imm::MAX_CHUNK, 1)
     };
     Striping {
         express_limit: None,
@@ -55,7 +57,7 @@ pub fn striping(settings: &Settings, queue_pairs: u8) -> Striping {
 struct Queue {
     pair: Arc<QueuePair>,
     port: Arc<Port>,
-    /// The adapter's, nearer at hand for the data calls.
+    /// A copy of the adapter's slot, which saves the data calls two loads.
     slot: usize,
     heeds_fatal_events: bool,
 }
@@ -65,7 +67,7 @@ impl Queue {
         Ok(Self::several(port, settings, sends, receives, 1)?.remove(0))
     }
 
-    /// Polling one of them polls all.
+    /// The queue pairs share one completion queue.
     fn several(
         port: &Arc<Port>,
         settings: &Settings,
@@ -126,7 +128,7 @@ impl Queue {
         outcome
     }
 
-    /// Reports each good completion.
+    /// Polls, and reports each successful completion.
     #[inline(always)]
     fn poll(
         &self,
@@ -137,8 +139,9 @@ impl Queue {
         self.drain(batch, polled, completed)
     }
 
-    /// The second half of a poll. Errors and alarms count only once there is nothing left to
-    /// report: what the other queue pairs have acknowledged may have been reported sent.
+    /// Reports what a poll has found, and polls on while the batch is full. Errors and fatal events
+    /// count only once nothing is left to report, since what the other queue pairs have
+    /// acknowledged may have been reported sent.
     #[inline(always)]
     fn drain(
         &self,

@@ -135,7 +135,7 @@ impl SendRails {
             has_completions |= rail.poll_completions(path, sender)?;
         }
         if has_completions {
-            sender.end_round(self.rails.len());
+            sender.end_round();
         }
         Ok(has_completions)
     }
@@ -162,7 +162,7 @@ impl SendRails {
         self.rails.iter_mut().try_for_each(VerbsSend::flush)
     }
 
-    /// Of each rail, in order.
+    /// The progress of each rail, in order.
     pub fn ack_progress(&self) -> impl Iterator<Item = AckProgress> {
         self.rails.iter().map(VerbsSend::ack_progress)
     }
@@ -252,7 +252,7 @@ impl RecvRails {
         self.rails[0].flush_grants()
     }
 
-    /// Of the grants.
+    /// The progress of the grants, which the first rail carries.
     pub fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
         self.rails[0].ack_progress(has_unfilled)
     }

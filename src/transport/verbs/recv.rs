@@ -15,31 +15,34 @@ use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Polled, Rdma, WorkRequest};
 use crate::transport::{AckProgress, FenceJob, Receiver};
 
-/// Receives are replaced this many to a call.
+/// One call posts this many receive work requests.
 const REFILL: usize = 32;
-/// A imm for each slot, with some to spare. Past that the sender's adapter waits and retries.
+/// There is a receive work request for each slot, with some to spare. Past that
+/// the sender's adapter waits and retries.
 pub const RECEIVE_DEPTH: u32 = (SLOTS + 4 * REFILL) as u32;
 pub const GRANT_DEPTH: u32 = 96;
 const SIGNAL_EVERY: u64 = 32;
-/// After each pulse so many grants are signalled, so that sparse ones never have to be asked after.
+/// So many grants are signalled after each inspection, so that sparse grants need no extra write to
+/// learn whether they arrived.
 const SIGNALLED_RUN: u64 = 8;
 
 pub struct VerbsRecv {
-    /// They share one completion queue, and the first carries the grants. Empty only once they are
-    /// destroyed.
+    /// The queue pairs share one completion queue, and the first carries the grants. The list is
+    /// empty only once they are destroyed.
     queues: Vec<Queue>,
     /// One for each queue pair. A receive's id is a position here.
     recv_queues: Vec<RecvQueue>,
     /// The only queue pair has failed, so nothing more can arrive.
     has_ended: bool,
-    /// On the first path only.
+    /// Only the first rail sends grants.
     grants: Option<GrantWriter>,
-    /// Data has come since the last pulse.
+    /// Data has come since the last call of [`VerbsRecv::ack_progress`].
     has_received: bool,
     batch: [ibv_wc; 32],
 }
 
 struct RecvQueue {
+    /// The receive work requests that have completed and are not yet replaced.
     consumed: usize,
     cursor: Cursor,
 }
@@ -50,7 +53,8 @@ pub(super) struct GrantWriter {
     request: [WorkRequest; 1],
     /// Entries that were written to the sender.
     sent: u64,
-    /// Work requests: posted, up to the last that is signalled, and known to have left the queue.
+    /// Counts of work requests: those posted, those up to the last signalled one, and those known
+    /// to have left the queue.
     posted: u64,
     signalled: u64,
     retired: u64,
@@ -112,10 +116,10 @@ impl GrantWriter {
     /// What the send queue has no room for goes at a later call.
     #[inline(always)]
     fn flush(&mut self, queue: &Queue) -> Result<()> {
-        match self.sent < self.ring.count {
-            true => self.write_unsent(queue),
-            false => Ok(()),
+        if self.sent < self.ring.count {
+            self.write_unsent(queue)?;
         }
+        Ok(())
     }
 
     #[inline(never)]
@@ -152,7 +156,7 @@ impl VerbsRecv {
     }
 
     /// [`VerbsRecv::push_grant`] and [`VerbsRecv::flush_grants`] in one step, for the buffers of one
-    /// receive. `adapters` has the slot of each rail's.
+    /// receive. `adapters` has the slot of each rail's adapter.
     ///
     /// # Safety
     /// The buffers came from the link's registrar, and are posted in the slots from `first` on.
@@ -179,9 +183,10 @@ impl VerbsRecv {
                 target,
             });
         }
-        match is_next && buffers.len() == 1 {
-            true => grants.write(&self.queues[0], 1),
-            false => grants.write_unsent(&self.queues[0]),
+        if is_next && buffers.len() == 1 {
+            grants.write(&self.queues[0], 1)
+        } else {
+            grants.write_unsent(&self.queues[0])
         }
     }
 
@@ -206,10 +211,10 @@ impl VerbsRecv {
                 self.has_received = true;
                 let recv_queue = &mut self.recv_queues[completion.wr_id as usize];
                 recv_queue.on_completion(completion, path, receiver)?;
-                match recv_queue.consumed >= REFILL {
-                    true => self.refill(),
-                    false => Ok(()),
+                if recv_queue.consumed >= REFILL {
+                    self.refill()?;
                 }
+                Ok(())
             }
             _ => self.report_many(polled, path, receiver),
         }
@@ -231,17 +236,13 @@ impl VerbsRecv {
                     grants.retired = completion.wr_id;
                     Ok(())
                 }
-                _ => Err(Error::violation("a malformed RDMA notice")),
+                _ => Err(Error::violation("an RDMA completion of the wrong kind")),
             },
         )?;
-        match self
-            .recv_queues
-            .iter()
-            .any(|recv_queue| recv_queue.consumed >= REFILL)
-        {
-            true => self.refill(),
-            false => Ok(()),
+        if self.recv_queues.iter().any(|it| it.consumed >= REFILL) {
+            self.refill()?;
         }
+        Ok(())
     }
 
     #[inline(never)]
@@ -254,6 +255,72 @@ impl VerbsRecv {
             }
         }
         Ok(())
+    }
+
+    /// Polls completions, or with none, reports the adapter's fatal events.
+    pub fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
+        if self.has_ended || self.poll_completions(path, receiver)? {
+            return Ok(());
+        }
+        self.queues[0].check_fatal_events()
+    }
+
+    /// Returns a call that blocks, and gives a number that changes with every packet that arrives.
+    /// The call keeps a queue pair alive only while it queries that one.
+    pub fn psn_query(&self) -> impl FnOnce() -> Option<u32> + Send + use<> {
+        let pairs = self.queues.iter().map(|queue| Arc::downgrade(&queue.pair));
+        let pairs: Vec<_> = pairs.collect();
+        move || {
+            pairs.iter().try_fold(0, |sum: u32, pair| {
+                Some(sum.wrapping_add(pair.upgrade()?.rq_psn()?))
+            })
+        }
+    }
+
+    pub fn into_fence_job(mut self) -> FenceJob {
+        FenceJob {
+            device: self.port().adapter.name().to_owned(),
+            subject: format!("the queue pairs on {}", self.port().label()),
+            run: Box::new(move || self.destroy()),
+        }
+    }
+
+    fn destroy(&mut self) -> io::Result<()> {
+        Queue::destroy_all(std::mem::take(&mut self.queues), self.grants.take())
+    }
+
+    pub fn push_grant(&mut self, grant: Grant) {
+        if let Some(grants) = &mut self.grants {
+            grants.ring.store(grant);
+        }
+    }
+
+    #[inline(always)]
+    pub fn flush_grants(&mut self) -> Result<()> {
+        let grants = self.grants.as_mut();
+        grants.map_or(Ok(()), |grants| grants.flush(&self.queues[0]))
+    }
+
+    /// With no buffer unfilled, every grant is known to have arrived.
+    pub fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
+        let Some(grants) = &mut self.grants else {
+            return Ok(AckProgress::Idle);
+        };
+        grants.next_signal = grants.posted + 1;
+        grants.run_end = grants.posted + SIGNALLED_RUN;
+        // Most grants are not signalled. While data comes they are known to arrive.
+        let has_received = std::mem::take(&mut self.has_received);
+        let is_in_doubt = grants.signalled == grants.retired && grants.retired < grants.posted;
+        if is_in_doubt && has_unfilled && !has_received && grants.has_room() {
+            grants.write(&self.queues[0], 0)?;
+        }
+        if grants.signalled == grants.retired {
+            return Ok(AckProgress::Idle);
+        }
+        Ok(AckProgress::Busy {
+            acknowledged: grants.retired,
+            stride: 0,
+        })
     }
 }
 
@@ -286,7 +353,7 @@ impl RecvQueue {
         receiver.on_whole(path, receiver.expand_slot(slot), len)
     }
 
-    /// For the notices that go by the cursor.
+    /// Handles the kinds of immediate data that use the cursor.
     #[inline(never)]
     fn on_chunk_imm(
         &mut self,
@@ -350,72 +417,5 @@ impl Drop for VerbsRecv {
         {
             log::warn!("{} cannot destroy a queue: {cause}", port.adapter.name());
         }
-    }
-}
-
-impl VerbsRecv {
-    /// Polls completions, or with none, reports the adapter's fatal events.
-    pub fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
-        if self.has_ended || self.poll_completions(path, receiver)? {
-            return Ok(());
-        }
-        self.queues[0].check_fatal_events()
-    }
-
-    /// Returns a call that blocks, and gives a number that changes with every packet that arrives.
-    /// The call keeps a queue pair alive only while it queries that one.
-    pub fn psn_query(&self) -> impl FnOnce() -> Option<u32> + Send + use<> {
-        let pairs = self.queues.iter().map(|queue| Arc::downgrade(&queue.pair));
-        let pairs: Vec<_> = pairs.collect();
-        move || {
-            pairs.iter().try_fold(0, |sum: u32, pair| {
-                Some(sum.wrapping_add(pair.upgrade()?.rq_psn()?))
-            })
-        }
-    }
-
-    pub fn into_fence_job(mut self) -> FenceJob {
-        FenceJob {
-            device: self.port().adapter.name().to_owned(),
-            subject: format!("the queue pairs on {}", self.port().label()),
-            run: Box::new(move || self.destroy()),
-        }
-    }
-
-    fn destroy(&mut self) -> io::Result<()> {
-        Queue::destroy_all(std::mem::take(&mut self.queues), self.grants.take())
-    }
-
-    pub fn push_grant(&mut self, grant: Grant) {
-        if let Some(grants) = &mut self.grants {
-            grants.ring.store(grant);
-        }
-    }
-
-    #[inline(always)]
-    pub fn flush_grants(&mut self) -> Result<()> {
-        let grants = self.grants.as_mut();
-        grants.map_or(Ok(()), |grants| grants.flush(&self.queues[0]))
-    }
-
-    /// With no buffer unfilled, every grant is known to have arrived.
-    pub fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
-        let Some(grants) = &mut self.grants else {
-            return Ok(AckProgress::Idle);
-        };
-        (grants.next_signal, grants.run_end) = (grants.posted + 1, grants.posted + SIGNALLED_RUN);
-        // Most grants are not signalled. While data comes there is no need to ask after them.
-        let has_received = std::mem::take(&mut self.has_received);
-        let is_in_doubt = grants.signalled == grants.retired && grants.retired < grants.posted;
-        if is_in_doubt && has_unfilled && !has_received && grants.has_room() {
-            grants.write(&self.queues[0], 0)?;
-        }
-        Ok(match grants.signalled == grants.retired {
-            true => AckProgress::Idle,
-            false => AckProgress::Busy {
-                acknowledged: grants.retired,
-                stride: 0,
-            },
-        })
     }
 }

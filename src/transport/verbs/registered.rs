@@ -10,7 +10,7 @@ use crate::sys::verbs::bindings::ibv_sge;
 use crate::sys::verbs::{MemoryRegion, Source};
 
 pub struct Registered {
-    // Before the pages, so that it is dropped first.
+    /// The registration ends before the pages are freed.
     region: MemoryRegion,
     pages: Pages,
 }

@@ -5,9 +5,8 @@ use std::io;
 use std::ops::Range;
 
 use super::Queue;
-use super::coalesced::CoalescedImm;
 use super::grants::GrantRing;
-use super::imm::{BLOCK, Cursor, ImmData, MAX_CHUNK};
+use super::imm::{BLOCK, CoalescedImm, Cursor, ImmData, MAX_CHUNK};
 use crate::device::MAX_PORTS;
 use crate::error::Result;
 use crate::memory::Region;
@@ -19,14 +18,15 @@ use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Polled, Rdma, WorkRequest};
 use crate::transport::{AckProgress, FenceJob};
 
-/// The last chunk of a split message under adaptive routing: offset, data, imm.
+/// The last chunk of a split message under adaptive routing takes three writes: its offset, its
+/// bytes, and its immediate data.
 const MAX_REQUESTS_PER_CHUNK: usize = 3;
 /// A queue cannot overrun, since a chunk counts until a completion at or after it is polled. One
-/// more is for a coalesced imm, whose own chunks may be confirmed by then.
+/// more is for coalesced immediate data, whose chunks may be confirmed by then.
 pub const SEND_DEPTH: u32 = (MAX_REQUESTS_PER_CHUNK * PATH_CHUNKS) as u32 + 1;
 /// Only a chain's last request is signalled. Short chains keep the window moving.
 const CHAIN_CHUNKS: usize = 4;
-/// They also show in time that a slow path is alive.
+/// Short chains also show in time that a slow path is alive.
 const CHAIN_BYTES: u64 = 1 << 20;
 
 /// A set of unconfirmed chunks, with a bit for each at the last bits of its number. A completion's
@@ -35,23 +35,25 @@ type Chunks = u64;
 const _: () = assert!(PATH_CHUNKS == Chunks::BITS as usize);
 
 pub struct VerbsSend {
-    /// They share one completion queue. Empty only once they are destroyed.
+    /// The queue pairs share one completion queue. The list is empty only once they are destroyed.
     queues: Vec<Queue>,
     /// One for each queue pair.
     cursors: Vec<Cursor>,
     /// The queue pair of the next chunk.
     turn: usize,
-    /// On the first path only.
+    /// Only the first rail has the ring.
     grants: Option<GrantRing>,
-    /// Data above this size is written apart from its imm, so that switches may reorder it.
+    /// A chunk above this size is written apart from its immediate data, so that switches may
+    /// reorder its packets.
     adaptive_above: u32,
     /// The port's limit on one write.
     longest: u32,
     /// Each message is to use all queue pairs.
     splits: bool,
-    /// On the queue pair whose turn it is.
+    /// What is still to be announced on the queue pair whose turn it is.
     coalesced: CoalescedImm,
-    /// For a chunk that is posted at once: its data, and an empty write for its imm.
+    /// The requests of a chunk that is posted at once: its bytes, and an empty write for its
+    /// immediate data.
     single: [WorkRequest; 2],
     chain: [WorkRequest; CHAIN_CHUNKS * MAX_REQUESTS_PER_CHUNK],
     /// How many requests are in the chain, and for how many chunks.
@@ -59,9 +61,9 @@ pub struct VerbsSend {
     chained: usize,
     posted: u64,
     confirmed: u64,
-    /// Those that have completed ahead of an earlier one, from bit 0 for the next to confirm.
+    /// The chunks that have completed ahead of an earlier one. Bit 0 is the next chunk to confirm.
     completed: u64,
-    /// Of all the chunks, and of each that is chained or posted.
+    /// The bytes of all chunks so far, and the length of each that is chained or unconfirmed.
     bytes: u64,
     lens: [u32; PATH_CHUNKS],
     batch: [ibv_wc; 16],
@@ -101,11 +103,12 @@ impl VerbsSend {
         self.longest
     }
 
-    /// Into how many parts its share of a message is to be cut.
+    /// Into how many parts the rail's stripe of a message is to be cut.
     pub fn parts(&self) -> u32 {
-        match self.splits {
-            true => self.queues.len() as u32,
-            false => 1,
+        if self.splits {
+            self.queues.len() as u32
+        } else {
+            1
         }
     }
 
@@ -135,18 +138,18 @@ impl VerbsSend {
                 self.post_coalesced()?;
             }
             if len > MAX_CHUNK {
-                // SAFETY: the caller's promise.
+                // SAFETY: the source and its region are lent until the chunk is confirmed.
                 return unsafe { self.post_long(&transmit, slot as u8) };
             }
             let slot = slot as u8;
             Some(ImmData::Whole { slot, len }.encode())
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the source and its region are lent until the chunk is confirmed.
         unsafe { self.post_single(&transmit, imm) }
     }
 
-    /// The same on any path set, for a chunk of a message of up to [`MAX_STRIPED`](super::imm::MAX_STRIPED)
-    /// bytes. If it is all of that, it is no longer than a chunk of the schedule's.
+    /// Posts one part of a striped message at once. A part that is the whole message is at most
+    /// [`MAX_CHUNK`] long.
     ///
     /// # Safety
     /// As for [`VerbsSend::post`].
@@ -163,7 +166,7 @@ impl VerbsSend {
             StripePart::First { others } => ImmData::First { slot, len, others },
             StripePart::Other => ImmData::Other { slot, len },
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the source and its region are lent until the chunk is confirmed.
         unsafe { self.post_single(&transmit, Some(imm.encode())) }
     }
 
@@ -201,7 +204,7 @@ impl VerbsSend {
         sender.on_confirmed(path, self.confirmed);
     }
 
-    /// With no imm, the queue pair keeps its turn for that.
+    /// Without immediate data the queue pair keeps its turn, since that data must follow on it.
     ///
     /// # Safety
     /// As for [`VerbsSend::post`].
@@ -218,7 +221,7 @@ impl VerbsSend {
             self.turn = self.next_turn();
         }
         let [data, apart] = &mut self.single;
-        // SAFETY: the caller's promise.
+        // SAFETY: the source and its region are lent until the chunk is confirmed.
         let outcome = unsafe {
             match imm {
                 Some(imm) if len > self.adaptive_above => {
@@ -242,16 +245,18 @@ impl VerbsSend {
     #[inline(always)]
     unsafe fn post_long(&mut self, transmit: &Transmit, slot: u8) -> Result<()> {
         let len = transmit.source.len;
-        let before = match len > self.adaptive_above {
-            true => len / BLOCK * BLOCK,
-            false => 0,
+        let before = if len > self.adaptive_above {
+            len / BLOCK * BLOCK
+        } else {
+            0
         };
         let imm = Some(ImmData::Long { slot, before }.encode());
-        // SAFETY: the caller's promise.
+        // SAFETY: the source and its region are lent until the chunk is confirmed.
         unsafe {
-            match before {
-                _ if before == 0 || before == len => self.post_single(transmit, imm),
-                _ => self.post_with_odd_bytes(*transmit, before, imm),
+            if before == 0 || before == len {
+                self.post_single(transmit, imm)
+            } else {
+                self.post_with_odd_bytes(*transmit, before, imm)
             }
         }
     }
@@ -273,7 +278,7 @@ impl VerbsSend {
         self.post_chain()
     }
 
-    /// A chunk must follow, whose completion then stands for this too.
+    /// The write is not signalled, so a chunk must follow, whose completion then covers it.
     #[cold]
     #[inline(never)]
     fn post_coalesced(&mut self) -> Result<()> {
@@ -282,14 +287,14 @@ impl VerbsSend {
         }
         let mut request = imm_only_write();
         request.set_immediate(self.coalesced.take().encode());
-        // SAFETY: it names no memory.
+        // SAFETY: the request names no memory.
         unsafe { self.queues[self.turn].pair.post(&mut [request]) }
             .map_err(|cause| self.queues[0].refused("post a write", cause))
     }
 
     fn append(&mut self, transmit: &Transmit, part: Range<u32>, imm: Option<u32>) {
         let queue = &self.queues[self.turn];
-        // SAFETY: the promise made to `post`.
+        // SAFETY: each source and its region are lent until its chunk is confirmed.
         self.chain[self.requests].set(unsafe { write(queue, transmit, part, imm) });
         self.requests += 1;
     }
@@ -324,64 +329,11 @@ impl VerbsSend {
         self.turn = self.next_turn();
         let chain = &mut self.chain[..std::mem::take(&mut self.requests)];
         chain[chain.len() - 1].signal(id);
-        // SAFETY: the promise made to `post`.
+        // SAFETY: each source and its region are lent until its chunk is confirmed.
         unsafe { queue.pair.post(chain) }
             .map_err(|cause| self.queues[0].refused("post a write", cause))
     }
-}
 
-#[inline(always)]
-fn chunk_of(transmit: &Transmit) -> Result<Chunk> {
-    match transmit.header {
-        Frame::Chunk(chunk) => Ok(chunk),
-        other => Err(other.misplaced()),
-    }
-}
-
-/// A request to write that part of the transmit.
-///
-/// # Safety
-/// As for [`VerbsSend::post`].
-#[inline(always)]
-unsafe fn write(queue: &Queue, transmit: &Transmit, part: Range<u32>, imm: Option<u32>) -> Rdma {
-    let (source, start, len) = (
-        &transmit.source,
-        u64::from(part.start),
-        part.end - part.start,
-    );
-    // The CPU copies inline data, and cannot read a GPU's.
-    let is_inline = queue.pair.fits_inline(len) && !source.on_gpu;
-    // SAFETY: the caller's promise.
-    let region = unsafe { Region::of(source) };
-    Rdma {
-        id: 0,
-        opcode: imm.map_or(IBV_WR_RDMA_WRITE, |_| IBV_WR_RDMA_WRITE_WITH_IMM),
-        flags: if is_inline { IBV_SEND_INLINE } else { 0 },
-        immediate: imm.unwrap_or(0),
-        local: ibv_sge {
-            addr: source.address + start,
-            length: len,
-            lkey: region.map_or(0, |region| region.key(queue.slot % MAX_PORTS)),
-        },
-        remote_address: transmit.remote_address.wrapping_add(start),
-        remote_key: transmit.remote_key,
-    }
-}
-
-/// An adapter checks neither the address nor the key of an empty write.
-fn imm_only_write() -> WorkRequest {
-    WorkRequest::from(Rdma {
-        id: 0,
-        opcode: IBV_WR_RDMA_WRITE_WITH_IMM,
-        flags: 0,
-        immediate: 0,
-        local: ibv_sge::default(),
-        remote_address: 0,
-        remote_key: 0,
-    })
-}
-
-impl VerbsSend {
     /// Takes a chunk, and may hold it back until [`VerbsSend::flush`].
     ///
     /// # Safety
@@ -404,10 +356,10 @@ impl VerbsSend {
         }
         self.count(self.posted + self.chained as u64, chunk.len);
         self.chained += 1;
-        match self.chain_is_full() {
-            true => self.post_chain(),
-            false => Ok(()),
+        if self.chain_is_full() {
+            self.post_chain()?;
         }
+        Ok(())
     }
 
     pub fn flush(&mut self) -> Result<()> {
@@ -469,4 +421,55 @@ impl Drop for VerbsSend {
             log::warn!("{} cannot destroy a queue: {cause}", port.adapter.name());
         }
     }
+}
+
+#[inline(always)]
+fn chunk_of(transmit: &Transmit) -> Result<Chunk> {
+    match transmit.header {
+        Frame::Chunk(chunk) => Ok(chunk),
+        other => Err(other.misplaced()),
+    }
+}
+
+/// A request to write that part of the chunk.
+///
+/// # Safety
+/// As for [`VerbsSend::post`].
+#[inline(always)]
+unsafe fn write(queue: &Queue, transmit: &Transmit, part: Range<u32>, imm: Option<u32>) -> Rdma {
+    let (source, start, len) = (
+        &transmit.source,
+        u64::from(part.start),
+        part.end - part.start,
+    );
+    // The CPU copies inline data, and cannot read a GPU's.
+    let is_inline = queue.pair.fits_inline(len) && !source.on_gpu;
+    // SAFETY: the source and its region are lent until the chunk is confirmed.
+    let region = unsafe { Region::of(source) };
+    Rdma {
+        id: 0,
+        opcode: imm.map_or(IBV_WR_RDMA_WRITE, |_| IBV_WR_RDMA_WRITE_WITH_IMM),
+        flags: if is_inline { IBV_SEND_INLINE } else { 0 },
+        immediate: imm.unwrap_or(0),
+        local: ibv_sge {
+            addr: source.address + start,
+            length: len,
+            lkey: region.map_or(0, |region| region.key(queue.slot % MAX_PORTS)),
+        },
+        remote_address: transmit.remote_address.wrapping_add(start),
+        remote_key: transmit.remote_key,
+    }
+}
+
+/// An adapter checks neither the address nor the key of an empty write.
+fn imm_only_write() -> WorkRequest {
+    WorkRequest::from(Rdma {
+        id: 0,
+        opcode: IBV_WR_RDMA_WRITE_WITH_IMM,
+        flags: 0,
+        immediate: 0,
+        local: ibv_sge::default(),
+        remote_address: 0,
+        remote_key: 0,
+    })
 }

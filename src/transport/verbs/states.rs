@@ -12,7 +12,7 @@ use crate::settings::Settings;
 use crate::sys::process;
 use crate::sys::verbs::bindings::*;
 
-/// The way from a port to a peer's.
+/// The address handle's attributes: how a port reaches a peer's port.
 pub struct AhAttr {
     pub local: PortAddress,
     pub gid: Ipv6Addr,
@@ -76,7 +76,7 @@ impl AhAttr {
         }
     }
 
-    /// To ready-to-receive, and on to ready-to-send.
+    /// The changes to ready-to-receive, and on to ready-to-send.
     pub fn steps(
         &self,
         port: &Port,
@@ -109,7 +109,7 @@ impl AhAttr {
                 sq_psn: id.first_packet,
                 timeout: settings.ib_timeout,
                 retry_cnt: settings.ib_retry_count.min(7),
-                // For ever: a receiver that is slow to poll is not dead.
+                // Seven means for ever, since a receiver that is slow to poll is not dead.
                 rnr_retry: 7,
                 max_rd_atomic: 1,
                 ..Default::default()
