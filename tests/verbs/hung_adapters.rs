@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         a_port_that_cannot_be_queried_is_left_on_its_event,
         failover_does_not_wait_for_a_removed_adapter_to_close,
         failover_does_not_wait_for_the_hosts_registration,
+        set_up_does_not_wait_to_destroy_a_rail_that_was_rejected,
         failover_does_not_wait_to_deregister_from_a_failed_adapter,
         failover_does_not_wait_to_destroy_a_control_queue_pair,
         set_up_avoids_a_sender_that_cannot_create_a_probe,
@@ -101,6 +102,20 @@ fn failover_does_not_wait_for_the_hosts_registration() {
     assert_eq!(target.pattern_mismatch(0..MIB, 1), None);
     link.sender().dereg_mr(from).unwrap();
     link.receiver().dereg_mr(to).unwrap();
+}
+
+fn set_up_does_not_wait_to_destroy_a_rail_that_was_rejected() {
+    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let first = rig.link();
+    route::await_standby(&rig);
+    let hang = Hang::start(&rig, SENDER, "destroy_qp");
+    rig.fabric.fail_calls(RECEIVER, "create_qp", libc::ENOMEM);
+    let second = rig.link();
+    second.exercise();
+    first.exercise();
+    let faults = rig.fabric.calls("firmware_fault");
+    assert!(faults.iter().any(|it| it.text("call") == "destroy_qp"));
+    drop(hang);
 }
 
 /// A link releases its registrations with a failed adapter in the migration after it has left it.

@@ -1,9 +1,9 @@
-//! Sets up the paths of one rail of a link.
+//! Connects one rail of a link.
 
 use std::io;
 
 use super::grants::{GrantRing, RING_BYTES};
-use super::local_end::{LocalEnd, LocalPort, QueueConfig};
+use super::local_end::{DeferredDrop, LocalEnd, LocalPort, QueueConfig};
 use super::recv::{GRANT_DEPTH, GrantWriter, RECEIVE_DEPTH, VerbsRecv};
 use super::send::{SEND_DEPTH, VerbsSend};
 use crate::error::{Error, Result};
@@ -13,7 +13,7 @@ use crate::sys::verbs::bindings::*;
 
 /// The sender's queue pairs, waiting for the receiver's answer.
 pub struct UnconnectedRail {
-    end: LocalEnd,
+    end: DeferredDrop<LocalEnd>,
     pub offer: RdmaOffer,
 }
 
@@ -38,8 +38,8 @@ impl UnconnectedRail {
     }
 
     /// Returns the rail, and its description for the log.
-    pub async fn finish(self, answer: &RdmaEndpoint) -> Result<(VerbsSend, String)> {
-        let Self { end, offer } = self;
+    pub async fn finish(self, answer: &RdmaEndpoint) -> Result<(DeferredDrop<VerbsSend>, String)> {
+        let Self { mut end, offer } = self;
         let LocalPort { settings, port, .. } = &end.local_port;
         // The receiver is bound to these options already. An mlx5 without ECE answers the query
         // with no options and refuses only now, when none can have been agreed.
@@ -63,10 +63,10 @@ impl UnconnectedRail {
             .unwrap_or(u32::MAX);
         let adaptive_above = if adaptive { threshold } else { u32::MAX };
         let (detail, longest) = (end.describe(answer), end.address.max_message_bytes);
-        let (ring, splits) = (end.pages.map(GrantRing::new), settings.ib_split_data);
-        let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
-        let path = VerbsSend::new(queues, ring, adaptive_above, longest, splits);
-        Ok((path, detail))
+        let splits = settings.ib_split_data;
+        let ring = end.pages.take().map(GrantRing::new);
+        let rail = VerbsSend::new(end.take_queues(), ring, adaptive_above, longest, splits);
+        Ok((DeferredDrop::new(rail, &end.local_port), detail))
     }
 }
 
@@ -76,7 +76,7 @@ pub async fn accept_rail(
     queue_pairs: u8,
     is_first: bool,
     offer: &RdmaOffer,
-) -> Result<(VerbsRecv, String, RdmaEndpoint)> {
+) -> Result<(DeferredDrop<VerbsRecv>, String, RdmaEndpoint)> {
     let is_roce = local_port.port.fabric == Fabric::RoCE;
     let grant_class = local_port.settings.ib_grant_class.filter(|_| is_roce);
     let config = QueueConfig {
@@ -85,15 +85,17 @@ pub async fn accept_rail(
         receives: RECEIVE_DEPTH,
         pages: is_first.then_some((RING_BYTES, 0)),
     };
-    let end = LocalEnd::new(local_port, config).await?;
+    let mut end = LocalEnd::new(local_port, config).await?;
     let adopted = end.adopt_ece(&offer.endpoint);
     let class = grant_class.unwrap_or(offer.traffic_class);
     end.connect(&offer.endpoint, offer.service_level, class)
         .await?;
     let answer = end.endpoint(|index| matches!(adopted[index], Some(Ok(()))));
     let detail = end.describe(&offer.endpoint);
-    let ring = end.pages.map(GrantRing::new);
+    let ring = end.pages.take().map(GrantRing::new);
     let grant_writer = ring.map(|ring| GrantWriter::new(ring, offer.window));
-    let queues = end.queues.into_iter().map(|(queue, _)| queue).collect();
-    Ok((VerbsRecv::new(queues, grant_writer)?, detail, answer))
+    let rail = VerbsRecv::new(end.take_queues(), grant_writer);
+    let mut rail = DeferredDrop::new(rail, &end.local_port);
+    rail.refill()?;
+    Ok((rail, detail, answer))
 }

@@ -6,7 +6,6 @@
 //! Creating, connecting and destroying the queue pair call the adapter's firmware, which may hang.
 //! All of them run on the adapter's own threads.
 
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -14,11 +13,10 @@ use std::time::Duration;
 use futures_lite::{FutureExt, future};
 
 use super::Queue;
-use super::local_end::{LocalEnd, LocalPort, QueueConfig};
+use super::local_end::{DeferredDrop, LocalEnd, LocalPort, QueueConfig};
 use super::registered::{Registered, checksum};
 use crate::error::{Error, Result};
 use crate::protocol::message::{RdmaOffer, Window};
-use crate::runtime::Handle;
 use crate::sys::verbs::bindings::*;
 use crate::sys::verbs::{Rdma, WorkRequest};
 
@@ -31,8 +29,6 @@ pub const PACKET_BYTES: usize = PAGE_BYTES - 8 * HEAD_WORDS;
 
 /// An adapter that takes longer to create a queue pair counts as silent, so other routes are tried.
 const SLOW_CREATION: Duration = Duration::from_secs(1);
-/// After this, the probe fails. It includes the wait behind a large job's other calls.
-const FIRMWARE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct UnconnectedControlQp {
     end: DeferredDrop<LocalEnd>,
@@ -52,13 +48,6 @@ struct Resources {
     queue: Queue,
     /// The peer writes the first, and we send from the second.
     pages: Registered,
-}
-
-/// Hands its value to an adapter's threads to be dropped.
-struct DeferredDrop<T: Send + 'static> {
-    value: Option<T>,
-    runtime: Handle,
-    adapter: String,
 }
 
 impl UnconnectedControlQp {
@@ -89,29 +78,28 @@ impl UnconnectedControlQp {
             set_silent(true);
             future::pending().await
         };
-        let created = LocalEnd::new(local_port, config).or(watch);
-        let mut end = within_timeout(&runtime, &adapter, created).await?;
+        let mut end = LocalEnd::new(local_port, config).or(watch).await?;
         if is_slow {
             set_silent(false);
         }
         end.on_network = Some(Arc::new(set_silent));
         Ok(Self {
             offer: end.offer(None, false),
-            end: DeferredDrop::new(end, &runtime, &adapter),
+            end,
         })
     }
 
     /// `sender` is the offer of the end whose service level and traffic class hold.
     pub async fn connect(mut self, peer: &RdmaOffer, sender: &RdmaOffer) -> Result<ControlQp> {
         let end = &mut self.end;
-        let connected = end.connect(&peer.endpoint, sender.service_level, sender.traffic_class);
-        within_timeout(&end.runtime, &end.adapter, connected).await?;
+        end.connect(&peer.endpoint, sender.service_level, sender.traffic_class)
+            .await?;
         let resources = Resources {
             queue: end.queues.remove(0).0,
             pages: end.pages.take().expect("its config has pages"),
         };
         Ok(ControlQp {
-            resources: DeferredDrop::new(resources, &end.runtime, &end.adapter),
+            resources: DeferredDrop::new(resources, &end.local_port),
             remote: peer.window,
             sent: 0,
             acknowledged: 0,
@@ -188,49 +176,4 @@ impl ControlQp {
         let bytes = body.into_iter().flat_map(u64::to_le_bytes);
         Ok(Some(bytes.take(len as usize).collect()))
     }
-}
-
-impl<T: Send + 'static> DeferredDrop<T> {
-    fn new(value: T, runtime: &Handle, adapter: &str) -> Self {
-        Self {
-            value: Some(value),
-            runtime: runtime.clone(),
-            adapter: adapter.to_owned(),
-        }
-    }
-}
-
-impl<T: Send + 'static> Deref for DeferredDrop<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        self.value.as_ref().expect("only the drop takes the value")
-    }
-}
-
-impl<T: Send + 'static> DerefMut for DeferredDrop<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        self.value.as_mut().expect("only the drop takes the value")
-    }
-}
-
-impl<T: Send + 'static> Drop for DeferredDrop<T> {
-    fn drop(&mut self) {
-        self.runtime.drop_on(&self.adapter, self.value.take());
-    }
-}
-
-/// The error is the route's, since the adapter may recover and other routes may work.
-async fn within_timeout<T>(
-    runtime: &Handle,
-    adapter: &str,
-    call: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    let outcome = runtime.within_running_time(FIRMWARE_TIMEOUT, call).await;
-    outcome.unwrap_or_else(|| {
-        Err(Error::path(format!(
-            "the driver of {adapter} has not answered for {FIRMWARE_TIMEOUT:?}; look for its \
-             errors in dmesg"
-        )))
-    })
 }

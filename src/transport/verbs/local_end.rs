@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::Ipv6Addr;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,8 +19,11 @@ use crate::runtime::Handle;
 use crate::settings::Settings;
 use crate::sys::verbs::bindings::*;
 
-/// No step is tried again after this. The route is, later, while others carry the traffic.
+/// No change of state is tried again after this time. The route is tried again later, while other
+/// routes carry the traffic.
 const RETRY_TIME: Duration = Duration::from_millis(1500);
+/// The limit for one call into the firmware. It includes the wait behind a large job's other calls.
+const FIRMWARE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// This process's end of a route.
 #[derive(Clone)]
@@ -40,6 +44,7 @@ pub(super) struct QueueConfig {
     pub pages: Option<(usize, u32)>,
 }
 
+/// The queue pairs of one end of a route, until they are connected.
 pub(super) struct LocalEnd {
     pub local_port: LocalPort,
     pub queues: Vec<(Queue, QueuePairId)>,
@@ -49,8 +54,33 @@ pub(super) struct LocalEnd {
     pub on_network: Option<Arc<dyn Fn(bool) + Send + Sync>>,
 }
 
+/// Queue pairs that the background holds. Destroying them calls the firmware, so a drop hands them
+/// to the adapter's offload threads.
+pub struct DeferredDrop<T: Send + 'static> {
+    value: Option<T>,
+    runtime: Handle,
+    adapter: String,
+}
+
 impl LocalPort {
-    /// Ours, and the peer's.
+    /// Runs a call into the firmware on the adapter's offload threads. The error for a timeout is
+    /// the path's, since the adapter may recover and other routes may work.
+    async fn call_firmware<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let adapter = self.port.adapter.name();
+        let outcome = self.runtime.offload_on(adapter, call);
+        let outcome = self.runtime.within_running_time(FIRMWARE_TIMEOUT, outcome);
+        outcome.await.unwrap_or_else(|| {
+            Err(Error::path(format!(
+                "the driver of {adapter} has not answered for {FIRMWARE_TIMEOUT:?}; look for its \
+                 errors in dmesg"
+            )))
+        })
+    }
+
+    /// This end's GID, and the peer's.
     fn gids(&self) -> (Ipv6Addr, Ipv6Addr) {
         let (from, to) = (gid_of(self.route.from.ip), gid_of(self.route.to.ip));
         match self.side {
@@ -61,9 +91,8 @@ impl LocalPort {
 }
 
 impl LocalEnd {
-    pub async fn new(local_port: LocalPort, config: QueueConfig) -> Result<Self> {
-        let runtime = local_port.runtime.clone();
-        let adapter = local_port.port.adapter.name().to_owned();
+    pub async fn new(local_port: LocalPort, config: QueueConfig) -> Result<DeferredDrop<Self>> {
+        let caller = local_port.clone();
         let create = move || {
             let LocalPort { settings, port, .. } = &local_port;
             let address = port.address(
@@ -77,15 +106,16 @@ impl LocalEnd {
                 Ok((queue, id))
             });
             let pages = |(len, access)| Registered::new(port, len, access);
-            Ok(Self {
+            let end = Self {
                 address,
                 queues: queues.collect::<Result<_>>()?,
                 pages: config.pages.map(pages).transpose()?,
-                local_port,
+                local_port: local_port.clone(),
                 on_network: None,
-            })
+            };
+            Ok(DeferredDrop::new(end, &local_port))
         };
-        runtime.offload_on(&adapter, create).await?
+        caller.call_firmware(create).await?
     }
 
     /// `class` is the communicator's traffic class.
@@ -163,6 +193,11 @@ impl LocalEnd {
         Ok(())
     }
 
+    /// Takes out the queue pairs, which are now connected.
+    pub fn take_queues(&mut self) -> Vec<Queue> {
+        self.queues.drain(..).map(|(queue, _)| queue).collect()
+    }
+
     pub fn describe(&self, peer: &RdmaEndpoint) -> String {
         format!(
             "{:?}, GID {}, MTU {}, {} queue pairs",
@@ -190,9 +225,8 @@ impl LocalEnd {
                 on_network.iter().for_each(|tell| tell(false));
                 Ok(())
             };
-            let Err((failed, cause)): std::result::Result<_, (_, io::Error)> = runtime
-                .offload_on(self.local_port.port.adapter.name(), take)
-                .await?
+            let Err((failed, cause)): std::result::Result<_, (_, io::Error)> =
+                self.local_port.call_firmware(take).await?
             else {
                 return Ok(Ok(()));
             };
@@ -208,6 +242,48 @@ impl LocalEnd {
             {
                 return Ok(Err(cause));
             }
+        }
+    }
+}
+
+impl<T: Send + 'static> DeferredDrop<T> {
+    pub(super) fn new(value: T, local_port: &LocalPort) -> Self {
+        Self {
+            value: Some(value),
+            runtime: local_port.runtime.clone(),
+            adapter: local_port.port.adapter.name().to_owned(),
+        }
+    }
+
+    pub(super) fn into_inner(mut self) -> T {
+        self.value
+            .take()
+            .expect("the value is there until the wrapper ends")
+    }
+}
+
+impl<T: Send + 'static> Deref for DeferredDrop<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.value
+            .as_ref()
+            .expect("the value is there until the wrapper ends")
+    }
+}
+
+impl<T: Send + 'static> DerefMut for DeferredDrop<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.value
+            .as_mut()
+            .expect("the value is there until the wrapper ends")
+    }
+}
+
+impl<T: Send + 'static> Drop for DeferredDrop<T> {
+    fn drop(&mut self) {
+        if let Some(value) = self.value.take() {
+            self.runtime.drop_on(&self.adapter, value);
         }
     }
 }

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use super::imm::{MAX_PARTS, MAX_STRIPED};
+use super::local_end::DeferredDrop;
 use super::recv::VerbsRecv;
 use super::send::VerbsSend;
 use crate::device::Port;
@@ -34,7 +35,8 @@ pub type Posted = (RequestId, Result<()>);
 
 impl SendRails {
     /// There is at least one rail, and the first has the grant ring.
-    pub fn new(rails: Vec<VerbsSend>, striping: Striping) -> Self {
+    pub fn new(rails: Vec<DeferredDrop<VerbsSend>>, striping: Striping) -> Self {
+        let rails: Vec<_> = rails.into_iter().map(DeferredDrop::into_inner).collect();
         let longest = rails.iter().map(VerbsSend::max_message_bytes).min();
         let parts = rails[0].parts().min(MAX_PARTS / rails.len() as u32);
         let is_striped = rails.len() > 1 || parts > 1;
@@ -177,7 +179,8 @@ impl Fence for SendRails {
 
 impl RecvRails {
     /// There is at least one rail, and the first carries the grants.
-    pub fn new(rails: Vec<VerbsRecv>) -> Self {
+    pub fn new(rails: Vec<DeferredDrop<VerbsRecv>>) -> Self {
+        let rails: Vec<_> = rails.into_iter().map(DeferredDrop::into_inner).collect();
         Self {
             adapter_slots: rails.iter().map(|rail| rail.port().adapter.slot).collect(),
             rails,

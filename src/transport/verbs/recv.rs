@@ -134,21 +134,20 @@ impl GrantWriter {
 }
 
 impl VerbsRecv {
-    pub(super) fn new(queues: Vec<Queue>, grants: Option<GrantWriter>) -> Result<Self> {
+    /// [`VerbsRecv::refill`] must follow.
+    pub(super) fn new(queues: Vec<Queue>, grants: Option<GrantWriter>) -> Self {
         let recv_queue = |_| RecvQueue {
             consumed: RECEIVE_DEPTH as usize,
             cursor: Cursor::default(),
         };
-        let mut this = Self {
+        Self {
             recv_queues: queues.iter().map(recv_queue).collect(),
             queues,
             has_ended: false,
             grants,
             has_received: false,
             batch: Default::default(),
-        };
-        this.refill()?;
-        Ok(this)
+        }
     }
 
     pub fn port(&self) -> &Arc<Port> {
@@ -245,8 +244,9 @@ impl VerbsRecv {
         Ok(())
     }
 
+    /// Posts a receive work request for each that has been consumed.
     #[inline(never)]
-    fn refill(&mut self) -> Result<()> {
+    pub(super) fn refill(&mut self) -> Result<()> {
         for ((id, recv_queue), queue) in (0..).zip(&mut self.recv_queues).zip(&self.queues) {
             while recv_queue.consumed >= REFILL {
                 recv_queue.consumed -= REFILL;
