@@ -1,7 +1,7 @@
-//! The messages between two processes, as one reliable stream of bytes that any control path may carry.
+//! The control messages between two processes, as one reliable stream of bytes.
 //!
-//! Each end keeps what it has posted until the other acknowledges it, so a control path can start at
-//! any time, and several can carry the same bytes.
+//! Each end keeps what it has posted until the other acknowledges it, so a control path can start
+//! at any time, and several can carry the same bytes.
 
 use std::collections::VecDeque;
 
@@ -11,27 +11,31 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::message::Message;
 use crate::error::{Error, Result};
 
+/// The length of a packet that carries no bytes of a message.
 pub const HEADER_BYTES: usize = size_of::<Header>();
+/// The longest packet, with its header.
 pub const MAX_PACKET_BYTES: usize = 64 << 10;
-/// The largest is a commit with all the eager messages that there is credit for.
+/// The largest message is a commit with all the eager messages that there is credit for.
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
+/// One end of the stream, which all control paths of a peer session share.
 #[derive(Default)]
 pub struct ControlChannel {
     unacknowledged: VecDeque<u8>,
+    /// How many of our bytes the peer has acknowledged.
     acknowledged: u64,
     received: u64,
     unread: Vec<u8>,
-    /// How much of `unread` has been taken.
+    /// How much of `unread` has been returned as messages.
     taken: usize,
 }
 
-/// How far one control path has got.
+/// How much one control path has carried.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     sent: u64,
-    /// The acknowledgement that it last carried.
-    told: u64,
+    /// The acknowledgement that the path last carried.
+    acknowledged: u64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -43,13 +47,15 @@ struct Header {
 }
 
 impl Cursor {
-    /// For a control path whose last packet may have been overwritten before it was read.
+    /// The cursor for a control path whose last packet may have been overwritten before it was
+    /// read.
     pub fn rewound(self) -> Self {
         Self { sent: 0, ..self }
     }
 }
 
 impl ControlChannel {
+    /// Appends a message to the stream.
     pub fn post(&mut self, message: &Message) {
         let body = postcard::to_stdvec(message).expect("messages are plain data");
         self.unacknowledged
@@ -57,22 +63,24 @@ impl ControlChannel {
         self.unacknowledged.extend(body);
     }
 
-    /// Bytes posted, in all.
+    /// How many bytes have been posted.
     pub fn posted(&self) -> u64 {
         self.acknowledged + self.unacknowledged.len() as u64
     }
 
+    /// How many of the posted bytes the peer's process has acknowledged.
     pub fn acknowledged(&self) -> u64 {
         self.acknowledged
     }
 
+    /// How many bytes have come from the peer.
     pub fn received(&self) -> u64 {
         self.received
     }
 
-    /// Whether that control path has something to carry.
+    /// Whether the control path with that cursor has a message or an acknowledgement to carry.
     pub fn is_ahead_of(&self, cursor: Cursor) -> bool {
-        cursor.sent.max(self.acknowledged) < self.posted() || cursor.told < self.received
+        cursor.sent.max(self.acknowledged) < self.posted() || cursor.acknowledged < self.received
     }
 
     /// The next packet for a control path, of at most `limit` bytes. It may be only a header.
@@ -87,7 +95,7 @@ impl ControlChannel {
             acknowledged: self.received.into(),
             len: (body.len() as u32).into(),
         };
-        (cursor.sent, cursor.told) = (start + body.len() as u64, self.received);
+        (cursor.sent, cursor.acknowledged) = (start + body.len() as u64, self.received);
         header.as_bytes().iter().chain(body).copied().collect()
     }
 
@@ -99,7 +107,7 @@ impl ControlChannel {
         let (start, acknowledged) = (header.start.get(), header.acknowledged.get());
         let len = header.len.get() as usize;
         if start > self.received || acknowledged > self.posted() || len > MAX_PACKET_BYTES {
-            return Err(Error::violation("mail out of turn"));
+            return Err(Error::violation("a control packet out of turn"));
         }
         let Some(body) = rest.get(..len) else {
             return Ok(None);
@@ -118,6 +126,7 @@ impl ControlChannel {
         Ok(Some(HEADER_BYTES + len))
     }
 
+    /// The next message that has come whole.
     pub fn next_message(&mut self) -> Result<Option<Message>> {
         if let Some((len, rest)) = self.unread[self.taken..].split_first_chunk() {
             let len = u32::from_le_bytes(*len) as usize;

@@ -1,4 +1,4 @@
-//! The handle, and the first words on a socket.
+//! The connect handle, and the first messages on a socket.
 //!
 //! Each message, and the handle, is a preamble and a postcard body. The preamble never changes, so
 //! that any two releases can name their mismatch.
@@ -13,39 +13,48 @@ use super::message::{Epoch, LinkId};
 use super::route::{NicSet, Route};
 use crate::error::{Error, Fault, Result, Scope};
 
+/// The magic number, the wire version and the length of the body.
 pub const PREAMBLE_BYTES: usize = 8;
 const MAGIC: [u8; 4] = *b"BRAI";
 const WIRE_VERSION: u16 = 8;
 const MAX_BODY_BYTES: usize = 4 << 10;
 const MAX_REASON_CHARS: usize = 8000;
+/// The most that a probe sends over a stream, each way.
 pub const MAX_PROBE_BYTES: u32 = 66 << 10;
 
 /// What a listener gives the host to carry to the sender.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ConnectHandle {
+    /// The listener's process.
     pub process: ProcessId,
+    /// The right to connect to the listener.
     pub token: ListenerToken,
     /// The NICs of the listener's device.
     pub nics: NicSet,
+    /// Whether the listener's device takes GPU pointers.
     pub takes_gpu_memory: bool,
     /// As many of the process's addresses as fit, the likeliest first.
     pub addresses: Vec<SocketAddr>,
 }
 
-/// Random. An address may lead to another process than the one that gave it.
+/// Identifies a process. It is random, since an address may lead to another process than the one
+/// that gave it.
 pub type ProcessId = [u8; 8];
-/// Random, and known only to two related processes.
+/// Identifies a peer session. It is random, and known only to the session's two processes.
 pub type Secret = [u8; 16];
 
 /// Names a listener, and proves the right to connect to it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ListenerToken {
+    /// The listener's number in its process.
     pub id: u64,
+    /// Random bytes.
     pub token: [u8; 16],
 }
 
 impl ConnectHandle {
-    /// Leaves out the last addresses, if need be. The peer learns them from the peer info.
+    /// Encodes the handle, without its last addresses if need be. The peer learns those from the
+    /// peer info.
     pub fn encode_within(&self, limit: usize) -> Vec<u8> {
         let mut short = self.clone();
         loop {
@@ -58,7 +67,7 @@ impl ConnectHandle {
 }
 
 impl ListenerToken {
-    /// Takes the same time wherever the tokens differ.
+    /// Whether `presented` has this token's bytes. Takes the same time wherever they differ.
     pub fn admits(&self, presented: &Self) -> bool {
         u128::from_ne_bytes(self.token) ^ u128::from_ne_bytes(presented.token) == 0
     }
@@ -67,47 +76,68 @@ impl ListenerToken {
 /// The first message on every socket.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
+    /// The peer session that the socket belongs to.
     pub secret: Secret,
+    /// What the socket is for.
     pub purpose: Purpose,
 }
 
+/// What a new socket is for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Purpose {
-    /// The socket becomes a control path. The first needs a ticket, and makes the secret known.
+    /// The socket becomes a control path. A session's first needs a listener's token, and makes the
+    /// secret known.
     ControlPath(Option<(ProcessId, ListenerToken)>),
-    /// So many bytes cross the socket each way, and it becomes that route's control path.
+    /// Full-size packets cross the socket each way, and it becomes the route's control path.
     Probe {
+        /// The route that is probed.
         route: Route,
+        /// How many bytes cross each way.
         bytes: u32,
-        /// The caller waits for as long as TCP needs.
+        /// The sender waits for as long as TCP needs.
         is_patient: bool,
     },
-    /// The socket becomes one of a link's streams: its control stream, or the path of that number.
-    /// On a Unix socket, the descriptor of the stream's memory follows.
+    /// The socket becomes one of a link's streams. On a Unix socket, the descriptor of the stream's
+    /// memory follows.
     Join {
+        /// The link that gets the stream.
         link: LinkId,
+        /// The path set that the stream belongs to.
         epoch: Epoch,
+        /// The path's number, or `None` for the link's control stream.
         path: Option<u8>,
     },
     /// Offers GPU memory. Its description follows, and its descriptor if it has one.
-    Share { link: LinkId, share: ExportId },
-    /// The socket stays silent, and its end tells of an exit.
+    Share {
+        /// The link that the memory is registered with.
+        link: LinkId,
+        /// The sender's number for the memory.
+        share: ExportId,
+    },
+    /// Nothing is sent on the socket, so that its end shows an exit.
     ExitWatch,
-    /// Asks whether that side of the peer session still exists, and tells where the caller listens.
+    /// Asks whether that side of the peer session still exists, and tells where the asking process
+    /// listens.
     ConnectProbe(Side, Vec<SocketAddr>),
 }
 
+/// The two ends of a peer session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Side {
+    /// The process that connects, sends the data and chooses the routes.
     Sending,
+    /// The process that listens.
     Receiving,
 }
 
+/// The answer to a [`Hello`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
+    /// The socket is accepted.
     Welcome,
     /// The secret, or the process, is not known here.
     Stranger,
+    /// The right process has answered, and cannot accept the socket.
     Refused(Refusal),
 }
 
@@ -150,6 +180,7 @@ impl Refusal {
         self.fault != Fault::Remote
     }
 
+    /// The peer's message, fit for one line of a log.
     pub fn reason(&self) -> String {
         printable(&self.reason, MAX_REASON_CHARS)
     }
@@ -175,6 +206,7 @@ impl From<Refusal> for Error {
     }
 }
 
+/// The preamble and the body of a message.
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     let body = postcard::to_stdvec(message).expect("handshake messages are plain data");
     [
@@ -211,6 +243,7 @@ pub fn body_len(preamble: [u8; PREAMBLE_BYTES]) -> Result<usize> {
     }
 }
 
+/// Decodes a message whose preamble [`body_len`] has checked.
 pub fn decode_body<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     postcard::from_bytes(body).map_err(|_| Error::violation("a malformed set-up message"))
 }

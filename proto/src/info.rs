@@ -10,43 +10,60 @@ use super::route::{NicId, RouteEnd};
 use crate::config::{Subnet, Transports};
 use crate::error::{Error, Result};
 
+/// The most NICs that a peer info may list.
 pub const MAX_NICS: usize = 49;
 /// The one address on [`Fabric::Local`].
 pub const LOCAL_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
+/// The most addresses that one NIC may have.
 pub const MAX_ADDRESSES: usize = 8;
-/// No setting is longer, and any clock can add this much.
+/// No setting of a time is longer, and any clock can add this much.
 const MAX_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// A process's identity, settings and addresses.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PeerInfo {
+    /// The host name.
     pub host: String,
+    /// Identifies the process to its peers.
     pub process: ProcessId,
-    /// For people to know it by.
+    /// The process ID, for people to know the process by.
     pub pid: u32,
+    /// The process's rank in its job, if its launcher tells that.
     pub rank: Option<u32>,
-    /// The same for all processes that share a kernel.
+    /// An identifier that is the same for all processes that share a kernel.
     pub machine: String,
+    /// The transports that the settings allow and the devices can use.
     pub allowed: Transports,
+    /// How many TCP streams the process wants for large messages.
     pub bulk_streams: u8,
+    /// `NCCL_IB_QPS_PER_CONNECTION`.
     pub queue_pairs: u8,
+    /// `BRAID_FALLBACK_LIMIT`.
     pub fallback_limit: Option<Duration>,
     /// The NICs of `init`, then shared memory, then the NICs that came later. A NIC keeps its
     /// position, except that a later interface that is gone may be replaced.
     pub nics: Vec<Nic>,
 }
 
+/// An RDMA port, an IP interface, or shared memory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Nic {
+    /// The name that the log uses, such as `mlx5_0:1` or `eth0`.
     pub name: String,
+    /// The kind of network that the NIC is on.
     pub fabric: Fabric,
-    /// Or why it has none just now.
+    /// The NIC's addresses, or why it has none at present.
     pub addresses: std::result::Result<Vec<Address>, Refusal>,
 }
 
+/// A kind of network. A route joins two addresses of one kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Fabric {
+    /// RDMA over InfiniBand.
     InfiniBand,
+    /// RDMA over Ethernet.
     RoCE,
+    /// TCP.
     Ip,
     /// Within one machine.
     Local,
@@ -55,23 +72,27 @@ pub enum Fabric {
 /// An IP address, or a GID in that form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Address {
+    /// The address itself.
     pub ip: IpAddr,
+    /// The GID is of RoCE version 1.
     pub roce_v1: bool,
     /// How far a GID is from what the settings prefer; 0 is best.
     pub penalty: u8,
-    /// The length of its subnet's prefix. 0 for a GID that no interface has as an address.
+    /// The length of the subnet's prefix, or 0 for a GID that no interface has as an address.
     pub prefix: u8,
     /// The TCP port that listens there, or 0.
     pub port: u16,
     /// Under [`Egress::OtherUnlessBound`], the port of a second listener that is bound to the NIC,
     /// so that its replies leave by it. 0 if there is none.
     pub device_port: u16,
+    /// Set if another NIC of the host is in the same subnet.
     pub shared: Option<SharedSubnet>,
 }
 
 /// How a host treats an address whose subnet is also that of another of its NICs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SharedSubnet {
+    /// The NIC by which the address's packets leave.
     pub egress: Egress,
     /// The other NIC answers ARP for the address, so a peer may send to either.
     pub has_arp_flux: bool,
@@ -80,6 +101,7 @@ pub struct SharedSubnet {
 /// The NIC by which packets from an address leave for its own subnet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Egress {
+    /// The NIC that has the address.
     Own,
     /// Another NIC, unless the socket is bound to the address's own.
     OtherUnlessBound,
@@ -88,7 +110,7 @@ pub enum Egress {
 }
 
 impl PeerInfo {
-    /// A peer's peer info, within the limits and with its text fit for a log.
+    /// Checks a peer's info against the limits, and makes its text fit for a log.
     pub fn checked(mut self) -> Result<Self> {
         let crowded = |nic: &Nic| nic.addresses().len() > MAX_ADDRESSES;
         if self.nics.len() > MAX_NICS || self.nics.iter().any(crowded) {
@@ -102,20 +124,23 @@ impl PeerInfo {
         Ok(self)
     }
 
+    /// Whether the process has an RDMA port.
     pub fn has_rdma(&self) -> bool {
         self.nics.iter().any(|nic| nic.fabric.is_rdma())
     }
 
+    /// Whether both processes have InfiniBand ports, or both RoCE ports.
     pub fn shares_rdma_fabric_with(&self, other: &Self) -> bool {
         let mut ports = self.nics.iter().filter(|nic| nic.fabric.is_rdma());
         ports.any(|port| other.nics.iter().any(|nic| nic.fabric == port.fabric))
     }
 
-    /// Whether the two may be able to share memory.
+    /// Whether the two processes may be able to share memory.
     pub fn is_beside(&self, other: &Self) -> bool {
         self.machine == other.machine && self.allowed.and(other.allowed).is_local()
     }
 
+    /// The NIC at that position.
     pub fn nic(&self, id: NicId) -> Option<&Nic> {
         self.nics.get(usize::from(id))
     }
@@ -177,19 +202,19 @@ impl PeerInfo {
         })
     }
 
-    /// Why that place cannot be used just now, if it cannot.
-    pub fn absence(&self, fabric: Fabric, place: RouteEnd) -> Option<String> {
-        let (nic, host) = (self.nic(place.nic?)?, &self.host);
+    /// Why that end of a route cannot be used at present, if it cannot.
+    pub fn absence(&self, fabric: Fabric, end: RouteEnd) -> Option<String> {
+        let (nic, host) = (self.nic(end.nic?)?, &self.host);
         match &nic.addresses {
             Err(problem) => Some(format!("on {host}, {}", problem.reason())),
-            Ok(_) if self.route_ends(fabric).any(|(other, _)| other == place) => None,
+            Ok(_) if self.route_ends(fabric).any(|(other, _)| other == end) => None,
             Ok(_) => Some(format!("on {host}, {} lost its address", nic.name)),
         }
     }
 }
 
 impl Address {
-    /// With nothing listening there.
+    /// An address at which nothing listens.
     pub fn new(ip: IpAddr) -> Self {
         Self {
             ip,
@@ -202,6 +227,7 @@ impl Address {
         }
     }
 
+    /// The subnet that the address is in.
     pub fn subnet(&self) -> Subnet {
         Subnet {
             address: self.ip,
@@ -209,15 +235,17 @@ impl Address {
         }
     }
 
-    /// Whether a route from `from` to `to`, a place with this address, ends at [`Self::device_port`].
+    /// Whether a route from `from` to `to`, which has this address, ends at [`Self::device_port`].
     pub fn is_device_bound(&self, from: IpAddr, to: RouteEnd) -> bool {
         self.device_port != 0 && to.nic.is_some() && from != to.ip
     }
 
+    /// See [`SharedSubnet::has_arp_flux`].
     pub fn has_arp_flux(&self) -> bool {
         self.shared.is_some_and(|shared| shared.has_arp_flux)
     }
 
+    /// The NIC by which packets from the address leave.
     pub fn egress(&self) -> Egress {
         self.shared.map_or(Egress::Own, |shared| shared.egress)
     }
@@ -255,17 +283,20 @@ impl SharedSubnet {
 }
 
 impl Fabric {
+    /// Whether the fabric is InfiniBand or RoCE.
     pub fn is_rdma(self) -> bool {
         matches!(self, Self::InfiniBand | Self::RoCE)
     }
 }
 
 impl Nic {
+    /// The addresses that the NIC has at present.
     pub fn addresses(&self) -> &[Address] {
         self.addresses.as_deref().unwrap_or_default()
     }
 }
 
+/// The GID that stands for an IP address.
 pub fn gid_of(ip: IpAddr) -> Ipv6Addr {
     match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
@@ -273,6 +304,7 @@ pub fn gid_of(ip: IpAddr) -> Ipv6Addr {
     }
 }
 
+/// Whether the address is in `fe80::/10`.
 pub fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }

@@ -6,34 +6,45 @@ use std::time::{Duration, Instant};
 
 use crate::error::Error;
 
+/// The longest time that a route must stay good before it is used again.
 const MAX_HOLD: Duration = Duration::from_secs(60);
-/// A route that stays good for this long after its hold is forgiven its falls.
+/// A route that stays good for this long after its hold is forgiven its flaps.
 const PROBATION: Duration = Duration::from_secs(30);
 const REMEMBERED_EVENTS: usize = 3;
 
+/// What the last probe of a route, or the last link on it, has found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RouteState {
+    /// The route has not been tried since it was offered.
     Unknown,
+    /// The last probe has crossed the route.
     Works {
+        /// When the route began to work.
         since: Instant,
+        /// When a probe last crossed the route.
         checked: Instant,
     },
+    /// The route has failed since it last worked.
     Failed {
+        /// When the route last failed.
         at: Instant,
     },
-    /// One of its addresses is no longer offered.
+    /// One of the route's addresses is no longer offered.
     Absent,
 }
 
+/// The state and the recent history of one route.
 pub struct Record {
+    /// The route's state at present.
     pub state: RouteState,
+    /// A probe has crossed the route at some time.
     pub has_worked: bool,
-    /// Counts the times that every link was to leave it.
+    /// How often every link has been told to leave the route.
     pub evictions: u64,
-    /// Failures since it last worked.
+    /// How often the route has failed since it last worked.
     pub misses: u32,
-    /// Recent falls from working to failed.
-    falls: u32,
+    /// How often the route has recently gone from working to failed.
+    flaps: u32,
     last_error: Option<Error>,
     history: VecDeque<(Instant, String)>,
 }
@@ -58,18 +69,19 @@ impl DerefMut for LazyRecord {
 }
 
 impl Record {
-    pub const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self {
             state: RouteState::Unknown,
             has_worked: false,
             evictions: 0,
             misses: 0,
-            falls: 0,
+            flaps: 0,
             last_error: None,
             history: VecDeque::new(),
         }
     }
 
+    /// Notes that a probe has crossed the route.
     pub fn succeed(&mut self, now: Instant) {
         let since = match self.state {
             RouteState::Works { since, .. } => since,
@@ -80,15 +92,17 @@ impl Record {
         };
         let checked = now;
         self.state = RouteState::Works { since, checked };
-        (self.has_worked, self.misses) = (true, 0);
+        self.has_worked = true;
+        self.misses = 0;
     }
 
+    /// Keeps links from choosing the route. Links that are on it stay.
     pub fn fail(&mut self, error: Error, now: Instant) {
         if let Some(trusted_from) = self.trusted_from() {
             if now >= trusted_from + PROBATION {
-                self.falls = 0;
+                self.flaps = 0;
             }
-            self.falls = self.falls.saturating_add(1);
+            self.flaps = self.flaps.saturating_add(1);
         }
         if self.state != RouteState::Absent {
             self.state = RouteState::Failed { at: now };
@@ -98,21 +112,23 @@ impl Record {
         self.misses = self.misses.saturating_add(1);
     }
 
-    /// Fails it, and tells the links that use it to leave.
+    /// Fails the route, and tells the links that use it to leave.
     pub fn evict(&mut self, error: Error, now: Instant) {
         self.fail(error, now);
         self.evictions += 1;
     }
 
+    /// Whether the route worked when it was last tried.
     pub fn works(&self) -> bool {
         matches!(self.state, RouteState::Works { .. })
     }
 
+    /// Whether the route works, and a probe has crossed it at or after `time`.
     pub fn was_checked_after(&self, time: Instant) -> bool {
         matches!(self.state, RouteState::Works { checked, .. } if checked >= time)
     }
 
-    /// Whether it has flapped, and has yet to stay good for long enough.
+    /// Whether the route has flapped, and has yet to stay good for long enough.
     pub fn is_held(&self, now: Instant) -> bool {
         match self.trusted_from() {
             Some(time) => now < time,
@@ -120,7 +136,7 @@ impl Record {
         }
     }
 
-    /// When its hold ends, or ended, if it works.
+    /// When the route's hold ends, or ended, if the route works.
     pub fn trusted_from(&self) -> Option<Instant> {
         match self.state {
             RouteState::Works { since, .. } => Some(since + self.hold()),
@@ -128,14 +144,17 @@ impl Record {
         }
     }
 
+    /// Whether the route works and is not held.
     pub fn is_trusted(&self, now: Instant) -> bool {
         self.works() && !self.is_held(now)
     }
 
+    /// Why the route last failed.
     pub fn last_error(&self) -> Option<&Error> {
         self.last_error.as_ref()
     }
 
+    /// The last few events, for an error message.
     pub fn history(&self, now: Instant) -> String {
         let age = |time| now.saturating_duration_since(time).as_secs();
         let events = self.history.iter();
@@ -143,15 +162,16 @@ impl Record {
         events.collect::<Vec<_>>().join(", then ")
     }
 
+    /// Whether the route has ever worked or failed.
     pub fn was_tried(&self) -> bool {
         !self.history.is_empty()
     }
 
-    /// Nothing after one fall, then 1 s, 2 s, 4 s and so on.
+    /// The hold is nothing after one flap, then 1 s, 2 s, 4 s and so on.
     fn hold(&self) -> Duration {
-        match self.falls {
+        match self.flaps {
             0 | 1 => Duration::ZERO,
-            falls => MAX_HOLD.min(Duration::from_secs(1 << (falls - 2).min(6))),
+            flaps => MAX_HOLD.min(Duration::from_secs(1 << (flaps - 2).min(6))),
         }
     }
 

@@ -12,35 +12,46 @@ use super::info::{Address, Egress, Fabric, PeerInfo, gid_of, is_link_local};
 /// kernel then resets the connection. This ranks such a route below the link-local one, which has 1.
 const ARP_FLUX_PENALTY: u8 = 2;
 
-/// A NIC's position on its peer info.
+/// A NIC's position in its process's peer info.
 pub type NicId = u8;
 
+/// The NICs of one device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NicSet(u64);
 
+/// One end of a route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RouteEnd {
     /// `None` where the kernel sends from an interface that is not on the peer info, or replies through
     /// another than the one that has the address.
     pub nic: Option<NicId>,
+    /// The IP address, or the GID in that form.
     pub ip: IpAddr,
 }
 
-/// From the sender to the receiver.
+/// A pair of addresses, from the sender to the receiver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Route {
+    /// The kind of network between the two ends.
     pub fabric: Fabric,
+    /// Both GIDs are of RoCE version 1.
     pub roce_v1: bool,
+    /// The sender's end.
     pub from: RouteEnd,
+    /// The receiver's end.
     pub to: RouteEnd,
 }
 
+/// A route, with what ranks it before it has been tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Candidate {
+    /// The two ends.
     pub route: Route,
+    /// How far the addresses are from those that the settings prefer; 0 is best.
     pub penalty: u8,
     /// Leading bits that the two addresses share: the more, the likelier that a cable joins them.
     pub nearness: u8,
+    /// What the sender's socket must be bound to.
     pub binding: Binding,
     /// A probe would teach ARP caches to send an address's IP traffic to a NIC that drops it.
     pub is_intrusive: bool,
@@ -60,17 +71,21 @@ pub enum Binding {
 /// A local address from which a destination can be reached over TCP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Source {
+    /// The local address.
     pub ip: IpAddr,
+    /// What a socket must be bound to, for its packets to leave by that address's NIC.
     pub binding: Binding,
 }
 
 impl NicSet {
+    /// Whether the NIC is one of the set.
     pub fn contains(self, nic: Option<NicId>) -> bool {
         nic.is_some_and(|nic| self.0.checked_shr(nic.into()).unwrap_or(0) & 1 == 1)
     }
 
-    /// NICs are numbered in the order of their PCI addresses, so those that differ only in their low
-    /// bits are the likeliest to share a switch, or else a socket.
+    /// How far a NIC is from the set. NICs are numbered in the order of their PCI addresses, so
+    /// those that differ only in their low bits are the likeliest to share a switch, or else a
+    /// socket.
     pub fn distance(self, nic: Option<NicId>) -> u16 {
         let own = self.0.trailing_zeros() as u16;
         match nic {
@@ -79,6 +94,7 @@ impl NicSet {
         }
     }
 
+    /// The number of NICs.
     pub fn count(self) -> usize {
         self.0.count_ones() as usize
     }
@@ -91,14 +107,17 @@ impl FromIterator<NicId> for NicSet {
 }
 
 impl Route {
+    /// Whether the route joins two RDMA ports.
     pub fn is_rdma(&self) -> bool {
         self.fabric.is_rdma()
     }
 
+    /// Whether the route joins two link-local addresses.
     pub fn is_link_local(&self) -> bool {
         is_link_local(self.to.ip)
     }
 
+    /// The transport's name, as `BRAID_TRANSPORTS` has it.
     pub fn transport(&self) -> &'static str {
         match self.fabric {
             Fabric::InfiniBand | Fabric::RoCE => "verbs",
@@ -107,31 +126,34 @@ impl Route {
         }
     }
 
+    /// Whether the routes have the same NIC at one end or at both.
     pub fn shares_a_nic_with(&self, other: &Self) -> bool {
         self.from.nic == other.from.nic || self.to.nic == other.to.nic
     }
 
-    /// Why it cannot be used just now, if the peer infos tell.
+    /// Why the route cannot be used at present, if the peer infos tell.
     pub fn absence(&self, sender: &PeerInfo, receiver: &PeerInfo) -> Option<String> {
         let absence = sender.absence(self.fabric, self.from);
         absence.or_else(|| receiver.absence(self.fabric, self.to))
     }
 
+    /// The route's name in the log.
     pub fn describe(&self, sender: &PeerInfo, receiver: &PeerInfo) -> String {
         if self.fabric == Fabric::Local {
             return "within this machine".into();
         }
-        let end = |info: &PeerInfo, place: RouteEnd| match place.nic.and_then(|nic| info.nic(nic)) {
-            Some(nic) => format!("{} {}", nic.name, place.ip),
-            None => place.ip.to_string(),
+        let name = |info: &PeerInfo, end: RouteEnd| match end.nic.and_then(|nic| info.nic(nic)) {
+            Some(nic) => format!("{} {}", nic.name, end.ip),
+            None => end.ip.to_string(),
         };
         let version = if self.roce_v1 { " by RoCE v1" } else { "" };
-        let (from, to) = (end(sender, self.from), end(receiver, self.to));
+        let (from, to) = (name(sender, self.from), name(receiver, self.to));
         format!("{from} to {to}{version}")
     }
 }
 
-/// Every pair worth a probe. `sources_for` tells the addresses from which TCP can reach one.
+/// Every route that is worth a probe. `sources_for` gives the local addresses from which TCP can
+/// reach an address.
 pub fn candidates(
     sender: &PeerInfo,
     receiver: &PeerInfo,
@@ -192,8 +214,8 @@ pub fn candidates(
 /// interfaces may have one link-local address.
 fn senders(sender: &PeerInfo, Source { ip, binding }: Source) -> Vec<(RouteEnd, bool)> {
     let route_ends = sender.route_ends(Fabric::Ip);
-    let route_ends = route_ends.filter(|(place, _)| place.ip == ip);
-    let mut route_ends = route_ends.map(|(place, address)| (place, address.has_arp_flux()));
+    let route_ends = route_ends.filter(|(end, _)| end.ip == ip);
+    let mut route_ends = route_ends.map(|(end, address)| (end, address.has_arp_flux()));
     match binding {
         Binding::None => vec![
             route_ends
@@ -205,7 +227,7 @@ fn senders(sender: &PeerInfo, Source { ip, binding }: Source) -> Vec<(RouteEnd, 
 }
 
 /// The listeners at `to` that can answer `from`: one that replies through the address's own NIC,
-/// and one that replies through another, which is a place with no NIC.
+/// and one that replies through another, which is a route end with no NIC.
 fn listeners(
     to: RouteEnd,
     address: &Address,
@@ -224,7 +246,8 @@ fn can_pair(a: &Address, b: &Address) -> bool {
     kind(a) == kind(b)
 }
 
-/// The low half of a link-local address or an InfiniBand GID names the peer info, not its cable.
+/// How many leading bits two addresses share. The low half of a link-local address or an InfiniBand
+/// GID names the NIC and not its cable, so it does not count.
 pub fn nearness(fabric: Fabric, a: IpAddr, b: IpAddr) -> u8 {
     let shared = (gid_of(a).to_bits() ^ gid_of(b).to_bits()).leading_zeros() as u8;
     match a {

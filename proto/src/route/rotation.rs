@@ -16,10 +16,12 @@ const PAIRS_PER_NIC: usize = 2;
 /// A second listener at the same address is the one that is bound to its NIC.
 pub type ListenAddr = (IpAddr, Vec<Source>);
 
-/// An index into the listen addresses, and one into that listen address's sources. A listen address with no source has index 0.
+/// One of the peer's listeners, and one of our sources for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Pair {
+    /// An index into the listeners.
     pub listen_addr: usize,
+    /// An index into that listener's sources. It is 0 for a listener with no source.
     pub source: usize,
 }
 

@@ -8,15 +8,18 @@ use crate::route::{Binding, NicId, Route, RouteEnd};
 
 /// A NIC of one of a link's two devices that none of its routes uses.
 pub struct Bypassed<'a> {
+    /// The peer info of the process that has the NIC.
     pub info: &'a PeerInfo,
+    /// The NIC that is left out.
     pub nic: NicId,
     /// The best route between the two devices that passes through the NIC.
     entry: Option<&'a Entry>,
 }
 
 impl RouteTable {
-    /// `None` if `routes` use every NIC of both devices, or if nothing is lost by their not doing
-    /// so: in shared memory, and on TCP where the kernel's routes lead elsewhere anyway.
+    /// A NIC that a link on `routes` leaves out. `None` if the routes use every NIC of both
+    /// devices, or if nothing is lost by their not doing so: in shared memory, and on TCP where the
+    /// kernel's routes lead elsewhere anyway.
     pub fn bypassed<'a>(
         &'a self,
         constraints: &RouteConstraints,
@@ -68,7 +71,7 @@ impl RouteTable {
     fn socket_tier(&self, constraints: &RouteConstraints, receiver: &PeerInfo) -> u8 {
         let leads_to_the_device = |entry: &&Entry| {
             let mut route_ends = receiver.route_ends(Fabric::Ip);
-            // Socket uses a link-local address only if it is the NIC's first, which has no demerit.
+            // Socket uses a link-local address only if it is the NIC's first, which has no penalty.
             let is_sole_link_local = entry.route().is_link_local() && entry.candidate.penalty == 0;
             entry.is_present()
                 && entry.route().fabric == Fabric::Ip
@@ -83,6 +86,7 @@ impl RouteTable {
 }
 
 impl Bypassed<'_> {
+    /// Why the NIC is left out. `name` describes a route.
     pub fn cause(&self, name: impl Fn(&Route) -> String, now: Instant) -> String {
         match (self.problem(), self.entry) {
             (Some(problem), _) => problem,

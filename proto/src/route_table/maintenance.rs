@@ -1,4 +1,4 @@
-//! What to check while no link is searching: routes to go back to, and standbys.
+//! What to probe while no link is searching: routes to go back to, and standbys.
 
 use std::time::{Duration, Instant};
 
@@ -7,29 +7,34 @@ use crate::info::Fabric;
 use crate::record::RouteState;
 use crate::route::Route;
 
-/// The pause before a failed route is tried again: with no other left, once it has worked, if it
-/// is among the few best, and otherwise.
+/// The pause before a route that has worked is probed again, while a link has no other.
 const STRANDED_PAUSE: Duration = Duration::from_millis(200);
+/// The same while the link has another route.
 const REPAIR_PAUSE: Duration = Duration::from_millis(500);
+/// The pause for a route that has never worked, and is among the [`LIKELY_ROUTES`] best.
 const LIKELY_PAUSE: Duration = Duration::from_secs(2);
+/// The pause for the other routes that have never worked.
 const UNLIKELY_PAUSE: Duration = Duration::from_secs(20);
 const LIKELY_ROUTES: usize = 4;
-/// For a route that has never worked in so many tries: most likely no cable joins its ends.
+/// The pause for a route that has not worked in [`PATIENT_MISSES`] tries. Most likely no cable
+/// joins its ends.
 const HOPELESS_PAUSE: Duration = Duration::from_secs(60);
 const PATIENT_MISSES: u32 = 100;
-/// Of the routes of which nothing is known, at most so many are checked at a time.
+/// Of the routes of which nothing is known, at most this many are probed at a time.
 const MAX_EXPLORED: usize = 16;
 
+/// The background work on a peer's routes.
 #[derive(Default)]
 pub struct Maintenance {
-    /// Routes to check, each with the time from which that is due.
+    /// The routes to probe, each with the time from which that is due.
     pub checks: Vec<(Instant, Route)>,
     /// The routes that are worth a control path.
     pub kept: Vec<Route>,
 }
 
 impl RouteTable {
-    /// Unless it `keeps_standbys`, one control path of each kind is kept.
+    /// The work for links with these constraints. Unless the session `keeps_standbys`, it keeps one
+    /// control path of each kind.
     pub fn maintenance<'a>(
         &self,
         constraint_sets: impl IntoIterator<Item = &'a RouteConstraints>,
@@ -59,11 +64,11 @@ impl RouteTable {
         let (rdma, tcp): (Vec<_>, Vec<_>) = networked.partition(|it| it.route().is_rdma());
         let in_use = ranked.iter().copied().filter(|entry| entry.users > 0);
         let most = 1 + usize::from(keeps_standbys);
-        let lined = [rdma, tcp].map(|kind| standbys(&kind).into_iter().take(most));
-        for entry in in_use.chain(lined.into_iter().flatten()) {
+        let standby_routes = [rdma, tcp].map(|kind| standbys(&kind).into_iter().take(most));
+        for entry in in_use.chain(standby_routes.into_iter().flatten()) {
             maintenance.kept.push(*entry.route());
             if !entry.record.works() || !has_control_path(entry.route()) {
-                maintenance.ask(entry, UNLIKELY_PAUSE, now);
+                maintenance.schedule(entry, UNLIKELY_PAUSE, now);
             }
         }
         maintenance
@@ -121,7 +126,7 @@ impl RouteTable {
                 }
                 explored += 1;
             }
-            // Containers that share no directory will not come to.
+            // Containers that share no directory will not begin to share one.
             let is_likely = position < LIKELY_ROUTES && entry.route().fabric != Fabric::Local;
             let pause = match (entry.record.has_worked, best.is_empty()) {
                 (true, true) => STRANDED_PAUSE,
@@ -130,7 +135,7 @@ impl RouteTable {
                 (false, stranded) if is_likely || stranded => LIKELY_PAUSE,
                 (false, _) => UNLIKELY_PAUSE,
             };
-            maintenance.ask(entry, pause, now);
+            maintenance.schedule(entry, pause, now);
             if entry.record.works() {
                 maintenance.kept.push(*entry.route());
             }
@@ -148,7 +153,7 @@ impl Maintenance {
         (due, next)
     }
 
-    fn ask(&mut self, entry: &Entry, pause: Duration, now: Instant) {
+    fn schedule(&mut self, entry: &Entry, pause: Duration, now: Instant) {
         let due = match entry.record.state {
             RouteState::Failed { at } if entry.record.has_worked => at + pause.min(LIKELY_PAUSE),
             RouteState::Failed { at } if entry.record.misses > PATIENT_MISSES => {
@@ -168,7 +173,8 @@ impl Maintenance {
     }
 }
 
-/// Two routes that share no NIC, or failing that only one, so that mail outlives any one fault.
+/// Two routes that share no NIC, or failing that only one, so that the control channel outlives any
+/// one fault.
 fn standbys<'a>(ranked: &[&'a Entry]) -> Vec<&'a Entry> {
     let failure = |entry: &Entry| match entry.record.state {
         RouteState::Failed { at } => Some((!entry.record.has_worked, at)),

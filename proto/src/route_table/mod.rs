@@ -10,6 +10,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+pub use bypass::Bypassed;
 pub use maintenance::Maintenance;
 pub use plan::{Plan, RouteQuery};
 pub use probe::{PATIENT_STEP_TIME, Patience, PendingProbe};
@@ -20,14 +21,15 @@ use super::record::{LazyRecord, RouteState};
 use super::route::{Binding, Candidate, NicSet, Route, Source};
 use crate::error::Error;
 
-/// Routes that are gone are remembered, for their history, up to this many.
+/// Up to this many routes that are no longer offered are remembered, for their history.
 const MAX_ABSENT: usize = 256;
 /// How long a route that has come back waits for a better one between the same NICs to do so too.
 const SIBLING_TIME: Duration = Duration::from_millis(2500);
 const MAX_EXPLAINED: usize = 40;
-/// For each route that has missed, so many of the next are tried.
+/// For each route that has failed or is silent, this many of the next are tried.
 const FAN_OUT: usize = 4;
 
+/// Every route to one peer, with what is known of it. All links to that peer share the table.
 #[derive(Default)]
 pub struct RouteTable {
     entries: Vec<Entry>,
@@ -35,34 +37,45 @@ pub struct RouteTable {
     patient_probes: Vec<Route>,
 }
 
+/// One route in a [`RouteTable`].
 pub struct Entry {
+    /// The route, and what ranks it.
     pub candidate: Candidate,
+    /// Whether the route works, and how it has failed.
     pub record: LazyRecord,
+    /// The probe that is under way.
     pub probe: Option<PendingProbe>,
-    /// Links whose paths lie on it.
+    /// How many links have paths on the route.
     pub users: usize,
 }
 
-/// What a link would like.
+/// Which routes a link may take, and which it prefers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RouteConstraints {
-    /// The NICs of the two ends' devices.
+    /// The NICs of the sender's device.
     pub from: NicSet,
+    /// The NICs of the receiver's device.
     pub to: NicSet,
+    /// The link may use RDMA.
     pub takes_rdma: bool,
+    /// The link may use TCP.
     pub takes_tcp: bool,
+    /// How the link ranks shared memory.
     pub shared_memory: Preference,
 }
 
+/// Where shared memory ranks among a link's transports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Preference {
+    /// Shared memory comes before all others.
     First,
-    /// A device takes GPU pointers, and an adapter moves those with no copy.
+    /// RDMA comes first, since a device takes GPU pointers and an adapter moves those with no copy.
     AfterRdma,
+    /// The link does not use shared memory.
     Never,
 }
 
-/// Of a set of rails; less is better.
+/// How well a set of rails serves a link; less is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RouteCost {
     tier: u8,
@@ -79,7 +92,7 @@ impl RouteConstraints {
         }
     }
 
-    /// RDMA before TCP, and within each the devices' own NICs before standbys.
+    /// RDMA ranks before TCP, and within each the devices' own NICs rank before standbys.
     fn tier(&self, candidate: &Candidate) -> u8 {
         let route = &candidate.route;
         let standby = |own: NicSet, nic| u8::from(!own.contains(nic));
@@ -97,7 +110,7 @@ impl RouteConstraints {
         self.from.count().max(self.to.count()).min(RAILS)
     }
 
-    /// Those that it admits, the best first and those that are held back last.
+    /// The entries that the constraints admit, the best first and those that are held last.
     fn rank<'a>(&self, entries: impl Iterator<Item = &'a Entry>, now: Instant) -> Vec<&'a Entry> {
         let admitted = entries.filter(|entry| entry.is_present() && self.admits(entry.route()));
         let mut ranked: Vec<_> = admitted.collect();
@@ -140,11 +153,11 @@ impl RouteConstraints {
     }
 
     fn cost(&self, rails: &[&Entry]) -> RouteCost {
-        let penaltys = rails.iter().map(|rail| rail.candidate.penalty);
+        let penalties = rails.iter().map(|rail| rail.candidate.penalty);
         RouteCost {
             tier: (rails.first()).map_or(u8::MAX, |rail| self.tier(&rail.candidate)),
             rails: Reverse(rails.len()),
-            penalty: penaltys.max().unwrap_or(0),
+            penalty: penalties.max().unwrap_or(0),
         }
     }
 }
@@ -218,14 +231,17 @@ impl RouteTable {
         });
     }
 
+    /// Every route, in no particular order.
     pub fn entries(&self) -> &[Entry] {
         &self.entries
     }
 
+    /// The entry of that route.
     pub fn entry(&self, route: &Route) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.route() == route)
     }
 
+    /// The entry of that route, to be changed.
     pub fn entry_mut(&mut self, route: &Route) -> Option<&mut Entry> {
         self.entries.iter_mut().find(|entry| entry.route() == route)
     }
@@ -240,6 +256,7 @@ impl RouteTable {
         self.best_cost(constraints, now) < self.cost(constraints, routes)
     }
 
+    /// The cost of the best routes that work and are not held.
     pub fn best_cost(&self, constraints: &RouteConstraints, now: Instant) -> RouteCost {
         constraints.cost(&self.best(constraints, now))
     }
@@ -271,6 +288,7 @@ impl RouteTable {
         errors.collect::<Option<Vec<_>>>()?.first().copied()
     }
 
+    /// Whether a route that the constraints admit works, held or not.
     pub fn has_working_route(&self, constraints: &RouteConstraints) -> bool {
         let mut working = self.entries.iter().filter(|entry| entry.record.works());
         working.any(|entry| constraints.admits(entry.route()))
@@ -305,12 +323,14 @@ impl RouteTable {
         sources
     }
 
+    /// Why shared memory does not work, if the peer is on this machine.
     pub fn local_failure(&self) -> Option<&Error> {
         let mut entries = self.entries.iter();
         let local = entries.find(|entry| entry.route().fabric == Fabric::Local)?;
         local.record.last_error().filter(|_| !local.record.works())
     }
 
+    /// Whether any route that the constraints admit is offered.
     pub fn has_candidates(&self, constraints: &RouteConstraints) -> bool {
         let mut present = self.entries.iter().filter(|entry| entry.is_present());
         present.any(|entry| constraints.admits(entry.route()))
@@ -340,7 +360,7 @@ impl RouteTable {
         // Every link asks, and of hundreds of routes only a few have ever been needed.
         let proven = self.entries.iter().filter(|entry| entry.record.has_worked);
         let ranked = constraints.rank(proven, now);
-        // One repair brings back all addresses of a NIC, and should cost one move.
+        // One repair brings back all addresses of a NIC, and should cost one migration.
         let is_early = |entry: &Entry| ranked.iter().any(|other| entry.awaits(other, now));
         let trusted = ranked
             .iter()
@@ -349,6 +369,7 @@ impl RouteTable {
         constraints.path_set(trusted.filter(|entry| !is_early(entry)))
     }
 
+    /// The cost of a link on these routes.
     pub fn cost(&self, constraints: &RouteConstraints, routes: &[Route]) -> RouteCost {
         let rails: Vec<_> = routes
             .iter()
@@ -379,7 +400,7 @@ impl RouteTable {
         }
         let ips = |entry: &Entry| (entry.route().from.ip, entry.route().to.ip);
         harmless(false).all(|tcp| {
-            // Nobody probes every TCP route, so a fall of the RDMA route must do as evidence.
+            // Nobody probes every TCP route, so a failure of the RDMA route must do as evidence.
             let is_dead =
                 |rdma: &Entry| tcp.has_failed() || !tcp.record.works() && rdma.record.has_worked;
             harmless(true).filter(|it| ips(it) == ips(tcp)).all(is_dead)
@@ -388,10 +409,12 @@ impl RouteTable {
 }
 
 impl Entry {
+    /// The entry's route.
     pub fn route(&self) -> &Route {
         &self.candidate.route
     }
 
+    /// Whether both of the route's addresses are still offered.
     pub fn is_present(&self) -> bool {
         self.record.state != RouteState::Absent
     }
@@ -409,14 +432,15 @@ impl Entry {
         matches!(self.record.state, RouteState::Failed { .. })
     }
 
-    /// For how long its check has waited for the network.
+    /// For how long the route's probe has waited for the network.
     fn silence(&self, now: Instant) -> Duration {
         let since = self.probe.and_then(|check| check.silent_since);
         since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 
-    /// A sibling that came back in time is awaited to the end of its hold. That may be the longer
-    /// one, since the address in use sees more of a NIC's falls.
+    /// Whether to wait for `other`, a better address on the same NICs. One that came back in time
+    /// is awaited to the end of its hold. That hold may be the longer one, since the address in use
+    /// sees more of a NIC's flaps.
     fn awaits(&self, other: &Entry, now: Instant) -> bool {
         let nics = |it: &Entry| (it.route().from.nic, it.route().to.nic);
         let back = match other.record.state {

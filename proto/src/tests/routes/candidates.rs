@@ -1,6 +1,6 @@
 //! Which pairs of addresses are worth a probe.
 
-use super::{Cable, Ends, Scout, all_ends, constraints, ends, only};
+use super::{Cable, Ends, Prober, all_ends, constraints, ends, only};
 use crate::error::Error;
 use crate::info::Fabric::{InfiniBand, Ip, Local, RoCE};
 use crate::info::{Egress, PeerInfo, SharedSubnet};
@@ -49,14 +49,14 @@ fn in_a_triangle_the_shared_cable_is_tried_first() {
     };
     for number in 0..3 {
         for (peer, cable) in [((number + 1) % 3, (1, 0)), ((number + 2) % 3, (0, 1))] {
-            let mut scout = Scout::new(&host(number), &host(peer));
-            scout.search(constraints(&[0, 1], &[0, 1]), false, only(&[cable]));
-            assert_eq!(ends(&scout.checked[0]), cable);
+            let mut prober = Prober::new(&host(number), &host(peer));
+            prober.search(constraints(&[0, 1], &[0, 1]), false, only(&[cable]));
+            assert_eq!(ends(&prober.checked[0]), cable);
 
             // NCCL may have chosen the ports that lead to the third host.
-            let mut scout = Scout::new(&host(number), &host(peer));
+            let mut prober = Prober::new(&host(number), &host(peer));
             let (rails, _) =
-                scout.search(constraints(&[cable.1], &[cable.0]), false, only(&[cable]));
+                prober.search(constraints(&[cable.1], &[cable.0]), false, only(&[cable]));
             assert_eq!(all_ends(&rails), [cable]);
         }
     }
@@ -92,13 +92,13 @@ fn link_local_gids_that_look_alike_are_no_nearer() {
     let sender = info([nic(RoCE, &["fe80::a:1"]), nic(RoCE, &["fe80::ffff:1"])]);
     let receiver = info([nic(RoCE, &["fe80::ffff:2"]), nic(RoCE, &["fe80::a:2"])]);
     let (rails, _) =
-        Scout::new(&sender, &receiver)
+        Prober::new(&sender, &receiver)
             .search(constraints(&[0, 1], &[0, 1]), false, |_| Cable::Works);
     assert_eq!(all_ends(&rails), [(0, 0), (1, 1)]);
 }
 
 #[test]
-fn only_the_kernels_own_choice_may_be_an_address_that_is_not_on_the_info() {
+fn only_the_kernels_own_choice_may_be_an_address_that_is_not_in_the_peer_info() {
     let receiver = info([nic(Ip, &["10.9.0.9"])]);
     let ends = |source, binding| tcp_ends(&receiver, source, binding);
     assert_eq!(ends("10.0.1.1", Binding::Address), [[Some(1), Some(0)]]);
@@ -107,7 +107,7 @@ fn only_the_kernels_own_choice_may_be_an_address_that_is_not_on_the_info() {
 }
 
 #[test]
-fn a_listener_that_is_bound_to_its_nic_is_called_only_from_its_subnet() {
+fn a_listener_that_is_bound_to_its_nic_is_used_only_from_its_subnet() {
     let mut receiver = info([nic(Ip, &["10.0.0.9"])]);
     let address = &mut receiver.nics[0].addresses.as_mut().unwrap()[0];
     address.device_port = 7001;

@@ -1,6 +1,6 @@
 //! RoCE ports in one subnet under a strict `rp_filter`, where probing the second poisons ARP caches.
 
-use super::{Cable, Scout, all_ends, constraints, ends, ms, only};
+use super::{Cable, Prober, all_ends, constraints, ends, ms, only};
 use crate::info::{Egress, Fabric, PeerInfo, SharedSubnet};
 use crate::tests::hosts::{info, nic};
 
@@ -18,29 +18,29 @@ fn host(number: u8) -> PeerInfo {
 
 #[test]
 fn the_second_port_is_not_probed_while_the_first_works() {
-    let (mut scout, constraints) = (Scout::new(&host(1), &host(2)), constraints(&[1], &[1]));
-    let (rails, _) = scout.search(constraints, false, |_| Cable::Works);
+    let (mut prober, constraints) = (Prober::new(&host(1), &host(2)), constraints(&[1], &[1]));
+    let (rails, _) = prober.search(constraints, false, |_| Cable::Works);
     assert_eq!(all_ends(&rails), [(0, 0)]);
-    assert_eq!(all_ends(&scout.checked), [(0, 0)]);
-    let maintenance = scout
+    assert_eq!(all_ends(&prober.checked), [(0, 0)]);
+    let maintenance = prober
         .route_table
-        .maintenance([&constraints], true, |_| false, scout.now);
+        .maintenance([&constraints], true, |_| false, prober.now);
     assert!(maintenance.checks.iter().all(|(_, it)| ends(it) == (0, 0)));
 }
 
 #[test]
 fn the_second_port_serves_once_the_first_has_failed() {
-    let (mut scout, constraints) = (Scout::new(&host(1), &host(2)), constraints(&[0], &[0]));
-    scout.search(constraints, true, only(&[(0, 1)]));
-    assert_eq!(all_ends(&scout.checked), [(0, 0)]);
-    scout.wait(ms(1500));
-    let (rails, _) = scout.search(constraints, true, only(&[(0, 1)]));
+    let (mut prober, constraints) = (Prober::new(&host(1), &host(2)), constraints(&[0], &[0]));
+    prober.search(constraints, true, only(&[(0, 1)]));
+    assert_eq!(all_ends(&prober.checked), [(0, 0)]);
+    prober.wait(ms(1500));
+    let (rails, _) = prober.search(constraints, true, only(&[(0, 1)]));
     assert_eq!(all_ends(&rails), [(0, 1)]);
 }
 
 #[test]
 fn ports_of_one_host_need_no_arp() {
-    let mut scout = Scout::new(&host(1), &host(1));
-    let (rails, _) = scout.search(constraints(&[1], &[1]), false, |_| Cable::Works);
+    let mut prober = Prober::new(&host(1), &host(1));
+    let (rails, _) = prober.search(constraints(&[1], &[1]), false, |_| Cable::Works);
     assert_eq!(all_ends(&rails), [(1, 1)]);
 }

@@ -1,9 +1,9 @@
-//! What is checked while no link searches.
+//! What is probed while no link searches.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::{Cable, Scout, all_ends, constraints, ends, ms, only, route};
+use super::{Cable, Prober, all_ends, constraints, ends, ms, only, route};
 use crate::error::Error;
 use crate::info::Fabric;
 use crate::route::{Route, candidates};
@@ -11,95 +11,96 @@ use crate::route_table::RouteConstraints;
 use crate::tests::hosts::{info, nic};
 use crate::tests::random::{Random, for_each_seed};
 
-/// Keeps control paths as `peer::keeper` does: a proven route has one until it is not worth keeping.
-struct Keeper {
-    scout: Scout,
+/// Keeps control paths as `peer::maintenance` does: a proven route has one until it is not worth keeping.
+struct Maintainer {
+    prober: Prober,
     constraint_sets: Vec<RouteConstraints>,
     control_paths: Vec<Route>,
     keeps_standbys: bool,
 }
 
-impl Keeper {
-    /// With a link for each wish, on the rails that a search finds.
+impl Maintainer {
+    /// With a link for each set of constraints, on the rails that a search finds.
     fn new(
         ports: u8,
         constraint_sets: &[RouteConstraints],
         cable: impl Fn(&Route) -> Cable,
     ) -> Self {
-        let (mut scout, mut control_paths) = (Scout::on_rails(ports), Vec::new());
+        let (mut prober, mut control_paths) = (Prober::on_rails(ports), Vec::new());
         for &constraints in constraint_sets {
-            for rail in scout.search(constraints, false, &cable).0 {
-                scout.route_table.entry_mut(&rail).unwrap().users += 1;
+            for rail in prober.search(constraints, false, &cable).0 {
+                prober.route_table.entry_mut(&rail).unwrap().users += 1;
                 control_paths.push(rail);
             }
         }
         Self {
-            scout,
+            prober,
             constraint_sets: constraint_sets.to_vec(),
             control_paths,
             keeps_standbys: true,
         }
     }
 
-    /// Returns the checks that it started.
+    /// Returns the probes that it started.
     fn run(&mut self, time: Duration, cable: impl Fn(&Route) -> Cable) -> Vec<Route> {
-        let (scout, control_paths) = (&mut self.scout, &mut self.control_paths);
-        let end = scout.now + time;
-        scout.checked.clear();
+        let (prober, control_paths) = (&mut self.prober, &mut self.control_paths);
+        let end = prober.now + time;
+        prober.checked.clear();
         control_paths.retain(|route| cable(route) == Cable::Works);
-        while scout.now < end {
-            let maintenance = scout.route_table.maintenance(
+        while prober.now < end {
+            let maintenance = prober.route_table.maintenance(
                 &self.constraint_sets,
                 self.keeps_standbys,
                 |it| control_paths.contains(it),
-                scout.now,
+                prober.now,
             );
             control_paths.retain(|route| maintenance.kept.contains(route));
-            let mut next = end;
-            for (due, route) in maintenance.checks {
-                match due <= scout.now {
-                    true => scout.start_probe(route, cable(&route)),
-                    false => next = next.min(due),
-                }
+            let (due, next) = maintenance.due(prober.now);
+            for route in due {
+                prober.start_probe(route, cable(&route));
             }
-            let next = scout
+            let next = next.map_or(end, |next| next.min(end));
+            let next = prober
                 .under_way
                 .iter()
                 .fold(next, |next, check| next.min(check.1));
-            for route in scout.wait(ms(10).max(next - scout.now)) {
+            for route in prober.wait(ms(10).max(next - prober.now)) {
                 control_paths.retain(|other| *other != route);
                 control_paths.push(route);
             }
         }
-        std::mem::take(&mut scout.checked)
+        std::mem::take(&mut prober.checked)
     }
 
     fn fail(&mut self, route: Route) {
-        let record = &mut self.scout.route_table.entry_mut(&route).unwrap().record;
-        record.evict(Error::path("the link is down"), self.scout.now);
+        let record = &mut self.prober.route_table.entry_mut(&route).unwrap().record;
+        record.evict(Error::path("the link is down"), self.prober.now);
     }
 }
 
 #[test]
 fn a_peer_of_a_crowd_keeps_one_control_path_of_each_kind() {
-    let mut keeper = Keeper::new(8, &[constraints(&[0], &[0])], |_| Cable::Works);
-    keeper.keeps_standbys = false;
-    assert_eq!(keeper.run(ms(600_000), |_| Cable::Works).len(), 1);
-    assert_eq!(all_ends(&keeper.control_paths), [(0, 0), (8, 8)]);
+    let mut maintainer = Maintainer::new(8, &[constraints(&[0], &[0])], |_| Cable::Works);
+    maintainer.keeps_standbys = false;
+    assert_eq!(maintainer.run(ms(600_000), |_| Cable::Works).len(), 1);
+    assert_eq!(all_ends(&maintainer.control_paths), [(0, 0), (8, 8)]);
 }
 
 #[test]
-fn a_healthy_peer_gets_two_standbys_and_then_no_more_checks() {
-    let mut keeper = Keeper::new(8, &[constraints(&[0], &[0])], |_| Cable::Works);
-    assert_eq!(keeper.run(ms(1000), |_| Cable::Works).len(), 2);
-    assert_eq!(all_ends(&keeper.control_paths), [(0, 0), (1, 1), (8, 8)]);
-    assert_eq!(keeper.run(ms(600_000), |_| Cable::Works), []);
+fn a_healthy_peer_gets_two_standbys_and_then_no_more_probes() {
+    let mut maintainer = Maintainer::new(8, &[constraints(&[0], &[0])], |_| Cable::Works);
+    assert_eq!(maintainer.run(ms(1000), |_| Cable::Works).len(), 2);
+    assert_eq!(
+        all_ends(&maintainer.control_paths),
+        [(0, 0), (1, 1), (8, 8)]
+    );
+    assert_eq!(maintainer.run(ms(600_000), |_| Cable::Works), []);
 }
 
 /// No route has been tried yet.
-fn newcomer() -> Keeper {
-    Keeper {
-        scout: Scout::on_roce(),
+fn untried() -> Maintainer {
+    Maintainer {
+        prober: Prober::on_roce(),
         constraint_sets: vec![constraints(&[0], &[0])],
         control_paths: Vec::new(),
         keeps_standbys: true,
@@ -108,15 +109,15 @@ fn newcomer() -> Keeper {
 
 #[test]
 fn a_slow_peer_is_probed_on_its_best_route_and_one_standby() {
-    let checks = newcomer().run(ms(60_000), |_| Cable::Slow);
+    let checks = untried().run(ms(60_000), |_| Cable::Slow);
     assert_eq!(all_ends(&checks), [(0, 0), (1, 1)]);
 }
 
 #[test]
 fn with_no_search_a_few_probes_at_a_time_reach_every_route() {
-    let (mut keeper, mut tried) = (newcomer(), HashSet::new());
+    let (mut maintainer, mut tried) = (untried(), HashSet::new());
     for _ in 0..30 {
-        let checks = keeper.run(ms(1000), |_| Cable::Silent);
+        let checks = maintainer.run(ms(1000), |_| Cable::Silent);
         let new = checks.into_iter().filter(|route| tried.insert(*route));
         // With the two that would serve as standbys.
         assert!(new.count() <= 16 + 2);
@@ -127,45 +128,53 @@ fn with_no_search_a_few_probes_at_a_time_reach_every_route() {
 #[test]
 fn a_dead_standby_is_replaced() {
     let cable = only(&[(0, 0), (3, 3), (4, 4)]);
-    let mut keeper = Keeper::new(4, &[constraints(&[0], &[0])], &cable);
-    keeper.run(ms(10_000), &cable);
-    assert_eq!(all_ends(&keeper.control_paths), [(0, 0), (4, 4), (3, 3)]);
+    let mut maintainer = Maintainer::new(4, &[constraints(&[0], &[0])], &cable);
+    maintainer.run(ms(10_000), &cable);
+    assert_eq!(
+        all_ends(&maintainer.control_paths),
+        [(0, 0), (4, 4), (3, 3)]
+    );
 }
 
 #[test]
 fn a_repaired_route_is_noticed_within_seconds_however_long_it_was_away() {
     let (constraints, own, standby) = (constraints(&[0], &[0]), route(2, (0, 0)), route(2, (1, 1)));
     for outage in [100, 7300, 600_000] {
-        let mut keeper = Keeper::new(2, &[constraints], |_| Cable::Works);
-        keeper.run(ms(1000), |_| Cable::Works);
-        keeper.fail(own);
-        keeper.scout.route_table.entry_mut(&own).unwrap().users = 0;
-        keeper.scout.route_table.entry_mut(&standby).unwrap().users = 1;
-        let has_better = |Keeper { scout, .. }: &Keeper| {
-            scout
+        let mut maintainer = Maintainer::new(2, &[constraints], |_| Cable::Works);
+        maintainer.run(ms(1000), |_| Cable::Works);
+        maintainer.fail(own);
+        maintainer.prober.route_table.entry_mut(&own).unwrap().users = 0;
+        maintainer
+            .prober
+            .route_table
+            .entry_mut(&standby)
+            .unwrap()
+            .users = 1;
+        let has_better = |Maintainer { prober, .. }: &Maintainer| {
+            prober
                 .route_table
-                .has_better(&constraints, &[standby], scout.now)
+                .has_better(&constraints, &[standby], prober.now)
         };
-        keeper.run(ms(outage), only(&[(1, 1), (2, 2)]));
-        assert!(!has_better(&keeper));
-        keeper.run(ms(2500), only(&[(0, 0), (1, 1), (2, 2)]));
-        assert!(has_better(&keeper), "after {outage} ms");
+        maintainer.run(ms(outage), only(&[(1, 1), (2, 2)]));
+        assert!(!has_better(&maintainer));
+        maintainer.run(ms(2500), only(&[(0, 0), (1, 1), (2, 2)]));
+        assert!(has_better(&maintainer), "after {outage} ms");
     }
 }
 
 #[test]
 fn a_route_that_flaps_is_watched_and_not_gone_back_to_until_its_hold_is_over() {
     let (constraints, own, tcp) = (constraints(&[0], &[0]), route(1, (0, 0)), route(1, (1, 1)));
-    let mut keeper = Keeper::new(1, &[constraints], |_| Cable::Works);
+    let mut maintainer = Maintainer::new(1, &[constraints], |_| Cable::Works);
     for _ in 0..4 {
-        keeper.fail(own);
-        keeper.run(ms(600), |_| Cable::Works);
+        maintainer.fail(own);
+        maintainer.run(ms(600), |_| Cable::Works);
     }
-    let checks = keeper.run(ms(3000), |_| Cable::Works);
+    let checks = maintainer.run(ms(3000), |_| Cable::Works);
     assert!((10..=16).contains(&checks.len()), "{checks:?}");
-    let Scout {
+    let Prober {
         route_table, now, ..
-    } = &keeper.scout;
+    } = &maintainer.prober;
     assert!(
         !route_table.has_better(&constraints, &[tcp], *now)
             && !route_table.is_better(&constraints, &[own], &[tcp], *now)
@@ -177,9 +186,12 @@ fn a_route_that_flaps_is_watched_and_not_gone_back_to_until_its_hold_is_over() {
     );
 
     // It is still better than nothing.
-    keeper.fail(tcp);
+    maintainer.fail(tcp);
     assert_eq!(
-        keeper.scout.search(constraints, true, only(&[(0, 0)])).0,
+        maintainer
+            .prober
+            .search(constraints, true, only(&[(0, 0)]))
+            .0,
         [own]
     );
 }
@@ -201,13 +213,13 @@ fn a_nics_lesser_address_waits_for_the_better_however_long_both_were_held() {
         found.unwrap().route
     };
     let (better, lesser, standby) = (find((0, 0), 0), find((0, 0), 2), find((1, 1), 0));
-    // When a link on the standby is first due to go back, by each one's falls and return.
+    // When a link on the standby is first due to go back, by each one's flaps and return.
     let goes_back_at = |returns: [(u32, u64); 2]| {
-        let Scout {
+        let Prober {
             mut route_table,
             now,
             ..
-        } = Scout::new(&host(1), &host(2));
+        } = Prober::new(&host(1), &host(2));
         for (route, (falls, _)) in [lesser, better].iter().zip(returns) {
             let record = &mut route_table.entry_mut(route).unwrap().record;
             for _ in 0..falls {
@@ -232,7 +244,7 @@ fn a_nics_lesser_address_waits_for_the_better_however_long_both_were_held() {
 }
 
 #[test]
-fn on_no_network_is_a_route_checked_in_a_tight_loop() {
+fn on_no_network_is_a_route_probed_in_a_tight_loop() {
     const SECONDS: usize = 20;
     let device = |random: &mut Random| random.pick(&[&[0][..], &[1], &[2], &[0, 1], &[0, 1, 2]]);
     for_each_seed("PROTOCOL_NETWORKS", 300, |mut random| {
@@ -244,9 +256,9 @@ fn on_no_network_is_a_route_checked_in_a_tight_loop() {
         let kinds = [Cable::Works, Cable::Works, Cable::Refuses, Cable::Silent];
         let cables = [(); 16].map(|()| random.pick(&kinds));
         let cable = |route: &Route| cables[usize::from(4 * ends(route).0 + ends(route).1)];
-        let mut keeper = Keeper::new(3, &constraint_sets, cable);
-        keeper.run(ms(30_000), cable);
-        let checks = keeper.run(ms(1000 * SECONDS as u64), cable);
+        let mut maintainer = Maintainer::new(3, &constraint_sets, cable);
+        maintainer.run(ms(30_000), cable);
+        let checks = maintainer.run(ms(1000 * SECONDS as u64), cable);
         for route in &checks {
             let count = checks.iter().filter(|other| *other == route).count();
             let limit = if cable(route) == Cable::Works {

@@ -4,6 +4,7 @@ mod candidates;
 mod intrusion;
 mod maintenance;
 mod one_subnet;
+mod probe;
 mod record;
 mod rotation;
 mod search;
@@ -14,12 +15,10 @@ use super::hosts::{always_from, info, nic, railed};
 use crate::error::Error;
 use crate::info::{Fabric, PeerInfo};
 use crate::route::{Route, candidates};
-use crate::route_table::{
-    PendingProbe, Plan, Preference, RouteConstraints, RouteQuery, RouteTable,
-};
+use crate::route_table::{Plan, Preference, RouteConstraints, RouteQuery, RouteTable};
 
 const ROUND_TRIP: Duration = ms(2);
-/// When a check gives up on a silent route.
+/// When a probe gives up on a silent route.
 const CHECK_TIMEOUT: Duration = ms(1500);
 
 /// The NICs at a route's two ends.
@@ -34,27 +33,27 @@ enum Cable {
     Slow,
 }
 
-/// An route table, with its checks run as `peer` runs them.
-struct Scout {
+/// A route table, with its probes run as `peer` runs them.
+struct Prober {
     route_table: RouteTable,
     now: Instant,
-    /// With when each ends, and whether it succeeds.
+    /// The probes, each with when it ends and whether it succeeds.
     under_way: Vec<(Route, Instant, bool)>,
     checked: Vec<Route>,
     excluded: Vec<Route>,
 }
 
-impl Scout {
+impl Prober {
     fn new(sender: &PeerInfo, receiver: &PeerInfo) -> Self {
-        let mut scout = Self {
+        let mut prober = Self {
             route_table: RouteTable::default(),
             now: crate::tests::origin(),
             under_way: Vec::new(),
             checked: Vec::new(),
             excluded: Vec::new(),
         };
-        scout.survey(sender, receiver);
-        scout
+        prober.survey(sender, receiver);
+        prober
     }
 
     /// The Ethernet interfaces come after the ports, so their number is that of the ports.
@@ -78,9 +77,9 @@ impl Scout {
             };
             info((0..8).map(port))
         };
-        let scout = Self::new(&host(1), &host(2));
-        assert_eq!(scout.route_table.entries().len(), 256);
-        scout
+        let prober = Self::new(&host(1), &host(2));
+        assert_eq!(prober.route_table.entries().len(), 256);
+        prober
     }
 
     fn survey(&mut self, sender: &PeerInfo, receiver: &PeerInfo) {
@@ -90,11 +89,9 @@ impl Scout {
     }
 
     fn start_probe(&mut self, route: Route, cable: Cable) {
-        let entry = self.route_table.entry_mut(&route).unwrap();
-        if entry.probe.is_none() {
-            entry.probe = Some(PendingProbe {
-                silent_since: (cable != Cable::Slow).then_some(self.now),
-            });
+        if self.route_table.begin_probe(&route).is_some() {
+            let silent_since = (cable != Cable::Slow).then_some(self.now);
+            self.route_table.set_probe_silence(&route, silent_since);
             let time = match cable {
                 Cable::Silent | Cable::Slow => CHECK_TIMEOUT,
                 Cable::Works | Cable::Refuses => ROUND_TRIP,
@@ -110,13 +107,11 @@ impl Scout {
         self.now += time;
         let mut proven = Vec::new();
         for (route, end, works) in self.under_way.extract_if(.., |check| check.1 <= self.now) {
-            let entry = self.route_table.entry_mut(&route).unwrap();
-            entry.probe = None;
-            match works {
-                true => entry.record.succeed(end),
-                false => entry.record.fail(Error::path("no answer"), end),
+            let outcome = works.then_some(()).ok_or(Error::path("no answer"));
+            self.route_table.finish_probe(&route, end, outcome, end);
+            if works {
+                proven.push(route);
             }
-            proven.extend(works.then_some(route));
         }
         proven
     }
@@ -128,7 +123,7 @@ impl Scout {
         urgent: bool,
         cable: impl Fn(&Route) -> Cable,
     ) -> (Vec<Route>, Duration) {
-        // The steering's, with the default path timeout.
+        // This is what a link uses with the default path timeout.
         let patience = ms(if urgent { 250 } else { 700 });
         let began = self.now;
         let query = RouteQuery {
@@ -151,7 +146,7 @@ impl Scout {
                     .iter()
                     .for_each(|route| self.start_probe(*route, cable(route))),
             }
-            // It looks again when a check ends, and otherwise now and then.
+            // It looks again when a probe ends, and otherwise now and then.
             let ends = self.under_way.iter().map(|check| check.1 - self.now);
             self.wait(ends.fold(ms(10).max(elapsed / 16), Duration::min));
         }

@@ -1,4 +1,4 @@
-//! How a route's falls are held against it.
+//! How a route's flaps are held against it.
 
 use std::time::Instant;
 
@@ -22,7 +22,7 @@ fn working(now: Instant) -> Record {
 }
 
 #[test]
-fn one_fall_is_free_and_the_hold_then_doubles_up_to_a_minute() {
+fn one_flap_is_free_and_the_hold_then_doubles_up_to_a_minute() {
     let now = crate::tests::origin();
     let mut record = working(now);
     let holds: Vec<_> = (0..100).map(|_| flap(&mut record, now)).collect();
@@ -31,7 +31,7 @@ fn one_fall_is_free_and_the_hold_then_doubles_up_to_a_minute() {
 }
 
 #[test]
-fn the_failed_checks_of_one_outage_are_one_fall() {
+fn the_failed_probes_of_one_outage_are_one_flap() {
     let now = crate::tests::origin();
     let mut record = working(now);
     (0..50).for_each(|_| record.fail(Error::path("down"), now));
@@ -39,7 +39,7 @@ fn the_failed_checks_of_one_outage_are_one_fall() {
 }
 
 #[test]
-fn a_hold_runs_from_the_repair_and_checks_do_not_prolong_it() {
+fn a_hold_runs_from_the_repair_and_probes_do_not_prolong_it() {
     let now = crate::tests::origin();
     let mut record = working(now);
     flap(&mut record, now);
@@ -51,7 +51,7 @@ fn a_hold_runs_from_the_repair_and_checks_do_not_prolong_it() {
 }
 
 #[test]
-fn falls_are_forgiven_half_a_minute_after_the_hold() {
+fn flaps_are_forgiven_half_a_minute_after_the_hold() {
     for (good_for, hold) in [(31_999, 4), (32_000, 0)] {
         let now = crate::tests::origin();
         let mut record = working(now);

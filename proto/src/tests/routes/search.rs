@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Cable, Ends, ROUND_TRIP, Scout, all_ends, constraints, ends, ms, only, route};
+use super::{Cable, Ends, Prober, ROUND_TRIP, all_ends, constraints, ends, ms, only, route};
 use crate::RAILS;
 use crate::error::Error;
 use crate::info::Fabric::RoCE;
@@ -11,35 +11,35 @@ use crate::route_table::{PendingProbe, Plan, RouteConstraints, RouteQuery};
 use crate::tests::hosts::{info, ip, nic, railed};
 
 #[test]
-fn a_healthy_network_costs_one_check() {
-    let mut scout = Scout::on_rails(8);
-    let (rails, time) = scout.search(constraints(&[3], &[3]), false, |_| Cable::Works);
+fn a_healthy_network_costs_one_probe() {
+    let mut prober = Prober::on_rails(8);
+    let (rails, time) = prober.search(constraints(&[3], &[3]), false, |_| Cable::Works);
     assert_eq!(
-        (all_ends(&rails), time, scout.checked.len()),
+        (all_ends(&rails), time, prober.checked.len()),
         (vec![(3, 3)], ROUND_TRIP, 1)
     );
 }
 
 #[test]
 fn the_order_is_own_nics_then_standbys_then_tcp() {
-    let mut scout = Scout::on_rails(2);
-    let (rails, _) = scout.search(constraints(&[1], &[1]), false, |_| Cable::Refuses);
+    let mut prober = Prober::on_rails(2);
+    let (rails, _) = prober.search(constraints(&[1], &[1]), false, |_| Cable::Refuses);
     assert_eq!(rails, []);
     assert_eq!(
-        all_ends(&scout.checked),
+        all_ends(&prober.checked),
         [(1, 1), (0, 1), (1, 0), (0, 0), (2, 2)]
     );
 }
 
 #[test]
 fn a_link_that_keeps_to_rdma_never_tries_tcp() {
-    let mut scout = Scout::on_rails(2);
+    let mut prober = Prober::on_rails(2);
     let constraints = RouteConstraints {
         takes_tcp: false,
         ..constraints(&[0], &[0])
     };
-    assert_eq!(scout.search(constraints, false, only(&[(2, 2)])).0, []);
-    assert_eq!(scout.checked.len(), 4);
+    assert_eq!(prober.search(constraints, false, only(&[(2, 2)])).0, []);
+    assert_eq!(prober.checked.len(), 4);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_first_gid_that_leads_nowhere_gives_way_to_the_ports_next() {
             true => Cable::Silent,
             false => Cable::Works,
         };
-    let (rails, _) = Scout::new(&host(1), &host(2)).search(constraints(&[0], &[0]), false, cable);
+    let (rails, _) = Prober::new(&host(1), &host(2)).search(constraints(&[0], &[0]), false, cable);
     assert_eq!(rails[0].to.ip, ip("fd00::2"));
 }
 
@@ -63,13 +63,13 @@ fn dead_candidates_among_eight_by_eight_ports_cost_under_a_second_in_all() {
     let pairs = (0..8).flat_map(|from| (0..8).map(move |to| (from, to)));
     for pair in pairs.chain([(8, 8)]) {
         for device in [&[0][..], &[0, 1, 2, 3]] {
-            let mut scout = Scout::on_rails(8);
-            let (rails, time) = scout.search(constraints(device, device), false, only(&[pair]));
+            let mut prober = Prober::on_rails(8);
+            let (rails, time) = prober.search(constraints(device, device), false, only(&[pair]));
             assert_eq!(all_ends(&rails), [pair]);
             assert!(time < ms(1000), "{time:?} for {pair:?} from {device:?}");
 
             // The peer's next link does not wait again.
-            let (_, time) = scout.search(constraints(device, device), false, only(&[pair]));
+            let (_, time) = prober.search(constraints(device, device), false, only(&[pair]));
             assert!(
                 time <= ROUND_TRIP,
                 "{time:?} more for {pair:?} from {device:?}"
@@ -80,23 +80,23 @@ fn dead_candidates_among_eight_by_eight_ports_cost_under_a_second_in_all() {
 
 #[test]
 fn a_better_route_that_is_slow_to_answer_still_wins() {
-    let mut scout = Scout::on_rails(2);
+    let mut prober = Prober::on_rails(2);
     let cable = only(&[(1, 1), (2, 2)]);
     let best = route(2, (0, 0));
-    scout.start_probe(best, Cable::Silent);
-    scout.under_way[0] = (best, scout.now + ms(600), true);
+    prober.start_probe(best, Cable::Silent);
+    prober.under_way[0] = (best, prober.now + ms(600), true);
     assert_eq!(
-        scout.search(constraints(&[0], &[0]), false, cable),
+        prober.search(constraints(&[0], &[0]), false, cable),
         (vec![best], ms(600))
     );
 }
 
 #[test]
-fn a_check_that_waits_for_a_stopped_process_is_not_silence() {
-    let mut scout = Scout::on_rails(2);
+fn a_probe_that_waits_for_a_stopped_process_is_not_silence() {
+    let mut prober = Prober::on_rails(2);
     let best = route(2, (0, 0));
-    scout.route_table.entry_mut(&best).unwrap().probe = Some(PendingProbe { silent_since: None });
-    let (constraints, began) = (constraints(&[0], &[0]), scout.now);
+    prober.route_table.entry_mut(&best).unwrap().probe = Some(PendingProbe { silent_since: None });
+    let (constraints, began) = (constraints(&[0], &[0]), prober.now);
     let query = RouteQuery {
         constraints,
         began,
@@ -105,54 +105,54 @@ fn a_check_that_waits_for_a_stopped_process_is_not_silence() {
         urgent: false,
         excluded: Vec::new(),
     };
-    let plan = scout.route_table.plan(&query, began + ms(3_600_000));
+    let plan = prober.route_table.plan(&query, began + ms(3_600_000));
     assert!(matches!(plan, Plan::Wait { check, hopeless: false, .. } if check.is_empty()));
 }
 
 #[test]
 fn a_slow_peer_gets_one_probe_however_urgent_the_search() {
     for urgent in [false, true] {
-        let mut scout = Scout::on_roce();
-        let (rails, _) = scout.search(constraints(&[0], &[0]), urgent, |_| Cable::Slow);
-        assert_eq!((all_ends(&rails), scout.checked), (vec![(0, 0)], rails));
+        let mut prober = Prober::on_roce();
+        let (rails, _) = prober.search(constraints(&[0], &[0]), urgent, |_| Cable::Slow);
+        assert_eq!((all_ends(&rails), prober.checked), (vec![(0, 0)], rails));
     }
 }
 
 #[test]
 fn one_silent_route_costs_a_slow_peer_the_next_and_its_four_rivals() {
     for urgent in [false, true] {
-        let mut scout = Scout::on_roce();
+        let mut prober = Prober::on_roce();
         let (best, constraints) = (
-            scout.route_table.entries()[0].candidate.route,
+            prober.route_table.entries()[0].candidate.route,
             constraints(&[0], &[0]),
         );
-        scout.start_probe(best, Cable::Silent);
-        let (rails, _) = scout.search(constraints, urgent, |_| Cable::Slow);
-        assert_eq!((all_ends(&rails), scout.checked.len()), (vec![(0, 0)], 6));
+        prober.start_probe(best, Cable::Silent);
+        let (rails, _) = prober.search(constraints, urgent, |_| Cable::Slow);
+        assert_eq!((all_ends(&rails), prober.checked.len()), (vec![(0, 0)], 6));
     }
 }
 
 #[test]
 fn the_last_of_256_routes_is_found_within_a_second() {
-    let mut scout = Scout::on_roce();
-    let last = scout.route_table.entries()[255].candidate.route;
+    let mut prober = Prober::on_roce();
+    let last = prober.route_table.entries()[255].candidate.route;
     let cable = |route: &Route| match *route == last {
         true => Cable::Works,
         false => Cable::Silent,
     };
-    let (rails, time) = scout.search(constraints(&[0], &[0]), false, cable);
-    assert_eq!((rails, scout.checked.len()), (vec![last], 256));
+    let (rails, time) = prober.search(constraints(&[0], &[0]), false, cable);
+    assert_eq!((rails, prober.checked.len()), (vec![last], 256));
     assert!(time < ms(1000), "{time:?}");
 }
 
 /// How long a link on the first of eight rails, which fails, takes to settle for a proven standby.
 fn time_to_standby(standby: Ends, others: Cable) -> Duration {
-    let (mut scout, own) = (Scout::on_rails(8), route(8, (0, 0)));
-    scout.start_probe(own, Cable::Works);
-    scout.start_probe(route(8, standby), Cable::Works);
-    scout.wait(ms(5000));
-    let record = &mut scout.route_table.entry_mut(&own).unwrap().record;
-    record.evict(Error::path("the link is down"), scout.now);
+    let (mut prober, own) = (Prober::on_rails(8), route(8, (0, 0)));
+    prober.start_probe(own, Cable::Works);
+    prober.start_probe(route(8, standby), Cable::Works);
+    prober.wait(ms(5000));
+    let record = &mut prober.route_table.entry_mut(&own).unwrap().record;
+    record.evict(Error::path("the link is down"), prober.now);
     let cable = |route: &Route| {
         if ends(route) == standby {
             Cable::Works
@@ -160,19 +160,19 @@ fn time_to_standby(standby: Ends, others: Cable) -> Duration {
             others
         }
     };
-    let (rails, time) = scout.search(constraints(&[0], &[0]), true, cable);
+    let (rails, time) = prober.search(constraints(&[0], &[0]), true, cable);
     assert_eq!(all_ends(&rails), [standby]);
     time
 }
 
 #[test]
-fn a_urgent_search_soon_stops_waiting_for_routes_that_never_worked() {
+fn an_urgent_search_soon_stops_waiting_for_routes_that_never_worked() {
     let time = time_to_standby((7, 7), Cable::Silent);
     assert!(time <= ms(50), "{time:?}");
 }
 
 #[test]
-fn a_urgent_search_takes_tcp_only_once_rdma_has_failed_or_is_overdue() {
+fn an_urgent_search_takes_tcp_only_once_rdma_has_failed_or_is_overdue() {
     let times = [Cable::Refuses, Cable::Silent].map(|others| time_to_standby((8, 8), others));
     assert!(
         times[0] <= ms(60) && (ms(250)..ms(350)).contains(&times[1]),
@@ -181,28 +181,28 @@ fn a_urgent_search_takes_tcp_only_once_rdma_has_failed_or_is_overdue() {
 }
 
 #[test]
-fn a_excluded_route_is_not_chosen_though_it_works() {
-    let mut scout = Scout::on_rails(1);
-    scout.excluded = scout
+fn an_excluded_route_is_not_chosen_though_it_works() {
+    let mut prober = Prober::on_rails(1);
+    prober.excluded = prober
         .search(constraints(&[0], &[0]), false, |_| Cable::Works)
         .0;
-    let (rails, _) = scout.search(constraints(&[0], &[0]), false, |_| Cable::Works);
+    let (rails, _) = prober.search(constraints(&[0], &[0]), false, |_| Cable::Works);
     assert_eq!(all_ends(&rails), [(1, 1)]);
 }
 
 #[test]
-fn a_urgent_search_with_no_standby_tries_all_pairs_within_100_ms() {
-    let (rails, time) = Scout::on_rails(8).search(constraints(&[0], &[0]), true, only(&[(7, 1)]));
+fn an_urgent_search_with_no_standby_tries_all_pairs_within_100_ms() {
+    let (rails, time) = Prober::on_rails(8).search(constraints(&[0], &[0]), true, only(&[(7, 1)]));
     assert_eq!(all_ends(&rails), [(7, 1)]);
     assert!(time < ms(100), "{time:?}");
 }
 
 #[test]
-fn a_urgent_search_waits_for_a_better_route_that_has_worked() {
-    let mut scout = Scout::on_rails(1);
-    scout.search(constraints(&[0], &[0]), false, |_| Cable::Works);
-    scout.wait(ms(5000));
-    let (rails, time) = scout.search(constraints(&[0], &[0]), true, only(&[(1, 1)]));
+fn an_urgent_search_waits_for_a_better_route_that_has_worked() {
+    let mut prober = Prober::on_rails(1);
+    prober.search(constraints(&[0], &[0]), false, |_| Cable::Works);
+    prober.wait(ms(5000));
+    let (rails, time) = prober.search(constraints(&[0], &[0]), true, only(&[(1, 1)]));
     assert_eq!(all_ends(&rails), [(1, 1)]);
     assert!((ms(250)..ms(280)).contains(&time), "{time:?}");
 }
@@ -211,7 +211,7 @@ fn a_urgent_search_waits_for_a_better_route_that_has_worked() {
 fn fused_devices_use_every_nic_of_the_larger() {
     let rails = |from: &[u8], to: &[u8]| {
         all_ends(
-            &Scout::on_rails(4)
+            &Prober::on_rails(4)
                 .search(constraints(from, to), false, |_| Cable::Works)
                 .0,
         )
@@ -225,7 +225,7 @@ fn fused_devices_use_every_nic_of_the_larger() {
 #[test]
 fn a_device_of_four_spreads_evenly_over_one_of_two() {
     let (rails, _) =
-        Scout::on_rails(4).search(constraints(&[0, 1, 2, 3], &[0, 1]), false, |_| Cable::Works);
+        Prober::on_rails(4).search(constraints(&[0, 1, 2, 3], &[0, 1]), false, |_| Cable::Works);
     let to_first = rails.iter().filter(|rail| rail.to.nic == Some(0)).count();
     assert_eq!((rails.len(), to_first), (4, 2), "{:?}", all_ends(&rails));
 }
@@ -234,7 +234,7 @@ fn a_device_of_four_spreads_evenly_over_one_of_two() {
 fn a_fused_device_finds_crossed_cables_and_does_without_a_dead_member() {
     let rails = |cables| {
         all_ends(
-            &Scout::on_rails(3)
+            &Prober::on_rails(3)
                 .search(constraints(&[0, 1], &[0, 1]), false, only(cables))
                 .0,
         )
@@ -246,28 +246,28 @@ fn a_fused_device_finds_crossed_cables_and_does_without_a_dead_member() {
 #[test]
 fn no_link_has_more_rails_than_a_grant_has_keys() {
     let all: Vec<_> = (0..12).collect();
-    let (rails, _) = Scout::on_rails(12).search(constraints(&all, &all), false, |_| Cable::Works);
+    let (rails, _) = Prober::on_rails(12).search(constraints(&all, &all), false, |_| Cable::Works);
     assert_eq!(rails.len(), RAILS);
 }
 
 #[test]
 fn a_route_whose_address_goes_is_evicted_and_is_tried_when_it_returns() {
-    let (mut scout, constraints) = (Scout::on_rails(1), constraints(&[0], &[0]));
-    let own = scout.search(constraints, false, |_| Cable::Works).0;
+    let (mut prober, constraints) = (Prober::on_rails(1), constraints(&[0], &[0]));
+    let own = prober.search(constraints, false, |_| Cable::Works).0;
     let mut bereft = railed(2, 1);
     bereft.nics[0].addresses = Ok(Vec::new());
-    scout.survey(&railed(1, 1), &bereft);
+    prober.survey(&railed(1, 1), &bereft);
     assert_eq!(
-        scout.route_table.entry(&own[0]).unwrap().record.evictions,
+        prober.route_table.entry(&own[0]).unwrap().record.evictions,
         1
     );
-    let fallback = scout.search(constraints, true, |_| Cable::Works).0;
+    let fallback = prober.search(constraints, true, |_| Cable::Works).0;
     assert_eq!(all_ends(&fallback), [(1, 1)]);
-    scout.survey(&railed(1, 1), &railed(2, 1));
-    assert_eq!(scout.search(constraints, false, |_| Cable::Works).0, own);
+    prober.survey(&railed(1, 1), &railed(2, 1));
+    assert_eq!(prober.search(constraints, false, |_| Cable::Works).0, own);
     assert!(
-        scout
+        prober
             .route_table
-            .has_better(&constraints, &fallback, scout.now)
+            .has_better(&constraints, &fallback, prober.now)
     );
 }
