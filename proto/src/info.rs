@@ -158,7 +158,8 @@ impl PeerInfo {
     }
 
     /// Whether a NIC is out of service, and its return might give a link a route. Interfaces that
-    /// came after `init` do not count, since most of them are bridges and tunnels that never return.
+    /// came after `init` do not count, since most of them are bridges and tunnels that never
+    /// return.
     pub fn awaits_a_nic(&self) -> bool {
         let mut is_late = false;
         self.nics.iter().any(|nic| {

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::info::{Address, Egress, Fabric, PeerInfo, gid_of, is_link_local};
 
-/// Under ARP flux a packet may arrive on another NIC than the one that a socket is bound to, and the
-/// kernel then resets the connection. This ranks such a route below the link-local one, which has 1.
+/// Under ARP flux a packet may arrive on another NIC than the one that a socket is bound to, and
+/// the kernel then resets the connection. This ranks such a route below the link-local one, which
+/// has 1.
 const ARP_FLUX_PENALTY: u8 = 2;
 
 /// A NIC's position in its process's peer info.
@@ -22,8 +23,8 @@ pub struct NicSet(u64);
 /// One end of a route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RouteEnd {
-    /// `None` where the kernel sends from an interface that is not on the peer info, or replies through
-    /// another than the one that has the address.
+    /// `None` where the kernel sends from an interface that is not in the peer info, or replies
+    /// through another than the one that has the address.
     pub nic: Option<NicId>,
     /// The IP address, or the GID in that form.
     pub ip: IpAddr,
@@ -210,8 +211,8 @@ pub fn candidates(
     found
 }
 
-/// The route_ends that have the source's address, each with whether it is subject to ARP flux. Several
-/// interfaces may have one link-local address.
+/// The route ends that have the source's address, each with whether it is subject to ARP flux.
+/// Several interfaces may have one link-local address.
 fn senders(sender: &PeerInfo, Source { ip, binding }: Source) -> Vec<(RouteEnd, bool)> {
     let route_ends = sender.route_ends(Fabric::Ip);
     let route_ends = route_ends.filter(|(end, _)| end.ip == ip);

@@ -10,7 +10,8 @@ use crate::protocol::linger::Linger;
 /// The wait for one peer session.
 struct ExitWait {
     session: Arc<PeerSession>,
-    /// The open links that have not yet been ready. What other threads send later is not waited for.
+    /// The open links that have not yet been ready. What other threads send later is not waited
+    /// for.
     links: Vec<Weak<dyn LinkHandler>>,
     linger: Linger,
 }

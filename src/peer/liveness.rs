@@ -151,7 +151,8 @@ impl PeerSession {
     }
 
     fn handle_liveness_timeout(&self) {
-        // If this process is stopped after the poll, the time that passes must not count as silence.
+        // If this process is stopped after the poll, the time that passes must not count as
+        // silence.
         let now = Instant::now();
         if self.state.lock().liveness.awaits_ping_answer() {
             self.exchange(|path| !path.is_stream());

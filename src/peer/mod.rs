@@ -133,7 +133,8 @@ impl Context {
 
     fn index_session(&self, process: ProcessId, session: &Arc<PeerSession>) {
         let mut sessions = self.sessions_by_peer.lock();
-        // Dead entries go before the map grows, so a server with many short-lived peers stays small.
+        // Dead entries go before the map grows, so a server with many short-lived peers stays
+        // small.
         if sessions.len() == sessions.capacity() {
             sessions.retain(|_, session| session.strong_count() > 0);
         }

@@ -1,7 +1,7 @@
 //! The `cudaMalloc` buffers of ours that a peer may have open through legacy CUDA IPC.
 //!
-//! CUDA leaves it undefined to free such a buffer before the peer has closed it. The peer session keeps
-//! the count, because the peer may report the close after the link is gone.
+//! CUDA leaves it undefined to free such a buffer before the peer has closed it. The peer session
+//! keeps the count, because the peer may report the close after the link is gone.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};

@@ -25,7 +25,8 @@ const PERMIT_TIME: Duration = Duration::from_secs(3);
 const FAILURE_TIME: Duration = Duration::from_millis(50);
 /// How often a patient probe asks whether it is still needed.
 const PATIENT_POLL: Duration = Duration::from_millis(100);
-/// The limit for [`Peer::probe_all`]. The peer's probes block threads of ours too, and both must fit.
+/// The limit for [`Peer::probe_all`]. The peer's probes block threads of ours too, and both must
+/// fit.
 const PROBES_AT_ONCE: usize = 48;
 
 impl Peer {

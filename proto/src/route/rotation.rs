@@ -92,7 +92,8 @@ fn classify(listen_addrs: &[ListenAddr]) -> [Vec<Pair>; 3] {
 }
 
 /// Of the sources that need a binding, the one that is likeliest to share a rail with the peer's
-/// address number `position`. Within one subnet the addresses tell nothing, so the position decides.
+/// address number `position`. Within one subnet the addresses tell nothing, so the position
+/// decides.
 fn rail_source(ip: IpAddr, position: usize, sources: &[Source]) -> Option<usize> {
     let bound = (0..sources.len()).filter(|&index| sources[index].binding != Binding::None);
     bound.min_by_key(|&index| {

@@ -434,7 +434,7 @@ impl Entry {
 
     /// For how long the route's probe has waited for the network.
     fn silence(&self, now: Instant) -> Duration {
-        let since = self.probe.and_then(|check| check.silent_since);
+        let since = self.probe.and_then(|probe| probe.silent_since);
         since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 

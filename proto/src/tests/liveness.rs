@@ -420,6 +420,65 @@ fn an_exit_seen_elsewhere_needs_a_refusal_and_the_end_of_every_stream() {
 }
 
 #[test]
+fn an_exit_seen_elsewhere_does_not_weaken_a_hang_up() {
+    let mut session = Session::new(UNREACHABLE);
+    session.hang_up();
+    session.report(&[Event::ExitSeenElsewhere]);
+    assert_eq!(session.run(secs(2)), Some(Action::DeclareExited));
+}
+
+#[test]
+fn the_answer_of_a_stream_that_has_since_ended_does_not_disprove_a_hang_up() {
+    let mut session = Session::new(UNREACHABLE);
+    session.report(&[Event::HangUp]);
+    session.run(ms(400));
+    session.peer = Peer {
+        streams: true,
+        ..UNREACHABLE
+    };
+    let pings = |session: &Session| {
+        let is_ping = |action: &&Action| **action == Action::Ping(Carrier::Stream);
+        session.actions.iter().filter(is_ping).count()
+    };
+    while pings(&session) < 2 {
+        session.run(ms(1));
+    }
+    session.run(ROUND_TRIP);
+    session.peer = UNREACHABLE;
+    session.report(&[Event::PathClosed(Carrier::Stream)]);
+    assert_eq!(session.run(secs(2)), Some(Action::DeclareExited));
+}
+
+#[test]
+fn a_queue_pair_that_has_not_been_pinged_has_not_answered() {
+    let mut session = Session::new(UNREACHABLE);
+    session.send();
+    session.run(ms(300));
+    assert!(session.liveness.awaits_ping_answer());
+    session.report(&[Event::PingAnswered(Carrier::QueuePair)]);
+    session.run(ms(500));
+    assert!(session.liveness.silent_since().is_some());
+}
+
+#[test]
+fn a_packet_ends_a_silence_and_the_next_outage_is_checked_at_once() {
+    let mut session = Session::new(UNREACHABLE);
+    session.send();
+    session.run(secs(60));
+    session.report(&[Event::PacketReceived]);
+    assert_eq!(session.liveness.silent_since(), None);
+    session.report(&[Event::MessagesAcknowledged { all: false }]);
+    assert!(session.liveness.has_unacknowledged_messages());
+    session.report(&[Event::MessagesAcknowledged { all: true }]);
+    session.run(secs(5));
+
+    session.actions.clear();
+    session.send();
+    session.run(ms(1400));
+    assert_eq!(session.probes().len(), 2);
+}
+
+#[test]
 fn heartbeats_keep_to_their_interval_however_many_links_ask() {
     let mut session = Session::new(RUNNING);
     for _ in 0..1000 {

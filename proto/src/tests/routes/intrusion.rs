@@ -1,4 +1,5 @@
-//! RoCE ports in one subnet under a strict `rp_filter`, where probing the second poisons ARP caches.
+//! RoCE ports in one subnet under a strict `rp_filter`, where probing the second poisons ARP
+//! caches.
 
 use super::{Cable, Prober, all_ends, constraints, ends, ms, only};
 use crate::info::{Egress, Fabric, PeerInfo, SharedSubnet};

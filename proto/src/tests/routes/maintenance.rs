@@ -11,7 +11,8 @@ use crate::route_table::RouteConstraints;
 use crate::tests::hosts::{info, nic};
 use crate::tests::random::{Random, for_each_seed};
 
-/// Keeps control paths as `peer::maintenance` does: a proven route has one until it is not worth keeping.
+/// Keeps control paths as `peer::maintenance` does: a proven route has one until it is not worth
+/// keeping.
 struct Maintainer {
     prober: Prober,
     constraint_sets: Vec<RouteConstraints>,

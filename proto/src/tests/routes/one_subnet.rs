@@ -26,7 +26,8 @@ fn host(number: u8, egress: Egress, has_arp_flux: bool) -> PeerInfo {
     info(nics)
 }
 
-/// Every route of the route table has just been proven, if `works` says so, and has failed otherwise.
+/// Every route of the route table has just been proven, if `works` says so, and has failed
+/// otherwise.
 fn probed(sender: &PeerInfo, receiver: &PeerInfo, works: impl Fn(&Route) -> bool) -> RouteTable {
     let sources_for = |to: IpAddr| {
         let own = sender.route_ends(Fabric::Ip).map(|(_, address)| address);
