@@ -27,7 +27,7 @@ const MAX_EXPLORED: usize = 16;
 #[derive(Default)]
 pub struct Maintenance {
     /// The routes to probe, each with the time from which that is due.
-    pub checks: Vec<(Instant, Route)>,
+    pub probes: Vec<(Instant, Route)>,
     /// The routes that are worth a control path.
     pub kept: Vec<Route>,
 }
@@ -146,10 +146,10 @@ impl RouteTable {
 impl Maintenance {
     /// The routes whose probes are due, the most overdue first, and when the next one will be.
     pub fn due(mut self, now: Instant) -> (Vec<Route>, Option<Instant>) {
-        self.checks.sort_by_key(|(time, _)| *time);
-        let due = self.checks.iter().take_while(|(time, _)| *time <= now);
+        self.probes.sort_by_key(|(time, _)| *time);
+        let due = self.probes.iter().take_while(|(time, _)| *time <= now);
         let due: Vec<_> = due.map(|(_, route)| *route).collect();
-        let next = self.checks.get(due.len()).map(|(time, _)| *time);
+        let next = self.probes.get(due.len()).map(|(time, _)| *time);
         (due, next)
     }
 
@@ -168,7 +168,7 @@ impl Maintenance {
             RouteState::Unknown | RouteState::Absent => now,
         };
         if entry.probe.is_none() {
-            self.checks.push((due, *entry.route()));
+            self.probes.push((due, *entry.route()));
         }
     }
 }

@@ -26,7 +26,7 @@ fn the_second_port_is_not_probed_while_the_first_works() {
     let maintenance = prober
         .route_table
         .maintenance([&constraints], true, |_| false, prober.now);
-    assert!(maintenance.checks.iter().all(|(_, it)| ends(it) == (0, 0)));
+    assert!(maintenance.probes.iter().all(|(_, it)| ends(it) == (0, 0)));
 }
 
 #[test]

@@ -137,7 +137,7 @@ impl World {
         }
         network.next_maintenance = now + ms(100);
         let due = (network.table).maintenance([&network.constraints], true, |_| true, now);
-        for (_, route) in due.checks.into_iter().filter(|&(time, _)| time <= now) {
+        for (_, route) in due.probes.into_iter().filter(|&(time, _)| time <= now) {
             network.start_probe(route, now + ms(1));
         }
         self.announce_routes(has_changed);
