@@ -1,24 +1,22 @@
-//! Links: one-way connections that drive the protocol over their paths.
+//! Links: one-way connections that carry out the protocol over their paths.
 //!
-//! The paths of one epoch are a *path set*. Set-up, failover and failback are all one migration to a
-//! new path set, which the sender leads and the receiver follows.
+//! The paths of one epoch are a *path set*. The state machines of [`crate::protocol::link`] decide
+//! when a link migrates to a new one, and [`driver`] does what they ask.
 //!
 //! A link's state is behind one lock. Data calls only try it, and answer "not yet" if the
 //! background has it; the lock is fair, so a spinning caller cannot keep the background out.
 
+mod driver;
 mod endpoint;
-mod life;
 mod pager;
 mod path_set;
 mod recv;
 mod send;
 mod shell;
-mod stall;
 mod telemetry;
 mod watchdog;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use endpoint::{ConnectParams, Connecting, Endpoint};
 pub use recv::{Incoming, Listener, RecvLink};
@@ -29,10 +27,9 @@ pub use watchdog::Watchdog;
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{Access, Cache, Registrar, RegistrarConfig};
-use crate::peer::{Context, PeerTable};
+use crate::peer::{Context, PeerSession, PeerTable};
 use crate::protocol::RAILS;
-use crate::protocol::info::PeerInfo;
-use crate::settings::Transports;
+use crate::protocol::link::{Config, NegotiatedParams};
 use crate::sys::gpu;
 use crate::sys::staging::Stagers;
 use crate::transport::cuda_ipc::Copier;
@@ -49,22 +46,6 @@ pub struct LinkContext {
     pub stagers: Arc<Stagers>,
 }
 
-/// What two peer infos come to. Both ends work it out alike.
-#[derive(Clone, Copy)]
-pub struct NegotiatedParams {
-    may_use_rdma: bool,
-    may_use_tcp: bool,
-    may_use_shm: bool,
-    /// The sender also knows whether both devices take GPU memory, and counts that in.
-    may_use_cuda_ipc: bool,
-    is_one_process: bool,
-    /// Both hosts have RDMA, so TCP is a fallback.
-    tcp_is_fallback: bool,
-    fallback_limit: Option<Duration>,
-    queue_pairs: u8,
-    bulk_streams: usize,
-}
-
 /// Set in the number of a joining stream if its link can do without it. Only the sender knows that.
 const OPTIONAL_STREAM: u8 = 0x80;
 /// The number of a joining TCP socket that carries the express stream one way and the control
@@ -73,6 +54,17 @@ const SINGLE_SOCKET: u8 = 0x7f;
 const _: () = assert!(MAX_BULK_STREAMS + RAILS < SINGLE_SOCKET as usize);
 
 impl LinkContext {
+    fn config(&self, session: &PeerSession, params: NegotiatedParams) -> Config {
+        let settings = &self.base.settings;
+        Config {
+            host: session.host(),
+            peer_timeout: self.base.peer_timeout,
+            path_timeout: settings.probe_timeout(),
+            leaves_silent_paths: settings.path_timeout.is_some(),
+            params,
+        }
+    }
+
     fn registrar(&self, access: Access, params: &NegotiatedParams, device: &Device) -> Registrar {
         let stages = (params.may_use_tcp || params.may_stay_local()) && device.takes_gpu_memory();
         let ports = device.members.iter().filter(|_| params.may_use_rdma);
@@ -116,47 +108,5 @@ impl LinkContext {
             return self.pool.start().map(|()| true);
         }
         Ok(self.pool.size() > 0 && self.pool.start().is_ok())
-    }
-}
-
-impl NegotiatedParams {
-    fn of(sender: &PeerInfo, receiver: &PeerInfo) -> Self {
-        let tcp_is_fallback = sender.has_rdma() && receiver.has_rdma();
-        let limits = sender
-            .fallback_limit
-            .into_iter()
-            .chain(receiver.fallback_limit);
-        let fallback_limit = limits.min().filter(|_| tcp_is_fallback);
-        let allowed = sender.allowed.and(receiver.allowed);
-        let is_forbidden = fallback_limit == Some(Duration::ZERO);
-        Self {
-            may_use_rdma: sender.shares_rdma_fabric_with(receiver),
-            may_use_tcp: allowed.tcp && !is_forbidden,
-            may_use_shm: sender.is_beside(receiver) && allowed.shm,
-            may_use_cuda_ipc: sender.is_beside(receiver) && allowed.cuda_ipc,
-            is_one_process: sender.process == receiver.process,
-            tcp_is_fallback,
-            fallback_limit,
-            queue_pairs: sender.queue_pairs.max(receiver.queue_pairs).clamp(1, 128),
-            bulk_streams: MAX_BULK_STREAMS
-                .min(sender.bulk_streams.min(receiver.bulk_streams).into()),
-        }
-    }
-
-    /// For one link, whose sender asks for less than the peer infos allow.
-    fn keep_to(&mut self, transports: Transports) {
-        self.may_use_rdma &= transports.verbs;
-        self.tcp_is_fallback &= transports.verbs;
-        self.may_use_tcp &= transports.tcp;
-        self.may_use_shm &= transports.shm;
-        self.may_use_cuda_ipc &= transports.cuda_ipc;
-    }
-
-    fn has_transport(&self) -> bool {
-        self.may_use_rdma || self.may_use_tcp || self.may_stay_local()
-    }
-
-    fn may_stay_local(&self) -> bool {
-        self.may_use_shm || self.may_use_cuda_ipc
     }
 }

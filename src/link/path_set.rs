@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::shell::{Core, Role};
+use super::shell::Role;
 use crate::error::{Error, Kind, Result};
-use crate::protocol::message::{Epoch, MigrationInfo};
+use crate::protocol::message::Epoch;
 use crate::protocol::route::Route;
+use crate::runtime::Handle;
 use crate::transport::{Fence, FenceJob};
 
 /// Destroying a queue pair takes a working adapter milliseconds.
 const FENCE_TIME: Duration = Duration::from_secs(10);
 
-/// Dropping a path set fences it on the spot, which may block. The host's own calls do that, and
-/// the background calls [`PathSet::fence`].
+/// The paths of one epoch. [`PendingFences::begin`] ends them, since dropping them may block.
 pub enum PathSet<R: Role> {
     Verbs(R::Rails),
     /// TCP or shared memory.
@@ -29,7 +29,6 @@ pub struct NextPathSet<R: Role> {
     pub epoch: Epoch,
     /// One for each rail.
     pub routes: Vec<Route>,
-    pub how: MigrationInfo,
     /// For the log.
     pub detail: String,
 }
@@ -37,9 +36,13 @@ pub struct NextPathSet<R: Role> {
 /// A fence job. The first thread that forces it runs it, and any other waits for that one.
 type SharedJob = LazyLock<io::Result<()>, Box<dyn FnOnce() -> io::Result<()> + Send>>;
 
-/// An offload thread drops a call that nobody awaits any more. This runs the job even then, in the
-/// way that [`PendingFences::wait`] can wait for.
+/// Runs its job when it is dropped, at the latest. An offload thread drops a call that nobody awaits
+/// any more.
 struct StartedJob(Arc<SharedJob>);
+
+/// The part of one fence that may block, each job with its device and subject. Dropping this runs
+/// the jobs on the spot.
+pub struct FenceJobs(Vec<(String, String, StartedJob)>);
 
 /// The fence jobs of one link that may not have finished.
 #[derive(Default)]
@@ -59,25 +62,21 @@ impl<R: Role> PathSet<R> {
             Self::Streams(streams) => Some(streams),
         }
     }
+}
 
-    /// Ends the paths without blocking. After a success they touch no memory of the host's. An
-    /// error is of [`Kind::FenceFailed`], and fatal to the link.
-    ///
-    /// The work starts with this call, and goes on if the future is dropped. Call it under the lock
-    /// that the path set was taken out under, so that a `deregMr` finds either the paths or their
-    /// fence.
-    pub fn fence(self, core: &Core<R>) -> impl Future<Output = Result<()>> + Send + use<R> {
-        let runtime = core.services.base.runtime.clone();
-        let jobs = match self {
-            Self::Verbs(rails) => rails.into_jobs(),
-            Self::Streams(streams) => streams.into_jobs(),
+impl FenceJobs {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Starts each job on its device's threads, where it goes on if the future is dropped. After a
+    /// success the paths touch no memory of the host's. An error is of [`Kind::FenceFailed`].
+    pub fn offload(self, runtime: &Handle) -> impl Future<Output = Result<()>> + Send + use<> {
+        let runtime = runtime.clone();
+        let start = |(device, subject, job): (String, String, StartedJob)| {
+            (subject, runtime.offload_on(&device, move || job.run()))
         };
-        let start = |job: FenceJob| {
-            let started = StartedJob(core.fences.add(job.run));
-            let outcome = runtime.offload_on(&job.device, move || started.run());
-            (job.subject, outcome)
-        };
-        let started: Vec<_> = jobs.into_iter().map(start).collect();
+        let started: Vec<_> = self.0.into_iter().map(start).collect();
         async move {
             for (subject, outcome) in started {
                 let cause = match runtime.within_running_time(FENCE_TIME, outcome).await {
@@ -113,11 +112,22 @@ impl Drop for StartedJob {
 }
 
 impl PendingFences {
-    fn add(&self, run: Box<dyn FnOnce() -> io::Result<()> + Send>) -> Arc<SharedJob> {
-        let (job, mut jobs) = (Arc::new(LazyLock::new(run)), self.0.lock());
-        jobs.retain(|job| job.strong_count() > 0);
-        jobs.push(Arc::downgrade(&job));
-        job
+    /// Ends at once what cannot block. The caller holds the lock that the path set was taken out
+    /// under, so that a `deregMr` finds either the paths or their fence.
+    pub fn begin<R: Role>(&self, path_set: Option<PathSet<R>>) -> FenceJobs {
+        let jobs = match path_set {
+            Some(PathSet::Verbs(rails)) => rails.into_jobs(),
+            Some(PathSet::Streams(streams)) => streams.into_jobs(),
+            None => Vec::new(),
+        };
+        let mut pending = self.0.lock();
+        pending.retain(|job| job.strong_count() > 0);
+        let add = |job: FenceJob| {
+            let shared = Arc::new(LazyLock::new(job.run));
+            pending.push(Arc::downgrade(&shared));
+            (job.device, job.subject, StartedJob(shared))
+        };
+        FenceJobs(jobs.into_iter().map(add).collect())
     }
 
     /// Blocks until every job has run. The host takes memory back only after that.

@@ -3,27 +3,36 @@
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use event_listener::Event;
 use parking_lot::FairMutex;
 
-use super::life::{Halt, Life, Wait};
+use super::LinkContext;
+use super::driver::Fencing;
 use super::path_set::{NextPathSet, PathSet, PendingFences};
+use super::telemetry::snapshot::LinkSnapshot;
 use super::telemetry::stats::LinkStats;
-use super::watchdog::{WatchdogHandle, Watched};
-use super::{LinkContext, NegotiatedParams};
+use super::watchdog::WatchdogHandle;
 use crate::device::Device;
-use crate::error::{Error, Result, Scope};
+use crate::error::{Error, Result};
 use crate::memory::{Access, Registrar};
-use crate::peer::{LinkHandler, LinkRegistration, PeerSession};
+use crate::peer::{LinkRegistration, PeerSession};
+use crate::protocol::ExportId;
 use crate::protocol::handshake::Side;
+use crate::protocol::link::{self, Event, Machine, NegotiatedParams, PathStatus};
 use crate::protocol::message::{Epoch, LinkId, LinkMessage, Message};
 use crate::runtime::Task;
+use crate::sys::staging::Export;
 use crate::telemetry::trace::Step;
 use crate::transport::Fence;
+use crate::transport::stream::Pipe;
 
-/// One end of a link. The implementing type is the state that only that end has.
+pub type RoleEvent<R> = <<R as Role>::Machine as Machine>::Event;
+type RoleAction<R> = <<R as Role>::Machine as Machine>::Action;
+
+/// One end of a link. The implementing type is the state that only that end has, and the functions
+/// are that end's part of the driver.
 pub trait Role: Send + Sized + 'static {
     const SIDE: Side;
+    type Machine: Machine + Send;
     /// What only this end has outside the lock.
     type Shared: Send + Sync;
     /// The paths on verbs.
@@ -31,17 +40,53 @@ pub trait Role: Send + Sized + 'static {
     /// The paths on TCP or shared memory.
     type Streams: Fence + Send;
 
-    /// Whether a request waits for the peer.
-    fn has_open_requests(&self) -> bool;
+    /// Polls the paths, and gives them whatever is due.
+    fn poll_paths(state: &mut State<Self>);
 
-    /// The bytes that have gone from GPU to GPU.
-    fn bytes_mapped(&self) -> u64;
+    fn path_status(state: &mut State<Self>) -> PathStatus;
+
+    /// Gives the machine the watchdog's tick. Returns whether it needs more.
+    fn tick(core: &Arc<Core<Self>>, state: &mut State<Self>, paths: &PathStatus) -> bool;
+
+    /// Gives the machine its timeout, if that has come.
+    fn run_timers(_core: &Arc<Core<Self>>, _state: &mut State<Self>) {}
+
+    fn act(core: &Arc<Core<Self>>, state: &mut State<Self>, action: RoleAction<Self>);
+
+    /// Gives the machine the outcome of a fence.
+    fn on_fenced(
+        core: &Arc<Core<Self>>,
+        state: &mut State<Self>,
+        paths: PathStatus,
+        outcome: Result<()>,
+    );
+
+    /// Handles a control message that is not for the machine, or gives it back.
+    fn take_own_message(
+        core: &Arc<Core<Self>>,
+        state: &mut State<Self>,
+        message: LinkMessage,
+    ) -> Option<LinkMessage>;
+
+    /// Takes a stream that the peer has opened for the paths of that epoch.
+    fn join(_: &Arc<Core<Self>>, _: &mut State<Self>, _: Epoch, _path: Option<u8>, _: Pipe) {}
+
+    /// Takes the peer's offer of GPU memory.
+    fn offer(_: &Arc<Core<Self>>, _: &mut State<Self>, _: ExportId, _: Export) {}
+
+    /// Sends what batching holds back, since the process is about to exit.
+    fn flush_replies(_state: &mut State<Self>) {}
+
+    /// Gives back the pages of empty buffers. Returns false if a later call might give back more.
+    fn trim(state: &mut State<Self>) -> bool;
 
     /// Moves the protocol's counts into the link's statistics.
     fn collect(state: &mut State<Self>);
 
-    /// Drops the paths, and tells the peer what it may not learn from them.
-    fn finish(core: &Core<Self>, state: &mut State<Self>);
+    /// The bytes that have gone from GPU to GPU.
+    fn bytes_mapped(state: &State<Self>) -> u64;
+
+    fn snapshot(core: &Arc<Core<Self>>, state: &mut State<Self>) -> LinkSnapshot;
 }
 
 /// The host's handle. Dropping it closes the link, with all its requests, and waits for no peer.
@@ -57,7 +102,7 @@ pub struct Core<R: Role> {
     /// Empty once the link is closed.
     pub state: FairMutex<Option<State<R>>>,
     /// Notified when the state changes in a way that a background task may wait for.
-    pub changed: Event,
+    pub changed: event_listener::Event,
     pub fences: PendingFences,
     pub services: Arc<LinkContext>,
     pub session: Arc<PeerSession>,
@@ -72,20 +117,16 @@ pub struct Core<R: Role> {
 
 pub struct State<R: Role> {
     /// `None` before set-up, in the middle of a migration, and at the end. It is dropped before
-    /// `role`, since the paths read the sender's copies of eager messages.
+    /// `machine`, since the paths read the sender's copies of eager messages.
     pub path_set: Option<PathSet<R>>,
-    /// At the receiver, the path set that it has accepted. At the sender, the one that it has
-    /// committed to, until the receiver resumes.
+    /// The path set that has been opened, until the link moves to it.
     pub next: Option<NextPathSet<R>>,
+    /// The task that opens `next`.
+    pub opening: Option<Task<()>>,
+    pub fencing: Option<Fencing>,
+    pub machine: R::Machine,
     pub role: R,
-    pub life: Life,
     pub attention: WatchdogHandle,
-    /// The last epoch that was committed.
-    pub epoch: Epoch,
-    /// The path set's first error, and when it came. Nothing more is sent on a broken path set.
-    pub broken: Option<(Instant, Error)>,
-    pub wait: Wait,
-    pub halt: Halt,
     pub stats: LinkStats,
 }
 
@@ -96,13 +137,11 @@ impl<R: Role> Link<R> {
         device: Arc<Device>,
         session: &Arc<PeerSession>,
         id: LinkId,
-        params: NegotiatedParams,
+        machine: R::Machine,
         role: R,
         shared: R::Shared,
-    ) -> Result<Self>
-    where
-        Core<R>: Watched + LinkHandler,
-    {
+    ) -> Result<Self> {
+        let params = machine.link().config().params;
         let access = match R::SIDE {
             Side::Sending => Access::Send,
             Side::Receiving => Access::Receive,
@@ -112,15 +151,13 @@ impl<R: Role> Link<R> {
                 path_set: None,
                 next: None,
                 role,
-                life: Life::default(),
+                opening: None,
+                fencing: None,
+                machine,
                 attention: services.watchdog.watch(core.clone()),
-                epoch: 0,
-                broken: None,
-                wait: Wait::new(session),
-                halt: Halt::default(),
                 stats: LinkStats::new(session, id),
             })),
-            changed: Event::new(),
+            changed: event_listener::Event::new(),
             fences: PendingFences::default(),
             registrar: services.registrar(access, &params, &device),
             services,
@@ -144,15 +181,14 @@ impl<R: Role> Link<R> {
 
     /// Whether requests have long been waiting for a peer that has not left.
     pub fn is_hanging(&self) -> bool {
-        let is_hanging = |state: &mut State<R>| {
-            state.role.has_open_requests() && state.halt.is_long() && !state.life.has_peer_left()
-        };
-        self.core.with(is_hanging) == Some(true)
+        self.core
+            .with(|state| state.machine.is_hanging(Instant::now()))
+            == Some(true)
     }
 
     /// Closes the link, and tells the peer why.
     pub fn abort(&self, cause: Error) {
-        self.core.with(|state| state.life.fail(cause));
+        self.core.with(|state| state.fail(cause));
         self.close();
     }
 
@@ -171,31 +207,40 @@ impl<R: Role> Link<R> {
     /// Ends the link if a request `uses` memory that the host takes back, and then returns only
     /// once no path can touch that memory.
     pub(super) fn abort_if(&self, uses: impl FnOnce(&mut State<R>) -> bool) {
-        let is_aborted = self.core.with(|state| {
-            let is_used = uses(state);
-            if is_used {
-                state.life.abort();
-                R::finish(&self.core, state);
-            }
-            is_used
-        });
-        if is_aborted == Some(true) {
-            self.core.fences.wait();
-        }
+        let core = &self.core;
+        let abort = |state: &mut State<R>| {
+            uses(state).then(|| {
+                state.machine.handle_event(Instant::now(), Event::Abort);
+                core.drive_until_fence(state)
+            })
+        };
+        let Some(jobs) = core.with(abort).flatten() else {
+            return;
+        };
+        // The fence may block, so it runs here with no lock held.
+        drop(jobs);
+        core.fences.wait();
+        core.with(|state| core.finish_closing(state));
     }
 
     /// Does what a drop does, for a link that a hung registration still borrows.
     pub fn close(&self) {
-        let (core, mut guard) = (&self.core, self.core.state.lock());
-        let Some(mut state) = guard.take() else {
+        let core = &self.core;
+        let Some(mut state) = core.state.lock().take() else {
             return;
         };
-        R::finish(core, &mut state);
-        state.stats.track.record(|| Step::Closed);
-        drop(guard);
-        core.fences.wait();
+        let close = Event::Close(R::path_status(&mut state));
+        state.machine.handle_event(Instant::now(), close);
+        drop(core.drive_until_fence(&mut state));
+        // The events thread drops links whose set-up has failed, and those have nothing to wait for.
         if !state.stats.routes.is_empty() {
-            let summary = state.stats.summary(state.role.bytes_mapped());
+            core.fences.wait();
+        }
+        core.finish_closing(&mut state);
+        core.changed.notify(usize::MAX);
+        state.stats.track.record(|| Step::Closed);
+        if !state.stats.routes.is_empty() {
+            let summary = state.stats.summary(R::bytes_mapped(&state));
             match R::SIDE {
                 Side::Sending => log::info!("closed the link to {}: {summary}", core.host),
                 Side::Receiving => log::info!("closed the link from {}: {summary}", core.host),
@@ -216,6 +261,13 @@ impl<R: Role> Core<R> {
         self.state.lock().as_mut().map(call)
     }
 
+    /// Ends a link whose paths a call of the host's has fenced.
+    fn finish_closing(self: &Arc<Self>, state: &mut State<R>) {
+        self.finish_fence(state, Ok(()));
+        let jobs = self.drive_until_fence(state);
+        debug_assert!(jobs.is_none(), "a closed link has nothing to fence");
+    }
+
     #[cold]
     #[inline(never)]
     pub fn in_context(&self, error: Error) -> Error {
@@ -231,36 +283,30 @@ impl<R: Role> Core<R> {
 }
 
 impl<R: Role> State<R> {
-    /// Whether the link is open and its path set has had no error.
     #[inline(always)]
-    pub fn is_healthy(&self) -> bool {
-        self.life.is_good() && self.broken.is_none()
+    pub fn link(&self) -> &link::Link<RoleAction<R>> {
+        self.machine.link()
     }
 
-    /// Takes the path set out of use, and keeps its counts. The caller fences or drops it.
-    pub fn leave_path_set(&mut self) -> Option<PathSet<R>> {
-        R::collect(self);
-        self.path_set.take()
-    }
-
-    /// Breaks the path set or fails the link, by the error's scope.
+    /// Reports an error of a path or of a data call. The watchdog carries out what follows from it.
     #[cold]
     #[inline(never)]
     pub fn on_error(&mut self, error: Error) {
-        match error.scope() {
-            Scope::Path | Scope::PathIfGone if self.broken.is_some() => {}
-            Scope::Path | Scope::PathIfGone => {
-                self.broken = Some((Instant::now(), error));
-                self.attention.alarm();
-            }
-            Scope::Link | Scope::Peer => self.fail(error),
+        let troubles = |state: &Self| (state.link().fault().is_some(), state.link().is_closing());
+        let before = troubles(self);
+        self.machine
+            .handle_event(Instant::now(), Event::Error(error));
+        if troubles(self) != before {
+            self.attention.alarm();
         }
     }
 
+    /// Fails the link, whatever the error's scope.
     #[cold]
     #[inline(never)]
     pub fn fail(&mut self, error: Error) {
-        self.life.fail(error);
+        self.machine
+            .handle_event(Instant::now(), Event::Fail(error));
         self.attention.alarm();
     }
 }

@@ -5,7 +5,6 @@
 //! routes. The receiving process answers probes, and follows.
 
 mod acceptor;
-mod claim;
 mod connect;
 mod control_path;
 mod control_poll;
@@ -34,10 +33,9 @@ use std::time::{Duration, Instant};
 use async_lock::{Semaphore, SemaphoreGuardArc};
 use parking_lot::Mutex;
 
-pub use claim::Claim;
 pub use open_handles::OpenHandle;
 pub use peer_table::{Admit, PeerTable, Reservation};
-pub use routes::{Lease, Peer};
+pub use routes::{Peer, RouteInterest};
 pub use session::{LinkHandler, LinkRegistration, PeerSession, Warning};
 
 use crate::device::Network;

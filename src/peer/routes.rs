@@ -1,41 +1,39 @@
-//! The sending side of a peer session, which knows the routes and chooses among them for its links.
+//! The sending side of a peer session, which keeps the route table that its links choose from.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use async_lock::{Semaphore, SemaphoreGuard, SemaphoreGuardArc};
+use async_lock::{Semaphore, SemaphoreGuardArc};
 use event_listener::Event;
 use futures_channel::mpsc;
 use parking_lot::Mutex;
 
 use super::PeerSession;
-use super::claim::Demand;
-use crate::error::{Error, Fault, Result};
+use crate::error::Error;
 use crate::protocol::handshake::ProcessId;
 use crate::protocol::info::PeerInfo;
+use crate::protocol::link::{Permit, Routes};
 use crate::protocol::message::Message;
-use crate::protocol::route::{Candidate, Route};
-use crate::protocol::route_table::{Plan, Preference, RouteConstraints, RouteQuery, RouteTable};
+use crate::protocol::route::Route;
+use crate::protocol::route_table::{RouteConstraints, RouteCost, RouteTable};
 
-/// How often a search looks at the time while checks are under way.
-const SEARCH_STEP: Duration = Duration::from_millis(10);
-/// Enough to hide the round trips. More would only wake each other, and overrun the peer's backlog.
-pub(super) const MIGRATIONS_AT_ONCE: usize = 32;
+/// So many migrations hide each other's round trips. More would only overrun the peer's backlog.
+const MIGRATIONS_AT_ONCE: usize = 32;
 
 pub struct Peer {
     pub session: Arc<PeerSession>,
     pub(super) process: ProcessId,
     pub(super) routing: Mutex<Routing>,
-    /// What is known of a route, or what links wish for.
+    /// Notified whenever the route table or the links' constraints change.
     pub changed: Event,
-    /// Of those changes, the few that may move a link: an eviction, or another best route.
+    /// Notified only for the changes that may move a link at rest: an eviction, or a new best route.
     pub shifted: Event,
-    set_ups: Semaphore,
-    /// Without it, no standby has a control path.
+    set_ups: Arc<Semaphore>,
+    /// Without this permit, no standby route keeps a control path.
     pub(super) standbys: Option<SemaphoreGuardArc>,
-    /// One link at a time presents its ticket, until one is let in.
+    /// One link at a time presents its listener's token, until the peer has accepted one.
     pub(super) handshake_lock: async_lock::Mutex<()>,
     pub(super) connecting_links: AtomicUsize,
     next_number: AtomicU64,
@@ -45,20 +43,29 @@ pub struct Peer {
 #[derive(Default)]
 pub(super) struct Routing {
     pub route_table: RouteTable,
-    /// Those that the route table was made from.
+    /// The sender's and the receiver's peer info, which the route table was made from.
     pub infos: Option<(Arc<PeerInfo>, Arc<PeerInfo>)>,
     pub constraint_sets: HashMap<RouteConstraints, Demand>,
-    /// Of all routes, when the links were last told. `None` once the peer infos have changed.
+    /// The sum of all routes' evictions when the links were last woken. `None` wakes them in any case.
     pub evictions: Option<u64>,
-    /// The RDMA probes that wait for mail.
+    /// The RDMA probes that wait for a control message.
     pub probes: HashMap<u64, mpsc::UnboundedSender<Message>>,
 }
 
-/// The routes that a link's paths lie on.
-pub struct Lease {
+/// What the links with the same constraints share. Each such group has migration permits of its own,
+/// so that links that have no route cannot starve links that have one.
+pub(super) struct Demand {
+    links: usize,
+    urgent: Arc<Semaphore>,
+    idle: Arc<Semaphore>,
+    /// The cost of the best routes when the links were last woken.
+    best: Option<RouteCost>,
+}
+
+/// While this lives, routes that would serve its constraints better are probed.
+pub struct RouteInterest {
     peer: Arc<Peer>,
-    pub routes: Vec<Route>,
-    evictions: Vec<u64>,
+    constraints: RouteConstraints,
 }
 
 impl Peer {
@@ -70,7 +77,7 @@ impl Peer {
             routing: Mutex::default(),
             changed: Event::new(),
             shifted: Event::new(),
-            set_ups: Semaphore::new(MIGRATIONS_AT_ONCE),
+            set_ups: permits(),
             handshake_lock: async_lock::Mutex::new(()),
             connecting_links: AtomicUsize::new(0),
             next_number: AtomicU64::new(0),
@@ -78,16 +85,12 @@ impl Peer {
         })
     }
 
-    /// For a link or a probe.
+    /// Numbers a new link or probe.
     pub fn next_number(&self) -> u64 {
         self.next_number.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub async fn turn_to_set_up(&self) -> SemaphoreGuard<'_> {
-        self.set_ups.acquire().await
-    }
-
-    pub(super) fn tell_links(&self) {
+    pub fn tell_links(&self) {
         self.changed.notify(usize::MAX);
         self.mind_shift();
     }
@@ -107,56 +110,29 @@ impl Peer {
         }
     }
 
-    pub fn lease(self: &Arc<Self>, rails: &[Candidate]) -> Lease {
-        let routes: Vec<_> = rails.iter().map(|rail| rail.route).collect();
-        let route_table = &mut self.routing.lock().route_table;
-        let evictions = routes.iter().map(|route| {
-            route_table.entry_mut(route).map_or(u64::MAX, |entry| {
-                entry.users += 1;
-                entry.record.evictions
-            })
+    pub fn register_interest(self: &Arc<Self>, constraints: RouteConstraints) -> RouteInterest {
+        let constraint_sets = &mut self.routing.lock().constraint_sets;
+        let demand = constraint_sets.entry(constraints).or_insert_with(|| {
+            self.changed.notify(usize::MAX);
+            Demand {
+                links: 0,
+                urgent: permits(),
+                idle: permits(),
+                best: None,
+            }
         });
-        Lease {
-            peer: self.clone(),
-            evictions: evictions.collect(),
-            routes,
-        }
+        demand.links += 1;
+        let peer = self.clone();
+        RouteInterest { peer, constraints }
     }
 
-    /// Finds rails that have just been shown to work, however long that takes. Each time that all
-    /// routes have failed it calls `when_stranded`, whose error ends the search. `None` if only
-    /// shunned routes are left.
-    pub async fn search(
-        self: &Arc<Self>,
-        query: &RouteQuery,
-        mut when_stranded: impl FnMut() -> Result<()>,
-    ) -> Result<Option<Vec<Candidate>>> {
-        loop {
-            let (changed, now) = (self.changed.listen(), Instant::now());
-            let plan = self.routing.lock().route_table.plan(query, now);
-            match plan {
-                Plan::Ready(rails) => return Ok(Some(rails)),
-                Plan::Wait { hopeless: true, .. } if !query.excluded.is_empty() => return Ok(None),
-                Plan::Wait { hopeless: true, .. } => {
-                    when_stranded()?;
-                    changed.await;
-                }
-                Plan::Wait { check, needed, .. } => {
-                    for (position, route) in check.into_iter().enumerate() {
-                        if position < needed {
-                            self.start_probe(route, None);
-                        } else if let Some(permit) =
-                            self.session.context.speculations.try_acquire_arc()
-                        {
-                            self.start_probe(route, Some(permit));
-                        }
-                    }
-                    // A stopped peer may keep us here for hours.
-                    let step = SEARCH_STEP.max((now - query.began) / 16);
-                    let step = step.min(query.patience / 4).max(SEARCH_STEP);
-                    self.session.context.runtime.within(step, changed).await;
-                }
-            }
+    /// Starts a probe that a link's search asks for. A speculative one is left out if the process has
+    /// too many under way.
+    pub fn probe_for_link(self: &Arc<Self>, route: Route, is_speculative: bool) {
+        if !is_speculative {
+            self.start_probe(route, None);
+        } else if let Some(permit) = self.session.context.speculations.try_acquire_arc() {
+            self.start_probe(route, Some(permit));
         }
     }
 
@@ -164,165 +140,46 @@ impl Peer {
         look(&self.routing.lock().route_table)
     }
 
-    /// Tells every link on that route to leave it.
-    pub fn evict(&self, route: &Route, cause: Error) {
-        if let Some(entry) = self.routing.lock().route_table.entry_mut(route) {
-            entry.record.evict(cause, Instant::now());
-        }
-        self.tell_links();
+    /// Lends the route table to a link, which may hold its own lock meanwhile.
+    pub fn with_routes<T>(&self, call: impl FnOnce(&mut Routes) -> T) -> T {
+        let routing = &mut *self.routing.lock();
+        call(&mut Routes {
+            table: &mut routing.route_table,
+            infos: (routing.infos.as_ref()).map(|(ours, theirs)| (&**ours, &**theirs)),
+        })
     }
 
-    /// Keeps links from choosing that route until it has been checked again.
-    pub fn distrust(&self, route: &Route, cause: Error) {
+    /// Keeps links from choosing that route until a probe has crossed it again.
+    pub(super) fn distrust(&self, route: &Route, cause: Error) {
         if let Some(entry) = self.routing.lock().route_table.entry_mut(route) {
             entry.record.fail(cause, Instant::now());
         }
         self.tell_links();
     }
+}
 
-    /// Whether the route has not answered `since` then, and has failed or kept a check waiting for
-    /// `time`.
-    pub fn is_silent(&self, route: &Route, since: Instant, time: Duration) -> bool {
-        self.routing
-            .lock()
-            .route_table
-            .entry(route)
-            .is_none_or(|entry| {
-                let silent_since = entry.probe.and_then(|check| check.silent_since);
-                let is_late = silent_since.is_some_and(|since| since.elapsed() >= time);
-                !entry.record.was_checked_after(since) && (is_late || !entry.record.works())
-            })
-    }
-
-    /// The error of a link that has no route for a reason that waiting cannot cure.
-    pub fn lasting_failure(&self, constraints: &RouteConstraints, since: Instant) -> Option<Error> {
-        let routing = self.routing.lock();
-        let (ours, theirs) = routing.infos.as_ref()?;
-        let fault = match routing.route_table.has_candidates(constraints) {
-            _ if ours.awaits_a_nic() || theirs.awaits_a_nic() => return None,
-            true => routing
-                .route_table
-                .lasting_failure(constraints, since)?
-                .fault(),
-            false if constraints.takes_tcp => return None,
-            false => Fault::Usage,
-        };
-        let host = theirs.host.clone();
-        drop(routing);
-        Some(Error::cannot_link(fault, &host, &self.explain(constraints)))
-    }
-
-    /// Whether a link on `routes` would leave out a NIC that NCCL chose, at a loss.
-    pub fn bypasses_a_nic(&self, constraints: &RouteConstraints, routes: &[Route]) -> bool {
-        let routing = self.routing.lock();
-        let infos = routing.infos.as_ref();
-        infos.is_some_and(|(ours, theirs)| {
-            routing
-                .route_table
-                .bypassed(constraints, routes, (ours, theirs))
-                .is_some()
-        })
-    }
-
-    /// Names that NIC, and says why it is left out.
-    pub fn explain_bypass(
-        &self,
-        constraints: &RouteConstraints,
-        routes: &[Route],
-    ) -> Option<String> {
-        let routing = self.routing.lock();
-        let (ours, theirs) = routing.infos.as_ref()?;
-        let bypassed = routing
-            .route_table
-            .bypassed(constraints, routes, (ours, theirs))?;
-        Some(format!(
-            "{} on {}, which NCCL chose: {}",
-            bypassed.info.nic(bypassed.nic)?.name,
-            bypassed.info.host,
-            bypassed.cause(|route| route.describe(ours, theirs), Instant::now())
-        ))
-    }
-
-    /// Why shared memory is not to be had, if the peer is on this machine.
-    pub fn explain_local(&self) -> Option<Error> {
-        self.with_route_table(|route_table| route_table.local_failure().cloned())
-    }
-
-    pub fn explain_rdma(&self, constraints: &RouteConstraints) -> String {
-        self.history(&RouteConstraints {
-            takes_tcp: false,
-            shared_memory: Preference::Never,
-            ..*constraints
-        })
-    }
-
-    /// Why a link with that wish has no path.
-    pub fn explain(&self, constraints: &RouteConstraints) -> String {
-        let (history, infos) = (self.history(constraints), self.session.infos());
-        let ban = match infos.filter(|_| !constraints.takes_tcp) {
-            None => return history,
-            Some((a, b)) if !a.allowed.tcp || !b.allowed.tcp => "BRAID_TRANSPORTS",
-            Some((a, b))
-                if [a.fallback_limit, b.fallback_limit].contains(&Some(Duration::ZERO)) =>
-            {
-                "BRAID_FALLBACK_LIMIT=0"
-            }
-            Some(_) => "GPU memory that cannot be staged, or the caller's choice of transport,",
-        };
-        format!("{history}; {ban} rules out TCP")
-    }
-
-    /// Each route that was tried with its history, and each NIC that offers none.
-    fn history(&self, constraints: &RouteConstraints) -> String {
-        let routing = self.routing.lock();
-        let Some((ours, theirs)) = &routing.infos else {
-            return "it has not told its addresses".into();
-        };
-        let name = |route: &Route| route.describe(ours, theirs);
-        let mut lines = routing
-            .route_table
-            .explain(constraints, name, Instant::now());
-        for info in [ours, theirs] {
-            let problems = info
-                .nics
-                .iter()
-                .filter_map(|nic| nic.addresses.as_ref().err());
-            for problem in problems.map(|it| format!("on {}, {}", info.host, it.reason())) {
-                if !lines.iter().any(|line| line.contains(&problem)) {
-                    lines.push(problem);
-                }
-            }
-        }
-        if ours.has_rdma() && theirs.has_rdma() && !ours.shares_rdma_fabric_with(theirs) {
-            lines.push("one host is on InfiniBand and the other on RoCE; see NCCL_IB_HCA".into());
-        }
-        match lines.is_empty() {
-            true => "the two hosts have no pair of addresses of one kind".into(),
-            false => lines.join("; "),
+impl RouteInterest {
+    /// The queue in which a link with these constraints waits for that permit.
+    pub fn permits(&self, permit: Permit) -> Arc<Semaphore> {
+        let demand = &self.peer.routing.lock().constraint_sets[&self.constraints];
+        match permit {
+            Permit::SetUp => self.peer.set_ups.clone(),
+            Permit::Urgent => demand.urgent.clone(),
+            Permit::Idle => demand.idle.clone(),
         }
     }
 }
 
-impl Lease {
-    /// Why one of its routes is to be left, if one is.
-    pub fn eviction(&self) -> Option<Error> {
-        let route_table = &self.peer.routing.lock().route_table;
-        let mut leased = self.routes.iter().zip(&self.evictions);
-        leased.find_map(|(route, &evictions)| {
-            let entry = route_table.entry(route)?;
-            let is_over = entry.record.evictions != evictions || !entry.is_present();
-            entry.record.last_error().filter(|_| is_over).cloned()
-        })
-    }
-}
-
-impl Drop for Lease {
+impl Drop for RouteInterest {
     fn drop(&mut self) {
-        let route_table = &mut self.peer.routing.lock().route_table;
-        for route in &self.routes {
-            if let Some(entry) = route_table.entry_mut(route) {
-                entry.users = entry.users.saturating_sub(1);
-            }
-        }
+        let constraint_sets = &mut self.peer.routing.lock().constraint_sets;
+        constraint_sets
+            .entry(self.constraints)
+            .and_modify(|it| it.links -= 1);
+        constraint_sets.retain(|_, demand| demand.links > 0);
     }
+}
+
+fn permits() -> Arc<Semaphore> {
+    Arc::new(Semaphore::new(MIGRATIONS_AT_ONCE))
 }

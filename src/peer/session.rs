@@ -92,7 +92,7 @@ pub trait LinkHandler: Send + Sync {
     /// Called again and again while the process exits with the link open. Returns false for as
     /// long as an exit could lose a send that was reported done, or fail one that arrived. It must
     /// not wait for the link's lock, which the exiting thread may hold.
-    fn prepare_exit(&self) -> bool;
+    fn prepare_exit(self: Arc<Self>) -> bool;
 
     /// The peer session has ended. No message follows.
     fn on_peer_lost(self: Arc<Self>, cause: Error);

@@ -14,25 +14,10 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result, Scope};
 use crate::memory;
+pub use crate::protocol::link::AckProgress;
 use crate::protocol::{self, Buffer, PathId, Sender, Target, Transmit};
 
 pub type Receiver = protocol::Receiver<HostMemory>;
-
-/// What the peer's kernel or adapter has made of what a path sent. Those answer even while its
-/// process is stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AckProgress {
-    /// All is acknowledged.
-    Idle,
-    /// The peer has no room for more.
-    Blocked,
-    Busy {
-        /// Grows, by about the bytes, with each acknowledgement.
-        acknowledged: u64,
-        /// So many bytes may cross before that.
-        stride: u64,
-    },
-}
 
 /// Paths whose fence can run on other threads.
 pub trait Fence {
@@ -111,6 +96,7 @@ pub fn graver(earlier: Result<()>, later: Result<()>) -> Result<()> {
 }
 
 /// The posted buffers of one link, as one path set reaches them.
+#[derive(Clone)]
 pub struct HostMemory {
     /// Where the threads that read streams look up a chunk's place.
     targets: Option<Arc<stream::Targets>>,

@@ -23,6 +23,10 @@ impl ProgressTimer {
         self.since
     }
 
+    pub fn stop(&mut self) {
+        self.since = None;
+    }
+
     pub fn progress(&self) -> u64 {
         self.progress
     }

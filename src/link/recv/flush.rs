@@ -9,11 +9,13 @@ mod migration;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::migration::Arrivals;
 use self::migration::{OldRails, Unflushed};
 use super::{Core, RecvLink, State};
 use crate::device::Port;
 use crate::error::{Error, Result, Scope};
 use crate::memory::Region;
+use crate::protocol::link::Machine;
 use crate::protocol::message::Epoch;
 use crate::protocol::route::Route;
 use crate::protocol::{Buffer, MAX_RECEIVES, RequestId};
@@ -181,7 +183,7 @@ impl Core {
         mut ports: Vec<Arc<Port>>,
         routes: &[Route],
     ) {
-        let (base, epoch) = (&self.services.base, state.epoch);
+        let (base, epoch) = (&self.services.base, state.link().epoch());
         if base.settings.flush_disable {
             ports.clear();
         }
@@ -193,7 +195,7 @@ impl Core {
             self.spawn_flush_task(async move {
                 if let Err(error) = made.await.flatten() {
                     core.with(|state| {
-                        if state.epoch == epoch {
+                        if state.link().epoch() == epoch {
                             state.on_error(error.scoped(Scope::Path));
                         }
                     });
@@ -214,9 +216,7 @@ impl Core {
     }
 
     fn spawn_flush_task(self: &Arc<Self>, task: impl Future<Output = ()> + Send + 'static) {
-        let (core, runtime) = (self.clone(), &self.services.base.runtime);
-        let fail = move |error| _ = core.with(|state| state.fail(error));
-        (runtime.spawn_guarded("flushing GPU memory", task, fail)).detach();
+        self.spawn("flushing GPU memory", task).detach();
     }
 
     /// Makes the flushers that the current rails lack. It blocks.
@@ -247,7 +247,9 @@ impl State {
         if !self.role.flushers.holds_back() {
             return Ok(true);
         }
-        if !self.role.flushers.old.is_empty() && self.role.receiver.completed_on_gpu(id).is_some() {
+        if !self.role.flushers.old.is_empty()
+            && self.machine.receiver.completed_on_gpu(id).is_some()
+        {
             return Ok(false);
         }
         if let Some(unflushed) = &self.role.flushers.unflushed {
@@ -255,7 +257,7 @@ impl State {
             checked.inspect_err(|error| self.fail(error.clone()))?;
         }
         if self.role.flushers.has_standby
-            && let Some(buffer) = self.role.receiver.completed_on_gpu(id)
+            && let Some(buffer) = self.machine.receiver.completed_on_gpu(id)
         {
             let mut flush_id = self.role.flushers.gates[usize::from(id)];
             let is_flushed = self.flush(&buffer, &mut flush_id)?;
@@ -280,15 +282,15 @@ impl State {
 
     /// While the link lives, a flush that a path's fault holds up waits for the migration.
     fn flush(&mut self, buffer: &Buffer, flush_id: &mut Option<FlushId>) -> Result<bool> {
-        let flushers = &mut self.role.flushers;
-        let is_held_up = self.broken.is_some() && self.life.is_good() && !flushers.ports.is_empty();
+        let (link, flushers) = (self.machine.link(), &mut self.role.flushers);
+        let is_held_up = link.fault().is_some() && link.is_open() && !flushers.ports.is_empty();
         if !is_held_up {
-            match flushers.advance(buffer, flush_id, &self.role.receiver) {
+            match flushers.advance(buffer, flush_id, &self.machine.receiver) {
                 Ok(true) => return Ok(true),
                 // The last flush of the old rails has a deadline of its own.
                 Ok(false) if !flushers.old.is_empty() => return Ok(false),
                 Ok(false) => {}
-                Err(error) if !self.life.is_good() || error.scope() == Scope::Link => {
+                Err(error) if !self.link().is_open() || error.scope() == Scope::Link => {
                     return Err(error);
                 }
                 Err(error) => self.on_error(error),
@@ -296,13 +298,13 @@ impl State {
         }
         // A flush that is under way outlives a sender that has left, but not an outage.
         if let Some(error) = self
-            .life
+            .link()
             .failure()
-            .filter(|_| flush_id.is_none() || self.broken.is_some())
+            .filter(|_| flush_id.is_none() || self.link().fault().is_some())
         {
             return Err(error.clone());
         }
-        self.role.flush_waits = true;
+        self.machine.flush_waits = true;
         self.attention.raise();
         Ok(false)
     }

@@ -51,13 +51,14 @@ impl Core {
         id: ExportId,
         export: Export,
     ) {
+        let is_open = state.link().is_open();
         let ipc = &mut state.role.ipc;
         // The sender repeats an offer whose reply was cut off.
         if ipc.pending.contains_key(&id) || ipc.imports.contains(id) {
             return;
         }
         let refusal = match ipc.stager.clone() {
-            _ if !state.life.is_good() => Error::peer_gone(),
+            _ if !is_open => Error::peer_gone(),
             _ if !self.params.may_use_cuda_ipc => Error::violation("an offer of GPU memory"),
             Some(stager) => {
                 ipc.pending.insert(id, None);

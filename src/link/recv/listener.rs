@@ -8,13 +8,13 @@ use futures_channel::oneshot;
 use super::{Receiving, RecvLink, RecvShared, State};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::link::life::no_path;
-use crate::link::{LinkContext, NegotiatedParams};
+use crate::link::LinkContext;
 use crate::peer::{Admit, PeerSession, Reservation};
 use crate::protocol::handshake::ConnectHandle;
-use crate::protocol::message::{LinkId, Report};
+use crate::protocol::link::{NegotiatedParams, RecvMachine};
+use crate::protocol::message::LinkId;
 use crate::runtime::Countdown;
-use crate::transport::{HostMemory, Receiver};
+use crate::transport::HostMemory;
 
 /// The sender gives up first, and says why.
 const SENDERS_LEAD: Duration = Duration::from_secs(1);
@@ -119,7 +119,7 @@ impl Incoming {
         let Some(core) = self.link.as_ref().map(|link| link.core.clone()) else {
             return Ok(None);
         };
-        let look = |state: &mut State| (state.epoch > 0, state.life.cause().cloned());
+        let look = |state: &mut State| (state.link().epoch() > 0, state.link().cause().cloned());
         let error = match core
             .state
             .try_lock()
@@ -128,7 +128,8 @@ impl Incoming {
             Some((true, _)) => return Ok(self.link.take()),
             Some((_, Some(cause))) => cause,
             _ if !core.session.has_timed_out(&mut self.countdown) => return Ok(None),
-            _ => no_path(&core.session, "set-up did not finish; see the sender's log"),
+            _ => (core.services.config(&core.session, core.params))
+                .no_path("set-up did not finish; see the sender's log"),
         };
         Err(error.context(format_args!("accepting from {}", core.host)))
     }
@@ -143,25 +144,13 @@ impl RecvLink {
     ) -> Result<Self> {
         let infos = session
             .infos()
-            .ok_or_else(|| Error::violation("a link before its card"))?;
+            .ok_or_else(|| Error::violation("a link before its peer info"))?;
         let params = NegotiatedParams::of(&infos.0, &infos.1);
-        let role = Receiving {
-            // SAFETY: buffers come only through `receive`, whose caller lends them.
-            receiver: Receiver::new(unsafe { HostMemory::new(None, Vec::new()) }),
-            flushers: Default::default(),
-            ipc: Default::default(),
-            is_source_unreadable: false,
-            opening: None,
-            stalls: Default::default(),
-            told_at_exit: Default::default(),
-            reported: Report::Flowing,
-            flush_waits: false,
-            flush_outage: Countdown::new(services.base.peer_timeout),
-            is_awaited: false,
-            may_lack_done_sends: !device.takes_gpu_memory(),
-            blocked_reason: None,
-        };
-        let shared = RecvShared::default();
-        Self::new(services, device, session, id, params, role, shared)
+        // SAFETY: buffers come only through `receive`, whose caller lends them.
+        let memory = unsafe { HostMemory::new(None, Vec::new()) };
+        let config = services.config(session, params);
+        let machine = RecvMachine::new(config, memory, !device.takes_gpu_memory());
+        let (role, shared) = (Receiving::default(), RecvShared::default());
+        Self::new(services, device, session, id, machine, role, shared)
     }
 }

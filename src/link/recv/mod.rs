@@ -1,43 +1,27 @@
 //! The receiving end of a link: the host's calls.
 
+mod driver;
 mod flush;
-mod follow;
-mod inspect;
 mod ipc_import;
 mod listener;
 mod open;
 mod path_set;
-mod snapshot;
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
-use std::time::Duration;
 
 pub use listener::{Incoming, Listener};
 use parking_lot::Mutex;
 
-use self::flush::{Flushers, HostFlushes};
+use self::flush::{Arrivals, Flushers, HostFlushes};
 use self::ipc_import::IpcImports;
 use self::path_set::{PathSet, RecvStreams};
-use super::shell::{self, Link, Role};
-use super::stall::Stalls;
+use super::shell::{self, Link};
 use crate::error::Result;
 use crate::memory::Region;
-use crate::protocol::handshake::Side;
-use crate::protocol::message::{BlockedReason, Epoch, LinkMessage, Report};
-use crate::protocol::migration::RecvWatermark;
-use crate::protocol::{Buffer, RAILS, RequestId};
-use crate::runtime::{Countdown, Task};
+use crate::protocol::{Buffer, RequestId};
 use crate::telemetry::trace::Step;
-use crate::transport::verbs::RecvRails;
-use crate::transport::{AckProgress, Receiver};
-
-/// How long a departed sender's express stream is read after the last arrival, where no kernel can
-/// be retransmitting a send that was reported done.
-const STREAM_GRACE: Duration = Duration::from_millis(800);
-/// An adapter acknowledges a write a moment before its completion can be polled.
-const VERBS_GRACE: Duration = Duration::from_millis(200);
 
 pub type RecvLink = Link<Receiving>;
 type Core = shell::Core<Receiving>;
@@ -56,29 +40,14 @@ pub struct RecvShared {
 }
 
 /// What only the receiver has behind the link's lock.
+#[derive(Default)]
 pub struct Receiving {
-    receiver: Receiver,
     flushers: Flushers,
     ipc: IpcImports,
     /// The kernel has refused to read the sender's memory for us, so later streams do not try.
     is_source_unreadable: bool,
-    /// The epoch that was proposed last, and the task that opens its paths.
-    opening: Option<(Epoch, Task<()>)>,
-    stalls: Stalls,
-    /// What the sender was told has arrived, as this process began to exit.
-    told_at_exit: RecvWatermark,
-    /// What the sender was last told of the path set.
-    reported: Report,
-    /// A flush has been found unfinished since the last inspection.
-    flush_waits: bool,
-    /// How long a flush has waited for a broken path set to be replaced.
-    flush_outage: Countdown,
-    is_awaited: bool,
-    /// False on a device that takes no eager message, and once the sender has closed the link,
-    /// since its last word accounts for all sends that were done.
-    may_lack_done_sends: bool,
-    /// By the sender's last word.
-    blocked_reason: Option<BlockedReason>,
+    /// What had arrived when the last fence ended, for the flush that follows it.
+    fenced_arrivals: Option<Arrivals>,
 }
 
 impl RecvLink {
@@ -145,7 +114,7 @@ impl RecvLink {
     /// Whether the request's bytes are known to be in place. It moves none.
     pub fn has_arrived(&self, id: RequestId) -> bool {
         let state = self.core.state.try_lock();
-        matches!(state.as_deref(), Some(Some(state)) if !state.role.receiver.is_waiting(id))
+        matches!(state.as_deref(), Some(Some(state)) if !state.machine.receiver.is_waiting(id))
     }
 
     /// It is woken when a message is announced, and when the sender leaves.
@@ -156,7 +125,7 @@ impl RecvLink {
     /// While it is set, the link fails if the sender's host vanishes, as if a receive were posted.
     pub fn set_awaited(&self, is_awaited: bool) {
         self.core.with(|state| {
-            state.role.is_awaited = is_awaited;
+            state.machine.is_awaited = is_awaited;
             state.attention.raise();
         });
     }
@@ -167,7 +136,7 @@ impl RecvLink {
 
     /// The error of a link whose sender has left. What it had sent may still be received.
     pub fn check(&self) -> Result<()> {
-        let cause = self.core.with(|state| state.life.cause().cloned());
+        let cause = self.core.with(|state| state.link().cause().cloned());
         let cause = cause.flatten();
         cause.map_or(Ok(()), |error| Err(self.core.in_context(error)))
     }
@@ -176,61 +145,13 @@ impl RecvLink {
     pub fn release(&self, region: &Region) {
         let is_flushed = self.core.role.flushes.lock().uses(region.id());
         self.abort_if(|state| {
-            let is_used = is_flushed || state.role.receiver.uses(region.id());
+            let is_used = is_flushed || state.machine.receiver.uses(region.id());
             if is_used {
                 state.role.flushers.stop();
             }
             is_used
         });
-    }
-}
-
-impl Role for Receiving {
-    const SIDE: Side = Side::Receiving;
-    type Shared = RecvShared;
-    type Rails = RecvRails;
-    type Streams = RecvStreams;
-
-    fn has_open_requests(&self) -> bool {
-        self.receiver.has_unfilled()
-    }
-
-    fn bytes_mapped(&self) -> u64 {
-        self.ipc.imports.bytes_copied()
-    }
-
-    fn collect(state: &mut State) {
-        let streams = state.path_set.as_ref().and_then(PathSet::streams);
-        let rail_of = |path| streams.map_or(Some(path % RAILS), |streams| streams.rail_of(path));
-        let carried = state.role.receiver.take_traffic(rail_of);
-        state.stats.collect(carried, Default::default());
-        state.role.is_source_unreadable |=
-            streams.is_some_and(|it| it.targets.is_source_unreadable());
-    }
-
-    /// The sender is told what has arrived, since the last acknowledgements may be lost with the
-    /// paths.
-    fn finish(core: &Core, state: &mut State) {
-        if let Some(error) = state.life.farewell() {
-            let unfilled = state.role.receiver.unfilled().collect();
-            core.send_message(LinkMessage::ReceiverClosed { error, unfilled });
-            if state.may_owe_acks() {
-                core.session.deliver_before_exit();
-            }
-        }
-        drop(state.leave_path_set());
-        state.next = None;
-        state.role.opening = None;
-        core.unmap_all(state);
-        core.wake();
-    }
-}
-
-impl Core {
-    fn wake(&self) {
-        if let Some(waker) = self.role.waker.get() {
-            waker.wake_by_ref();
-        }
+        self.core.await_last_reads(region);
     }
 }
 
@@ -246,11 +167,12 @@ impl State {
     /// As for [`RecvLink::receive`].
     #[inline(always)]
     unsafe fn receive_on_fast_path(&mut self, buffers: &[(i32, Buffer)]) -> Option<RequestId> {
-        let (true, Some(PathSet::Verbs(rails))) = (self.is_healthy(), &mut self.path_set) else {
+        let (true, Some(PathSet::Verbs(rails))) = (self.link().may_transmit(), &mut self.path_set)
+        else {
             return None;
         };
         // SAFETY: the buffers came from the registrar, and are lent until the request is done.
-        let (id, outcome) = unsafe { rails.receive(buffers, &mut self.role.receiver) }?;
+        let (id, outcome) = unsafe { rails.receive(buffers, &mut self.machine.receiver) }?;
         self.trace_post(id, buffers);
         if let Err(error) = outcome {
             self.on_error(error);
@@ -263,13 +185,13 @@ impl State {
     fn receive_on_slow_path(&mut self, buffers: &[(i32, Buffer)]) -> Result<Option<RequestId>> {
         self.attention.raise();
         // A failed link takes the receive too, since its message may have arrived ahead.
-        let request = self.role.receiver.post(buffers);
+        let request = self.machine.receiver.post(buffers);
         let request = request.inspect_err(|error| self.fail(error.clone()))?;
         if let Some(id) = request {
             self.trace_post(id, buffers);
         }
         self.reply();
-        match (request, self.life.failure()) {
+        match (request, self.link().failure()) {
             (None, Some(error)) => Err(error.clone()),
             _ => Ok(request),
         }
@@ -283,17 +205,17 @@ impl State {
 
     #[inline(always)]
     fn test(&mut self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<Option<()>> {
-        if self.is_healthy()
+        if self.link().may_transmit()
             && let Some(PathSet::Verbs(rails)) = &mut self.path_set
         {
-            if self.role.receiver.is_waiting(id) {
-                match rails.poll_completions(&mut self.role.receiver) {
+            if self.machine.receiver.is_waiting(id) {
+                match rails.poll_completions(&mut self.machine.receiver) {
                     Ok(false) => return Ok(None),
                     Ok(true) => {}
                     Err(error) => self.on_error(error),
                 }
             }
-            if self.is_healthy() && !self.role.flushers.holds_back() {
+            if self.link().may_transmit() && !self.role.flushers.holds_back() {
                 return self.take_completed(id, report);
             }
         }
@@ -305,19 +227,19 @@ impl State {
 
     #[inline(never)]
     fn is_done_on_slow_path(&mut self, id: RequestId) -> Result<bool> {
-        if self.role.receiver.is_waiting(id) {
+        if self.machine.receiver.is_waiting(id) {
             self.advance();
         }
-        if !self.role.receiver.is_complete(id)? {
-            return self.life.failure().cloned().map_or(Ok(false), Err);
+        if !self.machine.receiver.is_complete(id)? {
+            return self.link().failure().cloned().map_or(Ok(false), Err);
         }
         if !self.is_visible(id)? {
             return Ok(false);
         }
         // The host may exit as soon as it has the data.
-        if let Some(PathSet::Streams(streams)) = &mut self.path_set
-            && self.broken.is_none()
-            && let Err(error) = streams.secure_acks(&mut self.role.receiver)
+        if self.link().fault().is_none()
+            && let Some(PathSet::Streams(streams)) = &mut self.path_set
+            && let Err(error) = streams.secure_acks(&mut self.machine.receiver)
         {
             self.on_error(error);
         }
@@ -326,7 +248,7 @@ impl State {
 
     #[inline(always)]
     fn take_completed(&mut self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<Option<()>> {
-        let Some(lens) = self.role.receiver.take_completed(id)? else {
+        let Some(lens) = self.machine.receiver.take_completed(id)? else {
             return Ok(None);
         };
         let bytes = || lens.iter().copied().map(u64::from).sum();
@@ -337,70 +259,24 @@ impl State {
 
     /// Polls the paths, and answers the sender.
     fn advance(&mut self) {
-        if self.life.failure().is_some() {
-            return;
-        }
-        let before = (!self.life.is_good()).then(|| self.role.receiver.arrivals());
-        if let Some(path_set) = &mut self.path_set
-            && let Err(error) = path_set.poll(&mut self.role.receiver)
+        if !self.link().is_closing()
+            && let Some(path_set) = &mut self.path_set
+            && let Err(error) = path_set.poll(&mut self.machine.receiver)
         {
             self.on_error(error);
-            if self.life.failure().is_some() {
-                return;
-            }
         }
         self.reply();
-        if !self.life.is_good() {
-            if Some(self.role.receiver.arrivals()) != before {
-                self.life.reprieve();
-            }
-            self.life.expire(self.grace());
-        }
-    }
-
-    /// How long to wait for more data once the sender has left. Only the first stream carries
-    /// sends that are done before they are acknowledged. An exited sender's kernel retransmits
-    /// those through an outage, so over TCP the stream is read to its end.
-    #[cold]
-    fn grace(&self) -> Duration {
-        let Some(PathSet::Streams(streams)) = &self.path_set else {
-            return VERBS_GRACE;
-        };
-        let may_be_in_flight = streams.is_tcp
-            && self.life.has_peer_left()
-            && self.role.may_lack_done_sends
-            && !streams.has_single_socket;
-        if !streams.may_deliver_eager() {
-            Duration::ZERO
-        } else if may_be_in_flight {
-            self.stats.session.context.peer_timeout
-        } else {
-            STREAM_GRACE
-        }
-    }
-
-    /// Whether the sender may yet lack acknowledgements. An adapter does not tell whether its own
-    /// have arrived.
-    fn may_owe_acks(&self) -> bool {
-        let is_delivered = |streams: &RecvStreams| {
-            !streams.is_tcp
-                || self.broken.is_none() && matches!(streams.ack_progress(), Ok(AckProgress::Idle))
-        };
-        let streams = self.path_set.as_ref().and_then(PathSet::streams);
-        self.life.is_good()
-            && self.role.receiver.has_had_chunks()
-            && !streams.is_some_and(is_delivered)
     }
 
     /// Sends the grants and acknowledgements that are due.
     fn reply(&mut self) {
         // The sender may already have committed, and then it no longer reads the old paths.
         if let Some(next) = self.next.as_mut().and_then(|it| it.path_set.streams_mut()) {
-            next.send_watermark(self.role.receiver.watermark());
+            next.send_watermark(self.machine.receiver.watermark());
         }
-        if self.is_healthy()
+        if self.link().may_transmit()
             && let Some(path_set) = &mut self.path_set
-            && let Err(error) = path_set.reply(&mut self.role.receiver)
+            && let Err(error) = path_set.reply(&mut self.machine.receiver)
         {
             self.on_error(error);
         }

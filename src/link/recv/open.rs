@@ -1,11 +1,8 @@
-//! Opens the path set that the sender proposes, and moves the link to it.
-//!
-//! The steps are [`Core::check_proposal`], [`Core::open_paths`], [`Core::accept_paths`], on streams
-//! [`Core::join_stream`] for each that the sender opens, and after the commit and the fence
-//! [`Core::switch_paths`] and [`Core::start_paths`].
+//! Opens the path set that the sender proposes, takes its streams, and moves the link to it.
 
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::path_set::{PathSet, RecvStream, RecvStreams};
 use super::{Core, Receiving, State};
@@ -16,22 +13,16 @@ use crate::memory::RegistrationTargets;
 use crate::protocol::RAILS;
 use crate::protocol::handshake::{self, Reply, Side};
 use crate::protocol::info::Fabric;
-use crate::protocol::message::{Acceptance, Epoch, Proposal, RdmaEndpoint, Reject};
-use crate::protocol::migration::{Commit, Resume};
+use crate::protocol::link::{AcceptedPaths, Event, RecvEvent};
+use crate::protocol::message::{Epoch, MigrationInfo, Proposal, RdmaEndpoint, Reason, Reject};
 use crate::sys::epoll::{HUNG_UP, READABLE};
 use crate::sys::limits;
+use crate::transport::RecvPath;
 use crate::transport::cuda_ipc::Imports;
 use crate::transport::stream::{
     BulkRecv, Control, InlineRecv, MAX_BULK_STREAMS, Pipe, Reader, Targets,
 };
 use crate::transport::verbs::{self, RecvRails};
-use crate::transport::{HostMemory, RecvPath};
-
-/// A path set that waits for [`Core::accept_paths`].
-pub struct OpenedPaths {
-    next: NextPathSet<Receiving>,
-    endpoints: Vec<RdmaEndpoint>,
-}
 
 /// What will read a stream. It has all that it needs of this host, so the stream can be welcomed.
 enum Driver {
@@ -42,33 +33,30 @@ enum Driver {
 }
 
 impl Core {
-    /// Refuses a proposal that no correct sender makes. The caller checks the epoch.
-    pub(super) fn check_proposal(&self, proposal: &Proposal) -> Result<()> {
-        let routes = &proposal.routes;
-        let rdma_rails = routes.iter().filter(|route| route.is_rdma()).count();
-        let is_local = routes.iter().all(|route| route.fabric == Fabric::Local);
-        let is_allowed = if proposal.maps {
-            is_local && self.params.may_use_cuda_ipc
-        } else if is_local {
-            self.params.may_use_shm
-        } else if rdma_rails == 0 {
-            self.params.may_use_tcp
-        } else {
-            self.params.may_use_rdma && rdma_rails == routes.len()
-        };
-        let is_sound = (1..=RAILS).contains(&routes.len()) && proposal.offers.len() == rdma_rails;
-        if !is_allowed || !is_sound {
-            return Err(Error::violation("an impossible proposal"));
-        }
-        Ok(())
+    pub(super) fn start_opening(self: &Arc<Self>, state: &mut State, proposal: Proposal) {
+        self.discard_paths(state);
+        let (core, epoch) = (self.clone(), proposal.epoch);
+        state.opening = Some(self.spawn("opening paths", async move {
+            let opened = core.open_paths(proposal).await;
+            core.with(|state| {
+                // Streams can join the paths from here on.
+                let accepted = opened.map(|(next, endpoints)| {
+                    state.next = Some(next);
+                    AcceptedPaths {
+                        stages: core.device.takes_gpu_memory(),
+                        wants_single_socket: limits::are_descriptors_scarce(),
+                        endpoints,
+                    }
+                });
+                core.handle(state, Event::Role(RecvEvent::PathsOpened(epoch, accepted)));
+            });
+        }));
     }
 
-    /// Opens the paths of a proposal that has been checked. The registrar's `commit` or `withdraw`
-    /// must follow, whatever the outcome.
-    pub(super) async fn open_paths(
+    async fn open_paths(
         self: &Arc<Self>,
         proposal: Proposal,
-    ) -> std::result::Result<OpenedPaths, Reject> {
+    ) -> std::result::Result<(NextPathSet<Receiving>, Vec<RdmaEndpoint>), Reject> {
         let (path_set, detail, endpoints) = if proposal.routes[0].is_rdma() {
             let opened = self.open_rails(&proposal).await;
             opened.map_err(|error| Reject::Failed((&error).into()))?
@@ -87,10 +75,9 @@ impl Core {
             path_set,
             epoch: proposal.epoch,
             routes: proposal.routes,
-            how: proposal.how,
             detail,
         };
-        Ok(OpenedPaths { next, endpoints })
+        Ok((next, endpoints))
     }
 
     async fn open_rails(
@@ -120,90 +107,42 @@ impl Core {
         Ok((path_set, format!("; {}", details.join(" + ")), endpoints))
     }
 
-    /// Puts the paths in `state.next`, where streams can join them, and returns the answer to send.
-    pub(super) fn accept_paths(&self, state: &mut State, opened: OpenedPaths) -> Acceptance {
-        state.next = Some(opened.next);
-        Acceptance {
-            seen: state.role.receiver.watermark(),
-            stages: self.device.takes_gpu_memory(),
-            wants_single_socket: limits::are_descriptors_scarce(),
-            endpoints: opened.endpoints,
+    /// Moves to the paths that the sender has committed to, and starts to answer on them.
+    pub(super) fn activate(self: &Arc<Self>, state: &mut State, info: MigrationInfo) {
+        let mut next = state.next.take().expect("only open paths are committed to");
+        let (ports, count) = match &mut next.path_set {
+            PathSet::Verbs(rails) => (rails.ports(), next.routes.len()),
+            PathSet::Streams(streams) => {
+                streams.send_watermark(state.machine.receiver.watermark());
+                (Vec::new(), streams.paths.len())
+            }
+        };
+        for _ in 0..count {
+            state.machine.receiver.add_path();
         }
-    }
+        state.path_set = Some(next.path_set);
+        self.replace_flushers(state, ports, &next.routes);
 
-    /// Takes the sender's commit, and moves to the paths in `state.next`. The old paths must have
-    /// been fenced. An error is fatal to the link.
-    pub(super) fn switch_paths(
-        self: &Arc<Self>,
-        state: &mut State,
-        epoch: Epoch,
-        commit: &Commit,
-    ) -> Result<Resume> {
-        let is_ready = |next: &mut NextPathSet<Receiving>| {
-            let is_whole = |it: &RecvStreams| !it.paths.is_empty() && it.control.is_some();
-            next.epoch == epoch && next.path_set.streams().is_none_or(is_whole)
-        };
-        let Some(next) = state.next.take_if(is_ready) else {
-            return Err(Error::violation("a commit to paths that were not made"));
-        };
-        state.epoch = epoch;
-        let ports = match &next.path_set {
-            PathSet::Verbs(rails) => rails.ports(),
-            PathSet::Streams(_) => Vec::new(),
-        };
-        let resume = self.take_commit(state, Some(next.path_set), commit)?;
-        let seen = state.role.receiver.watermark();
-        if let Some(streams) = state.streams() {
-            streams.send_watermark(seen);
-        }
-        let routes = next.routes;
-        self.replace_flushers(state, ports, &routes);
-        if state.stats.routes.is_empty() {
+        let waiting_since = state.link().waiting_since();
+        let stats = &mut state.stats;
+        let left = (!stats.routes.is_empty()).then(|| stats.describe());
+        stats.switch(next.routes, info);
+        if let Some(left) = left {
+            let paused = waiting_since.filter(|_| info.reason == Reason::Failover);
+            let detail = format!("the sender left {left}; now over {}", stats.describe());
+            stats.note(info.reason, paused.unwrap_or_else(Instant::now), detail);
+        } else {
+            let (transport, routes) = (
+                stats.routes[0].transport(),
+                self.session.describe(&stats.routes),
+            );
             log::info!(
-                "receiving from {} over {} ({}{})",
+                "receiving from {} over {transport} ({routes}{})",
                 self.host,
-                routes[0].transport(),
-                self.session.describe(&routes),
                 next.detail
             );
+            stats.note_set_up();
         }
-        state.note_migration(routes, next.how);
-        Ok(resume)
-    }
-
-    /// Takes the sender's word on what the old paths delivered, which must have been fenced. There
-    /// is no `path_set` to move to if the sender has closed the link.
-    pub(super) fn take_commit(
-        self: &Arc<Self>,
-        state: &mut State,
-        path_set: Option<PathSet>,
-        commit: &Commit,
-    ) -> Result<Resume> {
-        assert!(state.path_set.is_none(), "the old paths come first");
-        let (targets, adapter_slots, count) = match &path_set {
-            Some(PathSet::Verbs(it)) => (None, it.adapter_slots.clone(), it.adapter_slots.len()),
-            Some(PathSet::Streams(it)) => (Some(it.targets.clone()), Vec::new(), it.paths.len()),
-            None => (None, Vec::new(), 0),
-        };
-        state.path_set = path_set;
-        state.broken = None;
-        let (takes_eager, arrivals) = (targets.is_some(), state.arrivals_before_migration());
-        // SAFETY: buffers come only through `receive`, whose caller lends them, and releasing one
-        // that is unfilled fails the link.
-        let memory = || unsafe { HostMemory::new(targets, adapter_slots) };
-        let resume = state.role.receiver.on_commit(commit, takes_eager, memory);
-        for _ in 0..count {
-            state.role.receiver.add_path();
-        }
-        if state.stats.routes.iter().any(|route| route.is_rdma()) {
-            self.flush_old_paths(state, &arrivals);
-        }
-        state.role.receiver.note_migration();
-        resume
-    }
-
-    /// Starts to answer on the new paths, once the resume has been sent.
-    pub(super) fn start_paths(self: &Arc<Self>, state: &mut State) {
         self.watch_grant_requests(state);
         state.reply();
         state.attention.raise();
@@ -235,24 +174,25 @@ impl Core {
             // Shared memory raises an edge only once it has been found empty, so the read is first.
             while core.with(State::read_grant_requests).is_some() && edges.next().await {}
         };
-        runtime.spawn(listen).detach();
+        self.spawn("reading grant requests", listen).detach();
     }
 
     /// Takes a stream that the sender has opened. One that is not wanted is closed, which the
     /// sender sees.
     pub(super) fn join_stream(
-        &self,
+        self: &Arc<Self>,
         state: &mut State,
         epoch: Epoch,
         number: Option<u8>,
         pipe: Pipe,
     ) {
+        let is_current = epoch == state.link().epoch() && state.link().is_open();
         let imports = &state.role.ipc.imports;
         let next = state.next.as_mut().filter(|next| next.epoch == epoch);
         match (next.and_then(|next| next.path_set.streams_mut()), number) {
             (Some(streams), None | Some(0)) => _ = self.add_stream(streams, number, pipe, imports),
             (Some(streams), Some(SINGLE_SOCKET)) => self.add_single_socket(streams, pipe, imports),
-            (None, Some(1..)) if epoch == state.epoch && state.life.is_good() => {
+            (None, Some(1..)) if is_current => {
                 let Some(PathSet::Streams(streams)) = &mut state.path_set else {
                     return;
                 };
@@ -260,7 +200,7 @@ impl Core {
                     streams.targets.find_source_unreadable();
                 }
                 match self.add_stream(streams, number, pipe, imports) {
-                    Ok(true) => state.role.receiver.add_path(),
+                    Ok(true) => state.machine.receiver.add_path(),
                     Ok(false) => {}
                     // The sender may be using the stream already.
                     Err(error) => state.on_error(error.scoped(Scope::Path)),
@@ -269,6 +209,14 @@ impl Core {
             _ => {}
         }
         state.reply();
+        let next = state.next.as_ref().and_then(|next| next.path_set.streams());
+        if let Some(next) = next.filter(|it| !it.paths.is_empty() && it.control.is_some()) {
+            let has_single_socket = next.has_single_socket;
+            self.handle(
+                state,
+                Event::Role(RecvEvent::StreamsJoined { has_single_socket }),
+            );
+        }
     }
 
     fn add_single_socket(&self, streams: &mut RecvStreams, pipe: Pipe, imports: &Arc<Imports>) {
@@ -375,7 +323,7 @@ impl State {
                 .control
                 .as_mut()
                 .filter(|_| !streams.has_single_socket)
-            && let Err(error) = control.read_all(|frame| self.role.receiver.on_frame(frame))
+            && let Err(error) = control.read_all(|frame| self.machine.receiver.on_frame(frame))
         {
             self.on_error(error);
         }

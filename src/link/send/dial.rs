@@ -1,21 +1,18 @@
 //! Set-up at the sender.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use futures_lite::FutureExt;
-
-use super::inspect::Outage;
-use super::steer::Steering;
-use super::{SendLink, SendShared, Sending};
+use super::{SendLink, SendShared, Sending, State};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::link::life::no_path;
-use crate::link::{ConnectParams, LinkContext, NegotiatedParams};
+use crate::link::{ConnectParams, LinkContext};
 use crate::peer::Peer;
 use crate::protocol::info::PeerInfo;
+use crate::protocol::link::{NegotiatedParams, SendMachine};
 use crate::protocol::message::Message;
 use crate::protocol::route_table::{Preference, RouteConstraints};
-use crate::runtime::Countdown;
+use crate::runtime::{Countdown, until};
 
 /// Opens a link to a listener, within the peer timeout.
 pub async fn dial(
@@ -57,7 +54,7 @@ struct Connecting<'a> {
 
 impl Connecting<'_> {
     async fn open(&self, peer: &Arc<Peer>, countdown: &mut Countdown) -> Result<SendLink> {
-        let (session, runtime) = (&peer.session, &self.services.base.runtime);
+        let session = &peer.session;
         let (connect_handle, transports) = (&self.call.connect_handle, self.call.transports);
         let (ours, theirs) = peer
             .handshake(connect_handle, session.timeout(countdown))
@@ -81,65 +78,8 @@ impl Connecting<'_> {
                 false => Preference::First,
             },
         };
-        let mut link = self.link(peer, params, constraints)?;
-        let core = link.core.clone();
-        // The listener hears of us even if we share no transport, so that its accept fails too.
-        session.send(&Message::Open {
-            link: core.id,
-            token: connect_handle.token,
-        });
-        let mut steering = Steering::new(core.clone(), constraints);
-        let woven = async {
-            if !shares_a_transport {
-                return Err(no_common_transport(&ours, &theirs));
-            }
-            if !params.has_transport() {
-                return Err(Error::usage(format!(
-                    "the connection insists on {transports}, which the two ends do not share; \
-                     choose another transport, or none"
-                )));
-            }
-            steering.set_up().or(async { Err(core.end().await) }).await
-        };
-        let timeout = async {
-            session.timeout(countdown).await;
-            Err(no_path(session, &peer.explain(&constraints)))
-        };
-        match woven.or(timeout).await {
-            Ok(()) => {
-                link.task = Some(runtime.spawn(steering.run()));
-                Ok(link)
-            }
-            Err(error) => {
-                core.with(|state| state.life.fail(error.clone()));
-                Err(error)
-            }
-        }
-    }
-
-    fn link(
-        &self,
-        peer: &Arc<Peer>,
-        params: NegotiatedParams,
-        constraints: RouteConstraints,
-    ) -> Result<SendLink> {
-        let role = Sending {
-            sender: Default::default(),
-            trace: Default::default(),
-            exports: Default::default(),
-            seen_at_exit: None,
-            stalls: Default::default(),
-            stall: None,
-            receivers_stall: None,
-            psn_query: None,
-            sounded: None,
-            answer: None,
-            settled_eager: 0,
-            was_refused: false,
-            refused_tag: None,
-            told_blocked_reason: None,
-            outage: Outage::new(constraints, self.services.base.peer_timeout),
-        };
+        let config = self.services.config(session, params);
+        let machine = SendMachine::new(Instant::now(), config, constraints, countdown.clone());
         let shared = SendShared {
             peer: peer.clone(),
             class: self.call.traffic_class,
@@ -149,7 +89,35 @@ impl Connecting<'_> {
             self.device.clone(),
             peer.next_number(),
         );
-        SendLink::new(services, device, &peer.session, id, params, role, shared)
+        let mut link = SendLink::new(
+            services,
+            device,
+            session,
+            id,
+            machine,
+            Sending::default(),
+            shared,
+        )?;
+        let core = link.core.clone();
+        // The listener hears of us even if we share no transport, so that its accept fails too.
+        let token = connect_handle.token;
+        session.send(&Message::Open { link: id, token });
+        if !shares_a_transport {
+            core.with(|state| state.fail(no_common_transport(&ours, &theirs)));
+        } else if !params.has_transport() {
+            let error = Error::usage(format!(
+                "the connection insists on {transports}, which the two ends do not share; choose \
+                 another transport, or none"
+            ));
+            core.with(|state| state.fail(error));
+        }
+        link.task = Some(core.spawn("migrating a link", core.clone().watch_routes()));
+        let outcome = |state: &mut State| match state.link().cause() {
+            _ if !state.stats.routes.is_empty() => Some(Ok(())),
+            cause => cause.cloned().map(Err),
+        };
+        until(&core.changed, || core.with(outcome).flatten()).await?;
+        Ok(link)
     }
 }
 

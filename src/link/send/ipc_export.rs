@@ -6,9 +6,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::{Core, SendLink, State};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::memory::Region;
 use crate::peer::{OpenHandle, Warning};
+use crate::protocol::link::{Event, SendEvent};
 use crate::protocol::message::LinkMessage;
 use crate::protocol::route::Candidate;
 use crate::protocol::{Buffer, ExportId, MAX_EXPORT_ID};
@@ -35,8 +36,6 @@ pub struct IpcExports {
     /// Since when a send has waited for a mapping.
     held_since: Option<Instant>,
     is_announced: bool,
-    /// Why the link must leave this machine's paths, where it may not stage through shared memory.
-    pub obstacle: Option<Error>,
     task: Option<Task<()>>,
 }
 
@@ -88,11 +87,7 @@ impl SendLink {
         } else {
             (stager.export(region.range()), None)
         };
-        let start = || {
-            let (failing, runtime) = (core.clone(), &core.services.base.runtime);
-            let fail = move |error| _ = failing.with(|state| state.fail(error));
-            runtime.spawn_guarded("exporting GPU memory", core.clone().run_ipc_ops(), fail)
-        };
+        let start = || core.spawn("exporting GPU memory", core.clone().run_ipc_ops());
         let is_legacy = export.as_ref().is_ok_and(|it| it.description.is_legacy());
         let handle = is_legacy.then(|| OpenHandle::new(&core.session));
         core.with(|state| {
@@ -151,7 +146,7 @@ impl State {
         };
         match exports.by_id.get(&export)?.is_mapped {
             Some(true) => Some(Buffer { export, ..buffer }),
-            None if self.role.sender.would_map(tag) => {
+            None if self.machine.sender.would_map(tag) => {
                 let waited = exports
                     .held_since
                     .get_or_insert_with(Instant::now)
@@ -197,8 +192,9 @@ impl Core {
     }
 
     async fn offer(&self, rail: &Candidate, id: ExportId, export: &Export) -> Result<()> {
-        let is_wanted =
-            |state: &mut State| state.life.is_good() && state.role.exports.by_id.contains_key(&id);
+        let is_wanted = |state: &mut State| {
+            state.link().is_open() && state.role.exports.by_id.contains_key(&id)
+        };
         for _ in 1..OFFER_ATTEMPTS {
             match self.role.peer.share(rail, self.id, id, export).await {
                 Err(cause) if !cause.is_permanent() && self.with(is_wanted) == Some(true) => {
@@ -232,9 +228,15 @@ impl Core {
         }
     }
 
-    pub(super) fn on_mapped(&self, state: &mut State, id: ExportId, outcome: Result<()>) {
+    pub(super) fn on_mapped(
+        self: &Arc<Self>,
+        state: &mut State,
+        id: ExportId,
+        outcome: Result<()>,
+    ) {
+        let is_open = state.link().is_open();
         let (exports, params, host) = (&mut state.role.exports, &self.params, &self.host);
-        let Some(entry) = exports.by_id.get_mut(&id).filter(|_| state.life.is_good()) else {
+        let Some(entry) = exports.by_id.get_mut(&id).filter(|_| is_open) else {
             return;
         };
         entry.is_mapped = Some(outcome.is_ok());
@@ -247,7 +249,7 @@ impl Core {
             ),
             Err(cause) if params.may_use_shm => self.warn_of_staging(cause),
             Err(cause) if params.may_use_tcp || params.may_use_rdma => {
-                exports.obstacle = Some(cause)
+                self.handle(state, Event::Role(SendEvent::SharedMemoryUnusable(cause)));
             }
             Err(cause) => state.fail(cause.context("BRAID_TRANSPORTS allows nothing else")),
         }

@@ -74,15 +74,12 @@ impl Core {
             && lazy.is_requested
             && lazy.task.is_none()
         {
-            let (core, runtime) = (self.clone(), &self.services.base.runtime);
-            let fail = move |error| _ = core.with(|state| state.fail(error));
-            let open = self.clone().open_bulk_streams();
-            lazy.task = Some(runtime.spawn_guarded("opening streams", open, fail));
+            lazy.task = Some(self.spawn("opening streams", self.clone().open_bulk_streams()));
         }
     }
 
     async fn open_bulk_streams(self: Arc<Self>) {
-        let Some(epoch) = self.with(|state| state.epoch) else {
+        let Some(epoch) = self.with(|state| state.link().epoch()) else {
             return;
         };
         let (mut pause, mut stuck) = (RETRY_PAUSE, None);
@@ -196,8 +193,8 @@ impl Core {
         stuck: &mut Option<(u64, Countdown)>,
         cause: &Error,
     ) {
-        let progress = state.role.sender.progress();
-        if !state.role.sender.has_incomplete_sends() {
+        let progress = state.machine.sender.progress();
+        if !state.machine.sender.has_incomplete_sends() {
             *stuck = None;
             return;
         }
@@ -212,7 +209,7 @@ impl Core {
 
 impl State {
     fn streams_of(&mut self, epoch: Epoch) -> Option<&mut SendStreams> {
-        let is_current = self.epoch == epoch;
+        let is_current = self.link().epoch() == epoch;
         self.streams().filter(|_| is_current)
     }
 
@@ -231,6 +228,6 @@ impl State {
         } else {
             next.candidate.route.fabric.into()
         };
-        self.role.add_path(next.rail, transport);
+        self.add_path(next.rail, transport);
     }
 }

@@ -1,10 +1,8 @@
 //! Opens a path set at the sender, and moves the link to it.
-//!
-//! The steps are [`Core::propose_paths`], [`Core::finish_paths`] with the receiver's acceptance,
-//! and [`State::switch_paths`] with its resume.
 
 use std::sync::Arc;
 
+use futures_channel::oneshot;
 use futures_lite::FutureExt;
 use futures_lite::future::Boxed;
 
@@ -19,8 +17,8 @@ use crate::memory::RegistrationTargets;
 use crate::protocol::Striping;
 use crate::protocol::handshake::Side;
 use crate::protocol::info::Fabric;
-use crate::protocol::message::{Acceptance, Epoch, MigrationInfo, Proposal, Reject};
-use crate::protocol::migration::Resume;
+use crate::protocol::link::{Event, SendEvent, SendPaths};
+use crate::protocol::message::{Acceptance, Epoch, MigrationInfo};
 use crate::protocol::route::Candidate;
 use crate::sys::limits;
 use crate::telemetry::report::Transport;
@@ -28,94 +26,78 @@ use crate::transport::shm;
 use crate::transport::stream::{self, Control, InlineSend};
 use crate::transport::verbs::{self, SendRails, UnconnectedRail};
 
-/// Why a path set could not be opened.
-pub enum OpenError {
-    /// One end holds GPU memory that cannot travel over TCP.
-    NeedsRdma(Error),
-    Failed(Error),
-}
-
-/// The sender's half of a path set, which waits for the receiver's acceptance.
-pub struct ProposedPaths {
-    epoch: Epoch,
-    rails: Vec<Candidate>,
-    how: MigrationInfo,
-    /// `None` on streams, which are opened only once they are accepted.
-    verbs: Option<ProposedRails>,
-}
-
+/// The sender's half of a path set on verbs, which waits for the receiver's acceptance.
 struct ProposedRails {
     unconnected: Vec<UnconnectedRail>,
     /// Registers the link's memory with the new adapters, while the receiver does the same.
     pinning: Boxed<Result<Result<()>>>,
 }
 
-impl From<Error> for OpenError {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-impl From<Reject> for OpenError {
-    fn from(reject: Reject) -> Self {
-        match reject {
-            Reject::NeedsRdma(cause) => Self::NeedsRdma(cause.into()),
-            Reject::Failed(cause) => Self::Failed(cause.into()),
-        }
-    }
-}
-
 impl Core {
-    /// Returns the proposal to send. The registrar's `commit` or `withdraw` must follow, whatever
-    /// the outcome.
-    pub(super) async fn propose_paths(
+    pub(super) fn start_opening(
+        self: &Arc<Self>,
+        state: &mut State,
+        epoch: Epoch,
+        rails: Vec<Candidate>,
+    ) {
+        let (core, (accept, acceptance)) = (self.clone(), oneshot::channel());
+        state.role.awaits_acceptance = Some(accept);
+        state.opening = Some(self.spawn("opening paths", async move {
+            if !rails[0].route.is_rdma()
+                && let Err(cause) = core.registrar.propose(RegistrationTargets::Streams)
+            {
+                return core.report(SendEvent::NeedsRdma(epoch, cause));
+            }
+            match core.open_paths(epoch, &rails, acceptance).await {
+                Ok(next) => _ = core.with(|state| core.on_opened(state, next)),
+                Err(cause) => core.report(SendEvent::OpenFailed(epoch, cause)),
+            }
+        }));
+    }
+
+    /// Queue pairs are made before the proposal, and streams only once it is accepted.
+    async fn open_paths(
         self: &Arc<Self>,
         epoch: Epoch,
         rails: &[Candidate],
-        how: MigrationInfo,
-    ) -> std::result::Result<(ProposedPaths, Proposal), OpenError> {
-        let verbs = if rails[0].route.is_rdma() {
-            Some(self.propose_rails(rails).await?)
-        } else {
-            let proposed = self.registrar.propose(RegistrationTargets::Streams);
-            proposed.map_err(OpenError::NeedsRdma)?;
-            None
-        };
-        let unconnected = verbs.iter().flat_map(|verbs| &verbs.unconnected);
-        let proposal = Proposal {
-            epoch,
-            routes: rails.iter().map(|rail| rail.route).collect(),
-            offers: unconnected.map(|it| it.offer.clone()).collect(),
-            maps: self.maps_over(rails),
-            how,
-        };
-        let proposed = ProposedPaths {
-            epoch,
-            rails: rails.to_vec(),
-            how,
-            verbs,
-        };
-        Ok((proposed, proposal))
-    }
-
-    /// Connects the paths that the receiver has accepted.
-    pub(super) async fn finish_paths(
-        &self,
-        proposed: ProposedPaths,
-        acceptance: &Acceptance,
+        acceptance: oneshot::Receiver<Acceptance>,
     ) -> Result<NextPathSet<Sending>> {
-        let (epoch, rails) = (proposed.epoch, &proposed.rails);
-        let (path_set, detail) = match proposed.verbs {
-            Some(verbs) => self.finish_rails(verbs, acceptance).await?,
-            None => self.open_streams(epoch, rails, acceptance).await?,
+        let mut verbs = None;
+        if rails[0].route.is_rdma() {
+            verbs = Some(self.propose_rails(rails).await?);
+        }
+        let unconnected = verbs.iter().flat_map(|verbs| &verbs.unconnected);
+        self.report(SendEvent::Offered(
+            epoch,
+            unconnected.map(|it| it.offer.clone()).collect(),
+        ));
+        let acceptance = acceptance.await.map_err(|_| Error::peer_gone())?;
+        let (path_set, detail) = match verbs {
+            Some(verbs) => self.finish_rails(verbs, &acceptance).await?,
+            None => self.open_streams(epoch, rails, &acceptance).await?,
         };
         Ok(NextPathSet {
             path_set,
             epoch,
             routes: rails.iter().map(|rail| rail.route).collect(),
-            how: proposed.how,
             detail,
         })
+    }
+
+    fn on_opened(self: &Arc<Self>, state: &mut State, next: NextPathSet<Sending>) {
+        let (striping, takes_eager) = match &next.path_set {
+            PathSet::Verbs(rails) => (rails.striping, false),
+            PathSet::Streams(streams) => (streams.striping, streams.takes_eager),
+        };
+        let event = SendEvent::PathsReady(
+            next.epoch,
+            SendPaths {
+                striping,
+                takes_eager,
+            },
+        );
+        state.next = Some(next);
+        self.handle(state, Event::Role(event));
     }
 
     async fn propose_rails(self: &Arc<Self>, rails: &[Candidate]) -> Result<ProposedRails> {
@@ -188,7 +170,8 @@ impl Core {
             _ => (stream::tcp_striping(settings), usize::MAX),
         };
         let count = self.params.bulk_streams.clamp(is_needed.into(), most);
-        let (count, maps) = (count.next_multiple_of(rails.len()), self.maps_over(rails));
+        let count = count.next_multiple_of(rails.len());
+        let maps = self.params.maps_over(&rails[0].route);
         let mut detail = format!("up to {count} bulk streams");
         if first.can_pull() && count > 0 {
             detail += ", single copy";
@@ -208,41 +191,36 @@ impl Core {
         Ok((PathSet::Streams(Box::new(streams)), detail))
     }
 
-    fn maps_over(&self, rails: &[Candidate]) -> bool {
-        self.params.may_use_cuda_ipc && rails[0].route.fabric == Fabric::Local
+    /// Moves to the paths that the receiver has resumed on, and starts the replay.
+    pub(super) fn activate(&self, state: &mut State, info: MigrationInfo) {
+        let next = state.next.take().expect("only open paths are committed to");
+        let (routes, is_on_streams) = (next.routes, next.path_set.streams().is_some());
+        if state.stats.routes.is_empty() {
+            let (transport, described) = (routes[0].transport(), self.session.describe(&routes));
+            log::info!(
+                "sending to {} over {transport} ({described}; {})",
+                self.host,
+                next.detail
+            );
+        }
+        Sending::collect(state);
+        state.role.trace = ChunkTrace::new(state.stats.track.clone());
+        // Streams start with the inline stream alone.
+        let count = if is_on_streams { 1 } else { routes.len() };
+        for (rail, route) in routes.iter().enumerate().take(count) {
+            state.add_path(rail, route.fabric.into());
+        }
+        state.stats.switch(routes, info);
+        state.path_set = Some(next.path_set);
+        state.request_bulk_streams();
+        state.attention.raise();
+        state.advance();
     }
 }
 
 impl State {
-    /// Moves to the path set in `next`, and starts the replay. An error is fatal to the link.
-    pub(super) fn switch_paths(&mut self, resume: &Resume) -> Result<()> {
-        let Some(next) = &self.next else {
-            return Err(Error::violation("a resume without a commit"));
-        };
-        let (striping, takes_eager, count) = match &next.path_set {
-            PathSet::Verbs(rails) => (rails.striping, false, rails.count()),
-            PathSet::Streams(streams) => (streams.striping, streams.takes_eager, 1),
-        };
-        let (routes, how) = (next.routes.clone(), next.how);
-        self.role.sender.on_resume(resume, striping, takes_eager)?;
-        Sending::collect(self);
-        self.role.trace = ChunkTrace::new(self.stats.track.clone());
-        for (rail, route) in routes.iter().enumerate().take(count) {
-            self.role.add_path(rail, route.fabric.into());
-        }
-        self.stats.switch(routes, how);
-        self.path_set = self.next.take().map(|next| next.path_set);
-        self.role.settled_eager = self.role.sender.eager_count();
-        self.request_bulk_streams();
-        self.attention.raise();
-        self.advance();
-        Ok(())
-    }
-}
-
-impl Sending {
     pub(super) fn add_path(&mut self, rail: usize, transport: Transport) {
-        self.sender.add_path(rail);
-        self.trace.add_path(rail, transport);
+        self.machine.sender.add_path(rail);
+        self.role.trace.add_path(rail, transport);
     }
 }

@@ -3,16 +3,13 @@
 use super::Sending;
 use super::lazy_streams::LazyStreams;
 use crate::error::Result;
+use crate::protocol::link::PathStatus;
 use crate::protocol::route::Candidate;
 use crate::protocol::{RAILS, RequestId, Sender, Striping};
 use crate::telemetry::report::Transport;
 use crate::telemetry::trace::{Step, Track};
 use crate::transport::stream::{Control, Flush};
 use crate::transport::{AckProgress, Fence, FenceJob, SendPath, graver};
-
-/// The index of path 0 in [`PathSet::ack_progress`]. Before it come a stream that is joining, and
-/// the control stream.
-pub const FIRST_PATH: usize = 2;
 
 pub type PathSet = crate::link::path_set::PathSet<Sending>;
 
@@ -101,35 +98,32 @@ impl PathSet {
         }
     }
 
-    /// Reports an index, the rail and the progress of everything that can stall. Path `n` has the
-    /// index [`FIRST_PATH`] + `n`.
-    pub fn ack_progress(
-        &mut self,
-        mut report: impl FnMut(usize, usize, AckProgress),
-    ) -> Result<()> {
-        match self {
+    /// Fills in the progress of everything that can stall. A stream that cannot tell has stalled.
+    pub fn sample(&mut self, status: &mut PathStatus) -> Result<()> {
+        let streams = match self {
             Self::Verbs(rails) => {
-                for (rail, progress) in rails.ack_progress().enumerate() {
-                    report(FIRST_PATH + rail, rail, progress);
-                }
+                status.data.extend(rails.ack_progress().enumerate());
+                return Ok(());
             }
-            Self::Streams(streams) => {
-                let count = streams.paths.len();
-                let mut joining = AckProgress::Idle;
-                if streams.lazy.is_joining {
-                    joining = AckProgress::Busy {
-                        acknowledged: count as u64,
-                        stride: 0,
-                    };
+            Self::Streams(streams) => streams,
+        };
+        let mut outcome = Ok(());
+        let mut sample = |progress: Result<AckProgress>| {
+            progress.unwrap_or_else(|error| {
+                outcome = Err(error);
+                AckProgress::Busy {
+                    acknowledged: 0,
+                    stride: 0,
                 }
-                report(0, (count - 1) % streams.rails.len(), joining);
-                report(1, 0, streams.control.ack_progress()?);
-                for (id, (rail, path)) in streams.paths.iter_mut().enumerate() {
-                    report(FIRST_PATH + id, *rail, path.ack_progress()?);
-                }
-            }
+            })
+        };
+        let next_rail = (streams.paths.len() - 1) % streams.rails.len();
+        status.joining_rail = streams.lazy.is_joining.then_some(next_rail);
+        status.control = Some(sample(streams.control.ack_progress()));
+        for (rail, path) in &mut streams.paths {
+            status.data.push((*rail, sample(path.ack_progress())));
         }
-        Ok(())
+        outcome
     }
 }
 
@@ -141,17 +135,6 @@ impl SendStreams {
             packets[*rail] += u64::from(path.retransmitted());
         }
         packets
-    }
-
-    /// Whether every eager message has reached the receiver's host.
-    pub fn eager_is_delivered(&mut self) -> bool {
-        matches!(self.paths[0].1.ack_progress(), Ok(AckProgress::Idle))
-    }
-
-    /// Whether the receiver's host has taken all eager messages that it has room for.
-    pub fn eager_is_answered(&mut self) -> bool {
-        let progress = self.paths[0].1.ack_progress();
-        matches!(progress, Ok(AckProgress::Idle | AckProgress::Blocked))
     }
 
     /// Gives back the pages of buffers that are empty.

@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future;
 
-use self::snapshot::{LinkSnapshot, NOTABLE_WAIT};
+use self::snapshot::LinkSnapshot;
 use super::LinkContext;
 use crate::device::{Interface, NicState};
 use crate::peer::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
+use crate::protocol::link::NOTABLE_WAIT;
 use crate::sys::{process, sysfs};
 use crate::telemetry::report::{self, Cause, Nic, PathState, PeerState, Report, Stall, Transport};
 use crate::telemetry::report_file::ReportFile;

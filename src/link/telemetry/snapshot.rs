@@ -4,14 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::stats::LinkStats;
-use crate::link::life::Life;
 use crate::peer::PeerSession;
+use crate::protocol::link::{Link, NOTABLE_WAIT};
 use crate::protocol::message::BlockedReason;
 use crate::protocol::route::Route;
 use crate::telemetry::report::Cause;
 
-/// Waits are normal in a job. By then a heartbeat has also shown whether the peer can be reached.
-pub const NOTABLE_WAIT: Duration = Duration::from_secs(2);
 /// Longer than a migration between working paths.
 const NOTABLE_OUTAGE: Duration = Duration::from_millis(200);
 
@@ -30,13 +28,11 @@ pub struct LinkSnapshot {
 }
 
 impl LinkSnapshot {
-    /// Requests have waited `since` then. `blocked_reason` is what keeps a message that both ends have
-    /// posted.
-    pub fn new(
+    /// `blocked_reason` is what holds up a message that both ends have posted.
+    pub fn new<A>(
         stats: &LinkStats,
-        life: &Life,
+        link: &Link<A>,
         has_requests: bool,
-        since: Option<Instant>,
         blocked_reason: Option<BlockedReason>,
         explain: impl FnOnce() -> String + Send + 'static,
     ) -> Self {
@@ -44,9 +40,11 @@ impl LinkSnapshot {
         let is_silent = blocked_reason == Some(BlockedReason::PathDown)
             || session.silent_since().is_some()
             || session.is_out_of_reach();
-        let is_closed = !has_requests && life.has_peer_left();
-        let since = is_connecting.then_some(stats.opened).or(since);
-        let (cause, began) = match life.ended() {
+        let is_closed = !has_requests && link.has_peer_left();
+        let since = is_connecting
+            .then_some(stats.opened)
+            .or(link.waiting_since());
+        let (cause, began) = match link.ended() {
             Some(ended) => (Cause::Failed, since.or(Some(ended)).filter(|_| !is_closed)),
             None if session.is_stopped() => (Cause::PeerStopped, since),
             None if is_connecting => (Cause::Connecting, since),
@@ -60,7 +58,7 @@ impl LinkSnapshot {
             _ => NOTABLE_WAIT,
         };
         let began = began.filter(|began| began.elapsed() >= notable);
-        let is_alive = life.is_good();
+        let is_alive = link.is_open();
         Self {
             session: session.clone(),
             routes: stats.routes.iter().copied().filter(|_| is_alive).collect(),
@@ -69,7 +67,7 @@ impl LinkSnapshot {
             is_detour: stats.is_detour && is_alive,
             is_silent: cause == Cause::PathDown,
             stall: began.map(|began| (cause, began)),
-            explain: match (life.cause().cloned(), cause) {
+            explain: match (link.cause().cloned(), cause) {
                 (Some(error), _) => Box::new(move || error.to_string()),
                 (_, Cause::Connecting | Cause::PathDown) => Box::new(explain),
                 _ => Box::new(String::new),

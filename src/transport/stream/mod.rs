@@ -33,7 +33,7 @@ use crate::error::Error;
 use crate::protocol::Striping;
 use crate::settings::Settings;
 
-pub const MAX_BULK_STREAMS: usize = 64;
+pub const MAX_BULK_STREAMS: usize = crate::protocol::link::NegotiatedParams::MAX_BULK_STREAMS;
 /// Up to this size, a send by the host's thread takes less time than waking a worker.
 const INLINE_BYTES: u32 = 32 << 10;
 

@@ -49,10 +49,6 @@ impl SendRails {
         }
     }
 
-    pub fn count(&self) -> usize {
-        self.rails.len()
-    }
-
     /// Whether [`SendRails::send`] may be given a message of that length.
     #[inline(always)]
     pub fn fits_fast_path(&self, len: u32, sender: &Sender) -> bool {

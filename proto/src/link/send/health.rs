@@ -115,6 +115,16 @@ impl SendMachine {
         (self.health.refused_tag).is_some_and(|tag| !self.sender.has_grant(tag))
     }
 
+    /// Ends the wait of a host that has stopped asking, if the grant that it asked for has come.
+    pub fn on_grants_polled(&mut self) {
+        if !self.awaits_grant() && !self.health.was_refused {
+            self.health.refused_tag = None;
+            if !self.sender.has_incomplete_sends() {
+                self.link.requests.stop();
+            }
+        }
+    }
+
     /// What holds up a message that both ends have posted.
     pub fn blocked_reason(&self, now: Instant) -> Option<BlockedReason> {
         let is_silent = |stall: PathStall| now >= stall.since + stall.allowance;

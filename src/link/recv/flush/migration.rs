@@ -94,10 +94,10 @@ impl State {
 
     pub(in crate::link::recv) fn arrivals_before_migration(&self) -> Arrivals {
         Arrivals {
-            chunks_by_rail: std::array::from_fn(|rail| self.role.receiver.arrivals_on(rail)),
+            chunks_by_rail: std::array::from_fn(|rail| self.machine.receiver.arrivals_on(rail)),
             complete: receives_where(|id| {
-                self.role.receiver.completed_on_gpu(id).is_some()
-                    && self.role.receiver.has_new_gpu_data(id)
+                self.machine.receiver.completed_on_gpu(id).is_some()
+                    && self.machine.receiver.has_new_gpu_data(id)
             }),
         }
     }
@@ -123,7 +123,7 @@ impl Core {
             chunks,
             read: Read::NotStarted,
         };
-        let with_data = receives_where(|id| state.role.receiver.has_new_gpu_data(id));
+        let with_data = receives_where(|id| state.machine.receiver.has_new_gpu_data(id));
         let epoch = flushers.epoch;
         flushers.old.push(OldRails {
             epoch,
@@ -173,7 +173,6 @@ impl Core {
     }
 
     /// Blocks while the last flush of old rails reads the region, which a deregistration would fail.
-    #[expect(dead_code, reason = "`RecvLink::release` is to call it")]
     pub(in crate::link::recv) fn await_last_reads(&self, region: &Region) {
         let is_read = |state: &mut State| {
             state.role.flushers.old.iter_mut().any(|old| {

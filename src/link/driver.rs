@@ -1,0 +1,216 @@
+//! The driver of a link's state machine, at either end. It feeds the machine events and the time,
+//! and carries out its actions.
+//!
+//! The driver runs under the link's lock, mostly on the events thread, and never blocks. Whatever
+//! may block runs as a task or on an offload thread, and comes back as an event.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::path_set::FenceJobs;
+use super::shell::{Core, Role, RoleEvent, State};
+use super::telemetry::snapshot::LinkSnapshot;
+use super::watchdog::Watched;
+use crate::error::{Error, Result};
+use crate::peer::{LinkHandler, Warning};
+use crate::protocol::ExportId;
+use crate::protocol::link::{Action, Event, Machine, PathStatus, PeerStatus};
+use crate::protocol::message::{Epoch, LinkMessage};
+use crate::runtime::{Task, catch_panic_async};
+use crate::sys::staging::Export;
+use crate::transport::stream::Pipe;
+
+/// A fence that has not finished.
+pub struct Fencing {
+    /// The state of the paths just before the fence.
+    paths: PathStatus,
+    /// Waits for the offload threads. `None` if a call of the host's runs the fence.
+    _task: Option<Task<()>>,
+}
+
+impl<R: Role> Core<R> {
+    /// Starts a task for this link. A panic in it fails the link.
+    pub(super) fn spawn(
+        self: &Arc<Self>,
+        doing: &'static str,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) -> Task<()> {
+        let core = self.clone();
+        (self.services.base.runtime).spawn_guarded(doing, task, move |error| core.fail(error))
+    }
+
+    /// Gives the machine an event, and carries out all that follows from it.
+    pub(super) fn handle(self: &Arc<Self>, state: &mut State<R>, event: Event<RoleEvent<R>>) {
+        state.machine.handle_event(Instant::now(), event);
+        self.drive(state);
+    }
+
+    /// Like [`Core::handle`] for an event of this end only, from a task that does not hold the lock.
+    pub(super) fn report(self: &Arc<Self>, event: RoleEvent<R>) {
+        self.with(|state| self.handle(state, Event::Role(event)));
+    }
+
+    pub(super) fn drive(self: &Arc<Self>, state: &mut State<R>) {
+        while let Some(jobs) = self.drive_until_fence(state) {
+            if jobs.is_empty() {
+                self.finish_fence(state, Ok(()));
+                continue;
+            }
+            let (core, fenced) = (self.clone(), jobs.offload(&self.services.base.runtime));
+            let task = self.spawn("migrating a link", async move {
+                let outcome = catch_panic_async("fencing paths", fenced).await;
+                core.with(|state| {
+                    core.finish_fence(state, outcome.and_then(|outcome| outcome));
+                    core.drive(state);
+                });
+            });
+            state.fencing.as_mut().expect("a fence has begun")._task = Some(task);
+        }
+    }
+
+    /// Carries out actions until none is left, or until one begins a fence. The caller then has the
+    /// fence's jobs run, and calls [`Core::finish_fence`].
+    pub(super) fn drive_until_fence(self: &Arc<Self>, state: &mut State<R>) -> Option<FenceJobs> {
+        loop {
+            R::run_timers(self, state);
+            match state.machine.poll_action()? {
+                Action::Send(message) => self.send_message(message),
+                Action::Heartbeat => self.session.heartbeat(self.session.heartbeat_interval()),
+                Action::CommitMemory => {
+                    if let Err(error) = self.registrar.commit() {
+                        let event = Event::MemoryUnreachable(error);
+                        state.machine.handle_event(Instant::now(), event);
+                    }
+                }
+                Action::DiscardPaths => self.discard_paths(state),
+                Action::Fence => return Some(self.begin_fence(state)),
+                Action::WarnOfLongDrain => self.warn_of_long_drain(),
+                Action::Role(action) => R::act(self, state, action),
+            }
+        }
+    }
+
+    fn begin_fence(&self, state: &mut State<R>) -> FenceJobs {
+        R::poll_paths(state);
+        let paths = R::path_status(state);
+        state.fencing = Some(Fencing { paths, _task: None });
+        R::collect(state);
+        self.fences.begin(state.path_set.take())
+    }
+
+    /// Tells the machine that the fence is over, unless another thread has done so.
+    pub(super) fn finish_fence(self: &Arc<Self>, state: &mut State<R>, outcome: Result<()>) {
+        let Some(fencing) = state.fencing.take() else {
+            return;
+        };
+        if let Err(error) = &outcome {
+            log::warn!("{}", self.in_context(error.clone()));
+        }
+        R::on_fenced(self, state, fencing.paths, outcome);
+    }
+
+    /// These paths have never been given the host's memory, so nothing waits for their end.
+    pub(super) fn discard_paths(&self, state: &mut State<R>) {
+        self.registrar.withdraw();
+        state.opening = None;
+        let jobs = self.fences.begin(state.next.take().map(|it| it.path_set));
+        drop(jobs.offload(&self.services.base.runtime));
+    }
+
+    pub(super) fn peer_status(&self) -> PeerStatus {
+        PeerStatus {
+            is_stopped: self.session.is_stopped(),
+            is_silent: self.session.silent_since().is_some(),
+        }
+    }
+
+    fn warn_of_long_drain(&self) {
+        if self.session.turn_to_warn(Warning::Outage).0 {
+            log::warn!(
+                "{} has exited while the path to it is down; requests wait for its last data, \
+                 within BRAID_PEER_TIMEOUT",
+                self.host
+            );
+        }
+    }
+
+    /// The paths are polled first, since they may know more than the news does: an acknowledgement
+    /// that came before an exit, or the access error behind a broken path.
+    fn handle_news(self: &Arc<Self>, state: &mut State<R>, news: Event<RoleEvent<R>>) {
+        R::poll_paths(state);
+        self.handle(state, news);
+        if state.link().is_open() {
+            state.attention.raise();
+        } else {
+            state.attention.alarm();
+        }
+    }
+}
+
+impl<R: Role> Watched for Core<R> {
+    fn inspect(self: Arc<Self>) {
+        self.with(|state| {
+            R::poll_paths(state);
+            let paths = R::path_status(state);
+            if state.link().is_open() {
+                self.session.note_work();
+            }
+            // The actions come last, since they may ask for another inspection.
+            if !R::tick(&self, state, &paths) {
+                state.attention.rest();
+            }
+            self.drive(state);
+        });
+    }
+
+    fn trim(self: Arc<Self>) -> bool {
+        self.with(R::trim).unwrap_or(true)
+    }
+
+    fn fail(self: Arc<Self>, error: Error) {
+        self.with(|state| state.fail(error));
+        self.changed.notify(usize::MAX);
+    }
+
+    fn snapshot(self: Arc<Self>) -> Option<LinkSnapshot> {
+        self.with(|state| {
+            R::collect(state);
+            R::snapshot(&self, state)
+        })
+    }
+}
+
+impl<R: Role> LinkHandler for Core<R> {
+    fn handle_message(self: Arc<Self>, message: LinkMessage) {
+        self.with(|state| {
+            if let Some(message) = R::take_own_message(&self, state, message) {
+                self.handle_news(state, Event::Message(message));
+            }
+        });
+    }
+
+    fn join(self: Arc<Self>, epoch: Epoch, path: Option<u8>, pipe: Pipe) {
+        self.with(|state| R::join(&self, state, epoch, path, pipe));
+    }
+
+    fn offer(self: Arc<Self>, id: ExportId, export: Export) {
+        self.with(|state| R::offer(&self, state, id, export));
+    }
+
+    fn prepare_exit(self: Arc<Self>) -> bool {
+        let Some(mut state) = self.state.try_lock() else {
+            return false;
+        };
+        state.as_mut().is_none_or(|state| {
+            R::flush_replies(state);
+            let paths = R::path_status(state);
+            let is_ready = state.machine.prepare_exit(&paths);
+            self.drive(state);
+            is_ready
+        })
+    }
+
+    fn on_peer_lost(self: Arc<Self>, cause: Error) {
+        self.with(|state| self.handle_news(state, Event::PeerLost(cause)));
+    }
+}

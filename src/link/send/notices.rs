@@ -1,0 +1,116 @@
+//! What the user is told of a link's paths.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::{Core, State};
+use crate::error::Error;
+use crate::peer::Warning;
+use crate::protocol::info::Fabric;
+use crate::protocol::link::Notice;
+use crate::protocol::message::Reason;
+use crate::protocol::route::{NicSet, Route};
+use crate::protocol::route_table::RouteConstraints;
+use crate::settings::Transports;
+use crate::sys::fork::PerProcess;
+
+const BYPASS_INTERVAL: Duration = Duration::from_secs(30);
+
+/// When a bypassed NIC was last warned of, for each pair of devices. The limit is the process's,
+/// since one bad NIC of ours affects the links to thousands of peers.
+static BYPASS_WARNINGS: PerProcess<Mutex<HashMap<(NicSet, NicSet), Instant>>> = PerProcess::new();
+
+impl Core {
+    pub(super) fn notify_user(&self, state: &State, notice: Notice) {
+        let (host, peer, now) = (&self.host, &self.role.peer, Instant::now());
+        let constraints = state.machine.constraints();
+        match notice {
+            Notice::SetUp => {
+                state.stats.note_set_up();
+                self.warn_of_bypass(constraints, &state.stats.routes);
+                self.warn_of_local_tcp(&state.stats.routes);
+            }
+            Notice::Migrated {
+                left,
+                cause,
+                paused,
+            } => self.log_migration(state, &left, cause, paused),
+            Notice::Outage if self.session.turn_to_warn(Warning::Outage).0 => log::warn!(
+                "every path to {host} is down, and requests wait for BRAID_PEER_TIMEOUT: {}",
+                peer.with_routes(|routes| routes.explain(constraints, now))
+            ),
+            Notice::Fallback if self.session.turn_to_warn(Warning::Fallback).0 => log::warn!(
+                "using TCP with {host}, which is far slower, since no RDMA path works: {}. \
+                 BRAID_FALLBACK_LIMIT makes this an error",
+                peer.with_routes(|routes| routes.explain_rdma(constraints, now))
+            ),
+            Notice::Outage | Notice::Fallback => {}
+            Notice::KeepsToRdma(cause) => log::warn!("the link to {host} keeps to RDMA: {cause}"),
+        }
+    }
+
+    fn log_migration(&self, state: &State, left: &[Route], cause: Option<Error>, paused: Instant) {
+        let (reason, what, cause) = match cause {
+            Some(cause) => (Reason::Failover, "failover", cause.to_string()),
+            None => (Reason::Failback, "failback", "a better path works".into()),
+        };
+        let detail = format!(
+            "left {} since {cause}; now over {}; paused {} ms",
+            self.session.describe_with_transport(left),
+            state.stats.describe(),
+            paused.elapsed().as_millis()
+        );
+        log::warn!("{what} with {}: {detail}", self.host);
+        state.stats.note(reason, paused, detail);
+    }
+
+    fn warn_of_bypass(&self, constraints: &RouteConstraints, routes: &[Route]) {
+        let (now, devices) = (Instant::now(), (constraints.from, constraints.to));
+        let bypassed =
+            (self.role.peer).with_routes(|it| it.explain_bypass(constraints, routes, now));
+        let Some(bypassed) = bypassed else {
+            return;
+        };
+        let mut warnings = BYPASS_WARNINGS.get().lock();
+        warnings.retain(|_, time| now < *time + BYPASS_INTERVAL);
+        if warnings.contains_key(&devices) {
+            return;
+        }
+        warnings.insert(devices, now);
+        drop(warnings);
+        let fix = if !routes[0].is_rdma() {
+            "or leave the NIC out with NCCL_SOCKET_IFNAME"
+        } else if self.services.base.settings.ib_gid_index.is_some() {
+            "unset NCCL_IB_GID_INDEX, or leave the NIC out with NCCL_IB_HCA"
+        } else {
+            "or leave the NIC out with NCCL_IB_HCA"
+        };
+        log::warn!(
+            "a link to {} starts over {}, without {bypassed}. Repair what braid doctor --peer finds, {fix}",
+            self.host,
+            self.session.describe_with_transport(routes)
+        );
+    }
+
+    /// TCP to a process on this very machine is a loss that the user can mend.
+    fn warn_of_local_tcp(&self, routes: &[Route]) {
+        if routes[0].fabric == Fabric::Ip
+            && self.params.may_stay_local()
+            && let Some(cause) =
+                (self.role.peer).with_routes(|it| it.table.local_failure().cloned())
+            && self.session.turn_to_warn(Warning::NoSharedMemory).0
+        {
+            log::warn!(
+                "{} is on this machine, but shared memory cannot be used: {cause}. BRAID_TRANSPORTS={} silences this",
+                self.host,
+                Transports {
+                    shm: false,
+                    cuda_ipc: false,
+                    ..self.services.base.settings.allowed_transports()
+                }
+            );
+        }
+    }
+}
