@@ -69,6 +69,8 @@ pub struct Rig {
     pub fabric: Fabric,
     net: Option<Net>,
     may_detour: bool,
+    /// How many queue pairs an adapter may refuse to destroy.
+    pub undestroyable: usize,
 }
 
 impl Rig {
@@ -93,6 +95,7 @@ impl Rig {
             fabric,
             net: None,
             may_detour: false,
+            undestroyable: 0,
         }
     }
 
@@ -200,7 +203,13 @@ impl Drop for Rig {
         }
         let mut leaks = self.fabric.leaks();
         leaks.retain(|call| call.pid == std::process::id());
-        assert!(leaks.is_empty(), "left after finalize: {leaks:#?}");
+        // Whatever such a queue pair may still touch has to stay as well.
+        let queue_pairs = self.fabric.live("create_qp", "destroy_qp").len();
+        let is_excused = (1..=self.undestroyable).contains(&queue_pairs);
+        assert!(
+            leaks.is_empty() || is_excused,
+            "left after finalize: {leaks:#?}"
+        );
     }
 }
 

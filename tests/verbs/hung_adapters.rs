@@ -1,13 +1,15 @@
 //! One adapter's firmware hangs in a call, and links still fail over to the other adapters.
 
 use std::thread;
+use std::time::Duration;
 
 use nccl_plugin_host::Buffer;
 use testkit::mock::Device;
 use testkit::rig::{NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, infiniband, roce};
-use testkit::{Case, MIB, cases, eventually, warned};
+use testkit::{Case, MIB, cases, eventually, try_until, warned};
 
-use crate::flow::Flow;
+use crate::failover::RETRY_EXCEEDED;
+use crate::flow::{Flow, SIZES};
 use crate::route::{self, HOME};
 
 const SPARE: &str = "mlx5_2";
@@ -20,6 +22,13 @@ pub fn cases() -> Vec<Case> {
         set_up_does_not_wait_to_destroy_a_rail_that_was_rejected,
         failover_does_not_wait_to_deregister_from_a_failed_adapter,
         failover_does_not_wait_to_destroy_a_control_queue_pair,
+        a_fence_that_fails_at_the_sender_fails_the_link,
+        a_fence_that_fails_at_the_receiver_fails_the_link,
+        a_fence_that_never_ends_fails_the_link,
+        a_hung_fence_at_the_sender_holds_up_only_its_own_link,
+        a_hung_fence_at_the_receiver_holds_up_only_its_own_link,
+        deregistration_waits_for_a_fence_that_is_under_way,
+        failover_does_not_wait_for_a_query_of_the_psn,
         set_up_avoids_a_sender_that_cannot_create_a_probe,
         set_up_avoids_a_receiver_that_cannot_create_a_probe,
     ]
@@ -147,6 +156,109 @@ fn failover_does_not_wait_to_destroy_a_control_queue_pair() {
     hang.await_call();
     rig.fabric.take_down(SENDER);
     flow.carry_over(&route::without(SENDER));
+}
+
+/// Breaks a queue pair under the flow, and runs the flow until the fence has called the firmware.
+fn start_a_fence(rig: &Rig, flow: &mut Flow) {
+    rig.fabric.fail("completion", 0, 1, RETRY_EXCEEDED);
+    flow.queue(&SIZES);
+    eventually("the fence", || {
+        let _ = flow.step();
+        !rig.fabric.calls("firmware_fault").is_empty()
+    });
+}
+
+fn a_fence_that_fails_at_the_sender_fails_the_link() {
+    assert_failing_fence_is_named(SENDER);
+}
+
+fn a_fence_that_fails_at_the_receiver_fails_the_link() {
+    assert_failing_fence_is_named(RECEIVER);
+}
+
+fn assert_failing_fence_is_named(device: &str) {
+    let mut rig = Rig::start(&infiniband(), &[]).with_detours();
+    // The fault may also meet the queue pair that was to replace the old one.
+    rig.undestroyable = 2;
+    let (link, spared) = (rig.link(), rig.link());
+    let mut flow = Flow::of_host_memory(&link);
+    route::await_standby(&rig);
+    rig.fabric.fail_calls(device, "destroy_qp", libc::EIO);
+    start_a_fence(&rig, &mut flow);
+    assert!(flow.drain().is_err());
+    rig.fabric.repair_calls(device, "destroy_qp");
+    eventually("the cause", || warned(&["cannot fence", device]));
+    assert_eq!(route::failovers(), [""; 0]);
+    spared.exercise();
+}
+
+fn a_fence_that_never_ends_fails_the_link() {
+    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let link = rig.link();
+    let mut flow = Flow::of_host_memory(&link);
+    route::await_standby(&rig);
+    let hang = Hang::start(&rig, RECEIVER, "destroy_qp");
+    start_a_fence(&rig, &mut flow);
+    assert!(flow.drain().is_err());
+    eventually("the cause", || {
+        warned(&["cannot fence", RECEIVER, "did not answer"])
+    });
+    drop(hang);
+}
+
+fn a_hung_fence_at_the_sender_holds_up_only_its_own_link() {
+    assert_others_fail_over(SENDER);
+}
+
+fn a_hung_fence_at_the_receiver_holds_up_only_its_own_link() {
+    assert_others_fail_over(RECEIVER);
+}
+
+fn assert_others_fail_over(device: &str) {
+    let rig = with_a_spare();
+    let (link, other) = (rig.link_between(0, 1), rig.link_between(2, 2));
+    let (mut flow, mut others) = (Flow::of_host_memory(&link), Flow::of_host_memory(&other));
+    route::await_standby(&rig);
+    let hang = Hang::start(&rig, device, "destroy_qp");
+    start_a_fence(&rig, &mut flow);
+    rig.fabric.fail("completion", 0, 1, RETRY_EXCEEDED);
+    others.carry(&SIZES);
+    assert!(route::await_failovers(1)[0].contains(SPARE));
+    // No replay may begin while the old queue pair could still write.
+    flow.step_a_while();
+    assert!(flow.unreceived() > 0);
+    drop(hang);
+    flow.drain().unwrap();
+    route::await_failovers(2);
+}
+
+fn deregistration_waits_for_a_fence_that_is_under_way() {
+    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let link = rig.link();
+    let mut flow = Flow::of_host_memory(&link);
+    route::await_standby(&rig);
+    let target = Buffer::new(MIB);
+    let region = link.receiver().register(&target).unwrap();
+    let hang = Hang::start(&rig, RECEIVER, "destroy_qp");
+    start_a_fence(&rig, &mut flow);
+    let _open = try_until("irecv", || link.receiver().irecv(&[region.all()])).unwrap();
+    thread::scope(|scope| {
+        let deregistering = scope.spawn(|| link.receiver().dereg_mr(region).unwrap());
+        thread::sleep(Duration::from_millis(300));
+        let has_returned = deregistering.is_finished();
+        drop(hang);
+        assert!(!has_returned, "deregMr returned before the fence was over");
+    });
+}
+
+fn failover_does_not_wait_for_a_query_of_the_psn() {
+    let rig = Rig::start(&roce(), &[]).with_detours();
+    let link = rig.link();
+    let mut flow = Flow::of_host_memory(&link);
+    let hang = Hang::start(&rig, RECEIVER, "query_qp");
+    flow.stall_in_mid_message(&rig, 5 * MIB);
+    flow.carry_over(&route::without(SENDER));
+    hang.await_call();
 }
 
 fn set_up_avoids_a_sender_that_cannot_create_a_probe() {

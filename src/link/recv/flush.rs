@@ -72,11 +72,14 @@ impl Flushers {
             || self.unflushed.as_ref().is_some_and(Unflushed::is_pending)
     }
 
-    /// Destroys the queue pairs, so that no flush reads the host's memory any more. It blocks.
-    pub fn stop(&mut self) {
-        self.rails.clear();
-        self.old.iter_mut().for_each(OldRails::stop);
+    /// Ends all flushing. Dropping the result destroys the queue pairs, which may block, and after
+    /// that no flush reads the host's memory.
+    #[must_use]
+    pub fn stop(&mut self) -> Vec<Flusher> {
+        let mut flushers = std::mem::take(&mut self.rails);
+        self.old.iter_mut().for_each(|old| old.stop(&mut flushers));
         self.is_stopped = true;
+        flushers
     }
 
     /// Starts the flush if it has no id yet, and returns whether it has finished.

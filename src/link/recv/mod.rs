@@ -144,13 +144,15 @@ impl RecvLink {
     /// Once this returns, nothing reads or writes the region.
     pub fn release(&self, region: &Region) {
         let is_flushed = self.core.role.flushes.lock().uses(region.id());
+        let mut stopped = Vec::new();
         self.abort_if(|state| {
             let is_used = is_flushed || state.machine.receiver.uses(region.id());
             if is_used {
-                state.role.flushers.stop();
+                stopped = state.role.flushers.stop();
             }
             is_used
         });
+        drop(stopped);
         self.core.await_last_reads(region);
     }
 }

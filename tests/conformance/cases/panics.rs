@@ -26,6 +26,8 @@ pub fn cases() -> Vec<Case> {
         Case::pair(in_a_receivers_peer_session).only_on(|target| target == Target::VerbsMock),
         Case::pair(in_a_senders_peer_session).only_on(|target| target == Target::VerbsMock),
         Case::alone(in_the_dispatch_of_control_messages).only_on(one_of_each),
+        Case::alone(in_the_task_that_migrates).only_on(one_of_each),
+        Case::alone(in_the_task_that_opens_paths).only_on(one_of_each),
         Case::alone(in_a_probe).only_on(one_of_each),
         Case::alone(in_the_task_that_reads_a_hello).only_on(one_of_each),
     ];
@@ -84,6 +86,14 @@ fn in_the_task_that_connects(rank: &Rank) {
 
 fn in_the_dispatch_of_control_messages(rank: &Rank) {
     panic_in_set_up(rank, "handling control messages");
+}
+
+fn in_the_task_that_migrates(rank: &Rank) {
+    panic_in_set_up(rank, "migrating a link");
+}
+
+fn in_the_task_that_opens_paths(rank: &Rank) {
+    panic_in_set_up(rank, "opening paths");
 }
 
 fn in_a_probe(rank: &Rank) {

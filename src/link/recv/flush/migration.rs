@@ -186,10 +186,10 @@ impl Core {
 }
 
 impl OldRails {
-    /// Destroys the queue pairs. What they have not flushed by now stays unflushed.
-    pub fn stop(&mut self) {
+    /// Gives up the queue pairs. What they have not flushed by now stays unflushed.
+    pub fn stop(&mut self, flushers: &mut Vec<Flusher>) {
         for rail in &mut self.rails {
-            rail.flusher = None;
+            flushers.extend(rail.flusher.take());
             if !matches!(rail.read, Read::Ended(_)) {
                 rail.read = Read::Ended(Err(Error::deregistered_in_flight()));
             }
