@@ -18,11 +18,12 @@ pub struct Case {
     pub settings: Vec<(&'static str, &'static str)>,
     pub needs_cuda_ipc_proof: bool,
     isolated: bool,
-    suits_gpu: bool,
     oldest_version: u32,
     older_versions_in_guest: bool,
-    concerns: fn(Target) -> bool,
-    exemptions: Vec<Exemption>,
+    /// The case is listed on the targets that all of these accept.
+    filters: Vec<Box<dyn Fn(Target) -> bool + Send + Sync>>,
+    /// What this machine or build lacks for the case.
+    needs: Vec<fn() -> Option<&'static str>>,
 }
 
 /// One case on one target through one table.
@@ -31,11 +32,6 @@ pub struct Run {
     pub case: &'static Case,
     pub target: Target,
     pub version: u32,
-}
-
-struct Exemption {
-    covers: Box<dyn Fn(Target) -> bool + Send + Sync>,
-    reason: &'static str,
 }
 
 impl Case {
@@ -50,11 +46,10 @@ impl Case {
             settings: Vec::new(),
             needs_cuda_ipc_proof: true,
             isolated: false,
-            suits_gpu: true,
             oldest_version: *VERSIONS.end(),
             older_versions_in_guest: false,
-            concerns: |_| true,
-            exemptions: Vec::new(),
+            filters: Vec::new(),
+            needs: Vec::new(),
         }
     }
 
@@ -96,19 +91,22 @@ impl Case {
     /// Runs where no address leads anywhere, and no other test listens.
     pub fn isolated(mut self) -> Self {
         self.isolated = true;
-        self.skip_if(Target::spans_hosts, "it must not run on a real network")
+        self.not_on(Target::spans_hosts, "it must not run on a real network")
     }
 
     /// On other targets the case would mean nothing, so it is not listed there.
-    pub fn only_on(mut self, concerns: fn(Target) -> bool) -> Self {
-        self.concerns = concerns;
+    pub fn only_on(mut self, applies: impl Fn(Target) -> bool + Send + Sync + 'static) -> Self {
+        self.filters.push(Box::new(applies));
         self
     }
 
-    /// GPU buffers would add nothing to the case, so it is not listed on the targets that have them.
-    pub fn not_on_gpu(mut self) -> Self {
-        self.suits_gpu = false;
-        self
+    /// Leaves the case out of the list on those targets. The reason is for the reader.
+    pub fn not_on(self, excludes: fn(Target) -> bool, _reason: &str) -> Self {
+        self.only_on(move |target| !excludes(target))
+    }
+
+    pub fn not_on_gpu(self) -> Self {
+        self.not_on(Target::is_cuda_ipc, "GPU buffers would add nothing")
     }
 
     /// The case moves no data, or checks for itself which way it went.
@@ -118,26 +116,18 @@ impl Case {
     }
 
     pub fn stops_its_peer(self) -> Self {
-        self.skip_if(Target::is_apart, "no signal reaches another PID namespace")
-            .skip_if(Target::spans_hosts, "no signal reaches another host")
-    }
-
-    pub fn skip_on(self, target: Target, reason: &'static str) -> Self {
-        self.skip_if(move |other| other == target, reason)
+        self.not_on(Target::is_apart, "no signal reaches another PID namespace")
+            .not_on(Target::spans_hosts, "no signal reaches another host")
     }
 
     /// For what Braid promises and NCCL's own transports do not.
-    pub fn skip_on_nccl(self, reason: &'static str) -> Self {
-        self.skip_if(|target| !target.is_braid(), reason)
+    pub fn not_on_nccl(self, reason: &str) -> Self {
+        self.not_on(|target| !target.is_braid(), reason)
     }
 
-    pub fn skip_if(
-        mut self,
-        covers: impl Fn(Target) -> bool + Send + Sync + 'static,
-        reason: &'static str,
-    ) -> Self {
-        let covers = Box::new(covers);
-        self.exemptions.push(Exemption { covers, reason });
+    /// Skips the case if `check` says what this machine or build lacks.
+    pub fn needs(mut self, check: fn() -> Option<&'static str>) -> Self {
+        self.needs.push(check);
         self
     }
 
@@ -151,7 +141,7 @@ impl Case {
             false => newest,
         };
         (oldest..=newest)
-            .filter(move |_| (self.concerns)(target))
+            .filter(move |_| self.filters.iter().all(|applies| applies(target)))
             .filter(move |&version| target.gpu().is_none_or(|gpu| self.suits(gpu, version)))
             .map(move |version| Run {
                 case: self,
@@ -163,12 +153,11 @@ impl Case {
     /// Each run on a GPU pays for its contexts, so there are no more than tell something new.
     fn suits(&self, setting: Setting, version: u32) -> bool {
         let is_newest = version == *VERSIONS.end();
-        self.suits_gpu
-            && match setting {
-                Setting::Vmm => is_newest || version == gpu::OLD_VERSION,
-                Setting::Legacy => is_newest,
-                Setting::Apart => is_newest && self.ranks > 1,
-            }
+        match setting {
+            Setting::Vmm => is_newest || version == gpu::OLD_VERSION,
+            Setting::Legacy => is_newest,
+            Setting::Apart => is_newest && self.ranks > 1,
+        }
     }
 }
 
@@ -182,12 +171,10 @@ impl Run {
         self.target == Target::TcpIpv6 || (self.case.isolated && !self.target.in_guest())
     }
 
-    /// Why this cannot run, or need not pass.
+    /// Says what this machine lacks for the run.
     pub fn obstacle(&self) -> Option<String> {
-        let mut exemptions = self.case.exemptions.iter();
-        let exemption = exemptions.find(|exemption| (exemption.covers)(self.target));
-        exemption
-            .map(|exemption| exemption.reason.to_owned())
+        let lack = self.case.needs.iter().find_map(|check| check());
+        lack.map(str::to_owned)
             .or_else(|| emulation::obstacle(&self.name()))
             .or_else(|| self.target.missing().map(str::to_owned))
             .or_else(|| launch::wrapper(self.target, 0).err())

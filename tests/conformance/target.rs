@@ -79,6 +79,10 @@ impl Target {
         self != Self::NcclSocket && !self.is_nccl_ib()
     }
 
+    pub fn is_nccl_socket(self) -> bool {
+        self == Self::NcclSocket
+    }
+
     pub fn is_nccl_ib(self) -> bool {
         matches!(self, Self::NcclIbMock | Self::NcclIbRxe)
     }

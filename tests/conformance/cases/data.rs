@@ -19,18 +19,18 @@ pub fn cases() -> Vec<Case> {
         Case::pair(zero_bytes_consume_a_receive).every_version(),
         Case::pair(zero_bytes_need_no_memory)
             .every_version()
-            .skip_if(Target::is_nccl_ib, "NCCL's IB transport reads the mhandle"),
+            .not_on(Target::is_nccl_ib, "NCCL's IB transport reads the mhandle"),
         Case::pair(one_gibibyte_arrives)
             .only_on(|target| target.gpu().is_none_or(|gpu| gpu == Setting::Vmm))
-            .skip_if(Target::is_emulated, "too slow and too large for the guest"),
-        Case::pair(testing_the_newest_request_advances_the_older).skip_on(
-            Target::NcclSocket,
+            .not_on(Target::is_emulated, "too slow and too large for the guest"),
+        Case::pair(testing_the_newest_request_advances_the_older).not_on(
+            Target::is_nccl_socket,
             "without groups no comm is shared, so NCCL tests in order",
         ),
         Case::pair(sending_ahead_is_bounded_and_loses_nothing),
         Case::pair(a_flush_completes)
             .every_version_in_guest_too()
-            .skip_on_nccl("NCCL's transports flush only where they take GPU memory"),
+            .not_on_nccl("NCCL's transports flush only where they take GPU memory"),
     ]
 }
 

@@ -23,12 +23,12 @@ pub fn cases() -> Vec<Case> {
     vec![
         Case::alone(signals_interrupt_nothing),
         Case::alone(forks_during_set_up_harm_nothing)
-            .skip_on_nccl("a child keeps NCCL's sockets open"),
+            .not_on_nccl("a child keeps NCCL's sockets open"),
         Case::alone(a_child_forked_in_mid_call_can_clean_up)
             .only_on(|target| target == Target::Tcp),
         Case::alone(a_started_program_inherits_no_socket)
-            .skip_if(Target::on_real_gpu, "the driver has descriptors of its own")
-            .skip_on_nccl("a child keeps NCCL's sockets open"),
+            .not_on(Target::on_real_gpu, "the driver has descriptors of its own")
+            .not_on_nccl("a child keeps NCCL's sockets open"),
         Case::alone(running_out_of_descriptors_is_an_error_that_passes)
             .with("BRAID_PEER_TIMEOUT", "1s")
             .only_on(|target| matches!(target, Target::Tcp | Target::TcpWorkers)),

@@ -16,9 +16,9 @@ pub fn cases() -> Vec<Case> {
     let with_two_nics = |case: Case| case.nics(2).only_on(Target::on_mock);
     let cases = [
         with_the_slot(Case::alone(a_group_of_one_is_a_new_device)),
-        with_the_slot(Case::alone(a_bad_group_is_refused_and_adds_nothing)).skip_on_nccl(LAX),
+        with_the_slot(Case::alone(a_bad_group_is_refused_and_adds_nothing)).not_on_nccl(LAX),
         with_the_slot(Case::alone(virtual_devices_are_not_counted_after_a_reload))
-            .skip_on_nccl("NCCL's transports are never reloaded"),
+            .not_on_nccl("NCCL's transports are never reloaded"),
         with_two_nics(Case::alone(a_fused_device_is_the_sum_of_its_members)),
         with_two_nics(Case::alone(fusing_can_be_turned_off)).with("NCCL_IB_MERGE_NICS", "0"),
         with_two_nics(Case::pair(both_ends_may_be_fused)),

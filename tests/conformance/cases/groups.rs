@@ -19,7 +19,7 @@ pub fn cases() -> Vec<Case> {
         Case::pair(a_group_waits_for_its_last_message),
         Case::pair(a_send_without_a_match_holds_up_no_other),
     ];
-    let grouped = grouped.map(|case| case.skip_on(Target::NcclSocket, "it has no groups"));
+    let grouped = grouped.map(|case| case.not_on(Target::is_nccl_socket, "it has no groups"));
     let mut cases = Vec::from(grouped);
     cases.push(Case::pair(a_comm_holds_every_request_it_must).every_version());
     cases

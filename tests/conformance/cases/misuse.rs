@@ -13,7 +13,7 @@ pub fn cases() -> Vec<Case> {
         Case::pair(a_small_send_larger_than_its_receive_fails).every_version(),
         Case::pair(a_large_send_larger_than_its_receive_fails),
     ];
-    let oversize = oversize.map(|case| case.skip_if(Target::is_nccl_ib, "it truncates silently"));
+    let oversize = oversize.map(|case| case.not_on(Target::is_nccl_ib, "it truncates silently"));
     let arguments = [
         Case::alone(an_unknown_device_is_an_invalid_argument)
             .every_version()
@@ -22,7 +22,7 @@ pub fn cases() -> Vec<Case> {
             .every_version()
             .needs_no_cuda_ipc_proof(),
     ];
-    let arguments = arguments.map(|case| case.skip_on_nccl("NCCL's transports trust NCCL"));
+    let arguments = arguments.map(|case| case.not_on_nccl("NCCL's transports trust NCCL"));
     let gpu = Case::alone(gpu_memory_on_tcp_is_invalid_usage).only_on(Target::is_braid_tcp);
     oversize.into_iter().chain(arguments).chain([gpu]).collect()
 }

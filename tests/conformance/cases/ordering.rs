@@ -17,11 +17,14 @@ pub fn cases() -> Vec<Case> {
         Case::pair(ll_flags_follow_their_data).every_version(),
         Case::pair(ll128_flags_follow_their_lines)
             .every_version()
-            .skip_on(Target::NcclSocket, "the kernel copies in no fixed order")
-            .skip_if(Target::is_verbs, "the order within a line is the NIC's"),
+            .not_on(
+                Target::is_nccl_socket,
+                "the kernel copies in no fixed order",
+            )
+            .not_on(Target::is_verbs, "the order within a line is the NIC's"),
     ];
     cases
-        .map(|case| case.skip_if(Target::is_cuda_ipc, BLIND))
+        .map(|case| case.not_on(Target::is_cuda_ipc, BLIND))
         .into()
 }
 

@@ -24,24 +24,24 @@ pub fn cases() -> Vec<Case> {
     const EAGER: &str = "on verbs no send is done before its receive is posted";
     const ON_GPU: &str = "a device that takes GPU pointers takes no message ahead of its receive";
     let ahead = |case: Case| {
-        case.skip_if(Target::is_verbs, EAGER)
-            .skip_if(Target::is_cuda_ipc, ON_GPU)
+        case.not_on(Target::is_verbs, EAGER)
+            .not_on(Target::is_cuda_ipc, ON_GPU)
     };
     vec![
         Case::pair(a_receive_fails_when_the_sender_exits)
             .every_version()
-            .skip_if(Target::is_nccl_ib, WAITS),
-        Case::pair(a_send_fails_when_the_receiver_exits).skip_if(Target::is_nccl_ib, WAITS),
-        Case::pair(a_receive_fails_although_the_senders_child_lives).skip_on_nccl(FORK),
-        Case::pair(a_send_fails_although_the_receivers_child_lives).skip_on_nccl(FORK),
+            .not_on(Target::is_nccl_ib, WAITS),
+        Case::pair(a_send_fails_when_the_receiver_exits).not_on(Target::is_nccl_ib, WAITS),
+        Case::pair(a_receive_fails_although_the_senders_child_lives).not_on_nccl(FORK),
+        Case::pair(a_send_fails_although_the_receivers_child_lives).not_on_nccl(FORK),
         Case::pair(a_message_cut_short_by_an_exit_is_not_delivered)
-            .skip_if(Target::is_nccl_ib, WAITS),
+            .not_on(Target::is_nccl_ib, WAITS),
         Case::pair(done_sends_arrive_after_the_sender_has_gone),
         Case::pair(a_send_is_done_although_the_receiver_exits_with_more_posted),
         ahead(Case::pair(sends_done_ahead_arrive_after_close_and_exit)),
         ahead(Case::pair(sends_done_ahead_arrive_after_a_bare_exit)),
         Case::pair(an_idle_peers_close_is_no_cause_for_warning)
-            .skip_on_nccl("NCCL's transports do not use the logger"),
+            .not_on_nccl("NCCL's transports do not use the logger"),
         Case::pair(a_stopped_peer_is_not_dead).stops_its_peer(),
     ]
 }

@@ -27,10 +27,10 @@ pub fn cases() -> Vec<Case> {
     let cases = [
         Case::alone(the_last_finalize_leaves_nothing_behind)
             .every_version_from(11)
-            .skip_if(Target::is_nccl_ib, "its threads and devices stay for good"),
+            .not_on(Target::is_nccl_ib, "its threads and devices stay for good"),
         Case::alone(finalize_reclaims_unfinished_connections)
             .every_version_from(11)
-            .skip_on_nccl("NCCL's transports leak them")
+            .not_on_nccl("NCCL's transports leak them")
             .not_on_gpu(),
         Case::alone(closed_connections_leave_nothing_behind)
             .with("GLIBC_TUNABLES", NO_THREAD_CACHES),
@@ -40,17 +40,17 @@ pub fn cases() -> Vec<Case> {
             .not_on_gpu(),
         Case::pair(a_long_rest_gives_pages_back_and_loses_no_message)
             .only_on(|target| matches!(target, Target::Tcp | Target::Shm))
-            .skip_if(|_| cfg!(sanitized), QUARANTINE),
+            .needs(|| cfg!(sanitized).then_some(QUARANTINE)),
         Case::alone(idle_connections_hold_little_memory)
             .only_on(|target| matches!(target, Target::Tcp | Target::TcpWorkers))
-            .skip_if(|_| cfg!(sanitized), QUARANTINE),
+            .needs(|| cfg!(sanitized).then_some(QUARANTINE)),
         Case::alone(many_connections_share_the_threads),
         Case::alone(threads_block_signals_keep_affinity_and_rest).only_on(Target::is_braid),
         Case::alone(a_forked_child_holds_no_socket_and_harms_nothing)
-            .skip_on_nccl("a child keeps NCCL's sockets open"),
+            .not_on_nccl("a child keeps NCCL's sockets open"),
     ];
     cases
-        .map(|case| case.skip_if(Target::on_real_gpu, CROWDED))
+        .map(|case| case.not_on(Target::on_real_gpu, CROWDED))
         .into()
 }
 

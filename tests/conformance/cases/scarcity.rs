@@ -32,15 +32,12 @@ pub fn cases() -> Vec<Case> {
         [
             Case::pair(some_of_the_workers_will_do)
                 .with("RUST_MIN_STACK", STACK.0)
-                .skip_if(|_| cfg!(sanitized), "the sanitizer maps memory of its own"),
+                .needs(|| cfg!(sanitized).then_some("the sanitizer maps memory of its own")),
             Case::pair(a_sender_can_do_without_threads),
             Case::pair(a_receiver_can_do_without_threads),
         ]
         .map(|case| {
-            case.skip_if(
-                |_| !seccomp::is_available(),
-                "an emulator enforces no limit",
-            )
+            case.needs(|| (!seccomp::is_available()).then_some("an emulator enforces no limit"))
         })
     };
     let [_, sender, receiver] = threads();

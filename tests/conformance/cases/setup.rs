@@ -17,7 +17,7 @@ pub fn cases() -> Vec<Case> {
         Case::alone(the_bootstrap_connects_a_device_to_itself).every_version(),
         Case::alone(listen_writes_the_whole_handle)
             .every_version()
-            .skip_on_nccl("NCCL's transports write only what they use")
+            .not_on_nccl("NCCL's transports write only what they use")
             .not_on_gpu(),
         Case::pair(accept_does_not_wait_for_the_sender),
         Case::pair(connect_does_not_wait_for_the_receiver).stops_its_peer(),
@@ -25,7 +25,7 @@ pub fn cases() -> Vec<Case> {
         Case::alone(a_handles_address_serves_another_connection),
         Case::alone(accept_has_a_deadline)
             .with("BRAID_PEER_TIMEOUT", "500ms")
-            .skip_on_nccl(NO_DEADLINE)
+            .not_on_nccl(NO_DEADLINE)
             .not_on_gpu(),
     ]
 }

@@ -25,7 +25,7 @@ pub fn cases() -> Vec<Case> {
             Case::pair(a_sender_out_of_descriptors_says_so_and_leaks_none),
             Case::pair(a_receiver_out_of_descriptors_says_so_and_leaks_none),
             Case::pair(a_receiver_that_cannot_map_a_buffer_says_so)
-                .skip_if(|_| !seccomp::is_available(), "there is no seccomp"),
+                .needs(|| (!seccomp::is_available()).then_some("there is no seccomp")),
         ]
     };
     let on_tcp = all().map(|case| case.only_on(|target| target == Target::Tcp));

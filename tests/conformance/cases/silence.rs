@@ -22,10 +22,13 @@ pub fn cases() -> Vec<Case> {
     let fit = |case: Case| {
         case.isolated()
             .only_on(|target| target == Target::Tcp)
-            .skip_if(
-                |_| namespace::tool("nft").arg("--version").output().is_err(),
-                "nftables is not installed",
-            )
+            .needs(|| {
+                namespace::tool("nft")
+                    .arg("--version")
+                    .output()
+                    .is_err()
+                    .then_some("nftables is not installed")
+            })
     };
     cases.map(fit).into()
 }
