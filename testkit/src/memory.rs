@@ -33,9 +33,11 @@ pub struct Span {
 /// The allocations of one process.
 #[derive(Default)]
 pub struct Heap {
-    /// By address: the kind, the length, and for host memory its owner.
-    allocations: RefCell<BTreeMap<usize, (Kind, usize, Option<Buffer>)>>,
+    allocations: RefCell<BTreeMap<usize, Allocation>>,
 }
+
+/// The kind, the length, and for host memory its owner.
+type Allocation = (Kind, usize, Option<Buffer>);
 
 impl Span {
     pub fn part(self, range: Range<usize>) -> Self {

@@ -227,20 +227,7 @@ impl Link {
 
     /// Moves one message and returns its length at the receiver.
     pub fn carry(&self, from: Slice, to: Slice) -> Result<usize> {
-        let (sender, receiver) = (self.sender(), self.receiver());
-        let mut receive = try_until("irecv", || receiver.irecv(&[to]))?;
-        let (mut send, mut received) = (None::<Request>, None);
-        try_until("a message", || {
-            if received.is_none() {
-                received = receiver.test(&mut receive)?;
-            }
-            match &mut send {
-                None => send = sender.isend(from)?,
-                Some(send) if !send.is_done() => drop(sender.test(send)?),
-                Some(_) => return Ok(received.map(|sizes| sizes[0])),
-            }
-            Ok(None)
-        })
+        carry(self.sender(), self.receiver(), from, to, false)
     }
 
     /// Moves and checks messages of these sizes, one at a time. Returns their source.
@@ -281,6 +268,36 @@ impl Drop for Link {
     }
 }
 
+/// Moves one message between two ends in this process, and returns its length at the receiver. A
+/// `polled` receive is marked as those of LL and LL128 are.
+#[track_caller]
+pub fn carry(
+    sender: &SendComm,
+    receiver: &RecvComm,
+    from: Slice,
+    to: Slice,
+    polled: bool,
+) -> Result<usize> {
+    let mut receive = if polled {
+        try_until("irecv", || receiver.irecv_optional(to))?
+    } else {
+        try_until("irecv", || receiver.irecv(&[to]))?
+    };
+    let (mut send, mut received) = (None::<Request>, None);
+    try_until("a message", || {
+        if received.is_none() {
+            received = receiver.test(&mut receive)?;
+        }
+        match &mut send {
+            None => send = sender.isend(from)?,
+            Some(send) if !send.is_done() => drop(sender.test(send)?),
+            Some(_) => return Ok(received.map(|sizes| sizes[0])),
+        }
+        Ok(None)
+    })
+}
+
+#[track_caller]
 pub fn finish(comm: &Comm, request: &mut Request) -> Result<Vec<usize>> {
     try_until("a request", || comm.test(request)).map(|sizes| sizes.to_vec())
 }

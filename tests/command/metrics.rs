@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 
 use testkit::process::Run;
-use testkit::{Case, cases, until};
+use testkit::{Case, cases, eventually, until};
 
 use crate::layout::{Layout, NOBODY, needs_another_user, outcome, quietly};
 use crate::ranks::*;
@@ -54,13 +54,13 @@ fn two_jobs_are_counted_apart_until_they_end() {
 
     let label = format!(r#"pid="{}""#, first.pid());
     drop(first);
-    until("the first job's series end", || {
+    eventually("the first job's series end", || {
         let page = server.scrape();
-        (page.contains("\nbraid_ranks 1\n") && !page.contains(&label)).then_some(())
+        page.contains("\nbraid_ranks 1\n") && !page.contains(&label)
     });
     drop(second);
-    until("the server reports an empty host", || {
-        server.scrape().ends_with("\nbraid_ranks 0\n").then_some(())
+    eventually("the server reports an empty host", || {
+        server.scrape().ends_with("\nbraid_ranks 0\n")
     });
 }
 

@@ -6,7 +6,8 @@ use std::sync::Mutex;
 use nccl_plugin_host::{
     Buffer, Comm, Connecting, Listener, Memory, Net, RecvComm, Region, Request, SendComm, Slice,
 };
-use testkit::until;
+use testkit::rig::{carry, finish};
+use testkit::{eventually, until};
 
 /// What memory holds where no message belongs.
 pub const BLANK: u8 = 0xEE;
@@ -41,7 +42,7 @@ impl<C: Deref<Target = Comm>> Endpoint<C> {
 
     #[track_caller]
     pub fn wait(&self, mut request: Request) -> Vec<usize> {
-        until("a request", || self.comm.test(&mut request).unwrap()).to_vec()
+        finish(&self.comm, &mut request).unwrap()
     }
 
     /// Deregisters and unmaps the memory, as NCCL does before it closes.
@@ -104,10 +105,10 @@ impl Loopback {
     #[track_caller]
     pub fn join(connecting: &mut Connecting, listener: &mut Listener, bytes: usize) -> Self {
         let (mut sender, mut receiver) = (None, None);
-        until("connect and accept", || {
+        eventually("connect and accept", || {
             sender = sender.take().or_else(|| connecting.poll().unwrap());
             receiver = receiver.take().or_else(|| listener.accept().unwrap());
-            (sender.is_some() && receiver.is_some()).then_some(())
+            sender.is_some() && receiver.is_some()
         });
         Self::of(sender.zip(receiver).unwrap(), bytes)
     }
@@ -129,19 +130,14 @@ impl Loopback {
     /// Drives both ends in turn, and gives the length that the receiver reports.
     #[track_caller]
     pub fn transfer(&self, message: Slice<'_>, target: Slice<'_>) -> usize {
-        let mut receive = self.receiver.post(&[target]);
-        let (mut send, mut received) = (None::<Request>, None);
-        until("a message to this process", || {
-            match &mut send {
-                None => send = self.sender.comm.isend(message).unwrap(),
-                Some(send) if send.is_done() => {}
-                Some(send) => _ = self.sender.comm.test(send).unwrap(),
-            }
-            if received.is_none() {
-                received = self.receiver.comm.test(&mut receive).unwrap();
-            }
-            received.filter(|_| send.as_ref().is_some_and(Request::is_done))
-        })[0]
+        carry(
+            &self.sender.comm,
+            &self.receiver.comm,
+            message,
+            target,
+            false,
+        )
+        .unwrap()
     }
 
     pub fn close(self) {

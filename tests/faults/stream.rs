@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use testkit::rank::{End, Mix, Rank, Status, WINDOW};
-use testkit::{PATIENCE, note, until, within};
+use testkit::{PATIENCE, eventually, note, until, within};
 
 use crate::network::{Network, Nic, Reading};
 
@@ -71,8 +71,8 @@ impl<'a> Stream<'a> {
     pub fn carry_up_to(&self, groups: u64) {
         self.allow(groups);
         let done = |status: &Status| status.groups == groups;
-        until(&format!("both ends to finish {groups} groups"), || {
-            self.ends().map(End::healthy).iter().all(done).then_some(())
+        eventually(&format!("both ends to finish {groups} groups"), || {
+            self.ends().map(End::healthy).iter().all(done)
         });
     }
 
@@ -97,9 +97,7 @@ impl<'a> Stream<'a> {
     #[track_caller]
     pub fn expect_progress(&self) {
         let goal = self.arrived() + WINDOW + 1;
-        until("traffic to go on", || {
-            (self.arrived() >= goal).then_some(())
-        });
+        eventually("traffic to go on", || self.arrived() >= goal);
     }
 
     /// Watches for a while, and panics if either end fails.

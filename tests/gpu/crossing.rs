@@ -1,11 +1,10 @@
 //! GPU memory over TCP on loopback and over the in-memory libibverbs, with every byte checked.
 
+use nccl_plugin_host::Region;
 use nccl_plugin_host::abi::{PTR_CUDA, PTR_HOST};
-use nccl_plugin_host::{Region, Slice};
 use testkit::mock::Host;
-use testkit::rig::with_dmabuf;
-use testkit::rig::{Link, NO_PATH_TIMEOUT, Rig, VERBS_ALONE};
-use testkit::{Case, cases, try_until};
+use testkit::rig::{Link, NO_PATH_TIMEOUT, Rig, VERBS_ALONE, with_dmabuf};
+use testkit::{Case, cases};
 
 use crate::memory::{
     SIZE, device_memory, managed_memory, pinned_memory, read, register, start, virtual_memory,
@@ -113,7 +112,9 @@ fn assert_crosses_while_watched(rig: Rig, on_gpu: Allocate, polled: bool) {
             write(source.base, &bytes);
             let (from, to) = (source.region.slice(0..len), target.region.all());
             let report = watcher.watch(target.base, len, round, || match polled {
-                true => carry_polled(link, from, to),
+                true => {
+                    _ = testkit::rig::carry(link.sender(), link.receiver(), from, to, true).unwrap()
+                }
                 false => assert_eq!(link.carry(from, to), Ok(len)),
             });
             assert_eq!(report.gave_up, 0, "{len} bytes waited for the kernel");
@@ -124,24 +125,6 @@ fn assert_crosses_while_watched(rig: Rig, on_gpu: Allocate, polled: bool) {
             assert!(read(target.base, len) == bytes, "{len} bytes differ");
         }
     });
-}
-
-fn carry_polled(link: &Link, from: Slice, to: Slice) {
-    let (sender, receiver) = (link.sender(), link.receiver());
-    let mut receive = try_until("irecv", || receiver.irecv_optional(to)).unwrap();
-    let mut send = None;
-    try_until("a message", || {
-        if !receive.is_done() {
-            receiver.test(&mut receive)?;
-        }
-        match &mut send {
-            None => send = sender.isend(from)?,
-            Some(send) if !send.is_done() => drop(sender.test(send)?),
-            Some(_) => return Ok(receive.is_done().then_some(())),
-        }
-        Ok(None)
-    })
-    .unwrap();
 }
 
 fn device_memory_crosses_tcp() {

@@ -4,7 +4,7 @@ use nccl_plugin_host::abi::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
 use nccl_plugin_host::rma::Request;
 use testkit::memory::Kind;
 use testkit::process::exit_at_once;
-use testkit::{Case, case, logged, pattern, until};
+use testkit::{Case, case, eventually, logged, pattern};
 
 use crate::job::Job;
 use crate::memory::{Memory, NOWHERE};
@@ -62,9 +62,7 @@ fn a_killed_peer_fails_what_is_in_flight(rank: &Rank) {
     let (request, _) = stuck_put(&comm, &data);
     assert_eq!(comm.context.has_error(), Ok(false));
     rank.barrier();
-    until("the error", || {
-        comm.context.has_error().unwrap().then_some(())
-    });
+    eventually("the error", || comm.context.has_error().unwrap());
     assert_refused(comm.outcome(&request), REMOTE_ERROR, "with rank 1");
     assert_refused(
         comm.context.put(data.at(0), data.at(0), 8, 1),
@@ -101,9 +99,7 @@ fn a_peer_may_close_once_it_sees_its_signal(rank: &Rank) {
             .put_signal(data.at(0), data.at(0), LEN, 1, signals.increment(0)),
     );
     rank.barrier();
-    until("the peer's leaving", || {
-        logged(&["closed the link from"]).then_some(())
-    });
+    eventually("the peer's leaving", || logged(&["closed the link from"]));
     assert_eq!(comm.context.has_error(), Ok(false));
     comm.close();
     assert!(logged(&[&format!(

@@ -8,7 +8,7 @@ use nccl_plugin_host::abi::rma::{SIGNAL_ADD, SIGNAL_INCREMENT};
 use nccl_plugin_host::rma::{At, Signal, Window};
 use testkit::memory::{Heap, Kind, Span};
 use testkit::mock::GRANULE;
-use testkit::{assert_same, until};
+use testkit::{assert_same, eventually};
 
 use crate::rank::Comm;
 
@@ -83,7 +83,7 @@ impl Memory<'_> {
     /// As a kernel waits, with no call to the plugin.
     #[track_caller]
     pub fn await_word(&self, word: usize, value: u64) {
-        until("a signal", || (self.word(word) == value).then_some(()));
+        eventually("a signal", || self.word(word) == value);
     }
 
     #[track_caller]

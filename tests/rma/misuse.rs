@@ -4,7 +4,7 @@ use nccl_plugin_host::Result;
 use nccl_plugin_host::abi::{INVALID_ARGUMENT, PTR_HOST};
 use nccl_plugin_host::rma::{At, Context, Request, Signal, VERSIONS, Window};
 use testkit::memory::Kind;
-use testkit::{Case, case, logged, pattern, until};
+use testkit::{Case, case, eventually, logged, pattern};
 
 use crate::job::Job;
 use crate::memory::{Memory, NOWHERE};
@@ -133,9 +133,7 @@ fn the_owner_checks(rank: &Rank, kind: Kind, call: Call) {
     rank.barrier();
     if rank.number == 0 {
         let request = call(&comm.context, &data, &signals).unwrap();
-        until("the error", || {
-            comm.context.has_error().unwrap().then_some(())
-        });
+        eventually("the error", || comm.context.has_error().unwrap());
         assert!(logged(&["a one-sided call to rank 1 failed"]));
         assert_refused(
             comm.outcome(&request),

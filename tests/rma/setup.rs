@@ -6,7 +6,7 @@ use std::thread;
 use nccl_plugin_host::abi::{INVALID_ARGUMENT, INVALID_USAGE};
 use nccl_plugin_host::rma::Window;
 use testkit::memory::Kind;
-use testkit::{Case, Log, case, cases, logged, until};
+use testkit::{Case, Log, case, cases, eventually, logged};
 
 use crate::job::{Adapters, Job};
 use crate::memory::NOWHERE;
@@ -86,7 +86,7 @@ fn only_a_call_connects(rank: &Rank) {
     // This is how NCCL flushes.
     comm.finish(comm.context.put(memory.at(8), memory.at(8), 8, rank.number));
     rank.barrier();
-    until("no new descriptor", || is_unconnected().then_some(()));
+    eventually("no new descriptor", is_unconnected);
     rank.barrier();
     if rank.number == 0 {
         comm.finish(
@@ -96,8 +96,8 @@ fn only_a_call_connects(rank: &Rank) {
     }
     rank.barrier();
     let has_part = rank.number < 2;
-    until("only two ranks to connect", || {
-        (is_unconnected() != has_part && logged(&["sending to"]) == has_part).then_some(())
+    eventually("only two ranks to connect", || {
+        is_unconnected() != has_part && logged(&["sending to"]) == has_part
     });
     comm.close();
     listener.close().unwrap();
@@ -167,7 +167,7 @@ fn two_groups_serve_two_threads_and_keep_their_windows_apart() {
                         let request = context
                             .put_signal(NOWHERE, NOWHERE, 0, peer, signal)
                             .unwrap();
-                        until("a signal", || group.test(&request).unwrap().then_some(()));
+                        eventually("a signal", || group.test(&request).unwrap());
                     }
                 });
             }

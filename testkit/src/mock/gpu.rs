@@ -57,6 +57,10 @@ pub struct Gpu {
     copy: unsafe extern "C" fn(*mut u8, *mut u8, usize, bool) -> bool,
 }
 
+#[allow(
+    clippy::not_unsafe_ptr_arg_deref,
+    reason = "the mock checks each address of its GPU"
+)]
 impl Gpu {
     /// With this in `LD_LIBRARY_PATH`, the plugin finds the mock libcuda before any real one.
     pub fn cuda_search_path() -> PathBuf {

@@ -11,7 +11,7 @@ use nccl_plugin_host::abi::{self, Logger};
 use nccl_plugin_host::{Options, log};
 use testkit::c::{Binary, Library, cc};
 use testkit::procfs::threads_named;
-use testkit::{A_WHILE, KIB, MIB, paths, until};
+use testkit::{A_WHILE, KIB, MIB, eventually, paths, until};
 
 use super::life_cycle::use_once;
 use super::misuse::expect_code;
@@ -70,14 +70,14 @@ fn a_blocked_logger_holds_up_no_link_and_loses_no_line(rank: &Rank) {
     let net = rank.load().init_with(options).unwrap();
     // This thread prints the lines of a set-up itself if it comes to them first.
     let mut links = Vec::new();
-    until("the logger to block", || {
+    eventually("the logger to block", || {
         let (mut listener, handle) = net.listen(0).unwrap();
         let mut connecting = net.connect(0, &handle);
         assert!(connecting.poll().unwrap().is_none());
         thread::sleep(A_WHILE);
         links.push(Loopback::join(&mut connecting, &mut listener, MIB));
         listener.close().unwrap();
-        HAS_BLOCKED.load(SeqCst).then_some(())
+        HAS_BLOCKED.load(SeqCst)
     });
     links.push(Loopback::new(&net, MIB));
     let count = links.len();
@@ -89,8 +89,8 @@ fn a_blocked_logger_holds_up_no_link_and_loses_no_line(rank: &Rank) {
     assert_eq!(logged("there is no device 99").len(), 1);
 
     BLOCKS.store(false, SeqCst);
-    until("the logger to go on", || {
-        (logged("sending to ").len() == count).then_some(())
+    eventually("the logger to go on", || {
+        logged("sending to ").len() == count
     });
     net.finalize().unwrap();
     assert_eq!(logged("receiving from ").len(), count);

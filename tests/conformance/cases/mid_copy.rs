@@ -6,7 +6,7 @@ use std::thread;
 use nccl_plugin_host::{Request, abi};
 use testkit::mock::Gpu;
 use testkit::process::exit_at_once;
-use testkit::{A_WHILE, MIB, until};
+use testkit::{A_WHILE, MIB, eventually, try_until, until};
 
 use super::misuse::expect_code;
 use crate::case::Case;
@@ -54,9 +54,9 @@ fn mid_copy(
                 true => until("irecv", || receiver.comm.irecv_optional(target).unwrap()),
                 false => receiver.post(&[target]),
             };
-            until("the copy to begin", || {
+            eventually("the copy to begin", || {
                 assert_eq!(receiver.comm.test(&mut request).unwrap(), None);
-                (gpu.held_waits() > 0).then_some(())
+                gpu.held_waits() > 0
             });
             rank.meet();
             receive(receiver, request);
@@ -161,7 +161,7 @@ fn a_receiver_may_exit(rank: &Rank) {
         rank,
         false,
         |sender, mut request| {
-            let outcome = until("the send", || sender.comm.test(&mut request).transpose());
+            let outcome = try_until("the send", || sender.comm.test(&mut request));
             expect_code(outcome, abi::REMOTE_ERROR);
             sender.close();
         },

@@ -1,7 +1,7 @@
 //! Calls that must fail, with the right result.
 
 use nccl_plugin_host::{Buffer, Result, Slice, abi};
-use testkit::{KIB, MIB, until};
+use testkit::{KIB, MIB, try_until, until};
 
 use crate::case::Case;
 use crate::endpoint::{BLANK, Loopback, Sender, expect_blank};
@@ -53,9 +53,8 @@ fn send_one_byte_too_many(rank: &Rank, capacity: usize) {
             receiver.buffer.fill(0..capacity + KIB, BLANK);
             let target = [receiver.region.slice(0..capacity)];
             assert_eq!(receiver.wait(receiver.post(&target)), [capacity]);
-            let outcome = until("irecv", || receiver.comm.irecv(&target).transpose()).and_then(
-                |mut request| until("an error", || receiver.comm.test(&mut request).transpose()),
-            );
+            let outcome = try_until("irecv", || receiver.comm.irecv(&target))
+                .and_then(|mut request| try_until("an error", || receiver.comm.test(&mut request)));
             expect_code(outcome, abi::INVALID_USAGE);
             expect_blank(&receiver.buffer, capacity..capacity + KIB);
         },

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use nccl_plugin_host::{abi, log};
 use testkit::process::exit_at_once;
-use testkit::{A_WHILE, KIB, MIB, PATIENCE, until, within};
+use testkit::{A_WHILE, KIB, MIB, PATIENCE, try_until, within};
 
 use super::data::send_ahead;
 use super::misuse::{expect_code, send_until_error};
@@ -222,8 +222,8 @@ fn send_ahead_and_leave(rank: &Rank, close: bool) {
             let target = [receiver.region.all()];
             // The send that was not yet done may arrive too.
             let outcome = (0..2).try_for_each(|_| {
-                let mut request = until("irecv", || receiver.comm.irecv(&target).transpose())?;
-                until("an error", || receiver.comm.test(&mut request).transpose()).map(drop)
+                let mut request = try_until("irecv", || receiver.comm.irecv(&target))?;
+                try_until("an error", || receiver.comm.test(&mut request)).map(drop)
             });
             expect_code(outcome, abi::REMOTE_ERROR);
             receiver.close();

@@ -8,7 +8,7 @@ use nccl_plugin_host::{Net, log};
 use testkit::procfs::{
     NO_THREAD_CACHES, descriptors, heap_bytes, resident_bytes, threads, threads_named,
 };
-use testkit::{A_WHILE, KIB, MIB, PATIENCE, allocations, until, within};
+use testkit::{A_WHILE, KIB, MIB, PATIENCE, allocations, eventually, within};
 
 use super::data::Stream;
 use super::life_cycle::use_once;
@@ -214,9 +214,7 @@ fn a_long_rest_gives_pages_back_and_loses_no_message(rank: &Rank) {
     // A standby's probe takes memory too.
     thread::sleep(A_WHILE);
     let busy = resident_bytes();
-    until("the pages to go", || {
-        (resident_bytes() + 24 * LEN < busy).then_some(())
-    });
+    eventually("the pages to go", || resident_bytes() + 24 * LEN < busy);
     rank.meet();
     receive(&waiting, 1..32);
     send_ahead(&drained, 48..96);

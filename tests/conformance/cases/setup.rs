@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nccl_plugin_host::{Options, POISON, Result, abi};
-use testkit::{A_WHILE, KIB, until, within};
+use testkit::{A_WHILE, KIB, eventually, try_until, until, within};
 
 use crate::case::Case;
 use crate::endpoint::{Loopback, Receiver, Sender};
@@ -41,11 +41,11 @@ fn the_bootstrap_connects_a_device_to_itself(rank: &Rank) {
         let Loopback { sender, receiver } = &link;
         let mut receive = receiver.post(&[receiver.region.all()]);
         let mut send = sender.post(sender.message(0..100, 1));
-        until("both requests", || {
+        eventually("both requests", || {
             let sent = send.is_done() || sender.comm.test_without_sizes(&mut send).unwrap();
             let received =
                 receive.is_done() || receiver.comm.test_without_sizes(&mut receive).unwrap();
-            (sent && received).then_some(())
+            sent && received
         });
         receiver.expect(0..100, 1);
         link.close();
@@ -175,7 +175,7 @@ fn accept_has_a_deadline(rank: &Rank) {
 }
 
 fn expect_timeout<T>(start: Instant, mut attempt: impl FnMut() -> Result<Option<T>>) {
-    let outcome = until("the deadline", || attempt().transpose());
+    let outcome = try_until("the deadline", || attempt());
     assert_eq!(outcome.err().unwrap().code(), Some(abi::REMOTE_ERROR));
     assert!(start.elapsed() >= Duration::from_millis(500), "too early");
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nccl_plugin_host::{Result, log};
 use testkit::procfs::descriptors;
-use testkit::{A_WHILE, KIB, PATIENCE, until, within};
+use testkit::{A_WHILE, KIB, PATIENCE, try_until, within};
 
 use crate::case::Case;
 use crate::process::limit_descriptors;
@@ -99,7 +99,7 @@ fn try_to_connect(rank: &Rank, is_short: bool, advice: &str) -> bool {
     };
     if !rank.receives {
         let mut connecting = rank.net().connect(0, &rank.hear_handle());
-        let sender = until("connect", || connecting.poll().transpose());
+        let sender = try_until("connect", || connecting.poll());
         rank.tell(sender.is_ok().into());
         rank.meet();
         return explained(sender.and_then(|it| it.close()));
@@ -109,7 +109,7 @@ fn try_to_connect(rank: &Rank, is_short: bool, advice: &str) -> bool {
     let is_connected = rank.hear() == 1;
     // A sender that could open no socket has told us nothing.
     if is_connected || is_short {
-        let receiver = until("accept", || listener.accept().transpose());
+        let receiver = try_until("accept", || listener.accept());
         assert_eq!(explained(receiver.and_then(|it| it.close())), is_connected);
     }
     listener.close().unwrap();

@@ -1,6 +1,6 @@
 //! Checks of the rig itself, on NCCL's own transports, which stay on the path that they are given.
 
-use testkit::{seconds, until};
+use testkit::{eventually, seconds};
 
 use crate::case::Case;
 use crate::job::{Job, LIGHT};
@@ -36,10 +36,10 @@ fn each_kind_of_loss_stops_traffic_without_an_error(network: &Network) {
         flow,
     ] {
         network.inject(fault);
-        until("traffic to stop", || {
+        eventually("traffic to stop", || {
             let before = stream.arrived();
             stream.stays_healthy_for(seconds(1) / 2);
-            (stream.arrived() == before).then_some(())
+            stream.arrived() == before
         });
         network.repair(fault);
         stream.expect_on("b0");

@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use testkit::rank::{Exit, Mix, Order, WINDOW};
-use testkit::{KIB, namespace, seconds, until, within};
+use testkit::{KIB, eventually, namespace, seconds, until, within};
 
 use crate::case::{Case, EACH_TRANSPORT, TCP, TCP_AND_SOCKET, VERBS};
 use crate::job::{Job, LIGHT};
@@ -146,8 +146,8 @@ fn they_also_outlive_a_reset(network: &Network) {
     let (job, stream, last) = last_words(network);
     network.inject(Fault::Deaf("b0"));
     stream.allow(last);
-    until("the sends to be done", || {
-        (stream.sender.healthy().groups == last).then_some(())
+    eventually("the sends to be done", || {
+        stream.sender.healthy().groups == last
     });
     assert!(network.reset_all("a0") > 0);
     job.a.leave_after(last, Exit::Finalize);
@@ -221,8 +221,8 @@ fn expect_done_after_repair(job: &Job, stream: &Stream, other_faults: &[Fault]) 
     for &fault in [Fault::Deaf("a0")].iter().chain(other_faults) {
         stream.network.repair(fault);
     }
-    until("the last send to be done", || {
-        (stream.sender.healthy().groups == LAST_GROUP).then_some(())
+    eventually("the last send to be done", || {
+        stream.sender.healthy().groups == LAST_GROUP
     });
     assert!(job.b.wait_for_exit().success());
 }
@@ -238,8 +238,8 @@ fn last_words(network: &Network) -> (Job<'_>, Stream<'_>, u64) {
 fn expect_delivery(stream: &Stream, last: u64) {
     stream.receiver.allow(last);
     assert!(stream.sender.rank.wait_for_exit().success());
-    until("the last messages", || {
-        (stream.receiver.healthy().groups == last).then_some(())
+    eventually("the last messages", || {
+        stream.receiver.healthy().groups == last
     });
     stream.receiver.close();
 }

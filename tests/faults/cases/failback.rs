@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use testkit::{seconds, until};
+use testkit::{eventually, seconds};
 
 use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::Step::{Back, Over};
@@ -44,7 +44,7 @@ fn the_warning_repeats_until_rdma_is_back(network: &Network) {
     std::thread::sleep(seconds(20));
     let warnings = || job.a.log().containing("using TCP with host-b").len();
     assert_eq!(warnings(), 1);
-    until("the warning to repeat", || (warnings() == 2).then_some(()));
+    eventually("the warning to repeat", || warnings() == 2);
     stream.flow();
     network.repair(Fault::NoRdma("b0"));
     stream.expect_over("verbs", "b0");

@@ -1,7 +1,7 @@
 //! Losing the path in use while another works.
 
 use testkit::rank::Mix;
-use testkit::{MIB, seconds, until};
+use testkit::{MIB, eventually, seconds, until};
 
 use crate::case::{Case, EACH_TRANSPORT, TCP, VERBS};
 use crate::job::Step::{Back, Over};
@@ -198,9 +198,9 @@ fn the_new_path_fails_during_the_replay(network: &Network) {
     }
     let await_data = |nic| {
         let start = stream.meter();
-        until("the message to be under way", || {
+        eventually("the message to be under way", || {
             assert_eq!(stream.arrived(), 0, "the message was too quick");
-            (stream.meter().since(&start).bytes(nic) > 150_000).then_some(())
+            stream.meter().since(&start).bytes(nic) > 150_000
         })
     };
     stream.allow(2);
@@ -216,9 +216,7 @@ fn the_new_path_fails_during_the_replay(network: &Network) {
     };
     await_data(second);
     network.inject(Fault::Silent(second));
-    until("another", || {
-        (job.a.log().migrations().len() > 1).then_some(())
-    });
+    eventually("another", || job.a.log().migrations().len() > 1);
     network.limit(third, network.usual_rate());
     stream.finish();
     job.expect_moves(&[Over("b0", second), Over(second, third)]);
@@ -286,8 +284,8 @@ fn the_order_is_same_route_then_other_nic_then_tcp(network: &Network) {
         let both = |line: &String| {
             line.contains(" bytes over verbs, ") && line.contains(" bytes over tcp")
         };
-        until("a closing line with both transports", || {
-            rank.log().containing(line).iter().any(both).then_some(())
+        eventually("a closing line with both transports", || {
+            rank.log().containing(line).iter().any(both)
         });
     }
 }

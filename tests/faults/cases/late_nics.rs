@@ -1,6 +1,6 @@
 //! NICs that were not there at `init`.
 
-use testkit::{seconds, until};
+use testkit::{eventually, seconds, until};
 
 use crate::case::Case;
 use crate::job::{Job, LIGHT, expect_warning};
@@ -57,10 +57,10 @@ fn takes_over(network: &Network, fault: Fault) {
     let streams = both_ways(network, &job);
     network.repair(fault);
     let name = network.device("b0");
-    until("the NIC to become a standby", || {
+    eventually("the NIC to become a standby", || {
         let log = job.b.log();
         let lines = log.containing("is a standby");
-        lines.iter().any(|it| it.contains(&name)).then_some(())
+        lines.iter().any(|it| it.contains(&name))
     });
     network.inject(Fault::Down("b1"));
     expect_on(&streams, ["b0", "a0"]);

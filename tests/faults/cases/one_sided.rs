@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use testkit::process::Process;
-use testkit::{PATIENCE, note, paths, until, within};
+use testkit::{PATIENCE, eventually, note, paths, within};
 
 use crate::case::{Case, EACH_TRANSPORT};
 use crate::network::{Fault, Network, Plan, Reading};
@@ -65,8 +65,8 @@ fn a_rank_that_only_waits_misses_a_vanished_host(network: &Network) {
 }
 
 fn await_data(network: &Network, start: &Reading) {
-    until("data to be under way", || {
-        (network.meter("b").since(start).bytes("b0") > 100_000).then_some(())
+    eventually("data to be under way", || {
+        network.meter("b").since(start).bytes("b0") > 100_000
     });
 }
 

@@ -1,6 +1,6 @@
 //! Both NICs of each host are in one subnet, on one switch.
 
-use testkit::{seconds, until};
+use testkit::{eventually, seconds};
 
 use crate::case::{Case, VERBS};
 use crate::job::{Job, LIGHT, expect_warning};
@@ -174,8 +174,8 @@ fn each_nic_serves(network: &Network, hosts: Hosts) {
     network.expect_through(&stream, "a1", "b1");
     stream.finish();
     faults.iter().for_each(|&fault| network.repair(fault));
-    until("every address to answer", || {
-        (network.reachable_nics().len() == 4).then_some(())
+    eventually("every address to answer", || {
+        network.reachable_nics().len() == 4
     });
 }
 

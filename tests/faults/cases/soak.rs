@@ -4,7 +4,7 @@ use std::env;
 
 use testkit::procfs::{Footprint, NO_THREAD_CACHES};
 use testkit::rank::Mix;
-use testkit::{KIB, MIB, PATIENCE, Random, note, until, within};
+use testkit::{KIB, MIB, PATIENCE, Random, eventually, note, within};
 
 use crate::case::Case;
 use crate::job::Job;
@@ -93,9 +93,7 @@ fn soak(network: &Network, count: usize) {
     if network.target.in_guest() {
         for host in ["a", "b"] {
             // The link's own, and a lifeline on each of a few routes.
-            until("spare queue pairs to go", || {
-                (network.queue_pairs(host) <= 8).then_some(())
-            });
+            eventually("spare queue pairs to go", || network.queue_pairs(host) <= 8);
         }
     }
     stream.finish();

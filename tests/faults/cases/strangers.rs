@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use testkit::process::raise_descriptor_limit;
 use testkit::rank::Rank;
-use testkit::{MIB, note, until};
+use testkit::{MIB, eventually, note, until};
 
 use crate::case::{Case, EACH_TRANSPORT};
 use crate::crowd::{Crowd, Manner, calls_answered};
@@ -74,8 +74,8 @@ fn a_job_goes_on_among(network: &Network, manners: &[Manner]) {
     });
     job.expect_moves(&[]);
     for host in ["a", "b"] {
-        until("the strangers to get through", || {
-            (calls_answered(network, host) >= count).then_some(())
+        eventually("the strangers to get through", || {
+            calls_answered(network, host) >= count
         });
     }
     expect_bounds();

@@ -1,7 +1,7 @@
 //! Fused NICs.
 
 use testkit::rank::Mix;
-use testkit::{KIB, MIB, until};
+use testkit::{KIB, MIB, eventually};
 
 use crate::case::Case;
 use crate::job::{Job, usual_mix};
@@ -92,10 +92,10 @@ fn a_member_is_lost_and_comes_back(network: &Network) {
         let moves = || job.a.log().migrations().len();
         let moves_before = moves();
         network.inject(fault);
-        until("a failover", || (moves() > moves_before).then_some(()));
+        eventually("a failover", || moves() > moves_before);
         stream.expect_on(survivor);
         network.repair(fault);
-        until("a failback", || (moves() > moves_before + 1).then_some(()));
+        eventually("a failback", || moves() > moves_before + 1);
         expect_both(&stream);
     }
     stream.finish();

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use testkit::namespace::run;
-use testkit::{note, until};
+use testkit::{eventually, note};
 
 use super::{Network, Nic, host_of};
 
@@ -26,9 +26,8 @@ impl Network {
         );
         run("nft -f -", &census);
         let start = self.meter(host_of(nic));
-        until("traffic to count", || {
-            let enough = self.meter(host_of(nic)).since(&start).bytes(nic) > 200_000;
-            enough.then_some(())
+        eventually("traffic to count", || {
+            self.meter(host_of(nic)).since(&start).bytes(nic) > 200_000
         });
         let listing = run("nft list set bridge census flows", "");
         run("nft delete table bridge census", "");

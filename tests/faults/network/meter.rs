@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use testkit::until;
+use testkit::eventually;
 
 use super::{Network, Nic, host_of};
 use crate::stream::Stream;
@@ -19,14 +19,14 @@ impl Network {
     /// take the same NICs back.
     #[track_caller]
     pub fn expect_through(&self, stream: &Stream, from: Nic, to: Nic) {
-        until(&format!("traffic from {from} to {to}"), || {
+        eventually(&format!("traffic from {from} to {to}"), || {
             let before = [from, to].map(|nic| self.sent(host_of(nic)));
             stream.expect_on(to);
             let is_busiest = |(nic, before): (Nic, &Reading)| {
                 self.sent(host_of(nic)).since(before).share(nic) > 0.75
             };
             let mut ends = [from, to].into_iter().zip(&before);
-            ends.all(is_busiest).then_some(())
+            ends.all(is_busiest)
         });
     }
 
