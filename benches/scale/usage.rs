@@ -21,7 +21,7 @@ impl Usage {
         // SAFETY: `clock` outlives the call.
         let code = unsafe { libc::clock_getcpuclockid(self.0 as i32, &mut clock) };
         ensure!(code == 0, "process {} has no clock", self.0);
-        Ok(procfs::clock_time(clock))
+        procfs::clock_time(clock).context("the process has ended")
     }
 
     /// Of the threads that the plugin has started, also those that have ended.

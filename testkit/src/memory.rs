@@ -3,11 +3,15 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
+use std::time::Instant;
 
 use nccl_plugin_host::Buffer;
 use nccl_plugin_host::abi::{PTR_CUDA, PTR_HOST};
 use serde::{Deserialize, Serialize};
 
+use crate::PATIENCE;
 use crate::mock::{GRANULE, Gpu, Memory};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -141,4 +145,43 @@ fn allocate_on_gpu(kind: Kind, device: i32, len: usize) -> usize {
     let base = gpu.map(&handles);
     assert_eq!(gpu.grant(base, handles.len() * GRANULE, device), 0);
     base
+}
+
+/// Polls as a GPU does for a message whose every 32-bit word is `step`, over one of `step - 1`. The
+/// last word of each `line` bytes is their flag. Returns the first line whose flag came early.
+///
+/// This loop has to be fast, and the suites are built without optimisation.
+pub fn read_as_flags_show(
+    buffer: &Buffer,
+    line: usize,
+    step: u32,
+    on_start: &dyn Fn(),
+) -> Option<usize> {
+    let start = buffer.as_ptr().cast::<AtomicU32>();
+    // SAFETY: the buffer is aligned and outlives the slice, and atomics allow for other writers.
+    let words = unsafe { std::slice::from_raw_parts(start, buffer.len() / 4) };
+    let mut lines: Vec<_> = words.chunks_exact(line / 4).enumerate().collect();
+    // Only a reader that follows the copy sees lines as they fill, and either end may come first.
+    if step.is_multiple_of(2) {
+        lines.reverse();
+    }
+    let started = Instant::now();
+    on_start();
+    for (index, line) in lines {
+        let (flag, data) = line.split_last().unwrap();
+        for spins in 1u32.. {
+            match flag.load(Ordering::Acquire) {
+                seen if seen == step => break,
+                seen => assert_eq!(seen, step - 1, "foreign bytes in line {index}"),
+            }
+            if spins % 1024 == 0 {
+                assert!(started.elapsed() < PATIENCE, "line {index} never came");
+                thread::yield_now();
+            }
+        }
+        if data.iter().any(|word| word.load(Ordering::Relaxed) != step) {
+            return Some(index);
+        }
+    }
+    None
 }

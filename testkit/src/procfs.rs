@@ -36,8 +36,8 @@ impl Thread {
         (value.unwrap_or_default().trim_start_matches([':', '\t'])).to_owned()
     }
 
-    /// The thread must be one of this process.
-    pub fn cpu_time(&self) -> Duration {
+    /// The thread must be one of this process. Returns `None` once it has ended.
+    pub fn cpu_time(&self) -> Option<Duration> {
         // This is how Linux numbers the scheduler's clock of one thread.
         clock_time((!(self.id as libc::clockid_t) << 3) | 6)
     }
@@ -45,10 +45,12 @@ impl Thread {
 
 impl Footprint {
     pub fn of_this_process() -> Self {
+        let threads = threads();
+        let is_for_setup = |it: &&Thread| matches!(&*it.name, "braid-setup" | "braid-reserve");
         Self {
             descriptors: descriptors("self").len(),
-            threads: threads().len(),
-            setup_threads: threads_named("braid-setup").len(),
+            threads: threads.len(),
+            setup_threads: threads.iter().filter(is_for_setup).count(),
             heap: heap_bytes(),
             resident: resident_bytes(),
         }
@@ -101,14 +103,14 @@ pub fn resident_bytes() -> usize {
     1024 * kib.parse::<usize>().unwrap()
 }
 
-pub fn clock_time(clock: libc::clockid_t) -> Duration {
+pub fn clock_time(clock: libc::clockid_t) -> Option<Duration> {
     let mut time = libc::timespec {
         tv_sec: 0,
         tv_nsec: 0,
     };
     // SAFETY: `time` outlives the call.
-    assert_eq!(unsafe { libc::clock_gettime(clock, &mut time) }, 0);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    let code = unsafe { libc::clock_gettime(clock, &mut time) };
+    (code == 0).then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 /// Counts the bytes that `malloc` has handed out and not got back.

@@ -14,6 +14,7 @@ pub struct Case {
     body: Box<dyn Fn(&Network) + Send + Sync>,
     pub plan: Plan,
     pub settings: Vec<(&'static str, &'static str)>,
+    guest_settings: Vec<(&'static str, &'static str)>,
     pub targets: &'static [Target],
     /// It keeps every core busy, so no other case runs beside it.
     pub is_greedy: bool,
@@ -47,9 +48,21 @@ impl Case {
             body: Box::new(body),
             plan: Plan::rails(2),
             settings: Vec::new(),
+            guest_settings: Vec::new(),
             targets: &[Target::Tcp, Target::TcpWorkers, Target::Verbs],
             is_greedy: false,
         }
+    }
+
+    /// An emulated guest can stand still for longer than the default `BRAID_PATH_TIMEOUT`, and the
+    /// link then rightly gets new paths. A case that sets a timeout of its own is left as it is.
+    pub fn allow_for_emulation(mut self) -> Self {
+        let is_timeout =
+            |(name, _): &(&str, _)| matches!(*name, "BRAID_PATH_TIMEOUT" | "BRAID_PEER_TIMEOUT");
+        if !self.settings.iter().any(is_timeout) {
+            self.guest_settings.push(("BRAID_PATH_TIMEOUT", "1500"));
+        }
+        self
     }
 
     pub fn greedy(mut self) -> Self {
@@ -107,6 +120,9 @@ impl Run {
         clear_settings(&mut command);
         command.envs(self.target.settings());
         command.envs(self.case.settings.iter().copied());
+        if self.target.in_guest() {
+            command.envs(self.case.guest_settings.iter().copied());
+        }
         // The director gives up on each wait far sooner, and its message says where it was stuck.
         Ok(Job::alone(command).wait(15 * PATIENCE)?.concat())
     }

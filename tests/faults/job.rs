@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use testkit::rank::{Mix, Rank};
-use testkit::{KIB, MIB, Migration, until};
+use testkit::{KIB, MIB, until};
 
 use crate::network::{Network, Nic, host_name};
 use crate::stream::Stream;
@@ -66,7 +66,7 @@ impl<'a> Job<'a> {
     #[track_caller]
     pub fn expect_moves(&self, steps: &[Step]) {
         let moves = until(&format!("the log to show {steps:?}"), || {
-            Some(self.moves_but_for_a_stall(steps)).filter(|moves| moves.len() >= steps.len())
+            Some(self.a.log().migrations()).filter(|moves| moves.len() >= steps.len())
         });
         let fits = moves.iter().zip(steps).all(|(found, &step)| {
             let (Step::Over(left, now) | Step::Back(left, now)) = step;
@@ -81,22 +81,6 @@ impl<'a> Job<'a> {
         );
         let echoes = self.b.log().migrations();
         assert!(echoes.is_empty(), "the receiver logged {echoes:?}");
-    }
-
-    /// An emulated guest can stand still for longer than `BRAID_PATH_TIMEOUT`, and the link then
-    /// rightly gets new paths on its own route. One such move is left out, where all that are
-    /// expected change rails.
-    fn moves_but_for_a_stall(&self, steps: &[Step]) -> Vec<Migration> {
-        let mut moves = self.a.log().migrations();
-        let stays = |step: &Step| matches!(step, Step::Over(left, now) if left == now);
-        if self.network.target.in_guest()
-            && !steps.is_empty()
-            && !steps.iter().any(stays)
-            && let Some(index) = moves.iter().position(|it| it.left == it.now)
-        {
-            moves.remove(index);
-        }
-        moves
     }
 
     /// Waits until the sender has proven a route between those NICs.

@@ -1,39 +1,57 @@
 //! LL and LL128: a thread stands in for the GPU, and reads lines as soon as their flags show.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Instant;
 
 use nccl_plugin_host::Buffer;
-use testkit::{KIB, PATIENCE, until};
+use testkit::memory::read_as_flags_show;
+use testkit::{KIB, eventually, until};
 
 use crate::case::Case;
 use crate::rank::Rank;
 use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
-    const BLIND: &str = "only a kernel can watch GPU memory as it fills";
-    let cases = [
-        Case::pair(ll_flags_follow_their_data).every_version(),
+    let watched = [
+        Case::pair(ll_flags_follow_their_data),
         Case::pair(ll128_flags_follow_their_lines)
-            .every_version()
+            .not_on(Target::is_verbs, "the order within a line is the NIC's"),
+    ];
+    let watched = watched.map(|case| {
+        case.every_version()
             .not_on(
                 Target::is_nccl_socket,
                 "the kernel copies in no fixed order",
             )
-            .not_on(Target::is_verbs, "the order within a line is the NIC's"),
-    ];
-    cases
-        .map(|case| case.not_on(Target::is_cuda_ipc, BLIND))
-        .into()
+            .not_on(Target::is_cuda_ipc, "only a kernel can watch GPU memory")
+    });
+    let check = Case::alone(the_reader_sees_an_early_flag).only_on(|it| it == Target::Tcp);
+    watched.into_iter().chain([check]).collect()
 }
 
+/// LL's messages are small enough to be sent ahead of their receives, which is a data path of its
+/// own. Even `memcpy` keeps LL's 8 bytes together, so where Braid copies, whole lines are checked:
+/// Braid cannot tell LL from LL128.
 fn ll_flags_follow_their_data(rank: &Rank) {
-    poll_while_receiving(rank, 8, 64 * KIB);
+    let line = if rank.target.is_verbs() { 8 } else { 128 };
+    for len in [4 * KIB + 128, 16 * KIB, 64 * KIB] {
+        poll_while_receiving(rank, line, len);
+    }
 }
 
 fn ll128_flags_follow_their_lines(rank: &Rank) {
     poll_while_receiving(rank, 128, 614_400);
+}
+
+fn the_reader_sees_an_early_flag(_: &Rank) {
+    for line in [8, 64, 128] {
+        let buffer = Buffer::new(2 * line);
+        buffer.write(0, &1u32.to_ne_bytes().repeat(line / 2));
+        assert_eq!(read_as_flags_show(&buffer, line, 1, &|| ()), None);
+        buffer.write(2 * line - 8, &[0; 4]);
+        assert_eq!(read_as_flags_show(&buffer, line, 1, &|| ()), Some(1));
+    }
 }
 
 /// Every word of message `step` is `step`, and the last of each line counts as its flag.
@@ -48,41 +66,21 @@ pub fn poll_while_receiving(rank: &Rank, line: usize, len: usize) {
             }
         },
         |receiver| {
-            let target = receiver.region.all();
+            let (buffer, target) = (&receiver.buffer, receiver.region.all());
             for step in steps.clone() {
+                let is_reading = AtomicBool::new(false);
                 thread::scope(|scope| {
-                    scope.spawn(|| read_as_flags_show(&receiver.buffer, line, step));
+                    scope.spawn(|| {
+                        let start = || is_reading.store(true, Relaxed);
+                        let early = read_as_flags_show(buffer, line, step, &start);
+                        assert_eq!(early, None, "this line's flag came before its data");
+                    });
+                    // A small copy is over before a new thread has started.
+                    eventually("the reader", || is_reading.load(Relaxed));
                     let post = || receiver.comm.irecv_optional(target).unwrap();
                     receiver.wait(until("irecv", post));
                 });
             }
         },
     );
-}
-
-fn read_as_flags_show(buffer: &Buffer, line: usize, step: u32) {
-    let start = buffer.as_ptr().cast::<AtomicU32>();
-    // SAFETY: the buffer is aligned and outlives the slice, and atomics allow for other writers.
-    let words = unsafe { std::slice::from_raw_parts(start, buffer.len() / 4) };
-    let mut lines: Vec<_> = words.chunks_exact(line / 4).enumerate().collect();
-    // Only a reader that follows the copy sees lines as they fill, and either end may come first.
-    if step.is_multiple_of(2) {
-        lines.reverse();
-    }
-    let started = Instant::now();
-    for (index, line) in lines {
-        let (flag, data) = line.split_last().unwrap();
-        for spins in 1u32.. {
-            match flag.load(Ordering::Acquire) {
-                seen if seen == step => break,
-                seen => assert_eq!(seen, step - 1, "foreign bytes in line {index}"),
-            }
-            if spins % 1024 == 0 {
-                assert!(started.elapsed() < PATIENCE, "line {index} never came");
-                thread::yield_now();
-            }
-        }
-        let whole = data.iter().all(|word| word.load(Ordering::Relaxed) == step);
-        assert!(whole, "the flag of line {index} came before its data");
-    }
 }

@@ -283,7 +283,8 @@ fn threads_block_signals_keep_affinity_and_rest(rank: &Rank) {
     let link = Loopback::new(rank.net(), MIB);
     link.carry(MIB, 1);
     link.carry(MIB, 2);
-    thread::sleep(A_WHILE);
+    // The background polls for half a second after traffic, and emulation makes each wake-up dear.
+    thread::sleep(rank.scaled(1, 20) as u32 * A_WHILE);
     let own = threads_named("braid-");
     assert!(!own.is_empty());
     let times: Vec<_> = own.iter().map(|thread| thread.cpu_time()).collect();
@@ -291,10 +292,16 @@ fn threads_block_signals_keep_affinity_and_rest(rank: &Rank) {
     thread::sleep(idle);
     for (thread, before) in own.iter().zip(times) {
         let name = &thread.name;
-        let used = thread.cpu_time() - before;
-        // The guest's emulation makes each wake-up many times dearer.
-        let share = if rank.target.is_emulated() { 4 } else { 20 };
-        assert!(used < idle / share, "{name} ran for {used:?} with no work");
+        // An idle worker for blocking calls ends by itself.
+        let Some(now) = thread.cpu_time() else {
+            assert!(
+                matches!(&**name, "braid-setup" | "braid-reserve"),
+                "{name} has ended"
+            );
+            continue;
+        };
+        let used = now - before.unwrap();
+        assert!(used < idle / 20, "{name} ran for {used:?} with no work");
         assert_eq!(thread.status("Cpus_allowed_list"), cpu.to_string());
         let blocked = u64::from_str_radix(&thread.status("SigBlk"), 16).unwrap();
         for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGCHLD] {
@@ -326,7 +333,8 @@ fn a_forked_child_holds_no_socket_and_harms_nothing(rank: &Rank) {
 
     let child = fork_idle_child();
     let parents = descriptors("self");
-    let mut kept = descriptors(&child.to_string());
+    let mut kept = descriptors(child);
+    assert!(!kept.is_empty(), "the child has ended");
     kept.retain(|open| open.starts_with("socket:") && parents.contains(open));
     kept.retain(|open| !ours.contains(open));
     assert!(kept.is_empty(), "the child holds {kept:?}");

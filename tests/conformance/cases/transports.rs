@@ -54,7 +54,7 @@ fn large_messages_go_through_every_worker(rank: &Rank) {
     assert_eq!(workers.len(), 2);
     for worker in workers {
         // Copying a share of 200 MiB takes far longer than this, and starting up far less.
-        let used = worker.cpu_time();
+        let used = worker.cpu_time().unwrap();
         assert!(used > Duration::from_millis(1), "{}: {used:?}", worker.name);
     }
 }

@@ -51,5 +51,6 @@ pub fn all() -> Vec<Case> {
         doctor::cases(),
         cluster::cases(),
     ];
-    topics.into_iter().flatten().collect()
+    let cases = topics.into_iter().flatten();
+    cases.map(Case::allow_for_emulation).collect()
 }

@@ -15,7 +15,7 @@ use crate::target::Target;
 
 /// What any number of strangers may cost a rank.
 const MOST_DESCRIPTORS: usize = 600;
-const MOST_THREADS: usize = 16;
+const MOST_SETUP_THREADS: usize = 16;
 const MOST_MEMORY: usize = 8 * MIB;
 
 pub fn cases() -> Vec<Case> {
@@ -59,7 +59,8 @@ fn a_job_goes_on_among(network: &Network, manners: &[Manner]) {
             note(format_args!("{} has {now:?}", rank.host));
             let bounded = now.descriptors < before.descriptors + MOST_DESCRIPTORS
                 && now.heap < before.heap + MOST_MEMORY
-                && now.threads < before.threads + MOST_THREADS;
+                && now.threads - now.setup_threads <= before.threads - before.setup_threads + 1
+                && now.setup_threads < before.setup_threads + MOST_SETUP_THREADS;
             assert!(bounded, "{} had {before:?}", rank.host);
         }
     };
