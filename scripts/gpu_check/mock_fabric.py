@@ -1,4 +1,4 @@
-"""One network of the in-memory libibverbs, as tests/mock/fabric.rs makes it for the suites."""
+"""One network of the in-memory libibverbs, as testkit makes it for the suites."""
 
 import os
 import struct

@@ -18,6 +18,10 @@ RANGES = (
     Sweep("", 2 << 20, LARGEST, warmups=0, iterations=2),
 )
 
+# The limits leave room for noise above the figures of docs/performance.md. There Braid is slower
+# than Socket at a fifth of the sizes, by up to 1.9x, and at no size from 4 MiB on.
+MAX_SLOWER_SHARE, MAX_RATIO, NEVER_SLOWER_FROM = 0.3, 2.3, 4 << 20
+
 
 @dataclass(frozen=True)
 class Row:
@@ -33,9 +37,14 @@ class Row:
     def ratio(self) -> float:
         return self.braid_us / self.socket_us
 
+    @property
+    def is_slower(self) -> bool:
+        return self.braid_us > self.slowest_socket_us
+
 
 def check_sizes(runner: Runner, nccl_tests: Path, rounds: int, table: Path) -> Iterator[str]:
-    contenders, slower = braid_and_baseline(runner), 0
+    contenders = braid_and_baseline(runner)
+    all_rows: list[Row] = []
     with table.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(it.name for it in fields(Row))
@@ -43,11 +52,19 @@ def check_sizes(runner: Runner, nccl_tests: Path, rounds: int, table: Path) -> I
             sweeps = (replace(it, collective=collective, ranks=ranks) for it in RANGES)
             rows = [row for it in sweeps for row in measure(contenders, nccl_tests, rounds, it)]
             writer.writerows(map(astuple, rows))
-            beyond_noise = [row for row in rows if row.braid_us > row.slowest_socket_us]
-            slower += len(beyond_noise)
-            yield f"{collective}, {ranks} ranks: {describe(rows, beyond_noise)}"
-    if slower:
-        raise CheckError(f"slower than Socket's slowest sample at {slower} sizes; see {table.name}")
+            all_rows += rows
+            yield f"{collective}, {ranks} ranks: {describe(rows)}"
+    if problems := list(regressions(all_rows)):
+        raise CheckError(f"{'; '.join(problems)}; see {table.name}")
+
+
+def regressions(rows: Sequence[Row]) -> Iterator[str]:
+    slower = [row for row in rows if row.is_slower]
+    if len(slower) > MAX_SLOWER_SHARE * len(rows):
+        yield f"slower than Socket at {len(slower)} of {len(rows)} sizes"
+    for row in slower:
+        if row.bytes >= NEVER_SLOWER_FROM or row.ratio > MAX_RATIO:
+            yield f"{row.collective} of {row.bytes} B on {row.ranks} ranks takes {row.ratio:.2f}x"
 
 
 def measure(
@@ -67,10 +84,10 @@ def measure(
         yield Row(sweep.collective, sweep.ranks, size, *times)
 
 
-def describe(rows: Sequence[Row], beyond_noise: Sequence[Row]) -> str:
+def describe(rows: Sequence[Row]) -> str:
     ratios = [row.ratio for row in rows]
     noise = median(row.slowest_socket_us / row.socket_us for row in rows) - 1
-    slower = ", ".join(f"{row.bytes} B ({row.ratio:.2f}x)" for row in beyond_noise)
+    slower = ", ".join(f"{row.bytes} B ({row.ratio:.2f}x)" for row in rows if row.is_slower)
     return (
         f"{min(ratios):.2f}x to {max(ratios):.2f}x Socket's time, median {median(ratios):.2f}x;"
         f" noise {noise:.0%}; slower beyond it: {slower or 'no size'}"

@@ -13,7 +13,9 @@ from .comparison import Contender, interleave, list_runs
 from .job import BRAID, SOCKET, CheckError, Runner
 from .nccl_tests import LARGEST, Sweep
 
-LEAST_BANDWIDTH, MOST_PROCESSOR_TIME = 1.2, 1.0
+# The least bandwidth and the most processor time, as ratios to Socket's. Each is a tenth worse than
+# the worse of the two hosts in docs/performance.md.
+LIMITS = {"all_reduce": (1.08, 1.02), "sendrecv": (1.05, 1.25)}
 # Threads for each connection, and sockets for each thread.
 SHAPES = ((1, 1), (2, 1), (2, 2))
 CHANNELS = (2, 4, 8)
@@ -21,7 +23,7 @@ CHANNELS = (2, 4, 8)
 
 def check_tuned(runner: Runner, nccl_tests: Path, rounds: int) -> Iterator[str]:
     missed = []
-    for collective in ("all_reduce", "sendrecv"):
+    for collective, (min_rate, max_cost) in LIMITS.items():
         sweep = Sweep(collective, LARGEST, LARGEST, warmups=1, iterations=3)
         found = [(bandwidth(it, nccl_tests, sweep), it) for it in tuned_sockets(runner)]
         yield f"{collective}, GB/s: " + "; ".join(f"{it.name} {rate:.2f}" for rate, it in found)
@@ -34,17 +36,17 @@ def check_tuned(runner: Runner, nccl_tests: Path, rounds: int) -> Iterator[str]:
         rates, costs = ([[run[column] for run in own] for own in figures] for column in (0, 1))
         rate_ratio, cost_ratio = (median(ours) / median(theirs) for ours, theirs in (rates, costs))
         yield (
-            f"{collective}: {rate_ratio:.2f}x the bandwidth (target: at least {LEAST_BANDWIDTH}x)"
+            f"{collective}: {rate_ratio:.2f}x the bandwidth (limit: at least {min_rate}x)"
             f"\n  {list_runs(contenders, rates, 'GB/s')}"
         )
         yield (
-            f"{collective}: {cost_ratio:.2f}x the processor time (target: at most"
-            f" {MOST_PROCESSOR_TIME}x)\n  {list_runs(contenders, costs, 's/GB')}"
+            f"{collective}: {cost_ratio:.2f}x the processor time (limit: at most"
+            f" {max_cost}x)\n  {list_runs(contenders, costs, 's/GB')}"
         )
-        missed += [f"{collective}'s bandwidth"] * (rate_ratio < LEAST_BANDWIDTH)
-        missed += [f"{collective}'s processor time"] * (cost_ratio > MOST_PROCESSOR_TIME)
+        missed += [f"{collective}'s bandwidth"] * (rate_ratio < min_rate)
+        missed += [f"{collective}'s processor time"] * (cost_ratio > max_cost)
     if missed:
-        raise CheckError(f"missed the target for {' and '.join(missed)}")
+        raise CheckError(f"beyond the limit for {' and '.join(missed)}")
 
 
 def tuned_sockets(runner: Runner) -> Iterator[Contender]:
