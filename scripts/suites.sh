@@ -11,9 +11,10 @@ copies=$scratch/suites
 mkdir "$copies"
 
 # copy_suite NAME   Builds a suite, and puts it, the library and the command in $copies.
+# Selecting the whole workspace, as scripts/test does, keeps cargo from building with other features.
 copy_suite() {
   local suite
-  suite=$(cargo test --locked --test "$1" --no-run --message-format=json-render-diagnostics |
+  suite=$(cargo test --workspace --locked --test "$1" --no-run --message-format=json-render-diagnostics |
     sed -n "s|.*\"executable\":\"\([^\"]*/$1-[^\"/]*\)\".*|\1|p")
   cp "$suite" "$copies/$1"
   cp "${suite%/*}/libbraid.so" "${suite%/*}/../braid" "$copies"
@@ -22,7 +23,7 @@ copy_suite() {
 # Builds the examples, and puts them where a suite in $copies looks for them.
 copy_examples() {
   local example
-  cargo build --locked --examples --message-format=json-render-diagnostics |
+  cargo build --workspace --locked --examples --message-format=json-render-diagnostics |
     sed -n 's|.*"executable":"\([^"]*/examples/[^"]*\)".*|\1|p' |
     while IFS= read -r example; do install -D -t "$copies/../examples" "$example"; done
 }

@@ -37,7 +37,12 @@ fn main() {
             testkit::Case::launched(run.name(), move || launch::launch(run))
                 .needs(move || run.obstacle())
         };
-        return suite::run_cases(Target::ALL.into_iter().flat_map(runs).map(case), None);
+        // Most cases spend half their time waiting.
+        let at_once = 1 + std::thread::available_parallelism().unwrap().get();
+        return suite::run_cases(
+            Target::ALL.into_iter().flat_map(runs).map(case),
+            Some(at_once),
+        );
     };
     let targets = Target::ALL
         .into_iter()

@@ -64,5 +64,6 @@ fn main() {
         ("trace", trace::cases(), false),
         ("transports", transports::cases(), true),
     ];
-    suite::run(modules, None);
+    // The cases mostly wait, so the number of cores is no limit.
+    suite::run(modules, Some(4));
 }
