@@ -105,10 +105,10 @@ impl Connections {
     pub fn await_failovers(&self) -> Result<()> {
         let (began, mut left) = (Instant::now(), self.senders.len());
         while left > 0 {
-            ensure!(began.elapsed() < PATIENCE, "{left} links did not move");
+            ensure!(began.elapsed() < PATIENCE, "{left} links did not migrate");
             thread::sleep(Duration::from_millis(5));
-            let is_move = |line: &&log::Line| line.text.contains("failover with");
-            left = left.saturating_sub(log::take().iter().filter(is_move).count());
+            let is_failover = |line: &&log::Line| line.text.contains("failover with");
+            left = left.saturating_sub(log::take().iter().filter(is_failover).count());
         }
         Ok(())
     }

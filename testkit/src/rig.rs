@@ -16,7 +16,7 @@ pub const SENDER: &str = "mlx5_0";
 pub const RECEIVER: &str = "mlx5_1";
 
 pub const VERBS_ALONE: (&str, &str) = ("BRAID_TRANSPORTS", "verbs");
-/// For cases that hold the fabric, or that must show that a report and not silence moved a link.
+/// For cases that hold the fabric, or that must show that a report and not silence made a link migrate.
 pub const NO_PATH_TIMEOUT: (&str, &str) = ("BRAID_PATH_TIMEOUT", "off");
 
 pub const WRITE: u64 = 0;
@@ -68,7 +68,7 @@ pub fn with_peer_memory() -> Host {
 pub struct Rig {
     pub fabric: Fabric,
     net: Option<Net>,
-    may_detour: bool,
+    may_migrate: bool,
     /// How many queue pairs an adapter may refuse to destroy.
     pub undestroyable: usize,
 }
@@ -81,8 +81,8 @@ impl Rig {
     }
 
     /// Otherwise a link that leaves its path fails the case, since that would hide a broken one.
-    pub fn with_detours(mut self) -> Self {
-        self.may_detour = true;
+    pub fn with_migrations(mut self) -> Self {
+        self.may_migrate = true;
         self
     }
 
@@ -94,7 +94,7 @@ impl Rig {
         Self {
             fabric,
             net: None,
-            may_detour: false,
+            may_migrate: false,
             undestroyable: 0,
         }
     }
@@ -199,7 +199,7 @@ impl Drop for Rig {
             net.finalize().unwrap();
         }
         for words in ["failover with", "failback with", "using TCP with"] {
-            assert!(self.may_detour || !logged(&[words]), "a link took a detour");
+            assert!(self.may_migrate || !logged(&[words]), "a link migrated");
         }
         let mut leaks = self.fabric.leaks();
         leaks.retain(|call| call.pid == std::process::id());

@@ -85,7 +85,7 @@ fn an_all_gather_takes_any_number_of_ranks() {
         );
     }
     for size in 1..=13 {
-        with_mailrooms(size, |room| gather(room));
+        with_bootstraps(size, |bootstrap| gather(bootstrap));
     }
     for size in [1, 6] {
         joined(size, |bootstrap| gather(bootstrap));
@@ -252,7 +252,7 @@ fn a_receive_that_times_out_loses_nothing() {
 }
 
 fn an_all_gather_in_the_wrong_order_is_noticed() {
-    struct Reversing<'a>(&'a Mailroom<'a>);
+    struct Reversing<'a>(&'a LocalBootstrap<'a>);
     impl Bootstrap for Reversing<'_> {
         fn rank(&self) -> u32 {
             self.0.rank
@@ -274,7 +274,9 @@ fn an_all_gather_in_the_wrong_order_is_noticed() {
             Ok(self.0.all_gather(bytes)?.into_iter().rev().collect())
         }
     }
-    for outcome in with_mailrooms(2, |room| Communicator::new(&Reversing(room)).map(drop)) {
+    for outcome in with_bootstraps(2, |bootstrap| {
+        Communicator::new(&Reversing(bootstrap)).map(drop)
+    }) {
         assert_fails(outcome, InvalidUsage, "in the place of its rank");
     }
 }

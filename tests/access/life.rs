@@ -14,7 +14,7 @@ use crate::rig::*;
 
 pub fn cases() -> Vec<Case> {
     let mut all = everywhere![
-        an_idle_agent_sleeps,
+        an_idle_progress_thread_sleeps,
         dropping_memory_waits_for_its_operations,
         a_peer_that_leaves_is_heard_out,
     ];
@@ -34,7 +34,7 @@ pub fn cases() -> Vec<Case> {
     all
 }
 
-fn an_idle_agent_sleeps(pair: &Pair) {
+fn an_idle_progress_thread_sleeps(pair: &Pair) {
     let [ours, theirs] = pair.semaphores();
     ours.signal().unwrap();
     theirs.wait(PATIENCE).unwrap();
@@ -54,7 +54,7 @@ fn an_idle_agent_sleeps(pair: &Pair) {
         .map(|key| thread.status(key))
         .concat()
     };
-    eventually("the agent to sleep", || {
+    eventually("the progress thread to sleep", || {
         let before = status();
         thread::sleep(Duration::from_millis(150));
         before.contains("sleeping") && status() == before

@@ -295,9 +295,10 @@ fn arguments_that_name_nothing() {
         "not memory",
     );
     assert!(register(home.as_ptr(), 8, Location::Gpu).is_err());
-    let on_no_device = |room: &Mailroom| braid::Communicator::on_device(room, 99).map(drop);
+    let on_no_device =
+        |bootstrap: &LocalBootstrap| braid::Communicator::on_device(bootstrap, 99).map(drop);
     assert_fails(
-        with_mailrooms(1, on_no_device).remove(0),
+        with_bootstraps(1, on_no_device).remove(0),
         InvalidArgument,
         "no device 99",
     );

@@ -36,13 +36,13 @@ pub struct Pair {
 }
 
 /// A bootstrap of the application's own, with only the required methods.
-pub struct Mailroom<'a> {
+pub struct LocalBootstrap<'a> {
     pub rank: u32,
     size: u32,
-    shelves: &'a Shelves,
+    queues: &'a Queues,
 }
 
-type Shelves = (Mutex<HashMap<[u32; 3], VecDeque<Vec<u8>>>>, Condvar);
+type Queues = (Mutex<HashMap<[u32; 3], VecDeque<Vec<u8>>>>, Condvar);
 
 pub fn on_each_transport(name: &str, body: fn(&Pair)) -> [Case; 3] {
     [Transport::Tcp, Transport::Shm, Transport::Verbs].map(|transport| {
@@ -74,19 +74,13 @@ pub fn on_threads<T: Send>(size: u32, body: impl Fn(u32) -> T + Sync) -> Vec<T> 
     })
 }
 
-pub fn with_mailrooms<T: Send>(size: u32, body: impl Fn(&Mailroom) -> T + Sync) -> Vec<T> {
-    let shelves = &Shelves::default();
-    on_threads(size, |rank| {
-        body(&Mailroom {
-            rank,
-            size,
-            shelves,
-        })
-    })
+pub fn with_bootstraps<T: Send>(size: u32, body: impl Fn(&LocalBootstrap) -> T + Sync) -> Vec<T> {
+    let queues = &Queues::default();
+    on_threads(size, |rank| body(&LocalBootstrap { rank, size, queues }))
 }
 
 pub fn communicators<const N: usize>() -> [Communicator; N] {
-    let all = with_mailrooms(N as u32, |room| Communicator::new(room).unwrap());
+    let all = with_bootstraps(N as u32, |bootstrap| Communicator::new(bootstrap).unwrap());
     all.try_into().ok().unwrap()
 }
 
@@ -109,7 +103,7 @@ impl Pair {
     }
 }
 
-impl Bootstrap for Mailroom<'_> {
+impl Bootstrap for LocalBootstrap<'_> {
     fn rank(&self) -> u32 {
         self.rank
     }
@@ -119,25 +113,25 @@ impl Bootstrap for Mailroom<'_> {
     }
 
     fn send(&self, peer: u32, tag: u32, bytes: &[u8]) -> Result<()> {
-        let mut shelves = self.shelves.0.lock().unwrap();
-        shelves
+        let mut queues = self.queues.0.lock().unwrap();
+        queues
             .entry([self.rank, peer, tag])
             .or_default()
             .push_back(bytes.to_vec());
-        self.shelves.1.notify_all();
+        self.queues.1.notify_all();
         Ok(())
     }
 
     fn recv(&self, peer: u32, tag: u32) -> Result<Vec<u8>> {
-        let mut shelves = self.shelves.0.lock().unwrap();
+        let mut queues = self.queues.0.lock().unwrap();
         loop {
-            match shelves
+            match queues
                 .entry([peer, self.rank, tag])
                 .or_default()
                 .pop_front()
             {
                 Some(bytes) => return Ok(bytes),
-                None => shelves = self.shelves.1.wait(shelves).unwrap(),
+                None => queues = self.queues.1.wait(queues).unwrap(),
             }
         }
     }

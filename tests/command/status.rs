@@ -123,14 +123,18 @@ fn a_report_that_cannot_be_read_says_why() {
     until("it has stopped", || problem().as_str()?.find("stopped"));
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", rank.pid())).unwrap();
     let mut descriptors = descriptors.map(|it| it.unwrap().path());
-    let board = descriptors.find(|it| it.read_link().unwrap().to_string_lossy().contains("report"));
-    let board = OpenOptions::new().write(true).open(board.unwrap()).unwrap();
+    let report =
+        descriptors.find(|it| it.read_link().unwrap().to_string_lossy().contains("report"));
+    let report = OpenOptions::new()
+        .write(true)
+        .open(report.unwrap())
+        .unwrap();
     for (field, why) in [
         (BODY, "damaged"),
         (LENGTH, "damaged"),
         (VERSION, "another release"),
     ] {
-        board.write_all_at(&[0xff; 4], field).unwrap();
+        report.write_all_at(&[0xff; 4], field).unwrap();
         let problem = problem();
         assert!(problem.as_str().unwrap().contains(why), "{problem}");
     }

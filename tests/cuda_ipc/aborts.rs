@@ -65,9 +65,9 @@ pub fn cases() -> Vec<Case> {
         a_copy_that_fails_is_an_error,
     )];
     for (way, kind, device, polled) in ways {
-        all.push(case(format!("the_link_moves_to_tcp_{way}"), move || {
+        all.push(case(format!("the_link_migrates_to_tcp_{way}"), move || {
             let machine = Machine::new(Apart, &[("NCCL_SHM_DISABLE", "1")]);
-            link_moves_to_tcp(MidCopy::reach(&machine, kind, device, polled));
+            link_migrates_to_tcp(MidCopy::reach(&machine, kind, device, polled));
         }));
     }
     for (name, layouts, check) in checks {
@@ -216,8 +216,8 @@ fn registered_again(it: MidCopy) {
     it.assert_undisturbed();
 }
 
-/// With shm ruled out, memory that cannot be exported moves the whole link.
-fn link_moves_to_tcp(it: MidCopy) {
+/// With shm ruled out, memory that cannot be exported makes the whole link migrate.
+fn link_migrates_to_tcp(it: MidCopy) {
     let managed = it.link.sender.buffer(Managed, 0, MIB);
     it.machine.receiver().tell(RELEASE_SOON);
     it.assert_delivered();
@@ -231,8 +231,8 @@ fn link_moves_to_tcp(it: MidCopy) {
     for source in [&managed, &it.source] {
         Message::of(MIB).carry(source, &it.target);
     }
-    for tally in it.link.close_after_move() {
-        assert!(tally["tcp"] >= 2 * MIB, "{tally:?}");
+    for counts in it.link.close_after_migration() {
+        assert!(counts["tcp"] >= 2 * MIB, "{counts:?}");
     }
 }
 

@@ -42,8 +42,8 @@ impl Link {
     }
 
     /// Closes both ends, and returns the sender's count and the receiver's. They can differ on a
-    /// message that arrived as the link moved.
-    pub fn close_after_move(self) -> [ByteCounts; 2] {
+    /// message that arrived as the link migrated.
+    pub fn close_after_migration(self) -> [ByteCounts; 2] {
         [
             self.sender.close_and_count("to"),
             self.receiver.close_and_count("from"),
@@ -53,7 +53,7 @@ impl Link {
     /// Closes both ends, and returns the count on which their logs agree.
     #[track_caller]
     pub fn close(self) -> ByteCounts {
-        let [sent, received] = self.close_after_move();
+        let [sent, received] = self.close_after_migration();
         assert_eq!(sent, received, "the sender's count, and the receiver's");
         sent
     }

@@ -39,13 +39,13 @@ pub fn cases() -> Vec<Case> {
     }
     for (name, setting) in [("disabled", NO_SHM), ("left_out", TCP_AND_IPC)] {
         all.push(case(
-            format!("with_shm_{name}_unexportable_memory_moves_to_tcp"),
-            move || assert_moves_to_tcp(&[setting], &[], Managed, "managed"),
+            format!("with_shm_{name}_unexportable_memory_migrates_to_tcp"),
+            move || assert_migrates_to_tcp(&[setting], &[], Managed, "managed"),
         ));
         all.push(case(
-            format!("with_shm_{name}_an_unseen_gpu_moves_to_tcp"),
+            format!("with_shm_{name}_an_unseen_gpu_migrates_to_tcp"),
             move || {
-                assert_moves_to_tcp(&[setting], &[("MOCK_CUDA_DEVICES", "1")], Vmm, "cannot see")
+                assert_migrates_to_tcp(&[setting], &[("MOCK_CUDA_DEVICES", "1")], Vmm, "cannot see")
             },
         ));
         all.push(case(
@@ -79,7 +79,7 @@ fn either_end_can_turn_cuda_ipc_off() {
     assert_carried(&Machine::of_two(&[], &[NO_P2P]), "shm");
 }
 
-fn assert_moves_to_tcp(both: Settings, receiver: Settings, kind: Kind, cause: &str) {
+fn assert_migrates_to_tcp(both: Settings, receiver: Settings, kind: Kind, cause: &str) {
     let machine = Machine::of_two(both, &[both, receiver].concat());
     let link = machine.link();
     let [source, target] = link.buffers([kind, Vmm]);
@@ -93,12 +93,12 @@ fn assert_moves_to_tcp(both: Settings, receiver: Settings, kind: Kind, cause: &s
     });
     sum += Message::of(2 * MIB).carry(&source, &target);
     // The first message may have been staged while the link was moving.
-    for tally in link.close_after_move() {
+    for counts in link.close_after_migration() {
         assert!(
-            tally["tcp"] >= 2 * MIB && !tally.contains_key("cuda-ipc"),
-            "{tally:?}"
+            counts["tcp"] >= 2 * MIB && !counts.contains_key("cuda-ipc"),
+            "{counts:?}"
         );
-        assert_eq!(tally.values().sum::<usize>(), sum);
+        assert_eq!(counts.values().sum::<usize>(), sum);
     }
     let warnings = machine.sender().current_log().warnings();
     let explains = |line: &String| line.contains("cuda-ipc cannot be used") && line.contains(cause);

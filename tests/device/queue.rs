@@ -29,7 +29,7 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         over(Transport::Tcp, "a_flush_waits", a_flush_waits),
         over(Transport::Tcp, "a_bad_entry_ends_it", a_bad_entry_ends_it),
-        over(Transport::Shm, "a_denial_ends_it", a_denial_ends_it),
+        over(Transport::Shm, "a_refusal_ends_it", a_refusal_ends_it),
         over(Transport::Tcp, "a_killed_peer_ends_it", a_killed_peer),
         over(Transport::Shm, "bad_tables", bad_tables),
     ];
@@ -67,7 +67,7 @@ impl<'a> Rig<'a> {
     /// Rank 1 counts the signals on the first semaphore, once all that rank 0 started is through.
     fn assert_signals(&self, count: usize) {
         if self.pair.rank.number == 0 {
-            // Any denial has been seen through the queue.
+            // Any refusal has been seen through the queue.
             let _ = self.pair.connection.flush(PATIENCE);
         }
         self.pair.rank.meet();
@@ -174,7 +174,7 @@ fn a_bad_entry_ends_it(rank: &Rank) {
 }
 
 /// Even if a flush on the host has had the owner take signals again.
-fn a_denial_ends_it(rank: &Rank) {
+fn a_refusal_ends_it(rank: &Rank) {
     let rig = Rig::new(rank);
     let stale = rig.pair.swap(&rig.pair.on_gpu(Mapped, &[0; 8]));
     rank.meet();
@@ -182,7 +182,7 @@ fn a_denial_ends_it(rank: &Rank) {
         let (kernel, (queue, handle)) = (Kernel::load(), rig.queue(&[stale]));
         assert_eq!((kernel.write)(handle, 0, 0, 0, 0, 8), Status::Ok);
         (kernel.signal)(handle, 0);
-        eventually("the denial", || {
+        eventually("the refusal", || {
             rig.pair.connection.flush(PATIENCE).is_err()
         });
         (kernel.signal)(handle, 0);

@@ -14,7 +14,7 @@ pub struct Job<'a> {
     pub b: Rc<Rank>,
 }
 
-/// A move in the log, by the receiver's NICs: the one that was left, and the one now in use.
+/// A migration in the log, by the receiver's NICs: the one that was left, and the one now in use.
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
     Over(Nic, Nic),
@@ -62,13 +62,13 @@ impl<'a> Job<'a> {
         stream
     }
 
-    /// The sender has logged these moves, one line for each, and the receiver none.
+    /// The sender has logged these migrations, one line for each, and the receiver none.
     #[track_caller]
-    pub fn expect_moves(&self, steps: &[Step]) {
-        let moves = until(&format!("the log to show {steps:?}"), || {
-            Some(self.a.log().migrations()).filter(|moves| moves.len() >= steps.len())
+    pub fn expect_migrations(&self, steps: &[Step]) {
+        let migrations = until(&format!("the log to show {steps:?}"), || {
+            Some(self.a.log().migrations()).filter(|migrations| migrations.len() >= steps.len())
         });
-        let fits = moves.iter().zip(steps).all(|(found, &step)| {
+        let fits = migrations.iter().zip(steps).all(|(found, &step)| {
             let (Step::Over(left, now) | Step::Back(left, now)) = step;
             found.back == matches!(step, Step::Back(..))
                 && found.peer == host_name(self.b.host)
@@ -76,8 +76,8 @@ impl<'a> Job<'a> {
                 && found.now.uses(now)
         });
         assert!(
-            fits && moves.len() == steps.len(),
-            "expected {steps:?}, and the log has {moves:?}"
+            fits && migrations.len() == steps.len(),
+            "expected {steps:?}, and the log has {migrations:?}"
         );
         let echoes = self.b.log().migrations();
         assert!(echoes.is_empty(), "the receiver logged {echoes:?}");

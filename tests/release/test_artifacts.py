@@ -61,7 +61,13 @@ def test_it_has_its_architecture_and_the_notices(kind: str, arch: str, tmp_path:
 def test_the_crates_have_licences_and_no_bulk() -> None:
     crates = list(DIST.glob("*.crate"))
     packages = {it.name.rsplit("-", 1)[0] for it in crates}
-    assert packages == {"braid-cli", "braid-proto", "nccl-braid", "nccl-plugin-abi", "nccl-plugin-host"}
+    assert packages == {
+        "braid-cli",
+        "braid-proto",
+        "nccl-braid",
+        "nccl-plugin-abi",
+        "nccl-plugin-host",
+    }
     for crate in crates:
         with tarfile.open(crate) as archive:
             names = {it.name.split("/", 1)[1] for it in archive if it.isfile()}

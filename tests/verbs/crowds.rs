@@ -1,4 +1,4 @@
-//! Hosts with hundreds of routes between them, and more links than may move at once.
+//! Hosts with hundreds of routes between them, and more links than may migrate at once.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -68,7 +68,7 @@ fn a_slow_peer_gets_few_probes_at_set_up() {
 }
 
 fn a_slow_peer_gets_few_probes_after_a_failure() {
-    let rig = Rig::start(&host('a'), &[]).with_detours();
+    let rig = Rig::start(&host('a'), &[]).with_migrations();
     let mut peer = Peer::spawn(&rig, &host('b'), &[]);
     let sender = peer.connect_to(&rig).unwrap();
     route::await_standby(&rig);
@@ -87,7 +87,7 @@ fn await_links_on(route: &str, count: usize) {
 }
 
 fn a_hundred_links_leave_a_port_and_return() {
-    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_detours();
+    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_migrations();
     let links: Vec<_> = (0..LINKS).map(|_| rig.link()).collect();
     rig.fabric.take_down(SENDER);
     await_links_on(&route::without(SENDER), LINKS);
@@ -98,12 +98,12 @@ fn a_hundred_links_leave_a_port_and_return() {
 }
 
 fn a_hundred_links_outlast_an_outage() {
-    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_detours();
+    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_migrations();
     let mut links: Vec<_> = (0..LINKS).map(|_| rig.link()).collect();
     rig.fabric.cut(RECEIVER);
     rig.fabric.take_down(SENDER);
     eventually("the outage", || warned(&["every path to"]));
-    // Those that have the turns are among these.
+    // The links that hold the permits to migrate are among these.
     links.drain(..LINKS / 2);
     rig.fabric.mend(RECEIVER);
     await_links_on(&route::without(SENDER), LINKS / 2);
@@ -111,14 +111,14 @@ fn a_hundred_links_outlast_an_outage() {
 }
 
 fn a_link_with_a_refused_send_leaves_ahead_of_the_idle() {
-    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_detours();
+    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_migrations();
     let mut peer = Peer::spawn(&rig, &infiniband(), &[VERBS_ALONE]);
     let connect = |_| peer.connect_to(&rig).unwrap();
     let senders: Vec<_> = (0..CROWD).map(connect).collect();
     route::await_standby(&rig);
     let last = senders.last().unwrap();
     let region = last.register(&Buffer::new(1)).unwrap();
-    // While the peer is stopped no turn ends, so one call is all that tells of the link's work.
+    // While the peer is stopped no migration ends, so one call is all that tells of the link's work.
     process::signal(peer.rank.pid(), libc::SIGSTOP);
     rig.fabric.take_down(SENDER);
     thread::sleep(SEVERAL_LOOKS);
@@ -135,7 +135,7 @@ fn a_link_with_a_refused_send_leaves_ahead_of_the_idle() {
     let post = ours("post_send").rfind(|post| !post.flag("probe")).unwrap();
     let is_later = |qp: &Call| qp.number("id") > post.number("id") && qp.number("send_depth") > 1;
     let later = ours("create_qp").filter(is_later).count();
-    assert!(later > CROWD / 2, "only {later} links moved after it");
+    assert!(later > CROWD / 2, "only {later} links migrated after it");
     last.dereg_mr(region).unwrap();
     senders.into_iter().for_each(|it| it.close().unwrap());
 }

@@ -121,7 +121,7 @@ fn gids_are_ranked_and_the_rest_explained() {
 
 fn a_port_without_a_gid_fails() {
     let host = Host::new([Device::roce("mlx5_0", 1)]);
-    let rig = Rig::start(&host, &[("NCCL_IB_GID_INDEX", "7")]).with_detours();
+    let rig = Rig::start(&host, &[("NCCL_IB_GID_INDEX", "7")]).with_migrations();
     let advice = Diagnosis::of(&mut doctor()).failure("rdma", &["NCCL_IB_GID_INDEX=7; unset"]);
     rig.link().exercise();
     assert!(warned(&[&advice]));
@@ -233,7 +233,7 @@ fn a_peer_without_rdma_fails() {
     }
 }
 
-/// With four GIDs to a port, there are more routes than a relation may have lifelines.
+/// With four GIDs to a port, there are more routes than a peer session may have control paths.
 fn a_large_fabric_is_probed_whole() {
     let [a, _] = meet(&Fabric::new(), &hosts(9, Device::roce));
     a.assert_states("verbs", &["works"; 81]);

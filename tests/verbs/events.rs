@@ -11,14 +11,14 @@ use crate::route;
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
         port_events_are_logged_and_harmless,
-        a_device_fault_moves_only_its_connections,
+        a_device_fault_migrates_only_its_connections,
         fatal_events_can_be_ignored,
-        a_fault_moves_a_send_that_waits_for_its_grant,
+        a_fault_migrates_a_send_that_waits_for_its_grant,
         closing_survives_a_storm_of_events,
     ];
     for event in [Event::QpFatal, Event::CqError] {
-        let name = format!("{event:?}_moves_only_its_connection");
-        all.push(case(name, move || assert_moves_one_connection(event)));
+        let name = format!("{event:?}_migrates_only_its_connection");
+        all.push(case(name, move || assert_migrates_one_connection(event)));
     }
     for event in [Event::QpAccessError, Event::QpRequestError] {
         let name = format!("{event:?}_fails_only_its_connection");
@@ -66,8 +66,8 @@ fn assert_fails_one_connection(event: Event) {
     spared.exercise();
 }
 
-fn assert_moves_one_connection(event: Event) {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+fn assert_migrates_one_connection(event: Event) {
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let (hit, spared) = (rig.link(), rig.link());
     let (sender, receiver) = (hit.sender(), hit.receiver());
     let mut receive = try_until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
@@ -88,8 +88,8 @@ fn assert_moves_one_connection(event: Event) {
     assert_eq!(rig.queue_pairs(RECEIVER).len(), 3);
 }
 
-fn a_device_fault_moves_only_its_connections() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+fn a_device_fault_migrates_only_its_connections() {
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let (hit, spared) = (rig.link(), rig.link_between(0, 0));
     rig.fabric.remove(RECEIVER);
     hit.exercise();
@@ -99,8 +99,8 @@ fn a_device_fault_moves_only_its_connections() {
     assert!(warned(&[RECEIVER, "failed or was removed"]));
 }
 
-fn a_fault_moves_a_send_that_waits_for_its_grant() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+fn a_fault_migrates_a_send_that_waits_for_its_grant() {
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let link = rig.link();
     let is_refused = || link.sender().isend(Slice::empty()).unwrap().is_none();
     assert!(is_refused());
@@ -127,7 +127,7 @@ fn fatal_events_can_be_ignored() {
 
 /// Destroying a queue pair waits for its events to be acknowledged.
 fn closing_survives_a_storm_of_events() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     for _ in 0..20 {
         let _link = rig.link();
         let queue_pair = rig.queue_pairs(SENDER).pop().unwrap().number("id");

@@ -52,7 +52,7 @@ fn mixed_hosts_meet_although_their_devices_differ_in_kind() {
 }
 
 fn infiniband_fails_over_to_roce_and_back() {
-    let rig = Rig::start(&mixed('a', 1), &[]).with_detours();
+    let rig = Rig::start(&mixed('a', 1), &[]).with_migrations();
     let mut peer = Peer::spawn(&rig, &mixed('b', 1), &[]);
     let sender = peer.connect_to(&rig).unwrap();
     route::await_standby(&rig);
@@ -73,7 +73,7 @@ fn a_pair_that_cannot_talk_is_passed_over() {
 }
 
 fn hosts_on_separate_fabrics_meet_over_tcp() {
-    let rig = Rig::start(&host('a'), &[]).with_detours();
+    let rig = Rig::start(&host('a'), &[]).with_migrations();
     separate(&rig, &PAIRS);
     Peer::spawn(&rig, &host('b'), &[]).exchange(&rig);
     assert_eq!(route::taken(), [TCP]);
@@ -98,7 +98,7 @@ fn separate(rig: &Rig, pairs: &[(&str, &str)]) {
 }
 
 fn a_link_takes_another_queue_pair_then_another_nic_then_tcp_and_returns() {
-    let rig = Rig::start(&host('a'), &[]).with_detours();
+    let rig = Rig::start(&host('a'), &[]).with_migrations();
     // Rails that are not cross-connected.
     separate(&rig, &[("a0", "b1"), ("a1", "b0")]);
     let mut peer = Peer::spawn(&rig, &host('b'), &[]);

@@ -1,4 +1,4 @@
-//! Which faults move a link and which end it, with messages under way.
+//! Which faults make a link migrate and which end it, with messages under way.
 
 use testkit::mock::Call;
 use testkit::rig::{NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, VERBS_ALONE, infiniband, roce};
@@ -26,16 +26,17 @@ pub fn cases() -> Vec<Case> {
         a_message_whose_acknowledgement_is_lost_arrives_once,
         queue_pairs_may_fail_again_and_again,
         later_messages_may_overtake_one_whose_queue_pair_fails,
-        without_a_path_timeout_the_adapters_retries_move_a_link,
+        without_a_path_timeout_the_adapters_retries_migrate_a_link,
         requests_wait_while_every_port_is_down,
         a_link_follows_a_new_lid,
         a_new_link_takes_the_new_lid,
         tcp_is_left_when_a_removed_device_returns,
     ];
     for (name, status) in OF_THE_PATH {
-        all.push(case(format!("a_{name}_error_moves_the_link"), move || {
-            assert_moves(status)
-        }));
+        all.push(case(
+            format!("a_{name}_error_migrates_the_link"),
+            move || assert_migrates(status),
+        ));
     }
     for (name, status) in OF_THE_LINK {
         all.push(case(format!("a_{name}_error_ends_the_link"), move || {
@@ -61,8 +62,8 @@ pub fn cases() -> Vec<Case> {
     all
 }
 
-fn assert_moves(status: i32) {
-    let rig = Rig::start(&infiniband(), &[NO_PATH_TIMEOUT]).with_detours();
+fn assert_migrates(status: i32) {
+    let rig = Rig::start(&infiniband(), &[NO_PATH_TIMEOUT]).with_migrations();
     let link = rig.link();
     rig.fabric.fail("completion", 12, 1, status);
     Flow::of_host_memory(&link).carry(&SIZES);
@@ -86,7 +87,7 @@ fn assert_ends(status: i32) {
 }
 
 fn a_message_whose_acknowledgement_is_lost_arrives_once() {
-    let rig = Rig::start(&roce(), &[]).with_detours();
+    let rig = Rig::start(&roce(), &[]).with_migrations();
     for (skip, count) in (0..SIZES.len() as u32 + 2).zip(1..) {
         let link = rig.link();
         rig.fabric.fail("acknowledgement", skip, 1, RETRY_EXCEEDED);
@@ -100,7 +101,7 @@ fn queue_pairs_may_fail_again_and_again() {
         ("NCCL_IB_QPS_PER_CONNECTION", "3"),
         ("NCCL_IB_SPLIT_DATA_ON_QPS", "1"),
     ];
-    let rig = Rig::start(&infiniband(), &settings).with_detours();
+    let rig = Rig::start(&infiniband(), &settings).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     // So close that some fall into the replay after the one before.
@@ -116,7 +117,7 @@ fn queue_pairs_may_fail_again_and_again() {
 }
 
 fn later_messages_may_overtake_one_whose_queue_pair_fails() {
-    let rig = Rig::start(&roce(), &[("NCCL_IB_QPS_PER_CONNECTION", "3")]).with_detours();
+    let rig = Rig::start(&roce(), &[("NCCL_IB_QPS_PER_CONNECTION", "3")]).with_migrations();
     let faults = ["completion", "acknowledgement"].map(|verb| (0..6).map(move |skip| (verb, skip)));
     for ((verb, skip), count) in faults.into_iter().flatten().zip(1..) {
         let link = rig.link();
@@ -126,8 +127,8 @@ fn later_messages_may_overtake_one_whose_queue_pair_fails() {
     }
 }
 
-fn without_a_path_timeout_the_adapters_retries_move_a_link() {
-    let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT, ("NCCL_IB_TIMEOUT", "12")]).with_detours();
+fn without_a_path_timeout_the_adapters_retries_migrate_a_link() {
+    let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT, ("NCCL_IB_TIMEOUT", "12")]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     rig.fabric.cut_after(SENDER, 3 * MIB as u32);
@@ -137,7 +138,7 @@ fn without_a_path_timeout_the_adapters_retries_move_a_link() {
 }
 
 fn assert_port_returns(device: &str) {
-    let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT]).with_detours();
+    let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     flow.stall_in_mid_message(&rig, 5 * MIB);
@@ -151,7 +152,7 @@ fn assert_port_returns(device: &str) {
 }
 
 fn assert_device_returns(device: &str) {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     for _ in 0..2 {
@@ -169,7 +170,7 @@ fn assert_device_returns(device: &str) {
 
 fn assert_excused(device: &str) {
     // The removal has this long to follow the error.
-    let rig = Rig::start(&infiniband(), &[("BRAID_PATH_TIMEOUT", "5s")]).with_detours();
+    let rig = Rig::start(&infiniband(), &[("BRAID_PATH_TIMEOUT", "5s")]).with_migrations();
     let link = rig.link();
     route::await_standby(&rig);
     let mut flow = Flow::of_host_memory(&link);
@@ -186,7 +187,7 @@ fn assert_excused(device: &str) {
 fn tcp_is_left_when_a_removed_device_returns() {
     let mut host = infiniband();
     host.devices.truncate(1);
-    let rig = Rig::start(&host, &[]).with_detours();
+    let rig = Rig::start(&host, &[]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     rig.fabric.remove(SENDER);
@@ -199,7 +200,7 @@ fn tcp_is_left_when_a_removed_device_returns() {
 }
 
 fn requests_wait_while_every_port_is_down() {
-    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_detours();
+    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     rig.fabric.take_down(SENDER);
@@ -222,7 +223,7 @@ fn assert_reaches_the_new_lid(rig: &Rig, flow: &mut Flow) {
 }
 
 fn a_link_follows_a_new_lid() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let link = rig.link();
     route::await_standby(&rig);
     rig.fabric.change_lid(RECEIVER, NEW_LID);
@@ -230,7 +231,7 @@ fn a_link_follows_a_new_lid() {
 }
 
 fn a_new_link_takes_the_new_lid() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let earlier = rig.link();
     route::await_standby(&rig);
     drop(earlier);

@@ -134,7 +134,7 @@ fn assert_ece_agrees_or_fails(queue_pairs: &str) {
         &host,
         &[VERBS_ALONE, ("NCCL_IB_QPS_PER_CONNECTION", queue_pairs)],
     )
-    .with_detours();
+    .with_migrations();
     rig.fabric.fail("set_ece", 1, 1, EINVAL);
     match rig.try_link() {
         Ok(link) => link.exercise(),
@@ -168,7 +168,7 @@ fn assert_set_up_unwinds(verb: &str, skip: u32) {
 
 /// The first post is the receiver's grant, the second the sender's write.
 fn assert_call_fails_over(verb: &str, skip: u32, blamed: &str) {
-    let rig = Rig::start(&infiniband(), &[NO_PATH_TIMEOUT]).with_detours();
+    let rig = Rig::start(&infiniband(), &[NO_PATH_TIMEOUT]).with_migrations();
     let link = rig.link();
     rig.fabric.fail(verb, skip, 1, libc::EIO);
     link.exercise();

@@ -96,7 +96,7 @@ fn assert_every_member_is_used(from: &[i32], to: &[i32]) {
     flow.carry(&SIZES);
 }
 
-/// Both lanes have drained by each look, so the order of looking must not pass for speed.
+/// Both rails have drained by each look, so the order of looking must not pass for speed.
 fn equal_members_share_the_load_however_seldom_the_host_polls() {
     let rig = Rig::start(&host(), &[]);
     let link = fused_link(&rig, &[0, 1], &[2, 3]);
@@ -137,7 +137,7 @@ fn a_usual_message_is_one_write_on_each_member() {
 }
 
 fn a_shared_message_outlives_a_fault_at_any_of_its_writes() {
-    let rig = Rig::start(&host(), &[]).with_detours();
+    let rig = Rig::start(&host(), &[]).with_migrations();
     let faults = ["completion", "acknowledgement"].map(|verb| (0..6).map(move |skip| (verb, skip)));
     for ((verb, skip), count) in faults.into_iter().flatten().zip(1..) {
         let link = fused_link(&rig, &[0, 1], &[2, 3]);
@@ -148,14 +148,14 @@ fn a_shared_message_outlives_a_fault_at_any_of_its_writes() {
 }
 
 fn a_lost_member_leaves_the_other_and_is_taken_back() {
-    let rig = Rig::start(&host(), &[]).with_detours();
+    let rig = Rig::start(&host(), &[]).with_migrations();
     for (one, other) in [("n0", "n3"), ("n1", "n2")] {
         rig.fabric.separate(one, other);
     }
     let link = fused_link(&rig, &[0, 1], &[2, 3]);
     let mut flow = Flow::of_host_memory(&link);
     flow.carry_over(BOTH_RAILS);
-    // The first lane also carries the grants.
+    // The first rail also carries the grants.
     for (lost, left) in [("n0", "n1>n3"), ("n1", "n0>n2")] {
         rig.fabric.cut_after(lost, 100_000);
         flow.carry(&[16 * MIB]);

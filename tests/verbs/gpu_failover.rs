@@ -18,9 +18,9 @@ pub fn cases() -> Vec<Case> {
         data_through_a_standby_is_flushed_there_before_it_is_done,
         data_through_the_devices_own_nic_is_left_to_the_host,
         a_flush_that_is_pending_at_a_failover_is_done_by_the_driver,
-        a_flush_whose_read_fails_moves_the_link,
+        a_flush_whose_read_fails_migrates_the_link,
         a_standby_that_cannot_take_the_memory_gives_way_to_tcp,
-        a_standby_that_refuses_a_new_region_spoils_only_the_move,
+        a_standby_that_refuses_a_new_region_spoils_only_the_migration,
         a_flush_fails_when_no_port_returns,
         a_flush_fails_when_no_device_returns,
         under_hip_a_link_does_not_start_on_tcp,
@@ -65,7 +65,7 @@ fn device_memory(gpu: &Gpu) -> Kind<'_> {
 fn assert_registered_late(host: &Host, kind: Kind, memory: &str, lost: &str) {
     // Otherwise HIP memory is as strict on its own NIC as on a standby.
     let relaxed = [("RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", "0")];
-    let rig = Rig::start(host, &relaxed).with_detours();
+    let rig = Rig::start(host, &relaxed).with_migrations();
     let link = rig.link();
     let mut flow = Flow::new(&link, kind, kind);
     let addresses = [flow.source.address(), flow.target.address()];
@@ -109,7 +109,7 @@ pub fn reads(rig: &Rig, device: &str) -> Vec<Call> {
 
 fn data_through_a_standby_is_flushed_there_before_it_is_done() {
     let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), &[VERBS_ALONE]).with_detours(),
+        Rig::start(&with_dmabuf(), &[VERBS_ALONE]).with_migrations(),
         Gpu::cuda(),
     );
     let link = rig.link();
@@ -134,21 +134,21 @@ fn data_through_a_standby_is_flushed_there_before_it_is_done() {
 
 fn data_through_the_devices_own_nic_is_left_to_the_host() {
     let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), &[VERBS_ALONE]).with_detours(),
+        Rig::start(&with_dmabuf(), &[VERBS_ALONE]).with_migrations(),
         Gpu::cuda(),
     );
     let link = rig.link();
     let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
     rig.fabric.take_down(SENDER);
     flow.carry_over(&route::without(SENDER));
-    // With no driver to ask, the handover itself reads once through the old path.
+    // With no driver to ask, the migration itself reads once through the old path.
     assert_eq!(reads(&rig, RECEIVER).len(), 1);
 }
 
 /// Returns how often the driver was asked to flush by the time that the flush was done.
 fn flush_across_a_failover(settings: Settings, fault: impl Fn(&Rig)) -> usize {
     let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), settings).with_detours(),
+        Rig::start(&with_dmabuf(), settings).with_migrations(),
         Gpu::cuda(),
     );
     let link = rig.link();
@@ -175,7 +175,7 @@ fn a_flush_that_is_pending_at_a_failover_is_done_by_the_driver() {
     assert!(flush_across_a_failover(&[], |rig| rig.fabric.take_down(RECEIVER)) > 0);
 }
 
-fn a_flush_whose_read_fails_moves_the_link() {
+fn a_flush_whose_read_fails_migrates_the_link() {
     let fault = |rig: &Rig| {
         rig.fabric.fail("read", 0, 1, RETRY_EXCEEDED);
         rig.fabric.hold_reads(RECEIVER, false);
@@ -186,7 +186,7 @@ fn a_flush_whose_read_fails_moves_the_link() {
 fn a_standby_that_cannot_take_the_memory_gives_way_to_tcp() {
     let mut host = with_dmabuf();
     host.devices[0].dmabuf = false;
-    let (rig, gpu) = (Rig::start(&host, &[]).with_detours(), Gpu::cuda());
+    let (rig, gpu) = (Rig::start(&host, &[]).with_migrations(), Gpu::cuda());
     let link = rig.link();
     let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
     rig.fabric.take_down(RECEIVER);
@@ -195,11 +195,11 @@ fn a_standby_that_cannot_take_the_memory_gives_way_to_tcp() {
     flow.carry_over(HOME);
 }
 
-fn a_standby_that_refuses_a_new_region_spoils_only_the_move() {
+fn a_standby_that_refuses_a_new_region_spoils_only_the_migration() {
     let mut host = with_dmabuf();
     host.devices[0].dmabuf = false;
     let settings = [("NCCL_IB_MQP_RETRY_SLEEP_MSEC", "1200")];
-    let (rig, gpu) = (Rig::start(&host, &settings).with_detours(), Gpu::cuda());
+    let (rig, gpu) = (Rig::start(&host, &settings).with_migrations(), Gpu::cuda());
     let link = rig.link();
     // The pause before the retry keeps the proposal open.
     rig.fabric.fail("modify_qp_rtr", 0, 1, libc::ETIMEDOUT);
@@ -212,7 +212,7 @@ fn a_standby_that_refuses_a_new_region_spoils_only_the_move() {
 fn assert_flush_fails(lose: fn(&Fabric, &str)) {
     let settings = [VERBS_ALONE, ("BRAID_PEER_TIMEOUT", "3s")];
     let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), &settings).with_detours(),
+        Rig::start(&with_dmabuf(), &settings).with_migrations(),
         Gpu::cuda(),
     );
     let link = rig.link();
@@ -240,7 +240,7 @@ fn a_flush_fails_when_no_device_returns() {
 /// The host registers its buffers only once the link stands, and TCP would have to refuse them.
 fn under_hip_a_link_does_not_start_on_tcp() {
     let gpu = Gpu::hip();
-    let rig = Rig::start(&amd(), &[]).with_detours();
+    let rig = Rig::start(&amd(), &[]).with_migrations();
     rig.fabric.cut(SENDER);
     rig.fabric.cut(RECEIVER);
     let link = std::thread::scope(|scope| {
@@ -264,7 +264,7 @@ fn hip_memory_fails_over_to_a_standby() {
 /// Runs `check` with messages queued, once every port is down.
 fn stranded_under_hip(settings: Settings, on_gpu: [bool; 2], check: impl FnOnce(&Rig, &mut Flow)) {
     let gpu = Gpu::hip();
-    let rig = Rig::start(&amd(), settings).with_detours();
+    let rig = Rig::start(&amd(), settings).with_migrations();
     let link = rig.link();
     let [from, to] = on_gpu.map(|it| if it { device_memory(&gpu) } else { Kind::Host });
     let mut flow = Flow::new(&link, from, to);

@@ -40,7 +40,7 @@ pub fn cases() -> Vec<Case> {
         a_driver_that_cannot_flush_does_not_count,
         a_confirmed_part_cannot_be_flushed,
         a_hung_driver_flush_holds_up_only_gpu_receives,
-        a_dead_lane_matters_only_if_it_carried_the_data,
+        a_dead_rail_matters_only_if_it_carried_the_data,
     ];
     for (name, check) in checks {
         all.push(case(format!("{name}_under_cuda"), move || {
@@ -48,7 +48,7 @@ pub fn cases() -> Vec<Case> {
         }));
         all.push(case(format!("{name}_under_hip"), move || {
             let gpu = Gpu::hip();
-            let rig = Rig::start(&amd(), &[]).with_detours();
+            let rig = Rig::start(&amd(), &[]).with_migrations();
             let link = rig.link();
             check(
                 &rig,
@@ -61,7 +61,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn with_cuda_flow(gpu: &Gpu, settings: Settings, check: fn(&Rig, &Link, &mut Flow)) {
-    let rig = Rig::start(&with_dmabuf(), settings).with_detours();
+    let rig = Rig::start(&with_dmabuf(), settings).with_migrations();
     let link = rig.link();
     check(
         &rig,
@@ -105,7 +105,7 @@ fn a_driver_that_cannot_flush_does_not_count() {
 fn a_hung_driver_flush_holds_up_only_gpu_receives() {
     const FLUSH: &CStr = c"cuFlushGPUDirectRDMAWrites";
     let gpu = Gpu::cuda();
-    let rig = Rig::start(&with_dmabuf(), &[]).with_detours();
+    let rig = Rig::start(&with_dmabuf(), &[]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
     flow.carry(&[MIB]);
@@ -182,12 +182,12 @@ fn fused_rig() -> (Rig, i32, i32) {
         .zip(1..)
         .map(|(name, number)| Device::infiniband(name, number));
     let host = with_each(traced(devices), |device| device.dmabuf = true);
-    let rig = Rig::start(&host, &[VERBS_ALONE]).with_detours();
+    let rig = Rig::start(&host, &[VERBS_ALONE]).with_migrations();
     let [from, to] = [[0, 1], [2, 3]].map(|it| rig.net().make_v_device(&it).unwrap());
     (rig, from, to)
 }
 
-/// The first lane delivers its share of the message, so the replay leaves that share out.
+/// The first rail delivers its share of the message, so the replay leaves that share out.
 fn a_confirmed_part_cannot_be_flushed() {
     let ((rig, from, to), gpu) = (fused_rig(), Gpu::cuda());
     let link = rig.link_between(from, to);
@@ -199,9 +199,9 @@ fn a_confirmed_part_cannot_be_flushed() {
     assert_unflushed(flush(&link, &flow), NICS[2]);
 }
 
-fn a_dead_lane_matters_only_if_it_carried_the_data() {
+fn a_dead_rail_matters_only_if_it_carried_the_data() {
     let ((rig, from, to), gpu) = (fused_rig(), Gpu::cuda());
-    let notices = |nic| {
+    let immediates = |nic| {
         let posts = rig.posts(nic);
         posts
             .iter()
@@ -213,11 +213,11 @@ fn a_dead_lane_matters_only_if_it_carried_the_data() {
         .each_ref()
         .map(|link| Flow::new(link, Kind::Host, Kind::DmaBuf(&gpu)));
     flows[0].carry(&[100]);
-    let idle_lane = usize::from(notices(NICS[0]) > 0);
-    assert_eq!(notices(NICS[idle_lane]), 0);
+    let idle_rail = usize::from(immediates(NICS[0]) > 0);
+    assert_eq!(immediates(NICS[idle_rail]), 0);
     flows[1].carry(&[4 * MIB]);
 
-    let dead = NICS[2 + idle_lane];
+    let dead = NICS[2 + idle_rail];
     rig.fabric.take_down(dead);
     flush(&links[0], &flows[0]).unwrap();
     assert_unflushed(flush(&links[1], &flows[1]), dead);

@@ -1,4 +1,4 @@
-//! Grouped receives, whose messages share a notice under adaptive routing.
+//! Grouped receives, whose messages share an immediate under adaptive routing.
 
 use std::ops::Range;
 
@@ -23,8 +23,8 @@ pub fn cases() -> Vec<Case> {
         sends_that_were_done_and_untold_outlive_their_queue_pair,
     ];
     for queue_pairs in ["1", "3"] {
-        let name = format!("a_group_has_one_notice_on_{queue_pairs}_queue_pairs");
-        all.push(case(name, move || assert_one_notice(queue_pairs)));
+        let name = format!("a_group_has_one_immediate_on_{queue_pairs}_queue_pairs");
+        all.push(case(name, move || assert_one_immediate(queue_pairs)));
     }
     all
 }
@@ -97,21 +97,21 @@ fn carry(link: &Link, sizes: [usize; GROUP], order: [usize; GROUP]) {
     group.check();
 }
 
-fn notices(rig: &Rig) -> usize {
+fn immediates(rig: &Rig) -> usize {
     let posts = rig.posts(SENDER).into_iter();
-    let notices = posts.filter(|post| post.number("opcode") == WRITE_WITH_IMMEDIATE);
-    notices.count()
+    let immediates = posts.filter(|post| post.number("opcode") == WRITE_WITH_IMMEDIATE);
+    immediates.count()
 }
 
-fn assert_one_notice(queue_pairs: &str) {
+fn assert_one_immediate(queue_pairs: &str) {
     let settings = [("NCCL_IB_QPS_PER_CONNECTION", queue_pairs)];
     let rig = Rig::start(&infiniband(), &settings);
     let link = rig.link();
     for (order, count) in [IN_ORDER, SHUFFLED].into_iter().zip(1..) {
         carry(&link, [USUAL; GROUP], order);
-        assert_eq!(notices(&rig), count);
+        assert_eq!(immediates(&rig), count);
     }
-    // Only on its own queue pair does a notice come after the data.
+    // Only on its own queue pair does an immediate come after the data.
     let posts = rig.posts(SENDER);
     assert_eq!(posts.len(), 2 * (GROUP + 1));
     for group in posts.chunks(GROUP + 1) {
@@ -144,7 +144,7 @@ fn the_sends_of_two_groups_may_alternate() {
 }
 
 fn a_group_outlives_a_fault_at_any_of_its_writes() {
-    let rig = Rig::start(&infiniband(), &[NO_PATH_TIMEOUT]).with_detours();
+    let rig = Rig::start(&infiniband(), &[NO_PATH_TIMEOUT]).with_migrations();
     let writes = (0..=GROUP as u32).map(|skip| ("completion", skip));
     for ((verb, skip), count) in writes.chain([("acknowledgement", 0)]).zip(1..) {
         let link = rig.link();
@@ -160,11 +160,11 @@ fn a_group_outlives_a_fault_at_any_of_its_writes() {
 }
 
 fn sends_that_were_done_and_untold_outlive_their_queue_pair() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let link = rig.link();
     let group = Group::post(&link, 0, [USUAL; GROUP]);
     group.send(&SHUFFLED[..5]);
-    assert_eq!(notices(&rig), 0);
+    assert_eq!(immediates(&rig), 0);
     rig.fabric.take_down(SENDER);
     group.send(&SHUFFLED[5..]);
     group.check();

@@ -59,11 +59,11 @@ impl Drop for Hang<'_> {
 fn with_a_spare() -> Rig {
     let mut host = infiniband();
     host.devices.push(Device::infiniband(SPARE, 3));
-    Rig::start(&host, &[]).with_detours()
+    Rig::start(&host, &[]).with_migrations()
 }
 
 fn a_port_that_cannot_be_queried_is_left_on_its_event() {
-    let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT]).with_detours();
+    let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     flow.stall_in_mid_message(&rig, 5 * MIB);
@@ -90,7 +90,7 @@ fn failover_does_not_wait_for_a_removed_adapter_to_close() {
 }
 
 fn failover_does_not_wait_for_the_hosts_registration() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     route::await_standby(&rig);
@@ -114,7 +114,7 @@ fn failover_does_not_wait_for_the_hosts_registration() {
 }
 
 fn set_up_does_not_wait_to_destroy_a_rail_that_was_rejected() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let first = rig.link();
     route::await_standby(&rig);
     let hang = Hang::start(&rig, SENDER, "destroy_qp");
@@ -177,7 +177,7 @@ fn a_fence_that_fails_at_the_receiver_fails_the_link() {
 }
 
 fn assert_failing_fence_is_named(device: &str) {
-    let mut rig = Rig::start(&infiniband(), &[]).with_detours();
+    let mut rig = Rig::start(&infiniband(), &[]).with_migrations();
     // The fault may also meet the queue pair that was to replace the old one.
     rig.undestroyable = 2;
     let (link, spared) = (rig.link(), rig.link());
@@ -193,7 +193,7 @@ fn assert_failing_fence_is_named(device: &str) {
 }
 
 fn a_fence_that_never_ends_fails_the_link() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     route::await_standby(&rig);
@@ -233,7 +233,7 @@ fn assert_others_fail_over(device: &str) {
 }
 
 fn deregistration_waits_for_a_fence_that_is_under_way() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     route::await_standby(&rig);
@@ -252,7 +252,7 @@ fn deregistration_waits_for_a_fence_that_is_under_way() {
 }
 
 fn failover_does_not_wait_for_a_query_of_the_psn() {
-    let rig = Rig::start(&roce(), &[]).with_detours();
+    let rig = Rig::start(&roce(), &[]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
     let hang = Hang::start(&rig, RECEIVER, "query_qp");
@@ -270,7 +270,7 @@ fn set_up_avoids_a_receiver_that_cannot_create_a_probe() {
 }
 
 fn assert_set_up_avoids(device: &str) {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let hang = Hang::start(&rig, device, "create_qp");
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);

@@ -24,7 +24,7 @@ pub fn cases() -> Vec<Case> {
 fn assert_becomes_a_standby(take_away: fn(&Fabric, &str), give_back: fn(&Fabric, &str)) {
     let mut host = infiniband();
     host.devices.push(Device::infiniband(LATE, 3));
-    let mut rig = Rig::prepare(&host, &[]).with_detours();
+    let mut rig = Rig::prepare(&host, &[]).with_migrations();
     take_away(&rig.fabric, LATE);
     rig.init(Options::default()).unwrap();
     let link = rig.link();
@@ -90,7 +90,7 @@ fn a_port_without_its_gid_is_warned_of_once() {
 }
 
 fn a_silent_port_is_warned_of_and_returned_to() {
-    let rig = Rig::start(&roce(), &[]).with_detours();
+    let rig = Rig::start(&roce(), &[]).with_migrations();
     rig.fabric.cut(RECEIVER);
     let link = rig.link();
     assert_eq!(route::current(), route::without(RECEIVER));

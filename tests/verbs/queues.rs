@@ -26,7 +26,7 @@ const TICK: Duration = Duration::from_millis(50);
 /// What NCCL may have outstanding on a connection.
 const RECEIVES: usize = 32;
 const GROUP: usize = 8;
-/// More than a notice can tell as a plain length.
+/// More than an immediate can tell as a plain length.
 const LONG: u64 = 5 << 20;
 
 pub fn cases() -> Vec<Case> {
@@ -192,7 +192,7 @@ fn a_long_message_takes_one_of_the_queue_pairs() {
     );
 }
 
-/// A queue pair that carried a chunk does not see its message end. A notice has only 8 bits of
+/// A queue pair that carried a chunk does not see its message end. An immediate has only 8 bits of
 /// slot, so the message that comes 256 later must not be taken for that end.
 fn chunks_and_whole_messages_may_follow_each_other() {
     let mut host = with_longest_write(roce(), 4 << 20);
@@ -257,12 +257,15 @@ fn large_messages_wait_for_a_receiver_that_does_not_poll() {
     send_ahead_of_polling(&rig, 32 << 20);
 }
 
-/// A notice for each message, and a receive for each notice.
+/// An immediate for each message, and a receive for each immediate.
 fn a_sender_of_large_messages_never_finds_its_receiver_unready() {
     let rig = Rig::start(&infiniband(), &[]);
     send_ahead_of_polling(&rig, 5 << 20);
-    let is_notice = |post: &&Call| post.number("opcode") == WRITE_WITH_IMMEDIATE;
-    assert_eq!(rig.posts(SENDER).iter().filter(is_notice).count(), RECEIVES);
+    let has_immediate = |post: &&Call| post.number("opcode") == WRITE_WITH_IMMEDIATE;
+    assert_eq!(
+        rig.posts(SENDER).iter().filter(has_immediate).count(),
+        RECEIVES
+    );
     assert!(rig.fabric.calls("receiver_not_ready").is_empty());
 }
 
@@ -326,11 +329,14 @@ fn no_write_exceeds_the_ports_limit() {
 fn requests_are_chained() {
     let rig = Rig::start(&infiniband(), &[]);
     rig.link().transfer(&[1 << 16]);
-    let [data, notice] = &rig.posts(SENDER)[..] else {
+    let [data, immediate] = &rig.posts(SENDER)[..] else {
         panic!("posted {:#?}", rig.posts(SENDER));
     };
-    assert_eq!((data.number("chained"), notice.number("chained")), (0, 1));
-    assert!(!data.flag("signalled") && notice.flag("signalled"));
+    assert_eq!(
+        (data.number("chained"), immediate.number("chained")),
+        (0, 1)
+    );
+    assert!(!data.flag("signalled") && immediate.flag("signalled"));
 }
 
 fn most_grants_are_unsignalled() {

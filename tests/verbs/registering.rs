@@ -42,7 +42,10 @@ pub fn cases() -> Vec<Case> {
 
 /// Memory that was registered at any moment must be good on whichever path comes next.
 fn another_thread_registers_throughout() {
-    let (rig, gpu) = (Rig::start(&with_dmabuf(), &[]).with_detours(), Gpu::cuda());
+    let (rig, gpu) = (
+        Rig::start(&with_dmabuf(), &[]).with_migrations(),
+        Gpu::cuda(),
+    );
     let link = rig.link();
     let kinds = [
         Kind::Host,
@@ -89,7 +92,10 @@ fn another_thread_registers_throughout() {
 }
 
 fn in_mid_failover(on_gpu: bool, lost: &[&str], moment: Moment, check: Check) {
-    let (rig, gpu) = (Rig::start(&with_dmabuf(), &[]).with_detours(), Gpu::cuda());
+    let (rig, gpu) = (
+        Rig::start(&with_dmabuf(), &[]).with_migrations(),
+        Gpu::cuda(),
+    );
     let (link, other) = (rig.link(), rig.link());
     let kind = if on_gpu {
         Kind::Gpu(&gpu, Memory::Mapped)
@@ -105,7 +111,7 @@ fn in_mid_failover(on_gpu: bool, lost: &[&str], moment: Moment, check: Check) {
     rig.fabric.cut_after(RECEIVER, 3_000_000);
     lost.iter().for_each(|device| rig.fabric.take_down(device));
     if let Moment::Replay = moment {
-        // The other link moves too.
+        // The other link migrates too.
         route::await_failovers(2);
         if route::current() != TCP {
             flow.step_until("the next cut", |_| rig.fabric.calls("cut").len() == 2);

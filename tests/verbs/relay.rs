@@ -155,7 +155,7 @@ fn a_flush_reads_the_gpu() {
 }
 
 fn a_standby_takes_over_in_mid_message() {
-    let rig = Rig::start(&through_cuda(rig::with_dmabuf()), &[VERBS_ALONE]).with_detours();
+    let rig = Rig::start(&through_cuda(rig::with_dmabuf()), &[VERBS_ALONE]).with_migrations();
     let (gpu, link) = (Gpu::cuda(), rig.link());
     let ends = End::pair(&gpu, &link, [Memory::Mapped; 2]);
     rig.fabric.cut_after(SENDER, 700_001);

@@ -20,21 +20,21 @@ pub fn failovers() -> Vec<String> {
     Log::of_this_process().containing("failover with")
 }
 
-/// Each route taken so far: [`TCP`], or lanes such as `mlx5_0>mlx5_2 mlx5_1>mlx5_3`.
+/// Each route taken so far: [`TCP`], or rails such as `mlx5_0>mlx5_2 mlx5_1>mlx5_3`.
 pub fn taken() -> Vec<String> {
     let route = |line: &String| {
         let (before, after) = line.rsplit_once(" over ")?;
         if !before.ends_with("; now") && !before.contains("sending to ") {
             return None;
         }
-        let Some(lanes) = after.strip_prefix("verbs (") else {
+        let Some(rails) = after.strip_prefix("verbs (") else {
             return after.starts_with("tcp (").then(|| TCP.to_owned());
         };
-        let lanes = lanes.split([';', ')']).next()?.split(" + ").map(|lane| {
-            let ends = lane.split(" to ").filter_map(|end| end.split(':').next());
+        let rails = rails.split([';', ')']).next()?.split(" + ").map(|rail| {
+            let ends = rail.split(" to ").filter_map(|end| end.split(':').next());
             ends.collect::<Vec<_>>().join(">")
         });
-        Some(lanes.collect::<Vec<_>>().join(" "))
+        Some(rails.collect::<Vec<_>>().join(" "))
     };
     let lines = Log::of_this_process().containing(" over ");
     lines.iter().filter_map(route).collect()
@@ -50,7 +50,7 @@ pub fn await_failovers(count: usize) -> Vec<String> {
     failovers()
 }
 
-/// Waits until the sender has lifelines on two routes, so that no probe is half made.
+/// Waits until the sender has control paths on two routes, so that no probe is half made.
 pub fn await_standby(rig: &Rig) {
     eventually("a standby", || {
         let mut probes = rig.fabric.calls("post_send");

@@ -64,7 +64,7 @@ fn fails_only_new_links(verb: &str, advice: &str) {
 }
 
 fn explains_tcp(verb: &str, advice: &str) {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     exhaust(&rig, verb);
     let link = rig.link();
     assert_eq!(route::current(), route::TCP);

@@ -102,7 +102,10 @@ fn lines_with_flags_last(copies: &[Call], start: *mut u8, len: usize) -> usize {
 
 fn assert_there_and_back(pairing: Pairing, polled: bool) {
     const SIZE: usize = 16 * MIB;
-    let (rig, gpu) = (Rig::start(&with_dmabuf(), &[]).with_detours(), Gpu::cuda());
+    let (rig, gpu) = (
+        Rig::start(&with_dmabuf(), &[]).with_migrations(),
+        Gpu::cuda(),
+    );
     let (link, [from, to]) = (rig.link(), kinds(&gpu, pairing));
     let mut flow = Flow::new(&link, from, to);
     flow.polled = polled;

@@ -80,7 +80,7 @@ fn a_host_without_rdma_talks_to_one_with() {
 }
 
 fn infiniband_and_roce_meet_over_tcp() {
-    let rig = Rig::start(&infiniband(), &[]).with_detours();
+    let rig = Rig::start(&infiniband(), &[]).with_migrations();
     Peer::spawn(&rig, &roce(), &[]).exchange(&rig);
     assert!(both_ways_over("tcp"));
 }

@@ -170,8 +170,8 @@ fn the_caller_may_start_first_and_both_print_the_matrix() {
     };
     let mut caller = start("--peer");
     caller.await_line("waiting for `braid doctor --listen`");
-    for visit in [start("--listen"), caller] {
-        let report = visit.succeeds();
+    for run in [start("--listen"), caller] {
+        let report = run.succeeds();
         assert!(report.contains("\n      lo\n  lo  ok\n"), "{report}");
         assert!(report.contains("Shared memory between"), "{report}");
     }
@@ -200,8 +200,8 @@ fn waiting_for_a_peer_ends() {
         let arguments = ["--json", "--timeout", "1"];
         (Run::start(doctor().args(arguments).args(role)), complaint)
     });
-    for (visit, complaint) in waits {
-        let diagnosis = visit.diagnosis();
+    for (run, complaint) in waits {
+        let diagnosis = run.diagnosis();
         diagnosis.failure("peer", &[complaint]);
         assert_eq!(diagnosis.names("interfaces"), ["lo"]);
     }

@@ -16,7 +16,7 @@ use crate::rank::{End, Rank};
 use crate::target::Target;
 
 /// The promised time from a peer's exit to the error.
-const NOTICE: Duration = Duration::from_secs(2);
+const DETECTION_TIME: Duration = Duration::from_secs(2);
 
 pub fn cases() -> Vec<Case> {
     const WAITS: &str = "NCCL's IB transport keeps waiting";
@@ -47,10 +47,10 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// A real driver first tears down the peer's contexts, for as long as that takes on a busy GPU.
-fn notice(rank: &Rank) -> Duration {
+fn detection_time(rank: &Rank) -> Duration {
     match rank.target.on_real_gpu() {
         true => PATIENCE,
-        false => NOTICE,
+        false => DETECTION_TIME,
     }
 }
 
@@ -82,7 +82,7 @@ fn lose_sender(rank: &Rank, before_exit: fn()) {
             receiver.receive(MIB, 1);
             let mut request = receiver.post(&[receiver.region.all()]);
             rank.meet();
-            let outcome = within(notice(rank), || {
+            let outcome = within(detection_time(rank), || {
                 receiver.comm.test(&mut request).transpose()
             });
             expect_code(outcome.expect("still pending"), abi::REMOTE_ERROR);
@@ -105,7 +105,11 @@ fn lose_receiver(rank: &Rank, before_exit: fn()) {
             rank.meet();
             let start = Instant::now();
             let outcome = send_until_error(&sender, sender.region.all());
-            assert!(start.elapsed() < notice(rank), "took {:?}", start.elapsed());
+            assert!(
+                start.elapsed() < detection_time(rank),
+                "took {:?}",
+                start.elapsed()
+            );
             expect_code(outcome, abi::REMOTE_ERROR);
             sender.close();
         }
@@ -125,7 +129,7 @@ fn a_message_cut_short_by_an_exit_is_not_delivered(rank: &Rank) {
             receiver.receive(MIB, 1);
             let mut request = receiver.post(&[receiver.region.all()]);
             rank.peers.await_exit();
-            let outcome = within(notice(rank), || {
+            let outcome = within(detection_time(rank), || {
                 receiver.comm.test(&mut request).transpose()
             });
             match outcome.expect("still pending") {
@@ -264,7 +268,7 @@ fn a_stopped_peer_is_not_dead(rank: &Rank) {
         |receiver| {
             let stopped = Stopped::new(rank.hear());
             let mut request = receiver.post(&[receiver.region.all()]);
-            let pause = NOTICE + A_WHILE;
+            let pause = DETECTION_TIME + A_WHILE;
             let early = within(pause, || receiver.comm.test(&mut request).unwrap());
             assert_eq!(early, None);
             drop(stopped);

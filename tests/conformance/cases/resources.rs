@@ -233,7 +233,7 @@ fn idle_connections_hold_little_memory(rank: &Rank) {
         log::take();
         (link.sender.release(), link.receiver.release())
     };
-    // The first brings the threads and the relation.
+    // The first brings the threads and the peer session.
     let mut links = vec![used_link(0)];
     let before = resident_bytes();
     links.extend((1..=LINKS).map(used_link));

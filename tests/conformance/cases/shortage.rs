@@ -62,7 +62,7 @@ fn run_short(rank: &Rank, is_short: bool) {
         };
         let count = (0..PLENTY).take_while(fails).count();
         assert!((1..PLENTY).contains(&count), "{count} attempts failed");
-        // Spare lifelines are closed only while there is a link, and must not free a descriptor later.
+        // Spare control paths close only while there is a link, and must not free a descriptor later.
         let link = rank.connect(KIB);
         rank.carry(KIB);
         thread::sleep(A_WHILE);
@@ -70,7 +70,7 @@ fn run_short(rank: &Rank, is_short: bool) {
         link.close();
         thread::sleep(A_WHILE);
     };
-    // The first time the two are strangers, and afterwards they have their lifelines.
+    // The first time the two have no peer session, and afterwards they have control paths.
     failures();
     let held = descriptors("self").len();
     (0..2).for_each(|_| failures());

@@ -1,4 +1,4 @@
-//! Many hosts, each of which sends to every other. The story also tells what a peer costs.
+//! Many hosts, each of which sends to every other. The summary also tells what a peer costs.
 
 use crate::network::host_name;
 use std::ops::RangeInclusive;
@@ -15,8 +15,8 @@ use crate::target::Target;
 
 const HOSTS: u8 = 32;
 const PEERS: usize = HOSTS as usize - 1;
-/// Each way: a link's two streams, a lifeline on each rail, and the sentinel.
-/// A lifeline that was made while the others were slow to answer may stay too.
+/// Each way: a link's two streams, a control path on each rail, and the exit watch.
+/// A control path that was made while the others were slow to answer may stay too.
 const SOCKETS_FOR_A_PEER: RangeInclusive<usize> = 2 * 5..=2 * 6;
 
 pub fn cases() -> Vec<Case> {
@@ -46,12 +46,12 @@ fn all_to_all_outlives_a_rail(network: &Network) {
     network.inject(Fault::DeadSwitch(0));
     allow(late, 3 * WINDOW);
     cluster.carry_up_to(4 * WINDOW);
-    cluster.expect_moved_to(1);
+    cluster.expect_migrated_to(1);
     cluster.expect_carried_on(1, 5 * WINDOW);
 
     network.repair(Fault::DeadSwitch(0));
     cluster.carry_up_to(6 * WINDOW);
-    cluster.expect_moved_to(0);
+    cluster.expect_migrated_to(0);
     cluster.expect_carried_on(0, 7 * WINDOW);
     cluster.expect_sockets();
     streams.iter().for_each(Stream::close);
@@ -134,17 +134,17 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// Waits until each link's last move in the log is to that rail.
+    /// Waits until each link's last migration in the log is to that rail.
     #[track_caller]
-    fn expect_moved_to(&self, rail: usize) {
+    fn expect_migrated_to(&self, rail: usize) {
         let mut pauses = Vec::new();
         for rank in &self.ranks {
             let peers = || self.ranks.iter().filter(|peer| peer.host != rank.host);
-            let what = format!("the links of {} to move to rail {rail}", rank.host);
+            let what = format!("the links of {} to migrate to rail {rail}", rank.host);
             pauses.extend(until(&what, || {
-                let moves = rank.log().migrations();
+                let migrations = rank.log().migrations();
                 let pause = |peer: &Rc<Rank>| {
-                    let last = moves
+                    let last = migrations
                         .iter()
                         .rfind(|found| found.peer == host_name(peer.host))?;
                     let nic = self.network.plan.nics_of(peer.host)[rail];
@@ -155,7 +155,7 @@ impl<'a> Cluster<'a> {
         }
         pauses.sort_by(f64::total_cmp);
         note(format_args!(
-            "figure: the move to rail {rail} paused a link for {} ms in the median, and {} at most",
+            "figure: the migration to rail {rail} paused a link for {} ms in the median, and {} at most",
             pauses[pauses.len() / 2],
             pauses[pauses.len() - 1]
         ));

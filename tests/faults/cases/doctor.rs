@@ -213,11 +213,11 @@ fn a_host_that_lacks_what_rdma_needs_fails(network: &Network) {
     network.gid_index("a0");
     low_memlock_fails(network);
     let expect = |words: &str| {
-        let (visit, rank) = (
+        let (examination, rank) = (
             start(network, "a", doctor().arg("--json")),
             network.start_rank("a"),
         );
-        let advice = visit
+        let advice = examination
             .diagnosis()
             .failure("rdma", &[&network.device("a0"), words]);
         rank.footprint();

@@ -92,7 +92,7 @@ fn connect_fails_soon_after_a_known_peer_has_exited(network: &Network) {
     until("connect to fail", || sender.status().error);
 }
 
-/// The end of the express stream never comes, and is not needed.
+/// The end of the inline stream never comes, and is not needed.
 fn a_close_is_noticed_through_the_second_rail(network: &Network) {
     let (job, stream, last) = last_words(network);
     job.await_proof("tcp", "a1", "b1");

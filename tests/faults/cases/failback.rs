@@ -32,7 +32,7 @@ fn a_path_is_not_given_up(network: &Network) {
     network.repair(Fault::Silent("b0"));
     stream.expect_on("b0");
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1"), Back("b1", "b0")]);
+    job.expect_migrations(&[Over("b0", "b1"), Back("b1", "b0")]);
 }
 
 fn the_warning_repeats_until_rdma_is_back(network: &Network) {
@@ -49,7 +49,7 @@ fn the_warning_repeats_until_rdma_is_back(network: &Network) {
     network.repair(Fault::NoRdma("b0"));
     stream.expect_over("verbs", "b0");
     stream.finish();
-    job.expect_moves(&[Over("b0", "b0"), Back("b0", "b0")]);
+    job.expect_migrations(&[Over("b0", "b0"), Back("b0", "b0")]);
 }
 
 /// Only the least wait is checked, which a slow machine cannot shorten.
@@ -65,5 +65,5 @@ fn a_flapping_link_is_held_back(network: &Network) {
         assert!(waited >= hold, "it was back after {waited:?}, not {hold:?}");
     }
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1"), Back("b1", "b0")].repeat(4));
+    job.expect_migrations(&[Over("b0", "b1"), Back("b1", "b0")].repeat(4));
 }

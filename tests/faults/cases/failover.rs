@@ -87,7 +87,7 @@ pub fn cases() -> Vec<Case> {
             .on(VERBS),
         Case::new(one_failure_follows_another).cabled(Plan::rails(3)),
         Case::new(the_new_path_fails_during_the_replay).cabled(Plan::rails(3)),
-        Case::new(links_in_both_directions_move).on(TCP),
+        Case::new(links_in_both_directions_migrate).on(TCP),
         Case::new(the_order_is_same_route_then_other_nic_then_tcp).on(VERBS),
     ]);
     cases
@@ -97,11 +97,11 @@ fn under_traffic(network: &Network, fault: Fault) {
     let (job, stream) = Job::running(network);
     network.inject(fault);
     stream.expect_on("b1");
-    job.expect_moves(&[Over("b0", "b1")]);
+    job.expect_migrations(&[Over("b0", "b1")]);
     network.repair(fault);
     stream.expect_on("b0");
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1"), Back("b1", "b0")]);
+    job.expect_migrations(&[Over("b0", "b1"), Back("b1", "b0")]);
 }
 
 /// Nobody calls the plugin while the fault strikes, nor while it is repaired.
@@ -118,7 +118,7 @@ fn while_idle(network: &Network, fault: Fault) {
     stream.flow();
     stream.expect_on("b0");
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1"), Back("b1", "b0")]);
+    job.expect_migrations(&[Over("b0", "b1"), Back("b1", "b0")]);
 }
 
 fn an_address_returns_under_another_index(network: &Network) {
@@ -138,7 +138,7 @@ fn an_address_returns_under_another_index(network: &Network) {
         stream.expect_on("b0");
     }
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1"), Back("b1", "b0")].repeat(2));
+    job.expect_migrations(&[Over("b0", "b1"), Back("b1", "b0")].repeat(2));
 }
 
 fn the_rail_of_the_handshake_is_not_needed(network: &Network) {
@@ -148,14 +148,14 @@ fn the_rail_of_the_handshake_is_not_needed(network: &Network) {
     stream.stays_healthy_for(seconds(5));
     stream.expect_on("b1");
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1")]);
+    job.expect_migrations(&[Over("b0", "b1")]);
     let later = job.open(&["a0"], &["b0"], LIGHT);
     later.flow();
     later.expect_on("b1");
     later.finish();
 }
 
-/// TCP may use only the first rail, so the ranks must agree on the move over RDMA.
+/// TCP may use only the first rail, so the ranks must agree on the migration over RDMA.
 fn rdma_outlives_every_tcp_path(network: &Network) {
     let (job, stream) = Job::running(network);
     // Set-up does not wait for a standby, and with no TCP left none can be made.
@@ -167,7 +167,7 @@ fn rdma_outlives_every_tcp_path(network: &Network) {
     network.repair(Fault::Silent("b0"));
     stream.expect_on("b0");
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1"), Back("b1", "b0")]);
+    job.expect_migrations(&[Over("b0", "b1"), Back("b1", "b0")]);
 }
 
 fn one_failure_follows_another(network: &Network) {
@@ -219,10 +219,10 @@ fn the_new_path_fails_during_the_replay(network: &Network) {
     eventually("another", || job.a.log().migrations().len() > 1);
     network.limit(third, network.usual_rate());
     stream.finish();
-    job.expect_moves(&[Over("b0", second), Over(second, third)]);
+    job.expect_migrations(&[Over("b0", second), Over(second, third)]);
 }
 
-fn links_in_both_directions_move(network: &Network) {
+fn links_in_both_directions_migrate(network: &Network) {
     let job = Job::start(network);
     let (a, b) = ((&job.a, &["a0"][..]), (&job.b, &["b0"][..]));
     let dial = |(from, to)| Stream::dial(network, from, to, LIGHT);
@@ -250,7 +250,7 @@ fn links_in_both_directions_move(network: &Network) {
 fn the_order_is_same_route_then_other_nic_then_tcp(network: &Network) {
     let (job, stream) = Job::running(network);
     network.inject(Fault::NoFlow(network.busiest_flow("b0")));
-    job.expect_moves(&[Over("b0", "b0")]);
+    job.expect_migrations(&[Over("b0", "b0")]);
     stream.expect_over("verbs", "b0");
     network.inject(Fault::NoRdma("b0"));
     stream.expect_over("verbs", "b1");
@@ -262,7 +262,7 @@ fn the_order_is_same_route_then_other_nic_then_tcp(network: &Network) {
     network.repair(Fault::NoRdma("b0"));
     stream.expect_over("verbs", "b0");
     stream.finish();
-    job.expect_moves(&[
+    job.expect_migrations(&[
         Over("b0", "b0"),
         Over("b0", "b1"),
         Over("b1", "b0"),

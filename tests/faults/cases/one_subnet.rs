@@ -139,7 +139,7 @@ fn does_no_harm(network: &Network, hosts: Hosts) {
     stream.drain();
     assert_eq!(network.reachable_nics().len(), 4);
     if network.target.is_braid() {
-        job.expect_moves(&[]);
+        job.expect_migrations(&[]);
         assert_eq!(job.a.log().containing(ADVICE).len(), 1);
         if hosts.rp_filter == 1 {
             assert_eq!(Seen::of(&job.a, "0").peer()["state"], "ok");

@@ -47,7 +47,7 @@ fn a_fallback_limit_of_zero_forbids_tcp(network: &Network) {
         traffic.total() < 300_000 || traffic.transport() == "verbs",
         "{traffic:?}"
     );
-    job.expect_moves(&[]);
+    job.expect_migrations(&[]);
     expect_warning(&job.a, &["BRAID_FALLBACK_LIMIT"]);
 }
 
@@ -75,11 +75,11 @@ fn without_a_path_timeout_only_reported_faults_count(network: &Network) {
     assert!(traffic.bytes("b1") < 300_000, "{traffic:?}");
     network.repair(Fault::Silent("b0"));
     stream.expect_on("b0");
-    job.expect_moves(&[]);
+    job.expect_migrations(&[]);
     network.inject(Fault::Down("a0"));
     stream.expect_on("b1");
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1")]);
+    job.expect_migrations(&[Over("b0", "b1")]);
 }
 
 fn a_path_is_kept_for_its_timeout(network: &Network) {
@@ -93,7 +93,7 @@ fn a_path_is_kept_for_its_timeout(network: &Network) {
         start.elapsed()
     );
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1")]);
+    job.expect_migrations(&[Over("b0", "b1")]);
 }
 
 fn a_failover_keeps_to_the_port_range(network: &Network) {

@@ -55,7 +55,7 @@ fn rails_need_not_be_cross_connected(network: &Network) {
     stream.flow();
     stream.expect_on(to);
     stream.finish();
-    job.expect_moves(&[]);
+    job.expect_migrations(&[]);
 }
 
 /// NCCL names each host's first NIC, which leads to only one of its neighbours.
@@ -87,7 +87,7 @@ fn a_first_address_may_lead_nowhere(network: &Network) {
     stream.finish();
     let path = job.a.log().first_path("host-b");
     assert!(!path.routes.contains(DECOY_SUBNET), "{path:?}");
-    job.expect_moves(&[]);
+    job.expect_migrations(&[]);
 }
 
 fn a_link_that_drops_large_packets_is_not_used(network: &Network) {
@@ -99,7 +99,7 @@ fn a_link_that_drops_large_packets_is_not_used(network: &Network) {
     stream.flow();
     stream.expect_on("b1");
     stream.finish();
-    job.expect_moves(&[]);
+    job.expect_migrations(&[]);
 }
 
 fn tcp_serves_where_rdma_is_blocked(network: &Network) {
@@ -160,7 +160,8 @@ fn the_error_lists_each_address_of_a_silent_peer(network: &Network) {
     expect_warning(&job.a, &["no path to ", &silent, &refusing, "refused"]);
 }
 
-/// The new card is mail that nobody acknowledges, which must not pass for a stopped peer.
+/// Nobody acknowledges the control message with the new address, which must not look like a
+/// stopped peer.
 fn connect_times_out_although_an_address_has_changed(network: &Network) {
     network.inject(Fault::Silent("b0"));
     network.inject(Fault::Silent("b1"));

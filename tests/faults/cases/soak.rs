@@ -41,12 +41,12 @@ fn soak(network: &Network, count: usize) {
     // The first faults make what is kept for later ones, such as registrations on the standbys.
     let warm_up = count / 5;
     if network.target.in_guest() {
-        visit_tcp(&stream);
+        fall_back_once(&stream);
     }
     let mut early = Vec::new();
     for number in 0..count {
         note(format_args!("fault {number} of seed {seed}"));
-        strike(&stream, &mut random);
+        break_rail(&stream, &mut random);
         let footprints = ranks.map(|rank| rank.footprint());
         note(format_args!("{footprints:?}"));
         if number < warm_up {
@@ -82,17 +82,17 @@ fn soak(network: &Network, count: usize) {
         let settled = within(PATIENCE, || {
             has_not_grown(network, before, rank.footprint()).then_some(())
         });
-        let story = format!(
+        let summary = format!(
             "{} went from {before:?} to {:?}",
             rank.host,
             rank.footprint()
         );
-        assert!(settled.is_some(), "{story}");
-        note(format_args!("after {failovers} failovers, {story}"));
+        assert!(settled.is_some(), "{summary}");
+        note(format_args!("after {failovers} failovers, {summary}"));
     }
     if network.target.in_guest() {
         for host in ["a", "b"] {
-            // The link's own, and a lifeline on each of a few routes.
+            // The link's own, and a control path on each of a few routes.
             eventually("spare queue pairs to go", || network.queue_pairs(host) <= 8);
         }
     }
@@ -100,7 +100,7 @@ fn soak(network: &Network, count: usize) {
 }
 
 /// Otherwise a rare fault would be the first to make what TCP needs, and look like a leak.
-fn visit_tcp(stream: &Stream) {
+fn fall_back_once(stream: &Stream) {
     let (network, faults) = (stream.network, ["b2", "b1", "b0"].map(Fault::NoRdma));
     faults.iter().for_each(|&fault| network.inject(fault));
     stream.expect_over("tcp", "b0");
@@ -108,7 +108,7 @@ fn visit_tcp(stream: &Stream) {
     stream.expect_on("b0");
 }
 
-/// The margins are for lifelines that were down when `before` was taken, and for the allocator,
+/// The margins are for control paths that were down when `before` was taken, and for the allocator,
 /// which keeps memory for each of the threads that come and go on verbs.
 fn has_not_grown(network: &Network, before: Footprint, now: Footprint) -> bool {
     now.descriptors <= before.descriptors + 4
@@ -119,7 +119,7 @@ fn has_not_grown(network: &Network, before: Footprint, now: Footprint) -> bool {
 }
 
 /// Breaks the rail in use, sees traffic go on, and repairs it.
-fn strike(stream: &Stream, random: &mut Random) {
+fn break_rail(stream: &Stream, random: &mut Random) {
     let network = stream.network;
     let start = stream.meter();
     stream.expect_progress();

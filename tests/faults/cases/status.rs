@@ -26,7 +26,7 @@ pub fn cases() -> Vec<Case> {
         Case::new(a_blocked_set_up_shows_at_both_ends).on(PLAIN_TCP),
         Case::new(a_failover_and_its_repair_show_at_both_ends)
             .on(&[Target::TcpWorkers, Target::Verbs]),
-        Case::new(each_lane_is_credited_with_its_own_bytes)
+        Case::new(each_rail_is_credited_with_its_own_bytes)
             .on(&[Target::TcpWorkers, Target::Verbs]),
         Case::new(a_link_that_starts_on_another_nic_is_degraded).on(EACH_TRANSPORT),
         Case::new(tcp_in_place_of_rdma_is_degraded).on(VERBS),
@@ -114,8 +114,8 @@ fn a_wait_outlasts_a_failover(network: &Network) {
     stream.receiver.allow(2);
     Seen::stall(&job.b, "receive", "peer_has_not_posted");
     network.inject(Fault::Down("a0"));
-    let has_moved = |seen: &Seen| seen.total("failovers", None) == 1;
-    Seen::when(&job.b, "the failover", has_moved);
+    let has_failed_over = |seen: &Seen| seen.total("failovers", None) == 1;
+    Seen::when(&job.b, "the failover", has_failed_over);
     // The watchdog looks again in the meantime.
     let seen = Seen::of(&job.b, "0.2");
     assert_eq!(seen.peer()["stalls"][0]["cause"], "peer_has_not_posted");
@@ -185,7 +185,7 @@ fn a_failover_and_its_repair_show_at_both_ends(network: &Network) {
     }
 }
 
-fn each_lane_is_credited_with_its_own_bytes(network: &Network) {
+fn each_rail_is_credited_with_its_own_bytes(network: &Network) {
     let job = Job::start(network);
     network.limit("b1", network.usual_rate() / 4);
     let stream = job.open(&["a0", "a1"], &["b0", "b1"], Mix::UpTo(2 * MIB));

@@ -73,7 +73,7 @@ fn a_job_goes_on_among(network: &Network, manners: &[Manner]) {
         second.finish();
         stream.expect_on("b0");
     });
-    job.expect_moves(&[]);
+    job.expect_migrations(&[]);
     for host in ["a", "b"] {
         eventually("the strangers to get through", || {
             calls_answered(network, host) >= count
@@ -91,7 +91,7 @@ fn a_job_goes_on_among(network: &Network, manners: &[Manner]) {
         stream.expect_on("b0");
     });
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1"), Back("b1", "b0")]);
+    job.expect_migrations(&[Over("b0", "b1"), Back("b1", "b0")]);
 }
 
 /// A third rank calls with handles that are right but for one bit.
@@ -136,5 +136,5 @@ fn wrong_tokens(network: &Network) {
     }
     job.open(&["a1"], &["b1"], LIGHT).carry_up_to(20);
     stream.finish();
-    job.expect_moves(&[Over("b0", "b1")]);
+    job.expect_migrations(&[Over("b0", "b1")]);
 }

@@ -40,7 +40,7 @@ fn replaced_on_its_route(network: &Network, cut: impl Fn(Flow)) {
     stream.expect_progress();
     stream.expect_on("b0");
     stream.finish();
-    job.expect_moves(&[Over("b0", "b0")]);
+    job.expect_migrations(&[Over("b0", "b0")]);
 }
 
 /// This looks much like the peer's exit. On verbs it must not disturb the queue pairs.
@@ -74,7 +74,7 @@ fn any_one_may_be_dropped(network: &Network) {
     each_in_turn(network, |flow| network.inject(Fault::NoFlow(flow)));
 }
 
-/// A move replaces several connections, so each turn has a new job, and takes the next in age.
+/// A migration replaces several connections, so each round has a new job, and cuts the next oldest.
 fn each_in_turn(network: &Network, cut: impl Fn(Flow)) {
     for turn in 0..16 {
         let (_job, stream) = Job::running_with(network, LIGHT);

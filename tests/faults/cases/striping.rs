@@ -79,7 +79,7 @@ fn the_ends_may_be_fused_differently(network: &Network) {
         }
         stream.finish();
     }
-    job.expect_moves(&[]);
+    job.expect_migrations(&[]);
 }
 
 fn a_member_is_lost_and_comes_back(network: &Network) {
@@ -88,14 +88,14 @@ fn a_member_is_lost_and_comes_back(network: &Network) {
     stream.flow();
     expect_both(&stream);
     for (fault, survivor) in [(Fault::Silent("b0"), "b1"), (Fault::Down("a1"), "b0")] {
-        // Traffic alone would not show a move: the survivor has a backlog of its own.
-        let moves = || job.a.log().migrations().len();
-        let moves_before = moves();
+        // Traffic alone would not show a migration: the survivor has a backlog of its own.
+        let migrations = || job.a.log().migrations().len();
+        let migrations_before = migrations();
         network.inject(fault);
-        eventually("a failover", || moves() > moves_before);
+        eventually("a failover", || migrations() > migrations_before);
         stream.expect_on(survivor);
         network.repair(fault);
-        eventually("a failback", || moves() > moves_before + 1);
+        eventually("a failback", || migrations() > migrations_before + 1);
         expect_both(&stream);
     }
     stream.finish();

@@ -214,9 +214,8 @@ impl Network {
         self.on_their_hosts(nics, "rdma -b -", |nic| {
             format!("link add {} type rxe netdev {nic}\n", self.device(nic))
         });
-        let hand_over =
-            |&nic: &Nic| format!("dev set {} netns {}\n", self.device(nic), host_of(nic));
-        let commands: String = nics.iter().map(hand_over).collect();
+        let assign = |&nic: &Nic| format!("dev set {} netns {}\n", self.device(nic), host_of(nic));
+        let commands: String = nics.iter().map(assign).collect();
         // New RDMA devices appear in the namespace of the process that started the director.
         let outside = format!("/proc/{}/ns/net", parent_id());
         namespace::inside(&outside, || run("rdma -b -", &commands));
