@@ -6,7 +6,7 @@ mod job;
 use std::process::ExitCode;
 
 use braid::{Bootstrap, Communicator, Permissions, Rendezvous};
-use job::{PATIENCE, check, pattern};
+use job::{TIMEOUT, check, pattern};
 
 const BLOCKS: usize = 64;
 const BLOCK: usize = 16 << 10;
@@ -16,8 +16,8 @@ fn main() -> ExitCode {
     job::run(2, batch_transfer)
 }
 
-/// Where a block lies at rank 1.
-fn place_of(block: usize) -> usize {
+/// Returns the offset of a block at rank 1.
+fn offset_of(block: usize) -> usize {
     block * 37 % BLOCKS * BLOCK
 }
 
@@ -27,21 +27,21 @@ fn batch_transfer(bootstrap: &Rendezvous) -> job::Result<()> {
     let blocks_of = |round: u32| pattern(round.into(), BLOCKS * BLOCK);
     match communicator.rank() {
         0 => {
-            // The descriptor is plain bytes, and may come by any way.
+            // The descriptor is plain bytes, and may be sent by any means.
             let remote = braid::RemoteMemory::from_bytes(&bootstrap.recv(1, TAG)?)?;
-            let connection = communicator.connect(1, TAG).wait(PATIENCE)?;
+            let connection = communicator.connect(1, TAG).wait(TIMEOUT)?;
             let source = communicator.allocate(BLOCKS * BLOCK, Permissions::NONE)?;
             let echo = communicator.allocate(BLOCKS * BLOCK, Permissions::NONE)?;
             for round in 0..rounds {
                 source.store(0, &blocks_of(round))?;
                 for block in 0..BLOCKS {
-                    connection.write(&remote, place_of(block), &source, block * BLOCK, BLOCK)?;
+                    connection.write(&remote, offset_of(block), &source, block * BLOCK, BLOCK)?;
                 }
                 // Reads come after the writes before them, so one flush serves both.
                 for block in 0..BLOCKS {
-                    connection.read(&echo, block * BLOCK, &remote, place_of(block), BLOCK)?;
+                    connection.read(&echo, block * BLOCK, &remote, offset_of(block), BLOCK)?;
                 }
-                connection.flush(PATIENCE)?;
+                connection.flush(TIMEOUT)?;
                 check(&echo, 0, &blocks_of(round))?;
             }
             println!(
@@ -56,7 +56,7 @@ fn batch_transfer(bootstrap: &Rendezvous) -> job::Result<()> {
             bootstrap.send(0, TAG, &cache.descriptor().to_bytes())?;
             bootstrap.barrier()?;
             for (block, bytes) in blocks_of(rounds - 1).chunks(BLOCK).enumerate() {
-                check(&cache, place_of(block), bytes)?;
+                check(&cache, offset_of(block), bytes)?;
             }
         }
         _ => bootstrap.barrier()?,

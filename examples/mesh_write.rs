@@ -5,7 +5,7 @@ mod job;
 use std::process::ExitCode;
 
 use braid::{Bootstrap, Communicator, Permissions, Rendezvous, Semaphore};
-use job::{PATIENCE, check, pattern};
+use job::{TIMEOUT, check, pattern};
 
 const SLICE: usize = 512 << 10;
 const TAG: u32 = 0;
@@ -31,13 +31,13 @@ fn mesh_write(bootstrap: &Rendezvous) -> job::Result<()> {
     let mut connected = Vec::new();
     for (mut connection, mut remote) in asked {
         connected.push((
-            Semaphore::new(&connection.wait(PATIENCE)?),
-            remote.wait(PATIENCE)?,
+            Semaphore::new(&connection.wait(TIMEOUT)?),
+            remote.wait(TIMEOUT)?,
         ));
     }
     let mut peers = Vec::new();
     for (mut semaphore, remote) in connected {
-        peers.push((semaphore.wait(PATIENCE)?, remote));
+        peers.push((semaphore.wait(TIMEOUT)?, remote));
     }
     let signal_and_wait = || {
         peers
@@ -45,7 +45,7 @@ fn mesh_write(bootstrap: &Rendezvous) -> job::Result<()> {
             .try_for_each(|(semaphore, _)| semaphore.signal())?;
         peers
             .iter()
-            .try_for_each(|(semaphore, _)| semaphore.wait(PATIENCE))
+            .try_for_each(|(semaphore, _)| semaphore.wait(TIMEOUT))
     };
 
     let rounds = job::number("ROUNDS", 8)?;
@@ -68,7 +68,7 @@ fn mesh_write(bootstrap: &Rendezvous) -> job::Result<()> {
 
     for (semaphore, _) in &peers {
         let connection = semaphore.connection();
-        connection.flush(PATIENCE)?;
+        connection.flush(TIMEOUT)?;
         if semaphore.try_wait() {
             return Err("a signal counted twice".into());
         }

@@ -6,7 +6,7 @@ mod job;
 use std::process::ExitCode;
 
 use braid::{Bootstrap, Communicator, Permissions, Piece, Rendezvous};
-use job::{PATIENCE, check, pattern};
+use job::{TIMEOUT, check, pattern};
 
 const STORE: usize = 8 << 20;
 const BUFFERS: usize = 64;
@@ -34,7 +34,7 @@ fn scatter_get(bootstrap: &Rendezvous) -> job::Result<()> {
         communicator.connect(0, TAG),
         communicator.recv_memory(0, TAG),
     );
-    let (connection, store) = (connection.wait(PATIENCE)?, store.wait(PATIENCE)?);
+    let (connection, store) = (connection.wait(TIMEOUT)?, store.wait(TIMEOUT)?);
     let buffers = (0..BUFFERS).map(|_| communicator.allocate(PIECE, Permissions::NONE));
     let buffers = buffers.collect::<braid::Result<Vec<_>>>()?;
     let rounds = job::number("ROUNDS", 8)?;
@@ -47,7 +47,7 @@ fn scatter_get(bootstrap: &Rendezvous) -> job::Result<()> {
         };
         let pieces: Vec<_> = buffers.iter().enumerate().map(piece).collect();
         connection.read_scattered(&store, &pieces)?;
-        connection.flush(PATIENCE)?;
+        connection.flush(TIMEOUT)?;
         for piece in &pieces {
             check(piece.dst, 0, &contents[piece.src_offset..][..PIECE])?;
         }

@@ -10,24 +10,27 @@
 //! use braid::{Communicator, Permissions, Rendezvous, Semaphore, UniqueId};
 //!
 //! fn greet(id: &UniqueId, rank: u32) -> braid::Result<()> {
-//!     let (peer, patience) = (1 - rank, Duration::from_secs(30));
-//!     let communicator = Communicator::new(&Rendezvous::join(id, rank, 2, patience)?)?;
+//!     let (peer, timeout) = (1 - rank, Duration::from_secs(30));
+//!     let communicator = Communicator::new(&Rendezvous::join(id, rank, 2, timeout)?)?;
 //!     let memory = communicator.allocate(16, Permissions::WRITE)?;
 //!     memory.store(0, b"hello")?;
 //!     communicator.send_memory(&memory, peer, 0)?;
-//!     let remote = communicator.recv_memory(peer, 0).wait(patience)?;
-//!     let connection = communicator.connect(peer, 0).wait(patience)?;
-//!     let semaphore = Semaphore::new(&connection).wait(patience)?;
+//!     let remote = communicator.recv_memory(peer, 0).wait(timeout)?;
+//!     let connection = communicator.connect(peer, 0).wait(timeout)?;
+//!     let semaphore = Semaphore::new(&connection).wait(timeout)?;
 //!
 //!     connection.write(&remote, 8, &memory, 0, 5)?;
 //!     semaphore.signal()?;
-//!     semaphore.wait(patience)?;
-//!     connection.flush(patience)
+//!     semaphore.wait(timeout)?;
+//!     connection.flush(timeout)
 //! }
 //! ```
 
+#![warn(missing_docs)]
+
 // `docs/architecture.md` is the map of the modules; each imports only from those listed after it.
 #[doc(hidden)]
+#[allow(missing_docs)]
 pub mod tools;
 
 mod plugin;
@@ -50,6 +53,7 @@ mod memory;
 
 mod device;
 
+#[allow(missing_docs, reason = "only `tools` exports it")]
 mod telemetry;
 
 mod runtime;

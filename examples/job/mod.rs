@@ -16,7 +16,7 @@ use braid::{Memory, Rendezvous, UniqueId};
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs `body` on each rank. There are `size` of them, unless `WORLD_SIZE` says otherwise.
 pub fn run(size: u32, body: impl FnOnce(&Rendezvous) -> Result<()>) -> ExitCode {
@@ -33,7 +33,7 @@ pub fn run(size: u32, body: impl FnOnce(&Rendezvous) -> Result<()>) -> ExitCode 
     }
 }
 
-/// A setting of the example's.
+/// Reads a number from the environment.
 pub fn number(variable: &str, default: u32) -> Result<u32> {
     let parse = |text: String| {
         text.parse()
@@ -42,7 +42,7 @@ pub fn number(variable: &str, default: u32) -> Result<u32> {
     Ok(env::var(variable).map_or(Ok(default), parse)?)
 }
 
-/// Bytes that differ with the seed, and from place to place.
+/// Returns bytes that depend on the seed and on their position.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
     let word = |index: u64| {
         let mixed = ((seed << 32) + index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -95,7 +95,7 @@ fn start_ranks(size: u32) -> Result<()> {
 fn join(rank: u32, size: u32) -> Result<Rendezvous> {
     let path = env::var_os("ID_FILE").ok_or("set ID_FILE to a new file that all ranks can read")?;
     if rank == 0 {
-        // Whoever has the id can join.
+        // The file is private, because any process that has the id can join.
         let mut options = fs::File::options();
         let file = options.write(true).create_new(true).mode(0o600).open(&path);
         let mut file = file.map_err(|cause| format!("cannot create ID_FILE={path:?}: {cause}"))?;
@@ -105,9 +105,9 @@ fn join(rank: u32, size: u32) -> Result<Rendezvous> {
     let id = loop {
         match fs::read_to_string(&path) {
             Ok(line) if line.ends_with('\n') => break line.parse()?,
-            _ if began.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(5)),
+            _ if began.elapsed() < TIMEOUT => thread::sleep(Duration::from_millis(5)),
             _ => return Err(format!("rank 0 has not written ID_FILE={path:?}").into()),
         }
     };
-    Ok(Rendezvous::join(&id, rank, size, PATIENCE)?)
+    Ok(Rendezvous::join(&id, rank, size, TIMEOUT)?)
 }

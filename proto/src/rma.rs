@@ -1,8 +1,8 @@
-//! What the two ends of a one-sided connection say to each other, over a link each way.
+//! The wire format of a one-sided session, which has one link in each direction.
 //!
-//! A link carries *batches* of records under one tag. Under another it carries the payloads that
-//! the records call for, in their order and cut into segments. Links deliver each message once, so
-//! nothing here knows of failover.
+//! A link carries *batches* of records under one tag. Under another tag it carries the payloads
+//! that the records name, in the same order and cut into segments. Links deliver each message
+//! exactly once, so nothing here knows of failover.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -13,34 +13,42 @@ use super::handshake::{ConnectHandle, Refusal, printable};
 use crate::config::Transports;
 use crate::error::{Error, Result};
 
+/// The message tag of batches.
 pub const BATCH_TAG: i32 = 0;
+/// The message tag of payload segments.
 pub const PAYLOAD_TAG: i32 = 1;
+/// The largest size of a batch.
 pub const BATCH_BYTES: usize = 16 << 10;
-/// Payloads that follow an batch in a shared ring are copied faster from whole cache lines.
+/// Batches are padded to whole cache lines, which speeds up the copies of the payloads that follow
+/// them in a shared ring.
 const BATCH_ALIGNMENT: usize = 64;
-/// Whether it is a last one, and the length of its records.
+/// A batch's header holds its `is_last` flag and the length of its records.
 const HEAD_BYTES: usize = 3;
+/// The largest part of a payload that travels as one message.
 pub const SEGMENT_BYTES: u64 = 4 << 20;
 /// A write of host memory up to this size travels in its command, and saves a round trip.
 pub const INLINE_BYTES: u64 = 1 << 10;
+/// The largest part of an out-of-band message that one command carries.
 pub const OOB_FRAGMENT_BYTES: usize = 8 << 10;
-/// Commands that may be unanswered.
+/// The most commands that one end may have unacknowledged.
 pub const MAX_OUTSTANDING: usize = 4096;
 
+/// A process's number in its group.
 pub type Rank = u32;
-/// Names a registration at its owner.
+/// Names a window at the rank that owns it.
 pub type Key = u64;
-/// Each end numbers its commands from 0.
+/// The number of a command. Each end counts its own commands from 0.
 pub type Sequence = u64;
-/// OobQueues of one topic are read in the order of their sending.
+/// Names a stream of out-of-band messages, which are received in the order of their sending.
 pub type Topic = u64;
 
-/// What carries a connection's data.
+/// The transport that carries a connection's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Transport {
     /// RDMA, on InfiniBand or RoCE.
     Verbs,
+    /// TCP, over any IP network.
     Tcp,
     /// Shared memory, within one machine.
     Shm,
@@ -48,89 +56,127 @@ pub enum Transport {
     CudaIpc,
 }
 
-/// Tells apart the connections between two ranks.
+/// Tells apart the sessions between two ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Purpose {
+    /// The session between a joining rank and the rank that made the unique id.
     Joining,
+    /// The session for a group's out-of-band messages.
     Oob,
+    /// The application's connection with this tag.
     Tagged(u32),
 }
 
+/// Tells the accepting end which session a new link belongs to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SessionHello {
+    /// The sender's rank.
     pub from: Rank,
+    /// The receiver's rank, as far as the sender knows it.
     pub to: Rank,
+    /// Which of the sessions between the two ranks this is.
     pub purpose: Purpose,
+    /// The one transport that the session may use, if it is restricted.
     pub only: Option<Transport>,
-    /// Where to call back.
+    /// The handle with which the receiver dials the link in the other direction.
     pub connect_handle: ConnectHandle,
 }
 
+/// One entry of a batch.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Record {
-    /// The first on every link.
+    /// The first record on every link.
     SessionHello(Box<SessionHello>),
+    /// The sender's next command.
     Command(Command),
-    /// The payload of that read follows.
+    /// The next payload is the data for the receiver's read with this number.
     Data(Sequence),
+    /// The receiver's command with this number was refused.
     Nak(Sequence, Nak),
-    /// So many commands have been carried out or denied.
+    /// This many of the receiver's commands have been executed or refused.
     Ack(Sequence),
 }
 
+/// What a requester asks of the target, which is the rank that owns the memory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
-    /// A payload of that length follows.
+    /// Writes the next payload, which has this length.
     Write(RemoteAddr, u64),
+    /// Writes the bytes that the command holds.
     WriteInline(RemoteAddr, Vec<u8>),
+    /// Reads this many bytes, which come back as a payload.
     Read(RemoteAddr, u64),
+    /// Adds this amount to a 64-bit word.
     Add(RemoteAddr, u64),
+    /// Delivers a fragment of an out-of-band message.
     Oob {
+        /// The stream that the message belongs to.
         topic: Topic,
-        piece: Vec<u8>,
+        /// The next bytes of the message.
+        fragment: Vec<u8>,
+        /// Whether this fragment ends the message.
         is_last: bool,
     },
-    /// Stands for a command that its requester could not prepare, and is denied.
+    /// Takes the place of a command that the requester could not prepare, and is always refused.
     Abandoned,
-    /// The requester has learnt of the naks among so many commands. Adds count again if that is all.
+    /// The requester has reported the NAKs among this many commands. The target executes adds again
+    /// unless it has sent a later NAK.
     ClearError(Sequence),
 }
 
+/// A position in one of the target's windows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RemoteAddr {
+    /// The window's key.
     pub key: Key,
+    /// The offset from the window's start, in bytes.
     pub offset: u64,
 }
 
-/// What peers may do with memory.
+/// What peers may do with a window.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rights {
+    /// Peers may read the window.
     pub read: bool,
+    /// Peers may write the window.
     pub write: bool,
+    /// Peers may add to the window's words.
     pub atomic: bool,
 }
 
+/// How a command accesses a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AccessKind {
+    /// The command reads bytes.
     Read,
+    /// The command writes bytes.
     Write,
+    /// The command adds to a word.
     Add,
 }
 
-/// Why a command changed nothing.
+/// Why the target refused a command, which then changed nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Nak {
+    /// No window has that key.
     Stale,
+    /// The bytes lie outside the window.
     OutOfBounds {
+        /// The offset of the access.
         offset: u64,
+        /// The length of the access.
         len: u64,
+        /// The size of the window.
         size: u64,
     },
+    /// The window's rights do not allow this access.
     Forbidden(AccessKind),
+    /// The word of an add is not aligned to 8 bytes.
     Misaligned,
-    /// An add may be a signal, which must not vouch for a command that was denied.
+    /// The command is an add that followed a NAK. An add may be a signal, which must not vouch for
+    /// a refused command.
     Skipped,
-    /// The owner could not register or copy its memory.
+    /// The target could not register or copy its memory.
     Failed(Refusal),
 }
 
@@ -146,7 +192,7 @@ impl Transport {
     }
 }
 
-/// Its name in `BRAID_TRANSPORTS`.
+/// Writes the transport's name in `BRAID_TRANSPORTS`.
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.alone().fmt(f)
@@ -154,32 +200,35 @@ impl fmt::Display for Transport {
 }
 
 impl Rights {
+    /// The rights to read, write and add.
     pub const ALL: Self = Self {
         read: true,
         write: true,
         atomic: true,
     };
 
-    /// Whether memory of that `size` admits the access.
-    pub fn check(self, size: u64, verb: AccessKind, offset: u64, len: u64) -> Checked<()> {
-        let is_allowed = match verb {
+    /// Checks an access to a window that has these rights and `size` bytes.
+    pub fn check(self, size: u64, kind: AccessKind, offset: u64, len: u64) -> Checked<()> {
+        let is_allowed = match kind {
             AccessKind::Read => self.read,
             AccessKind::Write => self.write,
             AccessKind::Add => self.atomic,
         };
         if !is_allowed {
-            return Err(Nak::Forbidden(verb));
+            return Err(Nak::Forbidden(kind));
         }
         check_bounds(size, offset, len)?;
-        match verb == AccessKind::Add && !offset.is_multiple_of(8) {
-            true => Err(Nak::Misaligned),
-            false => Ok(()),
+        if kind == AccessKind::Add && !offset.is_multiple_of(8) {
+            return Err(Nak::Misaligned);
         }
+        Ok(())
     }
 }
 
+/// The outcome of a check that the target makes.
 pub type Checked<T> = std::result::Result<T, Nak>;
 
+/// Checks that `len` bytes at `offset` lie within a window of `size` bytes.
 pub fn check_bounds(size: u64, offset: u64, len: u64) -> Checked<()> {
     match offset.checked_add(len) {
         Some(end) if end <= size => Ok(()),
@@ -189,7 +238,7 @@ pub fn check_bounds(size: u64, offset: u64, len: u64) -> Checked<()> {
 
 impl From<Error> for Nak {
     fn from(error: Error) -> Self {
-        // A record must fit an batch.
+        // The reason is cut short, because a record must fit into a batch.
         let reason = printable(&error.to_string(), BATCH_BYTES / 8);
         Self::Failed((&Error::new(error.fault(), reason)).into())
     }
@@ -206,8 +255,8 @@ impl fmt::Display for Nak {
                 f,
                 "{len} bytes at offset {offset} lie outside the {size} bytes that are registered"
             ),
-            Self::Forbidden(verb) => {
-                let right = match verb {
+            Self::Forbidden(kind) => {
+                let right = match kind {
                     AccessKind::Read => "read",
                     AccessKind::Write => "write",
                     AccessKind::Add => "atomic",
@@ -228,8 +277,8 @@ impl fmt::Display for Nak {
     }
 }
 
-/// Moves as many records as fit into `batch`, and returns its length. After one that `is_last`
-/// the next is announced by mail, so that an idle receiver need post nothing.
+/// Moves as many records as fit into `batch`, and returns the batch's length. After a batch with
+/// `is_last` set, a control message announces the next one, so an idle receiver posts nothing.
 pub fn pack(records: &mut VecDeque<Record>, is_last: bool, batch: &mut [u8; BATCH_BYTES]) -> usize {
     let mut len = HEAD_BYTES;
     while let Some(record) = records.front()
@@ -245,9 +294,9 @@ pub fn pack(records: &mut VecDeque<Record>, is_last: bool, batch: &mut [u8; BATC
     padded
 }
 
-/// Returns whether the batch is a last one.
+/// Appends the batch's records, and returns its `is_last` flag.
 pub fn unpack(batch: &[u8], records: &mut VecDeque<Record>) -> Result<bool> {
-    let malformed = || Error::violation("a malformed envelope");
+    let malformed = || Error::violation("a malformed batch of commands");
     let Some((&[is_last @ (0 | 1), low, high], padded)) = batch.split_first_chunk() else {
         return Err(malformed());
     };

@@ -1,4 +1,5 @@
-//! Allocations whose size an argument decides. A failed one is an error, where `Vec` would abort.
+//! Allocations whose size comes from an argument. A failure is an error here, where `Vec` would
+//! abort.
 
 use super::{Error, ErrorKind, Result};
 

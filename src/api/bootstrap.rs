@@ -1,4 +1,4 @@
-//! How ranks talk before they have a communicator.
+//! How ranks exchange messages before they have a communicator.
 
 use std::ops::RangeFrom;
 
@@ -9,32 +9,37 @@ pub const RESERVED_TAGS: RangeFrom<u32> = 0xffff_ff00..;
 const ALL_GATHER: u32 = u32::MAX - 1;
 const BARRIER: u32 = u32::MAX;
 
-/// Small blocking messages among the ranks of a job. [`Rendezvous`](super::Rendezvous) is Braid's
-/// own; an application can put MPI or a key-value store behind it instead. A
+/// Carries small blocking messages among the ranks of a job. [`Rendezvous`](super::Rendezvous) is
+/// Braid's own implementation, and an application can use MPI or a key-value store instead. A
 /// [`Communicator`](super::Communicator) needs only `rank`, `size` and one `all_gather`.
 pub trait Bootstrap {
+    /// Returns this process's rank, which is below [`size`](Self::size).
     fn rank(&self) -> u32;
 
+    /// Returns the number of ranks in the job.
     fn size(&self) -> u32;
 
-    /// Must not wait for the peer to receive. Messages of one tag arrive in order. A rank may exit
-    /// right after a collective call only if what `send` has returned from is sure to arrive.
+    /// Sends a message, and must not wait for the peer to receive it. Messages of one tag arrive in
+    /// order. A rank may exit right after a collective call only if every message whose `send` has
+    /// returned is sure to arrive.
     fn send(&self, peer: u32, tag: u32, bytes: &[u8]) -> Result<()>;
 
+    /// Blocks until the next message with that tag has come from `peer`, and returns it.
     fn recv(&self, peer: u32, tag: u32) -> Result<Vec<u8>>;
 
-    /// Every rank's bytes, by rank. They may differ in length.
+    /// Returns the bytes of every rank, in the order of the ranks. Their lengths may differ.
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         all_gather_by_messages(self, bytes)
     }
 
+    /// Returns once all ranks have called it.
     fn barrier(&self) -> Result<()> {
         check_job(self.rank(), self.size())?;
         self.barrier_among(&(0..self.size()).collect::<Vec<_>>())
     }
 
-    /// Returns once all those ranks have called it. Each lists the same ones, in any order, and
-    /// ranks that share several barriers enter them in the same order.
+    /// Returns once all the listed ranks have called it. Each of them lists the same ranks, in any
+    /// order, and ranks that share several barriers enter those in the same order.
     fn barrier_among(&self, ranks: &[u32]) -> Result<()> {
         let mut ranks = allocation::copy_of(ranks)?;
         ranks.sort_unstable();
@@ -42,7 +47,7 @@ pub trait Bootstrap {
         for &rank in &ranks {
             check_rank(rank, self.size() as usize)?;
         }
-        let place = ranks.binary_search(&self.rank()).map_err(|_| {
+        let position = ranks.binary_search(&self.rank()).map_err(|_| {
             Error::argument(format!(
                 "rank {} entered a barrier that does not list it",
                 self.rank()
@@ -50,8 +55,8 @@ pub trait Bootstrap {
         })?;
         let (size, mut step) = (ranks.len(), 1);
         while step < size {
-            self.send(ranks[(place + step) % size], BARRIER, &[])?;
-            self.recv(ranks[(place + size - step) % size], BARRIER)?;
+            self.send(ranks[(position + step) % size], BARRIER, &[])?;
+            self.recv(ranks[(position + size - step) % size], BARRIER)?;
             step *= 2;
         }
         Ok(())
@@ -64,7 +69,7 @@ pub(super) fn all_gather_by_messages(
 ) -> Result<Vec<Vec<u8>>> {
     check_job(bootstrap.rank(), bootstrap.size())?;
     let (rank, size) = (bootstrap.rank() as usize, bootstrap.size() as usize);
-    // Those of the ranks from ours on. Each round doubles them.
+    // This holds the parts of the ranks from ours upwards, and each round doubles their number.
     let mut known = vec![allocation::copy_of(bytes)?];
     while known.len() < size {
         let (step, count) = (known.len(), known.len().min(size - known.len()));

@@ -11,23 +11,22 @@ use crate::memory::MemorySpec;
 use crate::protocol::handshake::ConnectHandle;
 use crate::protocol::rma::{Purpose, Rank};
 use crate::rma::{Domain, KeyScheme, MAX_OOB_BYTES, Session, SessionId, Watermark};
-use crate::sys::verbs::Source;
 
-/// One rank's end of a group. It is open for as long as it, or anything made from it, lives; the
-/// last of those to be dropped waits up to 3 s for operations that are under way.
+/// One rank's end of a group. The group stays open while the communicator, or anything made from
+/// it, lives. Dropping the last of those waits up to 3 s for operations that are in flight.
 #[derive(Clone)]
 pub struct Communicator {
     group: Arc<Group>,
 }
 
-/// A domain, and where its peers are.
+/// A domain, with the connect handles of all ranks.
 pub(super) struct Group {
     domain: Arc<Domain>,
     pub rank: Rank,
     connect_handles: Vec<ConnectHandle>,
 }
 
-/// The names of the NICs that a communicator can be made on, by index.
+/// Returns the names of the NICs that a communicator can be made on, by index.
 pub fn devices() -> Result<Vec<String>> {
     let engine = engine()?;
     let name = |index| Ok(engine.device(index as i32)?.name.clone());
@@ -35,13 +34,14 @@ pub fn devices() -> Result<Vec<String>> {
 }
 
 impl Communicator {
-    /// On the first of the [`devices`]. All ranks call it. It connects to nobody yet, and does not
-    /// need the bootstrap afterwards.
+    /// Makes a communicator on the first of the [`devices`]. All ranks must call this. The call
+    /// connects to no peer yet, and the bootstrap is not needed afterwards.
     pub fn new(bootstrap: &dyn Bootstrap) -> Result<Self> {
         Self::on_device(bootstrap, 0)
     }
 
-    /// Data takes that NIC while it works; the others stand by.
+    /// Like [`new`](Self::new), on one of the [`devices`]. Data takes that NIC while it works, and
+    /// the other NICs are standbys.
     pub fn on_device(bootstrap: &dyn Bootstrap, device: usize) -> Result<Self> {
         let (rank, size) = (bootstrap.rank(), bootstrap.size());
         check_job(rank, size)?;
@@ -60,22 +60,24 @@ impl Communicator {
         Ok(Self { group })
     }
 
+    /// Returns this process's rank.
     pub fn rank(&self) -> u32 {
         self.group.rank
     }
 
+    /// Returns the number of ranks.
     pub fn size(&self) -> u32 {
         self.group.size()
     }
 
-    /// The connection of that tag with a rank, which may be this one. Asking twice gives the same
-    /// connection. The peer need not ask at all, unless it wants to use it too.
+    /// Opens the connection with that tag to `peer`, which may be this rank. Asking twice gives the
+    /// same connection. The peer has to ask for the connection only if it wants to use it too.
     pub fn connect(&self, peer: u32, tag: u32) -> Pending<Connection> {
         self.open(peer, tag, None)
     }
 
-    /// As [`connect`](Self::connect), but no other transport carries its data, even in a failover.
-    /// If the peer asks for the connection too, it must insist on the same.
+    /// Like [`connect`](Self::connect), but no other transport carries the connection's data, even
+    /// in a failover. If the peer asks for the connection too, it must name the same transport.
     pub fn connect_over(&self, peer: u32, tag: u32, transport: Transport) -> Pending<Connection> {
         self.open(peer, tag, Some(transport))
     }
@@ -87,11 +89,11 @@ impl Communicator {
     }
 
     /// Registers the application's own memory. For GPU memory the thread needs a current CUDA
-    /// context. Under CUDA the driver's word on the address outranks `location`.
+    /// context. Under CUDA, what the driver reports for the address overrides `location`.
     ///
     /// # Safety
     /// Until the result and its clones are dropped, the `len` bytes at `address` stay allocated and
-    /// may be read and written at any time, so no Rust reference to them may be held meanwhile,
+    /// may be read and written at any time. No Rust reference to those bytes may be held meanwhile,
     /// and the application's own accesses must not race with an operation, a store or a load.
     pub unsafe fn register(
         &self,
@@ -100,18 +102,14 @@ impl Communicator {
         location: Location,
         permissions: Permissions,
     ) -> Result<Memory> {
-        let offer = MemorySpec {
-            range: MemorySpec::range_of(address as u64, len as u64)?,
-            declared_on_gpu: location == Location::Gpu,
-            source: Source::Address,
-            identity: None,
-        };
-        // SAFETY: the caller's promise.
-        let registration = unsafe { self.group.domain.register(&offer, permissions.0) }?;
+        let range = MemorySpec::range_of(address as u64, len as u64)?;
+        let (domain, on_gpu) = (&self.group.domain, location == Location::Gpu);
+        // SAFETY: the memory stays valid until the last clone of the result drops the registration.
+        let registration = unsafe { domain.register_range(range, on_gpu, permissions.0) }?;
         Ok(Memory::new(registration, self.rank()))
     }
 
-    /// Sends the memory's descriptor, and does not wait.
+    /// Sends the memory's descriptor to `peer`, and does not wait.
     pub fn send_memory(&self, memory: &Memory, peer: u32, tag: u32) -> Result<()> {
         memory.check_domain(&self.group.domain)?;
         self.group
@@ -119,11 +117,12 @@ impl Communicator {
             .map(drop)
     }
 
-    /// The nth call for a peer and a tag gets the nth descriptor that was sent with them.
+    /// Receives a descriptor. The nth call for a peer and a tag gets the nth descriptor that the
+    /// peer sent with that tag.
     pub fn recv_memory(&self, peer: u32, tag: u32) -> Pending<RemoteMemory> {
-        let note = self.group.recv(peer, tag);
+        let message = self.group.recv(peer, tag);
         let what = format!("memory from rank {peer} with tag {tag}");
-        Pending::new(what, async { RemoteMemory::from_bytes(&note.await?) })
+        Pending::new(what, async { RemoteMemory::from_bytes(&message.await?) })
     }
 
     fn open(&self, peer: Rank, tag: u32, only: Option<Transport>) -> Pending<Connection> {
@@ -166,7 +165,7 @@ impl Group {
         self.connect_handles.len() as u32
     }
 
-    /// Only queues the message. The watermark tells when it has been sent.
+    /// Only queues the message. The watermark tells when the message has been sent.
     pub fn send(&self, peer: Rank, tag: u32, bytes: &[u8]) -> Result<(Arc<Session>, Watermark)> {
         check_message(bytes)?;
         let session = self.session(peer, Purpose::Oob, None)?;
@@ -176,10 +175,10 @@ impl Group {
 
     pub fn recv(&self, peer: Rank, tag: u32) -> impl Future<Output = Result<Vec<u8>>> + use<> {
         let (domain, session) = (self.domain.clone(), self.session(peer, Purpose::Oob, None));
-        let note = session.map(|session| session.recv_oob(OobTopic::Tagged(tag).into()));
+        let message = session.map(|session| session.recv_oob(OobTopic::Tagged(tag).into()));
         async move {
-            let _keeps_it_open = domain;
-            Ok(note?.read().await?)
+            let _keeps_domain_open = domain;
+            Ok(message?.read().await?)
         }
     }
 
@@ -190,7 +189,8 @@ impl Group {
         only: Option<Transport>,
     ) -> Result<Arc<Session>> {
         let connect_handle = &self.connect_handles[check_rank(peer, self.connect_handles.len())?];
-        Ok((self.domain).session(self.rank, SessionId { peer, purpose }, connect_handle, only)?)
+        let id = SessionId { peer, purpose };
+        Ok((self.domain.sessions()).open(self.rank, id, connect_handle, only)?)
     }
 }
 

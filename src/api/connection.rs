@@ -6,31 +6,32 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Error, ErrorKind, Memory, RemoteMemory, Result, Transport};
+use super::{Error, ErrorKind, Memory, Permissions, RemoteMemory, Result, Transport};
 use crate::protocol::rma::{AccessKind, Rank, RemoteAddr};
 use crate::rma::{Domain, LocalSlice, OpError, Session, Timeout, Watermark, WorkRequest};
 
-/// Operations that may be unfinished before the next call waits for room.
+/// With this many operations unfinished, the next call waits for room.
 const MAX_UNFINISHED: u64 = 1 << 16;
 
-/// A way to one peer's memory. The peer makes no call for what is done on it.
+/// A connection to one peer's memory. The peer makes no call for the operations on its memory.
 ///
-/// Operations only start here, and their buffers are in use until a [`flush`](Self::flush). Each
-/// takes effect exactly once, across failovers too. Reads and atomic adds come after all earlier
-/// writes, and changes to the same bytes keep their order. Nothing else is ordered: a write is no
-/// flag for the one before it, and a read may see later operations unless a flush lies between.
+/// A call only starts its operation, whose buffers are in use until a [`flush`](Self::flush). Each
+/// operation takes effect exactly once, even across failovers. Reads and atomic adds come after all
+/// earlier writes, and changes to the same bytes keep their order. Nothing else is ordered: a write
+/// cannot serve as a flag for the write before it, and a read may see later operations unless a
+/// flush lies between them.
 ///
-/// A fault that this rank can see is the call's error. One that only the owner finds is the next
-/// flush's, and until then the owner leaves out atomic adds and signals. Neither changes any memory,
-/// and the connection goes on.
+/// A fault that this rank can detect is returned by the call. A fault that only the memory's owner
+/// can detect is returned by the next flush, and until then the owner skips atomic adds and
+/// signals. Neither kind of fault changes any memory, and the connection goes on.
 ///
-/// With 65,536 operations unfinished, a call that starts another waits for room. That wait ends when
-/// the peer catches up or is lost, or when another thread calls [`abandon`](Self::abandon).
+/// With 65,536 operations unfinished, a call that starts another waits for room. That wait ends
+/// when the peer catches up or is lost, or when another thread calls [`abandon`](Self::abandon).
 #[derive(Clone)]
 pub struct Connection {
     pub(super) session: Arc<Session>,
     pub(super) domain: Arc<Domain>,
-    pub(super) own_rank: Rank,
+    own_rank: Rank,
     tag: u32,
     last_transport: Arc<Mutex<Transport>>,
 }
@@ -38,9 +39,13 @@ pub struct Connection {
 /// One part of a [scattered read](Connection::read_scattered).
 #[derive(Clone, Copy, Debug)]
 pub struct Piece<'a> {
+    /// The local memory that receives the bytes.
     pub dst: &'a Memory,
+    /// Where the bytes go in `dst`.
     pub dst_offset: usize,
+    /// Where the bytes start in the remote memory.
     pub src_offset: usize,
+    /// The number of bytes.
     pub size: usize,
 }
 
@@ -61,22 +66,25 @@ impl Connection {
         }
     }
 
+    /// Returns the peer's rank.
     pub fn remote_rank(&self) -> u32 {
-        self.session.address.peer
+        self.session.id.peer
     }
 
+    /// Returns the tag that the connection was opened with.
     pub fn tag(&self) -> u32 {
         self.tag
     }
 
-    /// What carries the data that this end sends: now, or else when last asked. A failover may change it.
+    /// Returns the transport that carries the data which this end sends. A failover may change the
+    /// transport. During a migration and after the connection's end, the last answer is repeated.
     pub fn transport(&self) -> Transport {
         let (current, mut last) = (self.session.transport(), self.last_transport.lock());
         *last = current.unwrap_or(*last);
         *last
     }
 
-    /// Copies `size` bytes of local memory into the peer's.
+    /// Starts to copy `size` bytes of local memory into the peer's memory.
     pub fn write(
         &self,
         dst: &RemoteMemory,
@@ -88,7 +96,7 @@ impl Connection {
         self.start([self.write_request(dst, dst_offset, src, src_offset, size)?])
     }
 
-    /// Copies `size` bytes of the peer's memory into local memory.
+    /// Starts to copy `size` bytes of the peer's memory into local memory.
     pub fn read(
         &self,
         dst: &Memory,
@@ -106,13 +114,14 @@ impl Connection {
         self.start([self.read_request(src, &piece)?])
     }
 
-    /// Reads parts of one remote memory into many local ones, host or GPU. If one piece is at
-    /// fault, none is read.
+    /// Starts to read parts of one remote memory into many local ones, on the host or a GPU. If one
+    /// piece is invalid, no piece is read.
     pub fn read_scattered(&self, src: &RemoteMemory, pieces: &[Piece]) -> Result<()> {
         self.start(self.read_requests(src, pieces)?)
     }
 
-    /// Adds to an aligned 64-bit word, which wraps. On a GPU it is atomic only among Braid's adds.
+    /// Starts a wrapping add to an aligned 64-bit word. On a GPU the add is atomic only with
+    /// respect to Braid's other adds.
     pub fn atomic_add(&self, dst: &RemoteMemory, offset: usize, amount: u64) -> Result<()> {
         self.start([self.add_request(dst, offset, amount)?])
     }
@@ -123,8 +132,8 @@ impl Connection {
     }
 
     pub(super) fn flush_within(&self, timeout: &mut Timeout) -> Result<()> {
-        let (session, watermark) = (&self.session, self.session.watermark());
-        let Some(outcome) = session.finish(watermark, timeout) else {
+        let (session, watermark) = (&self.session, self.session.submitted());
+        let Some(outcome) = session.await_outcome(watermark, timeout) else {
             let what = format!(
                 "{} operations with rank {}",
                 session.unfinished(),
@@ -138,7 +147,8 @@ impl Connection {
         Ok(outcome?)
     }
 
-    /// The error that a flush would give, or what has ended the connection. It does not wait.
+    /// Returns the error that a flush would give, or the error that has ended the connection. The
+    /// call does not wait.
     pub fn check(&self) -> Result<()> {
         self.session
             .first_error()
@@ -149,7 +159,14 @@ impl Connection {
     /// that wait on it. Unfinished operations may or may not have taken effect.
     pub fn abandon(&self) {
         let cause = crate::error::Error::usage("the connection was abandoned");
-        self.session.fail(cause);
+        self.session.abort(cause);
+        self.session.await_end();
+    }
+
+    /// Allocates zeroed host memory for the library's own counters.
+    pub(super) fn allocate(&self, len: usize, permissions: Permissions) -> Result<Memory> {
+        let registration = self.domain.allocate(len, permissions.0)?;
+        Ok(Memory::new(registration, self.own_rank))
     }
 
     pub(super) fn write_request(
@@ -160,7 +177,7 @@ impl Connection {
         src_offset: usize,
         size: usize,
     ) -> Result<WorkRequest> {
-        let to = self.place(dst, AccessKind::Write, dst_offset, size)?;
+        let to = self.remote_addr(dst, AccessKind::Write, dst_offset, size)?;
         Ok(WorkRequest::write(
             self.slice(src, src_offset, size)?,
             to,
@@ -175,14 +192,14 @@ impl Connection {
         amount: u64,
     ) -> Result<WorkRequest> {
         Ok(WorkRequest::add(
-            self.place(dst, AccessKind::Add, offset, 8)?,
+            self.remote_addr(dst, AccessKind::Add, offset, 8)?,
             amount,
         ))
     }
 
     pub(super) fn read_request(&self, src: &RemoteMemory, piece: &Piece) -> Result<WorkRequest> {
         Ok(WorkRequest::Read {
-            from: self.place(src, AccessKind::Read, piece.src_offset, piece.size)?,
+            from: self.remote_addr(src, AccessKind::Read, piece.src_offset, piece.size)?,
             to: self.slice(piece.dst, piece.dst_offset, piece.size)?,
         })
     }
@@ -207,9 +224,9 @@ impl Connection {
     ) -> Result<()> {
         let session = &self.session;
         if session.unfinished() >= MAX_UNFINISHED {
-            let older_half = Watermark(session.watermark().0 - MAX_UNFINISHED / 2);
-            // A failure is the submission's or the next flush's to report.
-            if session.finish(older_half, timeout).is_none() {
+            let older_half = Watermark(session.submitted().0 - MAX_UNFINISHED / 2);
+            // A failure is reported by the submission below, or by the next flush.
+            if session.await_outcome(older_half, timeout).is_none() {
                 return Err(Error::timeout("room on the connection", timeout));
             }
         }
@@ -226,18 +243,19 @@ impl Connection {
         memory.slice(offset, size)
     }
 
-    fn place(
+    fn remote_addr(
         &self,
         memory: &RemoteMemory,
-        verb: AccessKind,
+        access: AccessKind,
         offset: usize,
         size: usize,
     ) -> Result<RemoteAddr> {
         let (owner, peer, offset) = (memory.rank, self.remote_rank(), offset as u64);
         if owner != peer {
-            let (kind, whose) = match owner == self.own_rank {
-                true => (ErrorKind::LocalAsRemote, "this rank's own".to_owned()),
-                false => (ErrorKind::WrongOwner, format!("rank {owner}'s")),
+            let (kind, whose) = if owner == self.own_rank {
+                (ErrorKind::LocalAsRemote, "this rank's own".to_owned())
+            } else {
+                (ErrorKind::WrongOwner, format!("rank {owner}'s"))
             };
             let message = format!(
                 "the remote memory is {whose}, and the connection leads to rank {peer}; use a \
@@ -245,7 +263,9 @@ impl Connection {
             );
             return Err(Error::new(kind, message));
         }
-        let checked = memory.rights.check(memory.size, verb, offset, size as u64);
+        let checked = memory
+            .rights
+            .check(memory.size, access, offset, size as u64);
         checked.map_err(|nak| Error::from(nak).context(format_args!("at rank {peer}")))?;
         let key = memory.key;
         Ok(RemoteAddr { key, offset })

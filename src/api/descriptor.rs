@@ -13,8 +13,9 @@ const WRITE: u16 = 2;
 const ATOMIC: u16 = 4;
 const ON_GPU: u16 = 8;
 
-/// The descriptor of registered memory. It is good within its communicator, until the owner
-/// deregisters the memory. It only tells what the owner allows: the owner checks for itself.
+/// The descriptor of registered memory. A descriptor is valid within its communicator, until the
+/// owner deregisters the memory. Its permissions are only informative, because the owner checks
+/// every operation itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteMemory {
     pub(super) rank: Rank,
@@ -26,7 +27,7 @@ pub struct RemoteMemory {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Form {
+struct WireFormat {
     magic: [u8; 4],
     version: U16,
     flags: U16,
@@ -37,45 +38,43 @@ struct Form {
 }
 
 impl RemoteMemory {
+    /// The length of a descriptor as bytes.
     pub const BYTES: usize = 32;
 
-    /// The owner.
+    /// Returns the rank that owns the memory.
     pub fn rank(&self) -> u32 {
         self.rank
     }
 
-    /// In bytes.
+    /// Returns the memory's size in bytes.
     pub fn size(&self) -> usize {
         self.size as usize
     }
 
+    /// Returns what the owner lets peers do with the memory.
     pub fn permissions(&self) -> Permissions {
         Permissions(self.rights)
     }
 
+    /// Returns whether the memory is on the host or on a GPU.
     pub fn location(&self) -> Location {
-        match self.is_on_gpu {
-            true => Location::Gpu,
-            false => Location::Host,
+        if self.is_on_gpu {
+            Location::Gpu
+        } else {
+            Location::Host
         }
     }
 
+    /// Encodes the descriptor, so that it can be sent by any means.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
-        let flags = [
-            (self.rights.read, READ),
-            (self.rights.write, WRITE),
-            (self.rights.atomic, ATOMIC),
-            (self.is_on_gpu, ON_GPU),
-        ];
-        transmute!(Form {
+        let flags = u16::from(self.rights.read) * READ
+            + u16::from(self.rights.write) * WRITE
+            + u16::from(self.rights.atomic) * ATOMIC
+            + u16::from(self.is_on_gpu) * ON_GPU;
+        transmute!(WireFormat {
             magic: MAGIC,
             version: VERSION.into(),
-            flags: U16::new(
-                flags
-                    .iter()
-                    .map(|&(is_set, bit)| u16::from(is_set) * bit)
-                    .sum()
-            ),
+            flags: flags.into(),
             rank: self.rank.into(),
             reserved: U32::ZERO,
             key: self.key.into(),
@@ -83,6 +82,7 @@ impl RemoteMemory {
         })
     }
 
+    /// Decodes the result of [`to_bytes`](Self::to_bytes).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let foreign = || {
             let count = Self::BYTES;
@@ -98,12 +98,12 @@ impl RemoteMemory {
                  same Braid release on every rank"
             )));
         }
-        let form = Form::read_from_bytes(bytes).map_err(|_| foreign())?;
-        let has = |bit| form.flags.get() & bit != 0;
+        let wire = WireFormat::read_from_bytes(bytes).map_err(|_| foreign())?;
+        let has = |bit| wire.flags.get() & bit != 0;
         Ok(Self {
-            rank: form.rank.get(),
-            key: form.key.get(),
-            size: form.size.get(),
+            rank: wire.rank.get(),
+            key: wire.key.get(),
+            size: wire.size.get(),
             rights: Rights {
                 read: has(READ),
                 write: has(WRITE),

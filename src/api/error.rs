@@ -6,15 +6,17 @@ use crate::error::{self, Fault};
 use crate::protocol::rma::Nak;
 use crate::rma::{OpError, Timeout};
 
+/// The result of the library's calls.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Its text names the cause and, where one is known, the fix.
+/// An error of the library. Its text names the cause and, where one is known, the fix.
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
 }
 
+/// What went wrong. Match on the kind, because the wording of an error's text may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -24,30 +26,32 @@ pub enum ErrorKind {
     PermissionDenied,
     /// This rank's own memory was given as a peer's.
     LocalAsRemote,
-    /// The remote memory is a third rank's.
+    /// The remote memory belongs to another rank than the connection's peer.
     WrongOwner,
     /// The owner has deregistered the memory.
     StaleDescriptor,
-    /// The time was up. What was waited for goes on, and may be waited for again.
+    /// A wait ran out of time. The awaited work goes on, and may be waited for again.
     Timeout,
-    /// An atomic add or a signal was left out, since an operation before it had failed.
+    /// An atomic add or a signal was skipped, because an operation before it had failed.
     Cancelled,
+    /// One argument of the call is invalid.
     InvalidArgument,
-    /// The settings, or calls that do not fit together.
+    /// The settings are wrong, or calls do not fit together.
     InvalidUsage,
-    /// The peer, or the network on the way to it.
+    /// The peer has failed, or the network on the way to it has.
     Remote,
-    /// This machine: a system call, an adapter, a limit.
+    /// A system call, an adapter or a limit of this machine caused the failure.
     System,
 }
 
 impl Error {
-    /// For a [`Bootstrap`](super::Bootstrap) of the application's own.
+    /// Makes an error, for an application that implements [`Bootstrap`](super::Bootstrap).
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
         Self { kind, message }
     }
 
+    /// Returns what went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

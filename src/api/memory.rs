@@ -8,19 +8,25 @@ use std::sync::Arc;
 use super::{Error, RemoteMemory, Result};
 use crate::protocol::rma::{Rank, Rights};
 use crate::rma::{Domain, LocalSlice, Registration, Window};
+use crate::sync::AtomicU64;
 
-/// What peers may do with memory. Its owner may use it as the local side of any operation.
+/// What peers may do with memory. The owner may always use its memory as the local side of an
+/// operation. Permissions are combined with `|`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Permissions(pub(super) Rights);
 
+/// Where memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Location {
+    /// The memory is the host's.
     Host,
+    /// The memory is a GPU's.
     Gpu,
 }
 
-/// Registered memory. Dropping its last clone deregisters it: that waits up to 3 s for operations
-/// on it to finish, and ends any connection that still has one. Nothing touches it afterwards.
+/// Registered memory. Dropping the last clone deregisters the memory. That waits up to 3 s for
+/// operations on the memory to finish, and ends any connection that still has such an operation.
+/// Nothing touches the memory afterwards.
 #[derive(Clone)]
 pub struct Memory {
     registration: Arc<Registration>,
@@ -28,12 +34,18 @@ pub struct Memory {
 }
 
 impl Permissions {
+    /// Peers may do nothing with the memory.
     pub const NONE: Self = Self::of(false, false, false);
+    /// Peers may read the memory.
     pub const READ: Self = Self::of(true, false, false);
+    /// Peers may write the memory.
     pub const WRITE: Self = Self::of(false, true, false);
+    /// Peers may make atomic adds to the memory.
     pub const ATOMIC: Self = Self::of(false, false, true);
+    /// Peers may read, write and make atomic adds.
     pub const ALL: Self = Self(Rights::ALL);
 
+    /// Returns whether these permissions include all of `other`.
     pub fn contains(self, other: Self) -> bool {
         self | other == self
     }
@@ -66,21 +78,23 @@ impl Memory {
         Self { registration, rank }
     }
 
-    /// In bytes.
+    /// Returns the memory's size in bytes.
     pub fn size(&self) -> usize {
         self.window().size() as usize
     }
 
-    /// An access through the pointer must not race with an operation, a store or a load.
+    /// Returns the address of the first byte. An access through this pointer must not race with an
+    /// operation, a store or a load.
     pub fn as_ptr(&self) -> *mut c_void {
         self.window().address() as *mut c_void
     }
 
+    /// Returns whether the memory is on the host or on a GPU.
     pub fn location(&self) -> Location {
         self.descriptor().location()
     }
 
-    /// What a peer needs to reach it.
+    /// Returns the descriptor with which peers reach this memory.
     pub fn descriptor(&self) -> RemoteMemory {
         RemoteMemory {
             rank: self.rank,
@@ -91,14 +105,15 @@ impl Memory {
         }
     }
 
-    /// Copies `bytes` in, on a GPU too. Other threads and operations may use the memory meanwhile:
-    /// that is no data race, but whoever reads the same bytes may get a mix of old and new ones.
-    /// In host memory, stores, loads and atomic adds never tear an aligned 64-bit word.
+    /// Copies `bytes` into the memory, which may be on a GPU. Other threads and operations may use
+    /// the memory meanwhile. That is no data race, but a reader of the same bytes may get a mix of
+    /// old and new ones. In host memory, stores, loads and atomic adds never tear an aligned 64-bit
+    /// word.
     pub fn store(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         Ok(self.slice(offset, bytes.len())?.store(bytes)?)
     }
 
-    /// Copies out, as [`store`](Self::store) copies in.
+    /// Copies from the memory into `bytes`, with the guarantees of [`store`](Self::store).
     pub fn load(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         Ok(self.slice(offset, bytes.len())?.load(bytes)?)
     }
@@ -117,12 +132,32 @@ impl Memory {
     }
 
     pub(super) fn check_domain(&self, domain: &Arc<Domain>) -> Result<()> {
-        match Arc::ptr_eq(self.registration.domain(), domain) {
-            true => Ok(()),
-            false => Err(Error::argument(
+        if !Arc::ptr_eq(self.registration.domain(), domain) {
+            return Err(Error::argument(
                 "the memory is registered with another communicator; register it with this one too",
-            )),
+            ));
         }
+        Ok(())
+    }
+}
+
+/// The library's own host memory, which holds counters that peers, kernels or streams share. This is
+/// a trait so that the loom models can bring memory of their own.
+pub trait AtomicWords {
+    fn atomic(&self, offset: usize) -> &AtomicU64;
+}
+
+impl AtomicWords for Memory {
+    fn atomic(&self, offset: usize) -> &AtomicU64 {
+        let word = self.window().atomic(offset as u64);
+        word.expect("the layout puts the counter within the pages, and aligns it")
+    }
+}
+
+#[cfg(all(test, loom))]
+impl<const N: usize> AtomicWords for Arc<[AtomicU64; N]> {
+    fn atomic(&self, offset: usize) -> &AtomicU64 {
+        &self[offset / 8]
     }
 }
 

@@ -14,7 +14,6 @@ mod progress_cell;
 mod queue;
 mod rendezvous;
 mod semaphore;
-mod words;
 
 pub use bootstrap::{Bootstrap, RESERVED_TAGS};
 pub use channel::{Channel, ChannelOptions, Staging, StreamBuffer};
@@ -37,10 +36,10 @@ use crate::protocol::rma::{Rank, Topic};
 use crate::rma::MAX_OOB_BYTES;
 use crate::settings::Settings;
 
-/// The invitations of all ranks must fit one note.
+/// The connect handles of all ranks must fit into one out-of-band message.
 const MAX_RANKS: u32 = (MAX_OOB_BYTES / (2 * UniqueId::BYTES)) as u32;
 
-/// What a note is about.
+/// The topics of the library's out-of-band messages.
 #[derive(Clone, Copy)]
 enum OobTopic {
     Tagged(u32),
@@ -63,7 +62,7 @@ fn engine() -> Result<Arc<Engine>> {
     Ok(Engine::shared(Settings::from_environment()?)?)
 }
 
-/// Checks a rank's place in its job, before anything is allocated for each rank.
+/// Checks a rank and the size of its job, before anything is allocated for each rank.
 fn check_job(rank: Rank, size: u32) -> Result<()> {
     check_rank(rank, size as usize)?;
     if size > MAX_RANKS {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{Error, ErrorKind, Result};
 use crate::rma::Timeout;
 
-/// A result that comes in the background, whether or not it is polled. Block for it with
+/// A result that arrives in the background, whether or not it is polled. Block for the result with
 /// [`Pending::wait`], or `.await` it on any executor.
 #[must_use]
 pub struct Pending<T> {
@@ -28,8 +28,8 @@ impl<T> Pending<T> {
         Self { what, future }
     }
 
-    /// After [`ErrorKind::Timeout`] it may be waited for again. Zero only looks, and
-    /// [`Duration::MAX`] waits for ever.
+    /// Blocks for the result. After [`ErrorKind::Timeout`] the call may be repeated. A timeout of
+    /// zero only polls, and [`Duration::MAX`] waits for ever.
     pub fn wait(&mut self, timeout: Duration) -> Result<T> {
         self.wait_within(&mut Timeout::new(timeout))
     }
@@ -59,7 +59,9 @@ impl<T> Future for Pending<T> {
             return Poll::Ready(Err(Error::new(ErrorKind::InvalidUsage, message)));
         };
         let outcome = future.as_mut().poll(context);
-        self.future.take_if(|_| outcome.is_ready());
+        if outcome.is_ready() {
+            self.future = None;
+        }
         outcome
     }
 }

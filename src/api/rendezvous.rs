@@ -1,4 +1,4 @@
-//! Braid's own bootstrap. It runs on ordinary connections, and so has their tokens and failover.
+//! Braid's own bootstrap. It runs on ordinary sessions, and so has their tokens and failover.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -18,15 +18,16 @@ use crate::protocol::rma::{Purpose, Rank};
 use crate::rma::{Domain, KeyScheme, Session, SessionId, Timeout};
 use crate::sys::fork::PerProcess;
 
-/// A send may have to set its connection up, however briefly the application waits for receives.
+/// A send may have to set up its connection, however short the application's timeout for receives
+/// is.
 const SHORTEST_SEND_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_PAUSE: Duration = Duration::from_millis(2);
 
 /// The nodes that listen for the ids which this process has made and not yet joined.
 static LISTENERS: PerProcess<Mutex<HashMap<UniqueId, Arc<Domain>>>> = PerProcess::new();
 
-/// Where a job meets. One rank makes it, and the application carries it to the others, as bytes or
-/// as text. Whoever has it can join the job.
+/// Names the place where a job meets. One rank makes the id, and the application carries it to the
+/// other ranks as bytes or as text. Any process that has the id can join the job.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UniqueId([u8; Self::BYTES]);
 
@@ -38,10 +39,11 @@ pub struct Rendezvous {
 }
 
 impl UniqueId {
+    /// The length of an id as bytes.
     pub const BYTES: usize = 128;
 
-    /// Listens from now on, until this process joins as one of the ranks, which it must. An id serves
-    /// one join, whether or not that succeeds.
+    /// Makes an id and listens for ranks. This process must then join as one of the ranks. An id
+    /// serves one join, whether or not that join succeeds.
     pub fn new() -> Result<Self> {
         let domain = Domain::new(engine()?, 0, KeyScheme::Random)?;
         let id = Self::of(&domain);
@@ -49,10 +51,12 @@ impl UniqueId {
         Ok(id)
     }
 
+    /// Encodes the id. The bytes hold the job's secret.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
         self.0
     }
 
+    /// Decodes the result of [`to_bytes`](Self::to_bytes).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let id = Self(
             bytes
@@ -63,10 +67,8 @@ impl UniqueId {
     }
 
     pub(super) fn of(domain: &Domain) -> Self {
-        let (mut bytes, connect_handle) = (
-            [0; Self::BYTES],
-            domain.connect_handle().encode_within(Self::BYTES),
-        );
+        let connect_handle = domain.connect_handle().encode_within(Self::BYTES);
+        let mut bytes = [0; Self::BYTES];
         bytes[..connect_handle.len()].copy_from_slice(&connect_handle);
         Self(bytes)
     }
@@ -76,7 +78,7 @@ impl UniqueId {
     }
 }
 
-/// In hexadecimal.
+/// Writes the id in hexadecimal, which [`FromStr`] parses.
 impl fmt::Display for UniqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
@@ -103,9 +105,9 @@ impl FromStr for UniqueId {
 }
 
 impl Rendezvous {
-    /// Returns once all `size` ranks have joined. `timeout` bounds this, each later receive, and
-    /// each send, though a send gets at least 30 s. That includes the list of ranks, which the
-    /// maker of the id sends once all have joined.
+    /// Returns once all `size` ranks have joined. `timeout` bounds the join, each later receive and
+    /// each send. A send gets at least 30 s, and so does the list of ranks that the maker of the id
+    /// sends at the end of the join.
     pub fn join(id: &UniqueId, rank: u32, size: u32, timeout: Duration) -> Result<Self> {
         Self::join_within(id, rank, size, &mut Timeout::new(timeout))
     }
@@ -181,34 +183,33 @@ impl Bootstrap for Rendezvous {
     }
 }
 
-/// Hears from every other rank, and tells each of them all ids. They learn of a failure too.
+/// Collects the ids of all ranks, and sends each rank either the whole list or the error.
 fn join_as_root(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
     let ids = gather(domain, rank, size, timeout);
-    domain.end_joining();
+    domain.sessions().end_joining();
     let answer = postcard::to_stdvec(&ids.as_ref().map_err(Error::to_string));
-    let (answer, joining_sessions) = (answer.expect("it is plain data"), joining_sessions(domain));
-    for session in &joining_sessions {
-        // One that has left is missed at the next collective call.
+    let answer = answer.expect("the answer is plain data");
+    let members = joining_sessions(domain);
+    for session in &members {
+        // A rank that has left is noticed at the next collective call.
         let _ = session.send_oob(OobTopic::Joining.into(), &answer);
     }
     let ids = ids?;
     let timeout = &mut Timeout::new(timeout.limit().max(SHORTEST_SEND_TIMEOUT));
-    for session in &joining_sessions {
-        if session.await_sent(session.watermark(), timeout).is_none() {
-            let what = format!("rank {} to take the list of ranks", session.address.peer);
+    for session in &members {
+        if session.await_sent(session.submitted(), timeout).is_none() {
+            let what = format!("rank {} to take the list of ranks", session.id.peer);
             return Err(Error::timeout(what, timeout));
         }
     }
-    joining_sessions
-        .iter()
-        .for_each(|session| session.close(timeout));
+    Session::close_all(&members, timeout);
     Ok(ids)
 }
 
 fn gather(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Result<Vec<u8>> {
     let mut ids = vec![None; size as usize];
     ids[rank as usize] = Some(UniqueId::of(domain));
-    let mut heard = HashSet::new();
+    let mut seen = HashSet::new();
     while let Some(missing) = ids.iter().position(Option::is_none) {
         if timeout.next_sleep().is_none() {
             let count = ids.iter().filter(|id| id.is_none()).count();
@@ -218,24 +219,24 @@ fn gather(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Resu
         thread::sleep(POLL_PAUSE);
         for session in joining_sessions(domain)
             .into_iter()
-            .filter(|it| heard.insert(it.address.peer))
+            .filter(|it| seen.insert(it.id.peer))
         {
-            let peer = session.address.peer;
-            let note = session.recv_oob(OobTopic::Joining.into()).read();
+            let peer = session.id.peer;
+            let message = session.recv_oob(OobTopic::Joining.into()).read();
             let what = format!("rank {peer} to join");
-            let note = Pending::new(what, async { Ok(note.await?) }).wait_within(timeout)?;
-            let (its_size, id) = note.split_first_chunk().unwrap_or((&[0; 4], &[]));
-            let (its_size, id) = (u32::from_le_bytes(*its_size), UniqueId::from_bytes(id)?);
+            let message = Pending::new(what, async { Ok(message.await?) }).wait_within(timeout)?;
+            let (peer_size, id) = message.split_first_chunk().unwrap_or((&[0; 4], &[]));
+            let (peer_size, id) = (u32::from_le_bytes(*peer_size), UniqueId::from_bytes(id)?);
             let problem = match ids.get_mut(peer as usize) {
-                Some(place @ None) if its_size == size => {
-                    *place = Some(id);
+                Some(entry @ None) if peer_size == size => {
+                    *entry = Some(id);
                     continue;
                 }
                 _ if peer == rank => {
                     format!("two processes claim to be rank {peer}; give each its own")
                 }
                 _ => format!(
-                    "rank {peer} counts {its_size} ranks and rank {rank} {size}; give all the same size"
+                    "rank {peer} counts {peer_size} ranks and rank {rank} {size}; give all the same size"
                 ),
             };
             return Err(Error::new(ErrorKind::InvalidUsage, problem));
@@ -245,8 +246,8 @@ fn gather(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Resu
 }
 
 fn joining_sessions(domain: &Domain) -> Vec<Arc<Session>> {
-    let mut sessions = domain.sessions();
-    sessions.retain(|session| session.address.purpose == Purpose::Joining);
+    let mut sessions = domain.sessions().all();
+    sessions.retain(|session| session.id.purpose == Purpose::Joining);
     sessions
 }
 
@@ -257,14 +258,16 @@ fn join_as_member(
     size: u32,
     timeout: &mut Timeout,
 ) -> Result<Vec<u8>> {
-    let address = SessionId {
+    let session_id = SessionId {
         peer: SessionId::ROOT,
         purpose: Purpose::Joining,
     };
-    let session = domain.session(rank, address, &id.connect_handle()?, None)?;
-    let note = [&size.to_le_bytes()[..], &UniqueId::of(domain).0].concat();
+    let session = domain
+        .sessions()
+        .open(rank, session_id, &id.connect_handle()?, None)?;
+    let message = [&size.to_le_bytes()[..], &UniqueId::of(domain).0].concat();
     // If the session has failed already, the wait for the answer gives that error.
-    let _ = session.send_oob(OobTopic::Joining.into(), &note);
+    let _ = session.send_oob(OobTopic::Joining.into(), &message);
     let answer = session.recv_oob(OobTopic::Joining.into()).read();
     let what = "all ranks to join, and the one that made the id to say so,".into();
     let answer = Pending::new(what, async { Ok(answer.await?) }).wait_within(timeout);

@@ -31,7 +31,7 @@ impl AtomicBytes<'_> {
         Self { head, words, tail }
     }
 
-    /// Whoever loads one of these bytes also sees what this thread had stored before.
+    /// A thread that loads one of these bytes also sees what this thread had stored before.
     pub fn store(&self, mut offset: usize, mut bytes: &[u8]) {
         fence(Release);
         while !bytes.is_empty() {
@@ -86,7 +86,7 @@ impl AtomicBytes<'_> {
         fence(Acquire);
     }
 
-    /// The first unit of the `len` bytes at `offset`.
+    /// Returns the first unit of the `len` bytes at `offset`.
     fn locate(&self, offset: usize, len: usize) -> Unit<'_> {
         let Some(offset) = offset.checked_sub(self.head.len()) else {
             return Unit::Byte(&self.head[offset]);

@@ -1,39 +1,49 @@
-//! One rank's end of a group, and the memory that it registers.
+//! One rank's end of a group, and the memory that the rank registers.
 
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::{Arc, Weak};
-use std::thread;
 use std::time::Duration;
 
-use super::progress::{Progress, ProgressThread, ProgressWaker};
-use super::session::{Session, SessionId};
+use super::progress::{Progress, ProgressThread, ProgressWaker, RunQueue};
+use super::session::Session;
 use super::session_table::SessionTable;
-use super::timeout::Timeout;
+use super::wait::Timeout;
 use super::window::{KeyScheme, Window, WindowTable};
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::link::Endpoint;
 use crate::memory::MemorySpec;
-use crate::peer::OpenHandle;
 use crate::protocol::handshake::ConnectHandle;
-use crate::protocol::rma::{Key, Rank, Rights, Transport};
+use crate::protocol::rma::{Key, Rights};
+use crate::runtime::Handle;
+use crate::sys::verbs::Source;
 
-/// How long a deregistration or a close waits for the commands that are under way.
+/// How long a deregistration or a close waits for the commands that are in flight.
 const LINGER: Duration = Duration::from_secs(3);
-const LINGER_PAUSE: Duration = Duration::from_micros(50);
 
-/// Dropping it closes its sessions, and may join threads.
+/// Dropping a domain closes its sessions, and may join threads.
 pub struct Domain {
-    /// In a forked child they are the parent's, and are not dropped.
+    /// A forked child does not drop the parts, because they belong to the parent.
     parts: ManuallyDrop<Parts>,
 }
 
 struct Parts {
-    table: Arc<SessionTable>,
-    agent: Arc<ProgressThread>,
+    sessions: Arc<SessionTable>,
+    context: Arc<DomainContext>,
+    _progress_thread: Arc<ProgressThread>,
     engine: Arc<Engine>,
 }
 
-/// Peers reach the memory until this is dropped, and nothing touches it after.
+/// What the sessions of one domain share.
+pub struct DomainContext {
+    pub endpoint: Endpoint,
+    pub runtime: Handle,
+    pub windows: WindowTable,
+    pub run_queue: Arc<RunQueue>,
+}
+
+/// Peers can reach the window until this is dropped, and nothing touches the window afterwards.
 pub struct Registration {
     window: ManuallyDrop<Arc<Window>>,
     key: Key,
@@ -42,79 +52,78 @@ pub struct Registration {
 
 impl Domain {
     pub fn new(engine: Arc<Engine>, device: i32, key_scheme: KeyScheme) -> Result<Arc<Self>> {
-        let (endpoint, agent) = (engine.staging_endpoint(device)?, ProgressThread::shared()?);
-        let table = SessionTable::open(
+        let endpoint = engine.staging_endpoint(device)?;
+        let progress_thread = ProgressThread::shared()?;
+        let context = Arc::new(DomainContext {
             endpoint,
-            WindowTable::new(key_scheme),
-            agent.run_queue().clone(),
-        )?;
+            runtime: engine.services().base.runtime.clone(),
+            windows: WindowTable::new(key_scheme),
+            run_queue: progress_thread.run_queue().clone(),
+        });
         let parts = ManuallyDrop::new(Parts {
-            table,
-            agent,
+            sessions: SessionTable::listen(context.clone())?,
+            context,
+            _progress_thread: progress_thread,
             engine,
         });
         Ok(Arc::new(Self { parts }))
     }
 
-    /// Good for any number of peers.
+    /// Any number of peers may connect with this handle.
     pub fn connect_handle(&self) -> &ConnectHandle {
-        &self.parts.table.connect_handle
+        &self.parts.sessions.connect_handle
     }
 
-    /// The session at that address. If neither end has started it yet, this does, and does not wait.
-    pub fn session(
-        &self,
-        own_rank: Rank,
-        address: SessionId,
-        connect_handle: &ConnectHandle,
-        only: Option<Transport>,
-    ) -> Result<Arc<Session>> {
-        self.parts.engine.refuse_inherited()?;
-        (self.parts.table).session(own_rank, address, connect_handle, only)
+    pub fn sessions(&self) -> &SessionTable {
+        &self.parts.sessions
     }
 
-    /// Those that peers have started too.
-    pub fn sessions(&self) -> Vec<Arc<Session>> {
-        self.parts.table.sessions()
+    pub fn waker(&self, task: Weak<dyn Progress>) -> Arc<ProgressWaker> {
+        self.parts.context.run_queue.waker(task)
     }
 
-    /// From now on a rank that calls to join is told that the unique id has been used.
-    pub fn end_joining(&self) {
-        self.parts.table.end_joining();
-    }
-
-    /// For the sessions that start from now on.
-    pub fn set_traffic_class(&self, class: Option<u8>) {
-        self.parts.table.set_traffic_class(class);
-    }
-
-    /// A way to have the agent run that chore.
-    pub fn waker(&self, chore: Weak<dyn Progress>) -> Arc<ProgressWaker> {
-        self.parts.agent.run_queue().waker(chore)
-    }
-
-    /// Zeroed host memory.
+    /// Allocates and registers zeroed host memory. Its pages hold nothing else, so CUDA can pin them.
     pub fn allocate(self: &Arc<Self>, len: usize, rights: Rights) -> Result<Registration> {
         self.publish(Window::allocate(len, rights)?)
     }
 
     /// # Safety
-    /// The memory may be read and written until the registration is dropped. A descriptor in the
-    /// offer is open.
+    /// The memory may be read and written until the registration is dropped. A dma-buf descriptor in
+    /// the spec is open during the call.
     pub unsafe fn register(
         self: &Arc<Self>,
-        offer: &MemorySpec,
+        spec: &MemorySpec,
         rights: Rights,
     ) -> Result<Registration> {
-        // SAFETY: the caller's promise; the registration waits for all who hold the window.
-        self.publish(unsafe { Window::borrow(offer, rights, &self.parts.table.endpoint) }?)
+        // SAFETY: the memory is valid until the registration's drop, which ends all use of the window.
+        self.publish(unsafe { Window::borrow(spec, rights, &self.parts.context.endpoint) }?)
+    }
+
+    /// Registers memory that comes without a dma-buf.
+    ///
+    /// # Safety
+    /// The memory may be read and written until the registration is dropped.
+    pub unsafe fn register_range(
+        self: &Arc<Self>,
+        range: Range<u64>,
+        declared_on_gpu: bool,
+        rights: Rights,
+    ) -> Result<Registration> {
+        let spec = MemorySpec {
+            range,
+            declared_on_gpu,
+            source: Source::Address,
+            identity: None,
+        };
+        // SAFETY: the memory outlives the registration, and the spec has no descriptor.
+        unsafe { self.register(&spec, rights) }
     }
 
     fn publish(self: &Arc<Self>, window: Window) -> Result<Registration> {
         self.parts.engine.refuse_inherited()?;
         let window = Arc::new(window);
         Ok(Registration {
-            key: self.parts.table.windows.insert(window.clone())?,
+            key: self.parts.context.windows.insert(window.clone())?,
             window: ManuallyDrop::new(window),
             domain: self.clone(),
         })
@@ -126,18 +135,25 @@ impl Drop for Domain {
         if self.parts.engine.is_inherited() {
             return;
         }
-        let (table, linger) = (&self.parts.table, &mut Timeout::new(LINGER));
-        // The listener stays open meanwhile: a session of ours may be waiting to be called back.
-        table.sessions().iter().for_each(|it| it.close(linger));
-        table.close();
-        table.sessions().iter().for_each(|it| it.close(linger));
-        // SAFETY: this is their last use.
+        let (sessions, linger) = (self.sessions(), &mut Timeout::new(LINGER));
+        // The listener stays open at first, because a session may still await its peer's link.
+        Session::close_all(&sessions.all(), linger);
+        sessions.stop_listening();
+        Session::close_all(&sessions.all(), linger);
+        // SAFETY: the parts are dropped only here, and are not used afterwards.
         unsafe { ManuallyDrop::drop(&mut self.parts) };
     }
 }
 
+impl DomainContext {
+    /// Drops a value that holds a link on a blocking thread, because closing a link may block.
+    pub fn drop_in_background(&self, value: impl Send + 'static) {
+        self.runtime.drop_on(&self.endpoint.device().name, value);
+    }
+}
+
 impl Registration {
-    /// A slice of it must not be kept longer than this, other than by a session.
+    /// Only a session may keep a slice of the window for longer than this registration lives.
     pub fn window(&self) -> &Arc<Window> {
         &self.window
     }
@@ -153,22 +169,18 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let Parts { table, engine, .. } = &*self.domain.parts;
-        if engine.is_inherited() {
+        let parts = &self.domain.parts;
+        if parts.engine.is_inherited() {
             return;
         }
-        table.windows.remove(self.key);
-        let is_held = || Arc::strong_count(&self.window) > 1;
-        let mut linger = Timeout::new(LINGER);
-        while is_held() && linger.next_sleep().is_some() {
-            thread::sleep(LINGER_PAUSE);
+        parts.context.windows.remove(self.key);
+        let is_unused = || Arc::strong_count(&self.window) == 1;
+        Timeout::new(LINGER).poll_until(is_unused);
+        for session in parts.sessions.all() {
+            session.release(&self.window, !is_unused());
         }
-        for session in table.sessions() {
-            session.release(&self.window, is_held());
-        }
-        let handles = std::mem::take(&mut *self.window.open_handles.lock());
-        OpenHandle::await_closing(handles);
-        // SAFETY: this is its last use.
+        self.window.release_mrs();
+        // SAFETY: the window is dropped only here, and is not used afterwards.
         unsafe { ManuallyDrop::drop(&mut self.window) };
     }
 }

@@ -1,112 +1,212 @@
-//! A link, and the windows that have been registered with it.
+//! The memory regions (MRs) of one link: the windows that have been registered with its adapters.
+//!
+//! A window is registered at its first use on the link. The driver may take seconds over that, or
+//! never answer, so the call runs on a blocking thread while the progress thread polls for it.
 
-use std::collections::hash_map::{Entry, HashMap};
-use std::sync::{Arc, Weak};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
+use futures_lite::future::{Boxed, FutureExt};
+use parking_lot::Mutex;
+
+use super::domain::DomainContext;
 use super::window::{LocalSlice, Window};
 use crate::error::{Error, Result};
 use crate::link::{RecvLink, SendLink};
 use crate::memory::{Region, Registrar};
-use crate::peer::OpenHandle;
 use crate::protocol::Buffer;
+use crate::runtime::{Countdown, catch_panic};
 
-pub struct MrTable<L> {
-    // First: nothing touches the regions once it is gone.
-    pub link: L,
-    regions: HashMap<u64, Mr>,
+/// Dropping the table closes its link and deregisters its regions, and both may block.
+pub struct MrTable {
+    link: Arc<SharedLink>,
+    /// The outcomes of registrations by window id. An error stays until one operation has taken it.
+    regions: HashMap<u64, Result<Arc<Mr>>>,
+    /// A link's registrar pins one region at a time, so a second job would only occupy a thread.
+    job: Option<Job>,
+    context: Arc<DomainContext>,
 }
 
-struct Mr(Arc<Region>);
-
-/// What the two ends of a link have in common.
-pub trait End {
-    fn registrar(&self) -> &Registrar;
-    fn prepare(&self, region: &Region);
-    fn release(&self, region: &Region);
-    fn abort(self, cause: Error);
-
-    /// Only a sending link lets its peer open memory.
-    fn open_handle(&self, _: &Region) -> Option<Weak<OpenHandle>> {
-        None
-    }
+pub enum Link {
+    Send(Arc<SendLink>),
+    Recv(Arc<RecvLink>),
 }
 
-macro_rules! end {
-    ($($link:ty { $($own:item)* })*) => {$(
-        impl End for $link {
-            fn registrar(&self) -> &Registrar {
-                self.registrar()
-            }
-
-            fn prepare(&self, region: &Region) {
-                self.prepare(region);
-            }
-
-            fn release(&self, region: &Region) {
-                self.release(region);
-            }
-
-            fn abort(self, cause: Error) {
-                <$link>::abort(&self, cause);
-            }
-
-            $($own)*
-        }
-    )*};
+struct SharedLink {
+    link: Link,
+    /// The lock is held during the close, so that a deregistration cannot overtake it.
+    is_closed: Mutex<bool>,
 }
-end! {
-    SendLink {
-        fn open_handle(&self, region: &Region) -> Option<Weak<OpenHandle>> {
-            self.open_handle(region)
+
+/// One window's registration with one link. Dropping it deregisters the window, which may block.
+pub struct Mr {
+    region: Arc<Region>,
+    link: Arc<SharedLink>,
+}
+
+/// A registration that runs on a blocking thread.
+struct Job {
+    window_id: u64,
+    /// The outer error stands for a panic.
+    outcome: Boxed<Result<Result<Arc<Mr>>>>,
+    deadline: Countdown,
+    is_overdue: bool,
+}
+
+impl MrTable {
+    pub fn new(link: Link, context: Arc<DomainContext>) -> Self {
+        let is_closed = Mutex::new(false);
+        Self {
+            link: Arc::new(SharedLink { link, is_closed }),
+            regions: HashMap::new(),
+            job: None,
+            context,
         }
     }
-    RecvLink {}
-}
 
-impl<L: End> MrTable<L> {
-    pub fn new(link: L) -> Self {
-        let regions = HashMap::new();
-        Self { link, regions }
-    }
-
-    /// Registers the window unless it is already. The window is then [released](Self::release), or the
-    /// mrs dropped, before it goes.
-    pub fn register(&mut self, window: &Window) -> Result<()> {
-        if let Entry::Vacant(place) = self.regions.entry(window.identity()) {
-            // SAFETY: the window lends its memory and its descriptor for that long.
-            let region = unsafe { self.link.registrar().register(window.offer()) }?;
-            self.link.prepare(&region);
-            if let Some(handle) = self.link.open_handle(&region) {
-                let mut handles = window.open_handles.lock();
-                handles.retain(|it| it.strong_count() > 0);
-                handles.push(handle);
+    /// Collects a finished registration. An error means that the job panicked, which ends the link.
+    pub fn poll_job(&mut self) -> Result<()> {
+        let Some(job) = &mut self.job else {
+            return Ok(());
+        };
+        match job.outcome.poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Pending => job.is_overdue = job.deadline.has_expired(Instant::now()),
+            Poll::Ready(outcome) => {
+                let window_id = job.window_id;
+                self.job = None;
+                self.regions.insert(window_id, outcome?);
             }
-            place.insert(Mr(region));
         }
         Ok(())
     }
 
-    /// The slice is no longer than a segment.
-    pub fn locate(&mut self, slice: &LocalSlice) -> Result<Buffer> {
-        self.register(&slice.window)?;
-        let region = self.regions.get(&slice.window.identity());
-        let (address, len) = (slice.address(), slice.size() as usize);
-        (self.link.registrar()).locate(address, len, region.map(|region| &*region.0))
-    }
-
-    pub fn release(&mut self, window: &Window) {
-        if let Some(region) = self.regions.remove(&window.identity()) {
-            self.link.release(&region.0);
+    /// Starts to register the window unless it is registered. While a job is overdue, every window
+    /// that is not registered fails at once, so that queued operations do not each wait in turn.
+    pub fn poll_register(&mut self, window: &Arc<Window>) -> Poll<Result<()>> {
+        match (self.regions.get(&window.id()), &self.job) {
+            (Some(Ok(_)), _) => Poll::Ready(Ok(())),
+            (Some(Err(error)), _) => {
+                let error = error.clone();
+                self.regions.remove(&window.id());
+                Poll::Ready(Err(error))
+            }
+            (None, Some(job)) if job.is_overdue => Poll::Ready(Err(self.overdue())),
+            (None, Some(_)) => Poll::Pending,
+            (None, None) => {
+                self.job = Some(self.start_job(window.clone()));
+                Poll::Pending
+            }
         }
     }
 
-    pub fn abort(self, cause: Error) {
-        self.link.abort(cause);
+    /// Returns the link's buffer for at most one segment, or `None` until its window is registered.
+    pub fn locate(&mut self, slice: &LocalSlice) -> Result<Option<Buffer>> {
+        if let Some(Ok(mr)) = self.regions.get(&slice.window.id()) {
+            let (address, len) = (slice.address(), slice.size() as usize);
+            let registrar = self.link.registrar();
+            return registrar.locate(address, len, Some(&mr.region)).map(Some);
+        }
+        let _ = self.poll_register(&slice.window)?;
+        Ok(None)
+    }
+
+    /// Takes out the window's region and job. The caller drops the result with no lock held.
+    pub fn remove(&mut self, window: &Window) -> impl Sized + use<> {
+        let job = self.job.take_if(|job| job.window_id == window.id());
+        (self.regions.remove(&window.id()), job)
+    }
+
+    /// Closes the link, and tells the peer the cause if there is one. This may block.
+    pub fn close(&self, cause: Option<Error>) {
+        let mut is_closed = self.link.is_closed.lock();
+        match (&self.link.link, cause) {
+            (Link::Send(link), Some(cause)) => link.abort(cause),
+            (Link::Recv(link), Some(cause)) => link.abort(cause),
+            (Link::Send(link), None) => link.close(),
+            (Link::Recv(link), None) => link.close(),
+        }
+        *is_closed = true;
+    }
+
+    fn start_job(&self, window: Arc<Window>) -> Job {
+        let (window_id, link) = (window.id(), self.link.clone());
+        let register = move || catch_panic("registering memory", || Mr::register(link, &window));
+        let DomainContext {
+            runtime, endpoint, ..
+        } = &*self.context;
+        let outcome = runtime.offload_on(&endpoint.device().name, register);
+        Job {
+            window_id,
+            outcome: async { outcome.await? }.boxed(),
+            deadline: Countdown::new(endpoint.peer_timeout()),
+            is_overdue: false,
+        }
+    }
+
+    #[cold]
+    fn overdue(&self) -> Error {
+        let endpoint = &self.context.endpoint;
+        Error::local(format!(
+            "cannot register memory with {}: its driver has not answered within \
+             BRAID_PEER_TIMEOUT ({:?}); look for its errors in dmesg",
+            endpoint.device().name,
+            endpoint.peer_timeout()
+        ))
+    }
+}
+
+impl Drop for MrTable {
+    fn drop(&mut self) {
+        // A job that hangs holds the link too, so dropping our reference would not close it.
+        self.close(None);
+    }
+}
+
+impl SharedLink {
+    fn registrar(&self) -> &Registrar {
+        match &self.link {
+            Link::Send(link) => link.registrar(),
+            Link::Recv(link) => link.registrar(),
+        }
+    }
+}
+
+impl Mr {
+    /// Blocks in the drivers of the link's adapters and of the GPU.
+    fn register(link: Arc<SharedLink>, window: &Window) -> Result<Arc<Self>> {
+        // SAFETY: the window keeps its descriptor open. No transfer uses the region until it is in
+        // the table, and the window's deregistration releases every region that is in a table.
+        let region = unsafe { link.registrar().register(window.spec()) }?;
+        let mr = Arc::new(Self { region, link });
+        let open_handle = match &mr.link.link {
+            Link::Send(link) => {
+                link.prepare(&mr.region);
+                link.open_handle(&mr.region)
+            }
+            Link::Recv(link) => {
+                link.prepare(&mr.region);
+                None
+            }
+        };
+        window.add_mr(&mr, open_handle);
+        Ok(mr)
+    }
+
+    /// Once this returns, neither the link nor an adapter touches the window through this region.
+    pub fn release(&self) {
+        match (&self.link.link, &*self.link.is_closed.lock()) {
+            (_, true) => {}
+            (Link::Send(link), false) => link.release(&self.region),
+            (Link::Recv(link), false) => link.release(&self.region),
+        }
+        self.region.deregister();
     }
 }
 
 impl Drop for Mr {
     fn drop(&mut self) {
-        self.0.deregister();
+        self.release();
     }
 }

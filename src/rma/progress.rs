@@ -1,4 +1,4 @@
-//! The thread that drives all one-sided work of a process. It sleeps while there is none.
+//! The progress thread, which drives all one-sided work of a process and sleeps while there is none.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -9,73 +9,85 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::runtime::catch_panic;
 use crate::sys::fork::PerProcess;
 use crate::sys::process;
 
-/// Links move bytes only while they are polled, and tell of it only when a whole message is through.
+/// The thread spins this long after the last progress, because links move bytes only while they are
+/// polled and report nothing until a whole message is through.
 const SPIN_TIME: Duration = Duration::from_millis(20);
-const SHORTEST_NAP: Duration = Duration::from_micros(50);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
-/// A nap is this part of the time since anything moved.
-const NAP_DIVISOR: u32 = 256;
+const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+/// A sleep between polls lasts this fraction of the time since the last progress.
+const SLEEP_DIVISOR: u32 = 256;
 
 static RUNNING: PerProcess<Mutex<Weak<ProgressThread>>> = PerProcess::new();
 
+/// A task that the progress thread polls. Neither method may wait for a peer, or drop the last
+/// reference to a [`Domain`](super::Domain).
 pub trait Progress: Send + Sync {
-    /// Must not wait for a peer, nor hold the last reference to a [`Domain`](super::Domain).
+    /// Says what the task does, for the error after a panic.
+    fn doing(&self) -> &'static str;
+
     fn poll(self: Arc<Self>) -> Activity;
+
+    /// Fails everything that waits for this task, after `poll` has panicked.
+    fn on_panic(self: Arc<Self>, error: Error);
 }
 
-/// What a run of a chore came to, from the least urgent on.
+/// How soon a task needs its next poll, from the least urgent on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Activity {
-    /// It needs no run until its waker is raised.
+    /// The task needs no poll until its waker is scheduled.
     Idle,
-    /// It waits for something slow that wakes nobody.
+    /// The task waits for something slow that wakes nobody, so the thread may sleep between polls.
     SlowPolling,
+    /// The task waits for something fast, so the thread spins.
     Polling,
+    /// The poll did some work.
     Progressed,
 }
 
+/// Dropping the last reference joins the thread.
 pub struct ProgressThread {
     run_queue: Arc<RunQueue>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// A chore's way to call the agent.
+/// Asks the progress thread to poll one task.
 pub struct ProgressWaker {
     run_queue: Arc<RunQueue>,
+    /// Whether the waker is in the run queue or in the thread's list of active tasks.
     is_listed: AtomicBool,
-    chore: Weak<dyn Progress>,
+    task: Weak<dyn Progress>,
 }
 
 #[derive(Default)]
 pub struct RunQueue {
-    raised: Mutex<Raised>,
-    wanted: Condvar,
+    scheduled: Mutex<Scheduled>,
+    changed: Condvar,
 }
 
 #[derive(Default)]
-struct Raised {
+struct Scheduled {
     wakers: Vec<Arc<ProgressWaker>>,
     is_closed: bool,
 }
 
 impl ProgressThread {
+    /// Returns the thread of this process, and starts it if it is not running.
     pub fn shared() -> Result<Arc<Self>> {
         let mut running = RUNNING.get().lock();
-        if let Some(agent) = running.upgrade() {
-            return Ok(agent);
+        if let Some(shared) = running.upgrade() {
+            return Ok(shared);
         }
         let run_queue = Arc::<RunQueue>::default();
-        let its_board = run_queue.clone();
-        let thread = Some(process::spawn("braid-agent".into(), move || {
-            its_board.serve()
-        })?);
-        let agent = Arc::new(Self { run_queue, thread });
-        *running = Arc::downgrade(&agent);
-        Ok(agent)
+        let queue = run_queue.clone();
+        let thread = Some(process::spawn("braid-agent".into(), move || queue.run())?);
+        let shared = Arc::new(Self { run_queue, thread });
+        *running = Arc::downgrade(&shared);
+        Ok(shared)
     }
 
     pub fn run_queue(&self) -> &Arc<RunQueue> {
@@ -85,85 +97,94 @@ impl ProgressThread {
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
-        self.run_queue.raised.lock().is_closed = true;
-        self.run_queue.wanted.notify_one();
-        let _ = self.thread.take().map(JoinHandle::join);
-        // Each holds the run_queue.
-        self.run_queue.raised.lock().wakers.clear();
+        self.run_queue.scheduled.lock().is_closed = true;
+        self.run_queue.changed.notify_one();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+        // Each waker holds the run queue, so a waker that stayed in it would leak both.
+        self.run_queue.scheduled.lock().wakers.clear();
     }
 }
 
 impl RunQueue {
-    pub fn waker(self: &Arc<Self>, chore: Weak<dyn Progress>) -> Arc<ProgressWaker> {
+    pub fn waker(self: &Arc<Self>, task: Weak<dyn Progress>) -> Arc<ProgressWaker> {
         Arc::new(ProgressWaker {
             run_queue: self.clone(),
             is_listed: AtomicBool::new(false),
-            chore,
+            task,
         })
     }
 
-    fn serve(&self) {
-        let (mut wakers, mut last_move) = (Vec::<Arc<ProgressWaker>>::new(), Instant::now());
+    fn run(&self) {
+        let mut active = Vec::<Arc<ProgressWaker>>::new();
+        let mut last_progress = Instant::now();
         loop {
             let mut activity = Activity::Idle;
-            wakers.retain(|waker| {
-                waker
-                    .run()
-                    .inspect(|own| activity = activity.max(*own))
-                    .is_some()
+            active.retain(|waker| {
+                let own = waker.poll_task();
+                activity = activity.max(own);
+                own != Activity::Idle
             });
             if activity == Activity::Progressed {
-                last_move = Instant::now();
+                last_progress = Instant::now();
             }
-            let still = last_move.elapsed();
-            let spins = activity >= Activity::Polling && still < SPIN_TIME;
+            let stalled = last_progress.elapsed();
+            let spins = activity >= Activity::Polling && stalled < SPIN_TIME;
             if spins && activity != Activity::Progressed {
-                // The peer, or our own background, may need this core.
+                // The peer, or another of our threads, may need this core.
                 thread::yield_now();
             }
-            let mut raised = self.raised.lock();
-            if !spins && raised.wakers.is_empty() && !raised.is_closed {
-                let nap = (still / NAP_DIVISOR).clamp(SHORTEST_NAP, LONGEST_NAP);
-                match wakers.is_empty() {
-                    true => self.wanted.wait(&mut raised),
-                    false => _ = self.wanted.wait_for(&mut raised, nap),
+            let mut scheduled = self.scheduled.lock();
+            if !spins && scheduled.wakers.is_empty() && !scheduled.is_closed {
+                if active.is_empty() {
+                    self.changed.wait(&mut scheduled);
+                } else {
+                    let sleep = (stalled / SLEEP_DIVISOR).clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
+                    self.changed.wait_for(&mut scheduled, sleep);
                 }
             }
-            if raised.is_closed {
+            if scheduled.is_closed {
                 return;
             }
-            if !raised.wakers.is_empty() {
-                wakers.append(&mut raised.wakers);
-                last_move = Instant::now();
+            if !scheduled.wakers.is_empty() {
+                active.append(&mut scheduled.wakers);
+                last_progress = Instant::now();
             }
         }
     }
 }
 
 impl ProgressWaker {
-    /// Has the chore run soon.
+    /// Has the task polled soon.
     pub fn schedule(self: &Arc<Self>) {
         if !self.is_listed.swap(true, SeqCst) {
-            let mut raised = self.run_queue.raised.lock();
-            if !raised.is_closed {
-                raised.wakers.push(self.clone());
+            let mut scheduled = self.run_queue.scheduled.lock();
+            if !scheduled.is_closed {
+                scheduled.wakers.push(self.clone());
             }
         }
-        self.run_queue.wanted.notify_one();
+        self.run_queue.changed.notify_one();
     }
 
-    /// `None` if it leaves the agent's list.
-    fn run(&self) -> Option<Activity> {
-        let chore = self.chore.upgrade()?;
-        let activity = chore.clone().poll();
+    /// Returns [`Activity::Idle`] if the waker is to leave the list of active tasks.
+    fn poll_task(&self) -> Activity {
+        let Some(task) = self.task.upgrade() else {
+            return Activity::Idle;
+        };
+        let activity = poll_guarded(&task);
         if activity != Activity::Idle {
-            return Some(activity);
+            return activity;
         }
-        // Either this second run sees the new work, or its raiser sees that we are not listed. A
-        // plain store would not show us what that raiser had done.
+        // Either the second poll sees new work, or that work's scheduler sees the waker unlisted.
+        // This is a swap because a plain store would not acquire what the scheduler had written.
         self.is_listed.swap(false, SeqCst);
-        Some(chore.poll())
-            .filter(|&activity| activity != Activity::Idle && !self.is_listed.swap(true, SeqCst))
+        let activity = poll_guarded(&task);
+        if activity != Activity::Idle && self.is_listed.swap(true, SeqCst) {
+            // A scheduler has put the waker into the run queue meanwhile.
+            return Activity::Idle;
+        }
+        activity
     }
 }
 
@@ -171,4 +192,12 @@ impl Wake for ProgressWaker {
     fn wake(self: Arc<Self>) {
         self.schedule();
     }
+}
+
+/// A panic fails only its own task, and the thread goes on with the others.
+fn poll_guarded(task: &Arc<dyn Progress>) -> Activity {
+    catch_panic(task.doing(), || task.clone().poll()).unwrap_or_else(|error| {
+        let _ = catch_panic("handling a panic", || task.clone().on_panic(error));
+        Activity::SlowPolling
+    })
 }

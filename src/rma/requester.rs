@@ -1,7 +1,9 @@
-//! Our own commands, from the callers' requests to the owner's answers.
+//! This rank's own commands, from the application's work requests to the target's answers.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
+use std::task::Poll;
 
 use parking_lot::Mutex;
 
@@ -15,28 +17,36 @@ use crate::protocol::rma::{
 };
 
 pub enum WorkRequest {
-    Write { from: LocalSlice, to: RemoteAddr },
-    Read { from: RemoteAddr, to: LocalSlice },
+    Write {
+        from: LocalSlice,
+        to: RemoteAddr,
+    },
+    Read {
+        from: RemoteAddr,
+        to: LocalSlice,
+    },
+    /// A command that needs no local memory.
     Plain(Command),
 }
 
 #[derive(Default)]
 pub struct Requester {
-    /// From the command numbered `done` on.
+    /// Requests that have left the submission queue. The first may be waiting for a registration.
+    unissued: VecDeque<WorkRequest>,
+    /// What each issued command awaits, from the command numbered `done` on.
     unanswered: VecDeque<Awaited>,
     done: Sequence,
-    taken: Vec<WorkRequest>,
 }
 
 enum Awaited {
-    Answer,
+    Ack,
     Data(LocalSlice),
-    /// It was abandoned, for this reason.
+    /// The command could not be issued for this reason, and the target will send a NAK in its place.
     Abandoned(Error),
 }
 
 impl WorkRequest {
-    /// A small write between hosts is copied at once.
+    /// A small write between hosts is copied into its command at once.
     pub fn write(from: LocalSlice, to: RemoteAddr, is_to_gpu: bool) -> Result<Self> {
         if from.size() > INLINE_BYTES || from.window.is_on_gpu() || is_to_gpu {
             return Ok(Self::Write { from, to });
@@ -59,93 +69,90 @@ impl WorkRequest {
 }
 
 impl Requester {
-    /// Returns whether there were requests.
+    /// Turns work requests into commands, in order. Returns whether any was issued.
     pub fn issue(&mut self, queue: &Mutex<SubmissionQueue>, tx: &mut Tx, rx: &mut Rx) -> bool {
-        {
+        let before = self.unanswered.len();
+        if self.unissued.is_empty() {
             let requests = &mut queue.lock().requests;
-            let count = requests.len().min(MAX_OUTSTANDING - self.unanswered.len());
-            self.taken.extend(requests.drain(..count));
+            let count = requests.len().min(MAX_OUTSTANDING - before);
+            self.unissued.extend(requests.drain(..count));
         }
-        let had_requests = !self.taken.is_empty();
-        for order in self.taken.drain(..) {
-            let awaited = send(order, tx, rx).unwrap_or_else(|error| {
-                tx.push(Record::Command(Command::Abandoned));
-                Awaited::Abandoned(error)
-            });
+        while let Some(request) = self.unissued.front()
+            && let Poll::Ready(registered) = poll_register(request, tx, rx)
+            && let Some(request) = self.unissued.pop_front()
+        {
+            let (command, awaited) = match (registered, request) {
+                (Err(error), _) => (Command::Abandoned, Awaited::Abandoned(error)),
+                (_, WorkRequest::Write { from, to }) => {
+                    let command = Command::Write(to, from.size());
+                    tx.push_payload(from);
+                    (command, Awaited::Ack)
+                }
+                (_, WorkRequest::Read { from, to }) => {
+                    (Command::Read(from, to.size()), Awaited::Data(to))
+                }
+                (_, WorkRequest::Plain(command)) => (command, Awaited::Ack),
+            };
+            tx.push(Record::Command(command));
             self.unanswered.push_back(awaited);
         }
-        had_requests
+        self.unanswered.len() > before
     }
 
     pub fn awaits_answer(&self) -> bool {
         !self.unanswered.is_empty()
     }
 
-    /// Where the payload of that read goes.
-    pub fn place(&self, sequence: Sequence) -> Option<&LocalSlice> {
-        match self
-            .unanswered
-            .get(sequence.wrapping_sub(self.done) as usize)?
-        {
-            Awaited::Data(place) => Some(place),
-            _ => None,
-        }
+    pub fn is_idle(&self) -> bool {
+        self.unissued.is_empty() && self.unanswered.is_empty()
     }
 
-    pub fn take_place(&mut self, sequence: Sequence) -> Result<LocalSlice> {
-        match std::mem::replace(self.awaited(sequence)?, Awaited::Answer) {
-            Awaited::Data(place) => Ok(place),
+    /// Returns where the payload of that read goes.
+    pub fn on_data(&mut self, sequence: Sequence) -> Result<LocalSlice> {
+        match self.take_awaited(sequence)? {
+            Awaited::Data(destination) => Ok(destination),
             _ => Err(Error::violation("data that nobody asked for")),
         }
     }
 
-    /// The nak as the caller is to poll_pending it.
-    pub fn on_denied(&mut self, sequence: Sequence, nak: Nak) -> Result<OpError> {
-        let awaited = std::mem::replace(self.awaited(sequence)?, Awaited::Answer);
-        Ok(match (awaited, nak) {
-            (Awaited::Abandoned(own), _) => OpError::Failed(own),
+    /// Returns the error that the application is to get for the NAK.
+    pub fn on_nak(&mut self, sequence: Sequence, nak: Nak) -> Result<OpError> {
+        Ok(match (self.take_awaited(sequence)?, nak) {
+            (Awaited::Abandoned(error), _) => OpError::Failed(error),
             (_, Nak::Failed(refusal)) => OpError::Failed(refusal.into()),
             (_, nak) => OpError::Denied(nak),
         })
     }
 
-    pub fn on_done(&mut self, count: Sequence) -> Result<()> {
+    /// Retires the first `count` commands, and returns how many are done in all.
+    pub fn on_ack(&mut self, count: Sequence) -> Result<Sequence> {
         while self.done < count {
-            let Some(Awaited::Answer) = self.unanswered.pop_front() else {
+            let Some(Awaited::Ack) = self.unanswered.pop_front() else {
                 return Err(Error::violation("an answer that does not fit its command"));
             };
             self.done += 1;
         }
-        Ok(())
-    }
-
-    pub fn done(&self) -> Sequence {
-        self.done
+        Ok(self.done)
     }
 
     pub fn holds(&self, window: &Arc<Window>) -> bool {
-        let holds = |it: &Awaited| matches!(it, Awaited::Data(slice) if slice.lies_in(window));
-        self.unanswered.iter().any(holds)
+        let reads_into = |it: &Awaited| matches!(it, Awaited::Data(slice) if slice.lies_in(window));
+        self.unanswered.iter().any(reads_into) || self.unissued.iter().any(|it| it.holds(window))
     }
 
-    fn awaited(&mut self, sequence: Sequence) -> Result<&mut Awaited> {
+    fn take_awaited(&mut self, sequence: Sequence) -> Result<Awaited> {
         let position = sequence.wrapping_sub(self.done) as usize;
         let awaited = self.unanswered.get_mut(position);
-        awaited.ok_or_else(|| Error::violation("an answer to no command"))
+        let awaited = awaited.ok_or_else(|| Error::violation("an answer to no command"))?;
+        Ok(mem::replace(awaited, Awaited::Ack))
     }
 }
 
-fn send(order: WorkRequest, tx: &mut Tx, rx: &mut Rx) -> Result<Awaited> {
-    match order {
-        WorkRequest::Write { from, to } => {
-            tx.push_with_payload(Record::Command(Command::Write(to, from.size())), from)?;
-        }
-        WorkRequest::Read { from, to } => {
-            rx.mrs.register(&to.window)?;
-            tx.push(Record::Command(Command::Read(from, to.size())));
-            return Ok(Awaited::Data(to));
-        }
-        WorkRequest::Plain(command) => tx.push(Record::Command(command)),
+/// Registers the request's local memory with the link that will carry its payload.
+fn poll_register(request: &WorkRequest, tx: &mut Tx, rx: &mut Rx) -> Poll<Result<()>> {
+    match request {
+        WorkRequest::Write { from, .. } if from.size() > 0 => tx.mrs.poll_register(&from.window),
+        WorkRequest::Read { to, .. } if to.size() > 0 => rx.mrs.poll_register(&to.window),
+        _ => Poll::Ready(Ok(())),
     }
-    Ok(Awaited::Answer)
 }

@@ -1,9 +1,10 @@
-//! A session's receiving link: batches, and the payloads that they call for.
+//! A session's receiving link, which carries batches of records and the payloads that they name.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::mr_table::MrTable;
+use super::domain::DomainContext;
+use super::mr_table::{Link, MrTable};
 use super::window::{LocalSlice, Window};
 use crate::error::{Error, Result};
 use crate::link::RecvLink;
@@ -12,28 +13,30 @@ use crate::protocol::rma::{
 };
 use crate::protocol::{Buffer, MAX_GROUP, MAX_RECEIVES, RequestId};
 
-/// Leaves the link a request for the batch, which must never wait for a payload.
+/// One of the link's requests is kept for the batch, which must never wait for a payload.
 const MAX_GROUPS: usize = MAX_RECEIVES - 1;
-/// Small segments share a request, up to this size: the first is done only when the last is.
+/// Small segments share a request only up to this size, because all of them complete together.
 const GROUP_BYTES: u64 = 256 << 10;
 
 pub struct Rx {
-    // First, so that it is closed before any memory is let go of.
-    pub mrs: MrTable<RecvLink>,
+    // The table is dropped first, so that the link is closed before any window is freed.
+    pub mrs: MrTable,
+    pub link: Arc<RecvLink>,
     pub records: VecDeque<Record>,
+    /// The buffer that each batch is received into.
     slot: LocalSlice,
     scratch: Vec<u8>,
     batch: Option<RequestId>,
-    envelopes_opened: u64,
-    /// The last batch said that another follows.
-    is_promised: bool,
-    /// What is left of each payload that has not been posted whole.
+    batches_received: u64,
+    /// The previous batch said that another follows.
+    is_batch_promised: bool,
+    /// The parts of expected payloads that have not been posted yet.
     payloads: VecDeque<Payload>,
     groups: VecDeque<Group>,
-    /// Where the payloads of denied commands go.
+    /// The buffer that the payloads of refused commands are received into.
     sink: Option<Arc<Window>>,
     segments_expected: u64,
-    segments_landed: u64,
+    segments_arrived: u64,
 }
 
 enum Payload {
@@ -41,6 +44,7 @@ enum Payload {
     Unwanted(u64),
 }
 
+/// The segments that share one receive request.
 struct Group {
     stage: Stage,
     lens: [u32; MAX_GROUP],
@@ -54,59 +58,63 @@ enum Stage {
 }
 
 impl Rx {
-    pub fn new(link: RecvLink) -> Result<Self> {
+    pub fn new(link: RecvLink, context: &Arc<DomainContext>) -> Result<Self> {
+        let link = Arc::new(link);
         let slot = Arc::new(Window::allocate(BATCH_BYTES, Rights::default())?);
         Ok(Self {
-            mrs: MrTable::new(link),
+            mrs: MrTable::new(Link::Recv(link.clone()), context.clone()),
+            link,
             records: VecDeque::new(),
             slot: slot.whole(),
             scratch: Vec::new(),
             batch: None,
-            envelopes_opened: 0,
-            is_promised: true,
+            batches_received: 0,
+            is_batch_promised: true,
             payloads: VecDeque::new(),
             groups: VecDeque::new(),
             sink: None,
             segments_expected: 0,
-            segments_landed: 0,
+            segments_arrived: 0,
         })
     }
 
-    /// Adds to the records, and returns whether an batch came. With `is_expected` the next is
-    /// posted without being announced.
+    /// Appends the records of the next batch, and returns whether a batch arrived. If `is_expected`
+    /// is set, a receive is posted even though the sender has announced no batch.
     pub fn recv_batch(&mut self, is_expected: bool) -> Result<bool> {
-        // An batch that stays unfilled would hold up the payloads that are posted after it.
+        // A batch receive that stays unfilled would hold up the payloads that are posted after it.
         let is_clear = self.records.is_empty() && self.payloads.is_empty();
-        if self.batch.is_none() && (self.is_envelope_due() || is_expected && is_clear) {
-            let buffer = self.mrs.locate(&self.slot)?;
+        if self.batch.is_none()
+            && (self.is_batch_due() || is_expected && is_clear)
+            && let Some(buffer) = self.mrs.locate(&self.slot)?
+        {
             // SAFETY: the slot outlives the link, and is not read until the request is done.
-            self.batch = unsafe { self.mrs.link.receive(&[(BATCH_TAG, buffer)]) }?;
+            self.batch = unsafe { self.link.receive(&[(BATCH_TAG, buffer)]) }?;
         }
         let Some(request) = self.batch else {
             return Ok(false);
         };
         let scratch = &mut self.scratch;
         let take_len = |lens: &[u32]| scratch.resize(lens[0] as usize, 0);
-        if !self.mrs.link.test(request, take_len)? {
+        if !self.link.test(request, take_len)? {
             return Ok(false);
         }
         self.slot.load(scratch)?;
-        self.is_promised = !rma::unpack(scratch, &mut self.records)?;
-        self.envelopes_opened += 1;
+        self.is_batch_promised = !rma::unpack(scratch, &mut self.records)?;
+        self.batches_received += 1;
         self.batch = None;
         Ok(true)
     }
 
-    /// Names the place of the next payload. Queues nothing if that cannot be registered.
-    pub fn expect(&mut self, place: LocalSlice) -> Result<()> {
-        if place.size() > 0 {
-            self.mrs.register(&place.window)?;
-            self.segments_expected += place.size().div_ceil(SEGMENT_BYTES);
-            self.payloads.push_back(Payload::Into(place));
+    /// Names the destination of the next payload. The caller has registered its window with the
+    /// link, and holds that window until the payload has arrived.
+    pub fn expect(&mut self, destination: LocalSlice) {
+        if destination.size() > 0 {
+            self.segments_expected += destination.size().div_ceil(SEGMENT_BYTES);
+            self.payloads.push_back(Payload::Into(destination));
         }
-        Ok(())
     }
 
+    /// Has the next payload received and thrown away.
     pub fn discard(&mut self, len: u64) {
         if len > 0 {
             self.segments_expected += len.div_ceil(SEGMENT_BYTES);
@@ -114,14 +122,13 @@ impl Rx {
         }
     }
 
-    /// The mark that [`Rx::has_landed`] reaches with the payloads that are expected now.
-    pub fn mark(&self) -> u64 {
+    pub fn segments_expected(&self) -> u64 {
         self.segments_expected
     }
 
-    /// Whether those payloads are in place, and visible to a GPU. Their windows must be held until then.
-    pub fn has_landed(&self, mark: u64) -> bool {
-        self.segments_landed >= mark
+    /// Counts the segments that are in place and visible to the GPU.
+    pub fn segments_arrived(&self) -> u64 {
+        self.segments_arrived
     }
 
     /// Returns whether any payload was posted.
@@ -131,16 +138,17 @@ impl Rx {
         Ok(self.groups.len() > before)
     }
 
-    /// Returns whether any payload landed.
+    /// Returns whether any payload arrived.
     pub fn reap(&mut self) -> Result<bool> {
-        let has_landed = self.reap_group()?;
-        // A test of any other would move bytes, and the sender would run out of grants meanwhile.
-        while has_landed && self.has_next_arrived() && self.reap_group()? {}
-        Ok(has_landed)
+        let has_arrived = self.reap_group()?;
+        // Testing a request that has not arrived would move bytes, and the sender would run out of
+        // grants meanwhile.
+        while has_arrived && self.has_next_arrived() && self.reap_group()? {}
+        Ok(has_arrived)
     }
 
     pub fn is_idle(&self) -> bool {
-        self.batch.is_none() && !self.is_envelope_due() && self.records.is_empty()
+        self.batch.is_none() && !self.is_batch_due() && self.records.is_empty()
     }
 
     /// Whether a receive is posted, which the link will either complete or fail.
@@ -148,33 +156,35 @@ impl Rx {
         self.batch.is_some() || !self.groups.is_empty()
     }
 
-    pub fn abort(self, cause: Error) {
-        self.mrs.abort(cause);
+    fn is_batch_due(&self) -> bool {
+        self.is_batch_promised || self.link.announced() >= self.batches_received
     }
 
-    fn is_envelope_due(&self) -> bool {
-        self.is_promised || self.mrs.link.announced() >= self.envelopes_opened
-    }
-
-    /// The first segments of the first payloads, as long as each is its payload's last.
+    /// Posts one request for the next segment of each of the first payloads. A segment that is not
+    /// its payload's last is too large to share a request.
     fn post_group(&mut self) -> Result<bool> {
         let (mut buffers, mut count) = ([(PAYLOAD_TAG, Buffer::default()); MAX_GROUP], 0);
-        let (mut bytes, mut domain) = (0, None);
+        let (mut bytes, mut flush_group) = (0, None);
         while count < MAX_GROUP.min(self.payloads.len()) {
             let segment = self.first_segment(count)?;
-            let own_domain = segment.window.flush_group();
+            let own_group = segment.window.flush_group();
             bytes += segment.size();
-            if domain.is_some_and(|domain| domain != own_domain || bytes > GROUP_BYTES) {
+            if flush_group.is_some_and(|group| group != own_group || bytes > GROUP_BYTES) {
                 break;
             }
-            (buffers[count].1, domain) = (self.mrs.locate(&segment)?, Some(own_domain));
+            let Some(buffer) = self.mrs.locate(&segment)? else {
+                break;
+            };
+            buffers[count].1 = buffer;
+            flush_group = Some(own_group);
             count += 1;
         }
         if count == 0 {
             return Ok(false);
         }
-        // SAFETY: the windows are held until their payloads have landed, and the sink outlives the link.
-        let Some(request) = unsafe { self.mrs.link.receive(&buffers[..count]) }? else {
+        // SAFETY: the target holds each window until its payload has arrived, and the sink outlives
+        // the link.
+        let Some(request) = unsafe { self.link.receive(&buffers[..count]) }? else {
             return Ok(false);
         };
         let lens = buffers.map(|(_, buffer)| buffer.len);
@@ -206,11 +216,11 @@ impl Rx {
 
     fn has_next_arrived(&self) -> bool {
         let next = self.groups.front().map(|group| &group.stage);
-        matches!(next, Some(&Stage::Receiving(request)) if self.mrs.link.has_arrived(request))
+        matches!(next, Some(&Stage::Receiving(request)) if self.link.has_arrived(request))
     }
 
     fn reap_group(&mut self) -> Result<bool> {
-        let (link, Some(group)) = (&self.mrs.link, self.groups.front_mut()) else {
+        let (link, Some(group)) = (&self.link, self.groups.front_mut()) else {
             return Ok(false);
         };
         if let Stage::Receiving(request) = group.stage {
@@ -232,14 +242,14 @@ impl Rx {
         {
             return Ok(false);
         }
-        self.segments_landed += group.count as u64;
+        self.segments_arrived += group.count as u64;
         self.groups.pop_front();
         Ok(true)
     }
 }
 
 impl Payload {
-    /// Returns what is left.
+    /// Returns how many bytes are left.
     fn advance(&mut self, bytes: u64) -> u64 {
         match self {
             Self::Into(slice) => {

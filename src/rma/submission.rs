@@ -1,4 +1,5 @@
-//! What a session's callers and the agent tell each other. Its lock is only ever held briefly.
+//! The state that the application's threads share with the progress thread. Its lock is held only
+//! briefly.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
@@ -8,20 +9,21 @@ use super::requester::WorkRequest;
 use crate::error::Error;
 use crate::protocol::rma::{Command, Nak, Sequence, Transport};
 
-/// Later ones are counted with the last of these.
+/// Further NAKs are merged into the last one that is kept.
 const MAX_NAKS: usize = 64;
 
-/// Stands for all commands that had been submitted at some moment.
+/// The number of commands that had been submitted at some moment. It stands for all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Watermark(pub Sequence);
 
+/// Why an operation failed.
 #[derive(Clone, Debug)]
 pub enum OpError {
-    /// One command changed nothing. The session goes on.
+    /// The target refused one command, which changed nothing. The session goes on.
     Denied(Nak),
     /// One end could not register or copy one command's memory. The session goes on.
     Failed(Error),
-    /// The session is over.
+    /// The session has ended.
     Broken(Error),
 }
 
@@ -29,26 +31,28 @@ pub enum OpError {
 pub struct SubmissionQueue {
     pub requests: VecDeque<WorkRequest>,
     pub submitted: Sequence,
-    /// How many commands the link has reported sent.
+    /// How many commands the link has reported as sent.
     pub sent: Sequence,
     pub done: Sequence,
-    /// A note or an answer has come, so the peer has finished its set-up.
+    /// An OOB message or an acknowledgement has arrived, so the peer has finished its set-up.
     pub is_peer_up: bool,
-    /// A caller sleeps on [`SubmissionQueue::send_outcome`], and is to be woken when anything moves.
-    pub is_send_awaited: bool,
-    /// Those that nobody has been told of, oldest first.
+    /// The NAKs that have not been cleared, oldest first, each with the commands that it covers.
     naks: VecDeque<(RangeInclusive<Sequence>, OpError)>,
-    /// Other than an add that was left out. No clear_error takes it away.
+    /// The latest NAK, not counting adds that were skipped after an earlier one. `clear_error` does
+    /// not reset this field.
     pub latest_nak: Option<(Sequence, OpError)>,
-    /// Callers that wait for the peer, whether or not a command is under way.
+    /// The number of [`Waiter`](super::Waiter)s.
     pub waiters: usize,
-    /// The earliest that a caller sleeps for. Waking it sooner would take a core from the transfer.
+    /// The lowest watermark that a thread sleeps on. Waking that thread sooner would take a core
+    /// from the transfer.
     awaited: Option<Watermark>,
-    /// A note or an add has come.
+    /// The next progress wakes all sleeping threads, because an OOB message or an add has arrived,
+    /// or because a thread awaits [`SubmissionQueue::send_outcome`].
     pub should_notify: bool,
     pub oob: OobQueues,
-    /// Set once the session is established.
+    /// The transport that the session was established on.
     pub transport: Option<Transport>,
+    /// The error that ended the session.
     pub failure: Option<Error>,
 }
 
@@ -60,14 +64,14 @@ impl SubmissionQueue {
         Watermark(self.submitted)
     }
 
-    pub fn deny(&mut self, sequence: Sequence, nak: OpError) {
+    pub fn on_nak(&mut self, sequence: Sequence, nak: OpError) {
         let is_full = self.naks.len() == MAX_NAKS;
         let is_skipped = matches!(nak, OpError::Denied(Nak::Skipped));
         if !is_skipped {
             self.latest_nak = Some((sequence, nak.clone()));
         }
         match self.naks.back_mut() {
-            // An add that is left out says no more than the nak that it follows.
+            // A skipped add says no more than the NAK that it follows.
             Some((run, _)) if is_full || is_skipped => {
                 *run = *run.start()..=sequence;
             }
@@ -75,7 +79,7 @@ impl SubmissionQueue {
         }
     }
 
-    /// `None` while some of the watermark's commands are under way.
+    /// Returns `None` while commands below the watermark are in flight.
     pub fn outcome(&self, watermark: Watermark) -> Option<Result<(), OpError>> {
         let is_done = self.done >= watermark.0;
         match (self.naks.front(), &self.failure) {
@@ -86,7 +90,7 @@ impl SubmissionQueue {
         }
     }
 
-    /// `None` while the watermark's commands could still be lost by an exit of this process.
+    /// Returns `None` while an exit of this process could still lose commands below the watermark.
     pub fn send_outcome(&self, watermark: Watermark) -> Option<Result<(), Error>> {
         // A peer whose own set-up is unfinished would drop the session when we exit. A peer that
         // has left may have read the commands without answering.
@@ -97,20 +101,21 @@ impl SubmissionQueue {
         self.failure.clone().map(Err)
     }
 
-    pub fn wake_at(&mut self, watermark: Watermark) {
+    pub fn notify_at(&mut self, watermark: Watermark) {
         self.awaited = Some(self.awaited.map_or(watermark, |other| other.min(watermark)));
     }
 
-    /// Whether to wake the callers. Those that wait on must ask again.
+    /// Returns whether to wake the sleeping threads. A thread that sleeps on must ask to be woken
+    /// again.
     pub fn take_notify(&mut self) -> bool {
         let is_due = self
             .awaited
             .take_if(|watermark| self.done >= watermark.0)
             .is_some();
-        is_due | std::mem::take(&mut self.should_notify) | std::mem::take(&mut self.is_send_awaited)
+        is_due | std::mem::take(&mut self.should_notify)
     }
 
-    /// Forgets the naks of the watermark's commands, and has the owner take adds again.
+    /// Forgets the NAKs below the watermark, and tells the target to execute adds again.
     pub fn clear_error(&mut self, watermark: Watermark) {
         self.naks.retain(|(run, _)| *run.end() >= watermark.0);
         if let Some((run, _)) = self.naks.front_mut() {
@@ -121,7 +126,6 @@ impl SubmissionQueue {
         }
     }
 
-    /// What has gone wrong, without waiting for anything.
     pub fn first_error(&self) -> Option<OpError> {
         let nak = self.naks.front().map(|(_, first)| first.clone());
         nak.or_else(|| self.failure.clone().map(OpError::Broken))
@@ -141,13 +145,16 @@ impl From<OpError> for Error {
 mod tests {
     use super::*;
 
-    /// As threads that share a connection may flush.
+    /// Threads that share a connection may flush at different watermarks.
     #[test]
-    fn a_pardon_covers_only_its_own_ticket() {
-        let mut queue = SubmissionQueue::default();
-        (queue.submitted, queue.done) = (12, 12);
+    fn clearing_an_error_covers_only_its_own_watermark() {
+        let mut queue = SubmissionQueue {
+            submitted: 12,
+            done: 12,
+            ..SubmissionQueue::default()
+        };
         for (sequence, nak) in [(0, Nak::Stale), (5, Nak::Misaligned), (9, Nak::Skipped)] {
-            queue.deny(sequence, OpError::Denied(nak));
+            queue.on_nak(sequence, OpError::Denied(nak));
         }
         let nak_of = |queue: &SubmissionQueue, count| match queue.outcome(Watermark(count)).unwrap()
         {

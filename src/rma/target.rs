@@ -1,43 +1,46 @@
-//! Acts on the peer's records. Each is *begun* in poll, which checks it and posts its payload, and
-//! *finished* in poll, once that payload and all before it have landed.
+//! Acts on the peer's records, in order. A record is *begun* when it has been checked and its
+//! payload has a place. It is *finished* once that payload and all earlier ones have arrived.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::task::Poll;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::domain::DomainContext;
 use super::requester::Requester;
 use super::rx::Rx;
 use super::submission::SubmissionQueue;
 use super::tx::Tx;
-use super::window::{LocalSlice, Window, WindowTable};
+use super::window::{LocalSlice, Window};
 use crate::error::{Error, Result};
 use crate::protocol::SLOTS;
-use crate::protocol::rma::{
-    AccessKind, Checked, Command, Nak, Record, RemoteAddr, Sequence, Topic,
-};
+use crate::protocol::rma::{AccessKind, Checked, Command, Nak, Record, Sequence, Topic};
 use crate::runtime::Countdown;
 
 pub struct Target {
-    windows: Arc<WindowTable>,
-    /// How long a command may wait for memory that this rank has yet to register.
+    /// Limits how long a command waits for a window that this rank has yet to register.
     window_wait: Countdown,
-    /// Each with the rx's mark.
+    /// A record that has been checked, and whose payload cannot be received yet.
+    blocked: Option<Step>,
+    /// Each step has the [`Rx::segments_expected`] that must arrive before it finishes.
     begun: VecDeque<(Step, u64)>,
-    served: Sequence,
-    /// The last command that was denied, until the peer has learnt of that. No add counts meanwhile.
+    executed: Sequence,
+    /// The last command that got a NAK. Adds are skipped until the peer has cleared that error.
     uncleared_nak: Option<Sequence>,
+    context: Arc<DomainContext>,
 }
 
 enum Step {
-    Serve(Checked<CheckedOp>),
-    /// The payload of a read of ours.
+    Command(Checked<CheckedOp>),
+    /// The payload of one of this rank's reads.
     Data(LocalSlice),
     Nak(Sequence, Nak),
     Ack(Sequence),
 }
 
+/// A command whose key, bounds and rights have been checked.
 enum CheckedOp {
     Write(LocalSlice),
     WriteInline(LocalSlice, Vec<u8>),
@@ -48,13 +51,14 @@ enum CheckedOp {
 }
 
 impl Target {
-    pub fn new(windows: Arc<WindowTable>, window_wait: Duration) -> Self {
+    pub fn new(context: Arc<DomainContext>) -> Self {
         Self {
-            windows,
-            window_wait: Countdown::new(window_wait),
+            window_wait: Countdown::new(context.endpoint.peer_timeout()),
+            blocked: None,
             begun: VecDeque::new(),
-            served: 0,
+            executed: 0,
             uncleared_nak: None,
+            context,
         }
     }
 
@@ -62,27 +66,18 @@ impl Target {
     pub fn begin(&mut self, rx: &mut Rx, requester: &mut Requester) -> Result<bool> {
         let before = self.begun.len();
         while self.begun.len() < SLOTS
-            && let Some(record) = rx.records.front()
-            && !self.must_wait(record, requester)
-            && let Some(record) = rx.records.pop_front()
+            && let Some(mut step) = self.next_step(rx, requester)?
         {
-            let step = match record {
-                Record::SessionHello(_) => return Err(Error::violation("a second greeting")),
-                Record::Command(command) => Step::Serve(self.admit(command, rx)),
-                Record::Data(sequence) => {
-                    let place = requester.take_place(sequence)?;
-                    rx.expect(place.clone())?;
-                    Step::Data(place)
-                }
-                Record::Nak(sequence, nak) => Step::Nak(sequence, nak),
-                Record::Ack(count) => Step::Ack(count),
-            };
-            self.begun.push_back((step, rx.mark()));
+            if !self.expect_payload(&mut step, rx) {
+                self.blocked = Some(step);
+                break;
+            }
+            self.begun.push_back((step, rx.segments_expected()));
         }
         Ok(self.begun.len() > before)
     }
 
-    /// Returns whether any record was finished. With no tx, the peer gets no answers.
+    /// Returns whether any record was finished. Without a sending link, the peer gets no answers.
     pub fn finish(
         &mut self,
         rx: &Rx,
@@ -90,35 +85,34 @@ impl Target {
         requester: &mut Requester,
         queue: &Mutex<SubmissionQueue>,
     ) -> Result<bool> {
-        let (before, served) = (self.begun.len(), self.served);
+        let (before, executed_before) = (self.begun.len(), self.executed);
         let mut has_added = false;
-        while self
-            .begun
-            .front()
-            .is_some_and(|(_, mark)| rx.has_landed(*mark))
+        while let Some((step, segments)) = self.begun.front_mut()
+            && rx.segments_arrived() >= *segments
+            && step.register_source(tx.as_deref_mut())
             && let Some((step, _)) = self.begun.pop_front()
         {
             match step {
-                Step::Serve(Ok(CheckedOp::Oob(topic, piece, is_last))) => {
+                Step::Command(Ok(CheckedOp::Oob(topic, fragment, is_last))) => {
                     let mut queue = queue.lock();
-                    queue.oob.add(topic, &piece, is_last)?;
+                    queue.oob.add(topic, &fragment, is_last)?;
                     queue.should_notify |= is_last;
                     queue.is_peer_up = true;
-                    self.served += 1;
+                    self.executed += 1;
                 }
-                Step::Serve(op) => {
+                Step::Command(op) => {
                     has_added |= matches!(op, Ok(CheckedOp::Add(..)));
-                    self.serve(op, tx.as_deref_mut());
+                    self.execute(op, tx.as_deref_mut());
                 }
                 Step::Data(_) => {}
                 Step::Nak(sequence, nak) => {
-                    let nak = requester.on_denied(sequence, nak)?;
-                    queue.lock().deny(sequence, nak);
+                    let error = requester.on_nak(sequence, nak)?;
+                    queue.lock().on_nak(sequence, error);
                 }
                 Step::Ack(count) => {
-                    requester.on_done(count)?;
+                    let done = requester.on_ack(count)?;
                     let mut queue = queue.lock();
-                    queue.done = requester.done();
+                    queue.done = done;
                     queue.is_peer_up = true;
                 }
             }
@@ -126,96 +120,140 @@ impl Target {
         if has_added {
             queue.lock().should_notify = true;
         }
-        if let Some(tx) = tx.filter(|_| self.served > served) {
-            tx.push(Record::Ack(self.served));
+        if let Some(tx) = tx.filter(|_| self.executed > executed_before) {
+            tx.push(Record::Ack(self.executed));
         }
         Ok(self.begun.len() < before)
     }
 
     pub fn is_idle(&self) -> bool {
-        self.begun.is_empty()
+        self.begun.is_empty() && self.blocked.is_none()
     }
 
     pub fn holds(&self, window: &Arc<Window>) -> bool {
-        let mut spans = self.begun.iter().filter_map(|(step, _)| step.slice());
-        spans.any(|(slice, _)| slice.lies_in(window))
+        let steps = self.begun.iter().map(|(step, _)| step).chain(&self.blocked);
+        let mut slices = steps.filter_map(Step::slice);
+        slices.any(|(slice, _)| slice.lies_in(window))
     }
 
-    /// For its memory to be registered, or for an earlier change to the bytes that its payload is for.
-    fn must_wait(&mut self, record: &Record, requester: &Requester) -> bool {
-        let (place, landing) = match *record {
-            Record::Command(Command::Write(place, len)) => (
-                Some(place),
-                self.windows.admit(AccessKind::Write, place, len).ok(),
-            ),
-            Record::Command(
-                Command::WriteInline(place, _) | Command::Read(place, _) | Command::Add(place, _),
-            ) => (Some(place), None),
-            Record::Data(sequence) => (None, requester.place(sequence).cloned()),
-            _ => (None, None),
-        };
-        if place.is_some_and(|place| self.windows.is_awaited(place.key)) {
-            return !self.window_wait.has_expired(Instant::now());
+    fn next_step(&mut self, rx: &mut Rx, requester: &mut Requester) -> Result<Option<Step>> {
+        if self.blocked.is_some() || rx.records.front().is_some_and(|it| self.awaits_window(it)) {
+            return Ok(self.blocked.take());
         }
-        self.window_wait.restart();
-        let mut earlier = self.begun.iter().filter_map(|(step, _)| step.slice());
-        landing.is_some_and(|new| earlier.any(|(old, changes)| changes && old.overlaps(&new)))
+        let Some(record) = rx.records.pop_front() else {
+            return Ok(None);
+        };
+        Ok(Some(match record {
+            Record::SessionHello(_) => return Err(Error::violation("a second hello")),
+            Record::Command(command) => Step::Command(self.check(command, rx)),
+            Record::Data(sequence) => Step::Data(requester.on_data(sequence)?),
+            Record::Nak(sequence, nak) => Step::Nak(sequence, nak),
+            Record::Ack(count) => Step::Ack(count),
+        }))
     }
 
-    fn admit(&self, command: Command, rx: &mut Rx) -> Checked<CheckedOp> {
-        let admit = |verb, place: RemoteAddr, len| self.windows.admit(verb, place, len);
-        match command {
-            Command::Write(place, len) => admit(AccessKind::Write, place, len)
-                .and_then(|slice| Ok(rx.expect(slice.clone()).map(|()| CheckedOp::Write(slice))?))
-                .inspect_err(|_| rx.discard(len)),
-            Command::WriteInline(place, bytes) => {
-                admit(AccessKind::Write, place, bytes.len() as u64)
-                    .map(|slice| CheckedOp::WriteInline(slice, bytes))
+    /// With symmetric keys, a peer that is ahead of this rank may name a window that is yet to come.
+    fn awaits_window(&mut self, record: &Record) -> bool {
+        let is_awaited = matches!(
+            record,
+            Record::Command(
+                Command::Write(address, _)
+                    | Command::WriteInline(address, _)
+                    | Command::Read(address, _)
+                    | Command::Add(address, _)
+            ) if self.context.windows.is_awaited(address.key)
+        );
+        if !is_awaited {
+            self.window_wait.restart();
+        }
+        is_awaited && !self.window_wait.has_expired(Instant::now())
+    }
+
+    fn check(&self, command: Command, rx: &mut Rx) -> Checked<CheckedOp> {
+        let windows = &self.context.windows;
+        Ok(match command {
+            Command::Write(address, len) => {
+                let slice = windows.resolve(AccessKind::Write, address, len);
+                CheckedOp::Write(slice.inspect_err(|_| rx.discard(len))?)
             }
-            Command::Read(place, len) => admit(AccessKind::Read, place, len).map(CheckedOp::Read),
-            Command::Add(place, amount) => {
-                admit(AccessKind::Add, place, 8).map(|slice| CheckedOp::Add(slice, amount))
+            Command::WriteInline(address, bytes) => {
+                let slice = windows.resolve(AccessKind::Write, address, bytes.len() as u64)?;
+                CheckedOp::WriteInline(slice, bytes)
+            }
+            Command::Read(address, len) => {
+                CheckedOp::Read(windows.resolve(AccessKind::Read, address, len)?)
+            }
+            Command::Add(address, amount) => {
+                CheckedOp::Add(windows.resolve(AccessKind::Add, address, 8)?, amount)
             }
             Command::Oob {
                 topic,
-                piece,
+                fragment,
                 is_last,
-            } => Ok(CheckedOp::Oob(topic, piece, is_last)),
-            Command::Abandoned => Err(Nak::Skipped),
-            Command::ClearError(count) => Ok(CheckedOp::ClearError(count)),
-        }
+            } => CheckedOp::Oob(topic, fragment, is_last),
+            Command::Abandoned => return Err(Nak::Skipped),
+            Command::ClearError(count) => CheckedOp::ClearError(count),
+        })
     }
 
-    fn serve(&mut self, op: Checked<CheckedOp>, mut tx: Option<&mut Tx>) {
+    /// Gives the step's payload its place. Returns false if the payload has to wait, either for an
+    /// earlier change to the same bytes or for its window to be registered with the link.
+    fn expect_payload(&self, step: &mut Step, rx: &mut Rx) -> bool {
+        let (Step::Command(Ok(CheckedOp::Write(slice))) | Step::Data(slice)) = &*step else {
+            return true;
+        };
+        let mut earlier = self.begun.iter().filter_map(|(step, _)| step.slice());
+        if earlier.any(|(other, is_changed)| is_changed && other.overlaps(slice)) {
+            return false;
+        }
+        // The destination of a read was registered before the read was issued.
+        if matches!(step, Step::Command(_)) && slice.size() > 0 {
+            match rx.mrs.poll_register(&slice.window) {
+                Poll::Pending => return false,
+                Poll::Ready(Ok(())) => {}
+                Poll::Ready(Err(error)) => {
+                    rx.discard(slice.size());
+                    *step = Step::Command(Err(error.into()));
+                    return true;
+                }
+            }
+        }
+        rx.expect(slice.clone());
+        true
+    }
+
+    fn execute(&mut self, op: Checked<CheckedOp>, mut tx: Option<&mut Tx>) {
         let outcome = op.and_then(|op| match (op, &mut tx) {
             (CheckedOp::WriteInline(slice, bytes), _) => Ok(slice.store(&bytes)?),
             (CheckedOp::Read(slice), Some(tx)) => {
-                Ok(tx.push_with_payload(Record::Data(self.served), slice)?)
+                tx.push(Record::Data(self.executed));
+                tx.push_payload(slice);
+                Ok(())
             }
             (CheckedOp::Add(..), _) if self.uncleared_nak.is_some() => Err(Nak::Skipped),
             (CheckedOp::Add(slice, amount), _) => slice.add(amount),
             (CheckedOp::ClearError(count), _) => {
-                self.uncleared_nak.take_if(|denied| *denied < count);
+                self.uncleared_nak = self.uncleared_nak.filter(|&sequence| sequence >= count);
                 Ok(())
             }
             (CheckedOp::Write(_) | CheckedOp::Read(_) | CheckedOp::Oob(..), _) => Ok(()),
         });
-        if outcome.is_err() {
-            self.uncleared_nak = Some(self.served);
+        if let Err(nak) = outcome {
+            self.uncleared_nak = Some(self.executed);
+            if let Some(tx) = tx {
+                tx.push(Record::Nak(self.executed, nak));
+            }
         }
-        if let (Err(nak), Some(tx)) = (outcome, tx) {
-            tx.push(Record::Nak(self.served, nak));
-        }
-        self.served += 1;
+        self.executed += 1;
     }
 }
 
 impl Step {
-    /// The memory that it holds, and whether it changes that.
+    /// Returns the memory that the step holds, and whether the step changes that memory.
     fn slice(&self) -> Option<(&LocalSlice, bool)> {
         match self {
-            Self::Serve(Ok(CheckedOp::Read(slice))) => Some((slice, false)),
-            Self::Serve(Ok(
+            Self::Command(Ok(CheckedOp::Read(slice))) => Some((slice, false)),
+            Self::Command(Ok(
                 CheckedOp::Write(slice)
                 | CheckedOp::WriteInline(slice, _)
                 | CheckedOp::Add(slice, _),
@@ -223,5 +261,19 @@ impl Step {
             | Self::Data(slice) => Some((slice, true)),
             _ => None,
         }
+    }
+
+    /// Registers the source of a read with the sending link. Returns false while that is pending.
+    fn register_source(&mut self, tx: Option<&mut Tx>) -> bool {
+        if let (Self::Command(Ok(CheckedOp::Read(slice))), Some(tx)) = (&*self, tx)
+            && slice.size() > 0
+        {
+            match tx.mrs.poll_register(&slice.window) {
+                Poll::Pending => return false,
+                Poll::Ready(Ok(())) => {}
+                Poll::Ready(Err(error)) => *self = Self::Command(Err(error.into())),
+            }
+        }
+        true
     }
 }

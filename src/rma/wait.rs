@@ -1,162 +1,80 @@
-//! How a session's callers wait for the peer: for any change, or for a note.
+//! The time limits and wait loops of blocking calls.
 
-use std::ops::Deref;
-use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use event_listener::Listener;
+use event_listener::{Event, Listener};
 
-use super::oob;
-use super::session::Session;
-use super::submission::{OpError, Watermark};
-use super::timeout::Timeout;
-use crate::error::Result;
-use crate::protocol::rma::Topic;
-use crate::runtime::until;
-use crate::sys::thread::spare_cores;
+use crate::runtime::Countdown;
 
-/// A waiter polls first, since waking it takes up to 100 us. That is a sixth of what 128 MiB take
-/// within a GPU. With no core to spare, a long spin would take its time from the agent.
-static SPIN_TIME: LazyLock<Duration> = LazyLock::new(|| match spare_cores() {
-    0 => Duration::from_micros(100),
-    _ => Duration::from_millis(2),
-});
-const BRIEF_WAIT: Duration = Duration::from_millis(100);
+/// A cancelled call returns within this time.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+const POLL_PAUSE: Duration = Duration::from_micros(50);
 
-/// A claim to the next note of a topic.
-pub struct OobRecv {
-    topic: Topic,
-    claim: u64,
-    /// Otherwise the next claim takes its place.
-    is_spent: bool,
-    waiter: Waiter<Arc<Session>>,
+/// A time limit that stands still while this process is stopped, and that another thread may cut
+/// short. Several waits of one call can share a limit.
+pub struct Timeout<'a> {
+    limit: Duration,
+    countdown: Countdown,
+    is_cancelled: &'a dyn Fn() -> bool,
 }
 
-/// While there is one, a peer whose host vanishes is missed.
-pub struct Waiter<S: Deref<Target = Session>>(S);
+impl<'a> Timeout<'a> {
+    pub fn new(limit: Duration) -> Self {
+        Self::cancellable(limit, &|| false)
+    }
 
-impl Session {
-    /// Blocks until `look` finds something, or the time is up. It is called again whenever the
-    /// peer has added to our memory, and when the session ends.
-    pub fn wait<T>(&self, timeout: &mut Timeout, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-        let (began, mut waiter) = (Instant::now(), None);
+    /// Makes a limit that also expires once `is_cancelled` returns true.
+    pub fn cancellable(limit: Duration, is_cancelled: &'a dyn Fn() -> bool) -> Self {
+        Self {
+            limit,
+            countdown: Countdown::new(limit),
+            is_cancelled,
+        }
+    }
+
+    pub fn limit(&self) -> Duration {
+        self.limit
+    }
+
+    /// Returns how long the caller may sleep before it asks again, or `None` if the time is up.
+    pub fn next_sleep(&mut self) -> Option<Duration> {
+        let elapsed = self.countdown.poll(Instant::now());
+        let left = self.limit.saturating_sub(elapsed);
+        let is_up = left.is_zero() || (self.is_cancelled)();
+        (!is_up).then(|| left.min(LONGEST_SLEEP).min(self.countdown.poll_interval()))
+    }
+
+    /// Blocks until `check` returns a value, or returns `None` when the time is up. The thread spins
+    /// for `spin_time`, and afterwards sleeps until `changed` is notified.
+    pub fn wait<T>(
+        &mut self,
+        changed: &Event,
+        spin_time: Duration,
+        mut check: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        let began = Instant::now();
         loop {
-            let waited = began.elapsed();
-            let notified = (waited >= *SPIN_TIME).then(|| self.changed.listen());
-            if let Some(found) = look() {
+            let listener = (began.elapsed() >= spin_time).then(|| changed.listen());
+            if let Some(found) = check() {
                 return Some(found);
             }
-            let sleep = timeout.next_sleep()?;
-            // Most waits are over before it matters whether the peer's host has vanished.
-            if waited >= BRIEF_WAIT {
-                waiter.get_or_insert_with(|| Waiter::new(self));
-            }
-            match notified {
-                Some(notified) => _ = notified.wait_timeout(sleep),
+            let sleep = self.next_sleep()?;
+            match listener {
+                Some(listener) => _ = listener.wait_timeout(sleep),
                 None => thread::yield_now(),
             }
         }
     }
 
-    /// The watermark's [outcome](Self::outcome), or `None` if the time is up.
-    pub fn finish(
-        &self,
-        watermark: Watermark,
-        timeout: &mut Timeout,
-    ) -> Option<std::result::Result<(), OpError>> {
-        self.wait(timeout, || {
-            let mut queue = self.queue();
-            let outcome = queue.outcome(watermark);
-            if outcome.is_none() {
-                queue.wake_at(watermark);
+    /// Polls a condition for which there is no event. Returns false if the time is up first.
+    pub fn poll_until(&mut self, mut holds: impl FnMut() -> bool) -> bool {
+        while !holds() {
+            if self.next_sleep().is_none() {
+                return false;
             }
-            outcome
-        })
-    }
-
-    /// Waits until the watermark's commands will reach the peer even if this process exits at once.
-    /// `None` if the time is up.
-    pub fn await_sent(&self, watermark: Watermark, timeout: &mut Timeout) -> Option<Result<()>> {
-        self.wait(timeout, || {
-            let mut queue = self.queue();
-            let outcome = queue.send_outcome(watermark);
-            queue.is_send_awaited |= outcome.is_none();
-            outcome
-        })
-    }
-
-    pub async fn ended(&self) {
-        let _waiter = Waiter::new(self);
-        until(&self.changed, || self.failure()).await;
-    }
-
-    /// The bytes are no more than [`MAX_OOB_BYTES`](oob::MAX_OOB_BYTES).
-    pub fn send_oob(&self, topic: Topic, bytes: &[u8]) -> Result<Watermark> {
-        self.submit(oob::requests_for(topic, bytes).collect::<Vec<_>>())
-    }
-
-    pub fn recv_oob(self: &Arc<Self>, topic: Topic) -> OobRecv {
-        let claim = self.queue().oob.claim(topic);
-        OobRecv {
-            topic,
-            claim,
-            is_spent: false,
-            waiter: Waiter::new(self.clone()),
+            thread::sleep(POLL_PAUSE);
         }
-    }
-
-    /// Sends a note, and claims the peer's of the same number, whatever becomes of earlier swaps.
-    pub fn exchange_oob(self: &Arc<Self>, topic: Topic, bytes: &[u8]) -> OobRecv {
-        let mut queue = self.queue();
-        if queue.failure.is_none() {
-            queue.submit(oob::requests_for(topic, bytes));
-        }
-        let claim = queue.oob.claim(topic);
-        drop(queue);
-        OobRecv {
-            topic,
-            claim,
-            is_spent: true,
-            waiter: Waiter::new(self.clone()),
-        }
-    }
-}
-
-impl OobRecv {
-    pub async fn read(mut self) -> Result<Vec<u8>> {
-        let note = until(&self.waiter.0.changed, || {
-            let mut queue = self.waiter.0.queue();
-            let note = queue.oob.take(self.topic, self.claim);
-            note.map(Ok).or_else(|| queue.failure.clone().map(Err))
-        });
-        let note = note.await;
-        self.is_spent |= note.is_ok();
-        note
-    }
-}
-
-impl Drop for OobRecv {
-    fn drop(&mut self) {
-        let oob = &mut self.waiter.0.queue().oob;
-        oob.end_claim(self.topic, self.claim, self.is_spent);
-    }
-}
-
-impl<S: Deref<Target = Session>> Waiter<S> {
-    pub fn new(session: S) -> Self {
-        session.queue().waiters += 1;
-        session.wake();
-        Self(session)
-    }
-}
-
-impl<S: Deref<Target = Session>> Drop for Waiter<S> {
-    fn drop(&mut self) {
-        let mut queue = self.0.queue();
-        // In a forked child it may be another queue than it was.
-        queue.waiters = queue.waiters.saturating_sub(1);
-        drop(queue);
-        self.0.wake();
+        true
     }
 }

@@ -1,4 +1,4 @@
-//! Registered memory, and a domain's table of it.
+//! Windows of registered memory, and a domain's table of them.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::atomic_bytes::AtomicBytes;
+use super::mr_table::Mr;
 use crate::error::{Error, Result};
 use crate::link::Endpoint;
 use crate::memory::MemorySpec;
@@ -24,21 +25,29 @@ use crate::sys::staging::Stager;
 use crate::sys::verbs::Source;
 use crate::sys::{gpu, process};
 
-/// Whatever may touch the memory holds a reference to its window, so the count tells when it is free.
+/// A range of memory that operations can name. Every operation on the memory holds a reference to
+/// the window, so the reference count shows when the memory is unused.
 pub struct Window {
-    /// Unique in the process, and unlike any id of a GPU driver.
-    identity: u64,
+    /// The id is unique in the process, and never equals an allocation id of a GPU driver.
+    id: u64,
     range: Range<u64>,
     rights: Rights,
-    /// Set for GPU memory: its way to be copied by this host, or why it has none.
+    /// For GPU memory, the stager that copies it through the host, or the reason why there is none.
     stager: Option<Result<Arc<Stager>>>,
     dma_buf: Option<(CloseOnFork<OwnedFd>, u64)>,
-    /// Of every session that has offered the memory, also those that have ended.
-    pub(super) open_handles: Mutex<Vec<Weak<OpenHandle>>>,
+    users: Mutex<Users>,
     _pages: Option<Pages>,
 }
 
-/// Bytes within an window.
+/// What a deregistration must wait for. Both lists include sessions that are closing or have ended.
+#[derive(Default)]
+struct Users {
+    mrs: Vec<Weak<Mr>>,
+    /// The CUDA IPC handles that peers may have open.
+    open_handles: Vec<Weak<OpenHandle>>,
+}
+
+/// A range of bytes within a window of this process.
 #[derive(Clone)]
 pub struct LocalSlice {
     pub(super) window: Arc<Window>,
@@ -50,7 +59,7 @@ pub struct LocalSlice {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum KeyScheme {
     Random,
-    /// All ranks register in the same order, and so know each other's keys without a word.
+    /// All ranks register in the same order and count from 0, so they need not exchange keys.
     Symmetric,
 }
 
@@ -66,27 +75,29 @@ struct Table {
 }
 
 impl Window {
-    /// Zeroed host memory of its own.
+    /// Allocates zeroed host memory, which the window owns.
     pub fn allocate(len: usize, rights: Rights) -> Result<Self> {
         let pages = Pages::zeroed(len.max(1))
             .map_err(|cause| Error::os(format_args!("allocate {len} bytes"), cause))?;
         Ok(Self {
-            identity: new_identity(),
+            id: new_id(),
             range: pages.address()..pages.address() + len as u64,
             rights,
             stager: None,
             dma_buf: None,
-            open_handles: Mutex::default(),
+            users: Mutex::default(),
             _pages: Some(pages),
         })
     }
 
-    /// Links register it at their first use of it. What needs the caller's thread is done here.
+    /// Describes the application's memory. Links register the memory at their first use of it, so
+    /// only the calls that need this thread's CUDA context are made here.
     ///
     /// # Safety
-    /// The memory may be read and written until the window is dropped. A descriptor in the offer is open.
-    pub unsafe fn borrow(offer: &MemorySpec, rights: Rights, endpoint: &Endpoint) -> Result<Self> {
-        let (device, on_gpu) = (endpoint.device(), offer.is_on_gpu());
+    /// The memory may be read and written until the window's regions have been released. A dma-buf
+    /// descriptor in `spec` is open during the call.
+    pub unsafe fn borrow(spec: &MemorySpec, rights: Rights, endpoint: &Endpoint) -> Result<Self> {
+        let (device, on_gpu) = (endpoint.device(), spec.is_on_gpu());
         if on_gpu && !device.takes_gpu_memory() {
             return Err(Error::usage(format!(
                 "{} cannot reach GPU memory: on RDMA, load the GPU's peer memory module or set \
@@ -94,7 +105,7 @@ impl Window {
                 device.name
             )));
         }
-        let stager = on_gpu.then(|| endpoint.stager_for(offer.range.clone()));
+        let stager = on_gpu.then(|| endpoint.stager_for(spec.range.clone()));
         match (&stager, device.fabric) {
             (Some(Err(error)), Fabric::Ip) => return Err(error.clone()),
             (Some(Err(error)), _) if rights.atomic && !gpu::is_hip() => {
@@ -104,16 +115,16 @@ impl Window {
         }
         let dma_buf = match device.fabric {
             Fabric::Ip => None,
-            // SAFETY: the caller's promise.
-            _ => unsafe { offer.keep_dma_buf(endpoint.needs_dma_bufs()) },
+            // SAFETY: a descriptor in `spec` is open during this call.
+            _ => unsafe { spec.keep_dma_buf(endpoint.needs_dma_bufs()) },
         };
         Ok(Self {
-            identity: new_identity(),
-            range: offer.range.clone(),
+            id: new_id(),
+            range: spec.range.clone(),
             rights,
             stager,
             dma_buf,
-            open_handles: Mutex::default(),
+            users: Mutex::default(),
             _pages: None,
         })
     }
@@ -151,29 +162,46 @@ impl Window {
         }
     }
 
-    /// The aligned word at that offset of host memory.
-    pub fn word(&self, offset: u64) -> Option<&AtomicU64> {
+    /// Returns the word at `offset`, if that word is aligned and in host memory.
+    pub fn atomic(&self, offset: u64) -> Option<&AtomicU64> {
         rma::check_bounds(self.size(), offset, 8).ok()?;
         let address = self.range.start + offset;
-        // SAFETY: it is aligned, and ours for as long as `self` lives.
+        // SAFETY: the word is aligned host memory within the window, which the result borrows.
         let word = || unsafe { AtomicU64::from_ptr(address as *mut u64) };
         (!self.is_on_gpu() && address.is_multiple_of(8)).then(word)
     }
 
-    pub(super) fn identity(&self) -> u64 {
-        self.identity
+    pub(super) fn add_mr(&self, mr: &Arc<Mr>, open_handle: Option<Weak<OpenHandle>>) {
+        let mut users = self.users.lock();
+        users.mrs.retain(|it| it.strong_count() > 0);
+        users.mrs.push(Arc::downgrade(mr));
+        users.open_handles.retain(|it| it.strong_count() > 0);
+        users.open_handles.extend(open_handle);
     }
 
-    /// Equal for windows that one flush covers.
+    /// Blocks until no link can touch the window, and until peers have closed their handles of it.
+    pub(super) fn release_mrs(&self) {
+        let users = std::mem::take(&mut *self.users.lock());
+        for mr in users.mrs.iter().filter_map(Weak::upgrade) {
+            mr.release();
+        }
+        OpenHandle::await_closing(users.open_handles);
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Returns the same value for all windows that one GPU flush covers.
     pub(super) fn flush_group(&self) -> u64 {
         match &self.stager {
             None => 0,
             Some(Ok(stager)) => Arc::as_ptr(stager) as u64,
-            Some(Err(_)) => self.identity,
+            Some(Err(_)) => self.id,
         }
     }
 
-    pub(super) fn offer(&self) -> MemorySpec {
+    pub(super) fn spec(&self) -> MemorySpec {
         let dma_buf = self.dma_buf.as_ref().map(|(fd, offset)| Source::DmaBuf {
             fd: fd.as_raw_fd(),
             offset: *offset,
@@ -182,27 +210,27 @@ impl Window {
             range: self.range.clone(),
             declared_on_gpu: self.is_on_gpu(),
             source: dma_buf.unwrap_or(Source::Address),
-            identity: Some(self.identity),
+            identity: Some(self.id),
         }
     }
 
     /// # Safety
     /// The window is host memory.
     unsafe fn host_bytes(&self) -> AtomicBytes<'_> {
-        // SAFETY: the memory lives as long as the window. Links reach it only by `copy_shared` and
-        // through the kernel or an adapter, and the application's own accesses are `unsafe`.
+        // SAFETY: the memory lives as long as the window. Links reach the memory only through
+        // `copy_shared`, the kernel or an adapter, and the application's accesses are `unsafe`.
         unsafe { AtomicBytes::new(&self.range) }
     }
 
     fn stager(&self) -> Result<Option<&Stager>> {
         let stager = self.stager.as_ref().map(Result::as_deref).transpose();
-        stager.map_err(|error| match gpu::is_hip() {
-            true => Error::usage(
+        if stager.is_err() && gpu::is_hip() {
+            return Err(Error::usage(
                 "on an AMD GPU, memory can only be written and read over RDMA; keep counters, and \
                  what is stored or loaded, in host memory",
-            ),
-            false => error.context("this host cannot copy that GPU memory"),
-        })
+            ));
+        }
+        stager.map_err(|error| error.context("this host cannot copy that GPU memory"))
     }
 }
 
@@ -211,10 +239,11 @@ impl LocalSlice {
         self.len
     }
 
-    /// Copies `bytes` to its start. For GPU memory it blocks.
+    /// Copies `bytes` to the start of the slice. The call blocks for GPU memory.
     pub fn store(&self, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() as u64 <= self.len);
-        // SAFETY: the bytes lie within the window, which we hold. Only host memory has no stager.
+        // SAFETY: the bytes lie within the window that `self` holds, and only host memory has no
+        // stager.
         unsafe {
             match self.window.stager()? {
                 Some(stager) => stager.copy_in(self.address, bytes, false)?,
@@ -224,10 +253,11 @@ impl LocalSlice {
         Ok(())
     }
 
-    /// Fills `bytes` from its start. For GPU memory it blocks.
+    /// Fills `bytes` from the start of the slice. The call blocks for GPU memory.
     pub fn load(&self, bytes: &mut [u8]) -> Result<()> {
         assert!(bytes.len() as u64 <= self.len);
-        // SAFETY: as in `store`.
+        // SAFETY: the bytes lie within the window that `self` holds, and only host memory has no
+        // stager.
         unsafe {
             match self.window.stager()? {
                 Some(stager) => stager.copy_out(self.address, bytes)?,
@@ -237,12 +267,13 @@ impl LocalSlice {
         Ok(())
     }
 
-    /// On a GPU it is a load and a store, which only the one agent's making them keeps atomic.
+    /// On a GPU an add is a load and a store. It is atomic among Braid's adds only because the one
+    /// progress thread makes them all.
     pub(super) fn add(&self, amount: u64) -> Checked<()> {
         if !self.address.is_multiple_of(8) {
             return Err(Nak::Misaligned);
         }
-        if let Some(word) = self.window.word(self.offset() as u64) {
+        if let Some(word) = self.window.atomic(self.offset() as u64) {
             word.fetch_add(amount, Ordering::AcqRel);
             return Ok(());
         }
@@ -305,23 +336,21 @@ impl WindowTable {
         self.table.lock().by_key.remove(&key);
     }
 
-    /// Whether a peer may name that key only because it is ahead of us.
+    /// Whether the key belongs to a registration that this rank has yet to make.
     pub fn is_awaited(&self, key: Key) -> bool {
         self.key_scheme == KeyScheme::Symmetric && key >= self.table.lock().registered
     }
 
-    /// The owner's check of a peer's command.
-    pub fn admit(&self, verb: AccessKind, place: RemoteAddr, len: u64) -> Checked<LocalSlice> {
+    /// Checks the key, rights and bounds of a peer's command, and returns the bytes that it names.
+    pub fn resolve(&self, kind: AccessKind, address: RemoteAddr, len: u64) -> Checked<LocalSlice> {
         let table = self.table.lock();
-        let window = table.by_key.get(&place.key).ok_or(Nak::Stale)?;
-        window
-            .rights
-            .check(window.size(), verb, place.offset, len)?;
-        window.slice(place.offset, len)
+        let window = table.by_key.get(&address.key).ok_or(Nak::Stale)?;
+        (window.rights).check(window.size(), kind, address.offset, len)?;
+        window.slice(address.offset, len)
     }
 }
 
-fn new_identity() -> u64 {
+fn new_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     (1 << 63) + NEXT.fetch_add(1, Ordering::Relaxed)
 }

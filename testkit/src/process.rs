@@ -169,6 +169,22 @@ pub fn set_env(variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRe
     }
 }
 
+/// Makes the background work of a debug build panic on demand, through `BRAID_TEST_PANICS`.
+pub struct FailPoints(tempfile::TempDir);
+
+impl FailPoints {
+    /// Must be called before Braid starts in this process.
+    pub fn enable() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        set_env([("BRAID_TEST_PANICS", directory.path())]);
+        Self(directory)
+    }
+
+    pub fn panic_once_while(&self, doing: &str) {
+        std::fs::write(self.0.path().join(doing), "").unwrap();
+    }
+}
+
 /// Signals a process that the case has started.
 pub fn signal(pid: u32, signal: libc::c_int) {
     // SAFETY: `kill` takes no pointer.

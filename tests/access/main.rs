@@ -9,9 +9,11 @@ mod examples;
 mod failover;
 mod gpu_memory;
 mod life;
+mod panics;
 mod races;
 mod refusals;
 mod rig;
+mod slow_drivers;
 
 fn main() {
     // The flag: whether the module's processes can find the mock libcuda.
@@ -22,8 +24,10 @@ fn main() {
         ("failover", failover::cases(), false),
         ("gpu_memory", gpu_memory::cases(), true),
         ("life", life::cases(), false),
+        ("panics", panics::cases(), false),
         ("races", races::cases(), false),
         ("refusals", refusals::cases(), false),
+        ("slow_drivers", slow_drivers::cases(), false),
     ];
     suite::run(modules, None);
 }

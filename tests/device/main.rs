@@ -11,6 +11,7 @@ mod channel_faults;
 mod end;
 mod kernel;
 mod memory;
+mod panics;
 mod queue;
 mod rank;
 mod semaphore;
@@ -21,6 +22,7 @@ fn main() {
         ("channel", channel::cases(), true),
         ("channel_faults", channel_faults::cases(), true),
         ("memory", memory::cases(), true),
+        ("panics", panics::cases(), true),
         ("queue", queue::cases(), true),
         ("semaphore", semaphore::cases(), true),
     ];

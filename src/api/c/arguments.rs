@@ -1,4 +1,4 @@
-//! Checks what C passes. Each `name` is the parameter's in the header.
+//! Checks the arguments that C passes. Each `name` is the parameter's name in the header.
 
 use std::ptr::NonNull;
 use std::slice;
@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use super::result::{Failure, Outcome, braid_result_t, guard};
 
-/// As a `timeout_ms`, waits without end. 0 only looks, and a negative timeout is an error.
+/// The `timeout_ms` that waits without end. A timeout of 0 only polls, and a negative one is an
+/// error.
 pub const BRAID_FOREVER: i64 = i64::MAX;
 
-/// Where a result goes. It may be uninitialised, and may be an input too.
+/// The location of a result. The location may be uninitialised, and may be an input too.
 pub(super) struct Output<T>(NonNull<T>);
 
 impl<T> Output<T> {
@@ -20,35 +21,37 @@ impl<T> Output<T> {
     }
 
     pub fn set(self, value: T) {
-        // SAFETY: the promise to `new`.
+        // SAFETY: `new` checked the pointer for NULL, and it is writable for as long as `self`
+        // lives.
         unsafe { self.0.write_unaligned(value) };
     }
 }
 
-/// The whole of a call that has one output. If that is NULL, `call` does not run.
+/// Runs a call that has one output. If `pointer` is NULL, `call` does not run.
 pub(super) unsafe fn produce<T>(
     pointer: *mut T,
     name: &str,
     call: impl FnOnce() -> Outcome<T>,
 ) -> braid_result_t {
     guard(|| {
-        // SAFETY: the header's contract.
+        // SAFETY: `pointer` is NULL, or writable until this function returns.
         let output = unsafe { Output::new(pointer, name) }?;
         call().map(|value| output.set(value))
     })
 }
 
 pub(super) unsafe fn input<T: Copy>(pointer: *const T, name: &str) -> Outcome<T> {
-    match pointer.is_null() {
-        true => Err(null(name)),
-        // SAFETY: the header's contract.
-        false => Ok(unsafe { pointer.read_unaligned() }),
+    if pointer.is_null() {
+        return Err(null(name));
     }
+    // SAFETY: the pointer is not NULL, so it is readable for one `T`.
+    Ok(unsafe { pointer.read_unaligned() })
 }
 
 pub(super) unsafe fn array<'a, T>(start: *const T, count: usize, name: &str) -> Outcome<&'a [T]> {
     let start = check_array(start.cast_mut(), count, name)?;
-    // SAFETY: the header's contract; what else a slice needs has been checked.
+    // SAFETY: `start` is readable for `count` items, and its alignment and length have been
+    // checked.
     Ok(unsafe { slice::from_raw_parts(start.as_ptr(), count) })
 }
 
@@ -58,11 +61,12 @@ pub(super) unsafe fn array_mut<'a, T>(
     name: &str,
 ) -> Outcome<&'a mut [T]> {
     let start = check_array(start, count, name)?;
-    // SAFETY: as in `array`.
+    // SAFETY: `start` is writable for `count` items, and its alignment and length have been
+    // checked.
     Ok(unsafe { slice::from_raw_parts_mut(start.as_ptr(), count) })
 }
 
-/// An empty one may be NULL.
+/// An empty array may be NULL.
 pub(super) fn check_array<T>(start: *mut T, count: usize, name: &str) -> Outcome<NonNull<T>> {
     let bytes = count.saturating_mul(size_of::<T>());
     match NonNull::new(start) {

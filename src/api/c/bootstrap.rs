@@ -8,19 +8,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 
 use super::arguments::{Output, array, array_mut, check_array, produce, timeout};
-use super::handles::{Handle, blame_destruction, handle};
+use super::handles::{Handle, handle, report_destruction};
 use super::result::{
     BRAID_ERROR_INVALID_USAGE, BRAID_ERROR_OUT_OF_BOUNDS, Failure, Outcome, braid_result_t, guard,
 };
 use super::unique_id::{self, braid_unique_id_t};
 use crate::api::{Bootstrap, RESERVED_TAGS, Rendezvous, Result, check_rank};
 
-/// A bootstrap's tags from this one on are Braid's own.
+/// A bootstrap's tags from this one upwards are reserved for Braid.
 pub const BRAID_FIRST_RESERVED_TAG: u32 = 0xffff_ff00;
 const _: () = assert!(BRAID_FIRST_RESERVED_TAG <= RESERVED_TAGS.start);
 
-/// Small blocking messages among the ranks of a job. Its collective calls, braid_comm_create among
-/// them, are made in the same order on all ranks, and by one thread at a time.
+/// Carries small blocking messages among the ranks of a job. All ranks make a bootstrap's
+/// collective calls, which include braid_comm_create, in the same order and from one thread at a
+/// time.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct braid_bootstrap_t {
@@ -33,14 +34,14 @@ pub(super) struct BootstrapState {
     bootstrap: Box<dyn Bootstrap + Send + Sync>,
     /// Ends the waits of Braid's own bootstrap. An application's callbacks cannot be interrupted.
     cancellation_flag: Option<Arc<AtomicBool>>,
-    kept: Mutex<HashMap<(u32, u32), Messages>>,
+    oversized: Mutex<HashMap<(u32, u32), Messages>>,
 }
 
 type Messages = VecDeque<Vec<u8>>;
 
-/// Braid's own bootstrap. Returns once all `size` ranks have joined. `timeout_ms` bounds this, and
-/// each later wait for a message, though a send gets at least 30 s. An id serves one join, so after
-/// a timeout here, start again with a new id.
+/// Joins Braid's own bootstrap, and returns once all `size` ranks have joined. `timeout_ms` bounds
+/// the join and each later wait for a message, though a send gets at least 30 s. An id serves one
+/// join, so after a timeout here, start again with a new id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_join(
     id: *const braid_unique_id_t,
@@ -49,7 +50,7 @@ pub unsafe extern "C" fn braid_bootstrap_join(
     timeout_ms: i64,
     bootstrap: *mut braid_bootstrap_t,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `id` is NULL or readable, and `bootstrap` is NULL or writable.
     unsafe {
         produce(bootstrap, "bootstrap", || {
             let (id, timeout) = (unique_id::parse(id)?, timeout(timeout_ms)?);
@@ -60,28 +61,29 @@ pub unsafe extern "C" fn braid_bootstrap_join(
     }
 }
 
+/// Gives this process's rank.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_rank(
     bootstrap: braid_bootstrap_t,
     rank: *mut u32,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `rank` is NULL or writable.
     unsafe { produce(rank, "rank", || Ok(bootstrap.get()?.bootstrap.rank())) }
 }
 
-/// The number of ranks.
+/// Gives the number of ranks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_size(
     bootstrap: braid_bootstrap_t,
     size: *mut u32,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `size` is NULL or writable.
     unsafe { produce(size, "size", || Ok(bootstrap.get()?.bootstrap.size())) }
 }
 
-/// Does not wait for the peer to receive. Messages of one tag arrive in order. With Braid's own
-/// bootstrap, a message whose send has returned arrives even if this process exits at once, and so
-/// do those of a barrier or an all-gather.
+/// Sends a message, and does not wait for the peer to receive it. Messages of one tag arrive in
+/// order. With Braid's own bootstrap, a message whose send has returned arrives even if this
+/// process exits at once, and so do the messages of a barrier or an all-gather.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_send(
     bootstrap: braid_bootstrap_t,
@@ -93,15 +95,15 @@ pub unsafe extern "C" fn braid_bootstrap_send(
     guard(|| {
         let state = bootstrap.get()?;
         state.check_address(peer, tag)?;
-        // SAFETY: the header's contract.
+        // SAFETY: `data` is NULL or readable for `size` bytes.
         let data = unsafe { array(data.cast(), size, "data") }?;
         bootstrap.call(|it| it.send(peer, tag, data))
     })
 }
 
-/// Waits for the next message of that peer and tag, and stores its length in `size`. If that is
-/// more than `capacity`, the result is BRAID_ERROR_OUT_OF_BOUNDS, `size` is set all the same, and
-/// the message stays for the next call.
+/// Waits for the next message of that peer and tag, and stores its length in `size`. If the length
+/// is more than `capacity`, the result is BRAID_ERROR_OUT_OF_BOUNDS, `size` is still set, and the
+/// message is kept for the next call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_recv(
     bootstrap: braid_bootstrap_t,
@@ -114,14 +116,14 @@ pub unsafe extern "C" fn braid_bootstrap_recv(
     guard(|| {
         let state = bootstrap.get()?;
         state.check_address(peer, tag)?;
-        // SAFETY: the header's contract.
+        // SAFETY: `size` is NULL or writable.
         let size = unsafe { Output::new(size, "size") }?;
-        // SAFETY: likewise.
+        // SAFETY: `buffer` is NULL or writable for `capacity` bytes.
         let buffer = unsafe { array_mut(buffer.cast(), capacity, "buffer") }?;
-        let message = blame_destruction(state.next(peer, tag), || bootstrap.check())?;
+        let message = report_destruction(state.next(peer, tag), || bootstrap.check())?;
         let len = message.len();
         if len > capacity {
-            state.keep(peer, tag, message);
+            state.put_back(peer, tag, message);
             size.set(len);
             let advice = format!(
                 "a message of {len} bytes does not fit {capacity}; receive it into a larger buffer"
@@ -134,8 +136,8 @@ pub unsafe extern "C" fn braid_bootstrap_recv(
     })
 }
 
-/// Every rank gives `size` bytes, and gets those of all ranks in `all`, by rank. `data` may lie
-/// within `all`.
+/// Every rank gives `size` bytes, and gets the bytes of all ranks in `all`, in the order of the
+/// ranks. `data` may lie within `all`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_all_gather(
     bootstrap: braid_bootstrap_t,
@@ -145,13 +147,14 @@ pub unsafe extern "C" fn braid_bootstrap_all_gather(
 ) -> braid_result_t {
     guard(|| {
         let ranks = bootstrap.get()?.bootstrap.size() as usize;
-        // SAFETY: the header's contract.
+        // SAFETY: `data` is readable for `size` bytes, and `all` is writable for that many for each
+        // rank.
         unsafe { gather(bootstrap, data, &vec![size; ranks], all) }
     })
 }
 
-/// As braid_bootstrap_all_gather, but rank r gives `sizes[r]` bytes. They follow each other in
-/// `all` with no gaps. All ranks pass the same `sizes`.
+/// Like braid_bootstrap_all_gather, but rank r gives `sizes[r]` bytes. The parts follow each other
+/// in `all` with no gaps. All ranks pass the same `sizes`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_all_gather_varying(
     bootstrap: braid_bootstrap_t,
@@ -161,7 +164,8 @@ pub unsafe extern "C" fn braid_bootstrap_all_gather_varying(
 ) -> braid_result_t {
     guard(|| {
         let ranks = bootstrap.get()?.bootstrap.size() as usize;
-        // SAFETY: the header's contract.
+        // SAFETY: `sizes` has an entry for each rank, and `data` and `all` are as long as `sizes`
+        // says.
         unsafe {
             let sizes = array(sizes, ranks, "sizes")?.to_vec();
             gather(bootstrap, data, &sizes, all)
@@ -175,8 +179,8 @@ pub extern "C" fn braid_bootstrap_barrier(bootstrap: braid_bootstrap_t) -> braid
     guard(|| bootstrap.call(|it| it.barrier()))
 }
 
-/// Returns once those `count` ranks have called it. Each lists the same ones, in any order, and
-/// ranks that share several barriers enter them in the same order.
+/// Returns once the `count` listed ranks have called it. Each of them lists the same ranks, in any
+/// order, and ranks that share several barriers enter those in the same order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_bootstrap_barrier_among(
     bootstrap: braid_bootstrap_t,
@@ -184,13 +188,13 @@ pub unsafe extern "C" fn braid_bootstrap_barrier_among(
     count: usize,
 ) -> braid_result_t {
     guard(|| {
-        // SAFETY: the header's contract.
+        // SAFETY: `ranks` is NULL or readable for `count` items.
         let ranks = unsafe { array(ranks, count, "ranks") }?;
         bootstrap.call(|it| it.barrier_among(ranks))
     })
 }
 
-/// Communicators that were made with it go on.
+/// Destroys the bootstrap. Communicators that were made with it go on working.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_bootstrap_destroy(bootstrap: braid_bootstrap_t) -> braid_result_t {
     guard(|| {
@@ -210,7 +214,7 @@ unsafe fn gather(
     let total = sizes.iter().copied().fold(0, usize::saturating_add);
     check_array(all.cast::<u8>(), total, "all")?;
     let own_size = sizes[bootstrap.get()?.bootstrap.rank() as usize];
-    // SAFETY: the header's contract.
+    // SAFETY: `data` is NULL or readable for this rank's size.
     let data = unsafe { array(data.cast(), own_size, "data") }?;
     let parts = bootstrap.call(|it| it.all_gather(data))?;
     if let Some(rank) = (0..sizes.len()).find(|&rank| parts[rank].len() != sizes[rank]) {
@@ -221,7 +225,8 @@ unsafe fn gather(
         );
         return Err(Failure::new(BRAID_ERROR_INVALID_USAGE, message));
     }
-    // SAFETY: the header's contract; `data`, which may lie within, is no longer used.
+    // SAFETY: `all` is writable for `total` bytes, and `data`, which may overlap it, is no longer
+    // used.
     let all = unsafe { array_mut(all.cast(), total, "all") }?;
     let mut offset = 0;
     for part in parts {
@@ -232,9 +237,9 @@ unsafe fn gather(
 }
 
 impl braid_bootstrap_t {
-    /// Makes a call that may block, and that destroying the handle may end.
+    /// Makes a call that may block, and that ends early if the handle is destroyed.
     pub(super) fn call<T>(self, call: impl FnOnce(&dyn Bootstrap) -> Result<T>) -> Outcome<T> {
-        blame_destruction(call(&*self.get()?.bootstrap), || self.check())
+        report_destruction(call(&*self.get()?.bootstrap), || self.check())
     }
 }
 
@@ -246,7 +251,7 @@ impl BootstrapState {
         braid_bootstrap_t::insert(Self {
             bootstrap: Box::new(bootstrap),
             cancellation_flag,
-            kept: Mutex::default(),
+            oversized: Mutex::default(),
         })
     }
 
@@ -261,15 +266,20 @@ impl BootstrapState {
     }
 
     fn next(&self, peer: u32, tag: u32) -> Result<Vec<u8>> {
-        let mut kept = self.kept.lock();
-        let message = kept.get_mut(&(peer, tag)).and_then(VecDeque::pop_front);
-        kept.retain(|_, queue| !queue.is_empty());
-        drop(kept);
+        let mut oversized = self.oversized.lock();
+        let message = oversized
+            .get_mut(&(peer, tag))
+            .and_then(VecDeque::pop_front);
+        oversized.retain(|_, queue| !queue.is_empty());
+        drop(oversized);
         message.map_or_else(|| self.bootstrap.recv(peer, tag), Ok)
     }
 
-    fn keep(&self, peer: u32, tag: u32, message: Vec<u8>) {
-        let mut kept = self.kept.lock();
-        kept.entry((peer, tag)).or_default().push_front(message);
+    fn put_back(&self, peer: u32, tag: u32, message: Vec<u8>) {
+        let mut oversized = self.oversized.lock();
+        oversized
+            .entry((peer, tag))
+            .or_default()
+            .push_front(message);
     }
 }

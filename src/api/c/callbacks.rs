@@ -10,24 +10,25 @@ use super::result::{
 use crate::api::allocation::{self, zeroes};
 use crate::api::{Bootstrap, Error, ErrorKind, Result, check_job};
 
-/// What a receive offers before it knows the length.
+/// The size of the buffer that a receive tries before it knows the message's length.
 const FIRST_CAPACITY: usize = 4096;
 const MAX_STRUCT_BYTES: usize = 4096;
 
-/// An application's own bootstrap, such as MPI or a key-value store. Zero it, then set
+/// An application's own bootstrap, such as MPI or a key-value store. Zero the struct, then set
 /// `struct_size` and either `all_gather`, or `send` and `recv`, or all three.
 ///
-/// A callback runs on the thread whose call needs it, and may call Braid. It must return: no
-/// exception and no longjmp. It returns BRAID_OK or an error code, which becomes that call's
-/// (BRAID_ERROR_SYSTEM for an invalid handle, an internal error or an unknown code).
+/// A callback runs on the thread whose call needs it, and may call Braid. A callback must return
+/// normally, with no exception and no longjmp. It returns BRAID_OK or an error code, which becomes
+/// the result of that call. An invalid handle, an internal error or an unknown code becomes
+/// BRAID_ERROR_SYSTEM.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct braid_bootstrap_callbacks_t {
-    /// sizeof(braid_bootstrap_callbacks_t), since later releases may add fields.
+    /// Set this to sizeof(braid_bootstrap_callbacks_t), because later releases may add fields.
     struct_size: usize,
     /// The first argument of each callback.
     context: *mut c_void,
-    /// As braid_bootstrap_send, but with the reserved tags too.
+    /// Works like braid_bootstrap_send, and also takes the reserved tags.
     send: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -37,7 +38,7 @@ pub struct braid_bootstrap_callbacks_t {
             size: usize,
         ) -> braid_result_t,
     >,
-    /// As braid_bootstrap_recv, also for a message that does not fit.
+    /// Works like braid_bootstrap_recv, including for a message that does not fit.
     recv: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -48,8 +49,8 @@ pub struct braid_bootstrap_callbacks_t {
             size: *mut usize,
         ) -> braid_result_t,
     >,
-    /// As braid_bootstrap_all_gather. `size` is above 0, and `data` lies outside `all`. It is
-    /// enough for everything but messages and barriers among some ranks.
+    /// Works like braid_bootstrap_all_gather. `size` is above 0, and `data` lies outside `all`.
+    /// This callback alone is enough for everything but messages and barriers among some ranks.
     all_gather: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -58,7 +59,8 @@ pub struct braid_bootstrap_callbacks_t {
             all: *mut c_void,
         ) -> braid_result_t,
     >,
-    /// Optional. The last callback, once the bootstrap is destroyed and no call uses it.
+    /// This callback is optional. It runs last, once the bootstrap is destroyed and no call uses
+    /// it.
     release: Option<unsafe extern "C" fn(context: *mut c_void)>,
 }
 
@@ -68,12 +70,13 @@ struct Application {
     size: u32,
 }
 
-// SAFETY: the header says that callbacks run on the threads that the application calls from.
+// SAFETY: the header says that a callback runs on whichever thread calls Braid.
 unsafe impl Send for Application {}
-// SAFETY: likewise.
+// SAFETY: Braid never changes the struct, and calls it concurrently only if the application does
+// so.
 unsafe impl Sync for Application {}
 
-/// An application without its all-gather, and so with the trait's.
+/// Hides an application's `all_gather`, so that the trait's collectives over messages are used.
 struct Messages<'a>(&'a Application);
 
 /// Makes a bootstrap from a copy of the callbacks, and calls none of them yet.
@@ -86,7 +89,7 @@ pub unsafe extern "C" fn braid_bootstrap_create(
 ) -> braid_result_t {
     let create = || {
         check_job(rank, size)?;
-        // SAFETY: the header's contract.
+        // SAFETY: `callbacks` is NULL, or readable for its `struct_size` bytes.
         let callbacks = unsafe { copy(callbacks) }?;
         let (sends, receives) = (callbacks.send.is_some(), callbacks.recv.is_some());
         if sends != receives || !sends && callbacks.all_gather.is_none() {
@@ -101,30 +104,30 @@ pub unsafe extern "C" fn braid_bootstrap_create(
         };
         Ok(BootstrapState::open(application, None))
     };
-    // SAFETY: the header's contract.
+    // SAFETY: `bootstrap` is NULL or writable.
     unsafe { produce(bootstrap, "bootstrap", create) }
 }
 
-/// A later header's struct will do, if it leaves what we do not know unset.
+/// Accepts the struct of a later header too, if the fields that this release lacks are zero.
 unsafe fn copy(
     pointer: *const braid_bootstrap_callbacks_t,
 ) -> Outcome<braid_bootstrap_callbacks_t> {
     let known = size_of::<braid_bootstrap_callbacks_t>();
-    // SAFETY: the header's contract; every version of the struct starts with its size.
+    // SAFETY: `pointer` is NULL or readable, and every version of the struct starts with its size.
     let given = unsafe { input(pointer.cast::<usize>(), "callbacks") }?;
     if !(known..=MAX_STRUCT_BYTES).contains(&given) {
         return Err(Failure::argument(format!(
             "`struct_size` is {given}; set it to sizeof(braid_bootstrap_callbacks_t)"
         )));
     }
-    // SAFETY: the struct says that it is so long.
+    // SAFETY: the struct is readable for the `struct_size` bytes that it declares.
     let bytes = unsafe { array(pointer.cast::<u8>(), given, "callbacks") }?;
     if bytes[known..].iter().any(|&byte| byte != 0) {
         return Err(Failure::argument(
             "the callbacks use fields of a later release; load that release's library",
         ));
     }
-    // SAFETY: it is at least as long as ours.
+    // SAFETY: the application's struct is at least as long as this release's.
     unsafe { input(pointer, "callbacks") }
 }
 
@@ -210,7 +213,8 @@ impl Bootstrap for Application {
 impl Drop for Application {
     fn drop(&mut self) {
         if let Some(release) = self.callbacks.release {
-            // SAFETY: no callback runs now, and none will.
+            // SAFETY: the context is still valid, no other callback is running, and none will run
+            // again.
             unsafe { release(self.callbacks.context) };
         }
     }

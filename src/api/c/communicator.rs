@@ -22,14 +22,14 @@ pub struct braid_comm_t {
 }
 handle!(braid_comm_t, Communicator);
 
-/// How many NICs a communicator can be made on. They are numbered from 0.
+/// Gives the number of NICs that a communicator can be made on. The NICs are numbered from 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_device_count(count: *mut u32) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `count` is NULL or writable.
     unsafe { produce(count, "count", || Ok(devices()?.len() as u32)) }
 }
 
-/// Such as "mlx5_0" or "eth0". The text lasts for ever.
+/// Gives a NIC's name, such as "mlx5_0" or "eth0". The text is never freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_device_name(
     device: u32,
@@ -48,12 +48,13 @@ pub unsafe extern "C" fn braid_device_name(
         names.insert(name.clone());
         Ok(names.get(&name).expect("it is listed").as_ptr())
     };
-    // SAFETY: the header's contract.
+    // SAFETY: `name` is NULL or writable.
     unsafe { produce(name, "name", look_up) }
 }
 
-/// All ranks call it. Data takes that device while it works; the others stand by. It connects to
-/// nobody yet, and does not need the bootstrap afterwards.
+/// Makes a communicator, and all ranks must call this. Data takes `device` while it works, and the
+/// other NICs are standbys. The call connects to no peer yet, and the bootstrap is not needed
+/// afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_comm_create(
     bootstrap: braid_bootstrap_t,
@@ -64,25 +65,26 @@ pub unsafe extern "C" fn braid_comm_create(
         let comm = bootstrap.call(|it| Communicator::on_device(it, device as usize))?;
         Ok(Handle::insert(comm))
     };
-    // SAFETY: the header's contract.
+    // SAFETY: `comm` is NULL or writable.
     unsafe { produce(comm, "comm", create) }
 }
 
+/// Gives this process's rank.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_comm_rank(comm: braid_comm_t, rank: *mut u32) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `rank` is NULL or writable.
     unsafe { produce(rank, "rank", || Ok(comm.get()?.rank())) }
 }
 
-/// The number of ranks.
+/// Gives the number of ranks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_comm_size(comm: braid_comm_t, size: *mut u32) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `size` is NULL or writable.
     unsafe { produce(size, "size", || Ok(comm.get()?.size())) }
 }
 
-/// It stays open until everything that was made from it is destroyed too. The last of those calls
-/// waits up to 3 s for operations that are under way.
+/// Destroys the handle. The communicator stays open until everything that was made from it is
+/// destroyed too. The last of those calls waits up to 3 s for operations that are in flight.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_comm_destroy(comm: braid_comm_t) -> braid_result_t {
     guard(|| comm.remove().map(drop))

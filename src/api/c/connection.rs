@@ -13,24 +13,25 @@ use super::result::{Failure, Outcome, braid_result_t, guard};
 use crate::api::{Connection, Piece, Transport, allocation, check_rank};
 use crate::rma::WorkRequest;
 
-/// A BRAID_TRANSPORT_ constant. Later releases may add some.
+/// A BRAID_TRANSPORT_ constant. Later releases may add constants.
 pub type braid_transport_t = i32;
 
-/// Whichever is best, and another in a failover.
+/// Braid chooses the best transport, and another one in a failover.
 pub const BRAID_TRANSPORT_ANY: braid_transport_t = 0;
 /// RDMA, on InfiniBand or RoCE.
 pub const BRAID_TRANSPORT_VERBS: braid_transport_t = 1;
+/// TCP, over any IP network.
 pub const BRAID_TRANSPORT_TCP: braid_transport_t = 2;
 /// Shared memory, within one machine.
 pub const BRAID_TRANSPORT_SHM: braid_transport_t = 3;
 /// Copies between the GPUs of one machine, and shared memory for host buffers.
 pub const BRAID_TRANSPORT_CUDA_IPC: braid_transport_t = 4;
 
-/// A way to one peer's memory. The peer makes no call for what is done on it.
+/// A connection to one peer's memory. The peer makes no call for the operations on its memory.
 ///
-/// Operations only start in their calls, and their memory is in use until a flush. A fault that
-/// this rank can see is the call's error; one that only the owner finds is the next flush's.
-/// Neither changes any memory, and the connection goes on.
+/// A call only starts its operation, whose memory is in use until a flush. A fault that this rank
+/// can detect is returned by the call, and a fault that only the memory's owner can detect is
+/// returned by the next flush. Neither kind changes any memory, and the connection goes on.
 ///
 /// With 65,536 operations unfinished, a call that starts another waits for room. Destroying the
 /// connection or the call's memory ends that wait, and the operation is then not started.
@@ -51,7 +52,8 @@ pub struct braid_piece_t {
     size: usize,
 }
 
-/// Its name in BRAID_TRANSPORTS, "any" or "unknown". The text lasts for ever.
+/// Returns the transport's name in BRAID_TRANSPORTS, or "any" or "unknown". The text is never
+/// freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_transport_name(transport: braid_transport_t) -> *const c_char {
     let name = match transport {
@@ -65,10 +67,10 @@ pub extern "C" fn braid_transport_name(transport: braid_transport_t) -> *const c
     name.as_ptr()
 }
 
-/// Asks for the connection of that tag with a rank, which may be this one; see
+/// Opens the connection with that tag to `peer`, which may be this rank; see
 /// braid_future_wait_connection. Asking twice gives two handles of the same connection. The peer
-/// need not ask, unless it wants to use it too; then it must name the same transport. Unless that
-/// is BRAID_TRANSPORT_ANY, no other carries the data, even in a failover.
+/// has to ask only if it wants to use the connection too, and must then name the same transport.
+/// Unless `transport` is BRAID_TRANSPORT_ANY, no other one carries the data, even in a failover.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_comm_connect(
     comm: braid_comm_t,
@@ -85,37 +87,39 @@ pub unsafe extern "C" fn braid_comm_connect(
             None => comm.connect(peer, tag),
         }))
     };
-    // SAFETY: the header's contract.
+    // SAFETY: `future` is NULL or writable.
     unsafe { produce(future, "future", ask) }
 }
 
+/// Gives the peer's rank.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_connection_remote_rank(
     connection: braid_connection_t,
     rank: *mut u32,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `rank` is NULL or writable.
     unsafe { produce(rank, "rank", || Ok(connection.get()?.remote_rank())) }
 }
 
+/// Gives the tag that the connection was opened with.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_connection_tag(
     connection: braid_connection_t,
     tag: *mut u32,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `tag` is NULL or writable.
     unsafe { produce(tag, "tag", || Ok(connection.get()?.tag())) }
 }
 
-/// What carries the data that this end sends: now, or else when last asked. A failover may
-/// change it.
+/// Gives the transport that carries the data which this end sends. A failover may change the
+/// transport. During a migration and after the connection's end, the last answer is repeated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_connection_transport(
     connection: braid_connection_t,
     transport: *mut braid_transport_t,
 ) -> braid_result_t {
     let look_up = || Ok(transport_code(connection.get()?.transport()));
-    // SAFETY: the header's contract.
+    // SAFETY: `transport` is NULL or writable.
     unsafe { produce(transport, "transport", look_up) }
 }
 
@@ -131,7 +135,7 @@ pub unsafe extern "C" fn braid_connection_write(
 ) -> braid_result_t {
     guard(|| {
         let (object, memory) = (connection.get()?, src.get()?);
-        // SAFETY: the header's contract.
+        // SAFETY: `dst` is NULL or readable.
         let dst = unsafe { descriptor::parse(dst, "dst") }?;
         let request = object.write_request(&dst, dst_offset, &memory, src_offset, size)?;
         start(&object, [request], || connection.check().and(src.check()))
@@ -150,7 +154,7 @@ pub unsafe extern "C" fn braid_connection_read(
 ) -> braid_result_t {
     guard(|| {
         let (object, memory) = (connection.get()?, dst.get()?);
-        // SAFETY: the header's contract.
+        // SAFETY: `src` is NULL or readable.
         let src = unsafe { descriptor::parse(src, "src") }?;
         let piece = Piece {
             dst: &memory,
@@ -163,8 +167,8 @@ pub unsafe extern "C" fn braid_connection_read(
     })
 }
 
-/// Starts to read `count` parts of one remote memory into local ones, host or GPU. If one piece is
-/// at fault, none is read.
+/// Starts to read `count` parts of one remote memory into local ones, on the host or a GPU. If one
+/// piece is invalid, no piece is read.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_connection_read_scattered(
     connection: braid_connection_t,
@@ -174,9 +178,9 @@ pub unsafe extern "C" fn braid_connection_read_scattered(
 ) -> braid_result_t {
     guard(|| {
         let object = connection.get()?;
-        // SAFETY: the header's contract.
+        // SAFETY: `src` is NULL or readable.
         let src = unsafe { descriptor::parse(src, "src") }?;
-        // SAFETY: likewise.
+        // SAFETY: `pieces` is NULL or readable for `count` items.
         let pieces = unsafe { array(pieces, count, "pieces") }?;
         let memories = pieces.iter().enumerate().map(|(index, piece)| {
             (piece.dst.get()).map_err(|failure| failure.context(format_args!("piece {index}")))
@@ -196,8 +200,8 @@ pub unsafe extern "C" fn braid_connection_read_scattered(
     })
 }
 
-/// Starts to add to an aligned 64-bit word, which wraps, after all earlier writes. On a GPU it is
-/// atomic only among Braid's adds.
+/// Starts a wrapping add to an aligned 64-bit word, after all earlier writes. On a GPU the add is
+/// atomic only with respect to Braid's other adds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_connection_atomic_add(
     connection: braid_connection_t,
@@ -207,7 +211,7 @@ pub unsafe extern "C" fn braid_connection_atomic_add(
 ) -> braid_result_t {
     guard(|| {
         let object = connection.get()?;
-        // SAFETY: the header's contract.
+        // SAFETY: `dst` is NULL or readable.
         let dst = unsafe { descriptor::parse(dst, "dst") }?;
         let request = object.add_request(&dst, offset, amount)?;
         start(&object, [request], || connection.check())
@@ -226,7 +230,8 @@ pub extern "C" fn braid_connection_flush(
     })
 }
 
-/// The error that a flush would give, or what has ended the connection. It does not wait.
+/// Returns the error that a flush would give, or the error that has ended the connection. The call
+/// does not wait.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_connection_check(connection: braid_connection_t) -> braid_result_t {
     guard(|| Ok(connection.get()?.check()?))
@@ -237,10 +242,13 @@ pub extern "C" fn braid_connection_check(connection: braid_connection_t) -> brai
 /// be destroyed.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_connection_abandon(connection: braid_connection_t) -> braid_result_t {
-    guard(|| connection.get().map(|connection| connection.abandon()))
+    guard(|| {
+        connection.get()?.abandon();
+        Ok(())
+    })
 }
 
-/// Operations that were started go on, and so do the connection's semaphores.
+/// Destroys the handle. Operations that were started go on, and so do the connection's semaphores.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_connection_destroy(connection: braid_connection_t) -> braid_result_t {
     guard(|| connection.remove().map(drop))

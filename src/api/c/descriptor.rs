@@ -10,28 +10,30 @@ use super::memory::{
 use super::result::{Outcome, braid_result_t, guard};
 use crate::api::{RemoteMemory, check_rank};
 
+/// The size of a descriptor.
 pub const BRAID_DESCRIPTOR_BYTES: usize = 32;
 
-/// What a peer needs to reach registered memory. It is a plain value with a version inside: copy
-/// it, or send its bytes by any means. It is good within its communicator, until the owner destroys
-/// the memory.
+/// What a peer needs to reach registered memory. A descriptor is a plain value that holds its own
+/// version, so copy it or send its bytes by any means. It is valid within its communicator, until
+/// the owner destroys the memory.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct braid_descriptor_t {
     bytes: [u8; BRAID_DESCRIPTOR_BYTES],
 }
 
+/// Gives the descriptor with which peers reach the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_memory_descriptor(
     memory: braid_memory_t,
     descriptor: *mut braid_descriptor_t,
 ) -> braid_result_t {
     let describe = || Ok(memory.get()?.descriptor().into());
-    // SAFETY: the header's contract.
+    // SAFETY: `descriptor` is NULL or writable.
     unsafe { produce(descriptor, "descriptor", describe) }
 }
 
-/// Sends the memory's descriptor, and does not wait.
+/// Sends the memory's descriptor to `peer`, and does not wait.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_comm_send_memory(
     comm: braid_comm_t,
@@ -42,8 +44,8 @@ pub extern "C" fn braid_comm_send_memory(
     guard(|| Ok(comm.get()?.send_memory(&*memory.get()?, peer, tag)?))
 }
 
-/// Asks for a descriptor; see braid_future_wait_descriptor. The nth call for a peer and a tag gets
-/// the nth that was sent with them.
+/// Receives a descriptor; see braid_future_wait_descriptor. The nth call for a peer and a tag gets
+/// the nth descriptor that the peer sent with that tag.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_comm_recv_memory(
     comm: braid_comm_t,
@@ -56,36 +58,37 @@ pub unsafe extern "C" fn braid_comm_recv_memory(
         check_rank(peer, comm.size() as usize)?;
         Ok(future::start(comm.recv_memory(peer, tag)))
     };
-    // SAFETY: the header's contract.
+    // SAFETY: `future` is NULL or writable.
     unsafe { produce(future, "future", ask) }
 }
 
-/// The rank that owns the memory.
+/// Gives the rank that owns the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_descriptor_rank(
     descriptor: *const braid_descriptor_t,
     rank: *mut u32,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `descriptor` is NULL or readable, and `rank` is NULL or writable.
     unsafe { produce(rank, "rank", || Ok(parse(descriptor, "descriptor")?.rank())) }
 }
 
-/// The size of the memory that it describes.
+/// Gives the size of the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_descriptor_size(
     descriptor: *const braid_descriptor_t,
     size: *mut usize,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `descriptor` is NULL or readable, and `size` is NULL or writable.
     unsafe { produce(size, "size", || Ok(parse(descriptor, "descriptor")?.size())) }
 }
 
+/// Gives what the owner lets peers do with the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_descriptor_permissions(
     descriptor: *const braid_descriptor_t,
     permissions: *mut braid_permissions_t,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `descriptor` is NULL or readable, and `permissions` is NULL or writable.
     unsafe {
         produce(permissions, "permissions", || {
             Ok(permission_flags(
@@ -95,12 +98,13 @@ pub unsafe extern "C" fn braid_descriptor_permissions(
     }
 }
 
+/// Gives whether the memory is on the host or on a GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_descriptor_location(
     descriptor: *const braid_descriptor_t,
     location: *mut braid_location_t,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `descriptor` is NULL or readable, and `location` is NULL or writable.
     unsafe {
         produce(location, "location", || {
             Ok(location_code(parse(descriptor, "descriptor")?.location()))
@@ -112,7 +116,7 @@ pub(super) unsafe fn parse(
     pointer: *const braid_descriptor_t,
     name: &str,
 ) -> Outcome<RemoteMemory> {
-    // SAFETY: the header's contract.
+    // SAFETY: `pointer` is NULL or readable.
     let descriptor = unsafe { input(pointer, name) }?;
     Ok(RemoteMemory::from_bytes(&descriptor.bytes)?)
 }

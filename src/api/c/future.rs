@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::arguments::{produce, timeout};
 use super::connection::braid_connection_t;
 use super::descriptor::braid_descriptor_t;
-use super::handles::{Handle, blame_destruction, handle};
+use super::handles::{Handle, handle, report_destruction};
 use super::result::{
     BRAID_ERROR_INVALID_HANDLE, BRAID_ERROR_INVALID_USAGE, Failure, Outcome, braid_result_t, guard,
 };
@@ -15,11 +15,12 @@ use super::semaphore::braid_semaphore_t;
 use crate::api::{ErrorKind, Pending, RemoteMemory, Result};
 use crate::rma::Timeout;
 
-/// A result that comes in the background, so that a rank can ask for many before it waits for any.
-/// The call that makes one names the function to wait with. One thread waits at a time.
+/// A result that arrives in the background, so that a rank can ask for many results before it waits
+/// for any. The call that makes a future names the function to wait with. Only one thread may wait
+/// for a future at a time.
 ///
-/// A wait that returns BRAID_OK destroys the future, and no other does: after a timeout wait again,
-/// or call braid_future_destroy. A future that has failed repeats its error.
+/// Only a wait that returns BRAID_OK destroys the future. After a timeout, wait again or call
+/// braid_future_destroy. A future that has failed repeats its error.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct braid_future_t {
@@ -32,7 +33,7 @@ pub(super) struct AnyFuture(Box<dyn Any + Send + Sync>);
 
 type State<T> = Mutex<Result<Pending<T>>>;
 
-/// For a future from braid_comm_connect.
+/// Waits for a future from braid_comm_connect.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_future_wait_connection(
     future: braid_future_t,
@@ -40,11 +41,11 @@ pub unsafe extern "C" fn braid_future_wait_connection(
     connection: *mut braid_connection_t,
 ) -> braid_result_t {
     let finish = || wait(future, timeout_ms).map(Handle::insert);
-    // SAFETY: the header's contract.
+    // SAFETY: `connection` is NULL or writable.
     unsafe { produce(connection, "connection", finish) }
 }
 
-/// For a future from braid_comm_recv_memory.
+/// Waits for a future from braid_comm_recv_memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_future_wait_descriptor(
     future: braid_future_t,
@@ -52,11 +53,11 @@ pub unsafe extern "C" fn braid_future_wait_descriptor(
     descriptor: *mut braid_descriptor_t,
 ) -> braid_result_t {
     let finish = || wait::<RemoteMemory>(future, timeout_ms).map(Into::into);
-    // SAFETY: the header's contract.
+    // SAFETY: `descriptor` is NULL or writable.
     unsafe { produce(descriptor, "descriptor", finish) }
 }
 
-/// For a future from braid_semaphore_create.
+/// Waits for a future from braid_semaphore_create.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_future_wait_semaphore(
     future: braid_future_t,
@@ -64,11 +65,11 @@ pub unsafe extern "C" fn braid_future_wait_semaphore(
     semaphore: *mut braid_semaphore_t,
 ) -> braid_result_t {
     let finish = || wait(future, timeout_ms).map(Handle::insert);
-    // SAFETY: the header's contract.
+    // SAFETY: `semaphore` is NULL or writable.
     unsafe { produce(semaphore, "semaphore", finish) }
 }
 
-/// Gives up a future that no wait has finished.
+/// Cancels a future that no wait has finished.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_future_destroy(future: braid_future_t) -> braid_result_t {
     guard(|| future.remove().map(drop))
@@ -93,10 +94,10 @@ pub(super) fn wait<T: 'static>(handle: braid_future_t, timeout_ms: i64) -> Outco
     let is_destroyed = || handle.check().is_err();
     let outcome = pending.wait_within(&mut Timeout::cancellable(timeout, &is_destroyed));
     match &outcome {
-        // Another thread may have destroyed it meanwhile, and the result is good all the same.
+        // The result is valid even if another thread has destroyed the handle meanwhile.
         Ok(_) => _ = handle.remove(),
         Err(error) if error.kind() == ErrorKind::Timeout => {}
         Err(error) => *state = Err(error.clone()),
     }
-    blame_destruction(outcome, || handle.check())
+    report_destruction(outcome, || handle.check())
 }

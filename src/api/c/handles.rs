@@ -1,7 +1,8 @@
 //! The table behind all handles.
 //!
 //! A handle is a number that is never given out twice, so no mistake in C can reach another object
-//! or freed memory. A call holds its objects by reference count, and the table's lock only to look.
+//! or freed memory. A call holds its objects by reference count, and holds the table's lock only
+//! for the look-up.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -15,13 +16,16 @@ use crate::api::{self, ErrorKind};
 use crate::rma::Timeout;
 use crate::sys::fork::PerProcess;
 
-/// Odd, so that it maps counts to numbers one to one. Small and nearby numbers are then no handles.
+/// The factor is odd, so it maps counts to handles one to one. Small numbers, and numbers near a
+/// handle, are then not handles.
 const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
 const CALL_PAUSE: Duration = Duration::from_micros(100);
 
-// The standard lock, since parking_lot's share state that a fork may catch locked.
+// This is the standard library's lock, because parking_lot's locks share global state that a fork
+// may catch locked.
 static TABLE: PerProcess<RwLock<HashMap<u64, Entry>>> = PerProcess::new();
-/// A forked child counts on, so its parent's handles mean nothing in it.
+/// A forked child continues the count with an empty table, so the parent's handles are invalid
+/// there.
 static ISSUED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone)]
@@ -30,7 +34,7 @@ struct Entry {
     object: Arc<dyn Any + Send + Sync>,
 }
 
-/// A C struct of one `id`. Implement it with [`handle`].
+/// A C struct with the one field `id`. Implement the trait with [`handle`].
 pub(super) trait Handle: Copy {
     type Object: Any + Send + Sync;
     const TYPE_NAME: &'static str;
@@ -44,7 +48,7 @@ pub(super) trait Handle: Copy {
         Self::from_id(id).restore(object)
     }
 
-    /// Gives the handle that object, as after [`Handle::take`].
+    /// Makes the handle refer to `object`, for example to undo [`Handle::take`].
     fn restore(self, object: Self::Object) -> Self {
         let entry = Entry {
             type_name: Self::TYPE_NAME,
@@ -55,7 +59,7 @@ pub(super) trait Handle: Copy {
         self
     }
 
-    /// For the length of one call: [`Handle::take`] waits until the result is dropped.
+    /// Borrows the object for one call. [`Handle::take`] waits until the result is dropped.
     fn get(self) -> Outcome<Arc<Self::Object>> {
         let table = TABLE.get().read().unwrap_or_else(PoisonError::into_inner);
         let entry = table.get(&self.id()).cloned();
@@ -72,7 +76,7 @@ pub(super) trait Handle: Copy {
         self.get().map(drop)
     }
 
-    /// Ends the handle. Its object goes with the last call that holds it.
+    /// Destroys the handle. The object is dropped by the last call that holds it.
     fn remove(self) -> Outcome<Arc<Self::Object>> {
         let object = self.get()?;
         let mut table = TABLE.get().write().unwrap_or_else(PoisonError::into_inner);
@@ -81,7 +85,7 @@ pub(super) trait Handle: Copy {
         entry.map(|_| object).ok_or_else(|| unknown(self))
     }
 
-    /// Ends the handle, and waits for the calls that hold its object.
+    /// Destroys the handle, and waits for the calls that hold its object.
     fn take(self) -> Outcome<Self::Object> {
         let mut shared = self.remove()?;
         loop {
@@ -94,8 +98,8 @@ pub(super) trait Handle: Copy {
     }
 }
 
-/// Runs a call that may block for `limit`. It ends sooner, with the error of `check_handles`, once
-/// another thread has destroyed one of its handles.
+/// Runs a call that may block for `limit`. Once another thread has destroyed one of the call's
+/// handles, the call ends early with the error of `check_handles`.
 pub(super) fn until_destroyed<T>(
     check_handles: impl Fn() -> Outcome<()>,
     limit: Duration,
@@ -103,11 +107,12 @@ pub(super) fn until_destroyed<T>(
 ) -> Outcome<T> {
     let is_destroyed = || check_handles().is_err();
     let outcome = call(&mut Timeout::cancellable(limit, &is_destroyed));
-    blame_destruction(outcome, check_handles)
+    report_destruction(outcome, check_handles)
 }
 
-/// A wait that a destroyed handle has cut short looks like a timeout. This gives the real cause.
-pub(super) fn blame_destruction<T>(
+/// A wait that was cut short by a destroyed handle looks like a timeout, so this returns the real
+/// cause.
+pub(super) fn report_destruction<T>(
     outcome: api::Result<T>,
     check_handles: impl Fn() -> Outcome<()>,
 ) -> Outcome<T> {
@@ -120,7 +125,8 @@ pub(super) fn blame_destruction<T>(
     Ok(outcome?)
 }
 
-/// `handle!(braid_thing_t, Thing)`. The struct is written out, since cbindgen expands no macros.
+/// Implements [`Handle`], as in `handle!(braid_thing_t, Thing)`. The struct itself is written out,
+/// because cbindgen expands no macros.
 macro_rules! handle {
     ($handle:ident, $object:ty) => {
         impl $crate::api::c::handles::Handle for $handle {

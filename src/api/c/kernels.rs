@@ -9,19 +9,20 @@ use super::result::{Outcome, braid_result_t, guard};
 use super::semaphore::braid_semaphore_t;
 use crate::api::{DeviceQueue, QueueTables};
 
-/// For kernels; see braid_device.h.
+/// A semaphore as kernels see it. braid_device.h defines the struct.
 pub struct braid_device_semaphore_t {
     _private: (),
 }
 
-/// For kernels; see braid_device.h.
+/// A queue as kernels see it. braid_device.h defines the struct.
 pub struct braid_device_queue_t {
     _private: (),
 }
 
 /// Lets the kernels of one GPU start writes, atomic adds and signals on a connection. A host thread
-/// polls it for as long as it lives. Its first fault ends it: nothing later is started, and waiting
-/// kernels are released. So does any operation on the connection that the owner refuses.
+/// polls the queue for as long as the queue lives. The first fault ends the queue: no later entry
+/// is started, and waiting kernels are released. Any operation on the connection that the owner
+/// refuses counts as such a fault.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct braid_queue_t {
@@ -29,8 +30,8 @@ pub struct braid_queue_t {
 }
 handle!(braid_queue_t, DeviceQueue);
 
-/// What a queue's entries can name, by index. The local memory cannot be destroyed before the
-/// queue is.
+/// The objects that a queue's entries can name by index. The local memory cannot be destroyed
+/// before the queue is.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct braid_queue_tables_t {
@@ -38,24 +39,25 @@ pub struct braid_queue_tables_t {
     local_count: usize,
     remote: *const braid_descriptor_t,
     remote_count: usize,
-    /// Of the queue's connection.
+    /// The semaphores must belong to the queue's connection.
     semaphores: *const braid_semaphore_t,
     semaphore_count: usize,
 }
 
-/// A pointer on which the kernels of one GPU can wait, until the semaphore is destroyed. The first
-/// call needs that GPU's CUDA context to be current.
+/// Gives a pointer on which the kernels of one GPU can wait, until the semaphore is destroyed. The
+/// first call needs that GPU's CUDA context to be current.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_semaphore_device_handle(
     semaphore: braid_semaphore_t,
     handle: *mut *mut braid_device_semaphore_t,
 ) -> braid_result_t {
     let pin = || Ok(semaphore.get()?.device_handle()?.cast());
-    // SAFETY: the header's contract.
+    // SAFETY: `handle` is NULL or writable.
     unsafe { produce(handle, "handle", pin) }
 }
 
-/// `capacity` is in entries, and a power of two. The GPU's CUDA context must be current.
+/// Makes a queue with `capacity` entries, which must be a power of two. The GPU's CUDA context must
+/// be current.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_queue_create(
     connection: braid_connection_t,
@@ -63,7 +65,8 @@ pub unsafe extern "C" fn braid_queue_create(
     capacity: usize,
     queue: *mut braid_queue_t,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `queue` is NULL or writable, `tables` is NULL or readable, and each of its arrays is
+    // NULL or readable for its count.
     unsafe {
         produce(queue, "queue", || {
             let (connection, given) = (connection.get()?, input(tables, "tables")?);
@@ -84,17 +87,17 @@ pub unsafe extern "C" fn braid_queue_create(
     }
 }
 
-/// A pointer for kernels, which is good until the queue is destroyed.
+/// Gives the pointer that kernels use, which is valid until the queue is destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_queue_device_handle(
     queue: braid_queue_t,
     handle: *mut *mut braid_device_queue_t,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `handle` is NULL or writable.
     unsafe { produce(handle, "handle", || Ok(queue.get()?.device_handle().cast())) }
 }
 
-/// Waits until all that kernels have started so far has taken effect.
+/// Waits until every operation that kernels have started so far has taken effect.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_queue_flush(queue: braid_queue_t, timeout_ms: i64) -> braid_result_t {
     guard(|| {
@@ -103,13 +106,15 @@ pub extern "C" fn braid_queue_flush(queue: braid_queue_t, timeout_ms: i64) -> br
     })
 }
 
-/// The fault that has ended it. It does not wait, so the latest entries may be unchecked.
+/// Returns the fault that has ended the queue. The call does not wait, so the latest entries may
+/// not have been checked yet.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_queue_check(queue: braid_queue_t) -> braid_result_t {
     guard(|| Ok(queue.get()?.check()?))
 }
 
-/// Waits up to 3 s for what has been started. No kernel may still use it.
+/// Destroys the queue, after waiting up to 3 s for the operations that have been started. No kernel
+/// may still be using the queue.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_queue_destroy(queue: braid_queue_t) -> braid_result_t {
     guard(|| queue.remove().map(drop))

@@ -8,15 +8,15 @@ use super::handles::{Handle, handle};
 use super::result::{BRAID_ERROR_INVALID_USAGE, Failure, Outcome, braid_result_t, guard};
 use crate::api::{Location, Memory, Permissions};
 
-/// What peers may do with memory: BRAID_PERMISSION_ flags, joined by `|`. Its owner may use it as
-/// the local side of any operation.
+/// What peers may do with memory, as BRAID_PERMISSION_ flags joined by `|`. The owner may always
+/// use its memory as the local side of an operation.
 pub type braid_permissions_t = u32;
 
 pub const BRAID_PERMISSION_NONE: braid_permissions_t = 0;
 pub const BRAID_PERMISSION_READ: braid_permissions_t = 1;
 pub const BRAID_PERMISSION_WRITE: braid_permissions_t = 2;
 pub const BRAID_PERMISSION_ATOMIC: braid_permissions_t = 4;
-/// Read, write and atomic. It will not include flags that later releases add.
+/// Allows reads, writes and atomic adds. Flags that later releases add will not be included.
 pub const BRAID_PERMISSION_ALL: braid_permissions_t = 7;
 
 const FLAGS: [(braid_permissions_t, Permissions); 3] = [
@@ -51,13 +51,13 @@ pub unsafe extern "C" fn braid_comm_allocate(
         let permissions = parse_permissions(permissions)?;
         Ok(Handle::insert(comm.get()?.allocate(size, permissions)?))
     };
-    // SAFETY: the header's contract.
+    // SAFETY: `memory` is NULL or writable.
     unsafe { produce(memory, "memory", allocate) }
 }
 
-/// Registers the application's own memory, which must stay allocated until braid_memory_destroy
-/// has returned. For GPU memory the thread needs a current CUDA context. Under CUDA the driver's
-/// word on the address outranks `location`.
+/// Registers the application's own memory, which must stay allocated until braid_memory_destroy has
+/// returned. For GPU memory the thread needs a current CUDA context. Under CUDA, what the driver
+/// reports for the address overrides `location`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_comm_register(
     comm: braid_comm_t,
@@ -69,44 +69,47 @@ pub unsafe extern "C" fn braid_comm_register(
 ) -> braid_result_t {
     let register = || {
         let (location, permissions) = (parse_location(location)?, parse_permissions(permissions)?);
-        // SAFETY: the caller keeps the memory until the handle is destroyed, which drops this.
+        // SAFETY: the application keeps the memory until it destroys the handle, which deregisters
+        // it.
         let memory = unsafe { comm.get()?.register(address, size, location, permissions) }?;
         Ok(Handle::insert(memory))
     };
-    // SAFETY: the header's contract.
+    // SAFETY: `memory` is NULL or writable.
     unsafe { produce(memory, "memory", register) }
 }
 
-/// The address of its first byte.
+/// Gives the address of the memory's first byte.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_memory_pointer(
     memory: braid_memory_t,
     pointer: *mut *mut c_void,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `pointer` is NULL or writable.
     unsafe { produce(pointer, "pointer", || Ok(memory.get()?.as_ptr())) }
 }
 
+/// Gives the memory's size.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_memory_size(
     memory: braid_memory_t,
     size: *mut usize,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `size` is NULL or writable.
     unsafe { produce(size, "size", || Ok(memory.get()?.size())) }
 }
 
+/// Gives whether the memory is on the host or on a GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_memory_location(
     memory: braid_memory_t,
     location: *mut braid_location_t,
 ) -> braid_result_t {
     let look_up = || Ok(location_code(memory.get()?.location()));
-    // SAFETY: the header's contract.
+    // SAFETY: `location` is NULL or writable.
     unsafe { produce(location, "location", look_up) }
 }
 
-/// Copies from a host buffer into the memory, on a GPU too. The two must not overlap.
+/// Copies from a host buffer into the memory, which may be on a GPU. The two must not overlap.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_memory_store(
     memory: braid_memory_t,
@@ -116,14 +119,14 @@ pub unsafe extern "C" fn braid_memory_store(
 ) -> braid_result_t {
     guard(|| {
         let memory = memory.get()?;
-        // No slice is made of a size that is out of bounds.
+        // The bounds are checked first, so that no Rust slice is made with an invalid size.
         memory.slice(offset, size)?;
-        // SAFETY: the header's contract.
+        // SAFETY: `data` is NULL or readable for `size` bytes, and does not overlap the memory.
         Ok(memory.store(offset, unsafe { array(data.cast(), size, "data") }?)?)
     })
 }
 
-/// Copies out, as braid_memory_store copies in.
+/// Copies from the memory, which may be on a GPU, into a host buffer. The two must not overlap.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_memory_load(
     memory: braid_memory_t,
@@ -134,19 +137,19 @@ pub unsafe extern "C" fn braid_memory_load(
     guard(|| {
         let memory = memory.get()?;
         memory.slice(offset, size)?;
-        // SAFETY: the header's contract.
+        // SAFETY: `buffer` is NULL or writable for `size` bytes, and does not overlap the memory.
         Ok(memory.load(offset, unsafe { array_mut(buffer.cast(), size, "buffer") }?)?)
     })
 }
 
-/// Deregisters it, and frees it if Braid allocated it. This ends other threads' calls on it,
-/// then waits up to 3 s for operations on it, and ends any connection that still has one. Nothing
-/// touches the memory afterwards. While a queue has it in a table, this is
-/// BRAID_ERROR_INVALID_USAGE.
+/// Deregisters the memory, and frees it if Braid allocated it. The call ends other threads' calls
+/// on the memory, waits up to 3 s for operations on it, and ends any connection that still has such
+/// an operation. Nothing touches the memory afterwards. While the memory is in a queue's table, the
+/// result is BRAID_ERROR_INVALID_USAGE.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_memory_destroy(memory: braid_memory_t) -> braid_result_t {
     guard(|| {
-        // Only then can no other call be making a queue of it.
+        // The handle is taken first, so that no other call can be putting the memory into a queue.
         let taken = memory.take()?;
         if taken.has_clones() {
             memory.restore(taken);

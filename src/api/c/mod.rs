@@ -1,10 +1,11 @@
 //! The C API. `include/braid.h` is generated from this directory, in the order of the modules
-//! below: names are C's, and the doc comments of `pub` items are the C reference.
+//! below. The names are C's, and the doc comments of `pub` items are the C reference.
 //!
-//! Every `unsafe fn` here is exported or stands right behind an export. Its contract is the
-//! header's: a pointer is NULL, or valid for the call and for as much as the call names.
+//! Every `unsafe fn` here is exported, or is called directly by an export. The header states their
+//! contract: a pointer is either NULL, or valid during the call for as many items as the call
+//! names.
 //!
-//! What has been released never changes: no signature, number or struct layout.
+//! A signature, a number or a struct layout never changes once it has been released.
 
 #![allow(non_camel_case_types)]
 

@@ -9,6 +9,7 @@ use crate::api::{Error, ErrorKind};
 /// BRAID_OK or a BRAID_ERROR_ code. Later releases may add codes.
 pub type braid_result_t = i32;
 
+/// The call succeeded.
 pub const BRAID_OK: braid_result_t = 0;
 /// The bytes lie outside the local or the remote memory, or do not fit the caller's buffer.
 pub const BRAID_ERROR_OUT_OF_BOUNDS: braid_result_t = 1;
@@ -16,25 +17,26 @@ pub const BRAID_ERROR_OUT_OF_BOUNDS: braid_result_t = 1;
 pub const BRAID_ERROR_PERMISSION_DENIED: braid_result_t = 2;
 /// This rank's own memory was given as a peer's.
 pub const BRAID_ERROR_LOCAL_AS_REMOTE: braid_result_t = 3;
-/// The remote memory is a third rank's.
+/// The remote memory belongs to another rank than the connection's peer.
 pub const BRAID_ERROR_WRONG_OWNER: braid_result_t = 4;
 /// The owner has deregistered the memory.
 pub const BRAID_ERROR_STALE_DESCRIPTOR: braid_result_t = 5;
-/// The time was up. What was waited for goes on, and may be waited for again.
+/// A wait ran out of time. The awaited work goes on, and may be waited for again.
 pub const BRAID_ERROR_TIMEOUT: braid_result_t = 6;
-/// An atomic add or a signal was left out, since an operation before it had failed.
+/// An atomic add or a signal was skipped, because an operation before it had failed.
 pub const BRAID_ERROR_CANCELLED: braid_result_t = 7;
-/// One argument: a NULL pointer, an unknown constant, a rank that does not exist.
+/// One argument is invalid, such as a NULL pointer, an unknown constant or a rank that does not
+/// exist.
 pub const BRAID_ERROR_INVALID_ARGUMENT: braid_result_t = 8;
-/// The settings, or calls that do not fit together.
+/// The settings are wrong, or calls do not fit together.
 pub const BRAID_ERROR_INVALID_USAGE: braid_result_t = 9;
-/// The peer, or the network on the way to it.
+/// The peer has failed, or the network on the way to it has.
 pub const BRAID_ERROR_REMOTE: braid_result_t = 10;
-/// This machine: a system call, an adapter, a limit.
+/// A system call, an adapter or a limit of this machine caused the failure.
 pub const BRAID_ERROR_SYSTEM: braid_result_t = 11;
 /// A handle is null, destroyed, made up, of another type or of another process.
 pub const BRAID_ERROR_INVALID_HANDLE: braid_result_t = 12;
-/// A bug in Braid. Please report it.
+/// Braid has a bug. Please report it.
 pub const BRAID_ERROR_INTERNAL: braid_result_t = 13;
 
 thread_local! {
@@ -43,14 +45,14 @@ thread_local! {
 
 pub(super) type Outcome<T> = Result<T, Failure>;
 
-/// An [`Error`], or one of those that only C can have.
+/// An [`Error`], or a failure that only the C API can have.
 #[derive(Clone, Debug)]
 pub(super) struct Failure {
     code: braid_result_t,
     message: String,
 }
 
-/// The name of a code's constant, or "unknown". The text lasts for ever.
+/// Returns the name of a code's constant, or "unknown". The text is never freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_result_name(result: braid_result_t) -> *const c_char {
     let name = match result {
@@ -73,16 +75,17 @@ pub extern "C" fn braid_result_name(result: braid_result_t) -> *const c_char {
     name.as_ptr()
 }
 
-/// Why the latest call that failed on this thread did so, with the fix where one is known; "" if
-/// none has. The text lasts until the thread's next failure or its end. Its wording may change.
+/// Returns why the latest failed call of this thread failed, with the fix where one is known, or ""
+/// if no call has failed. The text is valid until the thread fails again or exits. Its wording may
+/// change.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_last_error() -> *const c_char {
     let text = LAST_ERROR.try_with(|text| text.borrow().as_ptr());
     text.unwrap_or(c"the text of an error is not kept while its thread exits".as_ptr())
 }
 
-/// Returns once the lines that Braid has logged so far have been printed. A thread of Braid's
-/// prints them a moment later otherwise, so call it before _exit or abort.
+/// Returns once the lines that Braid has logged so far have been printed. A background thread
+/// otherwise prints them a moment later, so call this before _exit or abort.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_flush_log() {
     let _ = catch_unwind(crate::logger::flush);
@@ -106,7 +109,7 @@ pub(super) fn guard(call: impl FnOnce() -> Outcome<()>) -> braid_result_t {
     }
 }
 
-/// The kind that stands for a code from the application. One that has none counts as the system's.
+/// Returns the kind for a code from the application. A code that has no kind counts as `System`.
 pub(super) fn kind_of(code: braid_result_t) -> ErrorKind {
     match code {
         BRAID_ERROR_OUT_OF_BOUNDS => ErrorKind::OutOfBounds,

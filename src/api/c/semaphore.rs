@@ -16,31 +16,31 @@ pub struct braid_semaphore_t {
 }
 handle!(braid_semaphore_t, Semaphore);
 
-/// Both ends call it; see braid_future_wait_semaphore. The nth that is made on a connection is
-/// paired with the peer's nth.
+/// Makes this end of a pair, and both ends must call this; see braid_future_wait_semaphore. The nth
+/// semaphore that is made on a connection is paired with the peer's nth.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_semaphore_create(
     connection: braid_connection_t,
     future: *mut braid_future_t,
 ) -> braid_result_t {
     let ask = || Ok(future::start(Semaphore::new(&*connection.get()?)));
-    // SAFETY: the header's contract.
+    // SAFETY: `future` is NULL or writable.
     unsafe { produce(future, "future", ask) }
 }
 
-/// Makes a new handle of its connection, which the caller destroys.
+/// Makes a new handle of the semaphore's connection. The caller must destroy that handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braid_semaphore_connection(
     semaphore: braid_semaphore_t,
     connection: *mut braid_connection_t,
 ) -> braid_result_t {
     let share = || Ok(Handle::insert(semaphore.get()?.connection().clone()));
-    // SAFETY: the header's contract.
+    // SAFETY: `connection` is NULL or writable.
     unsafe { produce(connection, "connection", share) }
 }
 
-/// Waits only for room on the connection. Destroying the semaphore ends that wait, and so does
-/// braid_connection_abandon.
+/// Signals the other end. The call waits only for room on the connection. Destroying the semaphore
+/// ends that wait, and so does braid_connection_abandon.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_semaphore_signal(semaphore: braid_semaphore_t) -> braid_result_t {
     guard(|| {
@@ -51,7 +51,7 @@ pub extern "C" fn braid_semaphore_signal(semaphore: braid_semaphore_t) -> braid_
     })
 }
 
-/// Takes one signal. A wait that times out takes none.
+/// Blocks until it can take one signal. A wait that times out takes none.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_semaphore_wait(
     semaphore: braid_semaphore_t,
@@ -69,11 +69,12 @@ pub unsafe extern "C" fn braid_semaphore_try_wait(
     semaphore: braid_semaphore_t,
     taken: *mut bool,
 ) -> braid_result_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `taken` is NULL or writable.
     unsafe { produce(taken, "taken", || Ok(semaphore.get()?.try_wait())) }
 }
 
-/// A signal that the peer gives afterwards is BRAID_ERROR_STALE_DESCRIPTOR at its next flush.
+/// Destroys this end. If the peer signals afterwards, its next flush returns
+/// BRAID_ERROR_STALE_DESCRIPTOR.
 #[unsafe(no_mangle)]
 pub extern "C" fn braid_semaphore_destroy(semaphore: braid_semaphore_t) -> braid_result_t {
     guard(|| semaphore.remove().map(drop))

@@ -1,4 +1,4 @@
-//! The steps by which a executor carries out one batch.
+//! The steps with which an executor runs one batch of sends and receives.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use super::buffers::DEPTH;
 use super::counters::{Counter, Counts};
 use crate::api::Result;
 
-/// Takes steps in order: at once, or by queueing them.
+/// Runs steps in order, either at once or by queueing them on a stream.
 pub trait Executor {
     fn wait(&mut self, counter: Counter, count: u64) -> Result<()>;
 
@@ -20,23 +20,24 @@ pub trait Executor {
 }
 
 pub struct Chunk {
-    /// Among all of its direction.
+    /// The chunk's number among all chunks of its direction.
     pub number: u64,
-    /// Which of the batch's sends or receives it is part of.
+    /// The index of the batch's send or receive that the chunk belongs to.
     pub message: usize,
     pub bytes: Range<usize>,
 }
 
 pub struct Batch<'a> {
-    /// Their sizes.
+    /// The size of each send.
     pub sends: &'a [usize],
     pub receives: &'a [usize],
     pub chunk_bytes: usize,
+    /// The numbers of chunks in all earlier batches.
     pub before: Counts,
     pub after: Counts,
 }
 
-/// An empty message has one too, which carries its size.
+/// An empty message has one chunk, which carries the message's size.
 pub fn chunks_in(size: usize, chunk_bytes: usize) -> u64 {
     size.div_ceil(chunk_bytes).max(1) as u64
 }
@@ -46,18 +47,22 @@ impl Batch<'_> {
         self.await_earlier_batches(executor)?;
         let mut sends = self.chunks(self.sends, self.before.outbound);
         let mut receives = self.chunks(self.receives, self.before.inbound);
-        // In step, or two ends that both send would each wait for the other to make room. The sends
-        // lead by one, so that a chunk travels while the next is copied.
-        sends
-            .next()
-            .map_or(Ok(()), |chunk| send(executor, &chunk))?;
+        // The directions advance in step, or two ends that both send would each wait for the other
+        // to make room. The sends lead by one, so that a chunk travels while the next is copied.
+        if let Some(chunk) = sends.next() {
+            send(executor, &chunk)?;
+        }
         loop {
             let (outbound, inbound) = (sends.next(), receives.next());
             if outbound.is_none() && inbound.is_none() {
                 break;
             }
-            outbound.map_or(Ok(()), |chunk| send(executor, &chunk))?;
-            inbound.map_or(Ok(()), |chunk| receive(executor, &chunk))?;
+            if let Some(chunk) = outbound {
+                send(executor, &chunk)?;
+            }
+            if let Some(chunk) = inbound {
+                receive(executor, &chunk)?;
+            }
         }
         if !self.sends.is_empty() {
             executor.wait(Counter::Delivered, self.after.outbound)?;
@@ -66,7 +71,7 @@ impl Batch<'_> {
         Ok(())
     }
 
-    /// After a failure: lets later batches, and the channel's drop, know that the executor is through.
+    /// Marks a failed batch as finished, for later batches and for the channel's drop.
     pub fn skip(&self, executor: &mut impl Executor) -> Result<()> {
         if !self.sends.is_empty() {
             executor.mark(Counter::Sent, self.after.outbound)?;
@@ -77,7 +82,7 @@ impl Batch<'_> {
         Ok(())
     }
 
-    /// They may be on other executors.
+    /// Earlier batches may be running on other executors.
     fn await_earlier_batches(&self, executor: &mut impl Executor) -> Result<()> {
         if !self.sends.is_empty() {
             executor.wait(Counter::Sent, self.before.outbound)?;

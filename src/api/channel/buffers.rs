@@ -7,11 +7,11 @@ use super::{ChannelOptions, Staging};
 use crate::api::{Communicator, Connection, Location, Memory, Permissions, Result};
 use crate::sys::application::{AppContext, Block, Pin};
 
-/// Chunks that each direction stages at each end.
+/// The number of chunks that each direction stages at each end.
 pub const DEPTH: u64 = 2;
 
 pub struct Buffers {
-    // First: the counters are unpinned before they go.
+    // This field is dropped first, so that the counters are unpinned before they are freed.
     for_streams: Option<(AppContext, Pin)>,
     pub counters: Counters,
     pub outbound: Slots,
@@ -19,7 +19,7 @@ pub struct Buffers {
     pub chunk_bytes: usize,
 }
 
-/// Room for [`DEPTH`] chunks. Pins go before their memory, and memory before its block.
+/// Room for [`DEPTH`] chunks. The fields are dropped in order: unpin, deregister, free.
 pub struct Slots {
     pin: Option<Pin>,
     pub memory: Memory,
@@ -54,7 +54,7 @@ impl Buffers {
         })
     }
 
-    /// Set if streams can reach the buffers.
+    /// Returns the CUDA context of the streams, if streams can reach the buffers.
     pub fn context(&self) -> Option<AppContext> {
         self.for_streams.as_ref().map(|(context, _)| *context)
     }
@@ -64,7 +64,7 @@ impl Buffers {
         pin.device_address() + counter.offset() as u64
     }
 
-    /// Where that chunk is staged, at either end.
+    /// Returns the offset at which both ends stage that chunk.
     pub fn offset_of(&self, chunk: u64) -> usize {
         (chunk % DEPTH) as usize * self.chunk_bytes
     }
@@ -87,7 +87,7 @@ impl Slots {
     ) -> Result<Self> {
         let block = Block::new(context, len)?;
         let address = block.address() as *mut c_void;
-        // SAFETY: the block outlives the memory, of which no clone is made.
+        // SAFETY: the block is dropped after the registration, which is never cloned.
         let memory = unsafe { communicator.register(address, len, Location::Gpu, permissions) }?;
         Ok(Self {
             pin: None,
@@ -96,7 +96,7 @@ impl Slots {
         })
     }
 
-    /// For a stream's copies.
+    /// Returns the address that a stream's copies use.
     pub fn device_address(&self) -> u64 {
         (self.pin.as_ref()).map_or(self.memory.as_ptr() as u64, Pin::device_address)
     }

@@ -1,30 +1,31 @@
-//! The counters by which executors and the proxy wait for each other. All count chunks.
+//! The counters on which the executors and the proxy wait for each other. All of them count chunks.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::api::words::{self, Words, word};
+use crate::api::memory::AtomicWords;
 use crate::api::{Connection, Memory, Permissions, Result};
 
-/// Past every count, also for a stream, whose comparison wraps at 2^63.
+/// A value above every count, even for a stream, whose comparison wraps at 2^63.
 const RELEASED: u64 = 1 << 62;
-/// A cache line each, since the processor writes some and the GPU others.
+/// Each counter has its own cache line, because the CPU writes some and the GPU writes others.
 const STRIDE: usize = 128;
 
 #[derive(Clone, Copy)]
 pub enum Counter {
-    /// By a executor: they are in our outbound buffers.
+    /// An executor has copied these chunks into our outbound buffers.
     Filled,
-    /// By the proxy: they are in the peer's inbound buffers.
+    /// The proxy has delivered these chunks to the peer's inbound buffers.
     Delivered,
-    /// By a executor: it is through with their sends.
+    /// An executor has finished the sends that these chunks belong to.
     Sent,
-    /// By the proxy: they are in our inbound buffers, and of the size that is expected.
+    /// The proxy has found these chunks in our inbound buffers, and has checked their messages'
+    /// sizes.
     Admitted,
-    /// By a executor: they have left our inbound buffers.
+    /// An executor has copied these chunks out of our inbound buffers.
     Drained,
 }
 
-/// Of chunks, since the channel was made.
+/// Numbers of chunks since the channel was made.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub outbound: u64,
@@ -42,26 +43,26 @@ impl Counter {
 impl Counters {
     pub fn new(connection: &Connection) -> Result<Self> {
         let len = Counter::Drained.offset() + STRIDE;
-        words::allocate(connection, len, Permissions::NONE).map(Self)
+        connection.allocate(len, Permissions::NONE).map(Self)
     }
 }
 
-impl<M: Words> Counters<M> {
+impl<M: AtomicWords> Counters<M> {
     pub fn get(&self, counter: Counter) -> u64 {
-        word(&self.0, counter.offset()).load(Acquire)
+        self.0.atomic(counter.offset()).load(Acquire)
     }
 
     pub fn set(&self, counter: Counter, count: u64) {
-        word(&self.0, counter.offset()).store(count, Release);
+        self.0.atomic(counter.offset()).store(count, Release);
     }
 
-    /// No executor waits for the proxy again.
+    /// After this, no executor waits for the proxy again.
     pub fn release_all(&self) {
         self.set(Counter::Delivered, RELEASED);
         self.set(Counter::Admitted, RELEASED);
     }
 
-    /// Whether the executors are through with so many.
+    /// Whether the executors have finished with that many chunks.
     pub fn have_reached(&self, counts: Counts) -> bool {
         self.get(Counter::Sent) >= counts.outbound && self.get(Counter::Drained) >= counts.inbound
     }

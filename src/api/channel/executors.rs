@@ -1,4 +1,4 @@
-//! The two things that can follow a batch: the calling thread, and a CUDA stream.
+//! The two executors of a batch: the calling thread and a CUDA stream.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ pub struct ThreadExecutor<'a, 'b> {
     timeout: Timeout<'static>,
 }
 
-/// The channel keeps its buffers until the stream has taken a batch's last step.
+/// The channel keeps its buffers until the stream has run the last step of every batch.
 pub struct StreamExecutor<'a> {
     stream: Stream,
     buffers: &'a Buffers,
@@ -48,12 +48,12 @@ impl<'a, 'b> ThreadExecutor<'a, 'b> {
 
 impl Executor for ThreadExecutor<'_, '_> {
     fn wait(&mut self, counter: Counter, count: u64) -> Result<()> {
-        let look = |proxy: &Proxy| {
-            let is_open = || self.buffers.counters.get(counter) >= count;
-            proxy.failure().map(Err).or(is_open().then_some(Ok(())))
+        let check = |proxy: &Proxy| {
+            let is_reached = || self.buffers.counters.get(counter) >= count;
+            proxy.failure().map(Err).or(is_reached().then_some(Ok(())))
         };
         self.proxy
-            .wait(&mut self.timeout, look)?
+            .wait(&mut self.timeout, check)?
             .unwrap_or_else(|| {
                 let what = match counter {
                     Counter::Admitted | Counter::Drained => "the peer to send",
@@ -65,7 +65,8 @@ impl Executor for ThreadExecutor<'_, '_> {
 
     fn mark(&mut self, counter: Counter, count: u64) -> Result<()> {
         let counters = &self.buffers.counters;
-        // Threads sign off in any order.
+        // After a failure, threads skip their batches in any order, so the counter must not go
+        // back.
         (self.proxy).update(|_| counters.set(counter, count.max(counters.get(counter))))
     }
 
@@ -84,7 +85,7 @@ impl Executor for ThreadExecutor<'_, '_> {
 
 impl<'a> StreamExecutor<'a> {
     /// # Safety
-    /// The stream may use the sends and receives until it has passed their steps.
+    /// The stream may use the buffers of `sends` and `receives` until it has run their steps.
     pub unsafe fn new(
         stream: Stream,
         buffers: &'a Buffers,
@@ -103,13 +104,13 @@ impl<'a> StreamExecutor<'a> {
 impl Executor for StreamExecutor<'_> {
     fn wait(&mut self, counter: Counter, count: u64) -> Result<()> {
         let word = self.buffers.device_address(counter);
-        // SAFETY: the channel keeps the counters pinned.
+        // SAFETY: the channel keeps the counters pinned until the stream has run this step.
         Ok(unsafe { self.stream.wait_for(word, count) }?)
     }
 
     fn mark(&mut self, counter: Counter, count: u64) -> Result<()> {
         let word = self.buffers.device_address(counter);
-        // SAFETY: as in `wait`.
+        // SAFETY: the channel keeps the counters pinned until the stream has run this step.
         Ok(unsafe { self.stream.write(word, count) }?)
     }
 
@@ -117,7 +118,7 @@ impl Executor for StreamExecutor<'_> {
         let (buffers, bytes) = (self.buffers, &chunk.bytes);
         let slot = buffers.outbound.device_address() + buffers.offset_of(chunk.number) as u64;
         let from = self.sends[chunk.message].address as u64 + bytes.start as u64;
-        // SAFETY: the channel keeps the slot, and the rest is the promise of `new`.
+        // SAFETY: the channel keeps the slot, and by `new` the stream may use the send's buffer.
         Ok(unsafe { self.stream.copy(slot, from, bytes.len()) }?)
     }
 
@@ -125,7 +126,7 @@ impl Executor for StreamExecutor<'_> {
         let (buffers, bytes) = (self.buffers, &chunk.bytes);
         let slot = buffers.inbound.device_address() + buffers.offset_of(chunk.number) as u64;
         let to = self.receives[chunk.message].address as u64 + bytes.start as u64;
-        // SAFETY: as in `fill`.
+        // SAFETY: the channel keeps the slot, and by `new` the stream may use the receive's buffer.
         Ok(unsafe { self.stream.copy(to, slot, bytes.len()) }?)
     }
 }

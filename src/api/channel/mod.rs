@@ -1,8 +1,9 @@
 //! Sends and receives between two processes, for buffers that were never registered.
 //!
-//! A message is cut into chunks. A *executor*, which is a CUDA stream or the calling thread, copies each
-//! into or out of a staging buffer, and the *proxy* on the agent's thread moves it between the two
-//! ends' buffers. They wait for each other through the counters of `counters`.
+//! A message is cut into chunks. An *executor*, which is a CUDA stream or the calling thread,
+//! copies each chunk into or out of a staging buffer. The *proxy* runs on the progress thread, and
+//! moves the chunk between the two ends' staging buffers. The two wait for each other on shared
+//! counters.
 
 mod batch;
 mod buffers;
@@ -16,7 +17,6 @@ use std::ffi::c_void;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -26,40 +26,42 @@ use self::buffers::Buffers;
 use self::executors::{StreamExecutor, ThreadExecutor};
 use self::proxy::Proxy;
 pub use self::setup::{ChannelOptions, Staging};
-use super::progress_cell::ProgressCell;
+use super::progress_cell::{ProgressCell, Work};
 use super::{Connection, Error, ErrorKind, Result, Transport, UniqueId};
 use crate::memory::MemorySpec;
 use crate::rma::Timeout;
 use crate::sys::application::Stream;
 
-/// How long a drop waits for streams to pass what they were given.
+/// How long a drop waits for streams to finish the transfers that were queued on them.
 const LINGER: Duration = Duration::from_secs(3);
-const LINGER_PAUSE: Duration = Duration::from_micros(100);
 
-/// One end of a channel. The nth send at one end meets the nth receive at the other, and both must
-/// have the same size. A send is complete once the peer's process has all of it; beyond two chunks,
-/// that takes the peer's receive.
+/// One end of a channel. The nth send at one end matches the nth receive at the other, and both
+/// must have the same size. A send is complete once the peer's process has all of its bytes. For
+/// more than two chunks, that requires the peer's receive.
 ///
-/// Any failure, a timeout too, ends the channel and releases its streams. So does dropping it, which
-/// abandons what is not complete.
+/// Any failure, including a timeout, ends the channel and releases its streams. Dropping the
+/// channel does the same, and abandons the transfers that are not complete.
 pub struct Channel {
     proxy: ProgressCell<Proxy>,
     buffers: ManuallyDrop<Arc<Buffers>>,
     connection: Connection,
-    /// One for each direction, so that a stream gets transfers in the order of their numbers.
+    /// Each direction has a lock, so that a stream gets transfers in the order of their chunk
+    /// numbers.
     enqueue_locks: [Mutex<()>; 2],
 }
 
-/// Memory that a CUDA stream can copy: a GPU's, or pinned.
+/// Memory that a CUDA stream can copy, which is GPU memory or pinned host memory.
 #[derive(Clone, Copy, Debug)]
 pub struct StreamBuffer {
+    /// The address of the first byte.
     pub address: *mut c_void,
+    /// The number of bytes.
     pub size: usize,
 }
 
 impl Channel {
-    /// Returns once ranks 0 and 1 have both joined. One of the two made the id. Unless the staging is
-    /// [`Staging::Host`], the CUDA context of the streams must be current.
+    /// Returns once ranks 0 and 1 have both joined. One of the two must have made the id. Unless
+    /// the staging is [`Staging::Host`], the CUDA context of the streams must be current.
     pub fn join(
         id: &UniqueId,
         rank: u32,
@@ -77,22 +79,25 @@ impl Channel {
         })
     }
 
-    /// As [`Connection::transport`].
+    /// Returns the channel's transport, as [`Connection::transport`] does.
     pub fn transport(&self) -> Transport {
         self.connection.transport()
     }
 
-    /// Blocks until it is complete. The blocking calls are for an end with [`Staging::Host`].
+    /// Sends `bytes`, and blocks until the send is complete. The blocking calls need
+    /// [`Staging::Host`].
     pub fn send(&self, bytes: &[u8], timeout: Duration) -> Result<()> {
         self.exchange(&[bytes], &mut [], timeout)
     }
 
+    /// Blocks until the next message has been received into `bytes`.
     pub fn recv(&self, bytes: &mut [u8], timeout: Duration) -> Result<()> {
         self.exchange(&[], &mut [bytes], timeout)
     }
 
-    /// A batch. Its sends and receives advance in step, so if it has both, the peer must connect them
-    /// in one batch too. `timeout` is for all of it.
+    /// Runs a batch of sends and receives, and blocks until all are complete. The two directions
+    /// advance in step, so if the batch has both, the peer must match them in one batch too.
+    /// `timeout` bounds the whole batch.
     pub fn exchange(
         &self,
         sends: &[&[u8]],
@@ -112,28 +117,34 @@ impl Channel {
         self.execute(&batch, &mut executor)
     }
 
-    /// Queues a send on a `cudaStream_t`. Work that follows on the stream waits until it is complete.
+    /// Queues a send on a `cudaStream_t`. Later work on the stream waits until the send is
+    /// complete.
     ///
     /// # Safety
     /// As for [`exchange_on`](Self::exchange_on).
     pub unsafe fn send_on(&self, stream: *mut c_void, buffer: StreamBuffer) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream belongs to the channel's context, and the buffer outlives the
+        // transfer.
         unsafe { self.exchange_on(stream, &[buffer], &[]) }
     }
 
+    /// Queues a receive on a `cudaStream_t`. Later work on the stream waits for the data.
+    ///
     /// # Safety
     /// As for [`exchange_on`](Self::exchange_on).
     pub unsafe fn recv_on(&self, stream: *mut c_void, buffer: StreamBuffer) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream belongs to the channel's context, and the buffer outlives the
+        // transfer.
         unsafe { self.exchange_on(stream, &[], &[buffer]) }
     }
 
-    /// Queues a batch, as [`exchange`](Self::exchange) performs one. A stream cannot fail, so
-    /// [`check`](Self::check) the channel after the stream has passed it, before trusting the data.
+    /// Queues a batch like that of [`exchange`](Self::exchange) on a stream. A stream cannot report
+    /// a failure, so [`check`](Self::check) the channel after the stream has passed the batch,
+    /// before trusting the data.
     ///
     /// # Safety
-    /// The stream is one of the context in which the channel was joined. The buffers stay allocated,
-    /// and are the stream's to use, until it has passed the batch.
+    /// The stream belongs to the context in which the channel was joined. The buffers stay
+    /// allocated, and only the stream uses them, until the stream has passed the batch.
     pub unsafe fn exchange_on(
         &self,
         stream: *mut c_void,
@@ -146,25 +157,26 @@ impl Channel {
             Error::new(ErrorKind::InvalidUsage, message)
         })?;
         let (sent, received) = (sizes(sends, "send")?, sizes(receives, "receive")?);
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream belongs to `context`, and may use the buffers until it has passed the
+        // batch.
         let mut executor = unsafe {
             let stream = Stream::borrow(context, stream)?;
             StreamExecutor::new(stream, &self.buffers, sends, receives)
         };
         let directions = self.enqueue_locks.iter().zip([sends, receives]);
         let used = directions.filter(|(_, buffers)| !buffers.is_empty());
-        let _turns: Vec<_> = used.map(|(lock, _)| lock.lock()).collect();
+        let _guards: Vec<_> = used.map(|(lock, _)| lock.lock()).collect();
         self.execute(&self.plan(&sent, &received)?, &mut executor)
     }
 
-    /// The error that has ended the channel. It does not wait. A peer that has left is one only if a
-    /// transfer needs it.
+    /// Returns the error that has ended the channel, without waiting. A peer that has left counts
+    /// as an error only if a transfer needs that peer.
     pub fn check(&self) -> Result<()> {
         self.proxy.update(Proxy::check)?
     }
 
-    /// Ends the channel if a transfer is not complete, as dropping it does. That releases streams, and
-    /// other threads' calls.
+    /// Ends the channel if a transfer is not complete, as dropping the channel does. That releases
+    /// the streams and the calls of other threads.
     pub fn abandon(&self) {
         let _ = self.proxy.update(Proxy::close);
     }
@@ -177,7 +189,8 @@ impl Channel {
         let outcome = batch.execute(executor);
         if let Err(error) = &outcome {
             self.proxy.update(|proxy| proxy.fail(error.clone()))?;
-            // If this fails too, the drop cannot tell that the executor is through.
+            // If this fails too, the drop cannot tell that the executor has finished, and leaks the
+            // buffers.
             let _ = batch.skip(executor);
         }
         outcome
@@ -189,18 +202,16 @@ impl Drop for Channel {
         let Ok(planned) = self.proxy.update(Proxy::close) else {
             return;
         };
-        let mut linger = Timeout::new(LINGER);
-        while self.buffers.context().is_some() && !self.buffers.counters.have_reached(planned) {
-            if linger.next_sleep().is_none() {
-                log::warn!(
-                    "a channel was destroyed while a stream had yet to reach its transfers, so its \
-                     buffers and connection stay until the process exits; synchronise first"
-                );
-                return;
-            }
-            thread::sleep(LINGER_PAUSE);
+        let has_streams = self.buffers.context().is_some();
+        let have_passed = || self.buffers.counters.have_reached(planned);
+        if has_streams && !Timeout::new(LINGER).poll_until(have_passed) {
+            log::warn!(
+                "a channel was destroyed while a stream had yet to reach its transfers, so its \
+                 buffers and connection stay until the process exits; synchronise first"
+            );
+            return;
         }
-        // SAFETY: this is their last use here, and no stream has any left.
+        // SAFETY: the buffers are dropped only here, and every stream has finished with them.
         unsafe { ManuallyDrop::drop(&mut self.buffers) };
     }
 }

@@ -1,4 +1,4 @@
-//! Moves filled chunks to the peer, and lets executors at those that have come from it.
+//! Moves filled chunks to the peer, and hands the chunks that have arrived to the executors.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,19 +15,22 @@ use crate::rma::{Activity, Watermark};
 pub struct Proxy {
     buffers: Arc<Buffers>,
     peer: Peer,
-    outbound: Plan,
-    inbound: Plan,
+    outbound: Direction,
+    inbound: Direction,
     /// The outbound chunks that have been started and not delivered.
     in_flight: VecDeque<Watermark>,
     credited: u64,
     failure: Option<Error>,
+    /// The executors stay blocked until the connection has closed, because a stream that is released
+    /// would refill buffers that are still being sent.
+    awaits_close: bool,
 }
 
-/// The messages of one direction, and how far the proxy is with them.
+/// The messages of one direction, and how many of their chunks the proxy has handled.
 #[derive(Default)]
-struct Plan {
+struct Direction {
     sizes: VecDeque<usize>,
-    /// Into the first.
+    /// How many bytes of the first message have been handled.
     offset: usize,
     messages_handled: u64,
     handled: u64,
@@ -39,15 +42,16 @@ impl Proxy {
         Self {
             buffers,
             peer,
-            outbound: Plan::default(),
-            inbound: Plan::default(),
+            outbound: Direction::default(),
+            inbound: Direction::default(),
             in_flight: VecDeque::new(),
             credited: 0,
             failure: None,
+            awaits_close: false,
         }
     }
 
-    /// Takes on a batch with these sizes. A executor must then execute the batch, or sign it off.
+    /// Accepts a batch with these sizes. An executor must then execute or skip the batch.
     pub fn plan<'a>(&mut self, sends: &'a [usize], receives: &'a [usize]) -> Result<Batch<'a>> {
         self.check()?;
         let (before, chunk_bytes) = (self.planned(), self.buffers.chunk_bytes);
@@ -66,7 +70,8 @@ impl Proxy {
         self.failure.clone()
     }
 
-    /// Also heeds what the peer has reported while we were idle.
+    /// Returns the channel's failure, including one that the peer reported while the proxy was
+    /// idle.
     pub fn check(&mut self) -> Result<()> {
         if let Err(reported) = self.peer.check() {
             self.end(reported);
@@ -74,19 +79,7 @@ impl Proxy {
         self.failure().map_or(Ok(()), Err)
     }
 
-    pub fn fail(&mut self, error: Error) {
-        if self.check().is_ok() {
-            match self.buffers.context().is_some() && !self.in_flight.is_empty() {
-                // A stream that is let through refills buffers that are still being sent.
-                true => self.peer.abort_connection(&error),
-                // A peer that cannot be told finds the connection ended.
-                false => _ = self.peer.report(&error),
-            }
-            self.end(error);
-        }
-    }
-
-    /// Returns what the executors have been given.
+    /// Ends the channel if a transfer is not complete, and returns how many chunks were planned.
     pub fn close(&mut self) -> Counts {
         if !self.buffers.counters.have_reached(self.planned()) {
             let message = "the channel was destroyed before its transfers were complete";
@@ -96,9 +89,11 @@ impl Proxy {
     }
 
     fn end(&mut self, error: Error) {
-        // First, so that whoever is let through finds it.
+        // The failure is stored first, so that an executor which is released finds it.
         self.failure.get_or_insert(error);
-        self.buffers.counters.release_all();
+        if !self.awaits_close {
+            self.buffers.counters.release_all();
+        }
     }
 
     fn planned(&self) -> Counts {
@@ -108,17 +103,17 @@ impl Proxy {
         }
     }
 
-    /// Returns whether anything moved.
+    /// Returns whether there was progress.
     fn advance(&mut self) -> Result<bool> {
-        // First: a peer's last chunks come before its end.
+        // The connection is checked first, so that chunks which arrived before its end still count.
         let connection = self.peer.connection.check();
         self.check()?;
-        let has_moved = self.reap()? | self.deliver()? | self.admit()? | self.credit();
-        // What is under way finds its own end.
-        let is_send_stuck = self.outbound.is_open() && self.in_flight.is_empty();
+        let has_progressed = self.reap()? | self.deliver()? | self.admit()? | self.credit();
+        // Chunks that are in flight get their own error in `reap`.
+        let is_send_stuck = self.outbound.has_chunks_left() && self.in_flight.is_empty();
         match connection {
-            Err(error) if is_send_stuck || self.inbound.is_open() => Err(error),
-            _ => Ok(has_moved),
+            Err(error) if is_send_stuck || self.inbound.has_chunks_left() => Err(error),
+            _ => Ok(has_progressed),
         }
     }
 
@@ -151,7 +146,7 @@ impl Proxy {
             && chunk < self.peer.arrived()
             && let Some((_, size)) = self.inbound.next(self.buffers.chunk_bytes)
         {
-            let sent = self.peer.size_with(chunk);
+            let sent = self.peer.message_size(chunk);
             if sent != size as u64 {
                 let message = format!(
                     "message {message} was sent with {sent} bytes and is received with {size}; \
@@ -167,7 +162,7 @@ impl Proxy {
     fn credit(&mut self) -> bool {
         let chunks = self.buffers.counters.get(Counter::Drained) - self.credited;
         if chunks > 0 {
-            // A peer that has left needs none.
+            // A peer that has left needs no credit.
             let _ = self.peer.credit(chunks);
             self.credited += chunks;
         }
@@ -175,19 +170,28 @@ impl Proxy {
     }
 
     fn is_busy(&self) -> bool {
-        let is_sending = self.outbound.is_open() || !self.in_flight.is_empty();
+        let is_sending = self.outbound.has_chunks_left() || !self.in_flight.is_empty();
         is_sending || self.credited < self.inbound.planned
     }
 }
 
 impl Work for Proxy {
+    const DOING: &'static str = "serving a channel";
+
     fn poll(&mut self, _: &Waker) -> Activity {
+        if self.awaits_close {
+            if self.peer.connection.session.failure().is_none() {
+                return Activity::Polling;
+            }
+            self.awaits_close = false;
+            self.buffers.counters.release_all();
+        }
         if self.failure.is_some() {
             return Activity::Idle;
         }
         match self.advance() {
             Ok(true) => {}
-            // A stream cannot wake us.
+            // A stream cannot wake the progress thread.
             Ok(false) if self.is_busy() => return Activity::Polling,
             Ok(false) => return Activity::Idle,
             Err(error) if error.kind() == ErrorKind::StaleDescriptor => {
@@ -198,19 +202,43 @@ impl Work for Proxy {
         }
         Activity::Progressed
     }
+
+    fn fail(&mut self, error: Error) {
+        if self.check().is_err() {
+            return;
+        }
+        self.awaits_close = self.buffers.context().is_some() && !self.in_flight.is_empty();
+        if self.awaits_close {
+            let cause = crate::error::Error::remote(format!("the channel has ended: {error}"));
+            self.peer.connection.session.abort(cause);
+        } else {
+            // If the report cannot be sent, the peer finds that the connection has ended.
+            let _ = self.peer.report(&error);
+        }
+        self.end(error);
+    }
 }
 
-impl Plan {
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        if self.awaits_close {
+            self.peer.connection.session.await_end();
+            self.buffers.counters.release_all();
+        }
+    }
+}
+
+impl Direction {
     fn extend(&mut self, sizes: &[usize], chunk_bytes: usize) {
         self.sizes.extend(sizes);
         self.planned += (sizes.iter().map(|&size| chunks_in(size, chunk_bytes))).sum::<u64>();
     }
 
-    fn is_open(&self) -> bool {
+    fn has_chunks_left(&self) -> bool {
         !self.sizes.is_empty()
     }
 
-    /// The next chunk's length, and its message's.
+    /// Takes the next chunk, and returns its length and the size of its message.
     fn next(&mut self, chunk_bytes: usize) -> Option<(usize, usize)> {
         let size = *self.sizes.front()?;
         let len = chunk_bytes.min(size - self.offset);

@@ -1,4 +1,4 @@
-//! How the two ends of a channel connect.
+//! A channel's options, and the set-up of its two ends.
 
 use std::time::Duration;
 
@@ -9,27 +9,30 @@ use crate::rma::Timeout;
 
 const MAX_CHUNK_BYTES: usize = 1 << 30;
 
+/// The options of [`Channel::join`](super::Channel::join).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChannelOptions {
-    /// The ends may differ in it.
+    /// Where this end stages its chunks. The two ends may choose differently.
     pub staging: Staging,
-    /// The same at both ends, 1 MiB by default. Each end stages four chunks.
+    /// The size of a chunk, which must be the same at both ends. The default is 1 MiB, and each end
+    /// stages four chunks.
     pub chunk_bytes: usize,
-    /// The one to insist on, the same at both ends.
+    /// The only transport that the channel may use, if any. Both ends must name the same.
     pub transport: Option<Transport>,
-    /// One of the [`devices`](crate::devices).
+    /// The NIC, as an index into [`devices`](crate::devices).
     pub device: usize,
 }
 
-/// Where an end keeps the chunks that are on their way.
+/// Where an end keeps the chunks that are in flight.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Staging {
-    /// For the blocking calls, which need no CUDA. The other two are for streams.
+    /// Plain host memory, for the blocking calls, which need no CUDA. The other two kinds are for
+    /// streams.
     #[default]
     Host,
     /// Host memory that the GPU can reach.
     Pinned,
-    /// For GPUDirect RDMA and `cuda-ipc`, on which the data then never touches host memory.
+    /// GPU memory. With GPUDirect RDMA and `cuda-ipc`, the data then never touches host memory.
     Gpu,
 }
 
@@ -58,10 +61,8 @@ pub fn connect(
     }
     let timeout = &mut Timeout::new(timeout);
     let rendezvous = Rendezvous::join_within(id, rank, 2, timeout)?;
-    let (communicator, peer) = (
-        Communicator::on_device(&rendezvous, options.device)?,
-        1 - rank,
-    );
+    let communicator = Communicator::on_device(&rendezvous, options.device)?;
+    let peer = 1 - rank;
     let mut connecting = match options.transport {
         Some(transport) => communicator.connect_over(peer, 0, transport),
         None => communicator.connect(peer, 0),

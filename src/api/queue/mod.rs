@@ -15,30 +15,34 @@ use super::{Connection, Error, Memory, RemoteMemory, Result, Semaphore};
 use crate::rma::Timeout;
 
 const MAX_CAPACITY: usize = 1 << 20;
-/// How long a drop waits for what kernels have started.
+/// How long a drop waits for the operations that kernels have started.
 const LINGER: Duration = Duration::from_secs(3);
 
-/// What a queue's entries can name, by index. The queue keeps all of it alive.
+/// The objects that a queue's entries can name by index. The queue keeps all of them alive.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct QueueTables<'a> {
+    /// The sources of writes.
     pub local: &'a [Memory],
+    /// The destinations of writes and atomic adds.
     pub remote: &'a [RemoteMemory],
+    /// The semaphores to signal, which must belong to the queue's connection.
     pub semaphores: &'a [Semaphore],
 }
 
-/// Lets the kernels of one GPU start writes, atomic adds and signals, through `braid_device.h`. A
-/// host thread polls it for as long as it lives.
+/// Lets the kernels of one GPU start writes, atomic adds and signals through `braid_device.h`. A
+/// host thread polls the queue for as long as the queue lives.
 ///
-/// Its first fault ends it: nothing later is started, and waiting kernels are released. So does any
-/// operation on the connection that the owner refuses. Dropping it waits up to 3 s for what has been
-/// started; no kernel may use it then.
+/// The first fault ends the queue: no later entry is started, and waiting kernels are released. Any
+/// operation on the connection that the owner refuses counts as such a fault. Dropping the queue
+/// waits up to 3 s for the operations that have been started, and no kernel may use the queue then.
 pub struct DeviceQueue {
     proxy: ProgressCell<Proxy>,
     device_address: u64,
 }
 
 impl DeviceQueue {
-    /// `capacity` is in entries, and a power of two. The GPU's CUDA context must be current.
+    /// Makes a queue with `capacity` entries, which must be a power of two. The GPU's CUDA context
+    /// must be current.
     pub fn new(connection: &Connection, tables: QueueTables, capacity: usize) -> Result<Self> {
         if !capacity.is_power_of_two() || capacity > MAX_CAPACITY {
             return Err(Error::argument(format!(
@@ -70,12 +74,12 @@ impl DeviceQueue {
         })
     }
 
-    /// A `braid_device_queue_t *` of `braid_device.h`.
+    /// Returns the `braid_device_queue_t *` of `braid_device.h` that kernels use.
     pub fn device_handle(&self) -> *mut c_void {
         self.device_address as *mut c_void
     }
 
-    /// Waits until all that kernels have started so far has taken effect.
+    /// Waits until every operation that kernels have started so far has taken effect.
     pub fn flush(&self, timeout: Duration) -> Result<()> {
         self.flush_within(&mut Timeout::new(timeout))
     }
@@ -86,7 +90,8 @@ impl DeviceQueue {
         outcome.unwrap_or_else(|| Err(Error::timeout("a queue's operations", timeout)))
     }
 
-    /// The fault that has ended it. It does not wait, so the latest entries may be unchecked.
+    /// Returns the fault that has ended the queue. The call does not wait, so the latest entries
+    /// may not have been checked yet.
     pub fn check(&self) -> Result<()> {
         self.proxy.read(Proxy::check)?
     }
@@ -94,7 +99,7 @@ impl DeviceQueue {
 
 impl Drop for DeviceQueue {
     fn drop(&mut self) {
-        // Who wants to know has flushed.
+        // An application that needs the outcome has flushed the queue itself.
         let _ = self.flush(LINGER);
     }
 }

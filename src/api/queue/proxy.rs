@@ -8,7 +8,7 @@ use crate::api::progress_cell::Work;
 use crate::api::{Connection, Error, Memory, RemoteMemory, Result, Semaphore};
 use crate::rma::{Activity, Watermark, WorkRequest};
 
-/// Operations that may be unfinished before kernels are left to wait for room.
+/// With this many operations unfinished, the proxy takes no entries, and kernels wait for room.
 const MAX_UNFINISHED: u64 = 1 << 13;
 const ENTRIES_PER_POLL: usize = 256;
 
@@ -22,28 +22,28 @@ pub struct Proxy {
     ring: Ring,
     tables: Tables,
     connection: Connection,
-    /// What the connection had finished before the queue was made.
+    /// The operations that the connection had finished before the queue was made.
     earlier: Watermark,
-    /// Each with the number of entries that are done once it is.
+    /// The submissions in flight, each with the number of entries that are done once it is.
     in_flight: VecDeque<(Watermark, u64)>,
-    /// A faulty entry. It ends the queue once those before it are done.
-    refusal: Option<Error>,
-    fault: Option<Error>,
+    /// The error of an invalid entry, which ends the queue once the entries before it are done.
+    entry_error: Option<Error>,
+    failure: Option<Error>,
 }
 
 impl Proxy {
     pub fn new(connection: &Connection, tables: Tables, ring: Ring) -> Result<Self> {
         let earlier = connection.session.finished();
-        let check = connection.check();
-        check.map_err(|error| error.context("flush the connection before making a queue"))?;
+        let checked = connection.check();
+        checked.map_err(|error| error.context("flush the connection before making a queue"))?;
         Ok(Self {
             ring,
             tables,
             connection: connection.clone(),
             earlier,
             in_flight: VecDeque::new(),
-            refusal: None,
-            fault: None,
+            entry_error: None,
+            failure: None,
         })
     }
 
@@ -52,27 +52,27 @@ impl Proxy {
     }
 
     pub fn check(&self) -> Result<()> {
-        let fault = self.fault.as_ref().or(self.refusal.as_ref());
-        fault.cloned().map_or(Ok(()), Err)
+        let error = self.failure.as_ref().or(self.entry_error.as_ref());
+        error.cloned().map_or(Ok(()), Err)
     }
 
-    /// `None` while some of the first `count` entries are under way.
+    /// Returns `None` while some of the first `count` entries are in flight.
     pub fn outcome(&self, count: u64) -> Option<Result<()>> {
         let is_done = self.ring.done() >= count;
-        self.fault.clone().map(Err).or(is_done.then_some(Ok(())))
+        self.failure.clone().map(Err).or(is_done.then_some(Ok(())))
     }
 
-    /// Returns whether anything moved.
+    /// Returns whether there was progress.
     fn advance(&mut self) -> Result<bool> {
-        // Denials are recorded on this thread. So each signal that we start comes before the clear_error
-        // of any write that failed ahead of it, and the owner leaves it out.
+        // NAKs are recorded on this same thread. So each signal that the proxy starts is submitted
+        // before the error of an earlier write can be cleared, and the target skips that signal.
         if let Some(nak) = self.connection.session.nak_since(self.earlier) {
             return Err(nak.into());
         }
-        let has_moved = self.reap()? | self.start()?;
-        match &self.refusal {
+        let has_progressed = self.reap()? | self.start()?;
+        match &self.entry_error {
             Some(error) if self.in_flight.is_empty() => Err(error.clone()),
-            _ => Ok(has_moved),
+            _ => Ok(has_progressed),
         }
     }
 
@@ -94,7 +94,7 @@ impl Proxy {
             return Ok(false);
         }
         let mut requests = Vec::new();
-        while self.refusal.is_none()
+        while self.entry_error.is_none()
             && requests.len() < ENTRIES_PER_POLL
             && let Some(entry) = self.ring.take()
         {
@@ -102,7 +102,8 @@ impl Proxy {
                 Ok(request) => requests.push(request),
                 Err(error) => {
                     let number = self.ring.taken() - 1;
-                    self.refusal = Some(error.context(format_args!("the queue's entry {number}")));
+                    self.entry_error =
+                        Some(error.context(format_args!("the queue's entry {number}")));
                 }
             }
         }
@@ -115,16 +116,16 @@ impl Proxy {
 
     fn request(&self, entry: &Entry) -> Result<WorkRequest> {
         let (connection, tables) = (&self.connection, &self.tables);
-        let remote = || pick(&tables.remote, entry.dst, "remote memory");
+        let remote = || lookup(&tables.remote, entry.dst, "remote memory");
         let dst_offset = entry.dst_offset as usize;
         match entry.verb {
             ring::WRITE => {
-                let src = pick(&tables.local, entry.src, "local memory")?;
+                let src = lookup(&tables.local, entry.src, "local memory")?;
                 let (src_offset, size) = (entry.src_offset as usize, entry.amount as usize);
                 connection.write_request(remote()?, dst_offset, src, src_offset, size)
             }
             ring::ADD => connection.add_request(remote()?, dst_offset, entry.amount),
-            ring::SIGNAL => pick(&tables.semaphores, entry.dst, "semaphore")?.signal_request(),
+            ring::SIGNAL => lookup(&tables.semaphores, entry.dst, "semaphore")?.signal_request(),
             verb => Err(Error::argument(format!(
                 "there is no operation {verb}; build the kernel with this release's braid_device.h"
             ))),
@@ -133,24 +134,28 @@ impl Proxy {
 }
 
 impl Work for Proxy {
+    const DOING: &'static str = "serving a device queue";
+
     fn poll(&mut self, _: &Waker) -> Activity {
-        if self.fault.is_some() {
+        if self.failure.is_some() {
             return Activity::Idle;
         }
         match self.advance() {
-            // A kernel cannot wake us.
+            // A kernel cannot wake the progress thread.
             Ok(false) => return Activity::Polling,
             Ok(true) => {}
-            Err(error) => {
-                self.fault = Some(error);
-                self.ring.set_failed();
-            }
+            Err(error) => self.fail(error),
         }
         Activity::Progressed
     }
+
+    fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+        self.ring.set_failed();
+    }
 }
 
-fn pick<'a, T>(table: &'a [T], index: u64, what: &str) -> Result<&'a T> {
+fn lookup<'a, T>(table: &'a [T], index: u64, what: &str) -> Result<&'a T> {
     table.get(index as usize).ok_or_else(|| {
         Error::argument(format!(
             "there is no {what} {index} among the {} that the queue was made with",

@@ -1,8 +1,8 @@
-//! The host's side of `braid_device_queue_t` in `braid_device.h`. Each word has one side that writes it.
+//! The host's side of `braid_device_queue_t` in `braid_device.h`. Only one side writes each word.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::api::words::{self, Words, word};
+use crate::api::memory::AtomicWords;
 use crate::api::{Connection, Memory, Permissions, Result};
 use crate::sys::application::{AppContext, Pin};
 
@@ -18,7 +18,7 @@ pub const WRITE: u64 = 1;
 pub const ADD: u64 = 2;
 pub const SIGNAL: u64 = 3;
 
-/// As a kernel wrote it, unchecked.
+/// An entry as a kernel wrote it. None of its fields has been checked.
 pub struct Entry {
     pub verb: u64,
     pub dst: u64,
@@ -28,8 +28,8 @@ pub struct Entry {
     pub amount: u64,
 }
 
-pub struct Ring<M: Words = Memory, P = Pin> {
-    // First, so that the pages are unpinned before they are freed.
+pub struct Ring<M: AtomicWords = Memory, P = Pin> {
+    // The pin is dropped first, so that the pages are unpinned before they are freed.
     pin: P,
     pages: M,
     capacity: u64,
@@ -39,8 +39,8 @@ pub struct Ring<M: Words = Memory, P = Pin> {
 impl Ring {
     pub fn new(connection: &Connection, capacity: usize) -> Result<Self> {
         let len = ENTRIES + capacity * ENTRY_BYTES;
-        let pages = words::allocate(connection, len, Permissions::NONE)?;
-        word(&pages, CAPACITY).store(capacity as u64, Release);
+        let pages = connection.allocate(len, Permissions::NONE)?;
+        pages.atomic(CAPACITY).store(capacity as u64, Release);
         Ok(Self {
             pin: Pin::new(AppContext::current()?, pages.as_ptr() as u64, len)?,
             pages,
@@ -54,10 +54,10 @@ impl Ring {
     }
 }
 
-impl<M: Words, P> Ring<M, P> {
-    /// Entries that kernels have begun to write.
+impl<M: AtomicWords, P> Ring<M, P> {
+    /// Counts the entries that kernels have begun to write.
     pub fn reserved(&self) -> u64 {
-        word(&self.pages, RESERVED).load(Acquire)
+        self.pages.atomic(RESERVED).load(Acquire)
     }
 
     pub fn taken(&self) -> u64 {
@@ -66,15 +66,15 @@ impl<M: Words, P> Ring<M, P> {
 
     pub fn take(&mut self) -> Option<Entry> {
         let start = ENTRIES + (self.taken % self.capacity) as usize * ENTRY_BYTES;
-        let field = |index: usize| word(&self.pages, start + 8 * index);
-        // An entry's number comes last, and counts from 1.
+        let field = |index: usize| self.pages.atomic(start + 8 * index);
+        // A kernel writes an entry's number last, and the numbers start at 1.
         if field(0).load(Acquire) != self.taken + 1 {
             return None;
         }
         let [verb, dst, dst_offset, src, src_offset, amount] =
             [1, 2, 3, 4, 5, 6].map(|index| field(index).load(Relaxed));
         self.taken += 1;
-        word(&self.pages, TAKEN).store(self.taken, Release);
+        self.pages.atomic(TAKEN).store(self.taken, Release);
         Some(Entry {
             verb,
             dst,
@@ -85,23 +85,23 @@ impl<M: Words, P> Ring<M, P> {
         })
     }
 
-    /// Entries that have taken effect.
+    /// Counts the entries that have taken effect.
     pub fn done(&self) -> u64 {
-        word(&self.pages, DONE).load(Relaxed)
+        self.pages.atomic(DONE).load(Relaxed)
     }
 
     pub fn set_done(&self, count: u64) {
-        word(&self.pages, DONE).store(count, Release);
+        self.pages.atomic(DONE).store(count, Release);
     }
 
     /// Releases every kernel that waits.
     pub fn set_failed(&self) {
-        word(&self.pages, HAS_FAILED).store(1, Release);
+        self.pages.atomic(HAS_FAILED).store(1, Release);
     }
 }
 
-impl<M: Words, P> Drop for Ring<M, P> {
-    /// Unpinning may wait for a kernel that the application has forgotten.
+impl<M: AtomicWords, P> Drop for Ring<M, P> {
+    /// Releases any kernel that the application has forgotten, because unpinning may wait for it.
     fn drop(&mut self) {
         self.set_failed();
     }
@@ -137,11 +137,11 @@ mod loom_tests {
 
     /// Imitates `braid_post_` with the weakest orderings that its fences give, but does not wait.
     fn post(pages: &Pages, amount: u64) -> bool {
-        let place = word(pages, RESERVED).fetch_add(1, AcqRel);
-        let has_room = place == word(pages, TAKEN).load(Acquire);
+        let place = pages.atomic(RESERVED).fetch_add(1, AcqRel);
+        let has_room = place == pages.atomic(TAKEN).load(Acquire);
         if has_room {
-            word(pages, ENTRIES + 6 * 8).store(amount, Relaxed);
-            word(pages, ENTRIES).store(place + 1, Release);
+            pages.atomic(ENTRIES + 6 * 8).store(amount, Relaxed);
+            pages.atomic(ENTRIES).store(place + 1, Release);
         }
         has_room
     }
@@ -172,8 +172,8 @@ mod loom_tests {
             shared.write(1);
             post(&pages, 11);
             // This is one round of `braid_device_flush_for`.
-            let has_failed = word(&pages, HAS_FAILED).load(Acquire) != 0;
-            if word(&pages, DONE).load(Acquire) == 1 {
+            let has_failed = pages.atomic(HAS_FAILED).load(Acquire) != 0;
+            if pages.atomic(DONE).load(Acquire) == 1 {
                 shared.write(2);
             } else {
                 assert!(!has_failed, "a finished write is reported as failed");

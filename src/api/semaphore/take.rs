@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::sync::AtomicU64;
 
-/// No atomic spans the bus. So each side claims in a word of its own, and then looks whether the
-/// other has claimed the same signal. The last to step back finds it free again.
+/// No atomic operation spans the PCIe bus. So each side counts the signal in a word of its own, and
+/// then checks whether the other side has counted the same signal. If so it undoes its count, and
+/// the last side to undo finds the signal free again.
 pub fn take_signal(arrived: &AtomicU64, ours: &AtomicU64, theirs: &AtomicU64) -> bool {
     let is_covered = |ours: u64| ours + theirs.load(SeqCst) <= arrived.load(SeqCst);
     let claim = |taken| is_covered(taken + 1).then_some(taken + 1);

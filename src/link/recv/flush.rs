@@ -6,6 +6,7 @@
 
 mod migration;
 
+use std::convert::identity;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -196,7 +197,7 @@ impl Core {
             let make = move || maker.make_flushers();
             let made = (base.runtime).offload_within(adapter, DRIVER_TIME, action, make);
             self.spawn_flush_task(async move {
-                if let Err(error) = made.await.flatten() {
+                if let Err(error) = made.await.and_then(identity) {
                     core.with(|state| {
                         if state.link().epoch() == epoch {
                             state.on_error(error.scoped(Scope::Path));

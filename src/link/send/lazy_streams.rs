@@ -62,8 +62,8 @@ struct NextStream {
 
 /// A stream that has joined, by who drives it.
 enum OpenStream {
-    Inline(InlineSend),
-    Workers(BulkSend),
+    Inline(Box<InlineSend>),
+    Workers(Box<BulkSend>),
 }
 
 impl Core {
@@ -160,7 +160,7 @@ impl Core {
             .await?;
         pipe.permit = permit;
         if next.is_mapped {
-            return Ok(OpenStream::Inline(InlineSend::new(pipe, false)));
+            return Ok(OpenStream::Inline(InlineSend::new(pipe, false).into()));
         }
         // No send is done until its chunks are acknowledged, so what is left at the end is waste.
         pipe.socket.reset_on_close(true);
@@ -168,9 +168,9 @@ impl Core {
         let is_pulled = pipe.can_pull();
         let is_heavy = !is_pulled || self.device.takes_gpu_memory();
         if is_heavy && self.services.uses_workers(&self.device)? {
-            return Ok(OpenStream::Workers(BulkSend::new(pipe, pool)?));
+            return Ok(OpenStream::Workers(BulkSend::new(pipe, pool)?.into()));
         }
-        Ok(OpenStream::Inline(InlineSend::new(pipe, is_pulled)))
+        Ok(OpenStream::Inline(InlineSend::new(pipe, is_pulled).into()))
     }
 
     /// Warns once in the life of the process, since every link meets the same limit.
@@ -219,8 +219,8 @@ impl State {
         };
         streams.has_workers |= matches!(stream, OpenStream::Workers(_));
         let path: Box<dyn SendPath> = match stream {
-            OpenStream::Inline(path) => Box::new(path),
-            OpenStream::Workers(path) => Box::new(path),
+            OpenStream::Inline(path) => path,
+            OpenStream::Workers(path) => path,
         };
         streams.paths.push((next.rail, path));
         let transport = if next.is_mapped {

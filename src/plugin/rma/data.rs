@@ -1,6 +1,7 @@
-//! The data calls. They queue requests for the agent, and none waits for a peer.
+//! The data calls. They queue work requests for the progress thread, and none waits for a peer.
 //!
-//! Every signal is strong, and the agent batches whatever is queued, so neither hint is read.
+//! NCCL's two hints are not read, because every signal is strong and the progress thread batches
+//! whatever is queued.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -16,22 +17,23 @@ use crate::plugin::{guard, null, output};
 use crate::protocol::rma::{Nak, Rank, RemoteAddr};
 use crate::rma::{LocalSlice, WorkRequest};
 
-/// The request of a call that had nothing to do. Every other has its rank plus one in its high half.
+/// The request of a call that had nothing to do. Every other request has its rank plus one in its
+/// high half.
 const FINISHED: usize = 1;
 
-/// A place in a window, at this rank or at the peer.
+/// A window's handle and an offset into that window, at this rank or at the peer.
 #[derive(Clone, Copy, PartialEq)]
-pub struct At(pub *mut c_void, pub u64);
+pub struct WindowOffset(pub *mut c_void, pub u64);
 
 pub struct Transfer {
-    pub from: At,
-    pub to: At,
+    pub from: WindowOffset,
+    pub to: WindowOffset,
     pub size: usize,
     pub rank: Rank,
 }
 
 pub struct Signal {
-    pub at: At,
+    pub at: WindowOffset,
     pub value: u64,
     pub op: u32,
 }
@@ -57,7 +59,7 @@ pub unsafe fn put(
         peer.totals.signals.fetch_add(signals, Relaxed);
         Ok(request_for(transfer.rank, short))
     };
-    // SAFETY: the slot's contract.
+    // SAFETY: the host passes NULL or an open context, and NULL or a writable `request`.
     unsafe { start(context, request, issue) }
 }
 
@@ -72,8 +74,8 @@ pub unsafe fn get(
             return Ok(FINISHED);
         }
         let read = WorkRequest::Read {
-            from: transfer.from.there(&windows)?,
-            to: transfer.to.here(&windows, transfer.size)?,
+            from: transfer.from.remote(&windows)?,
+            to: transfer.to.local(&windows, transfer.size)?,
         };
         let short = peer.submit(group.domain(), group.rank(), [read])?;
         peer.totals
@@ -81,11 +83,11 @@ pub unsafe fn get(
             .fetch_add(transfer.size as u64, Relaxed);
         Ok(request_for(transfer.rank, short))
     };
-    // SAFETY: the slot's contract.
+    // SAFETY: the host passes NULL or an open context, and NULL or a writable `request`.
     unsafe { start(context, request, issue) }
 }
 
-/// A get is visible to the GPU when it is done, so this only follows what is under way.
+/// A get is visible to the GPU once it is done, so a flush only waits for what is in flight.
 pub unsafe extern "C" fn iflush(
     context: *mut c_void,
     _index: c_int,
@@ -97,7 +99,7 @@ pub unsafe extern "C" fn iflush(
         let newest = group.peer(rank)?.newest();
         Ok(newest.map_or(0, |short| request_for(rank, short)))
     };
-    // SAFETY: the slot's contract.
+    // SAFETY: the host passes NULL or an open context, and NULL or a writable `request`.
     unsafe { start(context, request, follow) }
 }
 
@@ -107,7 +109,7 @@ pub unsafe extern "C" fn test(
     done: *mut c_int,
 ) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: the host passes NULL or a writable `done`, and NULL or an open collective comm.
         let (done, group) = unsafe { (output(done, 0)?, Group::from_handle(coll_comm)?) };
         let is_done = match request.addr() {
             0 => return Err(null("a request")),
@@ -128,7 +130,7 @@ pub unsafe extern "C" fn query_last_error(
     has_error: *mut bool,
 ) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: the host passes NULL or a writable `has_error`, and NULL or an open context.
         let (has_error, group) =
             unsafe { (output(has_error, false)?, Group::from_handle(context)?) };
         *has_error = group.has_failed();
@@ -142,7 +144,7 @@ unsafe fn start(
     issue: impl FnOnce(&Group) -> Result<usize>,
 ) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: `request` is NULL or writable, and `context` is NULL or an open group.
         let (request, group) = unsafe {
             (
                 output(request, ptr::null_mut())?,
@@ -160,20 +162,22 @@ fn request_for(rank: Rank, short: ShortWatermark) -> usize {
 }
 
 impl Transfer {
-    /// NCCL puts a word onto itself to flush the puts before a signal that it has seen. Ours are
-    /// flushed before their signal is given, so that needs no order and no connection.
+    /// NCCL puts a word onto itself in order to flush the puts that preceded a signal. Braid
+    /// flushes puts before it applies their signal, so such a put needs no work request and no
+    /// connection.
     fn write(&self, windows: &WindowHandles, own_rank: Rank) -> Result<Option<WorkRequest>> {
         if self.size == 0 {
             return Ok(None);
         }
-        let from = self.from.here(windows, self.size)?;
+        let from = self.from.local(windows, self.size)?;
         if self.rank == own_rank && self.from == self.to {
             return Ok(None);
         }
-        // The peer's window is likely to be like ours, and a wrong guess costs only time.
-        // NCCL frees its inline values before it deregisters them, so those are copied at once.
+        // The peer's window is probably the same kind of memory as ours, and a wrong guess costs
+        // only time. NCCL frees its inline values before it deregisters them, so those are copied
+        // at once.
         let is_to_gpu = windows.get(self.to.0)?.window().is_on_gpu() && self.size > 8;
-        WorkRequest::write(from, self.to.there(windows)?, is_to_gpu).map(Some)
+        WorkRequest::write(from, self.to.remote(windows)?, is_to_gpu).map(Some)
     }
 }
 
@@ -188,22 +192,22 @@ impl Signal {
                 )));
             }
         };
-        // The owner would deny it too, but only after the data has landed.
+        // The target would refuse the add too, but only after the data had been written.
         if !self.at.1.is_multiple_of(8) {
             return Err(Error::argument(Nak::Misaligned.to_string()));
         }
-        Ok(WorkRequest::add(self.at.there(windows)?, amount))
+        Ok(WorkRequest::add(self.at.remote(windows)?, amount))
     }
 }
 
-impl At {
-    fn here(self, windows: &WindowHandles, size: usize) -> Result<LocalSlice> {
+impl WindowOffset {
+    fn local(self, windows: &WindowHandles, size: usize) -> Result<LocalSlice> {
         let slice = windows.get(self.0)?.window().slice(self.1, size as u64);
         slice.map_err(|nak| Error::argument(format!("in this rank's window, {nak}")))
     }
 
-    /// WindowHandles may differ in size by rank, so the bounds are the owner's to check.
-    fn there(self, windows: &WindowHandles) -> Result<RemoteAddr> {
+    /// A window's size may differ by rank, so only the target can check the bounds.
+    fn remote(self, windows: &WindowHandles) -> Result<RemoteAddr> {
         Ok(RemoteAddr {
             key: windows.get(self.0)?.key(),
             offset: self.1,

@@ -13,9 +13,9 @@ use crate::plugin::properties::describe;
 use crate::plugin::{guard, output, session};
 use crate::sys::gpu;
 
-/// The engine, or why NCCL had better look elsewhere. Once we accept, a window that we cannot
-/// register fails a job that would have run without any one-sided plugin.
-pub fn willing_engine() -> Result<Arc<Engine>, String> {
+/// Returns the engine, or the reason why NCCL should use another plugin. Once Braid has accepted, a
+/// window that it cannot register fails a job that would have run without any one-sided plugin.
+pub fn usable_engine() -> Result<Arc<Engine>, String> {
     let engine = session::lock().engine_in_use();
     let engine = engine.ok_or("Braid is not the network; set NCCL_NET=braid")?;
     if (engine.settings().rma_plugin.iter()).any(|name| name.eq_ignore_ascii_case("none")) {
@@ -41,15 +41,15 @@ pub fn willing_engine() -> Result<Arc<Engine>, String> {
 
 pub unsafe extern "C" fn devices(count: *mut c_int) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: the host passes NULL or a writable `count`.
         let count = unsafe { output(count, 0) }?;
         *count = physical_count(&*session::lock().engine()?);
         Ok(())
     })
 }
 
-/// `ptrSupport` leaves out staging: NCCL would then hand GPU pointers to send and receive as well.
-/// It registers GPU windows whatever that field says.
+/// `ptrSupport` does not count staging, or NCCL would hand GPU pointers to send and receive as
+/// well. NCCL registers GPU windows whatever that field says.
 pub unsafe extern "C" fn get_properties(
     index: c_int,
     properties: *mut PropertiesV12,
@@ -60,12 +60,12 @@ pub unsafe extern "C" fn get_properties(
             net_device_type: DEVICE_GIN_PROXY,
             ..describe(&*engine.device(index)?)
         };
-        // SAFETY: the slot's contract.
+        // SAFETY: the host passes NULL or a writable `properties`.
         unsafe { output(properties, described) }.map(drop)
     })
 }
 
-/// NCCL takes all that it is told of here for physical devices.
+/// Fused devices are left out, because NCCL treats every device of this table as a physical one.
 fn physical_count(engine: &Engine) -> c_int {
     let is_physical = |&index: &c_int| engine.device(index).is_ok_and(|it| !it.is_virtual);
     (0..).take_while(is_physical).count() as c_int

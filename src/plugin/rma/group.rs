@@ -1,4 +1,4 @@
-//! One rank's end of a collective comm: its windows, and its way to each peer.
+//! One rank's end of a collective comm: its windows, and its session with each peer.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use super::keys::{Attempt, Keys};
+use super::memory::{Attempt, Keys};
 use super::peer::Peer;
 use crate::error::{Error, Result};
 use crate::logger;
@@ -22,14 +22,14 @@ pub struct Group {
     keys: Mutex<Keys>,
     peers: Box<[Peer]>,
     rank: Rank,
-    /// The host drops a call that fails, so its kernels would wait for ever.
+    /// The host ignores a call that fails, so its kernels would wait for ever without this flag.
     has_failed: AtomicBool,
     origin: Origin,
     domain: Arc<Domain>,
 }
 
-/// The host knows a window by a number, since an abort deregisters it while other threads still
-/// make data calls.
+/// The host's handle of a window is a number and not a pointer, because an abort deregisters
+/// windows while other threads still make data calls.
 #[derive(Default)]
 pub struct WindowHandles(BTreeMap<usize, Registration>);
 
@@ -48,7 +48,7 @@ impl Group {
     }
 
     pub unsafe fn from_handle<'a>(handle: *mut c_void) -> Result<&'a Self> {
-        // SAFETY: a handle is a live `Group`.
+        // SAFETY: a handle that is not NULL points to a `Group` that the registry keeps alive.
         let group = unsafe { handle.cast::<Self>().as_ref() };
         let group = group.ok_or_else(|| null("a collective comm or context"))?;
         group.origin.refuse_inherited().map(|()| group)
@@ -68,8 +68,8 @@ impl Group {
         peer.ok_or_else(|| Error::argument(format!("there is no rank {rank} among {ranks}")))
     }
 
-    /// While this is held no deregistration begins, so each finds the requests that name its memory.
-    /// Writers hold the lock only to change the map.
+    /// No deregistration begins while the guard is held, so a deregistration finds every work
+    /// request that names its memory. Writers hold the lock only to change the map.
     pub fn windows(&self) -> RwLockReadGuard<'_, WindowHandles> {
         self.windows.read()
     }
@@ -95,10 +95,10 @@ impl Group {
         self.has_failed.store(true, Ordering::Relaxed);
     }
 
-    /// Logs a failure that no call has reported yet.
+    /// Also logs a failure that no call has reported yet.
     pub fn has_failed(&self) -> bool {
         if !self.has_failed.load(Ordering::Relaxed)
-            && let Some(error) = self.peers.iter().find_map(Peer::lost_work)
+            && let Some(error) = self.peers.iter().find_map(Peer::unreported_error)
         {
             logger::on_this_thread(|| log::warn!("{error}"));
             self.record_failure();

@@ -1,15 +1,20 @@
-//! The registration calls. Their flags ask for orderings that every window has.
+//! The registration calls. Their flags are not read, because every window has the orderings that
+//! the flags can ask for.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::Arc;
 
 use nccl_plugin_abi::NcclResult;
 
-use super::keys::Attempt;
 use super::registry;
+use crate::error::Result;
 use crate::plugin::comm::{dma_buf, memory_spec};
 use crate::plugin::{guard, output};
 use crate::protocol::rma::Rights;
+use crate::rma::{Domain, Registration};
+
+const DMA_BUF_ATTEMPTS: usize = 2;
 
 pub unsafe extern "C" fn reg_mr_sym(
     coll_comm: *mut c_void,
@@ -19,7 +24,7 @@ pub unsafe extern "C" fn reg_mr_sym(
     flags: u64,
     window: *mut *mut c_void,
 ) -> NcclResult {
-    // SAFETY: the slot's contract.
+    // SAFETY: the host gives the same guarantees as for `regMrSymDmaBuf`, and -1 means no dma-buf.
     unsafe { reg_mr_sym_dma_buf(coll_comm, data, size, kind, 0, -1, flags, window) }
 }
 
@@ -34,7 +39,7 @@ pub unsafe extern "C" fn reg_mr_sym_dma_buf(
     window: *mut *mut c_void,
 ) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: the host passes NULL or a writable `window`.
         let window = unsafe { output(window, ptr::null_mut()) }?;
         let group = registry::group(coll_comm)?;
         let attempt = Attempt {
@@ -43,16 +48,16 @@ pub unsafe extern "C" fn reg_mr_sym_dma_buf(
             has_dma_buf: fd >= 0,
         };
         let id = group.register(attempt, || {
-            let offer = memory_spec(data, size, kind, dma_buf(fd, offset))?;
+            let spec = memory_spec(data, size, kind, dma_buf(fd, offset))?;
             // SAFETY: the host lends the memory until `deregMrSym`, and the descriptor for the call.
-            unsafe { group.domain().register(&offer, Rights::ALL) }
+            unsafe { group.domain().register(&spec, Rights::ALL) }
         })?;
         *window = ptr::without_provenance_mut(id);
         Ok(())
     })
 }
 
-/// An error would cut the host's clean-up short, and what is not open needs none.
+/// Never fails, because an error would cut the host's clean-up short.
 pub extern "C" fn dereg_mr_sym(coll_comm: *mut c_void, window: *mut c_void) -> NcclResult {
     guard(|| {
         if let Ok(group) = registry::group(coll_comm) {
@@ -60,4 +65,56 @@ pub extern "C" fn dereg_mr_sym(coll_comm: *mut c_void, window: *mut c_void) -> N
         }
         Ok(())
     })
+}
+
+/// One call that tries to register a window.
+#[derive(Clone, Copy)]
+pub struct Attempt {
+    pub address: usize,
+    pub size: usize,
+    pub has_dma_buf: bool,
+}
+
+/// Keeps this rank's keys in step with its peers' when a registration fails, by remembering the
+/// failed attempts at the next key.
+///
+/// A key is the number of a collective registration. The host may make up to three calls for one
+/// registration, twice with a dma-buf and then without. However those calls end, they use one key.
+#[derive(Default)]
+pub struct Keys(Vec<Attempt>);
+
+impl Keys {
+    pub fn attempt(
+        &mut self,
+        domain: &Arc<Domain>,
+        attempt: Attempt,
+        register: impl FnOnce() -> Result<Registration>,
+    ) -> Result<Registration> {
+        if !self.may_be_retried_by(attempt) {
+            self.skip_key(domain)?;
+        }
+        let outcome = register();
+        match outcome {
+            Ok(_) => self.0.clear(),
+            Err(_) => self.0.push(attempt),
+        }
+        if outcome.is_err() && !attempt.has_dma_buf {
+            self.skip_key(domain)?;
+        }
+        outcome
+    }
+
+    fn may_be_retried_by(&self, next: Attempt) -> bool {
+        let is_repeated =
+            |it: &Attempt| it.has_dma_buf && (it.address, it.size) == (next.address, next.size);
+        self.0.iter().all(is_repeated) && (!next.has_dma_buf || self.0.len() < DMA_BUF_ATTEMPTS)
+    }
+
+    /// Uses up the next key. A peer that names that key gets a NAK.
+    fn skip_key(&mut self, domain: &Arc<Domain>) -> Result<()> {
+        // SAFETY: an empty range names no memory.
+        drop(unsafe { domain.register_range(0..0, false, Rights::default()) }?);
+        self.0.clear();
+        Ok(())
+    }
 }

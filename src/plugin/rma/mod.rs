@@ -1,12 +1,12 @@
 //! NCCL's one-sided interface, over [`crate::rma`].
 //!
-//! A collective comm is a [`Group`](group::Group). Its contexts are that same group: one order to
-//! each peer is stronger than any context asks for, and takes one connection.
+//! A collective comm is a [`Group`](group::Group), and so are all of its contexts. Keeping one
+//! order for all operations to a peer is stronger than any context requires, and needs only one
+//! session.
 
 mod data;
 mod devices;
 mod group;
-mod keys;
 mod memory;
 mod peer;
 mod registry;

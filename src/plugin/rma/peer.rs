@@ -1,4 +1,4 @@
-//! The way to one rank, which is opened at its first use.
+//! The session with one rank, which is opened at its first use.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -26,8 +26,8 @@ pub struct Totals {
     pub signals: AtomicU64,
 }
 
-/// The low half of a watermark, which leaves room for a rank in a request. That is enough, since far
-/// fewer requests are ever in flight.
+/// The low half of a watermark, which leaves room for a rank in a request. The half is enough,
+/// because far fewer than 2^32 work requests are ever in flight.
 #[derive(Clone, Copy)]
 pub struct ShortWatermark(pub u32);
 
@@ -48,23 +48,27 @@ impl Peer {
         own_rank: Rank,
         requests: impl IntoIterator<Item = WorkRequest>,
     ) -> Result<ShortWatermark> {
-        let address = SessionId {
+        let id = SessionId {
             peer: self.rank,
             purpose: Purpose::Tagged(0),
         };
-        let open = || domain.session(own_rank, address, &self.connect_handle, None);
+        let open = || {
+            domain
+                .sessions()
+                .open(own_rank, id, &self.connect_handle, None)
+        };
         let Watermark(watermark) = self.session.get_or_try_init(open)?.submit(requests)?;
         self.newest.fetch_max(watermark, Relaxed);
         Ok(ShortWatermark(watermark as u32))
     }
 
-    /// For all requests so far, unless there have been none.
+    /// Returns the watermark of all work requests so far, or `None` if there have been none.
     pub fn newest(&self) -> Option<ShortWatermark> {
         let newest = self.newest.load(Relaxed);
         (newest > 0).then_some(ShortWatermark(newest as u32))
     }
 
-    /// A nak is never pardoned: NCCL takes every error as final.
+    /// A NAK is never cleared, because NCCL takes every error as final.
     pub fn is_done(&self, short: ShortWatermark) -> Result<bool> {
         let watermark = widen(short, self.newest.load(Relaxed));
         let (session, watermark) = (self.session.get().zip(watermark))
@@ -76,8 +80,8 @@ impl Peer {
         }
     }
 
-    /// Ranks close at different times, so one that leaves with nothing under way is no error.
-    pub fn lost_work(&self) -> Option<Error> {
+    /// Ranks close at different times, so a peer that leaves with nothing in flight is no error.
+    pub fn unreported_error(&self) -> Option<Error> {
         let session = self.session.get()?;
         match session.first_error()? {
             OpError::Broken(_) if session.unfinished() == 0 => None,
@@ -113,7 +117,7 @@ impl Peer {
     }
 }
 
-/// The latest watermark with that low half.
+/// Returns the latest watermark that has that low half.
 fn widen(ShortWatermark(low): ShortWatermark, newest: u64) -> Option<Watermark> {
     let age = (newest as u32).wrapping_sub(low);
     newest.checked_sub(age.into()).map(Watermark)
@@ -124,7 +128,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_short_ticket_finds_its_whole_on_either_side_of_a_wrap() {
+    fn a_short_watermark_is_widened_on_either_side_of_a_wrap() {
         let newest = (3 << 32) + 2;
         for watermark in newest - 5..=newest {
             assert_eq!(

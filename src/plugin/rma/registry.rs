@@ -1,5 +1,5 @@
-//! Owns all that the host has open. After an abort, or with a device communicator that was never
-//! destroyed, the host leaves things open, and `finalize` reclaims them.
+//! Owns everything that the host has open. After an abort, or with a device communicator that was
+//! never destroyed, the host leaves objects open, and `finalize` reclaims those.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -16,10 +16,11 @@ use crate::sys::fork::PerProcess;
 
 static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
 
-/// What is taken out is dropped after the lock is released, since that may wait for peers.
+/// An entry that is removed must be dropped after the lock is released, because the drop may wait
+/// for peers.
 #[derive(Default)]
 pub struct Registry {
-    /// By their address, which is the host's handle.
+    /// The groups by their address, which is the host's handle.
     pub groups: BTreeMap<usize, Owned<Arc<Group>>>,
     pub listeners: BTreeMap<usize, Owned<Arc<Domain>>>,
     pub contexts: BTreeMap<usize, Arc<Engine>>,
@@ -35,7 +36,7 @@ pub fn group(handle: *mut c_void) -> Result<Arc<Group>> {
 }
 
 impl Registry {
-    /// Takes out a context and all that was made through it.
+    /// Removes a context and everything that was made through it.
     pub fn split_off(&mut self, context: usize) -> Self {
         Self {
             groups: take_owned(&mut self.groups, context),

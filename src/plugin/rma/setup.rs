@@ -8,7 +8,7 @@ use std::sync::Arc;
 use nccl_plugin_abi::rma::{ConfigV14, ConfigV17, Properties};
 use nccl_plugin_abi::{HANDLE_SIZE, INVALID_USAGE, Logger, NcclResult};
 
-use super::devices::willing_engine;
+use super::devices::usable_engine;
 use super::group::Group;
 use super::registry;
 use crate::error::{Error, Result};
@@ -22,7 +22,8 @@ use crate::rma::{Domain, KeyScheme};
 
 type Handle = [u8; HANDLE_SIZE];
 
-/// Every communicator calls this, twice if its kernels' calls are proxied too. It starts nothing.
+/// Every communicator calls this, and twice if its kernels' calls are proxied too. The call starts
+/// no thread and opens nothing.
 pub unsafe extern "C" fn init(
     context: *mut *mut c_void,
     _comm_id: u64,
@@ -31,15 +32,16 @@ pub unsafe extern "C" fn init(
     let mut has_declined = false;
     let code = guard_and_flush(|| {
         logger::attach(log);
-        // SAFETY: the slot's contract.
+        // SAFETY: the host passes NULL or a writable `context`.
         let context = unsafe { output(context, ptr::null_mut()) }?;
-        match willing_engine() {
+        match usable_engine() {
             Ok(engine) => {
                 let id = session::new_id();
                 registry::lock().contexts.insert(id, engine);
                 *context = ptr::without_provenance_mut(id);
             }
-            // No warning: most jobs make no one-sided call, and NCCL refuses those of the others.
+            // This is no warning, because most jobs make no one-sided call, and NCCL refuses the
+            // calls of the other jobs itself.
             Err(reason) => {
                 log::info!("not serving one-sided calls, since {reason}");
                 has_declined = true;
@@ -65,7 +67,7 @@ pub unsafe extern "C" fn listen(
     listen_comm: *mut *mut c_void,
 ) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: the host passes NULL or a writable `listen_comm`, and NULL or a whole `handle`.
         let (listen_comm, handle) = unsafe {
             (
                 output(listen_comm, ptr::null_mut())?,
@@ -86,8 +88,8 @@ pub unsafe extern "C" fn listen(
     })
 }
 
-/// NCCL 2.30.7 passes the network's context here, so ours is taken from the listen comm. The abort
-/// flag is looked at once, since nothing here waits.
+/// NCCL 2.30.7 passes the network's context here, so the RMA context is taken from the listen comm.
+/// The abort flag is read only once, because nothing here waits.
 pub unsafe extern "C" fn connect(
     _context: *mut c_void,
     handles: *mut *mut c_void,
@@ -98,9 +100,9 @@ pub unsafe extern "C" fn connect(
     abort_flag: *mut u32,
 ) -> NcclResult {
     guard_and_flush(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: the host passes NULL or a writable `coll_comm`.
         let coll_comm = unsafe { output(coll_comm, ptr::null_mut()) }?;
-        // SAFETY: as above.
+        // SAFETY: an abort flag that is not NULL stays readable during the call.
         if !abort_flag.is_null() && unsafe { abort_flag.read_volatile() } != 0 {
             return Err(Error::usage(
                 "the communicator was aborted during its one-sided set-up",
@@ -112,7 +114,7 @@ pub unsafe extern "C" fn connect(
             )));
         }
         let (domain, context) = listener(listen_comm)?;
-        // SAFETY: the slot's contract: there is a handle for each rank.
+        // SAFETY: `handles` has `ranks` entries, and each is NULL or points to a whole handle.
         let connect_handles =
             unsafe { connect_handles(array(handles, ranks as usize)?, rank as usize, &domain) }?;
         let value = Arc::new(Group::new(domain, rank as u32, connect_handles));
@@ -143,14 +145,15 @@ pub extern "C" fn close_coll(coll_comm: *mut c_void) -> NcclResult {
     })
 }
 
-/// Which ranks will be called needs no telling, since each is connected at its first use.
+/// The configuration's list of peers is not read, because each peer is connected at its first use.
 pub unsafe extern "C" fn create_context<C: Config>(
     coll_comm: *mut c_void,
     config: *mut C,
     rma_context: *mut *mut c_void,
 ) -> NcclResult {
     guard(|| {
-        // SAFETY: the slot's contract.
+        // SAFETY: the host passes NULL or a writable `rma_context`, and NULL or a readable
+        // `config`.
         let (rma_context, config) =
             unsafe { (output(rma_context, ptr::null_mut())?, config.as_ref()) };
         let class = config
@@ -158,6 +161,7 @@ pub unsafe extern "C" fn create_context<C: Config>(
             .traffic_class();
         registry::group(coll_comm)?
             .domain()
+            .sessions()
             .set_traffic_class(checked_class(class)?);
         *rma_context = coll_comm;
         Ok(())
@@ -177,7 +181,7 @@ pub unsafe extern "C" fn get_rma_properties(
     let ours = Properties {
         flushes_all_puts_on_any_signal: false,
     };
-    // SAFETY: the slot's contract.
+    // SAFETY: the host passes NULL or a writable `properties`.
     guard(|| unsafe { output(properties, ours) }.map(drop))
 }
 
@@ -198,10 +202,8 @@ impl Config for ConfigV17 {
 }
 
 fn handle_of(domain: &Domain) -> Handle {
-    let (connect_handle, mut handle) = (
-        domain.connect_handle().encode_within(HANDLE_SIZE),
-        [0; HANDLE_SIZE],
-    );
+    let connect_handle = domain.connect_handle().encode_within(HANDLE_SIZE);
+    let mut handle = [0; HANDLE_SIZE];
     handle[..connect_handle.len()].copy_from_slice(&connect_handle);
     handle
 }
@@ -220,7 +222,7 @@ unsafe fn connect_handles(
     domain: &Domain,
 ) -> Result<Vec<ConnectHandle>> {
     let read = |(rank, handle): (usize, &*mut c_void)| {
-        // SAFETY: it is NULL or valid for the call.
+        // SAFETY: each entry is NULL, or points to a handle that is readable during the call.
         let handle = unsafe { handle.cast::<Handle>().as_ref() }.ok_or_else(|| null("a handle"))?;
         if rank == own_rank && *handle != handle_of(domain) {
             return Err(Error::argument(format!(

@@ -8,7 +8,8 @@ use nccl_plugin_abi::{Name, NcclResult, rma};
 
 use super::{data, devices, memory, setup};
 
-/// Fills in the slots that every version has alike. The agent needs no call to make progress.
+/// Fills in the slots that all versions share. `rma_progress` is empty, because the progress thread
+/// needs no call from the host.
 macro_rules! table {
     ($symbol:ident: $table:ident, $calls:ident { $($slot:ident: $function:expr),* $(,)? }) => {
         #[unsafe(no_mangle)]
@@ -52,11 +53,12 @@ table!(ncclRmaPlugin_v17: V17, calls_v15 {
     get_rma_properties: setup::get_rma_properties,
 });
 
-/// The data calls of a version, with the parameters that it has before the request.
+/// Defines the data calls of a version, with the extra parameter that the version has before
+/// `request`.
 macro_rules! calls {
     ($module:ident $(, $options:ident)?) => {
         mod $module {
-            use super::data::{At, Signal, Transfer};
+            use super::data::{WindowOffset, Signal, Transfer};
             use super::*;
 
             calls!(@slot iput() $($options)?, |context, transfer, request| {
@@ -67,7 +69,7 @@ macro_rules! calls {
             });
             calls!(@slot iput_signal(offset: u64, window: *mut c_void, value: u64, op: u32, _strong: bool)
                 $($options)?, |context, transfer, request| {
-                let signal = Signal { at: At(window, offset), value, op };
+                let signal = Signal { at: WindowOffset(window, offset), value, op };
                 data::put(context, transfer, Some(signal), request)
             });
         }
@@ -87,9 +89,9 @@ macro_rules! calls {
             $($options: u32,)?
             $request: *mut *mut c_void,
         ) -> NcclResult {
-            let (from, to) = (At(from, from_offset), At(to, to_offset));
+            let (from, to) = (WindowOffset(from, from_offset), WindowOffset(to, to_offset));
             let $transfer = Transfer { from, to, size, rank };
-            // SAFETY: the slot's contract.
+            // SAFETY: the host passes NULL or an open context, and NULL or a writable `request`.
             unsafe { $body }
         }
     };
@@ -107,7 +109,8 @@ unsafe extern "C" fn connect_v14(
     coll_comm: *mut *mut c_void,
 ) -> NcclResult {
     let no_flag = ptr::null_mut();
-    // SAFETY: the slot's contract.
+    // SAFETY: the host's pointers are as valid as for the newest `connect`, whose abort flag may be
+    // NULL.
     unsafe {
         setup::connect(
             context,

@@ -1,10 +1,7 @@
 //! A panic in the background fails the link that the code served, and nothing hangs.
 
-use std::fs::File;
-
 use nccl_plugin_host::abi;
-use tempfile::TempDir;
-use testkit::process::set_env;
+use testkit::process::FailPoints;
 use testkit::{MIB, try_until, until};
 
 use super::misuse::expect_code;
@@ -34,22 +31,6 @@ pub fn cases() -> Vec<Case> {
     // A release build has no fail points.
     let cases = cases.into_iter().filter(|_| cfg!(debug_assertions));
     cases.collect()
-}
-
-/// The directory that `fail_point` in the library watches.
-struct FailPoints(TempDir);
-
-impl FailPoints {
-    /// Must be called before the plugin is loaded.
-    fn new() -> Self {
-        let directory = TempDir::new().unwrap();
-        set_env([("BRAID_TEST_PANICS", directory.path())]);
-        Self(directory)
-    }
-
-    fn panic_once_while(&self, doing: &str) {
-        File::create(self.0.path().join(doing)).unwrap();
-    }
 }
 
 fn in_a_receivers_worker(rank: &Rank) {
@@ -105,7 +86,7 @@ fn in_the_task_that_reads_a_hello(rank: &Rank) {
 }
 
 fn panic_in_set_up(rank: &Rank, doing: &str) {
-    let fail_points = FailPoints::new();
+    let fail_points = FailPoints::enable();
     fail_points.panic_once_while(doing);
     assert!(rank.net().connect_to_self(0, 0).is_err());
     expect_report(doing);
@@ -114,7 +95,7 @@ fn panic_in_set_up(rank: &Rank, doing: &str) {
 
 /// Both ends get an error and can close. The second round shows that the thread has lived on.
 fn panic_in_traffic(rank: &Rank, panics_here: bool, doing: &str) {
-    let fail_points = FailPoints::new();
+    let fail_points = FailPoints::enable();
     for _ in 0..2 {
         let run = |carry_one: &dyn Fn() -> nccl_plugin_host::Result<()>| {
             (0..4).for_each(|_| carry_one().unwrap());

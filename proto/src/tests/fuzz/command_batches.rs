@@ -1,4 +1,5 @@
-//! Envelopes of one-sided records: whole ones come back, and damaged ones panic nothing.
+//! Batches of one-sided records: an intact batch decodes to its records, and a damaged one causes
+//! no panic.
 
 use std::collections::VecDeque;
 
@@ -18,7 +19,7 @@ fn record(random: &mut Random) -> Record {
         2 => Record::Command(Command::Add(place, number)),
         3 => Record::Command(Command::Oob {
             topic: number,
-            piece: random.bytes(len),
+            fragment: random.bytes(len),
             is_last: random.one_in(2),
         }),
         4 => Record::Nak(number, Error::local("𝄞".repeat(len)).into()),
@@ -36,7 +37,7 @@ fn every_record_fits_and_comes_back_in_order() {
             let (mut batch, is_last) = ([0; BATCH_BYTES], random.one_in(2));
             let count = left.len();
             let len = pack(&mut left, is_last, &mut batch);
-            assert!(left.len() < count, "a record is too large for an envelope");
+            assert!(left.len() < count, "a record is too large for a batch");
             assert_eq!(unpack(&batch[..len], &mut found).unwrap(), is_last);
         }
         assert_eq!(postcard::to_stdvec(&found), postcard::to_stdvec(&sent));

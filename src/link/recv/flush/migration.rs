@@ -3,6 +3,7 @@
 //! Only GPU data that stays in place depends on that flush: a receive that is filled, or the part
 //! of one that the sender has confirmed. The replay writes the rest again.
 
+use std::convert::identity;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -141,7 +142,7 @@ impl Core {
         let (core, runtime) = (self.clone(), &self.services.base.runtime);
         let flush = move || core.registrar.flush_remote_writes();
         let by_driver = runtime.offload_within("the GPU", DRIVER_TIME, "flush writes", flush);
-        let is_flushed = by_driver.await.flatten().unwrap_or_else(|error| {
+        let is_flushed = by_driver.await.and_then(identity).unwrap_or_else(|error| {
             log::warn!("{error}");
             false
         });
