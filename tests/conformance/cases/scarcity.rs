@@ -158,7 +158,7 @@ fn some_of_the_workers_will_do(rank: &Rank) {
     stream(rank);
     expect_warning(rank, "ulimit -u");
     let has_left_room = || (1..=3).contains(&threads_named("braid-tcp-").len());
-    eventually("the spare workers to end", || has_left_room());
+    eventually("the spare workers to end", has_left_room);
 }
 
 fn a_sender_can_do_without_threads(rank: &Rank) {
@@ -174,7 +174,7 @@ fn do_without_threads(rank: &Rank, is_short: bool) {
     Loopback::new(rank.net(), KIB).close();
     if is_short {
         let have_ended = || threads_named("braid-setup").is_empty();
-        eventually("the set-up threads to end", || have_ended());
+        eventually("the set-up threads to end", have_ended);
         seccomp::refuse_threads();
     }
     stream(rank);

@@ -175,7 +175,7 @@ fn accept_has_a_deadline(rank: &Rank) {
 }
 
 fn expect_timeout<T>(start: Instant, mut attempt: impl FnMut() -> Result<Option<T>>) {
-    let outcome = try_until("the deadline", || attempt());
+    let outcome = try_until("the deadline", attempt);
     assert_eq!(outcome.err().unwrap().code(), Some(abi::REMOTE_ERROR));
     assert!(start.elapsed() >= Duration::from_millis(500), "too early");
 }
