@@ -26,7 +26,7 @@ static RUNNING: PerProcess<Mutex<Weak<Engine>>> = PerProcess::new();
 pub struct Engine {
     // The runtime is dropped first, so that its tasks release the fields below.
     _runtime: Runtime,
-    services: Arc<LinkContext>,
+    context: Arc<LinkContext>,
     /// The physical devices, and then those that the host has fused.
     devices: RwLock<Vec<Arc<Device>>>,
     /// How many of the devices are reported to the host.
@@ -94,7 +94,7 @@ impl Engine {
             id,
             tracer.as_ref().map(Tracer::recorder).unwrap_or_default(),
         ));
-        let services = Arc::new(LinkContext {
+        let context = Arc::new(LinkContext {
             peer_table: PeerTable::start(base.clone(), bulk_streams)?,
             watchdog: Watchdog::start(&base)?,
             base,
@@ -103,10 +103,10 @@ impl Engine {
             cache: Arc::default(),
             stagers: Arc::default(),
         });
-        start_reporter(&services);
+        start_reporter(&context);
         Ok(Self {
             _runtime: runtime,
-            services,
+            context,
             visible: devices.len().into(),
             devices: RwLock::new(devices.into_iter().map(Arc::new).collect()),
             origin,
@@ -114,12 +114,12 @@ impl Engine {
         })
     }
 
-    pub fn services(&self) -> &Arc<LinkContext> {
-        &self.services
+    pub fn context(&self) -> &Arc<LinkContext> {
+        &self.context
     }
 
     pub fn settings(&self) -> &Settings {
-        &self.services.base.settings
+        &self.context.base.settings
     }
 
     /// True in a forked child, which has none of the engine's threads or descriptors.
@@ -198,20 +198,20 @@ impl Engine {
     }
 
     pub fn endpoint(&self, device: i32) -> Result<Endpoint> {
-        Ok(Endpoint::new(self.services.clone(), self.device(device)?))
+        Ok(Endpoint::new(self.context.clone(), self.device(device)?))
     }
 
     /// An endpoint for one-sided calls. It stages GPU memory, as no host does so for those calls.
     pub fn staging_endpoint(&self, device: i32) -> Result<Endpoint> {
         let mut device = Device::clone(&*self.device(device)?);
         device.takes_gpu_pointers |= can_stage(&device, self.settings());
-        Ok(Endpoint::new(self.services.clone(), Arc::new(device)))
+        Ok(Endpoint::new(self.context.clone(), Arc::new(device)))
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.services.peer_table.linger();
+        self.context.peer_table.linger();
     }
 }
 
@@ -224,7 +224,7 @@ fn can_stage(device: &Device, settings: &Settings) -> bool {
 extern "C" fn linger_at_exit() {
     let running = RUNNING.get().try_lock();
     if let Some(engine) = running.and_then(|running| running.upgrade()) {
-        engine.services.peer_table.linger();
+        engine.context.peer_table.linger();
         if let Some(tracer) = &engine.tracer {
             tracer.flush();
         }

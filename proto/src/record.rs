@@ -124,7 +124,7 @@ impl Record {
     }
 
     /// Whether the route works, and a probe has crossed it at or after `time`.
-    pub fn was_checked_after(&self, time: Instant) -> bool {
+    pub fn was_probed_after(&self, time: Instant) -> bool {
         matches!(self.state, RouteState::Works { checked, .. } if checked >= time)
     }
 

@@ -36,7 +36,7 @@ impl<R: Role> Core<R> {
         task: impl Future<Output = ()> + Send + 'static,
     ) -> Task<()> {
         let core = self.clone();
-        (self.services.base.runtime).spawn_guarded(doing, task, move |error| core.fail(error))
+        (self.context.base.runtime).spawn_guarded(doing, task, move |error| core.fail(error))
     }
 
     /// Gives the machine an event, and carries out all that follows from it.
@@ -56,7 +56,7 @@ impl<R: Role> Core<R> {
                 self.finish_fence(state, Ok(()));
                 continue;
             }
-            let (core, fenced) = (self.clone(), jobs.offload(&self.services.base.runtime));
+            let (core, fenced) = (self.clone(), jobs.offload(&self.context.base.runtime));
             let task = self.spawn("migrating a link", async move {
                 let outcome = catch_panic_async("fencing paths", fenced).await;
                 core.with(|state| {
@@ -114,7 +114,7 @@ impl<R: Role> Core<R> {
         self.registrar.withdraw();
         state.opening = None;
         let jobs = self.fences.begin(state.next.take().map(|it| it.path_set));
-        drop(jobs.offload(&self.services.base.runtime));
+        drop(jobs.offload(&self.context.base.runtime));
     }
 
     pub(super) fn peer_status(&self) -> PeerStatus {
@@ -125,7 +125,7 @@ impl<R: Role> Core<R> {
     }
 
     fn warn_of_long_drain(&self) {
-        if self.session.turn_to_warn(Warning::Outage).0 {
+        if self.session.should_warn(Warning::Outage) {
             log::warn!(
                 "{} has exited while the path to it is down; requests wait for its last data, \
                  within BRAID_PEER_TIMEOUT",
@@ -140,9 +140,9 @@ impl<R: Role> Core<R> {
         R::poll_paths(state);
         self.handle(state, news);
         if state.link().is_open() {
-            state.attention.raise();
+            state.watchdog.start_ticks();
         } else {
-            state.attention.alarm();
+            state.watchdog.inspect_now();
         }
     }
 }
@@ -157,7 +157,7 @@ impl<R: Role> Watched for Core<R> {
             }
             // The actions come last, since they may ask for another inspection.
             if !R::tick(&self, state, &paths) {
-                state.attention.rest();
+                state.watchdog.stop_ticks();
             }
             self.drive(state);
         });

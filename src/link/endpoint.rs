@@ -18,7 +18,7 @@ use crate::sys::staging::Stager;
 /// It does not keep the engine running, and must not be used once that is gone.
 #[derive(Clone)]
 pub struct Endpoint {
-    services: Arc<LinkContext>,
+    context: Arc<LinkContext>,
     device: Arc<Device>,
 }
 
@@ -34,8 +34,8 @@ pub struct ConnectParams {
 pub struct Connecting(Task<Result<SendLink>>);
 
 impl Endpoint {
-    pub fn new(services: Arc<LinkContext>, device: Arc<Device>) -> Self {
-        Self { services, device }
+    pub fn new(context: Arc<LinkContext>, device: Arc<Device>) -> Self {
+        Self { context, device }
     }
 
     pub fn device(&self) -> &Device {
@@ -43,15 +43,15 @@ impl Endpoint {
     }
 
     pub fn settings(&self) -> &Settings {
-        &self.services.base.settings
+        &self.context.base.settings
     }
 
     pub fn peer_timeout(&self) -> Duration {
-        self.services.base.peer_timeout
+        self.context.base.peer_timeout
     }
 
     pub fn listen(&self) -> Result<Listener> {
-        Listener::new(&self.services, &self.device)
+        Listener::new(&self.context, &self.device)
     }
 
     /// Takes any number of links by one invitation. `deliver` runs in the background.
@@ -59,28 +59,28 @@ impl Endpoint {
         &self,
         deliver: impl Fn(Incoming) + Send + Sync + 'static,
     ) -> Result<Reservation> {
-        let Self { services, device } = self.clone();
+        let Self { context, device } = self.clone();
         let admit = move |session: &Arc<PeerSession>, id| {
-            Incoming::new(services.clone(), device.clone(), session, id).map(&deliver)
+            Incoming::new(context.clone(), device.clone(), session, id).map(&deliver)
         };
         let admit = Admit::Always(Arc::new(admit));
-        self.services.peer_table.reserve(&self.device, admit)
+        self.context.peer_table.reserve(&self.device, admit)
     }
 
     pub fn dial(&self, call: ConnectParams) -> Connecting {
-        let dial = send::dial(self.services.clone(), self.device.clone(), call);
-        let runtime = &self.services.base.runtime;
+        let dial = send::dial(self.context.clone(), self.device.clone(), call);
+        let runtime = &self.context.base.runtime;
         Connecting(runtime.spawn_guarded("connecting", dial, Err))
     }
 
     pub fn needs_dma_bufs(&self) -> bool {
-        self.services.needs_dma_bufs(&self.device)
+        self.context.needs_dma_bufs(&self.device)
     }
 
     /// Makes what copying that GPU memory takes, for links that register it later, when a kernel
     /// may be waiting for them.
     pub fn stager_for(&self, range: Range<u64>) -> Result<Arc<Stager>> {
-        let stager = self.services.stagers.for_range(range)?;
+        let stager = self.context.stagers.for_range(range)?;
         if self.settings().allowed_transports().cuda_ipc {
             // Its error comes again with each mapping.
             let _ = stager.prepare_copies();

@@ -48,7 +48,7 @@ pub struct LinkContext {
 
 /// Set in the number of a joining stream if its link can do without it. Only the sender knows that.
 const OPTIONAL_STREAM: u8 = 0x80;
-/// The number of a joining TCP socket that carries the express stream one way and the control
+/// The number of a joining TCP socket that carries the inline stream one way and the control
 /// stream the other. An exit may reset such a socket, so it takes no eager messages.
 const SINGLE_SOCKET: u8 = 0x7f;
 const _: () = assert!(MAX_BULK_STREAMS + RAILS < SINGLE_SOCKET as usize);

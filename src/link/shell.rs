@@ -104,7 +104,7 @@ pub struct Core<R: Role> {
     /// Notified when the state changes in a way that a background task may wait for.
     pub changed: event_listener::Event,
     pub fences: PendingFences,
-    pub services: Arc<LinkContext>,
+    pub context: Arc<LinkContext>,
     pub session: Arc<PeerSession>,
     pub id: LinkId,
     /// The peer's host name.
@@ -126,14 +126,14 @@ pub struct State<R: Role> {
     pub fencing: Option<Fencing>,
     pub machine: R::Machine,
     pub role: R,
-    pub attention: WatchdogHandle,
+    pub watchdog: WatchdogHandle,
     pub stats: LinkStats,
 }
 
 impl<R: Role> Link<R> {
     /// Makes a link with no paths, and has the peer session pass it its control messages.
     pub(super) fn new(
-        services: Arc<LinkContext>,
+        context: Arc<LinkContext>,
         device: Arc<Device>,
         session: &Arc<PeerSession>,
         id: LinkId,
@@ -154,13 +154,13 @@ impl<R: Role> Link<R> {
                 opening: None,
                 fencing: None,
                 machine,
-                attention: services.watchdog.watch(core.clone()),
+                watchdog: context.watchdog.watch(core.clone()),
                 stats: LinkStats::new(session, id),
             })),
             changed: event_listener::Event::new(),
             fences: PendingFences::default(),
-            registrar: services.registrar(access, &params, &device),
-            services,
+            registrar: context.registrar(access, &params, &device),
+            context,
             session: session.clone(),
             id,
             host: session.host(),
@@ -297,7 +297,7 @@ impl<R: Role> State<R> {
         self.machine
             .handle_event(Instant::now(), Event::Error(error));
         if troubles(self) != before {
-            self.attention.alarm();
+            self.watchdog.inspect_now();
         }
     }
 
@@ -307,6 +307,6 @@ impl<R: Role> State<R> {
     pub fn fail(&mut self, error: Error) {
         self.machine
             .handle_event(Instant::now(), Event::Fail(error));
-        self.attention.alarm();
+        self.watchdog.inspect_now();
     }
 }

@@ -32,7 +32,7 @@ const MAX_PANICS: u8 = 2;
 const LINKS_IN_BLOCK: usize = u64::BITS as usize;
 
 pub trait Watched: Send + Sync {
-    /// Calls [`WatchdogHandle::rest`] if nothing is under way.
+    /// Calls [`WatchdogHandle::stop_ticks`] if nothing is under way.
     fn inspect(self: Arc<Self>);
 
     /// Gives back the pages of empty buffers. Returns false if a later call might give back more.
@@ -128,8 +128,9 @@ impl Watchdog {
 }
 
 impl WatchdogHandle {
+    /// Asks for an inspection at every tick, until [`Self::stop_ticks`].
     #[inline(always)]
-    pub fn raise(&self) {
+    pub fn start_ticks(&self) {
         if self.flags.raise(self.bit, &self.shared.is_awake) {
             self.shared.doorbell.ring();
         }
@@ -137,20 +138,20 @@ impl WatchdogHandle {
 
     /// Asks for an inspection at once.
     #[cold]
-    pub fn alarm(&self) {
+    pub fn inspect_now(&self) {
         self.flags.active.fetch_or(self.bit, SeqCst);
         self.flags.urgent.fetch_or(self.bit, SeqCst);
         self.shared.doorbell.ring();
     }
 
-    pub fn rest(&self) {
+    pub fn stop_ticks(&self) {
         self.flags.clear(self.bit);
     }
 }
 
 impl Drop for WatchdogHandle {
     fn drop(&mut self) {
-        self.rest();
+        self.stop_ticks();
         let mut table = self.shared.table.lock();
         table.entries[self.index] = None;
         table.vacant.push(self.index);

@@ -153,7 +153,7 @@ impl Peer {
                 }
                 pause = retry_step * refusals;
             }
-            if began.elapsed() >= QUIET_TIME && session.turn_to_warn(Warning::Outage).0 {
+            if began.elapsed() >= QUIET_TIME && session.should_warn(Warning::Outage) {
                 log::warn!("still connecting, within BRAID_PEER_TIMEOUT: {error}");
             }
             session.state.lock().last_connect_error = Some(error);

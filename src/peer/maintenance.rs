@@ -141,7 +141,7 @@ impl Peer {
             (routing.infos, routing.evictions) = (Some(infos), None);
         }
         drop(routing);
-        self.tell_links();
+        self.notify_links();
     }
 
     async fn maintain_routes(self: &Arc<Self>) {
@@ -151,7 +151,7 @@ impl Peer {
             let changed = self.changed.listen().or(session.changed.listen());
             let now = Instant::now();
             // No probe follows the end of a route's hold, so the links have to be told here.
-            self.mind_shift();
+            self.notify_if_reranked();
             let (due, next) = self.prune_control_paths(now).due(now);
             let misses_a_route = !due.is_empty() || next.is_some();
             if misses_a_route

@@ -124,7 +124,7 @@ impl Peer {
             let (host, name) = (self.session.host(), self.session.describe(&[route]));
             log::info!("proved a route to {host}: {} ({name})", route.transport());
         }
-        self.tell_links();
+        self.notify_links();
     }
 
     /// The likeliest routes go first, in case time runs out.

@@ -29,7 +29,7 @@ pub struct Peer {
     /// Notified whenever the route table or the links' constraints change.
     pub changed: Event,
     /// Notified only for the changes that may move a link at rest: an eviction, or a new best route.
-    pub shifted: Event,
+    pub reranked: Event,
     set_ups: Arc<Semaphore>,
     /// Without this permit, no standby route keeps a control path.
     pub(super) standbys: Option<SemaphoreGuardArc>,
@@ -76,7 +76,7 @@ impl Peer {
             process,
             routing: Mutex::default(),
             changed: Event::new(),
-            shifted: Event::new(),
+            reranked: Event::new(),
             set_ups: permits(),
             handshake_lock: async_lock::Mutex::new(()),
             connecting_links: AtomicUsize::new(0),
@@ -90,23 +90,23 @@ impl Peer {
         self.next_number.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub fn tell_links(&self) {
+    pub fn notify_links(&self) {
         self.changed.notify(usize::MAX);
-        self.mind_shift();
+        self.notify_if_reranked();
     }
 
     /// Thousands of links may listen, so a probe that changes nothing for them must not wake them.
-    pub(super) fn mind_shift(&self) {
+    pub(super) fn notify_if_reranked(&self) {
         let (routing, now) = (&mut *self.routing.lock(), Instant::now());
         let entries = routing.route_table.entries().iter();
         let evictions = entries.map(|entry| entry.record.evictions).sum();
-        let mut has_shifted = routing.evictions.replace(evictions) != Some(evictions);
+        let mut is_reranked = routing.evictions.replace(evictions) != Some(evictions);
         for (constraints, demand) in &mut routing.constraint_sets {
             let best = routing.route_table.best_cost(constraints, now);
-            has_shifted |= demand.best.replace(best) != Some(best);
+            is_reranked |= demand.best.replace(best) != Some(best);
         }
-        if has_shifted {
-            self.shifted.notify(usize::MAX);
+        if is_reranked {
+            self.reranked.notify(usize::MAX);
         }
     }
 
@@ -154,7 +154,7 @@ impl Peer {
         if let Some(entry) = self.routing.lock().route_table.entry_mut(route) {
             entry.record.fail(cause, Instant::now());
         }
-        self.tell_links();
+        self.notify_links();
     }
 }
 

@@ -203,13 +203,14 @@ impl PeerSession {
         (routes.iter()).any(|route| route.absence(&sender, &receiver).is_some())
     }
 
-    /// Whether to give the warning now, however many links ask, and when it is next due.
-    pub fn turn_to_warn(&self, warning: Warning) -> (bool, Instant) {
+    /// Whether to give the warning now. It is given once in an interval, however many links ask.
+    pub fn should_warn(&self, warning: Warning) -> bool {
         let warned = &mut self.state.lock().warned[warning as usize];
-        match *warned {
-            Some(time) if time.elapsed() < WARNING_INTERVAL => (false, time + WARNING_INTERVAL),
-            _ => (true, *warned.insert(Instant::now()) + WARNING_INTERVAL),
+        let is_due = warned.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL);
+        if is_due {
+            *warned = Some(Instant::now());
         }
+        is_due
     }
 
     /// Why the session has ended, if it has.

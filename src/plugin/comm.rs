@@ -215,7 +215,7 @@ pub unsafe extern "C" fn close(comm: *mut c_void) -> NcclResult {
         if let Some(open) = open.filter(|open| !open.engine.is_inherited()) {
             // NCCL has no call that aborts: it closes its comms with their requests still waiting.
             if open.is_hanging() {
-                open.engine.services().base.note_abort();
+                open.engine.context().base.note_abort();
             }
             // SAFETY: `into_handle` boxed it, and the host makes no further call with it.
             drop(unsafe { Box::from_raw(comm.cast::<Comm>()) });

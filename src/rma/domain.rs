@@ -56,7 +56,7 @@ impl Domain {
         let progress_thread = ProgressThread::shared()?;
         let context = Arc::new(DomainContext {
             endpoint,
-            runtime: engine.services().base.runtime.clone(),
+            runtime: engine.context().base.runtime.clone(),
             windows: WindowTable::new(key_scheme),
             run_queue: progress_thread.run_queue().clone(),
         });

@@ -51,7 +51,7 @@ impl RouteTable {
             &query.constraints,
             now.saturating_duration_since(query.began),
         );
-        let is_fresh = |entry: &Entry| entry.record.was_checked_after(query.fresh_after);
+        let is_fresh = |entry: &Entry| entry.record.was_probed_after(query.fresh_after);
         let mut ranked = self.ranked(constraints, now);
         ranked.retain(|entry| !query.excluded.contains(entry.route()));
         let fallback = ranked.iter().find(|entry| is_fresh(entry));

@@ -75,7 +75,7 @@ impl RouteTable {
             return entry.succeed(now);
         };
         // The route's patient probe may have crossed it meanwhile.
-        if entry.is_present() && !entry.record.was_checked_after(began) {
+        if entry.is_present() && !entry.record.was_probed_after(began) {
             entry.record.fail(error, now);
         }
         false

@@ -153,7 +153,7 @@ impl Core {
             .path_set
             .as_ref()
             .filter(|_| epoch == state.link().epoch());
-        let query = path_set.map(|it| it.query_psns(&self.services.base.runtime));
+        let query = path_set.map(|it| it.query_psns(&self.context.base.runtime));
         let core = self.clone();
         let answer = async move {
             let psns = match query {

@@ -175,7 +175,7 @@ impl RecvLink {
     }
 
     fn may_flush(&self) -> bool {
-        self.core.params.may_use_rdma && !self.core.services.base.settings.flush_disable
+        self.core.params.may_use_rdma && !self.core.context.base.settings.flush_disable
     }
 }
 
@@ -187,7 +187,7 @@ impl Core {
         mut ports: Vec<Arc<Port>>,
         routes: &[Route],
     ) {
-        let (base, epoch) = (&self.services.base, state.link().epoch());
+        let (base, epoch) = (&self.context.base, state.link().epoch());
         if base.settings.flush_disable {
             ports.clear();
         }
@@ -231,7 +231,7 @@ impl Core {
             is_lacking.then(|| (flushers.epoch, flushers.ports.clone()))
         };
         while let Some((epoch, ports)) = self.with(lacking).flatten() {
-            let make = |port| Flusher::new(port, &self.services.base.settings);
+            let make = |port| Flusher::new(port, &self.context.base.settings);
             // Flushers that come too late are dropped outside the lock.
             let mut rails = ports.iter().map(make).collect::<Result<Vec<_>>>()?;
             self.with(|state| {
@@ -309,7 +309,7 @@ impl State {
             return Err(error.clone());
         }
         self.machine.flush_waits = true;
-        self.attention.raise();
+        self.watchdog.start_ticks();
         Ok(false)
     }
 }

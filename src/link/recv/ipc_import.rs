@@ -62,7 +62,7 @@ impl Core {
             _ if !self.params.may_use_cuda_ipc => Error::violation("an offer of GPU memory"),
             Some(stager) => {
                 ipc.pending.insert(id, None);
-                let (core, runtime) = (self.clone(), &self.services.base.runtime);
+                let (core, runtime) = (self.clone(), &self.context.base.runtime);
                 return runtime.offload_and_forget(move || core.map(&stager, id, &export));
             }
             None if ipc.pending.len() < MAX_PARKED => {
@@ -83,7 +83,7 @@ impl Core {
             self.send_message(unmapped(id));
         }
         if let Some(mapping) = state.role.ipc.imports.remove(id) {
-            self.services
+            self.context
                 .base
                 .runtime
                 .offload_and_forget(move || drop(mapping));
@@ -99,7 +99,7 @@ impl Core {
         }
         let mappings = state.role.ipc.imports.drain();
         if !mappings.is_empty() {
-            self.services
+            self.context
                 .base
                 .runtime
                 .offload_and_forget(move || drop(mappings));

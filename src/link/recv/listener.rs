@@ -35,17 +35,17 @@ pub struct Incoming {
 }
 
 impl Listener {
-    pub fn new(services: &Arc<LinkContext>, device: &Arc<Device>) -> Result<Self> {
+    pub fn new(context: &Arc<LinkContext>, device: &Arc<Device>) -> Result<Self> {
         let (deliver, opened) = oneshot::channel();
-        let (shared, own) = (services.clone(), device.clone());
+        let (shared, own) = (context.clone(), device.clone());
         let admit = move |session: &Arc<PeerSession>, id| {
             // A link that nobody waits for closes itself.
             let _ = deliver.send(Incoming::new(shared, own, session, id)?);
             Ok(())
         };
-        let timeout = services.base.settings.listen_timeout();
+        let timeout = context.base.settings.listen_timeout();
         Ok(Self {
-            reservation: services
+            reservation: context
                 .peer_table
                 .reserve(device, Admit::Once(Box::new(admit)))?,
             opened,
@@ -103,14 +103,14 @@ impl Listener {
 
 impl Incoming {
     pub(in crate::link) fn new(
-        services: Arc<LinkContext>,
+        context: Arc<LinkContext>,
         device: Arc<Device>,
         session: &Arc<PeerSession>,
         id: LinkId,
     ) -> Result<Self> {
         Ok(Self {
-            countdown: Countdown::new(services.base.peer_timeout + SENDERS_LEAD),
-            link: Some(RecvLink::open(services, device, session, id)?),
+            countdown: Countdown::new(context.base.peer_timeout + SENDERS_LEAD),
+            link: Some(RecvLink::open(context, device, session, id)?),
         })
     }
 
@@ -128,7 +128,7 @@ impl Incoming {
             Some((true, _)) => return Ok(self.link.take()),
             Some((_, Some(cause))) => cause,
             _ if !core.session.has_timed_out(&mut self.countdown) => return Ok(None),
-            _ => (core.services.config(&core.session, core.params))
+            _ => (core.context.config(&core.session, core.params))
                 .no_path("set-up did not finish; see the sender's log"),
         };
         Err(error.context(format_args!("accepting from {}", core.host)))
@@ -137,7 +137,7 @@ impl Incoming {
 
 impl RecvLink {
     fn open(
-        services: Arc<LinkContext>,
+        context: Arc<LinkContext>,
         device: Arc<Device>,
         session: &Arc<PeerSession>,
         id: LinkId,
@@ -148,9 +148,9 @@ impl RecvLink {
         let params = NegotiatedParams::of(&infos.0, &infos.1);
         // SAFETY: buffers come only through `receive`, whose caller lends them.
         let memory = unsafe { HostMemory::new(None, Vec::new()) };
-        let config = services.config(session, params);
+        let config = context.config(session, params);
         let machine = RecvMachine::new(config, memory, !device.takes_gpu_memory());
         let (role, shared) = (Receiving::default(), RecvShared::default());
-        Self::new(services, device, session, id, machine, role, shared)
+        Self::new(context, device, session, id, machine, role, shared)
     }
 }

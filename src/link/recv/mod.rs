@@ -126,7 +126,7 @@ impl RecvLink {
     pub fn set_awaited(&self, is_awaited: bool) {
         self.core.with(|state| {
             state.machine.is_awaited = is_awaited;
-            state.attention.raise();
+            state.watchdog.start_ticks();
         });
     }
 
@@ -179,13 +179,13 @@ impl State {
         if let Err(error) = outcome {
             self.on_error(error);
         }
-        self.attention.raise();
+        self.watchdog.start_ticks();
         Some(id)
     }
 
     #[inline(never)]
     fn receive_on_slow_path(&mut self, buffers: &[(i32, Buffer)]) -> Result<Option<RequestId>> {
-        self.attention.raise();
+        self.watchdog.start_ticks();
         // A failed link takes the receive too, since its message may have arrived ahead.
         let request = self.machine.receiver.post(buffers);
         let request = request.inspect_err(|error| self.fail(error.clone()))?;

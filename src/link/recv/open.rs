@@ -84,7 +84,7 @@ impl Core {
         self: &Arc<Self>,
         proposal: &Proposal,
     ) -> Result<(PathSet, String, Vec<RdmaEndpoint>)> {
-        let (base, routes) = (&self.services.base, proposal.routes.iter());
+        let (base, routes) = (&self.context.base, proposal.routes.iter());
         let local_ports = routes.map(|route| base.local_port(*route, Side::Receiving));
         let local_ports = local_ports.collect::<Result<Vec<_>>>()?;
         let adapters = local_ports.iter().map(|it| it.port.adapter.clone());
@@ -145,12 +145,12 @@ impl Core {
         }
         self.watch_grant_requests(state);
         state.reply();
-        state.attention.raise();
+        state.watchdog.start_ticks();
     }
 
     /// The sender may ask for grants while the host is not calling.
     fn watch_grant_requests(self: &Arc<Self>, state: &mut State) {
-        let runtime = &self.services.base.runtime;
+        let runtime = &self.context.base.runtime;
         let Some(RecvStreams {
             control: Some(control),
             has_single_socket: false,
@@ -251,7 +251,7 @@ impl Core {
         if targets.is_source_unreadable() {
             pipe.refuse_pulls();
         }
-        let (pool, base) = (&self.services.pool, &self.services.base);
+        let (pool, base) = (&self.context.pool, &self.context.base);
         let permit = (path != number).then(|| pool.quota.permit(None));
         let driver = permit.transpose().and_then(|permit| {
             pipe.permit = permit;
@@ -283,7 +283,7 @@ impl Core {
                 return Ok(true);
             }
             Driver::Copier => {
-                let copier = &self.services.copier;
+                let copier = &self.context.copier;
                 Box::new(copier.path(&base.runtime, pipe, targets, imports.clone())?)
             }
             Driver::Workers(reader) => Box::new(BulkRecv::new(pipe, reader, pool)?),
@@ -301,14 +301,14 @@ impl Core {
         pipe: &Pipe,
         targets: &Arc<Targets>,
     ) -> Result<Driver> {
-        let services = &self.services;
+        let context = &self.context;
         Ok(match path {
             None => Driver::Control,
             Some(1) if maps => {
-                services.copier.start(&services.base.runtime)?;
+                context.copier.start(&context.base.runtime)?;
                 Driver::Copier
             }
-            Some(1..) if services.uses_workers(&self.device)? => {
+            Some(1..) if context.uses_workers(&self.device)? => {
                 Driver::Workers(Reader::new(pipe, targets.clone(), true)?)
             }
             Some(_) => Driver::Caller(Reader::new(pipe, targets.clone(), false)?),

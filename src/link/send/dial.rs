@@ -16,18 +16,18 @@ use crate::runtime::{Countdown, until};
 
 /// Opens a link to a listener, within the peer timeout.
 pub async fn dial(
-    services: Arc<LinkContext>,
+    context: Arc<LinkContext>,
     device: Arc<Device>,
     call: ConnectParams,
 ) -> Result<SendLink> {
     let connect_handle = &call.connect_handle;
-    let mut countdown = Countdown::new(services.base.peer_timeout);
+    let mut countdown = Countdown::new(context.base.peer_timeout);
     let opened = async {
         loop {
-            let peer = services.peer_table.peer(connect_handle.process)?;
+            let peer = context.peer_table.peer(connect_handle.process)?;
             let was_known = peer.session.infos().is_some();
             let connecting = Connecting {
-                services: &services,
+                context: &context,
                 device: &device,
                 call: &call,
             };
@@ -47,7 +47,7 @@ pub async fn dial(
 }
 
 struct Connecting<'a> {
-    services: &'a Arc<LinkContext>,
+    context: &'a Arc<LinkContext>,
     device: &'a Arc<Device>,
     call: &'a ConnectParams,
 }
@@ -78,19 +78,19 @@ impl Connecting<'_> {
                 false => Preference::First,
             },
         };
-        let config = self.services.config(session, params);
+        let config = self.context.config(session, params);
         let machine = SendMachine::new(Instant::now(), config, constraints, countdown.clone());
         let shared = SendShared {
             peer: peer.clone(),
             class: self.call.traffic_class,
         };
-        let (services, device, id) = (
-            self.services.clone(),
+        let (context, device, id) = (
+            self.context.clone(),
             self.device.clone(),
             peer.next_number(),
         );
         let mut link = SendLink::new(
-            services,
+            context,
             device,
             session,
             id,

@@ -68,7 +68,7 @@ impl Role for Sending {
                 route,
                 is_speculative,
             } => peer.probe_for_link(route, is_speculative),
-            SendAction::AnnounceRoutes => peer.tell_links(),
+            SendAction::AnnounceRoutes => peer.notify_links(),
             SendAction::AcquirePermit(permit) => core.acquire_permit(state, permit),
             SendAction::ReleasePermit => state.role.permit = None,
             SendAction::Constrain(constraints) => {
@@ -81,7 +81,7 @@ impl Role for Sending {
                 }
             }
             SendAction::Activate(info) => core.activate(state, info),
-            SendAction::Tick => state.attention.alarm(),
+            SendAction::Tick => state.watchdog.inspect_now(),
             SendAction::Notify(notice) => core.notify_user(state, notice),
         }
     }
@@ -131,7 +131,7 @@ impl Role for Sending {
         if state.machine.awaits_grant() && state.link().is_open() {
             state.on_path_set(|path_set, sender, _| path_set.poll_grants(sender));
             state.machine.on_grants_polled();
-            state.attention.raise();
+            state.watchdog.start_ticks();
         }
         let (machine, peer) = (&state.machine, core.role.peer.clone());
         let constraints = *machine.constraints();
@@ -147,9 +147,9 @@ impl Role for Sending {
 impl Core {
     /// Wakes the machine for its timeouts and for changes of the routes, while the link is open.
     pub(super) async fn watch_routes(self: Arc<Self>) {
-        let (peer, runtime) = (&self.role.peer, &self.services.base.runtime);
+        let (peer, runtime) = (&self.role.peer, &self.context.base.runtime);
         loop {
-            let (shifted, probed) = (peer.shifted.listen(), peer.changed.listen());
+            let (reranked, probed) = (peer.reranked.listen(), peer.changed.listen());
             let waits = self.with(|state| {
                 self.handle(state, Event::Role(SendEvent::RoutesChanged));
                 if !state.link().is_open() {
@@ -169,7 +169,7 @@ impl Core {
             };
             // Thousands of links may be at rest, and a probe must not wake those.
             let probed = awaits_probes.then_some(probed);
-            let woken = changed.or(shifted).or(async {
+            let woken = changed.or(reranked).or(async {
                 match probed {
                     Some(probed) => probed.await,
                     None => future::pending().await,

@@ -198,7 +198,7 @@ impl Core {
         for _ in 1..OFFER_ATTEMPTS {
             match self.role.peer.share(rail, self.id, id, export).await {
                 Err(cause) if !cause.is_permanent() && self.with(is_wanted) == Some(true) => {
-                    self.services.base.runtime.sleep(OFFER_PAUSE).await;
+                    self.context.base.runtime.sleep(OFFER_PAUSE).await;
                 }
                 outcome => return outcome,
             }
@@ -216,13 +216,13 @@ impl Core {
     }
 
     fn warn_of_staging(&self, cause: impl Display) {
-        if self.session.turn_to_warn(Warning::NoCudaIpc).0 {
+        if self.session.should_warn(Warning::NoCudaIpc) {
             log::warn!(
                 "GPU buffers for {} are staged through host memory, which is far slower, since {cause}. BRAID_TRANSPORTS={} silences this",
                 self.host,
                 Transports {
                     cuda_ipc: false,
-                    ..self.services.base.settings.allowed_transports()
+                    ..self.context.base.settings.allowed_transports()
                 }
             );
         }

@@ -108,11 +108,7 @@ impl Core {
             let poll = stuck
                 .as_ref()
                 .map(|(_, it): &(_, Countdown)| it.poll_interval());
-            self.services
-                .base
-                .runtime
-                .sleep(poll.unwrap_or(pause))
-                .await;
+            self.context.base.runtime.sleep(poll.unwrap_or(pause)).await;
             if error.is_permanent() && next.is_optional {
                 pause = MAX_RETRY_PAUSE.min(2 * pause);
             }
@@ -135,14 +131,14 @@ impl Core {
             is_mapped: id < first_bulk,
             is_optional: id > first_bulk || !streams.lazy.may_carry_gpu_memory,
         })?;
-        state.attention.raise();
+        state.watchdog.start_ticks();
         Some(next)
     }
 
     /// Reserves the quota and the workers before the stream joins, since the receiver takes the end
     /// of a stream that it has welcomed for a fault of the path.
     async fn open_stream(&self, epoch: Epoch, next: &NextStream) -> Result<OpenStream> {
-        let pool = &self.services.pool;
+        let pool = &self.context.pool;
         let is_tcp = next.candidate.route.fabric == Fabric::Ip;
         let (mut permit, mut id) = (None, next.id);
         if next.is_optional {
@@ -167,7 +163,7 @@ impl Core {
         // What the receiver pulls leaves nothing for a worker to do here.
         let is_pulled = pipe.can_pull();
         let is_heavy = !is_pulled || self.device.takes_gpu_memory();
-        if is_heavy && self.services.uses_workers(&self.device)? {
+        if is_heavy && self.context.uses_workers(&self.device)? {
             return Ok(OpenStream::Workers(BulkSend::new(pipe, pool)?.into()));
         }
         Ok(OpenStream::Inline(InlineSend::new(pipe, is_pulled).into()))
@@ -199,7 +195,7 @@ impl Core {
             return;
         }
         stuck.take_if(|(earlier, _)| *earlier != progress);
-        let timeout = self.services.base.peer_timeout;
+        let timeout = self.context.base.peer_timeout;
         let (_, countdown) = stuck.get_or_insert_with(|| (progress, Countdown::new(timeout)));
         if countdown.has_expired(Instant::now()) {
             state.fail(cause.context("GPU memory cannot be sent without a bulk stream"));

@@ -158,7 +158,7 @@ impl State {
             // SAFETY: the buffer is lent until the request is done.
             unsafe { self.send_on_slow_path(tag, buffer) }?
         };
-        self.attention.raise();
+        self.watchdog.start_ticks();
         self.machine.note_send(tag, request);
         Ok(request)
     }
@@ -171,7 +171,7 @@ impl State {
             self.on_path_set(|path_set, sender, _| path_set.poll_grants(sender));
         }
         if let Some(cause) = self.link().cause().cloned() {
-            self.attention.raise();
+            self.watchdog.start_ticks();
             self.machine.note_send(tag, None);
             return Err(cause);
         }
@@ -201,7 +201,7 @@ impl State {
     /// Has the background open the bulk streams, once a message wants them.
     fn request_bulk_streams(&mut self) {
         if self.machine.sender.wants_bulk() && self.streams().is_some_and(|it| it.lazy.request()) {
-            self.attention.alarm();
+            self.watchdog.inspect_now();
         }
     }
 

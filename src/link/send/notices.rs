@@ -37,11 +37,11 @@ impl Core {
                 cause,
                 paused,
             } => self.log_migration(state, &left, cause, paused),
-            Notice::Outage if self.session.turn_to_warn(Warning::Outage).0 => log::warn!(
+            Notice::Outage if self.session.should_warn(Warning::Outage) => log::warn!(
                 "every path to {host} is down, and requests wait for BRAID_PEER_TIMEOUT: {}",
                 peer.with_routes(|routes| routes.explain(constraints, now))
             ),
-            Notice::Fallback if self.session.turn_to_warn(Warning::Fallback).0 => log::warn!(
+            Notice::Fallback if self.session.should_warn(Warning::Fallback) => log::warn!(
                 "using TCP with {host}, which is far slower, since no RDMA path works: {}. \
                  BRAID_FALLBACK_LIMIT makes this an error",
                 peer.with_routes(|routes| routes.explain_rdma(constraints, now))
@@ -82,7 +82,7 @@ impl Core {
         drop(warnings);
         let fix = if !routes[0].is_rdma() {
             "or leave the NIC out with NCCL_SOCKET_IFNAME"
-        } else if self.services.base.settings.ib_gid_index.is_some() {
+        } else if self.context.base.settings.ib_gid_index.is_some() {
             "unset NCCL_IB_GID_INDEX, or leave the NIC out with NCCL_IB_HCA"
         } else {
             "or leave the NIC out with NCCL_IB_HCA"
@@ -100,7 +100,7 @@ impl Core {
             && self.params.may_stay_local()
             && let Some(cause) =
                 (self.role.peer).with_routes(|it| it.table.local_failure().cloned())
-            && self.session.turn_to_warn(Warning::NoSharedMemory).0
+            && self.session.should_warn(Warning::NoSharedMemory)
         {
             log::warn!(
                 "{} is on this machine, but shared memory cannot be used: {cause}. BRAID_TRANSPORTS={} silences this",
@@ -108,7 +108,7 @@ impl Core {
                 Transports {
                     shm: false,
                     cuda_ipc: false,
-                    ..self.services.base.settings.allowed_transports()
+                    ..self.context.base.settings.allowed_transports()
                 }
             );
         }

@@ -101,7 +101,7 @@ impl Core {
     }
 
     async fn propose_rails(self: &Arc<Self>, rails: &[Candidate]) -> Result<ProposedRails> {
-        let base = &self.services.base;
+        let base = &self.context.base;
         let local_port = |rail: &Candidate| base.local_port(rail.route, Side::Sending);
         let local_ports = rails.iter().map(local_port).collect::<Result<Vec<_>>>()?;
         let adapters = local_ports.iter().map(|it| it.port.adapter.clone());
@@ -137,7 +137,7 @@ impl Core {
             rails.push(rail);
             details.push(detail);
         }
-        let striping = verbs::striping(&self.services.base.settings, self.params.queue_pairs);
+        let striping = verbs::striping(&self.context.base.settings, self.params.queue_pairs);
         let striping = striping.for_rails(rails.len());
         let path_set = PathSet::Verbs(SendRails::new(rails, striping));
         Ok((path_set, details.join(" + ")))
@@ -164,7 +164,7 @@ impl Core {
         };
         let may_carry_gpu_memory = acceptance.stages || self.device.takes_gpu_memory();
         let is_needed = rails.len() > 1 || may_carry_gpu_memory;
-        let settings = &self.services.base.settings;
+        let settings = &self.context.base.settings;
         let (striping, most) = match rails[0].route.fabric {
             Fabric::Local => (shm::striping(), shm::MAX_BULK_STREAMS),
             _ => (stream::tcp_striping(settings), usize::MAX),
@@ -213,7 +213,7 @@ impl Core {
         state.stats.switch(routes, info);
         state.path_set = Some(next.path_set);
         state.request_bulk_streams();
-        state.attention.raise();
+        state.watchdog.start_ticks();
         state.advance();
     }
 }

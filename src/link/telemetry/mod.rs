@@ -34,11 +34,11 @@ struct SessionLinks {
     links: Vec<LinkSnapshot>,
 }
 
-pub fn start_reporter(services: &Arc<LinkContext>) {
-    let runtime = &services.base.runtime;
+pub fn start_reporter(context: &Arc<LinkContext>) {
+    let runtime = &context.base.runtime;
     match ReportFile::new(runtime) {
         Ok(report_file) => {
-            let serve = serve(services.clone(), report_file);
+            let serve = serve(context.clone(), report_file);
             (runtime.spawn_guarded("reporting its status", serve, crate::runtime::log_panic))
                 .detach();
         }
@@ -46,14 +46,14 @@ pub fn start_reporter(services: &Arc<LinkContext>) {
     }
 }
 
-async fn serve(services: Arc<LinkContext>, mut report_file: ReportFile) {
-    let (started, runtime) = (Instant::now(), &services.base.runtime);
+async fn serve(context: Arc<LinkContext>, mut report_file: ReportFile) {
+    let (started, runtime) = (Instant::now(), &context.base.runtime);
     // The first report names the process even if it stops before anybody asks.
     let (mut is_asked_for, mut counting) = (false, None);
     let command = process::command_line();
     loop {
         let began = Instant::now();
-        let mut report = services.report().await;
+        let mut report = context.report().await;
         report.command.clone_from(&command);
         report.uptime_seconds = started.elapsed().as_secs_f64();
         let rest = (began.elapsed() * REST_FACTOR).clamp(MIN_REST, MAX_REST);

@@ -68,7 +68,7 @@ impl Prober {
 
     /// This process's NICs, in the order of its `PeerInfo`.
     pub fn nics(&self) -> Vec<Nic> {
-        let network = &self.engine.services().base.network;
+        let network = &self.engine.context().base.network;
         let ports = (network.port_nics().into_iter()).map(|it| (it.name, Transport::Verbs));
         let interfaces = (network.chosen.iter()).map(|it| (it.name.clone(), Transport::Tcp));
         let nic = |(name, transport)| Nic { name, transport };
@@ -77,13 +77,13 @@ impl Prober {
 
     /// An error means that set-up fails before any probe, as it would in a job.
     pub fn probe(&self, handle: &[u8], limit: Duration) -> std::result::Result<Vec<Probe>, String> {
-        let (services, handle) = (self.engine.services().clone(), handle.to_owned());
+        let (context, handle) = (self.engine.context().clone(), handle.to_owned());
         let began = Instant::now();
-        let handshake_timeout = HANDSHAKE_TIMEOUT.min(services.base.peer_timeout);
+        let handshake_timeout = HANDSHAKE_TIMEOUT.min(context.base.peer_timeout);
         let probes = async move {
             let connect_handle: ConnectHandle = handshake::decode(&handle)?;
-            let peer = services.peer_table.peer(connect_handle.process)?;
-            let runtime = &services.base.runtime;
+            let peer = context.peer_table.peer(connect_handle.process)?;
+            let runtime = &context.base.runtime;
             let timeout = runtime.sleep_until(began + handshake_timeout.min(limit));
             peer.handshake(&connect_handle, timeout).await?;
             runtime.before(began + limit, peer.probe_all()).await;
@@ -91,7 +91,7 @@ impl Prober {
                 route_table.entries().iter().map(Probe::of).collect()
             }))
         };
-        let runtime = &self.engine.services().base.runtime;
+        let runtime = &self.engine.context().base.runtime;
         let probes: Result<_> = future::block_on(runtime.spawn_guarded("probing", probes, Err));
         probes.map_err(|error| error.to_string())
     }

@@ -206,7 +206,7 @@ fn the_new_path_fails_during_the_replay(network: &Network) {
     stream.allow(2);
     await_data("b0");
     network.inject(Fault::Silent("b0"));
-    // The counters cannot tell which: on rails this slow, probes and mail weigh as much as data.
+    // The counters cannot tell which: on rails this slow, probes and control messages weigh as much as data.
     let (second, third) = match until("a failover", || job.a.log().migrations().pop())
         .now
         .uses("b1")

@@ -71,7 +71,7 @@ fn takes_over(network: &Network, fault: Fault) {
     streams.iter().for_each(|stream| _ = stream.finish());
 }
 
-/// No mail can bring the sender the new address, so the receiver must.
+/// No control message can bring the sender the new address, so the receiver must.
 fn a_nic_may_come_up_during_an_outage(network: &Network) {
     network.inject(Fault::Down("b0"));
     let job = Job::start(network);

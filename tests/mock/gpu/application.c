@@ -15,7 +15,7 @@ struct task {
   size_t size;
 };
 
-struct lane {
+struct app_stream {
   pthread_mutex_t lock;
   pthread_cond_t changed;
   struct task tasks[MAX_QUEUED];
@@ -50,30 +50,30 @@ static void carry_out(struct task task) {
 }
 
 static void *run(void *argument) {
-  struct lane *lane = argument;
-  pthread_mutex_lock(&lane->lock);
+  struct app_stream *stream = argument;
+  pthread_mutex_lock(&stream->lock);
   for (;;) {
-    while (lane->held || lane->finished == lane->queued)
-      pthread_cond_wait(&lane->changed, &lane->lock);
-    struct task task = lane->tasks[lane->finished % MAX_QUEUED];
-    pthread_mutex_unlock(&lane->lock);
+    while (stream->held || stream->finished == stream->queued)
+      pthread_cond_wait(&stream->changed, &stream->lock);
+    struct task task = stream->tasks[stream->finished % MAX_QUEUED];
+    pthread_mutex_unlock(&stream->lock);
     carry_out(task);
-    pthread_mutex_lock(&lane->lock);
-    lane->finished++;
-    pthread_cond_broadcast(&lane->changed);
+    pthread_mutex_lock(&stream->lock);
+    stream->finished++;
+    pthread_cond_broadcast(&stream->changed);
   }
   return NULL;
 }
 
-static int enqueue(const char *call, struct lane *lane, struct task task) {
-  if (!lane) return violation("%s: the default stream is not modelled", call);
-  if (lane->capturing) return violation("%s: a graph would replay it", call);
-  pthread_mutex_lock(&lane->lock);
-  while (lane->queued - lane->finished == MAX_QUEUED)
-    pthread_cond_wait(&lane->changed, &lane->lock);
-  lane->tasks[lane->queued++ % MAX_QUEUED] = task;
-  pthread_cond_broadcast(&lane->changed);
-  pthread_mutex_unlock(&lane->lock);
+static int enqueue(const char *call, struct app_stream *stream, struct task task) {
+  if (!stream) return violation("%s: the default stream is not modelled", call);
+  if (stream->capturing) return violation("%s: a graph would replay it", call);
+  pthread_mutex_lock(&stream->lock);
+  while (stream->queued - stream->finished == MAX_QUEUED)
+    pthread_cond_wait(&stream->changed, &stream->lock);
+  stream->tasks[stream->queued++ % MAX_QUEUED] = task;
+  pthread_cond_broadcast(&stream->changed);
+  pthread_mutex_unlock(&stream->lock);
   return SUCCESS;
 }
 
@@ -82,62 +82,62 @@ static int enter_application(const char *call, struct context **context) {
   return (*context)->primary ? SUCCESS : violation("%s: the stream is another context's", call);
 }
 
-static int enqueue_on_word(const char *call, struct lane *lane, struct task task, unsigned flags) {
+static int enqueue_on_word(const char *call, struct app_stream *stream, struct task task, unsigned flags) {
   struct context *context;
   TRY(enter_application(call, &context));
   if (flags || task.to % 8) return violation("%s: flags, or a misaligned word", call);
   TRY(use_registered(call, task.to, task.size, 1));
-  return enqueue(call, lane, task);
+  return enqueue(call, stream, task);
 }
 
-int cuStreamWaitValue64_v2(struct lane *lane, uintptr_t word, uint64_t value, unsigned flags) {
-  return enqueue_on_word(__func__, lane, (struct task){WAIT, word, value, 8}, flags);
+int cuStreamWaitValue64_v2(struct app_stream *stream, uintptr_t word, uint64_t value, unsigned flags) {
+  return enqueue_on_word(__func__, stream, (struct task){WAIT, word, value, 8}, flags);
 }
 
-int cuStreamWriteValue64_v2(struct lane *lane, uintptr_t word, uint64_t value, unsigned flags) {
-  return enqueue_on_word(__func__, lane, (struct task){WRITE, word, value, 8}, flags);
+int cuStreamWriteValue64_v2(struct app_stream *stream, uintptr_t word, uint64_t value, unsigned flags) {
+  return enqueue_on_word(__func__, stream, (struct task){WRITE, word, value, 8}, flags);
 }
 
 // With pageable memory the call would block, so that is a violation.
-int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t size, struct lane *lane) {
+int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t size, struct app_stream *stream) {
   struct context *context;
   TRY(enter_application(__func__, &context));
   if (!is_registered(to, size)) TRY(check_access(__func__, context, to, size, true));
   if (!is_registered(from, size)) TRY(check_access(__func__, context, from, size, false));
   TRY(use(__func__, to, size, 1) ?: use(__func__, from, size, 1));
-  return enqueue(__func__, lane, (struct task){COPY, to, from, size});
+  return enqueue(__func__, stream, (struct task){COPY, to, from, size});
 }
 
-int cuStreamIsCapturing(struct lane *lane, int *status) {
+int cuStreamIsCapturing(struct app_stream *stream, int *status) {
   struct context *context;
   TRY(enter_application(__func__, &context));
-  *status = lane && lane->capturing;
+  *status = stream && stream->capturing;
   return SUCCESS;
 }
 
 // It lasts as long as the process.
-struct lane *mock_gpu_create_stream(void) {
-  struct lane *lane = calloc(1, sizeof *lane);
-  pthread_mutex_init(&lane->lock, NULL);
-  pthread_cond_init(&lane->changed, NULL);
+struct app_stream *mock_gpu_create_stream(void) {
+  struct app_stream *stream = calloc(1, sizeof *stream);
+  pthread_mutex_init(&stream->lock, NULL);
+  pthread_cond_init(&stream->changed, NULL);
   pthread_t thread;
-  if (pthread_create(&thread, NULL, run, lane)) abort();
+  if (pthread_create(&thread, NULL, run, stream)) abort();
   pthread_detach(thread);
-  return lane;
+  return stream;
 }
 
-void mock_gpu_hold_stream(struct lane *lane, bool held) {
-  pthread_mutex_lock(&lane->lock);
-  lane->held = held;
-  pthread_cond_broadcast(&lane->changed);
-  pthread_mutex_unlock(&lane->lock);
+void mock_gpu_hold_stream(struct app_stream *stream, bool held) {
+  pthread_mutex_lock(&stream->lock);
+  stream->held = held;
+  pthread_cond_broadcast(&stream->changed);
+  pthread_mutex_unlock(&stream->lock);
 }
 
-void mock_gpu_capture_stream(struct lane *lane, bool capturing) { lane->capturing = capturing; }
+void mock_gpu_capture_stream(struct app_stream *stream, bool capturing) { stream->capturing = capturing; }
 
-int mock_gpu_queued_steps(struct lane *lane) {
-  pthread_mutex_lock(&lane->lock);
-  int count = lane->queued - lane->finished;
-  pthread_mutex_unlock(&lane->lock);
+int mock_gpu_queued_steps(struct app_stream *stream) {
+  pthread_mutex_lock(&stream->lock);
+  int count = stream->queued - stream->finished;
+  pthread_mutex_unlock(&stream->lock);
   return count;
 }

@@ -83,10 +83,10 @@ int use_registered(const char *call, uintptr_t address, size_t size, int change)
 int mock_gpu_registered(void);
 
 // application.c: streams of the application's, which run by themselves.
-struct lane *mock_gpu_create_stream(void);
-void mock_gpu_hold_stream(struct lane *lane, bool held);
-void mock_gpu_capture_stream(struct lane *lane, bool capturing);
-int mock_gpu_queued_steps(struct lane *lane);
+struct app_stream *mock_gpu_create_stream(void);
+void mock_gpu_hold_stream(struct app_stream *stream, bool held);
+void mock_gpu_capture_stream(struct app_stream *stream, bool capturing);
+int mock_gpu_queued_steps(struct app_stream *stream);
 
 // journal.c
 extern bool shut_down;

@@ -118,9 +118,9 @@ static char *reserve(size_t size, size_t alignment) {
 }
 
 // The driver may ignore the address that is asked for, and this one does.
-int cuMemAddressReserve(char **base, size_t size, size_t alignment, size_t wish, uint64_t flags) {
+int cuMemAddressReserve(char **base, size_t size, size_t alignment, size_t hint, uint64_t flags) {
   LOCKED;
-  if (flags || !size || (size | wish) % getpagesize() || alignment & (alignment - 1))
+  if (flags || !size || (size | hint) % getpagesize() || alignment & (alignment - 1))
     return violation("%s: flags, or a wrong size or alignment", __func__);
   struct reservation *r = reservations;
   while (r < reservations + MAX_RESERVATIONS && r->size) r++;

@@ -147,7 +147,7 @@ impl Routes<'_> {
         self.table.entry(route).is_none_or(|entry| {
             let silent_since = entry.probe.and_then(|probe| probe.silent_since);
             let is_late = silent_since.is_some_and(|since| now >= since + time);
-            !entry.record.was_checked_after(since) && (is_late || !entry.record.works())
+            !entry.record.was_probed_after(since) && (is_late || !entry.record.works())
         })
     }
 }

@@ -139,7 +139,7 @@ impl Core {
     }
 
     async fn finish_old_rails(self: Arc<Self>, epoch: Epoch) {
-        let (core, runtime) = (self.clone(), &self.services.base.runtime);
+        let (core, runtime) = (self.clone(), &self.context.base.runtime);
         let flush = move || core.registrar.flush_remote_writes();
         let by_driver = runtime.offload_within("the GPU", DRIVER_TIME, "flush writes", flush);
         let is_flushed = by_driver.await.and_then(identity).unwrap_or_else(|error| {
