@@ -1,11 +1,18 @@
 //! libibverbs, loaded at run time. Each object keeps its parent alive.
 
-#[allow(
-    warnings,
-    clippy::all,
-    clippy::undocumented_unsafe_blocks,
-    unsafe_op_in_unsafe_fn
-)]
+/// Implements `Default` for those types of the bindings that cannot derive it.
+macro_rules! zeroed_by_default {
+    ($($type:ty),*) => {$(
+        impl Default for $type {
+            fn default() -> Self {
+                // SAFETY: the type holds only integers, raw pointers and optional functions.
+                unsafe { std::mem::zeroed() }
+            }
+        }
+    )*};
+}
+
+#[allow(warnings, clippy::all)]
 pub mod bindings;
 mod context;
 mod events;
