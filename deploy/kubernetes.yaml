@@ -1,4 +1,4 @@
-# A PyTorch job with Braid on two whole nodes. See docs/recipes.md for what to change.
+# A PyTorch job with Braid on two whole nodes. See docs/run.md for what to change.
 apiVersion: v1
 kind: Service
 metadata:

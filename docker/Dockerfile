@@ -3,7 +3,7 @@
 #   scripts/release x86_64
 #   docker build -f docker/Dockerfile --build-arg BASE=IMAGE -t IMAGE-braid .
 #
-# docs/containers.md has the other arguments.
+# docs/install.md has the other arguments.
 
 ARG BASE
 FROM ${BASE}

@@ -15,7 +15,7 @@
 #ifndef BRAID_H
 #define BRAID_H
 
-// cbindgen generates this file from src/api/c. To change it, see docs/c-api.md.
+// cbindgen generates this file from src/api/c. To change it, see CONTRIBUTING.md.
 
 #include <stdbool.h>
 #include <stddef.h>

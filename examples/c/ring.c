@@ -1,7 +1,7 @@
 // Four processes form a ring, and each writes a block into the memory of the next. A semaphore
 // tells the next that it has landed. Every rank checks what it got, and prints the transport.
 //
-// docs/c-api.md says how to build it.
+// docs/library.md says how to build it.
 
 #define _POSIX_C_SOURCE 200809L
 

@@ -42,7 +42,7 @@ impl Binary {
         Self::build(cc().arg(source.as_ref()).args(flags))
     }
 
-    /// Builds a program against the library, as `docs/c-api.md` tells users to.
+    /// Builds a program against the library, as `docs/library.md` tells users to.
     pub fn with_braid(sources: &[PathBuf]) -> Self {
         let directory = scratch();
         let link = directory.path().join("libnccl-net-braid.so");

@@ -12,7 +12,7 @@ use crate::layout::{Layout, outcome, quietly};
 use crate::ranks::{MESSAGE, *};
 
 const DASHBOARD: &str = include_str!("../../grafana/braid.json");
-const DOCS: &str = include_str!("../../docs/metrics.md");
+const DOCS: &str = include_str!("../../docs/monitoring.md");
 /// Loopback has no RDMA port. A unit test pins the name.
 const NEEDS_RDMA: &str = "braid_port_retries_total{";
 

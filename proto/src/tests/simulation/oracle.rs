@@ -1,5 +1,5 @@
 //! What a user may expect of a link: when it migrates, when it fails, and what it delivers when a
-//! process leaves. `docs/outages.md` makes these promises.
+//! process leaves. `docs/failover.md` makes these promises.
 
 use std::time::{Duration, Instant};
 
