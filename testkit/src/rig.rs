@@ -4,7 +4,8 @@ use std::thread;
 
 use nccl_plugin_host::abi::LOG_INFO;
 use nccl_plugin_host::{
-    Buffer, Comm, Net, Options, Plugin, Properties, RecvComm, Request, Result, SendComm, Slice, log,
+    Buffer, Comm, Net, Options, Plugin, Properties, RecvComm, Region, Request, Result, SendComm,
+    Slice, log,
 };
 
 use crate::mock::{Call, Device, Fabric, Host, PeerMemory};
@@ -59,8 +60,12 @@ pub fn with_dmabuf() -> Host {
 }
 
 pub fn with_peer_memory() -> Host {
+    with_module(PeerMemory::NvidiaPeermem)
+}
+
+pub fn with_module(module: PeerMemory) -> Host {
     Host {
-        peer_memory: Some(PeerMemory::NvidiaPeermem),
+        peer_memory: Some(module),
         ..infiniband()
     }
 }
@@ -244,13 +249,17 @@ impl Link {
             assert_eq!(target.to_vec(size..size + 1), [0], "wrote past the end");
             Ok(())
         });
-        self.sender().dereg_mr(from).unwrap();
-        self.receiver().dereg_mr(to).unwrap();
+        self.deregister(from, to);
         outcome.map(|()| source)
     }
 
     pub fn transfer(&self, sizes: &[usize]) -> Buffer {
         self.try_transfer(sizes).unwrap()
+    }
+
+    pub fn deregister(&self, from: Region, to: Region) {
+        self.sender().dereg_mr(from).unwrap();
+        self.receiver().dereg_mr(to).unwrap();
     }
 
     pub fn exercise(&self) {

@@ -34,16 +34,24 @@ pub fn case(name: impl Into<String>, body: impl FnOnce() + 'static) -> Case {
     Case::new(name.into(), Action::Isolated(Box::new(body)))
 }
 
-/// Makes cases that are named after their functions. Those after `needs` are skipped on a machine
-/// for which that function gives a reason.
+/// Makes cases that are named after their functions, or written in place as `name => expression`.
+/// Those after `needs` are skipped on a machine for which that function gives a reason.
 #[macro_export]
 macro_rules! cases {
-    (needs $check:expr; $($function:ident),* $(,)?) => {
-        vec![$($crate::case(stringify!($function), $function).needs($check)),*]
+    (@body $function:ident) => { $function };
+    (@body $name:ident $body:expr) => { move || $body };
+    (needs $check:expr; $($cases:tt)*) => {
+        Vec::from_iter($crate::cases![$($cases)*].into_iter().map(|case| case.needs($check)))
     };
-    ($($function:ident),* $(,)?) => {
-        vec![$($crate::case(stringify!($function), $function)),*]
+    ($($name:ident $(=> $body:expr)?),* $(,)?) => {
+        vec![$($crate::case(stringify!($name), $crate::cases!(@body $name $($body)?))),*]
     };
+}
+
+/// Pairs each function with its name, for cases that run it in several set-ups.
+#[macro_export]
+macro_rules! named {
+    ($($function:ident),* $(,)?) => { [$((stringify!($function), $function)),*] };
 }
 
 impl Case {

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use braid::ErrorKind::*;
 use braid::{Bootstrap, Communicator, Rendezvous, Result, UniqueId};
-use testkit::mock::Fabric;
 use testkit::process::set_env;
 use testkit::{Case, KIB, MIB, PATIENCE, cases, eventually, pattern};
 
@@ -66,7 +65,7 @@ fn messages_match_by_peer_and_tag_in_order() {
                 assert!(bootstrap.recv(peer, tag).unwrap() == message(peer, tag, size));
             }
         }
-        assert_fails(bootstrap.send(3, 0, &[]), InvalidArgument, "no rank 3");
+        assert_invalid(bootstrap.send(3, 0, &[]), "no rank 3");
         assert_fails(
             bootstrap.send(0, 0, &vec![0; 65 * MIB]),
             InvalidArgument,
@@ -110,17 +109,9 @@ fn a_barrier_over_some_ranks_needs_no_others() {
     let entered = AtomicU32::new(0);
     joined(5, |bootstrap| {
         let (rank, mut some) = (bootstrap.rank(), vec![4, 0, 3, 0]);
-        assert_fails(
-            bootstrap.barrier_among(&[rank, 5]),
-            InvalidArgument,
-            "no rank 5",
-        );
+        assert_invalid(bootstrap.barrier_among(&[rank, 5]), "no rank 5");
         if !some.contains(&rank) {
-            return assert_fails(
-                bootstrap.barrier_among(&some),
-                InvalidArgument,
-                "does not list it",
-            );
+            return assert_invalid(bootstrap.barrier_among(&some), "does not list it");
         }
         thread::sleep(Duration::from_millis(20) * rank);
         some.rotate_left(rank as usize);
@@ -146,18 +137,10 @@ fn an_id_travels_as_text() {
         &text.repeat(2),
         &"0".repeat(256),
     ] {
-        assert_fails(bad.parse::<UniqueId>(), InvalidArgument, "not a unique id");
+        assert_invalid(bad.parse::<UniqueId>(), "not a unique id");
     }
-    assert_fails(
-        Rendezvous::join(&id, 2, 2, PATIENCE).map(drop),
-        InvalidArgument,
-        "no rank 2",
-    );
-    assert_fails(
-        Rendezvous::join(&id, 0, u32::MAX, PATIENCE).map(drop),
-        InvalidArgument,
-        "may have",
-    );
+    assert_invalid(Rendezvous::join(&id, 2, 2, PATIENCE), "no rank 2");
+    assert_invalid(Rendezvous::join(&id, 0, u32::MAX, PATIENCE), "may have");
 }
 
 fn a_missing_rank_is_named() {
@@ -171,23 +154,13 @@ fn a_missing_rank_is_named() {
 
 fn ranks_must_agree_on_the_size() {
     for outcome in join_all(&[(0, 2), (1, 3)], PATIENCE) {
-        assert!(
-            outcome
-                .unwrap_err()
-                .to_string()
-                .contains("give all the same size")
-        );
+        assert_says(outcome, "give all the same size");
     }
 }
 
 fn a_rank_may_be_claimed_once() {
     for outcome in join_all(&[(0, 2), (0, 2)], PATIENCE) {
-        assert!(
-            outcome
-                .unwrap_err()
-                .to_string()
-                .contains("two processes claim to be rank 0")
-        );
+        assert_says(outcome, "two processes claim to be rank 0");
     }
 }
 
@@ -196,7 +169,7 @@ fn a_wrong_token_cannot_join() {
     // The preamble, the process and the listener's number come before it.
     bytes[8 + 8 + 1 + 4] ^= 1;
     let outcome = Rendezvous::join(&UniqueId::from_bytes(&bytes).unwrap(), 1, 2, PATIENCE);
-    assert_fails(outcome.map(drop), Remote, "no listener");
+    assert_fails(outcome, Remote, "no listener");
 }
 
 fn a_used_id_is_named() {
@@ -217,12 +190,11 @@ fn a_used_id_is_named() {
     }
     let _keeps_the_engine = communicators::<1>();
     drop(joined);
-    assert_fails(join(1, 2).map(drop), Remote, "make a new id");
+    assert_fails(join(1, 2), Remote, "make a new id");
 }
 
 fn a_send_waits_until_its_link_has_sent_it() {
-    let fabric = Fabric::enter(&infiniband());
-    set_env([("BRAID_TRANSPORTS", "verbs")]);
+    let fabric = verbs_alone(&infiniband());
     set_env([("BRAID_PATH_TIMEOUT", "off")]);
     let id = UniqueId::new().unwrap();
     let ranks = on_threads(2, |rank| {

@@ -77,9 +77,7 @@ fn a_read_sees_the_writes_before_it(pair: &Pair) {
         zeroed(&pair.b, 8 * MIB),
         zeroed(&pair.a, 64),
     );
-    pair.forth
-        .write(&target.descriptor(), 0, &source, 0, 8 * MIB)
-        .unwrap();
+    write(&pair.forth, &target, &source, 8 * MIB);
     pair.forth
         .read(&echo, 0, &target.descriptor(), 8 * MIB - 64, 64)
         .unwrap();
@@ -151,9 +149,7 @@ fn a_signal_comes_after_its_writes(pair: &Pair) {
     for size in SIZES {
         let bytes = pattern(size, size);
         let (source, target) = (holding(&pair.a, &bytes), zeroed(&pair.b, size));
-        pair.forth
-            .write(&target.descriptor(), 0, &source, 0, size)
-            .unwrap();
+        write(&pair.forth, &target, &source, size);
         ours.signal().unwrap();
         theirs.wait(PATIENCE).unwrap();
         assert_holds(&target, &bytes);
@@ -175,12 +171,8 @@ fn a_rank_reaches_itself(pair: &Pair) {
         zeroed(&pair.a, MIB),
         zeroed(&pair.a, MIB),
     ];
-    connection
-        .write(&target.descriptor(), 0, &source, 0, MIB)
-        .unwrap();
-    connection
-        .read(&echo, 0, &target.descriptor(), 0, MIB)
-        .unwrap();
+    write(&connection, &target, &source, MIB);
+    read(&connection, &echo, &target, MIB);
     connection.flush(PATIENCE).unwrap();
     assert_holds(&echo, &bytes);
 }

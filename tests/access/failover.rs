@@ -49,9 +49,7 @@ fn carry(pair: &Pair, rounds: usize, disturb: impl Fn(usize)) {
             pair.forth.atomic_add(&counter.descriptor(), 0, 1).unwrap();
         }
         ours.signal().unwrap();
-        pair.forth
-            .read(&echo, 0, &target.descriptor(), 0, BLOCK)
-            .unwrap();
+        read(&pair.forth, &echo, &target, BLOCK);
         disturb(round);
         theirs.wait(PATIENCE).unwrap();
         assert_holds(&target, &bytes);
@@ -129,11 +127,7 @@ fn adapters_fall_silent_until_tcp_is_left() {
 fn an_insisting_connection_waits_for_its_transport() {
     let fabric = Fabric::enter(&infiniband());
     let pair = Pair::new();
-    let insisting = pair
-        .a
-        .connect_over(1, 1, Transport::Verbs)
-        .wait(PATIENCE)
-        .unwrap();
+    let insisting = connect_over(&pair.a, 1, 1, Transport::Verbs);
     let counter = zeroed(&pair.b, 8);
     ADAPTERS
         .iter()

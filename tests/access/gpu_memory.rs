@@ -13,7 +13,7 @@ use crate::rig::*;
 
 pub fn cases() -> Vec<Case> {
     cases![
-        by_peer_memory,
+        by_peer_memory => carries_and_adds(&with_peer_memory(PeerMemory::NvidiaPeermem)),
         by_dma_buf,
         a_signal_waits_for_the_flush,
         an_adapter_that_cannot_reach_it_says_so,
@@ -39,23 +39,16 @@ fn there_and_back(gpu: &Gpu, pair: &Pair) -> Memory {
     let [source, echo, target] = [&pair.a, &pair.a, &pair.b].map(|it| on_gpu(gpu, it).unwrap());
     assert_eq!(target.descriptor().location(), Location::Gpu);
     gpu.write(source.as_ptr().cast(), &pattern(1, MIB));
-    pair.forth
-        .write(&target.descriptor(), 0, &source, 0, MIB)
-        .unwrap();
-    pair.forth
-        .write(&target.descriptor(), 0, &holding(&pair.a, &[7; 8]), 0, 8)
-        .unwrap();
-    pair.forth
-        .read(&echo, 0, &target.descriptor(), 0, MIB)
-        .unwrap();
+    write(&pair.forth, &target, &source, MIB);
+    write(&pair.forth, &target, &holding(&pair.a, &[7; 8]), 8);
+    read(&pair.forth, &echo, &target, MIB);
     pair.flush();
     assert!(gpu.read(echo.as_ptr().cast(), MIB) == [&[7; 8], &pattern(1, MIB)[8..]].concat());
     target
 }
 
 fn carries_and_adds(host: &Host) {
-    let (_fabric, gpu) = (Fabric::enter(host), Gpu::cuda());
-    set_env([("BRAID_TRANSPORTS", "verbs")]);
+    let (_fabric, gpu) = (verbs_alone(host), Gpu::cuda());
     let pair = Pair::new();
     let target = there_and_back(&gpu, &pair);
     pair.forth.atomic_add(&target.descriptor(), 0, 1).unwrap();
@@ -66,10 +59,6 @@ fn carries_and_adds(host: &Host) {
     );
 }
 
-fn by_peer_memory() {
-    carries_and_adds(&with_peer_memory(PeerMemory::NvidiaPeermem));
-}
-
 fn by_dma_buf() {
     let mut host = infiniband();
     host.devices.iter_mut().for_each(|it| it.dmabuf = true);
@@ -77,19 +66,14 @@ fn by_dma_buf() {
 }
 
 fn a_signal_waits_for_the_flush() {
-    let (fabric, gpu) = (
-        Fabric::enter(&with_peer_memory(PeerMemory::NvidiaPeermem)),
-        Gpu::cuda(),
-    );
-    set_env([("BRAID_TRANSPORTS", "verbs")]);
+    let fabric = verbs_alone(&with_peer_memory(PeerMemory::NvidiaPeermem));
+    let gpu = Gpu::cuda();
     set_env([("BRAID_PATH_TIMEOUT", "20s")]);
     let pair = Pair::new();
     let ([ours, theirs], target) = (pair.semaphores(), on_gpu(&gpu, &pair.b).unwrap());
     let source = holding(&pair.a, &pattern(1, MIB));
     fabric.hold_reads(ADAPTERS[0], true);
-    pair.forth
-        .write(&target.descriptor(), 0, &source, 0, MIB)
-        .unwrap();
+    write(&pair.forth, &target, &source, MIB);
     ours.signal().unwrap();
     eventually("the write", || {
         gpu.read(target.as_ptr().cast(), MIB) == pattern(1, MIB)

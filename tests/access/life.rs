@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use braid::ErrorKind::*;
 use braid::{Permissions, Semaphore, Transport};
-use testkit::mock::{Fabric, Host};
-use testkit::process::set_env;
+use testkit::mock::{Call, Fabric};
+use testkit::process::{exit_at_once, set_env};
 use testkit::{Case, MIB, PATIENCE, cases, eventually, pattern, procfs};
 
 use crate::everywhere;
@@ -40,9 +40,7 @@ fn an_idle_progress_thread_sleeps(pair: &Pair) {
     theirs.wait(PATIENCE).unwrap();
     // Its answer comes long before its payload has landed.
     let (local, store) = (zeroed(&pair.a, 32 * MIB), zeroed(&pair.b, 32 * MIB));
-    pair.forth
-        .read(&local, 0, &store.descriptor(), 0, 32 * MIB)
-        .unwrap();
+    read(&pair.forth, &local, &store, 32 * MIB);
     pair.flush();
     let status = || {
         let thread = procfs::threads_named("braid-agent").pop().unwrap();
@@ -63,15 +61,7 @@ fn an_idle_progress_thread_sleeps(pair: &Pair) {
 
 fn dropping_memory_waits_for_its_operations(pair: &Pair) {
     let (bytes, target) = (pattern(1, 8 * MIB), zeroed(&pair.b, 8 * MIB));
-    pair.forth
-        .write(
-            &target.descriptor(),
-            0,
-            &holding(&pair.a, &bytes),
-            0,
-            8 * MIB,
-        )
-        .unwrap();
+    write(&pair.forth, &target, &holding(&pair.a, &bytes), 8 * MIB);
     pair.flush();
     assert_holds(&target, &bytes);
 }
@@ -82,9 +72,7 @@ fn a_peer_that_leaves_is_heard_out(_: &Pair) {
     let (bytes, target) = (pattern(1, MIB), zeroed(&b, MIB));
     let source = holding(&a, &bytes);
     a.send_memory(&source, 1, 0).unwrap();
-    forth
-        .write(&target.descriptor(), 0, &source, 0, MIB)
-        .unwrap();
+    write(&forth, &target, &source, MIB);
     ours.signal().unwrap();
     drop((a, forth, ours, source));
 
@@ -125,38 +113,26 @@ fn a_mesh_is_asked_for_first_and_awaited_after() {
 }
 
 fn a_connection_may_insist_on_a_transport() {
-    let fabric = Fabric::enter(&Host {
-        trace: true,
-        ..infiniband()
-    });
+    let fabric = Fabric::enter(&testkit::rig::infiniband());
     set_env([("BRAID_TRANSPORTS", "verbs,tcp,shm")]);
     let pair = Pair::new();
     assert_eq!(pair.forth.transport(), Transport::Shm);
     let (source, target) = (holding(&pair.a, &pattern(1, MIB)), zeroed(&pair.b, MIB));
     for (tag, transport) in (1..).zip([Transport::Tcp, Transport::Shm, Transport::Verbs]) {
-        let connection = pair
-            .a
-            .connect_over(1, tag, transport)
-            .wait(PATIENCE)
-            .unwrap();
-        connection
-            .write(&target.descriptor(), 0, &source, 0, MIB)
-            .unwrap();
+        let connection = connect_over(&pair.a, 1, tag, transport);
+        write(&connection, &target, &source, MIB);
         connection.flush(PATIENCE).unwrap();
-        let back = pair
-            .b
-            .connect_over(0, tag, transport)
-            .wait(PATIENCE)
-            .unwrap();
+        let back = connect_over(&pair.b, 0, tag, transport);
         assert_eq!([connection.transport(), back.transport()], [transport; 2]);
-        let is_pinned = fabric
-            .calls("reg_mr")
-            .iter()
-            .any(|call| call.number("length") == MIB as u64);
+        let is_pinned = fabric.calls("reg_mr").iter().any(is_of_a_window);
         assert_eq!(is_pinned, transport == Transport::Verbs);
     }
     let lacking = pair.a.connect_over(1, 9, Transport::CudaIpc).wait(PATIENCE);
     assert_fails(lacking, InvalidUsage, "insists on cuda-ipc");
+}
+
+fn is_of_a_window(registration: &Call) -> bool {
+    registration.number("length") == MIB as u64
 }
 
 fn both_ends_must_insist_alike() {
@@ -182,9 +158,7 @@ fn a_timeout_loses_nothing() {
     assert_fails(pair.a.recv_memory(1, 1).wait(moment), Timeout, "tag 1");
     pair.flush();
     fabric.hold(true);
-    pair.forth
-        .write(&target.descriptor(), 0, &source, 0, MIB)
-        .unwrap();
+    write(&pair.forth, &target, &source, MIB);
     ours.signal().unwrap();
     assert_fails(
         pair.forth.flush(moment),
@@ -225,11 +199,7 @@ fn what_is_given_up_keeps_the_pairs_right() {
 }
 
 fn held_pair() -> (Fabric, Pair, Duration) {
-    let fabric = Fabric::enter(&Host {
-        trace: true,
-        ..infiniband()
-    });
-    set_env([("BRAID_TRANSPORTS", "verbs")]);
+    let fabric = verbs_alone(&testkit::rig::infiniband());
     set_env([("BRAID_PATH_TIMEOUT", "off")]);
     (fabric, Pair::new(), Duration::from_millis(30))
 }
@@ -255,14 +225,10 @@ fn memory_that_is_stuck_in_flight_ends_its_connection() {
     let (fabric, pair, _) = held_pair();
     let bystander = pair.a.connect(1, 1).wait(PATIENCE).unwrap();
     let (local, target) = (zeroed(&pair.a, MIB), holding(&pair.b, &pattern(1, MIB)));
-    bystander
-        .read(&local, 0, &target.descriptor(), 0, MIB)
-        .unwrap();
+    read(&bystander, &local, &target, MIB);
     bystander.flush(PATIENCE).unwrap();
     fabric.hold(true);
-    pair.forth
-        .read(&local, 0, &target.descriptor(), 0, MIB)
-        .unwrap();
+    read(&pair.forth, &local, &target, MIB);
     drop(local);
     fabric.hold(false);
     assert_fails(
@@ -281,11 +247,7 @@ fn memory_that_cannot_be_pinned_fails_one_operation() {
     pair.flush();
     for (skip, kind) in [(0, System), (1, Remote)] {
         let (source, target) = (holding(&pair.a, &pattern(1, MIB)), zeroed(&pair.b, MIB));
-        let write = || {
-            pair.forth
-                .write(&target.descriptor(), 0, &source, 0, MIB)
-                .unwrap()
-        };
+        let write = || write(&pair.forth, &target, &source, MIB);
         fabric.fail("reg_mr", skip, 1, libc::ENOMEM);
         write();
         ours.signal().unwrap();
@@ -303,16 +265,12 @@ fn links_share_the_pins_of_host_memory() {
     let (source, target) = (zeroed(&pair.a, MIB), zeroed(&pair.b, MIB));
     for tag in 0..4 {
         let connection = pair.a.connect(1, tag).wait(PATIENCE).unwrap();
-        connection
-            .write(&target.descriptor(), 0, &source, 0, MIB)
-            .unwrap();
+        write(&connection, &target, &source, MIB);
         connection.flush(PATIENCE).unwrap();
     }
     let pins = || {
         let live = fabric.live("reg_mr", "dereg_mr");
-        live.iter()
-            .filter(|call| call.number("length") == MIB as u64)
-            .count()
+        live.iter().filter(|call| is_of_a_window(call)).count()
     };
     assert_eq!(pins(), 2);
     drop((source, target));
@@ -351,8 +309,7 @@ fn a_forked_child_is_refused_and_harms_nothing() {
             .iter()
             .all(|it| it.as_ref().is_err_and(|it| it.kind() == InvalidUsage));
         drop((counter, pair));
-        // SAFETY: it takes no pointer.
-        unsafe { libc::_exit((!is_refused).into()) };
+        exit_at_once((!is_refused).into());
     }
     let mut status = -1;
     // SAFETY: `status` has room for the answer.

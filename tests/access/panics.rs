@@ -13,14 +13,17 @@ pub fn cases() -> Vec<Case> {
     if !cfg!(debug_assertions) {
         return Vec::new();
     }
-    cases![while_serving, while_registering, while_accepting]
+    cases![
+        while_serving => fails_one_connection("serving a one-sided connection"),
+        while_registering => fails_one_connection("registering memory"),
+        while_accepting,
+    ]
 }
 
 #[track_caller]
-fn assert_panicked<T: std::fmt::Debug>(outcome: Result<T>, doing: &str) {
+fn assert_panicked<T>(outcome: Result<T>, doing: &str) {
     let text = format!("an internal error stopped Braid while it was {doing}");
-    let error = outcome.unwrap_err();
-    assert!(error.to_string().contains(&text), "{error}");
+    assert_says(outcome, &text);
 }
 
 fn assert_works(connection: &Connection, counter: &Memory) {
@@ -28,14 +31,6 @@ fn assert_works(connection: &Connection, counter: &Memory) {
     connection.atomic_add(&counter.descriptor(), 0, 1).unwrap();
     connection.flush(PATIENCE).unwrap();
     assert_eq!(word(counter), before + 1);
-}
-
-fn while_serving() {
-    fails_one_connection("serving a one-sided connection");
-}
-
-fn while_registering() {
-    fails_one_connection("registering memory");
 }
 
 /// Both ends are in this process. Whichever end panics tells the other why.

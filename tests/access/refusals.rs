@@ -57,9 +57,7 @@ fn assert_goes_on(pair: &Pair) {
         zeroed(&pair.b, bytes.len()),
         zeroed(&pair.b, 8),
     );
-    pair.forth
-        .write(&target.descriptor(), 0, &source, 0, bytes.len())
-        .unwrap();
+    write(&pair.forth, &target, &source, bytes.len());
     pair.forth.atomic_add(&counter.descriptor(), 0, 1).unwrap();
     pair.flush();
     pair.forth.check().unwrap();
@@ -80,22 +78,12 @@ fn bounds_are_checked_at_both_ends(pair: &Pair) {
         }
     }
     let remote = target.descriptor();
-    assert_fails(
-        pair.forth.write(&remote, usize::MAX, &local, 0, 2),
-        OutOfBounds,
-        "at rank 1",
-    );
-    assert_fails(
-        pair.forth.write(&remote, 0, &local, 1, SIZE),
-        OutOfBounds,
-        "local",
-    );
-    assert_fails(
-        pair.forth.read(&local, SIZE, &remote, 0, 1),
-        OutOfBounds,
-        "local",
-    );
-    assert_fails(local.store(SIZE, &[0]), OutOfBounds, "local");
+    let outside = |outcome, part| assert_fails(outcome, OutOfBounds, part);
+    let forth = &pair.forth;
+    outside(forth.write(&remote, usize::MAX, &local, 0, 2), "at rank 1");
+    outside(forth.write(&remote, 0, &local, 1, SIZE), "local");
+    outside(forth.read(&local, SIZE, &remote, 0, 1), "local");
+    outside(local.store(SIZE, &[0]), "local");
     assert_goes_on(pair);
     assert_holds(&target, &vec![0; SIZE]);
     assert_holds(&local, &bytes);
@@ -179,16 +167,11 @@ fn memory_must_be_the_right_ranks() {
         }
     }
     let (target, foreign) = (zeroed(&b, 8), zeroed(&stranger, 8));
-    assert_fails(
+    assert_invalid(
         connection.write(&target.descriptor(), 0, &foreign, 0, 8),
-        InvalidArgument,
         "another communicator",
     );
-    assert_fails(
-        a.send_memory(&foreign, 1, 0),
-        InvalidArgument,
-        "another communicator",
-    );
+    assert_invalid(a.send_memory(&foreign, 1, 0), "another communicator");
     let twin = zeroed(&strangers_peer, 8);
     connection.atomic_add(&twin.descriptor(), 0, 1).unwrap();
     assert_fails(
@@ -220,11 +203,7 @@ fn one_bad_piece_stops_a_scatter() {
 fn an_add_needs_an_aligned_word() {
     let pair = Pair::new();
     let home = zeroed(&pair.b, 32);
-    assert_fails(
-        pair.forth.atomic_add(&home.descriptor(), 4, 1),
-        InvalidArgument,
-        "aligned",
-    );
+    assert_invalid(pair.forth.atomic_add(&home.descriptor(), 4, 1), "aligned");
     let address = home.as_ptr().wrapping_byte_add(4);
     // SAFETY: `home` outlives it.
     let askew = unsafe {
@@ -233,7 +212,7 @@ fn an_add_needs_an_aligned_word() {
     }
     .unwrap();
     pair.forth.atomic_add(&askew.descriptor(), 0, 1).unwrap();
-    assert_fails(pair.forth.flush(PATIENCE), InvalidArgument, "aligned");
+    assert_invalid(pair.forth.flush(PATIENCE), "aligned");
     assert_holds(&home, &[0; 32]);
 }
 
@@ -253,28 +232,16 @@ fn bytes_that_are_no_descriptor() {
         &good[1..],
         &[&good[..], &[0]].concat(),
     ] {
-        assert_fails(
-            RemoteMemory::from_bytes(bad),
-            InvalidArgument,
-            "not a memory descriptor",
-        );
+        assert_invalid(RemoteMemory::from_bytes(bad), "not a memory descriptor");
     }
     let newer = [&good[..4], &[2, 0], &[0; 60]].concat();
-    assert_fails(
-        RemoteMemory::from_bytes(&newer),
-        InvalidArgument,
-        "version 2",
-    );
+    assert_invalid(RemoteMemory::from_bytes(&newer), "version 2");
 }
 
 fn arguments_that_name_nothing() {
     let [a] = communicators();
-    assert_fails(a.connect(1, 0).wait(PATIENCE), InvalidArgument, "no rank 1");
-    assert_fails(
-        a.recv_memory(u32::MAX, 0).wait(PATIENCE),
-        InvalidArgument,
-        "no rank",
-    );
+    assert_invalid(a.connect(1, 0).wait(PATIENCE), "no rank 1");
+    assert_invalid(a.recv_memory(u32::MAX, 0).wait(PATIENCE), "no rank");
     assert_fails(
         a.allocate(usize::MAX, Permissions::ALL),
         System,
@@ -284,22 +251,16 @@ fn arguments_that_name_nothing() {
     // SAFETY: each is refused.
     let register =
         |address, len, location| unsafe { a.register(address, len, location, Permissions::ALL) };
-    assert_fails(
+    assert_invalid(
         register(std::ptr::null_mut(), 8, Location::Host),
-        InvalidArgument,
         "not memory",
     );
-    assert_fails(
+    assert_invalid(
         register(home.as_ptr(), usize::MAX, Location::Host),
-        InvalidArgument,
         "not memory",
     );
     assert!(register(home.as_ptr(), 8, Location::Gpu).is_err());
     let on_no_device =
         |bootstrap: &LocalBootstrap| braid::Communicator::on_device(bootstrap, 99).map(drop);
-    assert_fails(
-        with_bootstraps(1, on_no_device).remove(0),
-        InvalidArgument,
-        "no device 99",
-    );
+    assert_invalid(with_bootstraps(1, on_no_device).remove(0), "no device 99");
 }

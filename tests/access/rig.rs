@@ -1,7 +1,6 @@
 //! Ranks in this process, on one transport.
 
 use std::collections::{HashMap, VecDeque};
-use std::fmt::Debug;
 use std::sync::{Condvar, Mutex};
 use std::thread;
 
@@ -61,6 +60,12 @@ pub fn on_each_transport(name: &str, body: fn(&Pair)) -> [Case; 3] {
 
 pub fn infiniband() -> Host {
     Host::new([1, 2].map(|number| Device::infiniband(ADAPTERS[number as usize - 1], number)))
+}
+
+/// Puts this process on a mock fabric as `host`, with verbs as its only transport.
+pub fn verbs_alone(host: &Host) -> Fabric {
+    set_env([("BRAID_TRANSPORTS", "verbs")]);
+    Fabric::enter(host)
 }
 
 /// Runs `body` for each rank, on a thread of its own.
@@ -148,6 +153,25 @@ pub fn zeroed(owner: &Communicator, len: usize) -> Memory {
     owner.allocate(len, Permissions::ALL).unwrap()
 }
 
+/// Starts a write of the first `len` bytes.
+#[track_caller]
+pub fn write(connection: &Connection, target: &Memory, source: &Memory, len: usize) {
+    let remote = target.descriptor();
+    connection.write(&remote, 0, source, 0, len).unwrap();
+}
+
+/// Starts a read of the first `len` bytes.
+#[track_caller]
+pub fn read(connection: &Connection, target: &Memory, source: &Memory, len: usize) {
+    let remote = source.descriptor();
+    connection.read(target, 0, &remote, 0, len).unwrap();
+}
+
+pub fn connect_over(own: &Communicator, peer: u32, tag: u32, transport: Transport) -> Connection {
+    let mut connecting = own.connect_over(peer, tag, transport);
+    connecting.wait(PATIENCE).unwrap()
+}
+
 pub fn contents(memory: &Memory) -> Vec<u8> {
     let mut bytes = vec![0; memory.size()];
     memory.load(0, &mut bytes).unwrap();
@@ -164,10 +188,20 @@ pub fn assert_holds(memory: &Memory, expected: &[u8]) {
 }
 
 #[track_caller]
-pub fn assert_fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, part: &str) {
-    let error = outcome.unwrap_err();
-    assert!(
-        error.kind() == kind && error.to_string().contains(part),
-        "{error:?}"
-    );
+pub fn assert_fails<T>(outcome: Result<T>, kind: ErrorKind, part: &str) {
+    let error = outcome.err().expect("the call should have failed");
+    assert_eq!(error.kind(), kind, "{error}");
+    assert!(error.to_string().contains(part), "{error}");
+}
+
+#[track_caller]
+pub fn assert_invalid<T>(outcome: Result<T>, part: &str) {
+    assert_fails(outcome, ErrorKind::InvalidArgument, part);
+}
+
+/// For an error whose kind depends on which end meets it first.
+#[track_caller]
+pub fn assert_says<T>(outcome: Result<T>, part: &str) {
+    let error = outcome.err().expect("the call should have failed");
+    assert!(error.to_string().contains(part), "{error}");
 }

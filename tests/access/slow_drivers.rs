@@ -44,21 +44,15 @@ impl Bystander {
     fn assert_works(&self) {
         let source = holding(&self.ranks[0], &pattern(9, MIB));
         let target = zeroed(&self.ranks[1], MIB);
-        write(&self.connection, &source, &target);
+        write(&self.connection, &target, &source, MIB);
         self.connection.flush(PATIENCE).unwrap();
         assert_holds(&target, &pattern(9, MIB));
     }
 }
 
 fn start() -> (Fabric, Pair, Bystander) {
-    let fabric = Fabric::enter(&infiniband());
-    set_env([("BRAID_TRANSPORTS", "verbs")]);
+    let fabric = verbs_alone(&infiniband());
     (fabric, Pair::new(), Bystander::new())
-}
-
-fn write(connection: &Connection, source: &Memory, target: &Memory) {
-    let written = connection.write(&target.descriptor(), 0, source, 0, MIB);
-    written.unwrap();
 }
 
 /// Returns once `start_call` has led to a call of `verb` that hangs.
@@ -82,9 +76,9 @@ fn a_hung_registration_delays_only_its_connection() {
         };
         let copy = |[from, to]: &[Memory; 2]| {
             if is_read {
-                pair.forth.read(to, 0, &from.descriptor(), 0, MIB).unwrap();
+                read(&pair.forth, to, from, MIB);
             } else {
-                write(&pair.forth, from, to);
+                write(&pair.forth, to, from, MIB);
             }
         };
         let mut ends = owners.map(|owner| zeroed(owner, MIB));
@@ -111,12 +105,12 @@ fn a_hung_deregistration_delays_no_connection() {
     let (fabric, pair, bystander) = start();
     let (source, old_source) = (holding(&pair.a, &pattern(1, MIB)), zeroed(&pair.a, MIB));
     let target = zeroed(&pair.b, MIB);
-    write(&pair.forth, &old_source, &target);
+    write(&pair.forth, &target, &old_source, MIB);
     pair.flush();
     let dropping = hang_in(&fabric, "dereg_mr", || thread::spawn(|| drop(old_source)));
 
     bystander.assert_works();
-    write(&pair.forth, &source, &target);
+    write(&pair.forth, &target, &source, MIB);
     pair.flush();
     assert_holds(&target, &pattern(1, MIB));
     assert!(!dropping.is_finished());
@@ -144,17 +138,17 @@ fn an_overdue_registration_fails_only_what_needs_it() {
     let (fabric, pair, bystander) = start();
     let [known, new, newer] = [1, 2, 3].map(|seed| holding(&pair.a, &pattern(seed, MIB)));
     let target = zeroed(&pair.b, MIB);
-    write(&pair.forth, &known, &target);
+    write(&pair.forth, &target, &known, MIB);
     pair.flush();
     target.store(0, &vec![0; MIB]).unwrap();
 
-    hang_in(&fabric, "reg_mr", || write(&pair.forth, &new, &target));
+    hang_in(&fabric, "reg_mr", || write(&pair.forth, &target, &new, MIB));
     // If each of these waited for a limit of its own, the flush would time out.
-    (0..100).for_each(|_| write(&pair.forth, &newer, &target));
+    (0..100).for_each(|_| write(&pair.forth, &target, &newer, MIB));
     let text = "cannot register memory with mlx5_0: its driver has not answered";
     assert_fails(pair.forth.flush(PATIENCE), System, text);
     assert_holds(&target, &vec![0; MIB]);
-    write(&pair.forth, &known, &target);
+    write(&pair.forth, &target, &known, MIB);
     pair.flush();
     assert_holds(&target, &pattern(1, MIB));
     bystander.assert_works();
@@ -162,7 +156,7 @@ fn an_overdue_registration_fails_only_what_needs_it() {
     drop(new);
 
     fabric.repair_calls(SLOW, "reg_mr");
-    write(&pair.forth, &newer, &target);
+    write(&pair.forth, &target, &newer, MIB);
     pair.flush();
     assert_holds(&target, &pattern(3, MIB));
 }
@@ -173,13 +167,12 @@ fn an_overdue_registration_at_the_target_ends_the_connection() {
     let (fabric, pair, bystander) = start();
     let source = zeroed(&pair.a, MIB);
     let [known, new] = [(); 2].map(|()| zeroed(&pair.b, MIB));
-    write(&pair.forth, &source, &known);
+    write(&pair.forth, &known, &source, MIB);
     pair.flush();
 
-    hang_in(&fabric, "reg_mr", || write(&pair.forth, &source, &new));
+    hang_in(&fabric, "reg_mr", || write(&pair.forth, &new, &source, MIB));
     let text = "its driver has not answered";
-    let error = pair.forth.flush(PATIENCE).unwrap_err();
-    assert!(error.to_string().contains(text), "{error}");
+    assert_says(pair.forth.flush(PATIENCE), text);
     eventually("the target's end to fail", || pair.back.check().is_err());
     assert_fails(pair.back.check(), System, text);
     drop((source, known, new, pair));

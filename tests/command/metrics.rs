@@ -65,8 +65,7 @@ fn two_jobs_are_counted_apart_until_they_end() {
 }
 
 fn a_receive_that_nobody_sends_to_is_a_stall() {
-    let layout = Layout::checkout("release");
-    let rank = Rank::start(&layout, "tcp");
+    let (layout, rank) = Rank::in_checkout("tcp");
     let server = Server::start(&layout, &[&rank]);
     rank.post_receive();
     let of =
@@ -80,8 +79,7 @@ fn a_receive_that_nobody_sends_to_is_a_stall() {
 }
 
 fn a_stopped_rank_keeps_its_counts_and_loses_its_states() {
-    let layout = Layout::checkout("release");
-    let rank = Rank::start(&layout, "tcp");
+    let (layout, rank) = Rank::in_checkout("tcp");
     let server = Server::start(&layout, &[&rank]);
     for (signal, up, links) in [
         (libc::SIGCONT, 1.0, Some(1.0)),
@@ -98,8 +96,7 @@ fn a_stopped_rank_keeps_its_counts_and_loses_its_states() {
 }
 
 fn each_bad_request_gets_its_refusal() {
-    let layout = Layout::checkout("release");
-    let rank = Rank::start(&layout, "tcp");
+    let (layout, rank) = Rank::in_checkout("tcp");
     let server = Server::start(&layout, &[&rank]);
     let endless = format!("GET /metrics HTTP/1.1\r\nA: {}", "a".repeat(1 << 20));
     let crowded = format!("GET /metrics HTTP/1.1\r\n{}\r\n", "A: a\r\n".repeat(65));
@@ -127,8 +124,7 @@ fn each_bad_request_gets_its_refusal() {
 }
 
 fn idle_clients_take_no_threads_and_keep_no_scrape_out() {
-    let layout = Layout::checkout("release");
-    let rank = Rank::start(&layout, "tcp");
+    let (layout, rank) = Rank::in_checkout("tcp");
     let server = Server::start(&layout, &[&rank]);
     let count = |what| {
         let directory = format!("/proc/{}/{what}", server.run.process.pid());

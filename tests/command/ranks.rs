@@ -40,6 +40,12 @@ impl Rank {
         Self::start_as(layout, transport, layout.braid(&["run", "--"]), "rank")
     }
 
+    pub fn in_checkout(transport: &str) -> (Layout, Self) {
+        let layout = Layout::checkout("release");
+        let rank = Self::start(&layout, transport);
+        (layout, rank)
+    }
+
     /// It has a host name and a network of its own, keeps a trace, and logs to the file `stderr`.
     pub fn start_in_odd_container(layout: &Layout) -> Self {
         let script = r#"PATH=$PATH:/usr/sbin:/sbin ip link set lo name "$NCCL_SOCKET_IFNAME" up && exec "$@""#;

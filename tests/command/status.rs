@@ -37,8 +37,7 @@ fn json(command: &mut Command) -> Value {
 }
 
 fn a_wait_is_told_with_its_advice_and_exit_status() {
-    let layout = Layout::checkout("release");
-    let rank = Rank::start(&layout, "shm");
+    let (layout, rank) = Rank::in_checkout("shm");
     let mut status = status(&layout, rank.pid(), &[]);
     let healthy = quietly(&mut status);
     let row = healthy
@@ -69,8 +68,7 @@ fn a_wait_is_told_with_its_advice_and_exit_status() {
 }
 
 fn an_abandoned_listener_is_no_wait() {
-    let layout = Layout::checkout("release");
-    let rank = Rank::start(&layout, "tcp");
+    let (layout, rank) = Rank::in_checkout("tcp");
     // The rank accepts on the first listener for a moment, and never on the second.
     rank.listen(EndOptions::default());
     rank.tell(testkit::rank::Order::Poll(false));
@@ -115,8 +113,7 @@ fn a_report_that_cannot_be_read_says_why() {
     const VERSION: u64 = 0;
     const LENGTH: u64 = 16;
     const BODY: u64 = 24;
-    let layout = Layout::checkout("release");
-    let rank = Rank::start(&layout, "tcp");
+    let (layout, rank) = Rank::in_checkout("tcp");
     let problem = || json(&mut status(&layout, rank.pid(), &[]))["ranks"][0]["problem"].clone();
     assert_eq!(problem(), Value::Null);
     rank.stop();

@@ -71,8 +71,7 @@ fn without_a_terminal_it_points_to_status() {
 }
 
 fn it_follows_a_rank_and_the_keys_and_the_window() {
-    let layout = Layout::checkout("release");
-    let rank = Rank::start(&layout, "tcp");
+    let (layout, rank) = Rank::in_checkout("tcp");
     let terminal = Terminal::with_top(&layout, &rank, "");
     let screen = terminal.when("a path shows", |it| it.contains(" active "));
     let rows: Vec<_> = screen.lines().collect();
@@ -102,8 +101,7 @@ fn it_follows_a_rank_and_the_keys_and_the_window() {
 }
 
 fn a_signal_gives_the_terminal_back() {
-    let layout = Layout::checkout("release");
-    let rank = Rank::start(&layout, "tcp");
+    let (layout, rank) = Rank::in_checkout("tcp");
     let terminal = Terminal::with_top(&layout, &rank, "NO_COLOR=1");
     terminal.when("a path shows", |it| it.contains(" active "));
     assert!(!terminal.has_colour());

@@ -11,7 +11,7 @@ use crate::target::Target;
 use crate::{emulation, launch};
 
 pub struct Case {
-    name: &'static str,
+    name: String,
     pub body: Box<dyn Fn(&Rank) + Send + Sync>,
     pub ranks: usize,
     pub nics: u8,
@@ -39,7 +39,10 @@ impl Case {
     pub fn alone<F: Fn(&Rank) + Send + Sync + 'static>(body: F) -> Self {
         let path = std::any::type_name::<F>();
         Self {
-            name: path.split_once("cases::").map_or(path, |(_, name)| name),
+            name: path
+                .split_once("cases::")
+                .map_or(path, |(_, name)| name)
+                .to_owned(),
             body: Box::new(body),
             ranks: 1,
             nics: 1,
@@ -59,6 +62,12 @@ impl Case {
             ranks: 2,
             ..Self::alone(body)
         }
+    }
+
+    /// Names a case whose body is a closure.
+    pub fn named(mut self, name: &str) -> Self {
+        self.name = format!("{}::{name}", self.name.split_once("::").unwrap().0);
+        self
     }
 
     /// Runs through every table, not the newest alone, except in the slow guest.
@@ -98,6 +107,10 @@ impl Case {
     pub fn only_on(mut self, applies: impl Fn(Target) -> bool + Send + Sync + 'static) -> Self {
         self.filters.push(Box::new(applies));
         self
+    }
+
+    pub fn on<const N: usize>(self, targets: [Target; N]) -> Self {
+        self.only_on(move |target| targets.contains(&target))
     }
 
     /// Leaves the case out of the list on those targets. The reason is for the reader.
@@ -163,7 +176,7 @@ impl Case {
 
 impl Run {
     pub fn name(&self) -> String {
-        let (target, case) = (self.target.name(), self.case.name);
+        let (target, case) = (self.target.name(), &self.case.name);
         format!("{target}::v{}::{case}", self.version)
     }
 

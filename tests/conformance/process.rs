@@ -37,6 +37,13 @@ pub fn limit_descriptors(soft: u64, hard: Option<u64>) {
     set_descriptor_limits(0, soft, hard.unwrap_or(descriptor_limits(0).1));
 }
 
+/// Holds all the descriptors that the process may open but `spare`.
+pub fn leave_descriptors(spare: usize) -> Vec<fs::File> {
+    let mut hoard: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+    hoard.truncate(hoard.len() - spare);
+    hoard
+}
+
 /// From now on the process can map only so many more bytes.
 pub fn limit_address_space(more: usize) {
     let mapped = threads()[0].status("VmSize");

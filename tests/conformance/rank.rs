@@ -126,17 +126,20 @@ impl Rank {
             End::Sender(sender) => send(sender),
             End::Receiver(receiver) => receive(receiver),
         }
+        self.finish(end);
+    }
+
+    /// Closes once the peer has come as far.
+    pub fn finish(&self, end: End) {
         self.meet();
         end.close();
     }
 
     /// One checked message, over a link of its own.
     pub fn carry(&self, len: usize) {
-        self.link(
-            len,
-            |sender| sender.send(len, 1),
-            |receiver| receiver.receive(len, 1),
-        );
+        let end = self.connect(len);
+        end.carry(len, 1);
+        self.finish(end);
     }
 
     /// Neither rank calls the plugin between its own success and its peer's, as NCCL may not.
@@ -208,6 +211,15 @@ impl Rank {
 }
 
 impl End {
+    /// Sends a checked message or receives it, as this end does.
+    #[track_caller]
+    pub fn carry(&self, len: usize, seed: usize) {
+        match self {
+            Self::Sender(sender) => sender.send(len, seed),
+            Self::Receiver(receiver) => receiver.receive(len, seed),
+        }
+    }
+
     pub fn close(self) {
         match self {
             Self::Sender(sender) => sender.close(),

@@ -2,7 +2,7 @@
 
 use testkit::memory::Kind::{self, Managed, Owned, Vmm};
 use testkit::rank::{Buffer, Content, Order, Request};
-use testkit::{Case, MIB, case, eventually};
+use testkit::{Case, MIB, case, cases, eventually, named};
 
 use crate::link::{Link, Message, ROOM, fresh_pattern, over};
 use crate::machine::{Layout, Machine};
@@ -27,32 +27,19 @@ struct MidCopy<'a> {
 pub fn cases() -> Vec<Case> {
     use Layout::{Apart, Together};
     type Check = fn(MidCopy);
-    let checks: [(&str, &[Layout], Check); 8] = [
-        (
-            "the_sender_takes_its_buffer_back",
-            &[Apart],
-            sender_takes_back,
-        ),
-        (
-            "the_sender_frees_its_buffer",
-            &[Apart, Together],
-            sender_frees,
-        ),
-        (
-            "the_receiver_takes_its_buffer_back",
-            &[Apart, Together],
-            receiver_takes_back,
-        ),
-        ("the_receiver_closes", &[Apart], receiver_closes),
-        ("the_sender_is_killed", &[Apart], sender_is_killed),
-        ("the_receiver_is_killed", &[Apart], receiver_is_killed),
-        ("an_idle_buffer_is_deregistered", &[Apart], idle_buffer_goes),
-        (
-            "the_buffer_is_registered_again",
-            &[Apart, Together],
-            registered_again,
-        ),
+    let in_any_layout: [(&str, Check); 3] = named![
+        the_sender_frees_its_buffer,
+        the_receiver_takes_its_buffer_back,
+        the_buffer_is_registered_again,
     ];
+    let only_apart: [(&str, Check); 5] = named![
+        the_sender_takes_its_buffer_back,
+        the_receiver_closes,
+        the_sender_is_killed,
+        the_receiver_is_killed,
+        an_idle_buffer_is_deregistered,
+    ];
+    let apart = [&in_any_layout[..], &only_apart].concat();
     let ways = [
         ("vmm", Vmm, 0, false),
         ("vmm_polled", Vmm, 0, true),
@@ -60,26 +47,19 @@ pub fn cases() -> Vec<Case> {
         ("between_gpus", Owned, 1, false),
         ("between_gpus_polled", Vmm, 1, true),
     ];
-    let mut all = vec![case(
-        "a_copy_that_fails_is_an_error",
-        a_copy_that_fails_is_an_error,
-    )];
+    let mut all = cases![a_copy_that_fails_is_an_error];
     for (way, kind, device, polled) in ways {
         all.push(case(format!("the_link_migrates_to_tcp_{way}"), move || {
             let machine = Machine::new(Apart, &[("NCCL_SHM_DISABLE", "1")]);
             link_migrates_to_tcp(MidCopy::reach(&machine, kind, device, polled));
         }));
-    }
-    for (name, layouts, check) in checks {
-        for &layout in layouts {
-            for (way, kind, device, polled) in ways {
-                all.push(case(
-                    format!("{name}_{way}_{layout:?}").to_lowercase(),
-                    move || {
-                        let machine = Machine::new(layout, &[]);
-                        check(MidCopy::reach(&machine, kind, device, polled));
-                    },
-                ));
+        for (layout, checks) in [(Apart, &apart[..]), (Together, &in_any_layout)] {
+            for &(name, check) in checks {
+                let name = format!("{name}_{way}_{layout:?}").to_lowercase();
+                all.push(case(name, move || {
+                    let machine = Machine::new(layout, &[]);
+                    check(MidCopy::reach(&machine, kind, device, polled));
+                }));
             }
         }
     }
@@ -92,14 +72,7 @@ impl<'a> MidCopy<'a> {
         let [source, target] = link.buffers_on([kind, Vmm], [0, device]);
         // Once a message has come, no wait is for setting up.
         Message::of(8).carry(&source, &target);
-        assert_eq!(
-            machine
-                .sender()
-                .current_log()
-                .containing("over cuda-ipc (")
-                .len(),
-            1
-        );
+        assert_eq!(machine.sender_logged("over cuda-ipc (").len(), 1);
         source.write(0..LEN, pattern);
         machine.receiver().tell(Order::HoldCopies);
         let (receive, send) = (target.post(0..LEN, polled), source.post(0..LEN, false));
@@ -149,7 +122,7 @@ impl<'a> MidCopy<'a> {
     }
 }
 
-fn sender_takes_back(it: MidCopy) {
+fn the_sender_takes_its_buffer_back(it: MidCopy) {
     let next = it.target.post(LEN..ROOM, false).posted();
     it.source.post(0..MIB, false).posted();
     it.source.take_back();
@@ -162,14 +135,14 @@ fn sender_takes_back(it: MidCopy) {
 }
 
 /// Within one process the driver would report a copy from the freed memory.
-fn sender_frees(it: MidCopy) {
+fn the_sender_frees_its_buffer(it: MidCopy) {
     it.machine.receiver().tell(RELEASE_SOON);
     it.source.take_back();
     it.machine.sender().tell(Order::Free(it.source.span));
     it.assert_whole_or_failed();
 }
 
-fn receiver_takes_back(it: MidCopy) {
+fn the_receiver_takes_its_buffer_back(it: MidCopy) {
     let receiver = it.machine.receiver();
     receiver.tell(RELEASE_SOON);
     it.target.take_back();
@@ -183,7 +156,7 @@ fn receiver_takes_back(it: MidCopy) {
     it.target.assert_holds(0..ROOM, Content::Poison);
 }
 
-fn receiver_closes(it: MidCopy) {
+fn the_receiver_closes(it: MidCopy) {
     let receiver = it.machine.receiver();
     receiver.tell(RELEASE_SOON);
     it.link.receiver.close();
@@ -192,7 +165,7 @@ fn receiver_closes(it: MidCopy) {
     eventually("no mapping", || receiver.census().imports == 0);
 }
 
-fn sender_is_killed(it: MidCopy) {
+fn the_sender_is_killed(it: MidCopy) {
     let next = it.target.post(LEN..ROOM, it.polled).posted();
     it.machine.sender().kill();
     it.machine.receiver().tell(RELEASE_SOON);
@@ -201,17 +174,17 @@ fn sender_is_killed(it: MidCopy) {
     it.assert_whole_or_failed();
 }
 
-fn receiver_is_killed(it: MidCopy) {
+fn the_receiver_is_killed(it: MidCopy) {
     it.machine.receiver().kill();
     assert!(it.send.wait().is_err());
 }
 
-fn idle_buffer_goes(it: MidCopy) {
+fn an_idle_buffer_is_deregistered(it: MidCopy) {
     it.link.sender.buffer(Vmm, 0, MIB).take_back();
     it.assert_undisturbed();
 }
 
-fn registered_again(it: MidCopy) {
+fn the_buffer_is_registered_again(it: MidCopy) {
     it.link.sender.register(it.source.span);
     it.assert_undisturbed();
 }
@@ -222,11 +195,7 @@ fn link_migrates_to_tcp(it: MidCopy) {
     it.machine.receiver().tell(RELEASE_SOON);
     it.assert_delivered();
     eventually("TCP", || {
-        !it.machine
-            .sender()
-            .current_log()
-            .containing("now over tcp")
-            .is_empty()
+        !it.machine.sender_logged("now over tcp").is_empty()
     });
     for source in [&managed, &it.source] {
         Message::of(MIB).carry(source, &it.target);
@@ -238,8 +207,7 @@ fn link_migrates_to_tcp(it: MidCopy) {
 
 fn a_copy_that_fails_is_an_error() {
     for polled in [false, true] {
-        let machine = Machine::new(Layout::Apart, &[]);
-        let link = machine.link();
+        let (machine, link) = Machine::linked();
         let [source, target] = link.buffers([Vmm, Vmm]);
         Message::of(8).carry(&source, &target);
         let (call, code) = ("cuLaunchKernel".into(), LAUNCH_FAILED);

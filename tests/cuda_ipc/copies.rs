@@ -85,10 +85,7 @@ fn assert_direct(layout: Layout, kinds: [Kind; 2], devices: [i32; 2]) {
         (_, Owned) => "legacy IPC",
         _ => "VMM export",
     };
-    let lines = machine
-        .sender()
-        .current_log()
-        .containing("sending GPU buffers to ");
+    let lines = machine.sender_logged("sending GPU buffers to ");
     let ending = format!(" over cuda-ipc ({method})");
     assert!(
         matches!(&*lines, [line] if line.ends_with(&ending)),
@@ -183,8 +180,7 @@ fn more_messages_than_a_launch_takes_all_arrive() {
 
 fn one_link_carries_every_pairing_at_once() {
     const LEN: usize = 300_000;
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (_machine, link) = Machine::linked();
     let kinds = [Host, Vmm, Owned];
     let targets = kinds.map(|kind| link.receiver.buffer(kind, 0, 3 * LEN));
     let sources = kinds.map(|kind| link.sender.buffer(kind, 0, 3 * LEN));
@@ -251,8 +247,7 @@ fn an_old_table_has_every_receive_treated_as_polled() {
 }
 
 fn one_link_can_fill_buffers_on_two_gpus() {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (_machine, link) = Machine::linked();
     let [source, first] = link.buffers([Vmm, Vmm]);
     let second = link.receiver.buffer(Owned, 1, ROOM);
     let sum = carry_assorted(&source, &second) + carry_assorted(&source, &first);

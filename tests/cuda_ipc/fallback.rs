@@ -64,16 +64,13 @@ fn assert_staged(machine: &Machine, kind: Kind, devices: [i32; 2], cause: &str) 
         assert_eq!(link.close(), over("shm", sum));
     }
     assert_warned(machine, 1, cause);
-    assert_eq!(
-        machine.sender().current_log().containing("over cuda-ipc ("),
-        [""; 0]
-    );
+    assert_eq!(machine.sender_logged("over cuda-ipc ("), [""; 0]);
     eventually("no mapping", || machine.receiver().census().imports == 0);
 }
 
 #[track_caller]
 fn assert_warned(machine: &Machine, times: usize, cause: &str) {
-    let warnings = machine.sender().current_log().warnings();
+    let warnings = machine.sender_warnings();
     // The advice is not NCCL's own switch, which would turn off NVLink too.
     let parts = ["cuda-ipc cannot be used", cause, "tcp,shm silences this"];
     let explains = |line: &String| parts.iter().all(|part| line.contains(part));
@@ -95,8 +92,7 @@ fn a_range_over_several_allocations() {
 }
 
 fn memory_with_no_handle_type() {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked();
     let target = link.receiver.buffer(Vmm, 0, 2 * MIB);
     for _ in 0..2 {
         Message::of(MIB).carry(&link.sender.buffer(Unexportable, 0, 2 * MIB), &target);
@@ -121,8 +117,7 @@ fn gpus_with_no_peer_access() {
 }
 
 fn one_staged_buffer_leaves_the_others_direct() {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (_machine, link) = Machine::linked();
     let [managed, target] = link.buffers([Managed, Vmm]);
     let mapped = link.sender.buffer(Vmm, 0, MIB);
     for source in [&managed, &mapped, &managed, &mapped, &mapped] {
@@ -133,8 +128,7 @@ fn one_staged_buffer_leaves_the_others_direct() {
 }
 
 fn a_mapping_that_is_overdue() {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked();
     let [source, target] = link.buffers([Vmm, Vmm]);
     Message::of(MIB).carry(&source, &target);
     let receive = target.post(0..MIB, false).posted();
@@ -142,12 +136,7 @@ fn a_mapping_that_is_overdue() {
     let send = link.sender.buffer(Vmm, 0, MIB).post(0..MIB, false);
     let is_explained = |line: &String| line.contains("has not mapped them");
     eventually("a warning", || {
-        machine
-            .sender()
-            .current_log()
-            .warnings()
-            .iter()
-            .any(is_explained)
+        machine.sender_warnings().iter().any(is_explained)
     });
     machine.receiver().signal(libc::SIGCONT);
     assert_eq!([send.wait(), receive.wait()], [Ok(MIB); 2]);
@@ -160,8 +149,6 @@ fn each_peer_gets_its_own_warning() {
         let [source, target] = link.buffers([Managed, Vmm]);
         Message::of(MIB).carry(&source, &target);
     }
-    eventually("two warnings", || {
-        machine.sender().current_log().warnings().len() > 1
-    });
+    eventually("two warnings", || machine.sender_warnings().len() > 1);
     assert_warned(&machine, 2, "managed");
 }

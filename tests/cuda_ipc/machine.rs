@@ -4,8 +4,9 @@ use std::ops::Deref;
 use std::rc::Rc;
 
 use testkit::memory::Span;
-use testkit::mock::{Call, Fabric, Host};
+use testkit::mock::{Call, Fabric};
 use testkit::rank::{self, Rank};
+use testkit::rig::traced;
 use testkit::{Settings, suite};
 
 use crate::link::Link;
@@ -27,6 +28,13 @@ pub struct Machine {
 impl Machine {
     pub fn new(layout: Layout, settings: Settings) -> Self {
         Self::start(settings, (layout == Layout::Apart).then_some(settings))
+    }
+
+    /// Two ranks with the default settings, and a link between them.
+    pub fn linked() -> (Self, Link) {
+        let machine = Self::new(Layout::Apart, &[]);
+        let link = machine.link();
+        (machine, link)
     }
 
     pub fn of_two(sender: Settings, receiver: Settings) -> Self {
@@ -58,6 +66,14 @@ impl Machine {
         Link::new(self.sender(), self.receiver())
     }
 
+    pub fn sender_logged(&self, part: &str) -> Vec<String> {
+        self.sender.current_log().containing(part)
+    }
+
+    pub fn sender_warnings(&self) -> Vec<String> {
+        self.sender.current_log().warnings()
+    }
+
     /// The receiver's steps that wrote into `span`, in order.
     pub fn copies_into(&self, span: Span) -> Vec<Call> {
         let mut copies = self.calls("cuda_copy");
@@ -70,11 +86,8 @@ impl Machine {
 
     #[track_caller]
     pub fn assert_no_warnings(&self) {
-        let warnings = [
-            self.sender().current_log().warnings(),
-            self.receiver().current_log().warnings(),
-        ]
-        .concat();
+        let mut warnings = self.sender_warnings();
+        warnings.extend(self.receiver().current_log().warnings());
         assert!(warnings.is_empty(), "{warnings:#?}");
     }
 }
@@ -88,12 +101,8 @@ impl Deref for Machine {
 }
 
 fn spawn(name: &'static str, fabric: &Fabric, settings: Settings) -> Rc<Rank> {
-    let host = Host {
-        trace: true,
-        ..Host::default()
-    };
     let mut command = suite::on_loopback(rank::ROLE);
-    command.envs(fabric.environment(&host));
+    command.envs(fabric.environment(&traced([])));
     command
         .env_remove("NCCL_SHM_DISABLE")
         .env_remove("NCCL_P2P_DISABLE");

@@ -11,36 +11,17 @@ use crate::machine::{Layout, Machine};
 
 pub fn cases() -> Vec<Case> {
     type Check = fn(Kind);
-    let checks: [(&str, Check); 10] = [
-        (
-            "is_mapped_once_until_the_last_deregistration",
-            assert_mapped_once,
-        ),
-        ("is_unmapped_when_the_sender_dies", assert_unmapped_at_death),
-        ("is_unmapped_when_the_sender_closes", |kind| {
-            assert_unmapped(kind, |link| link.sender.close())
-        }),
-        ("is_unmapped_when_the_receiver_closes", |kind| {
-            assert_unmapped(kind, |link| link.receiver.close())
-        }),
-        (
-            "is_mapped_at_the_receivers_first_gpu_registration",
-            assert_mapped_late,
-        ),
-        ("is_mapped_anew_at_a_reused_address", assert_mapped_anew),
-        ("of_two_senders_is_kept_apart", assert_kept_apart),
-        (
-            "leaves_nothing_after_many_registrations",
-            assert_churn_leaves_nothing,
-        ),
-        (
-            "registered_twice_outlasts_either_registration",
-            assert_registered_twice,
-        ),
-        (
-            "that_is_never_mapped_holds_few_descriptors",
-            assert_parking_is_bounded,
-        ),
+    let checks: [(&str, Check); 10] = testkit::named![
+        is_mapped_once_until_the_last_deregistration,
+        is_unmapped_when_the_sender_dies,
+        is_unmapped_when_the_sender_closes,
+        is_unmapped_when_the_receiver_closes,
+        is_mapped_at_the_receivers_first_gpu_registration,
+        is_mapped_anew_at_a_reused_address,
+        of_two_senders_is_kept_apart,
+        leaves_nothing_after_many_registrations,
+        registered_twice_outlasts_either_registration,
+        that_is_never_mapped_holds_few_descriptors
     ];
     let mut all = cases![
         deregistration_waits_until_a_legacy_handle_is_closed,
@@ -66,8 +47,7 @@ fn await_imports(machine: &Machine, count: i32) {
 
 /// In odd rounds the offer may still be on its way, or being mapped.
 fn deregistration_waits_until_a_legacy_handle_is_closed() {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked();
     let _target = link.receiver.buffer(Vmm, 0, ROOM);
     for round in 0..40 {
         let source = link.sender.buffer(Owned, 0, MIB);
@@ -81,8 +61,7 @@ fn deregistration_waits_until_a_legacy_handle_is_closed() {
 }
 
 fn deregistration_waits_for_a_copy_from_a_legacy_handle() {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked();
     let [source, target] = link.buffers([Owned, Vmm]);
     Message::of(8).carry(&source, &target);
     machine.receiver().tell(Order::HoldCopies);
@@ -94,8 +73,7 @@ fn deregistration_waits_for_a_copy_from_a_legacy_handle() {
 }
 
 fn a_stopped_receiver_holds_deregistration_up_once() {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked();
     let _target = link.receiver.buffer(Vmm, 0, ROOM);
     let [vmm, first, second] = [Vmm, Owned, Owned].map(|kind| link.sender.buffer(kind, 0, MIB));
     await_imports(&machine, 3);
@@ -103,9 +81,7 @@ fn a_stopped_receiver_holds_deregistration_up_once() {
     let warnings = [vmm, first, second].map(|source| {
         source.deregister();
         machine
-            .sender()
-            .current_log()
-            .containing("still has a cudaMalloc buffer open")
+            .sender_logged("still has a cudaMalloc buffer open")
             .len()
     });
     machine.receiver().signal(libc::SIGCONT);
@@ -114,24 +90,17 @@ fn a_stopped_receiver_holds_deregistration_up_once() {
 }
 
 fn a_dead_receiver_does_not_hold_deregistration_up() {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked();
     let [source, _target] = link.buffers([Owned, Vmm]);
     await_imports(&machine, 1);
     machine.receiver().kill();
     let began = Instant::now();
     source.deregister();
     assert!(began.elapsed() < Duration::from_secs(2));
-    assert!(
-        machine
-            .sender()
-            .current_log()
-            .containing("still has")
-            .is_empty()
-    );
+    assert!(machine.sender_logged("still has").is_empty());
 }
 
-fn assert_mapped_once(kind: Kind) {
+fn is_mapped_once_until_the_last_deregistration(kind: Kind) {
     let machine = Machine::new(Layout::Apart, &[]);
     let whole = machine.sender().allocate(kind, 0, ROOM);
     let ends = [whole, whole, whole.part(MIB..3 * MIB)].map(|span| {
@@ -155,8 +124,7 @@ fn assert_mapped_once(kind: Kind) {
 
 /// The link is idle when it ends, so no request is there to notice.
 fn assert_unmapped_by(kind: Kind, end: impl FnOnce(&Machine, &Link)) {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked();
     let [source, target] = link.buffers([kind, Vmm]);
     await_imports(&machine, 1);
     Message::of(MIB).carry(&source, &target);
@@ -164,17 +132,20 @@ fn assert_unmapped_by(kind: Kind, end: impl FnOnce(&Machine, &Link)) {
     await_imports(&machine, 0);
 }
 
-fn assert_unmapped(kind: Kind, end: fn(&Link)) {
-    assert_unmapped_by(kind, |_, link| end(link));
+fn is_unmapped_when_the_sender_closes(kind: Kind) {
+    assert_unmapped_by(kind, |_, link| link.sender.close());
 }
 
-fn assert_unmapped_at_death(kind: Kind) {
+fn is_unmapped_when_the_receiver_closes(kind: Kind) {
+    assert_unmapped_by(kind, |_, link| link.receiver.close());
+}
+
+fn is_unmapped_when_the_sender_dies(kind: Kind) {
     assert_unmapped_by(kind, |machine, _| machine.sender().kill());
 }
 
-fn assert_mapped_late(kind: Kind) {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+fn is_mapped_at_the_receivers_first_gpu_registration(kind: Kind) {
+    let (machine, link) = Machine::linked();
     let [source, on_host] = link.buffers([kind, Host]);
     let withdrawn = link.sender.buffer(kind, 0, MIB);
     withdrawn.deregister();
@@ -189,7 +160,7 @@ fn assert_mapped_late(kind: Kind) {
     machine.assert_no_warnings();
 }
 
-fn assert_mapped_anew(kind: Kind) {
+fn is_mapped_anew_at_a_reused_address(kind: Kind) {
     for layout in [Layout::Apart, Layout::Together] {
         let machine = Machine::new(layout, &[]);
         let link = machine.link();
@@ -206,7 +177,7 @@ fn assert_mapped_anew(kind: Kind) {
 }
 
 /// Each is its process's first allocation, so the driver gives both the same id.
-fn assert_kept_apart(kind: Kind) {
+fn of_two_senders_is_kept_apart(kind: Kind) {
     let machine = Machine::new(Layout::Apart, &[]);
     let third = machine.add_rank();
     let links = [machine.link(), Link::new(&third, machine.receiver())];
@@ -221,9 +192,8 @@ fn assert_kept_apart(kind: Kind) {
 }
 
 /// Each buffer is freed while its offer may still be on the way.
-fn assert_churn_leaves_nothing(kind: Kind) {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+fn leaves_nothing_after_many_registrations(kind: Kind) {
+    let (machine, link) = Machine::linked();
     let [source, target] = link.buffers([kind, Vmm]);
     for _ in 0..100 {
         let passing = link.sender.buffer(kind, 0, 4096);
@@ -237,9 +207,8 @@ fn assert_churn_leaves_nothing(kind: Kind) {
     machine.assert_no_warnings();
 }
 
-fn assert_registered_twice(kind: Kind) {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+fn registered_twice_outlasts_either_registration(kind: Kind) {
+    let (machine, link) = Machine::linked();
     let target = link.receiver.buffer(Vmm, 0, ROOM);
     let span = machine.sender().allocate(kind, 0, ROOM);
     for first in [0, 1] {
@@ -254,16 +223,13 @@ fn assert_registered_twice(kind: Kind) {
     machine.assert_no_warnings();
 }
 
-fn assert_parking_is_bounded(kind: Kind) {
-    let machine = Machine::new(Layout::Apart, &[]);
-    let link = machine.link();
+fn that_is_never_mapped_holds_few_descriptors(kind: Kind) {
+    let (machine, link) = Machine::linked();
     let target = link.receiver.buffer(Host, 0, MIB);
     let sources: Vec<_> = (0..200)
         .map(|_| link.sender.buffer(kind, 0, 4096))
         .collect();
-    eventually("a refusal", || {
-        !machine.sender().current_log().warnings().is_empty()
-    });
+    eventually("a refusal", || !machine.sender_warnings().is_empty());
     for source in &sources {
         Message::of(100).carry(source, &target);
     }

@@ -84,13 +84,7 @@ fn assert_migrates_to_tcp(both: Settings, receiver: Settings, kind: Kind, cause:
     let link = machine.link();
     let [source, target] = link.buffers([kind, Vmm]);
     let mut sum = Message::of(MIB).carry(&source, &target);
-    eventually("TCP", || {
-        !machine
-            .sender()
-            .current_log()
-            .containing("now over tcp")
-            .is_empty()
-    });
+    eventually("TCP", || !machine.sender_logged("now over tcp").is_empty());
     sum += Message::of(2 * MIB).carry(&source, &target);
     // The first message may have been staged while the link was moving.
     for counts in link.close_after_migration() {
@@ -100,7 +94,7 @@ fn assert_migrates_to_tcp(both: Settings, receiver: Settings, kind: Kind, cause:
         );
         assert_eq!(counts.values().sum::<usize>(), sum);
     }
-    let warnings = machine.sender().current_log().warnings();
+    let warnings = machine.sender_warnings();
     let explains = |line: &String| line.contains("cuda-ipc cannot be used") && line.contains(cause);
     assert!(warnings.iter().any(explains), "{warnings:#?}");
 }
@@ -111,7 +105,7 @@ fn with_nothing_else_allowed_it_is_an_error() {
     let [source, target] = link.buffers([Managed, Vmm]);
     let requests = [target.post(0..MIB, false), source.post(0..MIB, false)];
     assert!(requests.iter().all(|request| request.wait().is_err()));
-    let warnings = machine.sender().current_log().warnings().concat();
+    let warnings = machine.sender_warnings().concat();
     assert!(
         warnings.contains("BRAID_TRANSPORTS") && warnings.contains("managed"),
         "{warnings}"

@@ -168,10 +168,7 @@ fn a_peer_that_has_left(rank: &Rank) {
 
 fn a_refused_copy(rank: &Rank) {
     let end = End::join(rank, Staging::Pinned);
-    let kind = match rank.number {
-        0 => System,
-        _ => Remote,
-    };
+    let kind = [System, Remote][rank.number as usize];
     if rank.number == 0 {
         rank.gpu.fail(c"cuMemcpyAsync", OUT_OF_MEMORY);
     }
@@ -184,18 +181,11 @@ fn a_refused_copy(rank: &Rank) {
 fn bad_calls(rank: &Rank) {
     let end = End::join(rank, [Staging::Host, Staging::Pinned][rank.number as usize]);
     let (stream, good) = (end.stream, end.upload(&[1]));
+    let misused = |outcome, part| assert_fails(outcome, InvalidUsage, part);
     if rank.number == 0 {
-        assert_fails(
-            end.queue(stream, &[good], &[]),
-            InvalidUsage,
-            "pinned or GPU staging",
-        );
+        misused(end.queue(stream, &[good], &[]), "pinned or GPU staging");
     } else {
-        assert_fails(
-            end.channel.send(&[1], PATIENCE),
-            InvalidUsage,
-            "host staging",
-        );
+        misused(end.channel.send(&[1], PATIENCE), "host staging");
         let address = null_mut();
         let null = StreamBuffer { address, size: 1 };
         assert_fails(
@@ -204,7 +194,7 @@ fn bad_calls(rank: &Rank) {
             "receive 1",
         );
         stream.capture(true);
-        assert_fails(end.queue(stream, &[good], &[]), InvalidUsage, "captured");
+        misused(end.queue(stream, &[good], &[]), "captured");
         stream.capture(false);
         assert!(stream.is_idle());
     }

@@ -2,7 +2,7 @@
 
 use braid::ErrorKind::{Remote, System};
 use braid::Transport::Shm;
-use braid::{DeviceQueue, QueueTables, Semaphore, Staging};
+use braid::{DeviceQueue, QueueTables, Staging};
 use testkit::process::FailPoints;
 use testkit::{Case, PATIENCE};
 
@@ -26,7 +26,7 @@ fn in_a_queue(rank: &Rank) {
     let doing = "serving a device queue";
     let fail_points = FailPoints::enable();
     let pair = rank.pair();
-    let semaphore = Semaphore::new(&pair.connection).wait(PATIENCE).unwrap();
+    let semaphore = pair.semaphore();
     if rank.number == 0 {
         let tables = QueueTables {
             semaphores: std::slice::from_ref(&semaphore),
@@ -52,7 +52,7 @@ fn in_a_semaphore(rank: &Rank) {
     let doing = "watching a semaphore";
     let fail_points = FailPoints::enable();
     let pair = rank.pair();
-    let semaphore = Semaphore::new(&pair.connection).wait(PATIENCE).unwrap();
+    let semaphore = pair.semaphore();
     rank.meet();
     if rank.number == 0 {
         fail_points.panic_once_while(doing);

@@ -44,7 +44,7 @@ impl<'a> Rig<'a> {
             0 => pair.on_gpu(Mapped, &pattern(0, LEN)),
             _ => pair.on_gpu(Mapped, &[0; LEN + 8]),
         };
-        let semaphore = |_| Semaphore::new(&pair.connection).wait(PATIENCE).unwrap();
+        let semaphore = |_| pair.semaphore();
         Self {
             semaphores: (0..THREADS).map(semaphore).collect(),
             remote: pair.swap(&memory),

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use braid::{
     Communicator, Connection, ErrorKind, Location, Memory, Permissions, RemoteMemory, Rendezvous,
-    Transport, UniqueId,
+    Semaphore, Transport, UniqueId,
 };
 use testkit::job::{self, Peers};
 use testkit::mock::{self, Census, Gpu};
@@ -123,6 +123,10 @@ impl Pair<'_> {
         let (address, all) = (address.cast(), Permissions::ALL);
         // SAFETY: it is never freed.
         unsafe { (self.communicator).register(address, bytes.len(), Location::Gpu, all) }.unwrap()
+    }
+
+    pub fn semaphore(&self) -> Semaphore {
+        Semaphore::new(&self.connection).wait(PATIENCE).unwrap()
     }
 
     /// Through the driver, and not through Braid.

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use braid::{ErrorKind, Semaphore, Transport};
+use braid::{ErrorKind, Transport};
 use testkit::mock::Memory::Mapped;
 use testkit::{Case, PATIENCE, assert_same, case, pattern};
 
@@ -26,7 +26,7 @@ fn sees_the_write(rank: &Rank) {
     let (pair, kernel) = (rank.pair(), (rank.number == 0).then(Kernel::load));
     let memory = pair.on_gpu(Mapped, &vec![0; LEN]);
     let remote = pair.swap(&memory);
-    let semaphore = Semaphore::new(&pair.connection).wait(PATIENCE).unwrap();
+    let semaphore = pair.semaphore();
     for round in 0..4 {
         if let Some(kernel) = &kernel {
             let handle = semaphore.device_handle().unwrap() as usize;
@@ -48,7 +48,7 @@ fn sees_the_write(rank: &Rank) {
 fn taken_once(rank: &Rank) {
     const SIGNALS: usize = 200_000;
     let pair = rank.pair();
-    let semaphore = Semaphore::new(&pair.connection).wait(PATIENCE).unwrap();
+    let semaphore = pair.semaphore();
     if rank.number == 1 {
         (0..SIGNALS).for_each(|_| semaphore.signal().unwrap());
         pair.connection.flush(PATIENCE).unwrap();
@@ -82,7 +82,7 @@ fn taken_once(rank: &Rank) {
 
 fn killed(rank: &Rank) {
     let pair = rank.pair();
-    let semaphore = Semaphore::new(&pair.connection).wait(PATIENCE).unwrap();
+    let semaphore = pair.semaphore();
     let handle = semaphore.device_handle().unwrap() as usize;
     semaphore.signal().unwrap();
     pair.connection.flush(PATIENCE).unwrap();

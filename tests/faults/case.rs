@@ -42,6 +42,11 @@ impl Case {
         Self::named(name, body)
     }
 
+    /// Like [`Case::new`], on TCP without workers alone.
+    pub fn plain<F: Fn(&Network) + Send + Sync + 'static>(body: F) -> Self {
+        Self::new(body).on(&[Target::Tcp])
+    }
+
     pub fn named(name: &str, body: impl Fn(&Network) + Send + Sync + 'static) -> Self {
         Self {
             name: name.to_owned(),

@@ -1,9 +1,10 @@
 //! The usual job, in which host a sends to host b, and what its log must say.
 
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use testkit::rank::{Mix, Rank};
-use testkit::{KIB, MIB, until};
+use testkit::{KIB, MIB, Migration, until};
 
 use crate::network::{Network, Nic, host_name};
 use crate::stream::Stream;
@@ -44,11 +45,31 @@ impl<'a> Job<'a> {
 
     #[track_caller]
     pub fn running_with(network: &'a Network, mix: Mix) -> (Self, Stream<'a>) {
-        let job = Self::start(network);
-        let stream = job.open(&["a0"], &["b0"], mix);
+        let (job, stream) = Self::linked(network, mix);
         stream.flow();
         stream.expect_on("b0");
         (job, stream)
+    }
+
+    /// A job with an idle link on the first rail.
+    #[track_caller]
+    pub fn linked(network: &'a Network, mix: Mix) -> (Self, Stream<'a>) {
+        let job = Self::start(network);
+        let stream = job.open(&["a0"], &["b0"], mix);
+        (job, stream)
+    }
+
+    /// Opens a link between these NICs, and starts light traffic on it.
+    #[track_caller]
+    pub fn flow(&self, from: Nic, to: Nic) -> Stream<'a> {
+        let stream = self.open(&[from], &[to], LIGHT);
+        stream.flow();
+        stream
+    }
+
+    /// The migrations in the sender's log.
+    pub fn migrations(&self) -> Vec<Migration> {
+        self.a.log().migrations()
     }
 
     pub fn dial(&self, from: &[Nic], to: &[Nic], mix: Mix) -> Stream<'a> {
@@ -66,7 +87,7 @@ impl<'a> Job<'a> {
     #[track_caller]
     pub fn expect_migrations(&self, steps: &[Step]) {
         let migrations = until(&format!("the log to show {steps:?}"), || {
-            Some(self.a.log().migrations()).filter(|migrations| migrations.len() >= steps.len())
+            Some(self.migrations()).filter(|migrations| migrations.len() >= steps.len())
         });
         let fits = migrations.iter().zip(steps).all(|(found, &step)| {
             let (Step::Over(left, now) | Step::Back(left, now)) = step;
@@ -91,9 +112,7 @@ impl<'a> Job<'a> {
             "proved a route to {}: {transport} ({route})",
             host_name(self.b.host)
         );
-        until(&format!("the log to say: {line}"), || {
-            self.a.log().containing(&line).pop().map(drop)
-        });
+        await_line(&self.a, &line);
     }
 
     #[track_caller]
@@ -102,6 +121,17 @@ impl<'a> Job<'a> {
             assert_eq!(rank.log().warnings(), [""; 0], "at {}", rank.host);
         }
     }
+}
+
+#[track_caller]
+pub fn await_line(rank: &Rank, text: &str) {
+    until(text, || rank.log().containing(text).pop());
+}
+
+#[track_caller]
+pub fn expect_longer_than(least: Duration, since: Instant) {
+    let time = since.elapsed();
+    assert!(time > least, "it took only {time:?}");
 }
 
 /// One warning at `rank` holds all of `parts`.

@@ -14,17 +14,23 @@ use crate::watcher::{LINE_BYTES, Watcher, message};
 
 pub fn cases() -> Vec<Case> {
     cases![
-        device_memory_crosses_tcp,
-        virtual_memory_crosses_tcp,
-        managed_memory_crosses_tcp,
-        device_memory_crosses_tcp_while_a_kernel_waits,
-        virtual_memory_crosses_tcp_while_a_kernel_waits,
-        no_flag_is_seen_before_its_line_in_device_memory,
-        no_flag_is_seen_before_its_line_in_virtual_memory,
-        device_memory_crosses_verbs,
-        virtual_memory_crosses_verbs,
-        the_mock_adapter_writes_device_memory_in_order_while_a_kernel_waits,
-        the_mock_adapter_writes_virtual_memory_in_order_while_a_kernel_waits,
+        device_memory_crosses_tcp => assert_crosses(start_on_tcp(), || device_memory(SIZE)),
+        virtual_memory_crosses_tcp => assert_crosses(start_on_tcp(), virtual_memory),
+        managed_memory_crosses_tcp => assert_crosses(start_on_tcp(), managed_memory),
+        device_memory_crosses_tcp_while_a_kernel_waits =>
+            assert_crosses_while_watched(start_on_tcp(), || device_memory(SIZE), false),
+        virtual_memory_crosses_tcp_while_a_kernel_waits =>
+            assert_crosses_while_watched(start_on_tcp(), virtual_memory, false),
+        no_flag_is_seen_before_its_line_in_device_memory =>
+            assert_crosses_while_watched(start_on_tcp(), || device_memory(SIZE), true),
+        no_flag_is_seen_before_its_line_in_virtual_memory =>
+            assert_crosses_while_watched(start_on_tcp(), virtual_memory, true),
+        device_memory_crosses_verbs => assert_crosses(start_on_verbs(), || device_memory(SIZE)),
+        virtual_memory_crosses_verbs => assert_crosses(start_on_verbs(), virtual_memory),
+        the_mock_adapter_writes_device_memory_in_order_while_a_kernel_waits =>
+            assert_crosses_while_watched(start_on_verbs(), || device_memory(SIZE), true),
+        the_mock_adapter_writes_virtual_memory_in_order_while_a_kernel_waits =>
+            assert_crosses_while_watched(start_on_verbs(), virtual_memory, true),
     ]
 }
 
@@ -68,8 +74,7 @@ fn in_each_pairing(rig: &Rig, on_gpu: Allocate, mut check: impl FnMut(&Link, &En
             End { base, region }
         });
         check(&link, &source, &target);
-        link.sender().dereg_mr(source.region).unwrap();
-        link.receiver().dereg_mr(target.region).unwrap();
+        link.deregister(source.region, target.region);
     }
 }
 
@@ -125,48 +130,4 @@ fn assert_crosses_while_watched(rig: Rig, on_gpu: Allocate, polled: bool) {
             assert!(read(target.base, len) == bytes, "{len} bytes differ");
         }
     });
-}
-
-fn device_memory_crosses_tcp() {
-    assert_crosses(start_on_tcp(), || device_memory(SIZE));
-}
-
-fn virtual_memory_crosses_tcp() {
-    assert_crosses(start_on_tcp(), virtual_memory);
-}
-
-fn managed_memory_crosses_tcp() {
-    assert_crosses(start_on_tcp(), managed_memory);
-}
-
-fn device_memory_crosses_tcp_while_a_kernel_waits() {
-    assert_crosses_while_watched(start_on_tcp(), || device_memory(SIZE), false);
-}
-
-fn virtual_memory_crosses_tcp_while_a_kernel_waits() {
-    assert_crosses_while_watched(start_on_tcp(), virtual_memory, false);
-}
-
-fn no_flag_is_seen_before_its_line_in_device_memory() {
-    assert_crosses_while_watched(start_on_tcp(), || device_memory(SIZE), true);
-}
-
-fn no_flag_is_seen_before_its_line_in_virtual_memory() {
-    assert_crosses_while_watched(start_on_tcp(), virtual_memory, true);
-}
-
-fn device_memory_crosses_verbs() {
-    assert_crosses(start_on_verbs(), || device_memory(SIZE));
-}
-
-fn virtual_memory_crosses_verbs() {
-    assert_crosses(start_on_verbs(), virtual_memory);
-}
-
-fn the_mock_adapter_writes_device_memory_in_order_while_a_kernel_waits() {
-    assert_crosses_while_watched(start_on_verbs(), || device_memory(SIZE), true);
-}
-
-fn the_mock_adapter_writes_virtual_memory_in_order_while_a_kernel_waits() {
-    assert_crosses_while_watched(start_on_verbs(), virtual_memory, true);
 }

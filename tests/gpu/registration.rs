@@ -131,8 +131,7 @@ fn assert_exported(rig: &Rig, ranges: &[(*mut u8, usize)]) {
             assert_eq!(describe(&rig.live_registrations(byte)), ["dmabuf"; 2]);
         }
         assert_eq!(link.carry(from.all(), to.all()), Ok(len));
-        link.sender().dereg_mr(from).unwrap();
-        link.receiver().dereg_mr(to).unwrap();
+        link.deregister(from, to);
     }
 }
 
@@ -181,8 +180,7 @@ fn the_hosts_dma_bufs_are_registered_and_flushed() {
         let flush = link.receiver().iflush(&[to.slice(0..8)]).unwrap();
         finish(link.receiver(), &mut flush.expect("a request")).unwrap();
         assert_eq!(rig.posts(RECEIVER).pop().unwrap().number("opcode"), READ);
-        link.sender().dereg_mr(from).unwrap();
-        link.receiver().dereg_mr(to).unwrap();
+        link.deregister(from, to);
     }
 }
 

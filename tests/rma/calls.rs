@@ -1,7 +1,7 @@
 //! The data calls, in every version and on every transport. Each rank calls the next.
 
 use nccl_plugin_host::log::{self, Line};
-use nccl_plugin_host::rma::{VERSIONS, Window};
+use nccl_plugin_host::rma::{At, VERSIONS, Window};
 use testkit::memory::Kind;
 use testkit::{Case, Log, case, pattern};
 
@@ -31,24 +31,17 @@ pub fn cases() -> Vec<Case> {
     let mut jobs = Vec::new();
     for version in VERSIONS {
         for transport in ["tcp", "shm"] {
-            let job = Job {
-                version,
-                ..Job::PAIR.over(transport)
-            };
-            jobs.push((
+            let (name, job) = (
                 format!("v{version}_over_{transport}"),
-                job,
-                transport,
-                if version == 17 { HUGE } else { LARGE },
-            ));
+                Job::PAIR.through(version),
+            );
+            let large = if version == 17 { HUGE } else { LARGE };
+            jobs.push((name, job.over(transport), transport, large));
         }
     }
-    let ring = Job {
-        ranks: 3,
-        ..Job::PAIR
-    };
+
     let others = [
-        ("in_a_ring", ring, "tcp"),
+        ("in_a_ring", Job::PAIR.of(3), "tcp"),
         ("to_itself_over_tcp", Job::ALONE, "tcp"),
         ("to_itself_over_shm", Job::ALONE.over("shm"), "shm"),
         (
@@ -120,17 +113,9 @@ fn make_every_call(rank: &Rank, kind: Kind, transport: &str, large: usize) {
 
 impl Rig<'_> {
     fn a_put_changes_just_its_bytes(&self) {
-        let Self {
-            comm,
-            source,
-            target,
-            ..
-        } = self;
+        let (comm, [from, to]) = (&self.comm, self.odd_places());
         for size in self.sizes() {
-            comm.finish(
-                comm.context
-                    .put(source.at(3), target.at(5), size, self.callee),
-            );
+            comm.finish(comm.context.put(from, to, size, self.callee));
             comm.rank.barrier();
             self.assert_copy_of(self.caller, size);
             comm.rank.barrier();
@@ -138,17 +123,9 @@ impl Rig<'_> {
     }
 
     fn a_get_changes_just_its_bytes(&self) {
-        let Self {
-            comm,
-            source,
-            target,
-            ..
-        } = self;
+        let (comm, [from, to]) = (&self.comm, self.odd_places());
         for size in self.sizes() {
-            comm.finish(
-                comm.context
-                    .get(source.at(3), target.at(5), size, self.callee),
-            );
+            comm.finish(comm.context.get(from, to, size, self.callee));
             self.assert_copy_of(self.callee, size);
         }
     }
@@ -187,10 +164,7 @@ impl Rig<'_> {
             signals.increment(3),
             signals.add(3, u64::MAX - 2),
         ] {
-            comm.finish(
-                comm.context
-                    .put_signal(NOWHERE, NOWHERE, 0, self.callee, signal),
-            );
+            comm.signal(self.callee, signal);
         }
         comm.finish(comm.context.put(NOWHERE, NOWHERE, 0, self.callee));
         comm.finish(comm.context.get(NOWHERE, NOWHERE, 0, self.callee));
@@ -202,15 +176,8 @@ impl Rig<'_> {
     }
 
     fn a_flush_follows_the_gets_before_it(&self) {
-        let Self {
-            comm,
-            source,
-            target,
-            ..
-        } = self;
-        let get = comm
-            .context
-            .get(source.at(3), target.at(5), self.large, self.callee);
+        let (comm, [from, to]) = (&self.comm, self.odd_places());
+        let get = comm.context.get(from, to, self.large, self.callee);
         if let Some(flush) = comm.context.flush(Window::NULL, self.callee).unwrap() {
             comm.outcome(&flush).unwrap();
         }
@@ -249,6 +216,11 @@ impl Rig<'_> {
         comm.finish(comm.context.put(inline.at(3), target.at(5), 8, self.callee));
         comm.rank.barrier();
         self.assert_copy_of(self.caller, 8);
+    }
+
+    /// The places in the source and the target that [`Rig::assert_copy_of`] expects.
+    fn odd_places(&self) -> [At; 2] {
+        [self.source.at(3), self.target.at(5)]
     }
 
     fn sizes(&self) -> [usize; 5] {

@@ -1,54 +1,46 @@
 //! What NCCL learns of the devices, and when the plugin leaves one-sided calls to others.
 
 use nccl_plugin_host::Properties;
-use nccl_plugin_host::abi::{DEVICE_GIN_PROXY, INVALID_ARGUMENT, INVALID_USAGE};
-use testkit::{Case, Log, Settings, case, cases, logged};
+use nccl_plugin_host::abi::{DEVICE_GIN_PROXY, INVALID_USAGE};
+use testkit::rig::code;
+use testkit::{Case, Log, cases, logged};
 
 use crate::job::{Adapters, Job};
-use crate::rank::{Rank, assert_refused};
+use crate::rank::{Rank, assert_invalid};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
         fused_devices_are_not_counted,
-        it_declines_beside_another_network,
+        it_declines_beside_another_network =>
+            Job::ALONE.run(|rank| assert_declines(rank, "Braid is not the network")),
         it_declines_on_hip
     ];
-    let with = |settings: Settings<'static>| Job {
-        settings,
-        ..Job::ALONE
-    };
     for (name, job) in [
         ("tcp", Job::ALONE),
-        ("gpu_direct_on", with(&[("BRAID_GPU_DIRECT", "on")])),
+        (
+            "gpu_direct_on",
+            Job::ALONE.with(&[("BRAID_GPU_DIRECT", "on")]),
+        ),
         ("peer_memory", Job::ALONE.on(Adapters::PeerMemory)),
         ("dma_bufs", Job::ALONE.on(Adapters::DmaBuf)),
     ] {
-        all.push(case(
-            format!("they_are_the_networks_with_{name}"),
-            move || job.run(they_are_the_networks),
-        ));
+        let name = format!("they_are_the_networks_with_{name}");
+        all.push(job.case(name, they_are_the_networks));
     }
-    for (name, job, reason) in [
-        (
-            "gpu_direct_off",
-            with(&[("BRAID_GPU_DIRECT", "off")]),
-            "lo cannot reach GPU memory",
-        ),
-        (
-            "adapters_for_host_memory",
-            Job::ALONE.on(Adapters::HostOnly),
-            "mlx5_0 cannot reach GPU memory",
-        ),
-        (
-            "no_plugin_wanted",
-            with(&[("NCCL_RMA_PLUGIN", "None")]),
-            "NCCL_RMA_PLUGIN is none",
-        ),
-    ] {
-        all.push(case(format!("it_declines_with_{name}"), move || {
-            job.run(|rank| it_declines(rank, reason))
-        }));
-    }
+    let mut declines = |name, job: Job, reason: &'static str| {
+        let name = format!("it_declines_with_{name}");
+        all.push(job.case(name, |rank| it_declines(rank, reason)));
+    };
+    let job = Job::ALONE.with(&[("BRAID_GPU_DIRECT", "off")]);
+    declines("gpu_direct_off", job, "lo cannot reach GPU memory");
+    let job = Job::ALONE.on(Adapters::HostOnly);
+    declines(
+        "adapters_for_host_memory",
+        job,
+        "mlx5_0 cannot reach GPU memory",
+    );
+    let job = Job::ALONE.with(&[("NCCL_RMA_PLUGIN", "None")]);
+    declines("no_plugin_wanted", job, "NCCL_RMA_PLUGIN is none");
     all
 }
 
@@ -64,12 +56,8 @@ fn they_are_the_networks(rank: &Rank) {
         };
         assert_eq!(rma.properties(device), Ok(wanted));
     }
-    assert_refused(
-        rma.properties(count),
-        INVALID_ARGUMENT,
-        "there is no device",
-    );
-    assert_refused(rma.listen(-1), INVALID_ARGUMENT, "there is no device");
+    assert_invalid(rma.properties(count), "there is no device");
+    assert_invalid(rma.listen(-1), "there is no device");
     net.finalize().unwrap();
     rma.finalize().unwrap();
 }
@@ -82,10 +70,6 @@ fn fused_devices_are_not_counted() {
         net.finalize().unwrap();
         rma.finalize().unwrap();
     });
-}
-
-fn it_declines_beside_another_network() {
-    Job::ALONE.run(|rank| assert_declines(rank, "Braid is not the network"));
 }
 
 fn it_declines_on_hip() {
@@ -104,10 +88,7 @@ fn it_declines(rank: &Rank, reason: &str) {
 /// NCCL does not finalize what has failed, and a job with no one-sided calls wants no warning.
 fn assert_declines(rank: &Rank, reason: &str) {
     let before = Log::of_this_process().warnings();
-    assert_eq!(
-        rank.table.init().err().and_then(|it| it.code()),
-        Some(INVALID_USAGE)
-    );
+    assert_eq!(code(rank.table.init()), INVALID_USAGE);
     assert!(logged(&[reason]));
     assert_eq!(Log::of_this_process().warnings(), before);
 }

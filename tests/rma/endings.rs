@@ -1,52 +1,33 @@
 //! Peers that leave or die, and aborts.
 
-use nccl_plugin_host::abi::{INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR};
+use nccl_plugin_host::abi::{INVALID_USAGE, REMOTE_ERROR};
 use nccl_plugin_host::rma::Request;
 use testkit::memory::Kind;
 use testkit::process::exit_at_once;
-use testkit::{Case, case, eventually, logged, pattern};
+use testkit::{Case, eventually, logged, pattern};
 
 use crate::job::Job;
-use crate::memory::{Memory, NOWHERE};
-use crate::rank::{Comm, Rank, assert_refused};
+use crate::memory::Memory;
+use crate::rank::{Comm, Rank, assert_invalid, assert_refused};
 
 const LEN: usize = 1 << 20;
 
 type Body = fn(&Rank);
 
 pub fn cases() -> Vec<Case> {
-    let bodies: [(&str, Body); 5] = [
-        (
-            "a_killed_peer_fails_what_is_in_flight",
-            a_killed_peer_fails_what_is_in_flight,
-        ),
-        (
-            "a_peer_killed_before_first_use_fails_it",
-            a_peer_killed_before_first_use_fails_it,
-        ),
-        (
-            "a_peer_may_close_once_it_sees_its_signal",
-            a_peer_may_close_once_it_sees_its_signal,
-        ),
-        (
-            "an_abort_takes_a_window_from_a_put",
-            an_abort_takes_a_window_from_a_put,
-        ),
-        (
-            "finalize_reclaims_what_is_left_open",
-            finalize_reclaims_what_is_left_open,
-        ),
+    let bodies: [(&str, Body); 5] = testkit::named![
+        a_killed_peer_fails_what_is_in_flight,
+        a_peer_killed_before_first_use_fails_it,
+        a_peer_may_close_once_it_sees_its_signal,
+        an_abort_takes_a_window_from_a_put,
+        finalize_reclaims_what_is_left_open
     ];
+    let job = Job::PAIR.with(&[("NCCL_SOCKET_RETRY_CNT", "1")]);
     let mut all = Vec::new();
     for (name, body) in bodies {
         for transport in ["tcp", "shm"] {
-            let job = Job {
-                settings: &[("NCCL_SOCKET_RETRY_CNT", "1")],
-                ..Job::PAIR.over(transport)
-            };
-            all.push(case(format!("{name}_over_{transport}"), move || {
-                job.run(body)
-            }));
+            let name = format!("{name}_over_{transport}");
+            all.push(job.over(transport).case(name, body));
         }
     }
     all
@@ -119,9 +100,8 @@ fn an_abort_takes_a_window_from_a_put(rank: &Rank) {
             INVALID_USAGE,
             "deregistered with a request in flight",
         );
-        assert_refused(
+        assert_invalid(
             comm.context.put(data.at(0), target.at(0), 8, 1),
-            INVALID_ARGUMENT,
             "deregistered",
         );
     }
@@ -139,10 +119,7 @@ fn finalize_reclaims_what_is_left_open(rank: &Rank) {
 /// Returns a window, with the ranks connected.
 fn exchange_signals<'a>(comm: &Comm<'a>) -> Memory<'a> {
     let data = comm.register(Kind::Vmm, LEN);
-    comm.finish(
-        comm.context
-            .put_signal(NOWHERE, NOWHERE, 0, comm.rank.next(), data.increment(0)),
-    );
+    comm.signal(comm.rank.next(), data.increment(0));
     comm.rank.barrier();
     data
 }

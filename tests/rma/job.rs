@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::process::Command;
 
 use testkit::mock::{Device, Fabric, Host, PeerMemory};
-use testkit::{Settings, job};
+use testkit::{Case, Settings, case, job};
 
 use crate::rank::Rank;
 
@@ -42,6 +42,22 @@ impl Job {
 
     pub fn over(self, transports: &'static str) -> Self {
         Self { transports, ..self }
+    }
+
+    pub fn through(self, version: u32) -> Self {
+        Self { version, ..self }
+    }
+
+    pub fn with(self, settings: Settings<'static>) -> Self {
+        Self { settings, ..self }
+    }
+
+    pub fn of(self, ranks: u32) -> Self {
+        Self { ranks, ..self }
+    }
+
+    pub fn case(self, name: String, body: impl FnOnce(&Rank) + 'static) -> Case {
+        case(name, move || self.run(body))
     }
 
     pub fn on(self, adapters: Adapters) -> Self {

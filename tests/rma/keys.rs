@@ -5,14 +5,14 @@ use std::os::fd::AsRawFd;
 
 use Call::{DmaBuf, Plain};
 use nccl_plugin_host::Result;
-use nccl_plugin_host::abi::{INVALID_ARGUMENT, PTR_HOST};
+use nccl_plugin_host::abi::PTR_HOST;
 use nccl_plugin_host::rma::{At, Window};
 use testkit::memory::Kind;
 use testkit::{Case, case, cases};
 
 use crate::job::Job;
 use crate::memory::NOWHERE;
-use crate::rank::{Comm, Rank, assert_refused};
+use crate::rank::{Comm, Rank, assert_invalid};
 
 /// With whether it is to succeed.
 #[derive(Clone, Copy)]
@@ -72,10 +72,7 @@ fn they_agree_after(rank: &Rank, history: History) {
         }
     }
     let [first, second, third] = [(); 3].map(|()| comm.register(Kind::Host, 8));
-    comm.finish(
-        comm.context
-            .put_signal(NOWHERE, NOWHERE, 0, rank.next(), second.increment(0)),
-    );
+    comm.signal(rank.next(), second.increment(0));
     rank.barrier();
     assert_eq!([first, second, third].map(|it| it.word(0)), [0, 1, 0]);
     comm.close();
@@ -117,11 +114,7 @@ fn a_window_that_failed_at_its_owner_is_denied() {
                 .context
                 .put(At(window, 0), At(window, 0), 8, 1)
                 .unwrap();
-            assert_refused(
-                comm.outcome(&request),
-                INVALID_ARGUMENT,
-                "never registered it",
-            );
+            assert_invalid(comm.outcome(&request), "never registered it");
         }
         comm.close();
     });

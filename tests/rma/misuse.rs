@@ -1,14 +1,14 @@
 //! Bad arguments are named, and change no memory.
 
 use nccl_plugin_host::Result;
-use nccl_plugin_host::abi::{INVALID_ARGUMENT, PTR_HOST};
+use nccl_plugin_host::abi::PTR_HOST;
 use nccl_plugin_host::rma::{At, Context, Request, Signal, VERSIONS, Window};
 use testkit::memory::Kind;
-use testkit::{Case, case, eventually, logged, pattern};
+use testkit::{Case, eventually, logged, pattern};
 
 use crate::job::Job;
 use crate::memory::{Memory, NOWHERE};
-use crate::rank::{Rank, assert_refused};
+use crate::rank::{Rank, assert_invalid};
 
 /// The sizes of one window at the caller and at its owner.
 const LARGER: usize = 8192;
@@ -20,14 +20,8 @@ type Call = fn(&Context, &Memory, &Memory) -> Result<Request>;
 pub fn cases() -> Vec<Case> {
     let mut all = Vec::new();
     for version in VERSIONS {
-        let job = Job {
-            version,
-            ..Job::PAIR
-        };
-        all.push(case(
-            format!("v{version}_checks_its_arguments"),
-            move || job.run(the_caller_checks),
-        ));
+        let name = format!("v{version}_checks_its_arguments");
+        all.push(Job::PAIR.through(version).case(name, the_caller_checks));
     }
     let calls: [(&str, Call); 4] = [
         ("small_put", |it, data, _| {
@@ -45,14 +39,9 @@ pub fn cases() -> Vec<Case> {
     ];
     for (name, call) in calls {
         for (transport, kind) in [("tcp", Kind::Vmm), ("shm", Kind::Host)] {
-            all.push(case(
-                format!("the_owner_denies_a_{name}_over_{transport}"),
-                move || {
-                    Job::PAIR
-                        .over(transport)
-                        .run(|rank| the_owner_checks(rank, kind, call));
-                },
-            ));
+            let name = format!("the_owner_denies_a_{name}_over_{transport}");
+            let run = move |rank: &Rank| the_owner_checks(rank, kind, call);
+            all.push(Job::PAIR.over(transport).case(name, run));
         }
     }
     all
@@ -65,58 +54,43 @@ fn the_caller_checks(rank: &Rank) {
     let (start, signal) = (data.at(0), data.increment(0));
     group.deregister(gone.window).unwrap();
     group.deregister(Window::NULL).unwrap();
-    let refused =
-        |outcome: Result<Request>, words| assert_refused(outcome, INVALID_ARGUMENT, words);
 
     assert_eq!(context.has_error(), Ok(false));
-    refused(context.put(start, start, 8, 2), "no rank 2 among 2");
+    assert_invalid(context.put(start, start, 8, 2), "no rank 2 among 2");
     assert_eq!(context.has_error(), Ok(true));
-    refused(context.get(start, start, 8, u32::MAX), "no rank 4294967295");
-    assert_refused(context.flush(data.window, 2), INVALID_ARGUMENT, "no rank 2");
-    refused(context.put(NOWHERE, start, 8, peer), "NULL");
-    refused(context.put(start, NOWHERE, 8, peer), "NULL");
-    refused(context.put(start, gone.at(0), 8, peer), "deregistered");
-    refused(
+    assert_invalid(context.get(start, start, 8, u32::MAX), "no rank 4294967295");
+    assert_invalid(context.flush(data.window, 2), "no rank 2");
+    assert_invalid(context.put(NOWHERE, start, 8, peer), "NULL");
+    assert_invalid(context.put(start, NOWHERE, 8, peer), "NULL");
+    assert_invalid(context.put(start, gone.at(0), 8, peer), "deregistered");
+    assert_invalid(
         context.put(data.at(60), start, 5, peer),
         "5 bytes at offset 60 lie outside the 64",
     );
-    refused(
+    assert_invalid(
         context.get(start, At(data.window, u64::MAX), 2, peer),
         "lie outside",
     );
     let put_signal = |signal| context.put_signal(start, start, 8, peer, signal);
-    refused(
+    assert_invalid(
         put_signal(Signal { op: 3, ..signal }),
         "3 is not a signal operation",
     );
-    refused(
-        put_signal(Signal {
-            at: NOWHERE,
-            ..signal
-        }),
-        "NULL",
-    );
-    refused(
-        put_signal(Signal {
-            at: data.at(4),
-            ..signal
-        }),
-        "aligned to 8 bytes",
-    );
+    let signal_at = |at| put_signal(Signal { at, ..signal });
+    assert_invalid(signal_at(NOWHERE), "NULL");
+    assert_invalid(signal_at(data.at(4)), "aligned to 8 bytes");
     // SAFETY: the only memory among these is never freed.
     let register = |data, size, kind| unsafe { group.register(data, size, kind, None) };
-    assert_refused(
+    assert_invalid(
         register(rank.heap.allocate(Kind::Host, 0, 8).pointer(), 8, 8),
-        INVALID_ARGUMENT,
         "8 is not a pointer type",
     );
-    assert_refused(
+    assert_invalid(
         register(std::ptr::null_mut(), 8, PTR_HOST),
-        INVALID_ARGUMENT,
         "are not memory",
     );
     let empty = register(std::ptr::null_mut(), 0, PTR_HOST).unwrap();
-    refused(
+    assert_invalid(
         context.put(At(empty, 0), start, 1, peer),
         "outside the 0 bytes",
     );
@@ -135,11 +109,7 @@ fn the_owner_checks(rank: &Rank, kind: Kind, call: Call) {
         let request = call(&comm.context, &data, &signals).unwrap();
         eventually("the error", || comm.context.has_error().unwrap());
         assert!(logged(&["a one-sided call to rank 1 failed"]));
-        assert_refused(
-            comm.outcome(&request),
-            INVALID_ARGUMENT,
-            "outside the 4096 bytes",
-        );
+        assert_invalid(comm.outcome(&request), "outside the 4096 bytes");
     }
     rank.barrier();
     data.assert_holds(0, &pattern(rank.number as usize, len));

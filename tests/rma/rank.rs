@@ -2,15 +2,16 @@
 
 use std::sync::atomic::AtomicU32;
 
-use nccl_plugin_host::abi::{LOG_INFO, NcclResult, TRAFFIC_CLASS_UNDEF};
-use nccl_plugin_host::rma::{Context, Group, Request, Rma, Table};
+use nccl_plugin_host::abi::{INVALID_ARGUMENT, LOG_INFO, NcclResult, TRAFFIC_CLASS_UNDEF};
+use nccl_plugin_host::rma::{Context, Group, Request, Rma, Signal, Table};
 use nccl_plugin_host::{Handle, Net, Plugin, Result, log};
 use testkit::job::Peers;
 use testkit::memory::Heap;
 use testkit::mock::{Census, Gpu};
-use testkit::{Log, PATIENCE, paths, procfs, until, within};
+use testkit::{Log, PATIENCE, paths, procfs, try_until, within};
 
 use crate::job::Job;
+use crate::memory::NOWHERE;
 
 pub struct Rank {
     pub job: Job,
@@ -120,6 +121,12 @@ impl Rank {
 }
 
 impl Comm<'_> {
+    /// Sends a signal without data, and waits until it is done.
+    #[track_caller]
+    pub fn signal(&self, peer: u32, signal: Signal) {
+        self.finish(self.context.put_signal(NOWHERE, NOWHERE, 0, peer, signal));
+    }
+
     #[track_caller]
     pub fn finish(&self, request: Result<Request>) {
         self.outcome(&request.unwrap()).unwrap();
@@ -127,10 +134,7 @@ impl Comm<'_> {
 
     #[track_caller]
     pub fn outcome(&self, request: &Request) -> Result<()> {
-        until("a request", || match self.group.test(request) {
-            Ok(done) => done.then_some(Ok(())),
-            Err(error) => Some(Err(error)),
-        })
+        try_until("a request", || Ok(self.group.test(request)?.then_some(())))
     }
 
     /// Once all ranks have come this far.
@@ -146,6 +150,11 @@ impl Comm<'_> {
         self.net.finalize().unwrap();
         self.rma.finalize().unwrap();
     }
+}
+
+#[track_caller]
+pub fn assert_invalid<T>(outcome: Result<T>, words: &str) {
+    assert_refused(outcome, INVALID_ARGUMENT, words);
 }
 
 /// Forgets the log, so that the next refusal needs words of its own.

@@ -3,14 +3,14 @@
 use std::sync::atomic::AtomicU32;
 use std::thread;
 
-use nccl_plugin_host::abi::{INVALID_ARGUMENT, INVALID_USAGE};
+use nccl_plugin_host::abi::INVALID_USAGE;
 use nccl_plugin_host::rma::Window;
 use testkit::memory::Kind;
-use testkit::{Case, Log, case, cases, eventually, logged};
+use testkit::{Case, Log, cases, eventually, logged};
 
 use crate::job::{Adapters, Job};
 use crate::memory::NOWHERE;
-use crate::rank::{Comm, Rank, assert_refused};
+use crate::rank::{Comm, Rank, assert_invalid, assert_refused};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
@@ -19,35 +19,22 @@ pub fn cases() -> Vec<Case> {
         connect_checks_its_arguments,
         two_groups_serve_two_threads_and_keep_their_windows_apart,
     ];
-    let four = Job {
-        ranks: 4,
-        ..Job::PAIR
-    };
+    let four = Job::PAIR.of(4);
     for (name, job) in [
         ("tcp", four),
         ("shm", four.over("shm")),
         ("verbs", four.on(Adapters::DmaBuf)),
     ] {
-        all.push(case(
-            format!("only_a_call_connects_over_{name}"),
-            move || job.run(only_a_call_connects),
-        ));
+        let name = format!("only_a_call_connects_over_{name}");
+        all.push(job.case(name, only_a_call_connects));
     }
     for version in [16, 17] {
-        let job = Job {
-            version,
-            ..Job::ALONE
-        };
-        all.push(case(
-            format!("v{version}_promises_no_flush_of_other_puts"),
-            move || {
-                job.run(|rank| {
-                    let comm = rank.open();
-                    assert_eq!(comm.group.flushes_all_puts_on_any_signal(), Ok(false));
-                    comm.close();
-                });
-            },
-        ));
+        let name = format!("v{version}_promises_no_flush_of_other_puts");
+        all.push(Job::ALONE.through(version).case(name, |rank| {
+            let comm = rank.open();
+            assert_eq!(comm.group.flushes_all_puts_on_any_signal(), Ok(false));
+            comm.close();
+        }));
     }
     all
 }
@@ -89,10 +76,7 @@ fn only_a_call_connects(rank: &Rank) {
     eventually("no new descriptor", is_unconnected);
     rank.barrier();
     if rank.number == 0 {
-        comm.finish(
-            comm.context
-                .put_signal(NOWHERE, NOWHERE, 0, 1, memory.increment(0)),
-        );
+        comm.signal(1, memory.increment(0));
     }
     rank.barrier();
     let has_part = rank.number < 2;
@@ -125,21 +109,13 @@ fn connect_checks_its_arguments() {
         let (listener, handle) = rma.listen(0).unwrap();
         let (handles, own) = (rank.gather_handles(&handle), rank.number as i32);
         let connect = |handles: &[_], rank| listener.connect(handles, rank, &AtomicU32::new(0));
-        assert_refused(connect(&handles, 2), INVALID_ARGUMENT, "no rank 2 among 2");
-        assert_refused(
-            connect(&handles, -1),
-            INVALID_ARGUMENT,
-            "no rank -1 among 2",
-        );
-        assert_refused(
-            connect(&handles, 1 - own),
-            INVALID_ARGUMENT,
-            "its own listen comm",
-        );
+        assert_invalid(connect(&handles, 2), "no rank 2 among 2");
+        assert_invalid(connect(&handles, -1), "no rank -1 among 2");
+        assert_invalid(connect(&handles, 1 - own), "its own listen comm");
         assert!(connect(&[handle, [0; 128]], 0).is_err());
         assert!(logged(&["in the handle of rank 1"]));
         let group = connect(&handles, own).unwrap();
-        assert_refused(connect(&handles, own), INVALID_ARGUMENT, "closed or used");
+        assert_invalid(connect(&handles, own), "closed or used");
         assert_refused(
             group.create_context(1, 256),
             INVALID_USAGE,
@@ -177,7 +153,7 @@ fn two_groups_serve_two_threads_and_keep_their_windows_apart() {
         let mixed = comms[0]
             .context
             .put_signal(NOWHERE, NOWHERE, 0, peer, words[1].increment(0));
-        assert_refused(mixed, INVALID_ARGUMENT, "another communicator's");
+        assert_invalid(mixed, "another communicator's");
         comms.into_iter().for_each(Comm::close);
     });
 }

@@ -68,9 +68,10 @@ pub fn cases() -> Vec<Case> {
         ends_may_use_different_gid_indices,
         the_sender_takes_the_family_that_the_receiver_has,
         the_receiver_takes_the_family_that_the_sender_has,
-        one_subnet_is_addressed_by_lid,
+        one_subnet_is_addressed_by_lid => assert_lids(&connected(&infiniband(), &[]), 0, [1, 2]),
         the_roce_gid_index_does_not_apply_to_infiniband,
-        a_port_may_require_a_global_header,
+        a_port_may_require_a_global_header =>
+            assert_lids(&connected(&needing_headers(), &[]), 1, [1, 2]),
         another_subnet_is_addressed_by_its_routed_lid,
         the_routable_gid_can_be_elsewhere,
         another_subnet_without_a_routed_lid_uses_the_plain_one,
@@ -130,10 +131,6 @@ fn the_receiver_takes_the_family_that_the_sender_has() {
     assert_gid_indices(&rig, [5, 3]);
 }
 
-fn one_subnet_is_addressed_by_lid() {
-    assert_lids(&connected(&infiniband(), &[]), 0, [1, 2]);
-}
-
 fn the_roce_gid_index_does_not_apply_to_infiniband() {
     let rig = connected(&needing_headers(), &[("NCCL_IB_GID_INDEX", "3")]);
     assert_gid_indices(&rig, [0, 0]);
@@ -141,10 +138,6 @@ fn the_roce_gid_index_does_not_apply_to_infiniband() {
 
 fn needing_headers() -> Host {
     with_each(infiniband(), |device| device.ports[0].grh_required = true)
-}
-
-fn a_port_may_require_a_global_header() {
-    assert_lids(&connected(&needing_headers(), &[]), 1, [1, 2]);
 }
 
 fn another_subnet_is_addressed_by_its_routed_lid() {

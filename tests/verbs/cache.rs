@@ -3,31 +3,38 @@
 
 use nccl_plugin_host::abi::{PTR_HOST, REMOTE_ERROR};
 use nccl_plugin_host::{Buffer, Comm, Region};
-use testkit::mock::{Gpu, Host, Memory, PeerMemory};
+use testkit::mock::{Gpu, Host, Memory};
 use testkit::rig::{
     Link, REMOTE_WRITE, Rig, code, finish, infiniband, with_dmabuf, with_peer_memory,
 };
 use testkit::{Case, cases, pattern, try_until};
 
-use crate::gpu_memory::{SIZE, register, register_dma_buf};
+use crate::gpu_memory::{SIZE, amd, register, register_dma_buf};
 
 pub fn cases() -> Vec<Case> {
     cases![
-        connections_share_a_registration_until_the_last_lets_go,
-        dma_buf_registrations_are_shared_too,
+        connections_share_a_registration_until_the_last_lets_go =>
+            assert_shared(&with_peer_memory(), Memory::Device, by_address),
+        dma_buf_registrations_are_shared_too =>
+            assert_shared(&with_dmabuf(), Memory::Device, by_dma_buf),
         pinned_memory_is_shared,
         plain_memory_is_never_shared,
-        a_part_is_served_by_the_whole,
-        the_whole_is_not_served_by_a_part,
+        a_part_is_served_by_the_whole => assert_eq!(regions_for((0, SIZE), (100_001, SIZE / 2)), 1),
+        the_whole_is_not_served_by_a_part =>
+            assert_eq!(regions_for((100_001, SIZE / 2), (0, SIZE)), 2),
         a_senders_registration_does_not_serve_a_receiver,
         a_registration_as_host_memory_does_not_break_a_later_flush,
         adapters_share_nothing,
-        a_reallocated_range_is_registered_anew,
-        a_reallocated_range_is_exported_anew,
-        a_reallocated_range_in_the_hosts_dma_buf_is_registered_anew,
-        a_reallocated_hip_range_is_registered_anew,
-        a_range_whose_far_end_was_reallocated_is_registered_anew,
-        a_range_whose_middle_was_reallocated_is_registered_anew,
+        a_reallocated_range_is_registered_anew =>
+            assert_not_stale(&with_peer_memory(), &Gpu::cuda(), by_address),
+        a_reallocated_range_is_exported_anew =>
+            assert_not_stale(&with_dmabuf(), &Gpu::cuda(), by_address),
+        a_reallocated_range_in_the_hosts_dma_buf_is_registered_anew =>
+            assert_not_stale(&with_dmabuf(), &Gpu::cuda(), by_dma_buf),
+        a_reallocated_hip_range_is_registered_anew =>
+            assert_not_stale(&amd(), &Gpu::hip(), by_address),
+        a_range_whose_far_end_was_reallocated_is_registered_anew => assert_not_stale_in_part(2),
+        a_range_whose_middle_was_reallocated_is_registered_anew => assert_not_stale_in_part(1),
         threads_may_register_at_once,
         nothing_lands_after_deregistration,
     ]
@@ -77,14 +84,6 @@ fn assert_shared(host: &Host, kind: Memory, register: Register) {
     assert!(rig.live_registrations(target).is_empty());
 }
 
-fn connections_share_a_registration_until_the_last_lets_go() {
-    assert_shared(&with_peer_memory(), Memory::Device, by_address);
-}
-
-fn dma_buf_registrations_are_shared_too() {
-    assert_shared(&with_dmabuf(), Memory::Device, by_dma_buf);
-}
-
 fn pinned_memory_is_shared() {
     let register: Register = |_, comm, address| as_host(comm, address, SIZE);
     assert_shared(&infiniband(), Memory::Pinned, register);
@@ -111,14 +110,6 @@ fn regions_for(first: (usize, usize), second: (usize, usize)) -> usize {
     assert_reaches(&link, &gpu, &two, base.wrapping_add(second.0), second.1);
     link.receiver().dereg_mr(two).unwrap();
     rig.registrations(base.wrapping_add(SIZE / 2)).len()
-}
-
-fn a_part_is_served_by_the_whole() {
-    assert_eq!(regions_for((0, SIZE), (100_001, SIZE / 2)), 1);
-}
-
-fn the_whole_is_not_served_by_a_part() {
-    assert_eq!(regions_for((100_001, SIZE / 2), (0, SIZE)), 2);
 }
 
 fn a_senders_registration_does_not_serve_a_receiver() {
@@ -186,26 +177,6 @@ fn assert_not_stale(host: &Host, gpu: &Gpu, register: Register) {
     receiver.dereg_mr(shared).unwrap();
 }
 
-fn a_reallocated_range_is_registered_anew() {
-    assert_not_stale(&with_peer_memory(), &Gpu::cuda(), by_address);
-}
-
-fn a_reallocated_range_is_exported_anew() {
-    assert_not_stale(&with_dmabuf(), &Gpu::cuda(), by_address);
-}
-
-fn a_reallocated_range_in_the_hosts_dma_buf_is_registered_anew() {
-    assert_not_stale(&with_dmabuf(), &Gpu::cuda(), by_dma_buf);
-}
-
-fn a_reallocated_hip_range_is_registered_anew() {
-    let host = Host {
-        peer_memory: Some(PeerMemory::Amd),
-        ..infiniband()
-    };
-    assert_not_stale(&host, &Gpu::hip(), by_address);
-}
-
 /// With CUDA's virtual memory calls, one range can be several allocations that change separately.
 fn assert_not_stale_in_part(changed: usize) {
     let (rig, gpu) = (Rig::start(&infiniband(), &[]), Gpu::cuda());
@@ -218,14 +189,6 @@ fn assert_not_stale_in_part(changed: usize) {
     assert_eq!(rig.registrations(base).len(), 2);
     link.receiver().dereg_mr(stale).unwrap();
     link.receiver().dereg_mr(fresh).unwrap();
-}
-
-fn a_range_whose_far_end_was_reallocated_is_registered_anew() {
-    assert_not_stale_in_part(2);
-}
-
-fn a_range_whose_middle_was_reallocated_is_registered_anew() {
-    assert_not_stale_in_part(1);
 }
 
 fn threads_may_register_at_once() {

@@ -17,9 +17,9 @@ pub fn cases() -> Vec<Case> {
         each_active_port_is_a_device,
         a_filter_can_name_a_port,
         a_filter_gives_rails_and_planes,
-        at_most_32_devices,
+        at_most_32_devices => assert_eq!(Rig::start(&numbered(40), &[]).names().len(), 32),
         a_device_that_cannot_be_opened_is_skipped,
-        the_speed_query_wins,
+        the_speed_query_wins => assert_eq!(speeds(&bonded(), &[]), [400_000; 2]),
         the_speed_query_can_be_turned_off,
         every_speed_and_width_is_decoded,
     ];
@@ -183,10 +183,6 @@ fn a_filter_gives_rails_and_planes() {
     assert_eq!(found.collect::<Vec<_>>(), expected);
 }
 
-fn at_most_32_devices() {
-    assert_eq!(Rig::start(&numbered(40), &[]).names().len(), 32);
-}
-
 fn a_device_that_cannot_be_opened_is_skipped() {
     let mut rig = Rig::prepare(&numbered(3), &[]);
     rig.fabric.fail("open_device", 1, 1, libc::EACCES);
@@ -196,10 +192,6 @@ fn a_device_that_cannot_be_opened_is_skipped() {
 
 fn bonded() -> Host {
     with_each(infiniband(), |device| device.ports[0].rate = 4000)
-}
-
-fn the_speed_query_wins() {
-    assert_eq!(speeds(&bonded(), &[]), [400_000; 2]);
 }
 
 fn the_speed_query_can_be_turned_off() {

@@ -34,6 +34,11 @@ fn raise(rig: &Rig, device: &str, event: Event, element: u64) {
     eventually("an acknowledgement", || acknowledged() > before);
 }
 
+/// Raises the event on the queue pair of the device's first link.
+fn raise_on_link(rig: &Rig, device: &str, event: Event) {
+    raise(rig, device, event, rig.queue_pairs(device)[0].number("id"));
+}
+
 fn port_events_are_logged_and_harmless() {
     let rig = Rig::start(&infiniband(), &[]);
     let link = rig.link();
@@ -47,8 +52,7 @@ fn port_events_are_logged_and_harmless() {
     ] {
         raise(&rig, RECEIVER, event, 1);
     }
-    let queue_pair = rig.queue_pairs(RECEIVER)[0].number("id");
-    raise(&rig, RECEIVER, Event::Established, queue_pair);
+    raise_on_link(&rig, RECEIVER, Event::Established);
     link.exercise();
     rig.link().exercise();
     assert!(!logged(&[" over tcp"]));
@@ -59,8 +63,7 @@ fn assert_fails_one_connection(event: Event) {
     let (hit, spared) = (rig.link(), rig.link());
     let receiver = hit.receiver();
     let mut receive = try_until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
-    let queue_pair = rig.queue_pairs(RECEIVER)[0].number("id");
-    raise(&rig, RECEIVER, event, queue_pair);
+    raise_on_link(&rig, RECEIVER, event);
     assert_eq!(code(finish(receiver, &mut receive)), SYSTEM_ERROR);
     assert!(warned(&[RECEIVER]));
     spared.exercise();
@@ -71,12 +74,7 @@ fn assert_migrates_one_connection(event: Event) {
     let (hit, spared) = (rig.link(), rig.link());
     let (sender, receiver) = (hit.sender(), hit.receiver());
     let mut receive = try_until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
-    raise(
-        &rig,
-        RECEIVER,
-        event,
-        rig.queue_pairs(RECEIVER)[0].number("id"),
-    );
+    raise_on_link(&rig, RECEIVER, event);
     route::await_failovers(1);
     let mut send = try_until("isend", || sender.isend(Slice::empty())).unwrap();
     assert_eq!(finish(sender, &mut send).unwrap(), [0]);
@@ -104,12 +102,7 @@ fn a_fault_migrates_a_send_that_waits_for_its_grant() {
     let link = rig.link();
     let is_refused = || link.sender().isend(Slice::empty()).unwrap().is_none();
     assert!(is_refused());
-    raise(
-        &rig,
-        SENDER,
-        Event::QpFatal,
-        rig.queue_pairs(SENDER)[0].number("id"),
-    );
+    raise_on_link(&rig, SENDER, Event::QpFatal);
     eventually("a failover", || {
         is_refused() && !route::failovers().is_empty()
     });
@@ -119,8 +112,7 @@ fn a_fault_migrates_a_send_that_waits_for_its_grant() {
 fn fatal_events_can_be_ignored() {
     let rig = Rig::start(&infiniband(), &[("NCCL_IB_RETURN_ASYNC_EVENTS", "0")]);
     let link = rig.link();
-    let queue_pair = rig.queue_pairs(RECEIVER)[0].number("id");
-    raise(&rig, RECEIVER, Event::QpFatal, queue_pair);
+    raise_on_link(&rig, RECEIVER, Event::QpFatal);
     raise(&rig, RECEIVER, Event::DeviceFatal, 0);
     link.exercise();
 }

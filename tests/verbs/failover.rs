@@ -21,6 +21,8 @@ const OF_THE_LINK: [(&str, i32); 4] = [
     ("remote_operation", 11),
 ];
 
+type Check = fn(&str);
+
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
         a_message_whose_acknowledgement_is_lost_arrives_once,
@@ -33,31 +35,20 @@ pub fn cases() -> Vec<Case> {
         tcp_is_left_when_a_removed_device_returns,
     ];
     for (name, status) in OF_THE_PATH {
-        all.push(case(
-            format!("a_{name}_error_migrates_the_link"),
-            move || assert_migrates(status),
-        ));
+        let name = format!("a_{name}_error_migrates_the_link");
+        all.push(case(name, move || assert_migrates(status)));
     }
     for (name, status) in OF_THE_LINK {
-        all.push(case(format!("a_{name}_error_ends_the_link"), move || {
-            assert_ends(status)
-        }));
+        let name = format!("a_{name}_error_ends_the_link");
+        all.push(case(name, move || assert_ends(status)));
     }
     for device in [SENDER, RECEIVER] {
-        let name = |what| format!("{what}_{device}");
-        all.extend([
-            case(
-                name("a_link_leaves_and_returns_to_the_port_of"),
-                move || assert_port_returns(device),
-            ),
-            case(name("a_link_outlives_the_removal_of"), move || {
-                assert_device_returns(device)
-            }),
-            case(
-                name("an_access_error_is_excused_by_the_removal_of"),
-                move || assert_excused(device),
-            ),
-        ]);
+        let losses: [(&str, Check); 3] = testkit::named![
+            a_link_leaves_and_returns_to_the_port_of,
+            a_link_outlives_the_removal_of,
+            an_access_error_is_excused_by_the_removal_of,
+        ];
+        all.extend(losses.map(|(name, run)| case(format!("{name}_{device}"), move || run(device))));
     }
     all
 }
@@ -137,7 +128,7 @@ fn without_a_path_timeout_the_adapters_retries_migrate_a_link() {
     flow.carry_over(&route::without(SENDER));
 }
 
-fn assert_port_returns(device: &str) {
+fn a_link_leaves_and_returns_to_the_port_of(device: &str) {
     let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
@@ -151,7 +142,7 @@ fn assert_port_returns(device: &str) {
     flow.carry_over(HOME);
 }
 
-fn assert_device_returns(device: &str) {
+fn a_link_outlives_the_removal_of(device: &str) {
     let rig = Rig::start(&infiniband(), &[]).with_migrations();
     let link = rig.link();
     let mut flow = Flow::of_host_memory(&link);
@@ -168,7 +159,7 @@ fn assert_device_returns(device: &str) {
     });
 }
 
-fn assert_excused(device: &str) {
+fn an_access_error_is_excused_by_the_removal_of(device: &str) {
     // The removal has this long to follow the error.
     let rig = Rig::start(&infiniband(), &[("BRAID_PATH_TIMEOUT", "5s")]).with_migrations();
     let link = rig.link();

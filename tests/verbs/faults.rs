@@ -26,13 +26,16 @@ pub fn cases() -> Vec<Case> {
         other_errors_are_not_retried,
         every_error_can_be_retried,
         a_refused_ece_is_not_fatal,
-        ece_refused_for_one_queue_pair_leaves_none_at_odds,
-        ece_refused_at_the_sender_leaves_none_at_odds,
+        ece_refused_for_one_queue_pair_leaves_none_at_odds => assert_ece_agrees_or_fails("2"),
+        ece_refused_at_the_sender_leaves_none_at_odds => assert_ece_agrees_or_fails("1"),
         a_gid_index_that_names_a_hole_is_explained,
         a_failed_registration_leaves_the_link_working,
-        a_grant_that_cannot_be_posted_fails_over,
-        a_write_that_cannot_be_posted_fails_over,
-        a_failed_poll_fails_over,
+        a_grant_that_cannot_be_posted_fails_over =>
+            assert_call_fails_over("post_send", 0, "post a grant on mlx5_1"),
+        a_write_that_cannot_be_posted_fails_over =>
+            assert_call_fails_over("post_send", 1, "post a write on mlx5_0"),
+        a_failed_poll_fails_over =>
+            assert_call_fails_over("poll_cq", 0, "poll completions on mlx5_"),
         a_failed_work_request_is_an_error,
         cut_links_are_an_error_after_the_peer_timeout,
         a_short_cut_is_ridden_out,
@@ -143,14 +146,6 @@ fn assert_ece_agrees_or_fails(queue_pairs: &str) {
     assert_eq!(rig.fabric.calls("injected").len(), 1);
 }
 
-fn ece_refused_for_one_queue_pair_leaves_none_at_odds() {
-    assert_ece_agrees_or_fails("2");
-}
-
-fn ece_refused_at_the_sender_leaves_none_at_odds() {
-    assert_ece_agrees_or_fails("1");
-}
-
 fn a_gid_index_that_names_a_hole_is_explained() {
     let mut rig = Rig::prepare(&roce(), &[VERBS_ALONE, ("NCCL_IB_GID_INDEX", "9")]);
     let outcome = rig.init(Default::default()).and_then(|()| rig.try_link());
@@ -174,18 +169,6 @@ fn assert_call_fails_over(verb: &str, skip: u32, blamed: &str) {
     link.exercise();
     let failover = &route::await_failovers(1)[0];
     assert!(failover.contains(blamed), "{failover}");
-}
-
-fn a_grant_that_cannot_be_posted_fails_over() {
-    assert_call_fails_over("post_send", 0, "post a grant on mlx5_1");
-}
-
-fn a_write_that_cannot_be_posted_fails_over() {
-    assert_call_fails_over("post_send", 1, "post a write on mlx5_0");
-}
-
-fn a_failed_poll_fails_over() {
-    assert_call_fails_over("poll_cq", 0, "poll completions on mlx5_");
 }
 
 fn a_failed_registration_leaves_the_link_working() {

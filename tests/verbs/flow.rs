@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use nccl_plugin_host::{Buffer, Comm, Region, Request, Result};
 use testkit::mock::{Gpu, Memory};
-use testkit::rig::{Link, Rig, SENDER};
+use testkit::rig::{Link, Rig, SENDER, finish};
 use testkit::{MIB, eventually, pattern, try_until};
 
 use crate::gpu_memory::{register, register_dma_buf};
@@ -51,7 +51,7 @@ enum Backing<'a> {
 }
 
 pub struct Flow<'a> {
-    link: &'a Link,
+    pub link: &'a Link,
     pub source: Store<'a>,
     pub target: Store<'a>,
     /// Receives are marked as those of LL and LL128 are.
@@ -158,6 +158,20 @@ impl<'a> Flow<'a> {
 
     pub fn of_host_memory(link: &'a Link) -> Self {
         Self::new(link, Kind::Host, Kind::Host)
+    }
+
+    pub fn from_host_to(link: &'a Link, gpu: &'a Gpu) -> Self {
+        Self::new(link, Kind::Host, Kind::DmaBuf(gpu))
+    }
+
+    /// Starts a flush of the first `len` bytes of the target.
+    pub fn start_flush(&self, len: usize) -> Result<Request> {
+        let received = [self.target.region().slice(0..len)];
+        Ok(self.link.receiver().iflush(&received)?.expect("a request"))
+    }
+
+    pub fn flush(&self, len: usize) -> Result<()> {
+        finish(self.link.receiver(), &mut self.start_flush(len)?).map(drop)
     }
 
     pub fn queue(&mut self, sizes: &[usize]) {

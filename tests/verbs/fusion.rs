@@ -13,7 +13,7 @@ use crate::flow::{Flow, Kind, SIZES};
 use crate::gpu_failover::reads;
 use crate::route;
 
-const NICS: [&str; 4] = ["n0", "n1", "n2", "n3"];
+pub const NICS: [&str; 4] = ["n0", "n1", "n2", "n3"];
 const BOTH_RAILS: &str = "n0>n2 n1>n3";
 
 pub fn cases() -> Vec<Case> {
@@ -41,7 +41,7 @@ pub fn cases() -> Vec<Case> {
     all
 }
 
-fn host() -> Host {
+pub fn host() -> Host {
     let devices = NICS
         .iter()
         .zip(1..)

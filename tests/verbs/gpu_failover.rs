@@ -10,49 +10,41 @@ use testkit::{Case, MIB, Settings, case, cases, eventually, logged, warned};
 
 use crate::failover::RETRY_EXCEEDED;
 use crate::flow::{Flow, Kind, SIZES};
-use crate::gpu_memory::{amd, gpu_descriptors};
+use crate::gpu_memory::{amd, gpu_descriptors, migrating_rig};
 use crate::route::{self, HOME, TCP};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
         data_through_a_standby_is_flushed_there_before_it_is_done,
         data_through_the_devices_own_nic_is_left_to_the_host,
-        a_flush_that_is_pending_at_a_failover_is_done_by_the_driver,
+        a_flush_that_is_pending_at_a_failover_is_done_by_the_driver =>
+            assert!(flush_across_a_failover(&[], |rig| rig.fabric.take_down(RECEIVER)) > 0),
         a_flush_whose_read_fails_migrates_the_link,
         a_standby_that_cannot_take_the_memory_gives_way_to_tcp,
         a_standby_that_refuses_a_new_region_spoils_only_the_migration,
-        a_flush_fails_when_no_port_returns,
-        a_flush_fails_when_no_device_returns,
+        a_flush_fails_when_no_port_returns => assert_flush_fails(Fabric::take_down),
+        a_flush_fails_when_no_device_returns => assert_flush_fails(Fabric::remove),
         under_hip_a_link_does_not_start_on_tcp,
         hip_memory_fails_over_to_a_standby,
         hip_memory_waits_for_rdma,
         hip_memory_waits_no_longer_than_the_peer_timeout,
-        host_memory_goes_to_tcp_under_hip,
+        host_memory_goes_to_tcp_under_hip =>
+            stranded_under_hip(&[], [false; 2], |_, flow| flow.carry_over(TCP)),
     ];
-    type Way = (&'static str, fn() -> Host, fn(&Gpu) -> Kind, &'static str);
-    let paging = || with_each(with_dmabuf(), |device| device.odp = true);
-    let ways: [Way; 4] = [
-        (
-            "the_hosts_dma_buf",
-            with_dmabuf,
-            |gpu| Kind::DmaBuf(gpu),
-            "memfd",
-        ),
-        ("our_own_dma_buf", with_dmabuf, device_memory, "memfd"),
-        ("peer_memory", with_peer_memory, device_memory, "peer"),
-        (
-            "managed_memory",
-            paging,
-            |gpu| Kind::Gpu(gpu, Memory::Managed),
-            "host",
-        ),
+    let paging = with_each(with_dmabuf(), |device| device.odp = true);
+    type Allocate = fn(&Gpu) -> Kind;
+    let exported: Allocate = |gpu| Kind::DmaBuf(gpu);
+    let managed: Allocate = |gpu| Kind::Gpu(gpu, Memory::Managed);
+    let ways = [
+        ("the_hosts_dma_buf", with_dmabuf(), exported, "memfd"),
+        ("our_own_dma_buf", with_dmabuf(), device_memory, "memfd"),
+        ("peer_memory", with_peer_memory(), device_memory, "peer"),
+        ("managed_memory", paging, managed, "host"),
     ];
     for (name, host, kind, memory) in ways {
-        for lost in [SENDER, RECEIVER] {
-            all.push(case(
-                format!("{name}_reaches_the_standby_of_{lost}"),
-                move || assert_registered_late(&host(), kind(&Gpu::cuda()), memory, lost),
-            ));
+        for (lost, host) in [(SENDER, host.clone()), (RECEIVER, host)] {
+            let run = move || assert_registered_late(&host, kind(&Gpu::cuda()), memory, lost);
+            all.push(case(format!("{name}_reaches_the_standby_of_{lost}"), run));
         }
     }
     all
@@ -108,12 +100,9 @@ pub fn reads(rig: &Rig, device: &str) -> Vec<Call> {
 }
 
 fn data_through_a_standby_is_flushed_there_before_it_is_done() {
-    let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), &[VERBS_ALONE]).with_migrations(),
-        Gpu::cuda(),
-    );
+    let (rig, gpu) = migrating_rig(&[VERBS_ALONE]);
     let link = rig.link();
-    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    let mut flow = Flow::from_host_to(&link, &gpu);
     rig.fabric.take_down(RECEIVER);
     route::await_failovers(1);
     rig.fabric.hold_reads(SENDER, true);
@@ -133,12 +122,9 @@ fn data_through_a_standby_is_flushed_there_before_it_is_done() {
 }
 
 fn data_through_the_devices_own_nic_is_left_to_the_host() {
-    let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), &[VERBS_ALONE]).with_migrations(),
-        Gpu::cuda(),
-    );
+    let (rig, gpu) = migrating_rig(&[VERBS_ALONE]);
     let link = rig.link();
-    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    let mut flow = Flow::from_host_to(&link, &gpu);
     rig.fabric.take_down(SENDER);
     flow.carry_over(&route::without(SENDER));
     // With no driver to ask, the migration itself reads once through the old path.
@@ -147,32 +133,22 @@ fn data_through_the_devices_own_nic_is_left_to_the_host() {
 
 /// Returns how often the driver was asked to flush by the time that the flush was done.
 fn flush_across_a_failover(settings: Settings, fault: impl Fn(&Rig)) -> usize {
-    let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), settings).with_migrations(),
-        Gpu::cuda(),
-    );
+    let (rig, gpu) = migrating_rig(settings);
     let link = rig.link();
-    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    let mut flow = Flow::from_host_to(&link, &gpu);
     flow.carry(&[MIB]);
     let receiver = link.receiver();
-    let start = |flow: &Flow| {
-        let flush = receiver.iflush(&[flow.target.region().slice(0..MIB)]);
-        flush.unwrap().expect("a request")
-    };
+
     rig.fabric.hold_reads(RECEIVER, true);
-    let mut flush = start(&flow);
+    let mut flush = flow.start_flush(MIB).unwrap();
     assert_eq!(receiver.test(&mut flush), Ok(None));
     fault(&rig);
     finish(receiver, &mut flush).unwrap();
     let by_driver = rig.fabric.calls("cuda_flush").len();
     route::await_failovers(1);
     flow.carry(&SIZES);
-    finish(receiver, &mut start(&flow)).unwrap();
+    flow.flush(MIB).unwrap();
     by_driver
-}
-
-fn a_flush_that_is_pending_at_a_failover_is_done_by_the_driver() {
-    assert!(flush_across_a_failover(&[], |rig| rig.fabric.take_down(RECEIVER)) > 0);
 }
 
 fn a_flush_whose_read_fails_migrates_the_link() {
@@ -188,7 +164,7 @@ fn a_standby_that_cannot_take_the_memory_gives_way_to_tcp() {
     host.devices[0].dmabuf = false;
     let (rig, gpu) = (Rig::start(&host, &[]).with_migrations(), Gpu::cuda());
     let link = rig.link();
-    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    let mut flow = Flow::from_host_to(&link, &gpu);
     rig.fabric.take_down(RECEIVER);
     flow.carry_over(TCP);
     rig.fabric.bring_up(RECEIVER);
@@ -205,36 +181,22 @@ fn a_standby_that_refuses_a_new_region_spoils_only_the_migration() {
     rig.fabric.fail("modify_qp_rtr", 0, 1, libc::ETIMEDOUT);
     rig.fabric.take_down(RECEIVER);
     eventually("a proposal", || !rig.fabric.calls("injected").is_empty());
-    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    let mut flow = Flow::from_host_to(&link, &gpu);
     flow.carry_over(TCP);
 }
 
 fn assert_flush_fails(lose: fn(&Fabric, &str)) {
     let settings = [VERBS_ALONE, ("BRAID_PEER_TIMEOUT", "3s")];
-    let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), &settings).with_migrations(),
-        Gpu::cuda(),
-    );
+    let (rig, gpu) = migrating_rig(&settings);
     let link = rig.link();
-    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    let mut flow = Flow::from_host_to(&link, &gpu);
     flow.carry(&[MIB]);
     rig.fabric.hold_reads(RECEIVER, true);
-    let flush = link
-        .receiver()
-        .iflush(&[flow.target.region().slice(0..MIB)]);
-    let mut flush = flush.unwrap().expect("a request");
+    let mut flush = flow.start_flush(MIB).unwrap();
     lose(&rig.fabric, SENDER);
     lose(&rig.fabric, RECEIVER);
     assert!(finish(link.receiver(), &mut flush).is_err());
     assert!(warned(&["receiving from", RECEIVER]));
-}
-
-fn a_flush_fails_when_no_port_returns() {
-    assert_flush_fails(Fabric::take_down);
-}
-
-fn a_flush_fails_when_no_device_returns() {
-    assert_flush_fails(Fabric::remove);
 }
 
 /// The host registers its buffers only once the link stands, and TCP would have to refuse them.
@@ -291,8 +253,4 @@ fn hip_memory_waits_no_longer_than_the_peer_timeout() {
         assert!(warned(&["within BRAID_PEER_TIMEOUT", "is down"]));
         assert!(!logged(&[" over tcp"]));
     });
-}
-
-fn host_memory_goes_to_tcp_under_hip() {
-    stranded_under_hip(&[], [false; 2], |_, flow| flow.carry_over(TCP));
 }

@@ -4,37 +4,26 @@ use std::ffi::CStr;
 use std::time::Duration;
 
 use nccl_plugin_host::{Buffer, Result};
-use testkit::mock::{Device, Gpu, Memory};
-use testkit::rig::{
-    Link, RECEIVER, Rig, SENDER, VERBS_ALONE, WRITE_WITH_IMMEDIATE, finish, traced, with_dmabuf,
-    with_each,
-};
+use testkit::mock::{Gpu, Memory};
+use testkit::rig::{RECEIVER, Rig, SENDER, VERBS_ALONE, finish, with_dmabuf};
 use testkit::{Case, MIB, Settings, case, cases, eventually, try_until, warned};
 
 use crate::flow::{Flow, Kind, SIZES};
+use crate::fusion::{self, NICS};
 use crate::gpu_failover::reads;
 use crate::gpu_memory::amd;
+use crate::groups::immediates;
 use crate::route;
 
-const NICS: [&str; 4] = ["n0", "n1", "n2", "n3"];
+type Check = fn(&Rig, &mut Flow);
 
 pub fn cases() -> Vec<Case> {
-    type Check = fn(&Rig, &Link, &mut Flow);
-    let checks: [(&str, Check); 5] = [
-        ("a_pending_flush_fails", a_pending_flush_fails),
-        (
-            "a_flush_after_the_failover_fails",
-            a_flush_after_the_failover_fails,
-        ),
-        (
-            "a_receive_through_a_standby_fails",
-            a_receive_through_a_standby_fails,
-        ),
-        (
-            "a_message_that_is_replayed_whole_is_unharmed",
-            a_message_that_is_replayed_whole_is_unharmed,
-        ),
-        ("later_messages_are_unharmed", later_messages_are_unharmed),
+    let checks: [(&str, Check); 5] = testkit::named![
+        a_pending_flush_fails,
+        a_flush_after_the_failover_fails,
+        a_receive_through_a_standby_fails,
+        a_message_that_is_replayed_whole_is_unharmed,
+        later_messages_are_unharmed,
     ];
     let mut all = cases![
         a_driver_that_cannot_flush_does_not_count,
@@ -50,31 +39,16 @@ pub fn cases() -> Vec<Case> {
             let gpu = Gpu::hip();
             let rig = Rig::start(&amd(), &[]).with_migrations();
             let link = rig.link();
-            check(
-                &rig,
-                &link,
-                &mut Flow::new(&link, Kind::Host, Kind::Gpu(&gpu, Memory::Device)),
-            );
+            let target = Kind::Gpu(&gpu, Memory::Device);
+            check(&rig, &mut Flow::new(&link, Kind::Host, target));
         }));
     }
     all
 }
 
-fn with_cuda_flow(gpu: &Gpu, settings: Settings, check: fn(&Rig, &Link, &mut Flow)) {
+fn with_cuda_flow(gpu: &Gpu, settings: Settings, check: Check) {
     let rig = Rig::start(&with_dmabuf(), settings).with_migrations();
-    let link = rig.link();
-    check(
-        &rig,
-        &link,
-        &mut Flow::new(&link, Kind::Host, Kind::DmaBuf(gpu)),
-    );
-}
-
-fn flush(link: &Link, flow: &Flow) -> Result<()> {
-    let request = link
-        .receiver()
-        .iflush(&[flow.target.region().slice(0..1)])?;
-    finish(link.receiver(), &mut request.expect("a request")).map(drop)
+    check(&rig, &mut Flow::from_host_to(&rig.link(), gpu));
 }
 
 #[track_caller]
@@ -85,15 +59,12 @@ fn assert_unflushed<T>(outcome: Result<T>, adapter: &str) {
     )]));
 }
 
-fn a_pending_flush_fails(rig: &Rig, link: &Link, flow: &mut Flow) {
+fn a_pending_flush_fails(rig: &Rig, flow: &mut Flow) {
     flow.carry(&[MIB]);
     rig.fabric.hold_reads(RECEIVER, true);
-    let request = link
-        .receiver()
-        .iflush(&[flow.target.region().slice(0..MIB)]);
-    let mut request = request.unwrap().expect("a request");
+    let mut request = flow.start_flush(MIB).unwrap();
     rig.fabric.remove(RECEIVER);
-    assert_unflushed(finish(link.receiver(), &mut request), RECEIVER);
+    assert_unflushed(finish(flow.link.receiver(), &mut request), RECEIVER);
 }
 
 fn a_driver_that_cannot_flush_does_not_count() {
@@ -107,7 +78,7 @@ fn a_hung_driver_flush_holds_up_only_gpu_receives() {
     let gpu = Gpu::cuda();
     let rig = Rig::start(&with_dmabuf(), &[]).with_migrations();
     let link = rig.link();
-    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    let mut flow = Flow::from_host_to(&link, &gpu);
     flow.carry(&[MIB]);
     gpu.delay(FLUSH, Duration::MAX);
     rig.fabric.take_down(RECEIVER);
@@ -135,14 +106,14 @@ fn a_hung_driver_flush_holds_up_only_gpu_receives() {
     link.sender().dereg_mr(from).unwrap();
 }
 
-fn a_flush_after_the_failover_fails(rig: &Rig, link: &Link, flow: &mut Flow) {
+fn a_flush_after_the_failover_fails(rig: &Rig, flow: &mut Flow) {
     flow.carry(&[MIB]);
     rig.fabric.remove(RECEIVER);
     route::await_failovers(1);
-    assert_unflushed(flush(link, flow), RECEIVER);
+    assert_unflushed(flow.flush(1), RECEIVER);
 }
 
-fn a_receive_through_a_standby_fails(rig: &Rig, _: &Link, flow: &mut Flow) {
+fn a_receive_through_a_standby_fails(rig: &Rig, flow: &mut Flow) {
     rig.fabric.take_down(RECEIVER);
     route::await_failovers(1);
     rig.fabric.hold_reads(SENDER, true);
@@ -153,36 +124,31 @@ fn a_receive_through_a_standby_fails(rig: &Rig, _: &Link, flow: &mut Flow) {
     assert_unflushed(flow.drain(), SENDER);
 }
 
-fn a_message_that_is_replayed_whole_is_unharmed(rig: &Rig, link: &Link, flow: &mut Flow) {
+fn a_message_that_is_replayed_whole_is_unharmed(rig: &Rig, flow: &mut Flow) {
     flow.carry(&[MIB]);
-    flush(link, flow).unwrap();
+    flow.flush(1).unwrap();
     rig.fabric.hold_reads(RECEIVER, true);
     rig.fabric.cut_after(SENDER, 1000);
     flow.carry(&[70_000]);
     route::await_failovers(1);
     rig.fabric.hold_reads(RECEIVER, false);
-    flush(link, flow).unwrap();
+    flow.flush(1).unwrap();
 }
 
 /// The host did not flush the first message, and so had no need to.
-fn later_messages_are_unharmed(rig: &Rig, link: &Link, flow: &mut Flow) {
+fn later_messages_are_unharmed(rig: &Rig, flow: &mut Flow) {
     flow.carry(&[MIB]);
     rig.fabric.remove(RECEIVER);
     route::await_failovers(1);
     for size in SIZES {
         flow.carry(&[size]);
-        flush(link, flow).unwrap();
+        flow.flush(1).unwrap();
     }
 }
 
 /// With the sender's fused device, and the receiver's.
 fn fused_rig() -> (Rig, i32, i32) {
-    let devices = NICS
-        .iter()
-        .zip(1..)
-        .map(|(name, number)| Device::infiniband(name, number));
-    let host = with_each(traced(devices), |device| device.dmabuf = true);
-    let rig = Rig::start(&host, &[VERBS_ALONE]).with_migrations();
+    let rig = Rig::start(&fusion::host(), &[VERBS_ALONE]).with_migrations();
     let [from, to] = [[0, 1], [2, 3]].map(|it| rig.net().make_v_device(&it).unwrap());
     (rig, from, to)
 }
@@ -191,34 +157,26 @@ fn fused_rig() -> (Rig, i32, i32) {
 fn a_confirmed_part_cannot_be_flushed() {
     let ((rig, from, to), gpu) = (fused_rig(), Gpu::cuda());
     let link = rig.link_between(from, to);
-    let mut flow = Flow::new(&link, Kind::Host, Kind::DmaBuf(&gpu));
+    let mut flow = Flow::from_host_to(&link, &gpu);
     rig.fabric.hold_reads(NICS[2], true);
     rig.fabric.cut_after(NICS[1], 1000);
     flow.carry(&[4 * MIB]);
     rig.fabric.hold_reads(NICS[2], false);
-    assert_unflushed(flush(&link, &flow), NICS[2]);
+    assert_unflushed(flow.flush(1), NICS[2]);
 }
 
 fn a_dead_rail_matters_only_if_it_carried_the_data() {
     let ((rig, from, to), gpu) = (fused_rig(), Gpu::cuda());
-    let immediates = |nic| {
-        let posts = rig.posts(nic);
-        posts
-            .iter()
-            .filter(|it| it.number("opcode") == WRITE_WITH_IMMEDIATE)
-            .count()
-    };
+
     let links = [(); 2].map(|()| rig.link_between(from, to));
-    let mut flows = links
-        .each_ref()
-        .map(|link| Flow::new(link, Kind::Host, Kind::DmaBuf(&gpu)));
+    let mut flows = links.each_ref().map(|link| Flow::from_host_to(link, &gpu));
     flows[0].carry(&[100]);
-    let idle_rail = usize::from(immediates(NICS[0]) > 0);
-    assert_eq!(immediates(NICS[idle_rail]), 0);
+    let idle_rail = usize::from(immediates(&rig, NICS[0]) > 0);
+    assert_eq!(immediates(&rig, NICS[idle_rail]), 0);
     flows[1].carry(&[4 * MIB]);
 
     let dead = NICS[2 + idle_rail];
     rig.fabric.take_down(dead);
-    flush(&links[0], &flows[0]).unwrap();
-    assert_unflushed(flush(&links[1], &flows[1]), dead);
+    flows[0].flush(1).unwrap();
+    assert_unflushed(flows[1].flush(1), dead);
 }

@@ -7,7 +7,7 @@ use nccl_plugin_host::{Buffer, Comm, Region, Result};
 use testkit::mock::{Call, Gpu, Host, Memory, PeerMemory};
 use testkit::rig::{
     Link, ON_DEMAND, READ, RECEIVER, Rig, SENDER, code, finish, infiniband, with_dmabuf, with_each,
-    with_peer_memory,
+    with_module, with_peer_memory,
 };
 use testkit::{Case, Settings, case, cases, pattern, procfs, warned};
 
@@ -24,8 +24,8 @@ pub fn cases() -> Vec<Case> {
         without_peer_memory_the_plugin_exports,
         when_peer_memory_fails_the_plugin_exports,
         memory_that_cannot_be_registered_is_an_error,
-        managed_memory_is_paged_on_demand,
-        managed_hip_memory_is_paged_on_demand,
+        managed_memory_is_paged_on_demand => assert_paged_on_demand(with_dmabuf(), &Gpu::cuda()),
+        managed_hip_memory_is_paged_on_demand => assert_paged_on_demand(amd(), &Gpu::hip()),
         managed_memory_without_paging_is_an_error,
         host_and_device_memory_mix,
         a_flush_reads_back_through_the_adapter,
@@ -34,10 +34,7 @@ pub fn cases() -> Vec<Case> {
         an_empty_flush_needs_no_request,
         flushes_can_be_turned_off,
     ];
-    let module = |module| Host {
-        peer_memory: Some(module),
-        ..infiniband()
-    };
+
     let old = Host {
         old_library: true,
         ..with_dmabuf()
@@ -48,8 +45,8 @@ pub fn cases() -> Vec<Case> {
     let offers: [(&str, Host, Settings, i32); 10] = [
         ("nothing", infiniband(), &[], 0),
         ("nvidia_peermem", with_peer_memory(), &[], PTR_CUDA),
-        ("nv_mem", module(PeerMemory::NvMem), &[], PTR_CUDA),
-        ("nv_mem_nc", module(PeerMemory::NvMemNc), &[], PTR_CUDA),
+        ("nv_mem", with_module(PeerMemory::NvMem), &[], PTR_CUDA),
+        ("nv_mem_nc", with_module(PeerMemory::NvMemNc), &[], PTR_CUDA),
         ("dma_buf", with_dmabuf(), &[], PTR_DMABUF),
         ("both", both.clone(), &[], PTR_CUDA | PTR_DMABUF),
         ("an_old_library", old, &[], 0),
@@ -98,8 +95,7 @@ pub fn carry_between(
     }
     let inline = |post: &Call| post.flag("inline");
     assert!(!rig.posts_from(source, SIZE).iter().any(inline));
-    link.sender().dereg_mr(from).unwrap();
-    link.receiver().dereg_mr(to).unwrap();
+    link.deregister(from, to);
     let registrations = [source, target].map(|address| rig.registrations(address));
     assert_eq!(registrations.each_ref().map(Vec::len), [1, 1]);
     registrations.concat()
@@ -135,10 +131,13 @@ fn peer_memory_carries_device_memory() {
 }
 
 pub fn amd() -> Host {
-    Host {
-        peer_memory: Some(PeerMemory::Amd),
-        ..infiniband()
-    }
+    with_module(PeerMemory::Amd)
+}
+
+/// A rig whose adapters take dma-bufs and whose links may migrate, and the mock libcuda.
+pub fn migrating_rig(settings: Settings) -> (Rig, Gpu) {
+    let rig = Rig::start(&with_dmabuf(), settings).with_migrations();
+    (rig, Gpu::cuda())
 }
 
 fn amd_peer_memory_carries_hip_memory() {
@@ -220,14 +219,6 @@ fn assert_paged_on_demand(host: Host, gpu: &Gpu) {
     assert_eq!(on_demand(Memory::Device), 0);
 }
 
-fn managed_memory_is_paged_on_demand() {
-    assert_paged_on_demand(with_dmabuf(), &Gpu::cuda());
-}
-
-fn managed_hip_memory_is_paged_on_demand() {
-    assert_paged_on_demand(amd(), &Gpu::hip());
-}
-
 fn managed_memory_without_paging_is_an_error() {
     let (rig, gpu) = (Rig::start(&with_peer_memory(), &[]), Gpu::cuda());
     let link = rig.link();
@@ -256,8 +247,7 @@ fn host_and_device_memory_mix() {
         assert_eq!(host.pattern_mismatch(0..size, size as u64), None);
     }
     for (from, to) in from.into_iter().zip(to) {
-        sender.dereg_mr(from).unwrap();
-        receiver.dereg_mr(to).unwrap();
+        link.deregister(from, to);
     }
 }
 
@@ -269,8 +259,7 @@ fn after_a_receive(settings: Settings, check: impl FnOnce(&Rig, &Link, &Region, 
     let to = register_dma_buf(&gpu, link.receiver(), target, SIZE);
     assert_eq!(link.carry(from.all(), to.all()), Ok(SIZE));
     check(&rig, &link, &to, target);
-    link.sender().dereg_mr(from).unwrap();
-    link.receiver().dereg_mr(to).unwrap();
+    link.deregister(from, to);
 }
 
 fn a_flush_reads_back_through_the_adapter() {

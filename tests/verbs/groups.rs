@@ -82,8 +82,7 @@ impl<'a> Group<'a> {
             assert_eq!(self.target.to_vec(range.end..range.end + 1), [0]);
             assert_eq!(self.target.pattern_mismatch(range, seed), None);
         }
-        self.link.sender().dereg_mr(self.from).unwrap();
-        self.link.receiver().dereg_mr(self.to).unwrap();
+        self.link.deregister(self.from, self.to);
     }
 }
 
@@ -97,8 +96,8 @@ fn carry(link: &Link, sizes: [usize; GROUP], order: [usize; GROUP]) {
     group.check();
 }
 
-fn immediates(rig: &Rig) -> usize {
-    let posts = rig.posts(SENDER).into_iter();
+pub fn immediates(rig: &Rig, device: &str) -> usize {
+    let posts = rig.posts(device).into_iter();
     let immediates = posts.filter(|post| post.number("opcode") == WRITE_WITH_IMMEDIATE);
     immediates.count()
 }
@@ -109,7 +108,7 @@ fn assert_one_immediate(queue_pairs: &str) {
     let link = rig.link();
     for (order, count) in [IN_ORDER, SHUFFLED].into_iter().zip(1..) {
         carry(&link, [USUAL; GROUP], order);
-        assert_eq!(immediates(&rig), count);
+        assert_eq!(immediates(&rig, SENDER), count);
     }
     // Only on its own queue pair does an immediate come after the data.
     let posts = rig.posts(SENDER);
@@ -164,7 +163,7 @@ fn sends_that_were_done_and_untold_outlive_their_queue_pair() {
     let link = rig.link();
     let group = Group::post(&link, 0, [USUAL; GROUP]);
     group.send(&SHUFFLED[..5]);
-    assert_eq!(immediates(&rig), 0);
+    assert_eq!(immediates(&rig, SENDER), 0);
     rig.fabric.take_down(SENDER);
     group.send(&SHUFFLED[5..]);
     group.check();

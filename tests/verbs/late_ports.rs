@@ -13,8 +13,10 @@ const BYPASS: &str = "which NCCL chose";
 
 pub fn cases() -> Vec<Case> {
     cases![
-        a_port_that_was_down_becomes_a_standby,
-        an_adapter_that_was_absent_becomes_a_standby,
+        a_port_that_was_down_becomes_a_standby =>
+            assert_becomes_a_standby(Fabric::take_down, Fabric::bring_up),
+        an_adapter_that_was_absent_becomes_a_standby =>
+            assert_becomes_a_standby(Fabric::remove, Fabric::restore),
         an_adapter_that_the_filter_leaves_out_is_not_opened,
         a_port_without_its_gid_is_warned_of_once,
         a_silent_port_is_warned_of_and_returned_to,
@@ -44,14 +46,6 @@ fn assert_becomes_a_standby(take_away: fn(&Fabric, &str), give_back: fn(&Fabric,
     rig.fabric.bring_up(SENDER);
     rig.fabric.bring_up(RECEIVER);
     flow.carry_over(HOME);
-}
-
-fn a_port_that_was_down_becomes_a_standby() {
-    assert_becomes_a_standby(Fabric::take_down, Fabric::bring_up);
-}
-
-fn an_adapter_that_was_absent_becomes_a_standby() {
-    assert_becomes_a_standby(Fabric::remove, Fabric::restore);
 }
 
 /// The adapters are looked at in the order of their names, so the excluded one has had its turn.

@@ -27,16 +27,20 @@ const CLASSES: [(&str, Settings, i32, [u64; 3]); 7] = [
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
-        the_service_level_applies_to_infiniband,
+        the_service_level_applies_to_infiniband =>
+            assert_both_ends(&infiniband(), &[(SL, "7")], &[("sl", 7)]),
         a_class_too_large_for_a_service_level_still_connects,
         timers_default_to_nccls,
         timers_can_be_set,
-        ece_settles_on_the_common_options,
+        ece_settles_on_the_common_options =>
+            assert_both_ends(&with_ece(0b0111, 0b1110), &[], &[("ece", 0b0110)]),
         ece_can_be_turned_off,
         ece_needs_both_devices,
         ece_needs_both_ranks,
-        a_sender_without_ece_reaches_a_receiver_with_it,
-        a_retry_count_past_the_adapters_limit_is_the_limit,
+        a_sender_without_ece_reaches_a_receiver_with_it =>
+            assert_both_ends(&with_ece(0, 7), &[], &[("ece", 0)]),
+        a_retry_count_past_the_adapters_limit_is_the_limit =>
+            assert_both_ends(&roce(), &[("NCCL_IB_RETRY_CNT", "13")], &[("retry_cnt", 7)]),
         memory_is_open_to_peers_only_as_needed,
         fork_safety_comes_before_any_registration,
         a_failed_fork_init_is_not_fatal,
@@ -80,10 +84,6 @@ fn assert_both_ends(host: &Host, settings: Settings, expected: &[(&str, u64)]) {
     rig.assert_queue_pairs(RECEIVER, expected);
 }
 
-fn the_service_level_applies_to_infiniband() {
-    assert_both_ends(&infiniband(), &[(SL, "7")], &[("sl", 7)]);
-}
-
 fn a_class_too_large_for_a_service_level_still_connects() {
     let rig = with_class(&roce(), &[], 106);
     rig.assert_queue_pairs(SENDER, &[("traffic_class", 106)]);
@@ -106,10 +106,6 @@ fn with_ece(sender: u32, receiver: u32) -> Host {
     host
 }
 
-fn ece_settles_on_the_common_options() {
-    assert_both_ends(&with_ece(0b0111, 0b1110), &[], &[("ece", 0b0110)]);
-}
-
 fn ece_can_be_turned_off() {
     let settings = [("NCCL_IB_ECE_ENABLE", "0")];
     assert_both_ends(&with_ece(7, 7), &settings, &[("ece", 0)]);
@@ -120,14 +116,6 @@ fn ece_needs_both_devices() {
     rig.link().exercise();
     Peer::spawn(&rig, &roce(), &[]).exchange(&rig);
     rig.assert_queue_pairs(SENDER, &[("ece", 0)]);
-}
-
-fn a_sender_without_ece_reaches_a_receiver_with_it() {
-    assert_both_ends(&with_ece(0, 7), &[], &[("ece", 0)]);
-}
-
-fn a_retry_count_past_the_adapters_limit_is_the_limit() {
-    assert_both_ends(&roce(), &[("NCCL_IB_RETRY_CNT", "13")], &[("retry_cnt", 7)]);
 }
 
 fn ece_needs_both_ranks() {

@@ -13,6 +13,7 @@ use testkit::rig::{
 };
 use testkit::{Case, Settings, allocations, case, cases, eventually, try_until};
 
+use crate::groups::immediates;
 use crate::peer::Peer;
 
 const QPS: &str = "NCCL_IB_QPS_PER_CONNECTION";
@@ -38,9 +39,10 @@ pub fn cases() -> Vec<Case> {
         chunks_and_whole_messages_may_follow_each_other,
         ranks_may_disagree_on_queue_pairs,
         small_messages_and_grants_are_inline,
-        inline_can_be_turned_off,
+        inline_can_be_turned_off => assert_nothing_inline(&roce(), &[("NCCL_IB_USE_INLINE", "0")]),
         inline_keeps_to_a_small_limit,
-        a_device_without_inline_works,
+        a_device_without_inline_works =>
+            assert_nothing_inline(&with_each(roce(), |device| device.max_inline = 0), &[]),
         requests_are_chained,
         large_messages_wait_for_a_receiver_that_does_not_poll,
         a_sender_of_large_messages_never_finds_its_receiver_unready,
@@ -130,8 +132,7 @@ fn saturate(rig: &Rig, link: &Link, group: usize, rounds: usize) {
             }
         }
     }
-    sender.dereg_mr(from).unwrap();
-    receiver.dereg_mr(to).unwrap();
+    link.deregister(from, to);
 }
 
 fn full_load(settings: Settings, group: usize) {
@@ -230,14 +231,6 @@ fn assert_nothing_inline(host: &Host, settings: Settings) {
     assert_eq!(inline_lengths(&rig.fabric.calls("post_send")), [0; 0]);
 }
 
-fn inline_can_be_turned_off() {
-    assert_nothing_inline(&roce(), &[("NCCL_IB_USE_INLINE", "0")]);
-}
-
-fn a_device_without_inline_works() {
-    assert_nothing_inline(&with_each(roce(), |device| device.max_inline = 0), &[]);
-}
-
 fn inline_keeps_to_a_small_limit() {
     let rig = Rig::start(
         &with_each(roce(), |device| device.max_inline = 96),
@@ -261,11 +254,7 @@ fn large_messages_wait_for_a_receiver_that_does_not_poll() {
 fn a_sender_of_large_messages_never_finds_its_receiver_unready() {
     let rig = Rig::start(&infiniband(), &[]);
     send_ahead_of_polling(&rig, 5 << 20);
-    let has_immediate = |post: &&Call| post.number("opcode") == WRITE_WITH_IMMEDIATE;
-    assert_eq!(
-        rig.posts(SENDER).iter().filter(has_immediate).count(),
-        RECEIVES
-    );
+    assert_eq!(immediates(&rig, SENDER), RECEIVES);
     assert!(rig.fabric.calls("receiver_not_ready").is_empty());
 }
 
@@ -296,8 +285,7 @@ fn send_ahead_of_polling(rig: &Rig, size: usize) {
         advance(sender, &mut sends) & advance(receiver, &mut receives)
     });
     assert_eq!(target.pattern_mismatch(0..size, 1), None);
-    sender.dereg_mr(from).unwrap();
-    receiver.dereg_mr(to).unwrap();
+    link.deregister(from, to);
 }
 
 fn shapes(rig: &Rig) -> Vec<(u64, u64)> {
@@ -386,8 +374,7 @@ fn a_refused_send_is_taken_once_its_tag_is_granted() {
         finish(sender, &mut try_until("isend", || send(tag)).unwrap()).unwrap();
         assert_eq!(finish(receiver, &mut receives.pop().unwrap()).unwrap(), [8]);
     }
-    sender.dereg_mr(from).unwrap();
-    receiver.dereg_mr(to).unwrap();
+    link.deregister(from, to);
 }
 
 fn a_refused_send_fails_once_the_receiver_has_closed() {
@@ -433,8 +420,7 @@ fn the_first_full_load_allocates_nothing() {
         }
     });
     assert_eq!(count, 0);
-    sender.dereg_mr(from).unwrap();
-    receiver.dereg_mr(to).unwrap();
+    link.deregister(from, to);
 }
 
 /// Packets of a plain write may take any route; those of one with an immediate may not.

@@ -5,8 +5,10 @@ use std::os::fd::AsRawFd;
 
 use nccl_plugin_host::Buffer;
 use nccl_plugin_host::abi::{PTR_CUDA, PTR_HOST, SYSTEM_ERROR};
-use testkit::mock::{Call, Gpu, Host, Memory, PeerMemory};
-use testkit::rig::{READ, RECEIVER, RELAXED_ORDERING, Rig, code, finish, infiniband, with_dmabuf};
+use testkit::mock::{Call, Gpu, Memory, PeerMemory};
+use testkit::rig::{
+    READ, RECEIVER, RELAXED_ORDERING, Rig, code, finish, infiniband, with_dmabuf, with_module,
+};
 use testkit::{Case, Settings, cases, warned};
 
 use crate::gpu_memory::{SIZE, amd, assert_carried_as, by_address, carry_between, register};
@@ -94,16 +96,9 @@ fn a_refused_export_is_explained() {
     assert!(warned(&["ROCm cannot export", "BRAID_GPU_DIRECT=off"]));
 }
 
-fn with_unknown_client() -> Host {
-    Host {
-        peer_memory: Some(PeerMemory::Unknown),
-        ..infiniband()
-    }
-}
-
 fn any_peer_memory_client_counts() {
     let gpu = Gpu::hip();
-    let rig = Rig::start(&with_unknown_client(), &[]);
+    let rig = Rig::start(&with_module(PeerMemory::Unknown), &[]);
     assert_eq!(rig.devices()[0].ptr_support, PTR_HOST | PTR_CUDA);
     assert_carried_as(&rig, &gpu, 0, "peer");
 }
@@ -115,7 +110,7 @@ fn peer_memory_can_be_forced() {
 }
 
 fn without_hip_neither_counts() {
-    let rig = Rig::start(&with_unknown_client(), FORCED);
+    let rig = Rig::start(&with_module(PeerMemory::Unknown), FORCED);
     assert_eq!(rig.devices()[0].ptr_support, PTR_HOST);
 }
 

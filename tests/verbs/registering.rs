@@ -4,13 +4,13 @@ use std::sync::mpsc::{self, TrySendError};
 use std::thread;
 use std::time::Duration;
 
-use testkit::mock::{Gpu, Memory};
-use testkit::rig::{RECEIVER, Rig, SENDER, with_dmabuf};
+use testkit::mock::Memory;
+use testkit::rig::{RECEIVER, Rig, SENDER};
 use testkit::{Case, MIB, case, cases, eventually};
 
 use crate::failover::RETRY_EXCEEDED;
 use crate::flow::{Flow, Kind};
-use crate::gpu_memory::{gpu_descriptors, register};
+use crate::gpu_memory::{gpu_descriptors, migrating_rig, register};
 use crate::route::{self, HOME, TCP};
 
 const SIZE: usize = 16 * MIB;
@@ -42,10 +42,7 @@ pub fn cases() -> Vec<Case> {
 
 /// Memory that was registered at any moment must be good on whichever path comes next.
 fn another_thread_registers_throughout() {
-    let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), &[]).with_migrations(),
-        Gpu::cuda(),
-    );
+    let (rig, gpu) = migrating_rig(&[]);
     let link = rig.link();
     let kinds = [
         Kind::Host,
@@ -92,10 +89,7 @@ fn another_thread_registers_throughout() {
 }
 
 fn in_mid_failover(on_gpu: bool, lost: &[&str], moment: Moment, check: Check) {
-    let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), &[]).with_migrations(),
-        Gpu::cuda(),
-    );
+    let (rig, gpu) = migrating_rig(&[]);
     let (link, other) = (rig.link(), rig.link());
     let kind = if on_gpu {
         Kind::Gpu(&gpu, Memory::Mapped)

@@ -14,8 +14,9 @@ const KINDS: [Memory; 3] = [Memory::Pinned, Memory::Mapped, Memory::Device];
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
-        every_pairing_arrives_by_dma_buf,
-        every_pairing_arrives_by_peer_memory,
+        every_pairing_arrives_by_dma_buf => assert_every_pairing_arrives(rig::with_dmabuf()),
+        every_pairing_arrives_by_peer_memory =>
+            assert_every_pairing_arrives(rig::with_peer_memory()),
         data_is_written_a_step_before_its_flags,
         a_flush_reads_the_gpu,
         a_standby_takes_over_in_mid_message,
@@ -117,14 +118,6 @@ fn assert_every_pairing_arrives(host: Host) {
     assert_eq!(relayed(&rig.fabric, "gpu", true), 6 * each);
     assert_eq!(relayed(&rig.fabric, "gpu", false), 6 * each);
     assert!(gpu.thread_is_undisturbed());
-}
-
-fn every_pairing_arrives_by_dma_buf() {
-    assert_every_pairing_arrives(rig::with_dmabuf());
-}
-
-fn every_pairing_arrives_by_peer_memory() {
-    assert_every_pairing_arrives(rig::with_peer_memory());
 }
 
 fn data_is_written_a_step_before_its_flags() {

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use testkit::mock::{Call, Gpu, Memory};
-use testkit::rig::{RECEIVER, Rig, SENDER, traced, with_dmabuf};
+use testkit::rig::{RECEIVER, Rig, SENDER, traced};
 use testkit::{Case, MIB, case};
 
 use crate::flow::{Flow, Kind, SIZES};
-use crate::gpu_memory::gpu_descriptors;
+use crate::gpu_memory::{gpu_descriptors, migrating_rig};
 use crate::route::{self, HOME, TCP};
 
 /// What each end's memory is; `None` is the host's. The driver's engine copies mapped memory, and
@@ -102,10 +102,7 @@ fn lines_with_flags_last(copies: &[Call], start: *mut u8, len: usize) -> usize {
 
 fn assert_there_and_back(pairing: Pairing, polled: bool) {
     const SIZE: usize = 16 * MIB;
-    let (rig, gpu) = (
-        Rig::start(&with_dmabuf(), &[]).with_migrations(),
-        Gpu::cuda(),
-    );
+    let (rig, gpu) = migrating_rig(&[]);
     let (link, [from, to]) = (rig.link(), kinds(&gpu, pairing));
     let mut flow = Flow::new(&link, from, to);
     flow.polled = polled;

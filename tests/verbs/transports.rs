@@ -19,8 +19,8 @@ pub fn cases() -> Vec<Case> {
         verbs_alone_refuses_a_peer_without_rdma,
         verbs_alone_needs_a_device,
         a_gpu_buffer_that_was_not_invited_is_a_clear_error_on_tcp,
-        a_hip_buffer_is_a_clear_error_on_tcp,
-        efa_is_declined,
+        a_hip_buffer_is_a_clear_error_on_tcp => assert_refused_on_tcp(&amd(), &Gpu::hip()),
+        efa_is_declined => assert_declined(efa()),
         efa_is_declined_by_its_driver_alone,
         iwarp_is_declined,
         efa_is_passed_over_on_request,
@@ -103,10 +103,6 @@ fn a_gpu_buffer_that_was_not_invited_is_a_clear_error_on_tcp() {
     assert!(warned(&["BRAID_GPU_DIRECT"]));
 }
 
-fn a_hip_buffer_is_a_clear_error_on_tcp() {
-    assert_refused_on_tcp(&amd(), &Gpu::hip());
-}
-
 fn assert_refused_on_tcp(host: &Host, gpu: &Gpu) {
     let rig = Rig::start(host, &[]);
     let mut peer = Peer::spawn(&rig, &Host::default(), &[]);
@@ -129,10 +125,6 @@ fn assert_declined(device: Device) {
 
 fn efa() -> Device {
     Device::efa("rdmap16s27", 16)
-}
-
-fn efa_is_declined() {
-    assert_declined(efa());
 }
 
 fn efa_is_declined_by_its_driver_alone() {

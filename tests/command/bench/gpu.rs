@@ -8,7 +8,7 @@ use testkit::mock::{Fabric, Gpu, Host};
 use testkit::process::Run;
 use testkit::{Case, cases};
 
-use super::{FAULTY, FIRST_TIMED_SEND, LIBRARY, QUICK, bench, faulty, serve};
+use super::{FAULTY, LIBRARY, QUICK, bench, serve};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -71,18 +71,12 @@ fn a_yardstick_gets_gpu_buffers_if_it_takes_them() {
 }
 
 fn wrong_data_on_the_gpu_fails_the_run() {
-    for (fault, send, complaint) in [
-        ("last-byte", 3, "byte 65535 of message 3"),
-        ("first-byte", FIRST_TIMED_SEND, "byte 0 of message 0"),
-        ("last-byte", FIRST_TIMED_SEND + 1, "byte 65535 of message 1"),
-        ("short", FIRST_TIMED_SEND, "message 0 has 65535 bytes"),
-    ] {
-        let machine = Machine::new();
-        let mut command = machine.host(faulty(fault, send));
-        command.env("ON_GPU", "1");
-        Run::start(command.args(["--memory", "gpu", "--sizes", "64K"]))
-            .fails_with(&format!("wrong data: {complaint}"));
-    }
+    let machine = Machine::new();
+    super::assert_wrong_data_fails(|command| {
+        let mut command = machine.host(command);
+        command.env("ON_GPU", "1").args(["--memory", "gpu"]);
+        command
+    });
 }
 
 fn a_device_that_takes_no_gpu_pointers_is_an_error_with_its_fix() {
@@ -116,9 +110,9 @@ fn only_gpu_memory_needs_the_driver() {
     let dir = tempfile::tempdir().unwrap();
     let library = dir.path().join("libcuda.so.1");
     let run = |memory| {
-        let mut command = bench(&LIBRARY);
-        command.env("LD_LIBRARY_PATH", dir.path()).args(QUICK);
-        Run::start(command.args(["--sizes", "8", "--memory", memory]))
+        let mut command = super::quick("8");
+        command.env("LD_LIBRARY_PATH", dir.path());
+        Run::start(command.args(["--memory", memory]))
     };
     fs::write(&library, "not a library").unwrap();
     run("gpu").fails_with("needs NVIDIA's driver, and libcuda.so.1 cannot be loaded");

@@ -12,7 +12,7 @@ use std::{fs, thread};
 
 use serde_json::Value;
 use testkit::c::Binary;
-use testkit::process::Run;
+use testkit::process::{Run, run};
 use testkit::{Case, cases, paths};
 
 const QUICK: [&str; 4] = ["--rounds", "3", "--sample-ms", "2"];
@@ -39,7 +39,8 @@ pub fn cases() -> Vec<Case> {
         a_plugin_that_fails_exits_or_hangs_fails_the_run,
         no_rank_outlives_a_killed_run,
         bad_arguments_are_explained,
-        a_plugin_that_refuses_a_setting_is_heard,
+        a_plugin_that_refuses_a_setting_is_heard =>
+            Run::start(bench(&LIBRARY).env("BRAID_PORTS", "many")).fails_with("BRAID_PORTS"),
         a_client_measures_against_a_server,
         hosts_that_disagree_about_the_plugins_both_fail,
         killing_either_host_fails_the_other,
@@ -50,12 +51,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn the_table_names_the_transport_and_has_a_row_for_each_size() {
-    let table = Run::start(
-        bench(&LIBRARY)
-            .args(QUICK)
-            .args(["--sizes", "1,4097,64k,1MiB"]),
-    )
-    .succeeds();
+    let table = run(&mut quick("1,4097,64k,1MiB"));
     assert!(table.starts_with("braid over tcp, device lo "), "{table}");
     let rows = table
         .lines()
@@ -68,17 +64,13 @@ fn the_table_names_the_transport_and_has_a_row_for_each_size() {
 }
 
 fn a_run_that_is_not_on_a_terminal_shows_no_progress() {
-    let (_, _, stderr) = Run::start(bench(&LIBRARY).args(QUICK).args(["--sizes", "8"])).end();
+    let (_, _, stderr) = Run::start(&mut quick("8")).end();
     assert_eq!(stderr, "");
 }
 
 fn json_holds_the_medians_of_both_plugins_and_their_ratios() {
-    let mut command = bench(&LIBRARY);
-    command
-        .args(QUICK)
-        .args(["--json", "--sizes", "8,256K", "--against"])
-        .arg(&*FAULTY);
-    let report: Value = serde_json::from_str(&Run::start(&mut command).succeeds()).unwrap();
+    let json = run(quick("8,256K").args(["--json", "--against"]).arg(&*FAULTY));
+    let report: Value = serde_json::from_str(&json).unwrap();
     let plugins = &report["plugins"];
     assert_eq!(
         [&plugins[0]["name"], &plugins[1]["name"]],
@@ -125,6 +117,11 @@ fn the_default_plugin_is_found_beside_the_program_or_in_lib() {
 }
 
 fn wrong_data_fails_the_run() {
+    assert_wrong_data_fails(|command| command);
+}
+
+/// `prepare` completes the command of each run.
+fn assert_wrong_data_fails(prepare: impl Fn(Command) -> Command) {
     for (fault, send, complaint) in [
         ("last-byte", 3, "byte 65535 of message 3"),
         ("first-byte", FIRST_TIMED_SEND, "byte 0 of message 0"),
@@ -135,7 +132,7 @@ fn wrong_data_fails_the_run() {
             "message 0 has 65535 bytes instead of 65536",
         ),
     ] {
-        let mut command = faulty(fault, send);
+        let mut command = prepare(faulty(fault, send));
         Run::start(command.args(["--sizes", "64K"]))
             .fails_with(&format!("wrong data: {complaint}"));
     }
@@ -164,18 +161,10 @@ fn bad_arguments_are_explained() {
     Run::start(bench(&LIBRARY).args(["--peer", "127.0.0.1"])).fails_with("cannot reach 127.0.0.1");
 }
 
-fn a_plugin_that_refuses_a_setting_is_heard() {
-    Run::start(bench(&LIBRARY).env("BRAID_PORTS", "many")).fails_with("BRAID_PORTS");
-}
-
 fn a_client_measures_against_a_server() {
     let (server, address) = serve(bench(&LIBRARY).arg("--against").arg(&*FAULTY));
-    let mut client = bench(&LIBRARY);
-    client
-        .args(QUICK)
-        .args(["--sizes", "8,1M", "--peer", &address, "--against"])
-        .arg(&*FAULTY);
-    let table = Run::start(&mut client).succeeds();
+    let mut client = quick("8,1M");
+    let table = run(client.args(["--peer", &address, "--against"]).arg(&*FAULTY));
     assert!(
         table.contains(&address) && table.contains("ratio"),
         "{table}"
@@ -216,13 +205,7 @@ fn a_server_ignores_other_programs() {
     };
     drop(call(""));
     let _strangers = ["hello\n", "\"Goodbye\"\n", "{", ""].map(call);
-    let mut client = bench(&LIBRARY);
-    Run::start(
-        client
-            .args(QUICK)
-            .args(["--sizes", "8", "--peer", &address]),
-    )
-    .succeeds();
+    run(quick("8").args(["--peer", &address]));
     server.succeeds();
 }
 
@@ -258,6 +241,12 @@ fn bench_of(program: &Path) -> Command {
 fn bench(plugin: &Path) -> Command {
     let mut command = bench_of(&paths::command());
     command.arg("--plugin").arg(plugin);
+    command
+}
+
+fn quick(sizes: &str) -> Command {
+    let mut command = bench(&LIBRARY);
+    command.args(QUICK).args(["--sizes", sizes]);
     command
 }
 

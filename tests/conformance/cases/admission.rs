@@ -22,16 +22,13 @@ pub fn cases() -> Vec<Case> {
     ];
     let refusals = refusals.map(|case| {
         case.with("BRAID_PEER_TIMEOUT", "2s")
-            .only_on(|target| matches!(target, Target::Tcp | Target::VerbsMock))
+            .on([Target::Tcp, Target::VerbsMock])
     });
     let ports = [
         Case::alone(strangers_do_not_disturb_a_listener),
         Case::alone(listeners_keep_to_the_port_range),
     ];
-    let ports = ports.map(|case| {
-        case.with("BRAID_PORTS", "41000-41007")
-            .only_on(|target| target == Target::Tcp)
-    });
+    let ports = ports.map(|case| case.with("BRAID_PORTS", "41000-41007").on([Target::Tcp]));
     let all = refusals.into_iter().chain(ports);
     all.map(Case::isolated).collect()
 }

@@ -1,6 +1,6 @@
 //! When GPU buffers go from device to device, and what becomes of the mappings.
 
-use nccl_plugin_host::{Buffer, Comm, Memory, Region, abi};
+use nccl_plugin_host::{Buffer, Comm, Memory, Region, Request, abi};
 use testkit::mock::Gpu;
 use testkit::{KIB, MIB, allocations, until};
 
@@ -15,10 +15,13 @@ pub fn cases() -> Vec<Case> {
         Case::pair(nccls_switch_turns_it_off)
             .with("NCCL_P2P_DISABLE", "1")
             .needs_no_cuda_ipc_proof(),
-        Case::pair(naming_it_overrides_nccls_switch)
+        Case::pair(carries_over_cuda_ipc)
+            .named("naming_it_overrides_nccls_switch")
             .with("NCCL_P2P_DISABLE", "1")
             .with("BRAID_TRANSPORTS", "shm,cuda-ipc"),
-        Case::pair(the_switch_for_shared_memory_leaves_it_on).with("NCCL_SHM_DISABLE", "1"),
+        Case::pair(carries_over_cuda_ipc)
+            .named("the_switch_for_shared_memory_leaves_it_on")
+            .with("NCCL_SHM_DISABLE", "1"),
     ];
     let anywhere = [
         Case::pair(all_four_pairings_share_one_group)
@@ -44,12 +47,7 @@ fn nccls_switch_turns_it_off(rank: &Rank) {
     assert_eq!(logged("cuda-ipc"), []);
 }
 
-fn naming_it_overrides_nccls_switch(rank: &Rank) {
-    rank.carry(MIB);
-    assert_eq!(counts(), [0, MIB]);
-}
-
-fn the_switch_for_shared_memory_leaves_it_on(rank: &Rank) {
+fn carries_over_cuda_ipc(rank: &Rank) {
     rank.carry(MIB);
     assert_eq!(counts(), [0, MIB]);
 }
@@ -198,28 +196,18 @@ fn new_memory_is_mapped_anew_and_the_old_let_go(rank: &Rank) {
 /// Filling and checking GPU memory allocate, so the calls are counted without them.
 fn data_calls_do_not_allocate(rank: &Rank) {
     let lens = || (0..100).map(|index| MIB >> (index % 21));
-    let after_warming_up = |carry: &dyn Fn(usize) -> Option<()>| {
-        lens().for_each(|len| until("a message", || carry(len)));
-        let again = || lens().for_each(|len| until("a message", || carry(len)));
-        assert_eq!(allocations::during(again), 0);
+    let after_warming_up = |comm: &Comm, post: &dyn Fn(usize) -> Request| {
+        let carry = |len| {
+            let mut request = post(len);
+            let sizes = until("a message", || comm.test(&mut request).unwrap());
+            assert_eq!(*sizes, [len]);
+        };
+        lens().for_each(carry);
+        assert_eq!(allocations::during(|| lens().for_each(carry)), 0);
     };
     rank.link(
         MIB,
-        |sender| {
-            after_warming_up(&|len| {
-                let mut request = sender.comm.isend(sender.region.slice(0..len)).unwrap()?;
-                let sizes = until("a send", || sender.comm.test(&mut request).unwrap());
-                assert_eq!(*sizes, [len]);
-                Some(())
-            })
-        },
-        |receiver| {
-            after_warming_up(&|len| {
-                let mut request = receiver.comm.irecv(&[receiver.region.all()]).unwrap()?;
-                let sizes = until("a receive", || receiver.comm.test(&mut request).unwrap());
-                assert_eq!(*sizes, [len]);
-                Some(())
-            })
-        },
+        |to| after_warming_up(&to.comm, &|len| to.post(to.region.slice(0..len))),
+        |from| after_warming_up(&from.comm, &|_| from.post(&[from.region.all()])),
     );
 }

@@ -74,11 +74,7 @@ fn a_full_pipeline_keeps_its_order(rank: &Rank) {
         count: rank.scaled(400, 40),
         largest: rank.scaled(MIB, 128 * KIB),
     };
-    rank.link(
-        stream.bytes(),
-        |sender| stream.send(sender),
-        |receiver| stream.receive(receiver),
-    );
+    stream.carry(rank);
 }
 
 fn zero_bytes_consume_a_receive(rank: &Rank) {
@@ -201,6 +197,11 @@ pub struct Stream {
 impl Stream {
     pub fn bytes(&self) -> usize {
         STEPS * self.largest
+    }
+
+    /// Sends or receives the stream on a link of its own.
+    pub fn carry(&self, rank: &Rank) {
+        rank.link(self.bytes(), |to| self.send(to), |from| self.receive(from));
     }
 
     pub fn send(&self, sender: &Sender) {

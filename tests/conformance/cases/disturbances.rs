@@ -1,6 +1,5 @@
 //! What the rest of the process may do meanwhile: take signals, fork, use up its descriptors.
 
-use std::fs::File;
 use std::process::Command;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +14,7 @@ use super::data::Stream;
 use super::life_cycle::use_once;
 use crate::case::Case;
 use crate::endpoint::Loopback;
-use crate::process::limit_descriptors;
+use crate::process::{leave_descriptors, limit_descriptors};
 use crate::rank::Rank;
 use crate::target::Target;
 
@@ -24,19 +23,18 @@ pub fn cases() -> Vec<Case> {
         Case::alone(signals_interrupt_nothing),
         Case::alone(forks_during_set_up_harm_nothing)
             .not_on_nccl("a child keeps NCCL's sockets open"),
-        Case::alone(a_child_forked_in_mid_call_can_clean_up)
-            .only_on(|target| target == Target::Tcp),
+        Case::alone(a_child_forked_in_mid_call_can_clean_up).on([Target::Tcp]),
         Case::alone(a_started_program_inherits_no_socket)
             .not_on(Target::on_real_gpu, "the driver has descriptors of its own")
             .not_on_nccl("a child keeps NCCL's sockets open"),
         Case::alone(running_out_of_descriptors_is_an_error_that_passes)
             .with("BRAID_PEER_TIMEOUT", "1s")
-            .only_on(|target| matches!(target, Target::Tcp | Target::TcpWorkers)),
+            .on([Target::Tcp, Target::TcpWorkers]),
     ]
 }
 
 /// Calls `disturb` again and again on another thread while `work` runs.
-fn while_disturbed(pause: Duration, disturb: impl Fn() + Sync, work: impl FnOnce()) {
+pub fn while_disturbed(pause: Duration, disturb: impl Fn() + Sync, work: impl FnOnce()) {
     let over = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -80,19 +78,26 @@ fn signals_interrupt_nothing(rank: &Rank) {
     });
 }
 
-fn forks_during_set_up_harm_nothing(rank: &Rank) {
-    // SAFETY: the child only exits.
-    let fork = || match unsafe { libc::fork() } {
-        0 => exit_at_once(0),
-        child => {
-            let mut status = -1;
-            // SAFETY: the output outlives the call.
-            assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
-            assert_eq!(status, 0, "the child crashed");
+/// Runs `body` in a forked child, which must then exit cleanly.
+fn in_a_child(body: impl FnOnce()) {
+    let mut status = -1;
+    // SAFETY: the child makes at most one call and exits; the alarm ends it if that hangs.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(10);
+            body();
+            exit_at_once(0);
         }
-    };
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+    }
+    assert_eq!(status, 0, "the child hung or crashed");
+}
+
+fn forks_during_set_up_harm_nothing(rank: &Rank) {
     let plugin = rank.load();
     let pause = Duration::from_millis(rank.scaled(1, 50) as u64);
+    let fork = || in_a_child(|| ());
     while_disturbed(pause, fork, || {
         for _ in 0..rank.scaled(8, 2) {
             let net = plugin.init().unwrap();
@@ -107,26 +112,12 @@ fn a_child_forked_in_mid_call_can_clean_up(rank: &Rank) {
     let net = rank.net();
     let (inherited, _) = net.listen(0).unwrap();
     let mut inherited = Some(inherited);
-    while_disturbed(
-        Duration::ZERO,
-        || _ = net.properties(0).unwrap(),
-        || {
-            for _ in 0..200 {
-                // SAFETY: the child makes one call and exits; the alarm ends it if that hangs.
-                unsafe {
-                    let child = libc::fork();
-                    if child == 0 {
-                        libc::alarm(10);
-                        inherited.take().unwrap().close().unwrap();
-                        exit_at_once(0);
-                    }
-                    let mut status = -1;
-                    assert_eq!(libc::waitpid(child, &mut status, 0), child);
-                    assert_eq!(status, 0, "the child hung or crashed");
-                }
-            }
-        },
-    );
+    let query = || _ = net.properties(0).unwrap();
+    while_disturbed(Duration::ZERO, query, || {
+        for _ in 0..200 {
+            in_a_child(|| inherited.take().unwrap().close().unwrap());
+        }
+    });
     inherited.unwrap().close().unwrap();
 }
 
@@ -151,8 +142,7 @@ fn running_out_of_descriptors_is_an_error_that_passes(rank: &Rank) {
     limit_descriptors(128, Some(128));
     let mut failures = 0;
     for spare in 0..10 {
-        let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
-        hoard.truncate(hoard.len() - spare);
+        let hoard = leave_descriptors(spare);
         match net.connect_to_self(0, 0) {
             Ok(ends) => {
                 let link = Loopback::of(ends, MIB);

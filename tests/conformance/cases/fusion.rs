@@ -48,21 +48,11 @@ fn carry_between(net: &Net, from: i32, to: i32) {
 fn a_group_of_one_is_a_new_device(rank: &Rank) {
     let net = rank.net();
     let fused = fuse(net, &[0]);
-    let [member, group] = [0, fused].map(|index| net.properties(index).unwrap());
-    assert_eq!(
-        (
-            group.speed,
-            group.ptr_support,
-            group.max_recvs,
-            group.pci_path
-        ),
-        (
-            member.speed,
-            member.ptr_support,
-            member.max_recvs,
-            member.pci_path
-        )
-    );
+    let traits = |index| {
+        let it = net.properties(index).unwrap();
+        (it.speed, it.ptr_support, it.max_recvs, it.pci_path)
+    };
+    assert_eq!(traits(fused), traits(0));
     carry_between(net, fused, fused);
 }
 
@@ -138,9 +128,5 @@ fn stream(rank: &Rank, is_fused: bool) {
         count: 100,
         largest: 2 * MIB,
     };
-    rank.link(
-        stream.bytes(),
-        |sender| stream.send(sender),
-        |receiver| stream.receive(receiver),
-    );
+    stream.carry(rank);
 }

@@ -33,7 +33,7 @@ pub fn cases() -> Vec<Case> {
         Case::alone(an_older_rccl_gets_nccls_levels),
         Case::alone(a_newer_rccl_gets_its_own_levels).every_version(),
     ];
-    Vec::from(cases.map(|case| case.only_on(|target| target == Target::Tcp)))
+    Vec::from(cases.map(|case| case.on([Target::Tcp])))
 }
 
 fn errors_reach_stderr_only_where_nccl_is_silent(rank: &Rank) {

@@ -1,6 +1,5 @@
 //! Registration.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -8,6 +7,7 @@ use nccl_plugin_host::{Buffer, Comm};
 use testkit::{KIB, MIB};
 
 use super::data::Stream;
+use super::disturbances::while_disturbed;
 use crate::case::Case;
 use crate::endpoint::{Loopback, allocate, expect_pattern};
 use crate::rank::Rank;
@@ -96,18 +96,12 @@ fn registering_does_not_disturb_traffic(rank: &Rank) {
 
 /// Another thread registers and deregisters fresh memory, and the very memory that is in use.
 fn while_registering(comm: &Comm, busy: &Buffer, traffic: impl FnOnce()) {
-    let over = AtomicBool::new(false);
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            while !over.load(Ordering::Relaxed) {
-                let regions = [&allocate(16 * KIB), busy].map(|b| comm.register(b).unwrap());
-                thread::sleep(Duration::from_micros(50));
-                for region in regions {
-                    comm.dereg_mr(region).unwrap();
-                }
-            }
-        });
-        traffic();
-        over.store(true, Ordering::Relaxed);
-    });
+    let register = || {
+        let regions = [&allocate(16 * KIB), busy].map(|b| comm.register(b).unwrap());
+        thread::sleep(Duration::from_micros(50));
+        for region in regions {
+            comm.dereg_mr(region).unwrap();
+        }
+    };
+    while_disturbed(Duration::ZERO, register, traffic);
 }

@@ -26,7 +26,7 @@ pub fn cases() -> Vec<Case> {
             )
             .not_on(Target::is_cuda_ipc, "only a kernel can watch GPU memory")
     });
-    let check = Case::alone(the_reader_sees_an_early_flag).only_on(|it| it == Target::Tcp);
+    let check = Case::alone(the_reader_sees_an_early_flag).on([Target::Tcp]);
     watched.into_iter().chain([check]).collect()
 }
 

@@ -11,78 +11,38 @@ use crate::rank::{Rank, logged};
 use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
-    let has_workers = |target| matches!(target, Target::TcpWorkers | Target::ShmWorkers);
-    let one_of_each = |target| matches!(target, Target::Tcp | Target::VerbsMock);
+    use Target::{ShmWorkers, Tcp, TcpWorkers, VerbsMock};
+    const EITHER: [Target; 2] = [Tcp, VerbsMock];
+    let in_traffic = |receives: bool, doing: &'static str, name| {
+        Case::pair(move |rank| panic_in_traffic(rank, rank.receives == receives, doing)).named(name)
+    };
+    let receiver = |name, doing| in_traffic(true, doing, name);
+    let sender = |name, doing| in_traffic(false, doing, name);
+    let set_up = |name, doing: &'static str| {
+        let case = Case::alone(move |rank| panic_in_set_up(rank, doing));
+        case.named(name).on(EITHER)
+    };
     let cases = [
-        Case::pair(in_a_receivers_worker).only_on(has_workers),
-        Case::pair(in_a_senders_worker).only_on(|target| target == Target::TcpWorkers),
-        Case::pair(in_the_gpu_copier).only_on(Target::on_mock_gpu),
-        Case::pair(in_a_receivers_inspection).only_on(one_of_each),
-        Case::pair(in_a_senders_inspection).only_on(one_of_each),
-        Case::alone(in_the_task_that_connects).only_on(one_of_each),
-        Case::pair(in_a_receivers_peer_session).only_on(|target| target == Target::VerbsMock),
-        Case::pair(in_a_senders_peer_session).only_on(|target| target == Target::VerbsMock),
-        Case::alone(in_the_dispatch_of_control_messages).only_on(one_of_each),
-        Case::alone(in_the_task_that_migrates).only_on(one_of_each),
-        Case::alone(in_the_task_that_opens_paths).only_on(one_of_each),
-        Case::alone(in_a_probe).only_on(one_of_each),
-        Case::alone(in_the_task_that_reads_a_hello).only_on(one_of_each),
+        receiver("in_a_receivers_worker", "serving a stream").on([TcpWorkers, ShmWorkers]),
+        sender("in_a_senders_worker", "serving a stream").on([TcpWorkers]),
+        receiver("in_the_gpu_copier", "copying GPU memory").only_on(Target::on_mock_gpu),
+        receiver("in_a_receivers_inspection", "inspecting a link").on(EITHER),
+        sender("in_a_senders_inspection", "inspecting a link").on(EITHER),
+        receiver("in_a_receivers_peer_session", "watching a peer").on([VerbsMock]),
+        sender("in_a_senders_peer_session", "watching a peer").on([VerbsMock]),
+        set_up("in_the_task_that_connects", "connecting"),
+        set_up(
+            "in_the_dispatch_of_control_messages",
+            "handling control messages",
+        ),
+        set_up("in_the_task_that_migrates", "migrating a link"),
+        set_up("in_the_task_that_opens_paths", "opening paths"),
+        set_up("in_a_probe", "probing a route"),
+        set_up("in_the_task_that_reads_a_hello", "reading a hello"),
     ];
     // A release build has no fail points.
     let cases = cases.into_iter().filter(|_| cfg!(debug_assertions));
     cases.collect()
-}
-
-fn in_a_receivers_worker(rank: &Rank) {
-    panic_in_traffic(rank, rank.receives, "serving a stream");
-}
-
-fn in_a_senders_worker(rank: &Rank) {
-    panic_in_traffic(rank, !rank.receives, "serving a stream");
-}
-
-fn in_the_gpu_copier(rank: &Rank) {
-    panic_in_traffic(rank, rank.receives, "copying GPU memory");
-}
-
-fn in_a_receivers_inspection(rank: &Rank) {
-    panic_in_traffic(rank, rank.receives, "inspecting a link");
-}
-
-fn in_a_senders_inspection(rank: &Rank) {
-    panic_in_traffic(rank, !rank.receives, "inspecting a link");
-}
-
-fn in_a_receivers_peer_session(rank: &Rank) {
-    panic_in_traffic(rank, rank.receives, "watching a peer");
-}
-
-fn in_a_senders_peer_session(rank: &Rank) {
-    panic_in_traffic(rank, !rank.receives, "watching a peer");
-}
-
-fn in_the_task_that_connects(rank: &Rank) {
-    panic_in_set_up(rank, "connecting");
-}
-
-fn in_the_dispatch_of_control_messages(rank: &Rank) {
-    panic_in_set_up(rank, "handling control messages");
-}
-
-fn in_the_task_that_migrates(rank: &Rank) {
-    panic_in_set_up(rank, "migrating a link");
-}
-
-fn in_the_task_that_opens_paths(rank: &Rank) {
-    panic_in_set_up(rank, "opening paths");
-}
-
-fn in_a_probe(rank: &Rank) {
-    panic_in_set_up(rank, "probing a route");
-}
-
-fn in_the_task_that_reads_a_hello(rank: &Rank) {
-    panic_in_set_up(rank, "reading a hello");
 }
 
 fn panic_in_set_up(rank: &Rank, doing: &str) {

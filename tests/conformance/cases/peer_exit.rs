@@ -3,9 +3,9 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nccl_plugin_host::{abi, log};
+use nccl_plugin_host::abi;
 use testkit::process::exit_at_once;
-use testkit::{A_WHILE, KIB, MIB, PATIENCE, try_until, within};
+use testkit::{A_WHILE, KIB, Log, MIB, PATIENCE, try_until, within};
 
 use super::data::send_ahead;
 use super::misuse::{expect_code, send_until_error};
@@ -238,10 +238,7 @@ fn send_ahead_and_leave(rank: &Rank, close: bool) {
 fn an_idle_peers_close_is_no_cause_for_warning(rank: &Rank) {
     for closes_first in [rank.receives, !rank.receives] {
         let end = rank.connect(KIB);
-        match &end {
-            End::Sender(sender) => sender.send(KIB, 1),
-            End::Receiver(receiver) => receiver.receive(KIB, 1),
-        }
+        end.carry(KIB, 1);
         rank.meet();
         if closes_first {
             end.close();
@@ -252,9 +249,7 @@ fn an_idle_peers_close_is_no_cause_for_warning(rank: &Rank) {
             end.close();
         }
     }
-    let mut warnings = log::lines();
-    warnings.retain(|line| line.level == abi::LOG_WARN);
-    assert_eq!(warnings, []);
+    assert_eq!(Log::of_this_process().warnings(), [""; 0]);
 }
 
 fn a_stopped_peer_is_not_dead(rank: &Rank) {

@@ -12,13 +12,11 @@ use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        Case::pair(flags_follow_lines_of_64_bytes)
-            .only_on(|target| matches!(target, Target::Tcp | Target::ShmWorkers)),
-        Case::alone(a_send_may_carry_the_completion_hint)
-            .only_on(|target| matches!(target, Target::Tcp | Target::VerbsMock)),
+        Case::pair(flags_follow_lines_of_64_bytes).on([Target::Tcp, Target::ShmWorkers]),
+        Case::alone(a_send_may_carry_the_completion_hint).on([Target::Tcp, Target::VerbsMock]),
         Case::alone(the_context_serves_the_hosts_own_transport_as_its_config)
             .every_version_from(11)
-            .only_on(|target| target == Target::Tcp),
+            .on([Target::Tcp]),
     ]
 }
 

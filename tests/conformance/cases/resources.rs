@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nccl_plugin_host::{Net, log};
 use testkit::procfs::{
-    NO_THREAD_CACHES, descriptors, heap_bytes, resident_bytes, threads, threads_named,
+    Footprint, NO_THREAD_CACHES, descriptors, heap_bytes, resident_bytes, threads, threads_named,
 };
 use testkit::{A_WHILE, KIB, MIB, PATIENCE, allocations, eventually, within};
 
@@ -39,10 +39,10 @@ pub fn cases() -> Vec<Case> {
             .only_on(Target::is_braid)
             .not_on_gpu(),
         Case::pair(a_long_rest_gives_pages_back_and_loses_no_message)
-            .only_on(|target| matches!(target, Target::Tcp | Target::Shm))
+            .on([Target::Tcp, Target::Shm])
             .needs(|| cfg!(sanitized).then_some(QUARANTINE)),
         Case::alone(idle_connections_hold_little_memory)
-            .only_on(|target| matches!(target, Target::Tcp | Target::TcpWorkers))
+            .on([Target::Tcp, Target::TcpWorkers])
             .needs(|| cfg!(sanitized).then_some(QUARANTINE)),
         Case::alone(many_connections_share_the_threads),
         Case::alone(threads_block_signals_keep_affinity_and_rest).only_on(Target::is_braid),
@@ -54,64 +54,45 @@ pub fn cases() -> Vec<Case> {
         .into()
 }
 
-/// The threads and descriptors that the process holds.
-struct Holdings {
-    threads: usize,
-    descriptors: usize,
+/// The in-memory libibverbs keeps what it needs from its first use.
+fn footprint_before_init(rank: &Rank) -> Footprint {
+    if rank.target == Target::VerbsMock {
+        let net = rank.load().init().unwrap();
+        use_once(&net, 0);
+        net.finalize().unwrap();
+        thread::sleep(A_WHILE);
+    }
+    Footprint::of_this_process()
 }
 
-impl Holdings {
-    fn now() -> Self {
-        Self {
-            threads: threads().len(),
-            descriptors: descriptors("self").len(),
-        }
-    }
-
-    /// Before a plugin's `init`. The in-memory libibverbs keeps what it needs from its first use.
-    fn before_init(rank: &Rank) -> Self {
-        if rank.target == Target::VerbsMock {
-            let net = rank.load().init().unwrap();
-            use_once(&net, 0);
-            net.finalize().unwrap();
-            thread::sleep(A_WHILE);
-        }
-        Self::now()
-    }
-
-    #[track_caller]
-    fn expect_no_more(&self) {
-        let back = within(CLEAN_UP, || {
-            let now = Self::now();
-            (now.threads <= self.threads && now.descriptors <= self.descriptors).then_some(())
-        });
-        let names: Vec<_> = threads().into_iter().map(|thread| thread.name).collect();
-        let (threads, open) = (self.threads, self.descriptors);
-        assert!(
-            back.is_some(),
-            "had {threads} threads and {open} descriptors, has {names:?} and {:?}",
-            descriptors("self")
-        );
-    }
+#[track_caller]
+fn expect_no_more_than(before: Footprint) {
+    let back = within(CLEAN_UP, || {
+        let now = Footprint::of_this_process();
+        (now.threads <= before.threads && now.descriptors <= before.descriptors).then_some(())
+    });
+    let names: Vec<_> = threads().into_iter().map(|thread| thread.name).collect();
+    let open = descriptors("self");
+    assert!(back.is_some(), "had {before:?}, has {names:?} and {open:?}");
 }
 
 fn the_last_finalize_leaves_nothing_behind(rank: &Rank) {
-    let before = Holdings::before_init(rank);
+    let before = footprint_before_init(rank);
     let plugin = rank.load();
     for net in [(); 2].map(|()| plugin.init().unwrap()) {
         use_once(&net, 1);
         net.finalize().unwrap();
     }
-    before.expect_no_more();
+    expect_no_more_than(before);
     assert!(threads_named("braid-").is_empty());
 }
 
 fn finalize_reclaims_unfinished_connections(rank: &Rank) {
-    let before = Holdings::before_init(rank);
+    let before = footprint_before_init(rank);
     let net = rank.load().init().unwrap();
     abandon_connections(&net);
     net.finalize().unwrap();
-    before.expect_no_more();
+    expect_no_more_than(before);
 }
 
 /// Leaves set-up at each of its stages, and closes only the comms that NCCL would have got.
@@ -143,12 +124,12 @@ fn closed_connections_leave_nothing_behind(rank: &Rank) {
         thread::sleep(A_WHILE);
     };
     cycle(rank.scaled(20, 2));
-    let (holdings, heap) = (Holdings::now(), heap_bytes());
+    let before = Footprint::of_this_process();
     cycle(rank.scaled(200, 6));
-    holdings.expect_no_more();
+    expect_no_more_than(before);
     // The in-memory libibverbs keeps destroyed objects, to catch their use.
     if !rank.target.on_mock() {
-        expect_no_growth(heap);
+        expect_no_growth(before.heap);
     }
 }
 

@@ -22,10 +22,10 @@ pub fn cases() -> Vec<Case> {
         Case::alone(a_dead_processs_socket_is_swept_and_ours_removed).only_on(plain),
         Case::alone(an_unusable_directory_is_named).only_on(plain),
         Case::pair(one_copy_is_made_where_the_kernel_permits)
-            .only_on(|target| matches!(target, Target::ShmWorkers | Target::ShmApart)),
+            .on([Target::ShmWorkers, Target::ShmApart]),
         Case::pair(a_buffer_that_the_kernel_will_not_read_takes_the_ring)
             .with("BRAID_TRANSPORTS", "shm")
-            .only_on(|target| matches!(target, Target::Shm | Target::ShmWorkers)),
+            .on([Target::Shm, Target::ShmWorkers]),
         Case::pair(it_goes_before_rdma_for_host_memory).only_on(with_rdma),
         Case::pair(it_does_not_displace_gpu_direct).only_on(with_rdma),
     ]

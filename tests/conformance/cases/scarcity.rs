@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::thread;
 
-use nccl_plugin_host::{RecvComm, SendComm, abi, log};
+use nccl_plugin_host::{RecvComm, SendComm, log};
 use testkit::procfs::threads_named;
-use testkit::{A_WHILE, KIB, MIB, eventually, namespace, until};
+use testkit::{A_WHILE, KIB, Log, MIB, eventually, namespace, until};
 
 use crate::case::Case;
 use crate::endpoint::Loopback;
@@ -41,13 +41,10 @@ pub fn cases() -> Vec<Case> {
         })
     };
     let [_, sender, receiver] = threads();
-    let with_workers = (descriptors().into_iter().chain([ports]).chain(threads())).map(|case| {
-        case.with("NCCL_SOCKET_NTHREADS", "6")
-            .only_on(|target| target == Target::Tcp)
-    });
-    let on_socket = descriptors().map(|case| case.only_on(|target| target == Target::NcclSocket));
-    let on_verbs =
-        [sender, receiver].map(|case| case.only_on(|target| target == Target::VerbsMock));
+    let with_workers = (descriptors().into_iter().chain([ports]).chain(threads()))
+        .map(|case| case.with("NCCL_SOCKET_NTHREADS", "6").on([Target::Tcp]));
+    let on_socket = descriptors().map(|case| case.on([Target::NcclSocket]));
+    let on_verbs = [sender, receiver].map(|case| case.on([Target::VerbsMock]));
     with_workers.chain(on_socket).chain(on_verbs).collect()
 }
 
@@ -94,8 +91,7 @@ impl UsedLinks {
 fn expect_warning(rank: &Rank, advice: &str) {
     if rank.target.is_braid() {
         until(advice, || logged(advice).pop());
-        let mut warnings = log::lines();
-        warnings.retain(|line| line.level == abi::LOG_WARN);
+        let warnings = Log::of_this_process().warnings();
         assert_eq!(warnings.len(), 1, "{warnings:?}");
     }
 }
@@ -187,15 +183,11 @@ fn do_without_threads(rank: &Rank, is_short: bool) {
 fn stream(rank: &Rank) {
     let end = rank.connect(4 * MIB);
     for seed in 0..24 {
-        match &end {
-            End::Sender(sender) => sender.send(4 * MIB, seed),
-            End::Receiver(receiver) => receiver.receive(4 * MIB, seed),
-        }
+        end.carry(4 * MIB, seed);
         if seed == 0 {
             thread::sleep(A_WHILE);
         }
     }
-    rank.meet();
-    end.close();
+    rank.finish(end);
     assert_eq!(logged("failover"), []);
 }

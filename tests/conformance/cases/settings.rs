@@ -40,12 +40,15 @@ const ODD: [(&str, &str); 11] = [
 ];
 
 pub fn cases() -> Vec<Case> {
-    let odd = Case::pair(values_that_nccl_runs_with_warn_once_and_carry_data)
-        .only_on(|target| matches!(target, Target::Tcp | Target::NcclSocket | Target::VerbsMock));
+    let odd = Case::pair(values_that_nccl_runs_with_warn_once_and_carry_data).on([
+        Target::Tcp,
+        Target::NcclSocket,
+        Target::VerbsMock,
+    ]);
     vec![
         Case::alone(a_malformed_setting_fails_init_and_is_explained)
             .every_version()
-            .only_on(|target| target == Target::Tcp),
+            .on([Target::Tcp]),
         (ODD.into_iter()).fold(odd, |case, (name, value)| case.with(name, value)),
     ]
 }

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use nccl_plugin_host::{Options, POISON, Result, abi};
+use nccl_plugin_host::{Options, POISON, abi};
 use testkit::{A_WHILE, KIB, eventually, try_until, until, within};
 
+use super::misuse::expect_code;
 use crate::case::Case;
 use crate::endpoint::{Loopback, Receiver, Sender};
 use crate::process::Stopped;
@@ -170,12 +171,8 @@ fn accept_has_a_deadline(rank: &Rank) {
     let net = rank.net();
     let start = Instant::now();
     let (mut listener, _) = net.listen(0).unwrap();
-    expect_timeout(start, || listener.accept());
-    listener.close().unwrap();
-}
-
-fn expect_timeout<T>(start: Instant, mut attempt: impl FnMut() -> Result<Option<T>>) {
-    let outcome = try_until("the deadline", attempt);
-    assert_eq!(outcome.err().unwrap().code(), Some(abi::REMOTE_ERROR));
+    let outcome = try_until("the deadline", || listener.accept());
+    expect_code(outcome, abi::REMOTE_ERROR);
     assert!(start.elapsed() >= Duration::from_millis(500), "too early");
+    listener.close().unwrap();
 }

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use nccl_plugin_host::Request;
-use testkit::{KIB, until};
+use testkit::{KIB, Random, until};
 
 use crate::case::Case;
 use crate::endpoint::{Receiver, Sender, slot};
@@ -28,9 +28,6 @@ struct Message {
     room: Range<usize>,
 }
 
-/// The same numbers on both ranks and in every run.
-struct Dice(u64);
-
 fn changing_traffic_never_crosses_tags(rank: &Rank) {
     let room = rank.scaled(600 * KIB, 80 * KIB);
     let groups = plan(rank.scaled(6000, 300), rank.max_group(), room);
@@ -43,18 +40,18 @@ fn changing_traffic_never_crosses_tags(rank: &Rank) {
 
 /// Runs of tiny, small and mixed sizes, so that a plugin that adapts keeps changing its ways.
 fn plan(count: usize, width: usize, room: usize) -> Vec<Vec<Message>> {
-    let mut dice = Dice(1);
+    let mut random = Random(1);
     let (mut largest, mut widest) = (0, 1);
     let group = |index: usize| {
-        if dice.roll(30) == 0 {
-            largest = [64, 64, 8 * KIB, 64 * KIB, room][dice.roll(5)];
-            widest = [1, width][dice.roll(2)];
+        if random.below(30) == 0 {
+            largest = [64, 64, 8 * KIB, 64 * KIB, room][random.below(5)];
+            widest = [1, width][random.below(2)];
         }
-        let positions = 0..1 + dice.roll(widest);
+        let positions = 0..1 + random.below(widest);
         let message = |position| Message {
             seed: index * WIDTH + position,
-            tag: dice.roll(3) as i32,
-            len: dice.roll(largest + 1) >> (4 * dice.roll(2)),
+            tag: random.below(3) as i32,
+            len: random.below(largest + 1) >> (4 * random.below(2)),
             room: slot(index % DEPTH * WIDTH + position, room, room),
         };
         positions.map(message).collect()
@@ -63,7 +60,7 @@ fn plan(count: usize, width: usize, room: usize) -> Vec<Vec<Message>> {
 }
 
 fn send(sender: &Sender, groups: &[Vec<Message>]) {
-    let mut dice = Dice(2);
+    let mut random = Random(2);
     let mut flight: VecDeque<Vec<(Request, usize)>> = VecDeque::new();
     let retire = |sends: Vec<(Request, usize)>| {
         for (request, len) in sends {
@@ -71,13 +68,13 @@ fn send(sender: &Sender, groups: &[Vec<Message>]) {
         }
     };
     for group in groups {
-        dice.dawdle();
+        dawdle(&mut random);
         if flight.len() == DEPTH {
             retire(flight.pop_front().unwrap());
         }
         // Tags go in any order, and each tag's messages in theirs.
         let mut order: Vec<_> = group.iter().collect();
-        let first = dice.roll(3) as i32;
+        let first = random.below(3) as i32;
         order.sort_by_key(|message| (message.tag + first) % 3);
         let post = |message: &Message| {
             let slice = sender.message(message.range(), message.seed);
@@ -106,7 +103,7 @@ fn test_oldest(sender: &Sender, flight: &mut VecDeque<Vec<(Request, usize)>>) {
 }
 
 fn receive(receiver: &Receiver, groups: &[Vec<Message>]) {
-    let mut dice = Dice(3);
+    let mut random = Random(3);
     let mut flight = VecDeque::new();
     let retire = |(request, group): (Request, &[Message])| {
         let lens: Vec<_> = group.iter().map(|message| message.len).collect();
@@ -116,7 +113,7 @@ fn receive(receiver: &Receiver, groups: &[Vec<Message>]) {
         }
     };
     for group in groups {
-        dice.dawdle();
+        dawdle(&mut random);
         if flight.len() == DEPTH {
             retire(flight.pop_front().unwrap());
         }
@@ -126,7 +123,7 @@ fn receive(receiver: &Receiver, groups: &[Vec<Message>]) {
         };
         let targets: Vec<_> = group.iter().map(target).collect();
         flight.push_back((receiver.post(&targets), &group[..]));
-        if dice.roll(10) == 0 {
+        if random.below(10) == 0 {
             flight.drain(..).for_each(retire);
         }
     }
@@ -139,15 +136,8 @@ impl Message {
     }
 }
 
-impl Dice {
-    fn roll(&mut self, sides: usize) -> usize {
-        self.0 = self.0.wrapping_mul(0x5851_F42D_4C95_7F2D).wrapping_add(1);
-        (self.0 >> 33) as usize % sides
-    }
-
-    fn dawdle(&mut self) {
-        if self.roll(40) == 0 {
-            thread::sleep(Duration::from_millis(1));
-        }
+fn dawdle(random: &mut Random) {
+    if random.below(40) == 0 {
+        thread::sleep(Duration::from_millis(1));
     }
 }

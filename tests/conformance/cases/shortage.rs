@@ -1,6 +1,5 @@
 //! One of two ranks runs out of descriptors, at each step of a set-up in turn, or of mappings.
 
-use std::fs::File;
 use std::thread;
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use testkit::procfs::descriptors;
 use testkit::{A_WHILE, KIB, PATIENCE, try_until, within};
 
 use crate::case::Case;
-use crate::process::limit_descriptors;
+use crate::process::{leave_descriptors, limit_descriptors};
 use crate::rank::{Rank, logged};
 use crate::seccomp;
 use crate::target::Target;
@@ -28,10 +27,10 @@ pub fn cases() -> Vec<Case> {
                 .needs(|| (!seccomp::is_available()).then_some("there is no seccomp")),
         ]
     };
-    let on_tcp = all().map(|case| case.only_on(|target| target == Target::Tcp));
+    let on_tcp = all().map(|case| case.on([Target::Tcp]));
     // TCP takes fewer descriptors, and would stand in.
     let on_shm = all().map(|case| case.with("BRAID_TRANSPORTS", "shm"));
-    let on_shm = on_shm.map(|case| case.only_on(|target| target == Target::Shm));
+    let on_shm = on_shm.map(|case| case.on([Target::Shm]));
     on_tcp.into_iter().chain(on_shm).collect()
 }
 
@@ -57,7 +56,11 @@ fn run_short(rank: &Rank, is_short: bool) {
     thread::sleep(A_WHILE);
     let failures = || {
         let fails = |&spare: &usize| {
-            let _hoard = is_short.then(|| leave_descriptors(spare));
+            let _hoard = is_short.then(|| {
+                // The background must not free one afterwards.
+                thread::sleep(Duration::from_millis(50));
+                leave_descriptors(spare)
+            });
             !try_to_connect(rank, is_short, "ulimit -n")
         };
         let count = (0..PLENTY).take_while(fails).count();
@@ -78,14 +81,6 @@ fn run_short(rank: &Rank, is_short: bool) {
     let is_back = within(PATIENCE, is_back).is_some();
     assert!(is_back, "had {held}, has {:?}", descriptors("self"));
     rank.meet();
-}
-
-fn leave_descriptors(spare: usize) -> Vec<File> {
-    // The background must not free one afterwards.
-    thread::sleep(Duration::from_millis(50));
-    let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
-    hoard.truncate(hoard.len() - spare);
-    hoard
 }
 
 /// The sender must name the fix, and so must a receiver that is at fault.

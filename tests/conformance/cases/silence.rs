@@ -19,17 +19,7 @@ pub fn cases() -> Vec<Case> {
         Case::alone(a_forgotten_data_stream_is_replaced),
         Case::alone(a_silent_host_fails_both_ends).with("BRAID_PEER_TIMEOUT", "2s"),
     ];
-    let fit = |case: Case| {
-        case.isolated()
-            .only_on(|target| target == Target::Tcp)
-            .needs(|| {
-                namespace::tool("nft")
-                    .arg("--version")
-                    .output()
-                    .is_err()
-                    .then_some("nftables is not installed")
-            })
-    };
+    let fit = |case: Case| case.isolated().on([Target::Tcp]).needs(missing_nft);
     cases.map(fit).into()
 }
 
@@ -98,11 +88,10 @@ fn drop_packets_of(port: u16) {
          add rule inet silence input tcp sport {port} drop; \
          add rule inet silence input tcp dport {port} drop"
     );
-    assert!(
-        namespace::tool("nft")
-            .arg(rules)
-            .status()
-            .unwrap()
-            .success()
-    );
+    testkit::process::run(namespace::tool("nft").arg(rules));
+}
+
+fn missing_nft() -> Option<&'static str> {
+    let outcome = namespace::tool("nft").arg("--version").output();
+    outcome.is_err().then_some("nftables is not installed")
 }

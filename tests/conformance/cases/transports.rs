@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Case> {
             .every_version()
             .only_on(Target::is_braid),
         Case::pair(large_messages_go_through_every_worker)
-            .only_on(|target| matches!(target, Target::TcpWorkers | Target::ShmApart)),
+            .on([Target::TcpWorkers, Target::ShmApart]),
         Case::pair(a_sender_without_rdma_is_served_over_tcp).only_on(braid_verbs),
         Case::pair(a_receiver_without_rdma_is_served_over_tcp).only_on(braid_verbs),
     ]
@@ -45,11 +45,7 @@ fn large_messages_go_through_every_worker(rank: &Rank) {
         count: 200,
         largest: 4 * MIB,
     };
-    rank.link(
-        stream.bytes(),
-        |sender| stream.send(sender),
-        |receiver| stream.receive(receiver),
-    );
+    stream.carry(rank);
     let workers = threads_named("braid-tcp-");
     assert_eq!(workers.len(), 2);
     for worker in workers {

@@ -11,7 +11,6 @@ use testkit::{KIB, PATIENCE, note, until, within};
 use crate::case::Case;
 use crate::network::{Fault, Network, Plan, Reading};
 use crate::stream::Stream;
-use crate::target::Target;
 
 const HOSTS: u8 = 32;
 const PEERS: usize = HOSTS as usize - 1;
@@ -21,9 +20,8 @@ const SOCKETS_FOR_A_PEER: RangeInclusive<usize> = 2 * 5..=2 * 6;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        Case::new(all_to_all_outlives_a_rail)
+        Case::plain(all_to_all_outlives_a_rail)
             .cabled(Plan::cluster(HOSTS))
-            .on(&[Target::Tcp])
             .greedy(),
     ]
 }

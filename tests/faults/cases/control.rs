@@ -18,8 +18,7 @@ pub fn cases() -> Vec<Case> {
 fn the_meter_tells_the_rails_apart(network: &Network) {
     let job = Job::start(network);
     for (from, to) in [("a0", "b0"), ("a1", "b1")] {
-        let stream = job.open(&[from], &[to], LIGHT);
-        stream.flow();
+        let stream = job.flow(from, to);
         stream.expect_on(to);
         stream.finish();
     }

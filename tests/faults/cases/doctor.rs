@@ -12,25 +12,23 @@ use testkit::process::Run;
 use testkit::{paths, until};
 
 use crate::case::{Case, VERBS};
-use crate::job::{Job, LIGHT, expect_warning};
+use crate::job::{Job, LIGHT, await_line, expect_warning};
 use crate::network::{Fault, Network, Plan, host_name};
-use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
-    let plain = |case: Case| case.on(&[Target::Tcp]);
     let one_rail = Plan::rails(1).without_ipv6();
     vec![
-        plain(Case::new(interfaces_are_chosen_or_explained)).cabled(Plan::rails(3).without_ipv6()),
-        plain(Case::new(files_rank_as_in_nccl)).cabled(one_rail),
-        plain(Case::new(odd_names_stay_text)).cabled(one_rail),
-        plain(Case::new(separate_rails_are_healthy)),
-        plain(Case::new(containers_that_share_no_directory_warn))
+        Case::plain(interfaces_are_chosen_or_explained).cabled(Plan::rails(3).without_ipv6()),
+        Case::plain(files_rank_as_in_nccl).cabled(one_rail),
+        Case::plain(odd_names_stay_text).cabled(one_rail),
+        Case::plain(separate_rails_are_healthy),
+        Case::plain(containers_that_share_no_directory_warn)
             .cabled(one_rail)
             .with("BRAID_TRANSPORTS", "tcp,shm"),
-        plain(Case::new(a_black_hole_under_the_meeting_is_named)),
-        plain(Case::new(a_rail_that_refuses_one_way_fails)),
-        plain(Case::new(a_dead_first_address_warns)).cabled(Plan::rails(1).with_decoys()),
-        plain(Case::new(a_firewall_that_stops_set_up_is_named))
+        Case::plain(a_black_hole_under_the_meeting_is_named),
+        Case::plain(a_rail_that_refuses_one_way_fails),
+        Case::plain(a_dead_first_address_warns).cabled(Plan::rails(1).with_decoys()),
+        Case::plain(a_firewall_that_stops_set_up_is_named)
             .cabled(one_rail)
             .with("NCCL_SOCKET_RETRY_CNT", "0"),
         Case::new(a_host_that_lacks_what_rdma_needs_fails)
@@ -255,9 +253,7 @@ fn low_memlock_fails(network: &Network) {
     let (_, advice) = failure.split_once("; ").unwrap();
     let job = Job::start(network);
     let _stream = job.dial(&["a0"], &["b0"], LIGHT);
-    until("the plugin to give that advice", || {
-        job.a.log().containing(advice).pop().map(drop)
-    });
+    await_line(&job.a, advice);
 }
 
 fn the_rdma_matrix_shows_rails_and_a_black_hole(network: &Network) {

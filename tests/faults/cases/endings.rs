@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use testkit::rank::{Exit, Mix, Order, WINDOW};
-use testkit::{KIB, eventually, namespace, seconds, until, within};
+use testkit::{KIB, eventually, seconds, until, within};
 
 use crate::case::{Case, EACH_TRANSPORT, TCP, TCP_AND_SOCKET, VERBS};
 use crate::job::{Job, LIGHT};
@@ -20,13 +20,13 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         one_rail(Case::new(an_abandoned_dial_is_no_exit)).on(PLAIN_AND_SOCKET),
         one_rail(Case::new(a_refusal_during_set_up_is_no_exit)).on(PLAIN_AND_SOCKET),
-        Case::new(a_close_is_noticed_through_the_second_rail).on(&[Target::Tcp]),
-        Case::new(connect_fails_soon_after_a_known_peer_has_exited).on(&[Target::Tcp]),
+        Case::plain(a_close_is_noticed_through_the_second_rail),
+        Case::plain(connect_fails_soon_after_a_known_peer_has_exited),
         Case::new(sends_that_were_done_outlive_their_sender).on(EACH_TRANSPORT),
         Case::new(they_also_wait_for_a_late_receiver).on(TCP),
         one_rail(Case::new(they_also_outlive_a_reset)).on(TCP),
-        Case::new(an_abort_shortens_the_wait_at_exit).on(&[Target::Tcp]),
-        Case::new(the_receiver_may_exit_at_any_step_of_a_failover).on(&[Target::Tcp]),
+        Case::plain(an_abort_shortens_the_wait_at_exit),
+        Case::plain(the_receiver_may_exit_at_any_step_of_a_failover),
     ];
     let for_exit = |name: &str, body: fn(&Network, Exit), exit: Exit| {
         let name = format!("endings::{name}::{exit:?}");
@@ -199,13 +199,8 @@ fn the_receiver_may_exit_at_any_step_of_a_failover(network: &Network) {
 /// The last message arrives while nothing reaches the sender, and the receiver leaves `pause` later.
 fn send_unacknowledged(network: &Network, exit: Exit, pause: Duration) -> (Job<'_>, Stream<'_>) {
     // The message has to cross with no acknowledgement, so the congestion window must stay open.
-    network
-        .on("a", || {
-            namespace::set_sysctl("ipv4/tcp_slow_start_after_idle", "0")
-        })
-        .unwrap();
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], Mix::Only(20 * KIB));
+    network.set_sysctl("a", "ipv4/tcp_slow_start_after_idle", "0");
+    let (job, stream) = Job::linked(network, Mix::Only(20 * KIB));
     stream.carry_up_to(LAST_GROUP - 1);
     let groups = LAST_GROUP;
     job.b.tell(Order::Leave(groups, pause, exit));
@@ -229,8 +224,7 @@ fn expect_done_after_repair(job: &Job, stream: &Stream, other_faults: &[Fault]) 
 
 /// A link that has carried small messages, and the number of the last that it is to carry.
 fn last_words(network: &Network) -> (Job<'_>, Stream<'_>, u64) {
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], Mix::Only(KIB));
+    let (job, stream) = Job::linked(network, Mix::Only(KIB));
     stream.carry_up_to(WINDOW);
     (job, stream, 2 * WINDOW)
 }

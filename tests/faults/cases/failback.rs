@@ -8,13 +8,10 @@ use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::Step::{Back, Over};
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Network};
-use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        Case::new(a_path_is_not_given_up)
-            .with("BRAID_PEER_TIMEOUT", "5s")
-            .on(&[Target::Tcp]),
+        Case::plain(a_path_is_not_given_up).with("BRAID_PEER_TIMEOUT", "5s"),
         Case::new(the_warning_repeats_until_rdma_is_back)
             .with("BRAID_PEER_TIMEOUT", "10s")
             .on(VERBS),

@@ -12,68 +12,31 @@ use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     const EVERYWHERE: &[Target] = &[Target::Tcp, Target::TcpWorkers, Target::Verbs];
-    // Where each runs under traffic, and where on an idle link.
-    let faults = [
-        (
-            "link_down_at_the_sender",
-            Fault::Down("a0"),
-            EVERYWHERE,
-            EVERYWHERE,
-        ),
-        (
-            "link_down_at_the_receiver",
-            Fault::Down("b0"),
-            EVERYWHERE,
-            TCP,
-        ),
-        (
-            "carrier_lost_at_the_sender",
-            Fault::Unplugged("a0"),
-            TCP,
-            TCP,
-        ),
-        ("silent_loss", Fault::Silent("b0"), EVERYWHERE, EVERYWHERE),
-        (
-            "silent_loss_towards_the_receiver",
-            Fault::Deaf("b0"),
-            EVERYWHERE,
-            TCP,
-        ),
-        (
-            "silent_loss_towards_the_sender",
-            Fault::Mute("b0"),
-            EVERYWHERE,
-            TCP,
-        ),
-        (
-            "loss_of_large_packets",
-            Fault::Narrow("b0"),
-            EVERYWHERE,
-            TCP,
-        ),
-        ("connections_refused", Fault::Refusing("b0"), TCP, TCP),
-        (
-            "device_removed_at_the_sender",
-            Fault::NoDevice("a0"),
-            EVERYWHERE,
-            TCP,
-        ),
-        (
-            "device_removed_at_the_receiver",
-            Fault::NoDevice("b0"),
-            EVERYWHERE,
-            TCP,
-        ),
-    ];
+
     let mut cases = Vec::new();
-    for (name, fault, busy, idle) in faults {
-        let (name, idle_name) = (
-            format!("failover::{name}"),
-            format!("failover::idle_{name}"),
-        );
-        cases.push(Case::named(&name, move |network| under_traffic(network, fault)).on(busy));
-        cases.push(Case::named(&idle_name, move |network| while_idle(network, fault)).on(idle));
-    }
+    let mut add = |name, fault, [busy, idle]: [&'static [Target]; 2]| {
+        let case = |name: String, run: fn(&Network, Fault)| {
+            Case::named(&name, move |network| run(network, fault))
+        };
+        cases.push(case(format!("failover::{name}"), under_traffic).on(busy));
+        cases.push(case(format!("failover::idle_{name}"), while_idle).on(idle));
+    };
+    // Where each runs under traffic, and where on an idle link.
+    let (always, usual, tcp) = ([EVERYWHERE; 2], [EVERYWHERE, TCP], [TCP; 2]);
+    add("link_down_at_the_sender", Fault::Down("a0"), always);
+    add("link_down_at_the_receiver", Fault::Down("b0"), usual);
+    add("carrier_lost_at_the_sender", Fault::Unplugged("a0"), tcp);
+    add("silent_loss", Fault::Silent("b0"), always);
+    add("silent_loss_towards_the_receiver", Fault::Deaf("b0"), usual);
+    add("silent_loss_towards_the_sender", Fault::Mute("b0"), usual);
+    add("loss_of_large_packets", Fault::Narrow("b0"), usual);
+    add("connections_refused", Fault::Refusing("b0"), tcp);
+    add("device_removed_at_the_sender", Fault::NoDevice("a0"), usual);
+    add(
+        "device_removed_at_the_receiver",
+        Fault::NoDevice("b0"),
+        usual,
+    );
     cases.extend([
         Case::new(an_address_returns_under_another_index)
             .cabled(Plan::rails(2).without_ipv6())
@@ -149,8 +112,7 @@ fn the_rail_of_the_handshake_is_not_needed(network: &Network) {
     stream.expect_on("b1");
     stream.finish();
     job.expect_migrations(&[Over("b0", "b1")]);
-    let later = job.open(&["a0"], &["b0"], LIGHT);
-    later.flow();
+    let later = job.flow("a0", "b0");
     later.expect_on("b1");
     later.finish();
 }
@@ -187,12 +149,7 @@ fn one_failure_follows_another(network: &Network) {
 
 /// The standbys are so slow that the replay takes seconds.
 fn the_new_path_fails_during_the_replay(network: &Network) {
-    let job = Job::start(network);
-    let stream = job.open(
-        &["a0"],
-        &["b0"],
-        Mix::Only(network.target.scaled(8 * MIB, 2 * MIB)),
-    );
+    let (job, stream) = Job::linked(network, Mix::Only(network.target.scaled(8 * MIB, 2 * MIB)));
     for nic in ["b0", "b1", "b2"] {
         network.limit(nic, network.usual_rate() / 16);
     }
@@ -207,7 +164,7 @@ fn the_new_path_fails_during_the_replay(network: &Network) {
     await_data("b0");
     network.inject(Fault::Silent("b0"));
     // The counters cannot tell which: on rails this slow, probes and control messages weigh as much as data.
-    let (second, third) = match until("a failover", || job.a.log().migrations().pop())
+    let (second, third) = match until("a failover", || job.migrations().pop())
         .now
         .uses("b1")
     {
@@ -216,7 +173,7 @@ fn the_new_path_fails_during_the_replay(network: &Network) {
     };
     await_data(second);
     network.inject(Fault::Silent(second));
-    eventually("another", || job.a.log().migrations().len() > 1);
+    eventually("another", || job.migrations().len() > 1);
     network.limit(third, network.usual_rate());
     stream.finish();
     job.expect_migrations(&[Over("b0", second), Over(second, third)]);
@@ -270,8 +227,6 @@ fn the_order_is_same_route_then_other_nic_then_tcp(network: &Network) {
         Back("b1", "b0"),
     ]);
     let transports: Vec<_> = job
-        .a
-        .log()
         .migrations()
         .into_iter()
         .map(|found| found.now.transport)

@@ -1,9 +1,9 @@
 //! NICs that were not there at `init`.
 
-use testkit::{eventually, seconds, until};
+use testkit::{eventually, seconds};
 
-use crate::case::Case;
-use crate::job::{Job, LIGHT, expect_warning};
+use crate::case::{Case, EACH_TRANSPORT};
+use crate::job::{Job, LIGHT, await_line, expect_warning};
 use crate::network::{Fault, Network, Nic, Plan};
 use crate::operator::{Seen, list};
 use crate::stream::Stream;
@@ -11,11 +11,11 @@ use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     const PLAIN_TCP: &[Target] = &[Target::Tcp];
-    const EACH: &[Target] = &[Target::Tcp, Target::Verbs];
+
     let faults = [
         ("was_down", Fault::Down("b0"), PLAIN_TCP),
         ("had_no_address", Fault::NoAddress("b0"), PLAIN_TCP),
-        ("did_not_exist", Fault::NoDevice("b0"), EACH),
+        ("did_not_exist", Fault::NoDevice("b0"), EACH_TRANSPORT),
     ];
     let case = |(name, fault, targets)| {
         let name = format!("late_nics::a_nic_that_{name}_takes_over");
@@ -24,12 +24,11 @@ pub fn cases() -> Vec<Case> {
     };
     let mut cases = Vec::from(faults.map(case));
     cases.extend([
-        Case::new(a_nic_may_come_up_during_an_outage).on(PLAIN_TCP),
-        Case::new(rolling_maintenance_ends_no_job).on(PLAIN_TCP),
-        Case::new(interfaces_that_are_gone_leave_room_for_a_nic).on(PLAIN_TCP),
-        Case::new(a_nic_that_the_settings_leave_out_stays_out)
-            .with("NCCL_SOCKET_IFNAME", "^b0,lo")
-            .on(PLAIN_TCP),
+        Case::plain(a_nic_may_come_up_during_an_outage),
+        Case::plain(rolling_maintenance_ends_no_job),
+        Case::plain(interfaces_that_are_gone_leave_room_for_a_nic),
+        Case::plain(a_nic_that_the_settings_leave_out_stays_out)
+            .with("NCCL_SOCKET_IFNAME", "^b0,lo"),
     ]);
     cases
 }
@@ -75,8 +74,7 @@ fn takes_over(network: &Network, fault: Fault) {
 fn a_nic_may_come_up_during_an_outage(network: &Network) {
     network.inject(Fault::Down("b0"));
     let job = Job::start(network);
-    let stream = job.open(&["a1"], &["b1"], LIGHT);
-    stream.flow();
+    let stream = job.flow("a1", "b1");
     network.inject(Fault::Down("b1"));
     stream.stays_healthy_for(seconds(1));
     network.repair(Fault::Down("b0"));
@@ -102,8 +100,7 @@ fn rolling_maintenance_ends_no_job(network: &Network) {
 fn a_nic_that_the_settings_leave_out_stays_out(network: &Network) {
     network.inject(Fault::Down("b0"));
     let job = Job::start(network);
-    let stream = job.open(&["a1"], &["b1"], LIGHT);
-    stream.flow();
+    let stream = job.flow("a1", "b1");
     network.repair(Fault::Down("b0"));
     network.inject(Fault::Down("b1"));
     stream.stays_healthy_for(seconds(3));
@@ -118,9 +115,8 @@ fn a_nic_that_the_settings_leave_out_stays_out(network: &Network) {
 fn interfaces_that_are_gone_leave_room_for_a_nic(network: &Network) {
     network.inject(Fault::Down("b0"));
     let job = Job::start(network);
-    let stream = job.open(&["a1"], &["b1"], LIGHT);
-    stream.flow();
-    let await_line = |text: &str| until(text, || job.b.log().containing(text).pop().map(drop));
+    let stream = job.flow("a1", "b1");
+
     // With `b1`, the last of these is one too many.
     for number in 0..16 {
         for command in [
@@ -130,13 +126,13 @@ fn interfaces_that_are_gone_leave_room_for_a_nic(network: &Network) {
         ] {
             network.ip("b1", &command);
         }
-        await_line(&format!("tunnel{number} has come up"));
+        await_line(&job.b, &format!("tunnel{number} has come up"));
     }
     expect_warning(&job.b, &["tunnel15", "cannot be a standby"]);
     network.ip("b1", "link delete tunnel15");
     network.ip("b1", "link delete tunnel3");
     network.repair(Fault::Down("b0"));
-    await_line("b0 has come up, and is a standby");
+    await_line(&job.b, "b0 has come up, and is a standby");
     network.inject(Fault::Down("b1"));
     stream.expect_on("b0");
     stream.finish();

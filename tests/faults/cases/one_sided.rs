@@ -37,8 +37,7 @@ fn run(network: &Network, example: &str, fault: Option<Fault>) {
     let directory = tempfile::tempdir().unwrap();
     fault.inspect(|_| network.limit("b0", CRAWL));
     let start = network.meter("b");
-    let ranks = [("a", "0"), ("b", "1")]
-        .map(|(host, rank)| start_rank(network, host, rank, example, directory.path()));
+    let ranks = start_ranks(network, example, directory.path());
     if let Some(fault) = fault {
         await_data(network, &start);
         network.inject(fault);
@@ -57,8 +56,7 @@ fn a_rank_that_only_waits_misses_a_vanished_host(network: &Network) {
     let directory = tempfile::tempdir().unwrap();
     network.limit("b0", CRAWL);
     let start = network.meter("b");
-    let [_source, target] = [("a", "0"), ("b", "1")]
-        .map(|(host, rank)| start_rank(network, host, rank, "batch_transfer", directory.path()));
+    let [_source, target] = start_ranks(network, "batch_transfer", directory.path());
     await_data(network, &start);
     network.inject(Fault::Silent("b0"));
     assert!(finish(&target, false).contains("within BRAID_PEER_TIMEOUT"));
@@ -70,17 +68,13 @@ fn await_data(network: &Network, start: &Reading) {
     });
 }
 
-fn start_rank(
-    network: &Network,
-    host: &str,
-    rank: &str,
-    example: &str,
-    directory: &Path,
-) -> Process {
-    let mut command = Command::new(paths::example(example));
-    command.envs([("RANK", rank), ("WORLD_SIZE", "2"), ("ROUNDS", "3")]);
-    command.env("ID_FILE", directory.join("id"));
-    network.on(host, || Process::capture(&mut command))
+fn start_ranks(network: &Network, example: &str, directory: &Path) -> [Process; 2] {
+    [("a", "0"), ("b", "1")].map(|(host, rank)| {
+        let mut command = Command::new(paths::example(example));
+        command.envs([("RANK", rank), ("WORLD_SIZE", "2"), ("ROUNDS", "3")]);
+        command.env("ID_FILE", directory.join("id"));
+        network.on(host, || Process::capture(&mut command))
+    })
 }
 
 /// Returns what the rank printed.

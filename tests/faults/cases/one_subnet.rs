@@ -98,22 +98,14 @@ pub fn cases() -> Vec<Case> {
         cases.push(case.cabled(ipv4).on(PLAIN_TCP));
     }
     cases.extend([
-        Case::new(link_local_addresses_get_round_arp_flux)
-            .cabled(dual_stack)
-            .on(PLAIN_TCP),
-        Case::new(the_second_nic_takes_over_once_the_first_is_down)
-            .cabled(ipv4)
-            .on(PLAIN_TCP),
-        Case::new(a_nic_that_is_taken_down_causes_no_warning)
-            .cabled(ipv4)
-            .on(PLAIN_TCP),
-        Case::new(an_address_on_both_nics_is_no_shared_subnet)
-            .cabled(Plan::rails(2).without_ipv6())
-            .on(PLAIN_TCP),
-        Case::new(one_port_for_each_rank_is_enough)
+        Case::plain(link_local_addresses_get_round_arp_flux).cabled(dual_stack),
+        Case::plain(the_second_nic_takes_over_once_the_first_is_down).cabled(ipv4),
+        Case::plain(a_nic_that_is_taken_down_causes_no_warning).cabled(ipv4),
+        Case::plain(an_address_on_both_nics_is_no_shared_subnet)
+            .cabled(Plan::rails(2).without_ipv6()),
+        Case::plain(one_port_for_each_rank_is_enough)
             .with("BRAID_PORTS", "41000-41001")
-            .cabled(ipv4)
-            .on(PLAIN_TCP),
+            .cabled(ipv4),
         Case::new(a_roce_job_does_no_harm)
             .cabled(dual_stack)
             .on(VERBS),
@@ -132,8 +124,7 @@ fn does_no_harm(network: &Network, hosts: Hosts) {
     hosts.apply(network);
     assert_eq!(network.reachable_nics().len(), 4);
     let job = Job::start(network);
-    let stream = job.open(&["a1"], &["b1"], LIGHT);
-    stream.flow();
+    let stream = job.flow("a1", "b1");
     stream.stays_healthy_for(seconds(1));
     stream.expect_progress();
     stream.drain();
@@ -153,14 +144,12 @@ fn each_nic_serves(network: &Network, hosts: Hosts) {
     hosts.apply(network);
     assert_eq!(network.reachable_nics().len(), 4);
     let job = Job::start(network);
-    let second = job.open(&["a1"], &["b1"], LIGHT);
-    second.flow();
+    let second = job.flow("a1", "b1");
     network.expect_through(&second, "a1", "b1");
     second.finish();
     job.expect_no_warning();
 
-    let first = job.open(&["a0"], &["b0"], LIGHT);
-    first.flow();
+    let first = job.flow("a0", "b0");
     network.expect_through(&first, "a0", "b0");
     let faults = [Fault::Silent("a0"), Fault::Silent("b0")];
     faults.iter().for_each(|&fault| network.inject(fault));
@@ -169,8 +158,7 @@ fn each_nic_serves(network: &Network, hosts: Hosts) {
 
     // New processes have only the handle to go by.
     let later = Job::start(network);
-    let stream = later.open(&["a0"], &["b0"], LIGHT);
-    stream.flow();
+    let stream = later.flow("a0", "b0");
     network.expect_through(&stream, "a1", "b1");
     stream.finish();
     faults.iter().for_each(|&fault| network.repair(fault));
@@ -183,8 +171,7 @@ fn each_nic_serves(network: &Network, hosts: Hosts) {
 fn leaves_a_silent_nic(network: &Network, hosts: Hosts) {
     hosts.apply(network);
     let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], LIGHT);
-    stream.flow();
+    let stream = job.flow("a0", "b0");
     stream.expect_progress();
     network.inject(Fault::Silent("b0"));
     stream.expect_on("b1");
@@ -204,7 +191,7 @@ fn link_local_addresses_get_round_arp_flux(network: &Network) {
     network.inject(Fault::Silent("b0"));
     stream.expect_on("b1");
     stream.finish();
-    let pause = job.a.log().migrations()[0].pause_ms;
+    let pause = job.migrations()[0].pause_ms;
     assert!(pause < 4000.0, "the failover waited {pause} ms for ARP");
 }
 
@@ -241,8 +228,7 @@ fn an_address_on_both_nics_is_no_shared_subnet(network: &Network) {
 
 fn one_port_for_each_rank_is_enough(network: &Network) {
     Hosts::with_rp_filter(2).arp_ignore().apply(network);
-    let job = Job::start(network);
-    let first = job.open(&["a0"], &["b0"], LIGHT);
+    let (job, first) = Job::linked(network, LIGHT);
     expect_warning(&job.a, &[ADVICE, "BRAID_PORTS"]);
     let neighbour = network.start_rank("b");
     let second = Stream::dial(network, (&job.a, &["a1"]), (&neighbour, &["b1"]), LIGHT);

@@ -6,14 +6,13 @@ use testkit::rank::Mix;
 use testkit::{KIB, MIB, seconds, until};
 
 use crate::case::{Case, TCP};
-use crate::job::{Job, expect_warning, route};
+use crate::job::{Job, expect_longer_than, expect_warning, route};
 use crate::network::{Fault, Network, Plan};
-use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     let impatient = |case: Case| case.with("BRAID_PEER_TIMEOUT", "3s");
     vec![
-        Case::new(an_outage_of_over_two_minutes_ends_no_job).on(&[Target::Tcp]),
+        Case::plain(an_outage_of_over_two_minutes_ends_no_job),
         Case::new(requests_wait_until_any_path_is_repaired),
         Case::new(the_only_link_goes_down_and_comes_back).cabled(Plan::rails(1)),
         impatient(Case::new(both_ends_fail_after_the_peer_timeout)),
@@ -65,11 +64,7 @@ fn both_ends_fail_after_the_peer_timeout(network: &Network) {
         stream.ends().iter().find_map(|end| end.status().error)
     });
     // The last sign of life may be somewhat older than the fault.
-    assert!(
-        start.elapsed() > seconds(2),
-        "it failed after {:?}",
-        start.elapsed()
-    );
+    expect_longer_than(seconds(2), start);
     stream.expect_failure();
     let transport = network.target.transport();
     for (from, to) in [("a0", "b0"), ("a1", "b1")] {
@@ -103,8 +98,7 @@ fn stop_one_end(network: &Network, which: usize) {
 
 /// One message takes longer than the peer timeout, and a faster rail stands by.
 fn a_slow_link_is_not_left(network: &Network) {
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], Mix::Only(512 * KIB));
+    let (job, stream) = Job::linked(network, Mix::Only(512 * KIB));
     network.limit("b0", 1000);
     let start = stream.meter();
     stream.carry_up_to(1);

@@ -8,20 +8,16 @@ use crate::network::{Fault, Network, Plan};
 use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
-    let cases = [
-        Case::new(traffic_keeps_to_the_chosen_nics_and_fails_over),
-        Case::new(the_first_connection_needs_no_default_route),
-        Case::new(a_reconnection_needs_no_default_route),
-        Case::new(a_rule_may_come_later),
-    ];
-    let mut cases = Vec::from(cases.map(|case| case.on(&[Target::Tcp])));
-    cases.push(
-        Case::new(without_rules_the_default_route_serves).on(&[Target::Tcp, Target::NcclSocket]),
-    );
     let routed = |case: Case| case.cabled(Plan::routed());
-    let mut cases: Vec<_> = cases.into_iter().map(routed).collect();
-    cases.push(Case::new(a_default_gateway_gets_no_traffic_of_a_direct_rail).on(&[Target::Tcp]));
-    cases
+    vec![
+        routed(Case::plain(traffic_keeps_to_the_chosen_nics_and_fails_over)),
+        routed(Case::plain(the_first_connection_needs_no_default_route)),
+        routed(Case::plain(a_reconnection_needs_no_default_route)),
+        routed(Case::plain(a_rule_may_come_later)),
+        routed(Case::new(without_rules_the_default_route_serves))
+            .on(&[Target::Tcp, Target::NcclSocket]),
+        Case::plain(a_default_gateway_gets_no_traffic_of_a_direct_rail),
+    ]
 }
 
 fn add_rules(network: &Network) {
@@ -32,8 +28,7 @@ fn add_rules(network: &Network) {
 fn traffic_keeps_to_the_chosen_nics_and_fails_over(network: &Network) {
     add_rules(network);
     let job = Job::start(network);
-    let stream = job.open(&["a1"], &["b1"], LIGHT);
-    stream.flow();
+    let stream = job.flow("a1", "b1");
     network.expect_through(&stream, "a1", "b1");
     network.inject(Fault::Silent("a0"));
     stream.stays_healthy_for(seconds(1));
@@ -51,8 +46,7 @@ fn the_first_connection_needs_no_default_route(network: &Network) {
     add_rules(network);
     network.inject(Fault::Silent("a0"));
     let job = Job::start(network);
-    let stream = job.open(&["a1"], &["b1"], LIGHT);
-    stream.flow();
+    let stream = job.flow("a1", "b1");
     network.expect_through(&stream, "a1", "b1");
     stream.finish();
     job.expect_no_warning();
@@ -74,8 +68,7 @@ fn a_reconnection_needs_no_default_route(network: &Network) {
 fn a_rule_may_come_later(network: &Network) {
     network.add_source_rule("b1");
     let job = Job::start(network);
-    let stream = job.open(&["a1"], &["b1"], LIGHT);
-    stream.flow();
+    let stream = job.flow("a1", "b1");
     network.expect_through(&stream, "a0", "b1");
     job.expect_no_warning();
     network.add_source_rule("a1");
@@ -86,8 +79,7 @@ fn a_rule_may_come_later(network: &Network) {
 fn without_rules_the_default_route_serves(network: &Network) {
     network.configure_ipv4(&[("rp_filter", 2)]);
     let job = Job::start(network);
-    let stream = job.open(&["a1"], &["b1"], LIGHT);
-    stream.flow();
+    let stream = job.flow("a1", "b1");
     stream.expect_traffic("b1", 1, |traffic| traffic.share("b1") > 0.95);
     stream.finish();
     job.expect_no_warning();

@@ -8,9 +8,8 @@ use testkit::seconds;
 
 use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::Step::Over;
-use crate::job::{Job, LIGHT, expect_warning};
+use crate::job::{Job, LIGHT, expect_longer_than, expect_warning};
 use crate::network::{Fault, Network, Plan};
-use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     let one_rail = |case: Case| case.cabled(Plan::rails(1)).on(VERBS);
@@ -24,16 +23,10 @@ pub fn cases() -> Vec<Case> {
         Case::new(without_a_path_timeout_only_reported_faults_count)
             .with("BRAID_PATH_TIMEOUT", "off")
             .on(EACH_TRANSPORT),
-        Case::new(a_path_is_kept_for_its_timeout)
-            .with("BRAID_PATH_TIMEOUT", "3000")
-            .on(&[Target::Tcp]),
-        Case::new(a_failover_keeps_to_the_port_range)
-            .with("BRAID_PORTS", "41000-41003")
-            .on(&[Target::Tcp]),
-        Case::new(an_address_that_gets_no_port_is_named)
-            .with("BRAID_PORTS", "41000")
-            .on(&[Target::Tcp]),
-        Case::new(the_soft_limit_on_descriptors_grows_in_steps).on(&[Target::Tcp]),
+        Case::plain(a_path_is_kept_for_its_timeout).with("BRAID_PATH_TIMEOUT", "3000"),
+        Case::plain(a_failover_keeps_to_the_port_range).with("BRAID_PORTS", "41000-41003"),
+        Case::plain(an_address_that_gets_no_port_is_named).with("BRAID_PORTS", "41000"),
+        Case::plain(the_soft_limit_on_descriptors_grows_in_steps),
     ]
 }
 
@@ -57,11 +50,7 @@ fn a_fallback_limit_ends_tcp(network: &Network) {
     network.inject(Fault::NoRdma("b0"));
     stream.expect_over("tcp", "b0");
     stream.expect_failure();
-    assert!(
-        start.elapsed() > seconds(3),
-        "it failed after {:?}",
-        start.elapsed()
-    );
+    expect_longer_than(seconds(3), start);
     let last = job.a.log().warnings().last().map(|line| line.to_string());
     assert!(last.is_some_and(|line| line.contains("BRAID_FALLBACK_LIMIT")));
 }
@@ -87,11 +76,7 @@ fn a_path_is_kept_for_its_timeout(network: &Network) {
     let start = Instant::now();
     network.inject(Fault::Silent("b0"));
     stream.expect_on("b1");
-    assert!(
-        start.elapsed() > seconds(2),
-        "it was left after {:?}",
-        start.elapsed()
-    );
+    expect_longer_than(seconds(2), start);
     stream.finish();
     job.expect_migrations(&[Over("b0", "b1")]);
 }

@@ -9,7 +9,6 @@ use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::{Job, LIGHT, expect_warning, route};
 use crate::network::{DECOY_SUBNET, Fault, Network, Nic, Plan};
 use crate::stream::Stream;
-use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -25,16 +24,12 @@ pub fn cases() -> Vec<Case> {
     let mut cases = Vec::from(cases.map(|case| case.on(EACH_TRANSPORT)));
     cases.extend([
         Case::new(tcp_serves_where_rdma_is_blocked).on(VERBS),
-        Case::new(a_reset_may_come_at_any_packet).on(&[Target::Tcp]),
-        Case::new(the_error_lists_each_address_of_a_silent_peer)
-            .with("BRAID_PEER_TIMEOUT", "2s")
-            .on(&[Target::Tcp]),
-        Case::new(connect_times_out_although_an_address_has_changed)
-            .with("BRAID_PEER_TIMEOUT", "2s")
-            .on(&[Target::Tcp]),
-        Case::new(connect_times_out_although_handshakes_complete)
-            .with("BRAID_PEER_TIMEOUT", "2s")
-            .on(&[Target::Tcp]),
+        Case::plain(a_reset_may_come_at_any_packet),
+        Case::plain(the_error_lists_each_address_of_a_silent_peer).with("BRAID_PEER_TIMEOUT", "2s"),
+        Case::plain(connect_times_out_although_an_address_has_changed)
+            .with("BRAID_PEER_TIMEOUT", "2s"),
+        Case::plain(connect_times_out_although_handshakes_complete)
+            .with("BRAID_PEER_TIMEOUT", "2s"),
     ]);
     cases
 }
@@ -92,8 +87,7 @@ fn a_first_address_may_lead_nowhere(network: &Network) {
 
 fn a_link_that_drops_large_packets_is_not_used(network: &Network) {
     network.inject(Fault::Narrow("b0"));
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], LIGHT);
+    let (job, stream) = Job::linked(network, LIGHT);
     let path = job.a.log().first_path("host-b");
     assert!(path.uses("b1") && !path.uses("b0"), "{path:?}");
     stream.flow();
@@ -105,8 +99,7 @@ fn a_link_that_drops_large_packets_is_not_used(network: &Network) {
 fn tcp_serves_where_rdma_is_blocked(network: &Network) {
     network.inject(Fault::NoRdma("b0"));
     network.inject(Fault::NoRdma("b1"));
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], LIGHT);
+    let (job, stream) = Job::linked(network, LIGHT);
     assert_eq!(job.a.log().first_path("host-b").transport, "tcp");
     stream.flow();
     stream.expect_over("tcp", "b0");
@@ -199,8 +192,7 @@ fn a_reset_may_come_at_any_packet(network: &Network) {
 fn set_up_despite(network: &Network, fault: Fault, expected: Option<Nic>) {
     let job = Job::start(network);
     network.inject(fault);
-    let stream = job.open(&["a0"], &["b0"], LIGHT);
-    stream.flow();
+    let stream = job.flow("a0", "b0");
     match expected {
         Some(nic) => stream.expect_on(nic),
         None => stream.carry_up_to(stream.drain() + 40),

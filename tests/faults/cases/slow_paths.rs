@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use testkit::rank::{Mix, WINDOW};
-use testkit::{KIB, namespace, seconds, within};
+use testkit::{KIB, seconds, within};
 
 use crate::case::Case;
 use crate::job::{Job, LIGHT};
@@ -28,13 +28,10 @@ pub fn cases() -> Vec<Case> {
 fn the_mtu_has_to_be_discovered(network: &Network) {
     for (host, nic) in [("a", "a0"), ("b", "b0")] {
         network.turn_segmentation_offload_off(nic);
-        network
-            .on(host, || namespace::set_sysctl("ipv4/tcp_mtu_probing", "1"))
-            .unwrap();
+        network.set_sysctl(host, "ipv4/tcp_mtu_probing", "1");
     }
     network.inject(Fault::Narrow("b0"));
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], LIGHT);
+    let (_job, stream) = Job::linked(network, LIGHT);
     stream.carry_up_to(8 * WINDOW);
     stream.finish();
 }

@@ -54,13 +54,7 @@ fn soak(network: &Network, count: usize) {
         }
     }
     stream.drain();
-    let failovers = job
-        .a
-        .log()
-        .migrations()
-        .iter()
-        .filter(|found| !found.back)
-        .count();
+    let failovers = job.migrations().iter().filter(|found| !found.back).count();
     assert!(
         failovers > count / 2,
         "{count} faults caused only {failovers} failovers"

@@ -10,20 +10,18 @@ use crate::network::{Fault, Network, host_name};
 use crate::operator::{Seen, list};
 use crate::target::Target;
 
-const PLAIN_TCP: &[Target] = &[Target::Tcp];
 /// It cannot be sent ahead of its receive.
 const LARGE: Mix = Mix::Only(256 * KIB);
 
 pub fn cases() -> Vec<Case> {
     vec![
         Case::new(a_late_peer_is_told_from_a_stopped_one_and_from_a_dead_path).on(EACH_TRANSPORT),
-        Case::new(a_receiver_knows_of_a_dead_path_that_only_the_sender_feels)
-            .with("BRAID_PATH_TIMEOUT", "off")
-            .on(PLAIN_TCP),
-        Case::new(a_peer_that_leaves_with_nothing_under_way_is_no_failure).on(PLAIN_TCP),
-        Case::new(a_wait_outlasts_a_failover).on(PLAIN_TCP),
-        Case::new(a_slow_path_is_not_called_dead).on(PLAIN_TCP),
-        Case::new(a_blocked_set_up_shows_at_both_ends).on(PLAIN_TCP),
+        Case::plain(a_receiver_knows_of_a_dead_path_that_only_the_sender_feels)
+            .with("BRAID_PATH_TIMEOUT", "off"),
+        Case::plain(a_peer_that_leaves_with_nothing_under_way_is_no_failure),
+        Case::plain(a_wait_outlasts_a_failover),
+        Case::plain(a_slow_path_is_not_called_dead),
+        Case::plain(a_blocked_set_up_shows_at_both_ends),
         Case::new(a_failover_and_its_repair_show_at_both_ends)
             .on(&[Target::TcpWorkers, Target::Verbs]),
         Case::new(each_rail_is_credited_with_its_own_bytes)
@@ -84,8 +82,7 @@ fn a_late_peer_is_told_from_a_stopped_one_and_from_a_dead_path(network: &Network
 
 /// Small packets pass, so the receiver's grants and heartbeats are all answered.
 fn a_receiver_knows_of_a_dead_path_that_only_the_sender_feels(network: &Network) {
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], LARGE);
+    let (job, stream) = Job::linked(network, LARGE);
     network.inject(Fault::Narrow("b0"));
     stream.allow(1);
     Seen::stall(&job.a, "send", "path_down");
@@ -97,8 +94,7 @@ fn a_receiver_knows_of_a_dead_path_that_only_the_sender_feels(network: &Network)
 }
 
 fn a_peer_that_leaves_with_nothing_under_way_is_no_failure(network: &Network) {
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], LARGE);
+    let (job, stream) = Job::linked(network, LARGE);
     stream.carry_up_to(1);
     job.a.leave_after(1, Exit::Finalize);
     let seen = Seen::when(&job.b, "the close", |it| it.peer()["state"] == "closed");
@@ -108,8 +104,7 @@ fn a_peer_that_leaves_with_nothing_under_way_is_no_failure(network: &Network) {
 }
 
 fn a_wait_outlasts_a_failover(network: &Network) {
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], LARGE);
+    let (job, stream) = Job::linked(network, LARGE);
     stream.carry_up_to(1);
     stream.receiver.allow(2);
     Seen::stall(&job.b, "receive", "peer_has_not_posted");
@@ -122,8 +117,7 @@ fn a_wait_outlasts_a_failover(network: &Network) {
 }
 
 fn a_slow_path_is_not_called_dead(network: &Network) {
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], LARGE);
+    let (job, stream) = Job::linked(network, LARGE);
     network.limit("b0", 200);
     stream.allow(1);
     Seen::stall(&job.a, "send", "in_transit");

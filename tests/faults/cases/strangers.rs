@@ -35,7 +35,7 @@ pub fn cases() -> Vec<Case> {
         crowd("garbage", &[Manner::Garbage, Manner::Knocking]).on(&[Target::Tcp]),
         crowd("slow_drips", &[Manner::Dripping]).on(&[Target::Tcp]),
         crowd("all_kinds_at_once", ALL).on(EACH_TRANSPORT),
-        Case::new(wrong_tokens).on(&[Target::Tcp]),
+        Case::plain(wrong_tokens),
     ];
     // A set-up that had to wait for strangers to go away would run out of time.
     cases

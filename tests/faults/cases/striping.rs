@@ -89,7 +89,7 @@ fn a_member_is_lost_and_comes_back(network: &Network) {
     expect_both(&stream);
     for (fault, survivor) in [(Fault::Silent("b0"), "b1"), (Fault::Down("a1"), "b0")] {
         // Traffic alone would not show a migration: the survivor has a backlog of its own.
-        let migrations = || job.a.log().migrations().len();
+        let migrations = || job.migrations().len();
         let migrations_before = migrations();
         network.inject(fault);
         eventually("a failover", || migrations() > migrations_before);
@@ -99,13 +99,7 @@ fn a_member_is_lost_and_comes_back(network: &Network) {
         expect_both(&stream);
     }
     stream.finish();
-    let returns: Vec<_> = job
-        .a
-        .log()
-        .migrations()
-        .iter()
-        .map(|found| found.back)
-        .collect();
+    let returns: Vec<_> = job.migrations().iter().map(|found| found.back).collect();
     assert_eq!(returns, [false, true, false, true]);
 }
 

@@ -24,8 +24,7 @@ pub fn cases() -> Vec<Case> {
 
 fn every_request_and_chunk_has_its_span(network: &Network) {
     const MESSAGES: u64 = 5;
-    let job = Job::start(network);
-    let stream = job.open(&["a0"], &["b0"], Mix::Only(MIB));
+    let (job, stream) = Job::linked(network, Mix::Only(MIB));
     stream.carry_up_to(MESSAGES);
     for end in stream.ends() {
         leave(&end.rank, MESSAGES);

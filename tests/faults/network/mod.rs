@@ -77,6 +77,11 @@ impl Network {
         namespace::inside(&format!("/run/netns/{host}"), body)
     }
 
+    /// Sets a key below `/proc/sys/net` on that host.
+    pub fn set_sysctl(&self, host: &str, key: &str, value: &str) {
+        self.on(host, || namespace::set_sysctl(key, value).unwrap());
+    }
+
     /// Gives the process of `command` that host name, and a `/sys` with its host's RDMA devices.
     pub fn name_host(&self, command: &mut Command, name: &[u8]) {
         let (name, in_guest) = (name.to_owned(), self.target.in_guest());
