@@ -5,12 +5,10 @@ mod copy;
 mod pin;
 mod region;
 mod registrar;
-mod spec;
 
 pub use cache::Cache;
 pub use copy::{
     MAX_SCATTER_BYTES, copy_in, copy_out, read_gpu_buffer, scatter_to_gpu, write_buffer,
 };
-pub use region::Region;
+pub use region::{MemorySpec, Region};
 pub use registrar::{Access, Registrar, RegistrarConfig, RegistrationTargets};
-pub use spec::MemorySpec;

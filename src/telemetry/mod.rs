@@ -1,16 +1,18 @@
 //! What an operator can see of a running process.
 
-mod history;
 pub mod report;
 pub mod report_file;
 pub mod trace;
 
-pub use history::History;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
 
+use parking_lot::Mutex;
+
+use self::report::{Counts, Direction, Event, Process, Total, Transport};
 use crate::protocol::handshake::{ProcessId, Side};
 use crate::protocol::info::Fabric;
 use crate::sys::process;
-use report::{Direction, Process, Transport};
 
 /// Describes this process for reports and traces.
 pub fn identify(id: ProcessId) -> Process {
@@ -42,5 +44,48 @@ impl From<Side> for Direction {
             Side::Sending => Self::Send,
             Side::Receiving => Self::Receive,
         }
+    }
+}
+
+const MAX_EVENTS: usize = 32;
+
+/// The traffic totals and recent events of a process, which outlive its links.
+#[derive(Default)]
+pub struct History {
+    totals: Mutex<BTreeMap<(Direction, Transport, String), Counts>>,
+    events: Mutex<VecDeque<(Instant, Event)>>,
+}
+
+impl History {
+    pub fn count(&self, direction: Direction, transport: Transport, nic: String, counts: Counts) {
+        let mut totals = self.totals.lock();
+        *totals.entry((direction, transport, nic)).or_default() += counts;
+    }
+
+    pub fn note(&self, event: Event) {
+        let mut events = self.events.lock();
+        if events.len() == MAX_EVENTS {
+            events.pop_front();
+        }
+        events.push_back((Instant::now(), event));
+    }
+
+    pub fn totals(&self) -> Vec<Total> {
+        let totals = self.totals.lock().clone().into_iter();
+        let total = |((direction, transport, nic), counts)| Total {
+            direction,
+            transport,
+            nic,
+            counts,
+        };
+        totals.map(total).collect()
+    }
+
+    pub fn events(&self) -> Vec<Event> {
+        let aged = |(time, event): &(Instant, Event)| Event {
+            seconds_ago: time.elapsed().as_secs_f64(),
+            ..event.clone()
+        };
+        self.events.lock().iter().map(aged).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Runs the programs in `c/`, each of which checks one topic.
+//! Runs the programs in `c/`, each of which checks one topic, and `examples/c/ring.c`.
 
 use testkit::c::Binary;
 use testkit::paths::source;
@@ -72,4 +72,20 @@ fn destroying_a_handle_releases_the_calls_that_wait_with_it() {
 #[test]
 fn no_size_count_or_timeout_aborts() {
     check("huge_arguments", &["tcp"]);
+}
+
+#[test]
+fn the_ring_carries_its_data_over_the_transport_that_is_allowed() {
+    let ring = Binary::with_braid(&[source("examples/c/ring.c")]);
+    for transport in ["tcp", "shm"] {
+        let output = run(&mut ring.over(transport));
+        let mut lines: Vec<_> = output.lines().collect();
+        lines.sort_unstable();
+        let mut expected = vec!["all data is correct".to_owned()];
+        expected.extend((0..4).map(|rank| {
+            let next = (rank + 1) % 4;
+            format!("rank {rank} wrote 1048576 bytes to rank {next} over {transport}")
+        }));
+        assert_eq!(lines, expected);
+    }
 }

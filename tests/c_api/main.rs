@@ -1,6 +1,5 @@
 //! The built library, as C programs and the dynamic loader see it.
 
 mod calls;
-mod example;
 mod header;
 mod library;

@@ -6,9 +6,9 @@ use nccl_plugin_host::VERSIONS;
 use testkit::namespace;
 
 use crate::gpu::{self, Setting};
+use crate::launch;
 use crate::rank::Rank;
 use crate::target::Target;
-use crate::{emulation, launch};
 
 pub struct Case {
     name: String,
@@ -188,7 +188,7 @@ impl Run {
     pub fn obstacle(&self) -> Option<String> {
         let lack = self.case.needs.iter().find_map(|check| check());
         lack.map(str::to_owned)
-            .or_else(|| emulation::obstacle(&self.name()))
+            .or_else(|| launch::obstacle(&self.name()))
             .or_else(|| self.target.missing().map(str::to_owned))
             .or_else(|| launch::wrapper(self.target, 0).err())
             .or_else(|| {

@@ -1,5 +1,7 @@
-//! Starts the ranks of one run, and judges how they end.
+//! Starts the ranks of one run, under qemu-user if they are of another architecture, and judges how
+//! they end.
 
+use std::env;
 use std::ffi::OsString;
 use std::process::Command;
 
@@ -9,8 +11,8 @@ use testkit::process::clear_settings;
 use testkit::{PATIENCE, namespace, suite};
 
 use crate::case::Run;
+use crate::remote;
 use crate::target::Target;
-use crate::{emulation, remote};
 
 pub fn launch(run: Run) -> Verdict {
     if !run.needs_namespace() {
@@ -101,6 +103,30 @@ fn launch_ranks(run: Run) -> Verdict {
 
 fn this_program(wrapper: Vec<&str>, run: Run) -> Command {
     let words = wrapper.into_iter().map(OsString::from);
-    let words: Vec<_> = words.chain(emulation::emulator()).collect();
+    let words: Vec<_> = words.chain(emulator()).collect();
     suite::this_program_under(&words, &run.name())
+}
+
+const OWN_PAGES: &str = "counts its own pages with the plugin's";
+
+/// Part of a run's name, and what qemu-user does that keeps it from being judged.
+const OBSTACLES: [(&str, &str); 4] = [
+    ("::a_long_rest", OWN_PAGES),
+    ("::idle_connections_hold_little_memory", OWN_PAGES),
+    ("::silence::", "cuts TCP_INFO down to its first four bytes"),
+    (
+        "::a_buffer_that_the_kernel_will_not_read",
+        "lacks process_vm_readv, and the stand-in reads protected pages too",
+    ),
+];
+
+/// The program that starts each rank, since the kernel need not know the architecture.
+fn emulator() -> Option<OsString> {
+    env::var_os("CONFORMANCE_QEMU")
+}
+
+pub fn obstacle(run: &str) -> Option<String> {
+    emulator()?;
+    let (_, reason) = OBSTACLES.iter().find(|(part, _)| run.contains(part))?;
+    Some(format!("qemu-user {reason}"))
 }

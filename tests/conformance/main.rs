@@ -8,7 +8,6 @@
 
 mod case;
 mod cases;
-mod emulation;
 mod endpoint;
 mod gpu;
 mod launch;

@@ -5,7 +5,6 @@ mod exchange;
 mod matrix;
 mod options;
 mod sources;
-mod table;
 mod text;
 
 use std::cmp::Reverse;

@@ -3,11 +3,11 @@
 use anstyle::Style;
 use braid::tools::checkup::{Gid, Host, Port, Severity};
 use braid::tools::report::Transport;
+use unicode_width::UnicodeWidthStr;
 
 use super::Diagnosis;
 use super::matrix::{Matrix, Pair, State};
 use super::sources::Setting;
-use super::table::{PLAIN, Table};
 use crate::style::{self, BAD, FAINT, GOOD, HEADING, WARNING};
 
 const NOTHING: &str = "-";
@@ -223,4 +223,64 @@ fn or_nothing(value: Option<impl ToString>) -> String {
 
 fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+const PLAIN: Style = Style::new();
+/// A longer cell shifts only the rest of its own row, rather than widening the column.
+const WIDEST_COLUMN: usize = 48;
+
+/// Aligned columns of untrusted text.
+struct Table {
+    title: String,
+    rows: Vec<Vec<(Style, String)>>,
+    headings: usize,
+}
+
+impl Table {
+    fn new(title: impl Into<String>, headings: &[&str]) -> Self {
+        let mut table = Self {
+            title: title.into(),
+            rows: Vec::new(),
+            headings: usize::from(!headings.is_empty()),
+        };
+        if !headings.is_empty() {
+            table.add_styled(headings.iter().map(|&heading| (FAINT, heading)));
+        }
+        table
+    }
+
+    fn add(&mut self, cells: impl IntoIterator<Item = String>) {
+        self.add_styled(cells.into_iter().map(|cell| (PLAIN, cell)));
+    }
+
+    fn add_styled(&mut self, cells: impl IntoIterator<Item = (Style, impl AsRef<str>)>) {
+        let cells = cells.into_iter();
+        let cells = cells.map(|(style, text)| (style, style::sanitize(text.as_ref())));
+        self.rows.push(cells.collect());
+    }
+
+    /// Renders the table and an empty line, or nothing if the table has no rows.
+    fn render(&self) -> String {
+        if self.rows.len() == self.headings {
+            return String::new();
+        }
+        let width = |column: usize| {
+            let widths = self.rows.iter().filter_map(|row| row.get(column));
+            let widths = widths.map(|(_, text)| text.width());
+            widths.filter(|&it| it <= WIDEST_COLUMN).max().unwrap_or(0)
+        };
+        let columns = self.rows.iter().map(Vec::len).max().unwrap_or(0);
+        let widths: Vec<_> = (0..columns).map(width).collect();
+        let mut text = style::paint(HEADING, &self.title) + "\n";
+        for row in &self.rows {
+            let mut line = String::new();
+            for ((style, cell), width) in row.iter().zip(&widths) {
+                let padding = " ".repeat(width.saturating_sub(cell.width()));
+                line += &format!("  {}{padding}", style::paint(*style, cell));
+            }
+            text += line.trim_end();
+            text += "\n";
+        }
+        text + "\n"
+    }
 }

@@ -1,7 +1,6 @@
 //! `braid status` and `braid top`.
 
 mod findings;
-mod json;
 mod line;
 mod table;
 mod top;
@@ -51,7 +50,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     let findings = findings::of(&view);
     if options.json {
-        style::print_json(&json::of(&view)?)?;
+        style::print_json(&view::json(&view)?)?;
     } else if view.ranks.is_empty() {
         eprintln!("{NO_RANK}");
     } else {

@@ -15,11 +15,9 @@ macro_rules! zeroed_by_default {
 #[allow(warnings, clippy::all)]
 pub mod bindings;
 mod context;
-mod events;
 mod library;
 mod memory;
 mod queue_pair;
-mod request;
 #[cfg(test)]
 mod tests;
 
@@ -27,12 +25,10 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
-pub use context::{Context, DeviceList, GidEntry};
-pub use events::{Event, FatalEvent};
+pub use context::{Context, DeviceList, Event, FatalEvent, GidEntry};
 pub use library::Verbs;
 pub use memory::{MemoryRegion, Source};
-pub use queue_pair::{Depths, Polled, QueuePair};
-pub use request::{Rdma, WorkRequest};
+pub use queue_pair::{Depths, Polled, QueuePair, Rdma, WorkRequest};
 
 #[inline(always)]
 fn status(result: c_int) -> io::Result<()> {

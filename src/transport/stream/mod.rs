@@ -8,7 +8,6 @@
 mod armed_flag;
 mod bulk;
 mod control;
-mod gather;
 mod inline;
 mod pipe;
 mod pool;

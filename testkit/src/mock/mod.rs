@@ -23,12 +23,8 @@ mod fabric;
 mod gpu;
 mod host;
 mod network;
-mod stream;
-mod vmm;
 
 pub use build::{build_into, library_dir};
 pub use fabric::{Call, Event, Fabric};
-pub use gpu::{Census, Gpu, Memory};
+pub use gpu::{Census, GRANULE, Gpu, Memory, Stream};
 pub use host::{Device, GidType, Host, Link, PeerMemory, Port};
-pub use stream::Stream;
-pub use vmm::GRANULE;

@@ -7,7 +7,7 @@ use testkit::process::raise_descriptor_limit;
 use testkit::rank::{EndOrder, Mix, WINDOW};
 use testkit::{KIB, MIB, seconds, within};
 
-use super::figure::{Figure, WATCH};
+use super::{Figure, WATCH};
 use crate::case::Case;
 use crate::crowd::{Crowd, Manner};
 use crate::job::Job;

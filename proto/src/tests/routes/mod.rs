@@ -4,7 +4,6 @@ mod candidates;
 mod intrusion;
 mod maintenance;
 mod one_subnet;
-mod probe;
 mod record;
 mod rotation;
 mod search;

@@ -10,8 +10,7 @@ use parking_lot::{Mutex, RwLockReadGuard};
 
 use super::Export;
 use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid, check_ipc};
-use super::export::Method;
-use super::local::LocalMemory;
+use super::export::{LocalMemory, Method};
 use crate::error::{Error, Result};
 use crate::sys::staging::Stager;
 use crate::sys::staging::context::Entered;
