@@ -26,8 +26,6 @@
 //! }
 //! ```
 
-#![warn(missing_docs)]
-
 // `docs/architecture.md` is the map of the modules; each imports only from those listed after it.
 #[doc(hidden)]
 #[allow(missing_docs)]

@@ -19,6 +19,7 @@ pub struct Countdown {
 }
 
 impl Countdown {
+    /// The count starts at the first poll.
     pub fn new(limit: Duration) -> Self {
         Self {
             limit,
@@ -26,6 +27,7 @@ impl Countdown {
         }
     }
 
+    /// Counts from zero again, starting at the next poll.
     pub fn restart(&mut self) {
         *self = Self::new(self.limit);
     }
@@ -43,6 +45,7 @@ impl Countdown {
         self.elapsed
     }
 
+    /// Polls, and returns whether the limit has been reached.
     pub fn has_expired(&mut self, now: Instant) -> bool {
         self.poll(now) >= self.limit
     }

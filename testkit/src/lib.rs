@@ -7,6 +7,10 @@
 //! - A [`rank::Rank`] runs no code of the case. The case directs it with [`rank::Order`]s.
 //!
 //! A [`rig::Rig`] has both ends of a link in the case's own process, on the [`mock`] libibverbs.
+#![allow(
+    missing_docs,
+    reason = "only the suites of this workspace use the crate"
+)]
 
 pub mod allocations;
 pub mod c;
