@@ -14,64 +14,29 @@ fn check(topic: &str, transports: &[&str]) {
     }
 }
 
-#[test]
-fn constants_ids_devices_and_error_texts() {
-    check("basics", &["tcp"]);
+/// Each row is a test: its name, its program, and the values of `BRAID_TRANSPORTS` to run it with.
+macro_rules! programs {
+    ($($name:ident: $topic:literal, $transports:expr;)*) => {$(
+        #[test]
+        fn $name() {
+            check($topic, $transports);
+        }
+    )*};
 }
 
-#[test]
-fn the_built_in_bootstrap_and_an_applications_own_work_alike() {
-    check("bootstrap", &["tcp"]);
-}
-
-#[test]
-fn faulty_callbacks_are_errors() {
-    check("callbacks", &["tcp"]);
-}
-
-#[test]
-fn operations_move_their_data() {
-    check("operations", EACH_TRANSPORT);
-}
-
-#[test]
-fn a_caller_may_insist_on_a_transport() {
-    check("transports", &["tcp,shm"]);
-}
-
-#[test]
-fn each_mistake_has_its_error_and_changes_no_memory() {
-    check("errors", EACH_TRANSPORT);
-}
-
-#[test]
-fn no_handle_or_null_output_crashes() {
-    check("handles", &["tcp"]);
-}
-
-#[test]
-fn a_stopped_peer_is_a_timeout_and_a_dead_one_an_error() {
-    check("stopped_peer", EACH_TRANSPORT);
-}
-
-#[test]
-fn what_a_bootstrap_call_sent_arrives_however_its_rank_leaves() {
-    check("exits", EACH_TRANSPORT);
-}
-
-#[test]
-fn a_timeout_stands_still_while_its_process_is_stopped() {
-    check("stopped_self", &["tcp"]);
-}
-
-#[test]
-fn destroying_a_handle_releases_the_calls_that_wait_with_it() {
-    check("released_waits", &["tcp"]);
-}
-
-#[test]
-fn no_size_count_or_timeout_aborts() {
-    check("huge_arguments", &["tcp"]);
+programs! {
+    constants_ids_devices_and_error_texts: "basics", &["tcp"];
+    the_built_in_bootstrap_and_an_applications_own_work_alike: "bootstrap", &["tcp"];
+    faulty_callbacks_are_errors: "callbacks", &["tcp"];
+    operations_move_their_data: "operations", EACH_TRANSPORT;
+    a_caller_may_insist_on_a_transport: "transports", &["tcp,shm"];
+    each_mistake_has_its_error_and_changes_no_memory: "errors", EACH_TRANSPORT;
+    no_handle_or_null_output_crashes: "handles", &["tcp"];
+    a_stopped_peer_is_a_timeout_and_a_dead_one_an_error: "stopped_peer", EACH_TRANSPORT;
+    what_a_bootstrap_call_sent_arrives_however_its_rank_leaves: "exits", EACH_TRANSPORT;
+    a_timeout_stands_still_while_its_process_is_stopped: "stopped_self", &["tcp"];
+    destroying_a_handle_releases_the_calls_that_wait_with_it: "released_waits", &["tcp"];
+    no_size_count_or_timeout_aborts: "huge_arguments", &["tcp"];
 }
 
 #[test]
