@@ -1,7 +1,6 @@
 //! The NICs that the host is offered: RDMA ports if there are any, otherwise IP interfaces.
 
 mod adapter;
-mod gid;
 pub mod interface;
 mod network;
 mod port;

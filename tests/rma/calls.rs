@@ -5,9 +5,8 @@ use nccl_plugin_host::rma::{At, VERSIONS, Window};
 use testkit::memory::Kind;
 use testkit::{Case, Log, case, pattern};
 
-use crate::job::{Adapters, Job};
 use crate::memory::{Memory, NOWHERE};
-use crate::rank::{Comm, Rank};
+use crate::rank::{Adapters, Comm, Job, Rank};
 
 const LARGE: usize = 300_003;
 /// More than one segment of a payload. It is slow, and so for the newest table only.

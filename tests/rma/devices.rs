@@ -5,8 +5,7 @@ use nccl_plugin_host::abi::{DEVICE_GIN_PROXY, INVALID_USAGE};
 use testkit::rig::code;
 use testkit::{Case, Log, cases, logged};
 
-use crate::job::{Adapters, Job};
-use crate::rank::{Rank, assert_invalid};
+use crate::rank::{Adapters, Job, Rank, assert_invalid};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![

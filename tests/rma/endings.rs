@@ -6,9 +6,8 @@ use testkit::memory::Kind;
 use testkit::process::exit_at_once;
 use testkit::{Case, eventually, logged, pattern};
 
-use crate::job::Job;
 use crate::memory::Memory;
-use crate::rank::{Comm, Rank, assert_invalid, assert_refused};
+use crate::rank::{Comm, Job, Rank, assert_invalid, assert_refused};
 
 const LEN: usize = 1 << 20;
 

@@ -10,9 +10,8 @@ use nccl_plugin_host::rma::{At, Window};
 use testkit::memory::Kind;
 use testkit::{Case, case, cases};
 
-use crate::job::Job;
 use crate::memory::NOWHERE;
-use crate::rank::{Comm, Rank, assert_invalid};
+use crate::rank::{Comm, Job, Rank, assert_invalid};
 
 /// With whether it is to succeed.
 #[derive(Clone, Copy)]

@@ -8,7 +8,6 @@ use testkit::suite;
 mod calls;
 mod devices;
 mod endings;
-mod job;
 mod keys;
 mod memory;
 mod misuse;

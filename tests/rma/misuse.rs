@@ -6,9 +6,8 @@ use nccl_plugin_host::rma::{At, Context, Request, Signal, VERSIONS, Window};
 use testkit::memory::Kind;
 use testkit::{Case, eventually, logged, pattern};
 
-use crate::job::Job;
 use crate::memory::{Memory, NOWHERE};
-use crate::rank::{Rank, assert_invalid};
+use crate::rank::{Job, Rank, assert_invalid};
 
 /// The sizes of one window at the caller and at its owner.
 const LARGER: usize = 8192;

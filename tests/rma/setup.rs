@@ -8,9 +8,8 @@ use nccl_plugin_host::rma::Window;
 use testkit::memory::Kind;
 use testkit::{Case, Log, cases, eventually, logged};
 
-use crate::job::{Adapters, Job};
 use crate::memory::NOWHERE;
-use crate::rank::{Comm, Rank, assert_invalid, assert_refused};
+use crate::rank::{Adapters, Comm, Job, Rank, assert_invalid, assert_refused};
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![

@@ -11,7 +11,7 @@ use braid::tools::checkup::{Checkup, Finding, Nic, Probe, Severity};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::options::{Address, Options};
+use super::{Address, Options};
 use crate::rendezvous::{self, TimedStream};
 
 const COMMAND: &str = "doctor";

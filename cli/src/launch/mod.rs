@@ -4,19 +4,19 @@ mod environment;
 mod launchers;
 pub mod library;
 mod links;
-mod print;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use serde_json::json;
 
 use crate::style;
-use environment::{Choices, SEARCH_PATH};
-use library::Library;
-pub use print::{EnvOptions, env};
+use environment::{Choices, SEARCH_PATH, current, search_path};
+use library::{Library, PLUGIN_NAMES};
 
 const RUN_NOTES: &str = "\
 Examples:
@@ -65,4 +65,91 @@ pub fn run(options: RunOptions) -> Result<ExitCode> {
 fn notice(text: &str) {
     let line = format!("braid: {}\n", style::sanitize(text));
     let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// This expands the same way in a shell and in a Dockerfile.
+const OLD_PATH_SUFFIX: &str = "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}";
+
+#[derive(clap::Args)]
+#[command(after_help = "In sh, bash or zsh:\n  eval \"$(braid env)\"")]
+pub struct EnvOptions {
+    #[command(flatten)]
+    choices: Choices,
+
+    /// Print lines for a Dockerfile whose image has Braid at the same path
+    #[arg(long, conflicts_with = "json")]
+    dockerfile: bool,
+
+    /// Print the library's path and the variables as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn env(options: &EnvOptions) -> Result<()> {
+    let (library, choices) = (Library::find()?, &options.choices);
+    if options.dockerfile {
+        return style::print(for_dockerfile(&library, choices)?);
+    }
+    let directory = links::provide(&library)?;
+    choices.report_conflicts();
+    if !options.json {
+        return style::print(for_shell(&directory, choices)?);
+    }
+    let path = printable_search_path(&directory)?;
+    let mut variables = BTreeMap::from_iter(choices.settings());
+    variables.insert(SEARCH_PATH, &path);
+    style::print_json(&json!({
+        "library": library.path().to_string_lossy(),
+        "directory": directory,
+        "environment": variables,
+    }))
+}
+
+fn for_shell(directory: &str, choices: &Choices) -> Result<String> {
+    let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+    let old = current(SEARCH_PATH).map(|old| format!(":{old}"));
+    let prepended = format!("{directory}{}", old.unwrap_or_default());
+    // A reference stays right when the lines are saved to a file, but it cannot drop an entry.
+    let path = if search_path(directory).to_string_lossy() == prepended {
+        format!("{}\"{OLD_PATH_SUFFIX}\"", quote(directory))
+    } else {
+        quote(&printable_search_path(directory)?)
+    };
+    Ok(assignments("export", &path, choices))
+}
+
+/// Links in this user's cache would not be in the image, so the image makes its own.
+fn for_dockerfile(library: &Library, choices: &Choices) -> Result<String> {
+    let mut lines = String::new();
+    let directory = match links::existing(library).filter(|_| library.is_installed) {
+        Some(directory) => directory,
+        None => {
+            let directory = links::beside(library).context("move Braid to a plainer path")?;
+            let target = links::target_from_beside(library);
+            lines += &format!("RUN {}\n", json!(["mkdir", "-p", directory]));
+            for link in PLUGIN_NAMES.map(|name| format!("{directory}/{name}")) {
+                lines += &format!("RUN {}\n", json!(["ln", "-sf", target, link]));
+            }
+            directory
+        }
+    };
+    let escape = |text: String, special| text.replace(special, &format!("\\{special}"));
+    let escaped = ['\\', '"', '$'].into_iter().fold(directory, escape);
+    let path = format!("\"{escaped}{OLD_PATH_SUFFIX}\"");
+    Ok(lines + &assignments("ENV", &path, choices))
+}
+
+fn assignments(keyword: &str, quoted_path: &str, choices: &Choices) -> String {
+    let variables = [(SEARCH_PATH, quoted_path)].into_iter();
+    let variables = variables.chain(choices.settings());
+    variables
+        .map(|(name, value)| format!("{keyword} {name}={value}\n"))
+        .collect()
+}
+
+fn printable_search_path(directory: &str) -> Result<String> {
+    let path = search_path(directory).into_string().ok();
+    path.filter(|path| style::sanitize(path) == *path).context(
+        "LD_LIBRARY_PATH has characters that cannot be printed: remove them, or use `braid run`",
+    )
 }

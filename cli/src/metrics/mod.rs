@@ -1,7 +1,6 @@
 //! `braid metrics`: the reports of a host's ranks, as Prometheus reads them.
 
 mod http;
-mod page;
 mod series;
 mod server;
 #[cfg(test)]
