@@ -7,16 +7,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::path_set::FenceJobs;
 use super::shell::{Core, Role, RoleEvent, State};
 use super::telemetry::snapshot::LinkSnapshot;
 use super::watchdog::Watched;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::peer::{LinkHandler, Warning};
 use crate::protocol::ExportId;
 use crate::protocol::link::{Action, Event, Machine, PathStatus, PeerStatus};
 use crate::protocol::message::{Epoch, LinkMessage};
-use crate::runtime::{Task, catch_panic_async};
+use crate::runtime::{Task, catch_panic};
 use crate::sys::staging::Export;
 use crate::transport::stream::Pipe;
 
@@ -24,8 +23,8 @@ use crate::transport::stream::Pipe;
 pub struct Fencing {
     /// The state of the paths just before the fence.
     paths: PathStatus,
-    /// Waits for the offload threads. `None` if a call of the host's runs the fence.
-    _task: Option<Task<()>>,
+    /// Waits for the offload threads.
+    _task: Task<()>,
 }
 
 impl<R: Role> Core<R> {
@@ -50,30 +49,14 @@ impl<R: Role> Core<R> {
         self.with(|state| self.handle(state, Event::Role(event)));
     }
 
+    /// Carries out the machine's actions until none is left.
     pub(super) fn drive(self: &Arc<Self>, state: &mut State<R>) {
-        while let Some(jobs) = self.drive_until_fence(state) {
-            if jobs.is_empty() {
-                self.finish_fence(state, Ok(()));
-                continue;
-            }
-            let (core, fenced) = (self.clone(), jobs.offload(&self.context.base.runtime));
-            let task = self.spawn("migrating a link", async move {
-                let outcome = catch_panic_async("fencing paths", fenced).await;
-                core.with(|state| {
-                    core.finish_fence(state, outcome.and_then(|outcome| outcome));
-                    core.drive(state);
-                });
-            });
-            state.fencing.as_mut().expect("a fence has begun")._task = Some(task);
-        }
-    }
-
-    /// Carries out actions until none is left, or until one begins a fence. The caller then has the
-    /// fence's jobs run, and calls [`Core::finish_fence`].
-    pub(super) fn drive_until_fence(self: &Arc<Self>, state: &mut State<R>) -> Option<FenceJobs> {
         loop {
             R::run_timers(self, state);
-            match state.machine.poll_action()? {
+            let Some(action) = state.machine.poll_action() else {
+                return;
+            };
+            match action {
                 Action::Send(message) => self.send_message(message),
                 Action::Heartbeat => self.session.heartbeat(self.session.heartbeat_interval()),
                 Action::CommitMemory => {
@@ -83,19 +66,33 @@ impl<R: Role> Core<R> {
                     }
                 }
                 Action::DiscardPaths => self.discard_paths(state),
-                Action::Fence => return Some(self.begin_fence(state)),
+                Action::Fence => self.begin_fence(state),
                 Action::WarnOfLongDrain => self.warn_of_long_drain(),
                 Action::Role(action) => R::act(self, state, action),
             }
         }
     }
 
-    fn begin_fence(&self, state: &mut State<R>) -> FenceJobs {
-        R::poll_paths(state);
-        let paths = R::path_status(state);
-        state.fencing = Some(Fencing { paths, _task: None });
-        R::collect(state);
-        self.fences.begin(state.path_set.take())
+    fn begin_fence(self: &Arc<Self>, state: &mut State<R>) {
+        // The machine asks for the fence only once, so a panic here must not skip it.
+        let last_poll = catch_panic("polling paths before their fence", || {
+            R::poll_paths(state);
+            R::collect(state);
+            R::path_status(state)
+        });
+        let paths = last_poll.unwrap_or_else(|panic| {
+            state.on_error(panic);
+            PathStatus::default()
+        });
+        let Some(fenced) = self.fences.begin(state.path_set.take(), &self.context.base) else {
+            return R::on_fenced(self, state, paths, Ok(()));
+        };
+        let core = self.clone();
+        let _task = self.spawn("migrating a link", async move {
+            let outcome = fenced.await;
+            core.with(|state| core.finish_fence(state, outcome));
+        });
+        state.fencing = Some(Fencing { paths, _task });
     }
 
     /// Tells the machine that the fence is over, unless another thread has done so.
@@ -107,14 +104,13 @@ impl<R: Role> Core<R> {
             log::warn!("{}", self.in_context(error.clone()));
         }
         R::on_fenced(self, state, fencing.paths, outcome);
+        self.drive(state);
     }
 
-    /// These paths have never been given the host's memory, so nothing waits for their end.
     pub(super) fn discard_paths(&self, state: &mut State<R>) {
         self.registrar.withdraw();
         state.opening = None;
-        let jobs = self.fences.begin(state.next.take().map(|it| it.path_set));
-        drop(jobs.offload(&self.context.base.runtime));
+        state.next = None;
     }
 
     pub(super) fn peer_status(&self) -> PeerStatus {
@@ -134,11 +130,11 @@ impl<R: Role> Core<R> {
         }
     }
 
-    /// The paths are polled first, since they may know more than the news does: an acknowledgement
+    /// The paths are polled first, since they may know more than the event says: an acknowledgement
     /// that came before an exit, or the access error behind a broken path.
-    fn handle_news(self: &Arc<Self>, state: &mut State<R>, news: Event<RoleEvent<R>>) {
+    fn handle_peer_event(self: &Arc<Self>, state: &mut State<R>, event: Event<RoleEvent<R>>) {
         R::poll_paths(state);
-        self.handle(state, news);
+        self.handle(state, event);
         if state.link().is_open() {
             state.watchdog.start_ticks();
         } else {
@@ -184,7 +180,7 @@ impl<R: Role> LinkHandler for Core<R> {
     fn handle_message(self: Arc<Self>, message: LinkMessage) {
         self.with(|state| {
             if let Some(message) = R::take_own_message(&self, state, message) {
-                self.handle_news(state, Event::Message(message));
+                self.handle_peer_event(state, Event::Message(message));
             }
         });
     }
@@ -211,6 +207,10 @@ impl<R: Role> LinkHandler for Core<R> {
     }
 
     fn on_peer_lost(self: Arc<Self>, cause: Error) {
-        self.with(|state| self.handle_news(state, Event::PeerLost(cause)));
+        // The panic may have struck in this link's driver, which then cannot drain.
+        if cause.kind() == Kind::Panic {
+            return self.fail(cause);
+        }
+        self.with(|state| self.handle_peer_event(state, Event::PeerLost(cause)));
     }
 }

@@ -96,6 +96,6 @@ impl Connecting {
 
     /// Blocks unless it is finished.
     pub fn finish(self) -> Result<SendLink> {
-        future::block_on(self.0)
+        future::block_on(self.0).map(SendLink::hand_over)
     }
 }

@@ -1,20 +1,26 @@
 //! The paths of one epoch, at either end, and the fence that ends them.
 
-use std::io;
-use std::sync::{Arc, LazyLock, Weak};
+use std::fmt::Display;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::Duration;
 
+use futures_channel::oneshot;
+use futures_lite::{FutureExt, future};
 use parking_lot::Mutex;
 
 use super::shell::Role;
 use crate::error::{Error, Kind, Result};
+use crate::peer::Context;
 use crate::protocol::message::Epoch;
 use crate::protocol::route::Route;
-use crate::runtime::Handle;
+use crate::runtime::{Handle, catch_panic};
 use crate::transport::{Fence, FenceJob};
 
 /// Destroying a queue pair takes a working adapter milliseconds.
 const FENCE_TIME: Duration = Duration::from_secs(10);
+/// A job may wait this long for a thread, behind other links' calls into a busy adapter.
+const QUEUE_TIME: Duration = Duration::from_secs(30);
 
 /// The paths of one epoch. [`PendingFences::begin`] ends them, since dropping them may block.
 pub enum PathSet<R: Role> {
@@ -25,7 +31,7 @@ pub enum PathSet<R: Role> {
 
 /// A path set that has been opened, and that the link has not moved to yet.
 pub struct NextPathSet<R: Role> {
-    pub path_set: PathSet<R>,
+    pub path_set: UnusedPaths<R>,
     pub epoch: Epoch,
     /// One for each rail.
     pub routes: Vec<Route>,
@@ -33,20 +39,27 @@ pub struct NextPathSet<R: Role> {
     pub detail: String,
 }
 
+/// Paths that have never been given the caller's buffers. Nothing has to wait for their end, so a
+/// drop hands what may block to the offload threads.
+pub struct UnusedPaths<R: Role> {
+    path_set: Option<PathSet<R>>,
+    runtime: Handle,
+}
+
 /// A fence job. The first thread that forces it runs it, and any other waits for that one.
-type SharedJob = LazyLock<io::Result<()>, Box<dyn FnOnce() -> io::Result<()> + Send>>;
+type SharedJob = LazyLock<(), Box<dyn FnOnce() + Send>>;
 
-/// Runs its job when it is dropped, at the latest. An offload thread drops a call that nobody awaits
-/// any more.
-struct StartedJob(Arc<SharedJob>);
+/// Runs its job when it is dropped, unless the job has run. An offload thread drops a call that
+/// nobody awaits any more, so the job runs in that case too.
+struct RunOnDrop(Arc<SharedJob>);
 
-/// The part of one fence that may block, each job with its device and subject. Dropping this runs
-/// the jobs on the spot.
-pub struct FenceJobs(Vec<(String, String, StartedJob)>);
-
-/// The fence jobs of one link that may not have finished.
+/// The fence jobs of one link.
 #[derive(Default)]
-pub struct PendingFences(Mutex<Vec<Weak<SharedJob>>>);
+pub struct PendingFences {
+    unfinished: Mutex<Vec<Weak<SharedJob>>>,
+    /// The first error of any job. The link's buffers are never known to be safe after one.
+    failure: Arc<OnceLock<Error>>,
+}
 
 impl<R: Role> PathSet<R> {
     pub fn streams(&self) -> Option<&R::Streams> {
@@ -62,79 +75,134 @@ impl<R: Role> PathSet<R> {
             Self::Streams(streams) => Some(streams),
         }
     }
-}
 
-impl FenceJobs {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Starts each job on its device's threads, where it goes on if the future is dropped. After a
-    /// success the paths touch no memory of the host's. An error is of [`Kind::FenceFailed`].
-    pub fn offload(self, runtime: &Handle) -> impl Future<Output = Result<()>> + Send + use<> {
-        let runtime = runtime.clone();
-        let start = |(device, subject, job): (String, String, StartedJob)| {
-            (subject, runtime.offload_on(&device, move || job.run()))
-        };
-        let started: Vec<_> = self.0.into_iter().map(start).collect();
-        async move {
-            for (subject, outcome) in started {
-                let cause = match runtime.within_running_time(FENCE_TIME, outcome).await {
-                    Some(Ok(Ok(()))) => continue,
-                    Some(Ok(Err(cause))) => cause,
-                    Some(Err(panic)) => panic.to_string(),
-                    None => format!("the driver did not answer within {FENCE_TIME:?}"),
-                };
-                let message = format!(
-                    "cannot fence {subject}, which may still touch the link's buffers: {cause}; \
-                     see the kernel's log"
-                );
-                return Err(Error::local(message).of_kind(Kind::FenceFailed));
-            }
-            Ok(())
+    fn into_jobs(self) -> Vec<FenceJob> {
+        match self {
+            Self::Verbs(rails) => rails.into_jobs(),
+            Self::Streams(streams) => streams.into_jobs(),
         }
     }
 }
 
-impl StartedJob {
-    fn run(&self) -> std::result::Result<(), String> {
-        let outcome = LazyLock::force(&self.0).as_ref();
-        outcome.copied().map_err(ToString::to_string)
+impl<R: Role> UnusedPaths<R> {
+    pub fn new(path_set: PathSet<R>, runtime: &Handle) -> Self {
+        Self {
+            path_set: Some(path_set),
+            runtime: runtime.clone(),
+        }
+    }
+
+    pub fn into_inner(mut self) -> PathSet<R> {
+        self.path_set.take().expect("taken only at the end")
     }
 }
 
-impl Drop for StartedJob {
+impl<R: Role> Deref for UnusedPaths<R> {
+    type Target = PathSet<R>;
+
+    fn deref(&self) -> &PathSet<R> {
+        self.path_set.as_ref().expect("taken only at the end")
+    }
+}
+
+impl<R: Role> DerefMut for UnusedPaths<R> {
+    fn deref_mut(&mut self) -> &mut PathSet<R> {
+        self.path_set.as_mut().expect("taken only at the end")
+    }
+}
+
+impl<R: Role> Drop for UnusedPaths<R> {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
-            let _ = self.run();
+        // Dropping a job ends its paths as well, and warns if that fails.
+        for job in self
+            .path_set
+            .take()
+            .into_iter()
+            .flat_map(PathSet::into_jobs)
+        {
+            self.runtime.drop_on(&job.device, job.run);
         }
+    }
+}
+
+impl Drop for RunOnDrop {
+    fn drop(&mut self) {
+        LazyLock::force(&self.0);
     }
 }
 
 impl PendingFences {
-    /// Ends at once what cannot block. The caller holds the lock that the path set was taken out
-    /// under, so that a `deregMr` finds either the paths or their fence.
-    pub fn begin<R: Role>(&self, path_set: Option<PathSet<R>>) -> FenceJobs {
-        let jobs = match path_set {
-            Some(PathSet::Verbs(rails)) => rails.into_jobs(),
-            Some(PathSet::Streams(streams)) => streams.into_jobs(),
-            None => Vec::new(),
-        };
-        let mut pending = self.0.lock();
-        pending.retain(|job| job.strong_count() > 0);
-        let add = |job: FenceJob| {
-            let shared = Arc::new(LazyLock::new(job.run));
-            pending.push(Arc::downgrade(&shared));
-            (job.device, job.subject, StartedJob(shared))
-        };
-        FenceJobs(jobs.into_iter().map(add).collect())
+    /// Ends at once what cannot block, and starts the other jobs on their devices' threads. The
+    /// caller holds the lock that the path set was taken out under, so that a `deregMr` finds
+    /// either the paths or their fence.
+    ///
+    /// Returns `None` if there is no job. Otherwise the future ends once every job has ended or is
+    /// overdue, and the jobs go on if it is dropped. An error is of [`Kind::FenceFailed`].
+    pub fn begin<R: Role>(
+        &self,
+        path_set: Option<PathSet<R>>,
+        context: &Context,
+    ) -> Option<impl Future<Output = Result<()>> + use<R>> {
+        self.unfinished.lock().retain(|job| job.strong_count() > 0);
+        let jobs = path_set?.into_jobs().into_iter();
+        let all = (jobs.map(|job| self.start(job, context)))
+            .reduce(|some, more| async { _ = future::zip(some, more).await }.boxed())?;
+        let failure = self.failure.clone();
+        Some(async move {
+            all.await;
+            failure.get().cloned().map_or(Ok(()), Err)
+        })
     }
 
-    /// Blocks until every job has run. The host takes memory back only after that.
-    pub fn wait(&self) {
-        let jobs = self.0.lock().clone();
+    fn start(&self, job: FenceJob, context: &Context) -> future::Boxed<()> {
+        let FenceJob {
+            device,
+            subject,
+            run,
+        } = job;
+        let failure = self.failure.clone();
+        let fail = move |cause: &dyn Display| {
+            let message = format!(
+                "cannot fence {subject}, which may still touch the link's buffers: {cause}; see \
+                 the kernel's log"
+            );
+            let _ = failure.set(Error::local(message).of_kind(Kind::FenceFailed));
+        };
+        let fail_overdue = fail.clone();
+        let run = move || match catch_panic("fencing paths", run) {
+            Ok(Ok(())) => {}
+            Ok(Err(cause)) => fail(&cause),
+            Err(panic) => fail(&panic),
+        };
+        let job = RunOnDrop(Arc::new(LazyLock::new(Box::new(run))));
+        self.unfinished.lock().push(Arc::downgrade(&job.0));
+
+        // A stream's worker may be waiting for a GPU that is only busy.
+        let limit = if device.is_empty() {
+            context.peer_timeout
+        } else {
+            FENCE_TIME
+        };
+        let (runtime, (start, started)) = (context.runtime.clone(), oneshot::channel());
+        let ended = runtime.offload_on(&device, move || {
+            let _ = start.send(());
+            drop(job);
+        });
+        let deadline = async move {
+            runtime.within_running_time(QUEUE_TIME, started).await;
+            if runtime.within_running_time(limit, ended).await.is_none() {
+                fail_overdue(&format_args!("the driver did not answer within {limit:?}"));
+            }
+        };
+        deadline.boxed()
+    }
+
+    /// Blocks until every job has run. The caller takes its buffers back only after that.
+    pub fn wait(&self) -> Result<()> {
+        let jobs = self.unfinished.lock().clone();
         for job in jobs.iter().filter_map(Weak::upgrade) {
-            let _ = LazyLock::force(&job);
+            LazyLock::force(&job);
         }
+        self.failure.get().cloned().map_or(Ok(()), Err)
     }
 }

@@ -95,6 +95,9 @@ pub struct Link<R: Role> {
     _registration: LinkRegistration,
     /// The link's background task, which ends with the handle.
     pub(super) task: Option<Task<()>>,
+    /// Whether `connect` or `accept` has returned the link. Until then it has no buffers to fence,
+    /// and the events thread, which must not block, may drop it.
+    is_handed_over: bool,
 }
 
 /// What the host's calls and the background share.
@@ -172,7 +175,13 @@ impl<R: Role> Link<R> {
             _registration: session.register_link(id, Arc::downgrade(&core) as _)?,
             core,
             task: None,
+            is_handed_over: false,
         })
+    }
+
+    pub(super) fn hand_over(mut self) -> Self {
+        self.is_handed_over = true;
+        self
     }
 
     pub fn registrar(&self) -> &Registrar {
@@ -204,39 +213,42 @@ impl<R: Role> Link<R> {
         }
     }
 
-    /// Ends the link if a request `uses` memory that the host takes back, and then returns only
-    /// once no path can touch that memory.
-    pub(super) fn abort_if(&self, uses: impl FnOnce(&mut State<R>) -> bool) {
+    /// Ends the link if a request `uses` memory that the caller takes back, and then returns only
+    /// once no path can touch that memory. An error means that the fence has failed.
+    pub(super) fn abort_if(&self, uses: impl FnOnce(&mut State<R>) -> bool) -> Result<()> {
         let core = &self.core;
         let abort = |state: &mut State<R>| {
-            uses(state).then(|| {
-                state.machine.handle_event(Instant::now(), Event::Abort);
-                core.drive_until_fence(state)
-            })
+            let must_fence = uses(state) || state.link().is_closing();
+            if must_fence {
+                core.handle(state, Event::Abort);
+            }
+            must_fence
         };
-        let Some(jobs) = core.with(abort).flatten() else {
-            return;
-        };
-        // The fence may block, so it runs here with no lock held.
-        drop(jobs);
-        core.fences.wait();
-        core.with(|state| core.finish_closing(state));
+        if core.with(abort) != Some(true) {
+            return Ok(());
+        }
+        let outcome = core.fences.wait();
+        core.with(|state| core.finish_fence(state, outcome.clone()));
+        outcome.map_err(|error| core.in_context(error))
     }
 
     /// Does what a drop does, for a link that a hung registration still borrows.
     pub fn close(&self) {
         let core = &self.core;
+        core.with(|state| {
+            let close = Event::Close(R::path_status(state));
+            core.handle(state, close);
+        });
+        // If the driver hangs meanwhile, the background still warns and tells the peer.
+        let outcome = if self.is_handed_over {
+            core.fences.wait()
+        } else {
+            Ok(())
+        };
         let Some(mut state) = core.state.lock().take() else {
             return;
         };
-        let close = Event::Close(R::path_status(&mut state));
-        state.machine.handle_event(Instant::now(), close);
-        drop(core.drive_until_fence(&mut state));
-        // The events thread drops links whose set-up has failed, and those have nothing to wait for.
-        if !state.stats.routes.is_empty() {
-            core.fences.wait();
-        }
-        core.finish_closing(&mut state);
+        core.finish_fence(&mut state, outcome);
         core.changed.notify(usize::MAX);
         state.stats.track.record(|| Step::Closed);
         if !state.stats.routes.is_empty() {
@@ -259,13 +271,6 @@ impl<R: Role> Core<R> {
     /// Waits for the lock. `None` once the link is closed.
     pub fn with<T>(&self, call: impl FnOnce(&mut State<R>) -> T) -> Option<T> {
         self.state.lock().as_mut().map(call)
-    }
-
-    /// Ends a link whose paths a call of the host's has fenced.
-    fn finish_closing(self: &Arc<Self>, state: &mut State<R>) {
-        self.finish_fence(state, Ok(()));
-        let jobs = self.drive_until_fence(state);
-        debug_assert!(jobs.is_none(), "a closed link has nothing to fence");
     }
 
     #[cold]
@@ -292,11 +297,12 @@ impl<R: Role> State<R> {
     #[cold]
     #[inline(never)]
     pub fn on_error(&mut self, error: Error) {
-        let troubles = |state: &Self| (state.link().fault().is_some(), state.link().is_closing());
-        let before = troubles(self);
+        let fault_state =
+            |state: &Self| (state.link().fault().is_some(), state.link().is_closing());
+        let before = fault_state(self);
         self.machine
             .handle_event(Instant::now(), Event::Error(error));
-        if troubles(self) != before {
+        if fault_state(self) != before {
             self.watchdog.inspect_now();
         }
     }

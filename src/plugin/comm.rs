@@ -185,7 +185,7 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
             )
         };
         let Some(region) = region else { return Ok(()) };
-        match comm {
+        let fenced = match comm {
             // In a forked child, the comm and the region belong to the parent.
             Some(comm) if comm.engine.is_inherited() => return Ok(()),
             Some(Comm {
@@ -193,18 +193,21 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
                 ..
             }) => {
                 let handle = link.open_handle(region);
-                link.release(region);
+                let fenced = link.release(region);
                 OpenHandle::await_closing(handle);
+                fenced
             }
             Some(Comm {
                 end: End::Recv(link),
                 ..
             }) => link.release(region),
-            None => {}
-        }
+            None => Ok(()),
+        };
         // SAFETY: the handle is the reference that `register` gave the host, which now gives it up.
         unsafe { Arc::from_raw(handle.cast::<Region>()) }.deregister();
-        Ok(())
+        // Other links may share the adapter's registration, so its key may still be valid. The
+        // error keeps NCCL from reusing memory that an unfenced queue pair can reach.
+        fenced
     })
 }
 

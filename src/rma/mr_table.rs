@@ -24,7 +24,7 @@ pub struct MrTable {
     link: Arc<SharedLink>,
     /// The outcomes of registrations by window id. An error stays until one operation has taken it.
     regions: HashMap<u64, Result<Arc<Mr>>>,
-    /// A link's registrar pins one region at a time, so a second job would only occupy a thread.
+    /// Only one registration runs at a time, so a driver that hangs holds one thread for each link.
     job: Option<Job>,
     context: Arc<DomainContext>,
 }
@@ -118,16 +118,20 @@ impl MrTable {
         (self.regions.remove(&window.id()), job)
     }
 
-    /// Closes the link, and tells the peer the cause if there is one. This may block.
-    pub fn close(&self, cause: Option<Error>) {
-        let mut is_closed = self.link.is_closed.lock();
-        match (&self.link.link, cause) {
-            (Link::Send(link), Some(cause)) => link.abort(cause),
-            (Link::Recv(link), Some(cause)) => link.abort(cause),
-            (Link::Send(link), None) => link.close(),
-            (Link::Recv(link), None) => link.close(),
+    /// Returns a call that closes the link, and tells the peer the cause if there is one. The call
+    /// may block.
+    pub fn closing(&self, cause: Option<Error>) -> impl FnOnce() + Send + use<> {
+        let shared = self.link.clone();
+        move || {
+            let mut is_closed = shared.is_closed.lock();
+            match (&shared.link, cause) {
+                (Link::Send(link), Some(cause)) => link.abort(cause),
+                (Link::Recv(link), Some(cause)) => link.abort(cause),
+                (Link::Send(link), None) => link.close(),
+                (Link::Recv(link), None) => link.close(),
+            }
+            *is_closed = true;
         }
-        *is_closed = true;
     }
 
     fn start_job(&self, window: Arc<Window>) -> Job {
@@ -160,7 +164,7 @@ impl MrTable {
 impl Drop for MrTable {
     fn drop(&mut self) {
         // A job that hangs holds the link too, so dropping our reference would not close it.
-        self.close(None);
+        self.closing(None)();
     }
 }
 
@@ -176,8 +180,9 @@ impl SharedLink {
 impl Mr {
     /// Blocks in the drivers of the link's adapters and of the GPU.
     fn register(link: Arc<SharedLink>, window: &Window) -> Result<Arc<Self>> {
-        // SAFETY: the window keeps its descriptor open. No transfer uses the region until it is in
-        // the table, and the window's deregistration releases every region that is in a table.
+        let _memory = window.hold_memory()?;
+        // SAFETY: the window keeps its descriptor open. Its memory stays valid while it is held, and
+        // after `add_mr` the window deregisters this region before its owner frees the memory.
         let region = unsafe { link.registrar().register(window.spec()) }?;
         let mr = Arc::new(Self { region, link });
         let open_handle = match &mr.link.link {
@@ -196,11 +201,12 @@ impl Mr {
 
     /// Once this returns, neither the link nor an adapter touches the window through this region.
     pub fn release(&self) {
-        match (&self.link.link, &*self.link.is_closed.lock()) {
-            (_, true) => {}
+        // The link has logged a fence that failed, and a drop can report nothing more.
+        let _ = match (&self.link.link, &*self.link.is_closed.lock()) {
+            (_, true) => Ok(()),
             (Link::Send(link), false) => link.release(&self.region),
             (Link::Recv(link), false) => link.release(&self.region),
-        }
+        };
         self.region.deregister();
     }
 }

@@ -84,7 +84,9 @@ impl ProgressThread {
         }
         let run_queue = Arc::<RunQueue>::default();
         let queue = run_queue.clone();
-        let thread = Some(process::spawn("braid-agent".into(), move || queue.run())?);
+        let thread = Some(process::spawn("braid-agent".into(), move || {
+            queue.run()
+        })?);
         let shared = Arc::new(Self { run_queue, thread });
         *running = Arc::downgrade(&shared);
         Ok(shared)

@@ -48,8 +48,8 @@ pub struct Session {
     /// The one transport that the session may use, if the application has restricted it.
     pub only: Option<Transport>,
     queue: Mutex<SubmissionQueue>,
-    /// This is `None` once the session begins to close. Nothing blocks under this lock, and the lock
-    /// is fair because the progress thread takes it again at once.
+    /// This is `None` once the session begins to close. Under this lock only a signal or an add to
+    /// GPU memory waits for a driver. The lock is fair because the progress thread takes it again at once.
     io: FairMutex<Option<SessionIo>>,
     /// Notified when the queue has news, and when the session is established or has ended.
     pub(super) changed: Event,
@@ -286,12 +286,16 @@ impl Session {
         };
         let (session, context) = (self.clone(), io.context.clone());
         let (runtime, device) = (&context.runtime, &context.endpoint.device().name);
+        let close_rx = io.rx.as_ref().map(|rx| rx.mrs.closing(cause.clone()));
         let close = move || io.close(cause);
         let closed = runtime.offload_within(device, CLOSE_LIMIT, "close a connection", close);
+        // The peer's writes must stop even while the sending link hangs in its driver.
+        let closing_rx = close_rx.map(|close| runtime.offload_on(device, close));
         let report = async move {
             if let Err(error) = closed.await {
                 log::warn!("{error}");
             }
+            drop(closing_rx);
             let mut queue = session.queue();
             queue.requests.clear();
             queue.failure = Some(failure);

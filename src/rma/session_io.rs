@@ -106,10 +106,10 @@ impl SessionIo {
     /// Closes the links, and tells the peer the cause if there is one. This may block.
     pub fn close(self, cause: Option<Error>) {
         if let Some(tx) = &self.tx {
-            tx.mrs.close(cause.clone());
+            tx.mrs.closing(cause.clone())();
         }
         if let Some(rx) = &self.rx {
-            rx.mrs.close(cause);
+            rx.mrs.closing(cause)();
         }
     }
 

@@ -170,7 +170,7 @@ impl SessionTable {
             Err(cause) => Some((rx, cause)),
         };
         if let Some((rx, cause)) = rejected {
-            let close = move || rx.mrs.close(Some(cause));
+            let close = move || rx.mrs.closing(Some(cause))();
             self.context.runtime.offload_and_forget(close);
         }
         None

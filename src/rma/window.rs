@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::atomic_bytes::AtomicBytes;
 use super::mr_table::Mr;
@@ -36,7 +36,9 @@ pub struct Window {
     stager: Option<Result<Arc<Stager>>>,
     dma_buf: Option<(CloseOnFork<OwnedFd>, u64)>,
     users: Mutex<Users>,
-    _pages: Option<Pages>,
+    /// Whether the application has taken its memory back. A registration reads it throughout.
+    is_released: RwLock<bool>,
+    pages: Option<Pages>,
 }
 
 /// What a deregistration must wait for. Both lists include sessions that are closing or have ended.
@@ -86,7 +88,8 @@ impl Window {
             stager: None,
             dma_buf: None,
             users: Mutex::default(),
-            _pages: Some(pages),
+            is_released: RwLock::new(false),
+            pages: Some(pages),
         })
     }
 
@@ -125,7 +128,8 @@ impl Window {
             stager,
             dma_buf,
             users: Mutex::default(),
-            _pages: None,
+            is_released: RwLock::new(false),
+            pages: None,
         })
     }
 
@@ -181,11 +185,24 @@ impl Window {
 
     /// Blocks until no link can touch the window, and until peers have closed their handles of it.
     pub(super) fn release_mrs(&self) {
+        // The window's own pages outlive a registration that hangs, so only borrowed memory waits.
+        if self.pages.is_none() {
+            *self.is_released.write() = true;
+        }
         let users = std::mem::take(&mut *self.users.lock());
         for mr in users.mrs.iter().filter_map(Weak::upgrade) {
             mr.release();
         }
         OpenHandle::await_closing(users.open_handles);
+    }
+
+    /// Keeps the application from taking the memory back until the result is dropped.
+    pub(super) fn hold_memory(&self) -> Result<impl Sized> {
+        let is_released = self.is_released.read();
+        if *is_released {
+            return Err(Error::deregistered_in_flight());
+        }
+        Ok(is_released)
     }
 
     pub(super) fn id(&self) -> u64 {

@@ -37,12 +37,12 @@ pub struct FenceJob {
 
 impl FenceJob {
     /// Dropping a stream waits for the thread that serves it, and cannot fail.
-    pub fn dropping_streams(streams: impl Send + 'static) -> Self {
+    pub fn dropping_stream(stream: impl Send + 'static) -> Self {
         Self {
             device: String::new(),
-            subject: "the streams that worker threads serve".into(),
+            subject: "a stream that a worker thread serves".into(),
             run: Box::new(move || {
-                drop(streams);
+                drop(stream);
                 Ok(())
             }),
         }
@@ -66,6 +66,11 @@ pub trait SendPath: Send {
 
     fn ack_progress(&mut self) -> Result<AckProgress>;
 
+    /// Whether another thread serves the path, so that dropping it may have to wait.
+    fn has_worker(&self) -> bool {
+        false
+    }
+
     /// Gives back the pages of the path's buffers, if they are empty.
     fn trim(&mut self) {}
 
@@ -79,6 +84,11 @@ pub trait SendPath: Send {
 pub trait RecvPath: Send {
     /// Tells the receiver what has arrived.
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()>;
+
+    /// Whether another thread serves the path, so that dropping it may have to wait.
+    fn has_worker(&self) -> bool {
+        false
+    }
 
     /// Gives back the pages of the path's buffers, if they are empty.
     fn trim(&mut self) {}

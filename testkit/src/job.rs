@@ -167,7 +167,9 @@ impl Peers {
         let print = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             print(panic);
-            exit_at_once(101)
+            if !crate::process::FailPoints::caused_this_panic() {
+                exit_at_once(101)
+            }
         }));
         Some(Self { rank, channels })
     }

@@ -180,6 +180,13 @@ impl FailPoints {
         Self(directory)
     }
 
+    /// Whether the current thread is one of Braid's, in a process that has enabled fail points.
+    pub(crate) fn caused_this_panic() -> bool {
+        let thread = std::thread::current();
+        let is_braids = thread.name().is_some_and(|name| name.starts_with("braid-"));
+        is_braids && std::env::var_os("BRAID_TEST_PANICS").is_some()
+    }
+
     pub fn panic_once_while(&self, doing: &str) {
         std::fs::write(self.0.path().join(doing), "").unwrap();
     }

@@ -28,6 +28,7 @@ pub fn cases() -> Vec<Case> {
         a_hung_fence_at_the_sender_holds_up_only_its_own_link,
         a_hung_fence_at_the_receiver_holds_up_only_its_own_link,
         deregistration_waits_for_a_fence_that_is_under_way,
+        deregistration_fails_if_its_fence_does,
         failover_does_not_wait_for_a_query_of_the_psn,
         set_up_avoids_a_sender_that_cannot_create_a_probe,
         set_up_avoids_a_receiver_that_cannot_create_a_probe,
@@ -249,6 +250,19 @@ fn deregistration_waits_for_a_fence_that_is_under_way() {
         drop(hang);
         assert!(!has_returned, "deregMr returned before the fence was over");
     });
+}
+
+fn deregistration_fails_if_its_fence_does() {
+    let mut rig = Rig::start(&infiniband(), &[]);
+    rig.undestroyable = 1;
+    let link = rig.link();
+    let target = Buffer::new(MIB);
+    let region = link.receiver().register(&target).unwrap();
+    let _open = try_until("irecv", || link.receiver().irecv(&[region.all()])).unwrap();
+    rig.fabric.fail_calls(RECEIVER, "destroy_qp", libc::EIO);
+    assert!(link.receiver().dereg_mr(region).is_err());
+    rig.fabric.repair_calls(RECEIVER, "destroy_qp");
+    eventually("the cause", || warned(&["cannot fence", RECEIVER]));
 }
 
 fn failover_does_not_wait_for_a_query_of_the_psn() {

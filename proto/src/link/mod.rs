@@ -154,6 +154,8 @@ pub struct Link<A> {
     /// Why the paths that are being committed to must carry nothing.
     next_fault: Option<PathFault>,
     is_fencing: bool,
+    /// The driver has panicked during a fence, or while one was due.
+    may_lose_fence: bool,
     stalls: StallDetector,
     /// How long the host's requests have waited with no message moving.
     requests: ProgressTimer,
@@ -197,6 +199,7 @@ impl<A> Link<A> {
             fault: None,
             next_fault: None,
             is_fencing: false,
+            may_lose_fence: false,
             stalls: StallDetector::default(),
             requests: ProgressTimer::default(),
             traffic: ProgressTimer::default(),

@@ -52,8 +52,7 @@ impl<A> Link<A> {
     pub fn failure(&self) -> Option<&Error> {
         match &self.state {
             State::Closed(cause) => Some(cause),
-            // After a panic, the driver cannot be relied on to finish the fence.
-            State::Closing(cause) if cause.kind() == Kind::Panic => Some(cause),
+            State::Closing(cause) if self.may_lose_fence => Some(cause),
             _ => None,
         }
     }
@@ -82,11 +81,17 @@ impl<A> Link<A> {
             self.ended = Some(now);
             self.close_reason = Some(Some(Refusal::from(&cause)));
         }
-        // Requests must learn of a panic even now, since the fence may then never end.
-        let is_panic = cause.kind() == Kind::Panic;
-        if !self.is_closing() || is_panic && self.failure().is_none() {
+        if !self.is_closing() {
             self.state = State::Closing(cause);
         }
+    }
+
+    /// A panic of the driver in the middle of a fence may keep that fence from ever ending. Only
+    /// then do requests fail before the fence, since they would otherwise hang.
+    pub(super) fn on_driver_failure(&mut self, now: Instant, cause: Error) {
+        let is_ending = self.is_fencing || self.is_closing();
+        self.may_lose_fence |= is_ending && cause.kind() == Kind::Panic;
+        self.fail(now, cause);
     }
 
     pub(super) fn abort(&mut self, now: Instant) {

@@ -67,7 +67,7 @@ impl Role for Receiving {
     }
 
     fn on_fenced(core: &Arc<Core>, state: &mut State, _: PathStatus, outcome: Result<()>) {
-        let (targets, adapter_slots) = match state.next.as_ref().map(|next| &next.path_set) {
+        let (targets, adapter_slots) = match state.next.as_ref().map(|next| &*next.path_set) {
             Some(PathSet::Verbs(rails)) => (None, rails.adapter_slots.clone()),
             Some(PathSet::Streams(streams)) => (Some(streams.targets.clone()), Vec::new()),
             None => (None, Vec::new()),

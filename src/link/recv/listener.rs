@@ -125,7 +125,7 @@ impl Incoming {
             .try_lock()
             .and_then(|mut state| state.as_mut().map(look))
         {
-            Some((true, _)) => return Ok(self.link.take()),
+            Some((true, _)) => return Ok(self.link.take().map(RecvLink::hand_over)),
             Some((_, Some(cause))) => cause,
             _ if !core.session.has_timed_out(&mut self.countdown) => return Ok(None),
             _ => (core.context.config(&core.session, core.params))

@@ -141,11 +141,11 @@ impl RecvLink {
         cause.map_or(Ok(()), |error| Err(self.core.in_context(error)))
     }
 
-    /// Once this returns, nothing reads or writes the region.
-    pub fn release(&self, region: &Region) {
+    /// Once this returns, nothing reads or writes the region, unless a fence has failed.
+    pub fn release(&self, region: &Region) -> Result<()> {
         let is_flushed = self.core.role.flushes.lock().uses(region.id());
         let mut stopped = Vec::new();
-        self.abort_if(|state| {
+        let fenced = self.abort_if(|state| {
             let is_used = is_flushed || state.machine.receiver.uses(region.id());
             if is_used {
                 stopped = state.role.flushers.stop();
@@ -154,6 +154,7 @@ impl RecvLink {
         });
         drop(stopped);
         self.core.await_last_reads(region);
+        fenced
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::path_set::{PathSet, RecvStream, RecvStreams};
 use super::{Core, Receiving, State};
 use crate::error::{Error, Result, Scope};
-use crate::link::path_set::NextPathSet;
+use crate::link::path_set::{NextPathSet, UnusedPaths};
 use crate::link::{OPTIONAL_STREAM, SINGLE_SOCKET};
 use crate::memory::RegistrationTargets;
 use crate::protocol::RAILS;
@@ -72,7 +72,7 @@ impl Core {
             (PathSet::Streams(streams), String::new(), Vec::new())
         };
         let next = NextPathSet {
-            path_set,
+            path_set: UnusedPaths::new(path_set, &self.context.base.runtime),
             epoch: proposal.epoch,
             routes: proposal.routes,
             detail,
@@ -110,7 +110,7 @@ impl Core {
     /// Moves to the paths that the sender has committed to, and starts to answer on them.
     pub(super) fn activate(self: &Arc<Self>, state: &mut State, info: MigrationInfo) {
         let mut next = state.next.take().expect("only open paths are committed to");
-        let (ports, count) = match &mut next.path_set {
+        let (ports, count) = match &mut *next.path_set {
             PathSet::Verbs(rails) => (rails.ports(), next.routes.len()),
             PathSet::Streams(streams) => {
                 streams.send_watermark(state.machine.receiver.watermark());
@@ -120,7 +120,7 @@ impl Core {
         for _ in 0..count {
             state.machine.receiver.add_path();
         }
-        state.path_set = Some(next.path_set);
+        state.path_set = Some(next.path_set.into_inner());
         self.replace_flushers(state, ports, &next.routes);
 
         let waiting_since = state.link().waiting_since();
@@ -276,7 +276,6 @@ impl Core {
             .and_then(|()| socket.set_buffers(None, buffer))
             .and_then(|()| reply(Reply::Welcome))
             .map_err(|cause| Error::os("take a stream", cause))?;
-        streams.has_workers |= matches!(driver, Driver::Copier | Driver::Workers(_));
         let path: Box<dyn RecvPath> = match driver {
             Driver::Control => {
                 streams.control = Some(Control::of_receiver(pipe));

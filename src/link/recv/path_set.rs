@@ -34,8 +34,6 @@ pub struct RecvStreams {
     pub has_single_socket: bool,
     /// The second path carries the addresses of mapped GPU memory.
     pub maps: bool,
-    /// Another thread drives one of the paths, so the fence may have to wait for that thread.
-    pub has_workers: bool,
     /// When the last reply went out. It is set only where replies are batched.
     pub replied_at: Option<Instant>,
     /// The last [`Frame::RecvWatermark`] that was sent.
@@ -182,6 +180,8 @@ impl RecvStreams {
 
 impl Fence for RecvStreams {
     fn into_jobs(self) -> Vec<FenceJob> {
-        Vec::from_iter(self.has_workers.then(|| FenceJob::dropping_streams(self)))
+        let paths = self.paths.into_iter().map(|stream| stream.path);
+        let served = paths.filter(|path| path.has_worker());
+        served.map(FenceJob::dropping_stream).collect()
     }
 }

@@ -35,7 +35,7 @@ impl Role for Sending {
         if let Some(Err(error)) = (state.path_set.as_mut()).map(|it| it.sample(&mut status)) {
             state.on_error(error);
         }
-        let next = state.next.as_ref().map(|next| &next.path_set);
+        let next = state.next.as_ref().map(|next| &*next.path_set);
         let streams = state.path_set.as_ref().or(next).and_then(|it| it.streams());
         status.may_deliver_more = streams.is_some_and(|it| it.control.may_deliver_more());
         status

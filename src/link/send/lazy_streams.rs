@@ -60,12 +60,6 @@ struct NextStream {
     is_optional: bool,
 }
 
-/// A stream that has joined, by who drives it.
-enum OpenStream {
-    Inline(Box<InlineSend>),
-    Workers(Box<BulkSend>),
-}
-
 impl Core {
     /// Starts to open the bulk streams if a send has requested them. A data call cannot, since
     /// spawning a task allocates. The task ends with its path set.
@@ -137,7 +131,7 @@ impl Core {
 
     /// Reserves the quota and the workers before the stream joins, since the receiver takes the end
     /// of a stream that it has welcomed for a fault of the path.
-    async fn open_stream(&self, epoch: Epoch, next: &NextStream) -> Result<OpenStream> {
+    async fn open_stream(&self, epoch: Epoch, next: &NextStream) -> Result<Box<dyn SendPath>> {
         let pool = &self.context.pool;
         let is_tcp = next.candidate.route.fabric == Fabric::Ip;
         let (mut permit, mut id) = (None, next.id);
@@ -156,7 +150,7 @@ impl Core {
             .await?;
         pipe.permit = permit;
         if next.is_mapped {
-            return Ok(OpenStream::Inline(InlineSend::new(pipe, false).into()));
+            return Ok(Box::new(InlineSend::new(pipe, false)));
         }
         // No send is done until its chunks are acknowledged, so what is left at the end is waste.
         pipe.socket.reset_on_close(true);
@@ -164,9 +158,9 @@ impl Core {
         let is_pulled = pipe.can_pull();
         let is_heavy = !is_pulled || self.device.takes_gpu_memory();
         if is_heavy && self.context.uses_workers(&self.device)? {
-            return Ok(OpenStream::Workers(BulkSend::new(pipe, pool)?.into()));
+            return Ok(Box::new(BulkSend::new(pipe, pool)?));
         }
-        Ok(OpenStream::Inline(InlineSend::new(pipe, is_pulled).into()))
+        Ok(Box::new(InlineSend::new(pipe, is_pulled)))
     }
 
     /// Warns once in the life of the process, since every link meets the same limit.
@@ -209,14 +203,9 @@ impl State {
         self.streams().filter(|_| is_current)
     }
 
-    fn add_stream(&mut self, epoch: Epoch, next: &NextStream, stream: OpenStream) {
+    fn add_stream(&mut self, epoch: Epoch, next: &NextStream, path: Box<dyn SendPath>) {
         let Some(streams) = self.streams_of(epoch) else {
             return;
-        };
-        streams.has_workers |= matches!(stream, OpenStream::Workers(_));
-        let path: Box<dyn SendPath> = match stream {
-            OpenStream::Inline(path) => path,
-            OpenStream::Workers(path) => path,
         };
         streams.paths.push((next.rail, path));
         let transport = if next.is_mapped {

@@ -112,14 +112,16 @@ impl SendLink {
         self.core.session.has_timed_out(countdown)
     }
 
-    /// Once this returns, nothing reads the region.
-    pub fn release(&self, region: &Region) {
-        self.abort_if(|state| state.machine.sender.uses(region.id()) || !state.link().is_open());
+    /// Once this returns, nothing reads the region, unless a fence has failed.
+    pub fn release(&self, region: &Region) -> Result<()> {
+        let fenced = self
+            .abort_if(|state| state.machine.sender.uses(region.id()) || !state.link().is_open());
         // Withdrawing an export may wait for a copy, so the export is dropped with no lock held.
         let export = (self.core).with(|state| state.role.exports.remove(region.id()));
         if let Some(Some(_)) = &export {
             self.core.changed.notify(usize::MAX);
         }
+        fenced
     }
 }
 

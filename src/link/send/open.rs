@@ -11,7 +11,7 @@ use super::path_set::{ChunkTrace, PathSet, SendStreams};
 use super::{Core, Sending, State};
 use crate::error::{Error, Result};
 use crate::link::SINGLE_SOCKET;
-use crate::link::path_set::NextPathSet;
+use crate::link::path_set::{NextPathSet, UnusedPaths};
 use crate::link::shell::Role;
 use crate::memory::RegistrationTargets;
 use crate::protocol::Striping;
@@ -77,7 +77,7 @@ impl Core {
             None => self.open_streams(epoch, rails, &acceptance).await?,
         };
         Ok(NextPathSet {
-            path_set,
+            path_set: UnusedPaths::new(path_set, &self.context.base.runtime),
             epoch,
             routes: rails.iter().map(|rail| rail.route).collect(),
             detail,
@@ -85,7 +85,7 @@ impl Core {
     }
 
     fn on_opened(self: &Arc<Self>, state: &mut State, next: NextPathSet<Sending>) {
-        let (striping, takes_eager) = match &next.path_set {
+        let (striping, takes_eager) = match &*next.path_set {
             PathSet::Verbs(rails) => (rails.striping, false),
             PathSet::Streams(streams) => (streams.striping, streams.takes_eager),
         };
@@ -186,7 +186,6 @@ impl Core {
             },
             takes_eager: !acceptance.stages && !has_single_socket,
             lazy: LazyStreams::new(count + usize::from(maps), may_carry_gpu_memory),
-            has_workers: false,
         };
         Ok((PathSet::Streams(Box::new(streams)), detail))
     }
@@ -211,7 +210,7 @@ impl Core {
             state.add_path(rail, route.fabric.into());
         }
         state.stats.switch(routes, info);
-        state.path_set = Some(next.path_set);
+        state.path_set = Some(next.path_set.into_inner());
         state.request_bulk_streams();
         state.watchdog.start_ticks();
         state.advance();

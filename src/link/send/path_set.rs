@@ -21,11 +21,9 @@ pub struct SendStreams {
     pub striping: Striping,
     pub takes_eager: bool,
     pub lazy: LazyStreams,
-    /// A worker drives one of the paths, so the fence may have to wait for that worker.
-    pub has_workers: bool,
 }
 
-/// Puts sends and their chunks in the trace. It reads the sender's own books, so it sees the fast
+/// Puts sends and their chunks in the trace. It reads the sender's counters, so it sees the fast
 /// path and the slow path alike, and changes neither.
 #[derive(Default)]
 pub struct ChunkTrace {
@@ -146,7 +144,9 @@ impl SendStreams {
 
 impl Fence for SendStreams {
     fn into_jobs(self) -> Vec<FenceJob> {
-        Vec::from_iter(self.has_workers.then(|| FenceJob::dropping_streams(self)))
+        let paths = self.paths.into_iter().map(|(_, path)| path);
+        let served = paths.filter(|path| path.has_worker());
+        served.map(FenceJob::dropping_stream).collect()
     }
 }
 

@@ -233,14 +233,18 @@ impl QueuePair {
     /// A queue pair that another thread is querying cannot be freed, so it is reset instead, and
     /// that thread destroys it afterwards.
     pub fn destroy(self: Arc<Self>) -> io::Result<()> {
+        match Arc::try_unwrap(self) {
+            Ok(mut pair) => pair.release(),
+            Err(shared) => shared.reset(),
+        }
+    }
+
+    fn reset(&self) -> io::Result<()> {
         let reset = ibv_qp_attr {
             qp_state: IBV_QPS_RESET,
             ..Default::default()
         };
-        match Arc::try_unwrap(self) {
-            Ok(mut pair) => pair.release(),
-            Err(shared) => shared.modify(reset, IBV_QP_STATE),
-        }
+        self.modify(reset, IBV_QP_STATE)
     }
 
     /// Only the first call does anything, and only the drop may follow it.
@@ -254,6 +258,8 @@ impl QueuePair {
             // The adapter may still write completions, and an event may still point to
             // `fatal_event`.
             std::mem::forget((users, self.fatal_event.clone()));
+            // A reset stops the peer's writes, if the adapter still takes any command.
+            let _ = self.reset();
             return Err(cause);
         }
         if Arc::into_inner(users).is_some()

@@ -98,6 +98,10 @@ impl Copier {
 }
 
 impl RecvPath for MappedRecv {
+    fn has_worker(&self) -> bool {
+        true
+    }
+
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
         // The error is read first, so that every chunk from before a failure is reported.
         let error = self.stream.error.get();

@@ -93,6 +93,10 @@ impl BulkSend {
 }
 
 impl SendPath for BulkSend {
+    fn has_worker(&self) -> bool {
+        true
+    }
+
     unsafe fn post(&mut self, transmit: Transmit) -> Result<()> {
         self.posted = true;
         self.transmits
@@ -190,6 +194,10 @@ impl BulkRecv {
 }
 
 impl RecvPath for BulkRecv {
+    fn has_worker(&self) -> bool {
+        true
+    }
+
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
         // The error is read first, so that every chunk from before a failure is reported.
         let health = self.stream.0.health();

@@ -37,6 +37,7 @@ pub fn cases() -> Vec<Case> {
         ),
         set_up("in_the_task_that_migrates", "migrating a link"),
         set_up("in_the_task_that_opens_paths", "opening paths"),
+        set_up("before_a_fence", "polling paths before their fence"),
         set_up("in_a_probe", "probing a route"),
         set_up("in_the_task_that_reads_a_hello", "reading a hello"),
     ];

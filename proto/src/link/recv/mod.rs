@@ -273,7 +273,7 @@ impl<M: RecvMemory + Clone> Machine for RecvMachine<M> {
                 }
             }
             Event::Error(error) => self.link.on_error(now, error),
-            Event::Fail(error) => self.link.fail(now, error),
+            Event::Fail(error) => self.link.on_driver_failure(now, error),
             Event::MemoryUnreachable(error) => self.link.on_memory_unreachable(now, error),
             Event::PeerLost(cause) => self.link.on_peer_left(now, cause),
             Event::Abort => self.link.abort(now),
