@@ -51,11 +51,9 @@ pub fn for_each_seed(variable: &str, count: u64, mut case: impl FnMut(Random)) -
     };
     let fails =
         |&seed: &u64| panic::catch_unwind(AssertUnwindSafe(|| case(Random::new(seed)))).is_err();
-    let failed: Vec<_> = seeds.clone().filter(fails).take(10).collect();
-    assert!(
-        failed.is_empty(),
-        "set {SEED_VARIABLE} to one of {failed:?} to replay a failure"
-    );
+    if let Some(seed) = seeds.clone().find(fails) {
+        panic!("set {SEED_VARIABLE}={seed} to replay the failure");
+    }
     seeds.count() as u64 >= count
 }
 

@@ -1,4 +1,4 @@
-//! What `link::send::direct` does with a send.
+//! A send on the fast path, which skips the backlog.
 
 use std::collections::VecDeque;
 
@@ -24,9 +24,10 @@ impl PathSet {
             let (request, piece, group_info) = taken.unwrap()?;
             reached.note(Rare::SentWhole, true);
             reached.note(Rare::NoticeWithheld, group_info.is_early);
-            let notice = match group_info.is_early {
-                true => Notice::Withheld,
-                false => Notice::Plain,
+            let notice = if group_info.is_early {
+                Notice::Withheld
+            } else {
+                Notice::Plain
             };
             self.post(0, piece, notice, memory);
             return Some(request);

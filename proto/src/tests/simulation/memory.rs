@@ -137,9 +137,12 @@ impl Memory {
     pub fn is_whole(&mut self, message: usize) -> bool {
         let landed = &mut self.landed[message];
         landed.sort_unstable_by_key(|range| range.start);
-        let extend = |end: u32, range: &Range<u32>| match range.start <= end {
-            true => end.max(range.end),
-            false => end,
+        let extend = |end: u32, range: &Range<u32>| {
+            if range.start <= end {
+                end.max(range.end)
+            } else {
+                end
+            }
         };
         landed.iter().fold(0, extend) == self.lens[message]
     }

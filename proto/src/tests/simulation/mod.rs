@@ -6,6 +6,7 @@
 //! checks the rules, those on memory in [`memory`] and the others in [`oracle`].
 
 mod control_paths;
+mod departure;
 mod direct;
 mod faults;
 mod memory;
@@ -15,6 +16,7 @@ mod path_set;
 mod plan;
 mod process;
 mod receiving;
+mod scripted;
 mod sending;
 mod world;
 
@@ -37,7 +39,18 @@ macro_rules! rare_cases {
 }
 
 rare_cases! {
-FaultWhileProposing, FaultWhileFencing, FaultBeforeResume, Withdrawal, Reject, KeptToRdma, MemoryUnreachable, Failback, FailoverOnTheSameRoutes, SlowPathKept, AdapterRemoved,
+    FaultWhileProposing,
+    FaultWhileFencing,
+    FaultBeforeResume,
+    Withdrawal,
+    Reject,
+    KeptToRdma,
+    LeftSharedMemory,
+    MemoryUnreachable,
+    Failback,
+    FailoverOnTheSameRoutes,
+    SlowPathKept,
+    AdapterRemoved,
     TcpToVerbs,
     VerbsToTcp,
     LateDataMetTheFence,
@@ -48,7 +61,17 @@ FaultWhileProposing, FaultWhileFencing, FaultBeforeResume, Withdrawal, Reject, K
     AccountFilledABuffer,
     AccountBroughtEager,
     BytesLandedTwice,
-ClosedWithoutAccount, ClosedInMigration, LastAccountDelivered, WatermarkAfterExit, ExitTold, ExitWaitedForLink, ExitWaitedForMessage, LongDrain, PeerTimedOut, FenceFailed,
+    ClosedWithoutAccount,
+    ClosedInMigration,
+    LastAccountDelivered,
+    WatermarkAfterExit,
+    ExitTold,
+    ExitWaitedForLink,
+    ExitWaitedForMessage,
+    ExitTimedOut,
+    LongDrain,
+    PeerTimedOut,
+    FenceFailed,
     OutOfCredit,
     GrantRequest,
     PathFull,

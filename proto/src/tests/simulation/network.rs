@@ -17,7 +17,7 @@ const PROBE_TIMEOUT: Duration = ms(1500);
 pub struct Network {
     pub table: RouteTable,
     pub cables: Vec<Cable>,
-    /// The routes that the device's own NICs give.
+    /// The routes that the link should use when all is well.
     pub best: Vec<Route>,
     pub constraints: RouteConstraints,
     next_maintenance: Instant,
@@ -30,43 +30,69 @@ pub struct Cable {
     pub down_until: Instant,
     /// The route is not offered while it is down, as when its NIC reports the fault.
     pub is_withdrawn: bool,
+    /// When the NIC will report a fault that has struck already.
+    pub withdrawn_at: Option<Instant>,
+    pub gives_no_paths_until: Instant,
     /// When its probe will be answered, at the earliest.
     probe_due: Instant,
 }
 
+impl Cable {
+    /// Whether the receiver knows of the fault. Its NIC tells it, whether or not the sender runs.
+    pub fn is_reported_down(&self, now: Instant) -> bool {
+        self.is_withdrawn || self.withdrawn_at.is_some_and(|time| time <= now)
+    }
+}
+
 impl Network {
     pub fn new(plan: &Plan, now: Instant) -> Self {
-        let cable = |nic: u8| {
+        let route = |fabric, nic: Option<u8>| {
             let end = |host| RouteEnd {
-                nic: Some(nic),
-                ip: [10, 0, nic, host].into(),
+                nic,
+                ip: [10, 0, nic.unwrap_or(u8::MAX), host].into(),
             };
-            let is_rdma = nic < plan.rdma_nics;
-            let route = Route {
-                fabric: if is_rdma { Fabric::RoCE } else { Fabric::Ip },
+            Route {
+                fabric,
                 roce_v1: false,
                 from: end(1),
                 to: end(2),
-            };
-            Cable {
-                route,
-                down_until: now,
-                is_withdrawn: false,
-                probe_due: now,
             }
         };
-        let cables: Vec<_> = (0..plan.rdma_nics + plan.tcp_nics).map(cable).collect();
+        let fabric = |nic| {
+            if nic < plan.rdma_nics {
+                Fabric::RoCE
+            } else {
+                Fabric::Ip
+            }
+        };
+        let nics = 0..plan.rdma_nics + plan.tcp_nics;
+        let mut routes: Vec<_> = nics.map(|nic| route(fabric(nic), Some(nic))).collect();
+        let mut best = routes[..plan.rails.into()].to_vec();
+        let mut shared_memory = Preference::Never;
+        if plan.config.params.may_use_shm {
+            best = vec![route(Fabric::Local, None)];
+            routes.extend(&best);
+            shared_memory = Preference::First;
+        }
+        let cable = |route| Cable {
+            route,
+            down_until: now,
+            is_withdrawn: false,
+            withdrawn_at: None,
+            gives_no_paths_until: now,
+            probe_due: now,
+        };
         let device = (0..plan.rails).collect();
         let mut network = Self {
             table: RouteTable::default(),
-            best: (cables.iter().map(|it| it.route).take(plan.rails.into())).collect(),
-            cables,
+            best,
+            cables: routes.into_iter().map(cable).collect(),
             constraints: RouteConstraints {
                 from: device,
                 to: device,
                 takes_rdma: true,
                 takes_tcp: true,
-                shared_memory: Preference::Never,
+                shared_memory,
             },
             next_maintenance: now,
             announced: None,
@@ -81,7 +107,12 @@ impl Network {
     }
 
     pub fn cable(&self, route: &Route) -> &Cable {
-        &self.cables[usize::from(route.from.nic.unwrap())]
+        self.cables.iter().find(|it| it.route == *route).unwrap()
+    }
+
+    pub fn cable_mut(&mut self, route: &Route) -> &mut Cable {
+        let mut cables = self.cables.iter_mut();
+        cables.find(|it| it.route == *route).unwrap()
     }
 
     pub fn is_up(&self, route: &Route, now: Instant) -> bool {
@@ -110,7 +141,7 @@ impl Network {
         let entry = self.table.entry_mut(&route);
         if let Some(entry) = entry.filter(|it| it.probe.is_none() && it.is_present()) {
             entry.probe = Some(PendingProbe { silent_since: None });
-            self.cables[usize::from(route.from.nic.unwrap())].probe_due = due;
+            self.cable_mut(&route).probe_due = due;
         }
     }
 }
@@ -124,8 +155,9 @@ impl World {
         let (now, mut has_changed) = (self.now, false);
         for index in 0..self.network.cables.len() {
             let cable = &mut self.network.cables[index];
-            if cable.is_withdrawn && now >= cable.down_until {
-                cable.is_withdrawn = false;
+            let is_reported = cable.withdrawn_at.take_if(|time| *time <= now).is_some();
+            if is_reported || cable.is_withdrawn && now >= cable.down_until {
+                cable.is_withdrawn = is_reported;
                 self.network.offer_routes(now);
                 has_changed = true;
             }
@@ -144,7 +176,7 @@ impl World {
     }
 
     /// Wakes the link only when the plugin's driver would.
-    pub fn announce_routes(&mut self, has_changed: bool) {
+    fn announce_routes(&mut self, has_changed: bool) {
         let (table, constraints) = (&self.network.table, &self.network.constraints);
         let evictions = table.entries().iter().map(|it| it.record.evictions).sum();
         let summary = Some((evictions, table.best_cost(constraints, self.now)));

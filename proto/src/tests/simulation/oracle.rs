@@ -4,11 +4,12 @@
 use std::time::{Duration, Instant};
 
 use super::Rare;
-use super::plan::{Departure, Scenario};
+use super::plan::Scenario;
 use super::process::{Host, Life};
 use super::world::{RX, TICK, TX, World, ms};
-use crate::error::Kind;
-use crate::link::{Machine, Notice};
+use crate::error::{Error, Kind};
+use crate::info::Fabric;
+use crate::link::{Machine, Notice, Permit};
 use crate::message::{LinkMessage, MigrationInfo, Reason};
 use crate::migration::Confirmed;
 use crate::route::Route;
@@ -16,221 +17,203 @@ use crate::route::Route;
 /// Paths that keep dying as they are made are given ever longer, so this many faults may use up the
 /// peer timeout.
 const HOPELESS_FAULTS: u32 = 6;
-const MAX_MIGRATIONS: usize = 200;
+const MAX_PROPOSALS: usize = 300;
 
 pub struct Oracle {
-    /// The routes that the sender uses, and since when.
+    /// The routes that the sender uses.
     pub routes: Vec<Route>,
-    activated: Instant,
+    /// The last migration, with the routes that it left, until the user has been told of it.
+    untold: Option<(Reason, Vec<Route>)>,
+    /// The link has come from RDMA to TCP, and the user has not been told.
+    owes_fallback_notice: bool,
+    pub told_of_outage: bool,
+    /// The permit of the last migration has not been given back.
+    pub holds_spent_permit: bool,
+    pub has_fence_failed: bool,
     /// The number of requests that were taken or done, and when that last changed.
     requests: (usize, Instant),
-    /// When each end's link failed, before its host closed it.
-    failed: [Option<Instant>; 2],
-    /// The way in which a process died excuses the loss of what it had under way.
-    death_may_lose: bool,
-    /// The messages that the receiver's host had when it closed the link.
+    /// When each end's link failed, if that was before its host left.
+    pub failed: [Option<Instant>; 2],
+    /// The messages that the receiver had when it closed the link.
     filled: Vec<usize>,
-    told_of_outage: bool,
-    told_of_fallback: bool,
 }
 
 impl Oracle {
     pub fn new(now: Instant) -> Self {
         Self {
             routes: Vec::new(),
-            activated: now,
+            untold: None,
+            owes_fallback_notice: false,
+            told_of_outage: false,
+            holds_spent_permit: false,
+            has_fence_failed: false,
             requests: (0, now),
             failed: [None; 2],
-            death_may_lose: false,
             filled: Vec::new(),
-            told_of_outage: false,
-            told_of_fallback: false,
         }
     }
 }
 
+/// The rules of migration.
 impl World {
-    fn is_done(&self, side: usize) -> bool {
-        [self.tx.done.len(), self.rx.done][side] == self.plan.messages.len()
+    pub fn check_proposal(&self) {
+        assert!(
+            self.path_sets.len() < MAX_PROPOSALS,
+            "the link keeps migrating"
+        );
+        // A set-up gives its permit back while it waits for any route at all.
+        let may_go_without = self.oracle.routes.is_empty() && self.faults.count > 0;
+        assert!(
+            self.tx.has_permit() || may_go_without,
+            "a proposal without a permit"
+        );
     }
 
-    fn has_left(&self, side: usize) -> bool {
-        self.processes[side].departure.is_some()
-    }
-
-    /// Each host leaves when its plan says so, when its link has failed, or when nothing is left to do.
-    pub fn leave(&mut self) {
-        for side in [TX, RX] {
-            self.go_on_leaving(side);
-            if !self.works(side) {
-                continue;
-            }
-            let ending = self
-                .plan
-                .ending
-                .filter(|it| it.side == side && !it.is_sudden);
-            if self.failure(side).is_some() {
-                self.collect_what_arrived(side);
-                self.depart(side, Departure::Close);
-            } else if let Some(ending) = ending.filter(|_| self.is_done(side)) {
-                self.depart(side, ending.how);
-            } else if self.has_nothing_to_wait_for(side) {
-                self.depart(side, Departure::Close);
-            }
-        }
-    }
-
-    fn has_nothing_to_wait_for(&self, side: usize) -> bool {
-        if self.has_left(1 - side) {
-            // The time limit on `accept` is not the link's.
-            let is_accepting = side == RX && self.rx.machine.link().epoch() == 0;
-            let is_silent = self.processes[TX].is_gone() || !self.network.connects(self.now);
-            return self.is_done(side)
-                || is_accepting && is_silent && self.rx.next.is_none()
-                || is_accepting && self.processes[TX].life == Life::Vanished
-                || is_accepting && self.plan.scenario == Scenario::Blackout;
-        }
-        let is_settled = match self.plan.scenario {
-            // An idle link does not notice that its routes have gone silent.
-            Scenario::RdmaLost if self.faults.are_fatal => {
-                self.oracle.routes.iter().any(Route::is_rdma)
-            }
-            Scenario::Blackout if self.faults.are_fatal => true,
-            // After the faults, the link has to find its way back to the best routes.
-            _ => {
-                let is_best = self
-                    .network
-                    .best
-                    .iter()
-                    .all(|it| self.oracle.routes.contains(it));
-                !self.faults.are_fatal && is_best
-            }
-        };
-        self.is_done(TX) && self.is_done(RX) && is_settled
-    }
-
-    fn collect_what_arrived(&mut self, side: usize) {
-        if side == TX {
-            return self.test_sends();
-        }
-        // A receive may still be posted for a message that has arrived ahead of it.
-        self.test_receives();
-        while self.post() {
-            self.test_receives();
-        }
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.processes
-            .iter()
-            .all(|process| match process.departure {
-                Some((Departure::Close | Departure::Abort, _)) => process.host == Host::Closed,
-                _ => process.is_gone(),
-            })
+    pub fn check_permit(&self, permit: Permit) {
+        assert_eq!(permit == Permit::SetUp, self.oracle.routes.is_empty());
     }
 
     pub fn check_migration(&mut self, index: usize, info: MigrationInfo) {
-        let routes = self.path_sets[index].routes.clone();
-        assert!(index < MAX_MIGRATIONS, "the link keeps migrating");
-        assert_eq!(info.reason == Reason::SetUp, self.oracle.routes.is_empty());
-        let is_failover = info.reason == Reason::Failover;
+        let (path_set, oracle) = (&self.path_sets[index], &mut self.oracle);
+        let left = std::mem::replace(&mut oracle.routes, path_set.routes.clone());
+        let (routes, is_failover) = (&oracle.routes, info.reason == Reason::Failover);
+        assert_eq!(path_set.has_memory, [true; 2], "memory is not registered");
+        assert_eq!(info.reason == Reason::SetUp, left.is_empty());
         assert!(
             !is_failover || self.faults.justify_failover,
             "the link left paths that were only slow, or whose process was only stopped"
         );
         assert!(routes[0].is_rdma() || self.plan.needs_rdma.is_none());
-        if self.plan.rdma_nics > 0 && !routes[0].is_rdma() {
-            assert!(
-                info.is_detour,
-                "TCP in place of RDMA is not marked as a detour"
-            );
-        }
-        self.reached
-            .note(Rare::Failback, info.reason == Reason::Failback);
-        self.reached.note(
-            Rare::FailoverOnTheSameRoutes,
-            is_failover && routes == self.oracle.routes,
+        let is_fallback = self.plan.rdma_nics > 0 && !routes[0].is_rdma();
+        assert!(
+            info.is_detour || !is_fallback,
+            "TCP is not marked as a detour"
         );
-        self.oracle.routes = routes;
-        self.oracle.activated = self.now;
+        assert!(
+            routes[0].fabric != Fabric::Local || left.is_empty(),
+            "the link came back to shared memory that it cannot use"
+        );
+        if self.plan.scenario == Scenario::OneFault {
+            for route in left.iter().filter(|it| !self.network.is_up(it, self.now)) {
+                let evictions = self.network.table.entry(route).unwrap().record.evictions;
+                assert!(evictions > 0, "other links were not told of a dead route");
+            }
+        }
+        let reached = &mut self.reached;
+        reached.note(Rare::Failback, info.reason == Reason::Failback);
+        reached.note(
+            Rare::FailoverOnTheSameRoutes,
+            is_failover && *routes == left,
+        );
+        let was_local = left.first().is_some_and(|it| it.fabric == Fabric::Local);
+        reached.note(Rare::LeftSharedMemory, was_local);
+        oracle.owes_fallback_notice = is_fallback && left.first().is_none_or(Route::is_rdma);
+        oracle.untold = Some((info.reason, left));
+        oracle.holds_spent_permit = self.tx.has_permit();
     }
 
-    /// Checks that a link that has just failed had a reason to.
+    pub fn check_notice(&mut self, notice: Notice) {
+        let oracle = &mut self.oracle;
+        match notice {
+            Notice::SetUp => assert_eq!(oracle.untold.take(), Some((Reason::SetUp, Vec::new()))),
+            Notice::Migrated { left, cause, .. } => {
+                let reason = cause.map_or(Reason::Failback, |_| Reason::Failover);
+                assert_eq!(oracle.untold.take(), Some((reason, left)));
+            }
+            Notice::Outage => {
+                oracle.told_of_outage = true;
+                let has_cause = self.faults.justify_failover || self.has_left(RX);
+                assert!(
+                    has_cause,
+                    "the user was told of an outage on a sound network"
+                );
+            }
+            Notice::Fallback => {
+                oracle.owes_fallback_notice = false;
+                assert!(self.plan.rdma_nics > 0 && !oracle.routes[0].is_rdma());
+            }
+            Notice::KeepsToRdma(_) => {
+                assert!(self.plan.needs_rdma.is_some());
+                self.reached.note(Rare::KeptToRdma, true);
+            }
+        }
+    }
+
+    /// Called whenever the sender's machine has no more actions.
+    pub fn check_sender_at_rest(&mut self) {
+        let (oracle, is_open) = (&self.oracle, self.tx.machine.link().is_open());
+        assert!(
+            !oracle.holds_spent_permit,
+            "a permit outlived its migration"
+        );
+        assert!(
+            oracle.untold.is_none() && !(oracle.owes_fallback_notice && is_open),
+            "the user was not told of the new paths"
+        );
+        self.check_failure(TX);
+    }
+}
+
+/// The rules of failure and of time.
+impl World {
+    /// Checks that a link that has just failed is fenced, and had a reason to fail.
     pub fn check_failure(&mut self, side: usize) {
         let Some(error) = self.failure(side).cloned() else {
             return;
         };
-        let paths = [
-            (self.tx.active, self.tx.fencing),
-            (self.rx.active, self.rx.fencing),
-        ][side];
-        assert_eq!(paths, (None, None), "requests failed before the fence");
+        let paths = match side {
+            TX => self.tx.active.or(self.tx.fencing),
+            _ => self.rx.active.or(self.rx.fencing),
+        };
+        assert_eq!(paths, None, "requests failed before the fence");
         if self.has_left(side) || self.oracle.failed[side].is_some() {
             return;
         }
         self.oracle.failed[side] = Some(self.now);
         self.progress += 1;
-        let (peer, scenario) = (&self.processes[1 - side], self.plan.scenario);
-        let has_peer_ended = self.has_left(1 - side)
-            || [
-                self.tx.machine.link().is_open(),
-                self.rx.machine.link().is_open(),
-            ] == [false; 2];
-        let has_lasted = |since: Option<Instant>, limit: Duration| {
-            since.is_some_and(|since| self.now + TICK >= since + limit)
-        };
-        let is_justified = match error.kind() {
+        let is_justified = self.justifies_failure(side, &error);
+        assert!(is_justified, "side {side} failed without a reason: {error}");
+        let reached = &mut self.reached;
+        reached.note(Rare::PeerTimedOut, error.kind() == Kind::NoPath);
+        reached.note(Rare::FenceFailed, error.kind() == Kind::FenceFailed);
+    }
+
+    fn justifies_failure(&self, side: usize, error: &Error) -> bool {
+        let (config, faults) = (&self.plan.config, &self.faults);
+        match error.kind() {
             Kind::Violation => false,
             Kind::PeerGone => self.has_left(1 - side),
-            Kind::NoPath if scenario == Scenario::RdmaLost => {
-                let limit = self.plan.config.params.fallback_limit.unwrap();
-                self.oracle.told_of_fallback && has_lasted(self.faults.first, limit)
-            }
             Kind::NoPath => {
-                let is_hopeless = scenario == Scenario::Blackout
-                    || peer.life == Life::Vanished
-                    || self.faults.count >= HOPELESS_FAULTS;
-                is_hopeless && has_lasted(self.faults.first, self.plan.config.peer_timeout)
+                let is_hopeless = faults.are_fatal
+                    || faults.count >= HOPELESS_FAULTS
+                    || self.processes[1 - side].life == Life::Vanished;
+                let limit = config.params.fallback_limit.unwrap_or(config.peer_timeout);
+                is_hopeless && faults.first.is_some_and(|it| self.now + TICK >= it + limit)
             }
-            _ => self.faults.are_fatal || has_peer_ended,
-        };
-        assert!(is_justified, "side {side} failed without a reason: {error}");
-        self.reached
-            .note(Rare::PeerTimedOut, error.kind() == Kind::NoPath);
-        self.reached
-            .note(Rare::FenceFailed, error.kind() == Kind::FenceFailed);
+            // The peer's own reason is checked at its end.
+            _ => {
+                let is_open = [
+                    self.tx.machine.link().is_open(),
+                    self.rx.machine.link().is_open(),
+                ];
+                faults.are_fatal || !is_open[1 - side]
+            }
+        }
     }
 
     /// Checks that requests complete or fail in the time that their faults allow.
     pub fn check_pace(&mut self) {
         let requests = self.tx.taken + self.tx.done.len() + self.rx.posted + self.rx.done;
-        if requests != self.oracle.requests.0 {
+        // Only a sender that has no requests may wait behind the idle links.
+        let may_queue = self.is_done(TX) && self.tx.awaits_permit(Permit::Idle);
+        if requests != self.oracle.requests.0 || may_queue {
             self.oracle.requests = (requests, self.now);
         }
         let departures = self.processes.iter().filter_map(|it| it.departure);
         let events = departures.map(|(_, time)| time).chain([self.faults.until]);
         let since = events.fold(self.oracle.requests.1, Instant::max);
-        let is_healthy = !self.faults.have_damaged && !self.faults.is_slow;
-        let has_vanished = self.processes.iter().any(|it| it.life == Life::Vanished);
-        let (timeout, has_one_left) = (
-            self.plan.config.peer_timeout,
-            self.has_left(TX) || self.has_left(RX),
-        );
-        let limit = match self.plan.scenario {
-            _ if has_vanished => timeout + ms(3000),
-            Scenario::Blackout => timeout + ms(3000),
-            Scenario::RdmaLost => ms(6000),
-            Scenario::AccessError | Scenario::NoResources => ms(1000),
-            // On a working network, the peer of a process that leaves learns of it within 2 s.
-            _ if has_one_left && is_healthy => ms(2000),
-            _ if has_one_left => 2 * timeout + ms(30_000),
-            // A route that has flapped is held back for a minute at most.
-            _ if self.is_done(TX) && self.is_done(RX) => ms(90_000),
-            Scenario::Mixed if self.faults.count > 1 => timeout + ms(3000),
-            _ => ms(2000),
-        };
         assert!(
-            self.now < since + limit,
+            self.now < since + self.longest_wait(),
             "the link is stuck in {:?} with {:?}: {} sends and {} receives of {} are done",
             self.plan.scenario,
             self.plan.ending,
@@ -240,132 +223,163 @@ impl World {
         );
     }
 
-    /// Called just before a process dies.
-    pub fn note_what_a_death_may_lose(&mut self, side: usize) {
-        let process = &self.processes[side];
-        let was_exiting = matches!(
-            process.departure,
-            Some((Departure::Exit | Departure::CloseAndExit, _))
-        );
+    fn longest_wait(&self) -> Duration {
+        let (faults, timeout) = (&self.faults, self.plan.config.peer_timeout);
+        let has_vanished = self.processes.iter().any(|it| it.life == Life::Vanished);
+        let has_one_left = self.has_left(TX) || self.has_left(RX);
+        match self.plan.scenario {
+            _ if has_vanished => timeout + ms(3000),
+            Scenario::Blackout => timeout + ms(3000),
+            Scenario::RdmaLost => ms(6000),
+            Scenario::AccessError | Scenario::NoResources | Scenario::FenceFails
+                if faults.are_fatal =>
+            {
+                ms(1000)
+            }
+            // On a working network, the peer of a process that leaves learns of it within 2 s.
+            _ if has_one_left && !faults.have_damaged && !faults.have_delayed => ms(2000),
+            // An exit waits for 20 s at most, and then its peer waits for the last data.
+            _ if has_one_left => timeout + ms(23_000),
+            // A route that has flapped is held back for a minute at most.
+            _ if self.is_done(TX) && self.is_done(RX) => ms(90_000),
+            Scenario::Mixed if faults.count > 1 => timeout + ms(3000),
+            _ => ms(2000),
+        }
+    }
+
+    pub fn check_peer_has_exited(&self, side: usize) {
+        let peer = self.processes[1 - side].life;
+        // Silence after a hang-up is how a container ends, so a false hang-up excuses that verdict.
+        let is_excused = peer == Life::Vanished && self.plan.scenario == Scenario::Stops;
         assert!(
-            !was_exiting
-                || process.has_exited_in_order
-                || self.faults.count > 1
-                || self.has_left(1 - side)
-                || self.plan.scenario == Scenario::Stops,
-            "an exit waited in vain after at most one fault"
+            peer == Life::Dead || is_excused,
+            "a peer was taken for dead without evidence"
         );
+    }
+
+    /// Checks that an exit which gives up could not have delivered what it owes.
+    pub fn check_exit_timeout(&mut self, side: usize) {
+        let is_excused = match self.plan.scenario {
+            // A stopped peer cannot take part in a migration, but its kernel takes control messages.
+            Scenario::Stops => !self.processes[side].link_is_ready_to_exit,
+            _ => self.faults.are_fatal || self.faults.count > 1,
+        };
+        assert!(
+            is_excused,
+            "an exit gave up while its peer could be reached"
+        );
+        self.reached.note(Rare::ExitTimedOut, true);
+    }
+}
+
+/// The rules of delivery.
+impl World {
+    /// Whether the way in which a process died excuses the loss of what it had under way.
+    fn may_death_lose(&self, side: usize) -> bool {
+        let process = &self.processes[side];
         // The kernel delivers for a dead process only on streams that are in use and intact.
         let is_intact = if side == TX {
             (self.tx.active).is_some_and(|index| !self.path_sets[index].is_damaged)
+        } else if self.plan.rdma_nics == 0 {
+            !self.faults.have_damaged && process.host != Host::Closed
         } else {
-            let is_on_streams = self.plan.rdma_nics == 0;
-            is_on_streams && !self.faults.have_damaged && process.host != Host::Closed
+            process.keeps_acks && self.faults.count == 0 && process.host != Host::Closed
         };
-        self.oracle.death_may_lose = !process.has_exited_in_order && !is_intact;
+        process.is_gone() && !process.has_exited_in_order && !is_intact
     }
 
     pub fn check_outcome(&mut self) {
-        let first = (self.processes.iter().enumerate())
-            .filter_map(|(side, it)| it.departure.map(|(how, time)| (time, side, how)))
-            .min_by_key(|&(time, ..)| time);
-        let (left, side, how) = first.unwrap();
-        if !self.processes[TX].is_gone() {
-            assert!(!self.tx.wants_permit, "a permit was leaked");
-            let entries = self.network.table.entries();
-            assert!(entries.iter().all(|it| it.users == 0), "a route was leaked");
-        }
-        for (side, next) in [self.tx.next, self.rx.next].into_iter().enumerate() {
-            assert!(
-                next.is_none() || self.processes[side].is_gone(),
-                "paths were leaked"
-            );
-        }
-        self.reached.note(
-            Rare::SlowPathKept,
-            self.faults.is_slow && !self.faults.justify_failover,
+        self.check_for_leaks();
+        let (faults, oracle) = (&self.faults, &self.oracle);
+        let is_slow_path_kept = faults.have_delayed && !faults.justify_failover;
+        self.reached.note(Rare::SlowPathKept, is_slow_path_kept);
+        let kinds = [TX, RX].map(|side| self.failure(side).map(Error::kind));
+        assert!(
+            !oracle.has_fence_failed || kinds.contains(&Some(Kind::FenceFailed)),
+            "a link outlived the failure of its fence"
         );
 
-        let has_failed_first = self
-            .oracle
-            .failed
-            .iter()
-            .flatten()
-            .any(|&time| time <= left);
-        let has_timed_out = [TX, RX].map(|side| self.failure(side).map(|it| it.kind()));
-        if has_failed_first || self.faults.are_fatal || has_timed_out.contains(&Some(Kind::NoPath))
-        {
+        let side = [TX, RX].map(|side| self.processes[side].departure.unwrap().1);
+        let (left, side) = (side[TX].min(side[RX]), usize::from(side[RX] < side[TX]));
+        let has_failed_first = oracle.failed.iter().flatten().any(|&time| time <= left);
+        if has_failed_first || faults.are_fatal || kinds.contains(&Some(Kind::NoPath)) {
             return;
         }
         let process = &self.processes[side];
-        let has_sent_close =
+        let has_told_close =
             process.host == Host::Closed && (process.life != Life::Dead || process.kernel_delivers);
-        if how == Departure::Vanish || self.oracle.death_may_lose && !has_sent_close {
+        if process.life == Life::Vanished || self.may_death_lose(side) && !has_told_close {
             return;
         }
-        if side == RX {
-            let all: Vec<_> = (0..self.plan.messages.len())
-                .filter(|_| self.is_done(RX))
-                .collect();
-            let arrived = if has_sent_close {
-                &self.oracle.filled
-            } else {
-                &all
-            };
-            for message in arrived {
-                assert!(
-                    self.tx.done.contains(message),
-                    "message {message} arrived, yet its send failed"
-                );
-            }
-        } else if has_sent_close || !self.faults.have_lost_completions {
-            // Receives of messages that were never sent may keep later ones from being posted.
-            for &message in self.tx.done.iter().filter(|&&it| it < self.rx.posted) {
-                let is_known = self.rx.is_filled(message) || !has_sent_close && !self.is_done(TX);
-                assert!(
-                    is_known && self.memory.borrow_mut().is_whole(message),
-                    "message {message} was lost after its send completed"
-                );
-            }
+        match side {
+            TX => self.check_done_sends_arrived(has_told_close),
+            _ => self.check_arrived_sends_are_done(has_told_close),
+        }
+    }
+
+    fn check_for_leaks(&self) {
+        if !self.processes[TX].is_gone() {
+            assert!(self.tx.permit.is_none(), "a permit was leaked");
+            let entries = self.network.table.entries();
+            assert!(entries.iter().all(|it| it.users == 0), "a route was leaked");
+        }
+        for (process, next) in self.processes.iter().zip([self.tx.next, self.rx.next]) {
+            assert!(next.is_none() || process.is_gone(), "paths were leaked");
+        }
+    }
+
+    /// The sender has left first.
+    fn check_done_sends_arrived(&self, has_told_close: bool) {
+        // Only the sender's account makes up for completions that the receiver's adapter has lost.
+        if self.faults.have_lost_completions && !has_told_close {
+            return;
+        }
+        // On the fast path, the notice of a group's message may wait for the rest of the group.
+        let may_be_untold = !has_told_close && !self.is_done(TX);
+        // Receives of messages that were never sent may keep later ones from being posted.
+        for &message in self.tx.done.iter().filter(|&&it| it < self.rx.posted) {
+            let is_whole = self.memory.borrow_mut().is_whole(message);
             assert!(
-                self.is_done(RX) || !self.is_done(TX),
-                "not all receives completed"
+                is_whole && (self.rx.is_filled(message) || may_be_untold),
+                "message {message} was lost after its send completed"
             );
+        }
+        assert!(
+            self.is_done(RX) || !self.is_done(TX),
+            "not all receives completed"
+        );
+    }
+
+    /// The receiver has left first. Its close message names every slot, and its watermark only those
+    /// up to the first gap.
+    fn check_arrived_sends_are_done(&self, has_told_close: bool) {
+        let filled = self.oracle.filled.iter().filter(|_| has_told_close);
+        for message in (0..self.rx.first_open()).chain(filled.copied()) {
+            let is_done = self.tx.done.contains(&message);
+            assert!(is_done, "message {message} arrived, yet its send failed");
         }
     }
 
     pub fn note_message(&mut self, message: &LinkMessage) {
+        let (reached, rx) = (&mut self.reached, &self.rx);
         match message {
-            LinkMessage::Withdraw => self.reached.note(Rare::Withdrawal, true),
+            LinkMessage::Withdraw => reached.note(Rare::Withdrawal, true),
             LinkMessage::Commit(_, commit) => {
                 let is_prefix = |it: &(u64, Confirmed)| matches!(it.1, Confirmed::Prefix(1..));
-                self.reached.note(
+                reached.note(
                     Rare::AccountOfAPrefix,
                     commit.confirmed.iter().any(is_prefix),
                 );
             }
             LinkMessage::SenderClosed { account, .. } => {
-                self.reached
-                    .note(Rare::ClosedWithoutAccount, account.is_none());
-                self.reached
-                    .note(Rare::ClosedInMigration, self.rx.fencing.is_some());
+                reached.note(Rare::ClosedWithoutAccount, account.is_none());
+                reached.note(Rare::ClosedInMigration, rx.fencing.is_some());
             }
-            LinkMessage::Exiting(_) => self.reached.note(Rare::ExitTold, true),
+            LinkMessage::Exiting(_) => reached.note(Rare::ExitTold, true),
             LinkMessage::ReceiverClosed { .. } => {
-                self.oracle.filled = (0..self.rx.posted)
-                    .filter(|&it| self.rx.is_filled(it))
-                    .collect();
+                self.oracle.filled = (0..rx.posted).filter(|&it| rx.is_filled(it)).collect();
             }
             _ => {}
-        }
-    }
-
-    pub fn note_notice(&mut self, notice: &Notice) {
-        match notice {
-            Notice::Outage => self.oracle.told_of_outage = true,
-            Notice::Fallback => self.oracle.told_of_fallback = true,
-            Notice::KeepsToRdma(_) => self.reached.note(Rare::KeptToRdma, true),
-            Notice::SetUp | Notice::Migrated { .. } => {}
         }
     }
 }

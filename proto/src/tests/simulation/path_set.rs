@@ -7,6 +7,7 @@ use super::memory::{Bytes, Memory, Targets, key};
 use super::plan::Plan;
 use super::world::ms;
 use crate::frame::Frame;
+use crate::info::Fabric;
 use crate::link::AckProgress;
 use crate::migration::RecvWatermark;
 use crate::route::Route;
@@ -31,6 +32,10 @@ pub struct PathSet {
     watermark: RecvWatermark,
     /// It has lost something for good.
     pub is_damaged: bool,
+    /// Each side has registered its memory for it.
+    pub has_memory: [bool; 2],
+    /// The receiver finds no completion before then.
+    pub completions_held_until: Option<Instant>,
     /// One end's memory is out of its reach, so it must carry nothing.
     pub is_spoilt: bool,
     sender_has_left: bool,
@@ -78,6 +83,8 @@ pub struct Pipe<T> {
     pub held_until: Option<Instant>,
     /// So many of the next items come slowly, one by one.
     pub trickle: u32,
+    /// The bytes that may have to cross before the next acknowledgement.
+    pub stride: u64,
 }
 
 pub enum Packet {
@@ -116,6 +123,7 @@ impl<T> Default for Pipe<T> {
             delivered: 0,
             held_until: None,
             trickle: 0,
+            stride: 0,
         }
     }
 }
@@ -147,10 +155,14 @@ impl<T> Pipe<T> {
 
     /// What is past the cut still arrives, however late.
     pub fn cut(&mut self, random: &mut Random) {
+        self.lose_tail(random);
+        self.is_cut = true;
+    }
+
+    fn lose_tail(&mut self, random: &mut Random) {
         let kept = random.within(0..=self.flying.len());
         self.has_lost |= kept < self.flying.len();
         self.flying.truncate(kept);
-        self.is_cut = true;
     }
 
     pub fn ack_progress(&self) -> AckProgress {
@@ -159,7 +171,7 @@ impl<T> Pipe<T> {
         }
         AckProgress::Busy {
             acknowledged: self.delivered,
-            stride: 0,
+            stride: self.stride,
         }
     }
 
@@ -199,6 +211,8 @@ impl PathSet {
             has_joined: false,
             watermark: RecvWatermark::default(),
             is_damaged: false,
+            has_memory: [false; 2],
+            completions_held_until: None,
             is_spoilt: false,
             sender_has_left: false,
             is_fenced: false,
@@ -237,7 +251,7 @@ impl PathSet {
             false if path.confirmed == path.posted => return AckProgress::Idle,
             false => path.confirmed,
         };
-        let stride = 0;
+        let stride = path.data.stride;
         AckProgress::Busy {
             acknowledged,
             stride,
@@ -260,7 +274,7 @@ impl PathSet {
     }
 
     /// What has been sent may still arrive. Only the inline stream of a process that `has_died` is
-    /// sure to finish, since nothing may rely on that of a closed link.
+    /// sure to finish. That of a closed link may end in a reset.
     pub fn end_sending(&mut self, has_died: bool, random: &mut Random) {
         if std::mem::replace(&mut self.sender_has_left, true) {
             return;
@@ -269,17 +283,35 @@ impl PathSet {
         for (id, path) in self.paths.iter_mut().enumerate() {
             path.queue.clear();
             path.data.is_closed = is_stream && id == 0;
-            if !path.data.is_closed || !has_died && !path.data.flying.is_empty() {
+            if !path.data.is_closed {
                 path.data.cut(random);
+            } else if !has_died {
+                path.data.lose_tail(random);
             }
         }
     }
 
     /// The kernel still delivers the control stream, but an adapter's last acknowledgements may be lost.
     pub fn end_receiving(&mut self, random: &mut Random) {
+        self.stop_receiving();
+        self.paths.iter_mut().for_each(|path| path.acks.cut(random));
+    }
+
+    pub fn stop_receiving(&mut self) {
         self.is_fenced = true;
         self.replies.is_closed = self.is_stream();
-        self.paths.iter_mut().for_each(|path| path.acks.cut(random));
+    }
+
+    /// Completions are slow to show, and a kernel has to retransmit for longer than a short drain.
+    pub fn delay_last_packets(&mut self, now: Instant) {
+        self.completions_held_until = Some(now + ms(100));
+        for path in &mut self.paths {
+            path.acks.held_until = self.completions_held_until;
+        }
+        if self.routes[0].fabric == Fabric::Ip {
+            self.paths[0].data.held_until = Some(now + ms(1000));
+            self.replies.held_until = Some(now + ms(1000));
+        }
     }
 
     /// Nothing on it can have any effect, and nothing is left to meet the fence.
@@ -303,9 +335,10 @@ impl PathSet {
             }
             _ => None,
         };
-        match self.is_inline(id) {
-            true => assert!(!piece.source.on_gpu, "GPU data on the inline stream"),
-            false => assert!(message.is_some(), "an eager message off the inline stream"),
+        if self.is_inline(id) {
+            assert!(!piece.source.on_gpu, "GPU data on the inline stream");
+        } else {
+            assert!(message.is_some(), "an eager message off the inline stream");
         }
         if !self.is_stream() {
             let key = key(self.epoch, self.paths[id].rail);

@@ -18,13 +18,17 @@ pub struct Plan {
     pub has_single_socket: bool,
     /// The side whose memory cannot travel over streams.
     pub needs_rdma: Option<usize>,
+    /// The side that can open no paths at all.
+    pub lacks_resources: Option<usize>,
+    /// So many other links are migrating that the permit for an idle one is slow to come.
+    pub is_crowded: bool,
     pub rdma_nics: u8,
     pub tcp_nics: u8,
     /// The device is so many of the first NICs.
     pub rails: u8,
     pub config: Config,
     pub scenario: Scenario,
-    /// A fault is due when so many messages have been sent, the last first.
+    /// A fault, or a sudden ending, is due when so many messages have been sent. The last is first.
     pub faults: Vec<usize>,
     pub ending: Option<Ending>,
     /// False only to show what the fence is for.
@@ -49,9 +53,11 @@ pub enum Scenario {
     OneFault,
     /// Processes are stopped for longer than the peer timeout, on a sound network.
     Stops,
+    /// The link starts on shared memory, which may turn out to be of no use.
+    SameMachine,
     /// Every route goes down for good.
     Blackout,
-    /// Every RDMA route goes down for good, with a limit on the fallback to TCP.
+    /// Every RDMA route is lost for good, with a limit on the fallback to TCP.
     RdmaLost,
     /// A path gets an access error, and its adapter stays.
     AccessError,
@@ -66,8 +72,19 @@ pub enum Scenario {
 pub struct Ending {
     pub side: usize,
     pub how: Departure,
-    /// It leaves as one of the faults, and not when its requests are done.
-    pub is_sudden: bool,
+    pub when: Moment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Moment {
+    /// Its requests are done.
+    Done,
+    /// The same, and one of the faults strikes just then.
+    DoneInFault,
+    /// It leaves as one of the faults.
+    Sudden,
+    /// The sender has left its old paths, and has no new ones yet.
+    Migration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -135,25 +152,41 @@ impl Plan {
             }
         });
         let messages = messages.collect();
-        let scenario = match random.below(32) {
-            0..18 => Scenario::Mixed,
-            18..24 => Scenario::OneFault,
-            24..27 => Scenario::Stops,
-            27 => Scenario::Blackout,
-            28 => Scenario::RdmaLost,
-            29 => Scenario::AccessError,
-            30 => Scenario::FenceFails,
+        let scenario = match random.below(64) {
+            0..32 => Scenario::Mixed,
+            32..48 => Scenario::OneFault,
+            48..54 => Scenario::Stops,
+            54..56 => Scenario::SameMachine,
+            56..59 => Scenario::Blackout,
+            59..61 => Scenario::RdmaLost,
+            61 => Scenario::AccessError,
+            62 => Scenario::FenceFails,
             _ => Scenario::NoResources,
         };
+        let may_end = !matches!(
+            scenario,
+            Scenario::RdmaLost
+                | Scenario::AccessError
+                | Scenario::FenceFails
+                | Scenario::NoResources
+        );
+        let ending = (may_end && !random.one_in(3)).then(|| Ending::new(random));
         let fault_count = match scenario {
             Scenario::Mixed => random.below(7),
             Scenario::Stops => random.within(1..=3),
+            Scenario::SameMachine => random.below(3),
             _ => 1,
+        };
+        let fault_count = match ending.map(|it| it.when) {
+            Some(Moment::Sudden) => fault_count + 1,
+            Some(Moment::DoneInFault) => fault_count.saturating_sub(1),
+            _ => fault_count,
         };
         let mut faults: Vec<_> = (0..fault_count).map(|_| random.within(0..=count)).collect();
         faults.sort_unstable_by(|a, b| b.cmp(a));
         let (rdma_nics, tcp_nics) = match scenario {
             Scenario::RdmaLost | Scenario::AccessError => (2, 1),
+            Scenario::SameMachine => (0, 1),
             Scenario::Mixed => {
                 random.pick(&[(0, 1), (0, 2), (0, 3), (1, 1), (1, 2), (3, 1), (2, 0)])
             }
@@ -161,10 +194,6 @@ impl Plan {
         };
         let devices = if rdma_nics > 0 { rdma_nics } else { tcp_nics };
         let may_need_rdma = scenario == Scenario::Mixed && rdma_nics > 0;
-        let may_end = matches!(
-            scenario,
-            Scenario::Mixed | Scenario::OneFault | Scenario::Stops
-        );
         Self {
             messages,
             tags,
@@ -175,13 +204,40 @@ impl Plan {
             sender_has_gpu,
             has_single_socket: random.one_in(10),
             needs_rdma: (may_need_rdma && random.one_in(6)).then(|| random.pick(&[TX, RX])),
+            lacks_resources: (scenario == Scenario::NoResources).then(|| random.pick(&[TX, RX])),
+            is_crowded: scenario != Scenario::RdmaLost && random.one_in(4),
             rdma_nics,
             tcp_nics,
             rails: random.pick(&[1, 1, 2, 3]).min(devices),
             config: config(scenario, rdma_nics > 0),
             scenario,
             faults,
-            ending: (may_end && !random.one_in(3)).then(|| Ending::new(random)),
+            ending,
+            fences: true,
+        }
+    }
+
+    /// A plan with no messages, no faults and no ending.
+    pub fn quiet(rdma_nics: u8, tcp_nics: u8) -> Self {
+        Self {
+            messages: Vec::new(),
+            tags: 1,
+            max_group: 1,
+            max_receives: 1,
+            receiver_is_late: false,
+            receiver_stages: false,
+            sender_has_gpu: false,
+            has_single_socket: false,
+            needs_rdma: None,
+            lacks_resources: None,
+            is_crowded: false,
+            rdma_nics,
+            tcp_nics,
+            rails: 1,
+            config: config(Scenario::OneFault, rdma_nics > 0),
+            scenario: Scenario::OneFault,
+            faults: Vec::new(),
+            ending: None,
             fences: true,
         }
     }
@@ -190,6 +246,7 @@ impl Plan {
 impl Ending {
     fn new(random: &mut Random) -> Self {
         use Departure::*;
+        use Moment::*;
         let how = random.pick(&[
             Close,
             CloseAndExit,
@@ -203,10 +260,14 @@ impl Ending {
             Abort,
             Vanish,
         ]);
+        let moments: &[Moment] = match how {
+            Abort | Vanish => &[Sudden, Sudden, Migration],
+            _ => &[Done, Done, DoneInFault, DoneInFault, Sudden, Migration],
+        };
         Self {
             side: random.pick(&[TX, RX]),
             how,
-            is_sudden: matches!(how, Abort | Vanish) || random.one_in(3),
+            when: random.pick(moments),
         }
     }
 }
@@ -225,7 +286,7 @@ fn config(scenario: Scenario, has_rdma: bool) -> Config {
         params: NegotiatedParams {
             may_use_rdma: has_rdma,
             may_use_tcp: true,
-            may_use_shm: false,
+            may_use_shm: scenario == Scenario::SameMachine,
             may_use_cuda_ipc: false,
             is_one_process: false,
             tcp_is_fallback: has_rdma,

@@ -1,13 +1,12 @@
-//! The two processes: whether each runs, how it leaves, and what its peer session makes of the other.
+//! The two processes: whether each runs, and what its peer session makes of the other.
 
 use std::time::Instant;
 
-use super::Rare;
 use super::plan::{Departure, Plan};
-use super::world::{RX, TX, World, ms};
+use super::world::World;
 use crate::error::Error;
 use crate::linger::{Linger, OwedMessages};
-use crate::link::{Event, Machine, PeerStatus};
+use crate::link::{Event, PeerStatus};
 use crate::liveness::{self, Action, Carrier, Liveness, ProbeOutcome};
 use crate::message::{LinkMessage, Message};
 
@@ -18,17 +17,19 @@ pub struct Process {
     pub owed: OwedMessages,
     /// How the process has begun to leave, and when.
     pub departure: Option<(Departure, Instant)>,
-    linger: Option<Linger>,
-    link_is_ready_to_exit: bool,
+    pub linger: Option<Linger>,
+    pub link_is_ready_to_exit: bool,
     /// The wait at exit has ended with everything delivered.
     pub has_exited_in_order: bool,
     /// The kernel delivers the control messages of the dead process. A reset would lose them.
     pub kernel_delivers: bool,
+    /// The last acknowledgements of the dead process's adapter are not lost.
+    pub keeps_acks: bool,
     is_pinging: bool,
     /// When the connect probe gives up on a host that does not answer.
     connect_deadline: Option<Instant>,
     has_seen_hang_up: bool,
-    has_lost_peer: bool,
+    pub has_lost_peer: bool,
     /// The control channel's counts of bytes received and acknowledged, as last reported.
     reported: (u64, u64),
 }
@@ -47,6 +48,8 @@ pub enum Life {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Host {
     Working,
+    /// It computes, and makes no calls.
+    Busy,
     /// It is inside a call that returns when the link has closed.
     Closing,
     Closed,
@@ -73,6 +76,7 @@ impl Process {
             link_is_ready_to_exit: false,
             has_exited_in_order: false,
             kernel_delivers: false,
+            keeps_acks: false,
             is_pinging: false,
             connect_deadline: None,
             has_seen_hang_up: false,
@@ -153,8 +157,7 @@ impl World {
                     connect_timeout, ..
                 } => self.processes[side].connect_deadline = Some(now + connect_timeout),
                 Action::DeclareExited => {
-                    let peer = self.processes[1 - side].life;
-                    assert_eq!(peer, Life::Dead, "a living peer was taken for dead");
+                    self.check_peer_has_exited(side);
                     self.processes[side].has_lost_peer = true;
                     self.tell_link(side, Event::PeerLost(Error::peer_gone()));
                 }
@@ -200,113 +203,5 @@ impl World {
         };
         process.connect_deadline = None;
         report(ProbeFinished(outcome));
-    }
-
-    /// Starts to leave in that way.
-    pub fn depart(&mut self, side: usize, how: Departure) {
-        self.log(format_args!("side {side} leaves: {how:?}"));
-        self.processes[side].departure = Some((how, self.now));
-        self.progress += 1;
-        match how {
-            Departure::Close | Departure::CloseAndExit | Departure::CloseAndKill => {
-                self.processes[side].host = Host::Closing;
-                self.close_link(side);
-            }
-            Departure::Abort => {
-                self.processes[side].host = Host::Closing;
-                self.tell_link(side, Event::Abort);
-            }
-            Departure::Exit => self.processes[side].host = Host::Exiting,
-            Departure::Kill => self.die(side, Life::Dead),
-            Departure::Vanish => self.die(side, Life::Vanished),
-        }
-    }
-
-    /// Takes a process that is leaving one step further.
-    pub fn go_on_leaving(&mut self, side: usize) {
-        let Some((how, _)) = self.processes[side].departure.filter(|_| self.runs(side)) else {
-            return;
-        };
-        match (self.processes[side].host, how) {
-            (Host::Closing, _) if self.failure(side).is_some() => {
-                self.processes[side].host = Host::Closed;
-                self.take_buffers_back(side);
-                self.progress += 1;
-            }
-            (Host::Closed, Departure::CloseAndKill) => self.die(side, Life::Dead),
-            (Host::Closed, Departure::CloseAndExit) | (Host::Exiting, _) => self.linger(side),
-            _ => {}
-        }
-    }
-
-    fn linger(&mut self, side: usize) {
-        if !self.processes[side].link_is_ready_to_exit {
-            self.processes[side].link_is_ready_to_exit = self.prepare_exit(side);
-        }
-        let (now, connects) = (self.now, self.network.connects(self.now));
-        let (process, channel) = (&mut self.processes[side], &self.control.channels[side]);
-        let owes_messages =
-            (process.owed).holds_up_exit(now, channel, &process.liveness, || connects);
-        let linger =
-            (process.linger).get_or_insert_with(|| Linger::new(now, None, &process.liveness));
-        let is_ready = process.link_is_ready_to_exit && !owes_messages;
-        if is_ready || linger.has_expired(now) {
-            process.has_exited_in_order = is_ready;
-            self.die(side, Life::Dead);
-        } else {
-            self.reached
-                .note(Rare::ExitWaitedForLink, !process.link_is_ready_to_exit);
-            self.reached.note(Rare::ExitWaitedForMessage, owes_messages);
-        }
-    }
-
-    fn prepare_exit(&mut self, side: usize) -> bool {
-        if side == TX {
-            let paths = self.senders_paths();
-            return self.tx.machine.prepare_exit(&paths);
-        }
-        let paths = self.receivers_paths();
-        let is_ready = self.rx.machine.prepare_exit(&paths);
-        self.drive_receiver();
-        is_ready
-    }
-
-    fn die(&mut self, side: usize, life: Life) {
-        self.log(format_args!("side {side} is {life:?}"));
-        self.note_what_a_death_may_lose(side);
-        // An exit does not wait for a stopped peer to read what its kernel has taken.
-        let is_queued = matches!(self.processes[1 - side].life, Life::Stopped(_));
-        let kernel_delivers = life == Life::Dead && (is_queued || self.random.one_in(2));
-        let process = &mut self.processes[side];
-        process.life = life;
-        process.kernel_delivers = kernel_delivers;
-        for path_set in &mut self.path_sets {
-            if life == Life::Vanished {
-                path_set.cut(&mut self.random);
-            }
-            match side {
-                TX => path_set.end_sending(true, &mut self.random),
-                _ => path_set.end_receiving(&mut self.random),
-            }
-        }
-        self.take_buffers_back(side);
-        self.progress += 1;
-    }
-
-    fn take_buffers_back(&mut self, side: usize) {
-        let mut memory = self.memory.borrow_mut();
-        match side {
-            RX => memory.sinks.take_all_back(),
-            _ => memory.sources.take_all_back(),
-        }
-    }
-
-    pub fn stop(&mut self, side: usize, millis: usize) {
-        if self.runs(side) {
-            self.log(format_args!("side {side} stops for {millis} ms"));
-            let until = self.now + ms(millis as u64);
-            self.processes[side].life = Life::Stopped(until);
-            self.faults.last_until(until);
-        }
     }
 }

@@ -29,6 +29,8 @@ pub struct Receiving {
     pub active: Option<usize>,
     pub next: Option<usize>,
     pub fencing: Option<usize>,
+    /// What fenced queue pairs have written may not be visible to the GPU yet.
+    owes_flush: bool,
 }
 
 struct Receive {
@@ -58,6 +60,7 @@ impl Receiving {
             active: None,
             next: None,
             fencing: None,
+            owes_flush: false,
         }
     }
 
@@ -68,6 +71,11 @@ impl Receiving {
                 .receiver
                 .unfilled()
                 .all(|slot| slot != message as u64)
+    }
+
+    /// The receives of all messages before this one are done.
+    pub fn first_open(&self) -> usize {
+        self.open.first().map_or(self.posted, |it| it.first_message)
     }
 
     fn usable_paths(&self) -> Option<usize> {
@@ -214,12 +222,8 @@ impl World {
         if self.rx.background.take_tick(self.now) {
             self.poll_receivers_paths(true);
             let (now, paths, peer) = (self.now, self.receivers_paths(), self.peer_status(RX));
-            let mut routes = self
-                .rx
-                .active
-                .iter()
-                .flat_map(|&it| &self.path_sets[it].routes);
-            let has_lost = routes.any(|route| self.network.cable(route).is_withdrawn);
+            let mut routes = (self.rx.active.iter()).flat_map(|&it| &self.path_sets[it].routes);
+            let has_lost = routes.any(|route| self.network.cable(route).is_reported_down(now));
             if (self.rx.machine).handle_tick(now, &paths, peer, has_lost, String::new) {
                 self.rx.background.ask_for_ticks(now);
             }
@@ -243,13 +247,13 @@ impl World {
             }
             Action::Heartbeat => self.request_heartbeat(RX),
             Action::CommitMemory => {
-                if let Some(error) = self.spoil_memory(self.rx.next) {
+                if let Some(error) = self.commit_memory(RX, self.rx.next.unwrap()) {
                     (self.rx.machine).handle_event(self.now, Event::MemoryUnreachable(error));
                 }
             }
             Action::DiscardPaths => self.replace_proposed_paths(None),
             Action::Fence => {
-                let time = self.fence_time();
+                let time = self.fence_time(RX);
                 self.rx.fencing = self.rx.active.take();
                 self.rx.background.jobs.push((time, Job::Fence));
             }
@@ -259,8 +263,9 @@ impl World {
                 self.replace_proposed_paths(Some(index));
                 self.rx.background.jobs.push((time, Job::Open(index)));
             }
-            Action::Role(RecvAction::FlushOldPaths) => {}
+            Action::Role(RecvAction::FlushOldPaths) => self.rx.owes_flush = false,
             Action::Role(RecvAction::Activate(_)) => {
+                assert!(!self.rx.owes_flush, "the old paths were not flushed");
                 self.reply();
                 self.rx.active = self.rx.next.take();
                 let paths = &self.path_sets[self.rx.active.unwrap()].paths;
@@ -294,7 +299,7 @@ impl World {
     }
 
     fn open_receivers_paths(&mut self, index: usize) {
-        let paths = match self.open_failure(RX) {
+        let paths = match self.open_failure(RX, index) {
             Some(error) => Err(Reject::Failed((&error).into())),
             None if self.path_sets[index].is_stream() && self.plan.needs_rdma == Some(RX) => Err(
                 Reject::NeedsRdma((&Error::usage("its memory cannot be staged")).into()),
@@ -332,6 +337,7 @@ impl World {
                 .note(Rare::VerbsToTcp, !old.is_stream() && to_streams);
             self.reached
                 .note(Rare::TcpToVerbs, old.is_stream() && to_verbs);
+            self.rx.owes_flush = !old.is_stream();
             if self.plan.fences {
                 old.end_receiving(&mut self.random);
             }
@@ -393,6 +399,9 @@ impl World {
 
     fn poll(&mut self, index: usize, id: PathId, count: usize) {
         let (path_set, receiver) = (&mut self.path_sets[index], &mut self.rx.machine.receiver);
+        if Some(self.now) < path_set.completions_held_until {
+            return;
+        }
         for _ in 0..count {
             // The inline stream is read by the thread that polls it.
             let has_read =
@@ -417,9 +426,10 @@ impl World {
                         let slot = receiver.expand_slot(slot as u8);
                         receiver.on_whole(id, slot, len).unwrap();
                     }
-                    let slot = match path_set.is_stream() {
-                        true => chunk.slot,
-                        false => receiver.expand_slot(chunk.slot as u8),
+                    let slot = if path_set.is_stream() {
+                        chunk.slot
+                    } else {
+                        receiver.expand_slot(chunk.slot as u8)
                     };
                     match (notice, chunk.total()) {
                         (Notice::Counted(stripe_part), _) => {

@@ -6,11 +6,12 @@ use std::time::Instant;
 use super::Rare;
 use super::path_set::{Notice, PathSet};
 use super::plan::Plan;
-use super::world::{Background, RX, TX, World};
+use super::world::{Background, RX, TX, World, ms};
 use crate::error::Error;
 use crate::frame::Frame;
 use crate::link::{
-    Action, Event, Machine, PathStatus, RecvEvent, SendAction, SendEvent, SendMachine, SendPaths,
+    Action, Event, Machine, PathStatus, Permit, RecvEvent, SendAction, SendEvent, SendMachine,
+    SendPaths,
 };
 use crate::message::{RdmaEndpoint, RdmaOffer};
 use crate::route_table::RouteConstraints;
@@ -32,7 +33,8 @@ pub struct Sending {
     pub fencing: Option<usize>,
     /// How many paths of the active set it knows.
     paths: usize,
-    pub wants_permit: bool,
+    /// The permit that it has asked for, and when that will come if it has not.
+    pub permit: Option<(Permit, Option<Instant>)>,
 }
 
 struct Send {
@@ -43,7 +45,6 @@ struct Send {
 }
 
 pub enum Job {
-    GrantPermit,
     Open(usize),
     Connect(usize),
     Fence(PathStatus),
@@ -68,8 +69,16 @@ impl Sending {
             next: None,
             fencing: None,
             paths: 0,
-            wants_permit: false,
+            permit: None,
         }
+    }
+
+    pub fn has_permit(&self) -> bool {
+        matches!(self.permit, Some((_, None)))
+    }
+
+    pub fn awaits_permit(&self, kind: Permit) -> bool {
+        matches!(self.permit, Some((it, Some(_))) if it == kind)
     }
 
     fn usable_paths(&self) -> Option<usize> {
@@ -197,6 +206,13 @@ impl World {
         if !self.runs(TX) {
             return;
         }
+        if let Some((_, due)) = &mut self.tx.permit
+            && due.take_if(|time| *time <= self.now).is_some()
+        {
+            self.progress += 1;
+            self.invite_fault();
+            self.tell_sender(SendEvent::PermitGranted);
+        }
         if let Some(job) = self.tx.background.take_job(self.now) {
             self.finish_senders_job(job);
         }
@@ -218,7 +234,7 @@ impl World {
             }
             match self.tx.machine.poll_action() {
                 Some(action) => self.act_for_sender(action),
-                None => return self.check_failure(TX),
+                None => return self.check_sender_at_rest(),
             }
         }
         panic!("the sender's machine never comes to rest");
@@ -234,7 +250,7 @@ impl World {
             }
             Action::Heartbeat => self.request_heartbeat(TX),
             Action::CommitMemory => {
-                if let Some(error) = self.spoil_memory(self.tx.next) {
+                if let Some(error) = self.commit_memory(TX, self.tx.next.unwrap()) {
                     (self.tx.machine).handle_event(self.now, Event::MemoryUnreachable(error));
                 }
             }
@@ -245,21 +261,27 @@ impl World {
             }
             Action::Fence => {
                 self.poll_senders_paths(false);
-                let (paths, time) = (self.senders_paths(), self.fence_time());
+                let (paths, time) = (self.senders_paths(), self.fence_time(TX));
                 self.tx.fencing = self.tx.active.take();
                 self.tx.background.jobs.push((time, Job::Fence(paths)));
             }
             Action::WarnOfLongDrain => self.reached.note(Rare::LongDrain, true),
             Action::Role(SendAction::Probe { route, .. }) => self.network.start_probe(route, soon),
             Action::Role(SendAction::AnnounceRoutes) => {}
-            Action::Role(SendAction::AcquirePermit(_)) => {
-                self.tx.wants_permit = true;
-                self.tx.background.jobs.push((soon, Job::GrantPermit));
+            Action::Role(SendAction::AcquirePermit(permit)) => {
+                self.check_permit(permit);
+                let is_slow = permit == Permit::Idle && self.plan.is_crowded;
+                let due = if is_slow { self.now + ms(2500) } else { soon };
+                self.tx.permit = Some((permit, Some(due)));
             }
-            Action::Role(SendAction::ReleasePermit) => self.tx.wants_permit = false,
+            Action::Role(SendAction::ReleasePermit) => {
+                self.tx.permit = None;
+                self.oracle.holds_spent_permit = false;
+            }
             Action::Role(SendAction::Constrain(it)) => self.network.constraints = it,
             Action::Role(SendAction::OpenPaths(epoch, rails)) => {
                 let (index, routes) = (self.path_sets.len(), rails.iter().map(|it| it.route));
+                self.check_proposal();
                 assert_eq!(epoch, index as u64 + 1);
                 assert_eq!(self.tx.next.replace(index), None, "paths were leaked");
                 let path_set = PathSet::new(epoch, routes.collect(), &self.plan, &mut self.random);
@@ -281,13 +303,12 @@ impl World {
                 self.check_migration(index, info);
             }
             Action::Role(SendAction::Tick) => self.tx.background.tick_at_once(self.now),
-            Action::Role(SendAction::Notify(notice)) => self.note_notice(&notice),
+            Action::Role(SendAction::Notify(notice)) => self.check_notice(notice),
         }
     }
 
     fn finish_senders_job(&mut self, job: Job) {
         let event = match job {
-            Job::GrantPermit => SendEvent::PermitGranted,
             Job::Open(index) | Job::Connect(index) if self.tx.next != Some(index) => return,
             Job::Open(index) => self.open_senders_paths(index),
             Job::Connect(index) => match self.connect_paths(index) {
@@ -308,7 +329,7 @@ impl World {
     }
 
     fn open_senders_paths(&mut self, index: usize) -> SendEvent {
-        let error = self.open_failure(TX);
+        let error = self.open_failure(TX, index);
         let PathSet { epoch, routes, .. } = &self.path_sets[index];
         let offer = RdmaOffer {
             endpoint: RdmaEndpoint {
@@ -400,7 +421,7 @@ impl World {
         self.pump(writes_all);
     }
 
-    fn read_replies(&mut self, index: usize) {
+    pub fn read_replies(&mut self, index: usize) {
         let path_set = &mut self.path_sets[index];
         while let Some(mut frame) = path_set.replies.arrived.pop_front() {
             if path_set.is_stream() {

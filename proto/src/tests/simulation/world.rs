@@ -52,6 +52,8 @@ pub struct World {
     pub plan: Plan,
     pub random: Random,
     pub now: Instant,
+    /// The rounds in a row in which the work has not moved.
+    idle_rounds: u64,
     /// When the schedule began, if its steps are to be printed.
     log_from: Option<Instant>,
     /// Every actor does all that it can, and leaves nothing to chance.
@@ -123,6 +125,7 @@ impl World {
             plan,
             random,
             now,
+            idle_rounds: 0,
             log_from: is_replaying().then_some(now),
             is_thorough: false,
             progress: 0,
@@ -142,30 +145,32 @@ impl World {
             "{:?}, {:?}",
             self.plan.scenario, self.plan.ending
         ));
-        let mut idle_rounds = 0;
         while !self.is_over() {
-            let before = (self.progress, self.activity);
-            self.is_thorough = idle_rounds > 0;
-            if self.is_thorough {
-                ACTORS.into_iter().for_each(|actor| self.step(actor));
-            } else {
-                self.run_at_random();
-            }
-            idle_rounds = if self.progress == before.0 {
-                idle_rounds + 1
-            } else {
-                0
-            };
-            // The clock jumps only when nobody can do anything, so no timeout is the scheduler's doing.
-            if self.is_thorough && (self.progress, self.activity) == before {
-                self.now += TICK.min(ms(idle_rounds));
-            }
+            self.run_round();
             self.check_pace();
         }
         self.check_outcome();
         let has_landed_twice = self.memory.borrow().has_landed_twice;
         self.reached.note(Rare::BytesLandedTwice, has_landed_twice);
         self.reached
+    }
+
+    pub fn run_round(&mut self) {
+        let before = (self.progress, self.activity);
+        self.is_thorough = self.idle_rounds > 0;
+        if self.is_thorough {
+            ACTORS.into_iter().for_each(|actor| self.step(actor));
+        } else {
+            self.run_at_random();
+        }
+        self.idle_rounds += 1;
+        if self.progress != before.0 {
+            self.idle_rounds = 0;
+        }
+        // The clock jumps only when nobody can do anything, so no timeout is the scheduler's doing.
+        if self.is_thorough && (self.progress, self.activity) == before {
+            self.now += TICK.min(ms(self.idle_rounds));
+        }
     }
 
     /// Each actor keeps a pace for a while, so that any can run far ahead or fall far behind.
@@ -220,14 +225,6 @@ impl World {
             TX => self.handle_at_sender(for_either_end(event)),
             _ => self.handle_at_receiver(for_either_end(event)),
         }
-    }
-
-    pub fn close_link(&mut self, side: usize) {
-        let paths = match side {
-            TX => self.senders_paths(),
-            _ => self.receivers_paths(),
-        };
-        self.tell_link(side, Event::Close(paths));
     }
 
     pub fn failure(&self, side: usize) -> Option<&Error> {
