@@ -274,6 +274,10 @@ impl Liveness {
             } => {
                 if stopped_at.take_if(|time| *time <= now).is_some() {
                     self.note_contact();
+                    // Only an unread message shows a stop, and a check after a hang-up sends none.
+                    if !self.has_unacknowledged_messages() {
+                        self.actions.push_back(Action::SendHeartbeat);
+                    }
                 }
             }
             State::PingingAll(check, polling, outcome) => {

@@ -187,6 +187,14 @@ fn an_outage_that_is_over_does_not_count_against_a_long_wait() {
 }
 
 #[test]
+fn set_up_waits_for_a_receiver_that_is_stopped_just_after_a_false_hang_up() {
+    let mut world = World::new(Plan::quiet(0, 1), Random::new(1));
+    world.strike(Fault::FalseHangUp, TX);
+    world.strike(Fault::Stop(30_000), RX);
+    assert!(world.time_until(|world| world.epoch() == 1) >= ms(30_000));
+}
+
+#[test]
 fn only_an_awaited_link_notices_that_its_sender_has_vanished() {
     let mut world = World::linked(Plan::quiet(0, 1), SMALL);
     world.depart(TX, Departure::Vanish);
