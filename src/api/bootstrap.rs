@@ -2,7 +2,7 @@
 
 use std::ops::RangeFrom;
 
-use super::{Error, ErrorKind, Result, allocation, check_job, check_rank};
+use super::{Error, Result, allocation, check_job, check_rank};
 
 /// The tags that are kept for [`Bootstrap`]'s own collective calls.
 pub const RESERVED_TAGS: RangeFrom<u32> = 0xffff_ff00..;
@@ -94,9 +94,8 @@ fn encode(parts: &[Vec<u8>]) -> Result<Vec<u8>> {
 }
 
 fn out_of_step(rank: usize) -> Error {
-    let message = format!(
+    Error::usage(format!(
         "rank {rank} sent something else than its part of an all-gather; give all ranks the same \
          size, and keep off the reserved tags"
-    );
-    Error::new(ErrorKind::InvalidUsage, message)
+    ))
 }

@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::{
-    Bootstrap, Connection, Error, ErrorKind, Location, Memory, OobTopic, Pending, Permissions,
-    RemoteMemory, Result, Transport, UniqueId, check_job, check_rank, engine,
+    Bootstrap, Connection, Error, Location, Memory, OobTopic, Pending, Permissions, RemoteMemory,
+    Result, Transport, UniqueId, check_job, check_rank, engine,
 };
 use crate::memory::MemorySpec;
 use crate::protocol::handshake::ConnectHandle;
@@ -45,18 +45,11 @@ impl Communicator {
     pub fn on_device(bootstrap: &dyn Bootstrap, device: usize) -> Result<Self> {
         let (rank, size) = (bootstrap.rank(), bootstrap.size());
         check_job(rank, size)?;
-        let domain = Domain::new(
-            engine()?,
-            device.try_into().unwrap_or(i32::MAX),
-            KeyScheme::Random,
-        )?;
+        let device = device.try_into().unwrap_or(i32::MAX);
+        let domain = Domain::new(engine()?, device, KeyScheme::Random)?;
         let ids = bootstrap.all_gather(&UniqueId::of(&domain).to_bytes())?;
-        let group = Arc::new(Group::new(
-            domain,
-            rank,
-            size,
-            ids.iter().map(Vec::as_slice),
-        )?);
+        let ids = ids.iter().map(Vec::as_slice);
+        let group = Arc::new(Group::new(domain, rank, size, ids)?);
         Ok(Self { group })
     }
 
@@ -112,9 +105,8 @@ impl Communicator {
     /// Sends the memory's descriptor to `peer`, and does not wait.
     pub fn send_memory(&self, memory: &Memory, peer: u32, tag: u32) -> Result<()> {
         memory.check_domain(&self.group.domain)?;
-        self.group
-            .send(peer, tag, &memory.descriptor().to_bytes())
-            .map(drop)
+        let descriptor = memory.descriptor().to_bytes();
+        self.group.send(peer, tag, &descriptor).map(drop)
     }
 
     /// Receives a descriptor. The nth call for a peer and a tag gets the nth descriptor that the
@@ -125,14 +117,25 @@ impl Communicator {
         Pending::new(what, async { RemoteMemory::from_bytes(&message.await?) })
     }
 
-    fn open(&self, peer: Rank, tag: u32, only: Option<Transport>) -> Pending<Connection> {
+    pub(super) fn open(
+        &self,
+        peer: Rank,
+        tag: u32,
+        only: Option<Transport>,
+    ) -> Pending<Connection> {
         let session = self.group.session(peer, Purpose::Tagged(tag), only);
-        let (domain, rank) = (self.group.domain.clone(), self.rank());
+        let (domain, own_rank) = (self.group.domain.clone(), self.rank());
         let what = format!("the connection to rank {peer} with tag {tag}");
         Pending::new(what, async move {
             let session = session?;
             let transport = session.established().await?;
-            Ok(Connection::new(domain, session, rank, tag, transport))
+            Ok(Connection {
+                session,
+                domain,
+                own_rank,
+                tag,
+                last_transport: Arc::new(transport.into()),
+            })
         })
     }
 }
@@ -152,7 +155,7 @@ impl Group {
         let own = connect_handles.get(rank as usize).map(name);
         if connect_handles.len() != size as usize || own != Some(name(domain.connect_handle())) {
             let message = "the all-gather did not give each rank's bytes in the place of its rank";
-            return Err(Error::new(ErrorKind::InvalidUsage, message));
+            return Err(Error::usage(message));
         }
         Ok(Self {
             domain,

@@ -31,9 +31,9 @@ const MAX_UNFINISHED: u64 = 1 << 16;
 pub struct Connection {
     pub(super) session: Arc<Session>,
     pub(super) domain: Arc<Domain>,
-    own_rank: Rank,
-    tag: u32,
-    last_transport: Arc<Mutex<Transport>>,
+    pub(super) own_rank: Rank,
+    pub(super) tag: u32,
+    pub(super) last_transport: Arc<Mutex<Transport>>,
 }
 
 /// One part of a [scattered read](Connection::read_scattered).
@@ -50,22 +50,6 @@ pub struct Piece<'a> {
 }
 
 impl Connection {
-    pub(super) fn new(
-        domain: Arc<Domain>,
-        session: Arc<Session>,
-        own_rank: Rank,
-        tag: u32,
-        transport: Transport,
-    ) -> Self {
-        Self {
-            session,
-            domain,
-            own_rank,
-            tag,
-            last_transport: Arc::new(Mutex::new(transport)),
-        }
-    }
-
     /// Returns the peer's rank.
     pub fn remote_rank(&self) -> u32 {
         self.session.id.peer
@@ -105,13 +89,7 @@ impl Connection {
         src_offset: usize,
         size: usize,
     ) -> Result<()> {
-        let piece = Piece {
-            dst,
-            dst_offset,
-            src_offset,
-            size,
-        };
-        self.start([self.read_request(src, &piece)?])
+        self.start([self.read_request(dst, dst_offset, src, src_offset, size)?])
     }
 
     /// Starts to read parts of one remote memory into many local ones, on the host or a GPU. If one
@@ -134,11 +112,8 @@ impl Connection {
     pub(super) fn flush_within(&self, timeout: &mut Timeout) -> Result<()> {
         let (session, watermark) = (&self.session, self.session.submitted());
         let Some(outcome) = session.await_outcome(watermark, timeout) else {
-            let what = format!(
-                "{} operations with rank {}",
-                session.unfinished(),
-                self.remote_rank()
-            );
+            let (count, peer) = (session.unfinished(), self.remote_rank());
+            let what = format!("{count} operations with rank {peer}");
             return Err(Error::timeout(what, timeout));
         };
         if let Err(OpError::Denied(_) | OpError::Failed(_)) = outcome {
@@ -150,9 +125,7 @@ impl Connection {
     /// Returns the error that a flush would give, or the error that has ended the connection. The
     /// call does not wait.
     pub fn check(&self) -> Result<()> {
-        self.session
-            .first_error()
-            .map_or(Ok(()), |failure| Err(failure.into()))
+        Ok(self.session.first_error().map_or(Ok(()), Err)?)
     }
 
     /// Ends the connection at both ranks, for all its clones and semaphores, and releases the calls
@@ -178,11 +151,8 @@ impl Connection {
         size: usize,
     ) -> Result<WorkRequest> {
         let to = self.remote_addr(dst, AccessKind::Write, dst_offset, size)?;
-        Ok(WorkRequest::write(
-            self.slice(src, src_offset, size)?,
-            to,
-            dst.is_on_gpu,
-        )?)
+        let from = self.slice(src, src_offset, size)?;
+        Ok(WorkRequest::write(from, to, dst.is_on_gpu)?)
     }
 
     pub(super) fn add_request(
@@ -191,17 +161,21 @@ impl Connection {
         offset: usize,
         amount: u64,
     ) -> Result<WorkRequest> {
-        Ok(WorkRequest::add(
-            self.remote_addr(dst, AccessKind::Add, offset, 8)?,
-            amount,
-        ))
+        let to = self.remote_addr(dst, AccessKind::Add, offset, 8)?;
+        Ok(WorkRequest::add(to, amount))
     }
 
-    pub(super) fn read_request(&self, src: &RemoteMemory, piece: &Piece) -> Result<WorkRequest> {
-        Ok(WorkRequest::Read {
-            from: self.remote_addr(src, AccessKind::Read, piece.src_offset, piece.size)?,
-            to: self.slice(piece.dst, piece.dst_offset, piece.size)?,
-        })
+    pub(super) fn read_request(
+        &self,
+        dst: &Memory,
+        dst_offset: usize,
+        src: &RemoteMemory,
+        src_offset: usize,
+        size: usize,
+    ) -> Result<WorkRequest> {
+        let from = self.remote_addr(src, AccessKind::Read, src_offset, size)?;
+        let to = self.slice(dst, dst_offset, size)?;
+        Ok(WorkRequest::Read { from, to })
     }
 
     pub(super) fn read_requests(
@@ -209,8 +183,8 @@ impl Connection {
         src: &RemoteMemory,
         pieces: &[Piece],
     ) -> Result<Vec<WorkRequest>> {
-        let request = |(index, piece)| {
-            (self.read_request(src, piece))
+        let request = |(index, it): (usize, &Piece)| {
+            self.read_request(it.dst, it.dst_offset, src, it.src_offset, it.size)
                 .map_err(|error| error.context(format_args!("piece {index}")))
         };
         pieces.iter().enumerate().map(request).collect()
@@ -263,21 +237,18 @@ impl Connection {
             );
             return Err(Error::new(kind, message));
         }
-        let checked = memory
-            .rights
-            .check(memory.size, access, offset, size as u64);
+        let RemoteMemory { key, rights, .. } = *memory;
+        let checked = rights.check(memory.size, access, offset, size as u64);
         checked.map_err(|nak| Error::from(nak).context(format_args!("at rank {peer}")))?;
-        let key = memory.key;
         Ok(RemoteAddr { key, offset })
     }
 }
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("Connection");
-        fields
+        f.debug_struct("Connection")
             .field("remote_rank", &self.remote_rank())
-            .field("tag", &self.tag);
-        fields.finish_non_exhaustive()
+            .field("tag", &self.tag)
+            .finish_non_exhaustive()
     }
 }

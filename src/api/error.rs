@@ -60,6 +60,10 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    pub(super) fn usage(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidUsage, message)
+    }
+
     pub(super) fn timeout(what: impl fmt::Display, timeout: &Timeout) -> Self {
         let message = format!("gave up waiting for {what} after {:?}", timeout.limit());
         Self::new(ErrorKind::Timeout, message)

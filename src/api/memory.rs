@@ -100,7 +100,7 @@ impl Memory {
             rank: self.rank,
             key: self.registration.key(),
             size: self.window().size(),
-            rights: self.window().rights(),
+            rights: self.window().rights,
             is_on_gpu: self.window().is_on_gpu(),
         }
     }

@@ -36,10 +36,9 @@ impl<T> Pending<T> {
 
     pub(super) fn wait_within(&mut self, timeout: &mut Timeout) -> Result<T> {
         let waker = Waker::from(Arc::new(Unparker(thread::current())));
+        let context = &mut Context::from_waker(&waker);
         loop {
-            if let Poll::Ready(outcome) =
-                Pin::new(&mut *self).poll(&mut Context::from_waker(&waker))
-            {
+            if let Poll::Ready(outcome) = Pin::new(&mut *self).poll(context) {
                 return outcome;
             }
             match timeout.next_sleep() {

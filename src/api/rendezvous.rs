@@ -35,7 +35,8 @@ pub struct UniqueId([u8; Self::BYTES]);
 pub struct Rendezvous {
     group: Group,
     timeout: Duration,
-    is_cancelled: Arc<AtomicBool>,
+    /// Setting this flag makes every wait of this bootstrap time out.
+    pub(super) is_cancelled: Arc<AtomicBool>,
 }
 
 impl UniqueId {
@@ -58,19 +59,13 @@ impl UniqueId {
 
     /// Decodes the result of [`to_bytes`](Self::to_bytes).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let id = Self(
-            bytes
-                .try_into()
-                .map_err(|_| not_an_id(&"it has another length"))?,
-        );
+        let bytes = bytes.try_into();
+        let id = Self(bytes.map_err(|_| not_an_id(&"it has another length"))?);
         id.connect_handle().map(|_| id)
     }
 
     pub(super) fn of(domain: &Domain) -> Self {
-        let connect_handle = domain.connect_handle().encode_within(Self::BYTES);
-        let mut bytes = [0; Self::BYTES];
-        bytes[..connect_handle.len()].copy_from_slice(&connect_handle);
-        Self(bytes)
+        Self(domain.encoded_handle())
     }
 
     pub(super) fn connect_handle(&self) -> Result<ConnectHandle> {
@@ -120,15 +115,11 @@ impl Rendezvous {
     ) -> Result<Self> {
         check_job(rank, size)?;
         let own = LISTENERS.get().lock().remove(id);
-        let (domain, ids) = match own {
-            Some(domain) => {
-                let ids = join_as_root(&domain, rank, size, timeout)?;
-                (domain, ids)
-            }
+        let (ids, domain) = match own {
+            Some(domain) => (join_as_root(&domain, rank, size, timeout)?, domain),
             None => {
                 let domain = Domain::new(engine()?, 0, KeyScheme::Random)?;
-                let ids = join_as_member(&domain, id, rank, size, timeout)?;
-                (domain, ids)
+                (join_as_member(&domain, id, rank, size, timeout)?, domain)
             }
         };
         Ok(Self {
@@ -136,11 +127,6 @@ impl Rendezvous {
             timeout: timeout.limit(),
             is_cancelled: Arc::default(),
         })
-    }
-
-    /// Setting the flag makes every wait of this bootstrap time out.
-    pub(super) fn cancellation_flag(&self) -> Arc<AtomicBool> {
-        self.is_cancelled.clone()
     }
 
     fn is_cancelled(&self) -> bool {
@@ -217,14 +203,12 @@ fn gather(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Resu
             return Err(Error::timeout(what, timeout));
         }
         thread::sleep(POLL_PAUSE);
-        for session in joining_sessions(domain)
-            .into_iter()
-            .filter(|it| seen.insert(it.id.peer))
-        {
+        for session in joining_sessions(domain) {
             let peer = session.id.peer;
-            let message = session.recv_oob(OobTopic::Joining.into()).read();
-            let what = format!("rank {peer} to join");
-            let message = Pending::new(what, async { Ok(message.await?) }).wait_within(timeout)?;
+            if !seen.insert(peer) {
+                continue;
+            }
+            let message = recv_joining(&session, format!("rank {peer} to join"), timeout)?;
             let (peer_size, id) = message.split_first_chunk().unwrap_or((&[0; 4], &[]));
             let (peer_size, id) = (u32::from_le_bytes(*peer_size), UniqueId::from_bytes(id)?);
             let problem = match ids.get_mut(peer as usize) {
@@ -239,7 +223,7 @@ fn gather(domain: &Domain, rank: Rank, size: u32, timeout: &mut Timeout) -> Resu
                     "rank {peer} counts {peer_size} ranks and rank {rank} {size}; give all the same size"
                 ),
             };
-            return Err(Error::new(ErrorKind::InvalidUsage, problem));
+            return Err(Error::usage(problem));
         }
     }
     Ok(ids.iter().flatten().flat_map(UniqueId::to_bytes).collect())
@@ -249,6 +233,11 @@ fn joining_sessions(domain: &Domain) -> Vec<Arc<Session>> {
     let mut sessions = domain.sessions().all();
     sessions.retain(|session| session.id.purpose == Purpose::Joining);
     sessions
+}
+
+fn recv_joining(session: &Arc<Session>, what: String, timeout: &mut Timeout) -> Result<Vec<u8>> {
+    let message = session.recv_oob(OobTopic::Joining.into()).read();
+    Pending::new(what, async { Ok(message.await?) }).wait_within(timeout)
 }
 
 fn join_as_member(
@@ -262,15 +251,13 @@ fn join_as_member(
         peer: SessionId::ROOT,
         purpose: Purpose::Joining,
     };
-    let session = domain
-        .sessions()
-        .open(rank, session_id, &id.connect_handle()?, None)?;
+    let root = id.connect_handle()?;
+    let session = domain.sessions().open(rank, session_id, &root, None)?;
     let message = [&size.to_le_bytes()[..], &UniqueId::of(domain).0].concat();
     // If the session has failed already, the wait for the answer gives that error.
     let _ = session.send_oob(OobTopic::Joining.into(), &message);
-    let answer = session.recv_oob(OobTopic::Joining.into()).read();
     let what = "all ranks to join, and the one that made the id to say so,".into();
-    let answer = Pending::new(what, async { Ok(answer.await?) }).wait_within(timeout);
+    let answer = recv_joining(&session, what, timeout);
     let answer = answer.map_err(|error| match error.kind() {
         // The maker of a used id may have closed its bootstrap or exited, and cannot say so then.
         ErrorKind::Remote => Error::new(
@@ -280,15 +267,11 @@ fn join_as_member(
         _ => error,
     })?;
     let answer = postcard::from_bytes::<std::result::Result<Vec<u8>, String>>(&answer);
-    answer
-        .unwrap_or(Err("its answer is malformed".into()))
-        .map_err(|reason| {
-            let reason = handshake::printable(&reason, 2000);
-            Error::new(
-                ErrorKind::Remote,
-                format!("the rank that made the id reports: {reason}"),
-            )
-        })
+    let answer = answer.unwrap_or(Err("its answer is malformed".into()));
+    answer.map_err(|reason| {
+        let reason = handshake::printable(&reason, 2000);
+        Error::new(ErrorKind::Remote, reason).context("the rank that made the id reports")
+    })
 }
 
 fn not_an_id(cause: &dyn fmt::Display) -> Error {

@@ -162,9 +162,8 @@ pub fn memory_spec(
         abi::PTR_HOST => false,
         abi::PTR_CUDA | abi::PTR_DMABUF => true,
         _ => {
-            return Err(Error::argument(format!(
-                "{kind} is not a pointer type; host is 1 and GPU 2"
-            )));
+            let message = format!("{kind} is not a pointer type; host is 1 and GPU 2");
+            return Err(Error::argument(message));
         }
     };
     Ok(MemorySpec {
@@ -185,22 +184,18 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, handle: *mut c_void) -> Ncc
             )
         };
         let Some(region) = region else { return Ok(()) };
-        let fenced = match comm {
-            // In a forked child, the comm and the region belong to the parent.
-            Some(comm) if comm.engine.is_inherited() => return Ok(()),
-            Some(Comm {
-                end: End::Send(link),
-                ..
-            }) => {
+        // In a forked child, the comm and the region belong to the parent.
+        if comm.is_some_and(|comm| comm.engine.is_inherited()) {
+            return Ok(());
+        }
+        let fenced = match comm.map(|comm| &comm.end) {
+            Some(End::Send(link)) => {
                 let handle = link.open_handle(region);
                 let fenced = link.release(region);
                 OpenHandle::await_closing(handle);
                 fenced
             }
-            Some(Comm {
-                end: End::Recv(link),
-                ..
-            }) => link.release(region),
+            Some(End::Recv(link)) => link.release(region),
             None => Ok(()),
         };
         // SAFETY: the handle is the reference that `register` gave the host, which now gives it up.

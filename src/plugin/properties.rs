@@ -42,14 +42,11 @@ pub unsafe extern "C" fn make_v_device<const N: usize>(
         let (index, wanted) = unsafe { (output(index, -1)?, wanted.as_ref()) };
         let wanted = wanted.ok_or_else(|| null("the members of a device"))?;
         let count = usize::try_from(wanted.ndevs).ok();
-        let members = count
-            .and_then(|count| wanted.devs.get(..count))
-            .ok_or_else(|| {
-                Error::usage(format!(
-                    "a device of {} members; it may have 1 to {N}",
-                    wanted.ndevs
-                ))
-            })?;
+        let members = count.and_then(|count| wanted.devs.get(..count));
+        let members = members.ok_or_else(|| {
+            let count = wanted.ndevs;
+            Error::usage(format!("a device of {count} members; it may have 1 to {N}"))
+        })?;
         let engine = session::lock().engine()?;
         *index = engine.fuse(members)? as c_int;
         Ok(())

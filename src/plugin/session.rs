@@ -44,6 +44,12 @@ pub struct Owned<T> {
     pub context: usize,
 }
 
+impl<T> Owned<T> {
+    pub fn new(value: T, context: usize) -> Self {
+        Self { value, context }
+    }
+}
+
 pub fn lock() -> MutexGuard<'static, Session> {
     SESSION.get().lock()
 }
@@ -67,13 +73,11 @@ impl Session {
         if let Some(groups) = groups {
             engine.restore_fused(&groups);
         }
-        self.contexts.insert(
-            id,
-            Context {
-                engine,
-                traffic_class,
-            },
-        );
+        let context = Context {
+            engine,
+            traffic_class,
+        };
+        self.contexts.insert(id, context);
         Ok(())
     }
 

@@ -64,23 +64,15 @@ pub unsafe extern "C" fn listen(
                 output(handle.cast(), [0u8; HANDLE_SIZE])?,
             )
         };
-        let (context, engine) = (
-            context.addr(),
-            session::lock().context(context.addr())?.engine,
-        );
+        let context = context.addr();
+        let engine = session::lock().context(context)?.engine;
         let listener = engine.endpoint(device)?.listen()?;
         let connect_handle = listener.connect_handle().encode_within(ATTEMPT_AT);
         handle[..ATTEMPT_AT][..connect_handle.len()].copy_from_slice(&connect_handle);
 
         let mut session = session::lock();
         let id = session::new_id();
-        session.listeners.insert(
-            id,
-            Owned {
-                value: listener,
-                context,
-            },
-        );
+        session.listeners.insert(id, Owned::new(listener, context));
         *listen_comm = ptr::without_provenance_mut(id);
         Ok(())
     })
@@ -115,18 +107,15 @@ pub unsafe fn poll_connect(
             traffic_class(config)?,
         )
     };
-    let (connect_handle, attempt) = handle
-        .ok_or_else(|| null("the handle"))?
-        .split_at_mut(ATTEMPT_AT);
+    let handle = handle.ok_or_else(|| null("the handle"))?;
+    let (connect_handle, attempt) = handle.split_at_mut(ATTEMPT_AT);
     let id = attempt.try_into().map_or(0, usize::from_ne_bytes);
     let mut session = session::lock();
     let context = session.context(context_id)?;
     match session.attempts.remove(&id) {
-        Some(Owned {
-            value: connecting, ..
-        }) if connecting.is_finished() => {
+        Some(done) if done.value.is_finished() => {
             attempt.fill(0);
-            *send_comm = Comm::new(End::Send(connecting.finish()?), context.engine).into_handle();
+            *send_comm = Comm::new(End::Send(done.value.finish()?), context.engine).into_handle();
             drop(session);
             logger::flush();
             return Ok(());
@@ -140,13 +129,8 @@ pub unsafe fn poll_connect(
             });
             let id = session::new_id();
             attempt.copy_from_slice(&id.to_ne_bytes());
-            session.attempts.insert(
-                id,
-                Owned {
-                    value: connecting,
-                    context: context_id,
-                },
-            );
+            let pending = Owned::new(connecting, context_id);
+            session.attempts.insert(id, pending);
         }
     }
     drop(session);

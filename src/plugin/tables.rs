@@ -109,15 +109,9 @@ unsafe extern "C" fn listen_v6(
     handle: *mut c_void,
     listen_comm: *mut *mut c_void,
 ) -> NcclResult {
+    let context = ptr::without_provenance_mut(LEGACY);
     // SAFETY: the pointers mean the same in the newer `listen`, which only compares the context.
-    unsafe {
-        setup::listen(
-            ptr::without_provenance_mut(LEGACY),
-            device,
-            handle,
-            listen_comm,
-        )
-    }
+    unsafe { setup::listen(context, device, handle, listen_comm) }
 }
 
 unsafe extern "C" fn connect_v6(

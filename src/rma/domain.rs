@@ -58,7 +58,7 @@ impl Domain {
             endpoint,
             runtime: engine.context().base.runtime.clone(),
             windows: WindowTable::new(key_scheme),
-            run_queue: progress_thread.run_queue().clone(),
+            run_queue: progress_thread.run_queue.clone(),
         });
         let parts = ManuallyDrop::new(Parts {
             sessions: SessionTable::listen(context.clone())?,
@@ -72,6 +72,13 @@ impl Domain {
     /// Any number of peers may connect with this handle.
     pub fn connect_handle(&self) -> &ConnectHandle {
         &self.parts.sessions.connect_handle
+    }
+
+    /// Encodes the connect handle, and pads it with zeroes.
+    pub fn encoded_handle<const N: usize>(&self) -> [u8; N] {
+        let (encoded, mut bytes) = (self.connect_handle().encode_within(N), [0; N]);
+        bytes[..encoded.len()].copy_from_slice(&encoded);
+        bytes
     }
 
     pub fn sessions(&self) -> &SessionTable {

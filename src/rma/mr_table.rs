@@ -85,11 +85,11 @@ impl MrTable {
     /// Starts to register the window unless it is registered. While a job is overdue, every window
     /// that is not registered fails at once, so that queued operations do not each wait in turn.
     pub fn poll_register(&mut self, window: &Arc<Window>) -> Poll<Result<()>> {
-        match (self.regions.get(&window.id()), &self.job) {
+        match (self.regions.get(&window.id), &self.job) {
             (Some(Ok(_)), _) => Poll::Ready(Ok(())),
             (Some(Err(error)), _) => {
                 let error = error.clone();
-                self.regions.remove(&window.id());
+                self.regions.remove(&window.id);
                 Poll::Ready(Err(error))
             }
             (None, Some(job)) if job.is_overdue => Poll::Ready(Err(self.overdue())),
@@ -103,7 +103,7 @@ impl MrTable {
 
     /// Returns the link's buffer for at most one segment, or `None` until its window is registered.
     pub fn locate(&mut self, slice: &LocalSlice) -> Result<Option<Buffer>> {
-        if let Some(Ok(mr)) = self.regions.get(&slice.window.id()) {
+        if let Some(Ok(mr)) = self.regions.get(&slice.window.id) {
             let (address, len) = (slice.address(), slice.size() as usize);
             let registrar = self.link.registrar();
             return registrar.locate(address, len, Some(&mr.region)).map(Some);
@@ -114,8 +114,8 @@ impl MrTable {
 
     /// Takes out the window's region and job. The caller drops the result with no lock held.
     pub fn remove(&mut self, window: &Window) -> impl Sized + use<> {
-        let job = self.job.take_if(|job| job.window_id == window.id());
-        (self.regions.remove(&window.id()), job)
+        let job = self.job.take_if(|job| job.window_id == window.id);
+        (self.regions.remove(&window.id), job)
     }
 
     /// Returns a call that closes the link, and tells the peer the cause if there is one. The call
@@ -135,11 +135,9 @@ impl MrTable {
     }
 
     fn start_job(&self, window: Arc<Window>) -> Job {
-        let (window_id, link) = (window.id(), self.link.clone());
+        let (window_id, link) = (window.id, self.link.clone());
         let register = move || catch_panic("registering memory", || Mr::register(link, &window));
-        let DomainContext {
-            runtime, endpoint, ..
-        } = &*self.context;
+        let (runtime, endpoint) = (&self.context.runtime, &self.context.endpoint);
         let outcome = runtime.offload_on(&endpoint.device().name, register);
         Job {
             window_id,

@@ -51,7 +51,7 @@ pub enum Activity {
 
 /// Dropping the last reference joins the thread.
 pub struct ProgressThread {
-    run_queue: Arc<RunQueue>,
+    pub run_queue: Arc<RunQueue>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -84,16 +84,11 @@ impl ProgressThread {
         }
         let run_queue = Arc::<RunQueue>::default();
         let queue = run_queue.clone();
-        let thread = Some(process::spawn("braid-agent".into(), move || {
-            queue.run()
-        })?);
+        let run = move || queue.run();
+        let thread = Some(process::spawn("braid-agent".into(), run)?);
         let shared = Arc::new(Self { run_queue, thread });
         *running = Arc::downgrade(&shared);
         Ok(shared)
-    }
-
-    pub fn run_queue(&self) -> &Arc<RunQueue> {
-        &self.run_queue
     }
 }
 

@@ -225,9 +225,8 @@ impl Rx {
         };
         if let Stage::Receiving(request) = group.stage {
             let mut is_whole = false;
-            if !link.test(request, |lens| {
-                is_whole = *lens == group.lens[..group.count]
-            })? {
+            let compare = |lens: &[u32]| is_whole = *lens == group.lens[..group.count];
+            if !link.test(request, compare)? {
                 return Ok(false);
             }
             if !is_whole {

@@ -72,9 +72,7 @@ impl SubmissionQueue {
         }
         match self.naks.back_mut() {
             // A skipped add says no more than the NAK that it follows.
-            Some((run, _)) if is_full || is_skipped => {
-                *run = *run.start()..=sequence;
-            }
+            Some((run, _)) if is_full || is_skipped => *run = *run.start()..=sequence,
             _ => self.naks.push_back((sequence..=sequence, nak)),
         }
     }
@@ -108,11 +106,8 @@ impl SubmissionQueue {
     /// Returns whether to wake the sleeping threads. A thread that sleeps on must ask to be woken
     /// again.
     pub fn take_notify(&mut self) -> bool {
-        let is_due = self
-            .awaited
-            .take_if(|watermark| self.done >= watermark.0)
-            .is_some();
-        is_due | std::mem::take(&mut self.should_notify)
+        let reached = self.awaited.take_if(|watermark| self.done >= watermark.0);
+        reached.is_some() | std::mem::take(&mut self.should_notify)
     }
 
     /// Forgets the NAKs below the watermark, and tells the target to execute adds again.

@@ -127,9 +127,7 @@ impl Tx {
 
     pub fn holds(&self, window: &Arc<Window>) -> bool {
         let in_flight = self.segments.iter().map(|(_, slice)| slice);
-        in_flight
-            .chain(&self.payloads)
-            .any(|slice| slice.lies_in(window))
+        in_flight.chain(&self.payloads).any(|it| it.lies_in(window))
     }
 
     fn send_batch(&mut self) -> Result<bool> {

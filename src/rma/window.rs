@@ -29,9 +29,9 @@ use crate::sys::{gpu, process};
 /// the window, so the reference count shows when the memory is unused.
 pub struct Window {
     /// The id is unique in the process, and never equals an allocation id of a GPU driver.
-    id: u64,
+    pub(super) id: u64,
     range: Range<u64>,
-    rights: Rights,
+    pub rights: Rights,
     /// For GPU memory, the stager that copies it through the host, or the reason why there is none.
     stager: Option<Result<Arc<Stager>>>,
     dma_buf: Option<(CloseOnFork<OwnedFd>, u64)>,
@@ -77,20 +77,25 @@ struct Table {
 }
 
 impl Window {
-    /// Allocates zeroed host memory, which the window owns.
-    pub fn allocate(len: usize, rights: Rights) -> Result<Self> {
-        let pages = Pages::zeroed(len.max(1))
-            .map_err(|cause| Error::os(format_args!("allocate {len} bytes"), cause))?;
-        Ok(Self {
+    fn new(range: Range<u64>, rights: Rights, pages: Option<Pages>) -> Self {
+        Self {
             id: new_id(),
-            range: pages.address()..pages.address() + len as u64,
+            range,
             rights,
             stager: None,
             dma_buf: None,
             users: Mutex::default(),
             is_released: RwLock::new(false),
-            pages: Some(pages),
-        })
+            pages,
+        }
+    }
+
+    /// Allocates zeroed host memory, which the window owns.
+    pub fn allocate(len: usize, rights: Rights) -> Result<Self> {
+        let pages = Pages::zeroed(len.max(1))
+            .map_err(|cause| Error::os(format_args!("allocate {len} bytes"), cause))?;
+        let range = pages.address()..pages.address() + len as u64;
+        Ok(Self::new(range, rights, Some(pages)))
     }
 
     /// Describes the application's memory. Links register the memory at their first use of it, so
@@ -122,14 +127,9 @@ impl Window {
             _ => unsafe { spec.keep_dma_buf(endpoint.needs_dma_bufs()) },
         };
         Ok(Self {
-            id: new_id(),
-            range: spec.range.clone(),
-            rights,
             stager,
             dma_buf,
-            users: Mutex::default(),
-            is_released: RwLock::new(false),
-            pages: None,
+            ..Self::new(spec.range.clone(), rights, None)
         })
     }
 
@@ -139,10 +139,6 @@ impl Window {
 
     pub fn size(&self) -> u64 {
         self.range.end - self.range.start
-    }
-
-    pub fn rights(&self) -> Rights {
-        self.rights
     }
 
     pub fn is_on_gpu(&self) -> bool {
@@ -203,10 +199,6 @@ impl Window {
             return Err(Error::deregistered_in_flight());
         }
         Ok(is_released)
-    }
-
-    pub(super) fn id(&self) -> u64 {
-        self.id
     }
 
     /// Returns the same value for all windows that one GPU flush covers.

@@ -1,6 +1,5 @@
 //! Small blocking messages among the ranks, by Braid's bootstrap or the application's.
 
-use std::collections::{HashMap, VecDeque};
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,15 +28,13 @@ pub struct braid_bootstrap_t {
 }
 handle!(braid_bootstrap_t, BootstrapState);
 
-/// A bootstrap, and the messages that did not fit their receiver's buffer, by peer and tag.
 pub(super) struct BootstrapState {
     bootstrap: Box<dyn Bootstrap + Send + Sync>,
     /// Ends the waits of Braid's own bootstrap. An application's callbacks cannot be interrupted.
     cancellation_flag: Option<Arc<AtomicBool>>,
-    oversized: Mutex<HashMap<(u32, u32), Messages>>,
+    /// The messages that did not fit their receiver's buffer, each with its peer and tag.
+    oversized: Mutex<Vec<(u32, u32, Vec<u8>)>>,
 }
-
-type Messages = VecDeque<Vec<u8>>;
 
 /// Joins Braid's own bootstrap, and returns once all `size` ranks have joined. `timeout_ms` bounds
 /// the join and each later wait for a message, though a send gets at least 30 s. An id serves one
@@ -55,7 +52,7 @@ pub unsafe extern "C" fn braid_bootstrap_join(
         produce(bootstrap, "bootstrap", || {
             let (id, timeout) = (unique_id::parse(id)?, timeout(timeout_ms)?);
             let rendezvous = Rendezvous::join(&id, rank, size, timeout)?;
-            let cancellation_flag = rendezvous.cancellation_flag();
+            let cancellation_flag = rendezvous.is_cancelled.clone();
             Ok(BootstrapState::open(rendezvous, Some(cancellation_flag)))
         })
     }
@@ -123,7 +120,7 @@ pub unsafe extern "C" fn braid_bootstrap_recv(
         let message = report_destruction(state.next(peer, tag), || bootstrap.check())?;
         let len = message.len();
         if len > capacity {
-            state.put_back(peer, tag, message);
+            state.oversized.lock().push((peer, tag, message));
             size.set(len);
             let advice = format!(
                 "a message of {len} bytes does not fit {capacity}; receive it into a larger buffer"
@@ -267,19 +264,9 @@ impl BootstrapState {
 
     fn next(&self, peer: u32, tag: u32) -> Result<Vec<u8>> {
         let mut oversized = self.oversized.lock();
-        let message = oversized
-            .get_mut(&(peer, tag))
-            .and_then(VecDeque::pop_front);
-        oversized.retain(|_, queue| !queue.is_empty());
+        let index = oversized.iter().rposition(|it| (it.0, it.1) == (peer, tag));
+        let message = index.map(|index| oversized.remove(index).2);
         drop(oversized);
         message.map_or_else(|| self.bootstrap.recv(peer, tag), Ok)
-    }
-
-    fn put_back(&self, peer: u32, tag: u32, message: Vec<u8>) {
-        let mut oversized = self.oversized.lock();
-        oversized
-            .entry((peer, tag))
-            .or_default()
-            .push_front(message);
     }
 }

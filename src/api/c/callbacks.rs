@@ -8,7 +8,8 @@ use super::result::{
     BRAID_ERROR_OUT_OF_BOUNDS, BRAID_OK, Failure, Outcome, braid_result_t, kind_of,
 };
 use crate::api::allocation::{self, zeroes};
-use crate::api::{Bootstrap, Error, ErrorKind, Result, check_job};
+use crate::api::bootstrap::all_gather_by_messages;
+use crate::api::{Bootstrap, Error, Result, check_job};
 
 /// The size of the buffer that a receive tries before it knows the message's length.
 const FIRST_CAPACITY: usize = 4096;
@@ -75,9 +76,6 @@ unsafe impl Send for Application {}
 // SAFETY: Braid never changes the struct, and calls it concurrently only if the application does
 // so.
 unsafe impl Sync for Application {}
-
-/// Hides an application's `all_gather`, so that the trait's collectives over messages are used.
-struct Messages<'a>(&'a Application);
 
 /// Makes a bootstrap from a copy of the callbacks, and calls none of them yet.
 #[unsafe(no_mangle)]
@@ -170,12 +168,11 @@ impl Bootstrap for Application {
             match unsafe { recv(context, peer, tag, start, capacity, &mut size) } {
                 BRAID_ERROR_OUT_OF_BOUNDS if size > capacity => capacity = size,
                 BRAID_OK if size > capacity => {
-                    let message = format!(
+                    return Err(Error::usage(format!(
                         "the bootstrap's `recv` callback claims to have put {size} bytes in \
                          {capacity}; it must keep such a message, and return \
                          BRAID_ERROR_OUT_OF_BOUNDS"
-                    );
-                    return Err(Error::new(ErrorKind::InvalidUsage, message));
+                    )));
                 }
                 code => {
                     buffer.truncate(size);
@@ -188,7 +185,7 @@ impl Bootstrap for Application {
     /// The lengths go first, so that ranks which disagree cannot make the callback overrun.
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         if self.callbacks.all_gather.is_none() {
-            return Messages(self).all_gather(bytes);
+            return all_gather_by_messages(self, bytes);
         }
         let lengths = self.gather_equal(&(bytes.len() as u64).to_le_bytes())?;
         let lengths = lengths.as_chunks().0.iter();
@@ -205,7 +202,7 @@ impl Bootstrap for Application {
     fn barrier(&self) -> Result<()> {
         match self.callbacks.all_gather {
             Some(_) => self.gather_equal(&[0]).map(drop),
-            None => Messages(self).barrier(),
+            None => self.barrier_among(&Vec::from_iter(0..self.size)),
         }
     }
 }
@@ -220,24 +217,6 @@ impl Drop for Application {
     }
 }
 
-impl Bootstrap for Messages<'_> {
-    fn rank(&self) -> u32 {
-        self.0.rank
-    }
-
-    fn size(&self) -> u32 {
-        self.0.size
-    }
-
-    fn send(&self, peer: u32, tag: u32, bytes: &[u8]) -> Result<()> {
-        self.0.send(peer, tag, bytes)
-    }
-
-    fn recv(&self, peer: u32, tag: u32) -> Result<Vec<u8>> {
-        self.0.recv(peer, tag)
-    }
-}
-
 fn check(callback: &str, code: braid_result_t) -> Result<()> {
     if code == BRAID_OK {
         return Ok(());
@@ -247,6 +226,7 @@ fn check(callback: &str, code: braid_result_t) -> Result<()> {
 }
 
 fn missing(callback: &str) -> Error {
-    let message = format!("this call needs the bootstrap's `{callback}` callback; set it");
-    Error::new(ErrorKind::InvalidUsage, message)
+    Error::usage(format!(
+        "this call needs the bootstrap's `{callback}` callback; set it"
+    ))
 }

@@ -82,10 +82,8 @@ pub unsafe extern "C" fn braid_comm_connect(
     let ask = || {
         let comm = comm.get()?;
         check_rank(peer, comm.size() as usize)?;
-        Ok(future::start(match parse_transport(transport)? {
-            Some(only) => comm.connect_over(peer, tag, only),
-            None => comm.connect(peer, tag),
-        }))
+        let only = parse_transport(transport)?;
+        Ok(future::start(comm.open(peer, tag, only)))
     };
     // SAFETY: `future` is NULL or writable.
     unsafe { produce(future, "future", ask) }
@@ -156,13 +154,7 @@ pub unsafe extern "C" fn braid_connection_read(
         let (object, memory) = (connection.get()?, dst.get()?);
         // SAFETY: `src` is NULL or readable.
         let src = unsafe { descriptor::parse(src, "src") }?;
-        let piece = Piece {
-            dst: &memory,
-            dst_offset,
-            src_offset,
-            size,
-        };
-        let request = object.read_request(&src, &piece)?;
+        let request = object.read_request(&memory, dst_offset, &src, src_offset, size)?;
         start(&object, [request], || connection.check().and(dst.check()))
     })
 }

@@ -91,9 +91,8 @@ pub unsafe extern "C" fn braid_descriptor_permissions(
     // SAFETY: `descriptor` is NULL or readable, and `permissions` is NULL or writable.
     unsafe {
         produce(permissions, "permissions", || {
-            Ok(permission_flags(
-                parse(descriptor, "descriptor")?.permissions(),
-            ))
+            let memory = parse(descriptor, "descriptor")?;
+            Ok(permission_flags(memory.permissions()))
         })
     }
 }

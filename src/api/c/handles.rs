@@ -116,10 +116,7 @@ pub(super) fn report_destruction<T>(
     outcome: api::Result<T>,
     check_handles: impl Fn() -> Outcome<()>,
 ) -> Outcome<T> {
-    if outcome
-        .as_ref()
-        .is_err_and(|error| error.kind() == ErrorKind::Timeout)
-    {
+    if matches!(&outcome, Err(error) if error.kind() == ErrorKind::Timeout) {
         check_handles()?;
     }
     Ok(outcome?)

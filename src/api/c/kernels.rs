@@ -78,11 +78,8 @@ pub unsafe extern "C" fn braid_queue_create(
                 remote: &remote.collect::<Outcome<Vec<_>>>()?,
                 semaphores: &objects(semaphores)?,
             };
-            Ok(Handle::insert(DeviceQueue::new(
-                &connection,
-                tables,
-                capacity,
-            )?))
+            let made = DeviceQueue::new(&connection, tables, capacity)?;
+            Ok(Handle::insert(made))
         })
     }
 }

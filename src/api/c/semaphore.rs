@@ -45,9 +45,8 @@ pub unsafe extern "C" fn braid_semaphore_connection(
 pub extern "C" fn braid_semaphore_signal(semaphore: braid_semaphore_t) -> braid_result_t {
     guard(|| {
         let object = semaphore.get()?;
-        start(object.connection(), [object.signal_request()?], || {
-            semaphore.check()
-        })
+        let signal = object.signal_request()?;
+        start(object.connection(), [signal], || semaphore.check())
     })
 }
 

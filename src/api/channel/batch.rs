@@ -44,7 +44,13 @@ pub fn chunks_in(size: usize, chunk_bytes: usize) -> u64 {
 
 impl Batch<'_> {
     pub fn execute(&self, executor: &mut impl Executor) -> Result<()> {
-        self.await_earlier_batches(executor)?;
+        // Earlier batches may be running on other executors.
+        if !self.sends.is_empty() {
+            executor.wait(Counter::Sent, self.before.outbound)?;
+        }
+        if !self.receives.is_empty() {
+            executor.wait(Counter::Drained, self.before.inbound)?;
+        }
         let mut sends = self.chunks(self.sends, self.before.outbound);
         let mut receives = self.chunks(self.receives, self.before.inbound);
         // The directions advance in step, or two ends that both send would each wait for the other
@@ -78,17 +84,6 @@ impl Batch<'_> {
         }
         if !self.receives.is_empty() {
             executor.mark(Counter::Drained, self.after.inbound)?;
-        }
-        Ok(())
-    }
-
-    /// Earlier batches may be running on other executors.
-    fn await_earlier_batches(&self, executor: &mut impl Executor) -> Result<()> {
-        if !self.sends.is_empty() {
-            executor.wait(Counter::Sent, self.before.outbound)?;
-        }
-        if !self.receives.is_empty() {
-            executor.wait(Counter::Drained, self.before.inbound)?;
         }
         Ok(())
     }

@@ -42,9 +42,7 @@ impl Buffers {
         };
         let (outbound, inbound) = (slots(Permissions::NONE)?, slots(Permissions::WRITE)?);
         let counters = Counters::new(connection)?;
-        let pinned = context
-            .map(|context| pin(context, &counters.0))
-            .transpose()?;
+        let pinned = pin(context, &counters.0)?;
         Ok(Self {
             for_streams: context.zip(pinned),
             counters,
@@ -73,7 +71,7 @@ impl Buffers {
 impl Slots {
     fn on_host(memory: Memory, context: Option<AppContext>) -> Result<Self> {
         Ok(Self {
-            pin: context.map(|context| pin(context, &memory)).transpose()?,
+            pin: pin(context, &memory)?,
             memory,
             _block: None,
         })
@@ -102,6 +100,7 @@ impl Slots {
     }
 }
 
-fn pin(context: AppContext, memory: &Memory) -> Result<Pin> {
-    Ok(Pin::new(context, memory.as_ptr() as u64, memory.size())?)
+fn pin(context: Option<AppContext>, memory: &Memory) -> Result<Option<Pin>> {
+    let pin = context.map(|context| Pin::new(context, memory.as_ptr() as u64, memory.size()));
+    Ok(pin.transpose()?)
 }

@@ -1,7 +1,5 @@
 //! The two executors of a batch: the calling thread and a CUDA stream.
 
-use std::time::Duration;
-
 use super::StreamBuffer;
 use super::batch::{Chunk, Executor};
 use super::buffers::Buffers;
@@ -13,11 +11,11 @@ use crate::rma::Timeout;
 use crate::sys::application::Stream;
 
 pub struct ThreadExecutor<'a, 'b> {
-    proxy: &'a ProgressCell<Proxy>,
-    buffers: &'a Buffers,
-    sends: &'a [&'a [u8]],
-    receives: &'a mut [&'b mut [u8]],
-    timeout: Timeout<'static>,
+    pub proxy: &'a ProgressCell<Proxy>,
+    pub buffers: &'a Buffers,
+    pub sends: &'a [&'a [u8]],
+    pub receives: &'a mut [&'b mut [u8]],
+    pub timeout: Timeout<'static>,
 }
 
 /// The channel keeps its buffers until the stream has run the last step of every batch.
@@ -28,39 +26,19 @@ pub struct StreamExecutor<'a> {
     receives: &'a [StreamBuffer],
 }
 
-impl<'a, 'b> ThreadExecutor<'a, 'b> {
-    pub fn new(
-        proxy: &'a ProgressCell<Proxy>,
-        buffers: &'a Buffers,
-        sends: &'a [&'a [u8]],
-        receives: &'a mut [&'b mut [u8]],
-        timeout: Duration,
-    ) -> Self {
-        Self {
-            proxy,
-            buffers,
-            sends,
-            receives,
-            timeout: Timeout::new(timeout),
-        }
-    }
-}
-
 impl Executor for ThreadExecutor<'_, '_> {
     fn wait(&mut self, counter: Counter, count: u64) -> Result<()> {
         let check = |proxy: &Proxy| {
             let is_reached = || self.buffers.counters.get(counter) >= count;
             proxy.failure().map(Err).or(is_reached().then_some(Ok(())))
         };
-        self.proxy
-            .wait(&mut self.timeout, check)?
-            .unwrap_or_else(|| {
-                let what = match counter {
-                    Counter::Admitted | Counter::Drained => "the peer to send",
-                    _ => "the peer to receive",
-                };
-                Err(Error::timeout(what, &self.timeout).context("the channel has ended"))
-            })
+        let what = match counter {
+            Counter::Admitted | Counter::Drained => "the peer to send",
+            _ => "the peer to receive",
+        };
+        let outcome = self.proxy.wait(&mut self.timeout, check)?;
+        let timed_out = || Error::timeout(what, &self.timeout).context("the channel has ended");
+        outcome.ok_or_else(timed_out)?
     }
 
     fn mark(&mut self, counter: Counter, count: u64) -> Result<()> {

@@ -27,7 +27,7 @@ use self::executors::{StreamExecutor, ThreadExecutor};
 use self::proxy::Proxy;
 pub use self::setup::{ChannelOptions, Staging};
 use super::progress_cell::{ProgressCell, Work};
-use super::{Connection, Error, ErrorKind, Result, Transport, UniqueId};
+use super::{Connection, Error, Result, Transport, UniqueId};
 use crate::memory::MemorySpec;
 use crate::rma::Timeout;
 use crate::sys::application::Stream;
@@ -107,13 +107,18 @@ impl Channel {
         if self.buffers.context().is_some() {
             let message = "this end of the channel was joined for streams; give the call one, or \
                            join it with host staging";
-            return Err(Error::new(ErrorKind::InvalidUsage, message));
+            return Err(Error::usage(message));
         }
         let sent: Vec<_> = sends.iter().map(|bytes| bytes.len()).collect();
         let received: Vec<_> = receives.iter().map(|bytes| bytes.len()).collect();
         let batch = self.plan(&sent, &received)?;
-        let mut executor =
-            ThreadExecutor::new(&self.proxy, &self.buffers, sends, receives, timeout);
+        let mut executor = ThreadExecutor {
+            proxy: &self.proxy,
+            buffers: &self.buffers,
+            sends,
+            receives,
+            timeout: Timeout::new(timeout),
+        };
         self.execute(&batch, &mut executor)
     }
 
@@ -154,7 +159,7 @@ impl Channel {
         let context = self.buffers.context().ok_or_else(|| {
             let message = "this channel stages in plain host memory, which a stream cannot reach; \
                            join it with pinned or GPU staging";
-            Error::new(ErrorKind::InvalidUsage, message)
+            Error::usage(message)
         })?;
         let (sent, received) = (sizes(sends, "send")?, sizes(receives, "receive")?);
         // SAFETY: the stream belongs to `context`, and may use the buffers until it has passed the

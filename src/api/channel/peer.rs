@@ -57,10 +57,9 @@ impl Peer {
             Pending::new(what, descriptors).wait_within(timeout)?;
         let (ours, theirs) = (buffers.chunk_bytes, remote_slots.size() / DEPTH as usize);
         if theirs != ours {
-            let message = format!(
+            return Err(Error::usage(format!(
                 "this end has chunks of {ours} bytes and the peer of {theirs}; give both the same"
-            );
-            return Err(Error::new(ErrorKind::InvalidUsage, message));
+            )));
         }
         Ok(Self {
             control_source: connection.allocate(BYTES, Permissions::NONE)?,

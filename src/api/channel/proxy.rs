@@ -83,7 +83,7 @@ impl Proxy {
     pub fn close(&mut self) -> Counts {
         if !self.buffers.counters.have_reached(self.planned()) {
             let message = "the channel was destroyed before its transfers were complete";
-            self.fail(Error::new(ErrorKind::InvalidUsage, message));
+            self.fail(Error::usage(message));
         }
         self.planned()
     }
@@ -148,11 +148,10 @@ impl Proxy {
         {
             let sent = self.peer.message_size(chunk);
             if sent != size as u64 {
-                let message = format!(
+                return Err(Error::usage(format!(
                     "message {message} was sent with {sent} bytes and is received with {size}; \
                      give a send and its receive the same size"
-                );
-                return Err(Error::new(ErrorKind::InvalidUsage, message));
+                )));
             }
             self.buffers.counters.set(Counter::Admitted, chunk + 1);
         }

@@ -62,11 +62,7 @@ pub fn connect(
     let timeout = &mut Timeout::new(timeout);
     let rendezvous = Rendezvous::join_within(id, rank, 2, timeout)?;
     let communicator = Communicator::on_device(&rendezvous, options.device)?;
-    let peer = 1 - rank;
-    let mut connecting = match options.transport {
-        Some(transport) => communicator.connect_over(peer, 0, transport),
-        None => communicator.connect(peer, 0),
-    };
+    let mut connecting = communicator.open(1 - rank, 0, options.transport);
     let connection = connecting.wait_within(timeout)?;
     let buffers = Buffers::new(&communicator, &connection, options)?;
     let peer = Peer::connect(connection, &buffers, timeout)?;

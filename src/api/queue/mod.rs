@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::proxy::{Proxy, Tables};
+use self::proxy::Proxy;
 use self::ring::Ring;
 use super::progress_cell::ProgressCell;
 use super::{Connection, Error, Memory, RemoteMemory, Result, Semaphore};
@@ -61,11 +61,6 @@ impl DeviceQueue {
                  queue's writes; make it on the queue's connection"
             )));
         }
-        let tables = Tables {
-            local: tables.local.to_vec(),
-            remote: tables.remote.to_vec(),
-            semaphores: tables.semaphores.to_vec(),
-        };
         let ring = Ring::new(connection, capacity)?;
         let device_address = ring.device_address();
         Ok(Self {

@@ -5,22 +5,18 @@ use std::task::Waker;
 
 use super::ring::{self, Entry, Ring};
 use crate::api::progress_cell::Work;
-use crate::api::{Connection, Error, Memory, RemoteMemory, Result, Semaphore};
+use crate::api::{Connection, Error, Memory, QueueTables, RemoteMemory, Result, Semaphore};
 use crate::rma::{Activity, Watermark, WorkRequest};
 
 /// With this many operations unfinished, the proxy takes no entries, and kernels wait for room.
 const MAX_UNFINISHED: u64 = 1 << 13;
 const ENTRIES_PER_POLL: usize = 256;
 
-pub struct Tables {
-    pub local: Vec<Memory>,
-    pub remote: Vec<RemoteMemory>,
-    pub semaphores: Vec<Semaphore>,
-}
-
 pub struct Proxy {
     ring: Ring,
-    tables: Tables,
+    local: Vec<Memory>,
+    remote: Vec<RemoteMemory>,
+    semaphores: Vec<Semaphore>,
     connection: Connection,
     /// The operations that the connection had finished before the queue was made.
     earlier: Watermark,
@@ -32,13 +28,15 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn new(connection: &Connection, tables: Tables, ring: Ring) -> Result<Self> {
+    pub fn new(connection: &Connection, tables: QueueTables, ring: Ring) -> Result<Self> {
         let earlier = connection.session.finished();
         let checked = connection.check();
         checked.map_err(|error| error.context("flush the connection before making a queue"))?;
         Ok(Self {
             ring,
-            tables,
+            local: tables.local.to_vec(),
+            remote: tables.remote.to_vec(),
+            semaphores: tables.semaphores.to_vec(),
             connection: connection.clone(),
             earlier,
             in_flight: VecDeque::new(),
@@ -115,17 +113,17 @@ impl Proxy {
     }
 
     fn request(&self, entry: &Entry) -> Result<WorkRequest> {
-        let (connection, tables) = (&self.connection, &self.tables);
-        let remote = || lookup(&tables.remote, entry.dst, "remote memory");
+        let connection = &self.connection;
+        let remote = || lookup(&self.remote, entry.dst, "remote memory");
         let dst_offset = entry.dst_offset as usize;
         match entry.verb {
             ring::WRITE => {
-                let src = lookup(&tables.local, entry.src, "local memory")?;
+                let src = lookup(&self.local, entry.src, "local memory")?;
                 let (src_offset, size) = (entry.src_offset as usize, entry.amount as usize);
                 connection.write_request(remote()?, dst_offset, src, src_offset, size)
             }
             ring::ADD => connection.add_request(remote()?, dst_offset, entry.amount),
-            ring::SIGNAL => lookup(&tables.semaphores, entry.dst, "semaphore")?.signal_request(),
+            ring::SIGNAL => lookup(&self.semaphores, entry.dst, "semaphore")?.signal_request(),
             verb => Err(Error::argument(format!(
                 "there is no operation {verb}; build the kernel with this release's braid_device.h"
             ))),

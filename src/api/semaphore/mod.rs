@@ -109,11 +109,7 @@ impl Semaphore {
     /// can wait. The first call needs that GPU's CUDA context to be current. The pointer is valid
     /// until the last clone of the semaphore is dropped.
     pub fn device_handle(&self) -> Result<*mut c_void> {
-        let Inner {
-            connection,
-            inbound,
-            ..
-        } = &*self.0;
+        let (connection, inbound) = (&self.0.connection, &self.0.inbound);
         let (_, pin) = self.0.for_kernels.get_or_try_init(|| {
             let pin = Pin::new(AppContext::current()?, inbound.as_ptr() as u64, BYTES)?;
             let session = connection.session.clone();

@@ -46,13 +46,13 @@ pub unsafe fn put(
 ) -> NcclResult {
     let issue = |group: &Group| {
         let (peer, windows) = (group.peer(transfer.rank)?, group.windows());
-        let write = transfer.write(&windows, group.rank())?;
+        let write = transfer.write(&windows, group.rank)?;
         let add = signal.map(|it| it.add(&windows)).transpose()?;
         if write.is_none() && add.is_none() {
             return Ok(FINISHED);
         }
         let signals = add.is_some().into();
-        let short = peer.submit(group.domain(), group.rank(), write.into_iter().chain(add))?;
+        let short = peer.submit(&group.domain, group.rank, write.into_iter().chain(add))?;
         peer.totals
             .bytes_put
             .fetch_add(transfer.size as u64, Relaxed);
@@ -77,7 +77,7 @@ pub unsafe fn get(
             from: transfer.from.remote(&windows)?,
             to: transfer.to.local(&windows, transfer.size)?,
         };
-        let short = peer.submit(group.domain(), group.rank(), [read])?;
+        let short = peer.submit(&group.domain, group.rank, [read])?;
         peer.totals
             .bytes_got
             .fetch_add(transfer.size as u64, Relaxed);
@@ -144,13 +144,10 @@ unsafe fn start(
     issue: impl FnOnce(&Group) -> Result<usize>,
 ) -> NcclResult {
     guard(|| {
-        // SAFETY: `request` is NULL or writable, and `context` is NULL or an open group.
-        let (request, group) = unsafe {
-            (
-                output(request, ptr::null_mut())?,
-                Group::from_handle(context)?,
-            )
-        };
+        // SAFETY: `request` is NULL or writable.
+        let request = unsafe { output(request, ptr::null_mut()) }?;
+        // SAFETY: `context` is NULL or an open group.
+        let group = unsafe { Group::from_handle(context) }?;
         let issued = issue(group).inspect_err(|_| group.record_failure())?;
         *request = ptr::without_provenance_mut(issued);
         Ok(())
@@ -187,9 +184,8 @@ impl Signal {
             SIGNAL_INCREMENT => 1,
             SIGNAL_ADD => self.value,
             op => {
-                return Err(Error::argument(format!(
-                    "{op} is not a signal operation; increment is 1 and add 2"
-                )));
+                let message = format!("{op} is not a signal operation; increment is 1 and add 2");
+                return Err(Error::argument(message));
             }
         };
         // The target would refuse the add too, but only after the data had been written.
@@ -208,9 +204,7 @@ impl WindowOffset {
 
     /// A window's size may differ by rank, so only the target can check the bounds.
     fn remote(self, windows: &WindowHandles) -> Result<RemoteAddr> {
-        Ok(RemoteAddr {
-            key: windows.get(self.0)?.key(),
-            offset: self.1,
-        })
+        let (key, offset) = (windows.get(self.0)?.key(), self.1);
+        Ok(RemoteAddr { key, offset })
     }
 }

@@ -25,9 +25,8 @@ pub fn usable_engine() -> Result<Arc<Engine>, String> {
         return Err("signals in GPU memory take CUDA, which this process lacks".into());
     }
     for index in 0..physical_count(&engine) {
-        let endpoint = engine
-            .staging_endpoint(index)
-            .map_err(|it| it.to_string())?;
+        let endpoint = engine.staging_endpoint(index);
+        let endpoint = endpoint.map_err(|error| error.to_string())?;
         if !endpoint.device().takes_gpu_memory() {
             return Err(format!(
                 "{} cannot reach GPU memory: that takes BRAID_GPU_DIRECT not off, and on RDMA a \

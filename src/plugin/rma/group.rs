@@ -21,11 +21,11 @@ pub struct Group {
     windows: RwLock<WindowHandles>,
     keys: Mutex<Keys>,
     peers: Box<[Peer]>,
-    rank: Rank,
+    pub rank: Rank,
     /// The host ignores a call that fails, so its kernels would wait for ever without this flag.
     has_failed: AtomicBool,
     origin: Origin,
-    domain: Arc<Domain>,
+    pub domain: Arc<Domain>,
 }
 
 /// The host's handle of a window is a number and not a pointer, because an abort deregisters
@@ -52,14 +52,6 @@ impl Group {
         let group = unsafe { handle.cast::<Self>().as_ref() };
         let group = group.ok_or_else(|| null("a collective comm or context"))?;
         group.origin.refuse_inherited().map(|()| group)
-    }
-
-    pub fn domain(&self) -> &Arc<Domain> {
-        &self.domain
-    }
-
-    pub fn rank(&self) -> Rank {
-        self.rank
     }
 
     pub fn peer(&self, rank: Rank) -> Result<&Peer> {

@@ -50,7 +50,7 @@ pub unsafe extern "C" fn reg_mr_sym_dma_buf(
         let id = group.register(attempt, || {
             let spec = memory_spec(data, size, kind, dma_buf(fd, offset))?;
             // SAFETY: the host lends the memory until `deregMrSym`, and the descriptor for the call.
-            unsafe { group.domain().register(&spec, Rights::ALL) }
+            unsafe { group.domain.register(&spec, Rights::ALL) }
         })?;
         *window = ptr::without_provenance_mut(id);
         Ok(())

@@ -52,11 +52,8 @@ impl Peer {
             peer: self.rank,
             purpose: Purpose::Tagged(0),
         };
-        let open = || {
-            domain
-                .sessions()
-                .open(own_rank, id, &self.connect_handle, None)
-        };
+        let sessions = domain.sessions();
+        let open = || sessions.open(own_rank, id, &self.connect_handle, None);
         let Watermark(watermark) = self.session.get_or_try_init(open)?.submit(requests)?;
         self.newest.fetch_max(watermark, Relaxed);
         Ok(ShortWatermark(watermark as u32))
@@ -110,10 +107,8 @@ impl Peer {
             ),
             failure => failure.into(),
         };
-        error.context(format_args!(
-            "a one-sided call to rank {} failed",
-            self.rank
-        ))
+        let rank = self.rank;
+        error.context(format_args!("a one-sided call to rank {rank} failed"))
     }
 }
 

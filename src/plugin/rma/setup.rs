@@ -77,12 +77,11 @@ pub unsafe extern "C" fn listen(
         let context = context.addr();
         let engine = registry::lock().contexts.get(&context).cloned();
         let engine = engine.ok_or_else(session::not_initialized)?;
-        let value = Domain::new(engine, device, KeyScheme::Symmetric)?;
-        *handle = handle_of(&value);
+        let domain = Domain::new(engine, device, KeyScheme::Symmetric)?;
+        *handle = domain.encoded_handle();
         let id = session::new_id();
-        registry::lock()
-            .listeners
-            .insert(id, Owned { value, context });
+        let listener = Owned::new(domain, context);
+        registry::lock().listeners.insert(id, listener);
         *listen_comm = ptr::without_provenance_mut(id);
         Ok(())
     })
@@ -117,14 +116,13 @@ pub unsafe extern "C" fn connect(
         // SAFETY: `handles` has `ranks` entries, and each is NULL or points to a whole handle.
         let connect_handles =
             unsafe { connect_handles(array(handles, ranks as usize)?, rank as usize, &domain) }?;
-        let value = Arc::new(Group::new(domain, rank as u32, connect_handles));
-        *coll_comm = Arc::as_ptr(&value).cast_mut().cast();
+        let group = Arc::new(Group::new(domain, rank as u32, connect_handles));
+        *coll_comm = Arc::as_ptr(&group).cast_mut().cast();
         let mut registry = registry::lock();
         // The domain's keys and sessions can serve only one group.
         registry.listeners.remove(&listen_comm.addr());
-        registry
-            .groups
-            .insert(coll_comm.addr(), Owned { value, context });
+        let group = Owned::new(group, context);
+        registry.groups.insert(coll_comm.addr(), group);
         Ok(())
     })
 }
@@ -156,13 +154,10 @@ pub unsafe extern "C" fn create_context<C: Config>(
         // `config`.
         let (rma_context, config) =
             unsafe { (output(rma_context, ptr::null_mut())?, config.as_ref()) };
-        let class = config
-            .ok_or_else(|| null("a context's configuration"))?
-            .traffic_class();
-        registry::group(coll_comm)?
-            .domain()
-            .sessions()
-            .set_traffic_class(checked_class(class)?);
+        let config = config.ok_or_else(|| null("a context's configuration"))?;
+        let group = registry::group(coll_comm)?;
+        let class = checked_class(config.traffic_class())?;
+        group.domain.sessions().set_traffic_class(class);
         *rma_context = coll_comm;
         Ok(())
     })
@@ -201,13 +196,6 @@ impl Config for ConfigV17 {
     }
 }
 
-fn handle_of(domain: &Domain) -> Handle {
-    let connect_handle = domain.connect_handle().encode_within(HANDLE_SIZE);
-    let mut handle = [0; HANDLE_SIZE];
-    handle[..connect_handle.len()].copy_from_slice(&connect_handle);
-    handle
-}
-
 fn listener(listen_comm: *mut c_void) -> Result<(Arc<Domain>, usize)> {
     let registry = registry::lock();
     let listener = registry.listeners.get(&listen_comm.addr());
@@ -224,7 +212,7 @@ unsafe fn connect_handles(
     let read = |(rank, handle): (usize, &*mut c_void)| {
         // SAFETY: each entry is NULL, or points to a handle that is readable during the call.
         let handle = unsafe { handle.cast::<Handle>().as_ref() }.ok_or_else(|| null("a handle"))?;
-        if rank == own_rank && *handle != handle_of(domain) {
+        if rank == own_rank && *handle != domain.encoded_handle::<HANDLE_SIZE>() {
             return Err(Error::argument(format!(
                 "the handle of rank {rank} is not the one of its own listen comm"
             )));

@@ -105,21 +105,11 @@ unsafe extern "C" fn connect_v14(
     handles: *mut *mut c_void,
     ranks: c_int,
     rank: c_int,
-    listen_comm: *mut c_void,
-    coll_comm: *mut *mut c_void,
+    listener: *mut c_void,
+    group: *mut *mut c_void,
 ) -> NcclResult {
     let no_flag = ptr::null_mut();
     // SAFETY: the host's pointers are as valid as for the newest `connect`, whose abort flag may be
     // NULL.
-    unsafe {
-        setup::connect(
-            context,
-            handles,
-            ranks,
-            rank,
-            listen_comm,
-            coll_comm,
-            no_flag,
-        )
-    }
+    unsafe { setup::connect(context, handles, ranks, rank, listener, group, no_flag) }
 }
