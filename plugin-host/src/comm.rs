@@ -18,7 +18,7 @@ pub const MAX_GROUP: usize = 9;
 pub struct Comm {
     pub(crate) slots: &'static Slots,
     pub(crate) raw: *mut c_void,
-    bootstrap: bool,
+    pub(crate) bootstrap: bool,
 }
 
 /// The sending end of a connection.
@@ -150,14 +150,6 @@ impl RecvComm {
 }
 
 impl Comm {
-    pub(crate) fn new(slots: &'static Slots, raw: *mut c_void, bootstrap: bool) -> Self {
-        Self {
-            slots,
-            raw,
-            bootstrap,
-        }
-    }
-
     /// One call of `test`. `None` means not done; a request that is done must not be tested again.
     #[inline]
     pub fn test(&self, request: &mut Request) -> Result<Option<Sizes>> {

@@ -1,16 +1,15 @@
 //! What can go wrong in loading and calling a plugin.
 
-use std::fmt;
-
 use nccl_plugin_abi::{self as abi, NcclResult};
 
 /// The result of a call into a plugin.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// A call into a plugin that failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// The plugin returned something other than success.
+    #[error("{call} returned {code} ({})", meaning(*code))]
     Code {
         /// NCCL's name of the call.
         call: &'static str,
@@ -18,6 +17,7 @@ pub enum Error {
         code: NcclResult,
     },
     /// The plugin broke NCCL's contract.
+    #[error("{call} {what}")]
     Breach {
         /// NCCL's name of the call.
         call: &'static str,
@@ -36,40 +36,15 @@ impl Error {
     }
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Code { call, code } => write!(f, "{call} returned {code} ({})", meaning(code)),
-            Self::Breach { call, what } => write!(f, "{call} {what}"),
-        }
-    }
-}
-
-impl std::error::Error for Error {}
-
 /// Why a library cannot serve as a plugin.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct LoadError(pub(crate) String);
 
-impl fmt::Display for LoadError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for LoadError {}
-
 /// Why GPU memory is unavailable.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct GpuError(pub(crate) String);
-
-impl fmt::Display for GpuError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for GpuError {}
 
 #[inline]
 pub(crate) fn check(call: &'static str, code: NcclResult) -> Result<()> {

@@ -120,8 +120,7 @@ impl Comm {
         offset: u64,
         fd: RawFd,
     ) -> Result<Region> {
-        let call = "regMrDmaBuf";
-        let what = "is NULL";
+        let (call, what) = ("regMrDmaBuf", "is NULL");
         let slot = self.slots.reg_mr_dma_buf;
         let slot = slot.ok_or(Error::Breach { call, what })?;
         // SAFETY: the comm is open, and the memory stays valid until `deregMr`.

@@ -6,24 +6,21 @@ use std::ptr::null_mut;
 use nccl_plugin_abi::{CommConfig, DeviceHandle, HANDLE_SIZE, NcclResult};
 
 use crate::error::{check, require};
-use crate::slots::{Accept, Connect, Listen, Slots};
-use crate::{Comm, Net, Options, POISON, POISON_POINTER, RecvComm, Result, SendComm};
+use crate::slots::{Accept, Connect, Listen};
+use crate::{Comm, Net, POISON, POISON_POINTER, RecvComm, Result, SendComm};
 
 /// What the receiver's `listen` has to tell the sender's `connect`.
 pub type Handle = [u8; HANDLE_SIZE];
 
 /// A listen comm.
 pub struct Listener {
-    slots: &'static Slots,
-    options: Options,
+    net: Net,
     raw: *mut c_void,
 }
 
 /// A `connect` in progress, with its private copy of the handle.
 pub struct Connecting {
-    slots: &'static Slots,
-    options: Options,
-    context: *mut c_void,
+    net: Net,
     device: c_int,
     handle: Box<UnalignedHandle>,
     has_ended: bool,
@@ -31,8 +28,6 @@ pub struct Connecting {
 
 // SAFETY: plugins tie no object to a thread.
 unsafe impl Send for Listener {}
-// SAFETY: plugins tie no attempt to a thread, and the handle's copy is owned.
-unsafe impl Send for Connecting {}
 
 impl Net {
     /// Calls `listen`, and returns the handle to give the sender.
@@ -49,20 +44,14 @@ impl Net {
         handle.check_guards("listen")?;
         check("listen", code)?;
         require(!raw.is_null(), "listen", "gave no comm")?;
-        let listener = Listener {
-            slots: self.slots,
-            options: self.options,
-            raw,
-        };
-        Ok((listener, handle.bytes))
+        let net = Net { ..*self };
+        Ok((Listener { net, raw }, handle.bytes))
     }
 
     /// Prepares a connection. The plugin is not called until [`Connecting::poll`].
     pub fn connect(&self, device: c_int, handle: &Handle) -> Connecting {
         Connecting {
-            slots: self.slots,
-            options: self.options,
-            context: self.context,
+            net: Net { ..*self },
             device,
             handle: Box::new(UnalignedHandle::new(*handle)),
             has_ended: false,
@@ -71,31 +60,18 @@ impl Net {
 
     /// Makes both ends of a connection on this thread, with no time limit but the plugin's.
     pub fn connect_to_self(&self, from: c_int, to: c_int) -> Result<(SendComm, RecvComm)> {
-        let (mut listener, handle) = self.listen(to)?;
-        let mut connecting = self.connect(from, &handle);
-        let (mut sender, mut receiver) = (None, None);
-        loop {
-            match (sender, receiver) {
-                (Some(sender), Some(receiver)) => {
-                    return listener.close().map(|()| (sender, receiver));
-                }
-                (connected, accepted) => {
-                    sender = connected.map_or_else(|| connecting.poll(), |end| Ok(Some(end)))?;
-                    receiver = accepted.map_or_else(|| listener.accept(), |end| Ok(Some(end)))?;
-                }
-            }
-            std::thread::yield_now();
-        }
+        let (listener, handle) = self.listen(to)?;
+        self.connect(from, &handle).finish_with(listener)
     }
 }
 
 impl Listener {
     /// One call of `accept`. `None` means "call again".
     pub fn accept(&mut self) -> Result<Option<RecvComm>> {
-        let comm = attempt("accept", self.slots, self.options, |comm, device_handle| {
+        let comm = attempt("accept", &self.net, |comm, device_handle| {
             // SAFETY: the arguments are those of this version, and outlive the call.
             unsafe {
-                match self.slots.accept {
+                match self.net.slots.accept {
                     Accept::V6(accept) => accept(self.raw, comm),
                     Accept::V7(accept) => accept(self.raw, comm, device_handle),
                 }
@@ -107,7 +83,7 @@ impl Listener {
     /// Calls `closeListen`.
     pub fn close(self) -> Result<()> {
         // SAFETY: the comm is live, and is given up here.
-        let code = unsafe { (self.slots.close_listen)(self.raw) };
+        let code = unsafe { (self.net.slots.close_listen)(self.raw) };
         check("closeListen", code)
     }
 }
@@ -116,18 +92,18 @@ impl Connecting {
     /// One call of `connect`. `None` means "call again"; anything else is final.
     pub fn poll(&mut self) -> Result<Option<SendComm>> {
         assert!(!self.has_ended, "this connect has already ended");
-        let (device, handle) = (self.device, self.handle.pointer());
+        let (context, device, handle) = (self.net.context, self.device, self.handle.pointer());
         let mut config = CommConfig {
-            traffic_class: self.options.traffic_class,
+            traffic_class: self.net.options.traffic_class,
         };
-        let outcome = attempt("connect", self.slots, self.options, |comm, offload| {
+        let outcome = attempt("connect", &self.net, |comm, offload| {
             // SAFETY: the arguments are those of this version, and outlive the call.
             unsafe {
-                match self.slots.connect {
+                match self.net.slots.connect {
                     Connect::V6(connect) => connect(device, handle, comm),
                     Connect::V7(connect) => connect(device, handle, comm, offload),
                     Connect::V10(connect) => connect(device, &mut config, handle, comm, offload),
-                    Connect::V11(connect) => connect(self.context, device, handle, comm, offload),
+                    Connect::V11(connect) => connect(context, device, handle, comm, offload),
                 }
             }
         });
@@ -139,6 +115,24 @@ impl Connecting {
         Ok(outcome?.map(SendComm))
     }
 
+    /// Alternates `connect` and `accept` until both are done, as NCCL's service thread does, and
+    /// then closes the listener.
+    pub fn finish_with(mut self, mut listener: Listener) -> Result<(SendComm, RecvComm)> {
+        let (mut sender, mut receiver) = (None, None);
+        loop {
+            (sender, receiver) = match (sender, receiver) {
+                (Some(sender), Some(receiver)) => {
+                    return listener.close().map(|()| (sender, receiver));
+                }
+                (connected, accepted) => (
+                    connected.map_or_else(|| self.poll(), |end| Ok(Some(end)))?,
+                    accepted.map_or_else(|| listener.accept(), |end| Ok(Some(end)))?,
+                ),
+            };
+            std::thread::yield_now();
+        }
+    }
+
     /// Starts another connection from the same address, as NCCL does when it reuses the memory.
     pub fn restart(&mut self, handle: &Handle) {
         self.handle.bytes = *handle;
@@ -148,13 +142,13 @@ impl Connecting {
 
 fn attempt(
     name: &'static str,
-    slots: &'static Slots,
-    options: Options,
+    net: &Net,
     call: impl FnOnce(*mut *mut c_void, *mut *mut DeviceHandle) -> NcclResult,
 ) -> Result<Option<Comm>> {
+    let (slots, bootstrap) = (net.slots, net.options.bootstrap);
     let mut raw = null_mut();
     let mut device_handle = POISON_POINTER;
-    let code = if options.bootstrap {
+    let code = if bootstrap {
         call(&mut raw, null_mut())
     } else {
         call(&mut raw, (&raw mut device_handle).cast())
@@ -164,7 +158,12 @@ fn attempt(
     let outcome = check(name, code);
     let consistent = outcome.is_ok() || raw.is_null();
     require(consistent, name, "gave a comm along with an error")?;
-    outcome.map(|()| (!raw.is_null()).then(|| Comm::new(slots, raw, options.bootstrap)))
+    let comm = Comm {
+        slots,
+        raw,
+        bootstrap,
+    };
+    outcome.map(|()| (!raw.is_null()).then_some(comm))
 }
 
 /// A handle at an odd address, between guard bytes.

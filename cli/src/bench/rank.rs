@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use nccl_plugin_host::{Handle, Listener, Net, Plugin, RecvComm, SendComm, abi, gpu, log};
+use nccl_plugin_host::{Handle, Plugin, abi, gpu, log};
 
 use super::protocol::{self, Identity, Order, Reply};
 use super::traffic::Link;
@@ -73,7 +73,7 @@ fn serve(control: &mut Control, options: &RankOptions) -> Result<()> {
         bail!("expected the order to connect");
     };
     let handle = Handle::try_from(&handle[..]).context("the peer's handle is malformed")?;
-    let (sender, receiver) = connect(&net, device, listener, &handle)?;
+    let (sender, receiver) = net.connect(device, &handle).finish_with(listener)?;
     let link = Link::new(sender, receiver, largest, memory)?;
     if let Err(error) = run_passes(control, &link) {
         // Report first, since a plugin that has failed may also hang as it closes.
@@ -83,9 +83,8 @@ fn serve(control: &mut Control, options: &RankOptions) -> Result<()> {
     }
     link.close()?;
     net.finalize()?;
-    control.reply(Reply::Closed {
-        transports: logged_transports(),
-    })?;
+    let transports = logged_transports();
+    control.reply(Reply::Closed { transports })?;
     // Wait for the coordinator to hang up, since it takes an earlier exit for a crash.
     let _ = control.next();
     Ok(())
@@ -101,40 +100,14 @@ fn run_passes(control: &mut Control, link: &Link) -> Result<()> {
             Order::Close => return Ok(()),
             _ => bail!("expected a pass or the order to close"),
         };
-        control.reply(Reply::Passed {
-            seconds: elapsed.as_secs_f64(),
-        })?;
+        let seconds = elapsed.as_secs_f64();
+        control.reply(Reply::Passed { seconds })?;
     }
-}
-
-/// Alternates `connect` and `accept`, as NCCL's service thread does.
-fn connect(
-    net: &Net,
-    device: c_int,
-    mut listener: Listener,
-    peer: &Handle,
-) -> Result<(SendComm, RecvComm)> {
-    let mut connecting = net.connect(device, peer);
-    let (mut sender, mut receiver) = (None, None);
-    while sender.is_none() || receiver.is_none() {
-        if sender.is_none() {
-            sender = connecting.poll()?;
-        }
-        if receiver.is_none() {
-            receiver = listener.accept()?;
-        }
-        std::thread::yield_now();
-    }
-    listener.close()?;
-    sender.zip(receiver).context("not connected")
 }
 
 fn log_level() -> c_int {
-    match std::env::var("NCCL_DEBUG")
-        .unwrap_or_default()
-        .to_uppercase()
-        .as_str()
-    {
+    let level = std::env::var("NCCL_DEBUG").unwrap_or_default();
+    match level.to_uppercase().as_str() {
         "TRACE" => abi::LOG_TRACE,
         "INFO" => abi::LOG_INFO,
         _ => abi::LOG_WARN,

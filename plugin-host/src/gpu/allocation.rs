@@ -1,10 +1,15 @@
 //! One allocation of GPU memory, and copies to and from it.
 
+use cudarc::driver::sys::{self as cu, CUmemLocation};
+
 use super::Context;
-use super::driver::{self, Access, AllocationProperties, Driver, Location, call};
+use super::driver::{Driver, call};
 use crate::GpuError;
 
 type Result<T> = std::result::Result<T, GpuError>;
+
+/// `CU_MEM_ALLOC_GRANULARITY_MINIMUM`.
+const MINIMUM: u32 = 0;
 
 pub struct Allocation {
     address: u64,
@@ -17,8 +22,8 @@ impl Allocation {
     /// Allocates with the same calls as NCCL's `ncclCuMemAlloc`.
     pub fn vmm(len: usize) -> Result<Self> {
         let Context { driver, device, .. } = *Context::enter()?;
-        let location = Location {
-            kind: driver::LOCATION_DEVICE,
+        let location = CUmemLocation {
+            type_: cu::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
             id: device,
         };
         // NCCL asks for pages that an RDMA adapter can reach, where the GPU has them.
@@ -108,26 +113,26 @@ struct Pages {
 }
 
 impl Pages {
-    fn create(driver: &Driver, location: Location, len: usize, for_rdma: bool) -> Result<Self> {
-        let wanted = AllocationProperties {
-            kind: driver::ALLOCATION_PINNED,
-            handle_types: driver::HANDLE_POSIX_FD,
+    fn create(
+        driver: &Driver,
+        location: CUmemLocation,
+        len: usize,
+        for_rdma: bool,
+    ) -> Result<Self> {
+        let mut wanted = cu::CUmemAllocationProp {
+            type_: cu::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            requestedHandleTypes:
+                cu::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
             location,
-            win32_metadata: 0,
-            compression: 0,
-            rdma_capable: for_rdma.into(),
-            usage: 0,
-            reserved: [0; 4],
+            win32HandleMetaData: std::ptr::null_mut(),
+            // SAFETY: the flags are plain numbers.
+            allocFlags: unsafe { std::mem::zeroed() },
         };
+        wanted.allocFlags.gpuDirectRDMACapable = for_rdma.into();
         let (mut granularity, mut handle) = (0, 0);
-        let (output, which) = (&raw mut granularity, driver::GRANULARITY_MINIMUM);
+        let out = &raw mut granularity;
         // SAFETY: the arguments are live variables.
-        unsafe {
-            call!(
-                driver,
-                cuMemGetAllocationGranularity(output, &wanted, which)
-            )
-        }?;
+        unsafe { call!(driver, cuMemGetAllocationGranularity(out, &wanted, MINIMUM)) }?;
         let len = len.next_multiple_of(granularity);
         // SAFETY: the output and the properties are live variables.
         unsafe { call!(driver, cuMemCreate(&mut handle, len, &wanted, 0)) }?;
@@ -138,10 +143,10 @@ impl Pages {
         })
     }
 
-    fn map(&self, driver: &Driver, location: Location) -> Result<u64> {
+    fn map(&self, driver: &Driver, location: CUmemLocation) -> Result<u64> {
         let (mut address, len, alignment) = (0, self.len, self.granularity);
-        let flags = driver::ACCESS_READ_WRITE;
-        let access = Access { location, flags };
+        let flags = cu::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = cu::CUmemAccessDesc { location, flags };
         // SAFETY: the pointers are to live variables, and the addresses are reserved for this.
         unsafe {
             let output = &raw mut address;

@@ -4,48 +4,12 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::null;
 use std::sync::LazyLock;
 
+use cudarc::driver::sys::{CUmemAccessDesc, CUmemAllocationProp};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::GpuError;
 
 const LIBRARY: &str = "libcuda.so.1";
-
-pub const ALLOCATION_PINNED: c_uint = 1;
-pub const HANDLE_POSIX_FD: c_uint = 1;
-pub const LOCATION_DEVICE: c_uint = 1;
-pub const ACCESS_READ_WRITE: c_uint = 3;
-pub const GRANULARITY_MINIMUM: c_uint = 0;
-
-/// `CUmemLocation`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Location {
-    pub kind: c_uint,
-    pub id: c_int,
-}
-
-/// `CUmemAllocationProp`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct AllocationProperties {
-    pub kind: c_uint,
-    pub handle_types: c_uint,
-    pub location: Location,
-    pub win32_metadata: usize,
-    pub compression: u8,
-    pub rdma_capable: u8,
-    pub usage: u16,
-    pub reserved: [u8; 4],
-}
-
-/// `CUmemAccessDesc`.
-#[repr(C)]
-pub struct Access {
-    pub location: Location,
-    pub flags: c_uint,
-}
-
-const _: () = assert!(size_of::<AllocationProperties>() == 32 && size_of::<Access>() == 12);
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {
@@ -74,11 +38,11 @@ functions! {
     cuDevicePrimaryCtxRetain(*mut usize, c_int);
     cuCtxSetCurrent(usize);
     cuCtxSynchronize();
-    cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, c_uint);
-    cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);
+    cuMemGetAllocationGranularity(*mut usize, *const CUmemAllocationProp, c_uint);
+    cuMemCreate(*mut u64, usize, *const CUmemAllocationProp, u64);
     cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
     cuMemMap(u64, usize, usize, u64, u64);
-    cuMemSetAccess(u64, usize, *const Access, usize);
+    cuMemSetAccess(u64, usize, *const CUmemAccessDesc, usize);
     cuMemUnmap(u64, usize);
     cuMemAddressFree(u64, usize);
     cuMemRelease(u64);

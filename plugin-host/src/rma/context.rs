@@ -72,11 +72,7 @@ impl Context {
         rank: u32,
         signal: Signal,
     ) -> Result<Request> {
-        let Signal {
-            at: At(Window(window), offset),
-            op,
-            value,
-        } = signal;
+        let (At(Window(window), offset), op, value) = (signal.at, signal.op, signal.value);
         transfer!(self.iput_signal(from, to, size, rank, offset, window.0, value, op, true))
     }
 
@@ -107,9 +103,8 @@ impl Context {
 
     /// Calls `destroyContext`.
     pub fn destroy(self) -> Result<()> {
+        let destroy = slot!(self.table, destroy_context);
         // SAFETY: the context comes from `createContext`, and is given up here.
-        check("destroyContext", unsafe {
-            slot!(self.table, destroy_context)(self.raw.0)
-        })
+        check("destroyContext", unsafe { destroy(self.raw.0) })
     }
 }

@@ -101,27 +101,23 @@ impl Group {
 
     /// Calls `deregMrSym`. During an abort, NCCL's threads may still pass the window afterwards.
     pub fn deregister(&self, window: Window) -> Result<()> {
+        let deregister = slot!(self.table, dereg_mr_sym);
         // SAFETY: the group is open.
-        check("deregMrSym", unsafe {
-            slot!(self.table, dereg_mr_sym)(self.raw.0, window.0.0)
-        })
+        check("deregMrSym", unsafe { deregister(self.raw.0, window.0.0) })
     }
 
     /// Calls `test`. A request that is done must not be tested again.
     pub fn test(&self, request: &Request) -> Result<bool> {
-        let mut done = POISON_INT;
+        let (test, mut done) = (slot!(self.table, test), POISON_INT);
         // SAFETY: the output outlives the call.
-        check("test", unsafe {
-            slot!(self.table, test)(self.raw.0, request.0.0, &mut done)
-        })?;
+        check("test", unsafe { test(self.raw.0, request.0.0, &mut done) })?;
         require(done != POISON_INT, "test", "stored nothing").map(|()| done != 0)
     }
 
     /// Calls `closeColl`. The group's contexts are invalid afterwards.
     pub fn close(self) -> Result<()> {
+        let close = slot!(self.table, close_coll);
         // SAFETY: the comm comes from `connect`, and is given up here.
-        check("closeColl", unsafe {
-            slot!(self.table, close_coll)(self.raw.0)
-        })
+        check("closeColl", unsafe { close(self.raw.0) })
     }
 }

@@ -110,18 +110,14 @@ impl Rma {
 
     /// Calls `getProperties`.
     pub fn properties(&self, device: c_int) -> Result<Properties> {
-        Properties::query(
-            &GetAnyProperties::V12(slot!(self.table, get_properties)),
-            device,
-        )
+        let get = slot!(self.table, get_properties);
+        Properties::query(&GetAnyProperties::V12(get), device)
     }
 
     /// Calls `listen`, and returns the handle to give every rank.
     pub fn listen(&self, device: c_int) -> Result<(Listener, Handle)> {
-        let (listen, mut handle) = (
-            slot!(self.table, listen),
-            UnalignedHandle::new([POISON; HANDLE_SIZE]),
-        );
+        let listen = slot!(self.table, listen);
+        let mut handle = UnalignedHandle::new([POISON; HANDLE_SIZE]);
         // SAFETY: the arguments outlive the call.
         let raw = make("listen", |out| unsafe {
             listen(self.context.0, device, handle.pointer(), out)
@@ -132,10 +128,9 @@ impl Rma {
 
     /// Calls `finalize`. Whatever was made through this context is invalid afterwards.
     pub fn finalize(self) -> Result<()> {
+        let finalize = slot!(self.table, finalize);
         // SAFETY: the context is the one from `init`, and is given up here.
-        check("finalize", unsafe {
-            slot!(self.table, finalize)(self.context.0)
-        })
+        check("finalize", unsafe { finalize(self.context.0) })
     }
 }
 
@@ -146,11 +141,8 @@ impl Listener {
         let Self(table, Opaque(listener)) = *self;
         let mut copies: Vec<_> = handles.iter().copied().map(UnalignedHandle::new).collect();
         let mut pointers: Vec<_> = copies.iter_mut().map(UnalignedHandle::pointer).collect();
-        let (all, ranks, foreign) = (
-            pointers.as_mut_ptr(),
-            handles.len() as c_int,
-            POISON_POINTER,
-        );
+        let (all, ranks) = (pointers.as_mut_ptr(), handles.len() as c_int);
+        let foreign = POISON_POINTER;
         let raw = if let Table::V17(_) = table {
             let (connect, abort) = (slot!(table, connect, V17), abort.as_ptr());
             // SAFETY: the arguments outlive the call.
@@ -175,19 +167,16 @@ impl Listener {
 
     /// Calls `closeListen`.
     pub fn close(self) -> Result<()> {
+        let close = slot!(self.0, close_listen);
         // SAFETY: the comm comes from `listen`, and is given up here.
-        check("closeListen", unsafe {
-            slot!(self.0, close_listen)(self.1.0)
-        })
+        check("closeListen", unsafe { close(self.1.0) })
     }
 }
 
 /// For a call that has to store something other than NULL.
 fn make(name: &'static str, call: impl FnOnce(*mut *mut c_void) -> NcclResult) -> Result<Opaque> {
-    maybe_make(name, call)?.ok_or(Error::Breach {
-        call: name,
-        what: "gave NULL",
-    })
+    let what = "gave NULL";
+    maybe_make(name, call)?.ok_or(Error::Breach { call: name, what })
 }
 
 fn maybe_make(
