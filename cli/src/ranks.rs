@@ -130,11 +130,10 @@ impl PendingReport {
             let (is_stopped, is_late) = (self.is_stopped(), Instant::now() >= deadline);
             let header = Header::read(&self.report_file)?;
             let is_fresh = header.sequence > self.old_sequence;
-            let problem = match is_stopped {
-                Some(true) => Some("it is stopped, by a signal or a debugger"),
-                Some(false) if is_late => Some("it does not answer"),
-                Some(false) => None,
-                None => return None,
+            let problem = if is_stopped? {
+                Some("it is stopped, by a signal or a debugger")
+            } else {
+                is_late.then_some("it does not answer")
             };
             if is_fresh || problem.is_some() {
                 let (report, problem) = match header.report(&self.report_file) {

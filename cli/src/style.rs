@@ -6,6 +6,7 @@ use std::io::{ErrorKind, Write};
 use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
 
+pub const PLAIN: Style = Style::new();
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
@@ -23,6 +24,11 @@ pub fn sanitize(text: &str) -> String {
     text.replace(|c: char| c.is_control() || is_layout(c), "?")
 }
 
+/// Writes a number and its noun, as in "1 link" and "2 links".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Prints to stdout, without colours unless a terminal wants them. A closed pipe is not an error.
 pub fn print(text: impl Display) -> Result<()> {
     let mut stdout = anstream::stdout().lock();
@@ -38,9 +44,6 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
         '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", u32::from(c)),
         _ => c.to_string(),
     };
-    let json: String = serde_json::to_string_pretty(value)?
-        .chars()
-        .map(escape)
-        .collect();
-    print(json + "\n")
+    let json = serde_json::to_string_pretty(value)?;
+    print(json.chars().map(escape).collect::<String>() + "\n")
 }

@@ -34,11 +34,10 @@ pub fn measure(libraries: &[PathBuf], options: &Options) -> Result<Report> {
         .context("set-up failed")?;
 
     let samples = options.sizes.len() as u64 * 2 * u64::from(options.rounds) * plugins as u64;
+    let style = ProgressStyle::with_template("{msg:22} {wide_bar} {eta} left")?;
     // The bar draws on stderr, and only if that is a terminal.
     let progress = ProgressBar::new(samples)
-        .with_style(ProgressStyle::with_template(
-            "{msg:22} {wide_bar} {eta} left",
-        )?)
+        .with_style(style)
         .with_finish(ProgressFinish::AndClear);
     let mut sampler = Sampler {
         pairs: &pairs,
@@ -52,12 +51,12 @@ pub fn measure(libraries: &[PathBuf], options: &Options) -> Result<Report> {
         let round_trips = sampler.sample(Pattern::PingPong, size)?;
         let messages = sampler.sample(Pattern::Stream, size)?;
         for (plugin, rows) in rows.iter_mut().enumerate() {
+            let latencies = round_trips[plugin].iter().map(|time| time / 2.0 * 1e6);
+            let bandwidths = messages[plugin].iter().map(|time| size as f64 / time / 1e9);
             rows.push(Row {
                 size,
-                latency_us: Figure::of(round_trips[plugin].iter().map(|time| time / 2.0 * 1e6)),
-                bandwidth_gb_s: Figure::of(
-                    messages[plugin].iter().map(|time| size as f64 / time / 1e9),
-                ),
+                latency_us: Figure::of(latencies),
+                bandwidth_gb_s: Figure::of(bandwidths),
             });
         }
     }
@@ -66,13 +65,18 @@ pub fn measure(libraries: &[PathBuf], options: &Options) -> Result<Report> {
     let mut reports = Vec::new();
     for (plugin, ((identity, memory), results)) in identities.into_iter().zip(rows).enumerate() {
         let transports = pairs.close(plugin).context("closing failed")?;
-        reports.push(PluginReport::new(
-            &libraries[plugin],
+        // A plugin that names no transport is listed under its own name.
+        let transport = match transports[..] {
+            [] => identity.name.clone(),
+            _ => transports.join("+"),
+        };
+        reports.push(PluginReport {
+            library: libraries[plugin].display().to_string(),
             identity,
+            transport,
             memory,
-            &transports,
             results,
-        ));
+        });
     }
     pairs.finish();
     Ok(Report::new(options.peer.clone(), reports))
@@ -124,15 +128,10 @@ impl Sampler<'_> {
         }
     }
 
-    fn run(&mut self, plugin: usize, pass: Pass) -> Result<f64> {
+    fn run(&mut self, plugin: usize, mut pass: Pass) -> Result<f64> {
         self.passes += 1;
-        let seconds = self.pairs.run(
-            plugin,
-            Pass {
-                seed: self.passes,
-                ..pass
-            },
-        );
+        pass.seed = self.passes;
+        let seconds = self.pairs.run(plugin, pass);
         seconds.with_context(|| format!("{} failed", describe(pass.pattern, pass.size)))
     }
 }

@@ -68,14 +68,12 @@ pub struct Options {
 impl Options {
     /// The plugin to measure, then the one to compare it with.
     pub fn libraries(&self) -> Result<Vec<PathBuf>> {
-        let own = || {
-            Ok::<_, anyhow::Error>(
-                Library::find()
-                    .context("name a plugin with --plugin")?
-                    .path(),
-            )
+        let plugin = match &self.plugin {
+            Some(plugin) => plugin.clone(),
+            None => Library::find()
+                .context("name a plugin with --plugin")?
+                .path(),
         };
-        let plugin = self.plugin.clone().map_or_else(own, Ok)?;
         // dlopen would not look for a bare name in the working directory.
         let anchor = |path: PathBuf| {
             if path.exists() {
@@ -100,21 +98,12 @@ impl Options {
 fn parse_size(text: &str) -> Result<usize, &'static str> {
     let suffix = text.trim_start_matches(|c: char| c.is_ascii_digit());
     let number = text[..text.len() - suffix.len()].parse::<usize>().ok();
-    let is_named = |unit: &str| {
-        [unit, &unit[..1]]
-            .iter()
-            .any(|name| name.eq_ignore_ascii_case(suffix))
-    };
-    let scale = match suffix {
-        "" => Some(1),
-        _ => UNITS
-            .iter()
-            .find(|unit| is_named(unit.0))
-            .map(|unit| unit.1),
-    };
+    let suffix = if suffix.is_empty() { "B" } else { suffix };
+    let is_suffix = |name: &str| name.eq_ignore_ascii_case(suffix);
+    let is_named = |(name, _): &(&str, usize)| is_suffix(name) || is_suffix(&name[..1]);
     number
-        .zip(scale)
-        .and_then(|(number, scale)| number.checked_mul(scale))
+        .zip(UNITS.into_iter().find(is_named))
+        .and_then(|(number, (_, scale))| number.checked_mul(scale))
         .filter(|size| (1..=LARGEST_MESSAGE).contains(size))
         .ok_or("expected a size from 1 to 1G, such as 8, 64K or 4MiB")
 }

@@ -89,12 +89,9 @@ impl Pairs {
         else {
             return Err(out_of_turn());
         };
-        if identity.name != theirs.name {
-            bail!(
-                "this host has loaded {}, but the server {}",
-                identity.name,
-                theirs.name
-            );
+        let (ours, server) = (&identity.name, &theirs.name);
+        if ours != server {
+            bail!("this host has loaded {ours}, but the server {server}");
         }
         let refuses = |rank: &usize| needs_gpu && ![leader_takes, follower_takes][*rank];
         let memory = match [LEADER, FOLLOWER].into_iter().find(refuses) {

@@ -126,10 +126,8 @@ fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result
             Ok(Call::Goodbye) => return Ok(()),
             Ok(Call::Hello { .. }) => bail!("the client introduced itself twice"),
             Err(error) => {
-                return Err(first_failure
-                    .lock()
-                    .take()
-                    .map_or(error, anyhow::Error::msg));
+                let reason = first_failure.lock().take();
+                return Err(reason.map_or(error, anyhow::Error::msg));
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The results, as a table or as JSON.
 
 use std::fmt;
-use std::path::Path;
+use std::iter::zip;
 
 use serde::Serialize;
 
@@ -18,12 +18,12 @@ pub struct Report {
 
 #[derive(Serialize)]
 pub struct PluginReport {
-    library: String,
+    pub library: String,
     #[serde(flatten)]
-    identity: Identity,
-    transport: String,
-    memory: Memory,
-    results: Vec<Row>,
+    pub identity: Identity,
+    pub transport: String,
+    pub memory: Memory,
+    pub results: Vec<Row>,
 }
 
 #[derive(Clone, Serialize)]
@@ -54,12 +54,7 @@ impl Report {
             bandwidth: ours.bandwidth_gb_s.median / theirs.bandwidth_gb_s.median,
         };
         let ratios = match &plugins[..] {
-            [ours, theirs] => ours
-                .results
-                .iter()
-                .zip(&theirs.results)
-                .map(divide)
-                .collect(),
+            [ours, theirs] => zip(&ours.results, &theirs.results).map(divide).collect(),
             _ => Vec::new(),
         };
         Self {
@@ -71,41 +66,12 @@ impl Report {
 
     /// One cell for each plugin, then the ratio's if there are two.
     fn cells(&self, each: impl Fn(&PluginReport) -> String, ratio: Option<String>) -> String {
-        let width = self
-            .plugins
-            .iter()
-            .map(|plugin| plugin.identity.name.len() + 2);
-        let width = width.fold(12, usize::max);
-        let cells = self
-            .plugins
-            .iter()
-            .map(|plugin| format!("{:>width$}", each(plugin)));
-        cells
-            .chain(ratio.map(|ratio| format!("{ratio:>8}")))
-            .collect()
-    }
-}
-
-impl PluginReport {
-    /// A plugin that names no transport is listed under its own name.
-    pub fn new(
-        library: &Path,
-        identity: Identity,
-        memory: Memory,
-        transports: &[String],
-        results: Vec<Row>,
-    ) -> Self {
-        let transport = match transports {
-            [] => identity.name.clone(),
-            _ => transports.join("+"),
-        };
-        Self {
-            library: library.display().to_string(),
-            identity,
-            transport,
-            memory,
-            results,
-        }
+        let plugins = || self.plugins.iter();
+        let widths = plugins().map(|plugin| plugin.identity.name.len() + 2);
+        let width = widths.fold(12, usize::max);
+        let cells = plugins().map(|plugin| format!("{:>width$}", each(plugin)));
+        let ratio = ratio.map(|ratio| format!("{ratio:>8}"));
+        cells.chain(ratio).collect()
     }
 }
 
@@ -122,20 +88,14 @@ impl Figure {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for PluginReport {
-            library,
-            identity,
-            transport,
-            memory,
-            ..
-        } in &self.plugins
-        {
-            let Identity { name, abi, device } = identity;
+        for plugin in &self.plugins {
+            let Identity { name, abi, device } = &plugin.identity;
+            let (library, transport) = (&plugin.library, &plugin.transport);
             write!(f, "{name}")?;
             if transport != name {
                 write!(f, " over {transport}")?;
             }
-            let buffers = match memory {
+            let buffers = match plugin.memory {
                 Memory::Gpu => ", GPU buffers",
                 Memory::GpuLegacy => ", GPU buffers from cuMemAlloc",
                 Memory::Host if self.plugins[0].memory == Memory::Host => "",
@@ -143,21 +103,16 @@ impl fmt::Display for Report {
             };
             writeln!(f, ", device {device} ({library}, v{abi}){buffers}")?;
         }
-        match &self.peer {
-            Some(peer) => writeln!(f, "Between this host and {peer}; the data was correct.\n")?,
-            None => writeln!(
-                f,
-                "Between two processes on this host; the data was correct.\n"
-            )?,
-        }
+        let ends = match &self.peer {
+            Some(peer) => &format!("this host and {peer}"),
+            None => "two processes on this host",
+        };
+        writeln!(f, "Between {ends}; the data was correct.\n")?;
         let ratio_heading = self.ratios.first().map(|_| "ratio".into());
         let names = self.cells(|plugin| plugin.identity.name.clone(), ratio_heading);
         let width = names.len();
-        writeln!(
-            f,
-            "{:12}{:>width$}    {:>width$}",
-            "", "latency, us", "GB/s"
-        )?;
+        let (latency, bandwidth) = ("latency, us", "GB/s");
+        writeln!(f, "{:12}{latency:>width$}    {bandwidth:>width$}", "")?;
         writeln!(f, "{:>12}{names}    {names}", "size")?;
         for (index, row) in self.plugins[0].results.iter().enumerate() {
             let ratios = self.ratios.get(index);

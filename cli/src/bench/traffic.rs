@@ -5,6 +5,7 @@
 //! left in the receiver's slots are checked after it stops. An access to GPU memory takes as long
 //! as a small message does, so there the stamps are handled like the patterns.
 
+use std::iter::zip;
 use std::ops::Range;
 use std::thread::yield_now;
 use std::time::{Duration, Instant};
@@ -252,10 +253,8 @@ impl<'a> Ring<'a> {
         } else {
             number % self.depth
         };
-        (
-            slot.start + self.stamp_len()..slot.end,
-            self.pass.seed << 32 | variant as u64,
-        )
+        let range = slot.start + self.stamp_len()..slot.end;
+        (range, self.pass.seed << 32 | variant as u64)
     }
 }
 
@@ -332,11 +331,8 @@ impl RecvQueue<'_> {
     }
 
     fn post(&mut self) -> Result<bool> {
-        let slot = self
-            .ring
-            .memory
-            .region
-            .slice(self.ring.slot(self.ring.posted));
+        let ring = &self.ring;
+        let slot = ring.memory.region.slice(ring.slot(ring.posted));
         Ok(self.ring.push(self.comm.irecv(&[slot])?))
     }
 
@@ -360,11 +356,7 @@ impl RecvQueue<'_> {
         let ring = &self.ring;
         let found = &mut [0; 8][..ring.stamp_len()];
         ring.memory.buffer.read(ring.slot(number).start, found);
-        if let Some(offset) = found
-            .iter()
-            .zip(ring.stamp(number))
-            .position(|(a, b)| *a != b)
-        {
+        if let Some(offset) = zip(found, ring.stamp(number)).position(|(a, b)| *a != b) {
             bail!("wrong data: byte {offset} of message {number}");
         }
         Ok(())
@@ -381,14 +373,10 @@ impl RecvQueue<'_> {
 
     fn check_pattern(&self, number: usize) -> Result<()> {
         let (range, seed) = self.ring.pattern(number);
-        match self.ring.memory.buffer.pattern_mismatch(range, seed) {
-            Some(offset) => {
-                bail!(
-                    "wrong data: byte {} of message {number}",
-                    self.ring.stamp_len() + offset
-                )
-            }
-            None => Ok(()),
+        if let Some(offset) = self.ring.memory.buffer.pattern_mismatch(range, seed) {
+            let offset = self.ring.stamp_len() + offset;
+            bail!("wrong data: byte {offset} of message {number}");
         }
+        Ok(())
     }
 }

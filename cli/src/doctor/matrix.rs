@@ -67,24 +67,18 @@ impl Matrix {
         theirs: &HostReport,
         findings: &mut Vec<Finding>,
     ) -> Option<Self> {
-        let on_peer = |it: &Finding| {
-            it.topic
-                .failure(format!("on {}: {}", theirs.host, it.message))
-        };
-        findings.extend(theirs.failures.iter().map(on_peer));
+        for failure in &theirs.failures {
+            let message = format!("on {}: {}", theirs.host, failure.message);
+            findings.push(failure.topic.failure(message));
+        }
         for (side, other) in [(ours, theirs), (theirs, ours)] {
             let (host, other) = (&side.host, &other.host);
-            findings.extend(
-                match (&side.nics, &side.probes) {
-                    (Err(cause), _) => Some(format!("nothing was probed, since on {host} {cause}")),
-                    (_, Err(cause)) => Some(format!("{host} cannot connect to {other}: {cause}")),
-                    _ => None,
-                }
-                .map(|message| Topic::Peer.failure(message)),
-            );
-        }
-        if ours.probes.is_err() || theirs.probes.is_err() {
-            return None;
+            let message = match (&side.nics, &side.probes) {
+                (Err(cause), _) => format!("nothing was probed, since on {host} {cause}"),
+                (_, Err(cause)) => format!("{host} cannot connect to {other}: {cause}"),
+                _ => continue,
+            };
+            findings.push(Topic::Peer.failure(message));
         }
         let (ours, theirs) = (End::of(ours)?, End::of(theirs)?);
         let transports = [Transport::Verbs, Transport::Tcp, Transport::Shm].into_iter();
@@ -172,11 +166,8 @@ fn pairs(transport: Transport, ours: End, theirs: End) -> Vec<Pair> {
         for probe in sender.probes.iter().filter(|it| it.transport == transport) {
             let from = sender.name(transport, probe.from_nic, probe.from);
             let to = receiver.name(transport, probe.to_nic, probe.to);
-            routes.push((
-                if outbound { [from, to] } else { [to, from] },
-                outbound,
-                probe,
-            ));
+            let ends = if outbound { [from, to] } else { [to, from] };
+            routes.push((ends, outbound, probe));
         }
     }
     routes.sort_by_key(|(_, outbound, probe)| (!outbound, probe.penalty));
@@ -191,9 +182,8 @@ fn pairs(transport: Transport, ours: End, theirs: End) -> Vec<Pair> {
         names
     });
     let pair = |local: &String, remote: &String| {
-        let own = routes
-            .iter()
-            .filter(|(ends, ..)| ends.each_ref() == [local, remote]);
+        let names = [local, remote];
+        let own = routes.iter().filter(|(ends, ..)| ends.each_ref() == names);
         let own = own.map(|&(_, outbound, probe)| Route::new(outbound, probe));
         Pair::new(transport, local, remote, own.collect())
     };
@@ -244,10 +234,8 @@ impl Pair {
     }
 
     fn one_way(&self) -> Option<String> {
-        let cause = self
-            .cause
-            .as_ref()
-            .filter(|_| self.state == State::OneWay)?;
+        let is_one_way = self.state == State::OneWay;
+        let cause = self.cause.as_ref().filter(|_| is_one_way)?;
         let (local, remote) = (&self.local, &self.remote);
         Some(format!(
             "{local} and {remote} connect in one direction only: {cause}"

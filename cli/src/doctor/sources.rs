@@ -60,12 +60,12 @@ impl Sources {
             }
         }
         for (name, values) in &sources.0 {
-            findings.extend(nearest_setting(name).map(|nearest| {
+            if let Some(nearest) = nearest_setting(name) {
                 let source = &values[0].source;
-                Topic::Settings.warning(format!(
+                findings.push(Topic::Settings.warning(format!(
                     "{name} ({source}) is not a setting, and does nothing; the nearest is {nearest}"
-                ))
-            }));
+                )));
+            }
         }
         (sources, findings)
     }

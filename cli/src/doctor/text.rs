@@ -1,14 +1,14 @@
 //! The diagnosis as text.
 
 use anstyle::Style;
-use braid::tools::checkup::{Gid, Host, Port, Severity};
+use braid::tools::checkup::{Finding, Gid, Host, Port, Severity};
 use braid::tools::report::Transport;
 use unicode_width::UnicodeWidthStr;
 
 use super::Diagnosis;
 use super::matrix::{Matrix, Pair, State};
 use super::sources::Setting;
-use crate::style::{self, BAD, FAINT, GOOD, HEADING, WARNING};
+use crate::style::{self, BAD, FAINT, GOOD, HEADING, PLAIN, WARNING, counted};
 
 const NOTHING: &str = "-";
 
@@ -28,8 +28,8 @@ pub fn render(diagnosis: &Diagnosis, all: bool) -> String {
 fn summary(Diagnosis { version, host, .. }: &Diagnosis) -> String {
     let devices = match host.ports.len() {
         _ if !host.plugin_starts => "none, since the plugin would not start".into(),
-        0 => count(host.interfaces.len(), "IP interface"),
-        ports => count(ports, "RDMA port"),
+        0 => counted(host.interfaces.len(), "IP interface"),
+        ports => counted(ports, "RDMA port"),
     };
     let locked = match host.locked_memory.limit_bytes {
         None => "unlimited".into(),
@@ -205,12 +205,10 @@ fn verdict(Diagnosis { findings, .. }: &Diagnosis) -> String {
         };
         text += &format!("{label}  {}\n", style::sanitize(&finding.message));
     }
-    let failures = findings
-        .iter()
-        .filter(|it| it.severity == Severity::Failure);
-    let failures = failures.count();
-    let warnings = count(findings.len() - failures, "warning");
-    format!("{text}\n{}, {warnings}.\n", count(failures, "failure"))
+    let is_failure = |it: &&Finding| it.severity == Severity::Failure;
+    let failures = findings.iter().filter(is_failure).count();
+    let warnings = counted(findings.len() - failures, "warning");
+    format!("{text}\n{}, {warnings}.\n", counted(failures, "failure"))
 }
 
 fn speed(megabits: Option<i32>) -> String {
@@ -221,11 +219,6 @@ fn or_nothing(value: Option<impl ToString>) -> String {
     value.map_or(NOTHING.into(), |value| value.to_string())
 }
 
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-const PLAIN: Style = Style::new();
 /// A longer cell shifts only the rest of its own row, rather than widening the column.
 const WIDEST_COLUMN: usize = 48;
 

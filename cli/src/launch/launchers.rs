@@ -65,10 +65,8 @@ fn report_overrides(arguments: &[OsString], variables: &Variables) {
         let Some((name, value)) = export.split_once('=') else {
             continue;
         };
-        if variables
-            .iter()
-            .any(|ours| ours.0 == name && ours.1 != value)
-        {
+        let differs = |(ours, our_value): &(&str, OsString)| *ours == name && our_value != value;
+        if variables.iter().any(differs) {
             notice(&format!(
                 "`-x {export}` may override Braid's {name}: drop it, \
                  or use `mpirun OPTIONS braid run -- PROGRAM`"
@@ -98,11 +96,8 @@ fn srun_exports_all(arguments: &[OsString]) -> bool {
         .find_map(|argument| argument.to_str()?.strip_prefix("--export="));
     let apart = value_after(arguments, "--export").and_then(|index| arguments[index].to_str());
     let list = joined.or(apart).map(String::from);
-    list.or_else(|| current("SLURM_EXPORT_ENV"))
-        .is_none_or(|list| {
-            list.split(',')
-                .any(|entry| entry.eq_ignore_ascii_case("ALL"))
-        })
+    let list = list.or_else(|| current("SLURM_EXPORT_ENV"));
+    list.is_none_or(|list| list.split(',').any(|it| it.eq_ignore_ascii_case("ALL")))
 }
 
 fn value_after(arguments: &[OsString], word: &str) -> Option<usize> {

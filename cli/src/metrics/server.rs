@@ -84,19 +84,16 @@ fn admit(listener: &TcpListener, connections: &mut VecDeque<Connection>, timeout
 
 /// Waits, and returns whether the listener and then each connection is ready.
 fn wait(listener: &TcpListener, connections: &VecDeque<Connection>) -> io::Result<Vec<bool>> {
-    let interests = connections.iter().map(|it| match it.stage {
-        Stage::Writing { .. } => (it.stream.as_raw_fd(), libc::POLLOUT),
-        _ => (it.stream.as_raw_fd(), libc::POLLIN),
-    });
-    let interests = [(listener.as_raw_fd(), libc::POLLIN)]
-        .into_iter()
-        .chain(interests);
-    let entry = |(fd, events)| libc::pollfd {
+    let entry = |fd, events| libc::pollfd {
         fd,
         events,
         revents: 0,
     };
-    let mut entries: Vec<_> = interests.map(entry).collect();
+    let mut entries = vec![entry(listener.as_raw_fd(), libc::POLLIN)];
+    entries.extend(connections.iter().map(|it| match it.stage {
+        Stage::Writing { .. } => entry(it.stream.as_raw_fd(), libc::POLLOUT),
+        _ => entry(it.stream.as_raw_fd(), libc::POLLIN),
+    }));
     let timeout = connections.front().map_or(-1, |oldest| {
         let left = oldest.deadline.saturating_duration_since(Instant::now());
         i32::try_from(left.as_millis() + 1).unwrap_or(i32::MAX)

@@ -9,7 +9,7 @@ use braid::tools::report::{Cause, Direction, EventKind, Peer, Stall};
 use super::line::{Line, wrap};
 use super::view::View;
 use crate::ranks::Rank;
-use crate::style::{BAD, FAINT, GOOD, WARNING};
+use crate::style::{BAD, FAINT, GOOD, WARNING, counted};
 
 /// This matches the time after which the plugin reports a wait.
 const NOTABLE_LISTEN_SECONDS: f64 = 2.0;
@@ -30,11 +30,8 @@ impl Finding {
         let own = wrapped(&self.text).enumerate().map(|(index, text)| {
             Line::of(self.style, if index == 0 { "" } else { INDENT }).and(self.style, &text)
         });
-        let details = self
-            .details
-            .iter()
-            .filter(|_| with_details)
-            .flat_map(|it| wrapped(it));
+        let details = if with_details { &self.details[..] } else { &[] };
+        let details = details.iter().flat_map(|it| wrapped(it));
         let details = details.map(|text| Line::of(FAINT, INDENT).and(FAINT, &text));
         own.chain(details).collect()
     }
@@ -79,18 +76,13 @@ pub fn of(view: &View) -> Vec<Finding> {
         if report.longest_listen_seconds >= NOTABLE_LISTEN_SECONDS {
             let text = format!(
                 "{name} waits for {} to connect, {}",
-                counted(report.listeners, "sender"),
+                counted(report.listeners as usize, "sender"),
                 since(view, report.longest_listen_seconds)
             );
             let advice = "A peer has not reached the operation yet, or cannot reach this host. \
                  Run braid status on the other hosts.";
-            add(
-                Cause::PeerHasNotPosted,
-                0.0,
-                true,
-                text,
-                vec![advice.into()],
-            );
+            let details = vec![advice.into()];
+            add(Cause::PeerHasNotPosted, 0.0, true, text, details);
         }
     }
     found.sort_by_key(|(order, _)| *order);
@@ -151,7 +143,7 @@ pub fn sentence(view: &View, rank: &Rank, peer: &Peer, stall: &Stall) -> String 
         rank.name(),
         peer.process,
         since(view, stall.seconds),
-        counted(stall.links, "link")
+        counted(stall.links as usize, "link")
     )
 }
 
@@ -174,13 +166,6 @@ fn advice(cause: Cause) -> &'static str {
     }
 }
 
-pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
-    match count.try_into().unwrap_or(u64::MAX) {
-        1 => format!("1 {noun}"),
-        count => format!("{count} {noun}s"),
-    }
-}
-
 /// The time of day `seconds` before the view was taken.
 pub fn clock(view: &View, seconds: f64) -> String {
     let now = view.time.duration_since(SystemTime::UNIX_EPOCH);
@@ -191,11 +176,8 @@ pub fn clock(view: &View, seconds: f64) -> String {
 }
 
 fn since(view: &View, seconds: f64) -> String {
-    format!(
-        "since {} ({})",
-        clock(view, seconds),
-        format_duration(seconds)
-    )
+    let (time, duration) = (clock(view, seconds), format_duration(seconds));
+    format!("since {time} ({duration})")
 }
 
 fn format_duration(seconds: f64) -> String {

@@ -69,10 +69,9 @@ fn fitting(text: &str, width: usize) -> &str {
     let mut used = 0;
     let is_over = |c: char| {
         // A variation selector has no width of its own, but it widens the symbol before it.
-        used += if c == '\u{fe0f}' {
-            1
-        } else {
-            c.width().unwrap_or(0).min(2)
+        used += match c {
+            '\u{fe0f}' => 1,
+            _ => c.width().unwrap_or(0).min(2),
         };
         used > width
     };

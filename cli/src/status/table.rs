@@ -9,9 +9,8 @@ use unicode_width::UnicodeWidthStr;
 use super::line::{Line, pad};
 use super::view::View;
 use crate::ranks::Rank;
-use crate::style::{BAD, FAINT, GOOD, HEADING, WARNING, sanitize};
+use crate::style::{BAD, FAINT, GOOD, HEADING, PLAIN, WARNING, sanitize};
 
-const PLAIN: Style = Style::new();
 const TITLES: [&str; 6] = [
     "RANK, PEER, PATH",
     "STATE",
@@ -49,11 +48,8 @@ struct Sum {
 }
 
 pub fn of(view: &View, width: usize, with_paths: bool) -> Table {
-    let rows = view
-        .ranks
-        .iter()
-        .flat_map(|it| rank_rows(view, it, with_paths));
-    let rows: Vec<_> = rows.collect();
+    let rows_of = |rank| rank_rows(view, rank, with_paths);
+    let rows: Vec<_> = view.ranks.iter().flat_map(rows_of).collect();
     let widths = rows.iter().map(|row| match row {
         Row::Figures { long_name, .. } => sanitize(long_name).width(),
         Row::Remark(..) => 0,
@@ -123,10 +119,8 @@ fn rank_rows(view: &View, rank: &Rank, with_paths: bool) -> Vec<Row> {
         .map(|(nic, n)| format!("{nic} {}", count(n)))
         .collect();
     if !retries.is_empty() {
-        let text = format!(
-            "  retries by port, for all its users: {}",
-            retries.join(", ")
-        );
+        let retries = retries.join(", ");
+        let text = format!("  retries by port, for all its users: {retries}");
         rows.push(Row::Remark(FAINT, text));
     }
     for peer in peers {
@@ -178,13 +172,9 @@ fn path_rows(view: &View, rank: &Rank, peer: &Peer) -> Vec<Row> {
         };
         Row::Figures {
             style: PLAIN,
-            name: named(|end| {
-                if end.nic.is_empty() {
-                    &end.address
-                } else {
-                    &end.nic
-                }
-                .clone()
+            name: named(|end| match &*end.nic {
+                "" => end.address.clone(),
+                nic => nic.into(),
             }),
             long_name: named(|end| format!("{} {}", end.nic, end.address).trim().to_owned()),
             state: match state.unwrap_or(path.state) {

@@ -11,12 +11,12 @@ use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::terminal::{self, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
 
-use super::findings::{self, Finding};
+use super::findings;
 use super::line::{Line, wrap};
 use super::view::View;
 use super::{NO_RANK, seconds, table};
 use crate::ranks::{self, Selection};
-use crate::style::{FAINT, HEADING};
+use crate::style::{FAINT, HEADING, counted};
 
 const KEY_POLL: Duration = Duration::from_millis(50);
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
@@ -150,7 +150,7 @@ impl Screen {
         self.page = (body - notes.len()).max(1);
         self.scroll = self.scroll.min(table.rows.len().saturating_sub(self.page));
 
-        let count = findings::counted(view.ranks.len(), "rank");
+        let count = counted(view.ranks.len(), "rank");
         let title = format!("   {count}   {}", findings::clock(view, 0.0));
         let mut keys = "q quit   p paths".to_owned();
         if table.rows.len() > self.page {
@@ -171,11 +171,8 @@ impl Screen {
 
 impl Drop for Screen {
     fn drop(&mut self) {
-        let _ = execute!(
-            std::io::stdout(),
-            cursor::Show,
-            terminal::LeaveAlternateScreen
-        );
+        let mut stdout = std::io::stdout();
+        let _ = execute!(stdout, cursor::Show, terminal::LeaveAlternateScreen);
         let _ = terminal::disable_raw_mode();
     }
 }
@@ -194,7 +191,7 @@ fn notes(view: &View, width: usize, room: usize) -> Vec<Line> {
         lines.extend(own);
     }
     for event in findings::events(view) {
-        let forms = [true, false].map(|with_details| Finding::lines(&event, width, with_details));
+        let forms = [true, false].map(|with_details| event.lines(width, with_details));
         let fitting = forms.into_iter().find(|it| lines.len() + it.len() <= room);
         lines.extend(fitting.into_iter().flatten());
     }
