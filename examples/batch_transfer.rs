@@ -44,10 +44,8 @@ fn batch_transfer(bootstrap: &Rendezvous) -> job::Result<()> {
                 connection.flush(TIMEOUT)?;
                 check(&echo, 0, &blocks_of(round))?;
             }
-            println!(
-                "rank 0: {rounds} rounds were right, over {}",
-                connection.transport()
-            );
+            let transport = connection.transport();
+            println!("rank 0: {rounds} rounds were right, over {transport}");
             bootstrap.barrier()?;
         }
         1 => {

@@ -23,29 +23,22 @@ fn mesh_write(bootstrap: &Rendezvous) -> job::Result<()> {
     let mut asked = Vec::new();
     for peer in (0..size).filter(|&peer| peer != rank) {
         communicator.send_memory(&memory, peer, TAG)?;
-        asked.push((
-            communicator.connect(peer, TAG),
-            communicator.recv_memory(peer, TAG),
-        ));
+        let connection = communicator.connect(peer, TAG);
+        asked.push((connection, communicator.recv_memory(peer, TAG)));
     }
     let mut connected = Vec::new();
     for (mut connection, mut remote) in asked {
-        connected.push((
-            Semaphore::new(&connection.wait(TIMEOUT)?),
-            remote.wait(TIMEOUT)?,
-        ));
+        let semaphore = Semaphore::new(&connection.wait(TIMEOUT)?);
+        connected.push((semaphore, remote.wait(TIMEOUT)?));
     }
     let mut peers = Vec::new();
     for (mut semaphore, remote) in connected {
         peers.push((semaphore.wait(TIMEOUT)?, remote));
     }
+    let semaphores = || peers.iter().map(|(semaphore, _)| semaphore);
     let signal_and_wait = || {
-        peers
-            .iter()
-            .try_for_each(|(semaphore, _)| semaphore.signal())?;
-        peers
-            .iter()
-            .try_for_each(|(semaphore, _)| semaphore.wait(TIMEOUT))
+        semaphores().try_for_each(Semaphore::signal)?;
+        semaphores().try_for_each(|semaphore| semaphore.wait(TIMEOUT))
     };
 
     let rounds = job::number("ROUNDS", 8)?;
@@ -54,9 +47,8 @@ fn mesh_write(bootstrap: &Rendezvous) -> job::Result<()> {
         let offset = rank as usize * SLICE;
         memory.store(offset, &slice_of(rank))?;
         for (semaphore, remote) in &peers {
-            semaphore
-                .connection()
-                .write(remote, offset, &memory, offset, SLICE)?;
+            let connection = semaphore.connection();
+            connection.write(remote, offset, &memory, offset, SLICE)?;
         }
         signal_and_wait()?;
         for owner in 0..size {
@@ -66,7 +58,7 @@ fn mesh_write(bootstrap: &Rendezvous) -> job::Result<()> {
         signal_and_wait()?;
     }
 
-    for (semaphore, _) in &peers {
+    for semaphore in semaphores() {
         let connection = semaphore.connection();
         connection.flush(TIMEOUT)?;
         if semaphore.try_wait() {

@@ -30,10 +30,8 @@ fn scatter_get(bootstrap: &Rendezvous) -> job::Result<()> {
         return Ok(bootstrap.barrier()?);
     }
 
-    let (mut connection, mut store) = (
-        communicator.connect(0, TAG),
-        communicator.recv_memory(0, TAG),
-    );
+    let mut connection = communicator.connect(0, TAG);
+    let mut store = communicator.recv_memory(0, TAG);
     let (connection, store) = (connection.wait(TIMEOUT)?, store.wait(TIMEOUT)?);
     let buffers = (0..BUFFERS).map(|_| communicator.allocate(PIECE, Permissions::NONE));
     let buffers = buffers.collect::<braid::Result<Vec<_>>>()?;
@@ -52,9 +50,7 @@ fn scatter_get(bootstrap: &Rendezvous) -> job::Result<()> {
             check(piece.dst, 0, &contents[piece.src_offset..][..PIECE])?;
         }
     }
-    println!(
-        "rank {rank}: {rounds} rounds were right, over {}",
-        connection.transport()
-    );
+    let transport = connection.transport();
+    println!("rank {rank}: {rounds} rounds were right, over {transport}");
     Ok(bootstrap.barrier()?)
 }

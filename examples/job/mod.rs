@@ -7,6 +7,7 @@
 #![allow(dead_code)]
 
 use std::io::Write;
+use std::iter::zip;
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
@@ -48,11 +49,8 @@ pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
         let mixed = ((seed << 32) + index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (mixed ^ mixed >> 29).to_le_bytes()
     };
-    let mut bytes = vec![[0; 8]; len.div_ceil(8)];
-    (0..)
-        .zip(&mut bytes)
-        .for_each(|(index, place)| *place = word(index));
-    let mut bytes = bytes.into_flattened();
+    let words: Vec<_> = (0..len.div_ceil(8) as u64).map(word).collect();
+    let mut bytes = words.into_flattened();
     bytes.truncate(len);
     bytes
 }
@@ -63,11 +61,7 @@ pub fn check(memory: &Memory, offset: usize, expected: &[u8]) -> Result<()> {
     if found == expected {
         return Ok(());
     }
-    let right = found
-        .iter()
-        .zip(expected)
-        .take_while(|(a, b)| a == b)
-        .count();
+    let right = zip(&found, expected).take_while(|(a, b)| a == b).count();
     Err(format!("a wrong byte at offset {}", offset + right).into())
 }
 
