@@ -23,7 +23,7 @@ use crate::sys::fork::PerProcess;
 const SHORTEST_SEND_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_PAUSE: Duration = Duration::from_millis(2);
 
-/// The nodes that listen for the ids which this process has made and not yet joined.
+/// The domains that listen for the ids which this process has made and not yet joined.
 static LISTENERS: PerProcess<Mutex<HashMap<UniqueId, Arc<Domain>>>> = PerProcess::new();
 
 /// Names the place where a job meets. One rank makes the id, and the application carries it to the
