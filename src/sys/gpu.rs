@@ -12,6 +12,7 @@ use once_cell::sync::Lazy;
 use super::fork::CloseOnFork;
 use super::library::Library;
 use super::pages::whole_pages;
+use super::staging::driver::function;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,13 +88,12 @@ struct Cuda {
 static CUDA: Lazy<Option<Cuda>> = Lazy::new(|| {
     // SAFETY: the types are those of cuda.h, and cudarc never unloads the library.
     unsafe {
-        let library = cu::is_culib_present().then(|| cu::culib())?;
+        if !cu::is_culib_present() {
+            return None;
+        }
         Some(Cuda {
-            attributes: *library.get("cuPointerGetAttributes").ok()?,
-            export: library
-                .get("cuMemGetHandleForAddressRange")
-                .ok()
-                .map(|symbol| *symbol),
+            attributes: function("cuPointerGetAttributes").ok()?,
+            export: function("cuMemGetHandleForAddressRange").ok(),
         })
     }
 });
@@ -113,14 +113,9 @@ impl Cuda {
         ];
         // SAFETY: each output has its attribute's type.
         let result = unsafe { (self.attributes)(3, attributes.as_ptr(), values.as_ptr(), address) };
+        let on_host = kind == CUmemorytype::CU_MEMORYTYPE_HOST as u32;
         // For memory that it does not know, the driver succeeds and leaves zeros.
-        (result == 0 && kind != 0).then(|| {
-            allocation(
-                managed != 0,
-                kind == CUmemorytype::CU_MEMORYTYPE_HOST as u32,
-                id,
-            )
-        })
+        (result == 0 && kind != 0).then(|| allocation(managed != 0, on_host, id))
     }
 }
 

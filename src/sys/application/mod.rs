@@ -93,13 +93,7 @@ impl AppContext {
     }
 
     fn check(&self, action: &str, code: Code, fix: &str) -> Result<()> {
-        match code {
-            0 => Ok(()),
-            _ => Err(Error::local(format!(
-                "CUDA cannot {action} ({}); {fix}",
-                self.driver.name_of(code)
-            ))),
-        }
+        self.driver.check_with(action, code, fix)
     }
 }
 

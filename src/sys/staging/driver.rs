@@ -125,10 +125,8 @@ impl Driver {
                  it is registered, and register host memory as such"
             )));
         }
-        Ok(Location {
-            device,
-            owner: (owner != 0).then_some(owner),
-        })
+        let owner = (owner != 0).then_some(owner);
+        Ok(Location { device, owner })
     }
 
     pub fn device_at(&self, ordinal: i32) -> Result<i32> {
@@ -139,26 +137,8 @@ impl Driver {
     }
 
     pub fn check(&self, action: &str, code: Code) -> Result<()> {
-        match code {
-            0 => Ok(()),
-            _ => Err(self.failure(action, code)),
-        }
-    }
-
-    pub fn name_of(&self, code: Code) -> String {
-        let mut name = null();
-        // SAFETY: the driver stores a static string, or nothing.
-        let name = unsafe {
-            (self.error_name)(code, &raw mut name);
-            (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
-        };
-        name.map_or_else(|| format!("error {code}"), Into::into)
-    }
-
-    #[cold]
-    fn failure(&self, action: &str, code: Code) -> Error {
-        let name = self.name_of(code);
         let fix = match code {
+            0 => return Ok(()),
             OUT_OF_MEMORY => {
                 "leave about 600 MiB of the GPU's memory free until the buffers are registered, or \
                  set BRAID_GPU_DIRECT=off"
@@ -166,6 +146,26 @@ impl Driver {
             DEINITIALIZED => "destroy communicators before the process exits",
             _ => "BRAID_GPU_DIRECT=off avoids such calls",
         };
+        Err(self.failure(action, code, fix))
+    }
+
+    /// Like [`Driver::check`], for a call whose failure has a fix of its own.
+    pub fn check_with(&self, action: &str, code: Code, fix: &str) -> Result<()> {
+        match code {
+            0 => Ok(()),
+            _ => Err(self.failure(action, code, fix)),
+        }
+    }
+
+    #[cold]
+    fn failure(&self, action: &str, code: Code, fix: &str) -> Error {
+        let mut name = null();
+        // SAFETY: the driver stores a static string, or nothing.
+        let name = unsafe {
+            (self.error_name)(code, &raw mut name);
+            (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
+        };
+        let name = name.unwrap_or_else(|| format!("error {code}").into());
         Error::local(format!("CUDA cannot {action} ({name}); {fix}"))
     }
 }

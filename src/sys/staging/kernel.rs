@@ -52,11 +52,8 @@ impl Function {
 
 impl Kernel {
     pub fn load(cuda: &Entered, bounce: &Bounce) -> Result<Self> {
-        let kernel = Self(Function::load(
-            cuda,
-            include_str!("copy.ptx"),
-            c"copy_rows",
-        )?);
+        let function = Function::load(cuda, include_str!("copy.ptx"), c"copy_rows")?;
+        let kernel = Self(function);
         // The first launch may allocate, so it is made now rather than during a transfer.
         for rows in Rows::steps(8, false) {
             // SAFETY: the kernel copies one word of the bounce buffer to the next.

@@ -42,10 +42,8 @@ pub struct Stagers {
     local_exports: Arc<LocalExports>,
 }
 
-struct Attempt {
-    at: Instant,
-    outcome: Result<Arc<Stager>>,
-}
+/// When the stager of a GPU was set up, and the outcome.
+type Attempt = (Instant, Result<Arc<Stager>>);
 
 impl Default for Stagers {
     fn default() -> Self {
@@ -72,23 +70,15 @@ impl Stagers {
 
     fn for_device(&self, driver: &'static Driver, device: i32) -> Result<Arc<Stager>> {
         let mut attempts = self.by_device.lock();
-        if let Some(Attempt { at, outcome }) = attempts.get(&device)
+        if let Some((at, outcome)) = attempts.get(&device)
             && (outcome.is_ok() || at.elapsed() < RETRY_AFTER)
         {
             return outcome.clone();
         }
-        let outcome = Stager::new(driver, device, self.local_exports.clone())
-            .map(Arc::new)
-            .map_err(|error| {
-                error.context(format_args!(
-                    "cannot prepare GPU {device} for copying its memory"
-                ))
-            });
-        let attempt = Attempt {
-            at: Instant::now(),
-            outcome: outcome.clone(),
-        };
-        attempts.insert(device, attempt);
+        let action = format!("cannot prepare GPU {device} for copying its memory");
+        let made = Stager::new(driver, device, self.local_exports.clone());
+        let outcome = made.map(Arc::new).map_err(|error| error.context(action));
+        attempts.insert(device, (Instant::now(), outcome.clone()));
         outcome
     }
 }

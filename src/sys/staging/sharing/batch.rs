@@ -132,13 +132,11 @@ impl Batcher {
         let code = unsafe { (Calls::get(cuda)?.allocate)(&raw mut scratch, len) };
         cuda.check("allocate memory for its copies", code)?;
         let function = Function::load(cuda, include_str!("batch.ptx"), c"copy_batch")?;
-        let (this, mut list) = (
-            Self {
-                function,
-                scratch: scratch.into(),
-            },
-            CopyList::new(),
-        );
+        let this = Self {
+            function,
+            scratch: scratch.into(),
+        };
+        let mut list = CopyList::new();
         // The first launch may allocate, so it is made now rather than during a transfer.
         list.push(scratch, scratch + 16, 16);
         // SAFETY: the copy stays within the scratch memory.

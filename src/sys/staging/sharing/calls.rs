@@ -64,14 +64,3 @@ impl Calls {
         Ok(base..base + len as u64)
     }
 }
-
-/// Checks the result of a call whose failure only means that the memory is staged instead.
-pub fn check_ipc(cuda: &Entered, action: &str, code: Code, fix: &str) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        _ => Err(Error::local(format!(
-            "CUDA cannot {action} ({}); {fix}",
-            cuda.name_of(code)
-        ))),
-    }
-}

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use serde::{Deserialize, Serialize};
 
-use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid, check_ipc};
+use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid};
 use crate::error::{Error, Result};
 use crate::sys::fork::CloseOnFork;
 use crate::sys::gpu::{self, Residence};
@@ -102,7 +102,14 @@ impl Stager {
     ) -> Result<(Export, LocalExport)> {
         let cuda = self.context.enter()?;
         let location = shareable_location(&cuda, range)?;
-        let local = self.local_exports.add(range.clone(), location, token);
+        let memory = Arc::new(LocalMemory {
+            range: range.clone(),
+            location,
+            is_open: RwLock::new(true),
+        });
+        let exports = self.local_exports.clone();
+        exports.0.lock().insert(token, memory);
+        let local = LocalExport { exports, token };
         let export = Export {
             description: ExportInfo {
                 gpu: Calls::get(&cuda)?.uuid_of(&cuda, location.device)?,
@@ -129,7 +136,8 @@ fn legacy_handle(cuda: &Entered, base: u64) -> Result<LegacyHandle> {
     let mut handle = LegacyHandle::default();
     // SAFETY: the output is a live variable.
     let code = unsafe { (Calls::get(cuda)?.get_legacy)(&raw mut handle, base) };
-    check_ipc(cuda, "export a buffer", code, "take it from ncclMemAlloc").map(|()| handle)
+    cuda.check_with("export a buffer", code, "take it from ncclMemAlloc")
+        .map(|()| handle)
 }
 
 fn descriptor(cuda: &Entered, base: u64) -> Result<CloseOnFork<OwnedFd>> {
@@ -139,10 +147,10 @@ fn descriptor(cuda: &Entered, base: u64) -> Result<CloseOnFork<OwnedFd>> {
     // new descriptor.
     unsafe {
         let code = (calls.retain)(&raw mut handle, base);
-        check_ipc(cuda, "export a buffer", code, FIX)?;
+        cuda.check_with("export a buffer", code, FIX)?;
         let code = (calls.export)((&raw mut fd).cast(), handle, POSIX_DESCRIPTOR, 0);
         (calls.release)(handle);
-        check_ipc(cuda, "export a buffer", code, FIX)?;
+        cuda.check_with("export a buffer", code, FIX)?;
         libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
         Ok(CloseOnFork::adopt(OwnedFd::from_raw_fd(fd)))
     }
@@ -167,29 +175,9 @@ pub(super) struct LocalMemory {
 }
 
 impl LocalExports {
-    pub(super) fn add(
-        self: &Arc<Self>,
-        range: Range<u64>,
-        location: Location,
-        token: Token,
-    ) -> LocalExport {
-        let is_open = RwLock::new(true);
-        let memory = Arc::new(LocalMemory {
-            range,
-            location,
-            is_open,
-        });
-        self.0.lock().insert(token, memory);
-        let exports = self.clone();
-        LocalExport { exports, token }
-    }
-
     pub(super) fn find(&self, token: &Token) -> Result<Arc<LocalMemory>> {
-        self.0
-            .lock()
-            .get(token)
-            .cloned()
-            .ok_or_else(Error::source_revoked)
+        let memory = self.0.lock().get(token).cloned();
+        memory.ok_or_else(Error::source_revoked)
     }
 }
 

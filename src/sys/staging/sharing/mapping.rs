@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUmemAccessDesc;
 use parking_lot::{Mutex, RwLockReadGuard};
 
 use super::Export;
-use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid, check_ipc};
+use super::calls::{Calls, LegacyHandle, POSIX_DESCRIPTOR, Uuid};
 use super::export::{LocalMemory, Method};
 use crate::error::{Error, Result};
 use crate::sys::staging::Stager;
@@ -89,7 +89,7 @@ impl Stager {
                 let mut base = 0;
                 // SAFETY: the output is a live variable.
                 let code = unsafe { (calls.reserve)(&raw mut base, len as usize, 0, 0, 0) };
-                check_ipc(&cuda, "reserve addresses", code, MAPPING_FIX)?;
+                cuda.check_with("reserve addresses", code, MAPPING_FIX)?;
                 let mut mapping = mapping(extent, base, Kind::Reserved);
                 mapping.import(&cuda, fd.as_raw_fd()).map(|()| mapping)
             }
@@ -115,7 +115,7 @@ impl Stager {
                     // SAFETY: `held` keeps the export open, so the memory's context lives.
                     Some(owner) => match unsafe { (calls.enable_peer_access)(owner, 0) } {
                         PEER_ACCESS_ALREADY_ENABLED => {}
-                        code => check_ipc(&cuda, "reach another GPU", code, MAPPING_FIX)?,
+                        code => cuda.check_with("reach another GPU", code, MAPPING_FIX)?,
                     },
                 }
                 let kind = Kind::Local(local.clone());
@@ -128,9 +128,8 @@ impl Stager {
     fn check_peer_access(&self, cuda: &Entered, gpu: &Uuid) -> Result<bool> {
         let (calls, mut count, mut has_access) = (Calls::get(cuda)?, 0, 0);
         // SAFETY: the output is a live variable.
-        cuda.check("count GPUs", unsafe {
-            (calls.device_count)(&raw mut count)
-        })?;
+        let code = unsafe { (calls.device_count)(&raw mut count) };
+        cuda.check("count GPUs", code)?;
         let is_wanted = |ordinal: &i32| calls.uuid_of(cuda, *ordinal).is_ok_and(|it| it == *gpu);
         let ordinal = (0..count).find(is_wanted).ok_or_else(|| {
             Error::usage(
@@ -200,10 +199,10 @@ impl Mapping {
         // SAFETY: the output is a live variable, and the addresses are reserved for this mapping.
         unsafe {
             let code = (calls.import)(&raw mut handle, fd as usize, POSIX_DESCRIPTOR);
-            check_ipc(cuda, "import the sender's buffer", code, MAPPING_FIX)?;
+            cuda.check_with("import the sender's buffer", code, MAPPING_FIX)?;
             let code = (calls.map)(self.base, self.len(), 0, handle, 0);
             (calls.release)(handle);
-            check_ipc(cuda, "map the sender's buffer", code, MAPPING_FIX)?;
+            cuda.check_with("map the sender's buffer", code, MAPPING_FIX)?;
             self.kind = Kind::Mapped;
             let set =
                 |to: &[u32; 3]| (calls.set_access)(self.base, self.len(), to.as_ptr().cast(), 1);
@@ -212,7 +211,7 @@ impl Mapping {
                 0 => 0,
                 _ => set(&access[1]),
             };
-            check_ipc(cuda, "reach the sender's buffer", code, MAPPING_FIX)
+            cuda.check_with("reach the sender's buffer", code, MAPPING_FIX)
         }
     }
 }
@@ -244,5 +243,6 @@ fn open_legacy(cuda: &Entered, handle: LegacyHandle) -> Result<u64> {
     let mut base = 0;
     // SAFETY: the output is a live variable.
     let code = unsafe { (Calls::get(cuda)?.open_legacy)(&raw mut base, handle, LAZY_PEER_ACCESS) };
-    check_ipc(cuda, "open the sender's buffer", code, FIX).map(|()| base)
+    cuda.check_with("open the sender's buffer", code, FIX)
+        .map(|()| base)
 }

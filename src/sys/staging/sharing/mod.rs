@@ -7,8 +7,7 @@ mod mapping;
 
 pub(super) use batch::Batcher;
 pub use batch::{MAX_TRANSFERS, Transfer};
-pub use export::LocalExport;
 pub(super) use export::LocalExports;
-pub use export::{Export, ExportInfo};
+pub use export::{Export, ExportInfo, LocalExport};
 pub use mapping::Mapping;
 pub(super) use mapping::Mappings;
