@@ -60,10 +60,8 @@ impl Epoll {
         // SAFETY: `events` has room for `N`.
         let count =
             unsafe { libc::epoll_wait(self.epoll.as_raw_fd(), events.as_mut_ptr(), N as i32, ms) };
-        events
-            .into_iter()
-            .take(count.max(0) as usize)
-            .map(|event| event.u64)
+        let ready = events.into_iter().take(count.max(0) as usize);
+        ready.map(|event| event.u64)
     }
 
     pub fn ring(&self) {

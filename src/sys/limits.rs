@@ -50,11 +50,15 @@ pub fn ephemeral_ports() -> Option<u64> {
 }
 
 fn descriptor_limits() -> libc::rlimit {
+    limits_of(libc::RLIMIT_NOFILE)
+}
+
+pub(super) fn limits_of(resource: libc::__rlimit_resource_t) -> libc::rlimit {
     let mut limits = libc::rlimit {
         rlim_cur: libc::RLIM_INFINITY,
         rlim_max: libc::RLIM_INFINITY,
     };
     // SAFETY: the kernel writes one `rlimit`, which outlives the call.
-    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limits) };
+    unsafe { libc::getrlimit(resource, &mut limits) };
     limits
 }

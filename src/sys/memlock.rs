@@ -8,13 +8,8 @@ pub const ADVICE: &str = "raise the limit on locked memory (ulimit -l unlimited,
 
 /// The limit in bytes, or `None` if there is no limit.
 pub fn limit() -> Option<u64> {
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: libc::RLIM_INFINITY,
-    };
-    // SAFETY: `limit` outlives the call.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+    let limit = super::limits::limits_of(libc::RLIMIT_MEMLOCK).rlim_cur;
+    (limit != libc::RLIM_INFINITY).then_some(limit)
 }
 
 /// `CAP_IPC_LOCK` lifts the limit, but only in the machine's first user namespace.

@@ -23,10 +23,8 @@ pub fn list() -> Vec<Netdev> {
         }
         let mut entry = first;
         while (*entry).if_index != 0 {
-            found.push(describe(
-                CStr::from_ptr((*entry).if_name),
-                (*entry).if_index,
-            ));
+            let name = CStr::from_ptr((*entry).if_name);
+            found.push(describe(name, (*entry).if_index));
             entry = entry.add(1);
         }
         libc::if_freenameindex(first);
@@ -46,13 +44,10 @@ fn describe(name: &CStr, index: u32) -> Netdev {
         let result = unsafe { libc::ioctl(socket.as_raw_fd(), command as _, &mut request) };
         (result == 0).then_some(request.ifr_ifru)
     };
-    // SAFETY: each union is read as the member that its command fills.
-    let (mtu, flags) = unsafe {
-        (
-            ioctl(libc::SIOCGIFMTU).map(|answer| answer.ifru_mtu),
-            ioctl(libc::SIOCGIFFLAGS).map(|answer| answer.ifru_flags),
-        )
-    };
+    // SAFETY: this command fills that member of the union.
+    let mtu = ioctl(libc::SIOCGIFMTU).map(|answer| unsafe { answer.ifru_mtu });
+    // SAFETY: this command fills that member of the union.
+    let flags = ioctl(libc::SIOCGIFFLAGS).map(|answer| unsafe { answer.ifru_flags });
     Netdev {
         name: name.to_string_lossy().into_owned(),
         index,

@@ -18,10 +18,8 @@ pub struct PagedBytes(Pages);
 
 impl Pages {
     pub fn zeroed(len: usize) -> io::Result<Self> {
-        let (access, kind) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new anonymous mapping overlaps nothing.
         match unsafe { libc::mmap(std::ptr::null_mut(), len, access, kind, -1, 0) } {
             libc::MAP_FAILED => Err(io::Error::last_os_error()),

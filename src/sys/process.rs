@@ -37,9 +37,8 @@ pub fn write_to_stderr(bytes: &[u8], timeout: Duration) -> bool {
         revents: 0,
     };
     loop {
-        let ms = deadline
-            .saturating_duration_since(Instant::now())
-            .as_millis() as libc::c_int;
+        let left = deadline.saturating_duration_since(Instant::now());
+        let ms = left.as_millis() as libc::c_int;
         // SAFETY: the array has the one entry that the count says.
         if unsafe { libc::poll(&mut stderr, 1, ms) } >= 0 || ms == 0 {
             break;

@@ -141,13 +141,9 @@ pub fn source_for(ip: IpAddr) -> io::Result<Option<IpAddr>> {
         Err(cause) if cause.raw_os_error() == Some(libc::EAFNOSUPPORT) => return Ok(None),
         other => other?,
     };
-    let from = socket
-        .connect(&to.into())
-        .and_then(|()| socket.local_addr());
-    Ok(from
-        .ok()
-        .and_then(|from| from.as_socket())
-        .map(|from| from.ip()))
+    let connected = socket.connect(&to.into());
+    let from = connected.and_then(|()| socket.local_addr()).ok();
+    Ok(from.and_then(|from| Some(from.as_socket()?.ip())))
 }
 
 fn number(bytes: &[u8]) -> Option<u32> {

@@ -1,7 +1,6 @@
 //! Memory that two processes share through a descriptor, and reads of another process's memory.
 
-use std::ffi::CStr;
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -52,13 +51,10 @@ impl SharedMemory {
             }
             let access = libc::PROT_READ | libc::PROT_WRITE;
             let start = libc::mmap(ptr::null_mut(), len, access, libc::MAP_SHARED, fd, 0);
-            let start = NonNull::new(start).filter(|_| start != libc::MAP_FAILED);
-            let start = start.ok_or_else(io::Error::last_os_error)?;
-            libc::madvise(start.as_ptr(), len, libc::MADV_DONTFORK);
-            Ok(Self {
-                start: start.cast(),
-                len,
-            })
+            let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
+            let start: NonNull<u8> = start.ok_or_else(io::Error::last_os_error)?;
+            libc::madvise(start.as_ptr().cast(), len, libc::MADV_DONTFORK);
+            Ok(Self { start, len })
         }
     }
 
@@ -88,13 +84,10 @@ fn new_memory_file(name: &CStr) -> io::Result<File> {
 /// Returns the read end of a non-blocking pipe, whose writers open it through `/proc`.
 pub fn pipe_reader() -> io::Result<CloseOnFork<File>> {
     CloseOnFork::open(|| {
-        let mut ends = [0; 2];
+        let (mut ends, flags) = ([0; 2], libc::O_CLOEXEC | libc::O_NONBLOCK);
         // SAFETY: the call writes two new descriptors, or fails.
         let [reading, _] = unsafe {
-            check(libc::pipe2(
-                ends.as_mut_ptr(),
-                libc::O_CLOEXEC | libc::O_NONBLOCK,
-            ))?;
+            check(libc::pipe2(ends.as_mut_ptr(), flags))?;
             ends.map(|end| File::from_raw_fd(end))
         };
         Ok(reading)

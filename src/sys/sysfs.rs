@@ -55,20 +55,13 @@ pub fn port_retries(adapter: &str, port: &str) -> Option<u64> {
 /// The resolved directory of the PCI function that a device belongs to.
 pub fn pci_path(class: &str, device: &str) -> Option<String> {
     let directory = fs::canonicalize(path(format!("class/{class}/{device}/device"))).ok()?;
-    let function = directory.ancestors().find(|directory| {
-        directory
-            .file_name()
-            .and_then(|name| name.to_str())
-            .is_some_and(is_bus_id)
-    })?;
+    let is_function = |it: &&Path| is_bus_id(&it.file_name().unwrap_or_default().to_string_lossy());
+    let function = directory.ancestors().find(is_function)?;
     Some(function.to_str()?.to_owned())
 }
 
 /// Whether `name` is a PCI address such as `0000:3b:00.0`. The domain may be longer.
 fn is_bus_id(name: &str) -> bool {
-    let shape: String = name
-        .chars()
-        .map(|c| if c.is_ascii_hexdigit() { '0' } else { c })
-        .collect();
+    let shape = name.replace(|c: char| c.is_ascii_hexdigit(), "0");
     shape.starts_with("0000") && shape.trim_start_matches('0') == ":00:00.0"
 }

@@ -16,10 +16,8 @@ impl ThreadId {
     pub fn is_runnable(self) -> bool {
         let stat = fs::read_to_string(format!("/proc/self/task/{}/stat", self.0));
         // The state follows the name, which is in parentheses and may itself contain them.
-        stat.is_ok_and(|stat| {
-            stat.rsplit_once(") ")
-                .is_some_and(|it| it.1.starts_with('R'))
-        })
+        let stat = stat.unwrap_or_default();
+        (stat.rsplit_once(") ")).is_some_and(|(_, state)| state.starts_with('R'))
     }
 }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
-use socket2::{Domain, SockAddr, Type};
+use socket2::{Domain, SockAddr};
 
 use super::{Socket, message_of, nothing_if_blocked, part};
 use crate::sys::check;
@@ -23,7 +23,7 @@ impl Socket {
     /// Listens on a Unix socket. A path that starts with a zero byte is abstract: it makes no file,
     /// and is visible only within one network namespace.
     pub fn listen_locally(path: &Path) -> io::Result<Self> {
-        let this = Self::open_local()?;
+        let this = Self::open(Domain::UNIX)?;
         this.inner.bind(&SockAddr::unix(path)?)?;
         this.inner.listen(i32::MAX)?;
         Ok(this)
@@ -31,7 +31,7 @@ impl Socket {
 
     /// Connects to the first path that accepts. The call never blocks.
     pub fn connect_locally(paths: &[PathBuf]) -> io::Result<Self> {
-        let this = Self::open_local()?;
+        let this = Self::open(Domain::UNIX)?;
         let mut outcome = Err(io::ErrorKind::NotFound.into());
         for path in paths {
             outcome = outcome.or_else(|_| this.inner.connect(&SockAddr::unix(path)?));
@@ -45,22 +45,8 @@ impl Socket {
 
     /// `None` if the peer is in a PID namespace that we cannot see into.
     pub fn peer_process(&self) -> Option<i32> {
-        // SAFETY: all zeros is valid, and the kernel writes no more than the length given.
-        let peer = unsafe {
-            let mut peer: libc::ucred = std::mem::zeroed();
-            let (mut len, place) = (
-                size_of_val(&peer) as libc::socklen_t,
-                (&raw mut peer).cast(),
-            );
-            libc::getsockopt(
-                self.as_raw_fd(),
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                place,
-                &mut len,
-            );
-            peer
-        };
+        // SAFETY: `ucred` holds only integers.
+        let peer: libc::ucred = unsafe { self.option(libc::SOL_SOCKET, libc::SO_PEERCRED) }.ok()?;
         (peer.pid > 0).then_some(peer.pid)
     }
 
@@ -68,15 +54,9 @@ impl Socket {
     pub fn send_descriptor(&self, fd: RawFd) -> io::Result<()> {
         let (byte, mut control) = (0u8, OneDescriptor::of(fd));
         let parts = [part((&raw const byte) as u64, 1)];
+        let message = control.message_with(&parts);
         // SAFETY: the kernel only reads the message and what it points to.
-        check(unsafe {
-            libc::sendmsg(
-                self.as_raw_fd(),
-                &control.message_with(&parts),
-                libc::MSG_NOSIGNAL,
-            )
-        })
-        .map(drop)
+        check(unsafe { libc::sendmsg(self.as_raw_fd(), &message, libc::MSG_NOSIGNAL) }).map(drop)
     }
 
     /// Returns `None` if the descriptor has not arrived yet.
@@ -99,9 +79,8 @@ impl Socket {
             ));
         }
         // SAFETY: the kernel has just installed this descriptor, and nothing else owns it.
-        Ok(Some(CloseOnFork::adopt(unsafe {
-            OwnedFd::from_raw_fd(control.fd)
-        })))
+        let fd = unsafe { OwnedFd::from_raw_fd(control.fd) };
+        Ok(Some(CloseOnFork::adopt(fd)))
     }
 
     pub(super) fn has_hung_up(&self) -> io::Result<bool> {
@@ -112,13 +91,6 @@ impl Socket {
         };
         // SAFETY: the entry outlives the call.
         check(unsafe { libc::poll(&mut asked, 1, 0) }).map(|ready| ready > 0)
-    }
-
-    fn open_local() -> io::Result<Self> {
-        let inner = CloseOnFork::open(|| {
-            socket2::Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)
-        })?;
-        Ok(Self::new(inner, true))
     }
 }
 

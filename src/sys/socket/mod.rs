@@ -63,7 +63,7 @@ impl Socket {
     /// With a `device`, the socket accepts only connections that arrive there, and replies through
     /// it.
     pub fn listen(address: SocketAddr, device: Option<&str>) -> io::Result<Self> {
-        let this = Self::open(address)?;
+        let this = Self::open(Domain::for_address(address))?;
         if let Some(device) = device {
             this.inner.bind_device(Some(device.as_bytes()))?;
         }
@@ -86,7 +86,7 @@ impl Socket {
             } => (*to, from, device, *small_packets),
             ConnectTarget::Local(paths) => return Self::connect_locally(paths),
         };
-        let this = Self::open(to)?;
+        let this = Self::open(Domain::for_address(to))?;
         if let Some(device) = device {
             // Before Linux 5.7 this needs a privilege.
             this.inner.bind_device(Some(device.as_bytes()))?;
@@ -113,25 +113,19 @@ impl Socket {
     }
 
     pub fn is_connected(&self) -> io::Result<bool> {
-        self.inner
-            .take_error()?
-            .map_or_else(|| Ok(self.inner.peer_addr().is_ok()), Err)
+        let error = self.inner.take_error()?;
+        error.map_or_else(|| Ok(self.inner.peer_addr().is_ok()), Err)
     }
 
     pub fn accept(&self) -> io::Result<Self> {
         let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
         let socket = CloseOnFork::open(|| self.inner.accept4(flags).map(|(socket, _)| socket))?;
-        if !self.is_local {
-            socket.set_tcp_nodelay(true)?;
-        }
-        Ok(Self::new(socket, self.is_local))
+        Self::new(socket, self.is_local)
     }
 
     pub fn local_address(&self) -> io::Result<SocketAddr> {
-        self.inner
-            .local_addr()?
-            .as_socket()
-            .ok_or(io::ErrorKind::Unsupported.into())
+        let address = self.inner.local_addr()?.as_socket();
+        address.ok_or(io::ErrorKind::Unsupported.into())
     }
 
     pub fn set_buffers(&self, send: Option<u32>, receive: Option<u32>) -> io::Result<()> {
@@ -147,26 +141,24 @@ impl Socket {
     /// Fails the socket once the peer's kernel has not answered for `limit`. A stopped process
     /// still has a kernel that answers.
     pub fn fail_after_silence(&self, limit: Duration) -> io::Result<()> {
-        if self.is_local {
-            return Ok(());
-        }
         let pause = (limit / 4).clamp(Duration::from_secs(1), Duration::from_secs(30));
-        self.inner
-            .set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
-        self.inner
-            .set_tcp_user_timeout(Some(limit.min(Duration::from_millis(i32::MAX as u64))))
+        let timeout = limit.min(Duration::from_millis(i32::MAX as u64));
+        self.set_keepalive(pause, Some(timeout))
     }
 
     /// Keeps an idle connection known to firewalls, and fails it some minutes after the peer's host
     /// dies.
     pub fn keep_alive(&self) -> io::Result<()> {
+        self.set_keepalive(Duration::from_secs(30), None)
+    }
+
+    fn set_keepalive(&self, pause: Duration, timeout: Option<Duration>) -> io::Result<()> {
         if self.is_local {
             return Ok(());
         }
-        let pause = Duration::from_secs(30);
         let keepalive = TcpKeepalive::new().with_time(pause).with_interval(pause);
         self.inner.set_tcp_keepalive(&keepalive)?;
-        self.inner.set_tcp_user_timeout(None)
+        self.inner.set_tcp_user_timeout(timeout)
     }
 
     /// Sets whether closing the socket resets the connection and drops unsent bytes.
@@ -223,19 +215,20 @@ impl Socket {
     }
 
     fn tcp_info(&self) -> io::Result<libc::tcp_info> {
-        // SAFETY: all zeros is valid, and is what an older kernel leaves of the newer fields.
+        // SAFETY: `tcp_info` holds only integers.
+        unsafe { self.option(libc::IPPROTO_TCP, libc::TCP_INFO) }
+    }
+
+    /// Reads an option. The fields that an older kernel lacks stay zero.
+    ///
+    /// # Safety
+    /// Any bytes are a valid `T`.
+    unsafe fn option<T>(&self, level: libc::c_int, name: libc::c_int) -> io::Result<T> {
+        // SAFETY: any bytes are a valid `T`, and the kernel writes no more than `len` of them.
         unsafe {
-            let mut info: libc::tcp_info = std::mem::zeroed();
-            let mut len = size_of_val(&info) as libc::socklen_t;
-            let (fd, place) = (self.as_raw_fd(), (&raw mut info).cast());
-            check(libc::getsockopt(
-                fd,
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                place,
-                &mut len,
-            ))?;
-            Ok(info)
+            let (mut value, mut len) = (std::mem::zeroed::<T>(), size_of::<T>() as libc::socklen_t);
+            let (fd, place) = (self.as_raw_fd(), (&raw mut value).cast());
+            check(libc::getsockopt(fd, level, name, place, &mut len)).map(|_| value)
         }
     }
 
@@ -272,15 +265,9 @@ impl Socket {
 
     /// `buffer` must not be empty.
     pub fn receive(&self, buffer: &mut [u8]) -> io::Result<Received> {
+        let (start, len) = (buffer.as_mut_ptr().cast(), buffer.len());
         // SAFETY: the kernel writes at most the buffer's length.
-        self.received(unsafe {
-            libc::recv(
-                self.as_raw_fd(),
-                buffer.as_mut_ptr().cast(),
-                buffer.len(),
-                0,
-            )
-        })
+        self.received(unsafe { libc::recv(self.as_raw_fd(), start, len, 0) })
     }
 
     /// # Safety
@@ -298,20 +285,20 @@ impl Socket {
         unsafe { libc::setsockopt(self.as_raw_fd(), level, option, (&raw const on).cast(), len) };
     }
 
-    fn open(address: SocketAddr) -> io::Result<Self> {
-        let kind = Type::STREAM.nonblocking();
-        let socket =
-            CloseOnFork::open(|| socket2::Socket::new(Domain::for_address(address), kind, None))?;
-        socket.set_tcp_nodelay(true)?;
-        Ok(Self::new(socket, false))
+    fn open(domain: Domain) -> io::Result<Self> {
+        let open = || socket2::Socket::new(domain, Type::STREAM.nonblocking(), None);
+        Self::new(CloseOnFork::open(open)?, domain == Domain::UNIX)
     }
 
-    fn new(inner: CloseOnFork<socket2::Socket>, is_local: bool) -> Self {
-        Self {
+    fn new(inner: CloseOnFork<socket2::Socket>, is_local: bool) -> io::Result<Self> {
+        if !is_local {
+            inner.set_tcp_nodelay(true)?;
+        }
+        Ok(Self {
             inner,
             is_local,
             first_error: AtomicI32::new(0),
-        }
+        })
     }
 
     /// Returns the connection's first error in place of a later one.
@@ -391,7 +378,7 @@ mod tests {
     fn a_reset_that_a_write_has_reported_does_not_read_as_an_orderly_end() {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let address = listener.local_addr().unwrap();
-        let ours = Socket::open(address).unwrap();
+        let ours = Socket::open(Domain::IPV4).unwrap();
         let _in_progress = ours.inner.connect(&address.into());
         let theirs = socket2::Socket::from(listener.accept().unwrap().0);
         theirs.set_linger(Some(Duration::ZERO)).unwrap();

@@ -64,9 +64,8 @@ impl DeviceList {
     pub fn iter(&self) -> impl Iterator<Item = ListedDevice<'_>> {
         // SAFETY: the list has `count` entries until it is freed.
         let devices = unsafe { std::slice::from_raw_parts(self.devices.as_ptr(), self.count) };
-        devices
-            .iter()
-            .map(|&device| ListedDevice { list: self, device })
+        let listed = |&device| ListedDevice { list: self, device };
+        devices.iter().map(listed)
     }
 }
 
@@ -99,16 +98,10 @@ impl ListedDevice<'_> {
                 (verbs.ibv_close_device)(raw.as_ptr());
             })?;
             let (commands, events) = ((*raw.as_ptr()).cmd_fd, (*raw.as_ptr()).async_fd);
-            libc::fcntl(
-                events,
-                libc::F_SETFL,
-                libc::fcntl(events, libc::F_GETFL) | libc::O_NONBLOCK,
-            );
-            let descriptors = [commands, events]
-                .into_iter()
-                .filter(|&fd| fd >= 0)
-                .map(CloseOnFork::adopt)
-                .collect();
+            let flags = libc::fcntl(events, libc::F_GETFL) | libc::O_NONBLOCK;
+            libc::fcntl(events, libc::F_SETFL, flags);
+            let open = [commands, events].into_iter().filter(|&fd| fd >= 0);
+            let descriptors = open.map(CloseOnFork::adopt).collect();
             Ok(Context {
                 verbs,
                 raw,
@@ -159,15 +152,9 @@ impl Context {
             return false;
         };
         let mut attributes = ibv_device_attr_ex::default();
+        let size = size_of_val(&attributes);
         // SAFETY: the provider writes no more than the size given.
-        let result = unsafe {
-            query(
-                self.raw.as_ptr(),
-                ptr::null(),
-                &mut attributes,
-                size_of_val(&attributes),
-            )
-        };
+        let result = unsafe { query(self.raw.as_ptr(), ptr::null(), &mut attributes, size) };
         let needed = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ;
         result == 0
             && attributes.odp_caps.general_caps & u64::from(IBV_ODP_SUPPORT) != 0
@@ -188,30 +175,20 @@ impl Context {
 
     /// The port's effective speed in Mbit/s, if the library can report it.
     pub fn effective_speed(&self, port: u8) -> Option<u64> {
-        let mut hundreds = 0;
+        let (query, mut hundreds) = (self.verbs.ibv_query_port_speed?, 0);
         // SAFETY: the context is open.
-        status(unsafe {
-            self.verbs.ibv_query_port_speed?(self.raw.as_ptr(), port.into(), &mut hundreds)
-        })
-        .ok()?;
+        status(unsafe { query(self.raw.as_ptr(), port.into(), &mut hundreds) }).ok()?;
         hundreds.checked_mul(100).filter(|&speed| speed > 0)
     }
 
     /// Returns `None` for a hole in the table, or for an entry of another network namespace.
     pub fn gid(&self, port: u8, index: u8) -> Option<GidEntry> {
         let mut entry = ibv_gid_entry::default();
-        let raw = self.raw.as_ptr();
+        let (raw, size) = (self.raw.as_ptr(), size_of_val(&entry));
         // SAFETY: the context is open, and any bytes are a valid GID.
         let gid = unsafe {
             status(match self.verbs._ibv_query_gid_ex {
-                Some(query) => query(
-                    raw,
-                    port.into(),
-                    index.into(),
-                    &mut entry,
-                    0,
-                    size_of::<ibv_gid_entry>(),
-                ),
+                Some(query) => query(raw, port.into(), index.into(), &mut entry, 0, size),
                 None => (self.verbs.ibv_query_gid)(raw, port, index.into(), &mut entry.gid),
             })
             .ok()?;
@@ -284,33 +261,24 @@ impl Context {
                 Event::QueueFailed(what)
             };
             let element = raw.element;
+            let fail_cq = |what| raise((*element.cq).cq_context, what, Scope::Path);
+            let fail_qp = |what, scope| raise((*element.qp).qp_context, what, scope);
+            let changed = |what| Event::PortChanged(element.port_num, what);
             let event = match raw.event_type {
                 IBV_EVENT_DEVICE_FATAL => Event::AdapterFailed,
-                IBV_EVENT_CQ_ERR => raise(
-                    (*element.cq).cq_context,
-                    "a completion queue failed",
-                    Scope::Path,
-                ),
-                IBV_EVENT_QP_FATAL => {
-                    raise((*element.qp).qp_context, "a queue pair failed", Scope::Path)
+                IBV_EVENT_CQ_ERR => fail_cq("a completion queue failed"),
+                IBV_EVENT_QP_FATAL => fail_qp("a queue pair failed", Scope::Path),
+                IBV_EVENT_QP_REQ_ERR => {
+                    fail_qp("a queue pair got an invalid request", Scope::PathIfGone)
                 }
-                IBV_EVENT_QP_REQ_ERR => raise(
-                    (*element.qp).qp_context,
-                    "a queue pair got an invalid request",
-                    Scope::PathIfGone,
-                ),
-                IBV_EVENT_QP_ACCESS_ERR => raise(
-                    (*element.qp).qp_context,
-                    "a queue pair refused a memory access",
-                    Scope::PathIfGone,
-                ),
+                IBV_EVENT_QP_ACCESS_ERR => {
+                    fail_qp("a queue pair refused a memory access", Scope::PathIfGone)
+                }
                 IBV_EVENT_PORT_ERR => Event::PortDown(element.port_num),
                 IBV_EVENT_PORT_ACTIVE => Event::PortActive(element.port_num),
-                IBV_EVENT_GID_CHANGE => Event::PortChanged(element.port_num, "has a new GID table"),
-                IBV_EVENT_LID_CHANGE => Event::PortChanged(element.port_num, "has a new LID"),
-                IBV_EVENT_PKEY_CHANGE => {
-                    Event::PortChanged(element.port_num, "has a new partition table")
-                }
+                IBV_EVENT_GID_CHANGE => changed("has a new GID table"),
+                IBV_EVENT_LID_CHANGE => changed("has a new LID"),
+                IBV_EVENT_PKEY_CHANGE => changed("has a new partition table"),
                 other => Event::Other(other),
             };
             (self.verbs.ibv_ack_async_event)(&mut raw);

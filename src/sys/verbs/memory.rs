@@ -47,9 +47,8 @@ impl MemoryRegion {
         let register = |access| unsafe {
             created(match (source, verbs.ibv_reg_mr_iova2) {
                 (Source::DmaBuf { fd, offset }, _) => {
-                    verbs.ibv_reg_dmabuf_mr.ok_or_else(unsupported)?(
-                        domain, offset, len, start, fd, access,
-                    )
+                    let register = verbs.ibv_reg_dmabuf_mr.ok_or_else(unsupported)?;
+                    register(domain, offset, len, start, fd, access)
                 }
                 (_, Some(register)) if access != strict => {
                     register(domain, start as _, len, start, access)

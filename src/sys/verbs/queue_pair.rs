@@ -56,25 +56,16 @@ impl QueuePair {
                 ptr::null_mut(),
                 0,
             ))?;
-            Self::on(
-                context,
-                depths,
-                completions,
-                fatal_event.clone(),
-                Arc::default(),
-            )
-            .inspect_err(|_| {
-                (context.verbs.ibv_destroy_cq)(completions.as_ptr());
-            })
+            let users = Arc::default();
+            Self::on(context, depths, completions, fatal_event.clone(), users)
+                .inspect_err(|_| _ = (context.verbs.ibv_destroy_cq)(completions.as_ptr()))
         }
     }
 
     /// Creates a queue pair on the same completion queue. `depths` must be those of the first.
     pub fn sibling(&self, depths: Depths) -> io::Result<Self> {
-        let (fatal_event, users) = (
-            self.fatal_event.clone(),
-            self.users.clone().unwrap_or_default(),
-        );
+        let fatal_event = self.fatal_event.clone();
+        let users = self.users.clone().unwrap_or_default();
         // SAFETY: the completion queue, `fatal_event` and `users` all belong to `self`.
         unsafe { Self::on(&self.context, depths, self.completions, fatal_event, users) }
     }
@@ -89,7 +80,7 @@ impl QueuePair {
         fatal_event: Arc<FatalEvent>,
         users: Arc<()>,
     ) -> io::Result<Self> {
-        let verbs = &context.verbs;
+        let (verbs, domain) = (&context.verbs, context.domain.as_ptr());
         // SAFETY: the context is open.
         let table = unsafe { &(*context.raw.as_ptr()).ops };
         let (Some(post_send), Some(post_recv), Some(poll_cq)) =
@@ -97,12 +88,11 @@ impl QueuePair {
         else {
             return Err(unsupported());
         };
-        let alarm_pointer = Arc::as_ptr(&fatal_event).cast_mut().cast();
         // SAFETY: the context is open, and `fatal_event` outlives the queue pair.
         unsafe {
             let create = |inline_bytes| {
                 let mut attributes = ibv_qp_init_attr {
-                    qp_context: alarm_pointer,
+                    qp_context: Arc::as_ptr(&fatal_event).cast_mut().cast(),
                     send_cq: completions.as_ptr(),
                     recv_cq: completions.as_ptr(),
                     cap: ibv_qp_cap {
@@ -115,20 +105,14 @@ impl QueuePair {
                     qp_type: IBV_QPT_RC,
                     ..Default::default()
                 };
-                let raw = created((verbs.ibv_create_qp)(
-                    context.domain.as_ptr(),
-                    &mut attributes,
-                ))?;
+                let raw = created((verbs.ibv_create_qp)(domain, &mut attributes))?;
                 io::Result::Ok((raw, inline_bytes.min(attributes.cap.max_inline_data)))
             };
             // No query tells an adapter's inline limit.
-            let (raw, inline_bytes) = create(depths.inline_bytes).or_else(|error| {
-                if depths.inline_bytes > 0 {
-                    create(0)
-                } else {
-                    Err(error)
-                }
-            })?;
+            let (raw, inline_bytes) = match create(depths.inline_bytes) {
+                Err(_) if depths.inline_bytes > 0 => create(0)?,
+                other => other?,
+            };
             Ok(Self {
                 context: context.clone(),
                 raw,
@@ -168,15 +152,9 @@ impl QueuePair {
     /// shows progress within a long write.
     pub fn rq_psn(&self) -> Option<u32> {
         let (query, mut attributes) = (self.context.verbs.ibv_query_qp?, ibv_qp_attr::default());
+        let (raw, mut init) = (self.raw.as_ptr(), ibv_qp_init_attr::default());
         // SAFETY: the queue pair is alive.
-        let result = unsafe {
-            query(
-                self.raw.as_ptr(),
-                &mut attributes,
-                IBV_QP_RQ_PSN,
-                &mut Default::default(),
-            )
-        };
+        let result = unsafe { query(raw, &mut attributes, IBV_QP_RQ_PSN, &mut init) };
         (result == 0).then_some(attributes.rq_psn)
     }
 
