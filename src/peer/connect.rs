@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 
 use super::hello::{self, Cause, Failure};
-use super::{Peer, PeerSession, Warning};
+use super::{Peer, Warning};
 use crate::error::{Error, Fault, Result};
 use crate::protocol::handshake::{ConnectHandle, ListenerToken, Purpose, Reply};
 use crate::protocol::info::PeerInfo;
@@ -44,28 +44,6 @@ struct Attempt {
 /// Why the attempt failed at each address.
 type Failures = Vec<(ConnectTarget, Failure)>;
 
-/// While this lives, the peer counts as stopped: its kernel has a hello that it has not answered.
-struct UnansweredHello<'a>(&'a PeerSession);
-
-impl Drop for UnansweredHello<'_> {
-    fn drop(&mut self) {
-        self.0.report(Event::HelloFinished);
-    }
-}
-
-/// A link that waits in [`Peer::handshake`]. The last to give up ends a session that never began.
-struct ConnectingLink<'a>(&'a Peer);
-
-impl Drop for ConnectingLink<'_> {
-    fn drop(&mut self) {
-        let is_last = self.0.connecting_links.fetch_sub(1, Ordering::Relaxed) == 1;
-        let session = &self.0.session;
-        if is_last && !session.state.lock().liveness.is_established() {
-            session.break_off(Error::remote("no link to the peer could be made"));
-        }
-    }
-}
-
 impl Peer {
     /// Returns our peer info and the peer's, once the two processes have exchanged them.
     pub async fn handshake(
@@ -75,7 +53,13 @@ impl Peer {
     ) -> Result<(Arc<PeerInfo>, Arc<PeerInfo>)> {
         let (session, runtime) = (&self.session, &self.session.context.runtime);
         self.connecting_links.fetch_add(1, Ordering::Relaxed);
-        let _connecting = ConnectingLink(self);
+        // The last link to give up ends a session that never began.
+        let _connecting = scopeguard::guard((), |()| {
+            let is_last = self.connecting_links.fetch_sub(1, Ordering::Relaxed) == 1;
+            if is_last && !session.state.lock().liveness.is_established() {
+                session.break_off(Error::remote("no link to the peer could be made"));
+            }
+        });
         let exchanged = async {
             let turn = self.handshake_lock.lock().await;
             if !session.state.lock().liveness.is_established() {
@@ -260,7 +244,10 @@ impl Peer {
         let mut _unanswered = None;
         if attempt.token.is_some() && attempt.patience == Patience::Usual {
             session.report(Event::HelloDelivered);
-            _unanswered = Some(UnansweredHello(session));
+            // The peer counts as stopped while its kernel has a hello that it has not answered.
+            _unanswered = Some(scopeguard::guard(session, |it| {
+                it.report(Event::HelloFinished)
+            }));
         }
         let reply = hello::read(&mut stream).await?;
         Ok((stream, reply))

@@ -21,15 +21,6 @@ use crate::transport::verbs::UnconnectedControlQp;
 /// Connecting a queue pair takes longer only if the kernel is looking for the peer's address.
 const PROMPT_CALL: Duration = Duration::from_millis(10);
 
-/// The session forwards the answers to the probe of that number until this is dropped.
-struct ProbeRegistration<'a>(&'a Peer, u64);
-
-impl Drop for ProbeRegistration<'_> {
-    fn drop(&mut self) {
-        self.0.routing.lock().probes.remove(&self.1);
-    }
-}
-
 impl Peer {
     /// Pings the route's control queue pair if it has one, and otherwise makes one.
     pub(super) async fn probe_rdma(self: &Arc<Self>, route: Route, worked: bool) -> Result<()> {
@@ -65,7 +56,7 @@ impl Peer {
         let (number, offer) = (self.next_number(), qp.offer.clone());
         let (forward, mut answers) = mpsc::unbounded();
         self.routing.lock().probes.insert(number, forward);
-        let _registration = ProbeRegistration(self, number);
+        scopeguard::defer! { self.routing.lock().probes.remove(&number); }
         session.send(&Message::Probe {
             number,
             route,

@@ -30,26 +30,16 @@ impl Timers {
     }
 }
 
-struct Entry<'a>(&'a Timers, (Instant, u64));
-
-impl Drop for Entry<'_> {
-    fn drop(&mut self) {
-        self.0.0.lock().remove(&self.1);
-    }
-}
-
 impl Handle {
     pub async fn sleep_until(&self, time: Instant) {
-        let key = (
-            time,
-            self.reactor.next_token.fetch_add(1, Ordering::Relaxed),
-        );
-        let Entry(timers, key) = &Entry(&self.reactor.timers, key);
+        let token = self.reactor.next_token.fetch_add(1, Ordering::Relaxed);
+        let (timers, key) = (&self.reactor.timers.0, (time, token));
+        scopeguard::defer! { timers.lock().remove(&key); }
         poll_fn(|context| {
             if Instant::now() >= time {
                 return Poll::Ready(());
             }
-            timers.0.lock().insert(*key, context.waker().clone());
+            timers.lock().insert(key, context.waker().clone());
             if !IS_EVENTS_THREAD.get() {
                 // The reactor may be asleep with a later timeout.
                 self.reactor.epoll.ring();
