@@ -99,10 +99,8 @@ impl<S: ?Sized> Registration<S> {
     }
 
     pub fn arm(&self, interest: u32) -> Result<()> {
-        let armed = self
-            .poller
-            .epoll
-            .rearm(self.fd, interest | ONCE, self.token);
+        let epoll = &self.poller.epoll;
+        let armed = epoll.rearm(self.fd, interest | ONCE, self.token);
         armed.map_err(|cause| Error::os("watch a stream", cause))
     }
 

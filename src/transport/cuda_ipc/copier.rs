@@ -90,10 +90,8 @@ impl Copier {
         let (shared, runtime) = (poller.clone(), runtime.clone());
         let thread = process::spawn("braid-gpu".into(), move || work(&shared, &runtime))?;
         let threads = vec![thread];
-        Ok(running
-            .insert(PollerThreads { poller, threads })
-            .poller
-            .clone())
+        let running = running.insert(PollerThreads { poller, threads });
+        Ok(running.poller.clone())
     }
 }
 
@@ -208,10 +206,8 @@ fn copy(batch: &[Transfer], held: &Held) {
         // SAFETY: the held streams' write guards cover the destinations, and each transfer suits
         // the stager of its mapping.
         let outcome = unsafe { group[0].mapping.stager().copy_across(group, &is_permitted) };
-        for transfer in group
-            .iter()
-            .filter(|it| outcome.is_err() || it.is_revoked.get())
-        {
+        let has_failed = |it: &&Transfer| outcome.is_err() || it.is_revoked.get();
+        for transfer in group.iter().filter(has_failed) {
             if let Some((stream, _)) = &held[transfer.tag] {
                 stream.fail(outcome.clone().err().unwrap_or_else(Error::source_revoked));
             }

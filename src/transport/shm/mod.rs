@@ -7,6 +7,7 @@ mod ring;
 mod tests;
 
 use std::io;
+use std::iter::zip;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -59,8 +60,8 @@ pub struct Channel {
     revocation_word: Option<RevocationWord>,
     /// Only a receiver that can read the sender's memory has a source.
     pub source: Option<Source>,
-    /// Where each ring lies in the memory, the sender's first.
-    rings: [Range<usize>; 2],
+    /// Where the ring that this end writes lies in the memory.
+    outgoing_ring: Range<usize>,
     // Last, so that the memory outlives the ends that point into it.
     memory: SharedMemory,
 }
@@ -81,14 +82,9 @@ impl Channel {
     pub fn create(is_control: bool) -> Result<(Self, CloseOnFork<OwnedFd>)> {
         let created = SharedMemory::create(Self::bytes(is_control));
         let (memory, fd) = created.map_err(|cause| Error::os("create shared memory", cause))?;
-        let (mut this, revocation_word) =
-            (Self::new(memory, is_control, true), RevocationWord::new()?);
-        for (word, value) in this
-            .header()
-            .revocation_word
-            .iter()
-            .zip(revocation_word.describe())
-        {
+        let mut this = Self::new(memory, is_control, true);
+        let (header, revocation_word) = (this.header(), RevocationWord::new()?);
+        for (word, value) in zip(&header.revocation_word, revocation_word.describe()) {
             word.store(value, Relaxed);
         }
         this.revocation_word = Some(revocation_word);
@@ -100,17 +96,12 @@ impl Channel {
         let mapped = SharedMemory::map(fd, Self::bytes(is_control));
         let memory = mapped.map_err(|cause| Error::os("map the peer's shared memory", cause))?;
         let mut this = Self::new(memory, is_control, false);
-        let revocation_word = this
-            .header()
-            .revocation_word
-            .each_ref()
-            .map(|word| word.load(Relaxed));
-        this.source = socket
-            .peer_process()
-            .and_then(|process| Source::open(process, revocation_word));
-        this.header()
-            .can_pull
-            .store(this.source.is_some().into(), Release);
+        let described = this.header().revocation_word.each_ref();
+        let word = described.map(|it| it.load(Relaxed));
+        let sender = socket.peer_process();
+        this.source = sender.and_then(|process| Source::open(process, word));
+        let can_pull = this.source.is_some();
+        this.header().can_pull.store(can_pull.into(), Release);
         Ok(this)
     }
 
@@ -172,14 +163,12 @@ impl Channel {
     /// Gives back the pages of the outgoing ring, if the peer has read all. A peer that lies about
     /// that loses only its own bytes.
     pub fn trim(&mut self) {
-        let header = self.header();
-        let (cursors, ring) = match self.revocation_word {
-            Some(_) => (&header.forward, &self.rings[0]),
-            None => (&header.back, &self.rings[1]),
+        let (header, ring) = (self.header(), &self.outgoing_ring);
+        let cursors = match self.revocation_word {
+            Some(_) => &header.forward,
+            None => &header.back,
         };
-        let [written, read] = cursors
-            .each_ref()
-            .map(|cursor| cursor.position.0.load(Acquire));
+        let [written, read] = cursors.each_ref().map(|it| it.position.0.load(Acquire));
         if written == read {
             // SAFETY: the ring lies in the memory, and only this end writes it.
             unsafe { resident::release_shared(self.memory.start().add(ring.start), ring.len()) };
@@ -216,40 +205,27 @@ impl Channel {
 
     fn new(memory: SharedMemory, is_control: bool, is_sender: bool) -> Self {
         let [forward_bytes, back_bytes] = Self::rings(is_control);
-        let header = memory.start().cast::<Header>();
-        // SAFETY: the memory has `Self::bytes`, and the channel keeps it as long as the ends.
-        let (forward, back) = unsafe {
-            let rings = memory.start().add(HEADER_BYTES);
-            (
-                End::new(
-                    &raw const (*header).forward,
-                    rings,
-                    forward_bytes,
-                    is_sender,
-                ),
-                End::new(
-                    &raw const (*header).back,
-                    rings.add(forward_bytes),
-                    back_bytes,
-                    !is_sender,
-                ),
-            )
-        };
+        // SAFETY: the header is mapped and aligned, and consists of atomics.
+        let header = unsafe { &*memory.start().cast::<Header>() };
+        let middle = HEADER_BYTES + forward_bytes;
+        let forward = (&header.forward, HEADER_BYTES..middle);
+        let back = (&header.back, middle..middle + back_bytes);
         let (outgoing, incoming) = if is_sender {
             (forward, back)
         } else {
             (back, forward)
         };
+        // SAFETY: the memory has `Self::bytes`, and the channel keeps it as long as the ends.
+        let end = |(cursors, ring): (&[Cursor; 2], Range<usize>), writes| unsafe {
+            End::new(cursors, memory.start().add(ring.start), ring.len(), writes)
+        };
         Self {
-            outgoing,
-            incoming,
+            outgoing_ring: outgoing.1.clone(),
+            outgoing: end(outgoing, true),
+            incoming: end(incoming, false),
             has_ended: AtomicBool::new(false),
             revocation_word: None,
             source: None,
-            rings: [
-                HEADER_BYTES..HEADER_BYTES + forward_bytes,
-                HEADER_BYTES + forward_bytes..Self::bytes(is_control),
-            ],
             memory,
         }
     }

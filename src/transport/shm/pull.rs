@@ -24,9 +24,8 @@ pub struct Source {
 
 impl RevocationWord {
     pub fn new() -> Result<Self> {
-        Ok(Self(Box::new(
-            (u64::from_ne_bytes(process::random()?) | 1).into(),
-        )))
+        let value = u64::from_ne_bytes(process::random()?) | 1;
+        Ok(Self(Box::new(value.into())))
     }
 
     /// Returns the word's address and its value.

@@ -57,11 +57,8 @@ impl End {
         writes: bool,
     ) -> Self {
         assert!(capacity.is_power_of_two());
-        let cursor = |of_writer: bool| {
-            cursors
-                .cast::<Cursor>()
-                .wrapping_add(usize::from(!of_writer))
-        };
+        let first = cursors.cast::<Cursor>();
+        let cursor = |of_writer: bool| first.wrapping_add(usize::from(!of_writer));
         Self {
             ours: cursor(writes),
             theirs: cursor(!writes),
@@ -137,13 +134,8 @@ impl End {
         if known >= wanted {
             return Ok(known);
         }
-        let limit = self
-            .cursors()
-            .1
-            .position
-            .0
-            .load(Acquire)
-            .wrapping_add(self.lead);
+        let (_, theirs) = self.cursors();
+        let limit = theirs.position.0.load(Acquire).wrapping_add(self.lead);
         let free = limit.wrapping_sub(position);
         if free > self.capacity as u64 {
             return Err(io::ErrorKind::InvalidData.into());

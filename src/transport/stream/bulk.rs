@@ -226,16 +226,13 @@ impl From<Chunk> for Completion {
 
 impl Work for RecvWork {
     fn run(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()> {
-        let open = self.reader.read(pipe, |event| match event {
+        self.reader.read(pipe, |event| match event {
             ReadEvent::Chunk(chunk) => self
                 .completions
                 .push(chunk.into())
                 .map_err(|_| Error::violation("too many chunks at once")),
             ReadEvent::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
         })?;
-        if !open {
-            return Err(super::ended());
-        }
         stream.registration.arm(pipe.interest(READABLE))
     }
 }

@@ -71,7 +71,7 @@ impl InlineRecv {
 
 impl RecvPath for InlineRecv {
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
-        let open = self.reader.read(&self.pipe, |event| match event {
+        self.reader.read(&self.pipe, |event| match event {
             ReadEvent::Eager {
                 tag,
                 first_slot,
@@ -81,8 +81,7 @@ impl RecvPath for InlineRecv {
             ReadEvent::Chunk(chunk) => {
                 receiver.on_chunk(path, chunk.slot, chunk.len, chunk.total())
             }
-        })?;
-        if open { Ok(()) } else { Err(super::ended()) }
+        })
     }
 
     fn trim(&mut self) {

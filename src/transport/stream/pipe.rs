@@ -89,10 +89,8 @@ impl Pipe {
             None => self.socket.receive(buffer),
             // SAFETY: the part is the borrowed slice, which may be written.
             Some(channel) => unsafe {
-                channel.receive(
-                    &[part(buffer.as_mut_ptr() as u64, buffer.len())],
-                    &self.socket,
-                )
+                let parts = [part(buffer.as_mut_ptr() as u64, buffer.len())];
+                channel.receive(&parts, &self.socket)
             },
         }
     }

@@ -60,28 +60,28 @@ impl Reader {
         })
     }
 
-    /// Reads until the socket is empty or the turn is over. Returns false at the stream's end.
+    /// Reads until the socket is empty or the turn is over. The stream's end is an error.
     pub fn read(
         &mut self,
         pipe: &Pipe,
         mut arrived: impl FnMut(ReadEvent<'_>) -> Result<()>,
-    ) -> Result<bool> {
-        let is_open = self.take_turn(pipe, &mut arrived);
-        self.flush_gathered(&mut arrived).and(is_open)
+    ) -> Result<()> {
+        let outcome = self.take_turn(pipe, &mut arrived);
+        self.flush_gathered(&mut arrived).and(outcome)
     }
 
     fn take_turn(
         &mut self,
         pipe: &Pipe,
         arrived: &mut impl FnMut(ReadEvent<'_>) -> Result<()>,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         let mut turn = 0;
         while turn < TURN_BYTES {
             let (received, asked) = self.receive(pipe).map_err(super::broken)?;
             let count = match received {
                 Received::Bytes(count) => count,
                 Received::Nothing => break,
-                Received::End => return Ok(false),
+                Received::End => return Err(super::ended()),
             };
             turn += count + self.parse(pipe, arrived)?;
             // A short read means an empty socket, and saves the call that would say so.
@@ -89,7 +89,7 @@ impl Reader {
                 break;
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     pub fn trim(&mut self) {

@@ -58,11 +58,8 @@ impl Targets {
 
     /// Ends all writing of the buffer. Fails if a stream is still writing it.
     pub fn seal(&self, slot: u64) -> Result<()> {
-        match self
-            .target(slot)
-            .state
-            .compare_exchange(open(slot), 0, AcqRel, Acquire)
-        {
+        let state = &self.target(slot).state;
+        match state.compare_exchange(open(slot), 0, AcqRel, Acquire) {
             Ok(_) => Ok(()),
             Err(_) => Err(Error::violation("more chunks than their message has")),
         }
@@ -72,11 +69,8 @@ impl Targets {
         let target = self.target(chunk.slot);
         // `WRITERS` can count a guard for each of a link's streams, and a batch of mapped chunks.
         let add_writer = |state| (state & !WRITERS == open(chunk.slot)).then_some(state + 1);
-        if target
-            .state
-            .fetch_update(Acquire, Relaxed, add_writer)
-            .is_err()
-        {
+        let added = target.state.fetch_update(Acquire, Relaxed, add_writer);
+        if added.is_err() {
             return Err(Error::violation("data for a buffer that is not granted"));
         }
         let end = u64::from(chunk.offset) + u64::from(chunk.len);

@@ -109,10 +109,7 @@ impl Writer {
     fn send_batch(&self, pipe: &Pipe) -> Result<usize> {
         let mut parts = [part(0, 0); 2 * BATCH_TRANSMITS];
         let (mut count, mut bytes, mut skip) = (0, 0, self.written);
-        let on_host = self
-            .queue
-            .iter()
-            .take_while(|transmit| !transmit.source.on_gpu);
+        let on_host = self.queue.iter().take_while(|it| !it.source.on_gpu);
         for transmit in on_host.take(BATCH_TRANSMITS) {
             for (address, len) in [
                 (transmit.header.as_ptr() as u64, FRAME_BYTES),
