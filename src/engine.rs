@@ -61,17 +61,11 @@ impl Engine {
         let (devices, network) = device::discover(&settings)?;
         let (network, pool, runtime) = (Arc::new(network), Pool::new(&settings), Runtime::start()?);
         let ports = network.port_nics();
-        let visible = devices
-            .iter()
-            .enumerate()
-            .map(|(index, device)| match device.fabric {
-                Fabric::Ip => format!(
-                    "[{index}]{}:{}",
-                    device.name,
-                    network.chosen[index].address()
-                ),
-                fabric => format!("[{index}]{}/{fabric:?}", ports[index].name),
-            });
+        let describe = |(index, Device { name, fabric, .. }): (usize, &Device)| match fabric {
+            Fabric::Ip => format!("[{index}]{name}:{}", network.chosen[index].address()),
+            _ => format!("[{index}]{}/{fabric:?}", ports[index].name),
+        };
+        let visible = devices.iter().enumerate().map(describe);
         log::info!(
             "version {} using {}; {} TCP workers",
             env!("CARGO_PKG_VERSION"),
@@ -137,15 +131,13 @@ impl Engine {
 
     pub fn device(&self, index: i32) -> Result<Arc<Device>> {
         let devices = self.devices.read();
-        usize::try_from(index)
-            .ok()
-            .and_then(|index| devices.get(index).cloned())
-            .ok_or_else(|| {
-                Error::argument(format!(
-                    "there is no device {index}; they are numbered 0 to {}",
-                    devices.len() - 1
-                ))
-            })
+        let device = usize::try_from(index).ok().and_then(|it| devices.get(it));
+        device.cloned().ok_or_else(|| {
+            Error::argument(format!(
+                "there is no device {index}; they are numbered 0 to {}",
+                devices.len() - 1
+            ))
+        })
     }
 
     /// Returns the index of the virtual device with these members, which is made if it is new.
@@ -159,11 +151,8 @@ impl Engine {
     pub fn groups(&self) -> Vec<Vec<i32>> {
         let members = |it: &Arc<Device>| it.members.iter().map(|&nic| nic as i32).collect();
         let devices = self.devices.read();
-        devices
-            .iter()
-            .filter(|it| it.is_virtual)
-            .map(members)
-            .collect()
+        let fused = devices.iter().filter(|it| it.is_virtual);
+        fused.map(members).collect()
     }
 
     /// Fuses these groups again for a host that has reloaded the plugin, without reporting them.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// The set of transports that a rank allows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transports {
     /// RDMA verbs.
     pub verbs: bool,

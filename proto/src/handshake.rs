@@ -209,22 +209,15 @@ impl From<Refusal> for Error {
 /// The preamble and the body of a message.
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     let body = postcard::to_stdvec(message).expect("handshake messages are plain data");
-    [
-        &MAGIC[..],
-        &WIRE_VERSION.to_le_bytes(),
-        &(body.len() as u16).to_le_bytes(),
-        &body,
-    ]
-    .concat()
+    let len = (body.len() as u16).to_le_bytes();
+    [&MAGIC[..], &WIRE_VERSION.to_le_bytes(), &len, &body].concat()
 }
 
 /// The length of the body that follows this preamble.
 pub fn body_len(preamble: [u8; PREAMBLE_BYTES]) -> Result<usize> {
     let [magic @ .., v0, v1, l0, l1] = preamble;
-    let (version, len) = (
-        u16::from_le_bytes([v0, v1]),
-        usize::from(u16::from_le_bytes([l0, l1])),
-    );
+    let version = u16::from_le_bytes([v0, v1]);
+    let len = usize::from(u16::from_le_bytes([l0, l1]));
     if magic != MAGIC {
         Err(Error::usage(
             "the peer is not Braid; set NCCL_NET_PLUGIN=braid and NCCL_NET=braid on every rank",
@@ -257,8 +250,6 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 
 /// A peer's text, made fit for one line of a log.
 pub fn printable(text: &str, limit: usize) -> String {
-    text.chars()
-        .take(limit)
-        .map(|c| if c.is_control() { '?' } else { c })
-        .collect()
+    let text: String = text.chars().take(limit).collect();
+    text.replace(char::is_control, "?")
 }

@@ -182,10 +182,7 @@ impl PeerInfo {
     pub fn subnet_trouble(&self, peer: &Self, link_local_fails: bool) -> Option<String> {
         // Between RDMA hosts the interfaces carry only set-up and the fallback.
         let is_rdma = self.shares_rdma_fabric_with(peer);
-        let mut nics = self
-            .nics
-            .iter()
-            .filter(|nic| nic.fabric.is_rdma() == is_rdma);
+        let mut nics = self.nics.iter().filter(|it| it.fabric.is_rdma() == is_rdma);
         nics.find_map(|nic| {
             let theirs = || peer.route_ends(nic.fabric).map(|(_, address)| address);
             // A port has a link-local GID even where IPv6 is off, but that GID then has no subnet.

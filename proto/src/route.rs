@@ -162,10 +162,8 @@ pub fn candidates(
 ) -> Vec<Candidate> {
     let mut found = Vec::new();
     let local = sender.is_beside(receiver).then_some(Fabric::Local);
-    for fabric in [Fabric::InfiniBand, Fabric::RoCE, Fabric::Ip]
-        .into_iter()
-        .chain(local)
-    {
+    let networks = [Fabric::InfiniBand, Fabric::RoCE, Fabric::Ip];
+    for fabric in networks.into_iter().chain(local) {
         for (to, theirs) in receiver.route_ends(fabric) {
             let candidate = |from: RouteEnd, to: RouteEnd| Candidate {
                 route: Route {
@@ -217,12 +215,9 @@ fn senders(sender: &PeerInfo, Source { ip, binding }: Source) -> Vec<(RouteEnd, 
     let route_ends = sender.route_ends(Fabric::Ip);
     let route_ends = route_ends.filter(|(end, _)| end.ip == ip);
     let mut route_ends = route_ends.map(|(end, address)| (end, address.has_arp_flux()));
+    let unlisted = (RouteEnd { nic: None, ip }, false);
     match binding {
-        Binding::None => vec![
-            route_ends
-                .next()
-                .unwrap_or((RouteEnd { nic: None, ip }, false)),
-        ],
+        Binding::None => vec![route_ends.next().unwrap_or(unlisted)],
         Binding::Address | Binding::Device => route_ends.collect(),
     }
 }

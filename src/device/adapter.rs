@@ -117,9 +117,8 @@ impl Adapter {
         let name = self.name();
         match event {
             Event::AdapterFailed => {
-                let _ = self
-                    .fatal_event
-                    .set(("the adapter failed or was removed", Scope::Path));
+                let event = ("the adapter failed or was removed", Scope::Path);
+                let _ = self.fatal_event.set(event);
                 log::warn!("{name} failed or was removed; see the kernel's log");
             }
             Event::QueueFailed(what) => log::warn!("on {name} {what}"),
@@ -164,11 +163,7 @@ fn has_peer_memory_client() -> bool {
         "kernel/memory_peers",
         "memory_peers",
     ];
-    let lists = lists
-        .into_iter()
-        .filter_map(|list| sysfs::path(list).read_dir().ok());
-    lists
-        .flatten()
-        .flatten()
-        .any(|client| client.path().is_dir())
+    let entries = |list| sysfs::path(list).read_dir().into_iter().flatten();
+    let mut clients = lists.into_iter().flat_map(entries).flatten();
+    clients.any(|client| client.path().is_dir())
 }

@@ -202,22 +202,14 @@ fn choose(running: Vec<Interface>, settings: &Settings) -> Result<(Vec<Interface
         (!chosen.is_empty()).then_some(chosen)
     });
     chosen.map(|chosen| (chosen, selection)).ok_or_else(|| {
-        let filter = settings
-            .socket_interfaces
-            .as_ref()
-            .map_or("(unset)".into(), NameFilter::to_string);
-        let found: Vec<_> = running
-            .iter()
-            .map(|entry| format!("{} ({})", entry.name, entry.address()))
-            .collect();
+        let filter = settings.socket_interfaces.as_ref();
+        let filter = filter.map_or("(unset)".into(), NameFilter::to_string);
+        let describe = |entry: &Interface| format!("{} ({})", entry.name, entry.address());
+        let found = Vec::from_iter(running.iter().map(describe)).join(", ");
         Error::usage(format!(
             "no running interface matches NCCL_SOCKET_IFNAME={filter} and NCCL_SOCKET_FAMILY; \
              choose among: {}",
-            if found.is_empty() {
-                "none".into()
-            } else {
-                found.join(", ")
-            }
+            if found.is_empty() { "none" } else { &found }
         ))
     })
 }

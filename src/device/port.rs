@@ -67,11 +67,8 @@ impl Port {
             },
             ..Address::new(entry.gid.to_canonical())
         };
-        Ok(self
-            .read_gids(&port, settings)?
-            .iter()
-            .map(address)
-            .collect())
+        let gids = self.read_gids(&port, settings)?;
+        Ok(gids.iter().map(address).collect())
     }
 
     /// Finds a GID by its value and by whether it is RoCE v1, since its index may have changed.
@@ -150,10 +147,8 @@ impl Port {
         };
         self.gids.lock().clone_from(&gids);
         if gids.is_empty() {
-            return Err(Error::usage(format!(
-                "{} has no GID {problem}",
-                self.label()
-            )));
+            let label = self.label();
+            return Err(Error::usage(format!("{label} has no GID {problem}")));
         }
         Ok(gids)
     }

@@ -262,10 +262,9 @@ fn nominal_speed(port: &ibv_port_attr) -> i32 {
     ];
     let pick =
         |table: &[i32], mask: u32| table[(mask.trailing_zeros() as usize).min(table.len() - 1)];
-    let speed = if port.active_speed_ex != 0 {
-        port.active_speed_ex
-    } else {
-        port.active_speed.into()
+    let speed = match port.active_speed_ex {
+        0 => port.active_speed.into(),
+        speed => speed,
     };
     pick(&LANES, port.active_width.into()) * pick(&LANE_SPEEDS, speed)
 }
@@ -274,10 +273,8 @@ fn nominal_speed(port: &ibv_port_attr) -> i32 {
 fn arrange(devices: &mut [(Device, Arc<Port>)], settings: &Settings) {
     if settings.ib_pci_order {
         devices.sort_by_cached_key(|(device, _)| {
-            let bus_id = device
-                .pci_path
-                .as_ref()
-                .and_then(|path| path.rsplit('/').next());
+            let path = device.pci_path.as_ref();
+            let bus_id = path.and_then(|path| path.rsplit('/').next());
             (bus_id.is_none(), bus_id.map(|id| (id.len(), id.to_owned())))
         });
     }
@@ -288,10 +285,8 @@ fn arrange(devices: &mut [(Device, Arc<Port>)], settings: &Settings) {
         };
         if let Some(path) = &mut device.pci_path {
             path.replace_range(path.len() - first_function.len().., first_function);
-            device.port_id += earlier
-                .iter()
-                .filter(|(other, _)| other.pci_path.as_ref() == Some(path))
-                .count() as i32;
+            let paths = earlier.iter().flat_map(|(other, _)| &other.pci_path);
+            device.port_id += paths.filter(|other| **other == *path).count() as i32;
         }
     }
 }

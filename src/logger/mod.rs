@@ -39,13 +39,10 @@ struct Line {
 
 pub fn attach(logger: Option<Logger>) {
     let address = |logger: Option<Logger>| logger.map(|logger| logger as usize);
-    let known = HOST
-        .get()
-        .read()
-        .filter(|host| address(host.logger) == address(logger));
-    let level = std::env::var("NCCL_DEBUG")
-        .unwrap_or_default()
-        .to_ascii_uppercase();
+    let previous = *HOST.get().read();
+    let known = previous.filter(|host| address(host.logger) == address(logger));
+    let mut level = std::env::var("NCCL_DEBUG").unwrap_or_default();
+    level.make_ascii_uppercase();
     *HOST.get().write() = Some(Host {
         logger,
         renumbered: known.map_or_else(
@@ -122,9 +119,8 @@ fn line_end(text: &str) -> usize {
     if text.len() <= MAX_BYTES {
         return text.len();
     }
-    let limit = (0..=MAX_BYTES)
-        .rfind(|&at| text.is_char_boundary(at))
-        .unwrap_or(0);
+    let boundary = (0..=MAX_BYTES).rfind(|&at| text.is_char_boundary(at));
+    let limit = boundary.unwrap_or(0);
     text[..limit].rfind("; ").map_or(limit, |at| at + 2)
 }
 
@@ -145,17 +141,9 @@ impl Line {
         };
         let [file, text] =
             [self.file, &self.text].map(|text| CString::new(text).unwrap_or_default());
+        let (file, number, text) = (file.as_ptr(), self.number as c_int, text.as_ptr());
         // SAFETY: the format takes one string, so no text of ours or a peer's is read as a format.
-        unsafe {
-            logger(
-                level,
-                subsystems,
-                file.as_ptr(),
-                self.number as c_int,
-                c"%s".as_ptr(),
-                text.as_ptr(),
-            )
-        };
+        unsafe { logger(level, subsystems, file, number, c"%s".as_ptr(), text) };
     }
 }
 
@@ -175,36 +163,19 @@ fn is_renumbered(logger: usize) -> bool {
         unsafe {
             let object = &*object;
             let segments = std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into());
-            let mut readable = segments
-                .iter()
-                .filter(|segment| {
-                    segment.p_type == libc::PT_LOAD && segment.p_flags & libc::PF_R != 0
-                })
-                .map(|segment| {
-                    (
-                        (object.dlpi_addr + segment.p_vaddr) as usize,
-                        segment.p_memsz as usize,
-                    )
-                });
-            if !readable
-                .clone()
-                .any(|(start, len)| (start..start + len).contains(&(logger as usize)))
-            {
+            let mut readable = (segments.iter())
+                .filter(|it| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_R != 0)
+                .map(|it| (object.dlpi_addr + it.p_vaddr, it.p_memsz));
+            let has_logger =
+                |(start, len): (u64, u64)| (start..start + len).contains(&(logger as u64));
+            if !readable.clone().any(has_logger) {
                 return 0;
             }
             let path = CStr::from_ptr(object.dlpi_name).to_string_lossy();
-            let is_rccl = path
-                .rsplit('/')
-                .next()
-                .is_some_and(|name| name.contains("rccl"));
-            let has_marker = |(start, len): (usize, usize)| {
-                !libc::memmem(
-                    start as _,
-                    len.min(SEARCHED_BYTES),
-                    MARKER.as_ptr().cast(),
-                    MARKER.len(),
-                )
-                .is_null()
+            let is_rccl = path.rsplit('/').next().unwrap_or("").contains("rccl");
+            let has_marker = |(start, len): (u64, u64)| {
+                let len = SEARCHED_BYTES.min(len as usize);
+                !libc::memmem(start as _, len, MARKER.as_ptr().cast(), MARKER.len()).is_null()
             };
             if is_rccl && readable.any(has_marker) {
                 1

@@ -125,13 +125,8 @@ impl Shared {
     }
 
     fn serve(&self) {
-        let own = std::thread::current().id();
-        let is_wanted = |queue: &Queue| {
-            queue
-                .thread
-                .as_ref()
-                .is_some_and(|it| it.thread().id() == own)
-        };
+        let own = Some(std::thread::current().id());
+        let is_wanted = |queue: &Queue| queue.thread.as_ref().map(|it| it.thread().id()) == own;
         let mut queue = self.queue.lock();
         while is_wanted(&queue) {
             if queue.lines.is_empty() {
@@ -149,7 +144,7 @@ impl Shared {
     }
 
     fn print_next(&self, queue: &mut MutexGuard<Queue>) {
-        let Some(line) = queue.lines.pop_front() else {
+        let Some(mut line) = queue.lines.pop_front() else {
             return;
         };
         let lost = if queue.lines.is_empty() {
@@ -161,14 +156,10 @@ impl Shared {
         MutexGuard::unlocked(queue, || {
             line.print();
             if lost > 0 {
-                let text =
+                line.text =
                     format!("NET/Braid : the logger was blocked, and {lost} lines were lost");
-                Line {
-                    text,
-                    is_warning: true,
-                    ..line
-                }
-                .print();
+                line.is_warning = true;
+                line.print();
             }
         });
         queue.printing_since = None;

@@ -25,20 +25,16 @@ pub fn take_budget() -> bool {
 }
 
 /// Writes a line. Waits up to `timeout` for room, unless the previous line was lost already.
-pub fn write(text: &str, timeout: Duration) {
+pub fn write(text: &str, mut timeout: Duration) {
     let lost = LOST.swap(0, Relaxed);
     let host = process::host_name().replace(char::is_control, "?");
     let prefix = format!("{host}:{}", std::process::id());
-    let (lines, timeout) = match lost {
-        0 => (format!("{prefix} {text}\n"), timeout),
-        _ => {
-            let notice = format!("NET/Braid : stderr was full, and {lost} lines were lost");
-            (
-                format!("{prefix} {notice}\n{prefix} {text}\n"),
-                Duration::ZERO,
-            )
-        }
-    };
+    let mut lines = format!("{prefix} {text}\n");
+    if lost > 0 {
+        lines =
+            format!("{prefix} NET/Braid : stderr was full, and {lost} lines were lost\n{lines}");
+        timeout = Duration::ZERO;
+    }
     if !process::write_to_stderr(lines.as_bytes(), timeout) {
         LOST.fetch_add(lost + 1, Relaxed);
     }

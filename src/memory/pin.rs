@@ -58,13 +58,12 @@ impl PinRequest {
     /// As for [`PinRequest::pin`].
     unsafe fn register(&self, adapter: &Adapter, source: Source) -> Result<MemoryRegion> {
         let (on_gpu, managed) = (self.on_gpu, self.managed);
+        let writable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
         let mut flags = match (self.access, on_gpu) {
             (Access::Send, _) => 0,
-            (Access::Receive, false) => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+            (Access::Receive, false) => writable,
             // A flush reads the memory back. Peers cannot, as their queue pairs allow only writes.
-            (Access::Receive, true) => {
-                IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ
-            }
+            (Access::Receive, true) => writable | IBV_ACCESS_REMOTE_READ,
         };
         if self.is_relaxed(adapter) {
             flags |= IBV_ACCESS_RELAXED_ORDERING;
@@ -78,12 +77,8 @@ impl PinRequest {
         };
         // A dma-buf covers whole pages, and its offset counts from the first page.
         let by_dma_buf = |fd, offset: u64| {
-            let offset = offset / page * page;
-            register(
-                whole_pages(&self.range),
-                Source::DmaBuf { fd, offset },
-                flags,
-            )
+            let (pages, offset) = (whole_pages(&self.range), offset / page * page);
+            register(pages, Source::DmaBuf { fd, offset }, flags)
         };
         match source {
             Source::DmaBuf { fd, offset } => by_dma_buf(fd, offset),

@@ -120,9 +120,7 @@ impl Registrar {
                     "under RCCL, GPU memory cannot travel over TCP; BRAID_GPU_DIRECT=off allows TCP",
                 ));
             }
-            state
-                .regions()
-                .try_for_each(|region| can_be_staged(&region))?;
+            state.regions().try_for_each(|it| can_be_staged(&it))?;
         }
         state.proposed = Some(targets);
         state.proposal_error = None;
@@ -150,10 +148,8 @@ impl Registrar {
         let mut state = self.state.lock();
         state.current = state.proposed.take();
         state.generation += 1;
-        state
-            .proposal_error
-            .take()
-            .map_or(Ok(()), |error| Err(error.scoped(Scope::Path)))
+        let error = state.proposal_error.take();
+        error.map_or(Ok(()), |error| Err(error.scoped(Scope::Path)))
     }
 
     pub fn withdraw(&self) {
@@ -169,13 +165,10 @@ impl Registrar {
     /// Asks the GPU driver to make all RDMA writes visible to the GPU, which may block. Returns
     /// false if the driver cannot, or if some GPU memory has no context to ask in.
     pub fn flush_remote_writes(&self) -> Result<bool> {
-        let (stagers, mut is_flushed) = {
-            let state = self.state.lock();
-            (
-                state.stagers.clone(),
-                !state.has_had_gpu_memory_without_stager,
-            )
-        };
+        let state = self.state.lock();
+        let stagers = state.stagers.clone();
+        let mut is_flushed = !state.has_had_gpu_memory_without_stager;
+        drop(state);
         for stager in &stagers {
             is_flushed &= stager.flush_remote_writes()?;
         }
@@ -184,15 +177,9 @@ impl Registrar {
 
     /// Returns a byte of GPU memory for a flush to read, and the region that keeps it valid.
     pub fn any_gpu_byte(&self) -> Option<(Buffer, Arc<Region>)> {
-        let region = self
-            .state
-            .lock()
-            .regions()
-            .find(|region| region.is_on_gpu())?;
-        Some((
-            self.locate(region.range().start, 1, Some(&region)).ok()?,
-            region,
-        ))
+        let region = self.state.lock().regions().find(|it| it.is_on_gpu())?;
+        let byte = self.locate(region.range().start, 1, Some(&region)).ok()?;
+        Some((byte, region))
     }
 
     /// Checks one buffer of a data call against its region.

@@ -61,10 +61,8 @@ impl Acceptor {
                 self.renew_spare();
                 // The wait in the kernel's queue counts, so a crowd holds others up only once.
                 let wait = MIN_WAIT_FOR_HELLO.saturating_sub(stream.socket().silence());
-                let (table, answer) = (
-                    self.peer_table.clone(),
-                    identify(stream, self.peer_table.clone()),
-                );
+                let table = self.peer_table.clone();
+                let answer = identify(stream, table.clone());
                 let on_panic = move |error| table.fail_listeners(&error);
                 let task = runtime.spawn_guarded("reading a hello", answer, on_panic);
                 self.unknown.push_back((Instant::now() + wait, task));

@@ -111,10 +111,8 @@ impl Peer {
     fn known_addrs(&self) -> Vec<SocketAddr> {
         let state = self.session.state.lock();
         let listed: Vec<_> = (state.theirs.iter().flat_map(|it| it.listen_addrs())).collect();
-        let others = state
-            .announced_addrs
-            .iter()
-            .filter(|it| !listed.contains(it));
+        let announced = state.announced_addrs.iter();
+        let others = announced.filter(|it| !listed.contains(it));
         listed.iter().chain(others).copied().collect()
     }
 
@@ -161,10 +159,8 @@ impl Peer {
     }
 
     fn refusal_limit(&self, failures: &Failures) -> u32 {
-        let (context, ours) = (
-            &self.session.context,
-            self.session.state.lock().ours.clone(),
-        );
+        let context = &self.session.context;
+        let ours = self.session.state.lock().ours.clone();
         let may_be_firewall = failures.iter().any(|(target, failure)| {
             let ConnectTarget::Tcp { to, .. } = target else {
                 return false;

@@ -106,18 +106,14 @@ impl PeerSession {
 }
 
 pub async fn write(stream: &mut Stream, message: &impl Serialize) -> Result<()> {
-    stream
-        .write_all(&handshake::encode(message))
-        .await
-        .map_err(interrupted)
+    let bytes = handshake::encode(message);
+    stream.write_all(&bytes).await.map_err(interrupted)
 }
 
 pub async fn read<T: DeserializeOwned>(stream: &mut Stream) -> Result<T> {
     let mut preamble = [0; PREAMBLE_BYTES];
-    stream
-        .read_exact(&mut preamble)
-        .await
-        .map_err(interrupted)?;
+    let read = stream.read_exact(&mut preamble).await;
+    read.map_err(interrupted)?;
     let mut body = vec![0; handshake::body_len(preamble)?];
     stream.read_exact(&mut body).await.map_err(interrupted)?;
     handshake::decode_body(&body)

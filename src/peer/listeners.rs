@@ -190,13 +190,12 @@ impl ListenSockets {
         let address = |(position, interface): (usize, &Interface)| {
             let ip = interface.address();
             Address {
-                ip,
-                roce_v1: false,
                 penalty: (position > 0).into(),
                 prefix: interface.subnet.prefix as u8,
                 port: self.tcp.get(&ip).map_or(0, |it| it.port),
                 device_port: self.device_bound.get(&ip).map_or(0, |it| it.port),
                 shared: interface.shared,
+                ..Address::new(ip)
             }
         };
         Nic {

@@ -132,10 +132,8 @@ impl Peer {
             let absence = route.absence(&ours, &theirs);
             Error::path(absence.unwrap_or("the kernel no longer has that route".into()))
         };
-        let mut routing = self.routing.lock();
-        routing
-            .route_table
-            .update(candidates, absence, Instant::now());
+        let (mut routing, now) = (self.routing.lock(), Instant::now());
+        routing.route_table.update(candidates, absence, now);
         let infos = (ours, theirs);
         if routing.infos.as_ref().map(identity) != Some(identity(&infos)) {
             (routing.infos, routing.evictions) = (Some(infos), None);

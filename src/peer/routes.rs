@@ -173,9 +173,8 @@ impl RouteInterest {
 impl Drop for RouteInterest {
     fn drop(&mut self) {
         let constraint_sets = &mut self.peer.routing.lock().constraint_sets;
-        constraint_sets
-            .entry(self.constraints)
-            .and_modify(|it| it.links -= 1);
+        let demand = constraint_sets.entry(self.constraints);
+        demand.and_modify(|it| it.links -= 1);
         constraint_sets.retain(|_, demand| demand.links > 0);
     }
 }

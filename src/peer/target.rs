@@ -37,14 +37,11 @@ impl Context {
 impl Peer {
     pub(super) fn target_of(&self, candidate: &Candidate) -> Result<ConnectTarget> {
         let (Route { from, to, .. }, infos) = (candidate.route, self.session.infos());
+        let context = &self.session.context;
         let lost = || Error::path("an address of the route is gone");
         let (ours, theirs) = infos.ok_or_else(lost)?;
         if candidate.route.fabric == Fabric::Local {
-            return self
-                .session
-                .context
-                .local_target(self.process)
-                .ok_or_else(lost);
+            return context.local_target(self.process).ok_or_else(lost);
         }
         let mut addresses = theirs.route_ends(Fabric::Ip).map(|(_, address)| address);
         let address = addresses.find(|it| it.ip == to.ip && it.port != 0);
@@ -59,7 +56,7 @@ impl Peer {
             return Ok(tcp(listen_addr, None, Binding::None, false));
         }
         let name = from.nic.and_then(|nic| ours.nic(nic)).map(|nic| &nic.name);
-        let mut addresses = self.session.context.network.addresses().into_iter();
+        let mut addresses = context.network.addresses().into_iter();
         let interface = addresses.find(|it| Some(&it.name) == name && it.address() == from.ip);
         let interface = interface.ok_or_else(lost)?;
         Ok(tcp(listen_addr, Some(&interface), candidate.binding, false))

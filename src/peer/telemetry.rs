@@ -109,9 +109,7 @@ impl PeerSession {
         let Some((sender, receiver)) = self.infos() else {
             return String::new();
         };
-        let names = routes
-            .iter()
-            .map(|route| route.describe(&sender, &receiver));
+        let names = routes.iter().map(|it| it.describe(&sender, &receiver));
         names.collect::<Vec<_>>().join(" + ")
     }
 
@@ -125,10 +123,8 @@ impl PeerSession {
         let (Some((sender, receiver)), since) = (self.infos(), self.silent_since()) else {
             return String::new();
         };
-        let silence = format!(
-            "silent for {} s",
-            since.map_or(0, |since| since.elapsed().as_secs())
-        );
+        let silence = since.map_or(0, |since| since.elapsed().as_secs());
+        let silence = format!("silent for {silence} s");
         let explain = |(route, time): &(Route, Instant)| {
             let (name, age) = (route.describe(&sender, &receiver), time.elapsed().as_secs());
             let fate = route.absence(&sender, &receiver).unwrap_or(silence.clone());

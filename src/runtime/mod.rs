@@ -220,14 +220,10 @@ impl Reactor {
     fn drive(self: &Arc<Self>, future: impl Future) {
         IS_EVENTS_THREAD.set(true);
         let waker = Waker::from(self.clone());
-        let mut future = pin!(future);
+        let (mut future, mut context) = (pin!(future), Context::from_waker(&waker));
         loop {
-            if self.woken.swap(false, Ordering::AcqRel)
-                && future
-                    .as_mut()
-                    .poll(&mut Context::from_waker(&waker))
-                    .is_ready()
-            {
+            let was_woken = self.woken.swap(false, Ordering::AcqRel);
+            if was_woken && future.as_mut().poll(&mut context).is_ready() {
                 return;
             }
             let next_timer = self.timers.fire_due();

@@ -1,6 +1,6 @@
 //! A socket that tasks can wait on.
 
-use std::io;
+use std::io::{self, ErrorKind::UnexpectedEof};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use super::{Edges, Handle, Watch};
@@ -52,12 +52,7 @@ impl Stream {
             match self.socket.receive(buffer)? {
                 Received::Bytes(count) => buffer = &mut buffer[count..],
                 Received::Nothing => _ = self.edges.next().await,
-                Received::End => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
-                        "the peer hung up",
-                    ));
-                }
+                Received::End => return Err(io::Error::new(UnexpectedEof, "the peer hung up")),
             }
         }
         Ok(())

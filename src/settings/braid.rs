@@ -98,12 +98,7 @@ pub(super) fn ports() -> Form<RangeInclusive<u16>> {
 pub(super) fn transports() -> Form<Transports> {
     let accepted = "a comma-separated list of verbs, tcp, shm and cuda-ipc";
     Form::plain(accepted, |text| {
-        let mut listed = Transports {
-            verbs: false,
-            tcp: false,
-            shm: false,
-            cuda_ipc: false,
-        };
+        let mut listed = Transports::default();
         let separates = |c: char| c.is_whitespace() || ",;".contains(c) || QUOTES.contains(&c);
         for name in text.split(separates) {
             match name.to_ascii_lowercase().as_str() {

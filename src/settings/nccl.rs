@@ -69,13 +69,8 @@ pub(super) fn integer_or<T: TryFrom<i64>>(
 ) -> Form<Option<T>> {
     let accepted = format!("{unset}, or {}", describe(&range));
     Form::new(accepted.clone(), move |text| {
-        let fit = |n| {
-            if n == unset || range.contains(&n) {
-                n
-            } else {
-                outside(n)
-            }
-        };
+        let is_valid = |n| n == unset || range.contains(&n);
+        let fit = |n| if is_valid(n) { n } else { outside(n) };
         let reading = number(text, &accepted, fit)?;
         Some(reading.map(|n| n.try_into().ok().filter(|_| n != unset)))
     })

@@ -118,11 +118,7 @@ impl Header {
         if self.sequence % 2 == 1 || Self::read(report_file) != Some(*self) {
             return Ok(None);
         }
-        if was_read {
-            Ok(Some(body))
-        } else {
-            Err(DAMAGED)
-        }
+        was_read.then_some(Some(body)).ok_or(DAMAGED)
     }
 
     fn write(&mut self, report_file: &impl FileExt, body: &[u8]) -> io::Result<()> {

@@ -61,11 +61,9 @@ fn classify(listen_addrs: &[ListenAddr]) -> [Vec<Pair>; 3] {
     let [mut kernels, mut on_rail, mut others] = [const { Vec::new() }; 3];
     let addresses = addresses(listen_addrs);
     for (listen_addr, (ip, sources)) in listen_addrs.iter().enumerate() {
-        let earlier = listen_addrs[..listen_addr]
-            .iter()
-            .filter(|it| it.0 == *ip)
-            .count();
-        let count = listen_addrs.iter().filter(|it| it.0 == *ip).count();
+        let is_here = |it: &&ListenAddr| it.0 == *ip;
+        let earlier = listen_addrs[..listen_addr].iter().filter(is_here).count();
+        let count = listen_addrs.iter().filter(is_here).count();
         let alike = addresses.iter().filter(|it| kind(**it) == kind(*ip));
         let position = alike.take_while(|it| *it != ip).count();
         let own = sources.iter().position(|it| it.binding == Binding::None);

@@ -171,12 +171,8 @@ impl RouteTable {
         now: Instant,
     ) {
         let offered: HashSet<_> = candidates.iter().map(|new| new.route).collect();
-        let positions: HashMap<_, _> = self
-            .entries
-            .iter()
-            .map(|entry| *entry.route())
-            .zip(0..)
-            .collect();
+        let known = self.entries.iter().map(|entry| *entry.route());
+        let positions: HashMap<_, usize> = known.zip(0..).collect();
         for entry in self.entries.iter_mut().filter(|entry| entry.is_present()) {
             if !offered.contains(entry.route()) {
                 if entry.record.was_tried() {
@@ -191,28 +187,12 @@ impl RouteTable {
             .reserve_exact(offered.iter().filter(is_new).count());
         // A peer info may list an address twice.
         let mut unseen = offered;
-        for candidate in candidates
-            .into_iter()
-            .filter(|new| unseen.remove(&new.route))
-        {
-            match positions
-                .get(&candidate.route)
-                .map(|&at: &usize| &mut self.entries[at])
-            {
-                Some(entry) => {
-                    // The sockets that were opened without that binding now leave by another NIC.
-                    if candidate.binding == Binding::Device
-                        && entry.candidate.binding != Binding::Device
-                        && entry.record.works()
-                    {
-                        let cause = Error::path("the kernel's route to the peer has changed");
-                        entry.record.evict(cause, now);
-                    }
-                    entry.candidate = candidate;
-                    if !entry.is_present() {
-                        entry.record.state = RouteState::Unknown;
-                    }
-                }
+        for candidate in candidates {
+            if !unseen.remove(&candidate.route) {
+                continue;
+            }
+            match positions.get(&candidate.route) {
+                Some(&at) => self.entries[at].renew(candidate, now),
                 None => self.entries.push(Entry {
                     candidate,
                     record: LazyRecord::default(),
@@ -362,19 +342,13 @@ impl RouteTable {
         let ranked = constraints.rank(proven, now);
         // One repair brings back all addresses of a NIC, and should cost one migration.
         let is_early = |entry: &Entry| ranked.iter().any(|other| entry.awaits(other, now));
-        let trusted = ranked
-            .iter()
-            .copied()
-            .filter(|entry| entry.record.is_trusted(now));
-        constraints.path_set(trusted.filter(|entry| !is_early(entry)))
+        let is_ready = |entry: &&Entry| entry.record.is_trusted(now) && !is_early(entry);
+        constraints.path_set(ranked.iter().copied().filter(is_ready))
     }
 
     /// The cost of a link on these routes.
     pub fn cost(&self, constraints: &RouteConstraints, routes: &[Route]) -> RouteCost {
-        let rails: Vec<_> = routes
-            .iter()
-            .filter_map(|route| self.entry(route))
-            .collect();
+        let rails: Vec<_> = routes.iter().filter_map(|it| self.entry(it)).collect();
         constraints.cost(&rails)
     }
 
@@ -419,6 +393,22 @@ impl Entry {
         self.record.state != RouteState::Absent
     }
 
+    /// Notes that the route is still offered, or is offered again.
+    fn renew(&mut self, candidate: Candidate, now: Instant) {
+        // The sockets that were opened without that binding now leave by another NIC.
+        if candidate.binding == Binding::Device
+            && self.candidate.binding != Binding::Device
+            && self.record.works()
+        {
+            let cause = Error::path("the kernel's route to the peer has changed");
+            self.record.evict(cause, now);
+        }
+        self.candidate = candidate;
+        if !self.is_present() {
+            self.record.state = RouteState::Unknown;
+        }
+    }
+
     fn explain(&self, name: impl Fn(&Route) -> String, now: Instant) -> String {
         let name = name(self.route());
         if self.record.was_tried() {
@@ -455,24 +445,13 @@ impl Entry {
     }
 
     fn rank(&self, constraints: &RouteConstraints) -> impl Ord + use<> {
-        let Candidate {
-            route,
-            penalty,
-            nearness,
-            binding,
-            ..
-        } = self.candidate;
-        let (from, to) = (route.from.nic, route.to.nic);
+        let candidate = &self.candidate;
+        let (from, to) = (self.route().from.nic, self.route().to.nic);
         // Rails usually join NICs of the same position.
-        let likelihood = (Reverse(nearness / 8), from != to);
+        let likelihood = (Reverse(candidate.nearness / 8), from != to);
         let distance = constraints.from.distance(from) + constraints.to.distance(to);
-        let rest = (Reverse(nearness), binding, from, to);
-        (
-            constraints.tier(&self.candidate),
-            penalty,
-            likelihood,
-            distance,
-            rest,
-        )
+        let rest = (Reverse(candidate.nearness), candidate.binding, from, to);
+        let tier = constraints.tier(candidate);
+        (tier, candidate.penalty, likelihood, distance, rest)
     }
 }

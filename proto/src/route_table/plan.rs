@@ -47,10 +47,8 @@ pub enum Plan {
 impl RouteTable {
     /// Decides the next step of a search.
     pub fn plan(&self, query: &RouteQuery, now: Instant) -> Plan {
-        let (constraints, elapsed) = (
-            &query.constraints,
-            now.saturating_duration_since(query.began),
-        );
+        let constraints = &query.constraints;
+        let elapsed = now.saturating_duration_since(query.began);
         let is_fresh = |entry: &Entry| entry.record.was_probed_after(query.fresh_after);
         let mut ranked = self.ranked(constraints, now);
         ranked.retain(|entry| !query.excluded.contains(entry.route()));
@@ -78,12 +76,9 @@ impl RouteTable {
         let needs_probe = |rail: &&Entry| !is_fresh(rail) && rail.probe.is_none();
         rails.retain(needs_probe);
         speculative.retain(needs_probe);
+        let probed = rails.iter().chain(&speculative);
         Plan::Wait {
-            check: rails
-                .iter()
-                .chain(&speculative)
-                .map(|it| *it.route())
-                .collect(),
+            check: probed.map(|it| *it.route()).collect(),
             needed: rails.len(),
             hopeless,
         }

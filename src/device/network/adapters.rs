@@ -153,11 +153,8 @@ impl Network {
     fn new_ports(&self, adapter: &Arc<Adapter>) -> Vec<PortState> {
         let known = |state: &PortState| (state.adapter_slot, state.number, state.fabric);
         let known: Vec<_> = self.state.lock().ports.iter().map(known).collect();
-        let is_new = |number| {
-            !known
-                .iter()
-                .any(|it| (it.0, it.1) == (adapter.slot, number))
-        };
+        let slot = adapter.slot;
+        let is_new = |number| known.iter().all(|it| (it.0, it.1) != (slot, number));
         let mut ports = rdma::ports_of(adapter, is_new, &self.settings);
         // Both ends of a link derive their shared fabrics from each other's `PeerInfo`, so a late
         // port must not add a fabric.

@@ -13,7 +13,7 @@ pub use host::{Host, Interface, LockedMemory, PassedOver};
 pub use ports::{Gid, GpuSupport, Port};
 pub use prober::{Nic, Probe, ProbeOutcome, Prober};
 
-use crate::settings::Settings;
+use crate::settings::{Diagnostics, Settings};
 
 /// The name and the default of each setting.
 pub const SETTINGS: &[(&str, &str)] = Settings::DECLARED;
@@ -56,17 +56,12 @@ impl Checkup {
     /// Examines this host. `lookup` reads the environment of a job.
     pub fn of(lookup: impl Fn(&str) -> Option<OsString>) -> Self {
         let (settings, diagnostics) = Settings::review(lookup);
-        let failures = diagnostics
-            .errors
-            .iter()
-            .map(|it| Topic::Settings.failure(it));
-        let warnings = diagnostics
-            .warnings
-            .iter()
-            .map(|it| Topic::Settings.warning(it));
+        let Diagnostics { errors, warnings } = diagnostics;
+        let failures = errors.iter().map(|it| Topic::Settings.failure(it));
+        let warnings = warnings.iter().map(|it| Topic::Settings.warning(it));
         let mut findings: Vec<_> = failures.chain(warnings).collect();
         let mut host = Host::examine(&settings, &mut findings);
-        host.plugin_starts &= diagnostics.errors.is_empty();
+        host.plugin_starts &= errors.is_empty();
         Self {
             settings: host.plugin_starts.then_some(settings),
             host,

@@ -11,7 +11,6 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::peer::Reservation;
 use crate::protocol::handshake::{self, ConnectHandle};
-
 use crate::protocol::route_table::Entry;
 use crate::settings::Settings;
 use crate::telemetry::report::Transport;
@@ -87,9 +86,7 @@ impl Prober {
             let timeout = runtime.sleep_until(began + handshake_timeout.min(limit));
             peer.handshake(&connect_handle, timeout).await?;
             runtime.before(began + limit, peer.probe_all()).await;
-            Ok(peer.with_route_table(|route_table| {
-                route_table.entries().iter().map(Probe::of).collect()
-            }))
+            Ok(peer.with_route_table(|table| table.entries().iter().map(Probe::of).collect()))
         };
         let runtime = &self.engine.context().base.runtime;
         let probes: Result<_> = future::block_on(runtime.spawn_guarded("probing", probes, Err));
