@@ -131,7 +131,7 @@ impl Peer {
     pub fn probe_for_link(self: &Arc<Self>, route: Route, is_speculative: bool) {
         if !is_speculative {
             self.start_probe(route, None);
-        } else if let Some(permit) = self.session.context.speculations.try_acquire_arc() {
+        } else if let Some(permit) = self.session.context.speculative_probes.try_acquire_arc() {
             self.start_probe(route, Some(permit));
         }
     }

@@ -37,6 +37,6 @@ impl Doorbell {
 impl DoorbellListener {
     pub async fn next(&mut self) {
         self.edges.next().await;
-        self.doorbell.0.silence();
+        self.doorbell.0.clear();
     }
 }

@@ -234,7 +234,7 @@ impl Reactor {
             };
             for token in self.epoll.wait::<64>(limit) {
                 if token == epoll::DOORBELL {
-                    self.epoll.silence();
+                    self.epoll.clear();
                 } else if let Some(watcher) = self.watchers.lock().get_mut(&token) {
                     // A full channel holds an edge already.
                     let _ = watcher.try_send(());

@@ -162,10 +162,10 @@ impl Offload {
     /// Finishes the queued jobs and joins the threads, except those whose calls hang.
     pub fn shut_down(&self) {
         let queues = self.queues.lock().take().unwrap_or_default();
-        let mut patience = Countdown::new(SHUTDOWN_LIMIT);
+        let mut countdown = Countdown::new(SHUTDOWN_LIMIT);
         let reserve = (String::new(), self.reserve.clone());
         for (device, queue) in queues.into_iter().chain([reserve]) {
-            if !queue.join(&mut patience) {
+            if !queue.join(&mut countdown) {
                 let owner = if device.is_empty() {
                     "a device"
                 } else {
@@ -291,17 +291,17 @@ impl Queue {
         self.thread_exited.notify_one();
     }
 
-    /// Returns false if a call hangs. `patience` restarts whenever a call ends.
-    fn join(&self, patience: &mut Countdown) -> bool {
+    /// Returns false if a call hangs. `countdown` restarts whenever a call ends.
+    fn join(&self, countdown: &mut Countdown) -> bool {
         let mut state = self.state.lock();
         state.is_closed = true;
         self.has_job.notify_all();
         while state.threads > 0 {
             let before = state.last_progress;
-            let step = patience.poll_interval();
+            let step = countdown.poll_interval();
             let timed_out = self.thread_exited.wait_for(&mut state, step).timed_out();
             let is_stuck = timed_out && state.last_progress == before;
-            if patience.has_expired_while(is_stuck, Instant::now()) {
+            if countdown.has_expired_while(is_stuck, Instant::now()) {
                 return false;
             }
         }

@@ -25,8 +25,8 @@ impl Stream {
         })
     }
 
-    pub async fn connect(runtime: &Handle, way: &ConnectTarget) -> io::Result<Self> {
-        let mut this = Self::new(runtime, Socket::connect(way)?)?;
+    pub async fn connect(runtime: &Handle, target: &ConnectTarget) -> io::Result<Self> {
+        let mut this = Self::new(runtime, Socket::connect(target)?)?;
         while !this.socket.is_connected()? {
             this.edges.next().await;
         }

@@ -13,7 +13,7 @@ pub const HUNG_UP: u32 = libc::EPOLLRDHUP as u32;
 pub const EDGE: u32 = libc::EPOLLET as u32;
 pub const ONCE: u32 = libc::EPOLLONESHOT as u32;
 
-/// The token that every waiter gets from [`Epoll::ring`] until [`Epoll::silence`].
+/// The token that every waiter gets from [`Epoll::ring`] until [`Epoll::clear`].
 pub const DOORBELL: u64 = u64::MAX;
 
 pub struct Epoll {
@@ -21,7 +21,7 @@ pub struct Epoll {
     doorbell: EventFd,
 }
 
-/// An eventfd, which is readable from [`EventFd::ring`] until [`EventFd::silence`].
+/// An eventfd, which is readable from [`EventFd::ring`] until [`EventFd::clear`].
 pub struct EventFd(CloseOnFork<OwnedFd>);
 
 impl Epoll {
@@ -68,8 +68,8 @@ impl Epoll {
         self.doorbell.ring();
     }
 
-    pub fn silence(&self) {
-        self.doorbell.silence();
+    pub fn clear(&self) {
+        self.doorbell.clear();
     }
 
     fn control(&self, operation: i32, fd: RawFd, events: u32, token: u64) -> io::Result<()> {
@@ -92,7 +92,7 @@ impl EventFd {
         unsafe { libc::eventfd_write(self.as_raw_fd(), 1) };
     }
 
-    pub fn silence(&self) {
+    pub fn clear(&self) {
         // SAFETY: the pointer is to a temporary that outlives the call.
         unsafe { libc::eventfd_read(self.as_raw_fd(), &mut 0) };
     }

@@ -76,9 +76,9 @@ impl<S: ?Sized> Poller<S> {
 impl<S: ?Sized> Drop for PollerThreads<S> {
     fn drop(&mut self) {
         self.poller.epoll.ring();
-        let mut patience = Countdown::new(SHUTDOWN_LIMIT);
+        let mut countdown = Countdown::new(SHUTDOWN_LIMIT);
         for thread in self.threads.drain(..) {
-            while !thread.is_finished() && !patience.has_expired(Instant::now()) {
+            while !thread.is_finished() && !countdown.has_expired(Instant::now()) {
                 std::thread::sleep(EXIT_POLL_INTERVAL);
             }
             if thread.is_finished() {
