@@ -26,7 +26,7 @@ pub struct PeerInfo {
     pub host: String,
     /// Identifies the process to its peers.
     pub process: ProcessId,
-    /// The process ID, for people to know the process by.
+    /// The operating system's process ID, which reports show.
     pub pid: u32,
     /// The process's rank in its job, if its launcher tells that.
     pub rank: Option<u32>,

@@ -8,7 +8,7 @@ use crate::error::Error;
 
 /// The longest time that a route must stay good before it is used again.
 const MAX_HOLD: Duration = Duration::from_secs(60);
-/// A route that stays good for this long after its hold is forgiven its flaps.
+/// A route that stays good for this long after its hold has its count of flaps reset.
 const PROBATION: Duration = Duration::from_secs(30);
 const REMEMBERED_EVENTS: usize = 3;
 

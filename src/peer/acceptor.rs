@@ -12,11 +12,11 @@ use crate::protocol::route_table::PATIENT_STEP_TIME;
 use crate::runtime::{Stream, Task, catch_panic_async};
 use crate::sys::epoll::EventFd;
 
-/// Of more connections that have not yet shown a secret, the oldest is closed.
+/// The limit on connections that have not yet shown a secret. Beyond it, the oldest is closed.
 const MAX_UNKNOWN_CONNECTIONS: usize = 256;
 const MIN_WAIT_FOR_HELLO: Duration = Duration::from_millis(100);
 const MAX_WAIT_FOR_HELLO: Duration = Duration::from_secs(10);
-/// With no descriptor left, connections are refused one at a time, each within this.
+/// With no descriptor left, connections are refused one at a time, each within this time.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
 
 struct Acceptor {
@@ -59,7 +59,7 @@ impl Acceptor {
             Ok(stream) => {
                 self.has_warned = false;
                 self.renew_spare();
-                // The wait in the kernel's queue counts, so a crowd holds others up only once.
+                // Time in the listen backlog counts, so that silent connections wait concurrently.
                 let wait = MIN_WAIT_FOR_HELLO.saturating_sub(stream.socket().silence());
                 let table = self.peer_table.clone();
                 let answer = identify(stream, table.clone());
@@ -70,7 +70,7 @@ impl Acceptor {
             Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(cause) => self.on_error(cause).await,
         }
-        // This lets the new connection speak, and keeps a flood from starving the other tasks.
+        // Yielding lets the new task read its hello, and keeps a flood from starving other tasks.
         futures_lite::future::yield_now().await;
         self.unknown.retain(|(_, task)| !task.is_finished());
         if self.unknown.len() > MAX_UNKNOWN_CONNECTIONS
@@ -143,7 +143,7 @@ async fn identify(mut stream: Stream, peer_table: Arc<PeerTable>) {
         (None, _) => Err(Reply::Stranger),
     };
     match session {
-        // In a task of its own, a crowd of unknown connections cannot cut this one short.
+        // The connection gets a new task, which the limit on unknown connections cannot cancel.
         Ok(session) => {
             let served = serve(stream, session.clone(), purpose);
             // The peer sees any failure for itself.

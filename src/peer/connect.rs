@@ -25,7 +25,7 @@ const RETRIES_IF_GONE: u32 = 5;
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// The user is told of a first connection that has failed for this long.
 const QUIET_TIME: Duration = Duration::from_secs(5);
-/// The lead of the likeliest address over the others.
+/// The other addresses are tried this long after the likeliest one.
 const HEAD_START: Duration = Duration::from_millis(50);
 /// How long the first link waits for the exit watch, without which an exit may go unnoticed.
 const EXIT_WATCH_TIME: Duration = Duration::from_millis(200);
@@ -129,7 +129,7 @@ impl Peer {
             if is_refused_everywhere(&failures) {
                 refusals = refusals.saturating_add(1);
                 if refusals > self.refusal_limit(&failures) {
-                    // The links that wait their turn would fare no better.
+                    // The links that wait for `handshake_lock` would be refused too.
                     session.break_off(error.clone());
                     return Err(error);
                 }

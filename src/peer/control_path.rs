@@ -21,7 +21,7 @@ pub struct ControlPath {
     pub attached: Instant,
     /// The peer has written to the path. That is true of a stream from the start.
     pub has_received: bool,
-    /// A packet is to go even with no message, for the peer's kernel or adapter to acknowledge.
+    /// A packet must be sent even with no message, for the peer's kernel or adapter to acknowledge.
     pub ping_is_due: bool,
     /// The packet that the adapter has yet to acknowledge is a ping.
     ping_is_out: bool,
@@ -35,7 +35,7 @@ pub enum Connection {
 }
 
 pub struct ControlStream {
-    // Before the socket, so that it is dropped first.
+    // The watch comes first, so that it is dropped before the socket is closed.
     _watch: Watch,
     socket: Socket,
     inbox: Vec<u8>,
@@ -135,7 +135,7 @@ impl ControlPath {
                 let Some(packet) = control_qp.collect().map_err(Loss::Violation)? else {
                     return Ok(false);
                 };
-                // A probe is answered in kind, to prove the way back.
+                // The first packet is a probe, and a ping in reply proves the reverse direction.
                 self.ping_is_due |= !std::mem::replace(&mut self.has_received, true);
                 channel.absorb(&packet).map_err(Loss::Violation)?;
                 Ok(true)

@@ -22,7 +22,7 @@ pub struct PollSchedules {
     idle: Arc<Schedule>,
 }
 
-/// Each session holds a reference while it waits, so the reference count is that of the sessions.
+/// Each session holds a reference while it waits, so the reference count counts the sessions.
 struct Schedule {
     period: Duration,
     start: Instant,

@@ -22,7 +22,7 @@ use crate::sys::socket::{ConnectTarget, Received, Socket};
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct ExitWatch {
-    // Before the socket, so that it is dropped first.
+    // The watch comes first, so that it is dropped before the socket is closed.
     _watch: Watch,
     socket: Socket,
     /// At the sender, the address that it connected to.

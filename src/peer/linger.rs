@@ -1,5 +1,5 @@
-//! Keeps a process that is leaving until its peers have what it has promised them. The limits are
-//! those of [`crate::protocol::linger`].
+//! Delays an exit until the peers have the sends that were reported done, and the last control
+//! messages. The limits are those of [`crate::protocol::linger`].
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};

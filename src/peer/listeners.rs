@@ -14,7 +14,7 @@ use crate::protocol::route::NicSet;
 use crate::runtime::{Stream, Task};
 use crate::sys::socket::Socket;
 
-/// A socket stays open while its address is away, so that handles stay good, up to this many.
+/// Up to this many sockets stay open while their addresses are gone, so that handles stay valid.
 const MAX_SOCKETS: usize = 256;
 
 /// The sockets on which this process listens.
@@ -26,7 +26,7 @@ pub struct ListenSockets {
     local: Vec<(Task<()>, Option<SocketFile>)>,
     /// `None` until the first listener or link.
     pub info: Option<Arc<PeerInfo>>,
-    /// Why the last socket that could not be opened was not.
+    /// The error of the last socket that could not be opened.
     problem: Option<Error>,
     has_warned_of_ports: bool,
 }

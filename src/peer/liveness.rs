@@ -18,7 +18,7 @@ use crate::protocol::route_table::Patience;
 use crate::runtime::Countdown;
 use crate::sys::socket::ConnectTarget;
 
-/// So many addresses fit into a `Hello`.
+/// The most addresses that fit into a `Hello`.
 const MAX_ANNOUNCED_ADDRS: usize = 128;
 
 /// A [`Liveness`] that any thread may report to, and that wakes its driver if need be.
@@ -112,7 +112,7 @@ impl PeerSession {
         self.state.lock().liveness.report(event);
     }
 
-    /// Returns the verdict that ends the session.
+    /// Returns the error that ends the session.
     pub(super) async fn drive_liveness(self: &Arc<Self>) -> Error {
         let mut probe = future::pending().boxed();
         loop {

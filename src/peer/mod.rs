@@ -52,11 +52,11 @@ use crate::transport::verbs::LocalPort;
 
 /// The process's limit on concurrent probes of routes that may be back or may serve as standbys.
 const REPAIR_PROBES: usize = 64;
-/// The same for routes that have only ever failed.
+/// The limit on probes of routes that have only ever failed.
 const UNLIKELY_PROBES: usize = 16;
-/// The same for the routes that a link tries besides its best.
+/// The limit on probes of the routes that a link tries besides its best.
 const SPECULATIVE_PROBES: usize = 256;
-/// The same for probes that wait for as long as TCP needs.
+/// The limit on probes that wait for as long as TCP needs.
 const PATIENT_PROBES: usize = 64;
 /// A standby for each of a large job's ranks would use up an adapter's queue pairs. The first
 /// peers are the neighbours in rings and trees.

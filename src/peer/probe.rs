@@ -44,7 +44,7 @@ impl Peer {
     pub async fn probe_all(self: &Arc<Self>) {
         let all = |table: &RouteTable| table.entries().iter().map(|it| it.candidate).collect();
         self.probe_each(self.with_route_table(all)).await;
-        // A job would try again too, so one lost packet must not condemn a NIC.
+        // A job would try again too, so one lost packet must not make a NIC count as failed.
         let again = self.with_route_table(RouteTable::routes_of_unproven_nics);
         self.probe_each(again).await;
     }

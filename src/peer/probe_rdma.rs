@@ -126,7 +126,7 @@ impl PeerSession {
         let is_answered = ControlPath::is_answered;
         let mut has_crossed = self.wait_for(path, is_answered, &set_silent).await?;
         if has_crossed && !self.with_path(path, has_received)? {
-            // The peer's process proves the way back, and owes that once it has read its messages.
+            // The peer's process pings in reply, at the latest once it has read the heartbeat.
             set_silent(false);
             let has_run = self.send_heartbeat();
             let is_owed = || has_run() || self.with_path(path, has_received) != Some(false);
@@ -139,7 +139,7 @@ impl PeerSession {
     }
 
     /// Returns whether `condition` came true in time, or `None` if the path has broken. Silence
-    /// starts at the second poll in vain, since this thread may be kept from that poll for much
+    /// starts at the second empty poll, since this thread may be kept from that poll for much
     /// longer than a packet takes.
     async fn wait_for(
         &self,
@@ -161,7 +161,7 @@ impl PeerSession {
         outcome
     }
 
-    /// Polls the control queue pairs ever more seldom, for at most `limit`.
+    /// Polls the control queue pairs at growing intervals, for at most `limit`.
     async fn poll_until(&self, limit: Duration, mut is_done: impl FnMut() -> bool) {
         let (deadline, mut interval) = (Instant::now() + limit, Duration::ZERO);
         loop {

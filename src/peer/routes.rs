@@ -19,7 +19,7 @@ use crate::protocol::message::Message;
 use crate::protocol::route::Route;
 use crate::protocol::route_table::{RouteConstraints, RouteCost, RouteTable};
 
-/// So many migrations hide each other's round trips. More would only overrun the peer's backlog.
+/// Concurrent migrations overlap their round trips. More would overrun the peer's listen backlog.
 const MIGRATIONS_AT_ONCE: usize = 32;
 
 pub struct Peer {

@@ -60,7 +60,7 @@ pub(super) struct State {
     pub announced_addrs: Vec<SocketAddr>,
     pub links: HashMap<LinkId, Weak<dyn LinkHandler>>,
     pub liveness: LivenessMonitor,
-    /// The pause after the last poll of the control queue pairs. `None` starts anew with the least.
+    /// The pause after the last poll of the control queue pairs. `None` restarts the back-off.
     pub poll_interval: Option<Duration>,
     /// When a link was last seen with anything under way.
     pub last_work: Option<Instant>,

@@ -11,7 +11,7 @@ use crate::sys::epoll::{EventFd, READABLE};
 pub struct Doorbell(Arc<EventFd>);
 
 pub struct DoorbellListener {
-    // First, so that the watch ends before the descriptor is closed.
+    // The watch comes first, so that it is dropped before the eventfd is closed.
     _watch: Watch,
     edges: Edges,
     doorbell: Doorbell,

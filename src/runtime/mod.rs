@@ -51,7 +51,7 @@ pub struct Runtime {
 #[derive(Clone)]
 pub struct Handle {
     reactor: Arc<Reactor>,
-    // Weak, because tasks hold handles and the executor holds the tasks.
+    // This is weak, because tasks hold handles and the executor holds the tasks.
     executor: Weak<Executor<'static>>,
 }
 

@@ -9,7 +9,7 @@ use crate::sys::fork::CloseOnFork;
 use crate::sys::socket::{ConnectTarget, Received, Socket};
 
 pub struct Stream {
-    // First, so that the watch ends before the socket is closed.
+    // The watch comes first, so that it is dropped before the socket is closed.
     _watch: Watch,
     edges: Edges,
     socket: Socket,

@@ -41,7 +41,7 @@ pub fn choose(listen_addrs: &[ListenAddr], attempt: usize) -> [Vec<Pair>; 2] {
         .saturating_sub(chosen.len())
         .max(nics);
     let limit = chosen.len() + room;
-    // A list that has no turns of its own advances with every attempt.
+    // The lists take turns. If one is empty, the other advances with every attempt.
     let has_turns = !on_rail.is_empty() && !others.is_empty();
     let round = if has_turns { attempt / 2 } else { attempt };
     for list in [&mut on_rail, &mut others] {

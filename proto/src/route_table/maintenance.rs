@@ -9,7 +9,7 @@ use crate::route::Route;
 
 /// The pause before a route that has worked is probed again, while a link has no other.
 const STRANDED_PAUSE: Duration = Duration::from_millis(200);
-/// The same while the link has another route.
+/// The pause for such a route while the link has another.
 const REPAIR_PAUSE: Duration = Duration::from_millis(500);
 /// The pause for a route that has never worked, and is among the [`LIKELY_ROUTES`] best.
 const LIKELY_PAUSE: Duration = Duration::from_secs(2);

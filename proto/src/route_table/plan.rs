@@ -6,7 +6,7 @@ use super::{Entry, FAN_OUT, RouteConstraints, RouteTable};
 use crate::record::RouteState;
 use crate::route::{Candidate, Route};
 
-/// A route that has been silent for so long counts as a miss, and others are tried beside it.
+/// A route that has been silent for this long counts as a miss, and others are tried beside it.
 const WIDENING: Duration = Duration::from_millis(30);
 const URGENT_WIDENING: Duration = Duration::from_millis(15);
 /// How long traffic that is stopped waits for a better route that has never worked, unless the

@@ -18,7 +18,7 @@ pub struct Imports {
 
 /// One link's use of a mapping, which other links may share. Dropping it may block.
 pub struct Import {
-    // First, so that a mapping with no other user is closed before `on_release` is called.
+    // This is dropped first, so that a mapping with no other user is closed before `on_release`.
     pub(super) mapping: Arc<Mapping>,
     _on_release: OnDrop,
 }

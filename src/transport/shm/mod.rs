@@ -62,7 +62,7 @@ pub struct Channel {
     pub source: Option<Source>,
     /// Where the ring that this end writes lies in the memory.
     outgoing_ring: Range<usize>,
-    // Last, so that the memory outlives the ends that point into it.
+    // The memory is dropped last, so that it outlives the ends that point into it.
     memory: SharedMemory,
 }
 

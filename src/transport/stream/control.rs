@@ -30,7 +30,8 @@ pub enum Flush {
 }
 
 impl Control {
-    /// A sender has one grant request out at a time, and none is worth a lingering socket.
+    /// A sender has one grant request out at a time. Its socket resets when it is closed, since
+    /// that request need not be delivered then.
     pub fn of_sender(pipe: Pipe) -> Self {
         pipe.socket.reset_on_close(true);
         Self::new(pipe, 2)

@@ -13,7 +13,7 @@ use crate::transport::shm::{Channel, Source};
 
 /// No call on a pipe blocks.
 pub struct Pipe {
-    // Before the socket, so that the buffers are revoked before the peer sees the socket close.
+    // This is dropped first, so that the buffers are revoked before the peer sees the socket close.
     channel: Option<Channel>,
     pub socket: Arc<Socket>,
     /// An optional stream's share of the [`Quota`](super::Quota).
