@@ -85,6 +85,19 @@ impl Rig {
         rig
     }
 
+    /// Starts a rig, and connects its first device to its last.
+    pub fn linked(host: &Host, settings: Settings) -> (Self, Link) {
+        let rig = Self::start(host, settings);
+        let link = rig.link();
+        (rig, link)
+    }
+
+    /// Like [`Rig::linked`], for a case whose links may migrate.
+    pub fn migrating(host: &Host, settings: Settings) -> (Self, Link) {
+        let (rig, link) = Self::linked(host, settings);
+        (rig.with_migrations(), link)
+    }
+
     /// Otherwise a link that leaves its path fails the case, since that would hide a broken one.
     pub fn with_migrations(mut self) -> Self {
         self.may_migrate = true;
@@ -132,6 +145,12 @@ impl Rig {
 
     pub fn link(&self) -> Link {
         self.try_link().unwrap()
+    }
+
+    /// Fuses each list of devices, and connects the two.
+    pub fn fused_link(&self, from: &[i32], to: &[i32]) -> Link {
+        let [from, to] = [from, to].map(|members| self.net().make_v_device(members).unwrap());
+        self.link_between(from, to)
     }
 
     pub fn link_between(&self, from: i32, to: i32) -> Link {
@@ -287,11 +306,10 @@ pub fn carry(
     to: Slice,
     polled: bool,
 ) -> Result<usize> {
-    let mut receive = if polled {
-        try_until("irecv", || receiver.irecv_optional(to))?
-    } else {
-        try_until("irecv", || receiver.irecv(&[to]))?
-    };
+    let mut receive = try_until("irecv", || match polled {
+        true => receiver.irecv_optional(to),
+        false => receiver.irecv(&[to]),
+    })?;
     let (mut send, mut received) = (None::<Request>, None);
     try_until("a message", || {
         if received.is_none() {

@@ -73,3 +73,8 @@ pub fn try_until<T>(what: &str, mut attempt: impl FnMut() -> Result<Option<T>>) 
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     until(what, || holds().then_some(()));
 }
+
+/// Says whether `holds` becomes true within `limit`, for a caller that words the failure itself.
+pub fn holds_within(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
+    within(limit, || holds().then_some(())).is_some()
+}

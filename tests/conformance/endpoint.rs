@@ -101,16 +101,18 @@ impl Loopback {
         Self::of(net.connect_to_self(0, 0).unwrap(), bytes)
     }
 
-    /// Drives both halves of a set-up in turn.
+    /// Drives both halves of a set-up in turn, and closes the listener.
     #[track_caller]
-    pub fn join(connecting: &mut Connecting, listener: &mut Listener, bytes: usize) -> Self {
+    pub fn join(connecting: &mut Connecting, mut listener: Listener, bytes: usize) -> Self {
         let (mut sender, mut receiver) = (None, None);
         eventually("connect and accept", || {
             sender = sender.take().or_else(|| connecting.poll().unwrap());
             receiver = receiver.take().or_else(|| listener.accept().unwrap());
             sender.is_some() && receiver.is_some()
         });
-        Self::of(sender.zip(receiver).unwrap(), bytes)
+        let link = Self::of(sender.zip(receiver).unwrap(), bytes);
+        listener.close().unwrap();
+        link
     }
 
     pub fn of((sender, receiver): (SendComm, RecvComm), bytes: usize) -> Self {
@@ -130,14 +132,15 @@ impl Loopback {
     /// Drives both ends in turn, and gives the length that the receiver reports.
     #[track_caller]
     pub fn transfer(&self, message: Slice<'_>, target: Slice<'_>) -> usize {
-        carry(
-            &self.sender.comm,
-            &self.receiver.comm,
-            message,
-            target,
-            false,
-        )
-        .unwrap()
+        let (sender, receiver) = (&self.sender.comm, &self.receiver.comm);
+        carry(sender, receiver, message, target, false).unwrap()
+    }
+
+    /// Carries one checked message, and closes.
+    #[track_caller]
+    pub fn finish(self, len: usize, seed: usize) {
+        self.carry(len, seed);
+        self.close();
     }
 
     pub fn close(self) {

@@ -38,14 +38,9 @@ fn main() {
         };
         // Most cases spend half their time waiting.
         let at_once = 1 + std::thread::available_parallelism().unwrap().get();
-        return suite::run_cases(
-            Target::ALL.into_iter().flat_map(runs).map(case),
-            Some(at_once),
-        );
+        return suite::run_cases(Target::all().flat_map(runs).map(case), Some(at_once));
     };
-    let targets = Target::ALL
-        .into_iter()
-        .filter(|it| name.starts_with(it.name()));
+    let targets = Target::all().filter(|it| name.starts_with(it.name()));
     let run = targets
         .flat_map(runs)
         .find(|run| run.name() == name)

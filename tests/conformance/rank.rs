@@ -101,18 +101,12 @@ impl Rank {
     }
 
     fn check_no_other_transport(&self) {
-        let others = ["verbs", "tcp", "shm"]
-            .into_iter()
-            .filter(|name| *name != self.transport());
-        let others: Vec<_> = others.map(|name| format!(" over {name}")).collect();
-        for words in ["sending to ", "receiving from ", "closed the link "] {
-            for line in logged(words) {
-                assert!(
-                    !others.iter().any(|other| line.text.contains(other)),
-                    "{}",
-                    line.text
-                );
-            }
+        let mut others = vec!["verbs", "tcp", "shm"];
+        others.retain(|name| *name != self.transport());
+        let lines = ["sending to ", "receiving from ", "closed the link "].map(logged);
+        for log::Line { text, .. } in lines.iter().flatten() {
+            let is_named = |name| text.contains(&format!(" over {name}"));
+            assert!(!others.iter().any(is_named), "{text}");
         }
     }
 }

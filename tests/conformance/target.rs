@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use testkit::{namespace, paths};
 
-use crate::gpu::{self, Driver, Setting};
+use crate::gpu;
+use crate::gpu::Driver::{self, Mock, Real};
+use crate::gpu::Setting::{self, Apart, Legacy, Vmm};
 use crate::remote;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,48 +33,33 @@ pub enum Target {
 }
 
 impl Target {
-    pub const ALL: [Self; 18] = [
-        Self::Tcp,
-        Self::TcpWorkers,
-        Self::TcpIpv6,
-        Self::Shm,
-        Self::ShmWorkers,
-        Self::ShmApart,
-        Self::CudaIpc(Driver::Mock, Setting::Vmm),
-        Self::CudaIpc(Driver::Mock, Setting::Legacy),
-        Self::CudaIpc(Driver::Mock, Setting::Apart),
-        Self::CudaIpc(Driver::Real, Setting::Vmm),
-        Self::CudaIpc(Driver::Real, Setting::Legacy),
-        Self::CudaIpc(Driver::Real, Setting::Apart),
-        Self::VerbsMock,
-        Self::VerbsRxe,
-        Self::VerbsAdapter,
-        Self::NcclSocket,
-        Self::NcclIbMock,
-        Self::NcclIbRxe,
+    const NAMES: [(Self, &str); 18] = [
+        (Self::Tcp, "tcp-plain"),
+        (Self::TcpWorkers, "tcp-workers"),
+        (Self::TcpIpv6, "tcp-ipv6"),
+        (Self::Shm, "shm-plain"),
+        (Self::ShmWorkers, "shm-workers"),
+        (Self::ShmApart, "shm-apart"),
+        (Self::CudaIpc(Mock, Vmm), "ipc-mock-vmm"),
+        (Self::CudaIpc(Mock, Legacy), "ipc-mock-legacy"),
+        (Self::CudaIpc(Mock, Apart), "ipc-mock-apart"),
+        (Self::CudaIpc(Real, Vmm), "ipc-gpu-vmm"),
+        (Self::CudaIpc(Real, Legacy), "ipc-gpu-legacy"),
+        (Self::CudaIpc(Real, Apart), "ipc-gpu-apart"),
+        (Self::VerbsMock, "mock-braid"),
+        (Self::VerbsRxe, "rxe-braid"),
+        (Self::VerbsAdapter, "adapter-braid"),
+        (Self::NcclSocket, "nccl-socket"),
+        (Self::NcclIbMock, "mock-nccl-ib"),
+        (Self::NcclIbRxe, "rxe-nccl-ib"),
     ];
 
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::NAMES.into_iter().map(|row| row.0)
+    }
+
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Tcp => "tcp-plain",
-            Self::TcpWorkers => "tcp-workers",
-            Self::TcpIpv6 => "tcp-ipv6",
-            Self::Shm => "shm-plain",
-            Self::ShmWorkers => "shm-workers",
-            Self::ShmApart => "shm-apart",
-            Self::CudaIpc(Driver::Mock, Setting::Vmm) => "ipc-mock-vmm",
-            Self::CudaIpc(Driver::Mock, Setting::Legacy) => "ipc-mock-legacy",
-            Self::CudaIpc(Driver::Mock, Setting::Apart) => "ipc-mock-apart",
-            Self::CudaIpc(Driver::Real, Setting::Vmm) => "ipc-gpu-vmm",
-            Self::CudaIpc(Driver::Real, Setting::Legacy) => "ipc-gpu-legacy",
-            Self::CudaIpc(Driver::Real, Setting::Apart) => "ipc-gpu-apart",
-            Self::VerbsMock => "mock-braid",
-            Self::VerbsRxe => "rxe-braid",
-            Self::VerbsAdapter => "adapter-braid",
-            Self::NcclSocket => "nccl-socket",
-            Self::NcclIbMock => "mock-nccl-ib",
-            Self::NcclIbRxe => "rxe-nccl-ib",
-        }
+        Self::NAMES.iter().find(|row| row.0 == self).unwrap().1
     }
 
     pub fn is_braid(self) -> bool {
@@ -112,15 +99,15 @@ impl Target {
     }
 
     pub fn on_mock_gpu(self) -> bool {
-        matches!(self, Self::CudaIpc(Driver::Mock, _))
+        matches!(self, Self::CudaIpc(Mock, _))
     }
 
     pub fn on_real_gpu(self) -> bool {
-        matches!(self, Self::CudaIpc(Driver::Real, _))
+        matches!(self, Self::CudaIpc(Real, _))
     }
 
     pub fn is_apart(self) -> bool {
-        matches!(self, Self::ShmApart | Self::CudaIpc(_, Setting::Apart))
+        matches!(self, Self::ShmApart | Self::CudaIpc(_, Apart))
     }
 
     pub fn is_verbs(self) -> bool {

@@ -37,23 +37,20 @@ pub fn cases() -> Vec<Case> {
             [Vmm, Managed],
         ] {
             for (what, devices) in [("on_one_gpu", [1, 1]), ("between_gpus", [1, 2])] {
-                all.push(case(name(kinds, what), move || {
-                    assert_direct(layout, kinds, devices)
-                }));
+                let run = move || assert_direct(layout, kinds, devices);
+                all.push(case(name(kinds, what), run));
             }
         }
         for kinds in [[Host, Host], [Host, Vmm], [Vmm, Host], [Owned, Host]] {
-            all.push(case(name(kinds, "goes_over_shm"), move || {
-                assert_over_shm(layout, kinds)
-            }));
+            let run = move || assert_over_shm(layout, kinds);
+            all.push(case(name(kinds, "goes_over_shm"), run));
         }
     }
     all
 }
 
 fn assert_direct(layout: Layout, kinds: [Kind; 2], devices: [i32; 2]) {
-    let machine = Machine::new(layout, &[]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked_with(layout, &[]);
     let [source, target] = link.buffers_on(kinds, devices);
     let mut sum = Message::of(MIB).carry(&source, &target);
 
@@ -63,11 +60,8 @@ fn assert_direct(layout: Layout, kinds: [Kind; 2], devices: [i32; 2]) {
     let copies = machine.copies_into(target.span);
     let movers: BTreeSet<_> = copies.iter().map(|copy| copy.text("by")).collect();
     assert_eq!(movers, [if by_kernel { "batch" } else { "engine" }].into());
-    let moved: u64 = machine
-        .calls("cuda_copy")
-        .iter()
-        .map(|copy| copy.number("length"))
-        .sum();
+    let steps = machine.calls("cuda_copy");
+    let moved: u64 = steps.iter().map(|copy| copy.number("length")).sum();
     assert!(moved < 2 * MIB as u64, "the bytes were copied twice");
 
     let polled = Message {
@@ -113,8 +107,7 @@ fn assert_flags_land_last(steps: &[Call], span: Span) {
 }
 
 fn assert_over_shm(layout: Layout, kinds: [Kind; 2]) {
-    let machine = Machine::new(layout, &[]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked_with(layout, &[]);
     let [source, target] = link.buffers(kinds);
     let sum = carry_assorted(&source, &target);
     assert_eq!(link.close(), over("shm", sum));
@@ -156,12 +149,8 @@ fn carry_queued(machine: &Machine, count: usize, polled: bool) -> u64 {
         target.assert_holds(range, pattern);
     }
     assert_eq!(link.close(), over("cuda-ipc", sum));
-    let launches = machine.calls("cuda_batch");
-    launches
-        .iter()
-        .map(|it| it.number("entries"))
-        .max()
-        .unwrap()
+    let launches = machine.calls("cuda_batch").into_iter();
+    launches.map(|it| it.number("entries")).max().unwrap()
 }
 
 fn queued_messages_share_a_launch() {
@@ -186,11 +175,8 @@ fn one_link_carries_every_pairing_at_once() {
     let sources = kinds.map(|kind| link.sender.buffer(kind, 0, 3 * LEN));
     let mut pending = Vec::new();
     for (i, j) in (0..3).flat_map(|i| (0..3).map(move |j| (i, j))) {
-        let (from, to, pattern) = (
-            j * LEN..(j + 1) * LEN,
-            i * LEN..(i + 1) * LEN,
-            fresh_pattern(),
-        );
+        let [from, to] = [j, i].map(|slot| slot * LEN..(slot + 1) * LEN);
+        let pattern = fresh_pattern();
         sources[i].write(from.clone(), pattern);
         let receive = targets[j].post(to.clone(), (i + j) % 2 == 1);
         pending.push(([receive, sources[i].post(from, false)], j, to, pattern));
@@ -235,8 +221,7 @@ fn part_of_an_allocation_can_be_registered() {
 }
 
 fn an_old_table_has_every_receive_treated_as_polled() {
-    let machine = Machine::new(Layout::Apart, &[(TABLE_VERSION, "8")]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked_with(Layout::Apart, &[(TABLE_VERSION, "8")]);
     let [source, target] = link.buffers([Vmm, Vmm]);
     let len = Message::of(MIB).carry(&source, &target);
     assert_flags_land_last(&machine.copies_into(target.span), target.span.part(0..len));
@@ -256,8 +241,7 @@ fn one_link_can_fill_buffers_on_two_gpus() {
 
 fn within_a_process_and_a_gpu_nothing_needs_exporting() {
     for kind in [Kind::Joined, Kind::Unexportable] {
-        let machine = Machine::new(Layout::Together, &[]);
-        let link = machine.link();
+        let (_machine, link) = Machine::linked_with(Layout::Together, &[]);
         let [source, target] = link.buffers([kind, kind]);
         let sum = carry_assorted(&source, &target);
         assert_eq!(link.close(), over("cuda-ipc", sum));

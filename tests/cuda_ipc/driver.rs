@@ -87,10 +87,8 @@ impl Driver {
 
 fn a_copy_needs_access_and_stays_within_its_mapping() {
     let it = Driver::start(&[]);
-    let (to, from) = (
-        it.usable(it.gpu.create(0, true)),
-        it.gpu.map(&[it.gpu.create(0, true)]),
-    );
+    let to = it.usable(it.gpu.create(0, true));
+    let from = it.gpu.map(&[it.gpu.create(0, true)]);
     it.assert_violation(it.copy(to, from, 8), "no access");
     it.gpu.grant(from, GRANULE, 1);
     it.assert_violation(it.copy(to, from, 8), "no access");

@@ -12,7 +12,8 @@ const OUT_OF_MEMORY: i32 = 2;
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
         managed_memory,
-        a_range_over_several_allocations,
+        a_range_over_several_allocations =>
+            assert_staged(&Machine::new(Layout::Apart, &[]), Joined, [0, 0], "several allocations"),
         memory_with_no_handle_type,
         a_gpu_that_the_receiver_cannot_see,
         gpus_with_no_peer_access,
@@ -84,11 +85,6 @@ fn managed_memory() {
     for layout in [Layout::Apart, Layout::Together] {
         assert_staged(&Machine::new(layout, &[]), Managed, [0, 0], "managed");
     }
-}
-
-fn a_range_over_several_allocations() {
-    let machine = Machine::new(Layout::Apart, &[]);
-    assert_staged(&machine, Joined, [0, 0], "several allocations");
 }
 
 fn memory_with_no_handle_type() {

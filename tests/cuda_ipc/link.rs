@@ -70,16 +70,11 @@ impl Message {
     /// Checks that it arrives and that nothing beside it is written. Returns its length.
     #[track_caller]
     pub fn carry(self, source: &Buffer, target: &Buffer) -> usize {
-        let Self {
-            len,
-            from,
-            to,
-            polled,
-        } = self;
+        let Self { len, from, to, .. } = self;
         let (pattern, end) = (fresh_pattern(), to + len);
         source.write(from..from + len, pattern);
         target.write(0..end + GUARD, Content::Zeros);
-        let receive = target.post(to..end + GUARD, polled);
+        let receive = target.post(to..end + GUARD, self.polled);
         let send = source.post(from..from + len, false);
         assert_eq!([receive.wait(), send.wait()], [Ok(len); 2], "{self:?}");
         target.assert_holds(0..to, Content::Zeros);
@@ -102,17 +97,17 @@ pub fn carry_assorted(source: &Buffer, target: &Buffer) -> usize {
         (70_001, 5, 0),
         (2 * MIB + 136, 128, 256),
     ];
-    let messages = shapes.map(|(len, from, to)| {
-        [false, true].map(|polled| Message {
-            len,
-            from,
-            to,
-            polled,
-        })
-    });
     let mut sum = 0;
-    for message in messages.as_flattened() {
-        sum += message.carry(source, target);
+    for (len, from, to) in shapes {
+        for polled in [false, true] {
+            let message = Message {
+                len,
+                from,
+                to,
+                polled,
+            };
+            sum += message.carry(source, target);
+        }
     }
     sum
 }

@@ -32,7 +32,11 @@ impl Machine {
 
     /// Two ranks with the default settings, and a link between them.
     pub fn linked() -> (Self, Link) {
-        let machine = Self::new(Layout::Apart, &[]);
+        Self::linked_with(Layout::Apart, &[])
+    }
+
+    pub fn linked_with(layout: Layout, settings: Settings) -> (Self, Link) {
+        let machine = Self::new(layout, settings);
         let link = machine.link();
         (machine, link)
     }
@@ -103,12 +107,10 @@ impl Deref for Machine {
 fn spawn(name: &'static str, fabric: &Fabric, settings: Settings) -> Rc<Rank> {
     let mut command = suite::on_loopback(rank::ROLE);
     command.envs(fabric.environment(&traced([])));
-    command
-        .env_remove("NCCL_SHM_DISABLE")
-        .env_remove("NCCL_P2P_DISABLE");
-    command
-        .env("BRAID_GPU_DIRECT", "on")
-        .envs(settings.iter().copied());
+    command.env_remove("NCCL_SHM_DISABLE");
+    command.env_remove("NCCL_P2P_DISABLE");
+    command.env("BRAID_GPU_DIRECT", "on");
+    command.envs(settings.iter().copied());
     let rank = Rank::spawn(name, command);
     rank.check_leaks_on_drop();
     rank

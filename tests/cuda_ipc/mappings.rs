@@ -162,8 +162,7 @@ fn is_mapped_at_the_receivers_first_gpu_registration(kind: Kind) {
 
 fn is_mapped_anew_at_a_reused_address(kind: Kind) {
     for layout in [Layout::Apart, Layout::Together] {
-        let machine = Machine::new(layout, &[]);
-        let link = machine.link();
+        let (machine, link) = Machine::linked_with(layout, &[]);
         let [mut source, target] = link.buffers([kind, Vmm]);
         for _ in 0..5 {
             Message::of(4096).carry(&source, &target);

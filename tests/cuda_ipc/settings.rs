@@ -32,27 +32,22 @@ pub fn cases() -> Vec<Case> {
         with_nothing_else_allowed_it_is_an_error
     ];
     for (name, settings, transport) in both {
-        all.push(case(
-            format!("{name}_gives_{}", transport.replace('-', "_")),
-            move || assert_carried(&Machine::new(Layout::Apart, settings), transport),
-        ));
+        let name = format!("{name}_gives_{}", transport.replace('-', "_"));
+        let run = move || assert_carried(&Machine::new(Layout::Apart, settings), transport);
+        all.push(case(name, run));
     }
-    for (name, setting) in [("disabled", NO_SHM), ("left_out", TCP_AND_IPC)] {
+    for (how, setting) in [("disabled", NO_SHM), ("left_out", TCP_AND_IPC)] {
+        let name = |what| format!("with_shm_{how}_{what}");
+        let managed = move || assert_migrates_to_tcp(&[setting], &[], Managed, "managed");
+        all.push(case(name("unexportable_memory_migrates_to_tcp"), managed));
+        let other_gpu = &[("MOCK_CUDA_DEVICES", "1")];
+        let unseen = move || assert_migrates_to_tcp(&[setting], other_gpu, Vmm, "cannot see");
+        all.push(case(name("an_unseen_gpu_migrates_to_tcp"), unseen));
         all.push(case(
-            format!("with_shm_{name}_unexportable_memory_migrates_to_tcp"),
-            move || assert_migrates_to_tcp(&[setting], &[], Managed, "managed"),
-        ));
-        all.push(case(
-            format!("with_shm_{name}_an_unseen_gpu_migrates_to_tcp"),
+            name("and_no_gpu_pointers_links_are_on_tcp"),
             move || {
-                assert_migrates_to_tcp(&[setting], &[("MOCK_CUDA_DEVICES", "1")], Vmm, "cannot see")
-            },
-        ));
-        all.push(case(
-            format!("with_shm_{name}_and_no_gpu_pointers_links_are_on_tcp"),
-            move || {
-                let machine = Machine::new(Layout::Apart, &[setting, ("BRAID_GPU_DIRECT", "off")]);
-                let link = machine.link();
+                let settings = [setting, ("BRAID_GPU_DIRECT", "off")];
+                let (_machine, link) = Machine::linked_with(Layout::Apart, &settings);
                 let [source, target] = link.buffers([Host, Host]);
                 Message::of(MIB).carry(&source, &target);
                 assert_eq!(link.close(), over("tcp", MIB));
@@ -100,8 +95,7 @@ fn assert_migrates_to_tcp(both: Settings, receiver: Settings, kind: Kind, cause:
 }
 
 fn with_nothing_else_allowed_it_is_an_error() {
-    let machine = Machine::new(Layout::Apart, &[("BRAID_TRANSPORTS", "cuda-ipc")]);
-    let link = machine.link();
+    let (machine, link) = Machine::linked_with(Layout::Apart, &[("BRAID_TRANSPORTS", "cuda-ipc")]);
     let [source, target] = link.buffers([Managed, Vmm]);
     let requests = [target.post(0..MIB, false), source.post(0..MIB, false)];
     assert!(requests.iter().all(|request| request.wait().is_err()));

@@ -26,7 +26,8 @@ pub fn cases() -> Vec<Case> {
         device_memory_goes_to_peer_memory_where_there_is_some,
         device_memory_is_refused_where_it_was_not_offered,
         unaligned_ranges_are_exported,
-        unaligned_ranges_of_virtual_memory_are_exported,
+        unaligned_ranges_of_virtual_memory_are_exported =>
+            assert_exported(&start(&capable(), &[]), &awkward_ranges(virtual_memory())),
         the_hosts_dma_bufs_are_registered_and_flushed,
         a_reallocated_address_is_registered_anew,
         a_remapped_address_is_registered_anew,
@@ -54,17 +55,13 @@ fn registered_twice(rig: &Rig, address: *mut u8, kind: c_int) -> Vec<Call> {
 }
 
 fn describe(registrations: &[Call]) -> Vec<&str> {
-    let on_demand = |mr: &Call| mr.number("access") & ON_DEMAND != 0;
-    let kinds = registrations.iter();
-    kinds
-        .map(|mr| {
-            if on_demand(mr) {
-                "on demand"
-            } else {
-                mr.text("memory")
-            }
-        })
-        .collect()
+    let kinds = registrations
+        .iter()
+        .map(|mr| match mr.number("access") & ON_DEMAND {
+            0 => mr.text("memory"),
+            _ => "on demand",
+        });
+    kinds.collect()
 }
 
 fn capable() -> Host {
@@ -151,11 +148,6 @@ fn unaligned_ranges_are_exported() {
     assert_exported(&rig, &awkward_ranges(device_memory(SIZE)));
     // Small allocations begin and end inside a page, which they share.
     assert_exported(&rig, &[1000, 1000, 5000].map(|n| (device_memory(n), n)));
-}
-
-fn unaligned_ranges_of_virtual_memory_are_exported() {
-    let rig = start(&capable(), &[]);
-    assert_exported(&rig, &awkward_ranges(virtual_memory()));
 }
 
 fn the_hosts_dma_bufs_are_registered_and_flushed() {

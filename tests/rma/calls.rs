@@ -30,31 +30,22 @@ pub fn cases() -> Vec<Case> {
     let mut jobs = Vec::new();
     for version in VERSIONS {
         for transport in ["tcp", "shm"] {
-            let (name, job) = (
-                format!("v{version}_over_{transport}"),
-                Job::PAIR.through(version),
-            );
+            let name = format!("v{version}_over_{transport}");
+            let job = Job::PAIR.through(version);
             let large = if version == 17 { HUGE } else { LARGE };
             jobs.push((name, job.over(transport), transport, large));
         }
     }
 
+    let (dma_bufs, peer_memory) = (Adapters::DmaBuf, Adapters::PeerMemory);
     let others = [
         ("in_a_ring", Job::PAIR.of(3), "tcp"),
         ("to_itself_over_tcp", Job::ALONE, "tcp"),
         ("to_itself_over_shm", Job::ALONE.over("shm"), "shm"),
-        (
-            "to_itself_over_verbs",
-            Job::ALONE.on(Adapters::DmaBuf),
-            "verbs",
-        ),
+        ("to_itself_over_verbs", Job::ALONE.on(dma_bufs), "verbs"),
         ("with_cuda_ipc", Job::PAIR.over("shm,cuda-ipc"), "shm"),
-        (
-            "with_peer_memory",
-            Job::PAIR.on(Adapters::PeerMemory),
-            "verbs",
-        ),
-        ("with_dma_bufs", Job::PAIR.on(Adapters::DmaBuf), "verbs"),
+        ("with_peer_memory", Job::PAIR.on(peer_memory), "verbs"),
+        ("with_dma_bufs", Job::PAIR.on(dma_bufs), "verbs"),
     ];
     jobs.extend(others.map(|(name, job, transport)| (name.into(), job, transport, LARGE)));
     let mut all = Vec::new();
@@ -131,24 +122,12 @@ impl Rig<'_> {
 
     /// The signal's own put is small, and would overtake the large one if anything could.
     fn a_signal_follows_all_earlier_puts(&self) {
-        let Self {
-            comm,
-            source,
-            target,
-            signals,
-            ..
-        } = self;
-        let (wanted, signal) = (
-            pattern(self.caller as usize, self.large + SPARE),
-            signals.increment(1),
-        );
+        let (source, target, signals) = (&self.source, &self.target, &self.signals);
+        let (comm, context) = (&self.comm, &self.comm.context);
+        let wanted = pattern(self.caller as usize, self.large + SPARE);
         let (from, to) = (source.at(self.large), target.at(self.large));
-        let large = comm
-            .context
-            .put(source.at(0), target.at(0), self.large, self.callee);
-        let small = comm
-            .context
-            .put_signal(from, to, SPARE, self.callee, signal);
+        let large = context.put(source.at(0), target.at(0), self.large, self.callee);
+        let small = context.put_signal(from, to, SPARE, self.callee, signals.increment(1));
         signals.await_word(1, 1);
         target.assert_holds(self.large - 64, &wanted[self.large - 64..]);
         target.assert_holds(0, &wanted);
@@ -186,19 +165,13 @@ impl Rig<'_> {
 
     fn a_full_queue_is_taken_and_tested_in_any_order(&self) {
         const PIECE: usize = 1100;
-        let Self {
-            comm,
-            source,
-            target,
-            signals,
-            ..
-        } = self;
+        let (source, target, signals) = (&self.source, &self.target, &self.signals);
+        let (comm, context) = (&self.comm, &self.comm.context);
         let depth = 32 * comm.rma.properties(0).unwrap().max_recvs as usize;
         assert_eq!(depth, 256);
         let put = |index| {
             let (from, to) = (source.at(index * PIECE), target.at(index * PIECE));
-            comm.context
-                .put_signal(from, to, PIECE, self.callee, signals.increment(7))
+            context.put_signal(from, to, PIECE, self.callee, signals.increment(7))
         };
         let requests: Vec<_> = (0..depth).map(put).collect();
         requests.into_iter().rev().for_each(|it| comm.finish(it));

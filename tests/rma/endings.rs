@@ -44,11 +44,8 @@ fn a_killed_peer_fails_what_is_in_flight(rank: &Rank) {
     rank.barrier();
     eventually("the error", || comm.context.has_error().unwrap());
     assert_refused(comm.outcome(&request), REMOTE_ERROR, "with rank 1");
-    assert_refused(
-        comm.context.put(data.at(0), data.at(0), 8, 1),
-        REMOTE_ERROR,
-        "with rank 1",
-    );
+    let later = comm.context.put(data.at(0), data.at(0), 8, 1);
+    assert_refused(later, REMOTE_ERROR, "with rank 1");
     comm.close();
 }
 
@@ -126,8 +123,6 @@ fn exchange_signals<'a>(comm: &Comm<'a>) -> Memory<'a> {
 /// A put into a window that the peer never registers, and that window.
 fn stuck_put<'a>(comm: &Comm<'a>, data: &Memory) -> (Request, Memory<'a>) {
     let target = comm.register(Kind::Host, LEN);
-    (
-        comm.context.put(data.at(0), target.at(0), LEN, 1).unwrap(),
-        target,
-    )
+    let request = comm.context.put(data.at(0), target.at(0), LEN, 1);
+    (request.unwrap(), target)
 }

@@ -8,7 +8,7 @@ use nccl_plugin_host::Result;
 use nccl_plugin_host::abi::PTR_HOST;
 use nccl_plugin_host::rma::{At, Window};
 use testkit::memory::Kind;
-use testkit::{Case, case, cases};
+use testkit::{Case, cases};
 
 use crate::memory::NOWHERE;
 use crate::rank::{Comm, Job, Rank, assert_invalid};
@@ -51,9 +51,8 @@ pub fn cases() -> Vec<Case> {
         ),
     ];
     for (name, history) in histories {
-        all.push(case(format!("they_agree_after_{name}"), move || {
-            Job::PAIR.run(|rank| they_agree_after(rank, history))
-        }));
+        let name = format!("they_agree_after_{name}");
+        all.push(Job::PAIR.case(name, move |rank| they_agree_after(rank, history)));
     }
     all
 }
@@ -61,11 +60,7 @@ pub fn cases() -> Vec<Case> {
 fn they_agree_after(rank: &Rank, history: History) {
     let (comm, data) = (rank.open(), rank.heap.allocate(Kind::Host, 0, 8).pointer());
     for &calls in history {
-        for &call in if rank.number == 1 {
-            calls
-        } else {
-            &[Plain(WORKS)]
-        } {
+        for &call in [&[Plain(WORKS)], calls][rank.number as usize] {
             let (DmaBuf(works) | Plain(works)) = call;
             assert_eq!(register(&comm, data, call).is_ok(), works);
         }
@@ -85,10 +80,8 @@ fn a_call_waits_for_a_window_that_its_owner_has_yet_to_register() {
         let signal = |it| comm.context.put_signal(NOWHERE, NOWHERE, 0, 1, it);
         if rank.number == 0 {
             let late = comm.register(Kind::Host, 8);
-            let (first, second) = (
-                signal(early.increment(0)),
-                signal(late.increment(0)).unwrap(),
-            );
+            let first = signal(early.increment(0));
+            let second = signal(late.increment(0)).unwrap();
             comm.finish(first);
             assert_eq!(comm.group.test(&second), Ok(false));
             rank.barrier();
@@ -104,15 +97,10 @@ fn a_call_waits_for_a_window_that_its_owner_has_yet_to_register() {
 fn a_window_that_failed_at_its_owner_is_denied() {
     Job::PAIR.run(|rank| {
         let comm = rank.open();
-        if let Ok(window) = register(
-            &comm,
-            rank.heap.allocate(Kind::Host, 0, 8).pointer(),
-            Plain(rank.number == 0),
-        ) {
-            let request = comm
-                .context
-                .put(At(window, 0), At(window, 0), 8, 1)
-                .unwrap();
+        let data = rank.heap.allocate(Kind::Host, 0, 8).pointer();
+        if let Ok(window) = register(&comm, data, Plain(rank.number == 0)) {
+            let start = At(window, 0);
+            let request = comm.context.put(start, start, 8, 1).unwrap();
             assert_invalid(comm.outcome(&request), "never registered it");
         }
         comm.close();

@@ -10,7 +10,7 @@ use nccl_plugin_host::{Handle, Net, Plugin, Result, log};
 use testkit::job::{self, Peers};
 use testkit::memory::Heap;
 use testkit::mock::{Census, Device, Fabric, Gpu, Host, PeerMemory};
-use testkit::{Case, Log, PATIENCE, Settings, case, paths, procfs, try_until, within};
+use testkit::{Case, Log, PATIENCE, Settings, case, holds_within, paths, procfs, try_until};
 
 use crate::memory::NOWHERE;
 
@@ -116,8 +116,8 @@ impl Rank {
                 && found.threads <= most.threads
                 && found.census == most.census
         };
-        let settled = within(PATIENCE, || Some(self.footprint()).filter(fits));
-        assert!(settled.is_some(), "{:?} exceeds {most:?}", self.footprint());
+        let settled = holds_within(PATIENCE, || fits(&self.footprint()));
+        assert!(settled, "{:?} exceeds {most:?}", self.footprint());
     }
 }
 
@@ -246,11 +246,7 @@ impl Job {
             dmabuf: self.adapters == Adapters::DmaBuf,
             ..Device::infiniband(&format!("mlx5_{index}"), 2 * rank + index + 1)
         };
-        let count = if self.adapters == Adapters::Absent {
-            0
-        } else {
-            2
-        };
+        let count = 2 * u8::from(self.adapters != Adapters::Absent);
         Host {
             peer_memory: (self.adapters == Adapters::PeerMemory)
                 .then_some(PeerMemory::NvidiaPeermem),

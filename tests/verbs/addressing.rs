@@ -5,6 +5,8 @@ use testkit::mock::Host;
 use testkit::rig::{RECEIVER, Rig, SENDER, infiniband, roce, with_each};
 use testkit::{Case, Settings, case, cases};
 
+use crate::options::assert_both_ends;
+
 /// A `#` stands for the device's number.
 type Table = &'static [(u32, GidType, &'static str)];
 
@@ -36,6 +38,7 @@ const ONLY_IPV6: Table = &[(1, RoceV2, "fe80::#"), (5, RoceV2, "2001:db8::#")];
 const ONLY_LINK_LOCAL: Table = &[(0, RoceV2, "fe80::#")];
 
 const FAMILY: &str = "NCCL_IB_ADDR_FAMILY";
+const INDEX: &str = "NCCL_IB_GID_INDEX";
 const RANGE: &str = "NCCL_IB_ADDR_RANGE";
 
 const CHOICES: [(&str, Table, Settings, u64); 12] = [
@@ -44,8 +47,8 @@ const CHOICES: [(&str, Table, Settings, u64); 12] = [
     ("sparse_table", SPARSE, &[], 254),
     ("only_ipv6", ONLY_IPV6, &[], 5),
     ("only_link_local", ONLY_LINK_LOCAL, &[], 0),
-    ("index", USUAL, &[("NCCL_IB_GID_INDEX", "1")], 1),
-    ("index_automatic", USUAL, &[("NCCL_IB_GID_INDEX", "-1")], 3),
+    ("index", USUAL, &[(INDEX, "1")], 1),
+    ("index_automatic", USUAL, &[(INDEX, "-1")], 3),
     ("version_1", USUAL, &[("NCCL_IB_ROCE_VERSION_NUM", "1")], 2),
     ("family", CROWDED, &[(FAMILY, "AF_INET6")], 3),
     ("range", CROWDED, &[(RANGE, "198.51.100.0/24")], 7),
@@ -65,11 +68,14 @@ const CHOICES: [(&str, Table, Settings, u64); 12] = [
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
-        ends_may_use_different_gid_indices,
-        the_sender_takes_the_family_that_the_receiver_has,
-        the_receiver_takes_the_family_that_the_sender_has,
+        ends_may_use_different_gid_indices => assert_chosen([USUAL, SPARSE], [3, 254]),
+        the_sender_takes_the_family_that_the_receiver_has =>
+            assert_chosen([CROWDED, ONLY_IPV6], [3, 5]),
+        the_receiver_takes_the_family_that_the_sender_has =>
+            assert_chosen([ONLY_IPV6, CROWDED], [5, 3]),
         one_subnet_is_addressed_by_lid => assert_lids(&connected(&infiniband(), &[]), 0, [1, 2]),
-        the_roce_gid_index_does_not_apply_to_infiniband,
+        the_roce_gid_index_does_not_apply_to_infiniband =>
+            assert_gid_indices(&connected(&needing_headers(), &[(INDEX, "3")]), [0, 0]),
         a_port_may_require_a_global_header =>
             assert_lids(&connected(&needing_headers(), &[]), 1, [1, 2]),
         another_subnet_is_addressed_by_its_routed_lid,
@@ -111,29 +117,13 @@ fn assert_gid_indices(rig: &Rig, [sender, receiver]: [u64; 2]) {
     rig.assert_queue_pairs(RECEIVER, &[("global", 1), ("gid_index", receiver)]);
 }
 
+fn assert_chosen(tables: [Table; 2], indices: [u64; 2]) {
+    assert_gid_indices(&connected(&with_tables(roce(), tables), &[]), indices);
+}
+
 fn assert_lids(rig: &Rig, global: u64, [of_sender, of_receiver]: [u64; 2]) {
     rig.assert_queue_pairs(SENDER, &[("global", global), ("dlid", of_receiver)]);
     rig.assert_queue_pairs(RECEIVER, &[("global", global), ("dlid", of_sender)]);
-}
-
-fn ends_may_use_different_gid_indices() {
-    let rig = connected(&with_tables(roce(), [USUAL, SPARSE]), &[]);
-    assert_gid_indices(&rig, [3, 254]);
-}
-
-fn the_sender_takes_the_family_that_the_receiver_has() {
-    let rig = connected(&with_tables(roce(), [CROWDED, ONLY_IPV6]), &[]);
-    assert_gid_indices(&rig, [3, 5]);
-}
-
-fn the_receiver_takes_the_family_that_the_sender_has() {
-    let rig = connected(&with_tables(roce(), [ONLY_IPV6, CROWDED]), &[]);
-    assert_gid_indices(&rig, [5, 3]);
-}
-
-fn the_roce_gid_index_does_not_apply_to_infiniband() {
-    let rig = connected(&needing_headers(), &[("NCCL_IB_GID_INDEX", "3")]);
-    assert_gid_indices(&rig, [0, 0]);
 }
 
 fn needing_headers() -> Host {
@@ -170,10 +160,7 @@ fn another_subnet_without_a_routed_lid_uses_the_plain_one() {
 fn the_smaller_mtu_wins() {
     let mut host = roce();
     host.devices[1].ports[0].mtu = 1024;
-    let rig = connected(&host, &[]);
-    for device in [SENDER, RECEIVER] {
-        rig.assert_queue_pairs(device, &[("mtu", 1024)]);
-    }
+    assert_both_ends(&host, &[], &[("mtu", 1024)]);
 }
 
 fn the_partition_key_index_is_used() {
@@ -181,8 +168,5 @@ fn the_partition_key_index_is_used() {
     let host = with_each(infiniband(), |device| {
         device.ports[0].pkeys = vec![0x7fff, 0x8001];
     });
-    let rig = connected(&host, &[("NCCL_IB_PKEY", "1")]);
-    for device in [SENDER, RECEIVER] {
-        rig.assert_queue_pairs(device, &[("pkey_index", 1)]);
-    }
+    assert_both_ends(&host, &[("NCCL_IB_PKEY", "1")], &[("pkey_index", 1)]);
 }

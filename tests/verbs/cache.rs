@@ -17,7 +17,8 @@ pub fn cases() -> Vec<Case> {
             assert_shared(&with_peer_memory(), Memory::Device, by_address),
         dma_buf_registrations_are_shared_too =>
             assert_shared(&with_dmabuf(), Memory::Device, by_dma_buf),
-        pinned_memory_is_shared,
+        pinned_memory_is_shared =>
+            assert_shared(&infiniband(), Memory::Pinned, |_, comm, at| as_host(comm, at, SIZE)),
         plain_memory_is_never_shared,
         a_part_is_served_by_the_whole => assert_eq!(regions_for((0, SIZE), (100_001, SIZE / 2)), 1),
         the_whole_is_not_served_by_a_part =>
@@ -82,11 +83,6 @@ fn assert_shared(host: &Host, kind: Memory, register: Register) {
     assert_reaches(&late, &gpu, &last, target, SIZE);
     late.receiver().dereg_mr(last).unwrap();
     assert!(rig.live_registrations(target).is_empty());
-}
-
-fn pinned_memory_is_shared() {
-    let register: Register = |_, comm, address| as_host(comm, address, SIZE);
-    assert_shared(&infiniband(), Memory::Pinned, register);
 }
 
 /// Nothing tells when such memory is unmapped and mapped again.

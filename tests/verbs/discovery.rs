@@ -20,7 +20,8 @@ pub fn cases() -> Vec<Case> {
         at_most_32_devices => assert_eq!(Rig::start(&numbered(40), &[]).names().len(), 32),
         a_device_that_cannot_be_opened_is_skipped,
         the_speed_query_wins => assert_eq!(speeds(&bonded(), &[]), [400_000; 2]),
-        the_speed_query_can_be_turned_off,
+        the_speed_query_can_be_turned_off =>
+            assert_eq!(speeds(&bonded(), &[("NCCL_IB_QUERY_PORT_SPEED", "0")]), [200_000; 2]),
         every_speed_and_width_is_decoded,
     ];
     let filters: [(&str, &[&str]); 11] = [
@@ -192,11 +193,6 @@ fn a_device_that_cannot_be_opened_is_skipped() {
 
 fn bonded() -> Host {
     with_each(infiniband(), |device| device.ports[0].rate = 4000)
-}
-
-fn the_speed_query_can_be_turned_off() {
-    let settings = [("NCCL_IB_QUERY_PORT_SPEED", "0")];
-    assert_eq!(speeds(&bonded(), &settings), [200_000; 2]);
 }
 
 fn every_speed_and_width_is_decoded() {

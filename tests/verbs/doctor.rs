@@ -8,7 +8,7 @@ use nccl_plugin_host::Options;
 use serde_json::json;
 use testkit::doctor::{Diagnosis, doctor, text};
 use testkit::mock::{Device, Fabric, Host, PeerMemory};
-use testkit::rig::{Rig, infiniband, roce, with_each};
+use testkit::rig::{Rig, VERBS_ALONE, infiniband, roce, with_each};
 use testkit::{Case, Settings, case, cases, warned};
 
 pub fn cases() -> Vec<Case> {
@@ -30,33 +30,16 @@ pub fn cases() -> Vec<Case> {
     ];
     let in_state = |state| with_each(infiniband(), move |device| device.ports[0].state = state);
     let (efa, other) = (Host::new([Device::efa("efa0", 1)]), &[("NCCL_IB_HCA", "x")]);
+    let (none, verbs_alone) = (Host::default, &[VERBS_ALONE]);
+    let both_down = "mlx5_0:1, mlx5_1:1: the port is down";
+    let choices = "choose among: mlx5_0:1, mlx5_1:1";
     let faults: [(&str, Host, Settings, &str); 6] = [
-        (
-            "down",
-            in_state(1),
-            &[],
-            "mlx5_0:1, mlx5_1:1: the port is down",
-        ),
+        ("down", in_state(1), &[], both_down),
         ("unmanaged", in_state(2), &[], "start a subnet manager"),
-        (
-            "filter",
-            infiniband(),
-            other,
-            "choose among: mlx5_0:1, mlx5_1:1",
-        ),
-        (
-            "filter_alone",
-            Host::default(),
-            other,
-            "\"x\" matches nothing",
-        ),
+        ("filter", infiniband(), other, choices),
+        ("filter_alone", none(), other, "\"x\" matches nothing"),
         ("efa", efa, &[], "vendor's plugin"),
-        (
-            "no_device",
-            Host::default(),
-            &[("BRAID_TRANSPORTS", "verbs")],
-            "no RDMA device",
-        ),
+        ("no_device", none(), verbs_alone, "no RDMA device"),
     ];
     for (name, host, settings, words) in faults {
         all.push(case(format!("both_give_one_advice[{name}]"), move || {
@@ -221,7 +204,7 @@ fn one_failed_probe_condemns_no_port() {
     let fabric = Fabric::new();
     fabric.fail("create_cq", 0, 1, libc::EAGAIN);
     let [a, _] = meet(&fabric, &hosts(1, Device::infiniband));
-    assert!(!fabric.calls("injected").is_empty());
+    assert!(fabric.has_called("injected"));
     a.assert_states("verbs", &["works"]);
 }
 

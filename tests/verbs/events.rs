@@ -40,8 +40,7 @@ fn raise_on_link(rig: &Rig, device: &str, event: Event) {
 }
 
 fn port_events_are_logged_and_harmless() {
-    let rig = Rig::start(&infiniband(), &[]);
-    let link = rig.link();
+    let (rig, link) = Rig::linked(&infiniband(), &[]);
     raise(&rig, RECEIVER, Event::PortError, 1);
     eventually("a warning", || warned(&[RECEIVER, "port"]));
     for event in [
@@ -98,8 +97,7 @@ fn a_device_fault_migrates_only_its_connections() {
 }
 
 fn a_fault_migrates_a_send_that_waits_for_its_grant() {
-    let rig = Rig::start(&infiniband(), &[]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&infiniband(), &[]);
     let is_refused = || link.sender().isend(Slice::empty()).unwrap().is_none();
     assert!(is_refused());
     raise_on_link(&rig, SENDER, Event::QpFatal);
@@ -110,8 +108,7 @@ fn a_fault_migrates_a_send_that_waits_for_its_grant() {
 }
 
 fn fatal_events_can_be_ignored() {
-    let rig = Rig::start(&infiniband(), &[("NCCL_IB_RETURN_ASYNC_EVENTS", "0")]);
-    let link = rig.link();
+    let (rig, link) = Rig::linked(&infiniband(), &[("NCCL_IB_RETURN_ASYNC_EVENTS", "0")]);
     raise_on_link(&rig, RECEIVER, Event::QpFatal);
     raise(&rig, RECEIVER, Event::DeviceFatal, 0);
     link.exercise();

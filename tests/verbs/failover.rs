@@ -1,7 +1,7 @@
 //! Which faults make a link migrate and which end it, with messages under way.
 
 use testkit::mock::Call;
-use testkit::rig::{NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, VERBS_ALONE, infiniband, roce};
+use testkit::rig::{Link, NO_PATH_TIMEOUT, RECEIVER, Rig, SENDER, VERBS_ALONE, infiniband, roce};
 use testkit::{Case, MIB, case, cases, eventually, logged, warned};
 
 use crate::flow::{Flow, SIZES};
@@ -54,8 +54,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn assert_migrates(status: i32) {
-    let rig = Rig::start(&infiniband(), &[NO_PATH_TIMEOUT]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&infiniband(), &[NO_PATH_TIMEOUT]);
     rig.fabric.fail("completion", 12, 1, status);
     Flow::of_host_memory(&link).carry(&SIZES);
     let failovers = route::await_failovers(1);
@@ -92,8 +91,7 @@ fn queue_pairs_may_fail_again_and_again() {
         ("NCCL_IB_QPS_PER_CONNECTION", "3"),
         ("NCCL_IB_SPLIT_DATA_ON_QPS", "1"),
     ];
-    let rig = Rig::start(&infiniband(), &settings).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&infiniband(), &settings);
     let mut flow = Flow::of_host_memory(&link);
     // So close that some fall into the replay after the one before.
     for skip in [7, 15, 26, 30, 45, 51, 64, 80] {
@@ -109,18 +107,23 @@ fn queue_pairs_may_fail_again_and_again() {
 
 fn later_messages_may_overtake_one_whose_queue_pair_fails() {
     let rig = Rig::start(&roce(), &[("NCCL_IB_QPS_PER_CONNECTION", "3")]).with_migrations();
+    let sizes = [5 * MIB, 8, 4096, 3 * MIB, 0, 9000, MIB, 1];
+    assert_each_write_may_fail(&rig, || rig.link(), &sizes);
+}
+
+/// On a new link each time, one of the first writes fails, or its acknowledgement is lost.
+pub fn assert_each_write_may_fail(rig: &Rig, connect: impl Fn() -> Link, sizes: &[usize]) {
     let faults = ["completion", "acknowledgement"].map(|verb| (0..6).map(move |skip| (verb, skip)));
     for ((verb, skip), count) in faults.into_iter().flatten().zip(1..) {
-        let link = rig.link();
+        let link = connect();
         rig.fabric.fail(verb, skip, 1, RETRY_EXCEEDED);
-        Flow::of_host_memory(&link).carry(&[5 * MIB, 8, 4096, 3 * MIB, 0, 9000, MIB, 1]);
+        Flow::of_host_memory(&link).carry(sizes);
         route::await_failovers(count);
     }
 }
 
 fn without_a_path_timeout_the_adapters_retries_migrate_a_link() {
-    let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT, ("NCCL_IB_TIMEOUT", "12")]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&roce(), &[NO_PATH_TIMEOUT, ("NCCL_IB_TIMEOUT", "12")]);
     let mut flow = Flow::of_host_memory(&link);
     rig.fabric.cut_after(SENDER, 3 * MIB as u32);
     flow.carry(&SIZES);
@@ -129,8 +132,7 @@ fn without_a_path_timeout_the_adapters_retries_migrate_a_link() {
 }
 
 fn a_link_leaves_and_returns_to_the_port_of(device: &str) {
-    let rig = Rig::start(&roce(), &[NO_PATH_TIMEOUT]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&roce(), &[NO_PATH_TIMEOUT]);
     let mut flow = Flow::of_host_memory(&link);
     flow.stall_in_mid_message(&rig, 5 * MIB);
     rig.fabric.take_down(device);
@@ -143,8 +145,7 @@ fn a_link_leaves_and_returns_to_the_port_of(device: &str) {
 }
 
 fn a_link_outlives_the_removal_of(device: &str) {
-    let rig = Rig::start(&infiniband(), &[]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&infiniband(), &[]);
     let mut flow = Flow::of_host_memory(&link);
     for _ in 0..2 {
         flow.queue(&SIZES);
@@ -161,14 +162,13 @@ fn a_link_outlives_the_removal_of(device: &str) {
 
 fn an_access_error_is_excused_by_the_removal_of(device: &str) {
     // The removal has this long to follow the error.
-    let rig = Rig::start(&infiniband(), &[("BRAID_PATH_TIMEOUT", "5s")]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&infiniband(), &[("BRAID_PATH_TIMEOUT", "5s")]);
     route::await_standby(&rig);
     let mut flow = Flow::of_host_memory(&link);
     rig.fabric.revoke_keys(device);
     flow.queue(&SIZES);
     flow.step_until("an access error", |_| {
-        !rig.fabric.calls("failed_completion").is_empty()
+        rig.fabric.has_called("failed_completion")
     });
     flow.step_a_while();
     rig.fabric.remove(device);
@@ -178,8 +178,7 @@ fn an_access_error_is_excused_by_the_removal_of(device: &str) {
 fn tcp_is_left_when_a_removed_device_returns() {
     let mut host = infiniband();
     host.devices.truncate(1);
-    let rig = Rig::start(&host, &[]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&host, &[]);
     let mut flow = Flow::of_host_memory(&link);
     rig.fabric.remove(SENDER);
     flow.carry_over(TCP);
@@ -191,8 +190,7 @@ fn tcp_is_left_when_a_removed_device_returns() {
 }
 
 fn requests_wait_while_every_port_is_down() {
-    let rig = Rig::start(&infiniband(), &[VERBS_ALONE]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&infiniband(), &[VERBS_ALONE]);
     let mut flow = Flow::of_host_memory(&link);
     rig.fabric.take_down(SENDER);
     rig.fabric.take_down(RECEIVER);
@@ -214,8 +212,7 @@ fn assert_reaches_the_new_lid(rig: &Rig, flow: &mut Flow) {
 }
 
 fn a_link_follows_a_new_lid() {
-    let rig = Rig::start(&infiniband(), &[]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&infiniband(), &[]);
     route::await_standby(&rig);
     rig.fabric.change_lid(RECEIVER, NEW_LID);
     assert_reaches_the_new_lid(&rig, &mut Flow::of_host_memory(&link));

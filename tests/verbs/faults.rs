@@ -79,10 +79,8 @@ fn a_timed_out_step_is_retried_with_growing_pauses() {
 }
 
 fn a_retry_resumes_at_the_step_that_failed() {
-    let rig = Rig::start(
-        &roce(),
-        &[VERBS_ALONE, SHORT_SLEEP, ("NCCL_IB_MQP_RETRY_CNT", "2")],
-    );
+    let settings = [VERBS_ALONE, SHORT_SLEEP, ("NCCL_IB_MQP_RETRY_CNT", "2")];
+    let rig = Rig::start(&roce(), &settings);
     rig.fabric.fail("modify_qp_rts", 0, 1, ETIMEDOUT);
     rig.link().exercise();
     assert_one_queue_pair_got_through(&rig);
@@ -127,17 +125,14 @@ fn a_refused_ece_is_not_fatal() {
     let rig = Rig::start(&host, &[VERBS_ALONE]);
     rig.fabric.fail("set_ece", 0, 100, EINVAL);
     rig.link().exercise();
-    assert!(!rig.fabric.calls("injected").is_empty());
+    assert!(rig.fabric.has_called("injected"));
 }
 
 /// Set-up may fail, but must not give a link whose ends use different options.
 fn assert_ece_agrees_or_fails(queue_pairs: &str) {
     let host = with_each(roce(), |device| device.ece = 7);
-    let rig = Rig::start(
-        &host,
-        &[VERBS_ALONE, ("NCCL_IB_QPS_PER_CONNECTION", queue_pairs)],
-    )
-    .with_migrations();
+    let settings = [VERBS_ALONE, ("NCCL_IB_QPS_PER_CONNECTION", queue_pairs)];
+    let rig = Rig::start(&host, &settings).with_migrations();
     rig.fabric.fail("set_ece", 1, 1, EINVAL);
     match rig.try_link() {
         Ok(link) => link.exercise(),
@@ -163,8 +158,7 @@ fn assert_set_up_unwinds(verb: &str, skip: u32) {
 
 /// The first post is the receiver's grant, the second the sender's write.
 fn assert_call_fails_over(verb: &str, skip: u32, blamed: &str) {
-    let rig = Rig::start(&infiniband(), &[NO_PATH_TIMEOUT]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&infiniband(), &[NO_PATH_TIMEOUT]);
     rig.fabric.fail(verb, skip, 1, libc::EIO);
     link.exercise();
     let failover = &route::await_failovers(1)[0];
@@ -172,8 +166,7 @@ fn assert_call_fails_over(verb: &str, skip: u32, blamed: &str) {
 }
 
 fn a_failed_registration_leaves_the_link_working() {
-    let rig = Rig::start(&infiniband(), &[]);
-    let link = rig.link();
+    let (rig, link) = Rig::linked(&infiniband(), &[]);
     rig.fabric.fail("reg_mr", 0, 1, ENOMEM);
     assert_eq!(code(link.sender().register(&Buffer::new(64))), SYSTEM_ERROR);
     assert!(warned(&["ulimit -l"]));
@@ -181,8 +174,7 @@ fn a_failed_registration_leaves_the_link_working() {
 }
 
 fn a_failed_work_request_is_an_error() {
-    let rig = Rig::start(&infiniband(), &[]);
-    let link = rig.link();
+    let (rig, link) = Rig::linked(&infiniband(), &[]);
     let (sender, receiver) = (link.sender(), link.receiver());
     let mut receive = try_until("irecv", || receiver.irecv(&[Slice::empty()])).unwrap();
     rig.fabric
@@ -199,8 +191,7 @@ fn cut_links_are_an_error_after_the_peer_timeout() {
         ("NCCL_IB_TIMEOUT", "10"),
         ("BRAID_PEER_TIMEOUT", "3s"),
     ];
-    let rig = Rig::start(&infiniband(), &settings);
-    let link = rig.link();
+    let (rig, link) = Rig::linked(&infiniband(), &settings);
     link.exercise();
     rig.fabric.cut(SENDER);
     rig.fabric.cut(RECEIVER);
@@ -209,8 +200,7 @@ fn cut_links_are_an_error_after_the_peer_timeout() {
 }
 
 fn a_short_cut_is_ridden_out() {
-    let rig = Rig::start(&infiniband(), &[NO_PATH_TIMEOUT]);
-    let link = rig.link();
+    let (rig, link) = Rig::linked(&infiniband(), &[NO_PATH_TIMEOUT]);
     rig.fabric.cut(SENDER);
     rig.fabric.raise(SENDER, Event::PortError, 1);
     std::thread::scope(|scope| {

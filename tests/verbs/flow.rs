@@ -69,29 +69,26 @@ struct Requests {
     prepared: usize,
 }
 
+impl<'a> Kind<'a> {
+    /// `None` is the host's memory.
+    pub fn of(gpu: &'a Gpu, memory: Option<Memory>) -> Self {
+        memory.map_or(Self::Host, |memory| Self::Gpu(gpu, memory))
+    }
+}
+
 impl<'a> Store<'a> {
     fn new(comm: &'a Comm, kind: Kind<'a>) -> Self {
-        let (region, backing) = match kind {
-            Kind::Host => {
-                let buffer = Buffer::new(ROOM);
-                (comm.register(&buffer).unwrap(), Backing::Host(buffer))
-            }
-            Kind::Gpu(gpu, memory) => {
-                let base = gpu.alloc(memory, ROOM);
-                (
-                    register(comm, base, ROOM).unwrap(),
-                    Backing::Gpu(gpu, base as usize),
-                )
-            }
-            Kind::DmaBuf(gpu) => {
-                let base = gpu.alloc(Memory::Mapped, ROOM);
-                (
-                    register_dma_buf(gpu, comm, base, ROOM),
-                    Backing::Gpu(gpu, base as usize),
-                )
-            }
+        let on_gpu = |gpu: &'a Gpu, memory| Backing::Gpu(gpu, gpu.alloc(memory, ROOM) as usize);
+        let backing = match kind {
+            Kind::Host => Backing::Host(Buffer::new(ROOM)),
+            Kind::Gpu(gpu, memory) => on_gpu(gpu, memory),
+            Kind::DmaBuf(gpu) => on_gpu(gpu, Memory::Mapped),
         };
-        let region = Some(region);
+        let region = Some(match (&backing, kind) {
+            (Backing::Host(buffer), _) => comm.register(buffer).unwrap(),
+            (&Backing::Gpu(_, base), Kind::Gpu(..)) => register(comm, base as _, ROOM).unwrap(),
+            (&Backing::Gpu(gpu, base), _) => register_dma_buf(gpu, comm, base as _, ROOM),
+        });
         Self {
             comm,
             backing,
@@ -214,7 +211,7 @@ impl<'a> Flow<'a> {
     pub fn stall_in_mid_message(&mut self, rig: &Rig, size: usize) {
         rig.fabric.cut_after(SENDER, 3_000_000);
         self.queue(&[size]);
-        self.step_until("the cut", |_| !rig.fabric.calls("cut").is_empty());
+        self.step_until("the cut", |_| rig.fabric.has_called("cut"));
     }
 
     pub fn drain(&mut self) -> Result<()> {

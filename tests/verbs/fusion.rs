@@ -1,14 +1,15 @@
 //! What fused devices do on the wire. The conformance suite has what they promise the host.
 
+use std::collections::BTreeSet;
 use std::thread::sleep;
 use std::time::Duration;
 
 use nccl_plugin_host::abi::{INVALID_USAGE, PTR_HOST};
 use testkit::mock::{Device, Gpu, Host};
-use testkit::rig::{Link, Rig, code, finish, traced, with_each};
+use testkit::rig::{Rig, code, finish, traced, with_each};
 use testkit::{Case, MIB, case, cases, eventually, warned};
 
-use crate::failover::RETRY_EXCEEDED;
+use crate::failover::assert_each_write_may_fail;
 use crate::flow::{Flow, Kind, SIZES};
 use crate::gpu_failover::reads;
 use crate::route;
@@ -18,8 +19,10 @@ const BOTH_RAILS: &str = "n0>n2 n1>n3";
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
-        a_small_message_takes_one_member,
-        a_usual_message_is_one_write_on_each_member,
+        a_small_message_takes_one_member =>
+            assert_write_lengths(&[8, 4096, 32 << 10], &[8, 4096, 32 << 10]),
+        a_usual_message_is_one_write_on_each_member =>
+            assert_write_lengths(&[MIB + 5], &[MIB as u64 / 2, MIB as u64 / 2 + 5]),
         a_shared_message_outlives_a_fault_at_any_of_its_writes,
         equal_members_share_the_load_however_seldom_the_host_polls,
         a_lost_member_leaves_the_other_and_is_taken_back,
@@ -49,11 +52,6 @@ pub fn host() -> Host {
     with_each(traced(devices), |device| device.dmabuf = true)
 }
 
-fn fused_link(rig: &Rig, from: &[i32], to: &[i32]) -> Link {
-    let [from, to] = [from, to].map(|members| rig.net().make_v_device(members).unwrap());
-    rig.link_between(from, to)
-}
-
 /// The writes into the flow's target: each with its source NIC, its destination NIC and its length.
 fn writes(rig: &Rig, flow: &Flow) -> Vec<(usize, usize, u64)> {
     let regions = rig.registrations(flow.target.address());
@@ -72,34 +70,22 @@ fn writes(rig: &Rig, flow: &Flow) -> Vec<(usize, usize, u64)> {
 
 fn assert_every_member_is_used(from: &[i32], to: &[i32]) {
     let rig = Rig::start(&host(), &[]);
-    let link = fused_link(&rig, from, to);
+    let link = rig.fused_link(from, to);
     let mut flow = Flow::of_host_memory(&link);
     flow.carry(&[16 * MIB]);
     let writes = writes(&rig, &flow);
-    assert_eq!(
-        writes.iter().map(|write| write.2).sum::<u64>(),
-        16 * MIB as u64
-    );
-    for nic in 0..NICS.len() {
-        let is_in = |members: &[i32]| members.contains(&(nic as i32));
-        assert_eq!(
-            writes.iter().any(|write| write.0 == nic),
-            is_in(from),
-            "from {nic}"
-        );
-        assert_eq!(
-            writes.iter().any(|write| write.1 == nic),
-            is_in(to),
-            "to {nic}"
-        );
-    }
+    let total: u64 = writes.iter().map(|write| write.2).sum();
+    assert_eq!(total, 16 * MIB as u64);
+    let sources = BTreeSet::from_iter(writes.iter().map(|write| write.0 as i32));
+    let destinations = BTreeSet::from_iter(writes.iter().map(|write| write.1 as i32));
+    assert_eq!([sources, destinations].map(Vec::from_iter), [from, to]);
     flow.carry(&SIZES);
 }
 
 /// Both rails have drained by each look, so the order of looking must not pass for speed.
 fn equal_members_share_the_load_however_seldom_the_host_polls() {
     let rig = Rig::start(&host(), &[]);
-    let link = fused_link(&rig, &[0, 1], &[2, 3]);
+    let link = rig.fused_link(&[0, 1], &[2, 3]);
     let mut flow = Flow::of_host_memory(&link);
     for _ in 0..16 {
         flow.queue(&[2 * MIB]);
@@ -115,36 +101,20 @@ fn equal_members_share_the_load_however_seldom_the_host_polls() {
     assert!(shares.iter().all(|&share| share > 4 * MIB), "{shares:?}");
 }
 
-fn a_small_message_takes_one_member() {
+fn assert_write_lengths(sizes: &[usize], expected: &[u64]) {
     let rig = Rig::start(&host(), &[]);
-    let link = fused_link(&rig, &[0, 1], &[2, 3]);
+    let link = rig.fused_link(&[0, 1], &[2, 3]);
     let mut flow = Flow::of_host_memory(&link);
-    flow.carry(&[8, 4096, 32 << 10]);
+    flow.carry(sizes);
     let mut lengths: Vec<_> = writes(&rig, &flow).iter().map(|write| write.2).collect();
     lengths.sort();
-    assert_eq!(lengths, [8, 4096, 32 << 10]);
-}
-
-fn a_usual_message_is_one_write_on_each_member() {
-    let rig = Rig::start(&host(), &[]);
-    let link = fused_link(&rig, &[0, 1], &[2, 3]);
-    let mut flow = Flow::of_host_memory(&link);
-    flow.carry(&[MIB + 5]);
-    let half = MIB as u64 / 2;
-    let mut shares: Vec<_> = writes(&rig, &flow).iter().map(|it| it.2).collect();
-    shares.sort();
-    assert_eq!(shares, [half, half + 5]);
+    assert_eq!(lengths, expected);
 }
 
 fn a_shared_message_outlives_a_fault_at_any_of_its_writes() {
     let rig = Rig::start(&host(), &[]).with_migrations();
-    let faults = ["completion", "acknowledgement"].map(|verb| (0..6).map(move |skip| (verb, skip)));
-    for ((verb, skip), count) in faults.into_iter().flatten().zip(1..) {
-        let link = fused_link(&rig, &[0, 1], &[2, 3]);
-        rig.fabric.fail(verb, skip, 1, RETRY_EXCEEDED);
-        Flow::of_host_memory(&link).carry(&[MIB, 70_001, 8, 4 * MIB, MIB + 1, 0, MIB]);
-        route::await_failovers(count);
-    }
+    let sizes = [MIB, 70_001, 8, 4 * MIB, MIB + 1, 0, MIB];
+    assert_each_write_may_fail(&rig, || rig.fused_link(&[0, 1], &[2, 3]), &sizes);
 }
 
 fn a_lost_member_leaves_the_other_and_is_taken_back() {
@@ -152,7 +122,7 @@ fn a_lost_member_leaves_the_other_and_is_taken_back() {
     for (one, other) in [("n0", "n3"), ("n1", "n2")] {
         rig.fabric.separate(one, other);
     }
-    let link = fused_link(&rig, &[0, 1], &[2, 3]);
+    let link = rig.fused_link(&[0, 1], &[2, 3]);
     let mut flow = Flow::of_host_memory(&link);
     flow.carry_over(BOTH_RAILS);
     // The first rail also carries the grants.
@@ -167,7 +137,7 @@ fn a_lost_member_leaves_the_other_and_is_taken_back() {
 
 fn a_flush_reads_through_every_member() {
     let (rig, gpu) = (Rig::start(&host(), &[]), Gpu::cuda());
-    let link = fused_link(&rig, &[0, 1], &[2, 3]);
+    let link = rig.fused_link(&[0, 1], &[2, 3]);
     let mut flow = Flow::new(&link, Kind::DmaBuf(&gpu), Kind::DmaBuf(&gpu));
     flow.carry(&[4 * MIB]);
     let (receiver, received) = (link.receiver(), flow.target.region().slice(0..4 * MIB));
@@ -199,10 +169,8 @@ fn a_group_that_is_off_the_bus_has_its_first_members_name() {
 }
 
 fn infiniband_is_not_fused_with_roce() {
-    let rig = Rig::start(
-        &Host::new([Device::infiniband("n0", 1), Device::roce("n1", 2)]),
-        &[],
-    );
+    let host = Host::new([Device::infiniband("n0", 1), Device::roce("n1", 2)]);
+    let rig = Rig::start(&host, &[]);
     assert_eq!(code(rig.net().make_v_device(&[0, 1])), INVALID_USAGE);
     assert!(warned(&["InfiniBand", "RoCE", "NCCL_IB_HCA"]));
     assert_eq!(rig.names(), ["n0", "n1"]);

@@ -57,8 +57,7 @@ fn device_memory(gpu: &Gpu) -> Kind<'_> {
 fn assert_registered_late(host: &Host, kind: Kind, memory: &str, lost: &str) {
     // Otherwise HIP memory is as strict on its own NIC as on a standby.
     let relaxed = [("RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", "0")];
-    let rig = Rig::start(host, &relaxed).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(host, &relaxed);
     let mut flow = Flow::new(&link, kind, kind);
     let addresses = [flow.source.address(), flow.target.address()];
     if let Kind::DmaBuf(gpu) = kind {
@@ -78,11 +77,7 @@ fn assert_registered_late(host: &Host, kind: Kind, memory: &str, lost: &str) {
     assert!(first.text("device") == lost && second.text("device") != lost);
     assert_eq!(second.text("memory"), memory);
     // The host chose its protocols for the order in which its own NIC writes.
-    let strictness = if lost == RECEIVER {
-        RELAXED_ORDERING
-    } else {
-        0
-    };
+    let strictness = u64::from(lost == RECEIVER) * RELAXED_ORDERING;
     assert_eq!(second.number("access"), first.number("access") - strictness);
     assert_eq!(second.number("access") & ON_DEMAND != 0, memory == "host");
     rig.fabric.bring_up(lost);
@@ -100,8 +95,7 @@ pub fn reads(rig: &Rig, device: &str) -> Vec<Call> {
 }
 
 fn data_through_a_standby_is_flushed_there_before_it_is_done() {
-    let (rig, gpu) = migrating_rig(&[VERBS_ALONE]);
-    let link = rig.link();
+    let (rig, gpu, link) = migrating_rig(&[VERBS_ALONE]);
     let mut flow = Flow::from_host_to(&link, &gpu);
     rig.fabric.take_down(RECEIVER);
     route::await_failovers(1);
@@ -122,8 +116,7 @@ fn data_through_a_standby_is_flushed_there_before_it_is_done() {
 }
 
 fn data_through_the_devices_own_nic_is_left_to_the_host() {
-    let (rig, gpu) = migrating_rig(&[VERBS_ALONE]);
-    let link = rig.link();
+    let (rig, gpu, link) = migrating_rig(&[VERBS_ALONE]);
     let mut flow = Flow::from_host_to(&link, &gpu);
     rig.fabric.take_down(SENDER);
     flow.carry_over(&route::without(SENDER));
@@ -133,8 +126,7 @@ fn data_through_the_devices_own_nic_is_left_to_the_host() {
 
 /// Returns how often the driver was asked to flush by the time that the flush was done.
 fn flush_across_a_failover(settings: Settings, fault: impl Fn(&Rig)) -> usize {
-    let (rig, gpu) = migrating_rig(settings);
-    let link = rig.link();
+    let (rig, gpu, link) = migrating_rig(settings);
     let mut flow = Flow::from_host_to(&link, &gpu);
     flow.carry(&[MIB]);
     let receiver = link.receiver();
@@ -180,15 +172,14 @@ fn a_standby_that_refuses_a_new_region_spoils_only_the_migration() {
     // The pause before the retry keeps the proposal open.
     rig.fabric.fail("modify_qp_rtr", 0, 1, libc::ETIMEDOUT);
     rig.fabric.take_down(RECEIVER);
-    eventually("a proposal", || !rig.fabric.calls("injected").is_empty());
+    eventually("a proposal", || rig.fabric.has_called("injected"));
     let mut flow = Flow::from_host_to(&link, &gpu);
     flow.carry_over(TCP);
 }
 
 fn assert_flush_fails(lose: fn(&Fabric, &str)) {
     let settings = [VERBS_ALONE, ("BRAID_PEER_TIMEOUT", "3s")];
-    let (rig, gpu) = migrating_rig(&settings);
-    let link = rig.link();
+    let (rig, gpu, link) = migrating_rig(&settings);
     let mut flow = Flow::from_host_to(&link, &gpu);
     flow.carry(&[MIB]);
     rig.fabric.hold_reads(RECEIVER, true);
@@ -226,8 +217,7 @@ fn hip_memory_fails_over_to_a_standby() {
 /// Runs `check` with messages queued, once every port is down.
 fn stranded_under_hip(settings: Settings, on_gpu: [bool; 2], check: impl FnOnce(&Rig, &mut Flow)) {
     let gpu = Gpu::hip();
-    let rig = Rig::start(&amd(), settings).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&amd(), settings);
     let [from, to] = on_gpu.map(|it| if it { device_memory(&gpu) } else { Kind::Host });
     let mut flow = Flow::new(&link, from, to);
     rig.fabric.take_down(SENDER);

@@ -37,8 +37,7 @@ pub fn cases() -> Vec<Case> {
         }));
         all.push(case(format!("{name}_under_hip"), move || {
             let gpu = Gpu::hip();
-            let rig = Rig::start(&amd(), &[]).with_migrations();
-            let link = rig.link();
+            let (rig, link) = Rig::migrating(&amd(), &[]);
             let target = Kind::Gpu(&gpu, Memory::Device);
             check(&rig, &mut Flow::new(&link, Kind::Host, target));
         }));
@@ -76,8 +75,7 @@ fn a_driver_that_cannot_flush_does_not_count() {
 fn a_hung_driver_flush_holds_up_only_gpu_receives() {
     const FLUSH: &CStr = c"cuFlushGPUDirectRDMAWrites";
     let gpu = Gpu::cuda();
-    let rig = Rig::start(&with_dmabuf(), &[]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&with_dmabuf(), &[]);
     let mut flow = Flow::from_host_to(&link, &gpu);
     flow.carry(&[MIB]);
     gpu.delay(FLUSH, Duration::MAX);
@@ -146,17 +144,10 @@ fn later_messages_are_unharmed(rig: &Rig, flow: &mut Flow) {
     }
 }
 
-/// With the sender's fused device, and the receiver's.
-fn fused_rig() -> (Rig, i32, i32) {
-    let rig = Rig::start(&fusion::host(), &[VERBS_ALONE]).with_migrations();
-    let [from, to] = [[0, 1], [2, 3]].map(|it| rig.net().make_v_device(&it).unwrap());
-    (rig, from, to)
-}
-
 /// The first rail delivers its share of the message, so the replay leaves that share out.
 fn a_confirmed_part_cannot_be_flushed() {
-    let ((rig, from, to), gpu) = (fused_rig(), Gpu::cuda());
-    let link = rig.link_between(from, to);
+    let rig = Rig::start(&fusion::host(), &[VERBS_ALONE]).with_migrations();
+    let (gpu, link) = (Gpu::cuda(), rig.fused_link(&[0, 1], &[2, 3]));
     let mut flow = Flow::from_host_to(&link, &gpu);
     rig.fabric.hold_reads(NICS[2], true);
     rig.fabric.cut_after(NICS[1], 1000);
@@ -166,7 +157,9 @@ fn a_confirmed_part_cannot_be_flushed() {
 }
 
 fn a_dead_rail_matters_only_if_it_carried_the_data() {
-    let ((rig, from, to), gpu) = (fused_rig(), Gpu::cuda());
+    let rig = Rig::start(&fusion::host(), &[VERBS_ALONE]).with_migrations();
+    let [from, to] = [[0, 1], [2, 3]].map(|it| rig.net().make_v_device(&it).unwrap());
+    let gpu = Gpu::cuda();
 
     let links = [(); 2].map(|()| rig.link_between(from, to));
     let mut flows = links.each_ref().map(|link| Flow::from_host_to(link, &gpu));

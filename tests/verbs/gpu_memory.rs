@@ -12,14 +12,17 @@ use testkit::rig::{
 use testkit::{Case, Settings, case, cases, pattern, procfs, warned};
 
 pub const SIZE: usize = 1 << 20;
+/// An offset into an allocation: past its first page, and not at the start of another.
+pub const OFFSET: usize = 70_000;
 
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
         each_device_makes_its_own_offer,
-        peer_memory_carries_device_memory,
+        peer_memory_carries_device_memory =>
+            assert_carried_as(&Rig::start(&with_peer_memory(), &[]), &Gpu::cuda(), 1000, "peer"),
         amd_peer_memory_carries_hip_memory,
         the_hosts_dma_buf_carries_device_memory,
-        a_dma_buf_may_be_registered_at_an_offset,
+        a_dma_buf_may_be_registered_at_an_offset => drop(carry_at_an_offset(&Gpu::cuda())),
         a_bad_dma_buf_is_an_error,
         without_peer_memory_the_plugin_exports,
         when_peer_memory_fails_the_plugin_exports,
@@ -125,19 +128,15 @@ fn each_device_makes_its_own_offer() {
     assert_ne!(devices[1].ptr_support & PTR_DMABUF, 0);
 }
 
-fn peer_memory_carries_device_memory() {
-    let rig = Rig::start(&with_peer_memory(), &[]);
-    assert_carried_as(&rig, &Gpu::cuda(), 1000, "peer");
-}
-
 pub fn amd() -> Host {
     with_module(PeerMemory::Amd)
 }
 
-/// A rig whose adapters take dma-bufs and whose links may migrate, and the mock libcuda.
-pub fn migrating_rig(settings: Settings) -> (Rig, Gpu) {
-    let rig = Rig::start(&with_dmabuf(), settings).with_migrations();
-    (rig, Gpu::cuda())
+/// A rig whose adapters take dma-bufs, the mock libcuda, and a link that may migrate.
+pub fn migrating_rig(settings: Settings) -> (Rig, Gpu, Link) {
+    let (rig, gpu) = (Rig::start(&with_dmabuf(), settings), Gpu::cuda());
+    let link = rig.link();
+    (rig.with_migrations(), gpu, link)
 }
 
 fn amd_peer_memory_carries_hip_memory() {
@@ -155,15 +154,15 @@ fn the_hosts_dma_buf_carries_device_memory() {
     }
 }
 
-fn a_dma_buf_may_be_registered_at_an_offset() {
-    const OFFSET: usize = 70_000;
-    let (rig, gpu) = (Rig::start(&with_dmabuf(), &[]), Gpu::cuda());
-    carry_between(&rig, &gpu, (Memory::Device, OFFSET), |comm, address| {
+/// Registers memory by a dma-buf of its whole allocation, as RCCL does.
+pub fn carry_at_an_offset(gpu: &Gpu) -> Vec<Call> {
+    let rig = Rig::start(&with_dmabuf(), &[]);
+    carry_between(&rig, gpu, (Memory::Device, OFFSET), |comm, address| {
         let fd = gpu.export(address.wrapping_sub(OFFSET), 2 * SIZE);
+        let (offset, fd) = (OFFSET as u64, fd.as_raw_fd());
         // SAFETY: as in `register`.
-        unsafe { comm.reg_mr_dma_buf(address, SIZE, PTR_CUDA, OFFSET as u64, fd.as_raw_fd()) }
-            .unwrap()
-    });
+        unsafe { comm.reg_mr_dma_buf(address, SIZE, PTR_CUDA, offset, fd) }.unwrap()
+    })
 }
 
 fn a_bad_dma_buf_is_an_error() {
@@ -228,11 +227,8 @@ fn managed_memory_without_paging_is_an_error() {
 
 fn host_and_device_memory_mix() {
     let (rig, gpu) = (Rig::start(&with_peer_memory(), &[]), Gpu::cuda());
-    let (link, device, host) = (
-        rig.link(),
-        gpu.alloc(Memory::Device, SIZE),
-        Buffer::new(SIZE),
-    );
+    let (link, host) = (rig.link(), Buffer::new(SIZE));
+    let device = gpu.alloc(Memory::Device, SIZE);
     let (sender, receiver) = (link.sender(), link.receiver());
     let from = [sender.register(&host).unwrap(), by_address(sender, device)];
     let to = [

@@ -104,8 +104,7 @@ pub fn immediates(rig: &Rig, device: &str) -> usize {
 
 fn assert_one_immediate(queue_pairs: &str) {
     let settings = [("NCCL_IB_QPS_PER_CONNECTION", queue_pairs)];
-    let rig = Rig::start(&infiniband(), &settings);
-    let link = rig.link();
+    let (rig, link) = Rig::linked(&infiniband(), &settings);
     for (order, count) in [IN_ORDER, SHUFFLED].into_iter().zip(1..) {
         carry(&link, [USUAL; GROUP], order);
         assert_eq!(immediates(&rig, SENDER), count);
@@ -119,8 +118,7 @@ fn assert_one_immediate(queue_pairs: &str) {
 }
 
 fn messages_of_any_length_may_share_a_group() {
-    let rig = Rig::start(&infiniband(), &[("NCCL_IB_QPS_PER_CONNECTION", "2")]);
-    let link = rig.link();
+    let (_rig, link) = Rig::linked(&infiniband(), &[("NCCL_IB_QPS_PER_CONNECTION", "2")]);
     let mut sizes = [USUAL, USUAL, 0, USUAL, USUAL + 1, 9216, SLOT - 7, 2 << 20];
     for _ in 0..GROUP {
         carry(&link, sizes, IN_ORDER);
@@ -130,8 +128,7 @@ fn messages_of_any_length_may_share_a_group() {
 }
 
 fn the_sends_of_two_groups_may_alternate() {
-    let rig = Rig::start(&infiniband(), &[]);
-    let link = rig.link();
+    let (_rig, link) = Rig::linked(&infiniband(), &[]);
     let [first, second] = [0, GROUP].map(|tag| Group::post(&link, tag, [USUAL; GROUP]));
     first.send(&SHUFFLED[..3]);
     second.send(&SHUFFLED[..2]);
@@ -159,8 +156,7 @@ fn a_group_outlives_a_fault_at_any_of_its_writes() {
 }
 
 fn sends_that_were_done_and_untold_outlive_their_queue_pair() {
-    let rig = Rig::start(&infiniband(), &[]).with_migrations();
-    let link = rig.link();
+    let (rig, link) = Rig::migrating(&infiniband(), &[]);
     let group = Group::post(&link, 0, [USUAL; GROUP]);
     group.send(&SHUFFLED[..5]);
     assert_eq!(immediates(&rig, SENDER), 0);

@@ -1,9 +1,9 @@
 //! Ports and adapters that were not there at `init`, and links that start without their own.
 
-use nccl_plugin_host::{Options, log};
+use nccl_plugin_host::Options;
 use testkit::mock::{Device, Fabric, GidType, Port};
 use testkit::rig::{RECEIVER, Rig, SENDER, infiniband, roce, traced};
-use testkit::{Case, cases, eventually, logged, warned};
+use testkit::{Case, Log, cases, eventually, logged, warned};
 
 use crate::flow::Flow;
 use crate::route::{self, HOME};
@@ -76,11 +76,7 @@ fn a_port_without_its_gid_is_warned_of_once() {
         BYPASS,
         "mlx5_1:1 has no GID at NCCL_IB_GID_INDEX=3"
     ]));
-    let lines = log::lines();
-    assert_eq!(
-        lines.iter().filter(|it| it.text.contains(BYPASS)).count(),
-        1
-    );
+    assert_eq!(Log::of_this_process().containing(BYPASS).len(), 1);
 }
 
 fn a_silent_port_is_warned_of_and_returned_to() {

@@ -29,12 +29,14 @@ pub fn cases() -> Vec<Case> {
     let mut all = cases![
         the_service_level_applies_to_infiniband =>
             assert_both_ends(&infiniband(), &[(SL, "7")], &[("sl", 7)]),
-        a_class_too_large_for_a_service_level_still_connects,
+        a_class_too_large_for_a_service_level_still_connects =>
+            with_class(&roce(), &[], 106).assert_queue_pairs(SENDER, &[("traffic_class", 106)]),
         timers_default_to_nccls,
         timers_can_be_set,
         ece_settles_on_the_common_options =>
             assert_both_ends(&with_ece(0b0111, 0b1110), &[], &[("ece", 0b0110)]),
-        ece_can_be_turned_off,
+        ece_can_be_turned_off =>
+            assert_both_ends(&with_ece(7, 7), &[("NCCL_IB_ECE_ENABLE", "0")], &[("ece", 0)]),
         ece_needs_both_devices,
         ece_needs_both_ranks,
         a_sender_without_ece_reaches_a_receiver_with_it =>
@@ -45,6 +47,7 @@ pub fn cases() -> Vec<Case> {
         fork_safety_comes_before_any_registration,
         a_failed_fork_init_is_not_fatal,
         an_old_library_is_enough,
+        relaxed_ordering_by_default => assert_relaxed(&infiniband(), &[], true),
     ];
     for (name, settings, class, expected) in CLASSES {
         let run = move || assert_classes(settings, class, expected);
@@ -56,8 +59,7 @@ pub fn cases() -> Vec<Case> {
             assert_relaxed(&infiniband(), &settings, expected);
         }));
     }
-    let by_default = || assert_relaxed(&infiniband(), &[], true);
-    all.push(case("relaxed_ordering_by_default", by_default));
+
     all
 }
 
@@ -78,15 +80,10 @@ fn assert_classes(settings: Settings, class: i32, [level, data, grants]: [u64; 3
     rig.assert_queue_pairs(RECEIVER, &[("sl", level), ("traffic_class", grants)]);
 }
 
-fn assert_both_ends(host: &Host, settings: Settings, expected: &[(&str, u64)]) {
+pub fn assert_both_ends(host: &Host, settings: Settings, expected: &[(&str, u64)]) {
     let rig = with_class(host, settings, -1);
     rig.assert_queue_pairs(SENDER, expected);
     rig.assert_queue_pairs(RECEIVER, expected);
-}
-
-fn a_class_too_large_for_a_service_level_still_connects() {
-    let rig = with_class(&roce(), &[], 106);
-    rig.assert_queue_pairs(SENDER, &[("traffic_class", 106)]);
 }
 
 fn timers_default_to_nccls() {
@@ -104,11 +101,6 @@ fn with_ece(sender: u32, receiver: u32) -> Host {
     let mut host = roce();
     (host.devices[0].ece, host.devices[1].ece) = (sender, receiver);
     host
-}
-
-fn ece_can_be_turned_off() {
-    let settings = [("NCCL_IB_ECE_ENABLE", "0")];
-    assert_both_ends(&with_ece(7, 7), &settings, &[("ece", 0)]);
 }
 
 fn ece_needs_both_devices() {
@@ -158,8 +150,9 @@ fn memory_is_open_to_peers_only_as_needed() {
 }
 
 fn fork_safety_comes_before_any_registration() {
-    let host = with_each(infiniband(), |device| device.dmabuf = true);
-    let record = with_class(&host, &[], -1).fabric.record();
+    let record = with_class(&testkit::rig::with_dmabuf(), &[], -1)
+        .fabric
+        .record();
     let first = |verb: &str| record.iter().position(|call| call.verb == verb).unwrap();
     assert!(first("fork_init") < first("open_device"));
 }

@@ -198,8 +198,7 @@ fn a_long_message_takes_one_of_the_queue_pairs() {
 fn chunks_and_whole_messages_may_follow_each_other() {
     let mut host = with_longest_write(roce(), 4 << 20);
     host.trace = false;
-    let rig = Rig::start(&host, &[(QPS, "2"), (SPLIT, "1")]);
-    let link = rig.link();
+    let (_rig, link) = Rig::linked(&host, &[(QPS, "2"), (SPLIT, "1")]);
     for chunked in [5 << 20, 7 << 20] {
         link.transfer(&[chunked]);
         link.transfer(&[1024; 255]);
@@ -232,10 +231,8 @@ fn assert_nothing_inline(host: &Host, settings: Settings) {
 }
 
 fn inline_keeps_to_a_small_limit() {
-    let rig = Rig::start(
-        &with_each(roce(), |device| device.max_inline = 96),
-        &[NO_PATH_TIMEOUT],
-    );
+    let host = with_each(roce(), |device| device.max_inline = 96);
+    let rig = Rig::start(&host, &[NO_PATH_TIMEOUT]);
     assert_eq!(inline_lengths(&data_posts(&rig, &[64, 97, 128])), [64]);
     saturate(&rig, &rig.link(), GROUP, 1);
 }
@@ -271,15 +268,12 @@ fn send_ahead_of_polling(rig: &Rig, size: usize) {
     let mut sends: Vec<_> = (0..RECEIVES).map(send).collect();
 
     let advance = |comm: &Comm, requests: &mut Vec<Request>| {
-        if requests
-            .first_mut()
-            .is_some_and(|oldest| comm.test(oldest).unwrap().is_some())
-        {
+        if !requests.is_empty() && comm.test(&mut requests[0]).unwrap().is_some() {
             requests.remove(0);
         }
         requests.is_empty()
     };
-    let stalled = || !rig.fabric.calls("receiver_not_ready").is_empty();
+    let stalled = || rig.fabric.has_called("receiver_not_ready");
     eventually("a stall", || advance(sender, &mut sends) || stalled());
     eventually("the rest", || {
         advance(sender, &mut sends) & advance(receiver, &mut receives)
@@ -341,8 +335,7 @@ fn most_grants_are_unsignalled() {
 
 /// An empty write to learn of their fate would cost two packets.
 fn grants_that_were_used_are_not_asked_after() {
-    let rig = Rig::start(&roce(), &[]);
-    let link = rig.link();
+    let (rig, link) = Rig::linked(&roce(), &[]);
     for count in [1, 12] {
         link.transfer(&vec![8; count]);
         thread::sleep(4 * TICK);

@@ -1,7 +1,6 @@
 //! HIP memory as RCCL offers it, and RCCL's own variables.
 
 use std::ffi::{c_int, c_void};
-use std::os::fd::AsRawFd;
 
 use nccl_plugin_host::Buffer;
 use nccl_plugin_host::abi::{PTR_CUDA, PTR_HOST, SYSTEM_ERROR};
@@ -11,19 +10,21 @@ use testkit::rig::{
 };
 use testkit::{Case, Settings, cases, warned};
 
-use crate::gpu_memory::{SIZE, amd, assert_carried_as, by_address, carry_between, register};
+use crate::gpu_memory::{
+    OFFSET, SIZE, amd, assert_carried_as, by_address, carry_at_an_offset, carry_between, register,
+};
 
-/// Into an allocation: past its first page, and not at the start of another.
-const OFFSET: usize = 70_000;
 const FORCED: Settings = &[("RCCL_FORCE_ENABLE_GDRDMA", "1")];
 
 pub fn cases() -> Vec<Case> {
     cases![
         gpu_receives_are_ordered_and_flushed,
         a_site_may_relax_gpu_receives,
-        a_dma_buf_is_the_whole_allocation,
-        without_peer_memory_the_plugin_exports,
-        when_peer_memory_fails_the_plugin_exports,
+        a_dma_buf_is_the_whole_allocation =>
+            assert!(!is_relaxed(&carry_at_an_offset(&Gpu::hip())[1])),
+        without_peer_memory_the_plugin_exports => assert_exported(&[]),
+        // RCCL chooses `regMr` wherever it is offered, and does not try again.
+        when_peer_memory_fails_the_plugin_exports => assert_exported(FORCED),
         a_refused_export_is_explained,
         any_peer_memory_client_counts,
         peer_memory_can_be_forced,
@@ -63,33 +64,14 @@ fn a_site_may_relax_gpu_receives() {
     assert!(ends.iter().all(is_relaxed));
 }
 
-fn a_dma_buf_is_the_whole_allocation() {
+fn assert_exported(settings: Settings) {
     let gpu = Gpu::hip();
-    let rig = Rig::start(&with_dmabuf(), &[]);
-    let ends = carry_between(&rig, &gpu, (Memory::Device, OFFSET), |comm, address| {
-        let fd = gpu.export(address.wrapping_sub(OFFSET), 2 * SIZE);
-        let (offset, fd) = (OFFSET as u64, fd.as_raw_fd());
-        // SAFETY: the mock GPU's addresses stay reserved for the life of the process.
-        unsafe { comm.reg_mr_dma_buf(address, SIZE, PTR_CUDA, offset, fd) }.unwrap()
-    });
-    assert!(!is_relaxed(&ends[1]));
-}
-
-fn without_peer_memory_the_plugin_exports() {
-    let gpu = Gpu::hip();
-    assert_carried_as(&Rig::start(&with_dmabuf(), &[]), &gpu, OFFSET, "memfd");
-}
-
-/// RCCL chooses `regMr` wherever it is offered, and does not try again.
-fn when_peer_memory_fails_the_plugin_exports() {
-    let gpu = Gpu::hip();
-    assert_carried_as(&Rig::start(&with_dmabuf(), FORCED), &gpu, OFFSET, "memfd");
+    assert_carried_as(&Rig::start(&with_dmabuf(), settings), &gpu, OFFSET, "memfd");
 }
 
 fn a_refused_export_is_explained() {
     let gpu = Gpu::hip();
-    let rig = Rig::start(&with_dmabuf(), &[]);
-    let link = rig.link();
+    let (_rig, link) = Rig::linked(&with_dmabuf(), &[]);
     gpu.allow_export(false);
     let outcome = register(link.receiver(), gpu.alloc(Memory::Device, SIZE), SIZE);
     assert_eq!(code(outcome), SYSTEM_ERROR);
@@ -125,8 +107,7 @@ fn host_memory_leaves_hips_last_error_as_it_was() {
             gpu.function(c"hipPointerGetAttribute"),
         )
     };
-    let rig = Rig::start(&amd(), &[]);
-    let link = rig.link();
+    let (_rig, link) = Rig::linked(&amd(), &[]);
     link.transfer(&[100]);
     assert_eq!(take_error(), 0);
 

@@ -42,8 +42,7 @@ pub fn cases() -> Vec<Case> {
 
 /// Memory that was registered at any moment must be good on whichever path comes next.
 fn another_thread_registers_throughout() {
-    let (rig, gpu) = migrating_rig(&[]);
-    let link = rig.link();
+    let (rig, gpu, link) = migrating_rig(&[]);
     let kinds = [
         Kind::Host,
         Kind::DmaBuf(&gpu),
@@ -89,13 +88,9 @@ fn another_thread_registers_throughout() {
 }
 
 fn in_mid_failover(on_gpu: bool, lost: &[&str], moment: Moment, check: Check) {
-    let (rig, gpu) = migrating_rig(&[]);
-    let (link, other) = (rig.link(), rig.link());
-    let kind = if on_gpu {
-        Kind::Gpu(&gpu, Memory::Mapped)
-    } else {
-        Kind::Host
-    };
+    let (rig, gpu, link) = migrating_rig(&[]);
+    let other = rig.link();
+    let kind = Kind::of(&gpu, on_gpu.then_some(Memory::Mapped));
     let mut flow = Flow::new(&link, kind, kind);
     // It shares the registration, whose key therefore stays good.
     let kept = on_gpu.then(|| register(other.receiver(), flow.target.address(), SIZE).unwrap());

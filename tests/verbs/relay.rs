@@ -6,7 +6,7 @@ use nccl_plugin_host::abi::{PTR_CUDA, PTR_HOST};
 use nccl_plugin_host::{Comm, Region};
 use testkit::mock::{Call, Fabric, Gpu, Host, Memory};
 use testkit::rig::{self, Link, NO_PATH_TIMEOUT, Rig, SENDER, VERBS_ALONE, finish};
-use testkit::{Case, case, cases, eventually, logged, paths, pattern};
+use testkit::{Case, assert_same, case, cases, eventually, logged, paths, pattern};
 
 const SIZE: usize = 2 << 20;
 const LINE: u64 = 128;
@@ -51,11 +51,8 @@ impl<'a> End<'a> {
     fn pair(gpu: &Gpu, link: &'a Link, [from, to]: [Memory; 2]) -> [Self; 2] {
         [(&**link.sender(), from), (&**link.receiver(), to)].map(|(comm, memory)| {
             let base = gpu.alloc(memory, SIZE);
-            let kind = if matches!(memory, Memory::Pinned) {
-                PTR_HOST
-            } else {
-                PTR_CUDA
-            };
+            let is_pinned = matches!(memory, Memory::Pinned);
+            let kind = if is_pinned { PTR_HOST } else { PTR_CUDA };
             // SAFETY: the memory is never freed.
             let region = Some(unsafe { comm.reg_mr(base, SIZE, kind) }.unwrap());
             Self { comm, base, region }
@@ -80,15 +77,9 @@ fn carry(gpu: &Gpu, link: &Link, [source, target]: &[End; 2], [from, to, len]: [
     gpu.write(target.base, &expected);
     gpu.write(source.base.wrapping_add(from), &bytes);
     expected[to..][..len].copy_from_slice(&bytes);
-    let (from, to) = (
-        source.region().slice(from..from + len),
-        target.region().slice(to..SIZE),
-    );
-    assert_eq!(link.carry(from, to), Ok(len));
-    assert!(
-        gpu.read(target.base, SIZE) == expected,
-        "{len} bytes differ"
-    );
+    let from = source.region().slice(from..from + len);
+    assert_eq!(link.carry(from, target.region().slice(to..SIZE)), Ok(len));
+    assert_same(&gpu.read(target.base, SIZE), &expected);
 }
 
 fn relayed(fabric: &Fabric, memory: &str, write: bool) -> u64 {

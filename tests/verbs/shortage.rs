@@ -12,18 +12,14 @@ pub fn cases() -> Vec<Case> {
         ("queue_pairs", "create_qp", "limit on queue pairs"),
         ("lockable_memory", "reg_mr", "ulimit -l"),
     ];
-    let cases = |(what, verb, advice): (&str, &'static str, &'static str)| {
-        [
-            case(format!("lack_of_{what}_fails_only_new_links"), move || {
-                fails_only_new_links(verb, advice)
-            }),
-            case(format!("lack_of_{what}_explains_tcp"), move || {
-                explains_tcp(verb, advice)
-            }),
-        ]
-    };
-    let mut all: Vec<_> = shortages.into_iter().flat_map(cases).collect();
-    all.extend(cases![a_lack_with_several_queue_pairs_names_the_setting]);
+    let mut all = cases![a_lack_with_several_queue_pairs_names_the_setting];
+    for (what, verb, advice) in shortages {
+        let name = |outcome| format!("lack_of_{what}_{outcome}");
+        let fails = move || fails_only_new_links(verb, advice);
+        all.push(case(name("fails_only_new_links"), fails));
+        let explains = move || explains_tcp(verb, advice);
+        all.push(case(name("explains_tcp"), explains));
+    }
     all
 }
 

@@ -40,33 +40,21 @@ pub fn cases() -> Vec<Case> {
     all
 }
 
-fn kinds(gpu: &Gpu, pairing: Pairing) -> [Kind<'_>; 2] {
-    pairing.map(|memory| memory.map_or(Kind::Host, |memory| Kind::Gpu(gpu, memory)))
-}
-
 fn assert_staged(pairing: Pairing, polled: bool) {
-    let (rig, gpu) = (
-        Rig::start(&traced([]), &[("BRAID_GPU_DIRECT", "on")]),
-        Gpu::cuda(),
-    );
-    let (link, [from, to]) = (rig.link(), kinds(&gpu, pairing));
+    let rig = Rig::start(&traced([]), &[("BRAID_GPU_DIRECT", "on")]);
+    let (gpu, link) = (Gpu::cuda(), rig.link());
+    let [from, to] = pairing.map(|memory| Kind::of(&gpu, memory));
+    let copies = || rig.fabric.calls("cuda_copy");
     let mut flow = Flow::new(&link, from, to);
     flow.polled = polled;
     flow.carry(&[3 * MIB]);
     if polled && pairing[1].is_some() {
-        let lines = lines_with_flags_last(
-            &rig.fabric.calls("cuda_copy"),
-            flow.target.address(),
-            3 * MIB,
-        );
+        let lines = lines_with_flags_last(&copies(), flow.target.address(), 3 * MIB);
         assert_eq!(lines, 3 * MIB / LINE);
     }
     flow.carry(&SIZES.repeat(2));
     assert!(gpu.thread_is_undisturbed());
-    assert_eq!(
-        rig.fabric.calls("cuda_copy").is_empty(),
-        matches!(pairing, [None, None])
-    );
+    assert_eq!(copies().is_empty(), matches!(pairing, [None, None]));
     drop(flow);
     assert_eq!(gpu_descriptors(), 0);
 }
@@ -102,8 +90,8 @@ fn lines_with_flags_last(copies: &[Call], start: *mut u8, len: usize) -> usize {
 
 fn assert_there_and_back(pairing: Pairing, polled: bool) {
     const SIZE: usize = 16 * MIB;
-    let (rig, gpu) = migrating_rig(&[]);
-    let (link, [from, to]) = (rig.link(), kinds(&gpu, pairing));
+    let (rig, gpu, link) = migrating_rig(&[]);
+    let [from, to] = pairing.map(|memory| Kind::of(&gpu, memory));
     let mut flow = Flow::new(&link, from, to);
     flow.polled = polled;
     let copies = || rig.fabric.calls("cuda_copy");

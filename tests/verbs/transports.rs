@@ -21,9 +21,11 @@ pub fn cases() -> Vec<Case> {
         a_gpu_buffer_that_was_not_invited_is_a_clear_error_on_tcp,
         a_hip_buffer_is_a_clear_error_on_tcp => assert_refused_on_tcp(&amd(), &Gpu::hip()),
         efa_is_declined => assert_declined(efa()),
-        efa_is_declined_by_its_driver_alone,
-        iwarp_is_declined,
-        efa_is_passed_over_on_request,
+        efa_is_declined_by_its_driver_alone => assert_declined(Device { transport: 0, ..efa() }),
+        iwarp_is_declined =>
+            assert_declined(Device { transport: 1, driver: "cxgb4", ..Device::roce("cxgb4_0", 1) }),
+        efa_is_passed_over_on_request =>
+            assert_only_tcp(&Rig::start(&Host::new([efa()]), &[(TRANSPORTS, "verbs,tcp")])),
         efa_beside_infiniband_is_ignored,
         a_kernel_without_rdma_leaves_tcp,
         a_missing_library_is_named,
@@ -125,26 +127,6 @@ fn assert_declined(device: Device) {
 
 fn efa() -> Device {
     Device::efa("rdmap16s27", 16)
-}
-
-fn efa_is_declined_by_its_driver_alone() {
-    assert_declined(Device {
-        transport: 0,
-        ..efa()
-    });
-}
-
-fn iwarp_is_declined() {
-    assert_declined(Device {
-        transport: 1,
-        driver: "cxgb4",
-        ..Device::roce("cxgb4_0", 1)
-    });
-}
-
-fn efa_is_passed_over_on_request() {
-    let settings = [(TRANSPORTS, "verbs,tcp")];
-    assert_only_tcp(&Rig::start(&Host::new([efa()]), &settings));
 }
 
 fn efa_beside_infiniband_is_ignored() {

@@ -27,13 +27,8 @@ pub fn library_dir() -> &'static Path {
 fn build_cached() -> PathBuf {
     let mut hasher = DefaultHasher::new();
     include_str!("build.rs").hash(&mut hasher);
-    for file in [
-        sources("verbs"),
-        sources("gpu"),
-        vec![paths::source(COPY_KERNEL)],
-    ]
-    .concat()
-    {
+    let kernel = vec![paths::source(COPY_KERNEL)];
+    for file in [sources("verbs"), sources("gpu"), kernel].concat() {
         fs::read(file).unwrap().hash(&mut hasher);
     }
     let dir = paths::beside_this_program(&format!("mock-{:016x}", hasher.finish()));
@@ -59,13 +54,10 @@ pub fn build_into(dir: &Path) {
     let mut cuda = sources("gpu");
     cuda.retain(|file| is_c(file) && !file.ends_with("hip.c"));
     let hip = ["heap.c", "hip.c"].map(|name| source("gpu", name));
-    let (current, old) = ("-DOLD_LIBRARY=0", "-DOLD_LIBRARY=1");
+    let old = "-DOLD_LIBRARY=1";
     let kernel = format!("-DCOPY_KERNEL={:?}", paths::source(COPY_KERNEL));
-    compile(
-        &dir.join(VERBS),
-        &verbs,
-        &[current, &kernel, &required, &optional],
-    );
+    let flags = ["-DOLD_LIBRARY=0", &kernel, &required, &optional];
+    compile(&dir.join(VERBS), &verbs, &flags);
     compile(&dir.join(OLD_VERBS), &verbs, &[old, &kernel, &required]);
     compile(&dir.join(CUDA), &cuda, &[]);
     compile(&dir.join(HIP), &hip, &[]);

@@ -50,10 +50,7 @@ pub enum Event {
 impl Fabric {
     #[allow(clippy::new_without_default, reason = "it creates files")]
     pub fn new() -> Self {
-        let dir = tempfile::Builder::new()
-            .prefix("mock-verbs-")
-            .tempdir()
-            .unwrap();
+        let dir = tempfile::TempDir::with_prefix("mock-verbs-").unwrap();
         let control = File::create(dir.path().join("control")).unwrap();
         control.set_len(CONTROL_ROW * CONTROL_ROWS).unwrap();
         Self {
@@ -119,11 +116,13 @@ impl Fabric {
     }
 
     pub fn calls(&self, verb: &str) -> Vec<Call> {
-        let lines = self.lines("calls");
-        let lines = lines
-            .iter()
-            .filter(|line| line.split(' ').nth(1) == Some(verb));
-        lines.map(|line| Call::parse(line)).collect()
+        let mut lines = self.lines("calls");
+        lines.retain(|line| line.split(' ').nth(1) == Some(verb));
+        lines.iter().map(|line| Call::parse(line)).collect()
+    }
+
+    pub fn has_called(&self, verb: &str) -> bool {
+        !self.calls(verb).is_empty()
     }
 
     /// The calls of `create` (such as `reg_mr`) whose object no call of `destroy` has ended.

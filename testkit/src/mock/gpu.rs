@@ -10,7 +10,7 @@
 //! `MOCK_CUDA_PEER_ACCESS=0` none can reach another. Memory is shared through VMM descriptors
 //! anywhere, and through legacy IPC handles within a PID namespace.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -133,8 +133,13 @@ impl Gpu {
 
     /// Later allocations are on this GPU.
     pub fn select(&self, device: c_int) {
-        // SAFETY: the type is that of gpu/heap.h.
-        unsafe { self.function::<extern "C" fn(c_int)>(c"mock_gpu_select")(device) }
+        self.control(c"mock_gpu_select", &[device as usize]);
+    }
+
+    /// Calls a `mock_gpu_` function. The result means nothing unless that returns an `int`.
+    fn control(&self, name: &CStr, arguments: &[usize]) -> c_int {
+        // SAFETY: the callers in this file pass only integers, live streams and static strings.
+        unsafe { self.call(name, arguments) }
     }
 
     /// # Safety
@@ -149,74 +154,62 @@ impl Gpu {
 impl Gpu {
     /// From now on `call` returns `code`. It replaces an earlier fault, so code 0 is a repair.
     pub fn fail(&self, call: &'static CStr, code: c_int) {
-        type Fail = extern "C" fn(*const c_char, c_int);
-        // SAFETY: the type is right, and the name outlives the driver.
-        unsafe { self.function::<Fail>(c"mock_gpu_fail")(call.as_ptr(), code) }
+        self.control(c"mock_gpu_fail", &[call.as_ptr() as usize, code as usize]);
     }
 
     /// From now on `call` records a `cuda_delayed` and waits before it takes effect, while other
     /// calls go on. `Duration::MAX` hangs it. The delay replaces an earlier one, so zero releases
     /// the calls that wait.
     pub fn delay(&self, call: &'static CStr, delay: Duration) {
-        type Delay = extern "C" fn(*const c_char, u32);
-        let milliseconds = delay.as_millis().try_into().unwrap_or(u32::MAX);
-        // SAFETY: the type is that of gpu/driver.h, and the name outlives the driver.
-        unsafe { self.function::<Delay>(c"mock_gpu_delay")(call.as_ptr(), milliseconds) }
+        let milliseconds = delay.as_millis().min(u32::MAX.into()) as usize;
+        self.control(c"mock_gpu_delay", &[call.as_ptr() as usize, milliseconds]);
     }
 
     /// How many threads wait because of [`Gpu::delay`].
     pub fn delayed_calls(&self) -> c_int {
-        // SAFETY: the type is that of gpu/driver.h.
-        unsafe { self.function::<extern "C" fn() -> c_int>(c"mock_gpu_delayed_calls")() }
+        self.control(c"mock_gpu_delayed_calls", &[])
     }
 
     /// From now on each wait for a stream takes this long before its copies land.
     pub fn delay_copies(&self, delay: Duration) {
-        let microseconds = delay.as_micros() as u32;
-        // SAFETY: the type is right.
-        unsafe { self.function::<extern "C" fn(u32)>(c"mock_gpu_delay_copies")(microseconds) }
+        self.control(c"mock_gpu_delay_copies", &[delay.as_micros() as usize]);
     }
 
     /// While copies are held, each wait for a stream stops before they land.
     pub fn hold_copies(&self, held: bool) {
-        // SAFETY: the type is right.
-        unsafe { self.function::<extern "C" fn(bool)>(c"mock_gpu_hold_copies")(held) }
+        self.control(c"mock_gpu_hold_copies", &[held.into()]);
     }
 
     /// How many threads `hold_copies` has stopped.
     pub fn held_waits(&self) -> c_int {
-        // SAFETY: the type is right.
-        unsafe { self.function::<extern "C" fn() -> c_int>(c"mock_gpu_held_waits")() }
+        self.control(c"mock_gpu_held_waits", &[])
     }
 
     pub fn census(&self) -> Census {
-        // SAFETY: the type is right.
+        // SAFETY: the type is that of gpu/driver.h.
         unsafe { self.function::<extern "C" fn() -> Census>(c"mock_gpu_census")() }
     }
 
     /// As the driver's exit handler does.
     pub fn shut_down(&self) {
-        // SAFETY: the type is right.
-        unsafe { self.function::<extern "C" fn()>(c"mock_gpu_shut_down")() }
+        self.control(c"mock_gpu_shut_down", &[]);
     }
 
     /// Whether the host can flush adapters' writes, and whether the GPU orders them by itself.
     /// At first it can, and the GPU does not.
     pub fn set_remote_writes(&self, flushable: bool, ordered: bool) {
-        type Set = extern "C" fn(bool, bool);
-        // SAFETY: the type is right.
-        unsafe { self.function::<Set>(c"mock_gpu_set_remote_writes")(flushable, ordered) }
+        let flags = [flushable.into(), ordered.into()];
+        self.control(c"mock_gpu_set_remote_writes", &flags);
     }
 
     /// Makes the application's context current on this thread.
     pub fn enter(&self) {
-        // SAFETY: the type is right.
-        unsafe { self.function::<extern "C" fn()>(c"mock_gpu_enter")() }
+        self.control(c"mock_gpu_enter", &[]);
     }
 
     /// Whether this thread has its first capture mode, and no context but what `enter` gave it.
     pub fn thread_is_undisturbed(&self) -> bool {
-        // SAFETY: the type is right.
+        // SAFETY: the type is that of gpu/driver.h.
         unsafe { self.function::<extern "C" fn() -> bool>(c"mock_gpu_undisturbed")() }
     }
 }
@@ -231,7 +224,7 @@ pub struct Stream<'a> {
 /// Streams and pinned pages. The types are those of gpu/driver.h.
 impl Gpu {
     pub fn create_stream(&self) -> Stream<'_> {
-        // SAFETY: the type is right.
+        // SAFETY: the type is that of gpu/driver.h.
         let create =
             unsafe { self.function::<extern "C" fn() -> usize>(c"mock_gpu_create_stream") };
         Stream {
@@ -242,8 +235,7 @@ impl Gpu {
 
     /// How many ranges of host memory are registered.
     pub fn registered(&self) -> c_int {
-        // SAFETY: it takes no argument.
-        unsafe { self.call(c"mock_gpu_registered", &[]) }
+        self.control(c"mock_gpu_registered", &[])
     }
 }
 
@@ -266,8 +258,7 @@ impl Stream<'_> {
     }
 
     fn call(&self, name: &CStr, flag: bool) -> c_int {
-        // SAFETY: each takes the stream, and at most a flag.
-        unsafe { self.gpu.call(name, &[self.handle, flag.into()]) }
+        self.gpu.control(name, &[self.handle, flag.into()])
     }
 }
 
@@ -287,7 +278,7 @@ impl Gpu {
         type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize) -> c_int;
         let mut all = [0; 5];
         all[..arguments.len()].copy_from_slice(arguments);
-        // SAFETY: the caller's promise. Surplus arguments sit in registers that nothing reads.
+        // SAFETY: the function takes these arguments, and never reads the surplus registers.
         unsafe { self.function::<Function>(name)(all[0], all[1], all[2], all[3], all[4]) }
     }
 

@@ -25,7 +25,9 @@ use crate::memory::{Kind, Span};
 use crate::mock::Census;
 use crate::process::{self, Process};
 use crate::procfs::Footprint;
-use crate::{ByteCounts, Channel, Log, PATIENCE, byte_counts, eventually, note, until, within};
+use crate::{
+    ByteCounts, Channel, Log, PATIENCE, byte_counts, eventually, holds_within, note, until,
+};
 
 /// The name under which a suite's program becomes a rank.
 pub const ROLE: &str = "rank";
@@ -201,7 +203,7 @@ impl Drop for Rank {
         if let Some(at_start) = self.at_start.take().filter(|_| !thread::panicking()) {
             self.tell(Order::Finalize);
             let leftovers = || self.ask::<Leftovers>(Order::Leftovers);
-            within(PATIENCE / 8, || (leftovers() == at_start).then_some(()));
+            holds_within(PATIENCE / 8, || leftovers() == at_start);
             assert_eq!(leftovers(), at_start);
         }
     }

@@ -165,12 +165,10 @@ impl Traffic {
 
     /// Says whether the plugin has taken all of the newest group.
     fn post(&mut self, stage: &Stage) -> Result<bool> {
-        let Some(Group {
-            messages, requests, ..
-        }) = self.open.back_mut()
-        else {
+        let Some(group) = self.open.back_mut() else {
             return Ok(true);
         };
+        let (messages, requests) = (&group.messages, &mut group.requests);
         let slice = |message: &Message, slack| {
             let range = message.offset..message.offset + message.len + slack;
             self.region.slice(range).tagged(message.tag)
@@ -185,10 +183,7 @@ impl Traffic {
                 }
             }
             Stage::Receiving(comm) if requests.is_empty() => {
-                let slices: Vec<_> = messages
-                    .iter()
-                    .map(|message| slice(message, SLACK))
-                    .collect();
+                let slices = Vec::from_iter(messages.iter().map(|it| slice(it, SLACK)));
                 requests.extend(comm.irecv(&slices)?);
             }
             _ => {}
@@ -213,17 +208,13 @@ impl Traffic {
     }
 
     fn test_receive(&mut self, comm: &Comm) -> Result<bool> {
-        let request = self
-            .open
-            .front_mut()
-            .and_then(|group| group.requests.first_mut());
+        let oldest = self.open.front_mut();
+        let request = oldest.and_then(|group| group.requests.first_mut());
         let outcome = request.map(|request| comm.test(request));
         let Some(sizes) = outcome.transpose()?.flatten() else {
             return Ok(false);
         };
-        let Group {
-            number, messages, ..
-        } = &self.open[0];
+        let (number, messages) = (self.open[0].number, &self.open[0].messages);
         for (message, &size) in messages.iter().zip(&*sizes) {
             let Message { len, tag, seed, .. } = *message;
             assert_eq!(size, len, "the size of group {number}, tag {tag}");

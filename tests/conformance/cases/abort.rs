@@ -16,8 +16,11 @@ pub fn cases() -> Vec<Case> {
     vec![
         Case::pair(nothing_is_written_after_deregistration),
         Case::pair(a_receiver_may_unmap_in_mid_message).every_version(),
-        Case::pair(nothing_read_after_deregistration_is_delivered),
-        Case::pair(a_sender_may_unmap_in_mid_message).every_version(),
+        Case::pair(|rank| abort_sender(rank, |buffer| buffer.fill(0..buffer.len(), BLANK)))
+            .named("nothing_read_after_deregistration_is_delivered"),
+        Case::pair(|rank| abort_sender(rank, drop))
+            .named("a_sender_may_unmap_in_mid_message")
+            .every_version(),
         Case::alone(teardown_takes_null).every_version(),
     ]
 }
@@ -35,14 +38,6 @@ fn a_receiver_may_unmap_in_mid_message(rank: &Rank) {
         drop(buffer);
         let_time_pass();
     });
-}
-
-fn nothing_read_after_deregistration_is_delivered(rank: &Rank) {
-    abort_sender(rank, |buffer| buffer.fill(0..buffer.len(), BLANK));
-}
-
-fn a_sender_may_unmap_in_mid_message(rank: &Rank) {
-    abort_sender(rank, drop);
 }
 
 /// The receiver deregisters once the first message is in, while the sender goes on.
@@ -165,6 +160,5 @@ fn teardown_takes_null(rank: &Rank) {
     net.close_null_recv().unwrap();
     link.sender.comm.dereg_null().unwrap();
     link.receiver.comm.dereg_null().unwrap();
-    link.carry(KIB, 1);
-    link.close();
+    link.finish(KIB, 1);
 }

@@ -41,7 +41,7 @@ fn a_garbage_handle_is_refused(rank: &Rank) {
         Handle::try_from(noise.to_vec(0..noise.len())).unwrap()
     }));
     expect_refusals(rank.net(), &handles, None);
-    expect_service(rank.net());
+    Loopback::new(rank.net(), KIB).finish(KIB, 1);
 }
 
 fn a_wrong_token_is_refused(rank: &Rank) {
@@ -63,14 +63,14 @@ fn a_wrong_token_is_refused(rank: &Rank) {
     }
     expect_refusals(net, &forgeries, Some(&mut listener));
     listener.close().unwrap();
-    expect_service(net);
+    Loopback::new(net, KIB).finish(KIB, 1);
 }
 
 fn the_handle_of_a_closed_listener_is_refused(rank: &Rank) {
     let (listener, handle) = rank.net().listen(0).unwrap();
     listener.close().unwrap();
     expect_refusals(rank.net(), &[handle], None);
-    expect_service(rank.net());
+    Loopback::new(rank.net(), KIB).finish(KIB, 1);
 }
 
 fn strangers_do_not_disturb_a_listener(rank: &Rank) {
@@ -91,10 +91,8 @@ fn strangers_do_not_disturb_a_listener(rank: &Rank) {
         stranger
     });
     assert!(within(A_WHILE, || listener.accept().unwrap()).is_none());
-    let link = Loopback::join(&mut net.connect(0, &handle), &mut listener, KIB);
-    listener.close().unwrap();
-    link.carry(KIB, 1);
-    link.close();
+    let link = Loopback::join(&mut net.connect(0, &handle), listener, KIB);
+    link.finish(KIB, 1);
 }
 
 fn listeners_keep_to_the_port_range(rank: &Rank) {
@@ -103,7 +101,7 @@ fn listeners_keep_to_the_port_range(rank: &Rank) {
     let ports = listening_ports();
     let in_range = |port| (FIRST_PORT..FIRST_PORT + 8).contains(port);
     assert!(ports.len() > 1 && ports.iter().all(in_range), "{ports:?}");
-    expect_service(rank.net());
+    Loopback::new(rank.net(), KIB).finish(KIB, 1);
     for listener in listeners {
         listener.close().unwrap();
     }
@@ -128,10 +126,4 @@ fn expect_refusals(net: &Net, handles: &[Handle], mut listener: Option<&mut List
         }
         attempts.is_empty().then_some(())
     });
-}
-
-fn expect_service(net: &Net) {
-    let link = Loopback::new(net, KIB);
-    link.carry(KIB, 1);
-    link.close();
 }

@@ -72,8 +72,7 @@ fn signals_interrupt_nothing(rank: &Rank) {
                 scope.spawn(|| stream.send(&link.sender));
                 stream.receive(&link.receiver);
             });
-            link.carry(MIB, 1);
-            link.close();
+            link.finish(MIB, 1);
         }
     });
 }

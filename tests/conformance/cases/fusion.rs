@@ -14,6 +14,9 @@ pub fn cases() -> Vec<Case> {
     const LAX: &str = "NCCL's IB transport takes some of these";
     let with_the_slot = |case: Case| case.only_on(|target| target != Target::NcclSocket);
     let with_two_nics = |case: Case| case.nics(2).only_on(Target::on_mock);
+    let fused = |name, is_fused: fn(&Rank) -> bool| {
+        with_two_nics(Case::pair(move |rank| stream(rank, is_fused(rank))).named(name))
+    };
     let cases = [
         with_the_slot(Case::alone(a_group_of_one_is_a_new_device)),
         with_the_slot(Case::alone(a_bad_group_is_refused_and_adds_nothing)).not_on_nccl(LAX),
@@ -21,9 +24,9 @@ pub fn cases() -> Vec<Case> {
             .not_on_nccl("NCCL's transports are never reloaded"),
         with_two_nics(Case::alone(a_fused_device_is_the_sum_of_its_members)),
         with_two_nics(Case::alone(fusing_can_be_turned_off)).with("NCCL_IB_MERGE_NICS", "0"),
-        with_two_nics(Case::pair(both_ends_may_be_fused)),
-        with_two_nics(Case::pair(only_the_sender_may_be_fused)),
-        with_two_nics(Case::pair(only_the_receiver_may_be_fused)),
+        fused("both_ends_may_be_fused", |_| true),
+        fused("only_the_sender_may_be_fused", |rank| !rank.receives),
+        fused("only_the_receiver_may_be_fused", |rank| rank.receives),
     ];
     cases.map(|case| case.every_version_from(9)).into()
 }
@@ -40,8 +43,7 @@ fn fuse(net: &Net, members: &[i32]) -> i32 {
 fn carry_between(net: &Net, from: i32, to: i32) {
     let link = Loopback::of(net.connect_to_self(from, to).unwrap(), MIB);
     link.carry(MIB, 1);
-    link.carry(9, 2);
-    link.close();
+    link.finish(9, 2);
 }
 
 /// NCCL 2.24 to 2.26 make these, and then use no other.
@@ -106,18 +108,6 @@ fn fusing_can_be_turned_off(rank: &Rank) {
     let net = rank.net();
     expect_code(net.make_v_device(&[0, 1]), abi::INVALID_USAGE);
     assert_eq!(fuse(net, &[1]), 2);
-}
-
-fn both_ends_may_be_fused(rank: &Rank) {
-    stream(rank, true);
-}
-
-fn only_the_sender_may_be_fused(rank: &Rank) {
-    stream(rank, !rank.receives);
-}
-
-fn only_the_receiver_may_be_fused(rank: &Rank) {
-    stream(rank, rank.receives);
 }
 
 fn stream(rank: &Rank, is_fused: bool) {

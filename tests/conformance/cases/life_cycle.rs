@@ -29,9 +29,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 pub fn use_once(net: &Net, seed: usize) {
-    let link = Loopback::new(net, LEN);
-    link.carry(LEN, seed);
-    link.close();
+    Loopback::new(net, LEN).finish(LEN, seed);
 }
 
 fn the_library_works_again_after_unloading(rank: &Rank) {
@@ -58,8 +56,7 @@ fn finalize_may_follow_a_failed_init(rank: &Rank) {
     let net = plugin.init().unwrap();
     let link = Loopback::new(&net, LEN);
     failed.finalize().unwrap();
-    link.carry(LEN, 1);
-    link.close();
+    link.finish(LEN, 1);
     use_once(&net, 2);
     net.finalize().unwrap();
 }
@@ -70,16 +67,14 @@ fn a_communicator_outlives_the_others(rank: &Rank) {
     let [first, survivor, last] = [(); 3].map(|()| plugin.init().unwrap());
     use_once(&first, 0);
     let link = Loopback::new(&survivor, LEN);
-    let (mut listener, handle) = survivor.listen(0).unwrap();
+    let (listener, handle) = survivor.listen(0).unwrap();
     let mut connecting = survivor.connect(0, &handle);
     first.finalize().unwrap();
     last.finalize().unwrap();
 
-    let late = Loopback::join(&mut connecting, &mut listener, LEN);
-    listener.close().unwrap();
+    let late = Loopback::join(&mut connecting, listener, LEN);
     for link in [link, late] {
-        link.carry(LEN, 1);
-        link.close();
+        link.finish(LEN, 1);
     }
     survivor.finalize().unwrap();
 }

@@ -25,13 +25,23 @@ use crate::target::Target;
 const RENUMBERED: &str = "[FATAL ERROR]";
 
 pub fn cases() -> Vec<Case> {
+    let of_nccl = [abi::LOG_WARN, abi::LOG_INFO];
+    let of_rccl = [abi::RCCL_LOG_WARN, abi::RCCL_LOG_INFO];
+    let levels = |file: &'static str, text: &'static str, levels| {
+        Case::alone(move |rank| expect_levels(rank, logger_in(file, text, None), levels))
+    };
     let cases = [
         Case::alone(errors_reach_stderr_only_where_nccl_is_silent),
         Case::alone(a_blocked_logger_holds_up_no_link_and_loses_no_line),
         Case::alone(a_full_stderr_holds_up_no_link_and_no_error).with("NCCL_SOCKET_NTHREADS", "2"),
-        Case::alone(nccl_gets_its_own_levels).every_version(),
-        Case::alone(an_older_rccl_gets_nccls_levels),
-        Case::alone(a_newer_rccl_gets_its_own_levels).every_version(),
+        // The text alone does not make a library RCCL.
+        levels("libnccl.so.2", RENUMBERED, of_nccl)
+            .named("nccl_gets_its_own_levels")
+            .every_version(),
+        levels("librccl.so.1", "NCCL WARN", of_nccl).named("an_older_rccl_gets_nccls_levels"),
+        levels("librccl.so.1", RENUMBERED, of_rccl)
+            .named("a_newer_rccl_gets_its_own_levels")
+            .every_version(),
     ];
     Vec::from(cases.map(|case| case.on([Target::Tcp])))
 }
@@ -59,31 +69,26 @@ fn a_blocked_logger_holds_up_no_link_and_loses_no_line(rank: &Rank) {
             thread::sleep(A_WHILE / 10);
         }
     }
+    let logger = logger_in("libnccl.so.2", "", Some(block_the_plugins_threads));
     let options = Options {
-        logger: Some(hooked_logger_in(
-            "libnccl.so.2",
-            "",
-            Some(block_the_plugins_threads),
-        )),
+        logger: Some(logger),
         ..Options::default()
     };
     let net = rank.load().init_with(options).unwrap();
     // This thread prints the lines of a set-up itself if it comes to them first.
     let mut links = Vec::new();
     eventually("the logger to block", || {
-        let (mut listener, handle) = net.listen(0).unwrap();
+        let (listener, handle) = net.listen(0).unwrap();
         let mut connecting = net.connect(0, &handle);
         assert!(connecting.poll().unwrap().is_none());
         thread::sleep(A_WHILE);
-        links.push(Loopback::join(&mut connecting, &mut listener, MIB));
-        listener.close().unwrap();
+        links.push(Loopback::join(&mut connecting, listener, MIB));
         HAS_BLOCKED.load(SeqCst)
     });
     links.push(Loopback::new(&net, MIB));
     let count = links.len();
     for link in links {
-        link.carry(MIB, 1);
-        link.close();
+        link.finish(MIB, 1);
     }
     expect_code(net.properties(99), abi::INVALID_ARGUMENT);
     assert_eq!(logged("there is no device 99").len(), 1);
@@ -147,29 +152,11 @@ fn with_stderr(file: &dyn AsRawFd, action: impl FnOnce()) {
 fn stderr_of(action: impl FnOnce()) -> String {
     let mut file = tempfile::tempfile().unwrap();
     with_stderr(&file, action);
-    let mut text = String::new();
     file.rewind().unwrap();
-    file.read_to_string(&mut text).unwrap();
-    text
+    std::io::read_to_string(file).unwrap()
 }
 
-fn nccl_gets_its_own_levels(rank: &Rank) {
-    // The text alone does not make a library RCCL.
-    let logger = logger_in("libnccl.so.2", RENUMBERED);
-    expect_levels(rank, logger, abi::LOG_WARN, abi::LOG_INFO);
-}
-
-fn an_older_rccl_gets_nccls_levels(rank: &Rank) {
-    let logger = logger_in("librccl.so.1", "NCCL WARN");
-    expect_levels(rank, logger, abi::LOG_WARN, abi::LOG_INFO);
-}
-
-fn a_newer_rccl_gets_its_own_levels(rank: &Rank) {
-    let logger = logger_in("librccl.so.1", RENUMBERED);
-    expect_levels(rank, logger, abi::RCCL_LOG_WARN, abi::RCCL_LOG_INFO);
-}
-
-fn expect_levels(rank: &Rank, logger: Logger, warn: i32, info: i32) {
+fn expect_levels(rank: &Rank, logger: Logger, [warn, info]: [i32; 2]) {
     let options = Options {
         logger: Some(logger),
         ..Options::default()
@@ -188,13 +175,9 @@ fn expect_levels(rank: &Rank, logger: Logger, warn: i32, info: i32) {
     assert_ne!(line.subsystems & abi::SUBSYS_NET, 0);
 }
 
-/// A logger that lives in a library called `file` which holds `text`, and passes lines on to ours.
-fn logger_in(file: &str, text: &str) -> Logger {
-    hooked_logger_in(file, text, None)
-}
-
-/// The logger calls `hook` before each line.
-fn hooked_logger_in(file: &str, text: &str, hook: Option<extern "C" fn()>) -> Logger {
+/// A logger that lives in a library called `file` which holds `text`. It calls `hook` before each
+/// line, and passes the line on to ours.
+fn logger_in(file: &str, text: &str, hook: Option<extern "C" fn()>) -> Logger {
     let mut compiler = cc();
     compiler.args(["-shared", "-fPIC", &format!("-DLABEL=\"{text}\"")]);
     let built = Binary::build(compiler.arg(paths::source("tests/conformance/cases/host_logger.c")));

@@ -31,8 +31,7 @@ fn each_registration_of_a_range_stands_alone(rank: &Rank) {
     receiver.expect(0..128 * KIB, 1);
     sender.comm.dereg_mr(from).unwrap();
     receiver.comm.dereg_mr(to).unwrap();
-    link.carry(128 * KIB, 2);
-    link.close();
+    link.finish(128 * KIB, 2);
 }
 
 fn a_region_may_start_and_end_anywhere(rank: &Rank) {

@@ -20,9 +20,11 @@ const REUSED: u8 = 0x5A;
 pub fn cases() -> Vec<Case> {
     let cases = [
         Case::pair(deregistration_outlasts_the_copy),
-        Case::pair(a_buffer_taken_back_is_not_delivered),
-        Case::pair(a_buffer_taken_back_never_shows_in_a_polled_receive),
-        Case::pair(a_sender_may_free_its_buffer),
+        Case::pair(|rank| take_back(rank, false, true))
+            .named("a_buffer_taken_back_is_not_delivered"),
+        Case::pair(|rank| take_back(rank, true, true))
+            .named("a_buffer_taken_back_never_shows_in_a_polled_receive"),
+        Case::pair(|rank| take_back(rank, false, false)).named("a_sender_may_free_its_buffer"),
         Case::pair(a_sender_may_exit),
         Case::pair(a_receiver_may_exit),
     ];
@@ -102,18 +104,6 @@ fn deregistration_outlasts_the_copy(rank: &Rank) {
             comm.close().unwrap();
         },
     );
-}
-
-fn a_buffer_taken_back_is_not_delivered(rank: &Rank) {
-    take_back(rank, false, true);
-}
-
-fn a_buffer_taken_back_never_shows_in_a_polled_receive(rank: &Rank) {
-    take_back(rank, true, true);
-}
-
-fn a_sender_may_free_its_buffer(rank: &Rank) {
-    take_back(rank, false, false);
 }
 
 fn take_back(rank: &Rank, polled: bool, reuses: bool) {

@@ -10,8 +10,11 @@ use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     let oversize = [
-        Case::pair(a_small_send_larger_than_its_receive_fails).every_version(),
-        Case::pair(a_large_send_larger_than_its_receive_fails),
+        Case::pair(|rank| send_one_byte_too_many(rank, 100))
+            .named("a_small_send_larger_than_its_receive_fails")
+            .every_version(),
+        Case::pair(|rank| send_one_byte_too_many(rank, MIB))
+            .named("a_large_send_larger_than_its_receive_fails"),
     ];
     let oversize = oversize.map(|case| case.not_on(Target::is_nccl_ib, "it truncates silently"));
     let arguments = [
@@ -25,14 +28,6 @@ pub fn cases() -> Vec<Case> {
     let arguments = arguments.map(|case| case.not_on_nccl("NCCL's transports trust NCCL"));
     let gpu = Case::alone(gpu_memory_on_tcp_is_invalid_usage).only_on(Target::is_braid_tcp);
     oversize.into_iter().chain(arguments).chain([gpu]).collect()
-}
-
-fn a_small_send_larger_than_its_receive_fails(rank: &Rank) {
-    send_one_byte_too_many(rank, 100);
-}
-
-fn a_large_send_larger_than_its_receive_fails(rank: &Rank) {
-    send_one_byte_too_many(rank, MIB);
 }
 
 fn send_one_byte_too_many(rank: &Rank, capacity: usize) {
@@ -120,8 +115,7 @@ fn gpu_memory_on_tcp_is_invalid_usage(rank: &Rank) {
         let outcome = unsafe { comm.reg_mr(buffer.as_ptr(), KIB, abi::PTR_CUDA) };
         expect_code(outcome, abi::INVALID_USAGE);
     }
-    link.carry(KIB, 1);
-    link.close();
+    link.finish(KIB, 1);
 }
 
 #[track_caller]

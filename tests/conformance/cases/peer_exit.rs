@@ -23,23 +23,32 @@ pub fn cases() -> Vec<Case> {
     const FORK: &str = "a child keeps NCCL's sockets open";
     const EAGER: &str = "on verbs no send is done before its receive is posted";
     const ON_GPU: &str = "a device that takes GPU pointers takes no message ahead of its receive";
-    let ahead = |case: Case| {
-        case.not_on(Target::is_verbs, EAGER)
+    let ahead = |name, close| {
+        Case::pair(move |rank| send_ahead_and_leave(rank, close))
+            .named(name)
+            .not_on(Target::is_verbs, EAGER)
             .not_on(Target::is_cuda_ipc, ON_GPU)
     };
     vec![
-        Case::pair(a_receive_fails_when_the_sender_exits)
+        Case::pair(|rank| lose_sender(rank, || ()))
+            .named("a_receive_fails_when_the_sender_exits")
             .every_version()
             .not_on(Target::is_nccl_ib, WAITS),
-        Case::pair(a_send_fails_when_the_receiver_exits).not_on(Target::is_nccl_ib, WAITS),
-        Case::pair(a_receive_fails_although_the_senders_child_lives).not_on_nccl(FORK),
-        Case::pair(a_send_fails_although_the_receivers_child_lives).not_on_nccl(FORK),
+        Case::pair(|rank| lose_receiver(rank, || ()))
+            .named("a_send_fails_when_the_receiver_exits")
+            .not_on(Target::is_nccl_ib, WAITS),
+        Case::pair(|rank| lose_sender(rank, || _ = fork_idle_child()))
+            .named("a_receive_fails_although_the_senders_child_lives")
+            .not_on_nccl(FORK),
+        Case::pair(|rank| lose_receiver(rank, || _ = fork_idle_child()))
+            .named("a_send_fails_although_the_receivers_child_lives")
+            .not_on_nccl(FORK),
         Case::pair(a_message_cut_short_by_an_exit_is_not_delivered)
             .not_on(Target::is_nccl_ib, WAITS),
         Case::pair(done_sends_arrive_after_the_sender_has_gone),
         Case::pair(a_send_is_done_although_the_receiver_exits_with_more_posted),
-        ahead(Case::pair(sends_done_ahead_arrive_after_close_and_exit)),
-        ahead(Case::pair(sends_done_ahead_arrive_after_a_bare_exit)),
+        ahead("sends_done_ahead_arrive_after_close_and_exit", true),
+        ahead("sends_done_ahead_arrive_after_a_bare_exit", false),
         Case::pair(an_idle_peers_close_is_no_cause_for_warning)
             .not_on_nccl("NCCL's transports do not use the logger"),
         Case::pair(a_stopped_peer_is_not_dead).stops_its_peer(),
@@ -52,22 +61,6 @@ fn detection_time(rank: &Rank) -> Duration {
         true => PATIENCE,
         false => DETECTION_TIME,
     }
-}
-
-fn a_receive_fails_when_the_sender_exits(rank: &Rank) {
-    lose_sender(rank, || ());
-}
-
-fn a_send_fails_when_the_receiver_exits(rank: &Rank) {
-    lose_receiver(rank, || ());
-}
-
-fn a_receive_fails_although_the_senders_child_lives(rank: &Rank) {
-    lose_sender(rank, || _ = fork_idle_child());
-}
-
-fn a_send_fails_although_the_receivers_child_lives(rank: &Rank) {
-    lose_receiver(rank, || _ = fork_idle_child());
 }
 
 fn lose_sender(rank: &Rank, before_exit: fn()) {
@@ -105,11 +98,8 @@ fn lose_receiver(rank: &Rank, before_exit: fn()) {
             rank.meet();
             let start = Instant::now();
             let outcome = send_until_error(&sender, sender.region.all());
-            assert!(
-                start.elapsed() < detection_time(rank),
-                "took {:?}",
-                start.elapsed()
-            );
+            let time = start.elapsed();
+            assert!(time < detection_time(rank), "took {time:?}");
             expect_code(outcome, abi::REMOTE_ERROR);
             sender.close();
         }
@@ -196,14 +186,6 @@ fn a_send_is_done_although_the_receiver_exits_with_more_posted(rank: &Rank) {
             exit_at_once(0);
         }
     }
-}
-
-fn sends_done_ahead_arrive_after_close_and_exit(rank: &Rank) {
-    send_ahead_and_leave(rank, true);
-}
-
-fn sends_done_ahead_arrive_after_a_bare_exit(rank: &Rank) {
-    send_ahead_and_leave(rank, false);
 }
 
 /// As much as completes with no receive posted: more than the receiver's kernel takes unasked.

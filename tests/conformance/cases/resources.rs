@@ -8,7 +8,7 @@ use nccl_plugin_host::{Net, log};
 use testkit::procfs::{
     Footprint, NO_THREAD_CACHES, descriptors, heap_bytes, resident_bytes, threads, threads_named,
 };
-use testkit::{A_WHILE, KIB, MIB, PATIENCE, allocations, eventually, within};
+use testkit::{A_WHILE, KIB, MIB, PATIENCE, allocations, eventually, holds_within};
 
 use super::data::Stream;
 use super::life_cycle::use_once;
@@ -67,13 +67,13 @@ fn footprint_before_init(rank: &Rank) -> Footprint {
 
 #[track_caller]
 fn expect_no_more_than(before: Footprint) {
-    let back = within(CLEAN_UP, || {
+    let is_back = holds_within(CLEAN_UP, || {
         let now = Footprint::of_this_process();
-        (now.threads <= before.threads && now.descriptors <= before.descriptors).then_some(())
+        now.threads <= before.threads && now.descriptors <= before.descriptors
     });
     let names: Vec<_> = threads().into_iter().map(|thread| thread.name).collect();
     let open = descriptors("self");
-    assert!(back.is_some(), "had {before:?}, has {names:?} and {open:?}");
+    assert!(is_back, "had {before:?}, has {names:?} and {open:?}");
 }
 
 fn the_last_finalize_leaves_nothing_behind(rank: &Rank) {
@@ -219,8 +219,8 @@ fn idle_connections_hold_little_memory(rank: &Rank) {
     let before = resident_bytes();
     links.extend((1..=LINKS).map(used_link));
     let each = || resident_bytes().saturating_sub(before) / (2 * LINKS);
-    let fits = within(PATIENCE, || (each() < FOR_AN_END).then_some(()));
-    assert!(fits.is_some(), "an end holds {} bytes", each());
+    let fits = holds_within(PATIENCE, || each() < FOR_AN_END);
+    assert!(fits, "an end holds {} bytes", each());
     for (sender, receiver) in links {
         sender.close().unwrap();
         receiver.close().unwrap();
@@ -232,8 +232,8 @@ fn expect_no_growth(before: usize) {
     // The mock GPU keeps its record of each freed allocation, and a queue may grow late.
     const SLACK: usize = 64 * KIB;
     let growth = || heap_bytes().saturating_sub(before);
-    let settled = within(CLEAN_UP, || (growth() < SLACK).then_some(()));
-    assert!(settled.is_some(), "the heap grew by {} bytes", growth());
+    let settled = holds_within(CLEAN_UP, || growth() < SLACK);
+    assert!(settled, "the heap grew by {} bytes", growth());
 }
 
 fn many_connections_share_the_threads(rank: &Rank) {
@@ -250,12 +250,8 @@ fn many_connections_share_the_threads(rank: &Rank) {
         link.carry(KIB, index);
     }
     // Threads for set-up come when the machine is slow, and go when they are idle.
-    let settled = within(2 * CLEAN_UP, || (threads().len() <= before).then_some(()));
-    assert!(
-        settled.is_some(),
-        "{} threads, from {before}",
-        threads().len()
-    );
+    let settled = holds_within(2 * CLEAN_UP, || threads().len() <= before);
+    assert!(settled, "{} threads, from {before}", threads().len());
     links.into_iter().chain([first]).for_each(Loopback::close);
 }
 

@@ -74,9 +74,7 @@ fn a_dead_processs_socket_is_swept_and_ours_removed(rank: &Rank) {
 fn an_unusable_directory_is_named(rank: &Rank) {
     let missing = env::temp_dir().join("braid-has-no-such-directory");
     set_variable("BRAID_LOCAL_DIR", missing.to_str());
-    let link = Loopback::new(rank.net(), KIB);
-    link.carry(KIB, 1);
-    link.close();
+    Loopback::new(rank.net(), KIB).finish(KIB, 1);
     assert_eq!(logged("cannot listen in BRAID_LOCAL_DIR").len(), 1);
 }
 
@@ -116,10 +114,8 @@ fn it_goes_before_rdma_for_host_memory(rank: &Rank) {
 
 fn it_does_not_displace_gpu_direct(rank: &Rank) {
     set_variable("NCCL_SHM_DISABLE", None);
-    set_variable(
-        "BRAID_GPU_DIRECT",
-        Some(if rank.receives { "on" } else { "off" }),
-    );
+    let choice = if rank.receives { "on" } else { "off" };
+    set_variable("BRAID_GPU_DIRECT", Some(choice));
     carry_over(rank, "verbs");
 }
 

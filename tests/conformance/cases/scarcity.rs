@@ -22,8 +22,10 @@ pub fn cases() -> Vec<Case> {
     let descriptors = || {
         [
             Case::pair(three_hundred_links_each_way_outgrow_a_soft_limit),
-            Case::pair(three_hundred_links_each_way_fit_a_hard_limit),
-            Case::pair(a_hard_limit_leaves_room_for_later_links_and_files),
+            Case::pair(|rank| fit_hard_limit(rank, 1024, 300))
+                .named("three_hundred_links_each_way_fit_a_hard_limit"),
+            Case::pair(|rank| fit_hard_limit(rank, 256, 38))
+                .named("a_hard_limit_leaves_room_for_later_links_and_files"),
             Case::pair(a_receiver_alone_may_be_short_of_descriptors),
         ]
     };
@@ -33,8 +35,10 @@ pub fn cases() -> Vec<Case> {
             Case::pair(some_of_the_workers_will_do)
                 .with("RUST_MIN_STACK", STACK.0)
                 .needs(|| cfg!(sanitized).then_some("the sanitizer maps memory of its own")),
-            Case::pair(a_sender_can_do_without_threads),
-            Case::pair(a_receiver_can_do_without_threads),
+            Case::pair(|rank| do_without_threads(rank, !rank.receives))
+                .named("a_sender_can_do_without_threads"),
+            Case::pair(|rank| do_without_threads(rank, rank.receives))
+                .named("a_receiver_can_do_without_threads"),
         ]
         .map(|case| {
             case.needs(|| (!seccomp::is_available()).then_some("an emulator enforces no limit"))
@@ -101,16 +105,9 @@ fn three_hundred_links_each_way_outgrow_a_soft_limit(rank: &Rank) {
     UsedLinks::each_way(rank, 300).close(rank);
 }
 
-fn three_hundred_links_each_way_fit_a_hard_limit(rank: &Rank) {
-    limit_descriptors(1024, Some(1024));
-    let links = UsedLinks::each_way(rank, 300);
-    expect_warning(rank, "ulimit -n");
-    links.close(rank);
-}
-
-fn a_hard_limit_leaves_room_for_later_links_and_files(rank: &Rank) {
-    limit_descriptors(256, Some(256));
-    let links = UsedLinks::each_way(rank, 38);
+fn fit_hard_limit(rank: &Rank, limit: u64, count: usize) {
+    limit_descriptors(limit, Some(limit));
+    let links = UsedLinks::each_way(rank, count);
     expect_warning(rank, "ulimit -n");
     links.close(rank);
 }
@@ -142,8 +139,7 @@ fn few_ports_go_to_new_links_and_their_end_is_named(rank: &Rank) {
     assert!(!logged("no port is free").is_empty(), "{:?}", log::lines());
     assert_eq!(logged("NCCL_SOCKET_IFNAME"), []);
     for link in links {
-        link.carry(MIB, 2);
-        link.close();
+        link.finish(MIB, 2);
     }
     assert_eq!(logged("failover"), []);
 }
@@ -155,14 +151,6 @@ fn some_of_the_workers_will_do(rank: &Rank) {
     expect_warning(rank, "ulimit -u");
     let has_left_room = || (1..=3).contains(&threads_named("braid-tcp-").len());
     eventually("the spare workers to end", has_left_room);
-}
-
-fn a_sender_can_do_without_threads(rank: &Rank) {
-    do_without_threads(rank, !rank.receives);
-}
-
-fn a_receiver_can_do_without_threads(rank: &Rank) {
-    do_without_threads(rank, rank.receives);
 }
 
 fn do_without_threads(rank: &Rank, is_short: bool) {

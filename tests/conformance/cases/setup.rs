@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use nccl_plugin_host::{Options, POISON, abi};
+use nccl_plugin_host::{Listener, Options, POISON, SendComm, abi};
 use testkit::{A_WHILE, KIB, eventually, try_until, until, within};
 
 use super::misuse::expect_code;
 use crate::case::Case;
 use crate::endpoint::{Loopback, Receiver, Sender};
 use crate::process::Stopped;
-use crate::rank::Rank;
+use crate::rank::{End, Rank};
 
 const NO_DEADLINE: &str = "NCCL's transports wait for ever";
 
@@ -72,32 +72,21 @@ fn accept_does_not_wait_for_the_sender(rank: &Rank) {
         let (mut listener, handle) = net.listen(0).unwrap();
         assert!(within(A_WHILE, || listener.accept().unwrap()).is_none());
         rank.tell_handle(&handle);
-        let receiver = Receiver::new(until("accept", || listener.accept().unwrap()), KIB);
-        listener.close().unwrap();
-        receiver.receive(KIB, 1);
-        rank.meet();
-        receiver.close();
+        accept_and_receive(rank, listener);
     } else {
         let mut connecting = net.connect(0, &rank.hear_handle());
-        let sender = Sender::new(until("connect", || connecting.poll().unwrap()), KIB);
-        sender.send(KIB, 1);
-        rank.meet();
-        sender.close();
+        send(rank, until("connect", || connecting.poll().unwrap()));
     }
 }
 
 fn connect_does_not_wait_for_the_receiver(rank: &Rank) {
     let net = rank.net();
     if rank.receives {
-        let (mut listener, handle) = net.listen(0).unwrap();
+        let (listener, handle) = net.listen(0).unwrap();
         rank.tell_handle(&handle);
         rank.tell(std::process::id() as usize);
         rank.hear();
-        let receiver = Receiver::new(until("accept", || listener.accept().unwrap()), KIB);
-        listener.close().unwrap();
-        receiver.receive(KIB, 1);
-        rank.meet();
-        receiver.close();
+        accept_and_receive(rank, listener);
     } else {
         let mut connecting = net.connect(0, &rank.hear_handle());
         let stopped = Stopped::new(rank.hear());
@@ -105,11 +94,21 @@ fn connect_does_not_wait_for_the_receiver(rank: &Rank) {
         drop(stopped);
         rank.tell(0);
         let comm = early.unwrap_or_else(|| until("connect", || connecting.poll().unwrap()));
-        let sender = Sender::new(comm, KIB);
-        sender.send(KIB, 1);
-        rank.meet();
-        sender.close();
+        send(rank, comm);
     }
+}
+
+fn accept_and_receive(rank: &Rank, mut listener: Listener) {
+    let receiver = Receiver::new(until("accept", || listener.accept().unwrap()), KIB);
+    listener.close().unwrap();
+    receiver.receive(KIB, 1);
+    rank.finish(End::Receiver(receiver));
+}
+
+fn send(rank: &Rank, comm: SendComm) {
+    let sender = Sender::new(comm, KIB);
+    sender.send(KIB, 1);
+    rank.finish(End::Sender(sender));
 }
 
 fn interleaved_attempts_find_their_partners(rank: &Rank) {
@@ -155,15 +154,12 @@ fn a_handles_address_serves_another_connection(rank: &Rank) {
     let net = rank.net();
     let mut connecting = net.connect(0, &[0; abi::HANDLE_SIZE]);
     let links = [(); 3].map(|()| {
-        let (mut listener, handle) = net.listen(0).unwrap();
+        let (listener, handle) = net.listen(0).unwrap();
         connecting.restart(&handle);
-        let link = Loopback::join(&mut connecting, &mut listener, KIB);
-        listener.close().unwrap();
-        link
+        Loopback::join(&mut connecting, listener, KIB)
     });
     for (index, link) in links.into_iter().enumerate() {
-        link.carry(KIB, index);
-        link.close();
+        link.finish(KIB, index);
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nccl_plugin_host::{Result, log};
 use testkit::procfs::descriptors;
-use testkit::{A_WHILE, KIB, PATIENCE, try_until, within};
+use testkit::{A_WHILE, KIB, PATIENCE, holds_within, try_until};
 
 use crate::case::Case;
 use crate::process::{leave_descriptors, limit_descriptors};
@@ -21,8 +21,10 @@ const READ_BUFFER: usize = 2 * (64 * KIB + 32);
 pub fn cases() -> Vec<Case> {
     let all = || {
         [
-            Case::pair(a_sender_out_of_descriptors_says_so_and_leaks_none),
-            Case::pair(a_receiver_out_of_descriptors_says_so_and_leaks_none),
+            Case::pair(|rank| run_short(rank, !rank.receives))
+                .named("a_sender_out_of_descriptors_says_so_and_leaks_none"),
+            Case::pair(|rank| run_short(rank, rank.receives))
+                .named("a_receiver_out_of_descriptors_says_so_and_leaks_none"),
             Case::pair(a_receiver_that_cannot_map_a_buffer_says_so)
                 .needs(|| (!seccomp::is_available()).then_some("there is no seccomp")),
         ]
@@ -32,14 +34,6 @@ pub fn cases() -> Vec<Case> {
     let on_shm = all().map(|case| case.with("BRAID_TRANSPORTS", "shm"));
     let on_shm = on_shm.map(|case| case.on([Target::Shm]));
     on_tcp.into_iter().chain(on_shm).collect()
-}
-
-fn a_sender_out_of_descriptors_says_so_and_leaks_none(rank: &Rank) {
-    run_short(rank, !rank.receives);
-}
-
-fn a_receiver_out_of_descriptors_says_so_and_leaks_none(rank: &Rank) {
-    run_short(rank, rank.receives);
 }
 
 fn a_receiver_that_cannot_map_a_buffer_says_so(rank: &Rank) {
@@ -77,8 +71,7 @@ fn run_short(rank: &Rank, is_short: bool) {
     failures();
     let held = descriptors("self").len();
     (0..2).for_each(|_| failures());
-    let is_back = || (descriptors("self").len() <= held).then_some(());
-    let is_back = within(PATIENCE, is_back).is_some();
+    let is_back = holds_within(PATIENCE, || descriptors("self").len() <= held);
     assert!(is_back, "had {held}, has {:?}", descriptors("self"));
     rank.meet();
 }

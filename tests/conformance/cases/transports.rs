@@ -19,8 +19,12 @@ pub fn cases() -> Vec<Case> {
             .only_on(Target::is_braid),
         Case::pair(large_messages_go_through_every_worker)
             .on([Target::TcpWorkers, Target::ShmApart]),
-        Case::pair(a_sender_without_rdma_is_served_over_tcp).only_on(braid_verbs),
-        Case::pair(a_receiver_without_rdma_is_served_over_tcp).only_on(braid_verbs),
+        Case::pair(|rank| link_mixed_hosts(rank, !rank.receives))
+            .named("a_sender_without_rdma_is_served_over_tcp")
+            .only_on(braid_verbs),
+        Case::pair(|rank| link_mixed_hosts(rank, rank.receives))
+            .named("a_receiver_without_rdma_is_served_over_tcp")
+            .only_on(braid_verbs),
     ]
 }
 
@@ -53,14 +57,6 @@ fn large_messages_go_through_every_worker(rank: &Rank) {
         let used = worker.cpu_time().unwrap();
         assert!(used > Duration::from_millis(1), "{}: {used:?}", worker.name);
     }
-}
-
-fn a_sender_without_rdma_is_served_over_tcp(rank: &Rank) {
-    link_mixed_hosts(rank, !rank.receives);
-}
-
-fn a_receiver_without_rdma_is_served_over_tcp(rank: &Rank) {
-    link_mixed_hosts(rank, rank.receives);
 }
 
 fn link_mixed_hosts(rank: &Rank, lacks_rdma: bool) {
