@@ -2,13 +2,14 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use socket2::{Domain, Socket, Type};
-use testkit::{Random, note, within};
+use testkit::{Random, holds_within, note};
 
 use crate::network::Network;
+use crate::network::meter::{number, table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Manner {
@@ -34,15 +35,8 @@ impl Crowd {
             assert!(!addresses.is_empty(), "a rank listens nowhere");
             let call = |index: usize| call(addresses[index % addresses.len()]);
             let sockets: Vec<_> = network.on("c", || (0..count).map(call).collect());
-            let answered = || {
-                sockets
-                    .iter()
-                    .filter(|socket| socket.peer_addr().is_ok())
-                    .count()
-            };
-            within(Duration::from_secs(1), || {
-                (answered() == count).then_some(())
-            });
+            let is_answered = |socket: &Socket| socket.peer_addr().is_ok();
+            holds_within(Duration::from_secs(1), || sockets.iter().all(is_answered));
             for socket in sockets {
                 let manner = random.pick(manners);
                 // The rank may have hung up already.
@@ -62,10 +56,7 @@ impl Crowd {
         thread::scope(|scope| {
             scope.spawn(move || {
                 for _ in 0..120 {
-                    let slow = self
-                        .callers
-                        .iter()
-                        .filter(|caller| caller.0 == Manner::Dripping);
+                    let slow = self.callers.iter().filter(|it| it.0 == Manner::Dripping);
                     slow.for_each(|(_, socket)| _ = socket.send(&[1]));
                     let outcome = wait.recv_timeout(Duration::from_millis(500));
                     if outcome == Err(std::sync::mpsc::RecvTimeoutError::Disconnected) {
@@ -81,16 +72,10 @@ impl Crowd {
 
 /// How many TCP connections a host has answered, by its kernel's count.
 pub fn calls_answered(network: &Network, host: &str) -> usize {
-    let table = network
-        .on(host, || fs::read_to_string("/proc/thread-self/net/snmp"))
-        .unwrap();
-    let passive_opens = table
-        .rsplit_once("\nTcp:")
-        .unwrap()
-        .1
-        .split_whitespace()
-        .nth(5);
-    passive_opens.unwrap().parse().unwrap()
+    let table = network.on(host, || table("snmp"));
+    let (_, counters) = table.rsplit_once("\nTcp:").unwrap();
+    // This column is `PassiveOpens`.
+    number(counters, 5) as usize
 }
 
 fn call(address: SocketAddr) -> Socket {

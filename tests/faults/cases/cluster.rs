@@ -1,15 +1,14 @@
 //! Many hosts, each of which sends to every other. The summary also tells what a peer costs.
 
-use crate::network::host_name;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::time::Instant;
 
 use testkit::rank::{Mix, Order, Rank, Status, WINDOW};
-use testkit::{KIB, PATIENCE, note, until, within};
+use testkit::{KIB, PATIENCE, holds_within, note, until};
 
 use crate::case::Case;
-use crate::network::{Fault, Network, Plan, Reading};
+use crate::network::{Fault, Network, Plan, Reading, host_name};
 use crate::stream::Stream;
 
 const HOSTS: u8 = 32;
@@ -163,10 +162,8 @@ impl<'a> Cluster<'a> {
     fn expect_sockets(&self) {
         for (rank, before) in self.ranks.iter().zip(&self.descriptors) {
             let each = || (rank.footprint().descriptors - before) / PEERS;
-            let fits = within(PATIENCE, || {
-                SOCKETS_FOR_A_PEER.contains(&each()).then_some(())
-            });
-            assert!(fits.is_some(), "{} has {} for a peer", rank.host, each());
+            let fits = holds_within(PATIENCE, || SOCKETS_FOR_A_PEER.contains(&each()));
+            assert!(fits, "{} has {} for a peer", rank.host, each());
         }
     }
 

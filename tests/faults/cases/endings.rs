@@ -22,7 +22,6 @@ pub fn cases() -> Vec<Case> {
         one_rail(Case::new(a_refusal_during_set_up_is_no_exit)).on(PLAIN_AND_SOCKET),
         Case::plain(a_close_is_noticed_through_the_second_rail),
         Case::plain(connect_fails_soon_after_a_known_peer_has_exited),
-        Case::new(sends_that_were_done_outlive_their_sender).on(EACH_TRANSPORT),
         Case::new(they_also_wait_for_a_late_receiver).on(TCP),
         one_rail(Case::new(they_also_outlive_a_reset)).on(TCP),
         Case::plain(an_abort_shortens_the_wait_at_exit),
@@ -37,19 +36,19 @@ pub fn cases() -> Vec<Case> {
         cases.push(one_rail(case).on(VERBS));
     }
     for exit in Exit::ALL {
+        let arrived = for_exit("a_send_that_arrived_is_done", lose_last_acks, exit);
         cases.extend([
             for_exit("a_done_send_outlasts_an_outage", outlast_outage, exit).on(PLAIN_AND_SOCKET),
-            one_rail(for_exit(
-                "a_send_that_arrived_is_done",
-                lose_last_acks,
-                exit,
-            ))
-            .on(TCP_AND_SOCKET),
+            one_rail(arrived).on(TCP_AND_SOCKET),
         ]);
         // With its links open, `_exit` leaves the only copy in the socket of the dead rail.
         let has_second_copy = exit != Exit::Abrupt;
         let case = for_exit("a_done_send_takes_the_second_rail", take_second_rail, exit);
-        cases.extend(has_second_copy.then(|| case.on(&[Target::Tcp])));
+        let targets = match exit {
+            Exit::Finalize => EACH_TRANSPORT,
+            _ => &[Target::Tcp],
+        };
+        cases.extend(has_second_copy.then(|| case.on(targets)));
     }
     cases
 }
@@ -101,10 +100,6 @@ fn a_close_is_noticed_through_the_second_rail(network: &Network) {
     network.inject(Fault::Silent("b0"));
     stream.sender.close();
     until("the receive to fail", || stream.receiver.status().error);
-}
-
-fn sends_that_were_done_outlive_their_sender(network: &Network) {
-    take_second_rail(network, Exit::Finalize);
 }
 
 fn take_second_rail(network: &Network, exit: Exit) {

@@ -164,10 +164,8 @@ fn the_new_path_fails_during_the_replay(network: &Network) {
     await_data("b0");
     network.inject(Fault::Silent("b0"));
     // The counters cannot tell which: on rails this slow, probes and control messages weigh as much as data.
-    let (second, third) = match until("a failover", || job.migrations().pop())
-        .now
-        .uses("b1")
-    {
+    let first_failover = until("a failover", || job.migrations().pop());
+    let (second, third) = match first_failover.now.uses("b1") {
         true => ("b1", "b2"),
         false => ("b2", "b1"),
     };
@@ -226,11 +224,7 @@ fn the_order_is_same_route_then_other_nic_then_tcp(network: &Network) {
         Back("b0", "b1"),
         Back("b1", "b0"),
     ]);
-    let transports: Vec<_> = job
-        .migrations()
-        .into_iter()
-        .map(|found| found.now.transport)
-        .collect();
+    let transports = Vec::from_iter(job.migrations().into_iter().map(|it| it.now.transport));
     assert_eq!(transports, ["verbs", "verbs", "tcp", "verbs", "verbs"]);
     for (rank, line) in [
         (&job.a, "closed the link to host-b"),

@@ -11,13 +11,14 @@ use crate::network::{Fault, Network, Plan};
 
 pub fn cases() -> Vec<Case> {
     let impatient = |case: Case| case.with("BRAID_PEER_TIMEOUT", "3s");
+    let stopped = |name, end| impatient(Case::named(name, move |it| stop_one_end(it, end)));
     vec![
         Case::plain(an_outage_of_over_two_minutes_ends_no_job),
         Case::new(requests_wait_until_any_path_is_repaired),
         Case::new(the_only_link_goes_down_and_comes_back).cabled(Plan::rails(1)),
         impatient(Case::new(both_ends_fail_after_the_peer_timeout)),
-        impatient(Case::new(a_stopped_receiver_is_not_failed)),
-        impatient(Case::new(a_stopped_sender_is_not_failed)).on(TCP),
+        stopped("outage::a_stopped_receiver_is_not_failed", 1),
+        stopped("outage::a_stopped_sender_is_not_failed", 0).on(TCP),
         impatient(Case::new(a_slow_link_is_not_left)),
     ]
 }
@@ -73,14 +74,6 @@ fn both_ends_fail_after_the_peer_timeout(network: &Network) {
         expect_warning(&job.b, &["no path to host-a", &history]);
     }
     stream.close();
-}
-
-fn a_stopped_receiver_is_not_failed(network: &Network) {
-    stop_one_end(network, 1);
-}
-
-fn a_stopped_sender_is_not_failed(network: &Network) {
-    stop_one_end(network, 0);
 }
 
 /// More is in flight than sockets can buffer.

@@ -3,8 +3,8 @@
 use std::env;
 
 use testkit::procfs::{Footprint, NO_THREAD_CACHES};
-use testkit::rank::Mix;
-use testkit::{KIB, MIB, PATIENCE, Random, eventually, note, within};
+use testkit::rank::{Mix, Rank};
+use testkit::{KIB, MIB, PATIENCE, Random, eventually, holds_within, note};
 
 use crate::case::Case;
 use crate::job::Job;
@@ -14,20 +14,18 @@ use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     let soak = |name: &str, count| {
-        Case::named(&format!("soak::{name}"), move |network| {
-            soak(network, count)
-        })
-        .cabled(Plan::rails(3).without_ipv6())
-        .with("GLIBC_TUNABLES", NO_THREAD_CACHES)
+        Case::named(name, move |network| soak(network, count))
+            .cabled(Plan::rails(3).without_ipv6())
+            .with("GLIBC_TUNABLES", NO_THREAD_CACHES)
     };
     vec![
-        soak("a_thousand_faults", 1000)
+        soak("soak::a_thousand_faults", 1000)
             .with("BRAID_PATH_TIMEOUT", "100")
             .on(&[Target::TcpWorkers]),
-        soak("three_hundred_faults", 300)
+        soak("soak::three_hundred_faults", 300)
             .with("BRAID_PATH_TIMEOUT", "100")
             .on(&[Target::Tcp]),
-        soak("thirty_faults", 30).on(&[Target::Verbs]),
+        soak("soak::thirty_faults", 30).on(&[Target::Verbs]),
     ]
 }
 
@@ -73,15 +71,10 @@ fn soak(network: &Network, count: usize) {
             heap: heaps[heaps.len() / 2],
             resident: most(|used| used.resident),
         };
-        let settled = within(PATIENCE, || {
-            has_not_grown(network, before, rank.footprint()).then_some(())
-        });
-        let summary = format!(
-            "{} went from {before:?} to {:?}",
-            rank.host,
-            rank.footprint()
-        );
-        assert!(settled.is_some(), "{summary}");
+        let settled = holds_within(PATIENCE, || has_not_grown(network, before, rank));
+        let (host, now) = (rank.host, rank.footprint());
+        let summary = format!("{host} went from {before:?} to {now:?}");
+        assert!(settled, "{summary}");
         note(format_args!("after {failovers} failovers, {summary}"));
     }
     if network.target.in_guest() {
@@ -104,7 +97,8 @@ fn fall_back_once(stream: &Stream) {
 
 /// The margins are for control paths that were down when `before` was taken, and for the allocator,
 /// which keeps memory for each of the threads that come and go on verbs.
-fn has_not_grown(network: &Network, before: Footprint, now: Footprint) -> bool {
+fn has_not_grown(network: &Network, before: Footprint, rank: &Rank) -> bool {
+    let now = rank.footprint();
     now.descriptors <= before.descriptors + 4
         && now.threads <= before.threads
         && now.heap <= before.heap + network.target.scaled(64, 256) * KIB

@@ -1,6 +1,7 @@
 //! Each fault is caused, and `braid status` must name it.
 
 use serde_json::Value;
+use testkit::doctor::text;
 use testkit::rank::{Exit, Mix};
 use testkit::{KIB, MIB};
 
@@ -50,12 +51,7 @@ fn a_late_peer_is_told_from_a_stopped_one_and_from_a_dead_path(network: &Network
     job.b.signal(libc::SIGSTOP);
     Seen::stall(&job.a, "send", "peer_stopped");
     let stopped = Seen::of(&job.b, "0");
-    assert!(
-        stopped.rank["problem"]
-            .as_str()
-            .unwrap()
-            .contains("stopped")
-    );
+    assert!(text(&stopped.rank["problem"]).contains("stopped"));
     assert_eq!(stopped.rank["process"]["host"], "host-b");
     job.b.signal(libc::SIGCONT);
 
@@ -234,6 +230,6 @@ fn tcp_in_place_of_rdma_is_degraded(network: &Network) {
 
 #[track_caller]
 fn expect_text(stall: &Value, parts: &[&str]) {
-    let text = stall["text"].as_str().unwrap();
+    let text = text(&stall["text"]);
     assert!(parts.iter().all(|part| text.contains(part)), "{text}");
 }

@@ -14,9 +14,10 @@ use crate::stream::Stream;
 use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
+    let in_set_up = |name, both| Case::named(name, move |it| stop_during_set_up(it, both));
     let cases = [
-        Case::new(the_receiver_is_stopped_during_set_up),
-        Case::new(both_are_stopped_during_set_up),
+        in_set_up("stops::the_receiver_is_stopped_during_set_up", false),
+        in_set_up("stops::both_are_stopped_during_set_up", true),
         Case::new(both_are_stopped_during_an_outage),
     ];
     let fit = |case: Case| {
@@ -24,14 +25,6 @@ pub fn cases() -> Vec<Case> {
             .on(&[Target::Tcp, Target::NcclSocket])
     };
     cases.map(fit).into()
-}
-
-fn the_receiver_is_stopped_during_set_up(network: &Network) {
-    stop_during_set_up(network, false);
-}
-
-fn both_are_stopped_during_set_up(network: &Network) {
-    stop_during_set_up(network, true);
 }
 
 /// The first link to a peer is set up in another way than the later ones.

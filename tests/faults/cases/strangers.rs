@@ -26,9 +26,8 @@ pub fn cases() -> Vec<Case> {
         Manner::Dripping,
     ];
     let crowd = |name: &str, manners: &'static [Manner]| {
-        Case::named(&format!("strangers::{name}"), move |network| {
-            a_job_goes_on_among(network, manners)
-        })
+        let name = format!("strangers::{name}");
+        Case::named(&name, move |network| a_job_goes_on_among(network, manners))
     };
     let cases = [
         crowd("idle_connections", &[Manner::Idle]).on(&[Target::Tcp]),
@@ -38,12 +37,8 @@ pub fn cases() -> Vec<Case> {
         Case::plain(wrong_tokens),
     ];
     // A set-up that had to wait for strangers to go away would run out of time.
-    cases
-        .map(|case| {
-            case.cabled(Plan::THREE_HOSTS)
-                .with("BRAID_PEER_TIMEOUT", "6s")
-        })
-        .into()
+    let fit = |case: Case| case.with("BRAID_PEER_TIMEOUT", "6s");
+    Vec::from(cases.map(|case| fit(case).cabled(Plan::THREE_HOSTS)))
 }
 
 fn a_job_goes_on_among(network: &Network, manners: &[Manner]) {

@@ -6,32 +6,29 @@ use crate::case::{Case, TCP};
 use crate::job::Step::Over;
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Flow, Network, Plan};
-use crate::stream::Stream;
 
 pub fn cases() -> Vec<Case> {
+    let case = |name: &str, body: fn(&Network)| Case::named(&format!("streams::{name}"), body);
+    let one_rail = |case: Case| case.cabled(Plan::rails(1)).on(TCP);
     vec![
-        Case::new(the_busiest_is_reset).on(TCP),
-        Case::new(the_busiest_is_dropped).on(TCP),
+        case("the_busiest_is_reset", |network| {
+            replaced_on_its_route(network, |flow| assert!(network.reset("a0", flow)))
+        })
+        .on(TCP),
+        // As when one of a switch's equal routes breaks, or a firewall forgets a connection.
+        case("the_busiest_is_dropped", |network| {
+            replaced_on_its_route(network, |flow| network.inject(Fault::NoFlow(flow)))
+        })
+        .on(TCP),
         Case::new(all_are_reset),
-        Case::new(all_are_reset_while_idle)
-            .cabled(Plan::rails(1))
-            .on(TCP),
-        Case::new(any_one_may_be_reset)
-            .cabled(Plan::rails(1))
-            .on(TCP),
-        Case::new(any_one_may_be_dropped)
-            .cabled(Plan::rails(1))
-            .on(TCP),
+        one_rail(Case::new(all_are_reset_while_idle)),
+        one_rail(case("any_one_may_be_reset", |network| {
+            each_in_turn(network, |flow| _ = network.reset("a0", flow))
+        })),
+        one_rail(case("any_one_may_be_dropped", |network| {
+            each_in_turn(network, |flow| network.inject(Fault::NoFlow(flow)))
+        })),
     ]
-}
-
-fn the_busiest_is_reset(network: &Network) {
-    replaced_on_its_route(network, |flow| assert!(network.reset("a0", flow)));
-}
-
-/// As when one of a switch's equal routes breaks, or a firewall forgets a connection.
-fn the_busiest_is_dropped(network: &Network) {
-    replaced_on_its_route(network, |flow| network.inject(Fault::NoFlow(flow)));
 }
 
 fn replaced_on_its_route(network: &Network, cut: impl Fn(Flow)) {
@@ -66,14 +63,6 @@ fn all_are_reset_while_idle(network: &Network) {
     stream.finish();
 }
 
-fn any_one_may_be_reset(network: &Network) {
-    each_in_turn(network, |flow| _ = network.reset("a0", flow));
-}
-
-fn any_one_may_be_dropped(network: &Network) {
-    each_in_turn(network, |flow| network.inject(Fault::NoFlow(flow)));
-}
-
 /// A migration replaces several connections, so each round has a new job, and cuts the next oldest.
 fn each_in_turn(network: &Network, cut: impl Fn(Flow)) {
     for turn in 0..16 {
@@ -82,12 +71,9 @@ fn each_in_turn(network: &Network, cut: impl Fn(Flow)) {
             return assert!(turn > 0, "there was no connection");
         };
         cut(flow);
-        outlast_buffers(&stream);
+        // This is more than the buffers can have held.
+        stream.expect_progress();
+        stream.expect_traffic("traffic", 4, |_| true);
         stream.finish();
     }
-}
-
-fn outlast_buffers(stream: &Stream) {
-    stream.expect_progress();
-    stream.expect_traffic("traffic", 4, |_| true);
 }

@@ -33,15 +33,12 @@ pub fn cases() -> Vec<Case> {
             (true, 0) => &[Target::Tcp],
             (true, _) => &[Target::TcpWorkers],
         };
-        let kind = if has_resets {
-            "with_resets"
-        } else {
-            "beside_socket"
+        let kind = match has_resets {
+            true => "with_resets",
+            false => "beside_socket",
         };
-        let (name, plan) = (
-            format!("differential::{kind}::{seed}"),
-            Plan::rails(schedule.rails),
-        );
+        let name = format!("differential::{kind}::{seed}");
+        let plan = Plan::rails(schedule.rails);
         let case = Case::named(&name, move |network| direct(network, &schedule));
         case.cabled(plan).on(targets)
     };
@@ -89,11 +86,9 @@ fn direct(network: &Network, schedule: &Schedule) {
     }
     let listen = |rank: &Rc<Rank>, nic| rank.listen(network.end(&[nic], mix)).1;
     let mut connects = vec![(&job.a, "a0", listen(&job.b, "b0"))];
-    connects.extend(
-        schedule
-            .is_two_way
-            .then(|| (&job.b, "b0", listen(&job.a, "a0"))),
-    );
+    if schedule.is_two_way {
+        connects.push((&job.b, "b0", listen(&job.a, "a0")));
+    }
     let start = Instant::now();
     for &(time, action) in &schedule.events {
         thread::sleep(time.saturating_sub(start.elapsed()));

@@ -79,10 +79,8 @@ impl Network {
                 _ = run(&format!("ip link set segment{segment} {state}"), "")
             }
             Fault::NoAddress(nic) => {
-                let (verb, address) = (
-                    if broken { "delete" } else { "add" },
-                    self.plan.address(nic),
-                );
+                let verb = if broken { "delete" } else { "add" };
+                let address = self.plan.address(nic);
                 self.ip(nic, &format!("address {verb} {address}/24 dev {nic}"));
             }
             Fault::NoDevice(nic) => match (self.target.in_guest(), broken) {

@@ -70,10 +70,8 @@ impl Network {
     pub fn listeners(&self, host: &str) -> Vec<SocketAddr> {
         let listing = self.on(host, || run("ss -Htln", ""));
         let mut found = Vec::new();
-        for local in listing
-            .lines()
-            .filter_map(|line| line.split_whitespace().nth(3))
-        {
+        for line in listing.lines() {
+            let local = line.split_whitespace().nth(3).unwrap();
             let bound = local.split([':', '%']).next().unwrap();
             for nic in self.plan.nics_of(host) {
                 let address = self.plan.address(nic);
@@ -88,20 +86,15 @@ impl Network {
     fn sockets(&self, nic: Nic, action: &str, filter: &str) -> Vec<Flow> {
         let command = format!("ss -Htne {action} state established {filter}");
         let listing = self.on(host_of(nic), || run(&command, ""));
-        let mut rows: Vec<Vec<_>> = listing
-            .lines()
-            .map(|line| line.split_whitespace().collect())
-            .collect();
-        rows.sort_by_key(|row| {
-            row.iter()
-                .find_map(|word| word.strip_prefix("ino:")?.parse::<u64>().ok())
-        });
-        rows.iter()
-            .map(|row| Flow {
-                from: port(row[2]),
-                to: port(row[3]),
-            })
-            .collect()
+        let parse = |line: &str| {
+            let words: Vec<_> = line.split_whitespace().collect();
+            let inode = |word: &&str| word.strip_prefix("ino:")?.parse::<u64>().ok();
+            let (from, to) = (port(words[2]), port(words[3]));
+            (words.iter().find_map(inode), Flow { from, to })
+        };
+        let mut rows: Vec<_> = listing.lines().map(parse).collect();
+        rows.sort_by_key(|&(inode, _)| inode);
+        rows.into_iter().map(|(_, flow)| flow).collect()
     }
 }
 

@@ -1,5 +1,6 @@
 //! What has reached a host, by the kernel's counters.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use testkit::eventually;
@@ -9,7 +10,7 @@ use crate::stream::Stream;
 
 #[derive(Clone, Debug)]
 pub struct Reading {
-    delivered: Vec<(Nic, u64)>,
+    delivered: BTreeMap<Nic, u64>,
     /// RoCE is the only UDP here.
     rdma_packets: u64,
 }
@@ -38,7 +39,7 @@ impl Network {
         }
     }
 
-    fn port_counters(&self, host: &str, column: usize) -> Vec<(Nic, u64)> {
+    fn port_counters(&self, host: &str, column: usize) -> BTreeMap<Nic, u64> {
         let ports = table("dev");
         let counter = |nic| {
             let row = ports.split_once(&format!("to-{nic}:"));
@@ -50,22 +51,14 @@ impl Network {
     pub fn meter(&self, host: &str) -> Reading {
         let count_udp = || {
             let (ipv4, ipv6) = (table("snmp"), table("snmp6"));
-            let rows = [
-                ipv4.rsplit_once("\nUdp:"),
-                ipv6.split_once("Udp6InDatagrams"),
-            ];
-            rows.into_iter()
-                .flatten()
-                .map(|(_, counters)| number(counters, 0))
-                .sum()
+            let count = |row: Option<(&str, &str)>| row.map_or(0, |row| number(row.1, 0));
+            count(ipv4.rsplit_once("\nUdp:")) + count(ipv6.split_once("Udp6InDatagrams"))
         };
+        let delivered = self.port_counters(host, 8);
+        let rdma_packets = self.target.in_guest().then(|| self.on(host, count_udp));
         Reading {
-            delivered: self.port_counters(host, 8),
-            rdma_packets: if self.target.in_guest() {
-                self.on(host, count_udp)
-            } else {
-                0
-            },
+            delivered,
+            rdma_packets: rdma_packets.unwrap_or(0),
         }
     }
 }
@@ -73,7 +66,7 @@ impl Network {
 impl Reading {
     pub fn since(&self, earlier: &Self) -> Self {
         // A NIC that is made anew counts from 0.
-        let gain = |&(nic, bytes): &(Nic, u64)| (nic, bytes.saturating_sub(earlier.bytes(nic)));
+        let gain = |(&nic, bytes): (&Nic, &u64)| (nic, bytes.saturating_sub(earlier.bytes(nic)));
         Self {
             delivered: self.delivered.iter().map(gain).collect(),
             rdma_packets: self.rdma_packets - earlier.rdma_packets,
@@ -81,15 +74,11 @@ impl Reading {
     }
 
     pub fn bytes(&self, nic: Nic) -> u64 {
-        self.delivered
-            .iter()
-            .find(|entry| entry.0 == nic)
-            .unwrap()
-            .1
+        self.delivered[nic]
     }
 
     pub fn total(&self) -> u64 {
-        self.delivered.iter().map(|entry| entry.1).sum()
+        self.delivered.values().sum()
     }
 
     pub fn share(&self, nic: Nic) -> f64 {
@@ -110,15 +99,11 @@ impl Reading {
     }
 }
 
-fn table(name: &str) -> String {
+pub fn table(name: &str) -> String {
     fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap_or_default()
 }
 
-fn number(counters: &str, column: usize) -> u64 {
-    counters
-        .split_whitespace()
-        .nth(column)
-        .unwrap()
-        .parse()
-        .unwrap()
+pub fn number(counters: &str, column: usize) -> u64 {
+    let word = counters.split_whitespace().nth(column);
+    word.unwrap().parse().unwrap()
 }

@@ -6,7 +6,7 @@
 pub mod facilities;
 mod fault;
 mod flows;
-mod meter;
+pub mod meter;
 mod plan;
 mod routing;
 
@@ -229,12 +229,9 @@ impl Network {
     /// One process for each host, since the guest is slow to start them.
     fn on_their_hosts(&self, nics: &[Nic], tool: &str, commands: impl Fn(Nic) -> String) {
         for host in self.plan.hosts() {
-            let own = self
-                .plan
-                .nics_of(host)
-                .into_iter()
-                .filter(|nic| nics.contains(nic));
-            let input: String = own.map(&commands).collect();
+            let mut own = self.plan.nics_of(host);
+            own.retain(|nic| nics.contains(nic));
+            let input: String = own.into_iter().map(&commands).collect();
             if !input.is_empty() {
                 self.on(host, || run(tool, &input));
             }

@@ -28,26 +28,16 @@ pub fn print(rounds: &str, filter: &str) {
     let has_runs = |target: &Target| runs.iter().any(|run| run.target == *target);
     let columns: Vec<_> = Target::ALL.into_iter().filter(has_runs).collect();
     let names: Vec<_> = columns.iter().map(|target| target.name()).collect();
-    println!(
-        "| | {} |\n|{}",
-        names.join(" | "),
-        "---|".repeat(names.len() + 1)
-    );
+    println!("| | {} |", names.join(" | "));
+    println!("|{}", "---|".repeat(names.len() + 1));
     for row in runs.chunk_by(|a, b| std::ptr::eq::<Case>(a.case, b.case)) {
-        println!(
-            "| {} | {} |",
-            row[0].case.name,
-            cells(row, &columns, rounds).join(" | ")
-        );
+        let cell = |target: &Target| {
+            let run = row.iter().find(|run| run.target == *target);
+            run.map_or_else(String::new, |&run| median(run, rounds))
+        };
+        let cells: Vec<_> = columns.iter().map(cell).collect();
+        println!("| {} | {} |", row[0].case.name, cells.join(" | "));
     }
-}
-
-fn cells(row: &[Run], columns: &[Target], rounds: usize) -> Vec<String> {
-    let cell = |target: &Target| {
-        let run = row.iter().find(|run| run.target == *target);
-        run.map_or_else(String::new, |&run| median(run, rounds))
-    };
-    columns.iter().map(cell).collect()
 }
 
 fn median(run: Run, rounds: usize) -> String {
@@ -72,19 +62,11 @@ fn median(run: Run, rounds: usize) -> String {
 }
 
 fn measure(run: Run) -> Figure {
-    let figure = match run.launch() {
-        Ok(output) => {
-            let figure = Figure::find(&output);
-            if figure.is_failure() {
-                eprintln!("{output}");
-            }
-            figure
-        }
-        Err(output) => {
-            eprintln!("{output}");
-            Figure::BrokeOff
-        }
-    };
+    let outcome = run.launch();
+    let figure = outcome.as_deref().map_or(Figure::BrokeOff, Figure::find);
+    if figure.is_failure() {
+        eprintln!("{}", outcome.unwrap_or_else(|report| report));
+    }
     eprintln!("{}: {figure}", run.name());
     figure
 }

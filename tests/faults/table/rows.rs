@@ -25,49 +25,31 @@ const ON_VERBS: &[Target] = &[Verbs, NcclIb, NcclIbFailover];
 type Measured<T = Figure> = Result<T, Figure>;
 
 pub fn cases() -> Vec<Case> {
-    let fault = |name, fault| {
-        row(name, move |network| {
-            pause(network, || network.inject(fault))
-        })
-    };
+    let fault = |name, fault| row(name, move |it| pause(it, || it.inject(fault)));
+    let strike = |name, strike: fn(&Network)| row(name, move |it| pause(it, || strike(it)));
+    let absence = |name, fault, time| row(name, move |it| failback(it, fault, seconds(time)));
     vec![
-        row("pause: no fault", |network| {
-            pause(network, || sleep(seconds(1)))
-        }),
+        strike("pause: no fault", |_| sleep(seconds(1))),
         fault("pause: link down at the sender", Fault::Down("a0")),
         fault("pause: link down at the receiver", Fault::Down("b0")),
         fault("pause: address removed", Fault::NoAddress("a0")),
         fault("pause: device removed", Fault::NoDevice("a0")),
-        row("pause: connections reset", |network| {
-            pause(network, || _ = network.reset_all("a0"))
-        })
-        .on(ON_TCP),
+        strike("pause: connections reset", |it| _ = it.reset_all("a0")).on(ON_TCP),
         fault("pause: silent loss", Fault::Silent("b0")),
         fault("pause: silent loss towards the sender", Fault::Mute("b0")),
-        row("pause: one flow dropped", |network| {
-            pause(network, || {
-                network.inject(Fault::NoFlow(network.busiest_flow("b0")))
-            })
+        strike("pause: one flow dropped", |network| {
+            network.inject(Fault::NoFlow(network.busiest_flow("b0")))
         }),
         row("pause: a second link down", second_failure).cabled(Plan::rails(3)),
-        row("pause: RDMA blocked on every rail", |network| {
-            pause(network, || {
-                ["b1", "b0"]
-                    .into_iter()
-                    .for_each(|nic| network.inject(Fault::NoRdma(nic)))
-            })
+        strike("pause: RDMA blocked on every rail", |network| {
+            network.inject(Fault::NoRdma("b1"));
+            network.inject(Fault::NoRdma("b0"));
         })
         .on(ON_VERBS),
-        row("return: link down for 1 s", |network| {
-            failback(network, Fault::Down("a0"), seconds(1))
-        }),
-        row("return: silent loss for 40 s", |network| {
-            failback(network, Fault::Silent("b0"), seconds(40))
-        }),
+        absence("return: link down for 1 s", Fault::Down("a0"), 1),
+        absence("return: silent loss for 40 s", Fault::Silent("b0"), 40),
         row("set-up: no fault", |network| set_up(network, "b0")),
-        row("set-up: rails not cross-connected", |network| {
-            set_up(network, "b1")
-        }),
+        row("set-up: rails not cross-connected", |it| set_up(it, "b1")),
         row("set-up: first address leads nowhere", |network| {
             network.inject(Fault::NoDecoys);
             set_up(network, "b0")
@@ -186,12 +168,9 @@ fn striping(network: &Network) -> Measured {
 
 /// On the first rail; but NCCL's failover needs all the NICs fused.
 fn dial<'a>(network: &Network, job: &Job<'a>) -> Stream<'a> {
+    let [a, b] = ["a", "b"].map(|host| network.plan.nics_of(host));
     match network.target {
-        NcclIbFailover => job.dial(
-            &network.plan.nics_of("a"),
-            &network.plan.nics_of("b"),
-            STEADY,
-        ),
+        NcclIbFailover => job.dial(&a, &b, STEADY),
         _ => job.dial(&["a0"], &["b0"], STEADY),
     }
 }
