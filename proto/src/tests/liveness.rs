@@ -52,10 +52,15 @@ const UNREACHABLE: Peer = Peer {
     listener: Some(ProbeOutcome::Silent),
     is_off_rail: false,
 };
-const EXITED: Peer = Peer {
-    listener: Some(ProbeOutcome::Refused),
-    ..UNREACHABLE
-};
+const EXITED: Peer = only_listener(Some(ProbeOutcome::Refused));
+
+/// A peer that no control path reaches, and what a connect probe finds of it.
+const fn only_listener(listener: Option<ProbeOutcome>) -> Peer {
+    Peer {
+        listener,
+        ..UNREACHABLE
+    }
+}
 
 /// An established session with one link, one stream and one queue pair.
 struct Session {
@@ -251,11 +256,7 @@ fn a_stopped_peer_is_recognized_by_its_adapter_or_by_its_listener() {
         queue_pairs: true,
         ..UNREACHABLE
     };
-    let by_listener = Peer {
-        listener: None,
-        ..UNREACHABLE
-    };
-    for peer in [by_adapter, by_listener] {
+    for peer in [by_adapter, only_listener(None)] {
         let mut session = Session::new(UNREACHABLE);
         session.send();
         session.run(secs(5));
@@ -300,10 +301,7 @@ fn a_partition_is_silence_and_is_probed_at_a_bounded_rate() {
 
 #[test]
 fn a_peer_that_answers_only_new_connections_is_out_of_reach_and_not_stopped() {
-    let mut session = Session::new(Peer {
-        listener: Some(ProbeOutcome::Alive),
-        ..UNREACHABLE
-    });
+    let mut session = Session::new(only_listener(Some(ProbeOutcome::Alive)));
     session.send();
     assert_eq!(session.run(secs(5)), None);
     assert!(session.liveness.is_out_of_reach() && !session.is_stopped());
@@ -388,10 +386,7 @@ fn an_answer_disproves_no_hang_up_that_came_after_the_question() {
 
 #[test]
 fn a_probe_that_is_cut_off_is_no_evidence_of_an_exit() {
-    let mut session = Session::new(Peer {
-        listener: Some(ProbeOutcome::Interrupted),
-        ..UNREACHABLE
-    });
+    let mut session = Session::new(only_listener(Some(ProbeOutcome::Interrupted)));
     session.hang_up();
     assert_eq!(session.run(secs(60)), None);
 }

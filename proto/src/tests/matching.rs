@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use proptest::prelude::*;
 
-use super::pair::{Pair, TCP, VERBS};
+use super::pair::{Pair, TCP, VERBS, buffer};
 use crate::error::Fault;
 use crate::frame::Frame;
 use crate::*;
@@ -13,6 +13,14 @@ fn payload(number: usize, len: usize) -> Vec<u8> {
     (0..len)
         .map(|index| (index / 251 + index + number * 7) as u8)
         .collect()
+}
+
+/// A pair whose sender has the grants of one receive.
+fn granted(striping: Striping, paths: usize, group: &[(i32, usize)]) -> Pair {
+    let mut pair = Pair::new(striping, paths);
+    pair.post(group);
+    pair.drain();
+    pair
 }
 
 /// Groups of message lengths; a message's tag is its position in the group, modulo 3.
@@ -84,9 +92,7 @@ proptest! {
 
 #[test]
 fn a_large_send_completes_only_when_every_chunk_is_acknowledged() {
-    let mut pair = Pair::new(TCP, 3);
-    pair.post(&[(0, 90_000)]);
-    pair.drain();
+    let mut pair = granted(TCP, 3, &[(0, 90_000)]);
     let request = pair.send(0, &payload(0, 90_000)).unwrap();
     assert_eq!(
         pair.paths.iter().map(VecDeque::len).collect::<Vec<_>>(),
@@ -104,14 +110,11 @@ fn a_large_send_completes_only_when_every_chunk_is_acknowledged() {
 
 #[test]
 fn an_early_acknowledgement_frees_no_memory_that_is_still_to_be_read() {
-    let mut pair = Pair::new(VERBS, 1);
-    pair.post(&[(0, 8)]);
-    pair.drain();
+    let mut pair = granted(VERBS, 1, &[(0, 8)]);
     let sender = &mut pair.sender;
     let buffer = Buffer {
-        len: 8,
         region: 5,
-        ..Buffer::default()
+        ..buffer(0, 8)
     };
     let request = sender.send(0, buffer, |_| ()).unwrap().unwrap();
     sender.poll_transmit().unwrap();
@@ -123,10 +126,8 @@ fn an_early_acknowledgement_frees_no_memory_that_is_still_to_be_read() {
 
 #[test]
 fn a_medium_message_is_copied_only_when_it_has_no_grant() {
-    let mut pair = Pair::new(TCP, 1);
     let bytes = payload(0, ALWAYS_EAGER + 1);
-    pair.post(&[(0, bytes.len())]);
-    pair.drain();
+    let mut pair = granted(TCP, 1, &[(0, bytes.len())]);
     pair.send(0, &bytes).unwrap();
     pair.send(0, &bytes).unwrap();
     assert!(matches!(
@@ -137,10 +138,8 @@ fn a_medium_message_is_copied_only_when_it_has_no_grant() {
 
 #[test]
 fn of_a_run_of_medium_messages_only_the_first_takes_the_express_path() {
-    let mut pair = Pair::new(TCP, 2);
     let bytes = payload(0, EAGER_LIMIT / 2 + 1);
-    pair.post(&[(0, bytes.len()); 3]);
-    pair.drain();
+    let mut pair = granted(TCP, 2, &[(0, bytes.len()); 3]);
     for _ in 0..3 {
         pair.send(0, &bytes).unwrap();
     }
@@ -163,9 +162,7 @@ fn replies_may_wait_only_while_the_sender_has_two_large_buffers() {
 
 #[test]
 fn a_stalled_path_gets_no_more_than_its_window() {
-    let mut pair = Pair::new(VERBS, 2);
-    pair.post(&[(0, 2 << 20)]);
-    pair.drain();
+    let mut pair = granted(VERBS, 2, &[(0, 2 << 20)]);
     pair.send(0, &payload(0, 2 << 20)).unwrap();
     while pair.deliver(1).unwrap() || pair.deliver(2).unwrap() {}
     let stalled: usize = pair.paths[0].iter().map(|(_, bytes)| bytes.len()).sum();
@@ -221,25 +218,14 @@ fn an_oversize_send_is_refused_by_whichever_end_sees_it() {
     assert!(error.fault() == Fault::Usage && error.to_string().contains(oversize));
     assert_eq!(pair.memory.borrow().buffers[0], [0; 8]);
 
-    let mut pair = Pair::new(TCP, 1);
-    pair.post(&[(0, 8)]);
-    pair.drain();
-    let buffer = Buffer {
-        len: 9,
-        ..Buffer::default()
-    };
-    let error = pair.sender.send(0, buffer, |_| ()).unwrap_err();
+    let mut pair = granted(TCP, 1, &[(0, 8)]);
+    let error = pair.sender.send(0, buffer(0, 9), |_| ()).unwrap_err();
     assert!(error.fault() == Fault::Usage && error.to_string().contains(oversize));
 }
 
 #[test]
 fn frames_that_no_correct_peer_sends_are_errors() {
-    let granted = || {
-        let mut pair = Pair::new(TCP, 1);
-        pair.post(&[(0, 1000)]);
-        pair.drain();
-        pair
-    };
+    let granted = || granted(TCP, 1, &[(0, 1000)]);
     for frame in [
         Frame::Ack { path: 0, chunks: 1 },
         Frame::Ack { path: 1, chunks: 0 },
@@ -247,11 +233,8 @@ fn frames_that_no_correct_peer_sends_are_errors() {
         Frame::Grant(Grant::default()),
         Frame::GrantRequest,
     ] {
-        assert_eq!(
-            granted().sender.on_frame(frame).unwrap_err().fault(),
-            Fault::Remote,
-            "{frame:?}"
-        );
+        let error = granted().sender.on_frame(frame).unwrap_err();
+        assert_eq!(error.fault(), Fault::Remote, "{frame:?}");
     }
     for (slot, len, total) in [
         (1, 1, None),
@@ -274,9 +257,8 @@ fn frames_that_no_correct_peer_sends_are_errors() {
 fn gpu_data_is_new_only_until_the_next_migration() {
     let receiver = &mut Pair::new(VERBS, 1).receiver;
     let buffer = Buffer {
-        len: 1024,
         on_gpu: true,
-        ..Buffer::default()
+        ..buffer(0, 1024)
     };
     let id = receiver.post(&[(0, buffer)]).unwrap().unwrap();
     let slot = receiver.next_grant().unwrap().slot;

@@ -41,17 +41,23 @@ impl RecvMemory for Rc<RefCell<Memory>> {
     }
 
     fn expose(&mut self, slot: u64, buffer: &Buffer) {
-        self.borrow_mut()
-            .exposed
-            .insert(slot, (buffer.address / SPACING) as usize);
+        let index = (buffer.address / SPACING) as usize;
+        self.borrow_mut().exposed.insert(slot, index);
     }
 
     fn seal(&mut self, slot: u64) -> Result<()> {
-        self.borrow_mut()
-            .exposed
-            .remove(&slot)
-            .expect("only a granted buffer is sealed");
+        let index = self.borrow_mut().exposed.remove(&slot);
+        assert!(index.is_some(), "only a granted buffer is sealed");
         Ok(())
+    }
+}
+
+/// A buffer in host memory.
+pub fn buffer(address: u64, len: usize) -> Buffer {
+    Buffer {
+        address,
+        len: len as u32,
+        ..Buffer::default()
     }
 }
 
@@ -94,15 +100,9 @@ impl Pair {
     }
 
     pub fn send(&mut self, tag: i32, bytes: &[u8]) -> Option<RequestId> {
-        let buffer = Buffer {
-            address: self.sent.len() as u64 * SPACING,
-            len: bytes.len() as u32,
-            ..Buffer::default()
-        };
-        let request = self
-            .sender
-            .send(tag, buffer, |copy| copy.copy_from_slice(bytes))
-            .unwrap();
+        let source = buffer(self.sent.len() as u64 * SPACING, bytes.len());
+        let fill = |copy: &mut [u8]| copy.copy_from_slice(bytes);
+        let request = self.sender.send(tag, source, fill).unwrap();
         self.sent.extend(request.map(|_| bytes.to_vec()));
         self.grant_requests.extend(self.sender.grant_request());
         self.pump();
@@ -112,20 +112,11 @@ impl Pair {
     /// Returns the request, and the index of its first buffer.
     pub fn post(&mut self, group: &[(i32, usize)]) -> Option<(RequestId, usize)> {
         let first = self.memory.borrow().buffers.len();
-        let buffers: Vec<_> = (first as u64..)
-            .zip(group)
-            .map(|(index, &(tag, len))| {
-                self.memory.borrow_mut().buffers.push(vec![0; len]);
-                (
-                    tag,
-                    Buffer {
-                        address: index * SPACING,
-                        len: len as u32,
-                        ..Buffer::default()
-                    },
-                )
-            })
-            .collect();
+        let mut buffers = Vec::new();
+        for (index, &(tag, len)) in (first as u64..).zip(group) {
+            self.memory.borrow_mut().buffers.push(vec![0; len]);
+            buffers.push((tag, buffer(index * SPACING, len)));
+        }
         let request = self.receiver.post(&buffers).unwrap();
         self.pump();
         Some((request?, first))

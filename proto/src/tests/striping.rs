@@ -37,6 +37,17 @@ struct Link {
     parts: Option<u32>,
 }
 
+fn remainder(request: u8, offset: u32, len: u32) -> Remainder {
+    Remainder {
+        request,
+        offset,
+        len,
+        on_gpu: false,
+        is_mapped: false,
+        is_batched: false,
+    }
+}
+
 impl Link {
     fn new(striping: Striping, paths_per_rail: usize) -> Self {
         let mut schedule = Schedule::new(striping.for_rails(2));
@@ -64,15 +75,7 @@ impl Link {
     /// The paths and lengths of the next chunks, if there is room for any.
     fn book(&mut self, request: u8, offset: u32, len: u32) -> Option<Vec<(PathId, u32)>> {
         let Some(parts) = self.parts else {
-            let chunk = self.schedule.book(Remainder {
-                request,
-                offset,
-                len,
-                on_gpu: false,
-                is_mapped: false,
-                is_batched: false,
-            });
-            return Some(vec![chunk?]);
+            return Some(vec![self.schedule.book(remainder(request, offset, len))?]);
         };
         if !self.schedule.takes(2, parts) {
             return None;
@@ -122,11 +125,8 @@ impl Link {
     }
 
     fn next_acknowledgement(&mut self) -> (PathId, u64) {
-        let busy = self
-            .paths
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, path)| !path.0.is_empty());
+        let paths = self.paths.iter_mut().enumerate();
+        let busy = paths.filter(|(_, path)| !path.0.is_empty());
         let (id, (times, count)) = busy.min_by(|a, b| a.1.0[0].total_cmp(&b.1.0[0])).unwrap();
         self.now = times.pop_front().unwrap();
         *count += 1;
@@ -203,14 +203,7 @@ fn the_shares_follow_rails_that_trade_speeds() {
 fn a_small_message_takes_one_path() {
     for striping in [TCP, VERBS] {
         for len in [0, 1, 4096, EAGER_LIMIT as u32] {
-            let rest = Remainder {
-                request: 0,
-                offset: 0,
-                len,
-                on_gpu: false,
-                is_mapped: false,
-                is_batched: false,
-            };
+            let rest = remainder(0, 0, len);
             assert_eq!(Link::new(striping, 2).schedule.book(rest), Some((0, len)));
         }
     }

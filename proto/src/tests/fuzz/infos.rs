@@ -23,16 +23,11 @@ fn any_info_that_passes_its_check_can_be_routed() {
                 return;
             };
             assert!(theirs.nics.len() <= MAX_NICS);
-            assert!(
-                theirs
-                    .nics
-                    .iter()
-                    .all(|nic| nic.addresses().len() <= MAX_ADDRESSES)
-            );
-            assert!(
-                now.checked_add(theirs.fallback_limit.unwrap_or_default())
-                    .is_some()
-            );
+            for nic in &theirs.nics {
+                assert!(nic.addresses().len() <= MAX_ADDRESSES);
+            }
+            let fallback_limit = theirs.fallback_limit.unwrap_or_default();
+            assert!(now.checked_add(fallback_limit).is_some());
             let source = Source {
                 ip: ip(random.pick(&["192.168.0.1", "::1"])),
                 binding: random.pick(&[Binding::None, Binding::Address, Binding::Device]),
@@ -85,12 +80,9 @@ fn any_info_that_passes_its_check_can_be_routed() {
                 now += Duration::from_millis(random.pick(&[0, 20, 100_000]));
             }
             let maintenance = route_table.maintenance([&constraints], true, |_| false, now);
-            assert!(
-                maintenance
-                    .kept
-                    .iter()
-                    .all(|route| route.absence(&ours, &theirs).is_none())
-            );
+            for route in &maintenance.kept {
+                assert!(route.absence(&ours, &theirs).is_none());
+            }
             let lines =
                 route_table.explain(&constraints, |route| route.describe(&ours, &theirs), now);
             assert!(lines.len() <= 41 && !lines.concat().contains(char::is_control));

@@ -50,10 +50,7 @@ impl RecvMemory for Rc<RefCell<Memory>> {
     }
 
     fn seal(&mut self, slot: u64) -> Result<()> {
-        self.borrow_mut()
-            .exposed
-            .remove(&slot)
-            .expect("it was exposed");
+        assert!(self.borrow_mut().exposed.remove(&slot).is_some());
         Ok(())
     }
 }

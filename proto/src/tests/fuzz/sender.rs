@@ -6,7 +6,7 @@ use super::{Verdicts, about, fuzz, over_the_wire};
 use crate::error::Result;
 use crate::frame::Frame;
 use crate::migration::{RecvWatermark, Resume};
-use crate::tests::pair::{TCP, VERBS};
+use crate::tests::pair::{TCP, VERBS, buffer};
 use crate::tests::random::Random;
 use crate::*;
 
@@ -86,10 +86,8 @@ impl Harness {
     fn frame(&mut self, random: &mut Random) -> Frame {
         match random.below(8) {
             0..4 => {
-                let next = self
-                    .grants
-                    .last_key_value()
-                    .map_or(0, |(slot, _)| slot.wrapping_add(1));
+                let last = self.grants.keys().next_back();
+                let next = last.map_or(0, |slot| slot.wrapping_add(1));
                 let grant = Grant {
                     slot: about(next, random),
                     tag: random.below(2) as i32,
@@ -154,15 +152,9 @@ impl Harness {
     }
 
     fn send(&mut self, random: &mut Random) -> Result<()> {
-        let (number, len) = (
-            self.next_send,
-            random.pick(&[0, 8, 8, 9000, 70_000, 200_000]),
-        );
-        let buffer = Buffer {
-            address: number * SPACING,
-            len,
-            ..Buffer::default()
-        };
+        let number = self.next_send;
+        let len: u32 = random.pick(&[0, 8, 8, 9000, 70_000, 200_000]);
+        let buffer = buffer(number * SPACING, len as usize);
         let request = self.sender.send(random.below(2) as i32, buffer, |copy| {
             copy.fill(number as u8);
             self.unwritten.push_back(number as u8);

@@ -1,6 +1,6 @@
 //! Which pairs of addresses are worth a probe.
 
-use super::{Cable, Ends, Prober, all_ends, constraints, ends, only};
+use super::{Ends, Prober, all_ends, constraints, ends, only};
 use crate::error::Error;
 use crate::info::Fabric::{InfiniBand, Ip, Local, RoCE};
 use crate::info::{Egress, PeerInfo, SharedSubnet};
@@ -91,9 +91,7 @@ fn gids_pair_only_with_their_own_family_scope_and_version() {
 fn link_local_gids_that_look_alike_are_no_nearer() {
     let sender = info([nic(RoCE, &["fe80::a:1"]), nic(RoCE, &["fe80::ffff:1"])]);
     let receiver = info([nic(RoCE, &["fe80::ffff:2"]), nic(RoCE, &["fe80::a:2"])]);
-    let (rails, _) =
-        Prober::new(&sender, &receiver)
-            .search(constraints(&[0, 1], &[0, 1]), false, |_| Cable::Works);
+    let rails = Prober::new(&sender, &receiver).healthy_rails(&[0, 1], &[0, 1]);
     assert_eq!(all_ends(&rails), [(0, 0), (1, 1)]);
 }
 

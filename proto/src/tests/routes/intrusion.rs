@@ -42,6 +42,6 @@ fn the_second_port_serves_once_the_first_has_failed() {
 #[test]
 fn ports_of_one_host_need_no_arp() {
     let mut prober = Prober::new(&host(1), &host(1));
-    let (rails, _) = prober.search(constraints(&[1], &[1]), false, |_| Cable::Works);
+    let rails = prober.healthy_rails(&[1], &[1]);
     assert_eq!(all_ends(&rails), [(1, 1)]);
 }

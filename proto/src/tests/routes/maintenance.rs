@@ -144,13 +144,9 @@ fn a_repaired_route_is_noticed_within_seconds_however_long_it_was_away() {
         let mut maintainer = Maintainer::new(2, &[constraints], |_| Cable::Works);
         maintainer.run(ms(1000), |_| Cable::Works);
         maintainer.fail(own);
-        maintainer.prober.route_table.entry_mut(&own).unwrap().users = 0;
-        maintainer
-            .prober
-            .route_table
-            .entry_mut(&standby)
-            .unwrap()
-            .users = 1;
+        let table = &mut maintainer.prober.route_table;
+        table.entry_mut(&own).unwrap().users = 0;
+        table.entry_mut(&standby).unwrap().users = 1;
         let has_better = |Maintainer { prober, .. }: &Maintainer| {
             prober
                 .route_table
@@ -173,28 +169,16 @@ fn a_route_that_flaps_is_watched_and_not_gone_back_to_until_its_hold_is_over() {
     }
     let checks = maintainer.run(ms(3000), |_| Cable::Works);
     assert!((10..=16).contains(&checks.len()), "{checks:?}");
-    let Prober {
-        route_table, now, ..
-    } = &maintainer.prober;
-    assert!(
-        !route_table.has_better(&constraints, &[tcp], *now)
-            && !route_table.is_better(&constraints, &[own], &[tcp], *now)
-    );
-    let later = *now + ms(1000);
-    assert!(
-        route_table.has_better(&constraints, &[tcp], later)
-            && route_table.is_better(&constraints, &[own], &[tcp], later)
-    );
+    let (table, now) = (&maintainer.prober.route_table, maintainer.prober.now);
+    for (time, is_due) in [(now, false), (now + ms(1000), true)] {
+        assert_eq!(table.has_better(&constraints, &[tcp], time), is_due);
+        assert_eq!(table.is_better(&constraints, &[own], &[tcp], time), is_due);
+    }
 
     // It is still better than nothing.
     maintainer.fail(tcp);
-    assert_eq!(
-        maintainer
-            .prober
-            .search(constraints, true, only(&[(0, 0)]))
-            .0,
-        [own]
-    );
+    let (rails, _) = maintainer.prober.search(constraints, true, only(&[(0, 0)]));
+    assert_eq!(rails, [own]);
 }
 
 #[test]
@@ -216,11 +200,8 @@ fn a_nics_lesser_address_waits_for_the_better_however_long_both_were_held() {
     let (better, lesser, standby) = (find((0, 0), 0), find((0, 0), 2), find((1, 1), 0));
     // When a link on the standby is first due to go back, by each one's flaps and return.
     let goes_back_at = |returns: [(u32, u64); 2]| {
-        let Prober {
-            mut route_table,
-            now,
-            ..
-        } = Prober::new(&host(1), &host(2));
+        let prober = Prober::new(&host(1), &host(2));
+        let (mut route_table, now) = (prober.route_table, prober.now);
         for (route, (falls, _)) in [lesser, better].iter().zip(returns) {
             let record = &mut route_table.entry_mut(route).unwrap().record;
             for _ in 0..falls {

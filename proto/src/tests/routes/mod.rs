@@ -122,17 +122,9 @@ impl Prober {
         urgent: bool,
         cable: impl Fn(&Route) -> Cable,
     ) -> (Vec<Route>, Duration) {
-        // This is what a link uses with the default path timeout.
-        let patience = ms(if urgent { 250 } else { 700 });
         let began = self.now;
-        let query = RouteQuery {
-            constraints,
-            began,
-            fresh_after: began,
-            patience,
-            urgent,
-            excluded: self.excluded.clone(),
-        };
+        let mut query = query(constraints, began, urgent);
+        query.excluded = self.excluded.clone();
         loop {
             let elapsed = self.now - began;
             assert!(elapsed < ms(10_000), "the search does not end");
@@ -150,6 +142,12 @@ impl Prober {
             self.wait(ends.fold(ms(10).max(elapsed / 16), Duration::min));
         }
     }
+
+    /// The rails that a search finds when every route works.
+    fn healthy_rails(&mut self, from: &[u8], to: &[u8]) -> Vec<Route> {
+        self.search(constraints(from, to), false, |_| Cable::Works)
+            .0
+    }
 }
 
 const fn ms(count: u64) -> Duration {
@@ -163,6 +161,18 @@ fn constraints(from: &[u8], to: &[u8]) -> RouteConstraints {
         takes_rdma: true,
         takes_tcp: true,
         shared_memory: Preference::First,
+    }
+}
+
+fn query(constraints: RouteConstraints, began: Instant, urgent: bool) -> RouteQuery {
+    RouteQuery {
+        constraints,
+        began,
+        fresh_after: began,
+        // This is what a link uses with the default path timeout.
+        patience: ms(if urgent { 250 } else { 700 }),
+        urgent,
+        excluded: Vec::new(),
     }
 }
 

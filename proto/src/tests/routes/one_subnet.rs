@@ -3,11 +3,11 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use super::constraints;
+use super::{constraints, ms, query};
 use crate::error::Error;
 use crate::info::{Egress, Fabric, PeerInfo, SharedSubnet, is_link_local};
 use crate::route::{Binding, Route, Source, candidates};
-use crate::route_table::{Plan, RouteQuery, RouteTable};
+use crate::route_table::{Plan, RouteTable};
 use crate::tests::hosts::{info, ip, nic};
 
 fn host(number: u8, egress: Egress, has_arp_flux: bool) -> PeerInfo {
@@ -55,14 +55,8 @@ fn probed(sender: &PeerInfo, receiver: &PeerInfo, works: impl Fn(&Route) -> bool
 }
 
 fn choice(route_table: &RouteTable, from: u8, to: u8, began: Instant) -> Route {
-    let query = RouteQuery {
-        constraints: constraints(&[from], &[to]),
-        began,
-        fresh_after: began - super::ms(1),
-        patience: super::ms(700),
-        urgent: false,
-        excluded: Vec::new(),
-    };
+    let mut query = query(constraints(&[from], &[to]), began, false);
+    query.fresh_after -= ms(1);
     match route_table.plan(&query, crate::tests::origin()) {
         Plan::Ready(rails) => rails[0].route,
         Plan::Wait { .. } => panic!("no route is ready"),

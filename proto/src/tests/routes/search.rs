@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::{Cable, Ends, Prober, ROUND_TRIP, all_ends, constraints, ends, ms, only, route};
+use super::{Cable, Ends, Prober, ROUND_TRIP, all_ends, constraints, ends, ms, only, query, route};
 use crate::RAILS;
 use crate::error::Error;
 use crate::info::Fabric::RoCE;
 use crate::route::Route;
-use crate::route_table::{PendingProbe, Plan, RouteConstraints, RouteQuery};
+use crate::route_table::{PendingProbe, Plan, RouteConstraints};
 use crate::tests::hosts::{info, ip, nic, railed};
 
 #[test]
@@ -96,16 +96,8 @@ fn a_probe_that_waits_for_a_stopped_process_is_not_silence() {
     let mut prober = Prober::on_rails(2);
     let best = route(2, (0, 0));
     prober.route_table.entry_mut(&best).unwrap().probe = Some(PendingProbe { silent_since: None });
-    let (constraints, began) = (constraints(&[0], &[0]), prober.now);
-    let query = RouteQuery {
-        constraints,
-        began,
-        fresh_after: began,
-        patience: ms(700),
-        urgent: false,
-        excluded: Vec::new(),
-    };
-    let plan = prober.route_table.plan(&query, began + ms(3_600_000));
+    let query = query(constraints(&[0], &[0]), prober.now, false);
+    let plan = prober.route_table.plan(&query, prober.now + ms(3_600_000));
     assert!(matches!(plan, Plan::Wait { check, hopeless: false, .. } if check.is_empty()));
 }
 
@@ -122,12 +114,9 @@ fn a_slow_peer_gets_one_probe_however_urgent_the_search() {
 fn one_silent_route_costs_a_slow_peer_the_next_and_its_four_rivals() {
     for urgent in [false, true] {
         let mut prober = Prober::on_roce();
-        let (best, constraints) = (
-            prober.route_table.entries()[0].candidate.route,
-            constraints(&[0], &[0]),
-        );
+        let best = prober.route_table.entries()[0].candidate.route;
         prober.start_probe(best, Cable::Silent);
-        let (rails, _) = prober.search(constraints, urgent, |_| Cable::Slow);
+        let (rails, _) = prober.search(constraints(&[0], &[0]), urgent, |_| Cable::Slow);
         assert_eq!((all_ends(&rails), prober.checked.len()), (vec![(0, 0)], 6));
     }
 }
@@ -153,12 +142,9 @@ fn time_to_standby(standby: Ends, others: Cable) -> Duration {
     prober.wait(ms(5000));
     let record = &mut prober.route_table.entry_mut(&own).unwrap().record;
     record.evict(Error::path("the link is down"), prober.now);
-    let cable = |route: &Route| {
-        if ends(route) == standby {
-            Cable::Works
-        } else {
-            others
-        }
+    let cable = |route: &Route| match ends(route) == standby {
+        true => Cable::Works,
+        false => others,
     };
     let (rails, time) = prober.search(constraints(&[0], &[0]), true, cable);
     assert_eq!(all_ends(&rails), [standby]);
@@ -183,10 +169,8 @@ fn an_urgent_search_takes_tcp_only_once_rdma_has_failed_or_is_overdue() {
 #[test]
 fn an_excluded_route_is_not_chosen_though_it_works() {
     let mut prober = Prober::on_rails(1);
-    prober.excluded = prober
-        .search(constraints(&[0], &[0]), false, |_| Cable::Works)
-        .0;
-    let (rails, _) = prober.search(constraints(&[0], &[0]), false, |_| Cable::Works);
+    prober.excluded = prober.healthy_rails(&[0], &[0]);
+    let rails = prober.healthy_rails(&[0], &[0]);
     assert_eq!(all_ends(&rails), [(1, 1)]);
 }
 
@@ -209,13 +193,7 @@ fn an_urgent_search_waits_for_a_better_route_that_has_worked() {
 
 #[test]
 fn fused_devices_use_every_nic_of_the_larger() {
-    let rails = |from: &[u8], to: &[u8]| {
-        all_ends(
-            &Prober::on_rails(4)
-                .search(constraints(from, to), false, |_| Cable::Works)
-                .0,
-        )
-    };
+    let rails = |from: &[u8], to: &[u8]| all_ends(&Prober::on_rails(4).healthy_rails(from, to));
     assert_eq!(rails(&[0, 1], &[0, 1]), [(0, 0), (1, 1)]);
     assert_eq!(rails(&[0, 1], &[2, 3]), [(0, 2), (1, 3)]);
     assert_eq!(rails(&[0, 1], &[1]), [(1, 1), (0, 1)]);
@@ -224,21 +202,15 @@ fn fused_devices_use_every_nic_of_the_larger() {
 
 #[test]
 fn a_device_of_four_spreads_evenly_over_one_of_two() {
-    let (rails, _) =
-        Prober::on_rails(4).search(constraints(&[0, 1, 2, 3], &[0, 1]), false, |_| Cable::Works);
+    let rails = Prober::on_rails(4).healthy_rails(&[0, 1, 2, 3], &[0, 1]);
     let to_first = rails.iter().filter(|rail| rail.to.nic == Some(0)).count();
     assert_eq!((rails.len(), to_first), (4, 2), "{:?}", all_ends(&rails));
 }
 
 #[test]
 fn a_fused_device_finds_crossed_cables_and_does_without_a_dead_member() {
-    let rails = |cables| {
-        all_ends(
-            &Prober::on_rails(3)
-                .search(constraints(&[0, 1], &[0, 1]), false, only(cables))
-                .0,
-        )
-    };
+    let both = constraints(&[0, 1], &[0, 1]);
+    let rails = |cables| all_ends(&Prober::on_rails(3).search(both, false, only(cables)).0);
     assert_eq!(rails(&[(0, 1), (1, 0)]), [(0, 1), (1, 0)]);
     assert_eq!(rails(&[(1, 1), (2, 2), (3, 3)]), [(1, 1)]);
 }
@@ -246,7 +218,7 @@ fn a_fused_device_finds_crossed_cables_and_does_without_a_dead_member() {
 #[test]
 fn no_link_has_more_rails_than_a_grant_has_keys() {
     let all: Vec<_> = (0..12).collect();
-    let (rails, _) = Prober::on_rails(12).search(constraints(&all, &all), false, |_| Cable::Works);
+    let rails = Prober::on_rails(12).healthy_rails(&all, &all);
     assert_eq!(rails.len(), RAILS);
 }
 
@@ -265,9 +237,6 @@ fn a_route_whose_address_goes_is_evicted_and_is_tried_when_it_returns() {
     assert_eq!(all_ends(&fallback), [(1, 1)]);
     prober.survey(&railed(1, 1), &railed(2, 1));
     assert_eq!(prober.search(constraints, false, |_| Cable::Works).0, own);
-    assert!(
-        prober
-            .route_table
-            .has_better(&constraints, &fallback, prober.now)
-    );
+    let table = &prober.route_table;
+    assert!(table.has_better(&constraints, &fallback, prober.now));
 }
