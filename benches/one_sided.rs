@@ -66,12 +66,8 @@ impl Heap {
 }
 
 fn main() {
-    let prepare = |_, command: &mut Command| {
-        command.env(
-            "NCCL_SOCKET_IFNAME",
-            env::var_os("NCCL_SOCKET_IFNAME").unwrap_or("lo".into()),
-        );
-    };
+    let interface = env::var_os("NCCL_SOCKET_IFNAME").unwrap_or("lo".into());
+    let prepare = |_, command: &mut Command| _ = command.env("NCCL_SOCKET_IFNAME", &interface);
     job::run_for(Duration::MAX, 2, prepare, |peers| play(&peers).unwrap());
 }
 
@@ -119,12 +115,10 @@ fn measure(bootstrap: &Rendezvous, heap: &mut Heap) -> Result<()> {
         contents: pattern(0, TOTAL),
     };
     let transport = rig.connection.transport().to_string();
+    let count = env::var("ROUNDS").map_or(Ok(7), |it| it.parse::<usize>())?;
     let mut rounds = Vec::new();
     // The first round registers memory and opens streams, and does not count.
-    for round in 0..=env::var("ROUNDS")
-        .map_or(Ok(7), |it| it.parse::<usize>())?
-        .max(1)
-    {
+    for round in 0..=count.max(1) {
         let figures = [
             send_and_receive(&transport, rig.local.location())?,
             rig.writes(round)?,
@@ -159,11 +153,8 @@ fn report(transport: &str, rounds: &[Figures]) {
     println!("over {transport}");
     for (index, (name, unit, base)) in rows.into_iter().enumerate() {
         let ratio = |base: usize| {
-            format!(
-                "  {:.2}x {}",
-                median(&|it| it[index] / it[base]),
-                rows[base].0
-            )
+            let ratio = median(&|it| it[index] / it[base]);
+            format!("  {ratio:.2}x {}", rows[base].0)
         };
         let (figure, ratio) = (median(&|it| it[index]), base.map(ratio).unwrap_or_default());
         println!("{name:24}{figure:8.3} {unit}{ratio}");

@@ -11,11 +11,11 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use nccl_plugin_host::{Buffer, Net, Plugin, RecvComm, Region, SendComm};
+use testkit::{KIB, MIB};
 
 const ROLE: &str = "--counted";
 const ENDS: [&str; 2] = ["rxe_a0", "rxe_b0"];
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
+
 const MTU: usize = 4096;
 const ROOM: usize = 16 * MIB;
 /// No packet for this long means that set-up, or a row's last acknowledgement, is over.

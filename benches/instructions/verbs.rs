@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use nccl_plugin_host::{Buffer, Plugin, RecvComm, Region, Request, SendComm};
 use testkit::PATIENCE;
-use testkit::mock::{self, Device, Fabric, Host};
+use testkit::mock::{self, Device, Fabric};
 use testkit::process::set_env;
+use testkit::rig::traced;
 
 use crate::callgrind::{self, Profile, batch, counted};
 
@@ -116,19 +117,14 @@ fn print_table(setup: &Setup, own: &Path, others: &[PathBuf]) -> Result<()> {
     let other_counts = other_counts?;
     print!("{:30} {:>6}", setup.title, "Braid");
     for other in others {
-        print!(
-            " {:>20}  ratio",
-            other.file_name().unwrap_or_default().to_string_lossy()
-        );
+        let name = other.file_name().unwrap_or_default().to_string_lossy();
+        print!(" {name:>20}  ratio");
     }
     for (row, (name, _)) in ROWS.iter().enumerate() {
         print!("\n{name:30} {:6.0}", own_counts[row]);
         for counts in &other_counts {
-            print!(
-                " {:20.0} {:6.3}",
-                counts[row],
-                own_counts[row] / counts[row]
-            );
+            let (count, ratio) = (counts[row], own_counts[row] / counts[row]);
+            print!(" {count:20.0} {ratio:6.3}");
         }
     }
     println!("\n");
@@ -154,10 +150,7 @@ fn count(setup: &Setup, plugin: &Path) -> Result<Vec<f64>> {
 
 pub fn exchange(setup: &Setup, plugin: &str) -> Result<()> {
     let nic = |number| Device::infiniband(&format!("mlx5_{number}"), number);
-    let fabric = Fabric::enter(&Host {
-        trace: true,
-        ..Host::new((1..=2 * setup.members).map(nic))
-    });
+    let fabric = Fabric::enter(&traced((1..=2 * setup.members).map(nic)));
     set_env([
         ("NCCL_SHM_DISABLE", "1"),
         ("NCCL_IB_QPS_PER_CONNECTION", setup.queue_pairs),

@@ -87,10 +87,8 @@ impl Connections {
         }
         for (_, sender, _, receiver) in pending {
             let (sender, receiver) = sender.zip(receiver).context("an end is missing")?;
-            let (from, to) = (
-                sender.register(&self.source)?,
-                receiver.register(&self.target)?,
-            );
+            let from = sender.register(&self.source)?;
+            let to = receiver.register(&self.target)?;
             self.senders.push((sender, from));
             self.receivers.push((receiver, to));
         }

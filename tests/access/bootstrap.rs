@@ -66,11 +66,7 @@ fn messages_match_by_peer_and_tag_in_order() {
             }
         }
         assert_invalid(bootstrap.send(3, 0, &[]), "no rank 3");
-        assert_fails(
-            bootstrap.send(0, 0, &vec![0; 65 * MIB]),
-            InvalidArgument,
-            "64 MiB",
-        );
+        assert_invalid(bootstrap.send(0, 0, &vec![0; 65 * MIB]), "64 MiB");
     });
 }
 
@@ -177,16 +173,12 @@ fn a_used_id_is_named() {
     let join = |rank, size| Rendezvous::join(&id, rank, size, PATIENCE);
     let joined = on_threads(2, |rank| join(rank, 2).unwrap());
     for (rank, size) in [(0, 2), (1, 2), (2, 3)] {
-        let error = join(rank, size).map(drop).unwrap_err();
-        assert!(
-            !error.to_string().contains(&u32::MAX.to_string()),
-            "{error}"
-        );
-        assert_fails::<()>(
-            Err(error),
-            InvalidUsage,
-            "has been used, and serves only one join; make a new id",
-        );
+        let outcome = join(rank, size).inspect_err(|error| {
+            let text = error.to_string();
+            assert!(!text.contains(&u32::MAX.to_string()), "{text}");
+        });
+        let advice = "has been used, and serves only one join; make a new id";
+        assert_fails(outcome, InvalidUsage, advice);
     }
     let _keeps_the_engine = communicators::<1>();
     drop(joined);

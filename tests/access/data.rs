@@ -72,11 +72,8 @@ fn changes_to_the_same_bytes_keep_their_order(pair: &Pair) {
 
 fn a_read_sees_the_writes_before_it(pair: &Pair) {
     let bytes = pattern(1, 8 * MIB);
-    let (source, target, echo) = (
-        holding(&pair.a, &bytes),
-        zeroed(&pair.b, 8 * MIB),
-        zeroed(&pair.a, 64),
-    );
+    let (source, target) = (holding(&pair.a, &bytes), zeroed(&pair.b, 8 * MIB));
+    let echo = zeroed(&pair.a, 64);
     write(&pair.forth, &target, &source, 8 * MIB);
     pair.forth
         .read(&echo, 0, &target.descriptor(), 8 * MIB - 64, 64)
@@ -166,11 +163,8 @@ fn a_rank_reaches_itself(pair: &Pair) {
     let connection = pair.a.connect(0, 9).wait(PATIENCE).unwrap();
     assert_eq!((connection.remote_rank(), connection.tag()), (0, 9));
     let bytes = pattern(3, MIB);
-    let [source, target, echo] = [
-        holding(&pair.a, &bytes),
-        zeroed(&pair.a, MIB),
-        zeroed(&pair.a, MIB),
-    ];
+    let source = holding(&pair.a, &bytes);
+    let [target, echo] = [(); 2].map(|()| zeroed(&pair.a, MIB));
     write(&connection, &target, &source, MIB);
     read(&connection, &echo, &target, MIB);
     connection.flush(PATIENCE).unwrap();
@@ -213,9 +207,7 @@ fn the_applications_own_memory_serves(pair: &Pair) {
     pair.b.send_memory(&target, 0, 3).unwrap();
     let remote = pair.a.recv_memory(1, 3).wait(PATIENCE).unwrap();
     assert_eq!(remote, target.descriptor());
-    pair.forth
-        .write(&remote, 0, &holding(&pair.a, &bytes), 0, 100 * KIB)
-        .unwrap();
+    write(&pair.forth, &target, &holding(&pair.a, &bytes), 100 * KIB);
     pair.flush();
     drop(target);
     assert!(own[1..] == bytes && own[0] == 0);

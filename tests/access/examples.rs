@@ -25,10 +25,6 @@ fn run(name: &str, transport: &str, lines: usize) {
     let mut command = Command::new(paths::example(name));
     let (code, said, complaints) = Run::start(command.env("BRAID_TRANSPORTS", transport)).end();
     assert_eq!((code, &*complaints), (Some(0), ""), "{said}");
-    assert_eq!(
-        said.matches(&format!("were right, over {transport}\n"))
-            .count(),
-        lines,
-        "{said}"
-    );
+    let proof = format!("were right, over {transport}\n");
+    assert_eq!(said.matches(&proof).count(), lines, "{said}");
 }

@@ -55,21 +55,19 @@ fn carry(pair: &Pair, rounds: usize, disturb: impl Fn(usize)) {
         assert_holds(&target, &bytes);
         pair.flush();
         assert_holds(&echo, &bytes);
-        assert_eq!(
-            (word(&counter), theirs.try_wait()),
-            (ADDS * (round as u64 + 1), false)
-        );
+        assert_eq!(word(&counter), ADDS * (round as u64 + 1));
+        assert!(!theirs.try_wait());
     }
 }
 
 fn streams_are_cut(transport: Transport) {
     set_env([("BRAID_TRANSPORTS", &transport.to_string())]);
     Log::capture_library();
-    let inherited = descriptors();
+    let inherited = sockets();
     let pair = Pair::new();
     carry(&pair, 6, |round| {
         if round % 2 == 1 {
-            descriptors()
+            sockets()
                 .into_iter()
                 .filter(|fd| !inherited.contains(fd))
                 .for_each(cut);
@@ -79,19 +77,14 @@ fn streams_are_cut(transport: Transport) {
     assert!(failovers() >= 2);
 }
 
-/// Those of sockets.
-fn descriptors() -> Vec<i32> {
+fn sockets() -> Vec<i32> {
     let socket = |entry: fs::DirEntry| {
-        let is_socket = fs::read_link(entry.path())
-            .ok()?
-            .to_str()?
-            .starts_with("socket:");
-        is_socket.then(|| entry.file_name().to_str()?.parse().ok())?
+        let target = fs::read_link(entry.path()).ok()?;
+        let fd = entry.file_name().to_str()?.parse().ok()?;
+        target.to_str()?.starts_with("socket:").then_some(fd)
     };
-    fs::read_dir("/proc/self/fd")
-        .unwrap()
-        .filter_map(|entry| socket(entry.ok()?))
-        .collect()
+    let entries = fs::read_dir("/proc/self/fd").unwrap();
+    entries.flatten().filter_map(socket).collect()
 }
 
 /// Ends one of this process's own connections, if that is one.
@@ -114,10 +107,7 @@ fn adapters_fall_silent_until_tcp_is_left() {
     fabric.cut_after(ADAPTERS[0], 3 * BLOCK as u32 / 2);
     fabric.cut_after(ADAPTERS[1], 5 * BLOCK as u32 / 2);
     carry(&pair, 5, drop);
-    assert_eq!(
-        [pair.forth.transport(), pair.back.transport()],
-        [Transport::Tcp; 2]
-    );
+    assert_eq!(pair.transports(), [Transport::Tcp; 2]);
     assert!(failovers() >= 2);
     ADAPTERS.iter().for_each(|adapter| fabric.mend(adapter));
     eventually("verbs again", || pair.forth.transport() == Transport::Verbs);
@@ -134,14 +124,10 @@ fn an_insisting_connection_waits_for_its_transport() {
         .for_each(|adapter| fabric.take_down(adapter));
     insisting.atomic_add(&counter.descriptor(), 0, 1).unwrap();
     carry(&pair, 2, drop);
-    assert_eq!(
-        (pair.forth.transport(), word(&counter)),
-        (Transport::Tcp, 0)
-    );
+    assert_eq!(pair.forth.transport(), Transport::Tcp);
+    assert_eq!(word(&counter), 0);
     fabric.bring_up(ADAPTERS[1]);
     insisting.flush(PATIENCE).unwrap();
-    assert_eq!(
-        (insisting.transport(), word(&counter)),
-        (Transport::Verbs, 1)
-    );
+    assert_eq!(insisting.transport(), Transport::Verbs);
+    assert_eq!(word(&counter), 1);
 }

@@ -1,12 +1,12 @@
 //! GPU memory on verbs, with the mock driver.
 
 use std::time::Duration;
-use testkit::mock::Fabric;
 
 use braid::ErrorKind::*;
 use braid::{Communicator, Location, Memory, Permissions, Result};
-use testkit::mock::{self, Gpu, Host, PeerMemory};
+use testkit::mock::{self, Fabric, Gpu, Host, PeerMemory};
 use testkit::process::set_env;
+use testkit::rig::with_each;
 use testkit::{Case, MIB, PATIENCE, cases, eventually, pattern};
 
 use crate::rig::*;
@@ -14,7 +14,7 @@ use crate::rig::*;
 pub fn cases() -> Vec<Case> {
     cases![
         by_peer_memory => carries_and_adds(&with_peer_memory(PeerMemory::NvidiaPeermem)),
-        by_dma_buf,
+        by_dma_buf => carries_and_adds(&with_each(infiniband(), |device| device.dmabuf = true)),
         a_signal_waits_for_the_flush,
         an_adapter_that_cannot_reach_it_says_so,
         under_hip_it_is_written_and_read_but_not_added_to,
@@ -59,12 +59,6 @@ fn carries_and_adds(host: &Host) {
     );
 }
 
-fn by_dma_buf() {
-    let mut host = infiniband();
-    host.devices.iter_mut().for_each(|it| it.dmabuf = true);
-    carries_and_adds(&host);
-}
-
 fn a_signal_waits_for_the_flush() {
     let fabric = verbs_alone(&with_peer_memory(PeerMemory::NvidiaPeermem));
     let gpu = Gpu::cuda();
@@ -90,11 +84,8 @@ fn an_adapter_that_cannot_reach_it_says_so() {
 }
 
 fn under_hip_it_is_written_and_read_but_not_added_to() {
-    let (_fabric, gpu) = (
-        Fabric::enter(&with_peer_memory(PeerMemory::Amd)),
-        Gpu::hip(),
-    );
-    let pair = Pair::new();
+    let _fabric = Fabric::enter(&with_peer_memory(PeerMemory::Amd));
+    let (gpu, pair) = (Gpu::hip(), Pair::new());
     let target = there_and_back(&gpu, &pair);
     pair.forth.atomic_add(&target.descriptor(), 0, 1).unwrap();
     assert_fails(pair.forth.flush(PATIENCE), InvalidUsage, "keep counters");

@@ -52,11 +52,8 @@ fn each_access(
 
 fn assert_goes_on(pair: &Pair) {
     let bytes = pattern(9, 100 * KIB);
-    let (source, target, counter) = (
-        holding(&pair.a, &bytes),
-        zeroed(&pair.b, bytes.len()),
-        zeroed(&pair.b, 8),
-    );
+    let (source, target) = (holding(&pair.a, &bytes), zeroed(&pair.b, bytes.len()));
+    let counter = zeroed(&pair.b, 8);
     write(&pair.forth, &target, &source, bytes.len());
     pair.forth.atomic_add(&counter.descriptor(), 0, 1).unwrap();
     pair.flush();
@@ -100,16 +97,11 @@ fn permissions_are_checked_at_both_ends(pair: &Pair) {
     let bytes = pattern(1, SIZE);
     let local = holding(&pair.a, &bytes);
     for (kind, (name, permissions)) in lacking.into_iter().enumerate() {
-        let (target, part) = (
-            pair.b.allocate(SIZE, permissions).unwrap(),
-            format!("the {name} permission"),
-        );
-        assert_fails(
-            each_access(target.descriptor(), &local, SIZE)[kind](&pair.forth),
-            PermissionDenied,
-            &part,
-        );
-        each_access(forged(&target), &local, SIZE)[kind](&pair.forth).unwrap();
+        let target = pair.b.allocate(SIZE, permissions).unwrap();
+        let part = format!("the {name} permission");
+        let access = |remote| each_access(remote, &local, SIZE)[kind](&pair.forth);
+        assert_fails(access(target.descriptor()), PermissionDenied, &part);
+        access(forged(&target)).unwrap();
         assert_fails(pair.forth.flush(PATIENCE), PermissionDenied, &part);
         assert_holds(&target, &vec![0; SIZE]);
     }
@@ -127,9 +119,7 @@ fn a_stale_descriptor_reaches_nothing(pair: &Pair) {
     };
     let first = register().unwrap();
     let stale = first.descriptor();
-    pair.forth
-        .write(&stale, 0, &zeroed(&pair.a, MIB), 0, MIB)
-        .unwrap();
+    write(&pair.forth, &first, &zeroed(&pair.a, MIB), MIB);
     pair.flush();
     drop(first);
     let _second = register().unwrap();
@@ -218,11 +208,8 @@ fn an_add_needs_an_aligned_word() {
 
 fn bytes_that_are_no_descriptor() {
     let [a] = communicators();
-    let good = a
-        .allocate(77, Permissions::READ)
-        .unwrap()
-        .descriptor()
-        .to_bytes();
+    let memory = a.allocate(77, Permissions::READ).unwrap();
+    let good = memory.descriptor().to_bytes();
     assert_eq!(good[..16], *b"BRMD\x01\0\x01\0\0\0\0\0\0\0\0\0");
     assert_eq!(good[24..], 77u64.to_le_bytes());
     for bad in [
@@ -251,14 +238,9 @@ fn arguments_that_name_nothing() {
     // SAFETY: each is refused.
     let register =
         |address, len, location| unsafe { a.register(address, len, location, Permissions::ALL) };
-    assert_invalid(
-        register(std::ptr::null_mut(), 8, Location::Host),
-        "not memory",
-    );
-    assert_invalid(
-        register(home.as_ptr(), usize::MAX, Location::Host),
-        "not memory",
-    );
+    for (address, len) in [(std::ptr::null_mut(), 8), (home.as_ptr(), usize::MAX)] {
+        assert_invalid(register(address, len, Location::Host), "not memory");
+    }
     assert!(register(home.as_ptr(), 8, Location::Gpu).is_err());
     let on_no_device =
         |bootstrap: &LocalBootstrap| braid::Communicator::on_device(bootstrap, 99).map(drop);

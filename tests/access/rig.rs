@@ -49,10 +49,7 @@ pub fn on_each_transport(name: &str, body: fn(&Pair)) -> [Case; 3] {
             let _fabric = (transport == Transport::Verbs).then(|| Fabric::enter(&infiniband()));
             set_env([("BRAID_TRANSPORTS", &transport.to_string())]);
             let pair = Pair::new();
-            assert_eq!(
-                [pair.forth.transport(), pair.back.transport()],
-                [transport; 2]
-            );
+            assert_eq!(pair.transports(), [transport; 2]);
             body(&pair);
         })
     })
@@ -103,6 +100,10 @@ impl Pair {
             .map(|mut it| it.wait(PATIENCE).unwrap())
     }
 
+    pub fn transports(&self) -> [Transport; 2] {
+        [self.forth.transport(), self.back.transport()]
+    }
+
     pub fn flush(&self) {
         self.forth.flush(PATIENCE).unwrap();
     }
@@ -119,10 +120,8 @@ impl Bootstrap for LocalBootstrap<'_> {
 
     fn send(&self, peer: u32, tag: u32, bytes: &[u8]) -> Result<()> {
         let mut queues = self.queues.0.lock().unwrap();
-        queues
-            .entry([self.rank, peer, tag])
-            .or_default()
-            .push_back(bytes.to_vec());
+        let queue = queues.entry([self.rank, peer, tag]).or_default();
+        queue.push_back(bytes.to_vec());
         self.queues.1.notify_all();
         Ok(())
     }
@@ -130,11 +129,8 @@ impl Bootstrap for LocalBootstrap<'_> {
     fn recv(&self, peer: u32, tag: u32) -> Result<Vec<u8>> {
         let mut queues = self.queues.0.lock().unwrap();
         loop {
-            match queues
-                .entry([peer, self.rank, tag])
-                .or_default()
-                .pop_front()
-            {
+            let queue = queues.entry([peer, self.rank, tag]).or_default();
+            match queue.pop_front() {
                 Some(bytes) => return Ok(bytes),
                 None => queues = self.queues.1.wait(queues).unwrap(),
             }
@@ -144,7 +140,7 @@ impl Bootstrap for LocalBootstrap<'_> {
 
 /// With every permission.
 pub fn holding(owner: &Communicator, bytes: &[u8]) -> Memory {
-    let memory = owner.allocate(bytes.len(), Permissions::ALL).unwrap();
+    let memory = zeroed(owner, bytes.len());
     memory.store(0, bytes).unwrap();
     memory
 }

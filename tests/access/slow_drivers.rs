@@ -69,18 +69,11 @@ fn hang_in<T>(fabric: &Fabric, verb: &str, start_call: impl FnOnce() -> T) -> T 
 fn a_hung_registration_delays_only_its_connection() {
     let (fabric, pair, bystander) = start();
     for (is_read, new_end) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
-        let owners = if is_read {
-            [&pair.b, &pair.a]
-        } else {
-            [&pair.a, &pair.b]
+        let (owners, start): (_, fn(&Connection, &Memory, &Memory, usize)) = match is_read {
+            true => ([&pair.b, &pair.a], read),
+            false => ([&pair.a, &pair.b], write),
         };
-        let copy = |[from, to]: &[Memory; 2]| {
-            if is_read {
-                read(&pair.forth, to, from, MIB);
-            } else {
-                write(&pair.forth, to, from, MIB);
-            }
-        };
+        let copy = |[from, to]: &[Memory; 2]| start(&pair.forth, to, from, MIB);
         let mut ends = owners.map(|owner| zeroed(owner, MIB));
         copy(&ends);
         pair.flush();

@@ -108,14 +108,9 @@ pub fn set_mode(path: &Path, mode: u32) {
 
 pub fn needs_another_user() -> Option<&'static str> {
     let layout = Layout::checkout("release");
-    let switched = layout
-        .braid(&["--version"])
-        .uid(NOBODY)
-        .gid(NOBODY)
-        .output();
-    switched
-        .err()
-        .map(|_| "it needs root, and a build that another user may run")
+    let mut command = layout.braid(&["--version"]);
+    let fails = command.uid(NOBODY).gid(NOBODY).output().is_err();
+    fails.then_some("it needs root, and a build that another user may run")
 }
 
 /// The exit status, stdout and stderr.

@@ -9,7 +9,7 @@ use testkit::process::Process;
 use testkit::{Case, cases, until};
 
 use crate::layout::{Layout, outcome, quietly};
-use crate::ranks::{MESSAGE, *};
+use crate::ranks::*;
 
 const DASHBOARD: &str = include_str!("../../grafana/braid.json");
 const DOCS: &str = include_str!("../../docs/monitoring.md");
@@ -86,14 +86,9 @@ impl Prometheus {
             expression.contains(NEEDS_RDMA),
             "{expression}"
         );
-        for (series, label) in found
-            .iter()
-            .flat_map(|it| labels.iter().map(move |label| (it, label)))
-        {
-            assert!(
-                series["metric"][label].is_string(),
-                "{expression} has no {label}"
-            );
+        for label in labels {
+            let has_it = |series: &Value| series["metric"][label].is_string();
+            assert!(found.iter().all(has_it), "{expression} has no {label}");
         }
     }
 }
@@ -181,11 +176,7 @@ fn check_docs(prometheus: &Prometheus, page: &str) {
     assert!(!alerts.is_empty());
     for alert in alerts {
         assert!(prometheus.query(alert).is_empty(), "{alert} fires");
-        prometheus.assert_finds(
-            &alert
-                .replace(" > ", " > bool ")
-                .replace(" == ", " == bool "),
-            &[],
-        );
+        let alert = alert.replace(" > ", " > bool ");
+        prometheus.assert_finds(&alert.replace(" == ", " == bool "), &[]);
     }
 }

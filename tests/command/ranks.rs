@@ -109,14 +109,9 @@ impl Server {
 }
 
 pub fn needs_namespaces() -> Option<String> {
-    let no_ip = || {
-        namespace::tool("ip")
-            .arg("-V")
-            .output()
-            .err()
-            .map(|_| "it needs iproute2".into())
-    };
-    namespace::unshare("--net").err().or_else(no_ip)
+    let lacks_ip = || namespace::tool("ip").arg("-V").output().is_err();
+    let problem = namespace::unshare("--net").err();
+    problem.or_else(|| lacks_ip().then(|| "it needs iproute2".into()))
 }
 
 pub fn metrics(layout: &Layout, ranks: &[&Rank]) -> Command {

@@ -81,12 +81,8 @@ fn an_abandoned_listener_is_no_wait() {
 
 fn files_named_like_a_report_do_not_use_up_the_readers_descriptors() {
     let layout = Layout::checkout("release");
-    let rank = Rank::start_as(
-        &layout,
-        "tcp",
-        layout.braid(&["run", "--"]),
-        "rank-among-decoys",
-    );
+    let command = layout.braid(&["run", "--"]);
+    let rank = Rank::start_as(&layout, "tcp", command, "rank-among-decoys");
     let script = format!(
         "ulimit -n 32; release/braid status --interval=0 --pid={}",
         rank.pid()

@@ -46,10 +46,8 @@ fn delivers(rank: &Rank, staging: Staging) {
         if rank.number == 0 {
             end.exchange(&[pattern(seed, size)], &[]).unwrap();
         } else {
-            assert_same(
-                &end.exchange(&[], &[size]).unwrap()[0],
-                &pattern(seed, size),
-            );
+            let received = end.exchange(&[], &[size]).unwrap();
+            assert_same(&received[0], &pattern(seed, size));
         }
     }
     batches(rank, &end);

@@ -1,6 +1,7 @@
 //! One of a case's two processes.
 
 use std::fmt::Debug;
+use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -44,13 +45,9 @@ pub fn over(transport: Transport, name: &str, run: impl FnOnce(&Rank) + 'static)
         run(&rank);
         rank.finish();
     };
-    case(format!("{name}::{transport:?}").to_lowercase(), || {
-        job::run(
-            2,
-            |_, it| _ = it.env("BRAID_TRANSPORTS", "tcp,shm,cuda-ipc"),
-            play,
-        )
-    })
+    let prepare = |_, it: &mut Command| _ = it.env("BRAID_TRANSPORTS", "tcp,shm,cuda-ipc");
+    let name = format!("{name}::{transport:?}").to_lowercase();
+    case(name, move || job::run(2, prepare, play))
 }
 
 impl Rank {

@@ -32,10 +32,11 @@ static FAULTY: LazyLock<PathBuf> = LazyLock::new(|| {
 pub fn cases() -> Vec<Case> {
     cases![
         the_table_names_the_transport_and_has_a_row_for_each_size,
-        a_run_that_is_not_on_a_terminal_shows_no_progress,
+        a_run_that_is_not_on_a_terminal_shows_no_progress =>
+            assert_eq!(Run::start(&mut quick("8")).end().2, ""),
         json_holds_the_medians_of_both_plugins_and_their_ratios,
         the_default_plugin_is_found_beside_the_program_or_in_lib,
-        wrong_data_fails_the_run,
+        wrong_data_fails_the_run => assert_wrong_data_fails(|command| command),
         a_plugin_that_fails_exits_or_hangs_fails_the_run,
         no_rank_outlives_a_killed_run,
         bad_arguments_are_explained,
@@ -61,11 +62,6 @@ fn the_table_names_the_transport_and_has_a_row_for_each_size() {
     let sizes: Vec<_> = rows.iter().map(|row| row[..2].join(" ")).collect();
     assert_eq!(sizes, ["1 B", "4097 B", "64 KiB", "1 MiB"]);
     assert!(rows.iter().all(|row| row.len() == 4), "{table}");
-}
-
-fn a_run_that_is_not_on_a_terminal_shows_no_progress() {
-    let (_, _, stderr) = Run::start(&mut quick("8")).end();
-    assert_eq!(stderr, "");
 }
 
 fn json_holds_the_medians_of_both_plugins_and_their_ratios() {
@@ -102,22 +98,14 @@ fn the_default_plugin_is_found_beside_the_program_or_in_lib() {
     fs::create_dir(path("bin")).unwrap();
     fs::create_dir(path("lib")).unwrap();
     fs::hard_link(paths::command(), path("bin/braid")).unwrap();
-    let run = || {
-        Run::start(
-            bench_of(&path("bin/braid"))
-                .args(QUICK)
-                .args(["--sizes", "8"]),
-        )
-    };
+    let mut command = bench_of(&path("bin/braid"));
+    command.args(QUICK).args(["--sizes", "8"]);
+    let mut run = || Run::start(&mut command);
     run().fails_with("name a plugin with --plugin");
     for name in ["lib/libnccl-net-braid.so", "bin/libbraid.so"] {
         std::os::unix::fs::symlink(&*LIBRARY, path(name)).unwrap();
         assert!(run().succeeds().contains(name));
     }
-}
-
-fn wrong_data_fails_the_run() {
-    assert_wrong_data_fails(|command| command);
 }
 
 /// `prepare` completes the command of each run.
