@@ -161,7 +161,7 @@ fn report(transport: &str, rounds: &[Figures]) {
     }
 }
 
-/// By the plugin, in processes of its own.
+/// Measures the plugin with `braid bench`, in processes of its own.
 fn send_and_receive(transport: &str, location: Location) -> Result<f64> {
     let memory = match location {
         Location::Host => "host",

@@ -20,7 +20,7 @@ const BATCHES: usize = 5;
 const SMALL: usize = 8;
 const LARGE: usize = 1 << 20;
 const HUGE: usize = 4 << 20;
-/// NCCL keeps at most so many messages in flight on a connection.
+/// The most messages that NCCL keeps in flight on a connection.
 const PIPELINE: usize = 8;
 const ROOM: usize = PIPELINE * LARGE;
 /// Longer than the mock's adapter takes to fetch a request.

@@ -99,7 +99,7 @@ impl Connections {
         connections.into_iter().try_for_each(|it| self.exchange(it))
     }
 
-    /// Returns once each sender has logged one.
+    /// Returns once each sender has logged a failover.
     pub fn await_failovers(&self) -> Result<()> {
         let (began, mut left) = (Instant::now(), self.senders.len());
         while left > 0 {

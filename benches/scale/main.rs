@@ -21,7 +21,7 @@ use crate::target::Target;
 
 #[derive(Parser)]
 struct Options {
-    /// CONNECTIONS each way to the process itself, or CONNECTIONS/PEERS to so many others.
+    /// CONNECTIONS each way to the process itself, or CONNECTIONS/PEERS to PEERS other processes.
     #[arg(default_values = ["1000", "10000", "200/200"])]
     shapes: Vec<Shape>,
     /// All, unless any is given.
@@ -79,7 +79,7 @@ fn main() -> Result<()> {
 }
 
 impl Shape {
-    /// Each keeps its share of the connections.
+    /// Limits the peers, each of which keeps its share of the connections.
     fn within_peers(self, peers: usize) -> Self {
         if self.peers <= peers {
             return self;

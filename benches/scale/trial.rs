@@ -171,7 +171,7 @@ fn time_status(usage: &Usage, shape: Shape) -> Result<Duration> {
 impl Job {
     fn set_up(&self) -> Result<()> {
         let (share, pause) = (self.share(), Duration::from_millis(1));
-        // So many peers must leave the measured process its share of a small machine.
+        // More peers pause longer, to leave the measured process its share of the cores.
         let peers_pause = pause * (1 + self.shape.peers as u32 / 4);
         let partners: Vec<_> = (0..self.ranks.len()).map(|it| self.partners(it)).collect();
         for (rank, partners) in self.ranks.iter().zip(&partners) {
@@ -198,7 +198,7 @@ impl Job {
         }
     }
 
-    /// With one peer at a time.
+    /// Carries traffic with one peer at a time.
     fn carry(&self) -> Result<()> {
         let share = self.share();
         for turn in 0..self.shape.peers.max(1) {

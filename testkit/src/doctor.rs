@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::paths;
 use crate::process::{Run, under};
 
-/// With this process's settings, and none from the user's file.
+/// The command has this process's settings, and none from the user's file.
 pub fn doctor() -> Command {
     doctor_under(&[])
 }
@@ -47,14 +47,14 @@ impl Diagnosis {
         Run::start(command.arg("--json")).diagnosis()
     }
 
-    /// The listener's and the caller's, on loopback.
+    /// Runs two doctors on loopback, and returns the listener's diagnosis and the caller's.
     pub fn of_pair(listener: &mut Command, caller: &mut Command) -> [Self; 2] {
         let mut listener = Run::start(listener.args(["--json", "--listen", "127.0.0.1:0"]));
         let caller = Self::of(caller.args(["--peer", &listener.address()]));
         [listener.diagnosis(), caller]
     }
 
-    /// Its one failure on that topic, which holds all these words.
+    /// Returns the only failure on that topic that holds all these words.
     #[track_caller]
     pub fn failure(&self, topic: &str, words: &[&str]) -> String {
         self.only("failure", topic, words)
@@ -98,7 +98,7 @@ impl Diagnosis {
         assert!(reason.contains(words), "{name}: {reason}");
     }
 
-    /// Row by row.
+    /// Returns the pairs of that transport's matrix, row by row.
     #[track_caller]
     pub fn pairs(&self, transport: &str) -> Vec<&Value> {
         let pairs = self.0["peer"]["pairs"].as_array();

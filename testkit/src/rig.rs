@@ -98,13 +98,13 @@ impl Rig {
         (rig.with_migrations(), link)
     }
 
-    /// Otherwise a link that leaves its path fails the case, since that would hide a broken one.
+    /// Lets links migrate. Otherwise a migration fails the case, since it may hide a broken path.
     pub fn with_migrations(mut self) -> Self {
         self.may_migrate = true;
         self
     }
 
-    /// Everything short of loading the plugin.
+    /// Sets up the fabric and the settings, but does not load the plugin.
     pub fn prepare(host: &Host, settings: Settings) -> Self {
         let fabric = Fabric::enter(host);
         set_env(settings.iter().copied());

@@ -105,7 +105,7 @@ impl Case {
     }
 }
 
-/// Runs the cases, named `MODULE::CASE`, so many at once. `None` means one for each core.
+/// Runs the cases, named `MODULE::CASE`, `at_once` at a time. `None` means one for each core.
 pub fn run(modules: impl IntoIterator<Item = Module>, at_once: Option<usize>) {
     let cases = modules
         .into_iter()

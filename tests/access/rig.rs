@@ -138,7 +138,7 @@ impl Bootstrap for LocalBootstrap<'_> {
     }
 }
 
-/// With every permission.
+/// Allocates memory with every permission, and stores `bytes` in it.
 pub fn holding(owner: &Communicator, bytes: &[u8]) -> Memory {
     let memory = zeroed(owner, bytes.len());
     memory.store(0, bytes).unwrap();

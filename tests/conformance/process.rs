@@ -44,7 +44,7 @@ pub fn leave_descriptors(spare: usize) -> Vec<fs::File> {
     hoard
 }
 
-/// From now on the process can map only so many more bytes.
+/// From now on the process can map only `more` further bytes.
 pub fn limit_address_space(more: usize) {
     let mapped = threads()[0].status("VmSize");
     let kib: usize = mapped.split_whitespace().next().unwrap().parse().unwrap();

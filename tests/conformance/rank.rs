@@ -141,7 +141,7 @@ impl Rank {
         self.connect_as(self.receives, bytes)
     }
 
-    /// For a link in either direction.
+    /// Like [`Rank::connect`], but the caller chooses the direction.
     pub fn connect_as(&self, receives: bool, bytes: usize) -> End {
         let end = match receives {
             true => End::Receiver(Receiver::new(self.accept(), bytes)),
@@ -151,7 +151,7 @@ impl Rank {
         end
     }
 
-    /// In place of device 0.
+    /// Makes later links use this device in place of device 0.
     pub fn use_device(&self, index: i32) {
         self.device.set(index).unwrap();
     }

@@ -12,7 +12,7 @@ pub fn is_available() -> bool {
     unsafe { libc::prctl(libc::PR_GET_SECCOMP, 0, 0, 0, 0) >= 0 }
 }
 
-/// From now on no thread can map the pages that hold just so many bytes.
+/// From now on a mapping fails if its length is `bytes`, rounded up to whole pages.
 pub fn refuse_mappings_of(bytes: usize) {
     // SAFETY: it takes no pointer.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;

@@ -126,12 +126,12 @@ impl Pair<'_> {
         Semaphore::new(&self.connection).wait(PATIENCE).unwrap()
     }
 
-    /// Through the driver, and not through Braid.
+    /// Reads through the driver, and not through Braid.
     pub fn contents(&self, memory: &Memory) -> Vec<u8> {
         self.rank.gpu.read(memory.as_ptr().cast(), memory.size())
     }
 
-    /// Returns the other rank's.
+    /// Sends the descriptor of `memory`, and returns the one that the other rank has sent.
     pub fn swap(&self, memory: &Memory) -> RemoteMemory {
         let (communicator, peer) = (&self.communicator, self.rank.peer());
         communicator.send_memory(memory, peer, 0).unwrap();

@@ -91,7 +91,7 @@ impl Case {
 
 impl Run {
     pub fn all(cases: Vec<Case>) -> impl Iterator<Item = Self> {
-        // Where a leak checker can find them.
+        // The leaked cases are kept where a leak checker can find them.
         static KEPT: Mutex<Vec<&[Case]>> = Mutex::new(Vec::new());
         let cases: &'static [Case] = cases.leak();
         KEPT.lock().unwrap().push(cases);

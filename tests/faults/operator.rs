@@ -19,7 +19,7 @@ pub struct Seen {
 }
 
 impl Seen {
-    /// From outside the rank's network namespace.
+    /// Runs the command from outside the rank's network namespace.
     pub fn of(rank: &Rank, interval: &str) -> Self {
         let output = Command::new(paths::command())
             .args(["status", "--json", "--interval", interval, "--pid"])
@@ -63,7 +63,7 @@ impl Seen {
         &self.rank["peers"][0]
     }
 
-    /// The one from that address of the rank's that has carried data.
+    /// Returns the path from the address `local` that has carried data.
     pub fn path(&self, transport: &str, local: &str) -> &Value {
         let is_it =
             |path: &&Value| path["transport"] == transport && path["local"]["address"] == local;
@@ -72,7 +72,7 @@ impl Seen {
         path.unwrap_or(&Value::Null)
     }
 
-    /// Over all NICs, or one.
+    /// Sums a counter over all NICs, or over one.
     pub fn total(&self, count: &str, nic: Option<Nic>) -> u64 {
         let is_it = |name: &str| nic.is_none_or(|nic| name.contains(nic));
         let totals = list(&self.rank["totals"]).iter();

@@ -13,7 +13,7 @@ use testkit::{Case, cases};
 use crate::memory::NOWHERE;
 use crate::rank::{Comm, Job, Rank, assert_invalid};
 
-/// With whether it is to succeed.
+/// A registration, and whether it is to succeed.
 #[derive(Clone, Copy)]
 enum Call {
     DmaBuf(bool),

@@ -13,7 +13,7 @@ use crate::rank::{Job, Rank, assert_invalid};
 const LARGER: usize = 8192;
 const SMALLER: usize = 4096;
 
-/// Given the window and the signals.
+/// A data call, which is given the window and the signals.
 type Call = fn(&Context, &Memory, &Memory) -> Result<Request>;
 
 pub fn cases() -> Vec<Case> {

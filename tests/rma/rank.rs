@@ -138,7 +138,7 @@ impl Comm<'_> {
         try_until("a request", || Ok(self.group.test(request)?.then_some(())))
     }
 
-    /// Once all ranks have come this far.
+    /// Closes once all ranks have come this far.
     pub fn close(self) {
         self.rank.barrier();
         self.close_alone();

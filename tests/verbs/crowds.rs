@@ -12,7 +12,7 @@ use testkit::{Case, cases, eventually, process, warned};
 use crate::peer::Peer;
 use crate::route::{self, HOME};
 
-/// Of 256 routes. A peer that is stopped stops its mock adapter too, which looks like a few misses.
+/// There are 256 routes. A stopped peer stops its mock adapter too, so a few probes fail.
 const FEW_PROBES: usize = 32;
 const LINKS: usize = 100;
 const CROWD: usize = 300;
@@ -34,7 +34,7 @@ fn host(letter: char) -> Host {
     traced((0..8).map(|index| Device::roce(&format!("{letter}{index}"), first + index)))
 }
 
-/// Meanwhile that process runs for a fiftieth of the time.
+/// Runs `work` while the process `pid` runs for only a fiftieth of the time.
 fn slowing<T>(pid: u32, work: impl FnOnce() -> T) -> T {
     thread::scope(|scope| {
         let (_working, done) = mpsc::channel::<()>();

@@ -165,7 +165,7 @@ fn odd_adapter_names_stay_text() {
     assert!(report.contains("  a\"?[2J?\\:1  InfiniBand"), "{report}");
 }
 
-/// Hosts a and b, with so many adapters each.
+/// Returns hosts a and b, with `count` adapters each.
 fn hosts(count: u8, device: fn(&str, u8) -> Device) -> [Host; 2] {
     [("a", 1), ("b", 101)].map(|(host, first)| {
         Host::new((0..count).map(|rail| device(&format!("{host}{rail}"), first + rail)))

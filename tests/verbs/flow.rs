@@ -65,7 +65,7 @@ pub struct Flow<'a> {
 struct Requests {
     open: VecDeque<Request>,
     done: usize,
-    /// Of sends: how many have had their bytes written.
+    /// How many sends have had their bytes written.
     prepared: usize,
 }
 
@@ -201,7 +201,7 @@ impl<'a> Flow<'a> {
         });
     }
 
-    /// Long enough for what must not happen to show.
+    /// Steps for long enough that anything which must not happen would show.
     pub fn step_a_while(&mut self) {
         let start = Instant::now();
         self.step_until("a while", |_| start.elapsed() > Duration::from_millis(100));

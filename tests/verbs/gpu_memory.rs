@@ -114,7 +114,7 @@ pub fn assert_carried_as(rig: &Rig, gpu: &Gpu, skip: usize, memory: &str) {
     }
 }
 
-/// The mock driver's own, one for each allocation, and the dma-bufs that are open.
+/// Counts the mock driver's descriptors, one for each allocation, and the open dma-bufs.
 pub fn gpu_descriptors() -> usize {
     let open = procfs::descriptors("self").into_iter();
     open.filter(|it| it.contains("mock-gpu-device")).count()

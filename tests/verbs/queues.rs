@@ -21,7 +21,7 @@ const SPLIT: &str = "NCCL_IB_SPLIT_DATA_ON_QPS";
 const ADAPTIVE: &str = "NCCL_IB_ADAPTIVE_ROUTING";
 const THRESHOLD: &str = "NCCL_IB_AR_THRESHOLD";
 
-/// Of the watchdog.
+/// The watchdog's period.
 const TICK: Duration = Duration::from_millis(50);
 
 /// What NCCL may have outstanding on a connection.

@@ -31,7 +31,7 @@ fn a_lack_with_several_queue_pairs_names_the_setting() {
     assert!(warned(&["mlx5_", "lower NCCL_IB_QPS_PER_CONNECTION"]));
 }
 
-/// From now on, for links and probes alike.
+/// Makes every later call of `verb` fail, for links and probes alike.
 fn exhaust(rig: &Rig, verb: &str) {
     for verb in [verb, &format!("probe_{verb}")] {
         rig.fabric.fail(verb, 0, u32::MAX, ENOMEM);

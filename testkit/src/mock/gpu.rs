@@ -190,7 +190,7 @@ impl Gpu {
         unsafe { self.function::<extern "C" fn() -> Census>(c"mock_gpu_census")() }
     }
 
-    /// As the driver's exit handler does.
+    /// Shuts the driver down, as its exit handler does.
     pub fn shut_down(&self) {
         self.control(c"mock_gpu_shut_down", &[]);
     }

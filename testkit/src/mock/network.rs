@@ -95,7 +95,7 @@ impl Fabric {
         self.network.set(device, Field::Cut, 1);
     }
 
-    /// Cuts it once it has sent so many more bytes, probes apart, and records a `cut` then.
+    /// Cuts the device once it has sent `bytes` more, not counting probes, and records a `cut`.
     pub fn cut_after(&self, device: &str, bytes: u32) {
         self.network.set(device, Field::Allowance, bytes);
     }
@@ -106,7 +106,7 @@ impl Fabric {
         self.network.set(device, Field::Cut, 0);
     }
 
-    /// Keeps its reads, which are flushes, waiting.
+    /// Keeps the device's reads, which are flushes, waiting.
     pub fn hold_reads(&self, device: &str, held: bool) {
         self.network.set(device, Field::HoldsReads, held.into());
     }
@@ -121,7 +121,7 @@ impl Fabric {
         *gaps += 1;
     }
 
-    /// For a device with one port.
+    /// Takes down the port of a device that has only one.
     pub fn take_down(&self, device: &str) {
         self.network.set(device, Field::Down, 1);
         self.raise(device, Event::PortError, 1);
@@ -143,7 +143,7 @@ impl Fabric {
         self.network.set(device, Field::Keyless, 1);
     }
 
-    /// Its open contexts are dead for good: they can only destroy what they hold.
+    /// Removes the device. Its open contexts can then only destroy what they hold.
     pub fn remove(&self, device: &str) {
         self.network.set(device, Field::Absent, 1);
         self.network.change(device, Field::Removals, |n| n + 1);

@@ -147,7 +147,7 @@ impl Rank {
         ends
     }
 
-    /// Has the rank leave as soon as all its ends have carried so many groups.
+    /// Has the rank leave as soon as each of its ends has carried `groups` groups.
     pub fn leave_after(&self, groups: u64, exit: Exit) {
         self.tell(Order::Leave(groups, Duration::ZERO, exit));
     }

@@ -33,7 +33,7 @@ pub enum Order {
     AllowEach(u64),
     /// Answered with the [`Status`] of every end.
     Statuses,
-    /// Lets every end carry so many groups in all. Then the rank waits so long, and leaves.
+    /// Takes each end's total of groups, and a pause. The rank leaves after both.
     Leave(u64, Duration, Exit),
     /// Closes every end, and finalizes the plugin.
     Finalize,
@@ -51,7 +51,7 @@ pub enum Order {
     /// Stops each wait for a stream of the mock libcuda before its copies land.
     HoldCopies,
     IsCopying,
-    /// Releases the copies from another thread, after so many milliseconds.
+    /// Releases the copies from another thread, after the given milliseconds.
     ReleaseCopies(u64),
     /// Makes the named call of the mock libcuda return that code.
     Fail(String, i32),
@@ -69,7 +69,7 @@ pub enum Order {
 pub enum EndOrder {
     /// Answered with a [`Status`].
     Status,
-    /// Lets the end begin so many groups of its mix in all. Answered with how many it has begun.
+    /// Sets the total of groups that the end may begin. Answered with how many it has begun.
     Allow(u64),
     /// Answered with the longest time between two finished groups since this was last asked.
     LongestPause,

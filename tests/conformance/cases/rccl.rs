@@ -64,7 +64,7 @@ fn the_context_serves_the_hosts_own_transport_as_its_config(rank: &Rank) {
         };
         let net = rank.load().init_with(options).unwrap();
         let config = net.context().cast::<abi::CommConfig>();
-        // SAFETY: that it points to a live `CommConfig` is the promise under test.
+        // SAFETY: the context points to a `CommConfig` that lives until `finalize`.
         unsafe {
             assert_eq!((*config).traffic_class, traffic_class);
             (*config).traffic_class = 3;

@@ -188,7 +188,7 @@ fn a_reset_may_come_at_any_packet(network: &Network) {
     }
 }
 
-/// With new processes, which know nothing of each other.
+/// Starts new processes, so that they know nothing of each other.
 fn set_up_despite(network: &Network, fault: Fault, expected: Option<Nic>) {
     let job = Job::start(network);
     network.inject(fault);

@@ -16,14 +16,14 @@ pub enum Fault {
     NoDevice(Nic),
     /// The host answers every TCP packet with a reset.
     Refusing(Nic),
-    /// It does so to one packet, after letting so many pass.
+    /// The host answers one packet with a reset, after letting the given number pass.
     ResetAfter(Nic, u32),
 
     // The rest is dropped in the switch.
     Silent(Nic),
     /// Everything in that segment.
     DeadSwitch(usize),
-    /// Silent once so many TCP and RDMA packets have passed.
+    /// The NIC falls silent once the given number of TCP and RDMA packets have passed.
     SilentAfter(Nic, u32),
     /// Nothing reaches the NIC.
     Deaf(Nic),
@@ -48,7 +48,7 @@ pub enum Fault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Loss {
     pub percent: usize,
-    /// So many TCP packets pass first.
+    /// The number of TCP packets that pass before the loss begins.
     pub after: usize,
 }
 

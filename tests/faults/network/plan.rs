@@ -48,7 +48,7 @@ impl Plan {
         }
     }
 
-    /// So many hosts, each on both of two rails.
+    /// Each of the hosts is on both of two rails.
     pub fn cluster(hosts: u8) -> Self {
         let letter = |index: u8| char::from(b'a' + index);
         let nic = |host: u8, rail| -> Nic {

@@ -176,7 +176,7 @@ fn query(constraints: RouteConstraints, began: Instant, urgent: bool) -> RouteQu
     }
 }
 
-/// Between hosts with so many rails.
+/// Returns the route with these ends, between two hosts that have `ports` rails.
 fn route(ports: u8, pair: Ends) -> Route {
     let all = candidates(
         &railed(1, ports),

@@ -6,7 +6,7 @@ use super::ms;
 use crate::error::Error;
 use crate::record::Record;
 
-/// Fails and repairs it. Returns for how many seconds it is then held.
+/// Fails and repairs the route. Returns for how many seconds it is then held.
 fn flap(record: &mut Record, now: Instant) -> u64 {
     record.fail(Error::path("down"), now);
     record.succeed(now);
