@@ -18,6 +18,10 @@ impl World {
         self.processes[side].departure.is_some()
     }
 
+    pub fn has_vanished(&self) -> bool {
+        self.processes.iter().any(|it| it.life == Life::Vanished)
+    }
+
     pub fn is_over(&self) -> bool {
         self.processes.iter().all(|it| match it.departure {
             Some((Departure::Close | Departure::Abort, _)) => it.host == Host::Closed,

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::Rare;
-use super::plan::{Departure, Moment, Scenario};
+use super::plan::{Moment, Scenario};
 use super::process::Life;
 use super::world::{RX, TX, World, ms};
 use crate::error::{Error, Kind, Result, Scope};
-use crate::link::{Event, Machine, SendEvent};
+use crate::link::{AckProgress, Event, Machine, SendEvent};
 use crate::liveness;
 use crate::route::Route;
 
@@ -271,14 +271,8 @@ impl World {
         self.network.offer_routes(self.now);
         self.faults.justify_failover |= is_reported;
         self.faults.note_silence(time);
-        self.expect_repair(time);
-    }
-
-    /// After one fault another route works, so the link must not wait for the repair. But the repair
-    /// delivers the last packets of a vanished host, and they start the peer timeout anew.
-    fn expect_repair(&mut self, time: Duration) {
-        let may_vanish = (self.plan.ending).is_some_and(|it| it.how == Departure::Vanish);
-        if self.plan.scenario == Scenario::Mixed || may_vanish {
+        // After one fault another route works, so the link must not wait for the repair.
+        if self.plan.scenario == Scenario::Mixed {
             self.faults.last_until(self.now + time);
         }
     }
@@ -339,7 +333,6 @@ impl World {
         cable.down_until = self.now + ms(10_000);
         // The route is withdrawn only some time after the adapter has lost its memory.
         cable.withdrawn_at = Some(self.now + ms(self.random.pick(&[0, 200])));
-        self.expect_repair(ms(10_000));
         self.faults.delays_next_fence = [(); 2].map(|()| self.random.one_in(2));
         self.faults.justify_failover = true;
         self.reached.note(Rare::AdapterRemoved, true);
@@ -359,20 +352,20 @@ impl World {
             index + 1
         ));
         let path_set = &mut self.path_sets[index];
-        let data = &mut path_set.paths[id].data;
+        let is_idle = path_set.ack_progress(id) == AckProgress::Idle;
+        let (data, mut silence) = (&mut path_set.paths[id].data, Duration::ZERO);
         match kind {
             // Packets keep arriving, however slowly.
             0 | 1 => data.trickle = 10,
-            // The path is busy with so large a write that its silence proves nothing.
-            2 => {
+            // The path's next write is so large that its silence proves nothing.
+            2 if is_idle => {
                 data.held_until = Some(self.now + time);
                 data.stride = 1_000_000;
                 self.faults.last_until(self.now + time);
             }
-            3 => path_set.replies.held_until = Some(self.now + time),
-            _ => data.held_until = Some(self.now + time),
+            3 => (path_set.replies.held_until, silence) = (Some(self.now + time), time),
+            _ => (data.held_until, silence) = (Some(self.now + time), time),
         }
-        let silence = if kind < 3 { Duration::ZERO } else { time };
         self.faults.note_silence(silence);
     }
 

@@ -21,8 +21,9 @@ pub struct Network {
     pub best: Vec<Route>,
     pub constraints: RouteConstraints,
     next_maintenance: Instant,
-    /// The evictions and the best cost that the link was last woken for.
+    /// The evictions and the best cost as last announced, and whether the link has to hear of them.
     announced: Option<(u64, RouteCost)>,
+    is_reranked: bool,
 }
 
 pub struct Cable {
@@ -96,6 +97,7 @@ impl Network {
             },
             next_maintenance: now,
             announced: None,
+            is_reranked: false,
         };
         network.offer_routes(now);
         network
@@ -137,6 +139,15 @@ impl Network {
         self.table.update(candidates.collect(), absence, now);
     }
 
+    pub fn announce_routes(&mut self, now: Instant) {
+        let evictions = self.table.entries().iter().map(|it| it.record.evictions);
+        let summary = (
+            evictions.sum(),
+            self.table.best_cost(&self.constraints, now),
+        );
+        self.is_reranked |= self.announced.replace(summary) != Some(summary);
+    }
+
     pub fn start_probe(&mut self, route: Route, due: Instant) {
         let entry = self.table.entry_mut(&route);
         if let Some(entry) = entry.filter(|it| it.probe.is_none() && it.is_present()) {
@@ -172,16 +183,11 @@ impl World {
         for (_, route) in due.probes.into_iter().filter(|&(time, _)| time <= now) {
             network.start_probe(route, now + ms(1));
         }
-        self.announce_routes(has_changed);
-    }
-
-    /// Wakes the link only when the plugin's driver would.
-    fn announce_routes(&mut self, has_changed: bool) {
-        let (table, constraints) = (&self.network.table, &self.network.constraints);
-        let evictions = table.entries().iter().map(|it| it.record.evictions).sum();
-        let summary = Some((evictions, table.best_cost(constraints, self.now)));
-        let has_shifted = std::mem::replace(&mut self.network.announced, summary) != summary;
-        if has_shifted || has_changed && self.tx.machine.awaits_probes() {
+        // The link is woken only when the plugin's driver would wake it.
+        network.announce_routes(now);
+        if std::mem::take(&mut network.is_reranked)
+            || has_changed && self.tx.machine.awaits_probes()
+        {
             self.tell_sender(SendEvent::RoutesChanged);
         }
     }

@@ -225,10 +225,9 @@ impl World {
 
     fn longest_wait(&self) -> Duration {
         let (faults, timeout) = (&self.faults, self.plan.config.peer_timeout);
-        let has_vanished = self.processes.iter().any(|it| it.life == Life::Vanished);
         let has_one_left = self.has_left(TX) || self.has_left(RX);
         match self.plan.scenario {
-            _ if has_vanished => timeout + ms(3000),
+            _ if self.has_vanished() => timeout + ms(3000),
             Scenario::Blackout => timeout + ms(3000),
             Scenario::RdmaLost => ms(6000),
             Scenario::AccessError | Scenario::NoResources | Scenario::FenceFails

@@ -278,16 +278,38 @@ fn an_exit_waits_for_the_close_message_of_a_link_that_is_still_fencing() {
 }
 
 #[test]
-fn a_panic_fails_requests_even_if_the_link_was_already_closing() {
+fn an_acknowledgement_that_is_slower_than_the_news_of_an_exit_completes_its_send() {
+    let mut world = World::linked(Plan::quiet(1, 0), SMALL);
+    world.path_sets[0].delay_last_packets(world.now + ms(100));
+    world.set_hosts(Host::Working);
+    world.wait(ms(100));
+    world.processes[RX].departure = Some((Departure::Kill, world.now));
+    world.tell_link(TX, Event::PeerLost(Error::peer_gone()));
+    assert!(world.tx.taken == 1 && !world.is_done(TX));
+    world.wait(ms(500));
+    assert!(world.is_done(TX));
+}
+
+#[test]
+fn what_a_closed_sender_has_left_in_the_receivers_kernel_is_read() {
+    let mut world = World::linked(Plan::quiet(0, 1), SMALL);
+    world.path_sets[0].completions_held_until = Some(world.now + ms(600));
+    world.set_hosts(Host::Working);
+    world.wait(ms(100));
+    assert!(world.is_done(TX) && !world.is_done(RX));
+    world.depart(TX, Departure::Close);
+    world.wait(ms(1000));
+    assert!(world.is_done(RX));
+}
+
+#[test]
+fn a_panic_fails_requests_before_the_fence_only_if_that_was_already_due() {
     let World { mut tx, now, .. } = World::linked(Plan::quiet(1, 0), SMALL);
-    tx.machine.handle_event(now, Event::Abort);
-    assert!(tx.machine.link().failure().is_none());
-    tx.machine
-        .handle_event(now, Event::Fail(Error::panicked("fencing")));
-    assert_eq!(
-        tx.machine.link().failure().map(Error::kind),
-        Some(Kind::Panic)
-    );
+    for is_fence_due in [false, true] {
+        let panic = Event::Fail(Error::panicked("fencing"));
+        tx.machine.handle_event(now, panic);
+        assert_eq!(tx.machine.link().failure().is_some(), is_fence_due);
+    }
 }
 
 #[test]

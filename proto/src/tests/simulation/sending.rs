@@ -267,7 +267,7 @@ impl World {
             }
             Action::WarnOfLongDrain => self.reached.note(Rare::LongDrain, true),
             Action::Role(SendAction::Probe { route, .. }) => self.network.start_probe(route, soon),
-            Action::Role(SendAction::AnnounceRoutes) => {}
+            Action::Role(SendAction::AnnounceRoutes) => self.network.announce_routes(self.now),
             Action::Role(SendAction::AcquirePermit(permit)) => {
                 self.check_permit(permit);
                 let is_slow = permit == Permit::Idle && self.plan.is_crowded;

@@ -235,6 +235,7 @@ impl World {
     }
 
     fn carry_data(&mut self) {
+        let before = self.progress;
         self.live.retain(|&index| !self.path_sets[index].is_spent());
         for position in self.some_of(self.live.len()) {
             let index = self.live[position];
@@ -246,6 +247,10 @@ impl World {
             for id in self.some_of(self.path_sets[index].paths.len()) {
                 self.carry_on_path(index, id);
             }
+        }
+        // Each late packet of a vanished host starts the peer timeout anew.
+        if self.progress != before && self.has_vanished() {
+            self.faults.last_until(self.now);
         }
     }
 
