@@ -145,54 +145,46 @@ impl PendingFences {
     ) -> Option<impl Future<Output = Result<()>> + use<R>> {
         self.unfinished.lock().retain(|job| job.strong_count() > 0);
         let jobs = path_set?.into_jobs().into_iter();
-        let all = (jobs.map(|job| self.start(job, context)))
-            .reduce(|some, more| async { _ = future::zip(some, more).await }.boxed())?;
+        let both = |some, more| async move {
+            let (some, more): (Result<()>, _) = future::zip(some, more).await;
+            some.and(more)
+        };
+        let jobs = jobs.map(|job| self.start(job, context));
+        let in_time = jobs.reduce(|some, more| both(some, more).boxed())?;
         let failure = self.failure.clone();
         Some(async move {
-            all.await;
-            failure.get().cloned().map_or(Ok(()), Err)
+            let in_time = in_time.await;
+            failure.get().cloned().map_or(in_time, Err)
         })
     }
 
-    fn start(&self, job: FenceJob, context: &Context) -> future::Boxed<()> {
-        let FenceJob {
-            device,
-            subject,
-            run,
-        } = job;
-        let failure = self.failure.clone();
-        let fail = move |cause: &dyn Display| {
-            let message = format!(
-                "cannot fence {subject}, which may still touch the link's buffers: {cause}; see \
-                 the kernel's log"
-            );
-            let _ = failure.set(Error::local(message).of_kind(Kind::FenceFailed));
-        };
-        let fail_overdue = fail.clone();
-        let run = move || match catch_panic("fencing paths", run) {
+    /// The future fails only if the job is overdue. The job's own error goes to `failure`.
+    fn start(&self, job: FenceJob, context: &Context) -> future::Boxed<Result<()>> {
+        let (failure, subject) = (self.failure.clone(), job.subject.clone());
+        let run = move || match catch_panic("fencing paths", job.run) {
             Ok(Ok(())) => {}
-            Ok(Err(cause)) => fail(&cause),
-            Err(panic) => fail(&panic),
+            Ok(Err(cause)) => _ = failure.set(fence_error(&subject, cause)),
+            Err(panic) => _ = failure.set(fence_error(&subject, panic)),
         };
-        let job = RunOnDrop(Arc::new(LazyLock::new(Box::new(run))));
-        self.unfinished.lock().push(Arc::downgrade(&job.0));
+        let shared = RunOnDrop(Arc::new(LazyLock::new(Box::new(run))));
+        self.unfinished.lock().push(Arc::downgrade(&shared.0));
 
         // A stream's worker may be waiting for a GPU that is only busy.
-        let limit = if device.is_empty() {
+        let limit = if job.device.is_empty() {
             context.peer_timeout
         } else {
             FENCE_TIME
         };
         let (runtime, (start, started)) = (context.runtime.clone(), oneshot::channel());
-        let ended = runtime.offload_on(&device, move || {
+        let ended = runtime.offload_on(&job.device, move || {
             let _ = start.send(());
-            drop(job);
+            drop(shared);
         });
         let deadline = async move {
             runtime.within_running_time(QUEUE_TIME, started).await;
-            if runtime.within_running_time(limit, ended).await.is_none() {
-                fail_overdue(&format_args!("the driver did not answer within {limit:?}"));
-            }
+            let ended = runtime.within_running_time(limit, ended).await;
+            let cause = format!("the driver did not answer within {limit:?}");
+            ended.unwrap_or_else(|| Err(fence_error(&job.subject, cause)))
         };
         deadline.boxed()
     }
@@ -205,4 +197,12 @@ impl PendingFences {
         }
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
+}
+
+fn fence_error(subject: &str, cause: impl Display) -> Error {
+    let message = format!(
+        "cannot fence {subject}, which may still touch the link's buffers: {cause}; see the \
+         kernel's log"
+    );
+    Error::local(message).of_kind(Kind::FenceFailed)
 }

@@ -15,7 +15,7 @@ use super::exit_watch::ExitWatch;
 use super::liveness::LivenessMonitor;
 use super::open_handles::OpenHandles;
 use super::telemetry::RouteStats;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::protocol::ExportId;
 use crate::protocol::control_channel::ControlChannel;
 use crate::protocol::handshake::{Secret, Side};
@@ -284,6 +284,10 @@ impl PeerSession {
         };
         let ended = catch_panic_async("handling control messages", dispatch.or(background));
         let (Ok(Err::<std::convert::Infallible, _>(cause)) | Err(cause)) = ended.await;
+        // The host may never ask the links that this fails.
+        if cause.kind() == Kind::Panic {
+            log_panic(cause.clone());
+        }
         self.break_off(cause.clone());
         let links = std::mem::take(&mut self.state.lock().links);
         for link in links.values().filter_map(Weak::upgrade) {

@@ -109,9 +109,12 @@ impl<'a> Store<'a> {
     }
 
     pub fn deregister(&mut self) {
-        if let Some(region) = self.region.take() {
-            self.comm.dereg_mr(region).unwrap();
-        }
+        self.try_deregister().unwrap();
+    }
+
+    pub fn try_deregister(&mut self) -> nccl_plugin_host::Result<()> {
+        let region = self.region.take();
+        region.map_or(Ok(()), |region| self.comm.dereg_mr(region))
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {

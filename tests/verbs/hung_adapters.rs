@@ -190,6 +190,8 @@ fn assert_failing_fence_is_named(device: &str) {
     rig.fabric.repair_calls(device, "destroy_qp");
     eventually("the cause", || warned(&["cannot fence", device]));
     assert_eq!(route::failovers(), [""; 0]);
+    let refusals = [&mut flow.source, &mut flow.target].map(|it| it.try_deregister().is_err());
+    assert_eq!(refusals, [device == SENDER, device == RECEIVER]);
     spared.exercise();
 }
 
