@@ -45,7 +45,7 @@ impl<R: Role> Core<R> {
     }
 
     /// Like [`Core::handle`] for an event of this end only, from a task that does not hold the lock.
-    pub(super) fn report(self: &Arc<Self>, event: RoleEvent<R>) {
+    pub(super) fn post_event(self: &Arc<Self>, event: RoleEvent<R>) {
         self.with(|state| self.handle(state, Event::Role(event)));
     }
 
@@ -179,7 +179,7 @@ impl<R: Role> Watched for Core<R> {
 impl<R: Role> LinkHandler for Core<R> {
     fn handle_message(self: Arc<Self>, message: LinkMessage) {
         self.with(|state| {
-            if let Some(message) = R::take_own_message(&self, state, message) {
+            if let Some(message) = R::handle_driver_message(&self, state, message) {
                 self.handle_peer_event(state, Event::Message(message));
             }
         });

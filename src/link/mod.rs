@@ -8,12 +8,12 @@
 
 mod driver;
 mod endpoint;
-mod pager;
 mod path_set;
 mod recv;
 mod send;
 mod shell;
 mod telemetry;
+mod trimmer;
 mod watchdog;
 
 use std::sync::Arc;

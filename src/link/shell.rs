@@ -62,7 +62,7 @@ pub trait Role: Send + Sized + 'static {
     );
 
     /// Handles a control message that is not for the machine, or gives it back.
-    fn take_own_message(
+    fn handle_driver_message(
         core: &Arc<Core<Self>>,
         state: &mut State<Self>,
         message: LinkMessage,
@@ -203,7 +203,7 @@ impl<R: Role> Link<R> {
 
     /// Runs a data call, or answers "not yet" if the background has the lock.
     #[inline(always)]
-    pub(super) fn attempt<T>(
+    pub(super) fn try_with<T>(
         &self,
         call: impl FnOnce(&mut State<R>) -> Result<Option<T>>,
     ) -> Result<Option<T>> {

@@ -97,7 +97,7 @@ pub trait RecvPath: Send {
 /// Joins the outcomes of polling two paths. The earlier error is kept, unless only the later one
 /// is fatal to the link.
 #[inline]
-pub fn graver(earlier: Result<()>, later: Result<()>) -> Result<()> {
+pub fn more_severe(earlier: Result<()>, later: Result<()>) -> Result<()> {
     let is_fatal = |error: &Error| matches!(error.scope(), Scope::Link | Scope::Peer);
     match (earlier, later) {
         (Err(earlier), Err(later)) if is_fatal(&later) && !is_fatal(&earlier) => Err(later),

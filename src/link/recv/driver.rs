@@ -7,9 +7,9 @@ use std::time::Instant;
 use super::path_set::{PathSet, RecvStreams};
 use super::{Core, Receiving, RecvShared, State};
 use crate::error::Result;
-use crate::link::pager::Kernel;
 use crate::link::shell::Role;
 use crate::link::telemetry::snapshot::LinkSnapshot;
+use crate::link::trimmer::Madvise;
 use crate::peer::PeerSession;
 use crate::protocol::handshake::Side;
 use crate::protocol::info::Fabric;
@@ -84,7 +84,7 @@ impl Role for Receiving {
         }
     }
 
-    fn take_own_message(
+    fn handle_driver_message(
         core: &Arc<Core>,
         state: &mut State,
         message: LinkMessage,
@@ -115,7 +115,7 @@ impl Role for Receiving {
     }
 
     fn trim(state: &mut State) -> bool {
-        state.machine.receiver.trim::<Kernel>();
+        state.machine.receiver.trim::<Madvise>();
         state.reply();
         if let Some(streams) = state.streams() {
             streams.trim();

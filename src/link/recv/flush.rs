@@ -37,7 +37,7 @@ pub struct Flushers {
     /// Some rail is not one of the device's own.
     has_standby: bool,
     /// For each receive, the flush that holds it back.
-    gates: Vec<Option<FlushId>>,
+    awaited_flushes: Vec<Option<FlushId>>,
     /// A buffer that might be flushed was released.
     is_stopped: bool,
     /// The rails of earlier epochs whose last flush is under way.
@@ -67,7 +67,7 @@ struct HostFlush {
 
 impl Flushers {
     /// Whether each receive must pass [`State::is_visible`] before it is done.
-    pub fn holds_back(&self) -> bool {
+    pub fn delays_completions(&self) -> bool {
         self.has_standby
             || !self.old.is_empty()
             || self.unflushed.as_ref().is_some_and(Unflushed::is_pending)
@@ -154,7 +154,7 @@ impl RecvLink {
             flush_id: None,
             requested_at: Instant::now(),
         };
-        self.attempt(|state| state.flush_for_host(&mut flush).map(Some))?;
+        self.try_with(|state| state.flush_for_host(&mut flush).map(Some))?;
         flushes[id] = Some(flush);
         Ok(Some(id))
     }
@@ -164,7 +164,7 @@ impl RecvLink {
         let flush = flushes.get_mut(id).and_then(Option::as_mut);
         let flush =
             flush.ok_or_else(|| Error::argument("test was given a flush that is not open"))?;
-        let done = self.attempt(|state| {
+        let done = self.try_with(|state| {
             // The host may be testing only this, and the receives behind it must advance too.
             state.advance();
             state.flush_for_host(flush).map(Some)
@@ -212,7 +212,7 @@ impl Core {
             epoch,
             ports,
             has_standby,
-            gates: vec![None; if has_standby { MAX_RECEIVES } else { 0 }],
+            awaited_flushes: vec![None; if has_standby { MAX_RECEIVES } else { 0 }],
             old: std::mem::take(&mut state.role.flushers.old),
             unflushed: state.role.flushers.unflushed.take(),
             ..Flushers::default()
@@ -248,7 +248,7 @@ impl State {
     /// Whether the GPU can see all of a receive that is complete. If so, the caller reports it done.
     #[inline]
     pub(super) fn is_visible(&mut self, id: RequestId) -> Result<bool> {
-        if !self.role.flushers.holds_back() {
+        if !self.role.flushers.delays_completions() {
             return Ok(true);
         }
         if !self.role.flushers.old.is_empty()
@@ -263,9 +263,9 @@ impl State {
         if self.role.flushers.has_standby
             && let Some(buffer) = self.machine.receiver.completed_on_gpu(id)
         {
-            let mut flush_id = self.role.flushers.gates[usize::from(id)];
+            let mut flush_id = self.role.flushers.awaited_flushes[usize::from(id)];
             let is_flushed = self.flush(&buffer, &mut flush_id)?;
-            self.role.flushers.gates[usize::from(id)] = flush_id.filter(|_| !is_flushed);
+            self.role.flushers.awaited_flushes[usize::from(id)] = flush_id.filter(|_| !is_flushed);
             if !is_flushed {
                 return Ok(false);
             }

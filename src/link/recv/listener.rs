@@ -62,7 +62,8 @@ impl Listener {
     /// The deadline runs from the first call.
     pub fn poll(&mut self) -> Result<Option<RecvLink>> {
         let called = self.arrival.take();
-        let Some(mut arrival) = called.map_or_else(|| self.take_call(), |it| Ok(Some(it)))? else {
+        let Some(mut arrival) = called.map_or_else(|| self.poll_incoming(), |it| Ok(Some(it)))?
+        else {
             return Ok(None);
         };
         let link = arrival.poll()?;
@@ -70,7 +71,7 @@ impl Listener {
         Ok(link)
     }
 
-    fn take_call(&mut self) -> Result<Option<Incoming>> {
+    fn poll_incoming(&mut self) -> Result<Option<Incoming>> {
         // A sender that has left may have opened its link first, so that outranks a failure.
         let outcome = self.reservation.note_poll();
         let has_timed_out = match self.reservation.sender_session() {

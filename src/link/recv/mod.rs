@@ -64,7 +64,7 @@ impl RecvLink {
     /// its region released or the link dropped.
     pub unsafe fn receive(&self, buffers: &[(i32, Buffer)]) -> Result<Option<RequestId>> {
         // SAFETY: the buffers are lent until the request is done.
-        self.attempt(
+        self.try_with(
             |state| match unsafe { state.receive_on_fast_path(buffers) } {
                 None => state.receive_on_slow_path(buffers),
                 request => Ok(request),
@@ -78,7 +78,7 @@ impl RecvLink {
     /// As for [`RecvLink::receive`].
     #[inline(always)]
     pub unsafe fn receive_one(&self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
-        self.attempt(
+        self.try_with(
             #[inline(always)]
             // SAFETY: the caller's promise.
             |state| match unsafe { state.receive_on_fast_path(&[(tag, buffer)]) } {
@@ -104,7 +104,7 @@ impl RecvLink {
     /// The same, for a caller that counts instructions.
     #[inline(always)]
     pub fn when_done(&self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<()> {
-        self.attempt(
+        self.try_with(
             #[inline(always)]
             |state| state.test(id, report),
         )
@@ -218,7 +218,7 @@ impl State {
                     Err(error) => self.on_error(error),
                 }
             }
-            if self.link().may_transmit() && !self.role.flushers.holds_back() {
+            if self.link().may_transmit() && !self.role.flushers.delays_completions() {
                 return self.take_completed(id, report);
             }
         }
@@ -242,7 +242,7 @@ impl State {
         // The host may exit as soon as it has the data.
         if self.link().fault().is_none()
             && let Some(PathSet::Streams(streams)) = &mut self.path_set
-            && let Err(error) = streams.secure_acks(&mut self.machine.receiver)
+            && let Err(error) = streams.flush_deferred_acks(&mut self.machine.receiver)
         {
             self.on_error(error);
         }

@@ -25,7 +25,7 @@ use crate::transport::stream::{
 use crate::transport::verbs::{self, RecvRails};
 
 /// What will read a stream. It has all that it needs of this host, so the stream can be welcomed.
-enum Driver {
+enum StreamReader {
     Control,
     Copier,
     Workers(Reader),
@@ -197,7 +197,7 @@ impl Core {
                     return;
                 };
                 if state.role.is_source_unreadable {
-                    streams.targets.find_source_unreadable();
+                    streams.targets.mark_source_unreadable();
                 }
                 match self.add_stream(streams, number, pipe, imports) {
                     Ok(true) => state.machine.receiver.add_path(),
@@ -253,14 +253,14 @@ impl Core {
         }
         let (pool, base) = (&self.context.pool, &self.context.base);
         let permit = (path != number).then(|| pool.quota.permit(None));
-        let driver = permit.transpose().and_then(|permit| {
+        let read_by = permit.transpose().and_then(|permit| {
             pipe.permit = permit;
-            self.driver_for(path, streams.maps, &pipe, &targets)
+            self.reader_for(path, streams.maps, &pipe, &targets)
         });
         let socket = &pipe.socket;
         let reply = |reply| socket.send(&handshake::encode(&reply));
-        let driver = match driver {
-            Ok(driver) => driver,
+        let read_by = match read_by {
+            Ok(read_by) => read_by,
             Err(error) => {
                 let _ = reply(Reply::Refused((&error).into()));
                 return Ok(false);
@@ -276,41 +276,41 @@ impl Core {
             .and_then(|()| socket.set_buffers(None, buffer))
             .and_then(|()| reply(Reply::Welcome))
             .map_err(|cause| Error::os("take a stream", cause))?;
-        let path: Box<dyn RecvPath> = match driver {
-            Driver::Control => {
+        let path: Box<dyn RecvPath> = match read_by {
+            StreamReader::Control => {
                 streams.control = Some(Control::of_receiver(pipe));
                 return Ok(true);
             }
-            Driver::Copier => {
+            StreamReader::Copier => {
                 let copier = &self.context.copier;
                 Box::new(copier.path(&base.runtime, pipe, targets, imports.clone())?)
             }
-            Driver::Workers(reader) => Box::new(BulkRecv::new(pipe, reader, pool)?),
-            Driver::Caller(reader) => Box::new(InlineRecv::new(pipe, reader)),
+            StreamReader::Workers(reader) => Box::new(BulkRecv::new(pipe, reader, pool)?),
+            StreamReader::Caller(reader) => Box::new(InlineRecv::new(pipe, reader)),
         };
         let has_ended = false;
         streams.paths.push(RecvStream { path, has_ended });
         Ok(true)
     }
 
-    fn driver_for(
+    fn reader_for(
         &self,
         path: Option<u8>,
         maps: bool,
         pipe: &Pipe,
         targets: &Arc<Targets>,
-    ) -> Result<Driver> {
+    ) -> Result<StreamReader> {
         let context = &self.context;
         Ok(match path {
-            None => Driver::Control,
+            None => StreamReader::Control,
             Some(1) if maps => {
                 context.copier.start(&context.base.runtime)?;
-                Driver::Copier
+                StreamReader::Copier
             }
             Some(1..) if context.uses_workers(&self.device)? => {
-                Driver::Workers(Reader::new(pipe, targets.clone(), true)?)
+                StreamReader::Workers(Reader::new(pipe, targets.clone(), true)?)
             }
-            Some(_) => Driver::Caller(Reader::new(pipe, targets.clone(), false)?),
+            Some(_) => StreamReader::Caller(Reader::new(pipe, targets.clone(), false)?),
         })
     }
 }

@@ -10,7 +10,7 @@ use crate::protocol::frame::Frame;
 use crate::protocol::migration::RecvWatermark;
 use crate::runtime::{Handle, Watch};
 use crate::transport::stream::{Control, Flush, Targets};
-use crate::transport::{AckProgress, Fence, FenceJob, Receiver, RecvPath, graver};
+use crate::transport::{AckProgress, Fence, FenceJob, Receiver, RecvPath, more_severe};
 
 /// A reply over TCP takes the caller a fifth of this. So while the sender has work, replies are
 /// batched.
@@ -60,7 +60,7 @@ impl PathSet {
                 && let Err(error) = stream.path.poll(id, receiver)
             {
                 stream.has_ended = true;
-                outcome = graver(outcome, Err(error));
+                outcome = more_severe(outcome, Err(error));
             }
         }
         outcome
@@ -155,7 +155,7 @@ impl RecvStreams {
     }
 
     /// Puts the acknowledgements that batching holds back where an exit cannot lose them.
-    pub fn secure_acks(&mut self, receiver: &mut Receiver) -> Result<()> {
+    pub fn flush_deferred_acks(&mut self, receiver: &mut Receiver) -> Result<()> {
         let Some(control) = self.control.as_mut().filter(|_| self.replied_at.is_some()) else {
             return Ok(());
         };

@@ -8,9 +8,9 @@ use futures_lite::{FutureExt, future};
 use super::path_set::SendStreams;
 use super::{Core, SendShared, Sending, State};
 use crate::error::Result;
-use crate::link::pager::Kernel;
 use crate::link::shell::Role;
 use crate::link::telemetry::snapshot::LinkSnapshot;
+use crate::link::trimmer::Madvise;
 use crate::protocol::handshake::Side;
 use crate::protocol::link::{
     Event, Machine, PathStatus, Permit, SendAction, SendEvent, SendMachine,
@@ -94,7 +94,7 @@ impl Role for Sending {
         state.machine.handle_event(Instant::now(), event);
     }
 
-    fn take_own_message(
+    fn handle_driver_message(
         core: &Arc<Core>,
         state: &mut State,
         message: LinkMessage,
@@ -113,7 +113,7 @@ impl Role for Sending {
         if let Some(streams) = state.streams() {
             streams.trim();
         }
-        state.machine.sender.trim::<Kernel>()
+        state.machine.sender.trim::<Madvise>()
     }
 
     fn collect(state: &mut State) {
@@ -191,7 +191,7 @@ impl Core {
         let core = self.clone();
         state.role.permit = Some(self.spawn("migrating a link", async move {
             let _held = permits.acquire().await;
-            core.report(SendEvent::PermitGranted);
+            core.post_event(SendEvent::PermitGranted);
             future::pending().await
         }));
     }

@@ -58,7 +58,7 @@ impl SendLink {
     /// region released or the link dropped.
     #[inline(always)]
     pub unsafe fn send(&self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
-        self.attempt(
+        self.try_with(
             #[inline(always)]
             // SAFETY: the buffer is lent until the request is done.
             |state| unsafe { state.send(tag, buffer) },
@@ -75,7 +75,7 @@ impl SendLink {
     /// The same, for a caller that counts instructions.
     #[inline(always)]
     pub fn when_done(&self, id: RequestId, report: impl FnOnce(u32)) -> Result<()> {
-        self.attempt(
+        self.try_with(
             #[inline(always)]
             |state| Ok(state.test(id)?.map(report)),
         )
@@ -104,7 +104,7 @@ impl SendLink {
     /// The error of a link that takes no more sends.
     pub fn check(&self) -> Result<()> {
         let cause = |state: &mut State| state.link().cause().cloned().map_or(Ok(None::<()>), Err);
-        self.attempt(cause).map(drop)
+        self.try_with(cause).map(drop)
     }
 
     /// Polls a limit on the receiver, which starts anew whenever that is found stopped.

@@ -46,11 +46,11 @@ impl Core {
             if !rails[0].route.is_rdma()
                 && let Err(cause) = core.registrar.propose(RegistrationTargets::Streams)
             {
-                return core.report(SendEvent::NeedsRdma(epoch, cause));
+                return core.post_event(SendEvent::NeedsRdma(epoch, cause));
             }
             match core.open_paths(epoch, &rails, acceptance).await {
                 Ok(next) => _ = core.with(|state| core.on_opened(state, next)),
-                Err(cause) => core.report(SendEvent::OpenFailed(epoch, cause)),
+                Err(cause) => core.post_event(SendEvent::OpenFailed(epoch, cause)),
             }
         }));
     }
@@ -67,7 +67,7 @@ impl Core {
             verbs = Some(self.propose_rails(rails).await?);
         }
         let unconnected = verbs.iter().flat_map(|verbs| &verbs.unconnected);
-        self.report(SendEvent::Offered(
+        self.post_event(SendEvent::Offered(
             epoch,
             unconnected.map(|it| it.offer.clone()).collect(),
         ));

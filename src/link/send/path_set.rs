@@ -9,7 +9,7 @@ use crate::protocol::{RAILS, RequestId, Sender, Striping};
 use crate::telemetry::report::Transport;
 use crate::telemetry::trace::{Step, Track};
 use crate::transport::stream::{Control, Flush};
-use crate::transport::{AckProgress, Fence, FenceJob, SendPath, graver};
+use crate::transport::{AckProgress, Fence, FenceJob, SendPath, more_severe};
 
 pub type PathSet = crate::link::path_set::PathSet<Sending>;
 
@@ -64,7 +64,7 @@ impl PathSet {
                 let mut outcome = streams.control.read(|frame| sender.on_frame(frame));
                 for (id, (_, path)) in streams.paths.iter_mut().enumerate() {
                     if let Err(error) = path.poll(id, sender) {
-                        outcome = graver(outcome, Err(error));
+                        outcome = more_severe(outcome, Err(error));
                     }
                 }
                 outcome

@@ -252,7 +252,7 @@ impl Reader {
         let (place, len) = (&guard.place, guard.place.len as usize);
         let failed = |cause: std::io::Error| {
             if !pipe.is_revoked() {
-                self.targets.find_source_unreadable();
+                self.targets.mark_source_unreadable();
             }
             Error::path(format!("the sender's memory cannot be read: {cause}"))
         };

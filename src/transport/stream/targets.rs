@@ -98,7 +98,7 @@ impl Targets {
 
     /// Records that the kernel refused to read one of the sender's buffers, as it does for a
     /// device's memory. A replay must then come through the ring.
-    pub fn find_source_unreadable(&self) {
+    pub fn mark_source_unreadable(&self) {
         self.is_source_unreadable.store(true, Release);
     }
 

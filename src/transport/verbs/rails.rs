@@ -12,7 +12,7 @@ use super::send::VerbsSend;
 use crate::device::Port;
 use crate::error::Result;
 use crate::protocol::{Buffer, PathId, RAILS, RequestId, Sender, Striping, Transmit};
-use crate::transport::{AckProgress, Fence, FenceJob, Receiver, graver};
+use crate::transport::{AckProgress, Fence, FenceJob, Receiver, more_severe};
 
 pub struct SendRails {
     rails: Vec<VerbsSend>,
@@ -142,7 +142,7 @@ impl SendRails {
     pub fn poll(&mut self, sender: &mut Sender) -> Result<()> {
         let rails = self.rails.iter_mut().enumerate();
         let outcomes = rails.map(|(path, rail)| rail.poll(path, sender));
-        outcomes.fold(Ok(()), graver)
+        outcomes.fold(Ok(()), more_severe)
     }
 
     pub fn poll_grants(&mut self, sender: &mut Sender) -> Result<()> {
@@ -240,7 +240,7 @@ impl RecvRails {
     pub fn poll(&mut self, receiver: &mut Receiver) -> Result<()> {
         let rails = self.rails.iter_mut().enumerate();
         let outcomes = rails.map(|(path, rail)| rail.poll(path, receiver));
-        outcomes.fold(Ok(()), graver)
+        outcomes.fold(Ok(()), more_severe)
     }
 
     /// Sends the grants that are due.

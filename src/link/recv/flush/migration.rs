@@ -38,7 +38,7 @@ pub struct OldRails {
     epoch: Epoch,
     rails: Vec<OldRail>,
     has_standby: bool,
-    gates: Vec<Option<FlushId>>,
+    awaited_flushes: Vec<Option<FlushId>>,
     complete: Receives,
     /// The receives that got GPU data by the sender's commit, which does not say on which rail.
     confirmed: Receives,
@@ -130,7 +130,7 @@ impl Core {
             epoch,
             rails: (ports.into_iter().zip(arrivals.chunks_by_rail).map(rail)).collect(),
             has_standby: flushers.has_standby,
-            gates: flushers.gates.clone(),
+            awaited_flushes: flushers.awaited_flushes.clone(),
             complete: arrivals.complete,
             confirmed: with_data & !arrivals.complete,
             region: None,
@@ -242,7 +242,7 @@ impl OldRails {
             };
             let mut receives = self.confirmed;
             if has_unflushed_chunks {
-                let gate = |id| self.gates.get(usize::from(id)).copied().flatten();
+                let gate = |id| self.awaited_flushes.get(usize::from(id)).copied().flatten();
                 let flushed = receives_where(|id| gate(id).is_some_and(|it| it <= last_finished));
                 receives |= self.complete & !flushed;
             }

@@ -3,9 +3,9 @@
 use crate::protocol::PageTrimmer;
 use crate::sys::resident;
 
-pub struct Kernel;
+pub struct Madvise;
 
-impl PageTrimmer for Kernel {
+impl PageTrimmer for Madvise {
     fn release(bytes: &mut [u8]) {
         resident::release(bytes);
     }
