@@ -54,7 +54,7 @@ impl Endpoint {
         Listener::new(&self.context, &self.device)
     }
 
-    /// Takes any number of links by one invitation. `deliver` runs in the background.
+    /// Takes any number of links by one connect handle. `deliver` runs in the background.
     pub fn listen_for_many(
         &self,
         deliver: impl Fn(Incoming) + Send + Sync + 'static,

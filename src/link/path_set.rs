@@ -35,7 +35,7 @@ pub struct NextPathSet<R: Role> {
     pub epoch: Epoch,
     /// One for each rail.
     pub routes: Vec<Route>,
-    /// For the log.
+    /// What the log line of the set-up says besides the routes.
     pub detail: String,
 }
 

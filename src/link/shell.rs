@@ -100,7 +100,7 @@ pub struct Link<R: Role> {
     is_handed_over: bool,
 }
 
-/// What the host's calls and the background share.
+/// What the data calls and the background share.
 pub struct Core<R: Role> {
     /// Empty once the link is closed.
     pub state: FairMutex<Option<State<R>>>,

@@ -1,7 +1,7 @@
 //! Paths: each moves chunks to their place, in order, and reports what has arrived.
 //!
-//! No call blocks, except ending a path. That is the fence: afterwards the path touches no memory
-//! of the host's. Dropping a path fences it on the spot, and [`Fence`] lets other threads do so.
+//! No call blocks, except ending a path. That is the fence: afterwards the path touches none of
+//! the caller's buffers. Dropping a path fences it on the spot, and [`Fence`] lets other threads do so.
 
 pub mod cuda_ipc;
 mod poller;

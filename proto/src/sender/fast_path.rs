@@ -27,7 +27,7 @@ pub struct MatchedSend<const N: usize> {
 }
 
 impl Sender {
-    /// Whether each of the path set's `paths` has room for so many chunks of a send.
+    /// Whether each of the path set's `paths` has room for `chunks` chunks of a send.
     #[inline(always)]
     pub fn has_room_for_fast_path(&self, paths: usize, chunks: u32) -> bool {
         let has_request = !self.free.is_empty() || self.sends.len() < SLOTS;
@@ -55,7 +55,7 @@ impl Sender {
         Ok(Some((matched.request, transmit, group_info)))
     }
 
-    /// Gives each of the path set's `paths`, of which there are at most `N`, so many `parts` of the
+    /// Gives each of the path set's `paths`, of which there are at most `N`, `parts` parts of the
     /// message. A short message goes whole, on the path that will deliver it soonest.
     #[inline(always)]
     pub fn stripe<const N: usize>(

@@ -28,7 +28,7 @@ pub struct Listener {
     countdown: Countdown,
 }
 
-/// A link that has been called, and may have no paths yet.
+/// A link that a peer has opened, and that may have no paths yet.
 pub struct Incoming {
     link: Option<RecvLink>,
     countdown: Countdown,

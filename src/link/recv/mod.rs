@@ -1,4 +1,4 @@
-//! The receiving end of a link: the host's calls.
+//! The receiving end of a link: the data calls.
 
 mod driver;
 mod flush;
@@ -30,12 +30,12 @@ type State = shell::State<Receiving>;
 /// What only the receiver has outside the link's lock.
 #[derive(Default)]
 pub struct RecvShared {
-    /// They have their own lock, which the background never takes, because a flush cannot answer
-    /// "not yet".
+    /// The flushes have their own lock, which the background never takes, because a flush cannot
+    /// answer "not yet".
     flushes: Mutex<HostFlushes>,
-    /// The highest that the sender has announced.
+    /// The highest message number that the sender has announced.
     announced: AtomicU64,
-    /// Of a receiver that posts only on demand.
+    /// Wakes a receiver that posts only on demand.
     waker: OnceLock<Waker>,
 }
 
@@ -72,7 +72,7 @@ impl RecvLink {
         )
     }
 
-    /// The same for a single buffer, which then stays in registers.
+    /// Like [`RecvLink::receive`] for a single buffer, which then stays in registers.
     ///
     /// # Safety
     /// As for [`RecvLink::receive`].
@@ -80,7 +80,7 @@ impl RecvLink {
     pub unsafe fn receive_one(&self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
         self.try_with(
             #[inline(always)]
-            // SAFETY: the caller's promise.
+            // SAFETY: the buffer is lent until the request is done.
             |state| match unsafe { state.receive_on_fast_path(&[(tag, buffer)]) } {
                 None => {
                     let request = state.receive_on_slow_path(&[(tag, buffer)])?;
@@ -101,7 +101,7 @@ impl RecvLink {
         Ok(is_done)
     }
 
-    /// The same, for a caller that counts instructions.
+    /// Like [`RecvLink::test`], but inlined, for the fast path.
     #[inline(always)]
     pub fn when_done(&self, id: RequestId, report: impl FnOnce(&[u32])) -> Result<()> {
         self.try_with(
@@ -117,12 +117,12 @@ impl RecvLink {
         matches!(state.as_deref(), Some(Some(state)) if !state.machine.receiver.is_waiting(id))
     }
 
-    /// It is woken when a message is announced, and when the sender leaves.
+    /// The waker is woken when a message is announced, and when the sender leaves.
     pub fn wake_with(&self, waker: Waker) {
         let _ = self.core.role.waker.set(waker);
     }
 
-    /// While it is set, the link fails if the sender's host vanishes, as if a receive were posted.
+    /// While a link is awaited, it fails if the sender's host vanishes, as if a receive were posted.
     pub fn set_awaited(&self, is_awaited: bool) {
         self.core.with(|state| {
             state.machine.is_awaited = is_awaited;
@@ -164,7 +164,7 @@ impl State {
         self.path_set.as_mut()?.streams_mut()
     }
 
-    /// `None` if it did nothing.
+    /// Returns `None` if the receive needs the slow path.
     ///
     /// # Safety
     /// As for [`RecvLink::receive`].

@@ -74,7 +74,7 @@ impl PathSet {
         }
     }
 
-    /// Of the one path that carries the replies, which is on the first rail.
+    /// The progress of the one path that carries the replies, which is on the first rail.
     pub fn ack_progress(&mut self, has_unfilled: bool) -> Result<AckProgress> {
         match self {
             Self::Verbs(rails) => rails.ack_progress(has_unfilled),
@@ -165,7 +165,7 @@ impl RecvStreams {
         control.flush(Flush::Deferred)
     }
 
-    /// Of the control stream.
+    /// The progress of the control stream.
     pub fn ack_progress(&self) -> Result<AckProgress> {
         let control = self.control.as_ref();
         control.map_or(Ok(AckProgress::Idle), Control::ack_progress)

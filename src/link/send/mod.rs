@@ -1,4 +1,4 @@
-//! The sending end of a link: the host's calls.
+//! The sending end of a link: the data calls.
 
 mod dial;
 mod driver;
@@ -72,7 +72,7 @@ impl SendLink {
         Ok(done)
     }
 
-    /// The same, for a caller that counts instructions.
+    /// Like [`SendLink::test`], but inlined, for the fast path.
     #[inline(always)]
     pub fn when_done(&self, id: RequestId, report: impl FnOnce(u32)) -> Result<()> {
         self.try_with(
@@ -87,7 +87,7 @@ impl SendLink {
         self.core.send_message(LinkMessage::Announce(number));
     }
 
-    /// `None` during a migration.
+    /// The transport in use, or `None` during a migration.
     pub fn transport(&self) -> Option<Transport> {
         self.core.with(|state| {
             Some(match state.path_set.as_ref()? {

@@ -151,7 +151,7 @@ impl Fence for SendStreams {
 }
 
 impl ChunkTrace {
-    /// For a path set that has no paths yet.
+    /// Starts the trace of a path set that has no paths yet.
     pub fn new(track: Track) -> Self {
         let paths = Vec::new();
         Self { track, paths }

@@ -19,7 +19,7 @@ use crate::sys::{process, sysfs};
 use crate::telemetry::report::{self, Cause, Nic, PathState, PeerState, Report, Stall, Transport};
 use crate::telemetry::report_file::ReportFile;
 
-/// However often it is asked, it rests so long, and so many times as long as a report took.
+/// The reporter pauses after each report, for a multiple of the time that the report took.
 const MIN_REST: Duration = Duration::from_millis(20);
 const REST_FACTOR: u32 = 4;
 const MAX_REST: Duration = Duration::from_millis(500);

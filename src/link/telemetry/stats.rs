@@ -16,10 +16,10 @@ pub struct LinkStats {
     pub session: Arc<PeerSession>,
     pub track: Track,
     pub opened: Instant,
-    /// Of the path set that was taken up last.
+    /// The routes of the latest path set.
     pub routes: Vec<Route>,
     pub is_detour: bool,
-    /// Those of that path set's retransmissions that are counted.
+    /// How many of that path set's retransmissions have been counted.
     retransmitted: [u64; RAILS],
     /// The bytes of completed messages for each transport, in the order of first use. A route's
     /// count is of chunks instead, of which a migration may repeat some and leave some unconfirmed.

@@ -111,7 +111,7 @@ impl ImmData {
         len.is_multiple_of(CHUNK_ALIGNMENT) && len < MAX_CHUNK
     }
 
-    /// In network byte order, as verbs takes it.
+    /// The value in network byte order, as verbs takes it.
     #[inline(always)]
     pub fn encode(self) -> u32 {
         let part = |len: u32| PART + len / CHUNK_ALIGNMENT * MAX_PARTS;

@@ -22,7 +22,7 @@ const REFILL: usize = 32;
 pub const RECEIVE_DEPTH: u32 = (SLOTS + 4 * REFILL) as u32;
 pub const GRANT_DEPTH: u32 = 96;
 const SIGNAL_EVERY: u64 = 32;
-/// So many grants are signalled after each inspection, so that sparse grants need no extra write to
+/// This many grants are signalled after each inspection, so that sparse grants need no extra write to
 /// learn whether they arrived.
 const SIGNALLED_RUN: u64 = 8;
 

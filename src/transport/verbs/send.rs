@@ -112,7 +112,7 @@ impl VerbsSend {
         }
     }
 
-    /// The next grant, on a path set with at most so many rails.
+    /// The next grant, on a path set with at most `rails` rails.
     #[inline(always)]
     pub fn next_grant(&mut self, rails: usize) -> Option<Grant> {
         self.grants.as_mut()?.take(rails)
