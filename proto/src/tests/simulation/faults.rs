@@ -70,7 +70,7 @@ pub struct Faults {
     /// The link is bound to fail.
     pub are_fatal: bool,
     fails_next_open: [bool; 2],
-    delays_next_fence: [bool; 2],
+    pub delays_next_fence: [bool; 2],
     spoils_memory: bool,
     fails_fence: bool,
 }

@@ -291,6 +291,30 @@ fn an_acknowledgement_that_is_slower_than_the_news_of_an_exit_completes_its_send
 }
 
 #[test]
+fn an_exit_makes_up_for_acknowledgements_that_a_fencing_sender_has_not_read() {
+    let mut world = World::linked(Plan::quiet(1, 1), SMALL);
+    // A single socket takes no eager messages, so the send needs an acknowledgement.
+    world.plan.has_single_socket = true;
+    world.cut_first_route(0);
+    world.strike(Fault::Eviction, TX);
+    world.wait(ms(1000));
+    world.post_on_silent_paths();
+    world.wait(ms(100));
+    let streams = &mut world.path_sets[1];
+    streams.replies.held_until = streams.paths[0].data.held_until.take();
+    world.network.cables[0].down_until = world.now;
+    world.faults.delays_next_fence[TX] = true;
+    world.set_hosts(Host::Working);
+    world.time_until(|world| world.tx.fencing.is_some());
+    world.path_sets[1].replies.held_until = None;
+    world.wait(ms(100));
+    assert!(world.is_done(RX) && !world.is_done(TX));
+    world.depart(RX, Departure::Exit);
+    world.wait(ms(2000));
+    assert!(world.is_done(TX));
+}
+
+#[test]
 fn what_a_closed_sender_has_left_in_the_receivers_kernel_is_read() {
     let mut world = World::linked(Plan::quiet(0, 1), SMALL);
     world.path_sets[0].completions_held_until = Some(world.now + ms(600));
