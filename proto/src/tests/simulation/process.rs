@@ -198,6 +198,8 @@ impl World {
             (Some(deadline), _) if !host_answers && now < deadline => return,
             _ if !host_answers => ProbeOutcome::Silent,
             (_, Life::Stopped(_)) => return report(ProbeAccepted),
+            // A refusal does not overtake the messages that were sent before the exit.
+            (_, Life::Dead) if has_more => return,
             (_, Life::Dead) => ProbeOutcome::Refused,
             _ => ProbeOutcome::Alive,
         };
