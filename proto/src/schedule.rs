@@ -433,7 +433,15 @@ impl RailRates {
 
     #[inline(never)]
     fn end_round(&mut self) {
-        let count = self.count;
+        // With the usual count as a constant, the compiler unrolls the loops.
+        match self.count {
+            2 => self.end_round_of(2),
+            count => self.end_round_of(count),
+        }
+    }
+
+    #[inline(always)]
+    fn end_round_of(&mut self, count: usize) {
         let (round, drained) = (&mut self.round[..count], &mut self.drained[..count]);
         let unconfirmed = &self.unconfirmed[..count];
         let is_saturated = unconfirmed.iter().any(|&bytes| bytes > 0)

@@ -139,7 +139,7 @@ impl Track {
         self.0.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record(&self, step: impl FnOnce() -> Step) {
         if self.is_on() {
             self.push(step());

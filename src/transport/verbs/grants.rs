@@ -72,11 +72,15 @@ impl<P> GrantRing<P> {
         if first <= self.last {
             return None;
         }
-        let fields: [u64; FIELDS] = std::array::from_fn(|index| match index {
-            0 => first,
-            _ if index < 3 + rails.div_ceil(2) => word(index),
-            _ => 0,
-        });
+        let mut fields = [0; FIELDS];
+        fields[0] = first;
+        for (index, field) in fields[..3 + rails.div_ceil(2)]
+            .iter_mut()
+            .enumerate()
+            .skip(1)
+        {
+            *field = word(index);
+        }
         if word(FIELDS) != checksum_of(fields) {
             return None;
         }

@@ -68,9 +68,14 @@ impl SendRails {
         buffer: Buffer,
         sender: &mut Sender,
     ) -> Result<Option<Posted>> {
-        let ([rail], 1) = (&mut self.rails[..], self.parts) else {
-            // SAFETY: the buffer is lent until the request is done.
-            return unsafe { self.send_striped(tag, buffer, sender) };
+        // SAFETY: the buffer is lent until the request is done.
+        let rail = unsafe {
+            match (&mut self.rails[..], self.parts) {
+                ([rail], 1) => rail,
+                // The two ports of a card are the usual fusion, and get code without loops.
+                ([_, _], 1) => return self.send_striped::<2>(tag, buffer, sender),
+                _ => return self.send_striped::<RAILS>(tag, buffer, sender),
+            }
         };
         let matched = sender.send_whole(
             tag,
@@ -85,26 +90,30 @@ impl SendRails {
         Ok(Some((id, unsafe { rail.post_whole(transmit, group) })))
     }
 
+    /// Sends on any rails if `N` is [`RAILS`], and otherwise in one part on each of exactly `N`.
+    ///
     /// # Safety
     /// As for [`SendRails::send`].
     #[inline(never)]
-    unsafe fn send_striped(
+    unsafe fn send_striped<const N: usize>(
         &mut self,
         tag: i32,
         buffer: Buffer,
         sender: &mut Sender,
     ) -> Result<Option<Posted>> {
-        let (count, rails) = (self.rails.len(), &mut self.rails);
-        let Some(matched) =
-            sender.match_send::<RAILS>(tag, buffer, || rails[0].next_grant(RAILS))?
-        else {
+        let (count, parts) = match N {
+            RAILS => (self.rails.len(), self.parts),
+            _ => (N, 1),
+        };
+        let rails = &mut self.rails[..count];
+        let Some(matched) = sender.match_send::<N>(tag, buffer, || rails[0].next_grant(N))? else {
             return Ok(None);
         };
         let mut outcome = Ok(());
         let id = sender.stripe(
             matched,
             buffer,
-            (count, self.parts),
+            (count, parts),
             #[inline(always)]
             |rail, transmit, part| {
                 // SAFETY: the buffer is lent until the request is done.
@@ -206,6 +215,7 @@ impl RecvRails {
             match self.adapter_slots[..] {
                 // With the count known, the compiler leaves out the keys of other rails.
                 [slot] => rail.grant(first_slot, buffers, &[slot]),
+                [one, other] => rail.grant(first_slot, buffers, &[one, other]),
                 _ => rail.grant(first_slot, buffers, &self.adapter_slots),
             }
         };

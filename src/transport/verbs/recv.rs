@@ -297,8 +297,10 @@ impl VerbsRecv {
 
     #[inline(always)]
     pub fn flush_grants(&mut self) -> Result<()> {
-        let grants = self.grants.as_mut();
-        grants.map_or(Ok(()), |grants| grants.flush(&self.queues[0]))
+        match &mut self.grants {
+            Some(grants) => grants.flush(&self.queues[0]),
+            None => Ok(()),
+        }
     }
 
     /// With no buffer unfilled, every grant is known to have arrived.
