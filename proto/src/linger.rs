@@ -61,7 +61,7 @@ impl OwedMessages {
             // These carry sends that have been reported done.
             LinkMessage::Commit(_, commit)
             | LinkMessage::SenderClosed {
-                account: Some(commit),
+                commit: Some(commit),
                 ..
             } => !commit.eager.is_empty(),
             // These complete sends whose acknowledgements did not reach the sender.

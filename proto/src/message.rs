@@ -79,7 +79,7 @@ pub enum LinkMessage {
         /// Why the link failed, if it did.
         error: Option<Refusal>,
         /// Set if a send that was reported done may not have arrived.
-        account: Option<Commit>,
+        commit: Option<Commit>,
     },
 
     /// The answer to the proposal of that epoch.

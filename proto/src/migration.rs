@@ -1,8 +1,8 @@
 //! How a link's two ends agree on what has arrived when they leave one path set for the next.
 //!
 //! The sender fences its old paths and sends a [`Commit`]. The receiver fences its own, and only
-//! then takes the sender's account and answers with a [`Resume`]. The sender replays what that
-//! leaves open. A new link starts in the same way, with nothing to account for.
+//! then takes the sender's commit and answers with a [`Resume`]. The sender replays what that
+//! leaves open. A new link starts in the same way, with no old paths.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ pub struct RecvWatermark {
     pub first_slot: u64,
 }
 
-/// The sender's account of what its old paths have delivered.
+/// What the sender knows its old paths to have delivered.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Commit {
     /// Grants from this slot on were lost with the old paths.
@@ -27,7 +27,7 @@ pub struct Commit {
     pub confirmed: Vec<(u64, Confirmed)>,
     /// The number of the first message in `eager`.
     pub first_eager: u64,
-    /// These sends may have been reported done, so they travel with the account and wait for no path.
+    /// These sends may have been reported done, so they travel with the commit and wait for no path.
     pub eager: Vec<EagerMessage>,
 }
 

@@ -16,10 +16,10 @@ const MAPPED_PATH: PathId = 1;
 /// How a link uses its paths.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Striping {
-    /// With `Some`, path 0 is the express path. Only it carries eager messages and messages up to
+    /// With `Some`, path 0 is the inline path. Only it carries eager messages and messages up to
     /// this size, or up to half this size while it holds a chunk. It carries larger messages only
     /// while no bulk path exists. With `None`, all paths are alike.
-    pub express_limit: Option<u32>,
+    pub inline_limit: Option<u32>,
     /// The smallest chunk that a longer message is cut into.
     pub min_chunk: u32,
     /// The largest chunk.
@@ -38,7 +38,7 @@ pub struct Remainder {
     pub request: RequestId,
     pub offset: u32,
     pub len: u32,
-    /// Whether either buffer is on a GPU. The express path may not block, so it cannot stage.
+    /// Whether either buffer is on a GPU. The inline path may not block, so it cannot stage.
     pub on_gpu: bool,
     /// Whether both buffers are on GPUs and the receiver has mapped the sender's.
     pub is_mapped: bool,
@@ -131,13 +131,13 @@ impl Schedule {
         self.paths[path].rail
     }
 
-    /// Whether such a message belongs on a bulk path rather than on the express path.
+    /// Whether such a message belongs on a bulk path rather than on the inline path.
     pub fn is_bulk(&self, len: u32, needs_bulk: bool) -> bool {
-        let limit = self.striping.express_limit;
-        // The express path gives one message the lowest latency, but the caller does the copying,
+        let limit = self.striping.inline_limit;
+        // The inline path gives one message the lowest latency, but the caller does the copying,
         // so a run of messages would keep the caller busy.
-        let is_express_busy = || self.paths.first().is_some_and(|express| express.bytes > 0);
-        limit.is_some_and(|limit| needs_bulk || len > limit || len > limit / 2 && is_express_busy())
+        let is_inline_busy = || self.paths.first().is_some_and(|inline| inline.bytes > 0);
+        limit.is_some_and(|limit| needs_bulk || len > limit || len > limit / 2 && is_inline_busy())
     }
 
     pub fn maps(&self) -> bool {
@@ -149,7 +149,7 @@ impl Schedule {
     pub fn book(&mut self, rest: Remainder) -> Option<(PathId, u32)> {
         let (mut striping, paths) = (self.striping, self.paths.len());
         let first_bulk = 1 + usize::from(striping.maps);
-        let usable = match striping.express_limit {
+        let usable = match striping.inline_limit {
             None => 0..paths,
             Some(_) if rest.is_mapped => {
                 (striping.min_chunk, striping.max_chunk) = (MAPPED_CHUNK, MAPPED_CHUNK);

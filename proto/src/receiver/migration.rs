@@ -28,7 +28,7 @@ impl<M: RecvMemory> Receiver<M> {
             self.unexpected.allocate();
         }
         if commit.next_slot > self.granted || commit.first_eager > self.unexpected.seen() {
-            return Err(Error::violation("an account of what never happened"));
+            return Err(Error::violation("a commit of what never happened"));
         }
         self.earlier_chunks += self.paths.drain(..).map(|it| it.arrived).sum::<u64>();
         self.forget_chunks(commit.next_slot);
@@ -108,7 +108,7 @@ impl<M: RecvMemory> Receiver<M> {
                     self.fill(slot, arrived);
                 }
             }
-            _ => return Err(Error::violation("an account of data that was not granted")),
+            _ => return Err(Error::violation("a commit of data that was not granted")),
         }
         Ok(())
     }

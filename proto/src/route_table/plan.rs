@@ -36,7 +36,7 @@ pub enum Plan {
     /// Start some probes, and ask again.
     Wait {
         /// The routes to probe.
-        check: Vec<Route>,
+        probe: Vec<Route>,
         /// How many of those must be probed. The rest may be left out when the process is busy.
         needed: usize,
         /// Every route has failed or is overdue.
@@ -78,7 +78,7 @@ impl RouteTable {
         speculative.retain(needs_probe);
         let probed = rails.iter().chain(&speculative);
         Plan::Wait {
-            check: probed.map(|it| *it.route()).collect(),
+            probe: probed.map(|it| *it.route()).collect(),
             needed: rails.len(),
             hopeless,
         }

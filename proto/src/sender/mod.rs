@@ -284,7 +284,7 @@ impl Sender {
         });
     }
 
-    /// Records that the express path has written all of the next eager message to the kernel.
+    /// Records that the inline path has written all of the next eager message to the kernel.
     pub fn on_eager_written(&mut self) {
         self.sends[usize::from(self.eager.mark_written())].waits = 0;
     }
@@ -460,7 +460,7 @@ impl Sender {
             grant.followers = 0;
         }
         self.grants_paused = false;
-        self.eager.enable(eager && striping.express_limit.is_some());
+        self.eager.enable(eager && striping.inline_limit.is_some());
         self.complete_eager(u64::MAX);
         self.eager.release(resume.released)
     }

@@ -518,7 +518,7 @@ fn an_exit_waits_for_the_messages_that_complete_sends_and_for_no_others() {
     };
     let sender_closed = |count| LinkMessage::SenderClosed {
         error: None,
-        account: Some(commit(count)),
+        commit: Some(commit(count)),
     };
     let receiver_closed = || LinkMessage::ReceiverClosed {
         error: None,

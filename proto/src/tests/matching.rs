@@ -137,7 +137,7 @@ fn a_medium_message_is_copied_only_when_it_has_no_grant() {
 }
 
 #[test]
-fn of_a_run_of_medium_messages_only_the_first_takes_the_express_path() {
+fn of_a_run_of_medium_messages_only_the_first_takes_the_inline_path() {
     let bytes = payload(0, EAGER_LIMIT / 2 + 1);
     let mut pair = granted(TCP, 2, &[(0, bytes.len()); 3]);
     for _ in 0..3 {

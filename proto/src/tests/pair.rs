@@ -9,7 +9,7 @@ use crate::frame::Frame;
 use crate::*;
 
 pub const TCP: Striping = Striping {
-    express_limit: Some(EAGER_LIMIT as u32),
+    inline_limit: Some(EAGER_LIMIT as u32),
     min_chunk: 32 << 10,
     max_chunk: 48 << 10,
     chunks_per_path: 1,
@@ -17,7 +17,7 @@ pub const TCP: Striping = Striping {
     maps: false,
 };
 pub const VERBS: Striping = Striping {
-    express_limit: None,
+    inline_limit: None,
     min_chunk: 0,
     ..TCP
 };

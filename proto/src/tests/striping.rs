@@ -7,7 +7,7 @@ use crate::{CHUNK_ALIGNMENT, EAGER_LIMIT, PathId, Striping};
 
 /// The transports' real striping, with the default settings.
 const TCP: Striping = Striping {
-    express_limit: Some(EAGER_LIMIT as u32),
+    inline_limit: Some(EAGER_LIMIT as u32),
     min_chunk: 256 << 10,
     max_chunk: 1 << 20,
     chunks_per_path: 1,
@@ -15,7 +15,7 @@ const TCP: Striping = Striping {
     maps: false,
 };
 const VERBS: Striping = Striping {
-    express_limit: None,
+    inline_limit: None,
     min_chunk: 2 << 20,
     max_chunk: 2 << 20,
     chunks_per_path: 1,
@@ -51,8 +51,8 @@ fn remainder(request: u8, offset: u32, len: u32) -> Remainder {
 impl Link {
     fn new(striping: Striping, paths_per_rail: usize) -> Self {
         let mut schedule = Schedule::new(striping.for_rails(2));
-        let express = striping.express_limit.map(|_| 0);
-        let rails = express
+        let inline = striping.inline_limit.map(|_| 0);
+        let rails = inline
             .into_iter()
             .chain((0..2 * paths_per_rail).map(|path| path % 2));
         let paths = rails.map(|rail| schedule.add_path(rail)).count();

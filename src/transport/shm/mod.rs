@@ -68,7 +68,7 @@ pub struct Channel {
 
 pub fn striping() -> Striping {
     Striping {
-        express_limit: Some(EAGER_LIMIT as u32),
+        inline_limit: Some(EAGER_LIMIT as u32),
         min_chunk: 128 << 10,
         max_chunk: 1 << 20,
         chunks_per_path: 1,

@@ -38,7 +38,7 @@ const INLINE_BYTES: u32 = 32 << 10;
 
 pub fn tcp_striping(settings: &Settings) -> Striping {
     Striping {
-        express_limit: Some(INLINE_BYTES),
+        inline_limit: Some(INLINE_BYTES),
         min_chunk: settings.socket_min_task,
         max_chunk: settings.socket_min_task.max(1 << 20),
         chunks_per_path: 1,

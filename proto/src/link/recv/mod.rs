@@ -40,7 +40,7 @@ pub struct RecvMachine<M> {
     /// How long a flush has waited for broken paths to be replaced.
     flush_outage: Countdown,
     /// Whether a send that was reported done may still be in a departed sender's kernel. Only eager
-    /// sends are done so early, and a close message accounts for all of those.
+    /// sends are done so early, and a close message carries all of those.
     may_lack_done_sends: bool,
     /// One socket carries both the inline and the control stream, so an exit may reset it.
     has_single_socket: bool,
@@ -243,11 +243,11 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
             LinkMessage::Propose(proposal) => self.on_proposal(proposal)?,
             LinkMessage::Withdraw => self.on_withdrawal()?,
             LinkMessage::Commit(epoch, commit) => self.on_commit(epoch, commit)?,
-            LinkMessage::SenderClosed { error, account } => {
+            LinkMessage::SenderClosed { error, commit } => {
                 self.link.on_peer_left(now, closed_by_peer(error));
                 self.may_lack_done_sends = false;
-                if let Some(account) = account {
-                    self.on_last_account(account);
+                if let Some(commit) = commit {
+                    self.on_final_commit(commit);
                 }
             }
             _ => return Err(Error::violation("a receiver's message")),

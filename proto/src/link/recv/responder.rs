@@ -25,12 +25,12 @@ pub(super) enum Responder {
     Joining(Proposed),
     /// The proposed paths are ready for the sender's commit.
     Ready(Proposed),
-    /// The old paths are being fenced, and the sender's accounts wait for that.
+    /// The old paths are being fenced, and the sender's commits wait for that.
     Fencing {
-        /// The paths that the sender has committed to, with its account of the old ones.
+        /// The paths that the sender has committed to, with what the old ones delivered.
         migration: Option<(Proposed, Commit)>,
-        /// The account in the sender's close message, which may come during a migration's fence.
-        last_account: Option<Commit>,
+        /// The commit in the sender's close message, which may come during a migration's fence.
+        final_commit: Option<Commit>,
     },
 }
 
@@ -119,22 +119,22 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         };
         self.responder = Responder::Fencing {
             migration: Some((proposed, commit)),
-            last_account: None,
+            final_commit: None,
         };
         self.link.actions.push_back(Action::CommitMemory);
         self.link.fence();
         Ok(())
     }
 
-    /// The sender has closed the link with sends that only this account delivers.
-    pub(super) fn on_last_account(&mut self, account: Commit) {
+    /// The sender has closed the link with sends that only this commit delivers.
+    pub(super) fn on_final_commit(&mut self, commit: Commit) {
         let migration = match std::mem::take(&mut self.responder) {
             Responder::Fencing { migration, .. } => migration,
             _ => None,
         };
         self.responder = Responder::Fencing {
             migration,
-            last_account: Some(account),
+            final_commit: Some(commit),
         };
         self.link.fence();
     }
@@ -143,16 +143,16 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         let has_closed = self.link.on_fenced(now, memory.as_ref().err());
         let responder = std::mem::take(&mut self.responder);
         if let (false, Ok(memory)) = (has_closed, memory)
-            && let Err(error) = self.take_accounts(responder, memory)
+            && let Err(error) = self.apply_commits(responder, memory)
         {
             self.link.fail(now, error);
         }
     }
 
-    fn take_accounts(&mut self, responder: Responder, memory: M) -> Result<()> {
+    fn apply_commits(&mut self, responder: Responder, memory: M) -> Result<()> {
         let Responder::Fencing {
             migration,
-            last_account,
+            final_commit,
         } = responder
         else {
             return Ok(());
@@ -161,9 +161,9 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         if let Some((proposed, commit)) = migration {
             self.resume(proposed, &commit, memory)?;
         }
-        if let Some(account) = last_account {
+        if let Some(commit) = final_commit {
             let memory = self.unreached_memory.clone();
-            self.receiver.on_commit(&account, false, || memory)?;
+            self.receiver.on_commit(&commit, false, || memory)?;
             self.link.end_drain();
         }
         Ok(())

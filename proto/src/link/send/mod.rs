@@ -277,13 +277,13 @@ impl SendMachine {
     fn send_close(&mut self, error: Option<Refusal>) {
         let is_delivered = !self.has_undelivered_eager();
         // What has reached the receiver's kernel needs only to be read.
-        let needs_account = self.link.epoch > 0 && !(self.receiver_reads_streams && is_delivered);
+        let needs_commit = self.link.epoch > 0 && !(self.receiver_reads_streams && is_delivered);
         let watermark = RecvWatermark {
             eager: if is_delivered { u64::MAX } else { 0 },
             first_slot: 0,
         };
-        let account = needs_account.then(|| self.sender.commit(watermark));
-        self.link.send(LinkMessage::SenderClosed { error, account });
+        let commit = needs_commit.then(|| self.sender.commit(watermark));
+        self.link.send(LinkMessage::SenderClosed { error, commit });
     }
 }
 

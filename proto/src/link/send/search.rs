@@ -49,13 +49,13 @@ impl Step<'_, '_> {
 
     /// Starts the probes that `query` calls for, and says how the search stands.
     pub fn search(&mut self, query: &RouteQuery, link: &mut Link<SendAction>) -> Outcome {
-        let (check, needed, hopeless) = match self.routes.table.plan(query, self.now) {
+        let (probe, needed, hopeless) = match self.routes.table.plan(query, self.now) {
             Plan::Ready(rails) => return Outcome::Found(rails),
             Plan::Wait {
-                check,
+                probe,
                 needed,
                 hopeless,
-            } => (check, needed, hopeless),
+            } => (probe, needed, hopeless),
         };
         self.awaits_probes = true;
         if hopeless && query.excluded.is_empty() {
@@ -63,7 +63,7 @@ impl Step<'_, '_> {
         } else if hopeless {
             return Outcome::OnlyExcluded;
         }
-        for (position, route) in check.into_iter().enumerate() {
+        for (position, route) in probe.into_iter().enumerate() {
             let is_speculative = position >= needed;
             link.push(SendAction::Probe {
                 route,

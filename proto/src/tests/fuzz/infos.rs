@@ -59,7 +59,7 @@ fn any_info_that_passes_its_check_can_be_routed() {
             for _ in 0..3 {
                 let (routes, is_ready) = match route_table.plan(&query, now) {
                     Plan::Ready(rails) => (rails.iter().map(|rail| rail.route).collect(), true),
-                    Plan::Wait { check, .. } => (check, false),
+                    Plan::Wait { probe, .. } => (probe, false),
                 };
                 assert!(!is_ready || (1..=RAILS).contains(&routes.len()));
                 if let Some(bypassed) =

@@ -314,7 +314,7 @@ fn messages() -> [Message; 19] {
         link(LinkMessage::Commit(2, commit.clone())),
         link(LinkMessage::SenderClosed {
             error: Some(refusal()),
-            account: Some(commit),
+            commit: Some(commit),
         }),
         link(LinkMessage::Answer(2, Ok(acceptance))),
         link(LinkMessage::Answer(2, Err(Reject::NeedsRdma(refusal())))),

@@ -105,7 +105,7 @@ impl Prober {
     fn wait(&mut self, time: Duration) -> Vec<Route> {
         self.now += time;
         let mut proven = Vec::new();
-        for (route, end, works) in self.under_way.extract_if(.., |check| check.1 <= self.now) {
+        for (route, end, works) in self.under_way.extract_if(.., |probe| probe.1 <= self.now) {
             let outcome = works.then_some(()).ok_or(Error::path("no answer"));
             self.route_table.finish_probe(&route, end, outcome, end);
             if works {
@@ -133,12 +133,12 @@ impl Prober {
                     return (rails.iter().map(|rail| rail.route).collect(), elapsed);
                 }
                 Plan::Wait { hopeless: true, .. } => return (Vec::new(), elapsed),
-                Plan::Wait { check, .. } => check
+                Plan::Wait { probe, .. } => probe
                     .iter()
                     .for_each(|route| self.start_probe(*route, cable(route))),
             }
             // It looks again when a probe ends, and otherwise now and then.
-            let ends = self.under_way.iter().map(|check| check.1 - self.now);
+            let ends = self.under_way.iter().map(|probe| probe.1 - self.now);
             self.wait(ends.fold(ms(10).max(elapsed / 16), Duration::min));
         }
     }

@@ -98,7 +98,7 @@ fn a_probe_that_waits_for_a_stopped_process_is_not_silence() {
     prober.route_table.entry_mut(&best).unwrap().probe = Some(PendingProbe { silent_since: None });
     let query = query(constraints(&[0], &[0]), prober.now, false);
     let plan = prober.route_table.plan(&query, prober.now + ms(3_600_000));
-    assert!(matches!(plan, Plan::Wait { check, hopeless: false, .. } if check.is_empty()));
+    assert!(matches!(plan, Plan::Wait { probe, hopeless: false, .. } if probe.is_empty()));
 }
 
 #[test]

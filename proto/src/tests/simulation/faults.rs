@@ -11,7 +11,7 @@ use crate::link::{AckProgress, Event, Machine, SendEvent};
 use crate::liveness;
 use crate::route::Route;
 
-/// Faults beyond those of the plan are limited to so many, so that they end.
+/// Faults beyond those of the plan are limited to this many, so that they end.
 const MAX_INVITED: u32 = 8;
 pub const FOREVER: Duration = ms(1_000_000_000);
 /// A silence of this length is safely below the path timeout.
@@ -20,7 +20,7 @@ const SLOW_FENCE: Duration = ms(1500);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
-    /// A process is stopped for so many milliseconds.
+    /// A process is stopped for this many milliseconds.
     Stop(u64),
     /// A process is stopped for longer than the peer timeout, just as its peer has to fail over.
     StopInFailover,

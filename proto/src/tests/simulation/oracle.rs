@@ -329,7 +329,7 @@ impl World {
 
     /// The sender has left first.
     fn check_done_sends_arrived(&self, has_told_close: bool) {
-        // Only the sender's account makes up for completions that the receiver's adapter has lost.
+        // Only the sender's commit makes up for completions that the receiver's adapter has lost.
         if self.faults.have_lost_completions && !has_told_close {
             return;
         }
@@ -366,12 +366,12 @@ impl World {
             LinkMessage::Commit(_, commit) => {
                 let is_prefix = |it: &(u64, Confirmed)| matches!(it.1, Confirmed::Prefix(1..));
                 reached.note(
-                    Rare::AccountOfAPrefix,
+                    Rare::CommitOfAPrefix,
                     commit.confirmed.iter().any(is_prefix),
                 );
             }
-            LinkMessage::SenderClosed { account, .. } => {
-                reached.note(Rare::ClosedWithoutAccount, account.is_none());
+            LinkMessage::SenderClosed { commit, .. } => {
+                reached.note(Rare::ClosedWithoutCommit, commit.is_none());
                 reached.note(Rare::ClosedInMigration, rx.fencing.is_some());
             }
             LinkMessage::Exiting(_) => reached.note(Rare::ExitTold, true),

@@ -81,7 +81,7 @@ pub struct Pipe<T> {
     end_has_arrived: bool,
     pub delivered: u64,
     pub held_until: Option<Instant>,
-    /// So many of the next items come slowly, one by one.
+    /// This many of the next items come slowly, one by one.
     pub trickle: u32,
     /// The bytes that may have to cross before the next acknowledgement.
     pub stride: u64,
@@ -192,7 +192,7 @@ impl PathSet {
         let needs_bulk = rails > 1 || plan.receiver_stages || plan.sender_has_gpu;
         let max_chunk = random.pick(&[8 << 10, 100_000, 100_000, 256 << 10, 2 << 20]);
         let striping = Striping {
-            express_limit: is_stream.then_some(EAGER_LIMIT as u32),
+            inline_limit: is_stream.then_some(EAGER_LIMIT as u32),
             min_chunk: random.pick(&[0, max_chunk / 2, max_chunk]),
             max_chunk,
             chunks_per_path: 1,

@@ -24,11 +24,11 @@ pub struct Plan {
     pub is_crowded: bool,
     pub rdma_nics: u8,
     pub tcp_nics: u8,
-    /// The device is so many of the first NICs.
+    /// The device is this many of the first NICs.
     pub rails: u8,
     pub config: Config,
     pub scenario: Scenario,
-    /// A fault, or a sudden ending, is due when so many messages have been sent. The last is first.
+    /// A fault, or a sudden ending, is due when this many messages have been sent. The last is first.
     pub faults: Vec<usize>,
     pub ending: Option<Ending>,
     /// False only to show what the fence is for.

@@ -353,11 +353,11 @@ impl World {
             receiver.bytes_received() > bytes,
         );
         let has_sender_left = !self.rx.machine.link().is_open();
-        self.reached.note(Rare::AccountBroughtEager, has_eager);
+        self.reached.note(Rare::CommitBroughtEager, has_eager);
         self.reached
-            .note(Rare::AccountFilledABuffer, has_filled && !has_eager);
+            .note(Rare::CommitFilledABuffer, has_filled && !has_eager);
         self.reached
-            .note(Rare::LastAccountDelivered, has_filled && has_sender_left);
+            .note(Rare::FinalCommitDelivered, has_filled && has_sender_left);
     }
 
     pub fn receivers_paths(&self) -> PathStatus {

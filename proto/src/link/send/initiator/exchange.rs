@@ -159,7 +159,7 @@ impl SendMachine {
         }
     }
 
-    /// Sends the account of the old paths, which have just been fenced.
+    /// Tells the receiver what the old paths, which have just been fenced, delivered.
     pub(in crate::link::send) fn commit(&mut self) {
         let (attempt, paths) = match std::mem::replace(&mut self.initiator.phase, Phase::Stopped) {
             Phase::Fencing(attempt, paths) => (attempt, paths),
@@ -168,8 +168,8 @@ impl SendMachine {
         self.link.enter_epoch(attempt.epoch);
         self.health.forget_paths();
         self.receiver_reads_streams = false;
-        let account = self.sender.commit(attempt.watermark);
-        self.link.send(LinkMessage::Commit(attempt.epoch, account));
+        let commit = self.sender.commit(attempt.watermark);
+        self.link.send(LinkMessage::Commit(attempt.epoch, commit));
         self.initiator.phase = Phase::Committed(attempt, paths);
     }
 
