@@ -375,3 +375,15 @@ fn a_message_out_of_turn_is_a_violation() {
         assert_eq!(cause.map(Error::kind), Some(Kind::Violation), "{message:?}");
     }
 }
+
+#[test]
+fn a_panic_fails_requests_before_the_fence_only_if_the_driver_may_lose_it() {
+    let World { mut tx, now, .. } = World::linked(Plan::quiet(1, 0), SMALL);
+    let (machine, panic) = (&mut tx.machine, Error::panicked("serving a stream"));
+    machine.handle_event(now, Event::Fail(panic.clone()));
+    assert!(matches!(machine.poll_action(), Some(Action::Fence)));
+    machine.handle_event(now, Event::Error(panic.clone()));
+    assert!(machine.link().failure().is_none());
+    machine.handle_event(now, Event::Fail(panic));
+    assert_eq!(machine.link().failure().map(Error::kind), Some(Kind::Panic));
+}
