@@ -68,13 +68,9 @@ impl LinkContext {
     fn registrar(&self, access: Access, params: &NegotiatedParams, device: &Device) -> Registrar {
         let stages = (params.may_use_tcp || params.may_stay_local()) && device.takes_gpu_memory();
         let ports = device.members.iter().filter(|_| params.may_use_rdma);
-        let ports: Vec<_> = ports
-            .filter_map(|&nic| self.base.network.port(Some(nic)).ok())
-            .collect();
+        let ports = ports.filter_map(|&nic| self.base.network.port(Some(nic)).ok());
         // The host chose its protocols for its own NIC's place on the bus. A standby's may reorder.
-        let own = ports
-            .iter()
-            .fold(0, |slots, port| slots | 1 << port.adapter.slot);
+        let own = ports.fold(0, |slots, port| slots | 1 << port.adapter.slot);
         Registrar::new(RegistrarConfig {
             access,
             relaxed_adapters: match (self.base.settings.ib_relaxed_ordering, access) {

@@ -119,10 +119,8 @@ impl Flushers {
 impl HostFlushes {
     /// Whether an open flush lies in that registration.
     pub fn uses(&self, region: usize) -> bool {
-        self.0
-            .iter()
-            .flatten()
-            .any(|flush| flush.buffer.region == region)
+        let mut open = self.0.iter().flatten();
+        open.any(|flush| flush.buffer.region == region)
     }
 }
 
@@ -301,10 +299,8 @@ impl State {
             }
         }
         // A flush that is under way outlives a sender that has left, but not an outage.
-        if let Some(error) = self
-            .link()
-            .failure()
-            .filter(|_| flush_id.is_none() || self.link().fault().is_some())
+        if let Some(error) = self.link().failure()
+            && (flush_id.is_none() || self.link().fault().is_some())
         {
             return Err(error.clone());
         }

@@ -83,10 +83,8 @@ impl Core {
             self.send_message(unmapped(id));
         }
         if let Some(mapping) = state.role.ipc.imports.remove(id) {
-            self.context
-                .base
-                .runtime
-                .offload_and_forget(move || drop(mapping));
+            let runtime = &self.context.base.runtime;
+            runtime.offload_and_forget(move || drop(mapping));
         }
     }
 
@@ -99,10 +97,8 @@ impl Core {
         }
         let mappings = state.role.ipc.imports.drain();
         if !mappings.is_empty() {
-            self.context
-                .base
-                .runtime
-                .offload_and_forget(move || drop(mappings));
+            let runtime = &self.context.base.runtime;
+            runtime.offload_and_forget(move || drop(mappings));
         }
     }
 
@@ -130,8 +126,6 @@ impl Core {
 }
 
 fn unmapped(id: ExportId) -> LinkMessage {
-    LinkMessage::Mapped(
-        id,
-        Err((&Error::remote("the memory has been unmapped")).into()),
-    )
+    let cause = Error::remote("the memory has been unmapped");
+    LinkMessage::Mapped(id, Err((&cause).into()))
 }

@@ -44,10 +44,9 @@ impl Listener {
             Ok(())
         };
         let timeout = context.base.settings.listen_timeout();
+        let admit = Admit::Once(Box::new(admit));
         Ok(Self {
-            reservation: context
-                .peer_table
-                .reserve(device, Admit::Once(Box::new(admit)))?,
+            reservation: context.peer_table.reserve(device, admit)?,
             opened,
             arrival: None,
             timeout,
@@ -61,9 +60,10 @@ impl Listener {
 
     /// The deadline runs from the first call.
     pub fn poll(&mut self) -> Result<Option<RecvLink>> {
-        let called = self.arrival.take();
-        let Some(mut arrival) = called.map_or_else(|| self.poll_incoming(), |it| Ok(Some(it)))?
-        else {
+        if self.arrival.is_none() {
+            self.arrival = self.poll_incoming()?;
+        }
+        let Some(mut arrival) = self.arrival.take() else {
             return Ok(None);
         };
         let link = arrival.poll()?;
@@ -82,16 +82,13 @@ impl Listener {
             Ok(Some(arrival)) => Ok(Some(arrival)),
             Ok(None) if !has_timed_out => outcome.map(|()| None),
             Ok(None) => {
-                let addresses = self
-                    .connect_handle()
-                    .addresses
-                    .iter()
-                    .map(ToString::to_string);
+                let addresses = &self.connect_handle().addresses;
+                let addresses: Vec<_> = addresses.iter().map(ToString::to_string).collect();
                 Err(Error::remote(format!(
                     "no peer connected to {} within BRAID_PEER_TIMEOUT ({:?}); if the sender is only \
                      late, raise that; else see its log, and check NCCL_SOCKET_IFNAME and any \
                      firewall (see BRAID_PORTS)",
-                    addresses.collect::<Vec<_>>().join(" or "),
+                    addresses.join(" or "),
                     self.timeout
                 )))
             }

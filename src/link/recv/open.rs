@@ -132,15 +132,10 @@ impl Core {
             let detail = format!("the sender left {left}; now over {}", stats.describe());
             stats.note(info.reason, paused.unwrap_or_else(Instant::now), detail);
         } else {
-            let (transport, routes) = (
-                stats.routes[0].transport(),
-                self.session.describe(&stats.routes),
-            );
-            log::info!(
-                "receiving from {} over {transport} ({routes}{})",
-                self.host,
-                next.detail
-            );
+            let transport = stats.routes[0].transport();
+            let routes = self.session.describe(&stats.routes);
+            let (host, detail) = (&self.host, &next.detail);
+            log::info!("receiving from {host} over {transport} ({routes}{detail})");
             stats.note_set_up();
         }
         self.watch_grant_requests(state);
@@ -212,10 +207,8 @@ impl Core {
         let next = state.next.as_ref().and_then(|next| next.path_set.streams());
         if let Some(next) = next.filter(|it| !it.paths.is_empty() && it.control.is_some()) {
             let has_single_socket = next.has_single_socket;
-            self.handle(
-                state,
-                Event::Role(RecvEvent::StreamsJoined { has_single_socket }),
-            );
+            let event = RecvEvent::StreamsJoined { has_single_socket };
+            self.handle(state, Event::Role(event));
         }
     }
 
@@ -266,10 +259,7 @@ impl Core {
                 return Ok(false);
             }
         };
-        let buffer = base
-            .settings
-            .socket_receive_buffer
-            .filter(|_| path.is_some());
+        let buffer = path.and(base.settings.socket_receive_buffer);
         // A firewall may forget an idle stream. This end writes little or nothing, so a full window
         // cannot be mistaken for silence here.
         (socket.fail_after_silence(base.peer_timeout))
@@ -318,10 +308,8 @@ impl Core {
 impl State {
     fn read_grant_requests(&mut self) {
         if let Some(PathSet::Streams(streams)) = &mut self.path_set
-            && let Some(control) = streams
-                .control
-                .as_mut()
-                .filter(|_| !streams.has_single_socket)
+            && !streams.has_single_socket
+            && let Some(control) = &mut streams.control
             && let Err(error) = control.read_all(|frame| self.machine.receiver.on_frame(frame))
         {
             self.on_error(error);

@@ -26,12 +26,7 @@ pub async fn dial(
         loop {
             let peer = context.peer_table.peer(connect_handle.process)?;
             let was_known = peer.session.infos().is_some();
-            let connecting = Connecting {
-                context: &context,
-                device: &device,
-                call: &call,
-            };
-            match connecting.open(&peer, &mut countdown).await {
+            match open_link(&context, &device, &call, &peer, &mut countdown).await {
                 // The peer may have let go of a peer session that had long been silent.
                 Err(_) if was_known && peer.session.gone().is_some() => {}
                 outcome => return outcome,
@@ -46,79 +41,63 @@ pub async fn dial(
         })
 }
 
-struct Connecting<'a> {
-    context: &'a Arc<LinkContext>,
-    device: &'a Arc<Device>,
-    call: &'a ConnectParams,
-}
-
-impl Connecting<'_> {
-    async fn open(&self, peer: &Arc<Peer>, countdown: &mut Countdown) -> Result<SendLink> {
-        let session = &peer.session;
-        let (connect_handle, transports) = (&self.call.connect_handle, self.call.transports);
-        let (ours, theirs) = peer
-            .handshake(connect_handle, session.timeout(countdown))
-            .await?;
-        let takes_gpu_memory = [
-            self.device.takes_gpu_memory(),
-            connect_handle.takes_gpu_memory,
-        ];
-        let mut params = NegotiatedParams::of(&ours, &theirs);
-        params.may_use_cuda_ipc &= takes_gpu_memory == [true; 2];
-        let shares_a_transport = params.has_transport();
-        params.keep_to(transports);
-        let constraints = RouteConstraints {
-            from: self.device.nics(),
-            to: connect_handle.nics,
-            takes_rdma: transports.verbs,
-            takes_tcp: params.may_use_tcp,
-            shared_memory: match takes_gpu_memory.contains(&true) {
-                _ if !params.may_stay_local() => Preference::Never,
-                true => Preference::AfterRdma,
-                false => Preference::First,
-            },
-        };
-        let config = self.context.config(session, params);
-        let machine = SendMachine::new(Instant::now(), config, constraints, countdown.clone());
-        let shared = SendShared {
-            peer: peer.clone(),
-            class: self.call.traffic_class,
-        };
-        let (context, device, id) = (
-            self.context.clone(),
-            self.device.clone(),
-            peer.next_number(),
-        );
-        let mut link = SendLink::new(
-            context,
-            device,
-            session,
-            id,
-            machine,
-            Sending::default(),
-            shared,
-        )?;
-        let core = link.core.clone();
-        // The listener hears of us even if we share no transport, so that its accept fails too.
-        let token = connect_handle.token;
-        session.send(&Message::Open { link: id, token });
-        if !shares_a_transport {
-            core.with(|state| state.fail(no_common_transport(&ours, &theirs)));
-        } else if !params.has_transport() {
-            let error = Error::usage(format!(
-                "the connection insists on {transports}, which the two ends do not share; choose \
-                 another transport, or none"
-            ));
-            core.with(|state| state.fail(error));
-        }
-        link.task = Some(core.spawn("migrating a link", core.clone().watch_routes()));
-        let outcome = |state: &mut State| match state.link().cause() {
-            _ if !state.stats.routes.is_empty() => Some(Ok(())),
-            cause => cause.cloned().map(Err),
-        };
-        until(&core.changed, || core.with(outcome).flatten()).await?;
-        Ok(link)
+async fn open_link(
+    context: &Arc<LinkContext>,
+    device: &Arc<Device>,
+    call: &ConnectParams,
+    peer: &Arc<Peer>,
+    countdown: &mut Countdown,
+) -> Result<SendLink> {
+    let session = &peer.session;
+    let (connect_handle, transports) = (&call.connect_handle, call.transports);
+    let (ours, theirs) = peer
+        .handshake(connect_handle, session.timeout(countdown))
+        .await?;
+    let takes_gpu_memory = [device.takes_gpu_memory(), connect_handle.takes_gpu_memory];
+    let mut params = NegotiatedParams::of(&ours, &theirs);
+    params.may_use_cuda_ipc &= takes_gpu_memory == [true; 2];
+    let shares_a_transport = params.has_transport();
+    params.keep_to(transports);
+    let constraints = RouteConstraints {
+        from: device.nics(),
+        to: connect_handle.nics,
+        takes_rdma: transports.verbs,
+        takes_tcp: params.may_use_tcp,
+        shared_memory: match takes_gpu_memory.contains(&true) {
+            _ if !params.may_stay_local() => Preference::Never,
+            true => Preference::AfterRdma,
+            false => Preference::First,
+        },
+    };
+    let config = context.config(session, params);
+    let machine = SendMachine::new(Instant::now(), config, constraints, countdown.clone());
+    let shared = SendShared {
+        peer: peer.clone(),
+        class: call.traffic_class,
+    };
+    let (context, device) = (context.clone(), device.clone());
+    let (id, role) = (peer.next_number(), Sending::default());
+    let mut link = SendLink::new(context, device, session, id, machine, role, shared)?;
+    let core = link.core.clone();
+    // The listener hears of us even if we share no transport, so that its accept fails too.
+    let token = connect_handle.token;
+    session.send(&Message::Open { link: id, token });
+    if !shares_a_transport {
+        core.with(|state| state.fail(no_common_transport(&ours, &theirs)));
+    } else if !params.has_transport() {
+        let error = Error::usage(format!(
+            "the connection insists on {transports}, which the two ends do not share; choose \
+             another transport, or none"
+        ));
+        core.with(|state| state.fail(error));
     }
+    link.task = Some(core.spawn("migrating a link", core.clone().watch_routes()));
+    let outcome = |state: &mut State| match state.link().cause() {
+        _ if !state.stats.routes.is_empty() => Some(Ok(())),
+        cause => cause.cloned().map(Err),
+    };
+    until(&core.changed, || core.with(outcome).flatten()).await?;
+    Ok(link)
 }
 
 fn no_common_transport(sender: &PeerInfo, receiver: &PeerInfo) -> Error {

@@ -22,6 +22,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(64);
 
 /// The bulk streams of a path set, which are opened at the first message that wants them.
+#[derive(Default)]
 pub struct LazyStreams {
     count: usize,
     /// If set, the first bulk stream is not optional.
@@ -37,9 +38,7 @@ impl LazyStreams {
         Self {
             count,
             may_carry_gpu_memory,
-            is_requested: false,
-            task: None,
-            is_joining: false,
+            ..Self::default()
         }
     }
 
@@ -76,7 +75,8 @@ impl Core {
         let Some(epoch) = self.with(|state| state.link().epoch()) else {
             return;
         };
-        let (mut pause, mut stuck) = (RETRY_PAUSE, None);
+        let mut pause = RETRY_PAUSE;
+        let mut stuck: Option<(u64, Countdown)> = None;
         while let Some(Some(next)) = self.with(|state| self.begin_stream(state, epoch)) {
             let error = match self.open_stream(epoch, &next).await {
                 Ok(path) => {
@@ -99,9 +99,7 @@ impl Core {
                     }
                 });
             }
-            let poll = stuck
-                .as_ref()
-                .map(|(_, it): &(_, Countdown)| it.poll_interval());
+            let poll = stuck.as_ref().map(|(_, it)| it.poll_interval());
             self.context.base.runtime.sleep(poll.unwrap_or(pause)).await;
             if error.is_permanent() && next.is_optional {
                 pause = MAX_RETRY_PAUSE.min(2 * pause);
@@ -114,10 +112,8 @@ impl Core {
         let streams = state.streams_of(epoch)?;
         let id = streams.paths.len();
         streams.lazy.is_joining = id <= streams.lazy.count;
-        let (rail, first_bulk) = (
-            (id - 1) % streams.rails.len(),
-            1 + usize::from(streams.striping.maps),
-        );
+        let rail = (id - 1) % streams.rails.len();
+        let first_bulk = 1 + usize::from(streams.striping.maps);
         let next = streams.lazy.is_joining.then_some(NextStream {
             id: id as u8,
             rail,
@@ -132,22 +128,18 @@ impl Core {
     /// Reserves the quota and the workers before the stream joins, since the receiver takes the end
     /// of a stream that it has welcomed for a fault of the path.
     async fn open_stream(&self, epoch: Epoch, next: &NextStream) -> Result<Box<dyn SendPath>> {
-        let pool = &self.context.pool;
+        let (pool, peer) = (&self.context.pool, &self.role.peer);
         let is_tcp = next.candidate.route.fabric == Fabric::Ip;
         let (mut permit, mut id) = (None, next.id);
         if next.is_optional {
-            let destination = is_tcp.then(|| Arc::as_ptr(&self.role.peer).addr());
+            let destination = is_tcp.then(|| Arc::as_ptr(peer).addr());
             permit = Some(pool.quota.permit(destination)?);
             id |= OPTIONAL_STREAM;
         }
         if !next.is_mapped && self.device.takes_gpu_memory() {
             pool.start()?;
         }
-        let mut pipe = self
-            .role
-            .peer
-            .join(&next.candidate, self.id, epoch, Some(id))
-            .await?;
+        let mut pipe = peer.join(&next.candidate, self.id, epoch, Some(id)).await?;
         pipe.permit = permit;
         if next.is_mapped {
             return Ok(Box::new(InlineSend::new(pipe, false)));

@@ -67,10 +67,8 @@ impl Core {
             verbs = Some(self.propose_rails(rails).await?);
         }
         let unconnected = verbs.iter().flat_map(|verbs| &verbs.unconnected);
-        self.post_event(SendEvent::Offered(
-            epoch,
-            unconnected.map(|it| it.offer.clone()).collect(),
-        ));
+        let offers = unconnected.map(|it| it.offer.clone()).collect();
+        self.post_event(SendEvent::Offered(epoch, offers));
         let acceptance = acceptance.await.map_err(|_| Error::peer_gone())?;
         let (path_set, detail) = match verbs {
             Some(verbs) => self.finish_rails(verbs, &acceptance).await?,
@@ -89,13 +87,11 @@ impl Core {
             PathSet::Verbs(rails) => (rails.striping, false),
             PathSet::Streams(streams) => (streams.striping, streams.takes_eager),
         };
-        let event = SendEvent::PathsReady(
-            next.epoch,
-            SendPaths {
-                striping,
-                takes_eager,
-            },
-        );
+        let paths = SendPaths {
+            striping,
+            takes_eager,
+        };
+        let event = SendEvent::PathsReady(next.epoch, paths);
         state.next = Some(next);
         self.handle(state, Event::Role(event));
     }
@@ -196,11 +192,8 @@ impl Core {
         let (routes, is_on_streams) = (next.routes, next.path_set.streams().is_some());
         if state.stats.routes.is_empty() {
             let (transport, described) = (routes[0].transport(), self.session.describe(&routes));
-            log::info!(
-                "sending to {} over {transport} ({described}; {})",
-                self.host,
-                next.detail
-            );
+            let (host, detail) = (&self.host, &next.detail);
+            log::info!("sending to {host} over {transport} ({described}; {detail})");
         }
         Sending::collect(state);
         state.role.trace = ChunkTrace::new(state.stats.track.clone());

@@ -57,12 +57,7 @@ async fn serve(context: Arc<LinkContext>, mut report_file: ReportFile) {
         report.command.clone_from(&command);
         report.uptime_seconds = started.elapsed().as_secs_f64();
         let rest = (began.elapsed() * REST_FACTOR).clamp(MIN_REST, MAX_REST);
-        if is_asked_for
-            && report
-                .nics
-                .iter()
-                .any(|it| it.transport == Transport::Verbs)
-        {
+        if is_asked_for && report.nics.iter().any(is_port) {
             // One at a time: a call that hangs keeps its thread, and failover needs the others.
             let task = counting.get_or_insert_with(|| {
                 let nics = report.nics.clone();
@@ -142,27 +137,27 @@ impl LinkContext {
     }
 
     fn nics(&self) -> Vec<Nic> {
-        let describe = |nic| match nic {
-            NicState::Port(port) => {
-                let problem = port.addresses.err().map(|problem| problem.reason());
-                Some((port.name, Transport::Verbs, problem))
-            }
-            NicState::Interface(name, addresses) => {
-                let problem = || Interface::absence(&name).to_string();
-                let problem = addresses.is_empty().then(problem);
-                Some((name, Transport::Tcp, problem))
-            }
-            NicState::SharedMemory => None,
-        };
-        let nic = |(name, transport, problem)| Nic {
-            name,
-            transport,
-            problem,
-            port_retries: None,
-        };
-        let nics = self.base.network.nics().into_iter().filter_map(describe);
-        let mut nics: Vec<_> = nics.map(nic).collect();
-        // `port_retries` expects the ports first.
+        let mut nics = Vec::new();
+        for nic in self.base.network.nics() {
+            let (name, transport, problem) = match nic {
+                NicState::Port(port) => {
+                    let problem = port.addresses.err().map(|problem| problem.reason());
+                    (port.name, Transport::Verbs, problem)
+                }
+                NicState::Interface(name, addresses) => {
+                    let problem = || Interface::absence(&name).to_string();
+                    let problem = addresses.is_empty().then(problem);
+                    (name, Transport::Tcp, problem)
+                }
+                NicState::SharedMemory => continue,
+            };
+            nics.push(Nic {
+                name,
+                transport,
+                problem,
+                port_retries: None,
+            });
+        }
         nics.sort_by_key(|nic| nic.transport);
         nics
     }
@@ -247,12 +242,14 @@ fn unused(process: report::Process) -> report::Peer {
     }
 }
 
+fn is_port(nic: &Nic) -> bool {
+    nic.transport == Transport::Verbs
+}
+
 fn port_retries(nics: &[Nic]) -> Vec<Option<u64>> {
-    let ports = nics
-        .iter()
-        .take_while(|it| it.transport == Transport::Verbs);
-    let count = |(adapter, port)| sysfs::port_retries(adapter, port);
-    ports
-        .map(|it| it.name.rsplit_once(':').and_then(count))
-        .collect()
+    let count = |nic: &Nic| {
+        let (adapter, port) = nic.name.rsplit_once(':').filter(|_| is_port(nic))?;
+        sysfs::port_retries(adapter, port)
+    };
+    nics.iter().map(count).collect()
 }

@@ -56,11 +56,8 @@ impl UnconnectedRail {
         let adaptive = settings
             .ib_adaptive_routing
             .map_or(port.fabric == Fabric::InfiniBand, |on| on != 0);
-        let threshold = settings
-            .ib_adaptive_threshold
-            .unwrap_or(8192)
-            .try_into()
-            .unwrap_or(u32::MAX);
+        let threshold = settings.ib_adaptive_threshold.unwrap_or(8192);
+        let threshold = threshold.try_into().unwrap_or(u32::MAX);
         let adaptive_above = if adaptive { threshold } else { u32::MAX };
         let (detail, longest) = (end.describe(answer), end.address.max_message_bytes);
         let splits = settings.ib_split_data;

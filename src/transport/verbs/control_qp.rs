@@ -111,15 +111,14 @@ impl UnconnectedControlQp {
 impl ControlQp {
     /// Whether the peer's adapter has acknowledged the last packet, so that another may be sent.
     pub fn is_free(&mut self) -> Result<bool> {
+        let queue = &self.resources.queue;
         if self.acknowledged == self.sent {
-            self.resources.queue.check_fatal_events()?;
+            queue.check_fatal_events()?;
         } else {
-            self.resources
-                .queue
-                .poll(&mut [ibv_wc::default()], |completion| {
-                    self.acknowledged = completion.wr_id;
-                    Ok(())
-                })?;
+            queue.poll(&mut [ibv_wc::default()], |completion| {
+                self.acknowledged = completion.wr_id;
+                Ok(())
+            })?;
         }
         Ok(self.acknowledged == self.sent)
     }
@@ -136,10 +135,8 @@ impl ControlQp {
         });
         let sum = checksum(head.into_iter().chain(body.clone()));
         let values = head.into_iter().chain([sum]).chain(body);
-        for (word, value) in self.resources.pages.words()[PAGE_WORDS..]
-            .iter()
-            .zip(values)
-        {
+        let Resources { queue, pages } = &*self.resources;
+        for (word, value) in pages.words()[PAGE_WORDS..].iter().zip(values) {
             word.store(value.to_le(), Ordering::Relaxed);
         }
         let request = WorkRequest::from(Rdma {
@@ -147,13 +144,13 @@ impl ControlQp {
             opcode: IBV_WR_RDMA_WRITE,
             flags: IBV_SEND_SIGNALED,
             immediate: 0,
-            local: self.resources.pages.entry(PAGE_BYTES, PAGE_BYTES),
+            local: pages.entry(PAGE_BYTES, PAGE_BYTES),
             remote_address: self.remote.address,
             remote_key: self.remote.key,
         });
         // SAFETY: the pages outlive the queue pair.
-        unsafe { self.resources.queue.pair.post(&mut [request]) }
-            .map_err(|cause| self.resources.queue.refused("post a probe", cause))
+        unsafe { queue.pair.post(&mut [request]) }
+            .map_err(|cause| queue.refused("post a probe", cause))
     }
 
     /// The peer's newest packet, once it has arrived whole.

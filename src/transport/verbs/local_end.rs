@@ -62,6 +62,8 @@ pub struct DeferredDrop<T: Send + 'static> {
     adapter: String,
 }
 
+const HAS_VALUE: &str = "the value is there until the wrapper ends";
+
 impl LocalPort {
     /// Runs a call into the firmware on the adapter's offload threads. The error for a timeout is
     /// the path's, since the adapter may recover and other routes may work.
@@ -95,10 +97,8 @@ impl LocalEnd {
         let caller = local_port.clone();
         let create = move || {
             let LocalPort { settings, port, .. } = &local_port;
-            let address = port.address(
-                settings,
-                Some((local_port.gids().0, local_port.route.roce_v1)),
-            )?;
+            let wanted = (local_port.gids().0, local_port.route.roce_v1);
+            let address = port.address(settings, Some(wanted))?;
             let count = config.queue_pairs;
             let queues = Queue::several(port, settings, config.sends, config.receives, count)?;
             let queues = queues.into_iter().map(|queue| {
@@ -214,10 +214,8 @@ impl LocalEnd {
         let deadline = Instant::now() + RETRY_TIME;
         let (mut retry, mut taken) = (0, 0);
         loop {
-            let (queue, on_network) = (
-                queue.clone(),
-                self.on_network.clone().filter(|_| retry == 0),
-            );
+            let queue = queue.clone();
+            let on_network = self.on_network.clone().filter(|_| retry == 0);
             let take = move || {
                 on_network.iter().for_each(|tell| tell(true));
                 let mut rest = steps.into_iter().enumerate().skip(taken);
@@ -235,11 +233,8 @@ impl LocalEnd {
             let passing =
                 cause.raw_os_error() == Some(libc::ETIMEDOUT) || settings.ib_modify_retry_all;
             let again = passing && retry <= settings.ib_modify_retries;
-            if !again
-                || !runtime
-                    .back_off(retry, settings.ib_modify_sleep_ms, deadline)
-                    .await
-            {
+            let sleep_ms = settings.ib_modify_sleep_ms;
+            if !again || !runtime.back_off(retry, sleep_ms, deadline).await {
                 return Ok(Err(cause));
             }
         }
@@ -256,9 +251,7 @@ impl<T: Send + 'static> DeferredDrop<T> {
     }
 
     pub(super) fn into_inner(mut self) -> T {
-        self.value
-            .take()
-            .expect("the value is there until the wrapper ends")
+        self.value.take().expect(HAS_VALUE)
     }
 }
 
@@ -266,17 +259,13 @@ impl<T: Send + 'static> Deref for DeferredDrop<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.value
-            .as_ref()
-            .expect("the value is there until the wrapper ends")
+        self.value.as_ref().expect(HAS_VALUE)
     }
 }
 
 impl<T: Send + 'static> DerefMut for DeferredDrop<T> {
     fn deref_mut(&mut self) -> &mut T {
-        self.value
-            .as_mut()
-            .expect("the value is there until the wrapper ends")
+        self.value.as_mut().expect(HAS_VALUE)
     }
 }
 

@@ -47,13 +47,9 @@ pub fn initialize(queue: &Queue, settings: &Settings, access: u32) -> Result<Que
     };
     let mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
     queue.pair.modify(attributes, mask).map_err(|cause| {
-        queue.refused(
-            &format!(
-                "set up a queue pair with NCCL_IB_PKEY={}",
-                settings.ib_pkey_index
-            ),
-            cause,
-        )
+        let index = settings.ib_pkey_index;
+        let action = format!("set up a queue pair with NCCL_IB_PKEY={index}");
+        queue.refused(&action, cause)
     })?;
     // A random start keeps out the late packets of an earlier queue pair with this number.
     let first_packet = u32::from_ne_bytes(process::random()?) >> 8;

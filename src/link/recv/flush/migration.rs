@@ -338,9 +338,7 @@ impl Unflushed {
             FailingFlushes::All => true,
             FailingFlushes::RequestedBefore(time) => flush.requested_at < time,
         };
-        let had_finished = flush
-            .flush_id
-            .is_some_and(|flush_id| flush_id <= self.last_finished);
+        let had_finished = flush.flush_id.is_some_and(|id| id <= self.last_finished);
         if is_affected && !had_finished {
             return Err(self.cause.clone());
         }
