@@ -1,4 +1,4 @@
-//! One device's way to new links.
+//! Opens and accepts the links of one device.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::runtime::Task;
 use crate::settings::{Settings, Transports};
 use crate::sys::staging::Stager;
 
-/// It does not keep the engine running, and must not be used once that is gone.
+/// An endpoint does not keep the engine running, and must not be used once the engine is gone.
 #[derive(Clone)]
 pub struct Endpoint {
     context: Arc<LinkContext>,
@@ -24,13 +24,13 @@ pub struct Endpoint {
 
 pub struct ConnectParams {
     pub connect_handle: ConnectHandle,
-    /// The communicator's.
+    /// The communicator's traffic class.
     pub traffic_class: Option<u8>,
-    /// What may carry this link, of all that the settings allow.
+    /// The transports that this link may use, among those that the settings allow.
     pub transports: Transports,
 }
 
-/// A link that is being opened in the background. Dropping it gives up.
+/// A link that is being opened in the background. Dropping it cancels the set-up.
 pub struct Connecting(Task<Result<SendLink>>);
 
 impl Endpoint {
@@ -77,12 +77,12 @@ impl Endpoint {
         self.context.needs_dma_bufs(&self.device)
     }
 
-    /// Makes what copying that GPU memory takes, for links that register it later, when a kernel
-    /// may be waiting for them.
+    /// Creates the stager of that GPU memory in advance, because a kernel may be waiting for a link
+    /// by the time that the link registers the memory.
     pub fn stager_for(&self, range: Range<u64>) -> Result<Arc<Stager>> {
         let stager = self.context.stagers.for_range(range)?;
         if self.settings().allowed_transports().cuda_ipc {
-            // Its error comes again with each mapping.
+            // The error is returned again by each mapping.
             let _ = stager.prepare_copies();
         }
         Ok(stager)
@@ -94,7 +94,7 @@ impl Connecting {
         self.0.is_finished()
     }
 
-    /// Blocks unless it is finished.
+    /// Blocks until the set-up has finished.
     pub fn finish(self) -> Result<SendLink> {
         future::block_on(self.0).map(SendLink::hand_over)
     }

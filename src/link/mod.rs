@@ -90,7 +90,7 @@ impl LinkContext {
         })
     }
 
-    /// Whether an adapter of the device reaches GPU memory in no other way.
+    /// Whether an adapter of the device can reach GPU memory only through a dma-buf.
     fn needs_dma_bufs(&self, device: &Device) -> bool {
         let ports = device.members.iter();
         let mut ports = ports.filter_map(|&nic| self.base.network.port(Some(nic)).ok());
@@ -98,7 +98,7 @@ impl LinkContext {
     }
 
     /// Whether this end's bulk streams go to the workers, which this starts. Without workers the
-    /// caller's thread drives the streams, unless they may carry GPU memory: it cannot wait for that.
+    /// caller's thread drives the streams, unless they may carry GPU memory, whose copies block.
     fn uses_workers(&self, device: &Device) -> Result<bool> {
         if device.takes_gpu_memory() {
             return self.pool.start().map(|()| true);

@@ -1,4 +1,4 @@
-//! Gives the kernel the pages that the protocol can do without.
+//! Gives the kernel back the pages of the protocol's empty buffers.
 
 use crate::protocol::PageTrimmer;
 use crate::sys::resident;

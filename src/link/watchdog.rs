@@ -47,7 +47,7 @@ pub trait Watched: Send + Sync {
 
 pub struct Watchdog(Arc<Shared>);
 
-/// A link's way to call the watchdog, with no lock and no allocation. The link uses the handle
+/// Lets a link call the watchdog with no lock and no allocation. The link uses the handle
 /// under its own lock.
 pub struct WatchdogHandle {
     flags: Arc<Flags>,

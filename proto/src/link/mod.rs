@@ -267,7 +267,7 @@ impl<A> Link<A> {
         }
     }
 
-    /// Forgets the old paths' troubles, once they are fenced.
+    /// Forgets the old paths' faults, once they are fenced.
     fn enter_epoch(&mut self, epoch: Epoch) {
         self.epoch = epoch;
         self.fault = self.next_fault.take();

@@ -18,7 +18,8 @@ pub struct NegotiatedParams {
     pub may_use_tcp: bool,
     /// The processes are on one machine, and both allow shared memory.
     pub may_use_shm: bool,
-    /// The same for CUDA IPC. The sender clears it unless both devices take GPU memory.
+    /// The processes are on one machine, and both allow CUDA IPC. The sender clears this unless
+    /// both devices take GPU memory.
     pub may_use_cuda_ipc: bool,
     /// Both ends are in one process.
     pub is_one_process: bool,

@@ -8,7 +8,7 @@ use crate::RAILS;
 /// The rate, in bytes a second, that a path is credited with until it has shown a higher one.
 const SLOWEST_RATE: f64 = 1e6;
 
-/// The positions of the clocks.
+/// The indices of the paths' clocks.
 const JOINING_STREAM: usize = 0;
 const CONTROL: usize = 1;
 const FIRST_DATA_PATH: usize = 2;
@@ -60,7 +60,7 @@ struct Clock {
 
 impl StallDetector {
     pub fn observe(&mut self, now: Instant, paths: &PathStatus) {
-        // Opening a stream takes a working route as much as data does.
+        // Opening a stream needs a working route just as data does.
         let joining = AckProgress::Busy {
             acknowledged: paths.data.len() as u64,
             stride: 0,

@@ -30,9 +30,9 @@ const DRIVER_TIME: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Flushers {
     epoch: Epoch,
-    /// Empty where nothing needs a flush.
+    /// The rails' ports, or none if nothing needs a flush.
     ports: Vec<Arc<Port>>,
-    /// They are made once the link has GPU memory.
+    /// The flushers are made once the link has GPU memory.
     rails: Vec<Flusher>,
     /// Some rail is not one of the device's own.
     has_standby: bool,

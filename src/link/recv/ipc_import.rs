@@ -109,7 +109,7 @@ impl Core {
         match stager.map(self.session.secret, export) {
             Ok(mapping) => {
                 let import = Import::new(mapping, on_release);
-                // What is not kept is dropped here, where no lock is held.
+                // A mapping that is not kept is dropped here, where no lock is held.
                 let _replaced = self.with(|state| {
                     state.role.ipc.pending.remove(&id)?;
                     let replaced = state.role.ipc.imports.insert(id, import.clone());

@@ -1,4 +1,4 @@
-//! Set-up at the receiver.
+//! Accepts links, and waits until they have their first paths.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use crate::protocol::message::LinkId;
 use crate::runtime::Countdown;
 use crate::transport::HostMemory;
 
-/// The sender gives up first, and says why.
+/// The receiver waits this much longer than the sender, whose error names the cause.
 const SENDERS_LEAD: Duration = Duration::from_secs(1);
 
 /// Waits for one link. Set-up runs in the background, whether or not it is polled.
@@ -72,7 +72,7 @@ impl Listener {
     }
 
     fn poll_incoming(&mut self) -> Result<Option<Incoming>> {
-        // A sender that has left may have opened its link first, so that outranks a failure.
+        // A sender that has left may have opened its link first, so a link takes precedence.
         let outcome = self.reservation.note_poll();
         let has_timed_out = match self.reservation.sender_session() {
             Some(session) => session.has_timed_out(&mut self.countdown),
@@ -112,7 +112,7 @@ impl Incoming {
         })
     }
 
-    /// Gives the link once. The deadline runs from the first call.
+    /// Returns the link once, when it has paths. The deadline runs from the first call.
     pub fn poll(&mut self) -> Result<Option<RecvLink>> {
         let Some(core) = self.link.as_ref().map(|link| link.core.clone()) else {
             return Ok(None);

@@ -24,7 +24,7 @@ use crate::transport::stream::{
 };
 use crate::transport::verbs::{self, RecvRails};
 
-/// What will read a stream. It has all that it needs of this host, so the stream can be welcomed.
+/// The reader of a new stream. Its resources are reserved before the stream is welcomed.
 enum StreamReader {
     Control,
     Copier,
@@ -172,8 +172,8 @@ impl Core {
         self.spawn("reading grant requests", listen).detach();
     }
 
-    /// Takes a stream that the sender has opened. One that is not wanted is closed, which the
-    /// sender sees.
+    /// Takes a stream that the sender has opened. A stream that is not wanted is closed, and
+    /// the sender sees that.
     pub(super) fn join_stream(
         self: &Arc<Self>,
         state: &mut State,
@@ -223,8 +223,8 @@ impl Core {
         }
     }
 
-    /// Paths are numbered alike at both ends, so they must join in order. False if it is not this
-    /// stream's turn, or if the stream was refused because this host has run short of something.
+    /// Paths are numbered alike at both ends, so they must join in order. Returns false if the
+    /// stream is out of order, or was refused because this host lacks a resource.
     fn add_stream(
         &self,
         streams: &mut RecvStreams,

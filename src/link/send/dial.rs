@@ -1,4 +1,4 @@
-//! Set-up at the sender.
+//! Connects to a listener, and waits until the link has its first paths.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -27,7 +27,7 @@ pub async fn dial(
             let peer = context.peer_table.peer(connect_handle.process)?;
             let was_known = peer.session.infos().is_some();
             match open_link(&context, &device, &call, &peer, &mut countdown).await {
-                // The peer may have let go of a peer session that had long been silent.
+                // The peer may have dropped a peer session that had long been silent.
                 Err(_) if was_known && peer.session.gone().is_some() => {}
                 outcome => return outcome,
             }

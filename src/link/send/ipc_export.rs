@@ -21,7 +21,7 @@ use crate::sys::staging::{Export, LocalExport};
 /// How long sends wait for a mapping before they are staged. Mapping takes a millisecond, unless
 /// the driver makes it wait for a kernel that waits for those very sends.
 const MAPPING_TIME: Duration = Duration::from_secs(1);
-/// An offer that breaks off is made again for longer than it takes to learn that the receiver left.
+/// A failed offer is retried for longer than it takes to learn that the receiver has left.
 const OFFER_ATTEMPTS: u32 = 25;
 const OFFER_PAUSE: Duration = Duration::from_millis(100);
 
@@ -40,7 +40,7 @@ pub struct IpcExports {
 }
 
 pub struct IpcExport {
-    /// Dangling unless the memory is shared through a legacy handle.
+    /// The pointer dangles unless the memory is shared through a legacy handle.
     handle: Weak<OpenHandle>,
     /// `None` until the receiver has answered.
     is_mapped: Option<bool>,
@@ -63,7 +63,7 @@ impl Drop for UnfinishedOffer<'_> {
 }
 
 impl SendLink {
-    /// What to wait for after the region has been released, before its memory may be freed.
+    /// Returns the handle that the receiver must close before the region's memory may be freed.
     pub fn open_handle(&self, region: &Region) -> Option<Weak<OpenHandle>> {
         let handle = |state: &mut State| {
             let id = state.role.exports.by_region.get(&region.id())?;

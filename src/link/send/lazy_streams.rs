@@ -29,7 +29,7 @@ pub struct LazyStreams {
     may_carry_gpu_memory: bool,
     is_requested: bool,
     task: Option<Task<()>>,
-    /// A stream is being opened, which takes a working route as much as data does.
+    /// A stream is being opened, which needs a working route just as data does.
     pub is_joining: bool,
 }
 
@@ -107,7 +107,7 @@ impl Core {
         }
     }
 
-    /// `None` once the path set has all its streams, or has been left.
+    /// Returns `None` once the path set has all its streams, or has been left.
     fn begin_stream(&self, state: &mut State, epoch: Epoch) -> Option<NextStream> {
         let streams = state.streams_of(epoch)?;
         let id = streams.paths.len();
@@ -144,9 +144,9 @@ impl Core {
         if next.is_mapped {
             return Ok(Box::new(InlineSend::new(pipe, false)));
         }
-        // No send is done until its chunks are acknowledged, so what is left at the end is waste.
+        // No send is done until its chunks are acknowledged, so a close may discard unsent bytes.
         pipe.socket.reset_on_close(true);
-        // What the receiver pulls leaves nothing for a worker to do here.
+        // If the receiver pulls the data, a worker has nothing to copy here.
         let is_pulled = pipe.can_pull();
         let is_heavy = !is_pulled || self.device.takes_gpu_memory();
         if is_heavy && self.context.uses_workers(&self.device)? {

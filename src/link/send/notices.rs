@@ -1,4 +1,4 @@
-//! What the user is told of a link's paths.
+//! Logs the changes of a link's paths for the user.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -94,7 +94,7 @@ impl Core {
         );
     }
 
-    /// TCP to a process on this very machine is a loss that the user can mend.
+    /// TCP within one machine is slower than shared memory, and the user can fix the cause.
     fn warn_of_local_tcp(&self, routes: &[Route]) {
         if routes[0].fabric == Fabric::Ip
             && self.params.may_stay_local()

@@ -1,4 +1,5 @@
-//! Answers `braid status` and its kin. It does nothing until one of them asks.
+//! Makes the reports that commands such as `braid status` read. After the first report, it does
+//! nothing until a command asks.
 
 pub mod snapshot;
 pub mod stats;
@@ -23,7 +24,7 @@ use crate::telemetry::report_file::ReportFile;
 const MIN_REST: Duration = Duration::from_millis(20);
 const REST_FACTOR: u32 = 4;
 const MAX_REST: Duration = Duration::from_millis(500);
-/// An adapter's firmware answers for its counters, and may not.
+/// The limit for reading the ports' counters, which calls firmware that may hang.
 const COUNTER_PATIENCE: Duration = Duration::from_millis(300);
 const MAX_DETAIL_CHARS: usize = 600;
 
@@ -58,7 +59,7 @@ async fn serve(context: Arc<LinkContext>, mut report_file: ReportFile) {
         report.uptime_seconds = started.elapsed().as_secs_f64();
         let rest = (began.elapsed() * REST_FACTOR).clamp(MIN_REST, MAX_REST);
         if is_asked_for && report.nics.iter().any(is_port) {
-            // One at a time: a call that hangs keeps its thread, and failover needs the others.
+            // Only one read runs, since a hung one keeps its thread and failover needs the others.
             let task = counting.get_or_insert_with(|| {
                 let nics = report.nics.clone();
                 Box::pin(runtime.offload(move || port_retries(&nics)))
@@ -109,7 +110,7 @@ impl LinkContext {
         }
     }
 
-    /// The sending ones first.
+    /// Groups the links by peer session, with the sending sessions first.
     async fn links_by_session(&self) -> Vec<SessionLinks> {
         let key = |session: &Arc<PeerSession>| Arc::as_ptr(session).addr();
         let group = |session: &Arc<PeerSession>, peer| SessionLinks {
@@ -164,7 +165,7 @@ impl LinkContext {
 }
 
 impl SessionLinks {
-    /// `unanswered` stands for the links that wait for the peer's first word.
+    /// `unanswered` describes the links that still wait for the peer's handshake.
     fn add_to(self, peer: &mut report::Peer, unanswered: Option<Stall>) {
         let links = self.links.len() as u32 + unanswered.as_ref().map_or(0, |stall| stall.links);
         match self.session.side {
@@ -207,7 +208,7 @@ impl SessionLinks {
         }
     }
 
-    /// One for each cause.
+    /// Returns the longest stall of each cause, with the number of links that share the cause.
     fn stalls(mut self) -> Vec<Stall> {
         self.links.sort_by_key(|link| link.stall);
         let mut stalls = Vec::<Stall>::new();

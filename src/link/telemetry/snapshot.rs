@@ -1,4 +1,4 @@
-//! One link's state, and for a link that waits, the verdict on what it waits for.
+//! A snapshot of one link's state, with the cause of its stall if it has one.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,15 +10,15 @@ use crate::protocol::message::BlockedReason;
 use crate::protocol::route::Route;
 use crate::telemetry::report::Cause;
 
-/// Longer than a migration between working paths.
+/// An outage is reported after this time, which exceeds a migration between working paths.
 const NOTABLE_OUTAGE: Duration = Duration::from_millis(200);
 
 pub struct LinkSnapshot {
     pub session: Arc<PeerSession>,
-    /// Empty unless the link is set up and alive.
+    /// The routes in use, or none unless the link is set up and open.
     pub routes: Vec<Route>,
     pub is_connecting: bool,
-    /// The peer has left with nothing under way, as peers do at different times.
+    /// The peer has left with nothing under way, which is normal at the end of a job.
     pub is_closed: bool,
     pub is_detour: bool,
     pub is_silent: bool,

@@ -76,7 +76,7 @@ impl LinkStats {
     /// What the old path set carried must have been collected.
     pub fn switch(&mut self, routes: Vec<Route>, how: MigrationInfo) {
         let count = |route: Route, counts| self.session.count(route, route.fabric.into(), counts);
-        // Of several rails, the one that the move is about.
+        // The migration is counted on the first rail that it changes.
         let first_only_in = |these: &[Route], those: &[Route]| {
             let changed = these.iter().find(|route| !those.contains(route));
             changed.or(these.first()).copied()
@@ -130,7 +130,7 @@ impl LinkStats {
         }
     }
 
-    /// Tells of the move that was just made, for which traffic had paused `since` then.
+    /// Records the migration that has just ended. `since` is when traffic paused for it.
     pub fn note(&self, reason: Reason, since: Instant, detail: String) {
         let kind = match reason {
             Reason::SetUp => return self.note_set_up(),

@@ -44,9 +44,9 @@ pub struct ControlQp {
 }
 
 struct Resources {
-    // Before the pages, so that the peer loses its way to them first.
+    // The queue pair is dropped first, so that the peer cannot write to freed pages.
     queue: Queue,
-    /// The peer writes the first, and we send from the second.
+    /// The peer writes the first page, and this end sends from the second.
     pages: Registered,
 }
 
@@ -89,7 +89,7 @@ impl UnconnectedControlQp {
         })
     }
 
-    /// `sender` is the offer of the end whose service level and traffic class hold.
+    /// `sender` is the offer of the end whose service level and traffic class apply.
     pub async fn connect(mut self, peer: &RdmaOffer, sender: &RdmaOffer) -> Result<ControlQp> {
         let end = &mut self.end;
         end.connect(&peer.endpoint, sender.service_level, sender.traffic_class)

@@ -21,7 +21,7 @@ const DEPTH: usize = FLUSHES + MAX_RECEIVES + 1;
 
 /// Flushes one rail. Creating and dropping it call the adapter's firmware, and so may block.
 pub struct Flusher {
-    /// It is dropped before the page that it writes.
+    /// The queue pair is dropped before the page that it writes.
     queue: Queue,
     scratch: Registered,
     started: Progress,

@@ -130,7 +130,7 @@ impl LocalEnd {
         }
     }
 
-    /// `with_ece` says for which queue pairs, by position, to state connection options.
+    /// `with_ece` says for which queue pairs, by position, to state ECE options.
     pub fn endpoint(&self, with_ece: impl Fn(usize) -> bool) -> RdmaEndpoint {
         let ids = self.queues.iter().enumerate().map(|(index, (queue, id))| {
             let ece = with_ece(index).then(|| queue.pair.ece().ok()).flatten();
@@ -146,7 +146,7 @@ impl LocalEnd {
         }
     }
 
-    /// Takes up the peer's connection options. `None` for a queue pair that has none to take up.
+    /// Applies the peer's ECE options. Returns `None` for each queue pair that has none to apply.
     pub fn adopt_ece(&self, peer: &RdmaEndpoint) -> Vec<Option<io::Result<()>>> {
         let adopt = |((queue, _), peer): (&(Queue, _), &QueuePairId)| {
             let (vendor_id, options) = peer.ece.filter(|_| self.local_port.settings.ib_ece)?;

@@ -1,7 +1,7 @@
 //! RDMA paths. One path is all the queue pairs of one rail.
 //!
-//! The receiver writes grants into a ring
-//! at the sender, and the sender writes each chunk straight to its place.
+//! The receiver writes grants into a ring at the sender, and the sender writes each chunk straight
+//! to its place.
 
 mod connect;
 mod control_qp;

@@ -88,7 +88,7 @@ impl AhAttr {
                 dest_qp_num: peer.number,
                 rq_psn: peer.first_packet,
                 max_dest_rd_atomic: 1,
-                // 0.64 ms.
+                // This value encodes 0.64 ms.
                 min_rnr_timer: 12,
                 ..Default::default()
             },

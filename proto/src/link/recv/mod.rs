@@ -1,4 +1,4 @@
-//! The receiving end of a link. The sender chooses the paths, so this end reports its troubles to
+//! The receiving end of a link. The sender chooses the paths, so this end reports its faults to
 //! the sender and follows.
 
 mod responder;
@@ -46,7 +46,7 @@ pub struct RecvMachine<M> {
     has_single_socket: bool,
     /// The receiver's count of arrivals at the last tick of a drain.
     arrivals: u64,
-    /// What [`LinkMessage::Exiting`] last told.
+    /// What the last [`LinkMessage::Exiting`] reported.
     told_at_exit: RecvWatermark,
     /// The host closed the link when the sender might still lack acknowledgements.
     close_replaces_acks: bool,
@@ -132,7 +132,7 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
             self.drain(now, paths);
             return !self.link.is_closing();
         }
-        // The troubles of paths that are being fenced end with those paths.
+        // The faults of paths that are being fenced end with those paths.
         let is_unsettled = self.link.is_fencing || self.report_paths(now, paths, has_lost_route);
         let flush_waits = std::mem::take(&mut self.flush_waits);
         let is_pending = flush_waits || self.has_requests();

@@ -181,7 +181,7 @@ impl SendMachine {
     }
 
     fn has_outage_lasted(&mut self, now: Instant, peer: PeerStatus, routes: &Routes) -> bool {
-        // No path can be mended, or shown to be dead, while the peer's process stands still.
+        // No path can be replaced, or shown to be dead, while the peer's process is stopped.
         if self.link.traffic.since().is_none() || peer.is_stopped {
             self.health.outage.restart();
             return false;

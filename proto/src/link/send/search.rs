@@ -9,12 +9,12 @@ use crate::route_table::{Plan, RouteConstraints, RouteQuery};
 
 /// A route that has answered this recently needs no probe.
 const FRESHNESS: Duration = Duration::from_millis(250);
-/// The same when traffic has stopped, since the fault may be only that old.
+/// That age is shorter when traffic has stopped, since the fault may be this recent.
 const URGENT_FRESHNESS: Duration = Duration::from_millis(10);
 /// How often a search looks at the time while probes are under way.
 const SEARCH_STEP: Duration = Duration::from_millis(10);
 
-/// The inputs of one call of `handle_timeout`, and what that call comes to wait for.
+/// The inputs of one call of `handle_timeout`, and the next deadline that the call sets.
 pub(super) struct Step<'a, 'b> {
     pub now: Instant,
     pub routes: &'a mut Routes<'b>,

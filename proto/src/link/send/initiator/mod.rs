@@ -133,7 +133,7 @@ impl Initiator {
         }
     }
 
-    /// Grows with each failed attempt, so that a link does not hop between paths that are all slow.
+    /// This grows with each failed attempt, so that a link does not alternate between slow paths.
     pub fn back_off_factor(&self) -> u32 {
         1 << self.failed_attempts.min(6)
     }
@@ -280,7 +280,7 @@ impl SendMachine {
         self.start_attempt(now)
     }
 
-    /// Why the paths in use have to be left, and since when they have been in trouble.
+    /// Why the paths in use have to be left, and when their fault or stall began.
     fn failure(&self, step: &Step) -> Option<(Instant, Error)> {
         let fault = self.link.fault.as_ref();
         if let Some(cause) = self.eviction(step) {
