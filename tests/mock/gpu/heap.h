@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "export.h"
+#include "common.h"
 #include "keep.h"
 
 enum { MAX_GPUS = 8 };

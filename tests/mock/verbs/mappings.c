@@ -3,7 +3,7 @@
 
 #include <sys/ioctl.h>
 
-#include "../gpu/export.h"
+#include "../gpu/common.h"
 
 struct mapping {
   uintptr_t from, to;

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include "../gpu/export.h"
+#include "../gpu/common.h"
 
 static bool registered_before;
 
