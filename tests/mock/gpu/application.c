@@ -2,10 +2,6 @@
 // that blocks its caller when it is full, as the driver's longer one does.
 #include "driver.h"
 
-#include <pthread.h>
-#include <stdlib.h>
-#include <string.h>
-
 enum { MAX_QUEUED = 128, PAUSE_US = 50 };
 
 struct task {

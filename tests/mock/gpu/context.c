@@ -3,7 +3,6 @@
 #include "driver.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
 
 enum { MAX_DEPTH = 8 };
 enum { CAPTURE_GLOBAL = 0, CAPTURE_RELAXED = 2 };

@@ -1,7 +1,6 @@
 // The part of libcuda that tells what a pointer is and exports it.
 #include "driver.h"
 
-enum { CONTEXT = 1, MEMORY_TYPE = 2, BUFFER_ID = 7, IS_MANAGED = 8, DEVICE_ORDINAL = 9 };
 enum { HANDLE_DMA_BUF = 1 };
 
 // An unknown pointer is no error: its attributes are all zero.

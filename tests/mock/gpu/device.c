@@ -3,10 +3,6 @@
 //   MOCK_CUDA_PEER_ACCESS=0   no GPU can reach another's memory; by default all can
 #include "driver.h"
 
-#include <pthread.h>
-#include <stdlib.h>
-#include <string.h>
-
 static int gpus[MAX_GPUS], count;
 static bool peer_access;
 

@@ -16,8 +16,7 @@ enum {
   ALREADY_REGISTERED = 712,
   NOT_SUPPORTED = 801,
 };
-enum { TYPE_HOST = 1, TYPE_DEVICE = 2 };
-enum { MAX_OWNED = 64, LINE = 128 };
+enum { MAX_OWNED = 64 };
 
 #define TRY(call)            \
   do {                       \

@@ -1,12 +1,5 @@
 #include "heap.h"
 
-#include <fcntl.h>
-#include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-
 enum { MAX_ALLOCATIONS = 4096 };
 
 // It prefers readers, so a thread may take it twice to read.

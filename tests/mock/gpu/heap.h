@@ -1,11 +1,6 @@
 // The memory of a mock GPU, shared by the CUDA and HIP front ends. ../gpu.rs calls mock_gpu_*.
 #pragma once
-#define _GNU_SOURCE
-#include <stdbool.h>
-#include <stddef.h>
-
 #include "common.h"
-#include "keep.h"
 
 enum { MAX_GPUS = 8 };
 

@@ -2,7 +2,6 @@
 #include "heap.h"
 
 enum { SUCCESS = 0, INVALID_VALUE = 1 };
-enum { BUFFER_ID = 7, IS_MANAGED = 8 };
 enum { HSA_INVALID_ALLOCATION = 0x1003 };
 
 // As from ROCm 7, later calls that succeed leave it alone.

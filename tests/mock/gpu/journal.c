@@ -1,12 +1,6 @@
 // The mock libcuda's dialogue with the test, through the files of the mock fabric.
 #include "driver.h"
 
-#include <fcntl.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
 bool shut_down;
 static const char *_Atomic failing_call = "";
 static _Atomic int failing_code;

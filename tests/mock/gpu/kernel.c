@@ -1,9 +1,6 @@
 // The plugin's two kernels. A launch is checked, and becomes steps on its stream.
 #include "driver.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 enum { BATCH_ENTRIES = 64, BATCH_BLOCK = 16384 };
 
 // A module has one function, and stands for it. Never freed, like its context.

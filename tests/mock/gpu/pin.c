@@ -1,9 +1,6 @@
 // The application's own pages, registered with the driver. The GPU's address is the host's.
 #include "driver.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-
 enum { PORTABLE = 1, DEVICE_MAP = 2, MAX_PINS = 256 };
 
 static struct pin {

@@ -2,12 +2,6 @@
 // A handle names a descriptor under /proc, so unlike a VMM export it stays in its PID namespace.
 #include "driver.h"
 
-#include <fcntl.h>
-#include <pthread.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/stat.h>
-
 enum { MAGIC = 0x6d677075, LAZY_PEER_ACCESS = 1, MAX_OPEN = 1024 };
 
 // It follows the pages in their file.

@@ -3,8 +3,6 @@
 #include "driver.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { NON_BLOCKING = 1, MAX_STEPS = 1024 };
 
@@ -18,17 +16,6 @@ struct stream {
     // The allocations, since others may come to lie at their addresses.
     uint64_t to, from;
   } steps[MAX_STEPS];
-};
-
-// CUDA_MEMCPY2D.
-struct rows {
-  struct side {
-    size_t x, y;
-    int type;
-    uintptr_t host, device, array;
-    size_t pitch;
-  } from, to;
-  size_t width, height;
 };
 
 static size_t span(const struct step *step) {

@@ -2,10 +2,6 @@
 // context. A handle is the address of its `struct memory`.
 #include "driver.h"
 
-#include <fcntl.h>
-#include <pthread.h>
-#include <sys/mman.h>
-
 enum { GRANULARITY = 2 << 20, MAX_RESERVATIONS = 4096 };
 enum { TYPE_PINNED = 1, ON_DEVICE = 1, POSIX_FD = 1 };
 enum { NO_ACCESS = 0, READ = 1, READ_WRITE = 3 };

@@ -5,22 +5,9 @@
 
 #include <dlfcn.h>
 
-enum { LINE = 128, FLAG = 8, THREADS = 256 };
+enum { FLAG = 8, THREADS = 256 };
 // From cuda.h, which the build must not need.
-enum { CONTEXT = 1, MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE_ORDINAL = 9 };
-enum { TYPE_HOST = 1, TYPE_DEVICE = 2 };
 enum { CAPTURE_RELAXED = 2, MAP_HOST = 8, DEVICE_MAP = 2, NON_BLOCKING = 1 };
-
-// CUDA_MEMCPY2D.
-struct rows {
-  struct side {
-    size_t x, y;
-    int type;
-    uintptr_t host, device, array;
-    size_t pitch;
-  } from, to;
-  size_t width, height;
-};
 
 #define FUNCTIONS(F)                                                                              \
   F(cuGetErrorName, int, const char **)                                                           \

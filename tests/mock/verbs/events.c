@@ -1,9 +1,6 @@
 // Asynchronous events. Each context reads a named pipe, to which peers and the test can write.
 #include "mock.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 // ../fabric.rs knows this layout. The element is a port, a queue pair's number, or for a
 // completion queue the number of a queue pair that receives into it.
 struct message {

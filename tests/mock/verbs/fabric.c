@@ -1,11 +1,9 @@
 // The file that the processes of one fabric share, with its lock and allocator.
 #include "mock.h"
 
-#include <fcntl.h>
 #include <linux/futex.h>
 #include <signal.h>
 #include <sys/file.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <time.h>

@@ -1,10 +1,5 @@
 // The dialogue with the test: calls and violations go out, injected faults come in.
-#include "../gpu/keep.h"
 #include "mock.h"
-
-#include <fcntl.h>
-#include <stdarg.h>
-#include <sys/mman.h>
 
 // Written by ../fabric.rs, which knows this layout.
 struct control {

@@ -3,8 +3,6 @@
 
 #include <sys/ioctl.h>
 
-#include "../gpu/common.h"
-
 struct mapping {
   uintptr_t from, to;
   bool readable, writable;

@@ -1,13 +1,8 @@
 // Protection domains, memory regions and their keys.
 #include "mock.h"
 
-#include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/vfs.h>
-
-#include "../gpu/common.h"
 
 static bool registered_before;
 

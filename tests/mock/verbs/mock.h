@@ -6,17 +6,11 @@
 //
 // With MOCK_VERBS_CUDA set, memory that libcuda knows is copied by its owner: see relay.c.
 #pragma once
-#define _GNU_SOURCE
+#include "../gpu/common.h"
+
 #include <errno.h>
 #include <infiniband/verbs.h>
-#include <pthread.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 // The header wraps these exports in macros.
 #undef ibv_query_port
