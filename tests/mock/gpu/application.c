@@ -64,12 +64,11 @@ static void *run(void *argument) {
 static int enqueue(const char *call, struct app_stream *stream, struct task task) {
   if (!stream) return violation("%s: the default stream is not modelled", call);
   if (stream->capturing) return violation("%s: a graph would replay it", call);
-  pthread_mutex_lock(&stream->lock);
+  LOCK(&stream->lock);
   while (stream->queued - stream->finished == MAX_QUEUED)
     pthread_cond_wait(&stream->changed, &stream->lock);
   stream->tasks[stream->queued++ % MAX_QUEUED] = task;
   pthread_cond_broadcast(&stream->changed);
-  pthread_mutex_unlock(&stream->lock);
   return SUCCESS;
 }
 
@@ -123,17 +122,14 @@ struct app_stream *mock_gpu_create_stream(void) {
 }
 
 void mock_gpu_hold_stream(struct app_stream *stream, bool held) {
-  pthread_mutex_lock(&stream->lock);
+  LOCK(&stream->lock);
   stream->held = held;
   pthread_cond_broadcast(&stream->changed);
-  pthread_mutex_unlock(&stream->lock);
 }
 
 void mock_gpu_capture_stream(struct app_stream *stream, bool capturing) { stream->capturing = capturing; }
 
 int mock_gpu_queued_steps(struct app_stream *stream) {
-  pthread_mutex_lock(&stream->lock);
-  int count = stream->queued - stream->finished;
-  pthread_mutex_unlock(&stream->lock);
-  return count;
+  LOCK(&stream->lock);
+  return stream->queued - stream->finished;
 }

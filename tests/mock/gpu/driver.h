@@ -24,6 +24,13 @@ enum { MAX_OWNED = 64 };
     if (error) return error; \
   } while (0)
 
+static inline void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held); }
+
+// Holds the mutex until the end of the enclosing block.
+#define LOCK(mutex)                                                  \
+  __attribute__((cleanup(unlock))) pthread_mutex_t *guard = (mutex); \
+  pthread_mutex_lock(guard)
+
 // device.c. A device is this process's ordinal for a GPU; a GPU's number holds machine-wide.
 bool is_device(int device);
 int gpu_of(int device);

@@ -11,12 +11,6 @@ static struct pin {
 } pins[MAX_PINS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held); }
-
-#define LOCKED                                                    \
-  __attribute__((cleanup(unlock))) pthread_mutex_t *held = &lock; \
-  pthread_mutex_lock(held)
-
 static struct pin *holder(uintptr_t address, size_t size) {
   for (struct pin *p = pins; p < pins + MAX_PINS; p++)
     if (address - p->base < p->size && size <= p->size - (address - p->base)) return p;
@@ -26,12 +20,12 @@ static struct pin *holder(uintptr_t address, size_t size) {
 static bool exists(uintptr_t base, size_t size) { return !msync((void *)base, size, MS_ASYNC); }
 
 bool is_registered(uintptr_t address, size_t size) {
-  LOCKED;
+  LOCK(&lock);
   return holder(address, size);
 }
 
 int use_registered(const char *call, uintptr_t address, size_t size, int change) {
-  LOCKED;
+  LOCK(&lock);
   struct pin *pin = holder(address, size);
   if (!pin || !pin->mapped) return violation("%s: %#lx is not mapped host memory", call, address);
   pin->queued_steps += change;
@@ -43,7 +37,7 @@ int cuMemHostRegister_v2(uintptr_t base, size_t size, unsigned flags) {
   if (flags & ~(PORTABLE | DEVICE_MAP)) return violation("%s: the flags are %#x", __func__, flags);
   if (!size || (base | size) % getpagesize() || !exists(base, size))
     return violation("%s: those are not whole pages of the process", __func__);
-  LOCKED;
+  LOCK(&lock);
   struct pin *vacant = NULL;
   for (struct pin *p = pins; p < pins + MAX_PINS; p++) {
     if (!p->size) vacant = p;
@@ -63,7 +57,7 @@ int cuMemHostGetDevicePointer_v2(uintptr_t *device, uintptr_t host, unsigned fla
 
 int cuMemHostUnregister(uintptr_t base) {
   ENTER_ANY(context);
-  LOCKED;
+  LOCK(&lock);
   struct pin *pin = holder(base, 1);
   if (!pin || pin->base != base) return violation("%s: %#lx was not registered", __func__, base);
   if (pin->queued_steps) return violation("%s: a stream has yet to use the pages", __func__);
@@ -73,7 +67,7 @@ int cuMemHostUnregister(uintptr_t base) {
 }
 
 int mock_gpu_registered(void) {
-  LOCKED;
+  LOCK(&lock);
   int count = 0;
   for (struct pin *p = pins; p < pins + MAX_PINS; p++) count += p->size != 0;
   return count;

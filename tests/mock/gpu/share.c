@@ -92,40 +92,33 @@ static int map_named(struct context *context, const struct ipc_handle *handle, c
   return code;
 }
 
-static int open_locked(struct context *context, const struct ipc_handle *handle, char **base) {
+int cuIpcOpenMemHandle_v2(char **base, struct ipc_handle handle, unsigned flags) {
+  ENTER(context);
+  if (flags != LAZY_PEER_ACCESS) return violation("%s: the flags are %#x", __func__, flags);
+  LOCK(&lock);
   struct opening *unused = NULL;
   for (struct opening *o = openings; o < openings + MAX_OPEN; o++) {
     if (!o->count || !o->context->alive) unused = o;
-    else if (memcmp(&o->handle, handle, sizeof *handle)) continue;
+    else if (memcmp(&o->handle, &handle, sizeof handle)) continue;
     else if (o->context == context) return o->count++, *base = o->base, SUCCESS;
     else if (o->context->device == context->device)
       return violation("cuIpcOpenMemHandle_v2: another context on this GPU has it open");
   }
   if (!unused) return OUT_OF_MEMORY;
-  TRY(map_named(context, handle, base));
-  *unused = (struct opening){context, *handle, *base, 1};
+  TRY(map_named(context, &handle, base));
+  *unused = (struct opening){context, handle, *base, 1};
   return SUCCESS;
-}
-
-int cuIpcOpenMemHandle_v2(char **base, struct ipc_handle handle, unsigned flags) {
-  ENTER(context);
-  if (flags != LAZY_PEER_ACCESS) return violation("%s: the flags are %#x", __func__, flags);
-  pthread_mutex_lock(&lock);
-  int code = open_locked(context, &handle, base);
-  pthread_mutex_unlock(&lock);
-  return code;
 }
 
 int cuIpcCloseMemHandle(char *base) {
   ENTER(context);
-  pthread_mutex_lock(&lock);
-  struct opening *o = openings;
-  while (o < openings + MAX_OPEN && !(o->count && o->context == context && o->base == base)) o++;
-  bool found = o < openings + MAX_OPEN;
-  if (found && --o->count == 0) {
+  LOCK(&lock);
+  for (struct opening *o = openings; o < openings + MAX_OPEN; o++) {
+    if (!o->count || o->context != context || o->base != base) continue;
+    if (--o->count) return SUCCESS;
     unmap_allocation(base, false);
     record("cuda_unmap id=%lu", (uintptr_t)base);
+    return SUCCESS;
   }
-  pthread_mutex_unlock(&lock);
-  return found ? SUCCESS : violation("%s: this context has nothing open at %p", __func__, base);
+  return violation("%s: this context has nothing open at %p", __func__, base);
 }

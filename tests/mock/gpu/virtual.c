@@ -23,12 +23,9 @@ static struct reservation {
 } reservations[MAX_RESERVATIONS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held); }
-
-#define LOCKED                                                    \
-  TRY(injected(__func__));                                        \
-  __attribute__((cleanup(unlock))) pthread_mutex_t *held = &lock; \
-  pthread_mutex_lock(held)
+#define LOCKED             \
+  TRY(injected(__func__)); \
+  LOCK(&lock)
 
 static int check_properties(const char *call, const struct properties *p) {
   if (p->type != TYPE_PINNED || p->location != ON_DEVICE)
