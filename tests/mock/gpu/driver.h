@@ -64,6 +64,7 @@ int enter_any(const char *call, struct context **current);
   TRY(enter_any(__func__, &context))
 
 // memory.c
+extern _Atomic int live_contexts, live_handles, live_reservations;
 int check_access(const char *call, struct context *context, uintptr_t address, size_t size,
                  bool writes);
 
@@ -86,13 +87,6 @@ void end_stream(struct stream *stream);
 bool is_registered(uintptr_t address, size_t size);
 // Counts the queued steps that name the range. It must be registered and mapped.
 int use_registered(const char *call, uintptr_t address, size_t size, int change);
-int mock_gpu_registered(void);
-
-// application.c: streams of the application's, which run by themselves.
-struct app_stream *mock_gpu_create_stream(void);
-void mock_gpu_hold_stream(struct app_stream *stream, bool held);
-void mock_gpu_capture_stream(struct app_stream *stream, bool capturing);
-int mock_gpu_queued_steps(struct app_stream *stream);
 
 // journal.c
 extern bool shut_down;
@@ -101,21 +95,3 @@ __attribute__((format(printf, 1, 2))) void record(const char *format, ...);
 // Returns INVALID_VALUE.
 __attribute__((format(printf, 1, 2))) int violation(const char *format, ...);
 int injected(const char *call);
-
-// What exists now, for finding leaks. Primary contexts and their memory do not count.
-struct census {
-  int contexts, handles, reservations, imports, owned;
-};
-extern _Atomic int live_contexts, live_handles, live_reservations;
-
-struct census mock_gpu_census(void);
-void mock_gpu_fail(const char *call, int code);
-void mock_gpu_delay(const char *call, unsigned milliseconds);
-int mock_gpu_delayed_calls(void);
-void mock_gpu_delay_copies(unsigned microseconds);
-void mock_gpu_hold_copies(bool held);
-int mock_gpu_held_waits(void);
-void mock_gpu_shut_down(void);
-void mock_gpu_set_remote_writes(bool flushable, bool ordered);
-void mock_gpu_enter(void);
-bool mock_gpu_undisturbed(void);

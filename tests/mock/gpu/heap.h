@@ -53,9 +53,5 @@ void thaw_heap(void);
 // The alias of a range within one allocation, or within neighbours in one reserved range.
 char *reach(uintptr_t address, size_t size);
 
-void *mock_gpu_alloc(enum kind kind, size_t size, void *at);
-void mock_gpu_select(int device);
-void mock_gpu_free(void *base);
 int mock_gpu_export(uintptr_t address, size_t size);
-void mock_gpu_allow_export(bool allowed);
 bool mock_gpu_copy(uintptr_t address, void *host, size_t size, bool to_gpu);

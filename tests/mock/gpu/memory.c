@@ -1,6 +1,10 @@
 // Memory that a context owns, who may touch which memory, and the application's own copies.
 #include "driver.h"
 
+// What exists now, for finding leaks. Primary contexts and their memory do not count.
+struct census {
+  int contexts, handles, reservations, imports, owned;
+};
 _Atomic int live_contexts, live_handles, live_reservations;
 
 struct census mock_gpu_census(void) {

@@ -87,15 +87,3 @@ int poll_cq(struct ibv_cq *ibv, int count, struct ibv_wc *out) {
   }
   return taken;
 }
-
-const char *ibv_wc_status_str(enum ibv_wc_status status) {
-  switch (status) {
-    case IBV_WC_SUCCESS: return "success";
-    case IBV_WC_LOC_PROT_ERR: return "local protection error";
-    case IBV_WC_WR_FLUSH_ERR: return "Work Request Flushed Error";
-    case IBV_WC_REM_ACCESS_ERR: return "remote access error";
-    case IBV_WC_RETRY_EXC_ERR: return "transport retry counter exceeded";
-    case IBV_WC_RNR_RETRY_EXC_ERR: return "RNR retry counter exceeded";
-    default: return "other error";
-  }
-}

@@ -37,10 +37,6 @@ void ibv_free_device_list(struct ibv_device **list) { free(list); }
 
 const char *ibv_get_device_name(struct ibv_device *device) { return device->name; }
 
-__be64 ibv_get_device_guid(struct ibv_device *device) {
-  return htobe64(((struct device *)device)->guid);
-}
-
 int ibv_query_device(struct ibv_context *ibv, struct ibv_device_attr *attr) {
   LOCKED;
   struct context *context = context_of(ibv);
