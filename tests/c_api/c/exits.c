@@ -2,10 +2,6 @@
 
 #include "job.h"
 
-#include <signal.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 enum { BARRIER, ALL_GATHER, SEND, CALLS };
 enum { DESTROY, EXIT, EXIT_AT_ONCE, WAYS };
 enum { ROUNDS = 4, LONG_BYTES = 100000, IDLE_US = 20000 };
@@ -55,24 +51,17 @@ static void send_to_a_stopped_rank(braid_bootstrap_t bootstrap, uint32_t rank) {
 
 void test(void) {
   pid_t ranks[2];
-  int status;
   for (round_number = 0; round_number < ROUNDS; round_number++) {
     for (call = 0; call < CALLS; call++) {
       for (way = 0; way < WAYS; way++) {
-        for (int rank = 0; rank < 2; rank++) {
-          ranks[rank] = fork_rank(rank, PATIENCE_MS, call_and_leave);
-        }
+        fork_pair(PATIENCE_MS, call_and_leave, ranks);
         for (int rank = 0; rank < 2; rank++) await_process(ranks[rank]);
       }
     }
   }
 
-  for (int rank = 0; rank < 2; rank++) {
-    ranks[rank] = fork_rank(rank, PATIENCE_MS, send_to_a_stopped_rank);
-  }
-  for (int rank = 0; rank < 2; rank++) {
-    CHECK(waitpid(ranks[rank], &status, WUNTRACED) == ranks[rank] && WIFSTOPPED(status));
-  }
+  fork_pair(PATIENCE_MS, send_to_a_stopped_rank, ranks);
+  for (int rank = 0; rank < 2; rank++) await_stop(ranks[rank]);
   for (int rank = 1; rank >= 0; rank--) {
     CHECK(kill(ranks[rank], SIGCONT) == 0);
     await_process(ranks[rank]);

@@ -3,8 +3,6 @@
 #include "job.h"
 
 #include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 enum { ROUNDS = 20, MAPPED_BYTES = 4 << 20 };
 
@@ -160,14 +158,7 @@ static void *churn_until_destroyed(void *semaphore) {
   return NULL;
 }
 
-static braid_result_t gather_alone(void *context, const void *data, size_t size, void *all) {
-  (void)context;
-  memcpy(all, data, size);
-  return BRAID_OK;
-}
-
 static void a_forked_child_has_only_its_own_handles(void) {
-  int status;
   pid_t child = fork();
   CHECK(child >= 0);
   if (child == 0) {
@@ -179,7 +170,7 @@ static void a_forked_child_has_only_its_own_handles(void) {
     all_calls_refuse(live, "forked child");
     _exit(0);
   }
-  CHECK(waitpid(child, &status, 0) == child && status == 0);
+  await_process(child);
 }
 
 void test(void) {

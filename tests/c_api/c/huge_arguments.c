@@ -10,12 +10,6 @@ static braid_result_t refuse_gather(void *context, const void *data, size_t size
   return BRAID_ERROR_REMOTE;
 }
 
-static braid_result_t gather_alone(void *context, const void *data, size_t size, void *all) {
-  (void)context;
-  memcpy(all, data, size);
-  return BRAID_OK;
-}
-
 static void to_bootstraps(void) {
   static uint32_t words[RANKS];
   const size_t terabyte = (size_t)1 << 40, sizes[RANKS] = {terabyte, 1, 1};

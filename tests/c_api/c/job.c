@@ -1,10 +1,7 @@
 #include "job.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 enum { HANG_SECONDS = 180 };
 
@@ -53,7 +50,7 @@ void on_all_ranks(void (*body)(uint32_t rank)) {
   for (int rank = 0; rank < RANKS; rank++) join(threads[rank]);
 }
 
-pid_t fork_rank(uint32_t rank, int64_t timeout_ms, void (*body)(braid_bootstrap_t, uint32_t rank)) {
+static pid_t fork_rank(uint32_t rank, int64_t timeout_ms, rank_body_t *body) {
   static int ends[2];
   CHECK(rank > 0 || pipe(ends) == 0);
   pid_t child = fork();
@@ -71,14 +68,29 @@ pid_t fork_rank(uint32_t rank, int64_t timeout_ms, void (*body)(braid_bootstrap_
   _exit(0);
 }
 
-void stop_process(pid_t child) {
+void fork_pair(int64_t timeout_ms, rank_body_t *body, pid_t ranks[2]) {
+  for (int rank = 0; rank < 2; rank++) ranks[rank] = fork_rank(rank, timeout_ms, body);
+}
+
+void await_stop(pid_t child) {
   int status;
-  CHECK(kill(child, SIGSTOP) == 0 && waitpid(child, &status, WUNTRACED) == child);
+  CHECK(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
+}
+
+void stop_process(pid_t child) {
+  CHECK(kill(child, SIGSTOP) == 0);
+  await_stop(child);
 }
 
 void await_process(pid_t child) {
   int status;
   CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+braid_result_t gather_alone(void *context, const void *data, size_t size, void *all) {
+  (void)context;
+  memcpy(all, data, size);
+  return BRAID_OK;
 }
 
 static void start_rank(uint32_t rank) {

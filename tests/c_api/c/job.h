@@ -8,9 +8,11 @@
 
 #include <braid.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/types.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 enum { RANKS = 3, PATIENCE_MS = 60000 };
 
@@ -31,15 +33,20 @@ void on_all_ranks(void (*body)(uint32_t rank));
 pthread_t spawn(void *(*body)(void *), void *argument);
 void join(pthread_t thread);
 
-// Runs `body` in a child process that has joined a job of two, and gives the child's id. Rank 0
-// must be started first. A child whose body returns leaves by _exit.
-pid_t fork_rank(uint32_t rank, int64_t timeout_ms, void (*body)(braid_bootstrap_t, uint32_t rank));
+// Runs `body` in two child processes that have joined one job, and gives their ids. A child whose
+// body returns leaves by _exit.
+typedef void rank_body_t(braid_bootstrap_t bootstrap, uint32_t rank);
+void fork_pair(int64_t timeout_ms, rank_body_t *body, pid_t ranks[2]);
+void await_stop(pid_t child);
 void stop_process(pid_t child);
 // The child must exit with 0.
 void await_process(pid_t child);
 
 extern braid_bootstrap_t bootstraps[RANKS];
 extern braid_comm_t comms[RANKS];
+
+// An `all_gather` callback for a job of one rank.
+braid_result_t gather_alone(void *context, const void *data, size_t size, void *all);
 
 void start_job(void);
 void end_job(void);

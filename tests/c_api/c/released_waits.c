@@ -2,10 +2,6 @@
 
 #include "job.h"
 
-#include <signal.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 enum { MAX_UNFINISHED = 65536, SETTLE_US = 50000 };
 
 static braid_bootstrap_t bootstrap;
@@ -115,14 +111,9 @@ static void release_each_call(braid_bootstrap_t joined, uint32_t rank) {
 
 void test(void) {
   pid_t ranks[2];
-  int status;
-  for (int rank = 0; rank < 2; rank++) {
-    ranks[rank] = fork_rank(rank, BRAID_FOREVER, release_each_call);
-  }
-  for (int rank = 0; rank < 2; rank++) {
-    CHECK(waitpid(ranks[rank], &status, WUNTRACED) == ranks[rank] && WIFSTOPPED(status));
-  }
+  fork_pair(BRAID_FOREVER, release_each_call, ranks);
+  for (int rank = 0; rank < 2; rank++) await_stop(ranks[rank]);
   CHECK(kill(ranks[0], SIGCONT) == 0);
   await_process(ranks[0]);
-  CHECK(kill(ranks[1], SIGKILL) == 0 && waitpid(ranks[1], &status, 0) == ranks[1]);
+  CHECK(kill(ranks[1], SIGKILL) == 0 && waitpid(ranks[1], NULL, 0) == ranks[1]);
 }

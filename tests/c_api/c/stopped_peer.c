@@ -2,10 +2,7 @@
 
 #include "job.h"
 
-#include <signal.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 enum { BYTES = 4096 };
 
@@ -26,7 +23,7 @@ static void offer_memory(int id_pipe) {
 }
 
 void test(void) {
-  int ends[2], status;
+  int ends[2];
   CHECK(pipe(ends) == 0);
   pid_t peer = fork();
   CHECK(peer >= 0);
@@ -46,7 +43,7 @@ void test(void) {
   OK(braid_comm_recv_memory(comm, 1, 0, &future));
   OK(braid_future_wait_descriptor(future, PATIENCE_MS, &remote));
 
-  CHECK(kill(peer, SIGSTOP) == 0 && waitpid(peer, &status, WUNTRACED) == peer);
+  stop_process(peer);
   OK(braid_connection_read(connection, local.memory, 0, &remote, 0, BYTES));
   FAILS(braid_connection_flush(connection, 20), TIMEOUT, "with rank 1");
   CHECK(is_all(local.bytes, BYTES, 1));
@@ -54,7 +51,7 @@ void test(void) {
   OK(braid_connection_flush(connection, PATIENCE_MS));
   CHECK(is_all(local.bytes, BYTES, 2));
 
-  CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, &status, 0) == peer);
+  CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
   // Either call may be the first to know.
   braid_result_t result = braid_connection_read(connection, local.memory, 0, &remote, 0, BYTES);
   FAILS(result ? result : braid_connection_flush(connection, PATIENCE_MS), REMOTE, "rank 1");

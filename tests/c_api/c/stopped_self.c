@@ -2,10 +2,6 @@
 
 #include "job.h"
 
-#include <signal.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 enum { TIMEOUT_MS = 2000, SETTLE_US = 100000 };
 
 static void meet_twice(braid_bootstrap_t bootstrap, uint32_t rank) {
@@ -15,9 +11,10 @@ static void meet_twice(braid_bootstrap_t bootstrap, uint32_t rank) {
 }
 
 void test(void) {
-  int status;
-  pid_t waiting = fork_rank(0, TIMEOUT_MS, meet_twice), late = fork_rank(1, TIMEOUT_MS, meet_twice);
-  CHECK(waitpid(late, &status, WUNTRACED) == late && WIFSTOPPED(status));
+  pid_t ranks[2];
+  fork_pair(TIMEOUT_MS, meet_twice, ranks);
+  pid_t waiting = ranks[0], late = ranks[1];
+  await_stop(late);
   usleep(SETTLE_US);
   stop_process(waiting);
   sleep(TIMEOUT_MS / 1000);
