@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -97,8 +97,8 @@ class Container:
     store: Store
     name: str
     work: Path
-    options: Sequence[str] = field(default=())
-    launcher: Sequence[str] = field(default=())
+    options: Sequence[str] = ()
+    launcher: Sequence[str] = ()
 
     def using(self, *options: str) -> "Container":
         """The same container, with further options of `buildah run`."""
