@@ -4,12 +4,12 @@
 
 enum { LONG_BYTES = 100000 };
 
-typedef struct letter {
-  struct letter *next;
+typedef struct message {
+  struct message *next;
   uint32_t from, to, tag;
   size_t size;
   char bytes[];
-} letter_t;
+} message_t;
 
 typedef struct {
   uint32_t rank;
@@ -18,29 +18,29 @@ typedef struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
-static letter_t *letters;
-static pthread_barrier_t meeting;
-static const void *offers[RANKS];
+static message_t *messages;
+static pthread_barrier_t barrier;
+static const void *inputs[RANKS];
 
 static bool has_messages, has_all_gather;
 static int arrivals[2];
 
 static braid_result_t own_send(void *context, uint32_t peer, uint32_t tag, const void *data,
                                size_t size) {
-  letter_t *letter = malloc(sizeof *letter + size), **end = &letters;
-  CHECK(letter);
-  *letter = (letter_t){NULL, ((member_t *)context)->rank, peer, tag, size};
-  memcpy(letter->bytes, data, size);
+  message_t *message = malloc(sizeof *message + size), **end = &messages;
+  CHECK(message);
+  *message = (message_t){NULL, ((member_t *)context)->rank, peer, tag, size};
+  memcpy(message->bytes, data, size);
   pthread_mutex_lock(&lock);
   while (*end) end = &(*end)->next;
-  *end = letter;
+  *end = message;
   pthread_cond_broadcast(&posted);
   pthread_mutex_unlock(&lock);
   return BRAID_OK;
 }
 
-static letter_t **find_letter(uint32_t from, uint32_t to, uint32_t tag) {
-  for (letter_t **it = &letters; *it; it = &(*it)->next) {
+static message_t **find_message(uint32_t from, uint32_t to, uint32_t tag) {
+  for (message_t **it = &messages; *it; it = &(*it)->next) {
     if ((*it)->from == from && (*it)->to == to && (*it)->tag == tag) return it;
   }
   return NULL;
@@ -48,17 +48,17 @@ static letter_t **find_letter(uint32_t from, uint32_t to, uint32_t tag) {
 
 static braid_result_t own_recv(void *context, uint32_t peer, uint32_t tag, void *buffer,
                                size_t capacity, size_t *size) {
-  letter_t **place;
+  message_t **place;
   pthread_mutex_lock(&lock);
-  while (!(place = find_letter(peer, ((member_t *)context)->rank, tag))) {
+  while (!(place = find_message(peer, ((member_t *)context)->rank, tag))) {
     pthread_cond_wait(&posted, &lock);
   }
-  letter_t *letter = *place;
-  *size = letter->size;
+  message_t *message = *place;
+  *size = message->size;
   if (*size <= capacity) {
-    memcpy(buffer, letter->bytes, *size);
-    *place = letter->next;
-    free(letter);
+    memcpy(buffer, message->bytes, *size);
+    *place = message->next;
+    free(message);
   }
   pthread_mutex_unlock(&lock);
   return *size <= capacity ? BRAID_OK : BRAID_ERROR_OUT_OF_BOUNDS;
@@ -66,10 +66,10 @@ static braid_result_t own_recv(void *context, uint32_t peer, uint32_t tag, void 
 
 static braid_result_t own_all_gather(void *context, const void *data, size_t size, void *all) {
   CHECK(size > 0);
-  offers[((member_t *)context)->rank] = data;
-  pthread_barrier_wait(&meeting);
-  for (int rank = 0; rank < RANKS; rank++) memcpy((char *)all + rank * size, offers[rank], size);
-  pthread_barrier_wait(&meeting);
+  inputs[((member_t *)context)->rank] = data;
+  pthread_barrier_wait(&barrier);
+  for (int rank = 0; rank < RANKS; rank++) memcpy((char *)all + rank * size, inputs[rank], size);
+  pthread_barrier_wait(&barrier);
   return BRAID_OK;
 }
 
@@ -117,7 +117,7 @@ static void gather(braid_bootstrap_t bootstrap, uint32_t rank) {
   FAILS(braid_bootstrap_all_gather(bootstrap, "", SIZE_MAX, joined), INVALID_ARGUMENT, "length");
 }
 
-static void meet(braid_bootstrap_t bootstrap, uint32_t rank) {
+static void use_barriers(braid_bootstrap_t bootstrap, uint32_t rank) {
   const uint32_t pair[] = {2, 0};
   __atomic_add_fetch(&arrivals[0], 1, __ATOMIC_SEQ_CST);
   OK(braid_bootstrap_barrier(bootstrap));
@@ -140,7 +140,7 @@ static void use_bootstrap(uint32_t rank) {
   CHECK(its_rank == rank && size == RANKS);
   if (has_messages) pass_messages(bootstraps[rank], rank);
   gather(bootstraps[rank], rank);
-  meet(bootstraps[rank], rank);
+  use_barriers(bootstraps[rank], rank);
 }
 
 static void use_own_bootstrap(uint32_t rank) {
@@ -162,8 +162,8 @@ static void use_own_bootstrap(uint32_t rank) {
   CHECK(member.releases == 1);
 }
 
-static void own_bootstrap_serves(bool messages, bool all_gather) {
-  has_messages = messages, has_all_gather = all_gather;
+static void own_bootstrap_serves(bool with_messages, bool with_all_gather) {
+  has_messages = with_messages, has_all_gather = with_all_gather;
   memset(arrivals, 0, sizeof arrivals);
   on_all_ranks(use_own_bootstrap);
 
@@ -181,7 +181,7 @@ void test(void) {
   on_all_ranks(use_bootstrap);
   end_job();
 
-  CHECK(pthread_barrier_init(&meeting, NULL, RANKS) == 0);
+  CHECK(pthread_barrier_init(&barrier, NULL, RANKS) == 0);
   own_bootstrap_serves(true, false);
   own_bootstrap_serves(false, true);
   own_bootstrap_serves(true, true);

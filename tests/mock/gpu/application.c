@@ -25,7 +25,7 @@ static int use(const char *call, uintptr_t address, size_t size, int change) {
 }
 
 static char *bytes_at(uintptr_t address, size_t size) {
-  return is_registered(address, size) ? (char *)address : reach(address, size);
+  return is_registered(address, size) ? (char *)address : alias_of(address, size);
 }
 
 // A word's pin is let go of as the word is written: whoever sees the value may unregister it.
@@ -34,10 +34,10 @@ static void carry_out(struct task task) {
   if (task.kind == WAIT)
     while ((int64_t)(__atomic_load_n(word, __ATOMIC_ACQUIRE) - task.from) < 0) usleep(PAUSE_US);
   if (task.kind == COPY) {
-    freeze_heap();
+    read_lock_heap();
     char *to = bytes_at(task.to, task.size), *from = bytes_at(task.from, task.size);
     if (to && from) memcpy(to, from, task.size);
-    thaw_heap();
+    unlock_heap();
     if (!to || !from) violation("memory was freed before a stream had copied it");
     use(__func__, task.from, task.size, -1);
   }

@@ -90,34 +90,34 @@ void set_access(void *base, unsigned readers, unsigned writers) {
   pthread_rwlock_unlock(&lock);
 }
 
-void freeze_heap(void) { pthread_rwlock_rdlock(&lock); }
+void read_lock_heap(void) { pthread_rwlock_rdlock(&lock); }
 
-void thaw_heap(void) { pthread_rwlock_unlock(&lock); }
+void unlock_heap(void) { pthread_rwlock_unlock(&lock); }
 
 bool find_allocation(uintptr_t address, struct allocation *found) {
-  freeze_heap();
+  read_lock_heap();
   struct allocation *a = holder(address);
   *found = a ? *a : (struct allocation){0};
-  thaw_heap();
+  unlock_heap();
   return a;
 }
 
 bool next_allocation(uint64_t last, struct allocation *found) {
-  freeze_heap();
+  read_lock_heap();
   int i = 0;
   while (i < count && allocations[i].id <= last) i++;
   bool exists = i < count;
   if (exists) *found = allocations[i];
-  thaw_heap();
+  unlock_heap();
   return exists;
 }
 
-char *reach(uintptr_t address, size_t size) {
+char *alias_of(uintptr_t address, size_t size) {
   struct allocation *a = holder(address);
   if (!a) return NULL;
   size_t offset = address - (uintptr_t)a->base, within = a->size - offset;
   bool whole = size <= within ||
-               (a->reserved && reach(address + within, size - within) == a->alias + a->size);
+               (a->reserved && alias_of(address + within, size - within) == a->alias + a->size);
   return whole ? a->alias + offset : NULL;
 }
 
@@ -155,9 +155,9 @@ int mock_gpu_export(uintptr_t address, size_t size) {
 }
 
 bool mock_gpu_copy(uintptr_t address, void *host, size_t size, bool to_gpu) {
-  freeze_heap();
-  char *alias = reach(address, size);
+  read_lock_heap();
+  char *alias = alias_of(address, size);
   if (alias) memcpy(to_gpu ? alias : host, to_gpu ? host : alias, size);
-  thaw_heap();
+  unlock_heap();
   return alias;
 }

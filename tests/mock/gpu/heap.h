@@ -48,10 +48,10 @@ bool find_allocation(uintptr_t address, struct allocation *found);
 bool next_allocation(uint64_t last, struct allocation *found);
 
 // Between these, nothing is unmapped.
-void freeze_heap(void);
-void thaw_heap(void);
+void read_lock_heap(void);
+void unlock_heap(void);
 // The alias of a range within one allocation, or within neighbours in one reserved range.
-char *reach(uintptr_t address, size_t size);
+char *alias_of(uintptr_t address, size_t size);
 
 int mock_gpu_export(uintptr_t address, size_t size);
 bool mock_gpu_copy(uintptr_t address, void *host, size_t size, bool to_gpu);

@@ -33,15 +33,15 @@ int check_access(const char *call, struct context *context, uintptr_t address, s
   struct allocation a;
   if (!find_allocation(address, &a))
     return violation("%s: %#lx is neither pinned nor GPU memory", call, address);
-  freeze_heap();
-  int code = reach(address, size)
+  read_lock_heap();
+  int code = alias_of(address, size)
                  ? SUCCESS
                  : violation("%s: %zu bytes at %#lx leave their allocation", call, size, address);
   for (uintptr_t at = address; !code && at - address < size; at = (uintptr_t)a.base + a.size) {
     find_allocation(at, &a);
     code = check_allocation(call, context, &a, writes);
   }
-  thaw_heap();
+  unlock_heap();
   return code;
 }
 

@@ -63,20 +63,20 @@ static void move_row(char *to, const char *from, size_t size) {
 
 static char *still_there(uintptr_t address, size_t size, uint64_t id) {
   struct allocation a;
-  return find_allocation(address, &a) && a.id == id ? reach(address, size) : NULL;
+  return find_allocation(address, &a) && a.id == id ? alias_of(address, size) : NULL;
 }
 
 static int carry_out(const struct queued *queued) {
   const struct step *step = &queued->step;
   size_t width = step->width == step->pitch ? step->length : step->width;
-  freeze_heap();
+  read_lock_heap();
   char *to = still_there(step->to, span(step), queued->to);
   char *from = still_there(step->from, span(step), queued->from);
   for (size_t row = (step->length - 1) / width + 1; to && from && row--;) {
     size_t at = row * step->pitch, left = step->length - row * width;
     move_row(to + at, from + at, left < width ? left : width);
   }
-  thaw_heap();
+  unlock_heap();
   if (!to || !from) return violation("memory was freed during a copy");
   static const char *const movers[] = {"engine", "kernel", "batch"};
   if (tracing())

@@ -59,30 +59,30 @@ static bool succeeded(const char *call, int code) {
 }
 #define CALL(name, ...) succeeded(#name, name(__VA_ARGS__))
 
-struct facts {
+struct info {
   unsigned type, managed;
   int ordinal;
   void *owner;  // What cuMemAlloc returns belongs to a context; what cuMemMap maps, to none.
 };
 
-static struct facts look_up(uintptr_t address) {
-  struct facts facts = {0};
+static struct info look_up(uintptr_t address) {
+  struct info info = {0};
   int asked[] = {MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL, CONTEXT};
-  void *answers[] = {&facts.type, &facts.managed, &facts.ordinal, &facts.owner};
+  void *answers[] = {&info.type, &info.managed, &info.ordinal, &info.owner};
   // The thread may have no context.
   void *popped;
   bool pushed = ready && !cuCtxPushCurrent_v2(context);
   int code = cuPointerGetAttributes(4, asked, answers, address);
   if (pushed) cuCtxPopCurrent_v2(&popped);
-  return code ? (struct facts){0} : facts;
+  return code ? (struct info){0} : info;
 }
 
 enum residence cuda_residence(uintptr_t address) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, load_driver);
-  struct facts facts = enabled ? look_up(address) : (struct facts){0};
-  if (facts.managed) return UNKNOWN_TO_CUDA;
-  return facts.type == TYPE_DEVICE ? ON_GPU : facts.type == TYPE_HOST ? PINNED : UNKNOWN_TO_CUDA;
+  struct info info = enabled ? look_up(address) : (struct info){0};
+  if (info.managed) return UNKNOWN_TO_CUDA;
+  return info.type == TYPE_DEVICE ? ON_GPU : info.type == TYPE_HOST ? PINNED : UNKNOWN_TO_CUDA;
 }
 
 // `length` bytes in all, `width` of each line.
@@ -145,8 +145,8 @@ static bool queue_read(uintptr_t gpu, uintptr_t host, size_t size, bool by_kerne
 }
 
 bool cuda_copy(uintptr_t gpu, void *bytes, size_t size, bool write) {
-  struct facts facts = look_up(gpu);
-  if (facts.type != TYPE_DEVICE)
+  struct info info = look_up(gpu);
+  if (info.type != TYPE_DEVICE)
     return violation("GPU memory at %#lx was freed while it was registered", gpu), false;
   int mode = CAPTURE_RELAXED;
   if (!CALL(cuThreadExchangeStreamCaptureMode, &mode) || !CALL(cuCtxPushCurrent_v2, context))
@@ -154,7 +154,7 @@ bool cuda_copy(uintptr_t gpu, void *bytes, size_t size, bool write) {
   uintptr_t host = bounce + gpu % LINE;
   if (write) memcpy((void *)host, bytes, size);
   // The driver's copies wait for the context that owns the memory. A kernel does not.
-  bool queued = (write ? queue_write : queue_read)(gpu, host, size, facts.owner);
+  bool queued = (write ? queue_write : queue_read)(gpu, host, size, info.owner);
   bool done = CALL(cuStreamSynchronize, stream) && queued;
   if (!write) memcpy(bytes, (void *)host, size);
   void *popped;

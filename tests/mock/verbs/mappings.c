@@ -18,7 +18,7 @@ struct query {
 enum { READABLE = 1, WRITABLE = 2 };
 
 // Reading the whole list would be the dearest part of setting up a connection.
-static bool ask_for(FILE *maps, uintptr_t address, struct mapping *found) {
+static bool query_maps(FILE *maps, uintptr_t address, struct mapping *found) {
   struct query query = {.size = sizeof query,
                         .address = address,
                         .name_size = sizeof found->name,
@@ -32,7 +32,7 @@ static bool ask_for(FILE *maps, uintptr_t address, struct mapping *found) {
   return true;
 }
 
-static bool read_on_to(FILE *maps, uintptr_t address, struct mapping *found) {
+static bool scan_maps(FILE *maps, uintptr_t address, struct mapping *found) {
   char mode[5];
   while (fgets(found->name, sizeof found->name, maps)) {
     if (sscanf(found->name, "%lx-%lx %4s", &found->from, &found->to, mode) != 3) continue;
@@ -48,7 +48,7 @@ enum kind classify(uintptr_t start, uintptr_t end) {
   FILE *maps = fopen("/proc/thread-self/maps", "re");
   enum kind kind = HOST;
   struct mapping found;
-  while (start < end && (ask_for(maps, start, &found) || read_on_to(maps, start, &found))) {
+  while (start < end && (query_maps(maps, start, &found) || scan_maps(maps, start, &found))) {
     if (strstr(found.name, DEVICE_MEMORY_NAME)) kind = MOCK_GPU;
     else if (strstr(found.name, MANAGED_MEMORY_NAME)) kind = MANAGED;
     else if (!found.readable) kind = REAL_GPU;

@@ -18,10 +18,10 @@ static struct network *network;
 void open_network(void) { network = map_file("network", sizeof *network); }
 
 struct condition *condition_of(const char *device) {
-  static struct condition sound;
+  static struct condition healthy;
   for (size_t i = 0; i < sizeof network->conditions / sizeof *network->conditions; i++)
     if (!strcmp(network->conditions[i].device, device)) return &network->conditions[i];
-  return &sound;
+  return &healthy;
 }
 
 bool is_removed(struct ibv_context *context) {

@@ -6,7 +6,7 @@
 #include <semaphore.h>
 #include <time.h>
 
-enum { LOOK_EVERY_NS = 50000000, PATIENCE_S = 10 };
+enum { LIVENESS_CHECK_NS = 50000000, PATIENCE_S = 10 };
 
 struct relay {
   struct owner owner;
@@ -74,7 +74,7 @@ static bool await_answer(struct relay *relay) {
   for (uint64_t start = now_ns(); relay->unanswered && !relay->stuck;) {
     struct timespec until;
     clock_gettime(CLOCK_REALTIME, &until);
-    until.tv_nsec += LOOK_EVERY_NS;
+    until.tv_nsec += LIVENESS_CHECK_NS;
     until.tv_sec += until.tv_nsec / 1000000000;
     until.tv_nsec %= 1000000000;
     if (!sem_timedwait(&relay->answered, &until)) {

@@ -22,7 +22,7 @@ bool is_running(const struct owner *owner) {
 }
 
 // Nobody answers. As on hardware, that takes every retry's timeout to become an error.
-static int silence(struct qp *qp, struct send *send, uint64_t now) {
+static int no_response(struct qp *qp, struct send *send, uint64_t now) {
   const struct ibv_qp_attr *attr = &qp->shared->attr;
   if (!send->stalled_since) send->stalled_since = now;
   if (attr->timeout &&
@@ -40,13 +40,13 @@ static int receiver_not_ready(struct qp *qp, struct send *send, uint64_t now) {
   return AGAIN;
 }
 
-static int refuse(struct shared_qp *peer) {
+static int remote_access_error(struct shared_qp *peer) {
   enter_error(peer);
   raise_event(peer->context, IBV_EVENT_QP_ACCESS_ERR, peer->number);
   return IBV_WC_REM_ACCESS_ERR;
 }
 
-static bool reach(pid_t pid, struct place place, void *bytes, size_t size, bool write) {
+static bool copy_remote(pid_t pid, struct place place, void *bytes, size_t size, bool write) {
   if (place.relay) return relay_copy(place, bytes, size, write);
   struct iovec here = {bytes, size}, there = {(void *)place.address, size};
   return (write ? process_vm_writev : process_vm_readv)(pid, &here, 1, &there, 1, 0) ==
@@ -55,10 +55,12 @@ static bool reach(pid_t pid, struct place place, void *bytes, size_t size, bool 
 
 static bool move(struct place local, pid_t peer, struct place remote, size_t size, bool read) {
   if (!local.address || !remote.address) return true;
-  if (!local.relay) return reach(peer, remote, (void *)local.address, size, !read);
+  if (!local.relay) return copy_remote(peer, remote, (void *)local.address, size, !read);
   static char packets[RELAY_BYTES];
-  return read ? reach(peer, remote, packets, size, false) && relay_copy(local, packets, size, true)
-              : relay_copy(local, packets, size, false) && reach(peer, remote, packets, size, true);
+  if (read)
+    return copy_remote(peer, remote, packets, size, false) &&
+           relay_copy(local, packets, size, true);
+  return relay_copy(local, packets, size, false) && copy_remote(peer, remote, packets, size, true);
 }
 
 static int move_burst(struct qp *qp, struct shared_qp *peer, struct send *send, uint64_t now) {
@@ -77,17 +79,17 @@ static int move_burst(struct qp *qp, struct shared_qp *peer, struct send *send, 
   if (condition_of(peer->device)->keyless ||
       resolve_key(wr->wr.rdma.rkey, true, peer->pd, access, wr->wr.rdma.remote_addr, send->length,
                   &remote))
-    return refuse(peer);
+    return remote_access_error(peer);
 
   bool relayed = local.relay || remote.relay;
   size_t burst = relayed ? RELAY_BYTES : BURST, left = sge->length - within;
   size_t size = spend_allowance(qp, left < burst ? left : burst);
   if (!move(advanced(local, within), peer->owner.pid, advanced(remote, send->moved), size, read)) {
-    if (!is_running(&peer->owner)) return silence(qp, send, now);
+    if (!is_running(&peer->owner)) return no_response(qp, send, now);
     // A relay has given its own reason.
     if (!relayed)
       violation("queue pair %u touched memory that was unmapped while registered", qp->ibv.qp_num);
-    return refuse(peer);
+    return remote_access_error(peer);
   }
   send->moved += size;
   return send->moved < send->length ? AGAIN : IBV_WC_SUCCESS;
@@ -110,7 +112,7 @@ static int transmit(struct qp *qp, struct send *send, uint64_t now) {
   struct shared_qp *peer = find_qp(qp->shared->attr.dest_qp_num);
   if (!peer || peer->attr.qp_state == IBV_QPS_RESET || peer->attr.qp_state == IBV_QPS_ERR ||
       !can_reach(qp->shared, peer) || !is_running(&peer->owner))
-    return silence(qp, send, now);
+    return no_response(qp, send, now);
   send->stalled_since = 0;
   if (!path_is_right(qp->shared, peer)) return IBV_WC_RETRY_EXC_ERR;
 
@@ -119,7 +121,7 @@ static int transmit(struct qp *qp, struct send *send, uint64_t now) {
   if (!(peer->attr.qp_access_flags & (read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE)) ||
       (read && !peer->attr.max_dest_rd_atomic)) {
     violation("queue pair %u does not allow remote %s", peer->number, read ? "reads" : "writes");
-    return refuse(peer);
+    return remote_access_error(peer);
   }
   if (immediate && peer->recv_taken == peer->recv_posted) return receiver_not_ready(qp, send, now);
   int status = send->moved ? 0 : injected_on(qp, read ? "read" : "completion");
