@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by scripts/test-soft-roce and scripts/fault-table, to run test suites in the guest.
+# The scripts that run suites and benchmarks in the Soft-RoCE guest source this file.
 
 if [ -n "${NCCL_BUILTIN_DIR:-}" ]; then NCCL_BUILTIN_DIR=$(realpath -e "$NCCL_BUILTIN_DIR"); fi
 cd "$(dirname "$0")/.." || exit

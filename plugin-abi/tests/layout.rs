@@ -1,4 +1,4 @@
-//! Holds every struct and constant against `abi-layout.json`, which a C compiler made from
+//! Checks every struct and constant against `abi-layout.json`, which a C compiler made from
 //! NCCL's headers.
 #![cfg(target_pointer_width = "64")]
 

@@ -30,7 +30,7 @@ def host(work: Path) -> Host:
 
 @pytest.fixture(scope="session")
 def clone(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """The last commit, so a file that git lacks is missed."""
+    """Clones the last commit, so that a build fails if it needs a file that git lacks."""
     directory = tmp_path_factory.mktemp("clone")
     run("git", "clone", CHECKOUT, directory)
     return directory
@@ -38,7 +38,7 @@ def clone(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.fixture(scope="session")
 def clone_target() -> Path:
-    """Not the checkout's own, where cargo would take the clone's build for the checkout's."""
+    """The clone has its own target directory, or cargo would confuse the two builds."""
     return CHECKOUT / "target/clone"
 
 

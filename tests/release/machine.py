@@ -46,7 +46,7 @@ class Machine(Protocol):
 
 @dataclass(frozen=True)
 class Host:
-    """With none of the caller's settings, no cargo, and no home for a cache of links."""
+    """Runs commands with none of the caller's settings, no cargo, and no home directory."""
 
     work: Path
 

@@ -33,7 +33,7 @@ def minimal(store: Store) -> str:
 
 @pytest.fixture
 def namespaces() -> Iterator[list[str]]:
-    """Two, whose only way out is a cable to each other."""
+    """Two network namespaces, joined only by a veth pair."""
     names = [f"braid-image-{os.getpid()}-{side}" for side in "ab"]
     with ExitStack() as stack:
         for name in names:

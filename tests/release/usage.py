@@ -49,7 +49,7 @@ def check_install(
 
 
 def check_prefix(machine: Machine, prefix: Path, lib: str = "lib") -> None:
-    """For the layout of `make install`."""
+    """Checks a prefix that has the layout of `make install`."""
     libraries = prefix / lib
     pkg_config = ["env", f"PKG_CONFIG_PATH={libraries}/pkgconfig", "pkg-config", "nccl-braid"]
     braid = prefix / "bin/braid"

@@ -100,6 +100,6 @@ void test(void) {
   an_error_text_outlasts_successes_and_other_threads();
   loopback_is_the_one_device();
   an_id_travels_as_text();
-  // By then the thread's own storage is gone.
+  // Exit handlers run after thread-local storage has been destroyed.
   CHECK(atexit(fail_while_exiting) == 0);
 }

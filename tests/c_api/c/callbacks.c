@@ -29,7 +29,7 @@ static braid_result_t destroying_all_gather(void *context, const void *data, siz
   return BRAID_OK;
 }
 
-// It would hang if the table of handles were locked meanwhile.
+// This call would hang if the table of handles were locked meanwhile.
 static void calling_release(void *context) {
   (void)context;
   FAILS(braid_bootstrap_barrier(bootstrap), INVALID_HANDLE, "destroyed");

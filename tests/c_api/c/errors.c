@@ -63,7 +63,7 @@ static void stale_descriptor(void) {
   OK(braid_memory_destroy(gone.memory));
 
   OK(write_to(gone, 0, 0, 8));
-  // Left out, since it follows a failure.
+  // This add is skipped, since it follows a failure.
   OK(add_to(open_to_all, 0));
   FAILS(braid_connection_flush(connection, PATIENCE_MS), STALE_DESCRIPTOR, "deregistered");
   CHECK(is_all(bytes, 8, 0));

@@ -72,7 +72,7 @@ static void a_destroyed_future_takes_no_descriptor(void) {
   CHECK(memcmp(&received, &remote.descriptor, sizeof received) == 0);
 }
 
-// Nothing comes until one of the two has been turned away.
+// No descriptor is sent until the wait of one of the two threads has been refused.
 static void *contest(void *unused) {
   braid_descriptor_t received;
   braid_result_t result = braid_future_wait_descriptor(contested, PATIENCE_MS, &received);

@@ -28,7 +28,7 @@ static char *bytes_at(uintptr_t address, size_t size) {
   return is_registered(address, size) ? (char *)address : alias_of(address, size);
 }
 
-// A word's pin is let go of as the word is written: whoever sees the value may unregister it.
+// A word stops counting as in use before it is written: whoever sees the value may unregister it.
 static void carry_out(struct task task) {
   uint64_t *word = (uint64_t *)task.to;
   if (task.kind == WAIT)
@@ -110,7 +110,7 @@ int cuStreamIsCapturing(struct app_stream *stream, int *status) {
   return SUCCESS;
 }
 
-// It lasts as long as the process.
+// The stream lasts as long as the process.
 struct app_stream *mock_gpu_create_stream(void) {
   struct app_stream *stream = calloc(1, sizeof *stream);
   pthread_mutex_init(&stream->lock, NULL);

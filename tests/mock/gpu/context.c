@@ -8,7 +8,7 @@ enum { MAX_DEPTH = 8 };
 enum { CAPTURE_GLOBAL = 0, CAPTURE_RELAXED = 2 };
 enum { FLUSH_OPTIONS = 117, WRITES_ORDERING = 118, FLUSH_BY_HOST = 1, TO_OWNER = 100 };
 
-// The application's.
+// The primary contexts are the application's.
 static struct context primaries[MAX_GPUS];
 static bool flushable = true, ordered;
 

@@ -1,4 +1,4 @@
-// What the parts of the mock libcuda share. ../gpu.rs calls mock_gpu_*.
+// What the parts of the mock libcuda share. testkit/src/mock/gpu.rs calls mock_gpu_*.
 #pragma once
 #include "heap.h"
 
@@ -34,11 +34,11 @@ static inline void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held);
 // device.c. A device is this process's ordinal for a GPU; a GPU's number holds machine-wide.
 bool is_device(int device);
 int gpu_of(int device);
-// -1 if this process cannot see it.
+// Returns -1 if this process cannot see the GPU.
 int device_of(int gpu);
 bool can_reach(int device, int other);
 
-// context.c. Never freed, so that a use after its end is noticed.
+// context.c. A context is never freed, so that a use after its destruction is noticed.
 struct context {
   bool alive, primary;
   int device;
@@ -57,7 +57,7 @@ int enter(const char *call, struct context **current);
   struct context *context; \
   TRY(enter(__func__, &context))
 
-// The same for a call that the application's context may make too.
+// Opens a call that may also run in the application's context.
 int enter_any(const char *call, struct context **current);
 #define ENTER_ANY(context) \
   struct context *context; \
@@ -74,7 +74,7 @@ int import_memory(int fd, struct memory **memory, size_t *size);
 
 // stream.c
 enum mover { ENGINE, ROWS_KERNEL, BATCH_KERNEL };
-// `length` bytes in all, `width` of every `pitch`.
+// A step copies `length` bytes in all: the first `width` of every `pitch`.
 struct step {
   enum mover by;
   uintptr_t to, from;

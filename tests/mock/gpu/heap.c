@@ -2,9 +2,9 @@
 
 enum { MAX_ALLOCATIONS = 4096 };
 
-// It prefers readers, so a thread may take it twice to read.
+// The lock prefers readers, so a thread may take it twice to read.
 static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
-// In the order of their making.
+// The oldest comes first.
 static struct allocation allocations[MAX_ALLOCATIONS];
 static int count;
 static uint64_t last_id;
@@ -50,7 +50,7 @@ static void unmap(void *at, size_t size, bool keep_addresses) {
   else munmap(at, size);
 }
 
-// Device memory is closed to the processor, as the real thing is.
+// The CPU cannot access device memory, as on a real GPU.
 void *map_allocation(struct allocation a) {
   pthread_rwlock_wrlock(&lock);
   bool room = count < MAX_ALLOCATIONS;
@@ -133,7 +133,7 @@ void *mock_gpu_alloc(enum kind kind, size_t size, void *at) {
   return base;
 }
 
-// The GPU of later allocations.
+// Chooses the GPU of later allocations.
 void mock_gpu_select(int device) { selected = device; }
 
 // The addresses stay reserved, so that they can be handed out again.
@@ -141,7 +141,7 @@ void mock_gpu_free(void *base) { unmap_allocation(base, true); }
 
 void mock_gpu_allow_export(bool allowed) { exports = allowed; }
 
-// Whole pages of one device allocation only, as with the real driver.
+// Like the real driver, this exports only whole pages of one device allocation.
 int mock_gpu_export(uintptr_t address, size_t size) {
   struct allocation a;
   if (!exports || !find_allocation(address, &a) || !on_device(a.kind)) return -1;

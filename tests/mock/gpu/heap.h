@@ -1,4 +1,4 @@
-// The memory of a mock GPU, shared by the CUDA and HIP front ends. ../gpu.rs calls mock_gpu_*.
+// The memory of a mock GPU, shared by the CUDA and HIP front ends.
 #pragma once
 #include "common.h"
 
@@ -7,7 +7,7 @@ enum { MAX_GPUS = 8 };
 // MAPPED is device memory that no context owns.
 enum kind { DEVICE = 1, PINNED, MANAGED, MAPPED };
 
-// Pages in a memfd. Never freed, so that a use after its end is noticed.
+// Pages in a memfd. The struct is never freed, so that a use after release is noticed.
 struct memory {
   int fd;
   size_t size;
@@ -23,7 +23,7 @@ struct allocation {
   size_t size;
   enum kind kind;
   struct memory *memory;
-  // Device memory is closed at its own address, so its bytes move through this second mapping.
+  // Device memory is PROT_NONE at its own address, so its bytes move through this second mapping.
   char *alias;
   // It lies in a range from cuMemAddressReserve, which outlives it.
   bool reserved;
@@ -44,10 +44,10 @@ void *map_allocation(struct allocation allocation);
 void unmap_allocation(void *base, bool keep_addresses);
 void set_access(void *base, unsigned readers, unsigned writers);
 bool find_allocation(uintptr_t address, struct allocation *found);
-// For use with `last` from 0: finds the allocations in the order of their making.
+// Finds the oldest allocation whose id is above `last`.
 bool next_allocation(uint64_t last, struct allocation *found);
 
-// Between these, nothing is unmapped.
+// Nothing is unmapped while a thread holds this lock.
 void read_lock_heap(void);
 void unlock_heap(void);
 // The alias of a range within one allocation, or within neighbours in one reserved range.

@@ -1,4 +1,4 @@
-// The mock libcuda's dialogue with the test, through the files of the mock fabric.
+// Records libcuda's calls and violations in the mock fabric's files, and injects faults.
 #include "driver.h"
 
 bool shut_down;

@@ -3,7 +3,7 @@
 
 enum { BATCH_ENTRIES = 64, BATCH_BLOCK = 16384 };
 
-// A module has one function, and stands for it. Never freed, like its context.
+// A module has one function, and is also that function's handle. It is never freed.
 struct module {
   struct context *context;
   enum mover kernel;

@@ -79,7 +79,7 @@ int cuMemFree_v2(char *base) {
   return SUCCESS;
 }
 
-// Of a reserved range it tells only the one mapping that holds the address.
+// For a reserved range, this reports only the one mapping that holds the address.
 int cuMemGetAddressRange_v2(char **base, size_t *size, uintptr_t address) {
   ENTER_ANY(context);
   struct allocation a;

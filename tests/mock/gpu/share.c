@@ -4,7 +4,7 @@
 
 enum { MAGIC = 0x6d677075, LAZY_PEER_ACCESS = 1, MAX_OPEN = 1024 };
 
-// It follows the pages in their file.
+// The label follows the pages in their file.
 struct label {
   int magic, gpu;
   size_t size;
@@ -65,7 +65,7 @@ static bool is_named(const struct ipc_handle *handle, const struct stat *status)
   return status->st_ino == handle->inode && status->st_dev == handle->filesystem;
 }
 
-// It fails if the exporter has freed the memory or gone. Its numbers may then name another file.
+// This fails if the exporter has freed the memory or exited. Its fd may then name another file.
 static int open_named(const struct ipc_handle *handle) {
   char path[48];
   struct stat status;

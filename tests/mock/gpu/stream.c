@@ -13,7 +13,7 @@ struct stream {
   int count;
   struct queued {
     struct step step;
-    // The allocations, since others may come to lie at their addresses.
+    // These are allocation ids, since a later allocation may reuse an address.
     uint64_t to, from;
   } steps[MAX_STEPS];
 };
@@ -126,7 +126,7 @@ void end_stream(struct stream *stream) {
   free(stream);
 }
 
-// Unknown addresses are left for `queue` to name.
+// `queue` reports unknown addresses.
 static int check_host(const char *call, uintptr_t address, bool on_host) {
   struct allocation a;
   if (!find_allocation(address, &a) || (a.kind == PINNED) == on_host) return SUCCESS;

@@ -1,4 +1,4 @@
-// Who runs the send queues: any thread that polls, and otherwise a thread of our own, which
+// Any thread that polls runs the send queues. Otherwise a thread of our own does, which
 // exists only while the process has queue pairs and sleeps while they are idle.
 #include "mock.h"
 

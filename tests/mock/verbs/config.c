@@ -1,5 +1,5 @@
-// Reads this process's devices from MOCK_VERBS_DEVICES, as ../host.rs writes it: words of the
-// form key=value, where `device=NAME` begins a device and `port=LINK_LAYER` one of its ports.
+// Reads this process's devices from MOCK_VERBS_DEVICES, as testkit/src/mock/host.rs writes it:
+// key=value words, where `device=NAME` begins a device and `port=LINK_LAYER` one of its ports.
 #include "mock.h"
 
 #include <arpa/inet.h>

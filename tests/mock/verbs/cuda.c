@@ -31,7 +31,7 @@ enum { CAPTURE_RELAXED = 2, MAP_HOST = 8, DEVICE_MAP = 2, NON_BLOCKING = 1 };
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 FUNCTIONS(DECLARE)
 
-// The plugin's own copy_rows, whose path ../build.rs gives.
+// This embeds the plugin's own copy_rows, whose path testkit/src/mock/build.rs gives.
 __asm__(".pushsection .rodata\nkernel_source: .incbin \"" COPY_KERNEL "\"\n.byte 0\n.popsection");
 extern const char kernel_source[] __attribute__((visibility("hidden")));
 

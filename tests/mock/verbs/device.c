@@ -85,7 +85,7 @@ static int query_port(struct ibv_context *ibv, uint8_t number, struct ibv_port_a
   return 0;
 }
 
-// The export fills only the fields of its day.
+// The exported symbol fills only the fields of the original struct.
 int ibv_query_port(struct ibv_context *ibv, uint8_t number, struct _compat_ibv_port_attr *out) {
   return query_port(ibv, number, (struct ibv_port_attr *)out,
                     offsetof(struct ibv_port_attr, port_cap_flags2));

@@ -1,8 +1,8 @@
 // Asynchronous events. Each context reads a named pipe, to which peers and the test can write.
 #include "mock.h"
 
-// ../fabric.rs knows this layout. The element is a port, a queue pair's number, or for a
-// completion queue the number of a queue pair that receives into it.
+// testkit/src/mock/fabric.rs knows this layout. The element is a port, a queue pair's number, or
+// for a completion queue the number of a queue pair that receives into it.
 struct message {
   uint32_t type, element;
 };
@@ -27,7 +27,7 @@ void close_events(struct context *context) {
 void raise_event(uint32_t context, enum ibv_event_type type, uint32_t element) {
   char path[600];
   pipe_path(path, context);
-  // Reading as well as writing, so that a dead owner cannot cause SIGPIPE.
+  // The pipe is opened for reading too, so that a dead owner cannot cause SIGPIPE.
   int fd = open(path, O_RDWR | O_NONBLOCK | O_CLOEXEC);
   if (fd < 0) return;
   struct message message = {type, element};
@@ -81,7 +81,7 @@ void ibv_ack_async_event(struct ibv_async_event *event) {
   record("ack_async_event type=%u", event->event_type);
 }
 
-// The real library waits for ever. Called with the lock held, which it lends out meanwhile.
+// The real library waits for ever. The caller holds the lock, which is released during the wait.
 void await_acks(struct object *object, const char *call) {
   for (int waited_ms = 0; object->unacked_events > 0; waited_ms++) {
     if (waited_ms == 2000) {

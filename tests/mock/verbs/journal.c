@@ -1,7 +1,7 @@
-// The dialogue with the test: calls and violations go out, injected faults come in.
+// Records calls and violations for the test, and injects the faults that it asks for.
 #include "mock.h"
 
-// Written by ../fabric.rs, which knows this layout.
+// testkit/src/mock/fabric.rs writes this, and knows its layout.
 struct control {
   uint32_t held;
   char unused[60];

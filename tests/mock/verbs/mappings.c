@@ -1,4 +1,4 @@
-// What the kernel would find on pinning a range. A real GPU's addresses are reserved and closed.
+// What the kernel would find on pinning a range. A real GPU's addresses are mapped PROT_NONE.
 #include "mock.h"
 
 #include <sys/ioctl.h>
@@ -17,7 +17,7 @@ struct query {
 };
 enum { READABLE = 1, WRITABLE = 2 };
 
-// Reading the whole list would be the dearest part of setting up a connection.
+// Reading the whole list would be the slowest part of setting up a connection.
 static bool query_maps(FILE *maps, uintptr_t address, struct mapping *found) {
   struct query query = {.size = sizeof query,
                         .address = address,

@@ -183,7 +183,7 @@ int ibv_dereg_mr(struct ibv_mr *ibv) {
   return 0;
 }
 
-// A revoked key can be the honest result of an abort. Any other failure is a violation.
+// A revoked key can be the legitimate result of an abort. Any other failure is a violation.
 enum key_check resolve_key(uint32_t key, bool remote, uint32_t pd, unsigned access,
                            uint64_t address, uint64_t length, struct place *backing) {
   const char *name = remote ? "rkey" : "lkey";

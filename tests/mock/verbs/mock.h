@@ -1,4 +1,4 @@
-// A strict libibverbs with no hardware behind it. ../mod.rs says how tests use it.
+// A strict libibverbs with no hardware behind it. testkit/src/mock/mod.rs says how tests use it.
 //
 // What a peer's adapter must reach (keys, receive queues, completion queues) lives in a file that
 // all processes of a fabric map. Send queues are private: their process carries them out with
@@ -171,7 +171,7 @@ static inline struct context *context_of(struct ibv_context *context) {
   return OUTER(context, struct context, verbs.context);
 }
 
-// The plugin's probes and lifelines run in the background. Tests must tell them from a link's.
+// The plugin's probes and control paths run in the background. Tests must tell them from a link's.
 enum { PROBE_REGION_BYTES = 8192 };
 static inline bool is_probe(const struct qp *qp) { return qp->init.cap.max_send_wr == 1; }
 
@@ -280,8 +280,8 @@ bool relay_copy(struct place place, void *bytes, size_t size, bool write);
 
 // cuda.c
 enum residence { UNKNOWN_TO_CUDA, PINNED, ON_GPU };
-enum residence cuda_residence(uintptr_t address);  // Always the first, without MOCK_VERBS_CUDA.
-bool cuda_prepare(uintptr_t address);              // Slow: not under the lock.
+enum residence cuda_residence(uintptr_t address);  // Knows nothing without MOCK_VERBS_CUDA.
+bool cuda_prepare(uintptr_t address);              // Too slow to call under the lock.
 bool cuda_copy(uintptr_t gpu, void *bytes, size_t size, bool write);
 
 // adapter.c

@@ -1,7 +1,7 @@
 // What the test has done to adapters and to the cables between them.
 #include "mock.h"
 
-// Written by ../network.rs, which knows this layout. Devices go by their names, in all processes.
+// testkit/src/mock/network.rs writes this, and knows its layout. All processes name devices alike.
 struct network {
   struct condition conditions[16];
   struct gap {

@@ -3,7 +3,7 @@
 
 #include <sys/uio.h>
 
-// An adapter fetches data some time after the post, so a buffer reused at once is sent spoilt.
+// An adapter fetches data some time after the post, so a buffer reused at once is sent corrupt.
 enum { FETCH_DELAY_NS = 20000 };
 
 static int check_send(struct qp *qp, const struct ibv_send_wr *wr) {

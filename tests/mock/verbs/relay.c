@@ -1,6 +1,6 @@
 // Memory that CUDA knows is out of process_vm_writev's reach, or is polled by a GPU and needs its
-// words in order. So its owner has a thread, which copies for whoever holds the fabric's lock. That
-// one waits, and so no copy outlasts its key or its queue pair.
+// words in order. So its owner has a thread, which copies for the holder of the fabric's lock. The
+// holder waits, so no copy outlasts its key or its queue pair.
 #include "mock.h"
 
 #include <semaphore.h>
@@ -22,7 +22,7 @@ struct relay {
 
 static struct relay *own;
 
-// In rising order and by whole words, as an adapter writes.
+// Stores in rising order and by whole words, as an adapter writes.
 static void store_in_order(char *to, const char *from, size_t size) {
   for (size_t at = 0; at < size;) {
     uint64_t word;

@@ -21,7 +21,7 @@ bool is_running(const struct owner *owner) {
   return cookie == owner->cookie;
 }
 
-// Nobody answers. As on hardware, that takes every retry's timeout to become an error.
+// As on hardware, a missing response becomes an error only after every retry has timed out.
 static int no_response(struct qp *qp, struct send *send, uint64_t now) {
   const struct ibv_qp_attr *attr = &qp->shared->attr;
   if (!send->stalled_since) send->stalled_since = now;
@@ -86,7 +86,7 @@ static int move_burst(struct qp *qp, struct shared_qp *peer, struct send *send, 
   size_t size = spend_allowance(qp, left < burst ? left : burst);
   if (!move(advanced(local, within), peer->owner.pid, advanced(remote, send->moved), size, read)) {
     if (!is_running(&peer->owner)) return no_response(qp, send, now);
-    // A relay has given its own reason.
+    // A relay reports its own violations.
     if (!relayed)
       violation("queue pair %u touched memory that was unmapped while registered", qp->ibv.qp_num);
     return remote_access_error(peer);
