@@ -32,7 +32,7 @@ const ODD: [(&str, &str); 11] = [
     ("NCCL_SOCKET_FAMILY", "IPv4"),
     ("NCCL_SOCKET_SNDBUF", "4M"),
     ("NCCL_SOCKET_RCVBUF", "4M"),
-    ("NCCL_SOCKET_NTHREADS", "-1"),
+    ("NCCL_SOCKET_NTHREADS", "2 threads"),
     (
         "NCCL_SOCKET_IFNAME",
         "=lo,x1,x2,x3,x4,x5,x6,x7,x8,x9,xa,xb,xc,xd,xe,xf,xg",
