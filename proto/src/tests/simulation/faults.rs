@@ -71,7 +71,7 @@ pub struct Faults {
     pub are_fatal: bool,
     fails_next_open: [bool; 2],
     pub delays_next_fence: [bool; 2],
-    spoils_memory: bool,
+    fails_registration: bool,
     fails_fence: bool,
 }
 
@@ -117,7 +117,7 @@ impl Faults {
             are_fatal: false,
             fails_next_open: [false; 2],
             delays_next_fence: [false; 2],
-            spoils_memory: false,
+            fails_registration: false,
             fails_fence: false,
         }
     }
@@ -192,7 +192,7 @@ impl World {
             }
             Fault::FalseHangUp | Fault::Eviction => {}
             Fault::ControlPathLost => self.control.lose_path(&mut self.random, &mut self.reached),
-            Fault::MemoryUnreachable => self.faults.spoils_memory = true,
+            Fault::MemoryUnreachable => self.faults.fails_registration = true,
             Fault::SlowFence => self.faults.delays_next_fence[side] = true,
             Fault::OpenFails => self.faults.fails_next_open[side] = true,
             Fault::FenceFails => self.faults.fails_fence = true,
@@ -206,7 +206,7 @@ impl World {
             Fault::Loss => self.damage_a_path(side),
             Fault::AdapterRemoved => self.remove_adapter(side),
             Fault::AccessError => self.faults.are_fatal = self.deny_access(side).is_some(),
-            Fault::SharedMemoryUnusable => self.spoil_shared_memory(),
+            Fault::SharedMemoryUnusable => self.reject_shared_memory(),
             Fault::Blackout => self.lose_routes(|_| true),
             Fault::RdmaDown => self.lose_routes(Route::is_rdma),
             Fault::RdmaGivesNoPaths => self.deny_paths(FOREVER, Route::is_rdma),
@@ -302,7 +302,7 @@ impl World {
         }
     }
 
-    fn spoil_shared_memory(&mut self) {
+    fn reject_shared_memory(&mut self) {
         self.network.best = vec![self.network.cables[0].route];
         self.faults.justify_failover = true;
         let event = SendEvent::SharedMemoryUnusable(Error::local("the receiver cannot map it"));
@@ -442,12 +442,12 @@ impl World {
     /// Registers that side's memory for the path set, and returns the error if that fails.
     pub fn commit_memory(&mut self, side: usize, index: usize) -> Option<Error> {
         self.path_sets[index].has_memory[side] = true;
-        if !self.faults.spoils_memory || self.random.one_in(2) {
+        if !self.faults.fails_registration || self.random.one_in(2) {
             return None;
         }
-        self.faults.spoils_memory = false;
+        self.faults.fails_registration = false;
         self.faults.have_damaged = true;
-        self.path_sets[index].is_spoilt = true;
+        self.path_sets[index].cannot_reach_memory = true;
         self.reached.note(Rare::MemoryUnreachable, true);
         Some(Error::path("a region cannot be pinned there"))
     }

@@ -7,7 +7,7 @@
 
 mod control_paths;
 mod departure;
-mod direct;
+mod fast_path;
 mod faults;
 mod memory;
 mod network;
@@ -76,9 +76,9 @@ rare_cases! {
     GrantRequest,
     PathFull,
     SentWhole,
-    SharedOut,
-    NoticeWithheld,
-    GrantedAtOnce,
+    Striped,
+    ImmCoalesced,
+    GrantedOnFastPath,
     SlotsWrapped,
     Staged,
     ThirdRail,

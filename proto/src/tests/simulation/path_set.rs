@@ -37,7 +37,7 @@ pub struct PathSet {
     /// The receiver finds no completion before then.
     pub completions_held_until: Option<Instant>,
     /// One end's memory is out of its reach, so it must carry nothing.
-    pub is_spoilt: bool,
+    pub cannot_reach_memory: bool,
     sender_has_left: bool,
     pub is_fenced: bool,
 }
@@ -59,9 +59,9 @@ pub struct Path {
     pub completions: VecDeque<Arrival>,
     pub polled: u64,
     /// For each chunk that is posted and not polled.
-    pub notices: VecDeque<Notice>,
-    /// Whole messages that have landed, and that the next notice tells of.
-    pub withheld: Vec<Chunk>,
+    pub imms: VecDeque<ImmData>,
+    /// Whole messages that have landed, and that the next immediate data reports.
+    pub coalesced: Vec<Chunk>,
     /// The receiving adapter's.
     pub acks: Pipe<u64>,
     /// The last of those that the sender has polled.
@@ -100,10 +100,10 @@ pub enum Packet {
 
 /// How the receiver hears of a chunk.
 #[derive(Clone, Copy)]
-pub enum Notice {
+pub enum ImmData {
     Plain,
-    Counted(StripePart),
-    Withheld,
+    StripePart(StripePart),
+    Coalesced,
 }
 
 pub enum Arrival {
@@ -213,7 +213,7 @@ impl PathSet {
             is_damaged: false,
             has_memory: [false; 2],
             completions_held_until: None,
-            is_spoilt: false,
+            cannot_reach_memory: false,
             sender_has_left: false,
             is_fenced: false,
         };
@@ -319,34 +319,37 @@ impl PathSet {
         self.sender_has_left && self.is_fenced && self.paths.iter().all(|it| it.data.pending() == 0)
     }
 
-    pub fn post(&mut self, id: PathId, piece: Transmit, notice: Notice, memory: &Memory) {
+    pub fn post(&mut self, id: PathId, transmit: Transmit, imm: ImmData, memory: &Memory) {
         assert!(
-            !self.is_spoilt,
+            !self.cannot_reach_memory,
             "paths were used that cannot reach the memory"
         );
-        let message = match piece.header {
+        let message = match transmit.header {
             Frame::Chunk(chunk) => {
                 assert!(
                     chunk.offset.is_multiple_of(CHUNK_ALIGNMENT),
                     "{chunk:?} splits a line"
                 );
-                let holder = memory.sources.holder(piece.source.address);
+                let holder = memory.sources.holder(transmit.source.address);
                 Some(holder.expect("a chunk of a send that has completed"))
             }
             _ => None,
         };
         if self.is_inline(id) {
-            assert!(!piece.source.on_gpu, "GPU data on the inline stream");
+            assert!(!transmit.source.on_gpu, "GPU data on the inline stream");
         } else {
             assert!(message.is_some(), "an eager message off the inline stream");
         }
         if !self.is_stream() {
             let key = key(self.epoch, self.paths[id].rail);
-            assert_eq!(piece.remote_key, key, "the key of another path set or rail");
+            assert_eq!(
+                transmit.remote_key, key,
+                "the key of another path set or rail"
+            );
         }
         self.paths[id].posted += u64::from(message.is_some());
-        self.paths[id].notices.extend(message.map(|_| notice));
-        self.paths[id].queue.push_back((piece, message));
+        self.paths[id].imms.extend(message.map(|_| imm));
+        self.paths[id].queue.push_back((transmit, message));
     }
 
     /// Puts the next packet that has reached the receiver's host in its place. False if none has.
@@ -389,14 +392,14 @@ impl PathSet {
 }
 
 impl Path {
-    /// Reads some of the first piece and sends it. False if there is none.
+    /// Reads some of the first transmit and sends it. False if there is none.
     pub fn transmit(&mut self, sender: &mut Sender, memory: &Memory, random: &mut Random) -> bool {
-        let Some((piece, message)) = self.queue.front() else {
+        let Some((transmit, message)) = self.queue.front() else {
             return false;
         };
-        let (Frame::Chunk(chunk), &Some(message)) = (piece.header, message) else {
-            let bytes = sender.eager.bytes_of(piece).to_vec();
-            self.data.push(Packet::Eager(piece.header, bytes));
+        let (Frame::Chunk(chunk), &Some(message)) = (transmit.header, message) else {
+            let bytes = sender.eager.bytes_of(transmit).to_vec();
+            self.data.push(Packet::Eager(transmit.header, bytes));
             sender.on_eager_written();
             self.queue.pop_front();
             return true;
@@ -411,9 +414,9 @@ impl Path {
         };
         self.data.push(Packet::Part {
             chunk,
-            remote_address: piece.remote_address,
+            remote_address: transmit.remote_address,
             at,
-            bytes: memory.read(message, piece.source.address + u64::from(at), len),
+            bytes: memory.read(message, transmit.source.address + u64::from(at), len),
         });
         self.started += len;
         if len == left {

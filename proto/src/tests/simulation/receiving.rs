@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::Rare;
 use super::memory::{Memory, PathMemory};
-use super::path_set::{Arrival, Notice};
+use super::path_set::{Arrival, ImmData};
 use super::plan::Plan;
 use super::process::Host;
 use super::world::{Background, RX, TX, World};
@@ -116,9 +116,9 @@ impl World {
             (message.tag, buffer)
         });
         let buffers: Vec<_> = buffers.collect();
-        let direct = self.post_directly(&buffers);
+        let fast = self.post_on_fast_path(&buffers);
         let rx = &mut self.rx;
-        let Some(request) = direct.or_else(|| rx.machine.receiver.post(&buffers).unwrap()) else {
+        let Some(request) = fast.or_else(|| rx.machine.receiver.post(&buffers).unwrap()) else {
             let sinks = &mut self.memory.borrow_mut().sinks;
             buffers
                 .iter()
@@ -138,7 +138,7 @@ impl World {
         true
     }
 
-    fn post_directly(&mut self, buffers: &[(i32, Buffer)]) -> Option<RequestId> {
+    fn post_on_fast_path(&mut self, buffers: &[(i32, Buffer)]) -> Option<RequestId> {
         let rx = &mut self.rx;
         let index = rx.usable_paths()?;
         let path_set = &mut self.path_sets[index];
@@ -146,7 +146,7 @@ impl World {
             return None;
         }
         let (request, first) = rx.machine.receiver.post_granted(buffers)?;
-        let approach = PathMemory {
+        let memory = PathMemory {
             memory: self.memory.clone(),
             epoch: path_set.epoch,
             targets: None,
@@ -158,10 +158,10 @@ impl World {
                 capacity: buffer.len,
                 eager_seen: u64::MAX,
                 followers: (first + buffers.len() as u64 - 1 - slot) as u8,
-                target: approach.target(&buffer),
+                target: memory.target(&buffer),
             }));
         }
-        self.reached.note(Rare::GrantedAtOnce, true);
+        self.reached.note(Rare::GrantedOnFastPath, true);
         Some(request)
     }
 
@@ -417,12 +417,12 @@ impl World {
                 }
                 Some(Arrival::Chunk(chunk)) => {
                     let path = &mut path_set.paths[id];
-                    let notice = path.notices.pop_front().unwrap();
-                    if let Notice::Withheld = notice {
-                        path.withheld.push(chunk);
+                    let imm = path.imms.pop_front().unwrap();
+                    if let ImmData::Coalesced = imm {
+                        path.coalesced.push(chunk);
                         continue;
                     }
-                    for Chunk { slot, len, .. } in path.withheld.drain(..) {
+                    for Chunk { slot, len, .. } in path.coalesced.drain(..) {
                         let slot = receiver.expand_slot(slot as u8);
                         receiver.on_whole(id, slot, len).unwrap();
                     }
@@ -431,8 +431,8 @@ impl World {
                     } else {
                         receiver.expand_slot(chunk.slot as u8)
                     };
-                    match (notice, chunk.total()) {
-                        (Notice::Counted(stripe_part), _) => {
+                    match (imm, chunk.total()) {
+                        (ImmData::StripePart(stripe_part), _) => {
                             receiver.on_stripe_part(id, slot, chunk.len, stripe_part)
                         }
                         (_, Some(len)) if len == chunk.len && !path_set.is_stream() => {

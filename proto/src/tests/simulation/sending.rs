@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::Rare;
-use super::path_set::{Notice, PathSet};
+use super::path_set::{ImmData, PathSet};
 use super::plan::Plan;
 use super::world::{Background, RX, TX, World, ms};
 use crate::error::Error;
@@ -122,7 +122,7 @@ impl World {
         let (path_set, sender) = (&mut self.path_sets[index], &mut self.tx.machine.sender);
         let request = if is_fast {
             let send = (message.tag, buffer);
-            path_set.send_directly(sender, send, parts, &memory, &mut self.reached)
+            path_set.send_on_fast_path(sender, send, parts, &memory, &mut self.reached)
         } else {
             let copy = |copy: &mut [u8]| {
                 assert!(!buffer.on_gpu, "the CPU copied message {number} from a GPU");
@@ -438,7 +438,7 @@ impl World {
         let path_set = &mut self.path_sets[index];
         while let Some((id, transmit)) = self.tx.machine.sender.poll_transmit() {
             let is_staged = path_set.is_stream() && transmit.source.on_gpu;
-            path_set.post(id, transmit, Notice::Plain, &self.memory.borrow());
+            path_set.post(id, transmit, ImmData::Plain, &self.memory.borrow());
             let path = &path_set.paths[id];
             let seen = if path_set.is_stream() {
                 path.polled

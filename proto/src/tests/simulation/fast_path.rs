@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 
 use super::memory::Memory;
-use super::path_set::{Notice, PathSet};
+use super::path_set::{ImmData, PathSet};
 use super::{Rare, Reached};
 use crate::frame::Frame;
 use crate::{Buffer, Grant, RAILS, RequestId, Sender, StripePart};
 
 impl PathSet {
     /// Each rail's share is cut into `parts` parts.
-    pub fn send_directly(
+    pub fn send_on_fast_path(
         &mut self,
         sender: &mut Sender,
         (tag, buffer): (i32, Buffer),
@@ -21,23 +21,23 @@ impl PathSet {
         let (shape, ring) = ((self.routes.len(), parts), &mut self.replies.arrived);
         if shape == (1, 1) {
             let taken = sender.send_whole(tag, buffer, || next_grant(ring));
-            let (request, piece, group_info) = taken.unwrap()?;
+            let (request, transmit, group_info) = taken.unwrap()?;
             reached.note(Rare::SentWhole, true);
-            reached.note(Rare::NoticeWithheld, group_info.is_early);
-            let notice = if group_info.is_early {
-                Notice::Withheld
+            reached.note(Rare::ImmCoalesced, group_info.is_early);
+            let imm = if group_info.is_early {
+                ImmData::Coalesced
             } else {
-                Notice::Plain
+                ImmData::Plain
             };
-            self.post(0, piece, notice, memory);
+            self.post(0, transmit, imm, memory);
             return Some(request);
         }
-        let claim = sender.match_send::<RAILS>(tag, buffer, || next_grant(ring));
-        let post = |path, piece, stripe_part| {
-            reached.note(Rare::SharedOut, stripe_part != StripePart::Whole);
-            self.post(path, piece, Notice::Counted(stripe_part), memory);
+        let matched = sender.match_send::<RAILS>(tag, buffer, || next_grant(ring));
+        let post = |path, transmit, stripe_part| {
+            reached.note(Rare::Striped, stripe_part != StripePart::Whole);
+            self.post(path, transmit, ImmData::StripePart(stripe_part), memory);
         };
-        Some(sender.stripe(claim.unwrap()?, buffer, shape, post))
+        Some(sender.stripe(matched.unwrap()?, buffer, shape, post))
     }
 }
 
