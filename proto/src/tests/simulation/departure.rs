@@ -143,7 +143,7 @@ impl World {
         let (now, connects) = (self.now, self.network.connects(self.now));
         let (process, channel) = (&mut self.processes[side], &self.control.channels[side]);
         process.link_is_ready_to_exit = is_link_ready;
-        let (owed, liveness) = (&process.owed, &process.liveness);
+        let (owed, liveness) = (&process.owed, &self.liveness[side]);
         let mut asked_kernel = false;
         let kernel_has_all = || {
             asked_kernel = true;

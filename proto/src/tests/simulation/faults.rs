@@ -52,6 +52,7 @@ pub enum Fault {
 }
 
 /// The faults so far, and what they entitle the link to.
+#[derive(Default)]
 pub struct Faults {
     next: Option<Instant>,
     invited: u32,
@@ -59,7 +60,7 @@ pub struct Faults {
     /// When the first fault struck.
     pub first: Option<Instant>,
     /// From then on, no fault excuses a wait.
-    pub until: Instant,
+    pub until: Option<Instant>,
     /// Some fault justifies a failover. Stops, short delays and slow paths do not.
     pub justify_failover: bool,
     /// Some path has lost data for good.
@@ -103,27 +104,8 @@ impl Scenario {
 }
 
 impl Faults {
-    pub fn new(now: Instant) -> Self {
-        Self {
-            next: None,
-            invited: 0,
-            count: 0,
-            first: None,
-            until: now,
-            justify_failover: false,
-            have_damaged: false,
-            have_delayed: false,
-            have_lost_completions: false,
-            are_fatal: false,
-            fails_next_open: [false; 2],
-            delays_next_fence: [false; 2],
-            fails_registration: false,
-            fails_fence: false,
-        }
-    }
-
     pub fn last_until(&mut self, time: Instant) {
-        self.until = self.until.max(time);
+        self.until = self.until.max(Some(time));
     }
 
     /// Short silences may add up to a long one, so only the first fault can be harmless.
@@ -187,8 +169,7 @@ impl World {
             Fault::Stop(time) => self.stop(side, ms(time)),
             Fault::StopInFailover => self.stop(side, 2 * self.plan.config.peer_timeout),
             Fault::FalseHangUp if self.runs(side) => {
-                let liveness = &mut self.processes[side].liveness;
-                liveness.handle_event(self.now, liveness::Event::HangUp);
+                self.liveness[side].handle_event(self.now, liveness::Event::HangUp);
             }
             Fault::FalseHangUp | Fault::Eviction => {}
             Fault::ControlPathLost => self.control.lose_path(&mut self.random, &mut self.reached),
@@ -342,10 +323,8 @@ impl World {
         let Some(index) = self.pick_path_set() else {
             return;
         };
-        let (time, kind) = (
-            ms(self.random.pick(&[100, 350, 2000])),
-            self.random.below(6),
-        );
+        let time = ms(self.random.pick(&[100, 350, 2000]));
+        let kind = self.random.below(6);
         let id = self.random.below(self.path_sets[index].paths.len());
         self.log(format_args!(
             "delay {kind} of {time:?} on path {id} of epoch {}",
@@ -375,10 +354,8 @@ impl World {
         };
         let kind = self.random.below(7);
         let id = self.random.below(self.path_sets[index].paths.len());
-        self.log(format_args!(
-            "loss {kind} on path {id} of epoch {}",
-            index + 1
-        ));
+        let epoch = index + 1;
+        self.log(format_args!("loss {kind} on path {id} of epoch {epoch}"));
         let (path_set, random) = (&mut self.path_sets[index], &mut self.random);
         let (is_stream, path) = (path_set.is_stream(), &mut path_set.paths[id]);
         let mut reported_by = None;
@@ -415,12 +392,10 @@ impl World {
 
     /// Reports an error as a data call does, which leaves the rest to the watchdog.
     pub fn fail_path(&mut self, side: usize, error: Error) {
-        if side == TX {
-            self.tx.machine.handle_event(self.now, Event::Error(error));
-            self.tx.background.tick_at_once(self.now);
-        } else {
-            self.rx.machine.handle_event(self.now, Event::Error(error));
-            self.rx.background.tick_at_once(self.now);
+        self.record_event(side, Event::Error(error));
+        match side {
+            TX => self.tx.background.tick_at_once(self.now),
+            _ => self.rx.background.tick_at_once(self.now),
         }
     }
 }
@@ -439,17 +414,18 @@ impl World {
         fails.then(|| Error::path("no queue pair"))
     }
 
-    /// Registers that side's memory for the path set, and returns the error if that fails.
-    pub fn commit_memory(&mut self, side: usize, index: usize) -> Option<Error> {
+    /// Registers that side's memory for the path set, and tells its machine if that fails.
+    pub fn commit_memory(&mut self, side: usize, index: usize) {
         self.path_sets[index].has_memory[side] = true;
         if !self.faults.fails_registration || self.random.one_in(2) {
-            return None;
+            return;
         }
         self.faults.fails_registration = false;
         self.faults.have_damaged = true;
         self.path_sets[index].cannot_reach_memory = true;
         self.reached.note(Rare::MemoryUnreachable, true);
-        Some(Error::path("a region cannot be pinned there"))
+        let error = Error::path("a region cannot be pinned there");
+        self.record_event(side, Event::MemoryUnreachable(error));
     }
 
     /// When a fence that starts now will be over.
@@ -463,7 +439,7 @@ impl World {
     }
 
     pub fn fence_outcome(&mut self) -> Result<()> {
-        let is_migrating = self.tx.machine.link().is_open() && self.rx.machine.link().is_open();
+        let is_migrating = self.is_open(TX) && self.is_open(RX);
         if self.faults.fails_fence && is_migrating && self.random.one_in(2) {
             self.faults.are_fatal = true;
             self.oracle.has_fence_failed = true;

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
+use super::path_set::PathSet;
 use crate::error::Result;
 use crate::tests::random::Random;
 use crate::{Buffer, EAGER_LIMIT, RecvMemory, SLOTS, Target};
@@ -48,10 +49,10 @@ pub type Targets = Rc<RefCell<BTreeMap<u64, (Buffer, u32)>>>;
 /// The receiver's memory as one path set reaches it.
 #[derive(Clone)]
 pub struct PathMemory {
-    pub memory: Rc<RefCell<Memory>>,
-    pub epoch: u64,
+    memory: Rc<RefCell<Memory>>,
+    epoch: u64,
     /// `None` on verbs.
-    pub targets: Option<Targets>,
+    targets: Option<Targets>,
 }
 
 impl Pool {
@@ -113,38 +114,30 @@ impl Memory {
         if bytes.len == 0 {
             return;
         }
-        let (
-            holder,
-            Bytes {
-                message,
-                offset,
-                len,
-            },
-        ) = (self.sinks.holder(address), bytes);
+        let holder = self.sinks.holder(address);
         assert!(
-            holder == Some(message),
+            holder == Some(bytes.message),
             "{bytes:?} landed after its receive completed, or in the buffer of {holder:?}"
         );
         assert!(
-            address % SPACING == offset.into(),
+            address % SPACING == bytes.offset.into(),
             "{bytes:?} landed at {address:#x}"
         );
-        let landed = &mut self.landed[message];
-        self.has_landed_twice |= landed.iter().any(|range| range.contains(&offset));
-        landed.push(offset..offset + len);
+        let landed = &mut self.landed[bytes.message];
+        self.has_landed_twice |= landed.iter().any(|range| range.contains(&bytes.offset));
+        landed.push(bytes.offset..bytes.offset + bytes.len);
     }
 
     pub fn is_whole(&mut self, message: usize) -> bool {
         let landed = &mut self.landed[message];
         landed.sort_unstable_by_key(|range| range.start);
-        let extend = |end: u32, range: &Range<u32>| {
+        let mut end = 0;
+        for range in landed {
             if range.start <= end {
-                end.max(range.end)
-            } else {
-                end
+                end = end.max(range.end);
             }
-        };
-        landed.iter().fold(0, extend) == self.lens[message]
+        }
+        end == self.lens[message]
     }
 
     /// The bytes of a message that may go eagerly.
@@ -158,6 +151,16 @@ pub fn key(epoch: u64, rail: usize) -> u32 {
     (epoch as u32) << 8 | rail as u32
 }
 
+impl PathMemory {
+    pub fn new(memory: &Rc<RefCell<Memory>>, path_set: Option<&PathSet>) -> Self {
+        Self {
+            memory: memory.clone(),
+            epoch: path_set.map_or(0, |it| it.epoch),
+            targets: path_set.and_then(|it| it.targets.clone()),
+        }
+    }
+}
+
 impl RecvMemory for PathMemory {
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]) {
         let mut memory = self.memory.borrow_mut();
@@ -168,15 +171,12 @@ impl RecvMemory for PathMemory {
             memory.ahead.remove(&message).is_some() && bytes == memory.content(message),
             "the buffer of message {message} got another, or got it twice"
         );
-        let (offset, len) = (0, bytes.len() as u32);
-        memory.write(
-            buffer.address,
-            Bytes {
-                message,
-                offset,
-                len,
-            },
-        );
+        let whole = Bytes {
+            message,
+            offset: 0,
+            len: bytes.len() as u32,
+        };
+        memory.write(buffer.address, whole);
     }
 
     fn target(&self, buffer: &Buffer) -> Target {

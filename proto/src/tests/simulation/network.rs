@@ -47,31 +47,28 @@ impl Cable {
 
 impl Network {
     pub fn new(plan: &Plan, now: Instant) -> Self {
-        let route = |fabric, nic: Option<u8>| {
+        let route = |nic: Option<u8>| {
             let end = |host| RouteEnd {
                 nic,
                 ip: [10, 0, nic.unwrap_or(u8::MAX), host].into(),
             };
             Route {
-                fabric,
+                fabric: match nic {
+                    Some(nic) if nic < plan.rdma_nics => Fabric::RoCE,
+                    Some(_) => Fabric::Ip,
+                    None => Fabric::Local,
+                },
                 roce_v1: false,
                 from: end(1),
                 to: end(2),
             }
         };
-        let fabric = |nic| {
-            if nic < plan.rdma_nics {
-                Fabric::RoCE
-            } else {
-                Fabric::Ip
-            }
-        };
         let nics = 0..plan.rdma_nics + plan.tcp_nics;
-        let mut routes: Vec<_> = nics.map(|nic| route(fabric(nic), Some(nic))).collect();
+        let mut routes: Vec<_> = nics.map(|nic| route(Some(nic))).collect();
         let mut best = routes[..plan.rails.into()].to_vec();
         let mut shared_memory = Preference::Never;
         if plan.config.params.may_use_shm {
-            best = vec![route(Fabric::Local, None)];
+            best = vec![route(None)];
             routes.extend(&best);
             shared_memory = Preference::First;
         }
@@ -141,10 +138,8 @@ impl Network {
 
     pub fn announce_routes(&mut self, now: Instant) {
         let evictions = self.table.entries().iter().map(|it| it.record.evictions);
-        let summary = (
-            evictions.sum(),
-            self.table.best_cost(&self.constraints, now),
-        );
+        let best_cost = self.table.best_cost(&self.constraints, now);
+        let summary = (evictions.sum(), best_cost);
         self.is_reranked |= self.announced.replace(summary) != Some(summary);
     }
 

@@ -9,7 +9,7 @@ use super::process::{Host, Life};
 use super::world::{RX, TICK, TX, World, ms};
 use crate::error::{Error, Kind};
 use crate::info::Fabric;
-use crate::link::{Machine, Notice, Permit};
+use crate::link::{Notice, Permit};
 use crate::message::{LinkMessage, MigrationInfo, Reason};
 use crate::migration::Confirmed;
 use crate::route::Route;
@@ -19,6 +19,7 @@ use crate::route::Route;
 const HOPELESS_FAULTS: u32 = 6;
 const MAX_PROPOSALS: usize = 300;
 
+#[derive(Default)]
 pub struct Oracle {
     /// The routes that the sender uses.
     pub routes: Vec<Route>,
@@ -31,27 +32,12 @@ pub struct Oracle {
     pub holds_spent_permit: bool,
     pub has_fence_failed: bool,
     /// The number of requests that were taken or done, and when that last changed.
-    requests: (usize, Instant),
+    requests: usize,
+    last_request: Option<Instant>,
     /// When each end's link failed, if that was before its host left.
     pub failed: [Option<Instant>; 2],
     /// The messages that the receiver had when it closed the link.
     filled: Vec<usize>,
-}
-
-impl Oracle {
-    pub fn new(now: Instant) -> Self {
-        Self {
-            routes: Vec::new(),
-            untold: None,
-            owes_fallback_notice: false,
-            told_of_outage: false,
-            holds_spent_permit: false,
-            has_fence_failed: false,
-            requests: (0, now),
-            failed: [None; 2],
-            filled: Vec::new(),
-        }
-    }
 }
 
 /// The rules of migration.
@@ -101,10 +87,8 @@ impl World {
         }
         let reached = &mut self.reached;
         reached.note(Rare::Failback, info.reason == Reason::Failback);
-        reached.note(
-            Rare::FailoverOnTheSameRoutes,
-            is_failover && *routes == left,
-        );
+        let is_on_same_routes = is_failover && *routes == left;
+        reached.note(Rare::FailoverOnTheSameRoutes, is_on_same_routes);
         let was_local = left.first().is_some_and(|it| it.fabric == Fabric::Local);
         reached.note(Rare::LeftSharedMemory, was_local);
         oracle.owes_fallback_notice = is_fallback && left.first().is_none_or(Route::is_rdma);
@@ -141,7 +125,7 @@ impl World {
 
     /// Called whenever the sender's machine has no more actions.
     pub fn check_sender_at_rest(&mut self) {
-        let (oracle, is_open) = (&self.oracle, self.tx.machine.link().is_open());
+        let (oracle, is_open) = (&self.oracle, self.is_open(TX));
         assert!(
             !oracle.holds_spent_permit,
             "a permit outlived its migration"
@@ -191,13 +175,7 @@ impl World {
                 is_hopeless && faults.first.is_some_and(|it| self.now + TICK >= it + limit)
             }
             // The peer's own reason is checked at its end.
-            _ => {
-                let is_open = [
-                    self.tx.machine.link().is_open(),
-                    self.rx.machine.link().is_open(),
-                ];
-                faults.are_fatal || !is_open[1 - side]
-            }
+            _ => faults.are_fatal || !self.is_open(1 - side),
         }
     }
 
@@ -206,12 +184,13 @@ impl World {
         let requests = self.tx.taken + self.tx.done.len() + self.rx.posted + self.rx.done;
         // Only a sender that has no requests may wait behind the idle links.
         let may_queue = self.is_done(TX) && self.tx.awaits_permit(Permit::Idle);
-        if requests != self.oracle.requests.0 || may_queue {
-            self.oracle.requests = (requests, self.now);
+        if requests != self.oracle.requests || may_queue {
+            self.oracle.requests = requests;
+            self.oracle.last_request = Some(self.now);
         }
-        let departures = self.processes.iter().filter_map(|it| it.departure);
-        let events = departures.map(|(_, time)| time).chain([self.faults.until]);
-        let since = events.fold(self.oracle.requests.1, Instant::max);
+        let departures = self.processes.iter().filter_map(|it| Some(it.departure?.1));
+        let others = self.faults.until.max(self.oracle.last_request);
+        let since = departures.chain(others).fold(self.began, Instant::max);
         assert!(
             self.now < since + self.longest_wait(),
             "the link is stuck in {:?} with {:?}: {} sends and {} receives of {} are done",
@@ -365,10 +344,8 @@ impl World {
             LinkMessage::Withdraw => reached.note(Rare::Withdrawal, true),
             LinkMessage::Commit(_, commit) => {
                 let is_prefix = |it: &(u64, Confirmed)| matches!(it.1, Confirmed::Prefix(1..));
-                reached.note(
-                    Rare::CommitOfAPrefix,
-                    commit.confirmed.iter().any(is_prefix),
-                );
+                let has_prefix = commit.confirmed.iter().any(is_prefix);
+                reached.note(Rare::CommitOfAPrefix, has_prefix);
             }
             LinkMessage::SenderClosed { commit, .. } => {
                 reached.note(Rare::ClosedWithoutCommit, commit.is_none());

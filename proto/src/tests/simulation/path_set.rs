@@ -14,6 +14,7 @@ use crate::route::Route;
 use crate::tests::random::Random;
 use crate::{CHUNK_ALIGNMENT, Chunk, EAGER_LIMIT, PathId, Sender, StripePart, Striping, Transmit};
 
+#[derive(Default)]
 pub struct PathSet {
     pub epoch: u64,
     /// `None` on verbs.
@@ -205,17 +206,7 @@ impl PathSet {
             striping: striping.for_rails(rails),
             routes,
             streams: usize::from(is_stream && (needs_bulk || !random.one_in(3))) * rails * per_rail,
-            paths: Vec::new(),
-            replies: Pipe::default(),
-            grant_requests: Pipe::default(),
-            has_joined: false,
-            watermark: RecvWatermark::default(),
-            is_damaged: false,
-            has_memory: [false; 2],
-            completions_held_until: None,
-            cannot_reach_memory: false,
-            sender_has_left: false,
-            is_fenced: false,
+            ..Self::default()
         };
         let count = if is_stream { 1 } else { rails * per_rail };
         (0..count).for_each(|id| path_set.add_path(id / per_rail));

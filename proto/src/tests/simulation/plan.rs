@@ -112,6 +112,7 @@ enum Size {
 
 impl Plan {
     pub fn new(random: &mut Random) -> Self {
+        use Scenario::*;
         use Size::*;
         let all = [
             Empty,
@@ -153,28 +154,22 @@ impl Plan {
         });
         let messages = messages.collect();
         let scenario = match random.below(64) {
-            0..32 => Scenario::Mixed,
-            32..48 => Scenario::OneFault,
-            48..54 => Scenario::Stops,
-            54..56 => Scenario::SameMachine,
-            56..59 => Scenario::Blackout,
-            59..61 => Scenario::RdmaLost,
-            61 => Scenario::AccessError,
-            62 => Scenario::FenceFails,
-            _ => Scenario::NoResources,
+            0..32 => Mixed,
+            32..48 => OneFault,
+            48..54 => Stops,
+            54..56 => SameMachine,
+            56..59 => Blackout,
+            59..61 => RdmaLost,
+            61 => AccessError,
+            62 => FenceFails,
+            _ => NoResources,
         };
-        let may_end = !matches!(
-            scenario,
-            Scenario::RdmaLost
-                | Scenario::AccessError
-                | Scenario::FenceFails
-                | Scenario::NoResources
-        );
+        let may_end = matches!(scenario, Mixed | OneFault | Stops | SameMachine | Blackout);
         let ending = (may_end && !random.one_in(3)).then(|| Ending::new(random));
         let fault_count = match scenario {
-            Scenario::Mixed => random.below(7),
-            Scenario::Stops => random.within(1..=3),
-            Scenario::SameMachine => random.below(3),
+            Mixed => random.below(7),
+            Stops => random.within(1..=3),
+            SameMachine => random.below(3),
             _ => 1,
         };
         let fault_count = match ending.map(|it| it.when) {
@@ -185,15 +180,13 @@ impl Plan {
         let mut faults: Vec<_> = (0..fault_count).map(|_| random.within(0..=count)).collect();
         faults.sort_unstable_by(|a, b| b.cmp(a));
         let (rdma_nics, tcp_nics) = match scenario {
-            Scenario::RdmaLost | Scenario::AccessError => (2, 1),
-            Scenario::SameMachine => (0, 1),
-            Scenario::Mixed => {
-                random.pick(&[(0, 1), (0, 2), (0, 3), (1, 1), (1, 2), (3, 1), (2, 0)])
-            }
+            RdmaLost | AccessError => (2, 1),
+            SameMachine => (0, 1),
+            Mixed => random.pick(&[(0, 1), (0, 2), (0, 3), (1, 1), (1, 2), (3, 1), (2, 0)]),
             _ => random.pick(&[(0, 2), (0, 3), (1, 1), (2, 1), (3, 0)]),
         };
         let devices = if rdma_nics > 0 { rdma_nics } else { tcp_nics };
-        let may_need_rdma = scenario == Scenario::Mixed && rdma_nics > 0;
+        let may_need_rdma = scenario == Mixed && rdma_nics > 0;
         Self {
             messages,
             tags,
@@ -204,8 +197,8 @@ impl Plan {
             sender_has_gpu,
             has_single_socket: random.one_in(10),
             needs_rdma: (may_need_rdma && random.one_in(6)).then(|| random.pick(&[TX, RX])),
-            lacks_resources: (scenario == Scenario::NoResources).then(|| random.pick(&[TX, RX])),
-            is_crowded: scenario != Scenario::RdmaLost && random.one_in(4),
+            lacks_resources: (scenario == NoResources).then(|| random.pick(&[TX, RX])),
+            is_crowded: scenario != RdmaLost && random.one_in(4),
             rdma_nics,
             tcp_nics,
             rails: random.pick(&[1, 1, 2, 3]).min(devices),

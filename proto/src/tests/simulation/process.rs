@@ -10,10 +10,10 @@ use crate::link::{Event, PeerStatus};
 use crate::liveness::{self, Action, Carrier, Liveness, ProbeOutcome};
 use crate::message::{LinkMessage, Message};
 
+#[derive(Default)]
 pub struct Process {
     pub life: Life,
     pub host: Host,
-    pub liveness: Liveness,
     pub owed: OwedMessages,
     /// How the process has begun to leave, and when.
     pub departure: Option<(Departure, Instant)>,
@@ -34,8 +34,9 @@ pub struct Process {
     reported: (u64, u64),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Life {
+    #[default]
     Running,
     Stopped(Instant),
     /// The process has ended, and its kernel answers for it.
@@ -45,8 +46,9 @@ pub enum Life {
 }
 
 /// What the program that uses the link is doing.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Host {
+    #[default]
     Working,
     /// It computes, and makes no calls.
     Busy,
@@ -57,34 +59,19 @@ pub enum Host {
     Exiting,
 }
 
-impl Process {
-    pub fn new(plan: &Plan, now: Instant) -> Self {
-        let mut liveness = Liveness::new(liveness::Config {
-            probe_timeout: plan.config.path_timeout,
-            peer_timeout: plan.config.peer_timeout,
-        });
-        liveness.handle_event(now, liveness::Event::InfoReceived);
-        liveness.handle_event(now, liveness::Event::HasLinks(true));
-        liveness.handle_event(now, liveness::Event::PathOpened(Carrier::Stream));
-        Self {
-            life: Life::Running,
-            host: Host::Working,
-            liveness,
-            owed: OwedMessages::default(),
-            departure: None,
-            linger: None,
-            link_is_ready_to_exit: false,
-            has_exited_in_order: false,
-            kernel_delivers: false,
-            keeps_acks: false,
-            is_pinging: false,
-            connect_deadline: None,
-            has_seen_hang_up: false,
-            has_lost_peer: false,
-            reported: (0, 0),
-        }
-    }
+/// The liveness machine of a peer session that has a link and a control stream.
+pub fn new_liveness(plan: &Plan, now: Instant) -> Liveness {
+    let mut liveness = Liveness::new(liveness::Config {
+        probe_timeout: plan.config.path_timeout,
+        peer_timeout: plan.config.peer_timeout,
+    });
+    liveness.handle_event(now, liveness::Event::InfoReceived);
+    liveness.handle_event(now, liveness::Event::HasLinks(true));
+    liveness.handle_event(now, liveness::Event::PathOpened(Carrier::Stream));
+    liveness
+}
 
+impl Process {
     pub fn is_gone(&self) -> bool {
         matches!(self.life, Life::Dead | Life::Vanished)
     }
@@ -100,7 +87,7 @@ impl World {
     }
 
     pub fn peer_status(&self, side: usize) -> PeerStatus {
-        let liveness = &self.processes[side].liveness;
+        let liveness = &self.liveness[side];
         PeerStatus {
             is_stopped: liveness.is_stopped(self.now),
             is_silent: liveness.silent_since().is_some(),
@@ -109,10 +96,11 @@ impl World {
 
     pub fn request_heartbeat(&mut self, side: usize) {
         let interval = self.plan.config.heartbeat_interval();
-        (self.processes[side].liveness).request_heartbeat(self.now, interval);
+        self.liveness[side].request_heartbeat(self.now, interval);
     }
 
     pub fn send_message(&mut self, side: usize, message: LinkMessage) {
+        self.note_message(&message);
         // A stall repeats these for as long as it lasts.
         if !matches!(message, LinkMessage::QueryPsn(_) | LinkMessage::Psns(..)) {
             self.progress += 1;
@@ -125,7 +113,7 @@ impl World {
         let (process, channel) = (&mut self.processes[side], &mut self.control.channels[side]);
         channel.post(message);
         process.owed.note_posted(message, channel, false);
-        (process.liveness).handle_event(self.now, liveness::Event::MessageSent);
+        self.liveness[side].handle_event(self.now, liveness::Event::MessageSent);
         self.activity += 1;
     }
 
@@ -142,11 +130,11 @@ impl World {
             self.tell_link(side, Event::Message(message));
         }
         self.report_to_liveness(side);
-        let (now, liveness) = (self.now, &mut self.processes[side].liveness);
+        let (now, liveness) = (self.now, &mut self.liveness[side]);
         if liveness.poll_timeout().is_some_and(|time| time <= now) {
             liveness.handle_timeout(now);
         }
-        while let Some(action) = self.processes[side].liveness.poll_action() {
+        while let Some(action) = self.liveness[side].poll_action() {
             self.activity += 1;
             match action {
                 Action::Ping(carrier) => {
@@ -172,7 +160,7 @@ impl World {
         let peer = &self.processes[1 - side];
         let has_more = peer.kernel_delivers && !self.control.has_delivered(1 - side);
         let (peer, process) = (peer.life, &mut self.processes[side]);
-        let mut report = |event| process.liveness.handle_event(now, event);
+        let mut report = |event| self.liveness[side].handle_event(now, event);
 
         let channel = &self.control.channels[side];
         let counts = (channel.received(), channel.acknowledged());

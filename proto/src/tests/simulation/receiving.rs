@@ -1,11 +1,8 @@
 //! The receiving host, and the driver of its [`RecvMachine`].
 
-use std::cell::RefCell;
-use std::rc::Rc;
-
 use super::Rare;
-use super::memory::{Memory, PathMemory};
-use super::path_set::{Arrival, ImmData};
+use super::memory::PathMemory;
+use super::path_set::{Arrival, ImmData, PathSet};
 use super::plan::Plan;
 use super::process::Host;
 use super::world::{Background, RX, TX, World};
@@ -45,12 +42,7 @@ pub enum Job {
 }
 
 impl Receiving {
-    pub fn new(plan: &Plan, memory: Rc<RefCell<Memory>>) -> Self {
-        let memory = PathMemory {
-            memory,
-            epoch: 0,
-            targets: None,
-        };
+    pub fn new(plan: &Plan, memory: PathMemory) -> Self {
         Self {
             machine: RecvMachine::new(plan.config.clone(), memory, !plan.receiver_stages),
             background: Background::new(),
@@ -65,12 +57,8 @@ impl Receiving {
     }
 
     pub fn is_filled(&self, message: usize) -> bool {
-        message < self.posted
-            && self
-                .machine
-                .receiver
-                .unfilled()
-                .all(|slot| slot != message as u64)
+        let mut unfilled = self.machine.receiver.unfilled();
+        message < self.posted && unfilled.all(|slot| slot != message as u64)
     }
 
     /// The receives of all messages before this one are done.
@@ -120,9 +108,9 @@ impl World {
         let rx = &mut self.rx;
         let Some(request) = fast.or_else(|| rx.machine.receiver.post(&buffers).unwrap()) else {
             let sinks = &mut self.memory.borrow_mut().sinks;
-            buffers
-                .iter()
-                .for_each(|(_, buffer)| sinks.take_back(buffer.address));
+            for (_, buffer) in &buffers {
+                sinks.take_back(buffer.address);
+            }
             return false;
         };
         let first_message = rx.posted;
@@ -146,11 +134,7 @@ impl World {
             return None;
         }
         let (request, first) = rx.machine.receiver.post_granted(buffers)?;
-        let memory = PathMemory {
-            memory: self.memory.clone(),
-            epoch: path_set.epoch,
-            targets: None,
-        };
+        let memory = PathMemory::new(&self.memory, Some(path_set));
         for (slot, &(tag, buffer)) in (first..).zip(buffers) {
             path_set.replies.push(Frame::Grant(Grant {
                 slot,
@@ -241,16 +225,9 @@ impl World {
     fn act_for_receiver(&mut self, action: Action<RecvAction>) {
         self.log(format_args!("receiver: {action:?}"));
         match action {
-            Action::Send(message) => {
-                self.note_message(&message);
-                self.send_message(RX, message);
-            }
+            Action::Send(message) => self.send_message(RX, message),
             Action::Heartbeat => self.request_heartbeat(RX),
-            Action::CommitMemory => {
-                if let Some(error) = self.commit_memory(RX, self.rx.next.unwrap()) {
-                    (self.rx.machine).handle_event(self.now, Event::MemoryUnreachable(error));
-                }
-            }
+            Action::CommitMemory => self.commit_memory(RX, self.rx.next.unwrap()),
             Action::DiscardPaths => self.replace_proposed_paths(None),
             Action::Fence => {
                 let time = self.fence_time(RX);
@@ -268,26 +245,22 @@ impl World {
                 assert!(!self.rx.owes_flush, "the old paths were not flushed");
                 self.reply();
                 self.rx.active = self.rx.next.take();
-                let paths = &self.path_sets[self.rx.active.unwrap()].paths;
-                paths
-                    .iter()
-                    .for_each(|_| self.rx.machine.receiver.add_path());
+                for _ in &self.path_sets[self.rx.active.unwrap()].paths {
+                    self.rx.machine.receiver.add_path();
+                }
                 self.rx.background.ask_for_ticks(self.now);
                 self.reply();
             }
             Action::Role(RecvAction::QueryPsns(epoch)) => {
                 let path_set = self.rx.active.map(|index| &self.path_sets[index]);
-                let paths = path_set
-                    .filter(|it| it.epoch == epoch)
-                    .into_iter()
-                    .flat_map(|it| &it.paths);
+                let path_set = path_set.filter(|it| it.epoch == epoch);
+                let paths = path_set.into_iter().flat_map(|it| &it.paths);
                 let psns = paths.map(|path| path.data.delivered as u32).collect();
                 self.send_message(RX, LinkMessage::Psns(epoch, psns));
             }
             Action::Role(RecvAction::DeliverBeforeExit) => {
-                self.processes[RX]
-                    .owed
-                    .include_all(&self.control.channels[RX]);
+                let channel = &self.control.channels[RX];
+                self.processes[RX].owed.include_all(channel);
             }
         }
     }
@@ -317,27 +290,17 @@ impl World {
 
     fn finish_receivers_fence(&mut self) {
         let next = self.rx.next.map(|index| &self.path_sets[index]);
-        let memory = PathMemory {
-            memory: self.memory.clone(),
-            epoch: next.map_or(0, |it| it.epoch),
-            targets: next.and_then(|it| it.targets.clone()),
-        };
+        let memory = PathMemory::new(&self.memory, next);
+        let to_streams = next.is_some_and(PathSet::is_stream);
+        let to_verbs = next.is_some() && !to_streams;
         if let Some(old) = self.rx.fencing.take().map(|it| &mut self.path_sets[it]) {
+            let (reached, from_verbs) = (&mut self.reached, !old.is_stream());
             let is_in_mid_chunk = old.paths.iter().any(|path| path.is_in_mid_chunk);
-            let (to_streams, to_verbs) = (
-                memory.targets.is_some(),
-                memory.targets.is_none() && memory.epoch > 0,
-            );
-            self.reached.note(Rare::FenceInMidChunk, is_in_mid_chunk);
-            self.reached.note(
-                Rare::GrantsLost,
-                !old.is_stream() && old.replies.pending() > 0,
-            );
-            self.reached
-                .note(Rare::VerbsToTcp, !old.is_stream() && to_streams);
-            self.reached
-                .note(Rare::TcpToVerbs, old.is_stream() && to_verbs);
-            self.rx.owes_flush = !old.is_stream();
+            reached.note(Rare::FenceInMidChunk, is_in_mid_chunk);
+            reached.note(Rare::GrantsLost, from_verbs && old.replies.pending() > 0);
+            reached.note(Rare::VerbsToTcp, from_verbs && to_streams);
+            reached.note(Rare::TcpToVerbs, !from_verbs && to_verbs);
+            self.rx.owes_flush = from_verbs;
             if self.plan.fences {
                 old.end_receiving(&mut self.random);
             }
@@ -348,16 +311,12 @@ impl World {
         self.handle_at_receiver(Event::Role(event));
 
         let receiver = &self.rx.machine.receiver;
-        let (has_eager, has_filled) = (
-            receiver.watermark().eager > eager,
-            receiver.bytes_received() > bytes,
-        );
-        let has_sender_left = !self.rx.machine.link().is_open();
-        self.reached.note(Rare::CommitBroughtEager, has_eager);
-        self.reached
-            .note(Rare::CommitFilledABuffer, has_filled && !has_eager);
-        self.reached
-            .note(Rare::FinalCommitDelivered, has_filled && has_sender_left);
+        let has_eager = receiver.watermark().eager > eager;
+        let has_filled = receiver.bytes_received() > bytes;
+        let (has_sender_left, reached) = (!self.is_open(RX), &mut self.reached);
+        reached.note(Rare::CommitBroughtEager, has_eager);
+        reached.note(Rare::CommitFilledABuffer, has_filled && !has_eager);
+        reached.note(Rare::FinalCommitDelivered, has_filled && has_sender_left);
     }
 
     pub fn receivers_paths(&self) -> PathStatus {
@@ -402,11 +361,13 @@ impl World {
         if Some(self.now) < path_set.completions_held_until {
             return;
         }
+        let (is_stream, has_migrated) = (path_set.is_stream(), path_set.epoch > 1);
         for _ in 0..count {
             // The inline stream is read by the thread that polls it.
             let has_read =
                 path_set.is_inline(id) && path_set.land(id, &mut self.memory.borrow_mut());
-            match path_set.paths[id].completions.pop_front() {
+            let path = &mut path_set.paths[id];
+            match path.completions.pop_front() {
                 Some(Arrival::Eager(
                     Frame::Eager {
                         tag, first_slot, ..
@@ -416,7 +377,6 @@ impl World {
                     receiver.on_eager(tag, first_slot, &bytes).unwrap();
                 }
                 Some(Arrival::Chunk(chunk)) => {
-                    let path = &mut path_set.paths[id];
                     let imm = path.imms.pop_front().unwrap();
                     if let ImmData::Coalesced = imm {
                         path.coalesced.push(chunk);
@@ -426,26 +386,21 @@ impl World {
                         let slot = receiver.expand_slot(slot as u8);
                         receiver.on_whole(id, slot, len).unwrap();
                     }
-                    let slot = if path_set.is_stream() {
-                        chunk.slot
-                    } else {
-                        receiver.expand_slot(chunk.slot as u8)
-                    };
-                    match (imm, chunk.total()) {
-                        (ImmData::StripePart(stripe_part), _) => {
-                            receiver.on_stripe_part(id, slot, chunk.len, stripe_part)
-                        }
-                        (_, Some(len)) if len == chunk.len && !path_set.is_stream() => {
+                    let Chunk { mut slot, len, .. } = chunk;
+                    if !is_stream {
+                        slot = receiver.expand_slot(slot as u8);
+                    }
+                    match imm {
+                        ImmData::StripePart(part) => receiver.on_stripe_part(id, slot, len, part),
+                        _ if !is_stream && chunk.total() == Some(len) => {
                             receiver.on_whole(id, slot, len)
                         }
-                        (_, total) => receiver.on_chunk(id, slot, chunk.len, total),
+                        _ => receiver.on_chunk(id, slot, len, chunk.total()),
                     }
                     .unwrap();
-                    path_set.paths[id].polled += 1;
-                    self.reached.note(
-                        Rare::SlotsWrapped,
-                        slot >= SLOTS as u64 && path_set.epoch > 1,
-                    );
+                    path.polled += 1;
+                    let has_wrapped = slot >= SLOTS as u64 && has_migrated;
+                    self.reached.note(Rare::SlotsWrapped, has_wrapped);
                 }
                 _ if has_read => {}
                 _ => break,
@@ -464,21 +419,16 @@ impl World {
             return;
         };
         let path_set = &mut self.path_sets[index];
-        while let Some(grant) = rx.machine.receiver.next_grant() {
-            if path_set.is_stream() {
-                path_set.replies.push(Frame::Grant(grant));
-            } else {
+        while let Some(mut grant) = rx.machine.receiver.next_grant() {
+            if !path_set.is_stream() {
                 // The ring has no room for the count.
-                let eager_seen = u64::MAX;
-                path_set.replies.push(Frame::Grant(Grant {
-                    eager_seen,
-                    ..grant
-                }));
-                assert!(
-                    path_set.replies.pending() <= SLOTS,
-                    "the ring of grants overflowed"
-                );
+                grant.eager_seen = u64::MAX;
             }
+            path_set.replies.push(Frame::Grant(grant));
+            assert!(
+                path_set.is_stream() || path_set.replies.pending() <= SLOTS,
+                "the ring of grants overflowed"
+            );
         }
         while path_set.is_stream()
             && let Some(frame) = rx.machine.receiver.next_reply()

@@ -94,11 +94,8 @@ impl World {
     }
 
     fn are_hanging(&self) -> [bool; 2] {
-        let now = self.now;
-        [
-            self.tx.machine.is_hanging(now),
-            self.rx.machine.is_hanging(now),
-        ]
+        let (tx, rx) = (&self.tx.machine, &self.rx.machine);
+        [tx.is_hanging(self.now), rx.is_hanging(self.now)]
     }
 
     fn epoch(&self) -> u64 {
@@ -183,7 +180,7 @@ fn an_outage_that_is_over_does_not_count_against_a_long_wait() {
     world.network.cables[0].down_until = world.now + ms(3000);
     world.time_until(|world| world.peer_status(RX).is_silent);
     world.wait(2 * world.plan.config.peer_timeout);
-    assert!(world.rx.machine.link().is_open());
+    assert!(world.is_open(RX));
 }
 
 #[test]
@@ -199,7 +196,7 @@ fn only_an_awaited_link_notices_that_its_sender_has_vanished() {
     let mut world = World::linked(Plan::quiet(0, 1), SMALL);
     world.depart(TX, Departure::Vanish);
     world.wait(2 * world.plan.config.peer_timeout);
-    assert!(world.rx.machine.link().is_open());
+    assert!(world.is_open(RX));
     world.rx.machine.is_awaited = true;
     world.rx.background.ask_for_ticks(world.now);
     let time = world.time_until(|world| world.failure(RX).is_some());
@@ -368,10 +365,8 @@ fn a_message_out_of_turn_is_a_violation() {
         let mut world = World::linked(Plan::quiet(2, 0), SMALL);
         world.begin_failover();
         world.tell_link(side, Event::Message(message.clone()));
-        let cause = [
-            world.tx.machine.link().cause(),
-            world.rx.machine.link().cause(),
-        ][side];
+        let (tx, rx) = (world.tx.machine.link(), world.rx.machine.link());
+        let cause = [tx.cause(), rx.cause()][side];
         assert_eq!(cause.map(Error::kind), Some(Kind::Violation), "{message:?}");
     }
 }

@@ -244,16 +244,9 @@ impl World {
         self.log(format_args!("sender: {action:?}"));
         let soon = self.soon();
         match action {
-            Action::Send(message) => {
-                self.note_message(&message);
-                self.send_message(TX, message);
-            }
+            Action::Send(message) => self.send_message(TX, message),
             Action::Heartbeat => self.request_heartbeat(TX),
-            Action::CommitMemory => {
-                if let Some(error) = self.commit_memory(TX, self.tx.next.unwrap()) {
-                    (self.tx.machine).handle_event(self.now, Event::MemoryUnreachable(error));
-                }
-            }
+            Action::CommitMemory => self.commit_memory(TX, self.tx.next.unwrap()),
             Action::DiscardPaths => {
                 if let Some(index) = self.tx.next.take() {
                     self.path_sets[index].end_sending(false, &mut self.random);
@@ -436,15 +429,12 @@ impl World {
             return;
         };
         let path_set = &mut self.path_sets[index];
+        let is_stream = path_set.is_stream();
         while let Some((id, transmit)) = self.tx.machine.sender.poll_transmit() {
-            let is_staged = path_set.is_stream() && transmit.source.on_gpu;
+            let is_staged = is_stream && transmit.source.on_gpu;
             path_set.post(id, transmit, ImmData::Plain, &self.memory.borrow());
             let path = &path_set.paths[id];
-            let seen = if path_set.is_stream() {
-                path.polled
-            } else {
-                path.landed
-            };
+            let seen = if is_stream { path.polled } else { path.landed };
             let unseen = (path.posted - seen) as usize;
             assert!(unseen <= PATH_CHUNKS, "{unseen} chunks overran a path");
             self.reached.note(Rare::PathFull, unseen == PATH_CHUNKS);
@@ -452,7 +442,7 @@ impl World {
             self.reached.note(Rare::Staged, is_staged);
             self.progress += 1;
         }
-        if path_set.is_stream() {
+        if is_stream {
             // The socket may be full.
             let count = if writes_all { usize::MAX } else { self.burst() };
             self.transmit_on(index, 0, count);

@@ -7,17 +7,18 @@ use std::time::{Duration, Instant};
 
 use super::control_paths::ControlPaths;
 use super::faults::Faults;
-use super::memory::Memory;
+use super::memory::{Memory, PathMemory};
 use super::network::Network;
 use super::oracle::Oracle;
 use super::path_set::PathSet;
 use super::plan::Plan;
-use super::process::Process;
+use super::process::{Process, new_liveness};
 use super::receiving::Receiving;
 use super::sending::Sending;
 use super::{Rare, Reached};
 use crate::error::Error;
 use crate::link::{Event, Machine};
+use crate::liveness::Liveness;
 use crate::tests::random::{Random, is_replaying};
 
 pub const TX: usize = 0;
@@ -51,11 +52,11 @@ const ACTORS: [fn(&mut World); 15] = [
 pub struct World {
     pub plan: Plan,
     pub random: Random,
+    pub began: Instant,
     pub now: Instant,
     /// The rounds in a row in which the work has not moved.
     idle_rounds: u64,
-    /// When the schedule began, if its steps are to be printed.
-    log_from: Option<Instant>,
+    prints_steps: bool,
     /// Every actor does all that it can, and leaves nothing to chance.
     pub is_thorough: bool,
     /// Grows whenever the work of the schedule moves.
@@ -64,6 +65,7 @@ pub struct World {
     pub activity: u64,
     pub memory: Rc<RefCell<Memory>>,
     pub processes: [Process; 2],
+    pub liveness: [Liveness; 2],
     pub tx: Sending,
     pub rx: Receiving,
     pub network: Network,
@@ -118,15 +120,17 @@ impl World {
         (0..random.within(1..=2)).for_each(|_| control.add_path(&mut random));
         let network = Network::new(&plan, now);
         Self {
-            processes: [(); 2].map(|()| Process::new(&plan, now)),
+            processes: Default::default(),
+            liveness: [(); 2].map(|()| new_liveness(&plan, now)),
             tx: Sending::new(&plan, network.constraints, now),
-            rx: Receiving::new(&plan, memory.clone()),
+            rx: Receiving::new(&plan, PathMemory::new(&memory, None)),
             network,
             plan,
             random,
+            began: now,
             now,
             idle_rounds: 0,
-            log_from: is_replaying().then_some(now),
+            prints_steps: is_replaying(),
             is_thorough: false,
             progress: 0,
             activity: 0,
@@ -134,8 +138,8 @@ impl World {
             path_sets: Vec::new(),
             live: Vec::new(),
             control,
-            faults: Faults::new(now),
-            oracle: Oracle::new(now),
+            faults: Faults::default(),
+            oracle: Oracle::default(),
             reached: Reached::default(),
         }
     }
@@ -193,8 +197,8 @@ impl World {
     }
 
     pub fn log(&self, what: std::fmt::Arguments) {
-        if let Some(began) = self.log_from {
-            println!("{:>12.3?} {:.200}", self.now - began, what.to_string());
+        if self.prints_steps {
+            println!("{:>12.3?} {:.200}", self.now - self.began, what.to_string());
         }
     }
 
@@ -224,6 +228,22 @@ impl World {
         match side {
             TX => self.handle_at_sender(for_either_end(event)),
             _ => self.handle_at_receiver(for_either_end(event)),
+        }
+    }
+
+    /// Unlike [`World::tell_link`], this leaves the machine's actions to the driver's next turn.
+    pub fn record_event(&mut self, side: usize, event: Event<Infallible>) {
+        let now = self.now;
+        match side {
+            TX => self.tx.machine.handle_event(now, for_either_end(event)),
+            _ => self.rx.machine.handle_event(now, for_either_end(event)),
+        }
+    }
+
+    pub fn is_open(&self, side: usize) -> bool {
+        match side {
+            TX => self.tx.machine.link().is_open(),
+            _ => self.rx.machine.link().is_open(),
         }
     }
 
