@@ -19,7 +19,7 @@ pub struct ControlPaths {
 struct ControlPath {
     is_queue_pair: bool,
     packet_limit: usize,
-    /// From each side.
+    /// The traffic from each side.
     directions: [Direction; 2],
 }
 

@@ -9,7 +9,7 @@ use crate::frame::Frame;
 use crate::{Buffer, Grant, RAILS, RequestId, Sender, StripePart};
 
 impl PathSet {
-    /// Each rail's share is cut into `parts` parts.
+    /// Each rail's stripe is cut into `parts` parts.
     pub fn send_on_fast_path(
         &mut self,
         sender: &mut Sender,

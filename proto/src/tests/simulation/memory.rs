@@ -92,7 +92,7 @@ impl Memory {
         }
     }
 
-    /// Reads for a path that was given a piece of that message.
+    /// Reads for a path that was given a chunk of that message.
     pub fn read(&self, message: usize, address: u64, len: u32) -> Bytes {
         assert!(
             self.sources.holder(address) == Some(message),

@@ -34,7 +34,7 @@ pub struct Cable {
     /// When the NIC will report a fault that has struck already.
     pub withdrawn_at: Option<Instant>,
     pub gives_no_paths_until: Instant,
-    /// When its probe will be answered, at the earliest.
+    /// When the probe of this route will be answered, at the earliest.
     probe_due: Instant,
 }
 

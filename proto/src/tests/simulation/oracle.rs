@@ -31,8 +31,9 @@ pub struct Oracle {
     /// The permit of the last migration has not been given back.
     pub holds_spent_permit: bool,
     pub has_fence_failed: bool,
-    /// The number of requests that were taken or done, and when that last changed.
+    /// The number of requests that were taken or done.
     requests: usize,
+    /// When that number last changed, or the link last had an excuse to wait.
     last_request: Option<Instant>,
     /// When each end's link failed, if that was before its host left.
     pub failed: [Option<Instant>; 2],
@@ -312,7 +313,7 @@ impl World {
         if self.faults.have_lost_completions && !has_told_close {
             return;
         }
-        // On the fast path, the notice of a group's message may wait for the rest of the group.
+        // On the fast path, a message's immediate data may wait for the rest of its group.
         let may_be_untold = !has_told_close && !self.is_done(TX);
         // Receives of messages that were never sent may keep later ones from being posted.
         for &message in self.tx.done.iter().filter(|&&it| it < self.rx.posted) {

@@ -22,22 +22,22 @@ pub struct PathSet {
     pub striping: Striping,
     /// The route of each rail.
     pub routes: Vec<Route>,
-    /// The bulk streams that it may grow.
+    /// How many bulk streams the sender may add.
     pub streams: usize,
     pub paths: Vec<Path>,
     /// The control stream, or the ring of grants.
     pub replies: Pipe<Frame>,
     pub grant_requests: Pipe<Frame>,
-    /// Its inline and control streams are connected.
+    /// The inline and control streams are connected.
     pub has_joined: bool,
     watermark: RecvWatermark,
-    /// It has lost something for good.
+    /// Some path has lost something for good.
     pub is_damaged: bool,
-    /// Each side has registered its memory for it.
+    /// Each side has registered its memory for these paths.
     pub has_memory: [bool; 2],
     /// The receiver finds no completion before then.
     pub completions_held_until: Option<Instant>,
-    /// One end's memory is out of its reach, so it must carry nothing.
+    /// One end has failed to register its memory, so these paths must carry nothing.
     pub cannot_reach_memory: bool,
     sender_has_left: bool,
     pub is_fenced: bool,
@@ -46,9 +46,9 @@ pub struct PathSet {
 #[derive(Default)]
 pub struct Path {
     pub rail: usize,
-    /// Pieces that are posted and not wholly read, each chunk with its message.
+    /// The transmits that are posted and not wholly read, each chunk with its message.
     pub queue: VecDeque<(Transmit, Option<usize>)>,
-    /// How much of the first has been read.
+    /// How many bytes of the first transmit have been read.
     started: u32,
     pub posted: u64,
     pub read: u64,
@@ -59,13 +59,13 @@ pub struct Path {
     /// What has landed, until the receiver polls.
     pub completions: VecDeque<Arrival>,
     pub polled: u64,
-    /// For each chunk that is posted and not polled.
+    /// The immediate data of each chunk that is posted and not polled.
     pub imms: VecDeque<ImmData>,
     /// Whole messages that have landed, and that the next immediate data reports.
     pub coalesced: Vec<Chunk>,
-    /// The receiving adapter's.
+    /// The receiving adapter's acknowledgements, each a count of the chunks that have landed.
     pub acks: Pipe<u64>,
-    /// The last of those that the sender has polled.
+    /// The last acknowledgement that the sender has polled.
     pub confirmed: u64,
     /// The receiver's end is in error, and takes nothing more.
     pub is_dead: bool,
@@ -93,13 +93,13 @@ pub enum Packet {
     Part {
         chunk: Chunk,
         remote_address: u64,
-        /// From the start of the chunk.
+        /// The offset from the start of the chunk.
         at: u32,
         bytes: Bytes,
     },
 }
 
-/// How the receiver hears of a chunk.
+/// How the receiver learns that a chunk has landed.
 #[derive(Clone, Copy)]
 pub enum ImmData {
     Plain,
@@ -224,7 +224,7 @@ impl PathSet {
         self.targets.is_some()
     }
 
-    /// Whether the host's calls may skip the backlog on it.
+    /// Whether the host's calls may skip the backlog on these paths.
     pub fn has_fast_path(&self) -> bool {
         !self.is_stream() && self.paths.len() == self.routes.len()
     }
@@ -305,7 +305,7 @@ impl PathSet {
         }
     }
 
-    /// Nothing on it can have any effect, and nothing is left to meet the fence.
+    /// Whether both ends have left these paths, and no late packet can reach the fence.
     pub fn is_spent(&self) -> bool {
         self.sender_has_left && self.is_fenced && self.paths.iter().all(|it| it.data.pending() == 0)
     }
@@ -343,7 +343,7 @@ impl PathSet {
         self.paths[id].queue.push_back((transmit, message));
     }
 
-    /// Puts the next packet that has reached the receiver's host in its place. False if none has.
+    /// Puts the next packet that has reached the receiver's host in its place, and says if one had.
     pub fn land(&mut self, id: PathId, memory: &mut Memory) -> bool {
         let path = &mut self.paths[id];
         let (chunk, remote_address, at, bytes) = match path.data.arrived.pop_front() {
@@ -383,7 +383,7 @@ impl PathSet {
 }
 
 impl Path {
-    /// Reads some of the first transmit and sends it. False if there is none.
+    /// Reads some of the first transmit and sends it. Returns false if the queue is empty.
     pub fn transmit(&mut self, sender: &mut Sender, memory: &Memory, random: &mut Random) -> bool {
         let Some((transmit, message)) = self.queue.front() else {
             return false;

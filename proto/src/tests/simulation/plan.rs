@@ -6,12 +6,12 @@ use crate::tests::random::Random;
 use crate::{ALWAYS_EAGER, EAGER_LIMIT, MAX_GROUP, MAX_RECEIVES, SLOTS};
 
 pub struct Plan {
-    /// In the order of their receives, so that a message's number is its slot.
+    /// The messages are in the order of their receives, so that a message's number is its slot.
     pub messages: Vec<Message>,
     pub tags: usize,
     pub max_group: usize,
     pub max_receives: usize,
-    /// It posts nothing until the sender has to wait for it.
+    /// The receiver posts nothing until the sender has to wait for it.
     pub receiver_is_late: bool,
     pub receiver_stages: bool,
     pub sender_has_gpu: bool,
@@ -20,7 +20,7 @@ pub struct Plan {
     pub needs_rdma: Option<usize>,
     /// The side that can open no paths at all.
     pub lacks_resources: Option<usize>,
-    /// So many other links are migrating that the permit for an idle one is slow to come.
+    /// Many other links are migrating, so the permit for an idle link is slow to come.
     pub is_crowded: bool,
     pub rdma_nics: u8,
     pub tcp_nics: u8,
@@ -31,7 +31,7 @@ pub struct Plan {
     /// A fault, or a sudden ending, is due when this many messages have been sent. The last is first.
     pub faults: Vec<usize>,
     pub ending: Option<Ending>,
-    /// False only to show what the fence is for.
+    /// Only the test that removes the fence sets this to false.
     pub fences: bool,
 }
 
@@ -77,11 +77,11 @@ pub struct Ending {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Moment {
-    /// Its requests are done.
+    /// The process's requests are done.
     Done,
-    /// The same, and one of the faults strikes just then.
+    /// The process's requests are done, and one of the faults strikes just then.
     DoneInFault,
-    /// It leaves as one of the faults.
+    /// The process leaves in place of one of the faults.
     Sudden,
     /// The sender has left its old paths, and has no new ones yet.
     Migration,

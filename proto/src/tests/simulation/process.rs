@@ -50,12 +50,12 @@ pub enum Life {
 pub enum Host {
     #[default]
     Working,
-    /// It computes, and makes no calls.
+    /// The program computes, and makes no calls.
     Busy,
-    /// It is inside a call that returns when the link has closed.
+    /// The program is inside a call that returns when the link has closed.
     Closing,
     Closed,
-    /// It is inside `exit`, with the link open.
+    /// The program is inside `exit`, with the link open.
     Exiting,
 }
 

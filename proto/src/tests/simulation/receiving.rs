@@ -85,7 +85,7 @@ impl World {
         }
     }
 
-    /// Returns whether it posted one.
+    /// Posts the next group of receives, and returns whether that was possible.
     pub fn post(&mut self) -> bool {
         let (rx, plan) = (&mut self.rx, &self.plan);
         let left = plan.messages.len() - rx.posted;

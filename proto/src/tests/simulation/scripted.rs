@@ -87,7 +87,7 @@ impl World {
         self.rx.background.ask_for_ticks(self.now);
     }
 
-    /// The sender's and the receiver's.
+    /// Returns the sender's reason, and then the receiver's.
     fn blocked_reasons(&self) -> [Option<BlockedReason>; 2] {
         let senders = self.tx.machine.blocked_reason(self.now);
         [senders, self.rx.machine.blocked_reason()]

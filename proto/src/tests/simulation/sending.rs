@@ -31,9 +31,9 @@ pub struct Sending {
     pub active: Option<usize>,
     pub next: Option<usize>,
     pub fencing: Option<usize>,
-    /// How many paths of the active set it knows.
+    /// How many paths of the active set the sender knows.
     paths: usize,
-    /// The permit that it has asked for, and when that will come if it has not.
+    /// The permit that the sender has asked for, and when it is due if it has yet to come.
     pub permit: Option<(Permit, Option<Instant>)>,
 }
 
