@@ -41,7 +41,7 @@ install: check-directories
 	sed -i -e 's|@PREFIX@|$(prefix)|' -e 's|@LIB@|$(lib)|' -e 's|@VERSION@|$(version)|' \
 	  "$(libdir)/pkgconfig/nccl-braid.pc"
 	install -D -m 644 -t "$(datadir)/grafana" grafana/braid.json
-	install -D -m 644 -t "$(docdir)" README.md CHANGELOG.md LICENSE-APACHE LICENSE-MIT NOTICE
+	install -D -m 644 -t "$(docdir)" README.md CHANGELOG.md CONTRIBUTING.md LICENSE-APACHE LICENSE-MIT NOTICE
 	install -D -m 644 -t "$(docdir)/docs" docs/*.*
 	install -D -m 644 -t "$(docdir)/examples/c" examples/c/*.c
 	$(refresh_loader)

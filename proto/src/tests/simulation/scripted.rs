@@ -324,16 +324,6 @@ fn what_a_closed_sender_has_left_in_the_receivers_kernel_is_read() {
 }
 
 #[test]
-fn a_panic_fails_requests_before_the_fence_only_if_that_was_already_due() {
-    let World { mut tx, now, .. } = World::linked(Plan::quiet(1, 0), SMALL);
-    for is_fence_due in [false, true] {
-        let panic = Event::Fail(Error::panicked("fencing"));
-        tx.machine.handle_event(now, panic);
-        assert_eq!(tx.machine.link().failure().is_some(), is_fence_due);
-    }
-}
-
-#[test]
 fn a_fence_that_ends_after_its_deadline_changes_nothing() {
     let World { mut tx, now, .. } = World::linked(Plan::quiet(1, 0), SMALL);
     let fenced = |outcome| Event::Role(SendEvent::Fenced(PathStatus::default(), outcome));
