@@ -19,7 +19,7 @@ RANGES = (
 )
 
 # The limits leave room for noise above the figures of docs/performance.md. There Braid is slower
-# than Socket at a fifth of the sizes, by up to 1.9x, and at no size from 4 MiB on.
+# than Socket at a fifth of the sizes, by up to 1.7x, and at no size from 4 MiB on.
 MAX_SLOWER_SHARE, MAX_RATIO, NEVER_SLOWER_FROM = 0.3, 2.3, 4 << 20
 
 

@@ -13,8 +13,8 @@ from .comparison import Contender, interleave, list_runs
 from .job import BRAID, SOCKET, CheckError, Runner
 from .nccl_tests import LARGEST, Sweep
 
-# The least bandwidth and the most processor time, as ratios to Socket's. Each is a tenth worse than
-# the worse of the two hosts in docs/performance.md.
+# The least bandwidth and the most processor time, as ratios to Socket's. The limits leave room
+# below the figures of docs/performance.md, since hosts of one kind differ by a fifth.
 LIMITS = {"all_reduce": (1.08, 1.02), "sendrecv": (1.05, 1.25)}
 # Threads for each connection, and sockets for each thread.
 SHAPES = ((1, 1), (2, 1), (2, 2))
