@@ -16,7 +16,7 @@ MACHINES = {"x86_64": "X86-64", "aarch64": "AArch64"}
 
 def test_every_file_has_its_checksum() -> None:
     checked = run("sha256sum", "--check", "--strict", "SHA256SUMS", cwd=DIST).splitlines()
-    assert set(checked) == {f"{it.name}: OK" for it in DIST.glob("nccl*")}
+    assert set(checked) == {f"{it.name}: OK" for it in DIST.iterdir() if it.name != "SHA256SUMS"}
 
 
 @pytest.mark.parametrize("arch", DEBIAN_ARCH)
