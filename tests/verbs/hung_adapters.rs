@@ -13,26 +13,30 @@ use crate::flow::{Flow, SIZES};
 use crate::route::{self, HOME};
 
 const SPARE: &str = "mlx5_2";
+const KEPT: &str = "the sanitizer reports a queue pair that could not be destroyed as a leak";
 
 pub fn cases() -> Vec<Case> {
-    cases![
+    let mut cases = cases![needs || cfg!(sanitized).then_some(KEPT);
+        a_fence_that_fails_at_the_sender_fails_the_link,
+        a_fence_that_fails_at_the_receiver_fails_the_link,
+        deregistration_fails_if_its_fence_does,
+    ];
+    cases.extend(cases![
         a_port_that_cannot_be_queried_is_left_on_its_event,
         failover_does_not_wait_for_a_removed_adapter_to_close,
         failover_does_not_wait_for_the_hosts_registration,
         set_up_does_not_wait_to_destroy_a_rail_that_was_rejected,
         failover_does_not_wait_to_deregister_from_a_failed_adapter,
         failover_does_not_wait_to_destroy_a_control_queue_pair,
-        a_fence_that_fails_at_the_sender_fails_the_link,
-        a_fence_that_fails_at_the_receiver_fails_the_link,
         a_fence_that_never_ends_fails_the_link,
         a_hung_fence_at_the_sender_holds_up_only_its_own_link,
         a_hung_fence_at_the_receiver_holds_up_only_its_own_link,
         deregistration_waits_for_a_fence_that_is_under_way,
-        deregistration_fails_if_its_fence_does,
         failover_does_not_wait_for_a_query_of_the_psn,
         set_up_avoids_a_sender_that_cannot_create_a_probe,
         set_up_avoids_a_receiver_that_cannot_create_a_probe,
-    ]
+    ]);
+    cases
 }
 
 /// Makes the calls of `verb` hang until the guard is dropped, so that a failing case can end.
