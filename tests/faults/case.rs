@@ -112,7 +112,7 @@ impl Run {
         match self.target.missing() {
             Some(reason) => Some(reason.to_owned()),
             None if self.target.in_guest() => None,
-            None => facilities::missing(),
+            None => facilities::missing().or_else(|| facilities::missing_for(self.case.plan)),
         }
     }
 

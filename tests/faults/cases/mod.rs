@@ -16,6 +16,7 @@ mod settings;
 mod setup;
 mod slow_paths;
 mod soak;
+mod spines;
 mod status;
 mod stops;
 mod strangers;
@@ -41,6 +42,7 @@ pub fn all() -> Vec<Case> {
         failover::cases(),
         one_subnet::cases(),
         routed::cases(),
+        spines::cases(),
         late_nics::cases(),
         one_sided::cases(),
         streams::cases(),

@@ -1,13 +1,14 @@
 //! Whether this machine can build and break a network.
 
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use testkit::job::Job;
 use testkit::namespace::{self, run};
 use testkit::{PATIENCE, suite};
 
-use super::NAMESPACES;
+use super::{NAMESPACES, Plan};
 
 pub const ROLE: &str = "try-facilities";
 
@@ -22,6 +23,13 @@ pub fn missing() -> Option<String> {
         "cannot build a network: {}",
         answer.as_ref().err()?
     ))
+}
+
+/// Says what this machine lacks for that plan alone.
+pub fn missing_for(plan: Plan) -> Option<String> {
+    let has_seed = Path::new("/proc/sys/net/ipv4/fib_multipath_hash_seed").exists();
+    let reason = "spines need multipath routes with a hash seed, which came with Linux 6.11";
+    (plan.spine_count() > 0 && !has_seed).then(|| reason.into())
 }
 
 /// Uses each tool and kernel feature once, and panics at the first that is absent.

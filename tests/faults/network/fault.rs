@@ -3,7 +3,7 @@
 use testkit::namespace::run;
 use testkit::note;
 
-use super::{DECOY_SUBNET, Flow, Network, Nic, host_of};
+use super::{DECOY_SUBNET, Flow, Network, Nic, host_of, spines};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -26,6 +26,8 @@ pub enum Fault {
     Silent(Nic),
     /// Everything in that segment.
     DeadSwitch(usize),
+    /// Everything on that spine, in both directions. The leaves keep their routes through it.
+    DeadSpine(usize),
     /// The NIC falls silent once the given number of TCP and RDMA packets have passed.
     SilentAfter(Nic, u32),
     /// Nothing reaches the NIC.
@@ -157,6 +159,9 @@ impl Fault {
                 nic,
                 &format!("meta l4proto {{ tcp, udp }} {PACKET_NUMBER} >= {count}"),
             ),
+            Self::DeadSpine(spine) => spines::ports(spine)
+                .map(|port| format!("iifname {port}"))
+                .into(),
             Self::Deaf(nic) => vec![format!("oifname to-{nic}")],
             Self::Mute(nic) => vec![format!("iifname to-{nic}")],
             Self::LossTo(nic, loss) => vec![format!("oifname to-{nic} {}", loss.packets())],

@@ -10,6 +10,7 @@ pub mod meter;
 mod plan;
 mod queue;
 mod routing;
+mod spines;
 
 use std::cell::RefCell;
 use std::fs;
@@ -65,8 +66,10 @@ impl Network {
         }
         let nics: Vec<_> = plan.nics().collect();
         network.plug(&nics);
-        if plan.layout == plan::Layout::Routed {
-            network.add_router();
+        match plan.layout {
+            plan::Layout::Routed => network.add_router(),
+            plan::Layout::Spines(_) => network.add_spines(),
+            _ => {}
         }
         if target.in_guest() {
             network.add_rdma_devices(&nics);
@@ -177,8 +180,12 @@ impl Network {
         self.on(host_of(nic), || run(&format!("ip {command}"), ""));
     }
 
+    fn mtu(&self) -> usize {
+        self.target.scaled(1500, 4200)
+    }
+
     fn plug(&self, nics: &[Nic]) {
-        let mtu = self.target.scaled(1500, 4200);
+        let mtu = self.mtu();
         let cable = |&nic: &Nic| {
             let (host, segment) = (host_of(nic), self.plan.segment(nic));
             let (number, bridge) = (plan::host_number(nic), self.plan.bridge(nic));
@@ -192,8 +199,11 @@ impl Network {
             )
         };
         run("ip -batch -", &nics.iter().map(cable).collect::<String>());
-        let shapers = nics.iter().map(|nic| shaper(nic, self.usual_rate()));
-        run("tc -batch -", &shapers.collect::<String>());
+        // Where there are spines, they alone set the pace.
+        if self.plan.spine_count() == 0 {
+            let shapers = nics.iter().map(|nic| shaper(nic, self.usual_rate()));
+            run("tc -batch -", &shapers.collect::<String>());
+        }
         self.on_their_hosts(nics, "ip -batch -", |nic| {
             let decoy = self.plan.decoys && self.plan.segment(nic) == 0;
             let decoy = decoy.then(|| plan::address_in(DECOY_SUBNET, nic));

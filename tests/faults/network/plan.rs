@@ -3,7 +3,7 @@
 /// A host's letters and a digit, such as `a0`. After `z` comes `aa`.
 pub type Nic = &'static str;
 
-const SUBNETS: [&str; 3] = ["192.0.2", "198.51.100", "203.0.113"];
+pub const SUBNETS: [&str; 3] = ["192.0.2", "198.51.100", "203.0.113"];
 pub const DECOY_SUBNET: &str = "198.18.0";
 
 #[derive(Clone, Copy)]
@@ -23,11 +23,22 @@ pub enum Layout {
     OneSubnet,
     /// Each segment is a bridge, on which each NIC has a /31 to the one router.
     Routed,
+    /// Each of two segments is a subnet behind a leaf router, and this many spines join the leaves.
+    Spines(usize),
 }
 
 impl Plan {
     pub const TRIANGLE: Self = Self::of(&[&["a0", "b0"], &["b1", "c0"], &["c1", "a1"]]);
     pub const THREE_HOSTS: Self = Self::of(&[&["a0", "b0", "c0"], &["a1", "b1", "c1"]]);
+
+    /// Hosts a to d are on the first leaf, and e to h on the second.
+    pub const FOUR_PAIRS_ON_FOUR_SPINES: Self =
+        Self::leaves(&[&["a0", "b0", "c0", "d0"], &["e0", "f0", "g0", "h0"]], 4);
+
+    /// Host a is on the first leaf, and b on the second.
+    pub fn spines(count: usize) -> Self {
+        Self::leaves(&[&["a0"], &["b0"]], count)
+    }
 
     pub fn rails(count: usize) -> Self {
         const RAILS: &[&[Nic]] = &[&["a0", "b0"], &["a1", "b1"], &["a2", "b2"]];
@@ -83,6 +94,21 @@ impl Plan {
         }
     }
 
+    const fn leaves(segments: &'static [&'static [Nic]], spines: usize) -> Self {
+        Self {
+            ipv6: false,
+            layout: Layout::Spines(spines),
+            ..Self::of(segments)
+        }
+    }
+
+    pub fn spine_count(self) -> usize {
+        match self.layout {
+            Layout::Spines(count) => count,
+            _ => 0,
+        }
+    }
+
     pub fn nics(self) -> impl Iterator<Item = Nic> {
         self.segments.iter().copied().flatten().copied()
     }
@@ -110,7 +136,7 @@ impl Plan {
     pub fn address(self, nic: Nic) -> String {
         let (segment, host) = (self.segment(nic), usize::from(host_number(nic)));
         match self.layout {
-            Layout::Rails => address_in(SUBNETS[segment], nic),
+            Layout::Rails | Layout::Spines(_) => address_in(SUBNETS[segment], nic),
             Layout::OneSubnet => format!("{}.{}", SUBNETS[0], 100 * segment + host),
             Layout::Routed => format!("{}.{}", SUBNETS[segment], 2 * host + 1),
         }
@@ -118,20 +144,24 @@ impl Plan {
 
     pub fn prefix(self) -> u8 {
         match self.layout {
-            Layout::Rails | Layout::OneSubnet => 24,
+            Layout::Rails | Layout::OneSubnet | Layout::Spines(_) => 24,
             Layout::Routed => 31,
         }
     }
 
     pub fn gateway(self, nic: Nic) -> Option<String> {
         let subnet = SUBNETS[self.segment(nic)];
-        (self.layout == Layout::Routed).then(|| format!("{subnet}.{}", 2 * host_number(nic)))
+        match self.layout {
+            Layout::Routed => Some(format!("{subnet}.{}", 2 * host_number(nic))),
+            Layout::Spines(_) => Some(format!("{subnet}.254")),
+            _ => None,
+        }
     }
 
     /// The number of the bridge that the NIC is plugged into.
     pub fn bridge(self, nic: Nic) -> usize {
         match self.layout {
-            Layout::Rails | Layout::Routed => self.segment(nic),
+            Layout::Rails | Layout::Routed | Layout::Spines(_) => self.segment(nic),
             Layout::OneSubnet => 0,
         }
     }

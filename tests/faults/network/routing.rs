@@ -72,6 +72,10 @@ impl Network {
                 configure(name, &[("send_redirects", 0), ("rp_filter", 0)]);
             }
         });
+        self.add_default_routes();
+    }
+
+    pub(super) fn add_default_routes(&self) {
         for host in self.plan.hosts() {
             let first = self.plan.nics_of(host)[0];
             let gateway = self.plan.gateway(first).unwrap();
@@ -80,7 +84,7 @@ impl Network {
     }
 }
 
-fn configure(interface: &str, settings: &[(&str, u8)]) {
+pub(super) fn configure(interface: &str, settings: &[(&str, u8)]) {
     for (name, value) in settings {
         namespace::set_sysctl(&format!("ipv4/conf/{interface}/{name}"), value).unwrap();
     }
