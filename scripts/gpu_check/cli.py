@@ -17,8 +17,10 @@ stages, in running order:
   tuned        256 MiB and processor time against the best Socket of a sweep (under MPS)
   sizes        every size against default Socket, on 2 and 4 ranks; writes sizes.csv (under MPS)
   pace         PyTorch's steps per second against default Socket (under MPS)
+  throttle     all_reduce between two network namespaces, with a rail throttled (under MPS)
 
-Needs Open MPI, nvidia-cuda-mps-control, nvcc and PyTorch, but no Rust.
+Needs Open MPI, nvidia-cuda-mps-control, nvcc and PyTorch, but no Rust. The throttle stage is
+skipped unless ip and tc are in PATH.
 """
 
 import argparse
@@ -32,6 +34,7 @@ from pathlib import Path
 
 from .cuts import Cuts, choose_runs
 from .gin import Gin
+from .hosts import PROGRAMS
 from .job import TRANSPORTS, CheckError, Runner, StuckError
 from .library import COMPILER, SOURCE
 from .mps import CONTROL, private_mps
@@ -139,12 +142,15 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
 
     options.library = options.library or options.bundle / "libbraid.so"
-    applicable = set(STAGES) - (set() if options.transport == "tcp" else {"cuts", "tuned"})
+    about_tcp = {"cuts", "tuned", "throttle"}
+    applicable = set(STAGES) - (set() if options.transport == "tcp" else about_tcp)
     wanted = set(options.stages.split(",")) if options.stages else applicable
     if unknown := wanted - set(STAGES):
         parser.error(f"no stage {', '.join(sorted(unknown))}: choose from {', '.join(STAGES)}")
     if wanted - applicable:
-        parser.error("the cuts and tuned stages are about TCP, so they need --transport tcp")
+        parser.error(
+            "the cuts, tuned and throttle stages are about TCP, so they need --transport tcp"
+        )
     rma_tests = options.rma_tests or options.nccl_tests
     options.rma = Rma(Nccl(options.rma_nccl), rma_tests) if options.rma_nccl else None
     options.gin = Gin(Nccl(options.gin_nccl), options.bundle) if options.gin_nccl else None
@@ -152,6 +158,7 @@ def parse_arguments() -> argparse.Namespace:
         "rma": (options.rma, "--rma-nccl"),
         "gin": (options.gin, "--gin-nccl"),
         "releases": (options.release, "--release"),
+        "throttle": (all(map(shutil.which, PROGRAMS)), f"{', '.join(PROGRAMS)} in PATH"),
     }
     options.skipped = {
         name: option for name, (given, option) in needs.items() if name in wanted and not given
@@ -187,7 +194,7 @@ def check_prerequisites(options: argparse.Namespace) -> None:
     if any(STAGES[name].under_mps for name in stages):
         programs.append(CONTROL)
     untimed = {"smoke", "cuts", "verbs", "standbys", "collectives", "modes"}
-    if stages & {*untimed, "speed", "tuned", "sizes"}:
+    if stages & {*untimed, "speed", "tuned", "sizes", "throttle"}:
         needed = (
             COLLECTIVES
             if stages & {"collectives", "verbs", "sizes"}

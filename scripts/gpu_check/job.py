@@ -21,10 +21,8 @@ JOB_TIMEOUT = 90
 # Seconds between calls of a runner's `on_tick`.
 TICK = 0.1
 
-MPIRUN = shlex.split(
-    "mpirun --allow-run-as-root --oversubscribe --bind-to none"
-    " --mca btl self,vader --mca oob_tcp_if_include lo"
-)
+MPIRUN_ANYWHERE = shlex.split("mpirun --allow-run-as-root --oversubscribe --bind-to none")
+MPIRUN = (*MPIRUN_ANYWHERE, *shlex.split("--mca btl self,vader --mca oob_tcp_if_include lo"))
 ONE_GPU_SETTINGS = {
     "NCCL_TESTS_DEVICE": "0",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -69,6 +67,7 @@ class Runner:
     time_limit: int = JOB_TIMEOUT
     # Called every TICK with the id of the running command.
     on_tick: Callable[[int], None] | None = None
+    mpirun: Sequence[str] = MPIRUN
 
     def run(self, command: Sequence[str], settings: Mapping[str, str]) -> str:
         """Returns the standard output of a command that has to succeed."""
@@ -114,7 +113,7 @@ class Runner:
             # mpiruns that start together race for a shared directory.
             settings["OMPI_MCA_orte_tmpdir_base"] = scratch
             try:
-                stdout = self.run([*MPIRUN, "-np", str(ranks), *wrapper, *command], settings)
+                stdout = self.run([*self.mpirun, "-np", str(ranks), *wrapper, *command], settings)
             except CheckError as error:
                 warnings = re.findall(r"NCCL WARN .*", "".join(rank_logs(scratch, ranks)))
                 # Failovers that succeeded would crowd out the cause.

@@ -16,6 +16,7 @@ from .sizes import check_sizes
 from .speed import check_speed
 from .standbys import check_standbys
 from .sweeps import check_sweeps, collective_sweeps, mode_sweeps
+from .throttle import check_throttle
 from .training import check_pace, compare_losses, train
 from .tuned import check_tuned
 from .verbs import check_verbs
@@ -129,6 +130,10 @@ def pace(runner: Runner, inputs: Inputs) -> Iterator[str]:
     return check_pace(runner, inputs.rounds)
 
 
+def throttle(runner: Runner, inputs: Inputs) -> Iterator[str]:
+    return check_throttle(runner, inputs.nccl_tests)
+
+
 # In running order: whatever may be killed comes before MPS.
 STAGES = {
     "smoke": Stage(smoke, under_mps=False),
@@ -147,4 +152,5 @@ STAGES = {
     "tuned": Stage(tuned, under_mps=True),
     "sizes": Stage(sizes, under_mps=True),
     "pace": Stage(pace, under_mps=True),
+    "throttle": Stage(throttle, under_mps=True),
 }
