@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once, Weak};
+use std::time::{Instant, UNIX_EPOCH};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -10,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::link::{Endpoint, LinkContext, Watchdog, start_reporter};
 use crate::peer::{Context, PeerTable};
 use crate::protocol::info::Fabric;
+use crate::protocol::link::SteeringContext;
 use crate::runtime::Runtime;
 use crate::settings::{GpuDirect, Settings};
 use crate::sys::fork::{Origin, PerProcess};
@@ -97,6 +99,12 @@ impl Engine {
         let context = Arc::new(LinkContext {
             peer_table: PeerTable::start(base.clone(), bulk_streams)?,
             watchdog: Watchdog::start(&base)?,
+            steering: Arc::new(SteeringContext::new(
+                Instant::now(),
+                UNIX_EPOCH.elapsed().unwrap_or_default(),
+                base.settings.steering,
+            )),
+            nic_counters: Default::default(),
             base,
             pool,
             copier: Default::default(),

@@ -54,6 +54,8 @@ pub struct Nic {
     pub fabric: Fabric,
     /// Whether `NCCL_IB_OOO_RQ` is set, and the port can follow it.
     pub out_of_order: bool,
+    /// The NIC's speed in Mbit/s. A virtual device has none, since it reports an arbitrary one.
+    pub megabits: Option<u32>,
     /// The NIC's addresses, or why it has none at present.
     pub addresses: std::result::Result<Vec<Address>, Refusal>,
 }

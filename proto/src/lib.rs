@@ -19,6 +19,7 @@ pub mod link;
 pub mod listen_addrs;
 pub mod liveness;
 pub mod message;
+pub mod meter;
 pub mod migration;
 mod numbered;
 pub mod probe_budget;

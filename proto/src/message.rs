@@ -69,6 +69,10 @@ pub enum LinkMessage {
     Withdraw,
     /// The sender's writes do not complete, so it asks whether their packets arrive.
     QueryPsn(Epoch),
+    /// The sender finds its paths slow or lossy, so it asks what else the receiver's NICs carry.
+    CountNics(Epoch),
+    /// The link stays where its trials have taken it, which counts as a migration for that reason.
+    TrialKept(Reason),
     /// The sender has fenced its old paths, and moves to those of that epoch.
     Commit(Epoch, Commit),
     /// The sender has deregistered GPU memory that it had exported.
@@ -93,6 +97,8 @@ pub enum LinkMessage {
     Report(Epoch, Report),
     /// The packet sequence number that each of the receiver's queue pairs expects next.
     Psns(Epoch, Vec<u32>),
+    /// The answer to [`LinkMessage::CountNics`].
+    NicCounts(Epoch, NicCounts),
     /// Whether exported memory is mapped. An error says that mapping it failed, or that it has been
     /// unmapped.
     Mapped(ExportId, Result<(), Refusal>),
@@ -142,6 +148,26 @@ pub enum Reason {
     Failover,
     /// Better routes work.
     Failback,
+    /// The link tries other routes or flows, or undoes such a trial.
+    Trial,
+}
+
+/// What the NICs at one end of a path set have carried, for all processes of their host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NicCounts {
+    /// When the counters were read, since a time that is fixed for the link.
+    pub time: Duration,
+    /// The counts of each rail's NIC, if it has any.
+    pub rails: Vec<Option<NicTraffic>>,
+}
+
+/// The bytes that a NIC has carried.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct NicTraffic {
+    /// The bytes that have left the host.
+    pub sent: u64,
+    /// The bytes that have reached the host.
+    pub received: u64,
 }
 
 /// What holds up a message that both ends have posted.

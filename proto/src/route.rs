@@ -178,6 +178,24 @@ impl Route {
     }
 }
 
+/// The routes of a path set's rails, each once. A link that is spread has several rails on a route.
+pub fn distinct(rails: &[Route]) -> Vec<Route> {
+    let firsts = (0..)
+        .zip(rails)
+        .filter(|&(at, route)| !rails[..at].contains(route));
+    firsts.map(|(_, route)| *route).collect()
+}
+
+/// Whether a path set has several rails on one route.
+pub fn is_spread(rails: &[Route]) -> bool {
+    rails.len() > distinct(rails).len()
+}
+
+/// Whether two path sets lie on the same routes.
+pub fn are_on_same_routes(these: &[Route], those: &[Route]) -> bool {
+    these.iter().all(|it| those.contains(it)) && those.iter().all(|it| these.contains(it))
+}
+
 /// Every route that is worth a probe. `sources_for` gives the local addresses from which TCP can
 /// reach an address.
 pub fn candidates(

@@ -5,10 +5,12 @@ use std::ops::Range;
 use super::{CHUNK_ALIGNMENT, PATH_CHUNKS, PathId, RAILS, RequestId, TrafficCounts};
 use crate::error::{Error, Result};
 
-/// The rails' relative speeds reflect about this many recent bytes.
+/// The rails' relative speeds reflect at most about this many recent bytes.
 const RATE_WINDOW: u64 = 16 << 20;
+/// Each rail starts as if it had drained this many bytes, and the speeds never reflect fewer.
+const MIN_RATE_WINDOW: u64 = 128 << 10;
 /// This is added to each rail's speed, so that a slow rail still gets chunks and is measured.
-const RATE_FLOOR: u64 = 256 << 10;
+const RATE_FLOOR: u64 = 8 << 10;
 /// Copies between GPUs are batched and fast, so their chunks are large and have no window.
 const MAPPED_CHUNK: u32 = 4 << 20;
 const MAPPED_PATH: PathId = 1;
@@ -113,6 +115,11 @@ impl Schedule {
     }
 
     pub fn add_path(&mut self, rail: usize) {
+        let total: u64 = self.rails.drained.iter().sum();
+        let mean = total.checked_div(self.rails.count as u64);
+        for new in self.rails.count..=rail {
+            self.rails.drained[new] = mean.unwrap_or(MIN_RATE_WINDOW);
+        }
         self.rails.count = self.rails.count.max(rail + 1);
         self.paths.reserve_exact(1);
         self.paths.push(PathQueue {
@@ -296,6 +303,14 @@ impl Schedule {
     pub fn end_round(&mut self) {
         if self.rails.count > 1 {
             self.rails.end_round();
+        }
+    }
+
+    /// Lets the rails' speeds forget a little, so that they follow a change even on slow rails.
+    pub fn age_rates(&mut self) {
+        let drained = &mut self.rails.drained[..self.rails.count];
+        if drained.iter().sum::<u64>() > MIN_RATE_WINDOW * drained.len() as u64 {
+            drained.iter_mut().for_each(|bytes| *bytes -= *bytes / 8);
         }
     }
 

@@ -1,5 +1,6 @@
 //! Chooses IP interfaces as NCCL does.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use if_addrs::IfAddr;
@@ -23,6 +24,8 @@ pub struct Interface {
     pub has_strict_rp_filter: bool,
     /// `Some` if another interface of this host is in the same subnet.
     pub shared: Option<SharedSubnet>,
+    /// The speed in Mbit/s of an interface that is up, unless it is virtual.
+    pub true_megabits: Option<u32>,
 }
 
 /// The rules by which interfaces were chosen at `init`, and by which later ones are admitted: the
@@ -91,10 +94,18 @@ pub fn running() -> Result<Vec<Interface>> {
         entry.has_strict_rp_filter = sysctls.get(entry.device(), "rp_filter") == 1;
     }
     let up = all.iter().zip(are_up).filter(|(_, is_up)| *is_up);
+    let mut speeds = HashMap::new();
     let examine = |(entry, _): (&Interface, _)| {
+        let speed = || {
+            sysfs::has_hardware(entry.device())
+                .then(|| entry.megabits())??
+                .try_into()
+                .ok()
+        };
         let shared = subnet::sharing(entry, &all, &mut sysctls);
         Ok(Interface {
             shared: shared.map_err(|cause| Error::os("look up a route", cause))?,
+            true_megabits: *speeds.entry(entry.index).or_insert_with(speed),
             ..entry.clone()
         })
     };
@@ -166,6 +177,7 @@ fn list() -> Result<Vec<(Interface, bool)>> {
             name: entry.name,
             has_strict_rp_filter: false,
             shared: None,
+            true_megabits: None,
         };
         (interface, is_up)
     });
@@ -229,6 +241,7 @@ mod tests {
             },
             has_strict_rp_filter: false,
             shared: None,
+            true_megabits: None,
         }
     }
 

@@ -9,13 +9,14 @@ use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 
+use super::rdma::nominal_speed;
 use super::{Adapter, DataDirect};
 use crate::error::{Error, Result};
 use crate::protocol::info::{Address, Fabric, MAX_ADDRESSES};
 use crate::settings::{Family, Settings};
-use crate::sys::routing;
 use crate::sys::verbs::GidEntry;
 use crate::sys::verbs::bindings::*;
+use crate::sys::{routing, sysfs};
 
 /// The receive queue that an adapter must allow with out-of-order placement, for links to use that.
 pub const OUT_OF_ORDER_RECEIVES: u32 = 512;
@@ -161,6 +162,13 @@ impl Port {
         let attributes = self.adapter.context.port(self.number);
         (attributes.inspect(|&it| *cell.lock() = Some(it)))
             .map_err(|cause| Error::os(format_args!("query {}", self.label()), cause))
+    }
+
+    /// The speed in Mbit/s at the last query, unless the adapter is only software.
+    pub(super) fn true_megabits(&self) -> Option<u32> {
+        sysfs::pci_path("infiniband", self.adapter.name())?;
+        let port = (*self.attributes.lock().lock()).filter(|it| it.state == IBV_PORT_ACTIVE)?;
+        nominal_speed(&port).try_into().ok()
     }
 
     /// Makes the next connection query the port, which may have changed.

@@ -281,7 +281,7 @@ fn has_foreign_driver(name: &str) -> bool {
 }
 
 /// The port's speed in Mbit/s. Its width and its lane speed are both one-bit masks.
-fn nominal_speed(port: &ibv_port_attr) -> i32 {
+pub(super) fn nominal_speed(port: &ibv_port_attr) -> i32 {
     const LANES: [i32; 5] = [1, 4, 8, 12, 2];
     const LANE_SPEEDS: [i32; 9] = [
         2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000,

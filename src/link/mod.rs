@@ -8,6 +8,7 @@
 
 mod driver;
 mod endpoint;
+mod nic_counts;
 mod path_set;
 mod recv;
 mod send;
@@ -30,7 +31,7 @@ use crate::error::Result;
 use crate::memory::{Access, Cache, EXCLUSIVE_MODE_NEEDS_RDMA, Registrar, RegistrarConfig};
 use crate::peer::{Context, PeerSession, PeerTable};
 use crate::protocol::RAILS;
-use crate::protocol::link::{Config, NegotiatedParams};
+use crate::protocol::link::{Config, NegotiatedParams, SteeringContext};
 use crate::sys::gpu;
 use crate::sys::staging::Stagers;
 use crate::transport::cuda_ipc::Copier;
@@ -48,6 +49,8 @@ pub struct LinkContext {
     /// Whether a GPU was in exclusive-process compute mode, without MPS, when the engine started.
     pub has_exclusive_gpu: bool,
     pub proofs: standby::Proofs,
+    pub steering: Arc<SteeringContext>,
+    pub nic_counters: nic_counts::NicCounters,
 }
 
 /// Set in the number of a joining stream if its link can do without it. Only the sender knows that.

@@ -12,14 +12,12 @@ use parking_lot::Mutex;
 use super::telemetry::snapshot::LinkSnapshot;
 use crate::error::{Error, Result};
 use crate::peer::Context;
+use crate::protocol::link::tick_interval;
 use crate::runtime::{
     Doorbell, DoorbellListener, Handle, catch_panic, catch_panic_async, log_panic,
 };
 use crate::sync::{AtomicBool, AtomicU64};
 
-const TICKS_PER_TIMEOUT: u32 = 10;
-const TICKS: std::ops::RangeInclusive<Duration> =
-    Duration::from_millis(2)..=Duration::from_millis(50);
 /// The watchdog ticks for this long after the last work, so that steady traffic need not wake it.
 const LINGER: Duration = Duration::from_millis(500);
 /// Faulting trimmed pages in again takes about a millisecond, which is little after this pause.
@@ -95,8 +93,7 @@ impl Watchdog {
             doorbell,
             has_worked: Event::new(),
         });
-        let tick = base.settings.probe_timeout() / TICKS_PER_TIMEOUT;
-        let tick = tick.clamp(*TICKS.start(), *TICKS.end());
+        let tick = tick_interval(base.settings.probe_timeout());
         let run = shared.clone().run(runtime.clone(), tick, listener);
         (runtime.spawn_guarded("restarting the watchdog", run, log_panic)).detach();
         let sweep = shared.clone().keep_sweeping(runtime.clone());

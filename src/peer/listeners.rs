@@ -181,6 +181,7 @@ impl ListenSockets {
         }
         Nic {
             out_of_order: false,
+            megabits: None,
             name: "shm".into(),
             fabric: Fabric::Local,
             addresses,
@@ -199,8 +200,19 @@ impl ListenSockets {
                 ..Address::new(ip)
             }
         };
+        // An interface that has renegotiated a lower speed is slow, so its highest speed counts.
+        let earlier = self
+            .info
+            .iter()
+            .flat_map(|info| &info.nics)
+            .find(|nic| nic.name == name);
+        let speeds = addresses.iter().map(|it| it.true_megabits);
         Nic {
             out_of_order: false,
+            megabits: speeds
+                .chain(earlier.map(|nic| nic.megabits))
+                .max()
+                .flatten(),
             name: name.to_owned(),
             fabric: Fabric::Ip,
             addresses: match addresses {

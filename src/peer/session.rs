@@ -70,7 +70,7 @@ pub(super) struct State {
     /// Why the last attempt at a first control path failed.
     pub last_connect_error: Option<Error>,
     /// When each [`Warning`] was last given.
-    warned: [Option<Instant>; 4],
+    warned: [Option<Instant>; 5],
     /// The routes that have had a control path, each with when it last got one, the latest first.
     pub proven: Vec<(Route, Instant)>,
     pub route_stats: Vec<RouteStats>,
@@ -105,6 +105,7 @@ pub enum Warning {
     Outage,
     NoSharedMemory,
     NoCudaIpc,
+    BadRoute,
 }
 
 /// The session delivers a link's messages until this is dropped.
@@ -139,7 +140,7 @@ impl PeerSession {
             last_news_by_rdma: false,
             owed: OwedMessages::default(),
             last_connect_error: None,
-            warned: [None; 4],
+            warned: [None; 5],
             proven: Vec::new(),
             route_stats: Vec::new(),
             open_handles: OpenHandles::default(),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
 use crate::protocol::info::{Fabric, PeerInfo};
-use crate::protocol::route::{Route, RouteEnd};
+use crate::protocol::route::{Route, RouteEnd, distinct};
 use crate::telemetry::name_of;
 use crate::telemetry::report::{
     Cause, Counts, Direction, End, Event, EventKind, Path, PathState, Process, Stall, Transport,
@@ -109,8 +109,14 @@ impl PeerSession {
         let Some((sender, receiver)) = self.infos() else {
             return String::new();
         };
-        let names = routes.iter().map(|it| it.describe(&sender, &receiver));
-        names.collect::<Vec<_>>().join(" + ")
+        let name = |route: Route| {
+            let name = route.describe(&sender, &receiver);
+            match routes.iter().filter(|it| **it == route).count() {
+                1 => name,
+                flows => format!("{name} in {flows} flows"),
+            }
+        };
+        Vec::from_iter(distinct(routes).into_iter().map(name)).join(" + ")
     }
 
     pub fn describe_with_transport(&self, routes: &[Route]) -> String {

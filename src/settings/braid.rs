@@ -114,6 +114,10 @@ pub(super) fn transports() -> Form<Transports> {
     })
 }
 
+pub(super) fn on_or_off() -> Form<bool> {
+    Form::plain("on or off", switch)
+}
+
 pub(super) fn gpu_direct() -> Form<GpuDirect> {
     Form::plain("auto, on or off", |text| match switch(text) {
         Some(true) => Some(GpuDirect::On),

@@ -86,6 +86,8 @@ settings! {
         "Whether to offer to take GPU pointers. `auto`: where the RDMA adapter can register them. Without RDMA, `cuda-ipc` needs `on`; one-sided calls take GPU memory there unless it is `off`.";
     path_timeout: Option<Duration> = "BRAID_PATH_TIMEOUT", duration_or_off(), "500ms",
         "How long a path may be silent before it is left. With `off`, only a path that reports a failure is.";
+    steering: bool = "BRAID_STEERING", on_or_off(), "on",
+        "Whether links leave slow or lossy routes and spread over a fabric's spines. With `off`, or with `BRAID_PATH_TIMEOUT=off`, such routes are only reported.";
     fallback_limit: Option<Duration> = "BRAID_FALLBACK_LIMIT", optional(duration_or_zero()), UNSET,
         "How long a connection between two RDMA hosts may stay on TCP before that is an error; 0 forbids it. The smaller of the two ends' values holds.";
     chosen_peer_timeout: Option<Duration> = "BRAID_PEER_TIMEOUT", optional(duration_or_never()), UNSET,

@@ -5,11 +5,26 @@ use std::ffi::CStr;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 
+use crate::protocol::message::NicTraffic;
+
 pub struct Netdev {
     pub name: String,
     pub index: u32,
     pub mtu: Option<u32>,
     pub is_running: bool,
+}
+
+pub fn traffic(interface: &str) -> Option<NicTraffic> {
+    /// Eight columns of received traffic come before those of sent traffic.
+    const SENT_BYTES: usize = 8;
+    let table = std::fs::read_to_string("/proc/thread-self/net/dev").ok()?;
+    let mut rows = table.lines().filter_map(|line| line.split_once(':'));
+    let (_, row) = rows.find(|(name, _)| name.trim() == interface)?;
+    let column = |index| row.split_whitespace().nth(index)?.parse().ok();
+    Some(NicTraffic {
+        received: column(0)?,
+        sent: column(SENT_BYTES)?,
+    })
 }
 
 /// Returns no interface if the kernel cannot be asked.

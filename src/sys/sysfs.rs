@@ -3,6 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::netdev;
+use crate::protocol::message::NicTraffic;
+
 /// A path under `/sys`, or under `SYSFS_PATH`, which libibverbs honours too.
 pub fn path(relative: impl AsRef<Path>) -> PathBuf {
     let root = std::env::var_os("SYSFS_PATH").filter(|root| !root.is_empty());
@@ -50,6 +53,30 @@ pub fn port_retries(adapter: &str, port: &str) -> Option<u64> {
     let count = |name| read(&format!("{directory}/{name}"))?.parse().ok();
     let counts = COUNTERS.into_iter().filter_map(count);
     counts.reduce(u64::saturating_add)
+}
+
+/// A port without counters of its own, as Soft-RoCE's, sends through its interface.
+pub fn port_traffic(adapter: &str, port: &str) -> Option<NicTraffic> {
+    let file = |name| read(&format!("class/infiniband/{adapter}/ports/{port}/{name}"));
+    // These two count words of four bytes.
+    let bytes = |name| file(name)?.parse::<u64>().ok()?.checked_mul(4);
+    match bytes("counters/port_rcv_data") {
+        Some(received) => Some(NicTraffic {
+            received,
+            sent: bytes("counters/port_xmit_data")?,
+        }),
+        None => netdev::traffic(&file("gid_attrs/ndevs/0")?),
+    }
+}
+
+/// Whether an interface is a PCI device or lies on top of one, as a bond or a VLAN does.
+pub fn has_hardware(interface: &str) -> bool {
+    let entries = names_in(&path(format!("class/net/{interface}")));
+    let is_hardware = |entry: &String| match entry.strip_prefix("lower_") {
+        Some(lower) => has_hardware(lower),
+        None => entry == "device" && pci_path("net", interface).is_some(),
+    };
+    entries.iter().any(is_hardware)
 }
 
 /// The resolved directory of the PCI function that a device belongs to.

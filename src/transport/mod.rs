@@ -16,9 +16,12 @@ pub use host_memory::{HostMemory, Indirection};
 
 use crate::error::{Error, Result, Scope};
 pub use crate::protocol::link::AckProgress;
+use crate::protocol::meter::FlowSample;
 use crate::protocol::{self, PathId, Sender, Transmit};
 
 pub type Receiver = protocol::Receiver<HostMemory>;
+/// How far a stream's bytes are acknowledged, and on TCP what the kernel counts for its flow.
+pub type StreamSample = (AckProgress, Option<FlowSample>);
 
 /// Paths whose fence can run on other threads.
 pub trait Fence {
@@ -65,7 +68,7 @@ pub trait SendPath: Send {
     /// Tells the sender how many chunks have been read from their buffers.
     fn poll(&mut self, path: PathId, sender: &mut Sender) -> Result<()>;
 
-    fn ack_progress(&mut self) -> Result<AckProgress>;
+    fn sample(&mut self) -> Result<StreamSample>;
 
     /// Whether another thread serves the path, so that dropping it may have to wait.
     fn has_worker(&self) -> bool {

@@ -18,7 +18,10 @@ use std::time::{Duration, Instant};
 
 pub use params::NegotiatedParams;
 pub use recv::{AcceptedPaths, RecvAction, RecvEvent, RecvMachine};
-pub use send::{Notice, Permit, Routes, SendAction, SendEvent, SendMachine, SendPaths};
+pub use send::{
+    Condition, Notice, Permit, RouteReading, RouteTimes, Routes, SendAction, SendEvent,
+    SendMachine, SendPaths, SteeringContext, TRIAL_PERIOD, TrialKind,
+};
 pub use stall::AckProgress;
 
 use self::stall::StallDetector;
@@ -28,10 +31,16 @@ use crate::Countdown;
 use crate::error::{Error, Kind, Scope};
 use crate::handshake::Refusal;
 use crate::message::{Epoch, LinkMessage};
+use crate::meter::FlowSample;
 use crate::route::Route;
 
 /// A wait of this length is worth telling the user about. Shorter ones are normal in a job.
 pub const NOTABLE_WAIT: Duration = Duration::from_secs(2);
+
+/// How often the driver calls `handle_tick`, under that path timeout.
+pub fn tick_interval(path_timeout: Duration) -> Duration {
+    (path_timeout / 10).clamp(Duration::from_millis(2), Duration::from_millis(50))
+}
 
 /// What the driver of either end needs of its machine.
 pub trait Machine {
@@ -128,6 +137,8 @@ pub struct PathStatus {
     /// At the sender, the rail and the progress of each data path. On streams the first is the
     /// inline stream, which carries the eager messages.
     pub data: Vec<(usize, AckProgress)>,
+    /// At the sender, a sample of each data path that crosses a network.
+    pub flows: Vec<FlowSample>,
     /// The progress of what carries this end's grants, acknowledgements or grant requests.
     pub control: Option<AckProgress>,
     /// At the sender, the rail on which a further stream is being opened.

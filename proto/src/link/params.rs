@@ -6,7 +6,7 @@ use crate::RAILS;
 use crate::config::Transports;
 use crate::info::{Fabric, PeerInfo};
 use crate::message::Proposal;
-use crate::route::Route;
+use crate::route::{Route, is_spread};
 
 /// Parameters negotiated from both peers' [`PeerInfo`]. Each end computes the same result, so they
 /// are never sent.
@@ -80,6 +80,16 @@ impl NegotiatedParams {
     /// Whether a path set on that route copies from GPU to GPU.
     pub fn maps_over(&self, route: &Route) -> bool {
         self.may_use_cuda_ipc && route.fabric == Fabric::Local
+    }
+
+    /// The queue pairs of each of these rails. Those of a rail take turns, so a link that is spread has
+    /// one on each, and the chunks can go to the ones that drain.
+    pub fn queue_pairs_on(&self, rails: &[Route]) -> u8 {
+        if is_spread(rails) {
+            1
+        } else {
+            self.queue_pairs
+        }
     }
 
     /// Whether a correct sender could have made that proposal.

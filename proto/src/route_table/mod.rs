@@ -23,7 +23,7 @@ use super::RAILS;
 use super::info::{Fabric, PeerInfo};
 use super::probe_budget::Origin;
 use super::record::{LazyRecord, RouteState};
-use super::route::{Binding, Candidate, NicId, NicSet, Route, Source};
+use super::route::{Binding, Candidate, NicId, NicSet, Route, Source, distinct};
 use super::standby::Standbys;
 use crate::error::Error;
 
@@ -35,7 +35,9 @@ const MAX_EXPLAINED: usize = 40;
 /// For each route that has failed or is silent, this many of the next are tried.
 const FAN_OUT: usize = 4;
 /// The tier of a link's cost while all its working RDMA routes are held. Only TCP is worse.
-const HELD_RDMA_TIER: u8 = 8;
+const HELD_RDMA_TIER: u8 = 14;
+/// The tiers that each avoided NIC costs a route, which is more than its standbys can.
+const AVOIDED_TIERS: u8 = 3;
 
 /// Every route to one peer, with what is known of it. All links to that peer share the table.
 #[derive(Default)]
@@ -74,6 +76,8 @@ pub struct RouteConstraints {
     pub to: NicSet,
     /// The sender's standbys, and the receiver's.
     pub standbys: [Standbys; 2],
+    /// The NICs at each end of the routes that the link has found slow or lossy.
+    pub avoided: [NicSet; 2],
     /// The link may use RDMA.
     pub takes_rdma: bool,
     /// The link may use TCP.
@@ -117,18 +121,22 @@ impl RouteConstraints {
         }
     }
 
-    /// RDMA ranks before TCP, and within each the devices' own NICs rank before standbys.
+    /// RDMA ranks before TCP. Within each, the devices' own NICs rank before standbys, unless the link
+    /// avoids them.
     fn tier(&self, candidate: &Candidate) -> u8 {
         let route = &candidate.route;
         let standby = |own: NicSet, nic| u8::from(!own.contains(nic));
         let standbys = standby(self.from, route.from.nic) + standby(self.to, route.to.nic);
+        let [from, to] = self.avoided;
+        let avoided = u8::from(from.contains(route.from.nic)) + u8::from(to.contains(route.to.nic));
+        let within_transport = standbys + AVOIDED_TIERS * avoided;
         match route.fabric {
             Fabric::Local if self.shared_memory == Preference::First => 0,
-            _ if candidate.is_intrusive => 5 + standbys,
-            Fabric::InfiniBand | Fabric::RoCE => 1 + standbys,
-            Fabric::Local => 4,
-            Fabric::Ip if candidate.replaces_a_nic => HELD_RDMA_TIER + 3 + standbys,
-            Fabric::Ip => HELD_RDMA_TIER + 1 + standbys,
+            _ if candidate.is_intrusive => 11 + standbys,
+            Fabric::InfiniBand | Fabric::RoCE => 1 + within_transport,
+            Fabric::Local => 10,
+            Fabric::Ip if candidate.replaces_a_nic => HELD_RDMA_TIER + 10 + standbys,
+            Fabric::Ip => HELD_RDMA_TIER + 1 + within_transport,
         }
     }
 
@@ -190,10 +198,11 @@ impl RouteConstraints {
     }
 
     fn cost(&self, rails: &[&Entry]) -> RouteCost {
+        let tiers = rails.iter().map(|rail| self.tier(&rail.candidate));
         let penalties = rails.iter().map(|rail| rail.candidate.penalty);
         let standby_ranks = rails.iter().map(|rail| self.standby_rank(rail.route()));
         RouteCost {
-            tier: (rails.first()).map_or(u8::MAX, |rail| self.tier(&rail.candidate)),
+            tier: tiers.max().unwrap_or(u8::MAX),
             rails: Reverse(rails.len()),
             penalty: penalties.max().unwrap_or(0),
             standby_rank: standby_ranks.max().unwrap_or(0),
@@ -288,6 +297,21 @@ impl RouteTable {
         now: Instant,
     ) -> bool {
         self.best_cost(constraints, now) < self.cost(constraints, routes)
+    }
+
+    /// Whether a route of the same transport ranks in a tier before these, and is not known to fail.
+    pub fn may_have_better(
+        &self,
+        constraints: &RouteConstraints,
+        routes: &[Route],
+        now: Instant,
+    ) -> bool {
+        let tier = self.cost(constraints, routes).tier;
+        self.ranked(constraints, now).into_iter().any(|entry| {
+            entry.route().transport() == routes[0].transport()
+                && !entry.has_failed()
+                && constraints.tier(&entry.candidate) < tier
+        })
     }
 
     /// The cost of the best routes that work. Held ones count only as better than TCP.
@@ -408,6 +432,7 @@ impl RouteTable {
 
     /// The cost of a link on these routes.
     pub fn cost(&self, constraints: &RouteConstraints, routes: &[Route]) -> RouteCost {
+        let routes = distinct(routes);
         let rails: Vec<_> = routes.iter().filter_map(|it| self.entry(it)).collect();
         constraints.cost(&rails)
     }

@@ -332,6 +332,11 @@ impl Sender {
         self.schedule.chunk_len(path, chunk)
     }
 
+    /// Lets the rails' speeds forget a little. Call this at each tick.
+    pub(crate) fn age_rates(&mut self) {
+        self.schedule.age_rates();
+    }
+
     /// Returns what the paths have carried since the last call.
     pub fn take_traffic(&mut self) -> TrafficCounts {
         self.schedule.collect_traffic(&mut self.traffic);

@@ -30,6 +30,7 @@ pub fn nic(fabric: Fabric, addresses: &[&str]) -> Nic {
         ..Address::new(ip(text))
     });
     Nic {
+        megabits: None,
         out_of_order: false,
         name: "nic".into(),
         fabric,

@@ -35,6 +35,7 @@ pub(super) struct PortState {
     adapter_slot: usize,
     number: u8,
     out_of_order: bool,
+    megabits: Option<u32>,
     /// `None` while the adapter is gone.
     port: Option<Arc<Port>>,
     addresses: Result<Vec<Address>>,
@@ -50,6 +51,7 @@ impl PortState {
             number: port.number,
             out_of_order: port.places_out_of_order(settings),
             addresses: port.addresses(settings),
+            megabits: port.true_megabits(),
             port: Some(port),
         }
     }
@@ -76,6 +78,7 @@ impl PortState {
             name: self.name.clone(),
             fabric: self.fabric,
             out_of_order: self.out_of_order,
+            megabits: self.megabits,
             addresses,
         }
     }

@@ -65,6 +65,16 @@ impl Role for Receiving {
             }
             RecvAction::Activate(info) => core.activate(state, info),
             RecvAction::QueryPsns(epoch) => core.query_psns(state, epoch),
+            RecvAction::CountNics(epoch) => core.count_nics(state, move |core, counts| {
+                core.send_message(LinkMessage::NicCounts(epoch, counts));
+            }),
+            RecvAction::NoteKeptTrial(reason) => {
+                let stats = &mut state.stats;
+                let left = core.session.describe_with_transport(&stats.settled);
+                let detail = format!("the sender left {left}; now over {}", stats.describe());
+                stats.settle(reason);
+                stats.note(reason, Instant::now(), detail);
+            }
             RecvAction::DeliverBeforeExit => core.session.deliver_before_exit(),
         }
     }

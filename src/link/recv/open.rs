@@ -87,7 +87,7 @@ impl Core {
         let ports = self.propose_ports(&proposal.routes)?;
         let (mut rails, mut details, mut endpoints) = (Vec::new(), Vec::new(), Vec::new());
         for (port, offer) in ports.iter().zip(&proposal.offers) {
-            let (count, rail) = (self.params.queue_pairs, rails.len());
+            let (count, rail) = (self.params.queue_pairs_on(&proposal.routes), rails.len());
             let accepting = verbs::accept_rail(port.clone(), count, rail == 0, offer);
             let (rail, detail, endpoint) =
                 self.unless_standby_hangs((rail, port), accepting).await?;

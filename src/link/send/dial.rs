@@ -62,6 +62,7 @@ async fn open_link(
         from: device.nics(),
         to: connect_handle.nics,
         standbys: [device.affinity.standbys, connect_handle.standbys],
+        avoided: Default::default(),
         takes_rdma: transports.verbs,
         takes_tcp: params.may_use_tcp,
         class: call.traffic_class.unwrap_or(0),
@@ -72,7 +73,8 @@ async fn open_link(
         },
     };
     let config = context.config(session, params);
-    let machine = SendMachine::new(Instant::now(), config, constraints, countdown.clone());
+    let (limit, steering) = (countdown.clone(), context.steering.clone());
+    let machine = SendMachine::new(Instant::now(), config, constraints, limit, steering);
     let shared = SendShared { peer: peer.clone() };
     let (context, device) = (context.clone(), device.clone());
     let (id, role) = (peer.next_number(), Sending::default());

@@ -81,6 +81,9 @@ impl Role for Sending {
                 }
             }
             SendAction::Activate(info) => core.activate(state, info),
+            SendAction::CountNics(epoch) => core.count_nics(state, move |core, counts| {
+                core.post_event(SendEvent::NicsCounted(epoch, counts));
+            }),
             SendAction::Tick => state.watchdog.inspect_now(),
             SendAction::Notify(notice) => core.notify_user(state, notice),
         }

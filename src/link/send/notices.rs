@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::{Core, State};
-use crate::error::Error;
+
 use crate::peer::Warning;
 use crate::protocol::info::Fabric;
-use crate::protocol::link::Notice;
+use crate::protocol::link::{Notice, TrialKind};
 use crate::protocol::message::Reason;
 use crate::protocol::route::{NicSet, Route};
 use crate::protocol::route_table::RouteConstraints;
@@ -23,9 +23,9 @@ const BYPASS_INTERVAL: Duration = Duration::from_secs(30);
 static BYPASS_WARNINGS: PerProcess<Mutex<HashMap<(NicSet, NicSet), Instant>>> = PerProcess::new();
 
 impl Core {
-    pub(super) fn notify_user(&self, state: &State, notice: Notice) {
+    pub(super) fn notify_user(&self, state: &mut State, notice: Notice) {
         let (host, peer, now) = (&self.host, &self.role.peer, Instant::now());
-        let constraints = state.machine.constraints();
+        let constraints = &{ *state.machine.constraints() };
         match notice {
             Notice::SetUp => {
                 state.stats.note_set_up();
@@ -36,7 +36,47 @@ impl Core {
                 left,
                 cause,
                 paused,
-            } => self.log_migration(state, &left, cause, paused),
+            } => self.log_migration(
+                state,
+                &left,
+                cause.map(|it| it.to_string()),
+                paused.elapsed(),
+            ),
+            Notice::MovedOnTrial(left) => {
+                let left = self.session.describe_with_transport(&left);
+                let detail = format!("left {left}; now over {}", state.stats.describe());
+                log::info!("trial with {host}: {detail}");
+                state.stats.note(Reason::Trial, now, detail);
+            }
+            Notice::TrialEnded {
+                kind,
+                left,
+                has_paid,
+                rates,
+                paused,
+            } => {
+                let outcome = if has_paid { "has paid" } else { "has not paid" };
+                let megabits = |rate: f64| format!("{:.0} Mbit/s", rate / 125e3);
+                log::info!(
+                    "the trial of {} with {host} {outcome}: {} after {}",
+                    state.stats.describe(),
+                    rates.1.map_or("no queue".into(), megabits),
+                    megabits(rates.0)
+                );
+                let (reason, cause) = match kind {
+                    TrialKind::Leave(cause) if has_paid => (Reason::Failover, Some(cause)),
+                    TrialKind::Return if has_paid => (Reason::Failback, None),
+                    _ => return,
+                };
+                state.stats.settle(reason);
+                self.log_migration(state, &left, cause, paused);
+            }
+            Notice::NoBetterRoute(cause) if self.session.should_warn(Warning::BadRoute) => {
+                log::warn!(
+                    "a link to {host} has no standby for {}, though {cause}; check that rail's cables and switch ports",
+                    state.stats.describe()
+                )
+            }
             Notice::Outage if self.session.should_warn(Warning::Outage) => log::warn!(
                 "every path to {host} is down, and requests wait for BRAID_PEER_TIMEOUT: {}",
                 peer.with_routes(|routes| routes.explain(constraints, now))
@@ -46,24 +86,30 @@ impl Core {
                  BRAID_FALLBACK_LIMIT makes this an error",
                 peer.with_routes(|routes| routes.explain_rdma(constraints, now))
             ),
-            Notice::Outage | Notice::Fallback => {}
+            Notice::Outage | Notice::Fallback | Notice::NoBetterRoute(_) => {}
             Notice::KeepsToRdma(cause) => log::warn!("the link to {host} keeps to RDMA: {cause}"),
         }
     }
 
-    fn log_migration(&self, state: &State, left: &[Route], cause: Option<Error>, paused: Instant) {
+    fn log_migration(
+        &self,
+        state: &State,
+        left: &[Route],
+        cause: Option<String>,
+        paused: Duration,
+    ) {
         let (reason, what, cause) = match cause {
-            Some(cause) => (Reason::Failover, "failover", cause.to_string()),
+            Some(cause) => (Reason::Failover, "failover", cause),
             None => (Reason::Failback, "failback", "a better path works".into()),
         };
         let detail = format!(
             "left {} since {cause}; now over {}; paused {} ms",
             self.session.describe_with_transport(left),
             state.stats.describe(),
-            paused.elapsed().as_millis()
+            paused.as_millis()
         );
         log::warn!("{what} with {}: {detail}", self.host);
-        state.stats.note(reason, paused, detail);
+        state.stats.note(reason, Instant::now() - paused, detail);
     }
 
     fn warn_of_bypass(&self, constraints: &RouteConstraints, routes: &[Route]) {

@@ -28,6 +28,7 @@ use crate::transport::verbs::{self, SendRails, UnconnectedRail};
 /// The sender's half of a path set on verbs, which waits for the receiver's acceptance.
 struct ProposedRails {
     unconnected: Vec<UnconnectedRail>,
+    queue_pairs: u8,
     /// Registers the link's memory with the new adapters, while the receiver does the same.
     pinning: Boxed<Result<Result<()>>>,
 }
@@ -97,12 +98,14 @@ impl Core {
 
     async fn propose_rails(self: &Arc<Self>, rails: &[Candidate]) -> Result<ProposedRails> {
         let routes: Vec<_> = rails.iter().map(|rail| rail.route).collect();
-        let ports = self.propose_ports(&routes)?;
+        let (ports, queue_pairs) = (
+            self.propose_ports(&routes)?,
+            self.params.queue_pairs_on(&routes),
+        );
         let (mut unconnected, infos) = (Vec::new(), self.session.infos());
         for (rail, port) in ports.iter().enumerate() {
             let peer = (infos.as_ref()).and_then(|(_, theirs)| theirs.nic(port.route.to.nic?));
-            let making =
-                UnconnectedRail::new(port.clone(), self.params.queue_pairs, rail == 0, peer);
+            let making = UnconnectedRail::new(port.clone(), queue_pairs, rail == 0, peer);
             unconnected.push(self.unless_standby_hangs((rail, port), making).await?);
         }
         let core = self.clone();
@@ -112,6 +115,7 @@ impl Core {
             .boxed();
         Ok(ProposedRails {
             unconnected,
+            queue_pairs,
             pinning,
         })
     }
@@ -131,7 +135,7 @@ impl Core {
             rails.push(rail);
             details.push(detail);
         }
-        let striping = verbs::striping(&self.context.base.settings, self.params.queue_pairs);
+        let striping = verbs::striping(&self.context.base.settings, proposed.queue_pairs);
         let striping = striping.for_rails(rails.len());
         let path_set = PathSet::Verbs(SendRails::new(rails, striping));
         Ok((path_set, details.join(" + ")))

@@ -4,6 +4,7 @@ use super::Sending;
 use super::lazy_streams::LazyStreams;
 use crate::error::Result;
 use crate::protocol::link::PathStatus;
+use crate::protocol::meter::FlowSample;
 use crate::protocol::route::Candidate;
 use crate::protocol::{RAILS, RequestId, Sender, Striping};
 use crate::telemetry::report::Transport;
@@ -100,7 +101,10 @@ impl PathSet {
     pub fn sample(&mut self, status: &mut PathStatus) -> Result<()> {
         let streams = match self {
             Self::Verbs(rails) => {
-                status.data.extend(rails.ack_progress().enumerate());
+                for (rail, (progress, flow)) in rails.samples().enumerate() {
+                    status.data.push((rail, progress));
+                    status.flows.push(FlowSample { rail, ..flow });
+                }
                 return Ok(());
             }
             Self::Streams(streams) => streams,
@@ -118,8 +122,14 @@ impl PathSet {
         let next_rail = (streams.paths.len() - 1) % streams.rails.len();
         status.joining_rail = streams.lazy.is_joining.then_some(next_rail);
         status.control = Some(sample(streams.control.ack_progress()));
-        for (rail, path) in &mut streams.paths {
-            status.data.push((*rail, sample(path.ack_progress())));
+        for &mut (rail, ref mut path) in &mut streams.paths {
+            let progress = path.sample().map(|(progress, flow)| {
+                status
+                    .flows
+                    .extend(flow.map(|flow| FlowSample { rail, ..flow }));
+                progress
+            });
+            status.data.push((rail, sample(progress)));
         }
         outcome
     }

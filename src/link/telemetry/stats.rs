@@ -18,6 +18,8 @@ pub struct LinkStats {
     pub opened: Instant,
     /// The routes of the latest path set.
     pub routes: Vec<Route>,
+    /// The routes of the latest path set that was not on trial.
+    pub settled: Vec<Route>,
     pub is_detour: bool,
     /// How many of that path set's retransmissions have been counted.
     retransmitted: [u64; RAILS],
@@ -40,6 +42,7 @@ impl LinkStats {
             track: session.context.recorder.track(name),
             opened: Instant::now(),
             routes: Vec::new(),
+            settled: Vec::new(),
             is_detour: false,
             retransmitted: [0; RAILS],
             message_bytes: Vec::new(),
@@ -75,28 +78,37 @@ impl LinkStats {
 
     /// What the old path set carried must have been collected.
     pub fn switch(&mut self, routes: Vec<Route>, how: MigrationInfo) {
-        let count = |route: Route, counts| self.session.count(route, route.fabric.into(), counts);
-        // The migration is counted on the first rail that it changes.
-        let first_only_in = |these: &[Route], those: &[Route]| {
-            let changed = these.iter().find(|route| !those.contains(route));
-            changed.or(these.first()).copied()
-        };
+        for &route in &routes {
+            self.session
+                .count(route, route.fabric.into(), Counts::default());
+        }
+        let left = std::mem::replace(&mut self.routes, routes);
+        (self.is_detour, self.retransmitted) = (how.is_detour, [0; RAILS]);
+        if how.reason != Reason::Trial {
+            self.settled = left;
+            self.settle(how.reason);
+        }
+    }
+
+    /// Counts the migration to the routes in use, on the first rail that it has changed.
+    pub fn settle(&mut self, reason: Reason) {
+        let left = std::mem::replace(&mut self.settled, self.routes.clone());
         let mut counts = Counts::default();
-        routes.iter().for_each(|&route| count(route, counts));
-        let concerned = match how.reason {
-            Reason::SetUp => None,
+        let (these, those) = match reason {
+            Reason::SetUp | Reason::Trial => return,
             Reason::Failover => {
                 counts.failovers = 1;
-                first_only_in(&self.routes, &routes)
+                (&left, &self.routes)
             }
             Reason::Failback => {
                 counts.failbacks = 1;
-                first_only_in(&routes, &self.routes)
+                (&self.routes, &left)
             }
         };
-        concerned.into_iter().for_each(|route| count(route, counts));
-        (self.routes, self.is_detour) = (routes, how.is_detour);
-        self.retransmitted = [0; RAILS];
+        let changed = these.iter().find(|route| !those.contains(route));
+        if let Some(&route) = changed.or(these.first()) {
+            self.session.count(route, route.fabric.into(), counts);
+        }
     }
 
     fn add_message_bytes(&mut self, transport: &'static str, bytes: u64) {
@@ -134,6 +146,7 @@ impl LinkStats {
     pub fn note(&self, reason: Reason, since: Instant, detail: String) {
         let kind = match reason {
             Reason::SetUp => return self.note_set_up(),
+            Reason::Trial => return self.track.mark("trial", since, &detail),
             Reason::Failover => EventKind::Failover,
             Reason::Failback => EventKind::Failback,
         };

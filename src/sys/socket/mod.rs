@@ -14,6 +14,7 @@ use socket2::{Domain, TcpKeepalive, Type};
 use super::check;
 use super::fork::CloseOnFork;
 use super::routing::source_for;
+use crate::protocol::meter::{FlowSample, TcpSample};
 
 #[derive(Debug)]
 pub struct Socket {
@@ -57,6 +58,8 @@ pub struct Delivery {
     pub is_complete: bool,
     /// Whether the peer's window is closed, and the peer still answers window probes.
     pub is_blocked: bool,
+    /// `None` within one machine.
+    pub flow: Option<FlowSample>,
 }
 
 impl Socket {
@@ -182,6 +185,7 @@ impl Socket {
                 acknowledged: 0,
                 is_complete: true,
                 is_blocked: false,
+                flow: None,
             });
         }
         let info = self.tcp_info()?;
@@ -192,6 +196,7 @@ impl Socket {
             acknowledged: info.tcpi_bytes_acked,
             is_complete: info.tcpi_unacked == 0 && info.tcpi_notsent_bytes == 0,
             is_blocked: is_closed && info.tcpi_probes < 2,
+            flow: Some(flow_sample(&info)),
         })
     }
 
@@ -365,6 +370,26 @@ fn nothing_if_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
     match result {
         Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => Ok(None),
         other => other.map(Some),
+    }
+}
+
+fn flow_sample(info: &libc::tcp_info) -> FlowSample {
+    let in_flight = u64::from(info.tcpi_unacked) * u64::from(info.tcpi_snd_mss);
+    FlowSample {
+        acknowledged: info.tcpi_bytes_acked,
+        queued: in_flight + u64::from(info.tcpi_notsent_bytes),
+        tcp: Some(TcpSample {
+            // Kernels before 5.4 do not tell the window.
+            window: if info.tcpi_unacked > 0 && info.tcpi_snd_wnd == 0 {
+                u64::MAX
+            } else {
+                info.tcpi_snd_wnd.into()
+            },
+            packets: info.tcpi_data_segs_out,
+            lost: info.tcpi_total_retrans.wrapping_sub(info.tcpi_dsack_dups),
+            round_trip: Duration::from_micros(info.tcpi_min_rtt.into()),
+        }),
+        ..FlowSample::default()
     }
 }
 

@@ -17,7 +17,7 @@ use crate::protocol::frame::Frame;
 use crate::protocol::{Buffer, Chunk, PATH_CHUNKS, PathId, Sender, Transmit};
 use crate::sys::epoll::{READABLE, WRITABLE};
 use crate::transport::poller::Registration;
-use crate::transport::{AckProgress, Receiver, RecvPath, SendPath};
+use crate::transport::{Receiver, RecvPath, SendPath, StreamSample};
 
 pub struct BulkSend {
     stream: FenceOnDrop<SendWork>,
@@ -118,8 +118,8 @@ impl SendPath for BulkSend {
         Ok(())
     }
 
-    fn ack_progress(&mut self) -> Result<AckProgress> {
-        self.pipe.ack_progress()
+    fn sample(&mut self) -> Result<StreamSample> {
+        self.pipe.sample()
     }
 
     fn trim(&mut self) {

@@ -96,7 +96,7 @@ impl Control {
     }
 
     pub fn ack_progress(&self) -> Result<AckProgress> {
-        self.pipe.ack_progress()
+        Ok(self.pipe.sample()?.0)
     }
 
     pub fn trim(&mut self) {

@@ -6,7 +6,7 @@ use super::reader::{ReadEvent, Reader};
 use super::writer::Writer;
 use crate::error::{Error, Result};
 use crate::protocol::{EAGER_MESSAGES, PATH_CHUNKS, PathId, Sender, Transmit};
-use crate::transport::{AckProgress, Receiver, RecvPath, SendPath};
+use crate::transport::{AckProgress, Receiver, RecvPath, SendPath, StreamSample};
 
 pub struct InlineSend {
     pipe: Pipe,
@@ -40,10 +40,12 @@ impl SendPath for InlineSend {
         self.writer.write(&self.pipe, || sender.on_eager_written())
     }
 
-    fn ack_progress(&mut self) -> Result<AckProgress> {
-        match self.pipe.ack_progress()? {
-            AckProgress::Idle if !self.writer.is_empty() => Ok(AckProgress::Blocked),
-            ack_progress => Ok(ack_progress),
+    fn sample(&mut self) -> Result<StreamSample> {
+        match self.pipe.sample()? {
+            (AckProgress::Idle, flow) if !self.writer.is_empty() => {
+                Ok((AckProgress::Blocked, flow))
+            }
+            sample => Ok(sample),
         }
     }
 

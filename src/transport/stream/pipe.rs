@@ -8,8 +8,8 @@ use super::{Permit, broken, ended};
 use crate::error::Result;
 use crate::sys::epoll::{READABLE, WRITABLE};
 use crate::sys::socket::{Received, Socket, part};
-use crate::transport::AckProgress;
 use crate::transport::shm::{Channel, Source};
+use crate::transport::{AckProgress, StreamSample};
 
 /// No call on a pipe blocks.
 pub struct Pipe {
@@ -127,20 +127,21 @@ impl Pipe {
             .is_none_or(|channel| channel.request_wakeup(false, false, &self.socket))
     }
 
-    pub(super) fn ack_progress(&self) -> Result<AckProgress> {
+    pub(super) fn sample(&self) -> Result<StreamSample> {
         let delivery = self.socket.delivery().map_err(broken)?;
-        if !delivery.is_open {
-            Err(self.socket.take_error().map_or_else(ended, broken))
+        let progress = if !delivery.is_open {
+            return Err(self.socket.take_error().map_or_else(ended, broken));
         } else if delivery.is_complete {
-            Ok(AckProgress::Idle)
+            AckProgress::Idle
         } else if delivery.is_blocked {
-            Ok(AckProgress::Blocked)
+            AckProgress::Blocked
         } else {
-            Ok(AckProgress::Busy {
+            AckProgress::Busy {
                 acknowledged: delivery.acknowledged,
                 stride: 0,
-            })
-        }
+            }
+        };
+        Ok((progress, delivery.flow))
     }
 }
 

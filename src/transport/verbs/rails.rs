@@ -12,6 +12,7 @@ use super::recv::VerbsRecv;
 use super::send::VerbsSend;
 use crate::device::Port;
 use crate::error::Result;
+use crate::protocol::meter::FlowSample;
 use crate::protocol::{Buffer, PathId, RAILS, RequestId, Sender, Striping, Transmit};
 use crate::transport::{AckProgress, Fence, FenceJob, Receiver, more_severe};
 
@@ -209,9 +210,9 @@ impl SendRails {
         self.rails.iter_mut().try_for_each(VerbsSend::flush)
     }
 
-    /// The progress of each rail, in order.
-    pub fn ack_progress(&self) -> impl Iterator<Item = AckProgress> {
-        self.rails.iter().map(VerbsSend::ack_progress)
+    /// The progress and the counts of each rail, in order.
+    pub fn samples(&self) -> impl Iterator<Item = (AckProgress, FlowSample)> {
+        self.rails.iter().map(VerbsSend::sample)
     }
 }
 

@@ -11,6 +11,7 @@ use crate::device::MAX_PORTS;
 use crate::error::Result;
 use crate::memory::Region;
 use crate::protocol::frame::Frame;
+use crate::protocol::meter::FlowSample;
 use crate::protocol::{
     Chunk, Grant, GroupInfo, PATH_CHUNKS, PathId, RAILS, Sender, StripePart, Transmit,
 };
@@ -449,20 +450,27 @@ impl VerbsSend {
         self.queues[0].check_fatal_events()
     }
 
-    pub fn ack_progress(&self) -> AckProgress {
-        if self.confirmed == self.posted {
-            return AckProgress::Idle;
-        }
+    pub fn sample(&self) -> (AckProgress, FlowSample) {
         let is_open = |chunk: &u64| self.completed >> (chunk - self.confirmed) & 1 == 0;
         let open = (self.confirmed..self.posted).filter(is_open);
         let open = open.map(|chunk| self.len_of(chunk));
         let (unconfirmed, count) = (open.clone().sum::<u64>(), open.clone().count() as u64);
         // Each queue pair's oldest write shares the wire with those of the others.
         let oldest = open.take(self.queues.len()).sum::<u64>();
-        AckProgress::Busy {
-            acknowledged: self.bytes - unconfirmed + self.posted - count,
-            stride: unconfirmed.min(oldest.max(CHAIN_BYTES + u64::from(MAX_CHUNK))),
-        }
+        let progress = match count {
+            0 => AckProgress::Idle,
+            _ => AckProgress::Busy {
+                acknowledged: self.bytes - unconfirmed + self.posted - count,
+                stride: unconfirmed.min(oldest.max(CHAIN_BYTES + u64::from(MAX_CHUNK))),
+            },
+        };
+        let flow = FlowSample {
+            acknowledged: self.bytes - unconfirmed,
+            queued: unconfirmed,
+            unreported: oldest,
+            ..FlowSample::default()
+        };
+        (progress, flow)
     }
 
     pub fn into_fence_job(mut self) -> FenceJob {

@@ -50,7 +50,9 @@ pub fn cases() -> Vec<Case> {
             .with("BRAID_PEER_TIMEOUT", "4s")
             .on(VERBS),
         Case::new(one_failure_follows_another).cabled(Plan::rails(3)),
-        Case::new(the_new_path_fails_during_the_replay).cabled(Plan::rails(3)),
+        Case::new(the_new_path_fails_during_the_replay)
+            .with("BRAID_STEERING", "off")
+            .cabled(Plan::rails(3)),
         Case::new(links_in_both_directions_migrate).on(TCP),
         Case::new(the_order_is_same_route_then_other_nic_then_tcp).on(VERBS),
     ]);

@@ -15,8 +15,10 @@ mod routed;
 mod settings;
 mod setup;
 mod slow_paths;
+pub mod slow_rails;
 mod soak;
 mod spines;
+pub mod spreading;
 mod status;
 mod stops;
 mod strangers;
@@ -30,6 +32,8 @@ use crate::case::Case;
 pub fn all() -> Vec<Case> {
     let topics = [
         outage::cases(),
+        slow_rails::cases(),
+        spreading::cases(),
         soak::cases(),
         slow_paths::cases(),
         endings::cases(),

@@ -20,7 +20,9 @@ pub fn cases() -> Vec<Case> {
         for (name, fault) in [("whole", None), ("cut", Some(Fault::Silent("b0")))] {
             let name = format!("one_sided::{example}_{name}");
             let case = Case::named(&name, move |network| run(network, example, fault));
-            cases.push(case.on(EACH_TRANSPORT));
+            // Steering would leave the crawling rail before the cut.
+            let steering = if fault.is_some() { "off" } else { "on" };
+            cases.push(case.on(EACH_TRANSPORT).with("BRAID_STEERING", steering));
         }
     }
     let vanishing = Case::new(a_rank_that_only_waits_misses_a_vanished_host);

@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
             .with("BRAID_PATH_TIMEOUT", "off"),
         Case::plain(a_peer_that_leaves_with_nothing_under_way_is_no_failure),
         Case::plain(a_wait_outlasts_a_failover),
-        Case::plain(a_slow_path_is_not_called_dead),
+        Case::plain(a_slow_path_is_not_called_dead).with("BRAID_STEERING", "off"),
         Case::plain(a_blocked_set_up_shows_at_both_ends),
         Case::new(a_failover_and_its_repair_show_at_both_ends)
             .on(&[Target::TcpWorkers, Target::Verbs]),

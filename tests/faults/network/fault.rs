@@ -53,7 +53,7 @@ pub enum Fault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Loss {
     pub percent: usize,
-    /// The number of TCP packets that pass before the loss begins.
+    /// The number of TCP and RDMA packets that pass before the loss begins.
     pub after: usize,
 }
 
@@ -129,7 +129,7 @@ const PACKET_NUMBER: &str = "numgen inc mod 1000000000";
 impl Loss {
     fn packets(self) -> String {
         let Self { percent, after } = self;
-        let late = format!("meta l4proto tcp {PACKET_NUMBER} >= {after}");
+        let late = format!("meta l4proto {{ tcp, udp }} {PACKET_NUMBER} >= {after}");
         format!("{late} numgen random mod 100 <= {}", percent - 1)
     }
 }

@@ -134,7 +134,13 @@ impl Network {
     /// packet that is larger than the new burst would never leave.
     pub fn limit(&self, nic: Nic, rate: u64) {
         note(format_args!("limiting {nic} to {rate} kbit/s"));
-        run("tc -batch -", &shaper(nic, rate));
+        run("tc -batch -", &shaper(nic, rate, rate));
+    }
+
+    /// Like [`Network::limit`], but safe under traffic, since the burst stays that of the usual rate.
+    pub fn throttle(&self, nic: Nic, rate: u64) {
+        note(format_args!("throttling {nic} to {rate} kbit/s"));
+        run("tc -batch -", &shaper(nic, rate, self.usual_rate()));
     }
 
     /// The entry of an RDMA device's GID table that holds the NIC's IPv4 address.
@@ -201,7 +207,9 @@ impl Network {
         run("ip -batch -", &nics.iter().map(cable).collect::<String>());
         // Where there are spines, they alone set the pace.
         if self.plan.spine_count() == 0 {
-            let shapers = nics.iter().map(|nic| shaper(nic, self.usual_rate()));
+            let shapers = nics
+                .iter()
+                .map(|nic| shaper(nic, self.usual_rate(), self.usual_rate()));
             run("tc -batch -", &shapers.collect::<String>());
         }
         self.on_their_hosts(nics, "ip -batch -", |nic| {
@@ -251,8 +259,8 @@ impl Network {
 }
 
 /// Its queue holds all that Soft-RoCE sends ahead, which would take seconds to resend a packet.
-fn shaper(nic: Nic, rate: u64) -> String {
-    let burst = (rate / 2).max(8192);
+fn shaper(nic: Nic, rate: u64, highest_rate: u64) -> String {
+    let burst = (highest_rate / 2).max(8192);
     format!(
         "qdisc replace dev to-{nic} root handle 1: tbf rate {rate}kbit burst {burst} limit 2mb\n"
     )

@@ -1,6 +1,7 @@
 //! Measures what the cases only assert, on Braid and on NCCL's own transports, and prints medians.
 
 mod rows;
+mod speeds;
 
 use std::time::Duration;
 use std::{fmt, thread};
@@ -10,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::case::{Case, Run};
 use crate::target::Target;
 
-pub use rows::cases;
+pub fn cases() -> Vec<Case> {
+    rows::cases().into_iter().chain(speeds::cases()).collect()
+}
 
 /// Prints a table of the targets that can run. `filter` is part of the names of the runs.
 pub fn print(rounds: &str, filter: &str) {

@@ -18,11 +18,11 @@ use crate::target::Target::{self, NcclIb, NcclIbFailover, NcclSocket, Tcp, TcpWo
 /// Small enough that the time between two arrivals is a few milliseconds.
 const STEADY: Mix = Mix::Only(32 * KIB);
 
-const ON_TCP: &[Target] = &[Tcp, TcpWorkers, NcclSocket];
+pub(super) const ON_TCP: &[Target] = &[Tcp, TcpWorkers, NcclSocket];
 const ON_VERBS: &[Target] = &[Verbs, NcclIb, NcclIbFailover];
 
 /// Ends a measurement early, with the figure that says why.
-type Measured<T = Figure> = Result<T, Figure>;
+pub(super) type Measured<T = Figure> = Result<T, Figure>;
 
 pub fn cases() -> Vec<Case> {
     let fault = |name, fault| row(name, move |it| pause(it, || it.inject(fault)));
@@ -72,7 +72,10 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-fn row(name: &str, measure: impl Fn(&Network) -> Measured + Send + Sync + 'static) -> Case {
+pub(super) fn row(
+    name: &str,
+    measure: impl Fn(&Network) -> Measured + Send + Sync + 'static,
+) -> Case {
     let body = move |network: &Network| measure(network).unwrap_or_else(|figure| figure).report();
     Case::named(name, body).on(&Target::ALL)
 }
@@ -183,12 +186,12 @@ fn running<'a>(network: &Network, job: &Job<'a>) -> Measured<Stream<'a>> {
     Ok(stream)
 }
 
-fn arrivals(stream: &Stream, count: u64) -> Measured<()> {
+pub(super) fn arrivals(stream: &Stream, count: u64) -> Measured<()> {
     let goal = stream.receiver.status().groups + count;
     watch(stream, || stream.receiver.status().groups >= goal)
 }
 
-fn watch(stream: &Stream, mut done: impl FnMut() -> bool) -> Measured<()> {
+pub(super) fn watch(stream: &Stream, mut done: impl FnMut() -> bool) -> Measured<()> {
     let start = Instant::now();
     let outcome = within(WATCH, || {
         let failed = stream.ends().iter().any(|end| end.status().error.is_some());

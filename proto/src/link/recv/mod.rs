@@ -11,7 +11,9 @@ use super::state::closed_by_peer;
 use super::{AckProgress, Action, Config, Event, Link, Machine, PathStatus, PeerStatus};
 use crate::error::{Error, Fault, Result, Scope};
 use crate::info::Fabric;
-use crate::message::{BlockedReason, Epoch, LinkMessage, MigrationInfo, Proposal, Reject, Report};
+use crate::message::{
+    BlockedReason, Epoch, LinkMessage, MigrationInfo, Proposal, Reason, Reject, Report,
+};
 use crate::migration::RecvWatermark;
 use crate::route::NicSet;
 use crate::standby::rails_of;
@@ -82,6 +84,10 @@ pub enum RecvAction {
     Activate(MigrationInfo),
     /// Send [`LinkMessage::Psns`] for that epoch, with each queue pair's packet sequence number.
     QueryPsns(Epoch),
+    /// Send [`LinkMessage::NicCounts`] for that epoch, with what the NICs in use have carried.
+    CountNics(Epoch),
+    /// Count the sender's trials as one migration, for that reason.
+    NoteKeptTrial(Reason),
     /// Make the process's exit wait until the control messages that were sent so far have arrived.
     DeliverBeforeExit,
 }
@@ -262,6 +268,9 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
             _ if !self.link.is_open() => {}
             LinkMessage::BlockedReason(reason) => self.senders_wait = reason,
             LinkMessage::QueryPsn(epoch) => self.link.push(RecvAction::QueryPsns(epoch)),
+            LinkMessage::CountNics(epoch) if epoch != self.link.epoch => {}
+            LinkMessage::CountNics(epoch) => self.link.push(RecvAction::CountNics(epoch)),
+            LinkMessage::TrialKept(reason) => self.link.push(RecvAction::NoteKeptTrial(reason)),
             LinkMessage::Propose(proposal) => self.on_proposal(proposal)?,
             LinkMessage::Withdraw => self.on_withdrawal()?,
             LinkMessage::Commit(epoch, commit) => self.on_commit(epoch, commit)?,

@@ -96,6 +96,11 @@ impl SendMachine {
         let is_news = std::mem::replace(&mut self.health.stall, stall) != stall
             || self.health.has_stopped != had_stopped;
 
+        if is_watching {
+            self.sender.age_rates();
+            self.measure(now, paths, routes);
+        }
+
         let was_refused = std::mem::take(&mut self.health.was_refused);
         // A host that has stopped asking, though it could now send, no longer waits for the link.
         if !was_refused && !self.awaits_grant() && !self.lacks_paths() {

@@ -4,18 +4,26 @@ mod health;
 mod initiator;
 mod routes;
 mod search;
+mod steering;
 mod validation;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::health::Health;
 use self::initiator::Initiator;
 pub use self::routes::Routes;
+use self::steering::Steering;
+pub use self::steering::{
+    Condition, RouteReading, RouteTimes, SteeringContext, TRIAL_PERIOD, TrialKind,
+};
 use super::state::closed_by_peer;
 use super::{AckProgress, Action, Config, Event, Link, Machine, PathStatus};
 use crate::error::{Error, Result, Scope};
-use crate::handshake::Refusal;
-use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, RdmaOffer, Reject, Report};
+use crate::handshake::{Refusal, Side};
+use crate::message::{
+    Acceptance, Epoch, LinkMessage, MigrationInfo, NicCounts, RdmaOffer, Reject, Report,
+};
 use crate::migration::RecvWatermark;
 use crate::route::{Candidate, Route};
 use crate::route_table::RouteConstraints;
@@ -34,6 +42,7 @@ pub struct SendMachine {
     link: Link<SendAction>,
     initiator: Initiator,
     health: Health,
+    steering: Box<Steering>,
     timeout: Option<Instant>,
     /// The paths that the receiver uses are streams, which it reads to their end after a close.
     receiver_reads_streams: bool,
@@ -66,6 +75,8 @@ pub enum SendEvent {
     NeedsRdma(Epoch, Error),
     /// The receiver cannot map this end's GPU memory, so the link has to leave shared memory.
     SharedMemoryUnusable(Error),
+    /// The answer to [`SendAction::CountNics`].
+    NicsCounted(Epoch, NicCounts),
     /// The answer to [`Action::Fence`], with the state of the paths just before the fence.
     Fenced(PathStatus, Result<()>),
 }
@@ -103,6 +114,8 @@ pub enum SendAction {
     ConnectPaths(Acceptance),
     /// Start to use the paths that were connected.
     Activate(MigrationInfo),
+    /// Read how much the NICs of the paths in use have carried.
+    CountNics(Epoch),
     /// Call [`SendMachine::handle_tick`] at once.
     Tick,
     /// Tell the user.
@@ -135,6 +148,23 @@ pub enum Notice {
         /// When traffic stopped.
         paused: Instant,
     },
+    /// The link has migrated from these routes, for a trial or to undo one.
+    MovedOnTrial(Vec<Route>),
+    /// A trial has been measured.
+    TrialEnded {
+        /// What the link has tried.
+        kind: TrialKind,
+        /// The rails before the trial.
+        left: Vec<Route>,
+        /// Whether the link has gained by it.
+        has_paid: bool,
+        /// The link's rate in bytes a second before the trial, and in it if it was found busy.
+        rates: (f64, Option<f64>),
+        /// How long traffic paused for the migration.
+        paused: Duration,
+    },
+    /// A route in use is slow or lossy as that says, and there is no standby to try.
+    NoBetterRoute(String),
     /// Every route is down.
     Outage,
     /// TCP stands in for RDMA.
@@ -150,6 +180,7 @@ impl SendMachine {
         config: Config,
         constraints: RouteConstraints,
         limit: Countdown,
+        context: Arc<SteeringContext>,
     ) -> Self {
         let health = Health::new(now, config.peer_timeout);
         let mut link = Link::new(config);
@@ -158,6 +189,7 @@ impl SendMachine {
             initiator: Initiator::new(now, &mut link, constraints, limit),
             link,
             health,
+            steering: Box::new(Steering::new(context)),
             timeout: Some(now),
             receiver_reads_streams: false,
             delivered_eager: 0,
@@ -240,8 +272,11 @@ impl SendMachine {
                 self.initiator.on_open_failed(epoch, cause.at_sender());
             }
             LinkMessage::Resume(epoch, resume) => self.on_resume(now, epoch, &resume)?,
-            LinkMessage::Report(epoch, _) | LinkMessage::Psns(epoch, _)
+            LinkMessage::Report(epoch, _)
+            | LinkMessage::Psns(epoch, _)
+            | LinkMessage::NicCounts(epoch, _)
                 if epoch != self.link.epoch => {}
+            LinkMessage::NicCounts(_, counts) => self.steering.on_counts(Side::Receiving, counts),
             LinkMessage::Psns(_, psns) => {
                 self.health.on_psns();
                 self.link.stalls.observe_psns(now, &psns);
@@ -324,6 +359,8 @@ impl Machine for SendMachine {
                 SendEvent::OpenFailed(epoch, cause) => self.initiator.on_open_failed(epoch, cause),
                 SendEvent::NeedsRdma(epoch, cause) => self.initiator.on_needs_rdma(epoch, cause),
                 SendEvent::SharedMemoryUnusable(cause) => self.initiator.on_shm_unusable(cause),
+                SendEvent::NicsCounted(epoch, _) if epoch != self.link.epoch => {}
+                SendEvent::NicsCounted(_, counts) => self.steering.on_counts(Side::Sending, counts),
                 SendEvent::Fenced(paths, outcome) => self.on_fenced(now, &paths, outcome),
             },
         }

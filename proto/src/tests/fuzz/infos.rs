@@ -45,6 +45,7 @@ fn any_info_that_passes_its_check_can_be_routed() {
                 from: (0..random.within(1..=3) as u8).collect(),
                 to: postcard::from_bytes::<NicSet>(&to).unwrap(),
                 standbys: Default::default(),
+                avoided: Default::default(),
                 takes_rdma: true,
                 takes_tcp: random.one_in(2),
                 class: 0,
@@ -156,6 +157,7 @@ fn strange_nic(random: &mut Random) -> Nic {
     });
     let addresses = addresses.collect();
     Nic {
+        megabits: None,
         out_of_order: false,
         name: text(random),
         fabric: random.pick(&[Fabric::InfiniBand, Fabric::RoCE, Fabric::Ip]),

@@ -172,6 +172,7 @@ fn constraints(from: &[u8], to: &[u8]) -> RouteConstraints {
         from: from.iter().copied().collect(),
         to: to.iter().copied().collect(),
         standbys: Default::default(),
+        avoided: Default::default(),
         takes_rdma: true,
         takes_tcp: true,
         class: 0,

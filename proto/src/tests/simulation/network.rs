@@ -90,6 +90,7 @@ impl Network {
                 from: device,
                 to: device,
                 standbys: Default::default(),
+                avoided: Default::default(),
                 takes_rdma: true,
                 takes_tcp: true,
                 class: 0,

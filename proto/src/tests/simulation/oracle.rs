@@ -121,6 +121,12 @@ impl World {
                 let reason = cause.map_or(Reason::Failback, |_| Reason::Failover);
                 assert_eq!(oracle.untold.take(), Some((reason, left)));
             }
+            Notice::MovedOnTrial(left) => {
+                assert_eq!(oracle.untold.take(), Some((Reason::Trial, left)))
+            }
+            Notice::TrialEnded { .. } | Notice::NoBetterRoute(_) => {
+                assert!(self.faults.justify_failover)
+            }
             Notice::Outage => {
                 oracle.told_of_outage = true;
                 let has_cause = self.faults.justify_failover || self.has_left(RX);

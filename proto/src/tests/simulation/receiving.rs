@@ -268,6 +268,7 @@ impl World {
                 let psns = psns.collect();
                 self.send_message(RX, LinkMessage::Psns(epoch, psns));
             }
+            Action::Role(RecvAction::CountNics(_) | RecvAction::NoteKeptTrial(_)) => {}
             Action::Role(RecvAction::DeliverBeforeExit) => {
                 let channel = &self.control.channels[RX];
                 self.processes[RX].owed.include_all(channel);

@@ -11,7 +11,7 @@ use crate::error::Error;
 use crate::frame::Frame;
 use crate::link::{
     Action, Event, Machine, PathStatus, Permit, RecvEvent, SendAction, SendEvent, SendMachine,
-    SendPaths,
+    SendPaths, SteeringContext,
 };
 use crate::message::{RdmaEndpoint, RdmaOffer};
 use crate::route_table::RouteConstraints;
@@ -58,7 +58,13 @@ impl Sending {
         }
         let limit = Countdown::new(plan.config.peer_timeout);
         Self {
-            machine: SendMachine::new(now, plan.config.clone(), constraints, limit),
+            machine: SendMachine::new(
+                now,
+                plan.config.clone(),
+                constraints,
+                limit,
+                SteeringContext::new(now, Default::default(), true).into(),
+            ),
             background: Background::new(),
             unsent,
             taken: 0,
@@ -297,6 +303,7 @@ impl World {
                 self.tx.background.ask_for_ticks(self.now);
                 self.check_migration(index, info);
             }
+            Action::Role(SendAction::CountNics(_)) => unreachable!("these paths give no samples"),
             Action::Role(SendAction::Tick) => self.tx.background.tick_at_once(self.now),
             Action::Role(SendAction::Notify(notice)) => self.check_notice(notice),
         }

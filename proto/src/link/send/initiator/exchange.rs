@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::limits::Fallback;
 use super::{Initiator, Phase, Trigger};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::info::Fabric;
 use crate::link::send::routes::{Lease, rdma_only};
 use crate::link::send::search::Step;
@@ -12,7 +12,7 @@ use crate::link::send::validation::Recheck;
 use crate::link::{Action, Link, Notice, SendAction, SendMachine, SendPaths};
 use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, Proposal, RdmaOffer, Reason};
 use crate::migration::{RecvWatermark, Resume};
-use crate::route::{Candidate, Route};
+use crate::route::{Candidate, Route, is_spread};
 use crate::route_table::RouteCost;
 
 /// One proposal of new paths.
@@ -70,6 +70,7 @@ impl Initiator {
 
 impl SendMachine {
     pub(super) fn propose(&mut self, rails: Vec<Candidate>, step: &mut Step) -> Phase {
+        let rails = self.with_flows(rails);
         let (initiator, lease) = (&mut self.initiator, step.routes.lease(&rails));
         let (constraints, routes) = (&initiator.constraints, &lease.routes);
         let cost = step.routes.table.cost(constraints, routes);
@@ -78,6 +79,7 @@ impl SendMachine {
             || (step.routes.explain_bypass(constraints, routes, step.now)).is_some();
         let reason = match initiator.trigger {
             Some(Trigger::SetUp(_)) => Reason::SetUp,
+            Some(Trigger::Better) if self.steering.is_trying() => Reason::Trial,
             Some(Trigger::Better) => Reason::Failback,
             _ => Reason::Failover,
         };
@@ -135,7 +137,8 @@ impl SendMachine {
 
     pub(super) fn while_proposing(&mut self, mut attempt: Box<Attempt>, step: &mut Step) -> Phase {
         // A failback goes on if the old paths fail meanwhile, since it is the quickest way off them.
-        let is_due = attempt.info.reason == Reason::Failback || self.is_still_due(step);
+        let is_due = matches!(attempt.info.reason, Reason::Failback | Reason::Trial)
+            || self.is_still_due(step);
         let is_moot = !is_due || step.routes.eviction(&attempt.lease).is_some();
         match attempt.outcome {
             _ if is_moot => {}
@@ -158,6 +161,10 @@ impl SendMachine {
             Some(AttemptOutcome::Failed(cause))
                 if self.blame_standbys(&routes, &cause, step.now) =>
             {
+                Phase::BackingOff(step.now)
+            }
+            Some(AttemptOutcome::Failed(_)) if is_spread(&routes) => {
+                self.give_up_spreading(step.now);
                 Phase::BackingOff(step.now)
             }
             Some(AttemptOutcome::Failed(cause)) => {
@@ -226,16 +233,26 @@ impl SendMachine {
         }
         link.push(SendAction::Activate(attempt.info));
         let (cause, paused) = match initiator.trigger.take() {
-            Some(Trigger::SetUp(_)) => return self.notify(Notice::SetUp),
             Some(Trigger::Failed(since, cause)) => (Some(cause), since),
             Some(Trigger::Stalled(stall, cause)) => (Some(cause), stall.since),
-            Some(Trigger::Better) | None => (None, attempt.paused),
+            Some(Trigger::SetUp(_) | Trigger::Better) | None => (None, attempt.paused),
         };
-        self.notify(Notice::Migrated {
-            left,
-            cause,
-            paused,
+        let was_silent = cause.as_ref().map(|cause| cause.kind() == Kind::Silent);
+        self.notify(match attempt.info.reason {
+            Reason::SetUp => Notice::SetUp,
+            Reason::Trial => Notice::MovedOnTrial(left.clone()),
+            _ => Notice::Migrated {
+                left: left.clone(),
+                cause,
+                paused,
+            },
         });
+        self.on_migration(
+            now,
+            &left,
+            was_silent,
+            now.saturating_duration_since(paused),
+        );
     }
 }
 

@@ -20,7 +20,7 @@ use crate::info::Fabric;
 use crate::link::stall::PathStall;
 use crate::link::{Action, Link, PeerStatus};
 use crate::message::Epoch;
-use crate::route::{Candidate, Route};
+use crate::route::{Candidate, Route, distinct};
 use crate::route_table::{Preference, RouteConstraints, RouteCost, RouteQuery};
 
 /// Failed attempts in a row that are allowed before their routes are blamed.
@@ -92,7 +92,7 @@ enum Trigger {
     Failed(Instant, Error),
     /// The paths are silent though their routes answer. Any movement calls the migration off.
     Stalled(PathStall, Error),
-    /// Better routes work.
+    /// Better routes work, or the link wants new flows on those that it has.
     Better,
 }
 
@@ -179,6 +179,9 @@ impl SendMachine {
             timeout: None,
             awaits_probes: false,
         };
+        if self.link.is_open() {
+            self.steer(&mut step);
+        }
         loop {
             let phase = std::mem::replace(&mut self.initiator.phase, Phase::Stopped);
             let before = std::mem::discriminant(&phase);
@@ -324,6 +327,10 @@ impl SendMachine {
     }
 
     fn has_better(&self, step: &Step) -> bool {
+        self.steering.wants_new_flows || self.has_better_routes(step)
+    }
+
+    fn has_better_routes(&self, step: &Step) -> bool {
         (step.routes.table).has_better(self.constraints(), &self.link.routes, step.now)
     }
 
@@ -354,7 +361,7 @@ impl SendMachine {
                 return self.fail_over(Trigger::Stalled(stall, cause()), &cause(), step);
             }
             Verdict::RoutesDead(dead) => {
-                for route in &dead {
+                for route in &distinct(&dead) {
                     if let Some(entry) = step.routes.table.entry_mut(route) {
                         entry.record.evict(cause(), step.now);
                     }
@@ -389,7 +396,7 @@ impl SendMachine {
         let initiator = &mut self.initiator;
         initiator.failed_attempts = initiator.failed_attempts.saturating_add(1);
         if is_conclusive || initiator.failed_attempts > FREE_ATTEMPTS {
-            for route in &routes {
+            for route in &distinct(&routes) {
                 if let Some(entry) = step.routes.table.entry_mut(route) {
                     entry.record.fail(cause.clone(), step.now);
                     entry.record.has_failed_a_link = true;
@@ -451,6 +458,13 @@ impl SendMachine {
 
     fn while_searching(&mut self, query: RouteQuery, step: &mut Step) -> Phase {
         let now = step.now;
+        if matches!(self.initiator.trigger, Some(Trigger::Better)) && !self.has_better_routes(step)
+        {
+            let entries = distinct(&self.link.routes)
+                .into_iter()
+                .filter_map(|it| step.routes.table.entry(&it));
+            return self.propose(entries.map(|entry| entry.candidate).collect(), step);
+        }
         let outcome = step.search(&query, &mut self.link);
         if matches!(outcome, Outcome::AllDown) && self.readmit_standbys(step) {
             return self.start_attempt(now);
@@ -504,7 +518,7 @@ impl SendMachine {
         self.link.fail(step.now, error);
     }
 
-    fn constrain(&mut self, constraints: RouteConstraints) {
+    pub(super) fn constrain(&mut self, constraints: RouteConstraints) {
         self.initiator.constraints = constraints;
         self.link.push(SendAction::Constrain(constraints));
     }

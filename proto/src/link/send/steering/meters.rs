@@ -1,0 +1,263 @@
+//! A link's meters: one for each flow, one for each route, and one for the whole.
+
+use std::time::{Duration, Instant};
+
+use super::{Condition, SteeringContext};
+use crate::meter::{Activity, FlowCounters, FlowSample, Interval, Losses, Reading, Tally};
+use crate::route::{Route, distinct};
+
+/// New flows need this long to fill the queues and to find their rate.
+const WARM_UP: Duration = Duration::from_millis(100);
+/// A busy link's tick that is this many ticks late shows a lack of CPU, and says nothing of the wire.
+const LATE_TICKS: f64 = 4.0;
+
+/// What a link has measured on one of its routes.
+#[derive(Clone, Debug)]
+pub struct RouteReading {
+    /// The route.
+    pub route: Route,
+    /// Whether the route is slow or lossy.
+    pub condition: Condition,
+    /// The latest measurement of all the link's flows on the route together.
+    pub reading: Option<Reading>,
+    /// The latest measurement of each flow that has one.
+    pub flows: Vec<Reading>,
+}
+
+/// How a link has spent its time on one route. It was idle for the rest.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RouteTimes {
+    /// Bytes were on the wire, or queued for it.
+    pub busy: Duration,
+    /// The peer had not posted its receive, or had not read what had arrived.
+    pub waiting_for_peer: Duration,
+}
+
+/// A link's own rate, and its load: what the process sent through its NICs, over its busy time.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Rates {
+    pub own: f64,
+    pub load: f64,
+}
+
+/// The sums behind [`Rates`], which differ only in their bytes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tallies {
+    pub own: Tally,
+    pub load: Tally,
+}
+
+#[derive(Default)]
+pub(super) struct Meters {
+    /// The route of each rail, as an index into `routes`.
+    rails: Vec<usize>,
+    pub routes: Vec<RouteMeter>,
+    flows: Vec<FlowMeter>,
+    /// The window, which is the run of ticks that the next judgement is made from.
+    window: Tally,
+    /// All that the paths in use have done since they warmed up.
+    pub since_activation: Tallies,
+    last_tick: Option<Instant>,
+    warm_from: Option<Instant>,
+}
+
+pub(super) struct RouteMeter {
+    pub route: Route,
+    pub condition: Condition,
+    /// The route's part in the last window.
+    pub last: Tally,
+    /// What the process sent through the route's NIC in that window.
+    last_nic_bytes: f64,
+    /// The losses of the last few windows.
+    pub losses: Losses,
+    /// The shortest round trip of any stream.
+    pub round_trip: Option<Duration>,
+    window: Tally,
+    /// The NIC's count of bytes at the start of the window, and now.
+    nic_bytes: (u64, u64),
+    uncollected: Tally,
+}
+
+#[derive(Default)]
+struct FlowMeter {
+    route: usize,
+    counters: FlowCounters,
+    window: Tally,
+    last: Option<Reading>,
+}
+
+impl Meters {
+    /// Starts on new paths. What is known of routes that the link keeps stays.
+    pub fn activate(&mut self, now: Instant, rails: &[Route]) {
+        let (routes, mut old) = (distinct(rails), std::mem::take(&mut self.routes));
+        let position = |rail| routes.iter().position(|route| route == rail);
+        let meter = |&route: &Route| {
+            let known = old.iter().position(|meter| meter.route == route);
+            known.map_or_else(|| RouteMeter::new(route), |at| old.swap_remove(at))
+        };
+        *self = Self {
+            rails: rails.iter().filter_map(position).collect(),
+            routes: routes.iter().map(meter).collect(),
+            last_tick: Some(now),
+            ..Self::default()
+        };
+    }
+
+    /// Starts the measurement anew, since the paths are not complete yet.
+    pub fn warm_up_again(&mut self) {
+        self.warm_from = None;
+    }
+
+    /// Takes one tick's samples. Returns the rates of the window, if it has ended with them.
+    pub fn observe(
+        &mut self,
+        now: Instant,
+        (samples, awaits_grant): (&[FlowSample], bool),
+        tick: Duration,
+        context: &SteeringContext,
+    ) -> Option<Rates> {
+        let last_tick = self.last_tick.replace(now)?;
+        let interval = Interval {
+            elapsed: now.saturating_duration_since(last_tick).as_secs_f64(),
+            tick: tick.as_secs_f64(),
+        };
+        self.flows.resize_with(samples.len(), FlowMeter::default);
+        let idle = Activity {
+            waits_for_peer: awaits_grant,
+            ..Activity::default()
+        };
+        let mut by_route = vec![idle; self.routes.len()];
+        for (flow, &sample) in self.flows.iter_mut().zip(samples) {
+            flow.route = self.rails[sample.rail];
+            by_route[flow.route] = by_route[flow.route].and(flow.observe(sample, interval));
+            let least = &mut self.routes[flow.route].round_trip;
+            *least = least
+                .iter()
+                .copied()
+                .chain(sample.tcp.map(|it| it.round_trip))
+                .min();
+        }
+        let whole = by_route.iter().copied().fold(idle, Activity::and);
+        if whole.bytes > 0 || whole.is_busy {
+            self.warm_from.get_or_insert(now + WARM_UP - tick);
+        }
+        let is_warm = self
+            .warm_from
+            .is_some_and(|time| last_tick + tick / 2 >= time);
+        let is_late = self.window.was_busy() && interval.elapsed > LATE_TICKS * interval.tick;
+        let mut load = Activity { bytes: 0, ..whole };
+        for (meter, activity) in self.routes.iter_mut().zip(by_route) {
+            let before = meter.nic_bytes.1;
+            meter.nic_bytes.1 = context.count(now, &meter.route, activity, interval.tick);
+            load.bytes += meter.nic_bytes.1 - before;
+            meter.uncollected.add(activity, interval);
+            if !is_warm {
+                meter.start_window();
+            } else if is_late {
+                meter.nic_bytes.0 += meter.nic_bytes.1 - before;
+            } else {
+                meter.window.add(activity, interval);
+            }
+        }
+        if !is_warm {
+            (self.window, self.since_activation) = Default::default();
+        }
+        if !is_warm || is_late {
+            return None;
+        }
+        self.since_activation.own.add(whole, interval);
+        self.since_activation.load.add(load, interval);
+        self.window.add(whole, interval);
+        self.window.is_complete().then(|| {
+            self.routes.iter_mut().for_each(RouteMeter::end_window);
+            let window = self.window.take();
+            let loads = self.routes.iter().map(|it| it.last_nic_bytes);
+            Rates {
+                own: window.rate(),
+                load: loads.sum::<f64>() / window.busy,
+            }
+        })
+    }
+
+    pub fn readings(&self) -> Vec<RouteReading> {
+        let reading = |(index, meter): (usize, &RouteMeter)| {
+            let flows = self.flows.iter().filter(|flow| flow.route == index);
+            let latest = meter.last.reading().map(|reading| Reading {
+                loss: meter.losses.share(),
+                ..reading
+            });
+            RouteReading {
+                route: meter.route,
+                condition: meter.condition,
+                reading: latest.or(meter.window.reading()),
+                flows: flows
+                    .filter_map(|it| it.last.or(it.window.reading()))
+                    .collect(),
+            }
+        };
+        self.routes.iter().enumerate().map(reading).collect()
+    }
+
+    pub fn take_times(&mut self) -> impl Iterator<Item = (Route, RouteTimes)> {
+        self.routes.iter_mut().map(|meter| {
+            let tally = meter.uncollected.take();
+            let times = RouteTimes {
+                busy: Duration::from_secs_f64(tally.busy),
+                waiting_for_peer: Duration::from_secs_f64(tally.waiting_for_peer),
+            };
+            (meter.route, times)
+        })
+    }
+}
+
+impl Rates {
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            own: self.own.max(other.own),
+            load: self.load.max(other.load),
+        }
+    }
+}
+
+impl RouteMeter {
+    fn new(route: Route) -> Self {
+        Self {
+            route,
+            condition: Condition::Sound,
+            last: Tally::default(),
+            last_nic_bytes: 0.0,
+            losses: Losses::default(),
+            round_trip: None,
+            window: Tally::default(),
+            nic_bytes: (0, 0),
+            uncollected: Tally::default(),
+        }
+    }
+
+    /// The route's load in the last window. It is infinite if the route was never found busy.
+    pub fn load(&self) -> f64 {
+        self.last_nic_bytes.max(1.0) / self.last.busy
+    }
+
+    fn start_window(&mut self) -> Tally {
+        self.nic_bytes.0 = self.nic_bytes.1;
+        self.window.take()
+    }
+
+    fn end_window(&mut self) {
+        self.last_nic_bytes = (self.nic_bytes.1 - self.nic_bytes.0) as f64;
+        self.last = self.start_window();
+        self.losses.follow(self.last.losses);
+    }
+}
+
+impl FlowMeter {
+    fn observe(&mut self, sample: FlowSample, interval: Interval) -> Activity {
+        let activity = self.counters.advance(sample);
+        self.window.add(activity, interval);
+        if self.window.is_complete() {
+            self.last = self.window.take().reading();
+        }
+        activity
+    }
+}

@@ -1,0 +1,284 @@
+//! Steering: a link leaves routes that are slow or lossy, and spreads over a fabric's spines.
+//!
+//! A window of samples that speaks against a route makes the link ask both hosts what else their
+//! NICs carry. If the next window agrees, and nothing else explains it, the route is marked and the
+//! link makes a [`Trial`]. Steering moves nothing itself. It changes what the link asks of its routes
+//! or how many flows it wants, and an ordinary migration follows from that.
+
+mod assessment;
+mod context;
+mod meters;
+mod pause;
+mod remedies;
+mod trial;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use self::assessment::Condition;
+use self::assessment::{Assessment, Expectation};
+use self::context::SpreadPermit;
+pub use self::context::{SteeringContext, TRIAL_PERIOD};
+use self::meters::{Meters, Rates};
+pub use self::meters::{RouteReading, RouteTimes};
+use self::pause::Pause;
+use self::trial::Trial;
+pub use self::trial::TrialKind;
+use super::search::Step;
+use super::{Routes, SendAction, SendMachine};
+use crate::handshake::Side;
+use crate::info::Fabric;
+use crate::link::{PathStatus, tick_interval};
+use crate::message::{LinkMessage, NicCounts};
+use crate::route::{NicSet, Route};
+
+/// How long a link waits for the counts of the NICs. Reading them may hang in a firmware.
+const COUNT_TIME: Duration = Duration::from_millis(200);
+/// The first pause after other traffic has explained a link's rate.
+const CHECK_PAUSE: Duration = Duration::from_secs(1);
+/// The first pause after spreading has gained nothing. It is short, since the links that share the
+/// spines have moved at the same time.
+const SPREAD_PAUSE: Duration = Duration::from_millis(500);
+const LEAVE_PAUSE: Duration = Duration::from_secs(10);
+
+pub(super) struct Steering {
+    context: Arc<SteeringContext>,
+    meters: Meters,
+    state: State,
+    /// The link's rates in the last window, and in the one before.
+    rates: [Rates; 2],
+    /// See [`Expectation::of`].
+    ceiling: f64,
+    /// What `ceiling` becomes if the standby on trial does no better than the route that it replaces.
+    next_ceiling: f64,
+    /// Held while the link has, or is to have, several flows on each route.
+    spread: Option<SpreadPermit>,
+    /// The rate that the link had when it last tried that.
+    spread_rate: Option<f64>,
+    /// The link needs new paths on the same routes.
+    pub wants_new_flows: bool,
+    /// When the link tries the routes that it avoids again.
+    returns_at: Option<Instant>,
+    has_left_for_loss: bool,
+    /// The NICs of the standbys that were no better.
+    tried: [NicSet; 2],
+    last_reconnection: Option<Instant>,
+    /// The paths have just fallen silent again, on a route that answers.
+    keeps_failing: bool,
+    check_pause: Pause,
+    spread_pause: Pause,
+    leave_pause: Pause,
+}
+
+enum State {
+    Watching,
+    /// One window has spoken against the paths in use.
+    Checking(Box<Check>),
+    Trying(Box<Trial>),
+    /// A trial has not paid, and the link is on its way back until then.
+    Undoing(Instant),
+}
+
+#[derive(Default)]
+struct Check {
+    ours: Vec<NicCounts>,
+    theirs: Vec<NicCounts>,
+    /// What the second window has shown, and until when the link waits for the second counts.
+    findings: Option<(Vec<Assessment>, Instant)>,
+}
+
+impl Steering {
+    pub fn new(context: Arc<SteeringContext>) -> Self {
+        Self {
+            context,
+            meters: Meters::default(),
+            state: State::Watching,
+            rates: Default::default(),
+            ceiling: f64::INFINITY,
+            next_ceiling: f64::INFINITY,
+            spread: None,
+            spread_rate: None,
+            wants_new_flows: false,
+            returns_at: None,
+            has_left_for_loss: false,
+            tried: Default::default(),
+            last_reconnection: None,
+            keeps_failing: false,
+            check_pause: Pause::new(CHECK_PAUSE),
+            spread_pause: Pause::new(SPREAD_PAUSE),
+            leave_pause: Pause::new(LEAVE_PAUSE),
+        }
+    }
+
+    /// Whether a migration that no fault has caused is a trial, or undoes one.
+    pub fn is_trying(&self) -> bool {
+        self.wants_new_flows || matches!(self.state, State::Trying(_) | State::Undoing(_))
+    }
+
+    pub fn on_counts(&mut self, side: Side, counts: NicCounts) {
+        if let State::Checking(check) = &mut self.state {
+            let known = match side {
+                Side::Sending => &mut check.ours,
+                Side::Receiving => &mut check.theirs,
+            };
+            if known.len() < 2 {
+                known.push(counts);
+            }
+        }
+    }
+
+    fn expectation(&self, route: &Route, routes: &Routes) -> Option<Expectation> {
+        let best_rate = self.context.best_rate(route.fabric);
+        Some(Expectation::of(
+            route,
+            routes.infos?,
+            best_rate,
+            self.ceiling,
+        ))
+    }
+}
+
+impl SendMachine {
+    /// What the link has measured on each of its routes.
+    pub fn readings(&self) -> Vec<RouteReading> {
+        self.steering.meters.readings()
+    }
+
+    /// How the link has spent its time on each of its routes, since the last call.
+    pub fn take_times(&mut self) -> impl Iterator<Item = (Route, RouteTimes)> {
+        self.steering.meters.take_times()
+    }
+
+    /// Takes a tick's samples, and acts on what they show.
+    pub(super) fn measure(&mut self, now: Instant, paths: &PathStatus, routes: &Routes) {
+        // What stays within the host says nothing of a NIC.
+        let is_local = |route: &Route| {
+            let mut own = routes
+                .infos
+                .iter()
+                .flat_map(|it| it.0.route_ends(route.fabric));
+            route.fabric == Fabric::Local || own.any(|(end, _)| end.ip == route.to.ip)
+        };
+        if paths.flows.is_empty() || self.link.routes.first().is_none_or(is_local) {
+            return;
+        }
+        let (samples, tick) = (
+            (&paths.flows[..], self.awaits_grant()),
+            tick_interval(self.link.config.path_timeout),
+        );
+        let steering = &mut self.steering;
+        let trial = match &steering.state {
+            State::Trying(trial) if trial.paused.is_some() => Some(trial),
+            _ => None,
+        };
+        if paths.joining_rail.is_some() && trial.is_some_and(|it| it.kind == TrialKind::Spread) {
+            steering.meters.warm_up_again();
+        }
+        let window = (steering.meters).observe(now, samples, tick, &steering.context);
+        if let Some(has_paid) = trial.and_then(|it| it.verdict(&steering.meters.since_activation)) {
+            self.end_trial(now, has_paid);
+            self.timeout = Some(now);
+        } else if let Some(rates) = window {
+            steering.rates = [rates, steering.rates[0]];
+            self.assess(now, routes);
+        }
+    }
+
+    fn assess(&mut self, now: Instant, routes: &Routes) {
+        let steering = &mut self.steering;
+        let assess = |meter: &meters::RouteMeter| {
+            let expected = steering.expectation(&meter.route, routes)?;
+            Some(Assessment::of(meter, expected))
+        };
+        let Some(findings) = steering
+            .meters
+            .routes
+            .iter()
+            .map(assess)
+            .collect::<Option<Vec<_>>>()
+        else {
+            return;
+        };
+        let mut is_news = false;
+        for (meter, finding) in steering.meters.routes.iter_mut().zip(&findings) {
+            if finding.condition == Condition::Sound {
+                meter.condition = Condition::Sound;
+            }
+            is_news |= finding.condition != meter.condition;
+            if meter.last.is_precise() {
+                steering.ceiling = steering.ceiling.max(meter.load());
+            }
+        }
+        let is_due = is_news || self.remedy(now, &findings).is_some();
+        let steering = &mut self.steering;
+        match &mut steering.state {
+            State::Watching
+                if is_due && steering.check_pause.is_over(now, steering.rates[0].own) =>
+            {
+                steering.state = State::Checking(Box::default());
+            }
+            State::Checking(check) if check.findings.is_some() => return,
+            State::Checking(check) if is_due => {
+                check.findings = Some((findings, now + COUNT_TIME));
+                self.timeout = Some(now);
+            }
+            State::Checking(_) => return steering.state = State::Watching,
+            _ => return,
+        }
+        self.link.push(SendAction::CountNics(self.link.epoch));
+        self.link.send(LinkMessage::CountNics(self.link.epoch));
+    }
+
+    /// Runs the steering's timers.
+    pub(super) fn steer(&mut self, step: &mut Step) {
+        if std::mem::take(&mut self.steering.keeps_failing) {
+            self.leave_failing_route(step);
+        }
+        let steering = &mut self.steering;
+        match &mut steering.state {
+            State::Checking(check) => {
+                let is_counted = check.ours.len() == 2 && check.theirs.len() == 2;
+                let is_ready = |(_, time): &mut (_, Instant)| is_counted || step.has_reached(*time);
+                if let Some((mut findings, _)) = check.findings.take_if(is_ready) {
+                    for finding in &mut findings {
+                        let rail = self.link.routes.iter().position(|it| *it == finding.route);
+                        finding.allow_for(rail.unwrap_or(0), &check.ours, &check.theirs);
+                    }
+                    steering.state = State::Watching;
+                    self.conclude(&findings, step);
+                }
+            }
+            State::Trying(trial) if trial.deadline.is_some_and(|it| step.has_reached(it)) => {
+                self.call_off_trial(step.now);
+            }
+            State::Undoing(until) if step.has_reached(*until) => steering.state = State::Watching,
+            _ => {}
+        }
+        let steering = &mut self.steering;
+        let is_free = matches!(steering.state, State::Watching | State::Checking(_));
+        let is_due = |time: &mut Instant| is_free && step.has_reached(*time);
+        if steering.returns_at.take_if(is_due).is_some() {
+            self.try_returning(step);
+        }
+        match &self.steering.state {
+            State::Trying(trial) => trial.deadline.into_iter().for_each(|it| step.wake_at(it)),
+            State::Undoing(until) => step.wake_at(*until),
+            State::Watching | State::Checking(_) => {}
+        }
+    }
+
+    /// Marks the routes by what a check has found, and tries what may help.
+    fn conclude(&mut self, findings: &[Assessment], step: &Step) {
+        let steering = &mut self.steering;
+        for (meter, finding) in steering.meters.routes.iter_mut().zip(findings) {
+            meter.condition = finding.condition;
+        }
+        if let Some(remedy) = self.remedy(step.now, findings) {
+            self.steering.check_pause.reset();
+            self.try_remedy(remedy, findings, step);
+        } else if findings.iter().all(|it| it.condition == Condition::Sound) {
+            let steering = &mut self.steering;
+            (steering.check_pause).start(step.now, steering.rates[0].own, |time| time);
+        }
+    }
+}

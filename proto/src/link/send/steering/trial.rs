@@ -1,0 +1,94 @@
+//! A trial: a migration that is kept only if the link then does better.
+
+use std::time::{Duration, Instant};
+
+use super::meters::{Rates, Tallies};
+use crate::meter::Tally;
+use crate::route::{NicSet, Route};
+
+/// A standby is usually another rank's NIC, so it has to be this many times as fast.
+const LEAVING_GAIN: f64 = 1.4;
+/// A standby that loses no packets is worth this share of a lossy route's rate.
+const CLEAN_SHARE: f64 = 0.85;
+/// NCCL's own choice is worth this share of a standby's rate.
+const RETURNING_SHARE: f64 = 0.6;
+/// More flows or rails have to be this many times as fast.
+const WIDENING_GAIN: f64 = 1.1;
+/// How long paths have to carry traffic before they are kept, in seconds.
+const EVIDENCE: f64 = 0.35;
+/// Losses are rare events, so their absence takes longer to show.
+const EVIDENCE_OF_NO_LOSS: f64 = 1.5;
+
+/// What a trial changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TrialKind {
+    /// The link leaves a route, for that reason.
+    Leave(String),
+    /// The link returns to the routes that it has avoided.
+    Return,
+    /// The link takes more flows on its routes, or new ones.
+    Spread,
+}
+
+pub(super) struct Trial {
+    pub kind: TrialKind,
+    /// The rails before the trial, and the NICs that the link then avoided.
+    pub left: Vec<Route>,
+    pub avoided: [NicSet; 2],
+    /// The link's rates before the trial.
+    pub baseline: Rates,
+    /// The route that is left, or that is returned to, has been lossy.
+    pub is_about_loss: bool,
+    /// The link has more routes than before.
+    pub adds_routes: bool,
+    /// When the trial is called off.
+    pub deadline: Option<Instant>,
+    /// How long traffic paused for the migration, once that has been made.
+    pub paused: Option<Duration>,
+}
+
+impl Trial {
+    /// Whether the trial has paid, once the tallies show that. The bounds on a rate end a clear case
+    /// early, and decide for paths that are too fast to be found busy.
+    pub fn verdict(&self, tallies: &Tallies) -> Option<bool> {
+        let Tallies { own, load } = tallies;
+        let is_lossy = own.losses.is_high();
+        if self.kind == TrialKind::Return && self.is_about_loss && is_lossy {
+            return Some(false);
+        }
+        let factors = self.factors(is_lossy);
+        let reaches = |tally: &Tally, baseline: f64, factor: f64| {
+            let goal = factor * baseline;
+            if tally.is_complete() {
+                return Some(tally.rate() >= goal);
+            }
+            let is_far_worse = tally.most_rate() < factor.min(RETURNING_SHARE) * baseline;
+            (is_far_worse || tally.least_rate() >= goal).then_some(!is_far_worse)
+        };
+        let evidence = match self.is_about_loss {
+            true => EVIDENCE_OF_NO_LOSS,
+            false => EVIDENCE,
+        };
+        match [
+            reaches(own, self.baseline.own, factors.own),
+            reaches(load, self.baseline.load, factors.load),
+        ] {
+            [Some(false), _] | [_, Some(false)] => Some(false),
+            [Some(true), Some(true)] if own.bytes > 0.0 && own.active >= evidence => Some(true),
+            _ => None,
+        }
+    }
+
+    /// What the rates before the trial have to be multiplied by. A link gains rate whenever it gets away
+    /// from the links that share its NIC, so only the load shows that one rail is better than another.
+    fn factors(&self, is_lossy: bool) -> Rates {
+        let (own, load) = match self.kind {
+            TrialKind::Spread => (WIDENING_GAIN, 0.0),
+            TrialKind::Return if self.adds_routes => (0.0, WIDENING_GAIN),
+            TrialKind::Return => (0.0, RETURNING_SHARE),
+            TrialKind::Leave(_) if self.is_about_loss && !is_lossy => (CLEAN_SHARE, CLEAN_SHARE),
+            TrialKind::Leave(_) => (WIDENING_GAIN, LEAVING_GAIN),
+        };
+        Rates { own, load }
+    }
+}
