@@ -28,7 +28,7 @@ class Hosts:
         """Runs on the first host, and starts its daemon on the second as it would over ssh."""
         agent = f"sh {Path(__file__).with_name('enter.sh')} {self.holders[1]}"
         options = (
-            f"--host {SUBNETS['mpi']}.1,{SUBNETS['mpi']}.2 --mca pml ob1 --mca btl self,tcp"
+            "--host host-a:1,host-b:1 --map-by node --mca pml ob1 --mca btl self,tcp"
             " --mca btl_tcp_if_include mpi --mca oob_tcp_if_include mpi --mca plm_rsh_agent"
         )
         return [*self._enter(0), *MPIRUN_ANYWHERE, *options.split(), agent]

@@ -15,7 +15,7 @@ MEGABITS, THROTTLED_MEGABITS = 4000, 400
 SIZE, CHECKS = 16 << 20, 2
 # Out of place and in place, a row makes a first operation, a timed one, and the checked ones.
 ROW_BYTES = 2 * (2 + CHECKS) * SIZE
-UNLIMITED_ROWS = 300
+UNLIMITED_ROWS = 150
 
 # Seconds from the first row. The link may take RETURN to come back after the repair.
 FAULT, REPAIR = 6, 16
