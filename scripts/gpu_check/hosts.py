@@ -29,7 +29,8 @@ class Hosts:
         agent = f"sh {Path(__file__).with_name('enter.sh')} {self.holders[1]}"
         options = (
             "--host host-a:1,host-b:1 --map-by node --mca pml ob1 --mca btl self,tcp"
-            " --mca btl_tcp_if_include mpi --mca oob_tcp_if_include mpi --mca plm_rsh_agent"
+            " --mca btl_tcp_if_include mpi --mca oob_tcp_if_include mpi"
+            " --mca plm rsh --mca plm_rsh_agent"
         )
         return [*self._enter(0), *MPIRUN_ANYWHERE, *options.split(), agent]
 
