@@ -13,7 +13,7 @@ const MIN_ADVANCES: u32 = 3;
 /// The standard error of a precise rate, as a share of it.
 const MAX_ERROR: f64 = 0.12;
 /// Congestion control alone loses less than this share of the packets.
-const LOSSY: f64 = 0.005;
+const LOSSY: f64 = 0.01;
 /// One overflow of a queue loses many packets, so the losses must lie in more ticks than this.
 const MIN_LOSSY_TICKS: f64 = 2.0;
 

@@ -210,15 +210,6 @@ impl Meters {
     }
 }
 
-impl Rates {
-    pub fn max(self, other: Self) -> Self {
-        Self {
-            own: self.own.max(other.own),
-            load: self.load.max(other.load),
-        }
-    }
-}
-
 impl RouteMeter {
     fn new(route: Route) -> Self {
         Self {

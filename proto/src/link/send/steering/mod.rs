@@ -45,8 +45,8 @@ pub(super) struct Steering {
     context: Arc<SteeringContext>,
     meters: Meters,
     state: State,
-    /// The link's rates in the last window, and in the one before.
-    rates: [Rates; 2],
+    /// The link's rates in the last window.
+    rates: Rates,
     /// See [`Expectation::of`].
     ceiling: f64,
     /// What `ceiling` becomes if the standby on trial does no better than the route that it replaces.
@@ -179,7 +179,7 @@ impl SendMachine {
             self.end_trial(now, has_paid);
             self.timeout = Some(now);
         } else if let Some(rates) = window {
-            steering.rates = [rates, steering.rates[0]];
+            steering.rates = rates;
             self.assess(now, routes);
         }
     }
@@ -212,9 +212,7 @@ impl SendMachine {
         let is_due = is_news || self.remedy(now, &findings).is_some();
         let steering = &mut self.steering;
         match &mut steering.state {
-            State::Watching
-                if is_due && steering.check_pause.is_over(now, steering.rates[0].own) =>
-            {
+            State::Watching if is_due && steering.check_pause.is_over(now, steering.rates.own) => {
                 steering.state = State::Checking(Box::default());
             }
             State::Checking(check) if check.findings.is_some() => return,
@@ -278,7 +276,7 @@ impl SendMachine {
             self.try_remedy(remedy, findings, step);
         } else if findings.iter().all(|it| it.condition == Condition::Sound) {
             let steering = &mut self.steering;
-            (steering.check_pause).start(step.now, steering.rates[0].own, |time| time);
+            (steering.check_pause).start(step.now, steering.rates.own, |time| time);
         }
     }
 }

@@ -22,10 +22,8 @@ const MEASURING_TIME: Duration = Duration::from_secs(60);
 const MIN_STAY: Duration = Duration::from_secs(5);
 /// Paths that fall silent twice within this time are lossy, even though their route answers probes.
 const RECONNECTION_MEMORY: Duration = Duration::from_secs(15);
-/// A link spreads again once it is below this share of what spreading last gave it.
+/// A link spreads again once it is below this share of the best rate around its last trial.
 const SPREAD_SHARE: f64 = 0.85;
-/// A link that is spread takes new flows below this share.
-const RESPREAD_SHARE: f64 = 0.7;
 
 #[derive(Clone, Copy)]
 pub(super) enum Remedy {
@@ -37,18 +35,18 @@ impl SendMachine {
     /// What to try now against these findings. More flows come first, since they take no other
     /// rank's NIC, but they would only hide a route's losses.
     pub(super) fn remedy(&self, now: Instant, findings: &[Assessment]) -> Option<Remedy> {
-        let (steering, rate) = (&self.steering, self.steering.rates[0].own);
+        let (steering, rate) = (&self.steering, self.steering.rates.own);
         let bad = || bad_routes(findings);
         let may_leave = bad().next().is_some() && steering.leave_pause.is_over(now, rate);
-        let share = match steering.spread {
-            Some(_) => RESPREAD_SHARE,
-            None => SPREAD_SHARE,
-        };
+
         let may_spread = findings.iter().any(|it| it.may_gain_by_spreading)
             && 2 * findings.len() <= RAILS
-            && steering.spread_rate.is_none_or(|best| rate < share * best)
+            && steering
+                .spread_rate
+                .is_none_or(|best| rate < SPREAD_SHARE * best)
             && steering.spread_pause.is_over(now, rate)
-            && (steering.spread.is_some() || steering.context.permit_to_spread().is_some());
+            && steering.spread.is_none()
+            && steering.context.permit_to_spread().is_some();
         let is_lossy = bad().any(|it| it.condition == Condition::Lossy);
         let remedy = match (may_leave, may_spread) {
             (true, true) if is_lossy => Remedy::Leave,
@@ -65,7 +63,7 @@ impl SendMachine {
     }
 
     pub(super) fn try_remedy(&mut self, remedy: Remedy, findings: &[Assessment], step: &Step) {
-        let baseline = self.steering.rates[0].max(self.steering.rates[1]);
+        let baseline = self.steering.rates;
         let worst = bad_routes(findings).max_by_key(|it| it.condition);
         let (Remedy::Leave, Some(worst)) = (remedy, worst) else {
             return self.try_spreading(step.now, baseline);
@@ -84,10 +82,7 @@ impl SendMachine {
 
     fn try_spreading(&mut self, now: Instant, baseline: Rates) {
         let steering = &mut self.steering;
-        steering.spread = steering
-            .spread
-            .take()
-            .or_else(|| steering.context.permit_to_spread());
+        steering.spread = steering.context.permit_to_spread();
         steering.wants_new_flows = true;
         self.begin_trial(now, TrialKind::Spread, baseline, false);
     }
@@ -168,8 +163,8 @@ impl SendMachine {
     pub(in crate::link::send) fn give_up_spreading(&mut self, now: Instant) {
         let steering = &mut self.steering;
         (steering.spread, steering.wants_new_flows) = (None, false);
-        steering.spread_rate = Some(steering.rates[0].own);
-        (steering.spread_pause).start(now, steering.rates[0].own, |time| time);
+        steering.spread_rate = Some(steering.rates.own);
+        (steering.spread_pause).start(now, steering.rates.own, |time| time);
         if matches!(&steering.state, State::Trying(it) if it.kind == TrialKind::Spread) {
             steering.state = State::Watching;
         }
@@ -298,10 +293,11 @@ impl SendMachine {
 
     fn end_spreading(&mut self, now: Instant, trial: &Trial, has_paid: bool, rate: Option<f64>) {
         let steering = &mut self.steering;
-        steering.spread_rate = Some(rate.unwrap_or(trial.baseline.own));
-        (steering.spread_pause).start(now, rate.unwrap_or(trial.baseline.own), |time| time);
-        // The flows that a spread link had are gone, and one flow would be no better than new ones.
-        if !has_paid && !is_spread(&trial.left) {
+        // Other links may have spread just then, and will take more from one flow than it had before.
+        let best = trial.baseline.own.max(rate.unwrap_or(0.0));
+        steering.spread_rate = Some(best);
+        (steering.spread_pause).start(now, best, |time| time);
+        if !has_paid {
             steering.spread = None;
         }
         steering.wants_new_flows = is_spread(&self.link.routes) && steering.spread.is_none();
@@ -310,9 +306,7 @@ impl SendMachine {
     fn pause_leaving(&mut self, now: Instant) {
         let steering = &mut self.steering;
         let align = |time| steering.context.trial_time(time);
-        steering
-            .leave_pause
-            .start(now, steering.rates[0].own, align);
+        steering.leave_pause.start(now, steering.rates.own, align);
     }
 
     fn avoiding(&self, avoided: [NicSet; 2]) -> RouteConstraints {
