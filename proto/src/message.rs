@@ -144,8 +144,10 @@ pub enum Reason {
     /// The link has no paths yet.
     #[default]
     SetUp,
-    /// The paths in use have failed.
+    /// The paths in use have failed, and the link takes other routes.
     Failover,
+    /// The paths in use have failed, and the link gets new ones on the same routes.
+    Reconnection,
     /// Better routes work.
     Failback,
     /// The link tries other routes or flows, or undoes such a trial.

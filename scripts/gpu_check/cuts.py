@@ -18,9 +18,11 @@ from .training import Losses, compare_losses, train
 DDP = "ddp"
 # The time limits of one run, and the time after which no further run starts, in seconds.
 SWEEP_LIMIT, DDP_LIMIT, LAST_START = 20, 40, 90
-FEWEST_FAILOVERS = 3
+FEWEST_MIGRATIONS = 3
 
-FAILOVER = re.compile(r"failover with .*: left tcp .*; now over tcp .*; paused (\d+(?:\.\d+)?) ms")
+MIGRATION = re.compile(
+    r"(?:reconnection|failover) with .*: left tcp .*; now over tcp .*; paused (\d+(?:\.\d+)?) ms"
+)
 CHANNEL = re.compile(r"Channel \d+.* \[(send|receive)\] via NET/(\S+)")
 
 # Below the ports that the kernel hands out, so that none of NCCL's or MPI's own falls among them.
@@ -120,10 +122,10 @@ class Cuts:
                 verdict = "no wrong element"
                 logs = run_sweep(runner, self.nccl_tests, sweep, BRAID).logs
         prove_buffers(logs, run.buffers)
-        pauses = [float(pause) for pause in FAILOVER.findall("\n".join(logs))]
+        pauses = [float(pause) for pause in MIGRATION.findall("\n".join(logs))]
         cuts = f"{cutter.cuts} cuts by {cutter.method}"
-        if len(pauses) < FEWEST_FAILOVERS:
-            raise CheckError(f"{verdict}, but {cuts} caused only {len(pauses)} failovers")
+        if len(pauses) < FEWEST_MIGRATIONS:
+            raise CheckError(f"{verdict}, but {cuts} caused only {len(pauses)} migrations")
         return f"{verdict}; {cuts}; {describe(pauses)} [{time.monotonic() - started:.0f} s]", pauses
 
     def _train_on_socket(self, runner: Runner) -> Losses:
@@ -162,4 +164,4 @@ def prove_buffers(logs: Sequence[str], buffers: str) -> None:
 
 def describe(pauses: Sequence[float]) -> str:
     median, largest = statistics.median(pauses), max(pauses)
-    return f"{len(pauses)} failovers, pause median {median:g} ms, largest {largest:g} ms"
+    return f"{len(pauses)} migrations, pause median {median:g} ms, largest {largest:g} ms"

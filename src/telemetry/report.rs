@@ -81,6 +81,8 @@ pub struct Counts {
     pub failovers: u64,
     /// How often a link came back.
     pub failbacks: u64,
+    /// How often a link replaced its streams or queue pairs because of a fault, and stayed.
+    pub reconnections: u64,
 }
 
 /// Another process, and the links to it.
@@ -220,8 +222,10 @@ pub struct Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
-    /// The link left its paths because of a fault.
+    /// The link left its routes because of a fault.
     Failover,
+    /// The link got new paths on the same routes because of a fault.
+    Reconnection,
     /// The link returned to better paths.
     Failback,
 }
@@ -257,6 +261,7 @@ impl AddAssign for Counts {
         self.retries = self.retries.saturating_add(more.retries);
         self.failovers = self.failovers.saturating_add(more.failovers);
         self.failbacks = self.failbacks.saturating_add(more.failbacks);
+        self.reconnections = self.reconnections.saturating_add(more.reconnections);
     }
 }
 
@@ -277,6 +282,7 @@ impl EventKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Failover => "failover",
+            Self::Reconnection => "reconnection",
             Self::Failback => "failback",
         }
     }

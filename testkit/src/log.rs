@@ -19,10 +19,11 @@ pub struct Log {
     lines: Vec<(String, bool)>,
 }
 
-/// A failover or a failback.
+/// A failover, a reconnection or a failback.
 #[derive(Debug)]
 pub struct Migration {
     pub back: bool,
+    pub is_reconnection: bool,
     pub peer: String,
     pub left: PathSet,
     pub now: PathSet,
@@ -102,10 +103,11 @@ impl Log {
     /// Panics at a line that lacks the peer, a path set, the cause or the pause.
     pub fn migrations(&self) -> Vec<Migration> {
         let parse = |text: &String| {
-            let back = text.contains("failback with ");
-            let kind = if back { "failback" } else { "failover" };
-            let (_, rest) = text.split_once(&format!("{kind} with "))?;
-            let migration = Migration::parse(back, rest);
+            let split = |kind| Some((kind, text.split_once(&format!("{kind} with "))?.1));
+            let (kind, rest) = ["failover", "reconnection", "failback"]
+                .into_iter()
+                .find_map(split)?;
+            let migration = Migration::parse(kind, rest);
             Some(migration.unwrap_or_else(|| panic!("a malformed line: {text}")))
         };
         self.warnings().iter().filter_map(parse).collect()
@@ -123,13 +125,14 @@ impl Log {
 }
 
 impl Migration {
-    fn parse(back: bool, text: &str) -> Option<Self> {
+    fn parse(kind: &str, text: &str) -> Option<Self> {
         let (peer, rest) = text.split_once(": left ")?;
         let (left, rest) = rest.split_once(") since ")?;
         let (cause, rest) = rest.split_once("; now over ")?;
         let (now, rest) = rest.split_once("); paused ")?;
         (!cause.is_empty()).then_some(Self {
-            back,
+            back: kind == "failback",
+            is_reconnection: kind == "reconnection",
             peer: peer.to_owned(),
             left: PathSet::parse(left)?,
             now: PathSet::parse(now)?,

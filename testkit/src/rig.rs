@@ -231,7 +231,12 @@ impl Drop for Rig {
         if let Some(net) = self.net.take() {
             net.finalize().unwrap();
         }
-        for words in ["failover with", "failback with", "using TCP with"] {
+        for words in [
+            "failover with",
+            "reconnection with",
+            "failback with",
+            "using TCP with",
+        ] {
             assert!(self.may_migrate || !logged(&[words]), "a link migrated");
         }
         let mut leaks = self.fabric.leaks();

@@ -29,8 +29,10 @@ pub fn cases() -> Vec<Case> {
     all
 }
 
+/// Counts the failovers and the reconnections.
 fn failovers() -> usize {
-    Log::of_this_process().containing("failover with").len()
+    let migrations = Log::of_this_process().migrations();
+    migrations.iter().filter(|it| !it.back).count()
 }
 
 /// `disturb` is called in each round, once its operations have been started.

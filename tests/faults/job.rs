@@ -20,6 +20,8 @@ pub struct Job<'a> {
 pub enum Step {
     Over(Nic, Nic),
     Back(Nic, Nic),
+    /// A reconnection, which stays on its route.
+    Again(Nic),
 }
 
 /// For a link whose set-up matters more than its traffic.
@@ -90,8 +92,9 @@ impl<'a> Job<'a> {
             Some(self.migrations()).filter(|migrations| migrations.len() >= steps.len())
         });
         let fits = migrations.iter().zip(steps).all(|(found, &step)| {
-            let (Step::Over(left, now) | Step::Back(left, now)) = step;
+            let (Step::Over(left, now) | Step::Back(left, now) | Step::Again(left @ now)) = step;
             found.back == matches!(step, Step::Back(..))
+                && found.is_reconnection == matches!(step, Step::Again(_))
                 && found.peer == host_name(self.b.host)
                 && found.left.uses(left)
                 && found.now.uses(now)

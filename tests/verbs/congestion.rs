@@ -247,7 +247,7 @@ fn a_lost_queue_pair_is_replaced_before_its_link_has_shown_a_rate() {
         assert_eq!(finish(link.receiver(), receive).unwrap(), [LEN]);
     }
     link.deregister(from, to);
-    route::await_failovers(1);
+    assert!(route::await_failovers(1)[0].contains("reconnection with"));
     assert_eq!(route::taken(), [HOME; 2]);
 }
 

@@ -78,8 +78,8 @@ fn assert_migrates_one_connection(event: Event) {
     let mut send = try_until("isend", || sender.isend(Slice::empty())).unwrap();
     assert_eq!(finish(sender, &mut send).unwrap(), [0]);
     assert_eq!(finish(receiver, &mut receive).unwrap(), [0]);
-    eventually("the failover's line", || {
-        warned(&["failover", RECEIVER, "failed"])
+    eventually("the reconnection's line", || {
+        warned(&["reconnection", RECEIVER, "failed"])
     });
     spared.exercise();
     assert_eq!(rig.queue_pairs(RECEIVER).len(), 3);

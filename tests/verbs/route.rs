@@ -15,9 +15,11 @@ pub fn without(lost: &str) -> String {
     format!("{left}>{left}")
 }
 
-/// The lines that tell of a failover.
+/// The lines that tell of a migration after a fault, which may be a reconnection.
 pub fn failovers() -> Vec<String> {
-    Log::of_this_process().containing("failover with")
+    let mut lines = Log::of_this_process().containing("; paused ");
+    lines.retain(|line| !line.contains("failback with"));
+    lines
 }
 
 /// Each route taken so far: [`TCP`], or rails such as `mlx5_0>mlx5_2 mlx5_1>mlx5_3`.

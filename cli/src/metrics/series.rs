@@ -30,6 +30,7 @@ metrics! {
     RETRIES = "braid_retries_total", "TCP segments sent again, and chunks left to another path.";
     FAILOVERS = "braid_failovers_total", "Links that left a path because of a fault.";
     FAILBACKS = "braid_failbacks_total", "Links that came back to a path.";
+    RECONNECTIONS = "braid_reconnections_total", "Links that reconnected on the same path after a fault.";
     LINKS = "braid_links", "Open connections.";
     PEERS = "braid_peers", "Peers, by the worst state of any link to them.";
     PATHS = "braid_paths", "Paths to all peers, by state.";
@@ -106,6 +107,7 @@ fn add_traffic(page: &mut Page, own: &Labels, report: &Report) {
             (RETRIES, counts.retries),
             (FAILOVERS, counts.failovers),
             (FAILBACKS, counts.failbacks),
+            (RECONNECTIONS, counts.reconnections),
         ] {
             page.add(metric, &labels, count as f64);
         }

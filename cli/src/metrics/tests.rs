@@ -56,6 +56,7 @@ fn rank(pid: u32, number: u32, peers: u32) -> Rank {
         retries: 3,
         failovers: 2,
         failbacks: 1,
+        reconnections: 5,
     };
     let report = Report {
         process: Process {
@@ -118,6 +119,7 @@ fn peers_change_the_values_and_not_the_series() {
             &format!("braid_retries_total{nic} 3"),
             &format!("braid_failovers_total{nic} 2"),
             &format!("braid_failbacks_total{nic} 1"),
+            &format!("braid_reconnections_total{nic} 5"),
             r#"braid_links{pid="7",rank="0",direction="receive"} 49152"#,
             r#"braid_peers{pid="7",rank="0",state="down"} 16384"#,
             r#"braid_peers{pid="7",rank="0",state="ok"} 0"#,

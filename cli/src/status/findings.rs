@@ -112,7 +112,7 @@ pub fn events(view: &View) -> Vec<Finding> {
         Finding {
             is_trouble: false,
             style: match event.kind {
-                EventKind::Failover => WARNING,
+                EventKind::Failover | EventKind::Reconnection => WARNING,
                 EventKind::Failback => GOOD,
             },
             text: format!("{ago} ago: {kind}, {from} sending to {to}"),

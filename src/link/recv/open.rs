@@ -128,7 +128,8 @@ impl Core {
         let left = (!stats.routes.is_empty()).then(|| stats.describe());
         stats.switch(next.routes, info);
         if let Some(left) = left {
-            let paused = waiting_since.filter(|_| info.reason == Reason::Failover);
+            let follows_fault = matches!(info.reason, Reason::Failover | Reason::Reconnection);
+            let paused = waiting_since.filter(|_| follows_fault);
             let detail = format!("the sender left {left}; now over {}", stats.describe());
             stats.note(info.reason, paused.unwrap_or_else(Instant::now), detail);
         } else {

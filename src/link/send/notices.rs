@@ -33,11 +33,13 @@ impl Core {
                 self.warn_of_local_tcp(&state.stats.routes);
             }
             Notice::Migrated {
+                reason,
                 left,
                 cause,
                 paused,
             } => self.log_migration(
                 state,
+                reason,
                 &left,
                 cause.map(|it| it.to_string()),
                 paused.elapsed(),
@@ -69,7 +71,7 @@ impl Core {
                     _ => return,
                 };
                 state.stats.settle(reason);
-                self.log_migration(state, &left, cause, paused);
+                self.log_migration(state, reason, &left, cause, paused);
             }
             Notice::NoBetterRoute(cause) if self.session.should_warn(Warning::BadRoute) => {
                 log::warn!(
@@ -94,14 +96,17 @@ impl Core {
     fn log_migration(
         &self,
         state: &State,
+        reason: Reason,
         left: &[Route],
         cause: Option<String>,
         paused: Duration,
     ) {
-        let (reason, what, cause) = match cause {
-            Some(cause) => (Reason::Failover, "failover", cause),
-            None => (Reason::Failback, "failback", "a better path works".into()),
+        let what = match reason {
+            Reason::Reconnection => "reconnection",
+            Reason::Failback => "failback",
+            _ => "failover",
         };
+        let cause = cause.unwrap_or_else(|| "a better path works".into());
         let detail = format!(
             "left {} since {cause}; now over {}; paused {} ms",
             self.session.describe_with_transport(left),

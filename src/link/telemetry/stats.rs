@@ -100,6 +100,10 @@ impl LinkStats {
                 counts.failovers = 1;
                 (&left, &self.routes)
             }
+            Reason::Reconnection => {
+                counts.reconnections = 1;
+                (&left, &self.routes)
+            }
             Reason::Failback => {
                 counts.failbacks = 1;
                 (&self.routes, &left)
@@ -148,6 +152,7 @@ impl LinkStats {
             Reason::SetUp => return self.note_set_up(),
             Reason::Trial => return self.track.mark("trial", since, &detail),
             Reason::Failover => EventKind::Failover,
+            Reason::Reconnection => EventKind::Reconnection,
             Reason::Failback => EventKind::Failback,
         };
         self.track.mark(kind.name(), since, &detail);

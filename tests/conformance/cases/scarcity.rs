@@ -84,7 +84,7 @@ impl UsedLinks {
         let files: Result<Vec<_>, _> = (0..32).map(|_| File::open("/dev/null")).collect();
         drop(files.unwrap());
         rank.meet();
-        assert_eq!(logged("failover"), []);
+        assert_eq!(logged("; paused "), []);
         self.0.into_iter().for_each(|comm| comm.close().unwrap());
         self.1.into_iter().for_each(|comm| comm.close().unwrap());
     }
@@ -141,7 +141,7 @@ fn few_ports_go_to_new_links_and_their_end_is_named(rank: &Rank) {
     for link in links {
         link.finish(MIB, 2);
     }
-    assert_eq!(logged("failover"), []);
+    assert_eq!(logged("; paused "), []);
 }
 
 fn some_of_the_workers_will_do(rank: &Rank) {
@@ -177,5 +177,5 @@ fn stream(rank: &Rank) {
         }
     }
     rank.finish(end);
-    assert_eq!(logged("failover"), []);
+    assert_eq!(logged("; paused "), []);
 }

@@ -35,7 +35,7 @@ fn a_forgotten_data_stream_is_replaced(rank: &Rank) {
     };
     drop_packets_of(data);
     link.carry(KIB, 2);
-    until("a failover", || logged("failover with").pop());
+    until("a reconnection", || logged("reconnection with").pop());
     link.close();
 }
 

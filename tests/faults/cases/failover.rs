@@ -4,7 +4,7 @@ use testkit::rank::Mix;
 use testkit::{MIB, eventually, seconds, until};
 
 use crate::case::{Case, EACH_TRANSPORT, TCP, VERBS};
-use crate::job::Step::{Back, Over};
+use crate::job::Step::{Again, Back, Over};
 use crate::job::{Job, LIGHT, expect_warning};
 use crate::network::{Fault, Network, Plan};
 use crate::stream::Stream;
@@ -208,7 +208,7 @@ fn links_in_both_directions_migrate(network: &Network) {
 fn the_order_is_same_route_then_other_nic_then_tcp(network: &Network) {
     let (job, stream) = Job::running(network);
     network.inject(Fault::NoFlow(network.busiest_flow("b0")));
-    job.expect_migrations(&[Over("b0", "b0")]);
+    job.expect_migrations(&[Again("b0")]);
     stream.expect_over("verbs", "b0");
     network.inject(Fault::NoRdma("b0"));
     stream.expect_over("verbs", "b1");
@@ -221,7 +221,7 @@ fn the_order_is_same_route_then_other_nic_then_tcp(network: &Network) {
     stream.expect_over("verbs", "b0");
     stream.finish();
     job.expect_migrations(&[
-        Over("b0", "b0"),
+        Again("b0"),
         Over("b0", "b1"),
         Over("b1", "b0"),
         Back("b0", "b1"),

@@ -3,7 +3,7 @@
 use testkit::seconds;
 
 use crate::case::{Case, TCP};
-use crate::job::Step::Over;
+use crate::job::Step::Again;
 use crate::job::{Job, LIGHT};
 use crate::network::{Fault, Flow, Network, Plan};
 
@@ -37,7 +37,7 @@ fn replaced_on_its_route(network: &Network, cut: impl Fn(Flow)) {
     stream.expect_progress();
     stream.expect_on("b0");
     stream.finish();
-    job.expect_migrations(&[Over("b0", "b0")]);
+    job.expect_migrations(&[Again("b0")]);
 }
 
 /// This looks much like the peer's exit. On verbs it must not disturb the queue pairs.

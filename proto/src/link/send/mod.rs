@@ -22,7 +22,7 @@ use super::{AckProgress, Action, Config, Event, Link, Machine, PathStatus};
 use crate::error::{Error, Result, Scope};
 use crate::handshake::{Refusal, Side};
 use crate::message::{
-    Acceptance, Epoch, LinkMessage, MigrationInfo, NicCounts, RdmaOffer, Reject, Report,
+    Acceptance, Epoch, LinkMessage, MigrationInfo, NicCounts, RdmaOffer, Reason, Reject, Report,
 };
 use crate::migration::RecvWatermark;
 use crate::route::{Candidate, Route};
@@ -141,9 +141,11 @@ pub enum Notice {
     SetUp,
     /// The link has migrated.
     Migrated {
+        /// Whether that was a failover, a reconnection or a failback.
+        reason: Reason,
         /// The routes that it has left.
         left: Vec<Route>,
-        /// The fault that made it fail over. `None` for a failback.
+        /// The fault that made it move. `None` for a failback.
         cause: Option<Error>,
         /// When traffic stopped.
         paused: Instant,

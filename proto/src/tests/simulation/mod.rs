@@ -48,7 +48,7 @@ rare_cases! {
     LeftSharedMemory,
     MemoryUnreachable,
     Failback,
-    FailoverOnTheSameRoutes,
+    Reconnection,
     SlowPathKept,
     AdapterRemoved,
     TcpToVerbs,

@@ -12,7 +12,7 @@ use crate::info::Fabric;
 use crate::link::{Notice, Permit};
 use crate::message::{LinkMessage, MigrationInfo, Reason};
 use crate::migration::Confirmed;
-use crate::route::Route;
+use crate::route::{Route, are_on_same_routes};
 use crate::route_table::FALLBACK_DELAY;
 
 /// Paths that keep dying as they are made are given ever longer, so this many faults may use up the
@@ -69,7 +69,12 @@ impl World {
     pub fn check_migration(&mut self, index: usize, info: MigrationInfo) {
         let (path_set, oracle) = (&self.path_sets[index], &mut self.oracle);
         let left = std::mem::replace(&mut oracle.routes, path_set.routes.clone());
-        let (routes, is_failover) = (&oracle.routes, info.reason == Reason::Failover);
+        let (routes, is_reconnection) = (&oracle.routes, info.reason == Reason::Reconnection);
+        let is_failover = is_reconnection || info.reason == Reason::Failover;
+        assert_eq!(
+            is_reconnection,
+            is_failover && are_on_same_routes(routes, &left)
+        );
         assert_eq!(path_set.has_memory, [true; 2], "memory is not registered");
         assert_eq!(info.reason == Reason::SetUp, left.is_empty());
         assert!(
@@ -94,8 +99,7 @@ impl World {
         }
         let reached = &mut self.reached;
         reached.note(Rare::Failback, info.reason == Reason::Failback);
-        let is_on_same_routes = is_failover && *routes == left;
-        reached.note(Rare::FailoverOnTheSameRoutes, is_on_same_routes);
+        reached.note(Rare::Reconnection, is_reconnection);
         let was_local = left.first().is_some_and(|it| it.fabric == Fabric::Local);
         reached.note(Rare::LeftSharedMemory, was_local);
         oracle.owes_fallback_notice = is_fallback && left.first().is_none_or(Route::is_rdma);
@@ -109,6 +113,7 @@ impl World {
         match notice {
             Notice::SetUp => assert_eq!(oracle.untold.take(), Some((Reason::SetUp, Vec::new()))),
             Notice::Migrated {
+                reason,
                 left,
                 cause,
                 paused,
@@ -118,7 +123,7 @@ impl World {
                     !was_silent || Some(paused) >= oracle.proposed[0],
                     "the link left its paths for the silence of earlier ones"
                 );
-                let reason = cause.map_or(Reason::Failback, |_| Reason::Failover);
+                assert_eq!(cause.is_none(), reason == Reason::Failback);
                 assert_eq!(oracle.untold.take(), Some((reason, left)));
             }
             Notice::MovedOnTrial(left) => {

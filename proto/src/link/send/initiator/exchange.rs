@@ -12,7 +12,7 @@ use crate::link::send::validation::Recheck;
 use crate::link::{Action, Link, Notice, SendAction, SendMachine, SendPaths};
 use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, Proposal, RdmaOffer, Reason};
 use crate::migration::{RecvWatermark, Resume};
-use crate::route::{Candidate, Route, is_spread};
+use crate::route::{Candidate, Route, are_on_same_routes, is_spread};
 use crate::route_table::RouteCost;
 
 /// One proposal of new paths.
@@ -81,6 +81,7 @@ impl SendMachine {
             Some(Trigger::SetUp(_)) => Reason::SetUp,
             Some(Trigger::Better) if self.steering.is_trying() => Reason::Trial,
             Some(Trigger::Better) => Reason::Failback,
+            _ if are_on_same_routes(routes, &self.link.routes) => Reason::Reconnection,
             _ => Reason::Failover,
         };
         initiator.epoch += 1;
@@ -241,7 +242,8 @@ impl SendMachine {
         self.notify(match attempt.info.reason {
             Reason::SetUp => Notice::SetUp,
             Reason::Trial => Notice::MovedOnTrial(left.clone()),
-            _ => Notice::Migrated {
+            reason => Notice::Migrated {
+                reason,
                 left: left.clone(),
                 cause,
                 paused,
