@@ -3,18 +3,20 @@
 import re
 import shlex
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .job import MPIRUN_ANYWHERE, CheckError
+from .job import MPIRUN_ANYWHERE, TICK, CheckError
 
 PROGRAMS = ("ip", "tc", "unshare", "nsenter")
 RAILS = ("rail0", "rail1")
 SUBNETS = {"rail0": "192.0.2", "rail1": "198.51.100", "mpi": "203.0.113"}
 # The burst is the same at every rate, since a queued packet that exceeds it would never leave.
-QUEUE = "burst 256kb limit 2mb"
+# The queue holds all that NCCL has under way, since a drop there would pause a stream for 200 ms.
+QUEUE = "burst 256kb limit 32mb"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class Hosts:
         for host in (0, 1):
             self._run(host, f"ip address add {SUBNETS[cable]}.{host + 1}/24 dev {cable}")
             self._run(host, f"ip link set {cable} up")
+        # The kernel may report the carrier a second late, and NCCL ignores the interface till then.
+        deadline = time.monotonic() + 5
+        while not all("state UP" in self._run(host, f"ip link show {cable}") for host in (0, 1)):
+            if time.monotonic() > deadline:
+                raise CheckError(f"{cable} has no carrier")
+            time.sleep(TICK)
 
     def limit(self, rail: str, megabits: int) -> None:
         """Limits both directions."""
@@ -55,11 +63,12 @@ class Hosts:
     def _enter(self, host: int) -> list[str]:
         return ["nsenter", f"--target={self.holders[host]}", *self.as_user, "--net", "--uts"]
 
-    def _run(self, host: int, line: str) -> None:
+    def _run(self, host: int, line: str) -> str:
         command = [*self._enter(host), *shlex.split(line)]
         outcome = subprocess.run(command, capture_output=True, text=True, check=False)
         if outcome.returncode != 0:
             raise CheckError(f"{line}: {outcome.stderr.strip()}")
+        return outcome.stdout
 
 
 @contextmanager
