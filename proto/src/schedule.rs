@@ -14,6 +14,8 @@ const RATE_FLOOR: u64 = 8 << 10;
 /// Copies between GPUs are batched and fast, so their chunks are large and have no window.
 const MAPPED_CHUNK: u32 = 4 << 20;
 const MAPPED_PATH: PathId = 1;
+/// A link's window holds at least this many chunks, so that its paths can hold unequal numbers.
+const WINDOW_CHUNKS: u64 = 4 * RAILS as u64;
 
 /// How a link uses its paths.
 #[derive(Clone, Copy, Debug, Default)]
@@ -53,6 +55,8 @@ pub struct Schedule {
     paths: Vec<PathQueue>,
     rails: RailRates,
     next_path: PathId,
+    /// A limit on the unconfirmed bytes of all paths together.
+    pub link_window: Option<u64>,
 }
 
 /// The chunks in flight on one path. A path delivers in order, so one count says which arrived.
@@ -174,6 +178,10 @@ impl Schedule {
         if usable.is_empty() {
             return None;
         }
+        if let Some(window) = self.link_window {
+            let longest = u32::try_from(window / WINDOW_CHUNKS).unwrap_or(u32::MAX);
+            striping.max_chunk = striping.max_chunk.min(longest);
+        }
         let chunks = usable.len() as u32 * striping.chunks_per_path;
         let chunk = (rest.len.div_ceil(chunks))
             .max(striping.min_chunk)
@@ -186,7 +194,8 @@ impl Schedule {
             1 => usable.start,
             _ => self.best_path(usable, chunk, striping.window),
         };
-        if !self.paths[path].has_room(striping.window) {
+        let is_full = |window| self.rails.unconfirmed.iter().sum::<u64>() >= window;
+        if !self.paths[path].has_room(striping.window) || self.link_window.is_some_and(is_full) {
             return None;
         }
         self.next_path = path + 1;

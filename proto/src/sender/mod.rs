@@ -337,6 +337,11 @@ impl Sender {
         self.schedule.age_rates();
     }
 
+    /// Limits the bytes that all paths together have in flight, until the next migration.
+    pub(crate) fn set_link_window(&mut self, bytes: u64) {
+        self.schedule.link_window = Some(bytes);
+    }
+
     /// Returns what the paths have carried since the last call.
     pub fn take_traffic(&mut self) -> TrafficCounts {
         self.schedule.collect_traffic(&mut self.traffic);

@@ -58,6 +58,8 @@ pub(super) struct Assessment {
     pub expected: Expectation,
     pub load: f64,
     pub loss: f64,
+    /// The shortest round trip, in seconds.
+    pub round_trip: f64,
     /// The share of the window in which the route was busy.
     busy_share: f64,
 }
@@ -126,6 +128,7 @@ impl Assessment {
             expected,
             load,
             loss: meter.losses.share().unwrap_or(0.0),
+            round_trip,
             busy_share: window.busy / window.elapsed,
         }
     }

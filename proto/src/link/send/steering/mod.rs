@@ -55,6 +55,8 @@ pub(super) struct Steering {
     spread: Option<SpreadPermit>,
     /// The rate that the link had when it last tried that.
     spread_rate: Option<f64>,
+    /// The bytes that its streams then have in flight together.
+    link_window: u64,
     /// The link needs new paths on the same routes.
     pub wants_new_flows: bool,
     /// When the link tries the routes that it avoids again.
@@ -98,6 +100,7 @@ impl Steering {
             next_ceiling: f64::INFINITY,
             spread: None,
             spread_rate: None,
+            link_window: u64::MAX,
             wants_new_flows: false,
             returns_at: None,
             has_left_for_loss: false,
@@ -209,6 +212,7 @@ impl SendMachine {
                 steering.ceiling = steering.ceiling.max(meter.load());
             }
         }
+        self.size_link_window(&findings);
         let is_due = is_news || self.remedy(now, &findings).is_some();
         let steering = &mut self.steering;
         match &mut steering.state {

@@ -24,6 +24,11 @@ const MIN_STAY: Duration = Duration::from_secs(5);
 const RECONNECTION_MEMORY: Duration = Duration::from_secs(15);
 /// A link spreads again once it is below this share of the best rate around its last trial.
 const SPREAD_SHARE: f64 = 0.85;
+/// A link that is spread takes new flows below this share, since its flows may miss the free spines.
+const RESPREAD_SHARE: f64 = 0.7;
+/// The streams of a spread link have this many seconds of traffic in flight, beyond two round trips.
+const QUEUE_TIME: f64 = 0.01;
+const MIN_LINK_WINDOW: u64 = 512 << 10;
 
 #[derive(Clone, Copy)]
 pub(super) enum Remedy {
@@ -39,14 +44,15 @@ impl SendMachine {
         let bad = || bad_routes(findings);
         let may_leave = bad().next().is_some() && steering.leave_pause.is_over(now, rate);
 
+        let share = match steering.spread {
+            Some(_) => RESPREAD_SHARE,
+            None => SPREAD_SHARE,
+        };
         let may_spread = findings.iter().any(|it| it.may_gain_by_spreading)
             && 2 * findings.len() <= RAILS
-            && steering
-                .spread_rate
-                .is_none_or(|best| rate < SPREAD_SHARE * best)
+            && steering.spread_rate.is_none_or(|best| rate < share * best)
             && steering.spread_pause.is_over(now, rate)
-            && steering.spread.is_none()
-            && steering.context.permit_to_spread().is_some();
+            && (steering.spread.is_some() || steering.context.permit_to_spread().is_some());
         let is_lossy = bad().any(|it| it.condition == Condition::Lossy);
         let remedy = match (may_leave, may_spread) {
             (true, true) if is_lossy => Remedy::Leave,
@@ -82,7 +88,10 @@ impl SendMachine {
 
     fn try_spreading(&mut self, now: Instant, baseline: Rates) {
         let steering = &mut self.steering;
-        steering.spread = steering.context.permit_to_spread();
+        steering.spread = steering
+            .spread
+            .take()
+            .or_else(|| steering.context.permit_to_spread());
         steering.wants_new_flows = true;
         self.begin_trial(now, TrialKind::Spread, baseline, false);
     }
@@ -159,6 +168,18 @@ impl SendMachine {
         }
     }
 
+    /// Sizes the window that the streams of a spread link share. Each with a congestion window of its
+    /// own, they would overflow the queues and starve the links that have one flow.
+    pub(super) fn size_link_window(&mut self, findings: &[Assessment]) {
+        let steering = &mut self.steering;
+        let in_flight = |it: &Assessment| it.expected.rate * (QUEUE_TIME + 2.0 * it.round_trip);
+        let bytes: f64 = findings.iter().map(in_flight).sum();
+        steering.link_window = MIN_LINK_WINDOW.max(bytes as u64);
+        if is_spread(&self.link.routes) && self.link.is_on_streams() {
+            self.sender.set_link_window(steering.link_window);
+        }
+    }
+
     /// Called when paths with several flows on a route cannot be opened. The route is not to blame.
     pub(in crate::link::send) fn give_up_spreading(&mut self, now: Instant) {
         let steering = &mut self.steering;
@@ -181,6 +202,9 @@ impl SendMachine {
         let (steering, rails) = (&mut self.steering, &self.link.routes);
         let stays = are_on_same_routes(rails, left);
         steering.meters.activate(now, rails);
+        if is_spread(rails) && self.link.is_on_streams() {
+            self.sender.set_link_window(steering.link_window);
+        }
         steering.wants_new_flows = stays && is_spread(rails) && steering.spread.is_none();
         if !stays {
             (steering.spread, steering.spread_rate) = (None, None);
@@ -297,7 +321,8 @@ impl SendMachine {
         let best = trial.baseline.own.max(rate.unwrap_or(0.0));
         steering.spread_rate = Some(best);
         (steering.spread_pause).start(now, best, |time| time);
-        if !has_paid {
+        // The flows that a spread link had are gone, and one flow would be no better than new ones.
+        if !has_paid && !is_spread(&trial.left) {
             steering.spread = None;
         }
         steering.wants_new_flows = is_spread(&self.link.routes) && steering.spread.is_none();

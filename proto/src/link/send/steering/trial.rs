@@ -26,7 +26,7 @@ pub enum TrialKind {
     Leave(String),
     /// The link returns to the routes that it has avoided.
     Return,
-    /// The link takes more flows on its routes.
+    /// The link takes more flows on its routes, or new ones.
     Spread,
 }
 
