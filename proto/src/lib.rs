@@ -25,7 +25,7 @@ mod numbered;
 pub mod probe_budget;
 mod receiver;
 pub mod record;
-
+pub mod rehash;
 pub mod rma;
 pub mod route;
 pub mod route_table;

@@ -53,6 +53,8 @@ pub struct Liveness {
     unanswered_hellos: usize,
     /// No stream answered the last ping.
     streams_are_silent: bool,
+    /// Nothing has come from the peer since [`Event::StreamsInDoubt`].
+    streams_are_in_doubt: bool,
     /// The peer's process answered the last connect probe, but no stream reaches that process.
     runs_out_of_reach: bool,
     silent_since: Option<Instant>,
@@ -99,6 +101,9 @@ pub enum Event {
     ExitSeenElsewhere,
     /// A packet has come on a control path.
     PacketReceived,
+    /// The control paths may all be hashed to a dead path: the receiver has lost contact, or a probe
+    /// of a silent route waits for them. A new stream is cheaper than the wait for a check.
+    StreamsInDoubt,
     /// The peer's info has come.
     InfoReceived,
     /// A control message has been posted.
@@ -215,6 +220,7 @@ impl Liveness {
             unacknowledged_since: None,
             unanswered_hellos: 0,
             streams_are_silent: false,
+            streams_are_in_doubt: false,
             runs_out_of_reach: false,
             silent_since: None,
             hang_up: None,
@@ -238,7 +244,11 @@ impl Liveness {
             }
             Event::HangUp => self.hang_up = Some(HangUp::new(now, false)),
             Event::ExitSeenElsewhere => _ = self.hang_up.get_or_insert(HangUp::new(now, true)),
-            Event::PacketReceived => self.note_contact(),
+            Event::PacketReceived => {
+                self.streams_are_in_doubt = false;
+                self.note_contact();
+            }
+            Event::StreamsInDoubt => self.streams_are_in_doubt = true,
             Event::InfoReceived => {
                 self.has_info = true;
                 self.info_awaited_since = None;
@@ -385,7 +395,7 @@ impl Liveness {
             return;
         }
         self.note_contact();
-        self.streams_are_silent = false;
+        (self.streams_are_silent, self.streams_are_in_doubt) = (false, false);
         if !self.is_established() {
             self.info_awaited_since = (!self.has_info).then_some(now);
             self.become_idle(now);
@@ -587,7 +597,7 @@ impl Liveness {
     }
 
     fn has_working_stream(&self) -> bool {
-        self.has_stream() && !self.streams_are_silent
+        self.has_stream() && !self.streams_are_silent && !self.streams_are_in_doubt
     }
 
     fn is_abandoned(&self) -> bool {

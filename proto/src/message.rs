@@ -31,6 +31,8 @@ pub enum Message {
         route: Route,
         /// The sender's queue pair.
         offer: RdmaOffer,
+        /// The probe's first queue pair is silent, and this one is tried beside it.
+        is_further: bool,
     },
     /// The receiver has begun or ceased to wait for the network, or for firmware that hangs.
     Probing {
@@ -291,6 +293,8 @@ pub struct QueuePairId {
     pub number: u32,
     /// The first packet sequence number that it sends.
     pub first_packet: u32,
+    /// On RoCE v2 this sets the UDP source port, which switches hash. Both ends use the sender's.
+    pub flow_label: u32,
     /// The vendor and options of enhanced connection establishment.
     pub ece: Option<(u32, u32)>,
 }

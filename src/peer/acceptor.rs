@@ -186,6 +186,7 @@ async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) 
             if side == Side::Sending {
                 session.state.lock().address_history.remember(listen_addrs);
                 session.heartbeat(Duration::ZERO);
+                session.doubt_streams();
             }
             hello::write(&mut stream, &Reply::Welcome).await
         }

@@ -21,6 +21,8 @@ pub struct ControlPath {
     pub attached: Instant,
     /// The peer has written to the path. That is true of a stream from the start.
     pub has_received: bool,
+    /// The peer has also acknowledged a packet since, so the path works in both directions.
+    pub is_proven: bool,
     /// A packet must be sent even with no message, for the peer's kernel or adapter to acknowledge.
     pub ping_is_due: bool,
     /// The packet that the adapter has yet to acknowledge is a ping.
@@ -104,11 +106,13 @@ impl ControlStream {
 
 impl ControlPath {
     pub fn new(id: ControlPathId, route: Option<Route>, connection: Connection) -> Self {
+        let is_stream = matches!(connection, Connection::Stream(_));
         Self {
             id,
             route,
             attached: Instant::now(),
-            has_received: matches!(connection, Connection::Stream(_)),
+            has_received: is_stream,
+            is_proven: is_stream,
             ping_is_due: false,
             ping_is_out: false,
             cursor: Cursor::default(),

@@ -83,11 +83,11 @@ impl PeerSession {
     fn poll_once(&self) -> Option<(Arc<Schedule>, Duration)> {
         let state = self.state.lock();
         state.paths.iter().find(|path| !path.is_stream())?;
-        let is_probed = state.paths.iter().any(|path| !path.has_received);
+        let is_probed = state.paths.iter().any(|path| !path.is_proven);
         let is_busy = is_recent(state.last_work) || state.liveness.has_unacknowledged_messages();
         drop(state);
         if is_probed {
-            self.discard_paths(|it| !it.has_received && it.attached.elapsed() > PROBE_LIFETIME);
+            self.discard_paths(|it| !it.is_proven && it.attached.elapsed() > PROBE_LIFETIME);
         }
         let had_traffic = self.exchange(|path| !path.is_stream());
         let PollSchedules { busy, idle } = &self.context.poll_schedules;

@@ -68,7 +68,7 @@ impl PeerSession {
         Ok(())
     }
 
-    /// The queue pair replaces the route's earlier control path once the peer has written to it.
+    /// The queue pair replaces the route's earlier control path once it is proven.
     pub(super) fn attach_control_qp(&self, qp: ControlQp, route: Route) -> Result<ControlPathId> {
         let id = self.attach(Some(route), Connection::Rdma(Box::new(qp)))?;
         self.state.lock().poll_interval = None;
@@ -85,10 +85,11 @@ impl PeerSession {
         state.paths.iter_mut().find(|path| path.id == id).map(call)
     }
 
-    /// The route's control path, if it has one that the peer has written to.
+    /// The route's control path, if it has one that the peer has written to. While a queue pair
+    /// replaces another, this is the newer.
     pub(super) fn path_on(&self, route: &Route) -> Option<ControlPathId> {
         let is_on_route = |path: &&ControlPath| path.has_received && path.route == Some(*route);
-        Some(self.state.lock().paths.iter().find(is_on_route)?.id)
+        Some(self.state.lock().paths.iter().rfind(is_on_route)?.id)
     }
 
     pub(super) fn discard_paths(&self, unwanted: impl Fn(&ControlPath) -> bool) {
@@ -109,17 +110,18 @@ impl PeerSession {
         let channel = &mut state.control_channel;
         let (received, acknowledged) = progress(channel);
         for path in state.paths.iter_mut().filter(|path| chosen(path)) {
-            let (before, had_received) = (progress(channel), path.has_received);
+            let before = progress(channel);
             match path.read(channel) {
                 Ok(true) => {
                     state.liveness.report(Event::PacketReceived);
                     had_traffic |= !path.is_stream();
-                    if !had_received {
-                        proven.push((path.id, path.route));
-                    }
                 }
                 Ok(false) => {}
                 Err(loss) => losses.push((path.id, loss)),
+            }
+            if !path.is_proven && path.has_received && path.is_answered() {
+                path.is_proven = true;
+                proven.push((path.id, path.route));
             }
             if progress(channel) != before {
                 state.last_news_by_rdma = !path.is_stream();

@@ -83,7 +83,7 @@ impl PeerSession {
         patience: Patience,
     ) -> std::result::Result<Stream, Failure> {
         let (runtime, limit) = (&self.context.runtime, self.step_time(patience));
-        let connected = runtime.within(limit, Stream::connect(runtime, target));
+        let connected = runtime.within(limit, self.connect_by_any_flow(target));
         let connected =
             (connected.await).ok_or_else(|| Error::path("no answer to a connection"))?;
         let stream = connected.map_err(|cause| Failure::of_connect(cause, target))?;

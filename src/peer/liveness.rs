@@ -110,6 +110,12 @@ impl PeerSession {
         self.state.lock().liveness.report(event);
     }
 
+    /// See [`Event::StreamsInDoubt`].
+    pub(super) fn doubt_streams(&self) {
+        self.report(Event::StreamsInDoubt);
+        self.changed.notify(usize::MAX);
+    }
+
     /// Returns the error that ends the session.
     pub(super) async fn drive_liveness(self: &Arc<Self>) -> Error {
         let mut probe = future::pending().boxed();

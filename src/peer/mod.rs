@@ -22,12 +22,14 @@ mod peer_table;
 mod probe;
 mod probe_permits;
 mod probe_rdma;
+mod rehash;
 mod routes;
 mod session;
 mod target;
 mod telemetry;
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 
@@ -59,6 +61,8 @@ const UNLIKELY_PROBES: usize = 16;
 const SPECULATIVE_PROBES: usize = 256;
 /// The limit on probes that wait for as long as TCP needs.
 const PATIENT_PROBES: usize = 64;
+/// The limit on connections that are tried beside one that gets no answer.
+const FURTHER_CONNECTIONS: usize = 64;
 /// A standby for each of a large job's ranks would use up an adapter's queue pairs. The first
 /// peers are the neighbours in rings and trees.
 const PEERS_WITH_STANDBYS: usize = 1024;
@@ -83,6 +87,8 @@ pub struct Context {
     unlikely_probes: Arc<Semaphore>,
     speculative_probes: Arc<Semaphore>,
     patient_probes: Arc<Semaphore>,
+    further_connections: Semaphore,
+    has_lost_a_flow: AtomicBool,
     standbys: Arc<Semaphore>,
     out_of_standbys: Once,
     last_abort: Mutex<Option<Instant>>,
@@ -119,6 +125,8 @@ impl Context {
             unlikely_probes: Arc::new(Semaphore::new(UNLIKELY_PROBES)),
             speculative_probes: Arc::new(Semaphore::new(SPECULATIVE_PROBES)),
             patient_probes: Arc::new(Semaphore::new(PATIENT_PROBES)),
+            further_connections: Semaphore::new(FURTHER_CONNECTIONS),
+            has_lost_a_flow: AtomicBool::new(false),
             standbys: Arc::new(Semaphore::new(PEERS_WITH_STANDBYS)),
             out_of_standbys: Once::new(),
             last_abort: Mutex::default(),

@@ -213,8 +213,11 @@ impl PeerTable {
                 number,
                 route,
                 offer,
+                is_further,
             } => {
-                let answer = session.clone().answer_rdma_probe(number, route, offer);
+                let answer = session
+                    .clone()
+                    .answer_rdma_probe(number, route, offer, is_further);
                 session.spawn("answering a probe", answer);
             }
             Message::Retire(route) => session.discard_paths(|path| path.route == Some(route)),

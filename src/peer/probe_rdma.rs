@@ -35,7 +35,7 @@ impl Peer {
         let outcome = match &permit {
             None => {
                 let set_silence = |since| self.set_silence(&route, since);
-                session.ping_control_qp(path?, set_silence).await?
+                self.ping_by_any_flow(route, path?, set_silence).await?
             }
             Some(permit) => {
                 // The old control path may be the only one, and a new one takes control messages.
@@ -69,6 +69,25 @@ impl Peer {
             timed.set_silence(since);
             peer.set_silence(&route, since);
         };
+        let connecting = self.connect_control_qp(route, permit, false, set_silence.clone());
+        let path = connecting.await?;
+        let outcome = self.ping_by_any_flow(route, path, set_silence).await;
+        let outcome = outcome.unwrap_or_else(|| Err(Error::path("the probe's queue pair failed")));
+        if outcome.is_err() {
+            session.discard_paths(|other| other.id == path);
+        }
+        outcome
+    }
+
+    /// Makes a queue pair at each end, and attaches ours. See [`Message::Probe`] for `is_further`.
+    pub(super) async fn connect_control_qp(
+        &self,
+        route: Route,
+        permit: &Arc<ProbePermit>,
+        is_further: bool,
+        set_silence: impl Fn(Option<Instant>) + Clone + Send + Sync + 'static,
+    ) -> Result<ControlPathId> {
+        let session = &self.session;
         let mut port = session.context.local_port(route, Side::Sending)?;
         port.probe = Some(ProbeHooks {
             set_silence: Arc::new(set_silence.clone()),
@@ -83,6 +102,7 @@ impl Peer {
             number,
             route,
             offer: offer.clone(),
+            is_further,
         });
         let answer = async {
             loop {
@@ -103,13 +123,7 @@ impl Peer {
         };
         let answer = answer.or(make_room).await?;
         set_silence(None);
-        let path = session.attach_control_qp(qp.connect(&answer, &offer).await?, route)?;
-        let outcome = session.ping_control_qp(path, set_silence).await;
-        let outcome = outcome.unwrap_or_else(|| Err(Error::path("the probe's queue pair failed")));
-        if outcome.is_err() {
-            session.discard_paths(|other| other.id == path);
-        }
-        outcome
+        session.attach_control_qp(qp.connect(&answer, &offer).await?, route)
     }
 }
 
@@ -119,6 +133,7 @@ impl PeerSession {
         number: u64,
         route: Route,
         offer: RdmaOffer,
+        is_further: bool,
     ) {
         let (changed, mut changes) = mpsc::unbounded();
         let answer = async {
@@ -130,8 +145,13 @@ impl PeerSession {
             let qp = UnconnectedControlQp::new(port).await?;
             let answer = qp.offer.clone();
             let qp = qp.connect(&offer, &offer).await?;
-            // The sender makes one probe of a route at a time.
-            self.discard_paths(|path| path.route == Some(route) && !path.has_received);
+            // The sender makes one probe of a route at a time, and keeps that probe's first queue
+            // pair beside one further one.
+            let is_open = |path: &ControlPath| path.route == Some(route) && !path.is_proven;
+            let first = (self.state.lock().paths.iter())
+                .find(|it| is_open(it))
+                .map(|it| it.id);
+            self.discard_paths(|path| is_open(path) && !(is_further && Some(path.id) == first));
             self.attach_control_qp(qp, route)?;
             Ok::<_, Error>(answer)
         };
@@ -158,7 +178,7 @@ impl PeerSession {
 
     /// Sends a full-size packet. `None` if the control path has broken, which says nothing about
     /// its route. `set_silence` is told when a silence starts and ends.
-    async fn ping_control_qp(
+    pub(super) async fn ping_control_qp(
         &self,
         path: ControlPathId,
         set_silence: impl Fn(Option<Instant>),
@@ -204,7 +224,7 @@ impl PeerSession {
     }
 
     /// Polls the control queue pairs at growing intervals, for at most `limit`.
-    async fn poll_until(&self, limit: Duration, mut is_done: impl FnMut() -> bool) {
+    pub(super) async fn poll_until(&self, limit: Duration, mut is_done: impl FnMut() -> bool) {
         let (deadline, mut interval) = (Instant::now() + limit, Duration::ZERO);
         loop {
             self.exchange(|path| !path.is_stream());

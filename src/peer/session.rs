@@ -53,6 +53,8 @@ pub(super) struct State {
     pub exit_watch: Option<ExitWatch>,
     /// Where the sender last opened a control path that has no route.
     pub last_target: Option<ConnectTarget>,
+    /// The shortest TCP handshake with the peer.
+    pub round_trip: Option<Duration>,
     /// A control path has been a Unix socket.
     pub was_local: bool,
     pub ours: Arc<PeerInfo>,
@@ -129,6 +131,7 @@ impl PeerSession {
             last_path_id: 0,
             exit_watch: None,
             last_target: None,
+            round_trip: None,
             was_local: false,
             ours,
             theirs: None,

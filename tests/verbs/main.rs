@@ -37,6 +37,7 @@ mod relay;
 mod reordering;
 mod route;
 mod shortage;
+mod spines;
 mod staged;
 mod standbys;
 mod trace;
@@ -79,6 +80,7 @@ fn main() {
         ("relay", relay::cases(), true),
         ("reordering", reordering::cases(), false),
         ("shortage", shortage::cases(), false),
+        ("spines", spines::cases(), false),
         ("staged", staged::cases(), true),
         ("standbys", standbys::cases(), true),
         ("trace", trace::cases(), false),

@@ -89,6 +89,13 @@ impl RouteTable {
         false
     }
 
+    /// Whether further flows are worth their queue pairs while the route's probe is silent. A route
+    /// that has failed gets a new flow with each probe anyway.
+    pub fn may_rehash(&self, route: &Route) -> bool {
+        let is_expected = |entry: &Entry| entry.is_likely() && !entry.has_failed();
+        route.has_flow_labels() && self.entry(route).is_some_and(is_expected)
+    }
+
     /// Ends a probe that has shown nothing about its route.
     pub fn cancel_probe(&mut self, route: &Route) {
         if let Some(entry) = self.entry_mut(route) {

@@ -1,6 +1,7 @@
 //! Opens a path set at the sender, and moves the link to it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_channel::oneshot;
 use futures_lite::FutureExt;
@@ -18,6 +19,7 @@ use crate::protocol::Striping;
 use crate::protocol::info::Fabric;
 use crate::protocol::link::{Event, SendEvent, SendPaths};
 use crate::protocol::message::{Acceptance, Epoch, MigrationInfo};
+use crate::protocol::rehash::{Flow, FlowSearch};
 use crate::protocol::route::Candidate;
 use crate::sys::limits;
 use crate::telemetry::report::Transport;
@@ -33,6 +35,15 @@ struct ProposedRails {
     pinning: Boxed<Result<Result<()>>>,
 }
 
+/// Which flow labels new queue pairs take, and how long they are given to answer if they are tested.
+struct FlowPlan {
+    search: FlowSearch,
+    limit: Option<Duration>,
+}
+
+/// The error has the flows that have answered, if others have not.
+type Tested<T> = std::result::Result<T, Vec<Flow>>;
+
 impl Core {
     pub(super) fn start_opening(
         self: &Arc<Self>,
@@ -42,14 +53,23 @@ impl Core {
     ) {
         let (core, (accept, acceptance)) = (self.clone(), oneshot::channel());
         state.role.awaits_acceptance = Some(accept);
+        let (machine, session) = (&state.machine, &self.session);
+        let flows = FlowPlan {
+            search: machine.flow_search().clone(),
+            limit: machine.flow_test_limit(session.round_trip(), session.context.has_lost_a_flow()),
+        };
         state.opening = Some(self.spawn("opening paths", async move {
             if !rails[0].route.is_rdma()
                 && let Err(cause) = core.registrar.propose(RegistrationTargets::Streams)
             {
                 return core.post_event(SendEvent::NeedsRdma(epoch, cause));
             }
-            match core.open_paths(epoch, &rails, acceptance).await {
-                Ok(next) => _ = core.with(|state| core.on_opened(state, next)),
+            match core.open_paths(epoch, &rails, flows, acceptance).await {
+                Ok(Ok(next)) => _ = core.with(|state| core.on_opened(state, next)),
+                Ok(Err(answered)) => {
+                    core.session.context.note_lost_flow();
+                    core.post_event(SendEvent::FlowsSilent(epoch, answered));
+                }
                 Err(cause) => core.post_event(SendEvent::OpenFailed(epoch, cause)),
             }
         }));
@@ -60,26 +80,30 @@ impl Core {
         self: &Arc<Self>,
         epoch: Epoch,
         rails: &[Candidate],
+        flows: FlowPlan,
         acceptance: oneshot::Receiver<Acceptance>,
-    ) -> Result<NextPathSet<Sending>> {
+    ) -> Result<Tested<NextPathSet<Sending>>> {
         let mut verbs = None;
         if rails[0].route.is_rdma() {
-            verbs = Some(self.propose_rails(rails).await?);
+            verbs = Some(self.propose_rails(rails, &flows.search).await?);
         }
         let unconnected = verbs.iter().flat_map(|verbs| &verbs.unconnected);
         let offers = unconnected.map(|it| it.offer.clone()).collect();
         self.post_event(SendEvent::Offered(epoch, offers));
         let acceptance = acceptance.await.map_err(|_| Error::peer_gone())?;
         let (path_set, detail) = match verbs {
-            Some(verbs) => self.finish_rails(verbs, &acceptance).await?,
+            Some(verbs) => match self.finish_rails(verbs, &acceptance, flows.limit).await? {
+                Ok(finished) => finished,
+                Err(answered) => return Ok(Err(answered)),
+            },
             None => self.open_streams(epoch, rails, &acceptance).await?,
         };
-        Ok(NextPathSet {
+        Ok(Ok(NextPathSet {
             path_set: UnusedPaths::new(path_set, &self.context.base.runtime),
             epoch,
             routes: rails.iter().map(|rail| rail.route).collect(),
             detail,
-        })
+        }))
     }
 
     fn on_opened(self: &Arc<Self>, state: &mut State, next: NextPathSet<Sending>) {
@@ -96,7 +120,11 @@ impl Core {
         self.handle(state, Event::Role(event));
     }
 
-    async fn propose_rails(self: &Arc<Self>, rails: &[Candidate]) -> Result<ProposedRails> {
+    async fn propose_rails(
+        self: &Arc<Self>,
+        rails: &[Candidate],
+        search: &FlowSearch,
+    ) -> Result<ProposedRails> {
         let routes: Vec<_> = rails.iter().map(|rail| rail.route).collect();
         let (ports, queue_pairs) = (
             self.propose_ports(&routes)?,
@@ -106,7 +134,10 @@ impl Core {
         for (rail, port) in ports.iter().enumerate() {
             let peer = (infos.as_ref()).and_then(|(_, theirs)| theirs.nic(port.route.to.nic?));
             let making = UnconnectedRail::new(port.clone(), queue_pairs, rail == 0, peer);
-            unconnected.push(self.unless_standby_hangs((rail, port), making).await?);
+            let mut made = self.unless_standby_hangs((rail, port), making).await?;
+            let earlier = routes[..rail].iter().filter(|it| **it == port.route);
+            made.relabel(search.labels(port.route).skip(earlier.count()));
+            unconnected.push(made);
         }
         let core = self.clone();
         let (runtime, pin) = (&ports[0].runtime, move || core.register_for(&routes));
@@ -124,21 +155,27 @@ impl Core {
         &self,
         proposed: ProposedRails,
         acceptance: &Acceptance,
-    ) -> Result<(PathSet, String)> {
+        test_limit: Option<Duration>,
+    ) -> Result<Tested<(PathSet, String)>> {
         proposed.pinning.await??;
         if acceptance.endpoints.len() != proposed.unconnected.len() {
             return Err(Error::violation("an answer for other rails"));
         }
-        let (mut rails, mut details) = (Vec::new(), Vec::new());
-        for (offering, endpoint) in proposed.unconnected.into_iter().zip(&acceptance.endpoints) {
-            let (rail, detail) = offering.finish(endpoint).await?;
-            rails.push(rail);
-            details.push(detail);
+        for (rail, endpoint) in proposed.unconnected.iter().zip(&acceptance.endpoints) {
+            rail.connect(endpoint).await?;
         }
+        if let Some(limit) = test_limit
+            && let Some(answered) =
+                UnconnectedRail::test_flows(&proposed.unconnected, limit).await?
+        {
+            return Ok(Err(answered));
+        }
+        let ends = proposed.unconnected.into_iter().zip(&acceptance.endpoints);
+        let (rails, details): (Vec<_>, Vec<_>) = ends.map(|(rail, end)| rail.finish(end)).unzip();
         let striping = verbs::striping(&self.context.base.settings, proposed.queue_pairs);
         let striping = striping.for_rails(rails.len());
         let path_set = PathSet::Verbs(SendRails::new(rails, striping));
-        Ok((path_set, details.join(" + ")))
+        Ok(Ok((path_set, details.join(" + "))))
     }
 
     async fn open_streams(

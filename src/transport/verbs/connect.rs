@@ -2,7 +2,9 @@
 
 use std::io;
 use std::sync::Once;
+use std::time::Duration;
 
+use super::flow_test;
 use super::grants::{GrantRing, RING_BYTES};
 use super::local_end::{DeferredDrop, LocalEnd, LocalPort, QueueConfig};
 use super::recv::{GRANT_DEPTH, GrantWriter, RECEIVE_DEPTH, VerbsRecv};
@@ -11,6 +13,7 @@ use crate::device::OUT_OF_ORDER_RECEIVES;
 use crate::error::{Error, Result};
 use crate::protocol::info::Nic;
 use crate::protocol::message::{RdmaEndpoint, RdmaOffer};
+use crate::protocol::rehash::Flow;
 use crate::sys::verbs::bindings::*;
 
 const _: () = assert!(RECEIVE_DEPTH <= OUT_OF_ORDER_RECEIVES);
@@ -44,10 +47,16 @@ impl UnconnectedRail {
         Ok(Self { end, offer })
     }
 
-    /// Returns the rail, and its description for the log.
-    pub async fn finish(self, answer: &RdmaEndpoint) -> Result<(DeferredDrop<VerbsSend>, String)> {
-        let Self { mut end, offer } = self;
-        let LocalPort { settings, port, .. } = &end.local_port;
+    /// Gives the queue pairs these flow labels, for as long as they last.
+    pub fn relabel(&mut self, labels: impl Iterator<Item = u32>) {
+        let pairs = (self.end.queues.iter_mut()).zip(&mut self.offer.endpoint.queue_pairs);
+        for (((_, own), offered), label) in pairs.zip(labels) {
+            (own.flow_label, offered.flow_label) = (label, label);
+        }
+    }
+
+    pub async fn connect(&self, answer: &RdmaEndpoint) -> Result<()> {
+        let (end, port) = (&self.end, &self.end.local_port.port);
         // The receiver is bound to these options already. An mlx5 without ECE answers the query
         // with no options and refuses only now, when none can have been agreed.
         let is_refusal = |cause: &io::Error| cause.raw_os_error() != Some(libc::EOPNOTSUPP);
@@ -58,7 +67,18 @@ impl UnconnectedRail {
                 port.label()
             )));
         }
-        end.connect(answer, &offer).await?;
+        end.connect(answer, &self.offer).await
+    }
+
+    /// Tests rails that are connected; see [`flow_test::run`].
+    pub async fn test_flows(rails: &[Self], limit: Duration) -> Result<Option<Vec<Flow>>> {
+        flow_test::run(&Vec::from_iter(rails.iter().map(|it| &*it.end)), limit).await
+    }
+
+    /// Returns the rail, which must be connected, and its description for the log.
+    pub fn finish(self, answer: &RdmaEndpoint) -> (DeferredDrop<VerbsSend>, String) {
+        let Self { mut end, offer } = self;
+        let LocalPort { settings, port, .. } = &end.local_port;
         // Only out-of-order placement lets a write with an immediate be routed adaptively.
         let adaptive = port.routes_adaptively(settings) && !offer.out_of_order;
         let threshold = settings.ib_adaptive_threshold.unwrap_or(8192);
@@ -68,7 +88,7 @@ impl UnconnectedRail {
         let splits = settings.ib_split_data;
         let ring = end.pages.take().map(GrantRing::new);
         let rail = VerbsSend::new(end.take_queues(), ring, adaptive_above, longest, splits);
-        Ok((DeferredDrop::new(rail, &end.local_port), detail))
+        (DeferredDrop::new(rail, &end.local_port), detail)
     }
 }
 

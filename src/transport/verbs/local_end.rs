@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 
 use super::registered::Registered;
-use super::states::{AhAttr, Step, initialize};
+use super::states::{AhAttr, MAX_FLOW_LABEL, Step, initialize};
 use super::{Activity, Queue};
 use crate::device::{Port, PortAddress};
 use crate::error::{Error, Result};
@@ -228,8 +228,8 @@ impl LocalEnd {
         pairs.map(adopt).collect()
     }
 
-    /// The service level and the traffic class are those of the `sender`'s offer, unless the
-    /// receiver has a class of its own for grants.
+    /// The service level, the traffic class and the flow labels are those of the `sender`'s offer,
+    /// unless the receiver has a class of its own for grants.
     pub async fn connect(&self, peer: &RdmaEndpoint, sender: &RdmaOffer) -> Result<()> {
         let service_level = sender.service_level;
         let mtu_is_valid = (IBV_MTU_256..=IBV_MTU_4096).contains(&peer.mtu);
@@ -239,15 +239,20 @@ impl LocalEnd {
         let LocalPort { settings, port, .. } = &self.local_port;
         let sends_grants = self.local_port.side == Side::Receiving && port.fabric == Fabric::RoCE;
         let grant_class = settings.ib_grant_class.filter(|_| sends_grants);
-        let ah_attr = AhAttr {
+        let mut ah_attr = AhAttr {
             local: self.address,
             gid: self.local_port.gids().1,
             lid: peer.lid,
             mtu: peer.mtu.min(self.address.mtu),
             service_level,
             traffic_class: grant_class.unwrap_or(sender.traffic_class),
+            flow_label: 0,
         };
-        for ((queue, id), peer_id) in self.queues.iter().zip(&peer.queue_pairs) {
+        let pairs = self.queues.iter().zip(&peer.queue_pairs);
+        for (((queue, id), peer_id), senders_id) in pairs.zip(&sender.endpoint.queue_pairs) {
+            if self.local_port.route.has_flow_labels() {
+                ah_attr.flow_label = senders_id.flow_label & MAX_FLOW_LABEL;
+            }
             let steps = ah_attr.steps(port, settings, *id, *peer_id);
             self.take_steps(queue, steps).await?.map_err(|cause| {
                 let (port, gid) = (port.label(), ah_attr.gid.to_canonical());

@@ -7,6 +7,7 @@ mod activity;
 mod bounce;
 mod connect;
 mod control_qp;
+mod flow_test;
 mod flush;
 mod grants;
 mod imm;

@@ -12,6 +12,9 @@ use crate::settings::Settings;
 use crate::sys::process;
 use crate::sys::verbs::bindings::*;
 
+/// A flow label has 20 bits.
+pub const MAX_FLOW_LABEL: u32 = (1 << 20) - 1;
+
 /// The address handle's attributes: how a port reaches a peer's port.
 pub struct AhAttr {
     pub local: PortAddress,
@@ -20,6 +23,7 @@ pub struct AhAttr {
     pub mtu: ibv_mtu,
     pub service_level: u8,
     pub traffic_class: u8,
+    pub flow_label: u32,
 }
 
 /// One change of state.
@@ -57,6 +61,8 @@ pub fn initialize(queue: &Queue, settings: &Settings, access: u32) -> Result<Que
     Ok(QueuePairId {
         number: queue.pair.number(),
         first_packet,
+        // With 0, the driver would derive the label from the queue pair numbers, which are reused.
+        flow_label: 1 + u32::from_ne_bytes(process::random()?) % MAX_FLOW_LABEL,
         ece: None,
     })
 }
@@ -70,6 +76,7 @@ impl AhAttr {
             mtu: local.mtu,
             service_level: 0,
             traffic_class: 0,
+            flow_label: 0,
         }
     }
 
@@ -129,7 +136,7 @@ impl AhAttr {
             dgid: ibv_gid {
                 raw: self.gid.octets(),
             },
-            flow_label: 0,
+            flow_label: self.flow_label,
             sgid_index: self.local.gid_index,
             hop_limit: 255,
             traffic_class: self.traffic_class,

@@ -34,6 +34,7 @@ enum Field {
     CommandMicros,
     Paused,
     LastLostQp,
+    DeadSpines,
 }
 
 pub(super) struct Network {
@@ -134,6 +135,13 @@ impl Fabric {
             .map(|qp| qp.number("id"));
         let last = numbers.max().expect("a queue pair");
         self.network.set(device, Field::LastLostQp, last as u32);
+    }
+
+    /// Loses the packets of the device's flows that hash to that spine of four, probes included.
+    /// `None` repairs it.
+    pub fn kill_spine(&self, device: &str, spine: Option<u8>) {
+        let spines = spine.map_or(0, |spine| 1 << spine);
+        self.network.set(device, Field::DeadSpines, spines);
     }
 
     /// Keeps the device's reads, which are flushes, waiting.

@@ -17,7 +17,7 @@ mod setup;
 mod slow_paths;
 pub mod slow_rails;
 mod soak;
-mod spines;
+pub mod spines;
 pub mod spreading;
 mod status;
 mod stops;

@@ -1,32 +1,27 @@
 //! Two leaves are joined by equal-cost spines, of which one dies while the routes stay.
 
-use testkit::rank::Mix;
-use testkit::{KIB, eventually};
+use std::time::Instant;
 
-use crate::case::Case;
-use crate::job::Job;
-use crate::network::{Fault, Network, Plan, host_of};
+use testkit::rank::{Mix, WINDOW};
+use testkit::{KIB, seconds};
+
+use crate::case::{Case, TCP};
+use crate::job::{Job, LIGHT, Step};
+use crate::network::{Fault, Network, Plan};
 use crate::stream::Stream;
-use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
-    vec![
-        Case::new(a_link_leaves_a_dead_spine).cabled(Plan::spines(4)),
-        Case::new(the_seed_decides_which_spines_carry_four_links)
-            .cabled(Plan::FOUR_PAIRS_ON_FOUR_SPINES)
-            .on(&[
-                Target::Tcp,
-                Target::NcclSocket,
-                Target::Verbs,
-                Target::NcclIb,
-            ]),
-    ]
+    let cases = [
+        Case::new(each_dead_spine_costs_one_reconnection).with("NCCL_IB_QPS_PER_CONNECTION", "4"),
+        Case::new(links_start_while_a_spine_is_dead).on(TCP),
+    ];
+    // Trials would add migrations of their own.
+    let fit = |case: Case| case.cabled(Plan::spines(4)).with("BRAID_STEERING", "off");
+    cases.map(fit).into()
 }
 
-const STEADY: Mix = Mix::Only(32 * KIB);
-
 /// The spine that carries most of the traffic from now on.
-fn busiest_spine(stream: &Stream) -> usize {
+pub fn busiest_spine(stream: &Stream) -> usize {
     let before = stream.network.spine_bytes();
     stream.expect_progress();
     let after = stream.network.spine_bytes();
@@ -34,34 +29,33 @@ fn busiest_spine(stream: &Stream) -> usize {
     spines.max_by_key(|&it| after[it] - before[it]).unwrap()
 }
 
-fn a_link_leaves_a_dead_spine(network: &Network) {
-    let (_job, stream) = Job::running_with(network, STEADY);
-    let spine = busiest_spine(&stream);
-    network.limit_spine(spine, network.spine_rate() / 2);
-    network.inject(Fault::DeadSpine(spine));
-    stream.expect_progress();
-    assert_ne!(busiest_spine(&stream), spine);
+/// Nearly half of all new flows are silent too, be they a link's, a probe's or a control path's. A
+/// route that was taken for dead would show as a warning of an outage.
+fn each_dead_spine_costs_one_reconnection(network: &Network) {
+    let (job, stream) = Job::running_with(network, Mix::Only(32 * KIB));
+    let rounds = network.target.scaled(6, 2);
+    for round in 1..=rounds {
+        let fault = Fault::DeadSpine(busiest_spine(&stream));
+        network.inject(fault);
+        job.expect_migrations(&vec![Step::Again("b0"); round]);
+        stream.expect_progress();
+        stream.expect_progress();
+        network.repair(fault);
+    }
     stream.finish();
+    assert_eq!(job.a.log().warnings().len(), rounds);
 }
 
-/// This checks the network itself, on which the other cases and the fault table rely.
-fn the_seed_decides_which_spines_carry_four_links(network: &Network) {
-    let [from, to] = [0, 1].map(|leaf| network.plan.segments[leaf]);
-    let dial = |(&from, &to)| {
-        let [a, b] = [from, to].map(|nic| network.start_rank(host_of(nic)));
-        Stream::dial(network, (&a, &[from]), (&b, &[to]), STEADY)
-    };
-    let streams: Vec<_> = from.iter().zip(to).map(dial).collect();
-    for stream in &streams {
-        stream.connected();
-        stream.flow();
+/// Each connection that met the dead spine and waited for its time limit would take 1.5 s, which
+/// comes to about 30 s for these links.
+fn links_start_while_a_spine_is_dead(network: &Network) {
+    network.inject(Fault::DeadSpine(0));
+    let (job, start) = (Job::start(network), Instant::now());
+    for _ in 0..12 {
+        let stream = job.open(&["a0"], &["b0"], LIGHT);
+        stream.carry_up_to(WINDOW);
+        stream.close();
     }
-    let mut seed = 0;
-    eventually("every spine to carry data", || {
-        seed += 1;
-        network.set_hash_seed(seed);
-        streams.iter().for_each(Stream::expect_progress);
-        network.spine_bytes().iter().all(|&bytes| bytes > 200_000)
-    });
-    streams.iter().for_each(|stream| _ = stream.finish());
+    assert!(start.elapsed() < seconds(10), "{:?}", start.elapsed());
+    job.expect_no_warning();
 }

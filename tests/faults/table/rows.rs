@@ -7,8 +7,10 @@ use testkit::process::raise_descriptor_limit;
 use testkit::rank::{EndOrder, Mix, WINDOW};
 use testkit::{KIB, MIB, seconds, within};
 
+use super::speeds::UNFUSED;
 use super::{Figure, WATCH};
 use crate::case::Case;
+use crate::cases::{spines, spreading};
 use crate::crowd::{Crowd, Manner};
 use crate::job::Job;
 use crate::network::{Fault, Network, Nic, Plan};
@@ -28,6 +30,7 @@ pub fn cases() -> Vec<Case> {
     let fault = |name, fault| row(name, move |it| pause(it, || it.inject(fault)));
     let strike = |name, strike: fn(&Network)| row(name, move |it| pause(it, || strike(it)));
     let absence = |name, fault, time| row(name, move |it| failback(it, fault, seconds(time)));
+    let on_spines = |case: Case| case.cabled(Plan::spines(4)).on(UNFUSED);
     vec![
         strike("pause: no fault", |_| sleep(seconds(1))),
         fault("pause: link down at the sender", Fault::Down("a0")),
@@ -40,6 +43,11 @@ pub fn cases() -> Vec<Case> {
         strike("pause: one flow dropped", |network| {
             network.inject(Fault::NoFlow(network.busiest_flow("b0")))
         }),
+        on_spines(row("pause: a spine dies", dead_spine)),
+        on_spines(row(
+            "pause: a spine dies under a spread link",
+            dead_spine_when_spread,
+        )),
         row("pause: a second link down", second_failure).cabled(Plan::rails(3)),
         strike("pause: RDMA blocked on every rail", |network| {
             network.inject(Fault::NoRdma("b1"));
@@ -83,6 +91,32 @@ pub(super) fn row(
 fn pause(network: &Network, strike: impl FnOnce()) -> Measured {
     let job = Job::start(network);
     pause_of(&running(network, &job)?, strike)
+}
+
+fn dead_spine(network: &Network) -> Measured {
+    let job = Job::start(network);
+    kill_busiest_spine(&running(network, &job)?)
+}
+
+/// NCCL's transports carry the same messages, in the one flow that they have.
+fn dead_spine_when_spread(network: &Network) -> Measured {
+    let job = Job::start(network);
+    let stream = job.open(&["a0"], &["b0"], spreading::large(network));
+    stream.flow();
+    let has_spread = || {
+        !job.a
+            .log()
+            .containing(" flows) with host-b has paid")
+            .is_empty()
+    };
+    watch(&stream, || !network.target.is_braid() || has_spread())?;
+    kill_busiest_spine(&stream)
+}
+
+/// Each run's ports and flow labels are random, so each hashes anew.
+fn kill_busiest_spine(stream: &Stream) -> Measured {
+    let fault = Fault::DeadSpine(spines::busiest_spine(stream));
+    pause_of(stream, || stream.network.inject(fault))
 }
 
 fn second_failure(network: &Network) -> Measured {

@@ -15,7 +15,7 @@ use crate::network::{Fault, Loss, Network, Nic, Plan};
 use crate::stream::Stream;
 use crate::target::Target::{self, NcclIb, NcclSocket, Tcp, TcpWorkers, Verbs};
 
-const UNFUSED: &[Target] = &[Tcp, TcpWorkers, NcclSocket, Verbs, NcclIb];
+pub(super) const UNFUSED: &[Target] = &[Tcp, TcpWorkers, NcclSocket, Verbs, NcclIb];
 const FUSED: &[Target] = &[Tcp, TcpWorkers, Verbs, NcclIb];
 /// A rate has been regained once it has held for this long.
 const SPAN: Duration = Duration::from_millis(500);

@@ -244,7 +244,8 @@ struct condition {
   uint32_t command_us;    // How long one firmware command takes.
   uint32_t paused;        // A bit for each priority.
   uint32_t last_lost_qp;  // Links' queue pairs up to this number lose their packets.
-  uint32_t unused[10];
+  uint32_t dead_spines;   // A bit for each of four spines, which RoCE flows take by their labels.
+  uint32_t unused[9];
   _Atomic uint64_t firmware_free_at;
 };
 void open_network(void);

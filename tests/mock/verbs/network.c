@@ -93,6 +93,9 @@ static unsigned priority_of(const struct shared_qp *qp) {
 
 static bool lets_through(const struct shared_qp *end, unsigned priority) {
   const struct condition *condition = condition_of(end->device);
+  // Without a label, a driver derives one from the queue pair numbers.
+  uint32_t label = end->attr.ah_attr.grh.flow_label ?: end->number * end->attr.dest_qp_num;
+  if (condition->dead_spines >> label % 4 & 1) return false;
   return !condition->cut && !(condition->paused >> priority & 1);
 }
 

@@ -207,6 +207,10 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
     }
 
     fn report(&mut self, report: Report) {
+        // The control paths may have died with the link's, and only a check gets them replaced.
+        if matches!(report, Report::Stalled(_)) {
+            self.link.actions.push_back(Action::Heartbeat);
+        }
         self.reported = report.clone();
         self.link.send(LinkMessage::Report(self.link.epoch, report));
     }

@@ -25,6 +25,7 @@ use crate::message::{
     Acceptance, Epoch, LinkMessage, MigrationInfo, NicCounts, RdmaOffer, Reason, Reject, Report,
 };
 use crate::migration::RecvWatermark;
+use crate::rehash::Flow;
 use crate::route::{Candidate, Route};
 use crate::route_table::RouteConstraints;
 use crate::{Countdown, RequestId, Sender, Striping};
@@ -71,6 +72,9 @@ pub enum SendEvent {
     PathsReady(Epoch, SendPaths),
     /// The paths of that epoch cannot be opened or connected.
     OpenFailed(Epoch, Error),
+    /// The answer to [`SendAction::ConnectPaths`] if, of the flows that were tested, only these have
+    /// answered. See [`SendMachine::flow_test_limit`].
+    FlowsSilent(Epoch, Vec<Flow>),
     /// This end holds GPU memory that the proposed streams cannot carry.
     NeedsRdma(Epoch, Error),
     /// The receiver cannot map this end's GPU memory, so the link has to leave shared memory.
@@ -359,6 +363,9 @@ impl Machine for SendMachine {
                 SendEvent::Offered(epoch, offers) => self.on_offers(epoch, offers),
                 SendEvent::PathsReady(epoch, paths) => self.initiator.on_ready(epoch, paths),
                 SendEvent::OpenFailed(epoch, cause) => self.initiator.on_open_failed(epoch, cause),
+                SendEvent::FlowsSilent(epoch, flows) => {
+                    self.initiator.on_flows_silent(epoch, flows)
+                }
                 SendEvent::NeedsRdma(epoch, cause) => self.initiator.on_needs_rdma(epoch, cause),
                 SendEvent::SharedMemoryUnusable(cause) => self.initiator.on_shm_unusable(cause),
                 SendEvent::NicsCounted(epoch, _) if epoch != self.link.epoch => {}

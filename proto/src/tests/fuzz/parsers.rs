@@ -256,6 +256,7 @@ fn messages() -> [Message; 19] {
         queue_pairs: vec![QueuePairId {
             number: 77,
             first_packet: 5,
+            flow_label: 9,
             ece: Some((1, 2)),
         }],
     };
@@ -294,6 +295,7 @@ fn messages() -> [Message; 19] {
             number,
             route,
             offer: offer.clone(),
+            is_further: true,
         },
         Message::Probing {
             number,

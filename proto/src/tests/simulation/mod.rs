@@ -49,6 +49,7 @@ rare_cases! {
     MemoryUnreachable,
     Failback,
     Reconnection,
+    FlowsSilent,
     SlowPathKept,
     AdapterRemoved,
     TcpToVerbs,

@@ -1,7 +1,7 @@
 //! The sending host, and the driver of its [`SendMachine`].
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Rare;
 use super::path_set::{ImmData, PathSet};
@@ -373,6 +373,12 @@ impl World {
             self.path_sets[index].has_joined = true;
             self.handle_at_receiver(Event::Role(RecvEvent::StreamsJoined { has_single_socket }));
             self.reply();
+        } else if (self.tx.machine.flow_test_limit(Duration::ZERO, true)).is_some()
+            && !self.plan.faults.is_empty()
+            && self.random.one_in(4)
+        {
+            self.reached.note(Rare::FlowsSilent, true);
+            return Some(SendEvent::FlowsSilent(epoch, Vec::new()));
         }
         Some(SendEvent::PathsReady(epoch, paths))
     }

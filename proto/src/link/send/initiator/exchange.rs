@@ -1,6 +1,6 @@
 //! The exchange with the receiver that moves a link to new paths: propose, fence, commit and resume.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::limits::Fallback;
 use super::{Initiator, Phase, Trigger};
@@ -12,6 +12,7 @@ use crate::link::send::validation::Recheck;
 use crate::link::{Action, Link, Notice, SendAction, SendMachine, SendPaths};
 use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, Proposal, RdmaOffer, Reason};
 use crate::migration::{RecvWatermark, Resume};
+use crate::rehash::{Flow, FlowSearch};
 use crate::route::{Candidate, Route, are_on_same_routes, is_spread};
 use crate::route_table::RouteCost;
 
@@ -35,6 +36,8 @@ pub(super) struct Attempt {
 
 enum AttemptOutcome {
     Ready(SendPaths),
+    /// Only these flows have answered.
+    FlowsSilent(Vec<Flow>),
     /// One end holds GPU memory that cannot travel over streams.
     NeedsRdma(Error),
     Failed(Error),
@@ -47,6 +50,10 @@ impl Initiator {
 
     pub fn on_open_failed(&mut self, epoch: Epoch, cause: Error) {
         self.conclude(epoch, AttemptOutcome::Failed(cause));
+    }
+
+    pub fn on_flows_silent(&mut self, epoch: Epoch, answered: Vec<Flow>) {
+        self.conclude(epoch, AttemptOutcome::FlowsSilent(answered));
     }
 
     pub fn on_needs_rdma(&mut self, epoch: Epoch, cause: Error) {
@@ -99,6 +106,29 @@ impl SendMachine {
             outcome: None,
             paused: step.now,
         }))
+    }
+
+    /// Has the flow labels for the paths that are being opened.
+    pub fn flow_search(&self) -> &FlowSearch {
+        &self.initiator.flow_search
+    }
+
+    /// How long each queue pair of the paths that are being opened is given to acknowledge an empty
+    /// write. `None` if they go untested. `round_trip` is the shortest that has been seen to the peer.
+    pub fn flow_test_limit(&self, round_trip: Duration, has_lost_a_flow: bool) -> Option<Duration> {
+        let Phase::Proposing(attempt) = &self.initiator.phase else {
+            return None;
+        };
+        let (timeout, routes) = (self.link.config.path_timeout, &attempt.lease.routes);
+        let limit = self.initiator.flow_search.limit(timeout, round_trip)?;
+        let limit = match attempt.info.reason {
+            // A process that has seen only sound flows saves the round trip.
+            Reason::SetUp if !has_lost_a_flow => return None,
+            // The old paths still carry the traffic, behind which the writes may have to queue.
+            Reason::Failback | Reason::Trial => limit.max(timeout),
+            Reason::SetUp | Reason::Failover | Reason::Reconnection => limit,
+        };
+        routes.iter().any(Route::has_flow_labels).then_some(limit)
     }
 
     pub(in crate::link::send) fn on_offers(&mut self, epoch: Epoch, offers: Vec<RdmaOffer>) {
@@ -170,6 +200,14 @@ impl SendMachine {
             }
             Some(AttemptOutcome::Failed(cause)) => {
                 self.back_off(routes, &cause, cause.is_permanent(), step)
+            }
+            // The route has answered, so this is no failed attempt.
+            Some(AttemptOutcome::FlowsSilent(answered)) => {
+                self.initiator.flow_search.on_silence(answered);
+                if is_spread(&routes) && self.initiator.flow_search.wants_one_flow() {
+                    self.give_up_spreading(step.now);
+                }
+                Phase::BackingOff(step.now)
             }
             Some(AttemptOutcome::NeedsRdma(cause)) => {
                 self.notify(Notice::KeepsToRdma(cause));

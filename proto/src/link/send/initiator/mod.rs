@@ -20,6 +20,7 @@ use crate::info::Fabric;
 use crate::link::stall::PathStall;
 use crate::link::{Action, Link, PeerStatus};
 use crate::message::Epoch;
+use crate::rehash::FlowSearch;
 use crate::route::{Candidate, Route, distinct};
 use crate::route_table::{Preference, RouteConstraints, RouteCost, RouteQuery};
 
@@ -53,6 +54,7 @@ pub(super) struct Initiator {
     /// Routes that answer probes and yet gave this link no paths, with the last such error.
     excluded: Option<(Vec<Route>, Error)>,
     denials: Denials,
+    flow_search: FlowSearch,
     /// When the paths in use were activated, and the sender's progress then.
     activated: (Instant, u64),
     /// The lowest cost of any path set that the link has had.
@@ -116,6 +118,7 @@ impl Initiator {
             stalled_since: None,
             excluded: None,
             denials: Denials::default(),
+            flow_search: FlowSearch::default(),
             activated: (now, 0),
             best: None,
             setup_limit: Some(limit),
@@ -252,6 +255,7 @@ impl SendMachine {
 
     fn settle(&mut self) -> Phase {
         self.initiator.trigger = None;
+        self.initiator.flow_search = FlowSearch::default();
         self.release_permit();
         Phase::Settled
     }
