@@ -16,7 +16,7 @@ RAILS = ("rail0", "rail1")
 SUBNETS = {"rail0": "192.0.2", "rail1": "198.51.100", "mpi": "203.0.113"}
 # The burst is the same at every rate, since a queued packet that exceeds it would never leave.
 # The queue holds all that NCCL has under way, since a drop there would pause a stream for 200 ms.
-QUEUE = "burst 256kb limit 32mb"
+QUEUE = "burst 96kb limit 32mb"
 
 
 @dataclass(frozen=True)
