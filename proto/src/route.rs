@@ -1,17 +1,22 @@
 //! Routes: the pairs of addresses between two processes that might carry data.
 
+pub mod reach;
 pub mod rotation;
 
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use self::reach::Reach;
 use super::info::{Address, Egress, Fabric, PeerInfo, gid_of, is_link_local};
 
 /// Under ARP flux a packet may arrive on another NIC than the one that a socket is bound to, and
 /// the kernel then resets the connection. This ranks such a route below the link-local one, which
 /// has 1.
 const ARP_FLUX_PENALTY: u8 = 2;
+/// The speed by which an interface ranks if it has no true one. A tunnel must not come before the
+/// LAN that carries it.
+const UNKNOWN_MEGABITS: u32 = 1000;
 
 /// A NIC's position in its process's peer info.
 pub type NicId = u8;
@@ -55,6 +60,8 @@ pub struct Candidate {
     pub penalty: u8,
     /// Leading bits that the two addresses share: the more, the likelier that a cable joins them.
     pub nearness: u8,
+    /// For TCP, grows by one with each halving of the slower NIC's speed.
+    pub slowness: u8,
     /// What the sender's socket must be bound to.
     pub binding: Binding,
     /// A probe would teach ARP caches to send an address's IP traffic to a NIC that drops it.
@@ -63,6 +70,8 @@ pub struct Candidate {
     /// that is. Such a route is most likely the management network's, so it ranks last. The route
     /// table sets this.
     pub replaces_a_nic: bool,
+    /// Whether a network is likely to join the two NICs. [`reach::judge`] sets this.
+    pub reach: Reach,
 }
 
 /// What a socket must be bound to, for its packets to leave by a certain NIC.
@@ -218,9 +227,11 @@ pub fn candidates(
                 },
                 penalty: theirs.penalty,
                 nearness: nearness(fabric, from.ip, to.ip),
+                slowness: 0,
                 binding: Binding::None,
                 is_intrusive: false,
                 replaces_a_nic: false,
+                reach: Reach::Expected,
             };
             if fabric != Fabric::Ip {
                 let is_remote = sender.route_ends(fabric).all(|(own, _)| own.ip != to.ip);
@@ -241,6 +252,7 @@ pub fn candidates(
                                 || theirs.is_device_bound(from.ip, to);
                             let mut tcp = candidate(from, to);
                             tcp.binding = source.binding;
+                            tcp.slowness = slowness(sender, from).max(slowness(receiver, to));
                             if is_device_bound && (has_arp_flux || theirs.has_arp_flux()) {
                                 tcp.penalty = tcp.penalty.saturating_add(ARP_FLUX_PENALTY);
                             }
@@ -280,6 +292,11 @@ fn listeners(
     let through_own = (is_own || is_bound).then_some(to);
     let through_other = (!is_own).then_some(RouteEnd { nic: None, ..to });
     through_own.into_iter().chain(through_other)
+}
+
+fn slowness(info: &PeerInfo, end: RouteEnd) -> u8 {
+    let megabits = end.nic.and_then(|nic| info.nic(nic)?.megabits);
+    megabits.unwrap_or(UNKNOWN_MEGABITS).leading_zeros() as u8
 }
 
 fn can_pair(a: &Address, b: &Address) -> bool {

@@ -1,6 +1,7 @@
 //! The NICs that the host is offered: RDMA ports if there are any, otherwise IP interfaces.
 
 mod adapter;
+mod gateways;
 pub mod interface;
 mod network;
 mod partition;

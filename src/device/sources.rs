@@ -11,7 +11,7 @@ use crate::protocol::route::{Binding, Source};
 use crate::sys::routing::{self, Routes};
 
 /// The cache is cleared at this many destinations, which is 1,024 hosts with 8 NICs each.
-const MAX_CACHED: usize = 8192;
+pub(super) const MAX_CACHED: usize = 8192;
 
 /// Each source, with its interface unless the socket needs no binding.
 type Sources = Arc<[(Source, Option<Interface>)]>;
@@ -99,10 +99,10 @@ fn binding_for(interface: &Interface, to: IpAddr, routes: &Routes) -> Option<Bin
     }
     // Another NIC reaches the peer directly. This one's gateway is most likely the management
     // network's router, which must not get the rail's traffic.
-    if hop.is_some_and(|hop| !hop.is_gateway) {
+    if hop.is_some_and(|hop| hop.gateway.is_none()) {
         return None;
     }
     // With no route through a given interface, IPv4 assumes that the destination is on its link.
     let hop = routes.next_hop(from, to, Some(interface.index))?;
-    (hop.is_gateway && hop.interface == interface.index).then_some(Binding::Device)
+    (hop.gateway.is_some() && hop.interface == interface.index).then_some(Binding::Device)
 }

@@ -11,6 +11,7 @@ use super::Peer;
 use crate::error::{Error, Result};
 use crate::protocol::info::PeerInfo;
 use crate::protocol::message::Message;
+use crate::protocol::route::reach::{self, Reach};
 use crate::protocol::route::{self, Candidate, Route};
 use crate::protocol::route_table::{Maintenance, RouteTable};
 
@@ -99,7 +100,12 @@ impl Peer {
             {
                 let (ours, theirs) = &infos;
                 let candidates = self.with_route_table(|route_table| {
-                    route::candidates(ours, theirs, |ip| route_table.known_sources(ip, ours))
+                    let mut found =
+                        route::candidates(ours, theirs, |ip| route_table.known_sources(ip, ours));
+                    reach::judge(&mut found, (ours, theirs), |from, to| {
+                        route_table.known_reach(from, to)
+                    });
+                    found
                 });
                 self.update_route_table(candidates, infos);
             }
@@ -112,15 +118,21 @@ impl Peer {
         let Some((ours, theirs)) = self.session.infos() else {
             return Ok(());
         };
-        let mut failure = None;
-        let sources_for = |ip| match self.session.context.network.sources(ip) {
+        let (network, mut failure) = (&self.session.context.network, None);
+        let sources_for = |ip| match network.sources(ip) {
             Ok(sources) => sources.iter().map(|(source, _)| *source).collect(),
             Err(cause) => {
                 failure = Some(cause);
                 Vec::new()
             }
         };
-        let candidates = route::candidates(&ours, &theirs, sources_for);
+        let mut candidates = route::candidates(&ours, &theirs, sources_for);
+        reach::judge(&mut candidates, (&ours, &theirs), |from, to| {
+            network.roce_reach(from, to).unwrap_or_else(|cause| {
+                failure = Some(cause);
+                Reach::Expected
+            })
+        });
         if let Some(cause) = failure {
             return Err(Error::os("look up a route", cause));
         }

@@ -312,6 +312,7 @@ impl PeerSession {
 
     fn set_peer_info(self: &Arc<Self>, info: PeerInfo) {
         self.context.index_session(info.process, self);
+        self.context.network.note_peer(&info);
         let mut state = self.state.lock();
         if let Some(earlier) = state.theirs.replace(Arc::new(info)) {
             state.address_history.remember(earlier.listen_addrs());

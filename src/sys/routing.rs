@@ -24,7 +24,7 @@ const RTA_VIA: u16 = 18;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NextHop {
     pub interface: u32,
-    pub is_gateway: bool,
+    pub gateway: Option<IpAddr>,
 }
 
 /// The state of an interface, as far as routing depends on it.
@@ -62,10 +62,12 @@ impl Routes {
     pub fn next_hop(&self, from: IpAddr, to: IpAddr, interface: Option<u32>) -> Option<NextHop> {
         let reply = self.route(Some(from), to, interface)?;
         let (header, attributes) = reply.split_at_checked(ROUTE_HEADER)?;
-        let gateway = attribute(attributes, libc::RTA_GATEWAY).or(attribute(attributes, RTA_VIA));
+        // `RTA_VIA` has the address family ahead of the address.
+        let via = attribute(attributes, RTA_VIA).and_then(|via| via.get(2..));
+        let gateway = attribute(attributes, libc::RTA_GATEWAY).or(via);
         let hop = NextHop {
             interface: number(attribute(attributes, libc::RTA_OIF)?)?,
-            is_gateway: gateway.is_some(),
+            gateway: gateway.and_then(address),
         };
         (header[ROUTE_TYPE] == libc::RTN_UNICAST).then_some(hop)
     }
@@ -74,11 +76,7 @@ impl Routes {
     /// stable, whereas that of [`source_for`] may depend on the random port of its socket.
     pub fn preferred_source(&self, to: IpAddr) -> Option<IpAddr> {
         let reply = self.route(None, to, None)?;
-        let octets = attribute(reply.get(ROUTE_HEADER..)?, libc::RTA_PREFSRC)?;
-        match to {
-            IpAddr::V4(_) => <[u8; 4]>::try_from(octets).ok().map(IpAddr::from),
-            IpAddr::V6(_) => <[u8; 16]>::try_from(octets).ok().map(IpAddr::from),
-        }
+        address(attribute(reply.get(ROUTE_HEADER..)?, libc::RTA_PREFSRC)?)
     }
 
     pub fn link_state(&self, interface: u32) -> Option<LinkState> {
@@ -152,6 +150,11 @@ pub fn is_local(ip: IpAddr) -> bool {
     let address = SocketAddr::new(ip, 0);
     let open = || Socket::new(Domain::for_address(address), Type::DGRAM, None);
     CloseOnFork::open(open).is_ok_and(|socket| socket.bind(&address.into()).is_ok())
+}
+
+fn address(octets: &[u8]) -> Option<IpAddr> {
+    let ipv4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+    ipv4.or(<[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
 }
 
 fn number(bytes: &[u8]) -> Option<u32> {

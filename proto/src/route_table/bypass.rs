@@ -1,9 +1,10 @@
 //! Whether a link's routes bypass a NIC that NCCL chose for it, and why.
 
+use std::fmt;
 use std::time::Instant;
 
 use super::{Entry, RouteConstraints, RouteTable};
-use crate::info::{Fabric, PeerInfo};
+use crate::info::{Fabric, Nic, PeerInfo};
 use crate::route::{Binding, NicId, Route, RouteEnd};
 
 /// A NIC of one of a link's two devices that none of its routes uses.
@@ -14,6 +15,8 @@ pub struct Bypassed<'a> {
     pub nic: NicId,
     /// The best route between the two devices that passes through the NIC.
     entry: Option<&'a Entry>,
+    /// No subnet or route joins the NIC to the other host, so nothing is lost without it.
+    pub leads_elsewhere: bool,
 }
 
 impl RouteTable {
@@ -30,11 +33,11 @@ impl RouteTable {
         let is_rdma = first.route().is_rdma();
         let from: fn(&Route) -> RouteEnd = |route| route.from;
         let ends = [
-            (sender, constraints.from, from),
-            (receiver, constraints.to, |route| route.to),
+            (sender, receiver, constraints.from, from),
+            (receiver, sender, constraints.to, |route| route.to),
         ];
         let mut unused = Vec::new();
-        for (info, device, end) in ends {
+        for (info, other, device, end) in ends {
             for (nic, described) in (0..).zip(&info.nics) {
                 if !device.contains(Some(nic)) {
                     continue;
@@ -47,6 +50,7 @@ impl RouteTable {
                     let entries = self.entries.iter().filter(|entry| {
                         let route = entry.route();
                         entry.is_present()
+                            && entry.is_expected()
                             && route.is_in_class(constraints.class)
                             && end(route).nic == Some(nic)
                             && constraints.from.contains(route.from.nic)
@@ -55,7 +59,18 @@ impl RouteTable {
                     // An intrusive route is the one that would have served, so it tells the cause.
                     let entry =
                         entries.min_by_key(|it| (!it.candidate.is_intrusive, it.rank(constraints)));
-                    unused.push(Bypassed { info, nic, entry });
+                    // Unless the other host has such a NIC too, it has more likely lost a port.
+                    let does_too =
+                        |it: &Nic| it.fabric == described.fabric && it.leads_away_from(info);
+                    let leads_elsewhere = entry.is_none()
+                        && described.leads_away_from(other)
+                        && other.nics.iter().any(does_too);
+                    unused.push(Bypassed {
+                        info,
+                        nic,
+                        entry,
+                        leads_elsewhere,
+                    });
                 }
             }
         }
@@ -64,7 +79,8 @@ impl RouteTable {
         }
         let is_loss =
             is_rdma || constraints.tier(&first.candidate) > self.socket_tier(constraints, receiver);
-        unused.pop().filter(|_| is_loss)
+        let worst = unused.into_iter().max_by_key(|it| !it.leads_elsewhere);
+        worst.filter(|_| is_loss)
     }
 
     /// The tier of the route that NCCL's Socket transport would take: the kernel's own to the
@@ -113,5 +129,12 @@ impl Bypassed<'_> {
             entry.route().from.nic == entry.route().to.nic && (entry.has_failed() || is_silent)
         };
         self.problem().is_some() || self.entry.is_some_and(is_dead_rail)
+    }
+}
+
+impl fmt::Display for Bypassed<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.info.nic(self.nic).map_or("", |nic| &nic.name);
+        write!(f, "{name} on {}, which NCCL chose", self.info.host)
     }
 }

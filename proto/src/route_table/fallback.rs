@@ -30,7 +30,8 @@ impl RouteTable {
         let constraints = &query.constraints;
         let usable = self.entries.iter().filter(|entry| {
             let route = entry.route();
-            route.is_rdma() && constraints.admits(route) && !query.excluded.contains(route)
+            let is_awaited = route.is_rdma() && entry.is_expected();
+            is_awaited && constraints.admits(route) && !query.excluded.contains(route)
         });
         let answered = usable.clone().filter_map(|it| it.record.answered).max();
         let has_fresh_route = usable.clone().any(|entry| query.is_fresh(entry));
@@ -55,6 +56,12 @@ impl RouteTable {
         }
     }
 
+    /// Whether the two hosts have RDMA ports, and no network is expected to join any of them.
+    pub fn lacks_an_rdma_network(&self) -> bool {
+        let rdma = || self.entries.iter().filter(|entry| entry.route().is_rdma());
+        rdma().next().is_some() && !rdma().any(Entry::is_expected)
+    }
+
     /// Whether a link on TCP should go back to RDMA, even if all the routes that work are held.
     pub(super) fn has_working_rdma(&self, constraints: &RouteConstraints, now: Instant) -> bool {
         let proven = self.entries.iter().filter(|entry| entry.record.has_worked);
@@ -73,7 +80,7 @@ impl Entry {
     /// Whether the route ranks before TCP even while it is held. One that answers probes and yet
     /// gave a link no paths does not, or links would keep leaving TCP for it.
     pub(super) fn outranks_tcp(&self) -> bool {
-        self.route().is_rdma() && !self.record.has_failed_a_link
+        self.route().is_rdma() && !self.is_forwarded() && !self.record.has_failed_a_link
     }
 
     fn has_reported_failure(&self) -> bool {

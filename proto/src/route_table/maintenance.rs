@@ -22,6 +22,8 @@ const LIKELY_ROUTES: usize = 4;
 /// joins its ends.
 const HOPELESS_PAUSE: Duration = Duration::from_secs(60);
 const PATIENT_MISSES: u32 = 100;
+/// That number of tries for a route that no network is expected to carry.
+const DOUBTFUL_MISSES: u32 = 1;
 /// Of the routes of which nothing is known, at most this many are probed at a time.
 const MAX_EXPLORED: usize = 16;
 
@@ -60,7 +62,8 @@ impl RouteTable {
             ranked.sort_by_cached_key(|entry| (entry.users == 0, !has_control_path(entry.route())));
             let networked = ranked
                 .iter()
-                .filter(|it| it.route().fabric != Fabric::Local && !it.candidate.is_intrusive);
+                .filter(|it| it.route().fabric != Fabric::Local && !it.candidate.is_intrusive)
+                .filter(|it| it.is_expected());
             let (rdma, tcp): (Vec<_>, Vec<_>) = networked.partition(|it| it.route().is_rdma());
             let in_use = ranked.iter().copied().filter(|entry| entry.users > 0);
             let most = 1 + usize::from(standbys_from.is_some());
@@ -129,7 +132,7 @@ impl RouteTable {
             let tier = constraints.tier(&entry.candidate);
             let own_cost = (
                 entry.candidate.penalty,
-                constraints.standby_rank(entry.route()),
+                constraints.standby_rank(&entry.candidate),
             );
             let adds =
                 best.len() < constraints.rails() || own_cost < (cost.penalty, cost.standby_rank);
@@ -179,11 +182,14 @@ impl Maintenance {
         earliest: Option<Instant>,
         now: Instant,
     ) {
+        let most_misses = if entry.is_expected() {
+            PATIENT_MISSES
+        } else {
+            DOUBTFUL_MISSES
+        };
         let due = match entry.record.state {
             RouteState::Failed { at } if entry.record.has_worked => at + pause.min(LIKELY_PAUSE),
-            RouteState::Failed { at } if entry.record.misses > PATIENT_MISSES => {
-                at + HOPELESS_PAUSE
-            }
+            RouteState::Failed { at } if entry.record.misses > most_misses => at + HOPELESS_PAUSE,
             RouteState::Failed { at } => at + pause,
             // A route that is held back must show that it stays good.
             RouteState::Works { checked, .. } if entry.record.is_held(now) => {

@@ -5,6 +5,7 @@ mod fallback;
 mod maintenance;
 mod plan;
 mod probe;
+mod reach;
 mod unlisted;
 
 use std::cmp::Reverse;
@@ -23,6 +24,7 @@ use super::RAILS;
 use super::info::{Fabric, PeerInfo};
 use super::probe_budget::Origin;
 use super::record::{LazyRecord, RouteState};
+use super::route::reach::Reach;
 use super::route::{Binding, Candidate, NicId, NicSet, Route, Source, distinct};
 use super::standby::Standbys;
 use crate::error::Error;
@@ -36,6 +38,8 @@ const MAX_EXPLAINED: usize = 40;
 const FAN_OUT: usize = 4;
 /// The tier of a link's cost while all its working RDMA routes are held. Only TCP is worse.
 const HELD_RDMA_TIER: u8 = 14;
+/// The first tier of RoCE through a host of the job, which comes after all of TCP.
+const FORWARDED_TIER: u8 = HELD_RDMA_TIER + 13;
 /// The tiers that each avoided NIC costs a route, which is more than its standbys can.
 const AVOIDED_TIERS: u8 = 3;
 
@@ -132,6 +136,7 @@ impl RouteConstraints {
         let within_transport = standbys + AVOIDED_TIERS * avoided;
         match route.fabric {
             Fabric::Local if self.shared_memory == Preference::First => 0,
+            _ if candidate.reach == Reach::Forwarded => FORWARDED_TIER + standbys,
             _ if candidate.is_intrusive => 11 + standbys,
             Fabric::InfiniBand | Fabric::RoCE => 1 + within_transport,
             Fabric::Local => 10,
@@ -140,10 +145,14 @@ impl RouteConstraints {
         }
     }
 
-    /// Orders the routes of one tier by how well their standbys suit the GPUs at both ends.
-    fn standby_rank(&self, route: &Route) -> u8 {
-        let [from, to] = &self.standbys;
-        from.rank(self.from, route.from.nic) + to.rank(self.to, route.to.nic)
+    /// Orders the routes of one tier by how well their standbys suit the GPUs at both ends, or for
+    /// TCP by their speed.
+    fn standby_rank(&self, candidate: &Candidate) -> u8 {
+        let (route, [from, to]) = (&candidate.route, &self.standbys);
+        match from.rank(self.from, route.from.nic) + to.rank(self.to, route.to.nic) {
+            1.. if route.fabric == Fabric::Ip => candidate.slowness,
+            rank => rank,
+        }
     }
 
     fn rails(&self) -> usize {
@@ -157,7 +166,9 @@ impl RouteConstraints {
         let mut ranked: Vec<_> = admitted.collect();
         ranked.sort_by_cached_key(|entry| {
             let is_held = entry.record.is_held(now);
-            let is_late = entry.route().fabric == Fabric::Ip || is_held && !entry.outranks_tcp();
+            let is_late = entry.route().fabric == Fabric::Ip
+                || entry.is_forwarded()
+                || is_held && !entry.outranks_tcp();
             (is_late, is_held, entry.rank(self))
         });
         ranked
@@ -200,7 +211,7 @@ impl RouteConstraints {
     fn cost(&self, rails: &[&Entry]) -> RouteCost {
         let tiers = rails.iter().map(|rail| self.tier(&rail.candidate));
         let penalties = rails.iter().map(|rail| rail.candidate.penalty);
-        let standby_ranks = rails.iter().map(|rail| self.standby_rank(rail.route()));
+        let standby_ranks = rails.iter().map(|rail| self.standby_rank(&rail.candidate));
         RouteCost {
             tier: tiers.max().unwrap_or(u8::MAX),
             rails: Reverse(rails.len()),
@@ -490,7 +501,8 @@ impl Entry {
 
     /// Whether the route has worked, or joins NICs of the same position, as rails usually do.
     fn is_likely(&self) -> bool {
-        self.record.has_worked || self.route().from.nic == self.route().to.nic
+        let is_along_a_rail = self.route().from.nic == self.route().to.nic;
+        self.record.has_worked || is_along_a_rail && self.is_expected()
     }
 
     fn nics(&self) -> (Option<NicId>, Option<NicId>) {
@@ -560,7 +572,7 @@ impl Entry {
         let distance = constraints.from.distance(from) + constraints.to.distance(to);
         let rest = (Reverse(candidate.nearness), candidate.binding, from, to);
         let tier = constraints.tier(candidate);
-        let cost = (candidate.penalty, constraints.standby_rank(self.route()));
+        let cost = (candidate.penalty, constraints.standby_rank(candidate));
         (tier, cost, likelihood, distance, rest)
     }
 }

@@ -15,6 +15,8 @@ const URGENT_WIDENING: Duration = Duration::from_millis(15);
 /// How long traffic that is stopped waits for a better route that has never worked, unless the
 /// choice is between RDMA and TCP.
 const URGENT_PATIENCE: Duration = Duration::from_millis(30);
+/// A route that no network is expected to carry gets only this part of a search's patience.
+const DOUBTFUL_DIVISOR: u32 = 8;
 
 /// One link's search for rails.
 pub struct RouteQuery {
@@ -117,7 +119,8 @@ impl RouteQuery {
 
     /// Many fabrics do not join their rails, so the silence of a route across them says little.
     fn expects(&self, entry: &Entry) -> bool {
-        !entry.route().is_rdma() || entry.is_likely() || self.joins_the_devices(entry)
+        !entry.is_doubtful()
+            && (!entry.route().is_rdma() || entry.is_likely() || self.joins_the_devices(entry))
     }
 }
 
@@ -137,6 +140,7 @@ impl<'a> Survey<'a> {
             let first = *firsts.entry(entry.nics()).or_insert(entry);
             let is_in_doubt = query.joins_the_devices(first)
                 && !first.record.has_worked
+                && !first.is_doubtful()
                 && first.silence(now) >= query.patience / 4;
             let is_untried =
                 entry.route().is_rdma() && !entry.record.has_worked && entry.probe.is_none();
@@ -180,6 +184,11 @@ impl<'a> Survey<'a> {
         if self.table.silence(entry, self.now) >= query.patience
             || self.gives_up_rdma && is_rdma && (is_late || !is_expected)
         {
+            return true;
+        }
+        // Without a probe by then, the process has had no room for one.
+        let waited = entry.probe.map_or(elapsed, |_| entry.silence(self.now));
+        if entry.is_doubtful() && waited >= query.patience / DOUBTFUL_DIVISOR {
             return true;
         }
         let Some(fresh) = self

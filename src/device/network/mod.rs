@@ -2,6 +2,7 @@
 
 mod adapters;
 
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,6 +13,7 @@ use parking_lot::Mutex;
 
 use self::adapters::PortState;
 use super::Port;
+use super::gateways::Gateways;
 use super::interface::{self, Interface, MAX_INTERFACES, Selection};
 use super::sources::SourceCache;
 use crate::error::{Error, Result};
@@ -43,6 +45,7 @@ pub struct Network {
     pub rerouted: Event,
     has_netlink_events: AtomicBool,
     pub(super) source_cache: Mutex<SourceCache>,
+    pub(super) gateways: Mutex<Gateways>,
     /// Peers look their routes up one at a time. The value is the time spent on lookups since the
     /// last pause.
     pub lookup_lock: async_lock::Mutex<Duration>,
@@ -99,6 +102,7 @@ impl Network {
             rerouted: Event::new(),
             has_netlink_events: AtomicBool::new(false),
             source_cache: Mutex::default(),
+            gateways: Mutex::default(),
             lookup_lock: async_lock::Mutex::default(),
             settings,
         })
@@ -151,6 +155,12 @@ impl Network {
         let state = self.state.lock();
         let addresses = |name| interface::addresses_of(name, &state.running, &self.settings);
         state.interface_names().flat_map(addresses).collect()
+    }
+
+    /// The index of the interface that has the address, whether or not that is selected.
+    pub(super) fn interface_with(&self, ip: IpAddr) -> Option<u32> {
+        let running = &self.state.lock().running;
+        Some(running.iter().find(|it| it.address() == ip)?.index)
     }
 
     pub fn port(&self, nic: Option<NicId>) -> Result<Arc<Port>> {
@@ -239,6 +249,7 @@ impl Network {
         state.running = running;
         drop(state);
         self.source_cache.lock().clear();
+        self.gateways.lock().cache.clear();
         if let Some(name) = left_out {
             log::warn!(
                 "{name} has come up, but cannot be a standby, since {MAX_INTERFACES} interfaces \

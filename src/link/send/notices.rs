@@ -1,6 +1,7 @@
 //! Logs the changes of a link's paths for the user.
 
 use std::collections::HashMap;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -83,6 +84,9 @@ impl Core {
                 "every path to {host} is down, and requests wait for BRAID_PEER_TIMEOUT: {}",
                 peer.with_routes(|routes| routes.explain(constraints, now))
             ),
+            Notice::Fallback if peer.with_routes(|it| it.lack_an_rdma_network()) => {
+                self.warn_of_no_rdma_network(&state.stats.routes);
+            }
             Notice::Fallback if self.session.should_warn(Warning::Fallback) => log::warn!(
                 "using TCP with {host}, which is far slower, since no RDMA path works: {}. \
                  BRAID_FALLBACK_LIMIT makes this an error",
@@ -122,7 +126,7 @@ impl Core {
         let bypassed =
             (self.role.peer).with_routes(|it| it.explain_bypass(constraints, routes, now));
         let Some(bypassed) = bypassed else {
-            return;
+            return self.warn_of_nic_that_leads_elsewhere(constraints, routes);
         };
         let mut warnings = BYPASS_WARNINGS.get().lock();
         warnings.retain(|_, time| now < *time + BYPASS_INTERVAL);
@@ -143,6 +147,39 @@ impl Core {
             self.host,
             self.session.describe_with_transport(routes)
         );
+    }
+
+    /// Warns once in the life of the process, since hosts with no switch have nothing to repair.
+    fn warn_of_no_rdma_network(&self, routes: &[Route]) {
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| {
+            log::warn!(
+                "using {} with {}, since no subnet or router joins the RDMA ports of the two hosts. \
+                 That is to be expected without a switch; otherwise correct their addresses or routes",
+                self.session.describe_with_transport(routes),
+                self.host
+            );
+        });
+    }
+
+    /// Warns once, for the same reason.
+    fn warn_of_nic_that_leads_elsewhere(&self, constraints: &RouteConstraints, routes: &[Route]) {
+        static WARNED: Once = Once::new();
+        if !WARNED.is_completed()
+            && let Some(nic) = (self.role.peer).with_routes(|it| {
+                let bypassed = it.bypassed(constraints, routes)?;
+                bypassed.leads_elsewhere.then(|| bypassed.to_string())
+            })
+        {
+            WARNED.call_once(|| {
+                log::warn!(
+                    "a link to {} starts over {}, since {nic}, leads elsewhere. That is to be \
+                     expected without a switch; otherwise correct that NIC's address or routes",
+                    self.host,
+                    self.session.describe_with_transport(routes)
+                );
+            });
+        }
     }
 
     /// TCP within one machine is slower than shared memory, and the user can fix the cause.

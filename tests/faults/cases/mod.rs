@@ -24,6 +24,7 @@ mod stops;
 mod strangers;
 mod streams;
 mod striping;
+mod switchless;
 mod trace;
 
 use crate::case::Case;
@@ -46,6 +47,7 @@ pub fn all() -> Vec<Case> {
         failover::cases(),
         one_subnet::cases(),
         routed::cases(),
+        switchless::cases(),
         spines::cases(),
         late_nics::cases(),
         one_sided::cases(),

@@ -9,6 +9,7 @@ mod flows;
 pub mod meter;
 mod plan;
 mod queue;
+mod ring;
 mod routing;
 mod spines;
 
@@ -29,6 +30,7 @@ pub use fault::{Fault, Loss};
 pub use flows::Flow;
 pub use meter::Reading;
 pub use plan::{DECOY_SUBNET, Nic, Plan, host_of};
+pub use ring::RING_SYSFS;
 
 /// The namespaces that the director has to itself.
 pub const NAMESPACES: &str = "--net --mount";
@@ -69,10 +71,12 @@ impl Network {
         match plan.layout {
             plan::Layout::Routed => network.add_router(),
             plan::Layout::Spines(_) => network.add_spines(),
+            plan::Layout::Ring => network.add_ring(),
             _ => {}
         }
         if target.in_guest() {
-            network.add_rdma_devices(&nics);
+            let ports = nics.into_iter().filter(|nic| !plan::is_on_lan(nic));
+            network.add_rdma_devices(&Vec::from_iter(ports));
         }
         network
     }

@@ -25,6 +25,8 @@ pub enum Layout {
     Routed,
     /// Each of two segments is a subnet behind a leaf router, and this many spines join the leaves.
     Spines(usize),
+    /// The first four segments are the cables of a ring, and a fifth is a LAN without RDMA.
+    Ring,
 }
 
 impl Plan {
@@ -50,6 +52,27 @@ impl Plan {
             layout: Layout::OneSubnet,
             ..Self::rails(2)
         }
+    }
+
+    /// Each host's port 1 leads to the next host's port 0.
+    pub fn ring_and_lan() -> Self {
+        const SEGMENTS: &[&[Nic]] = &[
+            &["a1", "b0"],
+            &["b1", "c0"],
+            &["c1", "d0"],
+            &["d1", "a0"],
+            &["a9", "b9", "c9", "d9"],
+        ];
+        Self {
+            layout: Layout::Ring,
+            ..Self::of(SEGMENTS)
+        }
+    }
+
+    pub fn ring() -> Self {
+        let plan = Self::ring_and_lan();
+        let segments = &plan.segments[..4];
+        Self { segments, ..plan }
     }
 
     pub fn routed() -> Self {
@@ -137,6 +160,8 @@ impl Plan {
         let (segment, host) = (self.segment(nic), usize::from(host_number(nic)));
         match self.layout {
             Layout::Rails | Layout::Spines(_) => address_in(SUBNETS[segment], nic),
+            Layout::Ring if is_on_lan(nic) => address_in(SUBNETS[0], nic),
+            Layout::Ring => address_in(&format!("10.10.{}", segment + 1), nic),
             Layout::OneSubnet => format!("{}.{}", SUBNETS[0], 100 * segment + host),
             Layout::Routed => format!("{}.{}", SUBNETS[segment], 2 * host + 1),
         }
@@ -144,7 +169,7 @@ impl Plan {
 
     pub fn prefix(self) -> u8 {
         match self.layout {
-            Layout::Rails | Layout::OneSubnet | Layout::Spines(_) => 24,
+            Layout::Rails | Layout::OneSubnet | Layout::Spines(_) | Layout::Ring => 24,
             Layout::Routed => 31,
         }
     }
@@ -161,7 +186,7 @@ impl Plan {
     /// The number of the bridge that the NIC is plugged into.
     pub fn bridge(self, nic: Nic) -> usize {
         match self.layout {
-            Layout::Rails | Layout::Routed | Layout::Spines(_) => self.segment(nic),
+            Layout::Rails | Layout::Routed | Layout::Spines(_) | Layout::Ring => self.segment(nic),
             Layout::OneSubnet => 0,
         }
     }
@@ -174,6 +199,11 @@ impl Plan {
 
 pub fn host_of(nic: Nic) -> &'static str {
     &nic[..nic.len() - 1]
+}
+
+/// Whether the NIC is on a ring's LAN.
+pub fn is_on_lan(nic: Nic) -> bool {
+    nic.ends_with('9')
 }
 
 pub fn address_in(subnet: &str, nic: Nic) -> String {

@@ -67,6 +67,7 @@ pub fn cases() -> Vec<Case> {
             network.inject(Fault::Narrow("b0"));
             set_up(network, "b0")
         }),
+        row("set-up: ring of four, all to all", set_up_in_a_ring).cabled(Plan::ring_and_lan()),
         row("set-up: 2,000 idle strangers", set_up_among_strangers)
             .cabled(Plan::THREE_HOSTS)
             .on(&[Tcp, TcpWorkers]),
@@ -175,6 +176,23 @@ fn set_up_among_strangers(network: &Network) -> Measured {
     time_to_connect(&dial(network, &job))?;
     let _crowd = Crowd::gather(network, 2000, &[Manner::Idle], &[]);
     time_to_connect(&dial(network, &job))
+}
+
+/// The slowest of twelve links, each between the first fast ports of its hosts. Nothing forwards.
+fn set_up_in_a_ring(network: &Network) -> Measured {
+    let start = |host| (network.start_rank(host), network.plan.nics_of(host));
+    let hosts = Vec::from_iter(network.plan.hosts().into_iter().map(start));
+    let mut streams = Vec::new();
+    for (from, steps) in (0..4).flat_map(|from| (1..4).map(move |steps| (from, steps))) {
+        let [from, to] = [from, (from + steps) % 4].map(|at| (&hosts[at].0, &hosts[at].1[..1]));
+        streams.push(Stream::dial(network, from, to, STEADY));
+    }
+    streams
+        .iter()
+        .try_fold(Figure::Time(Duration::ZERO), |slowest, stream| {
+            let time = time_to_connect(stream)?;
+            Ok(if time > slowest { time } else { slowest })
+        })
 }
 
 fn time_to_connect(stream: &Stream) -> Measured {

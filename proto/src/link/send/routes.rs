@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::error::{Error, Fault};
 use crate::info::PeerInfo;
 use crate::route::{Candidate, Route};
-use crate::route_table::{Preference, RouteConstraints, RouteTable};
+use crate::route_table::{Bypassed, Preference, RouteConstraints, RouteTable};
 
 /// The routes to a peer, lent to a [`SendMachine`](super::SendMachine) for one call.
 pub struct Routes<'a> {
@@ -44,6 +44,25 @@ impl Routes<'_> {
         self.history(&rdma_only(constraints), now)
     }
 
+    /// Whether no network joins the two hosts' RDMA ports, and no port that is down could change that.
+    pub fn lack_an_rdma_network(&self) -> bool {
+        let mut nics = self
+            .infos
+            .iter()
+            .flat_map(|(a, b)| a.nics.iter().chain(&b.nics));
+        self.table.lacks_an_rdma_network()
+            && !nics.any(|it| it.fabric.is_rdma() && it.addresses.is_err())
+    }
+
+    /// A NIC that NCCL chose and that `routes` leave out.
+    pub fn bypassed(
+        &self,
+        constraints: &RouteConstraints,
+        routes: &[Route],
+    ) -> Option<Bypassed<'_>> {
+        self.table.bypassed(constraints, routes, self.infos?)
+    }
+
     /// Names a NIC that NCCL chose and that `routes` leave out at a loss, and says why they do.
     pub fn explain_bypass(
         &self,
@@ -52,13 +71,11 @@ impl Routes<'_> {
         now: Instant,
     ) -> Option<String> {
         let (ours, theirs) = self.infos?;
-        let bypassed = self.table.bypassed(constraints, routes, (ours, theirs))?;
-        Some(format!(
-            "{} on {}, which NCCL chose: {}",
-            bypassed.info.nic(bypassed.nic)?.name,
-            bypassed.info.host,
-            bypassed.cause(|route| route.describe(ours, theirs), now)
-        ))
+        let bypassed = self
+            .bypassed(constraints, routes)
+            .filter(|it| !it.leads_elsewhere)?;
+        let cause = bypassed.cause(|route| route.describe(ours, theirs), now);
+        Some(format!("{bypassed}: {cause}"))
     }
 
     /// Lists each route that was tried with its history, and each NIC that offers no route.

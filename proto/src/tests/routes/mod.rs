@@ -8,6 +8,7 @@ mod one_subnet;
 mod record;
 mod rotation;
 mod search;
+mod switchless;
 mod unlisted;
 
 use std::time::{Duration, Instant};

@@ -8,6 +8,7 @@ use super::world::{RX, TX, World, ms};
 use crate::error::Error;
 use crate::info::Fabric;
 use crate::link::{Routes, SendEvent};
+use crate::route::reach::Reach;
 use crate::route::{Binding, Candidate, Route, RouteEnd};
 use crate::route_table::{PendingProbe, Preference, RouteConstraints, RouteCost, RouteTable};
 
@@ -133,9 +134,11 @@ impl Network {
             route: cable.route,
             penalty: 0,
             nearness: 24,
+            slowness: 0,
             binding: Binding::None,
             is_intrusive: false,
             replaces_a_nic: false,
+            reach: Reach::Expected,
         });
         let absence = |_: &Route| Error::path("its NIC is down");
         self.table.update(candidates.collect(), absence, now);

@@ -14,7 +14,7 @@ use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, Proposal, Rd
 use crate::migration::{RecvWatermark, Resume};
 use crate::rehash::{Flow, FlowSearch};
 use crate::route::{Candidate, Route, are_on_same_routes, is_spread};
-use crate::route_table::RouteCost;
+use crate::route_table::{Entry, RouteCost};
 
 /// One proposal of new paths.
 pub(super) struct Attempt {
@@ -81,7 +81,12 @@ impl SendMachine {
         let (initiator, lease) = (&mut self.initiator, step.routes.lease(&rails));
         let (constraints, routes) = (&initiator.constraints, &lease.routes);
         let cost = step.routes.table.cost(constraints, routes);
-        let is_detour = self.link.is_fallback(routes)
+        // Routes that have turned out to be forwarded were never as good as they seemed.
+        let is_forwarded = |it| step.routes.table.entry(it).is_some_and(Entry::is_forwarded);
+        if self.link.routes.iter().any(is_forwarded) {
+            initiator.best = None;
+        }
+        let is_detour = self.link.is_fallback(routes) && !step.routes.lack_an_rdma_network()
             || initiator.best.is_some_and(|best| cost > best)
             || (step.routes.explain_bypass(constraints, routes, step.now)).is_some();
         let reason = match initiator.trigger {
