@@ -22,8 +22,6 @@ const SHARED: f64 = 1.3;
 const TCP_WITHIN_REACH: f64 = 1.25e9;
 /// A virtual interface does not tell its true speed, and is expected to reach 100 Mbit/s.
 const TCP_UNKNOWN_SPEED: f64 = 12.5e6;
-/// An adapter does not tell its round trip. This many seconds are enough to cross a cluster.
-const RDMA_ROUND_TRIP: f64 = 25e-6;
 
 /// What a link has found its route to be.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -105,14 +103,10 @@ impl Expectation {
 impl Assessment {
     pub fn of(meter: &RouteMeter, expected: Expectation) -> Self {
         let (window, load) = (&meter.last, meter.load());
-        // A link that sends little at a time is held back by the round trip, and not by the wire.
-        let round_trip = meter
-            .round_trip
-            .map_or(RDMA_ROUND_TRIP, |it| it.as_secs_f64());
-        let is_wire_bound = window.is_precise() && window.delay() >= 2.0 * round_trip;
+        let is_wire_bound = meter.is_wire_bound();
         // Links that fill a NIC together overflow its queues, and no other route would give them more.
         let is_congested = load >= SATURATED * expected.rate && load > SHARED * window.rate();
-        let condition = if meter.losses.is_high() && !is_congested {
+        let condition = if is_wire_bound && meter.losses.is_high() && !is_congested {
             Condition::Lossy
         } else if is_wire_bound && load <= SLOW * expected.rate {
             Condition::Slow
@@ -128,7 +122,7 @@ impl Assessment {
             expected,
             load,
             loss: meter.losses.share().unwrap_or(0.0),
-            round_trip,
+            round_trip: meter.round_trip(),
             busy_share: window.busy / window.elapsed,
         }
     }

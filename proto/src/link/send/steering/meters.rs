@@ -10,6 +10,11 @@ use crate::route::{Route, distinct};
 const WARM_UP: Duration = Duration::from_millis(100);
 /// A busy link's tick that is this many ticks late shows a lack of CPU, and says nothing of the wire.
 const LATE_TICKS: f64 = 4.0;
+/// An adapter does not tell its round trip. This time is enough to cross a cluster.
+const RDMA_ROUND_TRIP: Duration = Duration::from_micros(25);
+/// The share of a window's busy time in which a link may have too little in flight. Each message's
+/// last bytes count as that.
+const MAX_UNDERFILLED: f64 = 0.25;
 
 /// What a link has measured on one of its routes.
 #[derive(Clone, Debug)]
@@ -71,7 +76,10 @@ pub(super) struct RouteMeter {
     /// The losses of the last few windows.
     pub losses: Losses,
     /// The shortest round trip of any stream.
-    pub round_trip: Option<Duration>,
+    round_trip: Option<Duration>,
+    /// The busy time in which the link had too little in flight to fill the wire, in the last window
+    /// and in this one.
+    underfilled: (f64, f64),
     window: Tally,
     /// The NIC's count of bytes at the start of the window, and now.
     nic_bytes: (u64, u64),
@@ -156,7 +164,7 @@ impl Meters {
             } else if is_late {
                 meter.nic_bytes.0 += meter.nic_bytes.1 - before;
             } else {
-                meter.window.add(activity, interval);
+                meter.add(activity, interval);
             }
         }
         if !is_warm {
@@ -219,6 +227,7 @@ impl RouteMeter {
             last_nic_bytes: 0.0,
             losses: Losses::default(),
             round_trip: None,
+            underfilled: (0.0, 0.0),
             window: Tally::default(),
             nic_bytes: (0, 0),
             uncollected: Tally::default(),
@@ -230,8 +239,30 @@ impl RouteMeter {
         self.last_nic_bytes.max(1.0) / self.last.busy
     }
 
+    /// The shortest round trip, in seconds.
+    pub fn round_trip(&self) -> f64 {
+        self.round_trip.unwrap_or(RDMA_ROUND_TRIP).as_secs_f64()
+    }
+
+    /// Whether the last window has measured the wire. A link that sends little at a time is held back
+    /// by the round trip instead.
+    pub fn is_wire_bound(&self) -> bool {
+        self.last.is_precise() && self.underfilled.0 <= MAX_UNDERFILLED * self.last.busy
+    }
+
+    /// Judges each tick by itself, since a few large messages would decide a mean of the queue.
+    fn add(&mut self, activity: Activity, interval: Interval) {
+        let busy = self.window.busy;
+        self.window.add(activity, interval);
+
+        if (activity.queued as f64) < 2.0 * self.round_trip() * self.window.rate() {
+            self.underfilled.1 += self.window.busy - busy;
+        }
+    }
+
     fn start_window(&mut self) -> Tally {
         self.nic_bytes.0 = self.nic_bytes.1;
+        self.underfilled = (self.underfilled.1, 0.0);
         self.window.take()
     }
 
