@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::telemetry::snapshot::LinkSnapshot;
 use crate::error::{Error, Result};
 use crate::peer::Context;
-use crate::protocol::link::tick_interval;
+use crate::protocol::link::{tick_interval, tick_length};
 use crate::runtime::{
     Doorbell, DoorbellListener, Handle, catch_panic, catch_panic_async, log_panic,
 };
@@ -191,6 +191,7 @@ impl Shared {
     ) {
         let active = |flags: &Flags| flags.active.load(SeqCst);
         let urgent = |flags: &Flags| flags.urgent.swap(0, SeqCst);
+        let mut ticks = 0_u32;
         loop {
             if self.table.lock().may_sleep(&self.is_awake) {
                 listener.next().await;
@@ -198,7 +199,8 @@ impl Shared {
             self.is_awake.store(true, SeqCst);
             let mut last_work = Instant::now();
             while last_work.elapsed() < LINGER {
-                let next_tick = Instant::now() + tick;
+                ticks = ticks.wrapping_add(1);
+                let next_tick = Instant::now() + tick_length(tick, ticks);
                 while {
                     self.inspect(urgent).await;
                     Instant::now() < next_tick

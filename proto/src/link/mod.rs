@@ -37,9 +37,16 @@ use crate::route::Route;
 /// A wait of this length is worth telling the user about. Shorter ones are normal in a job.
 pub const NOTABLE_WAIT: Duration = Duration::from_secs(2);
 
-/// How often the driver calls `handle_tick`, under that path timeout.
+/// The longest time between two of the driver's calls of `handle_tick`, under that path timeout.
 pub fn tick_interval(path_timeout: Duration) -> Duration {
     (path_timeout / 10).clamp(Duration::from_millis(2), Duration::from_millis(50))
+}
+
+/// The time from tick `number` to the next. It varies as if by chance, since ticks at a steady pace
+/// would find a job whose steps have that pace always busy, or never.
+pub fn tick_length(interval: Duration, number: u32) -> Duration {
+    let scrambled = number.wrapping_mul(number).wrapping_mul(0x9e37_79b9);
+    interval.mul_f64(1.0 - 0.4 * f64::from(scrambled) / f64::from(u32::MAX))
 }
 
 /// What the driver of either end needs of its machine.
