@@ -189,11 +189,16 @@ impl Tally {
         self.last.is_busy
     }
 
+    /// The standard error of `busy`.
+    pub fn error(&self) -> f64 {
+        self.variance.sqrt()
+    }
+
     /// Whether the rate is known well enough to act on.
     pub fn is_precise(&self) -> bool {
         // Ticks come a little early as often as late.
         let is_long = self.busy + self.tick / 2.0 >= MIN_BUSY;
-        is_long && self.variance.sqrt() <= MAX_ERROR * self.busy
+        is_long && self.error() <= MAX_ERROR * self.busy
     }
 
     /// Whether the run is precise and may end here. It ends only with an acknowledgement, so that a
@@ -208,13 +213,13 @@ impl Tally {
 
     /// A rate that the path has very likely reached, even if it was seldom or never found busy.
     pub fn least_rate(&self) -> f64 {
-        let time = self.busy + 2.0 * self.variance.sqrt() + 3.0 * self.tick;
+        let time = self.busy + 2.0 * self.error() + 3.0 * self.tick;
         if time > 0.0 { self.bytes / time } else { 0.0 }
     }
 
     /// A rate that the path has very likely not exceeded.
     pub fn most_rate(&self) -> f64 {
-        let time = self.busy - 2.0 * self.variance.sqrt() - self.tick;
+        let time = self.busy - 2.0 * self.error() - self.tick;
         let bytes = self.bytes + self.last.unreported as f64;
         if time > self.tick {
             bytes / time

@@ -10,6 +10,8 @@ use crate::route::{Route, RouteEnd};
 
 /// A route is slow at this share of what is expected of it. A NIC that two ranks share stays above.
 const SLOW: f64 = 0.42;
+/// A route is not slow if its NICs carry this share for all processes. Their counts include headers.
+const EXPLAINED: f64 = 0.5;
 /// Striping makes good use of a slow rail of a fused device, down to this share.
 const USELESS: f64 = 0.125;
 /// A NIC has no room from this share of its speed on.
@@ -58,7 +60,8 @@ pub(super) struct Assessment {
     pub loss: f64,
     /// The shortest round trip, in seconds.
     pub round_trip: f64,
-    /// The share of the window in which the route was busy.
+    /// The share of the window in which the route was busy. It errs low, since the hosts' counters
+    /// cover only this one window.
     busy_share: f64,
 }
 
@@ -123,7 +126,7 @@ impl Assessment {
             load,
             loss: meter.losses.share().unwrap_or(0.0),
             round_trip: meter.round_trip(),
-            busy_share: window.busy / window.elapsed,
+            busy_share: (window.busy - window.error()).max(0.0) / window.elapsed,
         }
     }
 
@@ -140,8 +143,10 @@ impl Assessment {
         let is_full = |load: f64| load >= FULL * self.expected.rate;
         let is_explained = match self.condition {
             Condition::Sound => false,
-            Condition::Slow => is_full(sent.max(received).max(reverse)),
-            Condition::Lossy => received > SHARED * sent && is_full(received),
+            Condition::Slow => {
+                sent.max(received) > EXPLAINED * self.expected.rate || is_full(reverse)
+            }
+            Condition::Lossy => received > SHARED * self.load && is_full(received),
         };
         if is_explained {
             self.condition = Condition::Sound;
