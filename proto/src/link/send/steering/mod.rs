@@ -61,7 +61,8 @@ pub(super) struct Steering {
     pub wants_new_flows: bool,
     /// When the link tries the routes that it avoids again.
     returns_at: Option<Instant>,
-    has_left_for_loss: bool,
+    /// The link's load when it last left a slow route. `None` if that route was lossy.
+    slow_load: Option<f64>,
     /// The NICs of the standbys that were no better.
     tried: [NicSet; 2],
     last_reconnection: Option<Instant>,
@@ -103,7 +104,7 @@ impl Steering {
             link_window: u64::MAX,
             wants_new_flows: false,
             returns_at: None,
-            has_left_for_loss: false,
+            slow_load: None,
             tried: Default::default(),
             last_reconnection: None,
             keeps_failing: false,

@@ -134,7 +134,7 @@ impl SendMachine {
         let routes = steering.meters.routes.iter();
         let expectations = routes.filter_map(|it| steering.expectation(&it.route, step.routes));
         let most: f64 = expectations.map(|it| it.rate).sum();
-        let is_about_loss = steering.has_left_for_loss;
+        let is_about_loss = steering.slow_load.is_none();
         let (own, load) = (rate(&stay.own), rate(&stay.load).min(most));
         self.begin_trial(
             step.now,
@@ -152,6 +152,7 @@ impl SendMachine {
             avoided: self.constraints().avoided,
             baseline,
             is_about_loss,
+            slow_load: self.steering.slow_load.unwrap_or(0.0),
             adds_routes: false,
             deadline: Some(now + MOVING_TIME),
             paused: None,
@@ -271,7 +272,7 @@ impl SendMachine {
         match (&trial.kind, has_paid) {
             (TrialKind::Spread, _) => self.end_spreading(now, &trial, has_paid, rate),
             (TrialKind::Leave(_), true) => {
-                steering.has_left_for_loss = trial.is_about_loss;
+                steering.slow_load = (!trial.is_about_loss).then_some(trial.baseline.load);
                 steering.tried = Default::default();
                 steering.leave_pause.reset();
             }

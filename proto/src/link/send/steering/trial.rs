@@ -10,8 +10,15 @@ use crate::route::{NicSet, Route};
 const LEAVING_GAIN: f64 = 1.4;
 /// A standby that loses no packets is worth this share of a lossy route's rate.
 const CLEAN_SHARE: f64 = 0.85;
-/// NCCL's own choice is worth this share of a standby's rate.
-const RETURNING_SHARE: f64 = 0.6;
+/// NCCL's own choice is worth this share of a standby's rate. Times [`LEAVING_GAIN`] it exceeds 1, so
+/// that a link does not return to a route only to leave it again.
+const RETURNING_SHARE: f64 = 0.9;
+/// A route that has gained [`REPAIRED_GAIN`] since it was left is worth this share, since other ranks may
+/// take the rest of its NIC.
+const REPAIRED_SHARE: f64 = 0.25;
+const REPAIRED_GAIN: f64 = 2.0;
+/// A trial ends early if it is sure to stay below this share of the rate before it.
+const HOPELESS_SHARE: f64 = 0.6;
 /// More flows or rails have to be this many times as fast.
 const WIDENING_GAIN: f64 = 1.1;
 /// How long paths have to carry traffic before they are kept, in seconds.
@@ -39,6 +46,8 @@ pub(super) struct Trial {
     pub baseline: Rates,
     /// The route that is left, or that is returned to, has been lossy.
     pub is_about_loss: bool,
+    /// The load that the routes which are returned to had when they were left as slow, or else zero.
+    pub slow_load: f64,
     /// The link has more routes than before.
     pub adds_routes: bool,
     /// When the trial is called off.
@@ -62,7 +71,7 @@ impl Trial {
             if tally.is_complete() {
                 return Some(tally.rate() >= goal);
             }
-            let is_far_worse = tally.most_rate() < factor.min(RETURNING_SHARE) * baseline;
+            let is_far_worse = tally.most_rate() < factor.min(HOPELESS_SHARE) * baseline;
             (is_far_worse || tally.least_rate() >= goal).then_some(!is_far_worse)
         };
         let evidence = match self.is_about_loss {
@@ -85,7 +94,10 @@ impl Trial {
         let (own, load) = match self.kind {
             TrialKind::Spread => (WIDENING_GAIN, 0.0),
             TrialKind::Return if self.adds_routes => (0.0, WIDENING_GAIN),
-            TrialKind::Return => (0.0, RETURNING_SHARE),
+            TrialKind::Return => {
+                let repaired = REPAIRED_GAIN * self.slow_load / self.baseline.load;
+                (0.0, REPAIRED_SHARE.max(repaired).min(RETURNING_SHARE))
+            }
             TrialKind::Leave(_) if self.is_about_loss && !is_lossy => (CLEAN_SHARE, CLEAN_SHARE),
             TrialKind::Leave(_) => (WIDENING_GAIN, LEAVING_GAIN),
         };
