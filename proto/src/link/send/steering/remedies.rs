@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::assessment::Assessment;
 use super::meters::Rates;
 use super::trial::Trial;
-use super::{Condition, State, TrialKind};
+use super::{Condition, State, Steering, TrialKind};
 use crate::RAILS;
 use crate::link::send::search::Step;
 use crate::link::{Notice, SendAction, SendMachine};
@@ -75,7 +75,8 @@ impl SendMachine {
             return self.try_spreading(step.now, baseline);
         };
         let routes: Vec<_> = bad_routes(findings).map(|it| it.route).collect();
-        let is_lossy = worst.condition == Condition::Lossy;
+        // Many flows overflow the queues that they share, so a spread link leaves only for more speed.
+        let is_lossy = worst.condition == Condition::Lossy && self.steering.spread.is_none();
         // A NIC's speed alone may overstate what a sound network delivers, so it causes no warning.
         let is_certain = is_lossy || worst.expected.is_measured;
         if self.try_leaving(&routes, worst.describe(), (baseline, is_lossy), step) {
@@ -159,12 +160,13 @@ impl SendMachine {
         }));
     }
 
-    /// Gives each of `rails` several flows, if the link is spread and stays on these routes.
+    /// Gives each of `rails` several flows, if the link is spread and stays on these routes. A trial
+    /// takes the flows along, or it would compare one flow with several.
     pub(in crate::link::send) fn with_flows(&self, rails: Vec<Candidate>) -> Vec<Candidate> {
         let routes: Vec<_> = rails.iter().map(|rail| rail.route).collect();
         let stays = are_on_same_routes(&routes, &self.link.routes);
         match self.steering.spread {
-            Some(_) if stays => rails.repeat(RAILS / rails.len()),
+            Some(_) if stays || self.steering.is_trying() => rails.repeat(RAILS / rails.len()),
             _ => rails,
         }
     }
@@ -206,10 +208,11 @@ impl SendMachine {
         if is_spread(rails) && self.link.is_on_streams() {
             self.sender.set_link_window(steering.link_window);
         }
-        steering.wants_new_flows = stays && is_spread(rails) && steering.spread.is_none();
+        if !stays && (was_silent.is_some() || !steering.is_trying()) {
+            steering.forget_spreading();
+        }
+        steering.wants_new_flows = steering.has_surplus_flows(rails);
         if !stays {
-            (steering.spread, steering.spread_rate) = (None, None);
-            steering.spread_pause.reset();
             steering.check_pause.reset();
             steering.last_reconnection = None;
         }
@@ -288,6 +291,10 @@ impl SendMachine {
             }
             (TrialKind::Return, _) => {}
         }
+        if has_paid && trial.kind != TrialKind::Spread {
+            self.steering.forget_spreading();
+        }
+        self.steering.wants_new_flows = self.steering.has_surplus_flows(&self.link.routes);
         if !has_paid && trial.kind != TrialKind::Spread {
             self.constrain(self.avoiding(trial.avoided));
             self.steering.state = State::Undoing(now + MOVING_TIME);
@@ -318,15 +325,16 @@ impl SendMachine {
 
     fn end_spreading(&mut self, now: Instant, trial: &Trial, has_paid: bool, rate: Option<f64>) {
         let steering = &mut self.steering;
-        // Other links may have spread just then, and will take more from one flow than it had before.
-        let best = trial.baseline.own.max(rate.unwrap_or(0.0));
-        steering.spread_rate = Some(best);
-        (steering.spread_pause).start(now, best, |time| time);
+
         // The flows that a spread link had are gone, and one flow would be no better than new ones.
         if !has_paid && !is_spread(&trial.left) {
             steering.spread = None;
         }
-        steering.wants_new_flows = is_spread(&self.link.routes) && steering.spread.is_none();
+        // Other links may have spread just then, and will take more from one flow than it had before.
+        let kept_rate = rate.filter(|_| steering.spread.is_some());
+        let best = trial.baseline.own.max(kept_rate.unwrap_or(0.0));
+        steering.spread_rate = Some(best);
+        (steering.spread_pause).start(now, best, |time| time);
     }
 
     fn pause_leaving(&mut self, now: Instant) {
@@ -340,6 +348,18 @@ impl SendMachine {
             avoided,
             ..*self.constraints()
         }
+    }
+}
+
+impl Steering {
+    /// Flows that have paid on one route might only take other ranks' shares on the next.
+    fn forget_spreading(&mut self) {
+        (self.spread, self.spread_rate) = (None, None);
+        self.spread_pause.reset();
+    }
+
+    fn has_surplus_flows(&self, rails: &[Route]) -> bool {
+        is_spread(rails) && self.spread.is_none()
     }
 }
 

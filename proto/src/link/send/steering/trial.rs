@@ -92,7 +92,7 @@ impl Trial {
     /// from the links that share its NIC, so only the load shows that one rail is better than another.
     fn factors(&self, is_lossy: bool) -> Rates {
         let (own, load) = match self.kind {
-            TrialKind::Spread => (WIDENING_GAIN, 0.0),
+            TrialKind::Spread => (WIDENING_GAIN, WIDENING_GAIN),
             TrialKind::Return if self.adds_routes => (0.0, WIDENING_GAIN),
             TrialKind::Return => {
                 let repaired = REPAIRED_GAIN * self.slow_load / self.baseline.load;
