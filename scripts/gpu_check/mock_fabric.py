@@ -12,13 +12,14 @@ LIBRARY = "mocks/libmock-verbs.so"
 
 # The sizes of `struct control` in tests/mock/verbs/journal.c and `struct network` in network.c.
 CONTROL_BYTES, NETWORK_BYTES = 16 * 64, 160 * 64 + 8
-# The size of `struct condition`, which starts with a device's name, and two of its offsets.
-CONDITION_BYTES, ALLOWANCE, FIRMWARE_HANGS = 128, 56, 64
+# The size of `struct condition`, which starts with a device's name, and three of its offsets.
+CONDITION_BYTES, ALLOWANCE, FIRMWARE_HANGS, FLOW_RATE = 128, 56, 64, 84
 
 
 @dataclass(frozen=True)
 class Fabric:
     directory: Path
+    is_roce: bool = False
 
     def create(
         self, bundle: Path, adapters: int, peer_memory: bool, reordering: Collection[int] = ()
@@ -43,7 +44,7 @@ class Fabric:
             "SYSFS_PATH": str(sysfs),
             "MOCK_VERBS_FABRIC": str(self.directory),
             "MOCK_VERBS_DEVICES": " ".join(
-                adapter(n, peer_memory, n in reordering) for n in range(adapters)
+                adapter(n, peer_memory, n in reordering, self.is_roce) for n in range(adapters)
             ),
             "MOCK_VERBS_RUNNER": str(os.getpid()),
             "MOCK_VERBS_CUDA": "1",
@@ -51,6 +52,9 @@ class Fabric:
 
     def cut_first_adapter_after(self, sent_bytes: int) -> None:
         self._store(ALLOWANCE, sent_bytes)
+
+    def limit_first_adapters_flows(self, kib_per_second: int) -> None:
+        self._store(FLOW_RATE, kib_per_second)
 
     def hang_firmware(self, index: int, hangs: bool) -> None:
         self._store(index * CONDITION_BYTES + FIRMWARE_HANGS, hangs)
@@ -77,14 +81,16 @@ class Fabric:
         return [dict(w.split("=", 1) for w in row[1:]) for row in rows if row[:1] == [verb]]
 
 
-def adapter(index: int, peer_memory: bool, reorders: bool) -> str:
-    """Describes a 200 Gb/s InfiniBand adapter with either dma-buf or peer memory support."""
+def adapter(index: int, peer_memory: bool, reorders: bool, is_roce: bool) -> str:
+    """Describes a 200 Gb/s adapter with either dma-buf or peer memory support."""
     number = index + 1
+    if is_roce:
+        port = f"port=2 lid=0 gid_slots=8 gid=0/2/::ffff:192.0.2.{number}"
+    else:
+        port = f"port=1 lid={number} gid_slots=8 gid=0/0/fe80::1:{number} adaptive_routing=1"
     return (
         f"device=mlx5_{index} guid={0x100 + number} system_guid={0x200 + number} transport=0"
         f" reliable=1 dmabuf={int(not peer_memory)} peer_memory={int(peer_memory)}"
         f" max_inline=220 max_wr=32768 gpu_path={int(reorders)}"
-        f" port=1 state=4 lid={number} mtu=4096 width=2 speed=64"
-        f" max_message={1 << 30} gid_slots=8 pkey=0xffff gid=0/0/fe80::1:{number}"
-        " adaptive_routing=1"
+        f" {port} state=4 mtu=4096 width=2 speed=64 max_message={1 << 30} pkey=0xffff"
     )

@@ -1,5 +1,6 @@
 """nccl-tests through Braid's verbs code, on the in-memory libibverbs."""
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,8 @@ SWEEP = Sweep("", 8, LARGEST, factor=32, checks=2)
 # An operation sends 16 MiB, and the first two are not checked. So the cut falls into one that is,
 # whether the adapter carries half of the data or all.
 CUT_SWEEP, CUT_AFTER = Sweep("", LARGEST, LARGEST, checks=4), (35 << 20) + 4096
+# At this many KiB a second for each queue pair, the links spread during the first operations.
+SLOW_FLOW = 2 << 10
 RUN_SECONDS = 30
 
 BUFFERS = {
@@ -39,6 +42,8 @@ class Case:
     flushed: bool = False
     # One of two adapters loses its cable.
     cut: bool = False
+    # The adapter is on RoCE, and each of its queue pairs is slow.
+    spread: bool = False
     settings: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -55,7 +60,7 @@ class Case:
             "NCCL_NET_FORCE_FLUSH": str(int(self.flushed)),
             "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV" + ",REG" * self.registered,
         }
-        sweep = CUT_SWEEP if self.cut else replace(SWEEP, largest=self.largest)
+        sweep = CUT_SWEEP if self.cut or self.spread else replace(SWEEP, largest=self.largest)
         return replace(
             sweep, collective=self.collective, registered=self.registered, settings=settings
         )
@@ -80,6 +85,8 @@ CASES = (
     Case("all_reduce", "host", "LL", settings=MANY_CHANNELS),
     Case("all_reduce", "host", "Simple", "cut, fused", cut=True),
     Case("all_reduce", "gpu", "Simple", "registered", registered=True),
+    Case("all_reduce", "gpu", "Simple", "spread, flushed", spread=True, flushed=True),
+    Case("all_reduce", "gpu", "LL128", "spread", spread=True),
     # A kernel copies such memory, and waits for a time slice at each copy.
     Case("all_reduce", "gpu", "Simple", "cudaMalloc", largest=256 << 10, settings=CUDA_MALLOC),
 )
@@ -92,10 +99,12 @@ def check_verbs(runner: Runner, nccl_tests: Path, bundle: Path, jobs: int) -> It
 
 def run_case(nccl_tests: Path, bundle: Path, case: Case, runner: Runner) -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        fabric = Fabric(Path(scratch))
+        fabric = Fabric(Path(scratch), is_roce=case.spread)
         settings = fabric.create(bundle, 2 if case.cut else 1, case.peer_memory)
         if case.cut:
             fabric.cut_first_adapter_after(CUT_AFTER)
+        if case.spread:
+            fabric.limit_first_adapters_flows(SLOW_FLOW)
         try:
             timings = run_sweep(runner, nccl_tests, case.sweep(settings), BRAID)
             if fabric.violations():
@@ -128,6 +137,11 @@ def prove_case(case: Case, fabric: Fabric, logs: Sequence[str]) -> Iterator[str]
         if not flushes:
             raise CheckError("no flush read the GPU's memory")
         yield f"{flushes} flushes"
+    if case.spread:
+        kept = re.findall(r"in 8 flows\) with \S+ has paid", "".join(logs))
+        if not kept:
+            raise CheckError("no link stayed spread")
+        yield f"{len(kept)} links spread"
     failovers = "".join(logs).count("failover with ")
     if case.cut and not (fabric.calls("cut") and failovers):
         raise CheckError(f"{len(fabric.calls('cut'))} cuts caused {failovers} failovers")

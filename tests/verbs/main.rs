@@ -37,6 +37,7 @@ mod relay;
 mod reordering;
 mod route;
 mod shortage;
+mod slow_flows;
 mod spines;
 mod staged;
 mod standbys;
@@ -80,6 +81,7 @@ fn main() {
         ("relay", relay::cases(), true),
         ("reordering", reordering::cases(), false),
         ("shortage", shortage::cases(), false),
+        ("slow_flows", slow_flows::cases(), false),
         ("spines", spines::cases(), false),
         ("staged", staged::cases(), true),
         ("standbys", standbys::cases(), true),

@@ -35,6 +35,7 @@ enum Field {
     Paused,
     LastLostQp,
     DeadSpines,
+    FlowRate,
 }
 
 pub(super) struct Network {
@@ -142,6 +143,11 @@ impl Fabric {
     pub fn kill_spine(&self, device: &str, spine: Option<u8>) {
         let spines = spine.map_or(0, |spine| 1 << spine);
         self.network.set(device, Field::DeadSpines, spines);
+    }
+
+    /// Limits what each of the device's queue pairs sends, in KiB a second. 0 lifts the limit.
+    pub fn limit_flows(&self, device: &str, rate: u32) {
+        self.network.set(device, Field::FlowRate, rate);
     }
 
     /// Keeps the device's reads, which are flushes, waiting.

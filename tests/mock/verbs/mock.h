@@ -167,7 +167,7 @@ struct send {
   uint64_t length, moved;
   uint64_t not_before, stalled_since;
   unsigned rnr_naks;
-  bool has_started;
+  bool has_started, is_paced;
 };
 
 struct qp {
@@ -245,7 +245,8 @@ struct condition {
   uint32_t paused;        // A bit for each priority.
   uint32_t last_lost_qp;  // Links' queue pairs up to this number lose their packets.
   uint32_t dead_spines;   // A bit for each of four spines, which RoCE flows take by their labels.
-  uint32_t unused[9];
+  uint32_t flow_rate;     // The KiB a second that each queue pair sends; 0 for no limit.
+  uint32_t unused[8];
   _Atomic uint64_t firmware_free_at;
 };
 void open_network(void);

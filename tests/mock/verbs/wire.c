@@ -201,12 +201,21 @@ static bool is_held(const struct qp *qp, const struct send *send) {
          (send->wr.opcode == IBV_WR_RDMA_READ && condition_of(qp->shared->device)->holds_reads);
 }
 
+// A request that has come to the head of its queue waits for as long as its bytes would take.
+static void pace(const struct qp *qp, struct send *send, uint64_t now) {
+  uint64_t rate = condition_of(qp->shared->device)->flow_rate;
+  if (!rate || send->is_paced) return;
+  send->is_paced = true;
+  send->not_before = now + send->length * 1000000000 / (rate << 10);
+}
+
 void run_send_queue(struct qp *qp) {
   uint64_t now = now_ns();
   while (qp->executed < qp->posted) {
     struct send *send = &qp->sends[qp->executed % qp->init.cap.max_send_wr];
     int status = IBV_WC_WR_FLUSH_ERR;
     if (qp->shared->attr.qp_state != IBV_QPS_ERR) {
+      pace(qp, send, now);
       if (is_held(qp, send)) send->not_before = now + RETRY_NS;
       if (now < send->not_before || (status = transmit(qp, send, now)) == AGAIN) return;
       if (status) record("failed_completion id=%u status=%d", qp->ibv.qp_num, status);

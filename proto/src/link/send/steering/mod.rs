@@ -155,13 +155,17 @@ impl SendMachine {
 
     /// Takes a tick's samples, and acts on what they show.
     pub(super) fn measure(&mut self, now: Instant, paths: &PathStatus, routes: &Routes) {
-        // What stays within the host says nothing of a NIC.
+        // TCP to an address of this host passes through no NIC.
         let is_local = |route: &Route| {
             let mut own = routes
                 .infos
                 .iter()
                 .flat_map(|it| it.0.route_ends(route.fabric));
-            route.fabric == Fabric::Local || own.any(|(end, _)| end.ip == route.to.ip)
+            match route.fabric {
+                Fabric::Local => true,
+                Fabric::Ip => own.any(|(end, _)| end.ip == route.to.ip),
+                Fabric::InfiniBand | Fabric::RoCE => false,
+            }
         };
         if paths.flows.is_empty() || self.link.routes.first().is_none_or(is_local) {
             return;

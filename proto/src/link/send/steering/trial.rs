@@ -20,7 +20,7 @@ const REPAIRED_GAIN: f64 = 2.0;
 /// A trial ends early if it is sure to stay below this share of the rate before it.
 const HOPELESS_SHARE: f64 = 0.6;
 /// More flows or rails have to be this many times as fast.
-const WIDENING_GAIN: f64 = 1.1;
+const WIDENING_GAIN: f64 = 1.15;
 /// How long paths have to carry traffic before they are kept, in seconds.
 const EVIDENCE: f64 = 0.35;
 /// Losses are rare events, so their absence takes longer to show.
