@@ -31,6 +31,7 @@ pub mod route;
 pub mod route_table;
 mod schedule;
 mod sender;
+pub mod shared_meter;
 pub mod standby;
 #[cfg(test)]
 mod tests;

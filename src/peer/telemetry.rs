@@ -1,16 +1,20 @@
 //! What a peer session tells `braid status` and the log: its routes, their traffic and their state.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
+
+use parking_lot::Mutex;
 
 use super::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
 use crate::protocol::info::{Fabric, PeerInfo};
 use crate::protocol::route::{Route, RouteEnd, distinct};
-use crate::telemetry::name_of;
+use crate::protocol::shared_meter::SharedMeter;
 use crate::telemetry::report::{
-    Cause, Counts, Direction, End, Event, EventKind, Path, PathState, Process, Stall, Transport,
+    Cause, Direction, End, Event, EventKind, Path, PathState, Process, Stall, Transport,
 };
+use crate::telemetry::{Usage, name_of, reading_of};
 
 /// A peer names the routes, so their number needs a bound.
 const MAX_ROUTE_STATS: usize = 256;
@@ -19,16 +23,43 @@ const MAX_ROUTE_STATS: usize = 256;
 pub(super) struct RouteStats {
     route: Route,
     transport: Transport,
-    counts: Counts,
-    /// When a link last failed over from the route.
+    usage: Usage,
+    /// Each sending link on the route holds this too.
+    meter: Arc<Mutex<SharedMeter>>,
+    /// When a link last left the route because it did not work.
     last_failover: Option<Instant>,
 }
 
 impl PeerSession {
     /// Adds to the counts of the route and of the process.
-    pub fn count(&self, route: Route, transport: Transport, counts: Counts) {
+    pub fn count(&self, route: Route, transport: Transport, usage: Usage) {
         let nic = self.ends(&route).unwrap_or_default().0.nic;
-        (self.context.history).count(self.side.into(), transport, nic, counts);
+        (self.context.history).count(self.side.into(), transport, nic, usage);
+        self.with_stats(route, transport, |stats| stats.usage += usage);
+    }
+
+    /// Records that a link has left the route because it did not work.
+    pub fn note_failure(&self, route: Route) {
+        let note = |stats: &mut RouteStats| stats.last_failover = Some(Instant::now());
+        self.with_stats(route, route.fabric.into(), note);
+    }
+
+    /// The route's meter, which a sending link holds for as long as it uses the route.
+    pub fn meter(&self, route: Route) -> Arc<Mutex<SharedMeter>> {
+        self.with_stats(route, route.fabric.into(), |stats| {
+            if Arc::strong_count(&stats.meter) == 1 {
+                stats.meter.lock().resume(Instant::now());
+            }
+            stats.meter.clone()
+        })
+    }
+
+    fn with_stats<T>(
+        &self,
+        route: Route,
+        transport: Transport,
+        call: impl FnOnce(&mut RouteStats) -> T,
+    ) -> T {
         let all = &mut self.state.lock().route_stats;
         let known = (all.iter()).position(|it| it.route == route && it.transport == transport);
         if known.is_none() {
@@ -38,10 +69,7 @@ impl PeerSession {
             all.push(RouteStats::new(route, transport));
         }
         let index = known.unwrap_or(all.len() - 1);
-        all[index].counts += counts;
-        if counts.failovers > 0 {
-            all[index].last_failover = Some(Instant::now());
-        }
+        call(&mut all[index])
     }
 
     /// Adds an event to the process's history.
@@ -81,7 +109,7 @@ impl PeerSession {
         drop(state);
         let path = |stats: RouteStats| {
             let route = stats.route;
-            let ((local, remote), (sender, receiver)) = (self.ends(&route)?, self.infos()?);
+            let (ends, (sender, receiver)) = (self.ends(&route)?, self.infos()?);
             let is_proven_after = |time| proven.iter().any(|it| it.0 == route && it.1 > time);
             let was_left = (stats.last_failover).is_some_and(|time| !is_proven_after(time));
             let (state, problem) = match (route.absence(&sender, &receiver), peer) {
@@ -91,14 +119,12 @@ impl PeerSession {
                 (None, None) => (PathState::Standby, None),
             };
             let path = Path {
-                direction: self.side.into(),
-                transport: stats.transport,
-                local,
-                remote,
                 state,
-                links: 0,
-                counts: stats.counts,
+                counts: stats.usage.counts,
                 problem,
+                reading: stats.meter.lock().reading().map(reading_of),
+                times: stats.usage.times,
+                ..Path::new(self.side.into(), stats.transport, ends)
             };
             Some((route, path))
         };
@@ -205,7 +231,8 @@ impl RouteStats {
         Self {
             route,
             transport,
-            counts: Counts::default(),
+            usage: Usage::default(),
+            meter: Arc::default(),
             last_failover: None,
         }
     }

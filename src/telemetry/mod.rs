@@ -5,13 +5,18 @@ pub mod report_file;
 pub mod trace;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::AddAssign;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use self::report::{Counts, Direction, Event, Process, Total, Transport};
+use self::report::{
+    Condition, Counts, Direction, Event, Process, Reading, Times, Total, Transport,
+};
 use crate::protocol::handshake::{ProcessId, Side};
 use crate::protocol::info::Fabric;
+use crate::protocol::shared_meter::RouteTimes;
+use crate::protocol::{link, meter};
 use crate::sys::process;
 
 /// Describes this process for reports and traces.
@@ -26,6 +31,36 @@ pub fn identify(id: ProcessId) -> Process {
 
 pub fn name_of(process: ProcessId) -> String {
     format!("{:016x}", u64::from_le_bytes(process))
+}
+
+/// Describes a measurement that ended at `time`.
+pub fn reading_of((time, reading): (Instant, meter::Reading)) -> Reading {
+    Reading {
+        bytes_per_second: reading.rate,
+        delay_seconds: reading.delay.as_secs_f64(),
+        loss: reading.loss,
+        seconds_ago: time.elapsed().as_secs_f64(),
+    }
+}
+
+impl From<RouteTimes> for Times {
+    fn from(times: RouteTimes) -> Self {
+        Self {
+            wire_seconds: times.busy.as_secs_f64(),
+            peer_seconds: times.waiting_for_peer.as_secs_f64(),
+            application_seconds: times.idle.as_secs_f64(),
+        }
+    }
+}
+
+impl From<link::Condition> for Condition {
+    fn from(condition: link::Condition) -> Self {
+        match condition {
+            link::Condition::Sound => Self::Sound,
+            link::Condition::Slow => Self::Slow,
+            link::Condition::Lossy => Self::Lossy,
+        }
+    }
 }
 
 impl From<Fabric> for Transport {
@@ -52,14 +87,39 @@ const MAX_EVENTS: usize = 32;
 /// The traffic totals and recent events of a process, which outlive its links.
 #[derive(Default)]
 pub struct History {
-    totals: Mutex<BTreeMap<(Direction, Transport, String), Counts>>,
+    totals: Mutex<BTreeMap<(Direction, Transport, String), Usage>>,
     events: Mutex<VecDeque<(Instant, Event)>>,
 }
 
+/// What a route or a NIC has carried, and how its time has passed.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub counts: Counts,
+    pub times: Option<Times>,
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, more: Self) {
+        self.counts += more.counts;
+        if let Some(times) = more.times {
+            *self.times.get_or_insert_default() += times;
+        }
+    }
+}
+
+impl From<Counts> for Usage {
+    fn from(counts: Counts) -> Self {
+        Self {
+            counts,
+            times: None,
+        }
+    }
+}
+
 impl History {
-    pub fn count(&self, direction: Direction, transport: Transport, nic: String, counts: Counts) {
+    pub fn count(&self, direction: Direction, transport: Transport, nic: String, usage: Usage) {
         let mut totals = self.totals.lock();
-        *totals.entry((direction, transport, nic)).or_default() += counts;
+        *totals.entry((direction, transport, nic)).or_default() += usage;
     }
 
     pub fn note(&self, event: Event) {
@@ -72,11 +132,12 @@ impl History {
 
     pub fn totals(&self) -> Vec<Total> {
         let totals = self.totals.lock().clone().into_iter();
-        let total = |((direction, transport, nic), counts)| Total {
+        let total = |((direction, transport, nic), Usage { counts, times })| Total {
             direction,
             transport,
             nic,
             counts,
+            times,
         };
         totals.map(total).collect()
     }

@@ -66,6 +66,8 @@ pub struct Total {
     pub nic: String,
     /// The traffic since the engine started.
     pub counts: Counts,
+    /// The sum over the NIC's paths that are measured.
+    pub times: Option<Times>,
 }
 
 /// Traffic counters, which only grow.
@@ -83,6 +85,44 @@ pub struct Counts {
     pub failbacks: u64,
     /// How often a link replaced its streams or queue pairs because of a fault, and stayed.
     pub reconnections: u64,
+    /// At the sender: how often a link tried the path, or more flows on it, and gained nothing.
+    pub failed_trials: u64,
+}
+
+/// How the time has passed while links used a sending path. The three only grow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Times {
+    /// Some link had bytes on the wire, or queued for it.
+    pub wire_seconds: f64,
+    /// No link had, and the peer had not posted a receive or had not read what had arrived.
+    pub peer_seconds: f64,
+    /// No link had anything to send.
+    pub application_seconds: f64,
+}
+
+/// What was measured of a sending path, or of one of its flows, while it was busy.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reading {
+    /// The delivery rate.
+    pub bytes_per_second: f64,
+    /// The mean time from handing a byte to the kernel or the adapter until it was acknowledged.
+    pub delay_seconds: f64,
+    /// The share of the packets that were lost. Only TCP tells.
+    pub loss: Option<f64>,
+    /// The reading's age when the report was made.
+    pub seconds_ago: f64,
+}
+
+/// What the sending links have found a path to be, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Condition {
+    /// Nothing speaks against the path.
+    Sound,
+    /// The path delivers far less than it has before, than its siblings, or than its NICs can.
+    Slow,
+    /// The path loses packets, or keeps falling silent.
+    Lossy,
 }
 
 /// Another process, and the links to it.
@@ -112,7 +152,8 @@ pub enum PeerState {
     Closed,
     /// A link is being set up.
     Connecting,
-    /// A link is on worse paths than it has had, or on TCP between two RDMA hosts.
+    /// A link is on worse paths than it has had, on slow or lossy ones, or on TCP between two RDMA
+    /// hosts.
     Degraded,
     /// Requests wait, and no path is at fault.
     Waiting,
@@ -141,6 +182,16 @@ pub struct Path {
     pub counts: Counts,
     /// Why the path is down.
     pub problem: Option<String>,
+    /// `None` unless this process sends on the path and has measured it lately, or avoids it.
+    pub condition: Option<Condition>,
+    /// The latest reading of all links on the path together, under the same proviso.
+    pub reading: Option<Reading>,
+    /// How many of the path's flows have a current reading.
+    pub measured_flows: u32,
+    /// The readings of a few of those flows, the slowest first.
+    pub slowest_flows: Vec<Reading>,
+    /// `None` unless this process has sent on the path to another host.
+    pub times: Option<Times>,
 }
 
 /// One end of a path.
@@ -164,6 +215,8 @@ pub enum PathState {
     Down,
     /// The path works, but has flapped and must stay good for a while.
     Held,
+    /// The path works, but a link has left it because it was slow or lossy, and no link uses it.
+    Avoided,
     /// No link uses the path, and it is available for failover.
     Standby,
     /// The peer has exited.
@@ -262,6 +315,52 @@ impl AddAssign for Counts {
         self.failovers = self.failovers.saturating_add(more.failovers);
         self.failbacks = self.failbacks.saturating_add(more.failbacks);
         self.reconnections = self.reconnections.saturating_add(more.reconnections);
+        self.failed_trials = self.failed_trials.saturating_add(more.failed_trials);
+    }
+}
+
+impl AddAssign for Times {
+    fn add_assign(&mut self, more: Self) {
+        self.wire_seconds += more.wire_seconds;
+        self.peer_seconds += more.peer_seconds;
+        self.application_seconds += more.application_seconds;
+    }
+}
+
+impl Path {
+    /// A standby that has carried nothing, between this process's end and the peer's.
+    pub fn new(direction: Direction, transport: Transport, (local, remote): (End, End)) -> Self {
+        Self {
+            direction,
+            transport,
+            local,
+            remote,
+            state: PathState::Standby,
+            links: 0,
+            counts: Counts::default(),
+            problem: None,
+            condition: None,
+            reading: None,
+            measured_flows: 0,
+            slowest_flows: Vec::new(),
+            times: None,
+        }
+    }
+
+    /// The path's condition, if that is slow or lossy.
+    pub fn impairment(&self) -> Option<Condition> {
+        self.condition.filter(|&it| it != Condition::Sound)
+    }
+}
+
+impl Condition {
+    /// The name that the JSON uses.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sound => "sound",
+            Self::Slow => "slow",
+            Self::Lossy => "lossy",
+        }
     }
 }
 

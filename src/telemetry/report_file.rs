@@ -23,7 +23,7 @@ use crate::sys::shared;
 /// The memfd's name, by which readers find it among a process's descriptors.
 pub const FILE_NAME: &CStr = c"braid-report";
 /// This must change whenever [`Report`] does.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 const MAX_REPORT_BYTES: u64 = 64 << 20;
 const DAMAGED: &str = "its report is damaged";

@@ -13,8 +13,17 @@ use crate::ranks::*;
 
 const DASHBOARD: &str = include_str!("../../grafana/braid.json");
 const DOCS: &str = include_str!("../../docs/monitoring.md");
-/// Loopback has no RDMA port. A unit test pins the name.
-const NEEDS_RDMA: &str = "braid_port_retries_total{";
+/// Loopback has no RDMA port, and paths within a host are not measured. Unit tests pin the names.
+const NEED_A_NETWORK: [&str; 8] = [
+    "braid_port_retries_total{",
+    "braid_wire_seconds_total{",
+    "braid_peer_wait_seconds_total{",
+    "braid_application_wait_seconds_total{",
+    "braid_lowest_path_rate_bytes_per_second{",
+    "braid_lowest_flow_rate_bytes_per_second{",
+    "braid_longest_path_delay_seconds{",
+    "braid_highest_path_loss_ratio{",
+];
 
 pub fn cases() -> Vec<Case> {
     cases![needs needs_prometheus; it_scrapes_ranks_and_answers_every_query]
@@ -83,7 +92,7 @@ impl Prometheus {
         let found = self.query(&values.into_iter().fold(expression.into(), fill));
         assert_eq!(
             found.is_empty(),
-            expression.contains(NEEDS_RDMA),
+            NEED_A_NETWORK.iter().any(|it| expression.contains(it)),
             "{expression}"
         );
         for label in labels {

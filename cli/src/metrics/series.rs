@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use braid::tools::report::{Cause, Direction, PathState, PeerState, Report};
+use braid::tools::report::{Cause, Condition, Direction, Path, PathState, PeerState, Report};
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, MetricFamily, MetricType};
 use serde::Serialize;
@@ -31,6 +31,15 @@ metrics! {
     FAILOVERS = "braid_failovers_total", "Links that left a path because of a fault.";
     FAILBACKS = "braid_failbacks_total", "Links that came back to a path.";
     RECONNECTIONS = "braid_reconnections_total", "Links that reconnected on the same path after a fault.";
+    FAILED_TRIALS = "braid_failed_trials_total", "Links that tried another path or more flows, and gained nothing.";
+    WIRE_TIME = "braid_wire_seconds_total", "Time in which paths had bytes on the wire, summed over the paths.";
+    PEER_TIME = "braid_peer_wait_seconds_total", "Time in which paths waited for the receiver, summed over the paths.";
+    APPLICATION_TIME = "braid_application_wait_seconds_total", "Time in which paths had nothing to send, summed over the paths.";
+    IMPAIRED = "braid_impaired_paths", "Sending paths that are slow or lossy, whether used or avoided.";
+    PATH_RATE = "braid_lowest_path_rate_bytes_per_second", "The lowest rate while busy among the paths in use.";
+    FLOW_RATE = "braid_lowest_flow_rate_bytes_per_second", "The lowest rate while busy among their flows.";
+    DELAY = "braid_longest_path_delay_seconds", "The longest mean time to an acknowledgement among the paths in use.";
+    LOSS = "braid_highest_path_loss_ratio", "The highest share of lost packets among the TCP paths in use.";
     LINKS = "braid_links", "Open connections.";
     PEERS = "braid_peers", "Peers, by the worst state of any link to them.";
     PATHS = "braid_paths", "Paths to all peers, by state.";
@@ -49,9 +58,9 @@ const PEER_STATES: [PeerState; 7] = {
     use PeerState::*;
     [Ok, Closed, Connecting, Degraded, Waiting, Down, Failed]
 };
-const PATH_STATES: [PathState; 6] = {
+const PATH_STATES: [PathState; 7] = {
     use PathState::*;
-    [Active, Silent, Down, Held, Standby, Closed]
+    [Active, Silent, Down, Held, Avoided, Standby, Closed]
 };
 const CAUSES: [Cause; 6] = {
     use Cause::*;
@@ -90,6 +99,7 @@ pub fn describe(ranks: &[Rank]) -> Page {
             page.raise_to(LONGEST_LISTEN, &own, report.longest_listen_seconds);
             add_nics(&mut page, &own, report);
             add_peers(&mut page, &own, report);
+            add_readings(&mut page, &own, report);
             add_stalls(&mut page, &own, report);
         }
     }
@@ -108,8 +118,47 @@ fn add_traffic(page: &mut Page, own: &Labels, report: &Report) {
             (FAILOVERS, counts.failovers),
             (FAILBACKS, counts.failbacks),
             (RECONNECTIONS, counts.reconnections),
+            (FAILED_TRIALS, counts.failed_trials),
         ] {
             page.add(metric, &labels, count as f64);
+        }
+        if let Some(times) = total.times {
+            page.add(WIRE_TIME, &labels, times.wire_seconds);
+            page.add(PEER_TIME, &labels, times.peer_seconds);
+            page.add(APPLICATION_TIME, &labels, times.application_seconds);
+        }
+    }
+}
+
+/// Each NIC that has sent gets the worst readings of its paths, however many peers those lead to.
+fn add_readings(page: &mut Page, own: &Labels, report: &Report) {
+    let mut by_nic = BTreeMap::<_, Vec<&Path>>::new();
+    for path in report.peers.iter().flat_map(|peer| &peer.paths) {
+        let nic = (path.direction, path.transport, &path.local.nic);
+        by_nic.entry(nic).or_default().push(path);
+    }
+    let totals = report.totals.iter().take(MAX_ENTRIES);
+    for total in totals.filter(|it| it.direction == Direction::Send) {
+        let labels = own.and("transport", &label_of(total.transport));
+        let labels = labels.and("nic", &total.nic);
+        let paths = by_nic
+            .remove(&(total.direction, total.transport, &total.nic))
+            .unwrap_or_default();
+        let impairments = paths.iter().filter_map(|path| path.impairment());
+        for (condition, count) in count_by_value([Condition::Slow, Condition::Lossy], impairments) {
+            page.add(IMPAIRED, &labels.and("condition", condition.name()), count);
+        }
+        for path in paths.iter().filter(|path| path.links > 0) {
+            if let Some(reading) = path.reading {
+                page.lower_to(PATH_RATE, &labels, reading.bytes_per_second);
+                page.raise_to(DELAY, &labels, reading.delay_seconds);
+                if let Some(loss) = reading.loss {
+                    page.raise_to(LOSS, &labels, loss);
+                }
+            }
+            if let Some(flow) = path.slowest_flows.first() {
+                page.lower_to(FLOW_RATE, &labels, flow.bytes_per_second);
+            }
         }
     }
 }
@@ -205,6 +254,12 @@ impl Page {
     pub fn raise_to(&mut self, metric: Metric, labels: &Labels, value: f64) {
         let sample = self.sample(metric, labels);
         *sample = sample.max(value);
+    }
+
+    pub fn lower_to(&mut self, metric: Metric, labels: &Labels, value: f64) {
+        let samples = self.0.entry(metric).or_default();
+        let sample = samples.entry(labels.clone()).or_insert(value);
+        *sample = sample.min(value);
     }
 
     pub fn encode(self) -> Result<String> {

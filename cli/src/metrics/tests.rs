@@ -16,7 +16,6 @@ fn peer(number: u32) -> Peer {
         nic: format!("far{number}"),
         address: format!("2001:db8::{number:x}"),
     };
-    let counts = Counts::default();
     let (direction, transport) = (Direction::Send, Transport::Verbs);
     let (local, remote, problem) = (end.clone(), end, Some(format!("fault {number}")));
     Peer {
@@ -36,14 +35,10 @@ fn peer(number: u32) -> Peer {
             detail: problem.clone(),
         }],
         paths: vec![Path {
-            direction,
-            transport,
-            local,
-            remote,
             state: PathState::Held,
             links: 2,
-            counts,
             problem,
+            ..Path::new(direction, transport, (local, remote))
         }],
     }
 }
@@ -57,6 +52,7 @@ fn rank(pid: u32, number: u32, peers: u32) -> Rank {
         failovers: 2,
         failbacks: 1,
         reconnections: 5,
+        failed_trials: 6,
     };
     let report = Report {
         process: Process {
@@ -74,6 +70,11 @@ fn rank(pid: u32, number: u32, peers: u32) -> Rank {
             transport,
             nic,
             counts,
+            times: Some(Times {
+                wire_seconds: 0.5,
+                peer_seconds: 1.5,
+                application_seconds: 2.5,
+            }),
         }],
         peers: (0..peers).map(peer).collect(),
         ..Report::default()
@@ -120,6 +121,10 @@ fn peers_change_the_values_and_not_the_series() {
             &format!("braid_failovers_total{nic} 2"),
             &format!("braid_failbacks_total{nic} 1"),
             &format!("braid_reconnections_total{nic} 5"),
+            &format!("braid_failed_trials_total{nic} 6"),
+            &format!("braid_wire_seconds_total{nic} 0.5"),
+            &format!("braid_peer_wait_seconds_total{nic} 1.5"),
+            &format!("braid_application_wait_seconds_total{nic} 2.5"),
             r#"braid_links{pid="7",rank="0",direction="receive"} 49152"#,
             r#"braid_peers{pid="7",rank="0",state="down"} 16384"#,
             r#"braid_peers{pid="7",rank="0",state="ok"} 0"#,
@@ -127,6 +132,45 @@ fn peers_change_the_values_and_not_the_series() {
             r#"braid_stalled_links{pid="7",rank="0",cause="path_down"} 32768"#,
             r#"braid_longest_stall_seconds{pid="7",rank="0",cause="path_down"} 16383"#,
             r#"braid_nic_up{pid="7",rank="0",transport="verbs",nic="mlx5_0"} 0"#,
+        ],
+    );
+}
+
+#[test]
+fn a_nic_has_the_worst_readings_of_its_paths_in_use() {
+    let [few, many] = [4, 400].map(|peers| {
+        let mut rank = rank(7, 0, peers);
+        for (number, peer) in (1..).zip(&mut rank.report.peers) {
+            let reading = |bytes_per_second| Reading {
+                bytes_per_second,
+                delay_seconds: 1.0 / f64::from(number),
+                loss: Some(0.5 / f64::from(number)),
+                seconds_ago: 0.0,
+            };
+            let path = &mut peer.paths[0];
+            path.local.nic = "mlx5_0".into();
+            path.links = u32::from(number > 1);
+            path.condition = Some(if number < 3 {
+                Condition::Slow
+            } else {
+                Condition::Sound
+            });
+            path.reading = Some(reading(f64::from(100 * number)));
+            path.slowest_flows = vec![reading(f64::from(10 * number))];
+        }
+        samples(&[rank])
+    });
+    assert_eq!(few.len(), many.len());
+    let nic = r#"pid="7",rank="0",transport="verbs",nic="mlx5_0""#;
+    assert_has(
+        &many,
+        &[
+            &format!(r#"braid_impaired_paths{{{nic},condition="slow"}} 2"#),
+            &format!(r#"braid_impaired_paths{{{nic},condition="lossy"}} 0"#),
+            &format!("braid_lowest_path_rate_bytes_per_second{{{nic}}} 200"),
+            &format!("braid_lowest_flow_rate_bytes_per_second{{{nic}}} 20"),
+            &format!("braid_longest_path_delay_seconds{{{nic}}} 0.5"),
+            &format!("braid_highest_path_loss_ratio{{{nic}}} 0.25"),
         ],
     );
 }

@@ -1,11 +1,15 @@
 //! The sentences that say who waits for whom, since when and why, and what has happened lately.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use anstyle::Style;
-use braid::tools::report::{Cause, Direction, EventKind, Peer, Stall};
+use braid::tools::report::{
+    Cause, Condition, Direction, End, EventKind, Path, PathState, Peer, Stall,
+};
 
+use super::figures;
 use super::line::{Line, wrap};
 use super::view::View;
 use crate::ranks::Rank;
@@ -73,6 +77,9 @@ pub fn of(view: &View) -> Vec<Finding> {
                 add(stall.cause, stall.seconds, true, text, details);
             }
         }
+        for (text, advice) in impaired_paths(rank) {
+            add(Cause::InTransit, 0.0, false, text, vec![advice.into()]);
+        }
         if report.longest_listen_seconds >= NOTABLE_LISTEN_SECONDS {
             let text = format!(
                 "{name} waits for {} to connect, {}",
@@ -87,6 +94,74 @@ pub fn of(view: &View) -> Vec<Finding> {
     }
     found.sort_by_key(|(order, _)| *order);
     found.into_iter().map(|(_, finding)| finding).collect()
+}
+
+/// A sentence and its advice for each NIC with slow or lossy paths. One bad cable of ours impairs the
+/// paths to every peer, so only the slowest is named.
+fn impaired_paths(rank: &Rank) -> Vec<(String, &'static str)> {
+    let mut groups = BTreeMap::<_, Vec<(&Peer, &Path)>>::new();
+    for peer in rank.peers() {
+        for path in &peer.paths {
+            if let Some(condition) = path.impairment() {
+                let key = (
+                    path.state == PathState::Avoided,
+                    condition,
+                    name_of(&path.local),
+                );
+                groups.entry(key).or_default().push((peer, path));
+            }
+        }
+    }
+    let rate = |path: &Path| path.reading.map_or(f64::INFINITY, |it| it.bytes_per_second);
+    let mut found = Vec::new();
+    for ((is_avoided, condition, nic), mut paths) in groups {
+        paths.sort_by(|a, b| rate(a.1).total_cmp(&rate(b.1)));
+        let (peer, path) = paths[0];
+        let mut text = format!(
+            "{} {} a {} path to {} ({} {nic} > {})",
+            rank.name(),
+            if is_avoided { "avoids" } else { "sends on" },
+            condition.name(),
+            peer.process,
+            path.transport.name(),
+            name_of(&path.remote)
+        );
+        if let Some(reading) = &path.reading {
+            text += &format!(": {}", figures::reading(reading));
+        }
+        if paths.len() > 1 {
+            text += &format!(
+                ". It is the slowest of {} such paths from {nic}",
+                paths.len()
+            );
+        }
+        found.push((text, path_advice(condition, is_avoided)));
+    }
+    found
+}
+
+pub fn name_of(end: &End) -> &str {
+    match &*end.nic {
+        "" => &end.address,
+        nic => nic,
+    }
+}
+
+fn path_advice(condition: Condition, is_avoided: bool) -> &'static str {
+    match (condition, is_avoided) {
+        (_, true) => {
+            "Check the cables, optics and switch ports of both NICs. The links have moved to other \
+             paths, try this one again from time to time, and return once it is repaired."
+        }
+        (Condition::Lossy, false) => {
+            "Look for errors and drops on both NICs and their switch ports, and check the cables and \
+             optics. On RoCE, check that NCCL_IB_TC selects the lossless class."
+        }
+        (_, false) => {
+            "This path can set the pace of the whole job. Check the negotiated speed of both NICs \
+             and their switch ports, and look for other traffic between the switches."
+        }
+    }
 }
 
 /// The recent events, the latest first. Links that migrated together are reported once.
@@ -108,7 +183,7 @@ pub fn events(view: &View) -> Vec<Finding> {
             Direction::Send => (rank.name(), event.peer.to_string()),
             Direction::Receive => (event.peer.to_string(), rank.name()),
         };
-        let (ago, kind) = (format_duration(event.seconds_ago), event.kind.name());
+        let (ago, kind) = (figures::duration(event.seconds_ago), event.kind.name());
         Finding {
             is_trouble: false,
             style: match event.kind {
@@ -176,15 +251,6 @@ pub fn clock(view: &View, seconds: f64) -> String {
 }
 
 fn since(view: &View, seconds: f64) -> String {
-    let (time, duration) = (clock(view, seconds), format_duration(seconds));
+    let (time, duration) = (clock(view, seconds), figures::duration(seconds));
     format!("since {time} ({duration})")
-}
-
-fn format_duration(seconds: f64) -> String {
-    match seconds as u64 {
-        0..10 => format!("{seconds:.1}s"),
-        whole @ 10..60 => format!("{whole}s"),
-        whole @ 60..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
-        whole => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
-    }
 }

@@ -1,5 +1,6 @@
 //! `braid status` and `braid top`.
 
+mod figures;
 mod findings;
 mod line;
 mod table;

@@ -3,9 +3,13 @@
 use std::cmp::Reverse;
 
 use anstyle::Style;
-use braid::tools::report::{Counts, Direction, End, Path, PathState, Peer, PeerState, Transport};
+use braid::tools::report::{
+    Counts, Direction, End, Path, PathState, Peer, PeerState, Times, Transport,
+};
 use unicode_width::UnicodeWidthStr;
 
+use super::figures::{self, count, rate};
+use super::findings::name_of;
 use super::line::{Line, pad};
 use super::view::View;
 use crate::ranks::Rank;
@@ -22,6 +26,7 @@ const TITLES: [&str; 6] = [
 /// The width of all columns but the first.
 const FIGURES_WIDTH: usize = 49;
 const MIN_NAME_WIDTH: usize = 12;
+const MEASURED_INDENT: &str = "      ";
 
 pub struct Table {
     pub heading: Line,
@@ -38,6 +43,8 @@ enum Row {
         sum: Sum,
     },
     Remark(Style, String),
+    /// What was measured of the path above. The parts share a line if there is room.
+    Measured(Vec<String>),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,7 +59,7 @@ pub fn of(view: &View, width: usize, with_paths: bool) -> Table {
     let rows: Vec<_> = view.ranks.iter().flat_map(rows_of).collect();
     let widths = rows.iter().map(|row| match row {
         Row::Figures { long_name, .. } => sanitize(long_name).width(),
-        Row::Remark(..) => 0,
+        Row::Remark(..) | Row::Measured(_) => 0,
     });
     let longest = widths.fold(TITLES[0].len(), usize::max);
     let room = width.saturating_sub(FIGURES_WIDTH).max(MIN_NAME_WIDTH);
@@ -63,7 +70,14 @@ pub fn of(view: &View, width: usize, with_paths: bool) -> Table {
             .and(style, &figures)
     };
     let render = |row: &Row| match row {
-        Row::Remark(style, text) => Line::of(*style, text),
+        Row::Remark(style, text) => vec![Line::of(*style, text)],
+        Row::Measured(parts) => {
+            let joined = [parts.join("; ")];
+            let fits = MEASURED_INDENT.len() + joined[0].len() <= width;
+            let lines = if fits { &joined[..] } else { parts };
+            let line = |text: &String| Line::of(FAINT, MEASURED_INDENT).and(FAINT, text);
+            lines.iter().map(line).collect()
+        }
         Row::Figures {
             style,
             name,
@@ -75,13 +89,13 @@ pub fn of(view: &View, width: usize, with_paths: bool) -> Table {
             let [send, receive] = [sum.sending, sum.receiving].map(rate);
             let [retries, failovers] = [sum.counts.retries, sum.counts.failovers].map(count);
             let cells = [name, state.1, &send, &receive, &retries, &failovers];
-            line(*style, state.0, cells)
+            vec![line(*style, state.0, cells)]
         }
     };
     let heading = Style::new().invert();
     Table {
         heading: line(heading, heading, TITLES),
-        rows: rows.iter().map(render).collect(),
+        rows: rows.iter().flat_map(render).collect(),
     }
 }
 
@@ -160,6 +174,7 @@ fn path_rows(view: &View, rank: &Rank, peer: &Peer) -> Vec<Row> {
         let state = states.min_by_key(|&state| match state {
             PathState::Silent => (0, state),
             PathState::Down if !is_moving => (1, state),
+            PathState::Avoided if !is_moving => (1, state),
             _ => (2, state),
         });
         let (path, transport) = (paths[0], paths[0].transport.name());
@@ -170,27 +185,52 @@ fn path_rows(view: &View, rank: &Rank, peer: &Peer) -> Vec<Row> {
             let (local, remote) = (end(&path.local), end(&path.remote));
             format!("    {transport} {local} > {remote}")
         };
-        Row::Figures {
+        let impairment = paths.iter().filter_map(|it| it.impairment()).max();
+        let figures = Row::Figures {
             style: PLAIN,
-            name: named(|end| match &*end.nic {
-                "" => end.address.clone(),
-                nic => nic.into(),
-            }),
+            name: named(|end| name_of(end).into()),
             long_name: named(|end| format!("{} {}", end.nic, end.address).trim().to_owned()),
             state: match state.unwrap_or(path.state) {
-                PathState::Active => (GOOD, "active"),
+                PathState::Active => impairment.map_or((GOOD, "active"), |it| (WARNING, it.name())),
                 PathState::Silent => (BAD, "silent"),
                 PathState::Down => (BAD, "down"),
                 PathState::Held => (WARNING, "held"),
+                PathState::Avoided => (WARNING, "avoided"),
                 PathState::Standby => (FAINT, "standby"),
                 PathState::Closed => (FAINT, "closed"),
             },
             sum,
-        }
+        };
+        let measured = paths
+            .iter()
+            .flat_map(|it| measured_rows(it, view.times(rank, peer, it)));
+        Vec::from_iter([figures].into_iter().chain(measured))
     };
     paths
         .chunk_by(|a, b| path_key(a) == path_key(b))
-        .map(row)
+        .flat_map(row)
+        .collect()
+}
+
+fn measured_rows(path: &Path, times: Option<Times>) -> Vec<Row> {
+    let reading = path.reading.as_ref().map(figures::reading);
+    // A large job has many idle paths, which need no second line.
+    let times = times.filter(|it| reading.is_some() || it.wire_seconds + it.peer_seconds > 0.0);
+    let whole = reading.into_iter().chain(times.and_then(figures::shares));
+    let slowest = path
+        .slowest_flows
+        .first()
+        .filter(|_| path.measured_flows > 1);
+    let flows = slowest.map(|it| {
+        format!(
+            "slowest of {} flows: {}",
+            path.measured_flows,
+            figures::reading(it)
+        )
+    });
+    let rows = [Vec::from_iter(whole), Vec::from_iter(flows)].into_iter();
+    rows.filter(|parts| !parts.is_empty())
+        .map(Row::Measured)
         .collect()
 }
 
@@ -217,34 +257,4 @@ fn peer_state(state: PeerState) -> (Style, &'static str) {
         PeerState::Down => (BAD, "down"),
         PeerState::Failed => (BAD, "failed"),
     }
-}
-
-fn rate(bytes_a_second: Option<f64>) -> String {
-    match bytes_a_second.map(scaled) {
-        None => "-".into(),
-        Some((number, _)) if number == "0" => number,
-        Some((number, prefix)) => format!("{number} {prefix}B/s"),
-    }
-}
-
-fn count(count: u64) -> String {
-    let (number, prefix) = scaled(count as f64);
-    match count {
-        ..100_000 => count.to_string(),
-        _ => number + prefix,
-    }
-}
-
-/// Returns the value in at most three digits, and its SI prefix.
-fn scaled(mut value: f64) -> (String, &'static str) {
-    let mut prefixes = ["k", "M", "G", "T", "P", "E"].into_iter();
-    let mut prefix = "";
-    while value >= 999.5
-        && let Some(next) = prefixes.next()
-    {
-        value /= 1000.0;
-        prefix = next;
-    }
-    let decimals = usize::from(value < 99.95 && !prefix.is_empty());
-    (format!("{value:.decimals$}"), prefix)
 }

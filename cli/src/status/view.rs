@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::SystemTime;
 
 use anyhow::Result;
-use braid::tools::report::{Direction, End, Path, Peer, Transport};
+use braid::tools::report::{Direction, End, Path, Peer, Times, Transport};
 use serde_json::{Value, json};
 
 use super::findings;
@@ -21,7 +21,7 @@ struct Earlier {
     seconds_before: f64,
     /// The peers that were listed. A peer with no link was not, so its earlier bytes are unknown.
     peers: HashSet<String>,
-    bytes: HashMap<PathKey, u64>,
+    paths: HashMap<PathKey, (u64, Option<Times>)>,
 }
 
 type PathKey = (String, Direction, Transport, End, End);
@@ -35,12 +35,12 @@ impl View {
             let old = olds.find(|old| old.process.id == *id)?;
             let paths = old.peers.iter().flat_map(|peer| {
                 let paths = peer.paths.iter();
-                paths.map(move |path| (key(peer, path), path.counts.bytes))
+                paths.map(move |path| (key(peer, path), (path.counts.bytes, path.times)))
             });
             let earlier = Earlier {
                 seconds_before: rank.report.uptime_seconds - old.uptime_seconds,
                 peers: old.peers.iter().map(|it| it.process.id.clone()).collect(),
-                bytes: paths.collect(),
+                paths: paths.collect(),
             };
             (earlier.seconds_before > 0.0).then(|| (id.clone(), earlier))
         });
@@ -55,8 +55,19 @@ impl View {
     pub fn rate(&self, rank: &Rank, peer: &Peer, path: &Path) -> Option<f64> {
         let earlier = self.earlier.get(&rank.report.process.id)?;
         earlier.peers.get(&peer.process.id)?;
-        let old = earlier.bytes.get(&key(peer, path)).copied().unwrap_or(0);
+        let old = earlier.paths.get(&key(peer, path)).map_or(0, |it| it.0);
         Some(path.counts.bytes.saturating_sub(old) as f64 / earlier.seconds_before)
+    }
+
+    /// How the path's time has passed since the moment before.
+    pub fn times(&self, rank: &Rank, peer: &Peer, path: &Path) -> Option<Times> {
+        let earlier = self.earlier.get(&rank.report.process.id)?;
+        let (old, new) = (earlier.paths.get(&key(peer, path))?.1?, path.times?);
+        Some(Times {
+            wire_seconds: new.wire_seconds - old.wire_seconds,
+            peer_seconds: new.peer_seconds - old.peer_seconds,
+            application_seconds: new.application_seconds - old.application_seconds,
+        })
     }
 }
 

@@ -19,8 +19,8 @@ use std::time::{Duration, Instant};
 pub use params::NegotiatedParams;
 pub use recv::{AcceptedPaths, RecvAction, RecvEvent, RecvMachine};
 pub use send::{
-    Condition, Notice, Permit, RouteReading, RouteTimes, Routes, SendAction, SendEvent,
-    SendMachine, SendPaths, SteeringContext, TRIAL_PERIOD, TrialKind,
+    Condition, Notice, Permit, RouteReading, Routes, SendAction, SendEvent, SendMachine, SendPaths,
+    SteeringContext, TRIAL_PERIOD, TrialKind,
 };
 pub use stall::AckProgress;
 

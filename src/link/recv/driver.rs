@@ -70,9 +70,9 @@ impl Role for Receiving {
             }),
             RecvAction::NoteKeptTrial(reason) => {
                 let stats = &mut state.stats;
-                let left = core.session.describe_with_transport(&stats.settled);
+                let left = core.session.describe_with_transport(&stats.left);
                 let detail = format!("the sender left {left}; now over {}", stats.describe());
-                stats.settle(reason);
+                stats.keep_trial(reason);
                 stats.note(reason, Instant::now(), detail);
             }
             RecvAction::DeliverBeforeExit => core.session.deliver_before_exit(),

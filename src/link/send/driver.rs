@@ -15,7 +15,7 @@ use crate::protocol::handshake::Side;
 use crate::protocol::link::{
     Event, Machine, PathStatus, Permit, SendAction, SendEvent, SendMachine,
 };
-use crate::protocol::message::LinkMessage;
+use crate::protocol::message::{BlockedReason, LinkMessage};
 use crate::telemetry::trace::Step;
 use crate::transport::verbs::SendRails;
 
@@ -49,7 +49,12 @@ impl Role for Sending {
             core.warn_of_overdue_mapping(state);
         }
         let (now, peer) = (Instant::now(), core.peer_status());
-        (core.role.peer).with_routes(|routes| state.machine.handle_tick(now, paths, peer, routes))
+        let machine = &mut state.machine;
+        let goes_on = (core.role.peer).with_routes(|it| machine.handle_tick(now, paths, peer, it));
+        let is_down =
+            machine.blocked_reason(now) == Some(BlockedReason::PathDown) && machine.has_requests();
+        state.stats.measure(now, machine.take_activity(), is_down);
+        goes_on
     }
 
     fn run_timers(core: &Arc<Core>, state: &mut State) {
@@ -123,6 +128,7 @@ impl Role for Sending {
         let retransmitted = state.streams().map(|streams| streams.retransmitted());
         let carried = state.machine.sender.take_traffic();
         (state.stats).collect(carried, retransmitted.unwrap_or_default());
+        state.stats.collect_readings(state.machine.readings());
     }
 
     fn bytes_mapped(state: &State) -> u64 {

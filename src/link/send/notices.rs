@@ -69,9 +69,10 @@ impl Core {
                 let (reason, cause) = match kind {
                     TrialKind::Leave(cause) if has_paid => (Reason::Failover, Some(cause)),
                     TrialKind::Return if has_paid => (Reason::Failback, None),
-                    _ => return,
+                    _ if has_paid => return,
+                    _ => return state.stats.count_failed_trial(&left),
                 };
-                state.stats.settle(reason);
+                state.stats.keep_trial(reason);
                 self.log_migration(state, reason, &left, cause, paused);
             }
             Notice::NoBetterRoute(cause) if self.session.should_warn(Warning::BadRoute) => {

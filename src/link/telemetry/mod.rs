@@ -3,6 +3,7 @@
 
 pub mod snapshot;
 pub mod stats;
+mod verdicts;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -16,8 +17,12 @@ use crate::device::{Interface, NicState};
 use crate::peer::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
 use crate::protocol::link::NOTABLE_WAIT;
+use crate::protocol::route::Route;
+use crate::protocol::shared_meter::READING_LIFETIME;
 use crate::sys::{process, sysfs};
-use crate::telemetry::report::{self, Cause, Nic, PathState, PeerState, Report, Stall, Transport};
+use crate::telemetry::report::{
+    self, Cause, Nic, Path, PathState, PeerState, Report, Stall, Transport,
+};
 use crate::telemetry::report_file::ReportFile;
 
 /// The reporter pauses after each report, for a multiple of the time that the report took.
@@ -182,6 +187,10 @@ impl SessionLinks {
                 (_, true, _) => (PathState::Silent, None),
                 (_, false, _) => (PathState::Active, None),
             };
+            self.judge(route, &mut path);
+            if path.impairment().is_some() || path.state == PathState::Avoided {
+                peer.state = peer.state.max(PeerState::Degraded);
+            }
             peer.paths.push(path);
         }
         if unanswered.is_some() || self.links.iter().any(|link| link.is_connecting) {
@@ -205,6 +214,30 @@ impl SessionLinks {
                 Cause::Failed => PeerState::Failed,
             });
             peer.stalls.push(stall);
+        }
+    }
+
+    /// Adds what the links have found the path to be, and drops a reading that is out of date.
+    fn judge(&self, route: Route, path: &mut Path) {
+        let verdicts_of = |routes: fn(&LinkSnapshot) -> &[Route]| {
+            let links = self
+                .links
+                .iter()
+                .filter(move |it| routes(it).contains(&route));
+            links.map(move |link| link.verdicts.iter().find(|it| it.route == route))
+        };
+        if path.links > 0 {
+            let verdicts: Vec<_> = verdicts_of(|link| &link.routes).flatten().collect();
+            verdicts::add_to(path, &verdicts, Instant::now());
+            (path.reading).take_if(|it| it.seconds_ago >= READING_LIFETIME.as_secs_f64());
+        } else if matches!(path.state, PathState::Standby | PathState::Held)
+            && verdicts_of(|link| &link.avoided).next().is_some()
+        {
+            let verdicts = verdicts_of(|link| &link.avoided).flatten();
+            path.state = PathState::Avoided;
+            path.condition = verdicts.map(|it| it.condition.into()).max();
+        } else {
+            path.reading = None;
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::stats::LinkStats;
 use crate::peer::PeerSession;
-use crate::protocol::link::{Link, NOTABLE_WAIT};
+use crate::protocol::link::{Link, NOTABLE_WAIT, RouteReading};
 use crate::protocol::message::BlockedReason;
 use crate::protocol::route::Route;
 use crate::telemetry::report::Cause;
@@ -17,6 +17,9 @@ pub struct LinkSnapshot {
     pub session: Arc<PeerSession>,
     /// The routes in use, or none unless the link is set up and open.
     pub routes: Vec<Route>,
+    /// See [`LinkStats::avoided`].
+    pub avoided: Vec<Route>,
+    pub verdicts: Vec<RouteReading>,
     pub is_connecting: bool,
     /// The peer has left with nothing under way, which is normal at the end of a job.
     pub is_closed: bool,
@@ -62,6 +65,8 @@ impl LinkSnapshot {
         Self {
             session: session.clone(),
             routes: stats.routes.iter().copied().filter(|_| is_alive).collect(),
+            avoided: stats.avoided.iter().copied().filter(|_| is_alive).collect(),
+            verdicts: stats.verdicts.clone(),
             is_connecting: is_connecting && is_alive,
             is_closed,
             is_detour: stats.is_detour && is_alive,

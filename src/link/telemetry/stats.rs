@@ -2,15 +2,23 @@
 //! those are collected here when somebody asks, and when the link moves or closes.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use crate::peer::PeerSession;
 use crate::protocol::handshake::Side;
+use crate::protocol::link::RouteReading;
 use crate::protocol::message::{LinkId, MigrationInfo, Reason};
-use crate::protocol::route::Route;
+use crate::protocol::route::{Route, distinct};
+use crate::protocol::shared_meter::{RouteActivity, SharedMeter};
 use crate::protocol::{RAILS, TrafficCounts};
+use crate::telemetry::Usage;
 use crate::telemetry::report::{Counts, EventKind, Transport};
 use crate::telemetry::trace::Track;
+
+/// A busy link's trial of a route that it has avoided is over by then.
+const LONGEST_RETURN: Duration = Duration::from_secs(10);
 
 pub struct LinkStats {
     pub session: Arc<PeerSession>,
@@ -18,9 +26,17 @@ pub struct LinkStats {
     pub opened: Instant,
     /// The routes of the latest path set.
     pub routes: Vec<Route>,
-    /// The routes of the latest path set that was not on trial.
-    pub settled: Vec<Route>,
+    /// The routes of the path set before that.
+    pub left: Vec<Route>,
+    /// The routes that a kept trial has left, until the link is back on them for good.
+    pub avoided: Vec<Route>,
     pub is_detour: bool,
+    /// When the link took the latest path set.
+    switched: Instant,
+    /// At the sender: the link's last verdict on each route that it uses, has just left, or avoids.
+    pub verdicts: Vec<RouteReading>,
+    /// At the sender: the meter of each route in use.
+    meters: Vec<(Route, Arc<Mutex<SharedMeter>>)>,
     /// How many of that path set's retransmissions have been counted.
     retransmitted: [u64; RAILS],
     /// The bytes of completed messages for each transport, in the order of first use. A route's
@@ -42,8 +58,12 @@ impl LinkStats {
             track: session.context.recorder.track(name),
             opened: Instant::now(),
             routes: Vec::new(),
-            settled: Vec::new(),
+            left: Vec::new(),
+            avoided: Vec::new(),
             is_detour: false,
+            switched: Instant::now(),
+            verdicts: Vec::new(),
+            meters: Vec::new(),
             retransmitted: [0; RAILS],
             message_bytes: Vec::new(),
         }
@@ -64,7 +84,7 @@ impl LinkStats {
                 ..Counts::default()
             };
             if counts != Counts::default() {
-                self.session.count(route, route.fabric.into(), counts);
+                self.count(route, counts);
             }
         }
         if let Some(&route) = self.routes.first().filter(|_| carried.mapped > 0) {
@@ -72,47 +92,121 @@ impl LinkStats {
                 bytes: carried.mapped,
                 ..Counts::default()
             };
-            self.session.count(route, Transport::CudaIpc, counts);
+            self.session.count(route, Transport::CudaIpc, counts.into());
+        }
+    }
+
+    /// Passes what a tick has found to the routes' meters.
+    pub fn measure(
+        &self,
+        now: Instant,
+        activities: impl Iterator<Item = (Route, RouteActivity)>,
+        is_down: bool,
+    ) {
+        for (route, activity) in activities {
+            if let Some((_, meter)) = self.meters.iter().find(|it| it.0 == route) {
+                meter.lock().add(now, activity);
+            }
+        }
+        for (_, meter) in self.meters.iter().filter(|_| is_down) {
+            meter.lock().add_outage(now);
+        }
+    }
+
+    /// Takes the sender's latest readings, and credits the routes with their times.
+    pub fn collect_readings(&mut self, readings: Vec<RouteReading>) {
+        for mut new in readings.into_iter().filter(|it| it.renewed.is_some()) {
+            let known = self.verdicts.iter().position(|it| it.route == new.route);
+            let old = known.map(|at| self.verdicts.swap_remove(at));
+            // Steering does not judge a route that is on trial, so the old verdict stands until that ends.
+            if self.avoided.contains(&new.route) && self.switched.elapsed() < LONGEST_RETURN {
+                new.condition = old.map_or(new.condition, |it| it.condition);
+            }
+            self.verdicts.push(new);
+        }
+        for (route, meter) in &self.meters {
+            let Some(times) = meter.lock().take_times(Instant::now()) else {
+                continue;
+            };
+            let usage = Usage {
+                times: Some(times.into()),
+                ..Usage::default()
+            };
+            self.session.count(*route, route.fabric.into(), usage);
         }
     }
 
     /// What the old path set carried must have been collected.
     pub fn switch(&mut self, routes: Vec<Route>, how: MigrationInfo) {
-        for &route in &routes {
-            self.session
-                .count(route, route.fabric.into(), Counts::default());
+        (routes.iter()).for_each(|&route| self.count(route, Counts::default()));
+        if self.session.side == Side::Sending {
+            let meter = |route| (route, self.session.meter(route));
+            self.meters = distinct(&routes).into_iter().map(meter).collect();
         }
-        let left = std::mem::replace(&mut self.routes, routes);
+        self.left = std::mem::replace(&mut self.routes, routes);
         (self.is_detour, self.retransmitted) = (how.is_detour, [0; RAILS]);
-        if how.reason != Reason::Trial {
-            self.settled = left;
-            self.settle(how.reason);
+        self.switched = Instant::now();
+        let matters = [&self.routes, &self.left, &self.avoided];
+        (self.verdicts).retain(|it| matters.iter().any(|routes| routes.contains(&it.route)));
+        if let Some(route) = self.settle(how.reason)
+            && how.reason == Reason::Failover
+        {
+            self.session.note_failure(route);
         }
     }
 
-    /// Counts the migration to the routes in use, on the first rail that it has changed.
-    pub fn settle(&mut self, reason: Reason) {
-        let left = std::mem::replace(&mut self.settled, self.routes.clone());
-        let mut counts = Counts::default();
-        let (these, those) = match reason {
-            Reason::SetUp | Reason::Trial => return,
-            Reason::Failover => {
-                counts.failovers = 1;
-                (&left, &self.routes)
-            }
-            Reason::Reconnection => {
-                counts.reconnections = 1;
-                (&left, &self.routes)
-            }
-            Reason::Failback => {
-                counts.failbacks = 1;
-                (&self.routes, &left)
-            }
-        };
-        let changed = these.iter().find(|route| !those.contains(route));
-        if let Some(&route) = changed.or(these.first()) {
-            self.session.count(route, route.fabric.into(), counts);
+    /// Counts the latest migration, which was a trial, as a failover or failback.
+    pub fn keep_trial(&mut self, reason: Reason) {
+        self.settle(reason);
+        if reason == Reason::Failover {
+            let is_given_up = |it: &Route| !self.routes.contains(it) && !self.avoided.contains(it);
+            let given_up: Vec<_> = distinct(&self.left)
+                .into_iter()
+                .filter(is_given_up)
+                .collect();
+            self.avoided.extend(given_up);
         }
+    }
+
+    /// Counts a trial that has gained nothing, on the first route that it added to `before`.
+    pub fn count_failed_trial(&self, before: &[Route]) {
+        let counts = Counts {
+            failed_trials: 1,
+            ..Counts::default()
+        };
+        self.count_change(&self.routes, before, counts);
+    }
+
+    /// Counts the latest migration, unless that is on trial. Returns the route that it counts on.
+    fn settle(&mut self, reason: Reason) -> Option<Route> {
+        let mut counts = Counts::default();
+        let (count, these, those) = match reason {
+            Reason::SetUp | Reason::Trial => return None,
+            Reason::Failover => (&mut counts.failovers, &self.left, &self.routes),
+            Reason::Reconnection => (&mut counts.reconnections, &self.left, &self.routes),
+            Reason::Failback => (&mut counts.failbacks, &self.routes, &self.left),
+        };
+        *count = 1;
+        if reason != Reason::Reconnection {
+            // A link that is back where it belongs avoids nothing, not even a standby that it has left.
+            let has_returned = reason == Reason::Failback && !self.is_detour;
+            let is_over = |it: &Route| has_returned || self.routes.contains(it);
+            (self.verdicts).retain(|it| !(self.avoided.contains(&it.route) && is_over(&it.route)));
+            self.avoided.retain(|it| !is_over(it));
+        }
+        self.count_change(these, those, counts)
+    }
+
+    /// Counts on the first of `these` that is not among `those`, or else on the first of all.
+    fn count_change(&self, these: &[Route], those: &[Route], counts: Counts) -> Option<Route> {
+        let changed = these.iter().find(|route| !those.contains(route));
+        let route = *changed.or(these.first())?;
+        self.count(route, counts);
+        Some(route)
+    }
+
+    fn count(&self, route: Route, counts: Counts) {
+        (self.session).count(route, route.fabric.into(), counts.into());
     }
 
     fn add_message_bytes(&mut self, transport: &'static str, bytes: u64) {

@@ -14,9 +14,7 @@ use self::health::Health;
 use self::initiator::Initiator;
 pub use self::routes::Routes;
 use self::steering::Steering;
-pub use self::steering::{
-    Condition, RouteReading, RouteTimes, SteeringContext, TRIAL_PERIOD, TrialKind,
-};
+pub use self::steering::{Condition, RouteReading, SteeringContext, TRIAL_PERIOD, TrialKind};
 use super::state::closed_by_peer;
 use super::{AckProgress, Action, Config, Event, Link, Machine, PathStatus};
 use crate::error::{Error, Result, Scope};

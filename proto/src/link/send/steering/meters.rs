@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Condition, SteeringContext};
 use crate::meter::{Activity, FlowCounters, FlowSample, Interval, Losses, Reading, Tally};
 use crate::route::{Route, distinct};
+use crate::shared_meter::RouteActivity;
 
 /// New flows need this long to fill the queues and to find their rate.
 const WARM_UP: Duration = Duration::from_millis(100);
@@ -15,6 +16,8 @@ const RDMA_ROUND_TRIP: Duration = Duration::from_micros(25);
 /// The share of a window's busy time in which a link may have too little in flight. Each message's
 /// last bytes count as that.
 const MAX_UNDERFILLED: f64 = 0.25;
+/// A route is no longer called slow once it has certainly delivered this many times as much.
+const RECOVERY: f64 = 2.0;
 
 /// What a link has measured on one of its routes.
 #[derive(Clone, Debug)]
@@ -25,17 +28,10 @@ pub struct RouteReading {
     pub condition: Condition,
     /// The latest measurement of all the link's flows on the route together.
     pub reading: Option<Reading>,
-    /// The latest measurement of each flow that has one.
-    pub flows: Vec<Reading>,
-}
-
-/// How a link has spent its time on one route. It was idle for the rest.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RouteTimes {
-    /// Bytes were on the wire, or queued for it.
-    pub busy: Duration,
-    /// The peer had not posted its receive, or had not read what had arrived.
-    pub waiting_for_peer: Duration,
+    /// When the route was last judged, if it has been.
+    pub renewed: Option<Instant>,
+    /// The latest precise measurement of each flow that has one, and when that ended.
+    pub flows: Vec<(Instant, Reading)>,
 }
 
 /// A link's own rate, and its load: what the process sent through its NICs, over its busy time.
@@ -69,6 +65,8 @@ pub(super) struct Meters {
 pub(super) struct RouteMeter {
     pub route: Route,
     pub condition: Condition,
+    /// See [`RouteReading::renewed`].
+    pub renewed: Option<Instant>,
     /// The route's part in the last window.
     pub last: Tally,
     /// What the process sent through the route's NIC in that window.
@@ -83,7 +81,7 @@ pub(super) struct RouteMeter {
     window: Tally,
     /// The NIC's count of bytes at the start of the window, and now.
     nic_bytes: (u64, u64),
-    uncollected: Tally,
+    pub uncollected: Option<RouteActivity>,
 }
 
 #[derive(Default)]
@@ -91,7 +89,7 @@ struct FlowMeter {
     route: usize,
     counters: FlowCounters,
     window: Tally,
-    last: Option<Reading>,
+    last: Option<(Instant, Reading)>,
 }
 
 impl Meters {
@@ -137,7 +135,7 @@ impl Meters {
         let mut by_route = vec![idle; self.routes.len()];
         for (flow, &sample) in self.flows.iter_mut().zip(samples) {
             flow.route = self.rails[sample.rail];
-            by_route[flow.route] = by_route[flow.route].and(flow.observe(sample, interval));
+            by_route[flow.route] = by_route[flow.route].and(flow.observe(now, sample, interval));
             let least = &mut self.routes[flow.route].round_trip;
             *least = least
                 .iter()
@@ -158,13 +156,19 @@ impl Meters {
             let before = meter.nic_bytes.1;
             meter.nic_bytes.1 = context.count(now, &meter.route, activity, interval.tick);
             load.bytes += meter.nic_bytes.1 - before;
-            meter.uncollected.add(activity, interval);
+            meter.uncollected = Some(RouteActivity { activity, tick });
             if !is_warm {
                 meter.start_window();
             } else if is_late {
                 meter.nic_bytes.0 += meter.nic_bytes.1 - before;
             } else {
                 meter.add(activity, interval);
+            }
+            // A route that has recovered is seldom busy, so its next window may be long in coming.
+            if meter.condition == Condition::Slow
+                && meter.window.least_rate() > RECOVERY * meter.load()
+            {
+                meter.condition = Condition::Sound;
             }
         }
         if !is_warm {
@@ -177,7 +181,7 @@ impl Meters {
         self.since_activation.load.add(load, interval);
         self.window.add(whole, interval);
         self.window.is_complete().then(|| {
-            self.routes.iter_mut().for_each(RouteMeter::end_window);
+            self.routes.iter_mut().for_each(|it| it.end_window(now));
             let window = self.window.take();
             let loads = self.routes.iter().map(|it| it.last_nic_bytes);
             Rates {
@@ -198,23 +202,11 @@ impl Meters {
                 route: meter.route,
                 condition: meter.condition,
                 reading: latest.or(meter.window.reading()),
-                flows: flows
-                    .filter_map(|it| it.last.or(it.window.reading()))
-                    .collect(),
+                renewed: meter.renewed,
+                flows: flows.filter_map(|it| it.last).collect(),
             }
         };
         self.routes.iter().enumerate().map(reading).collect()
-    }
-
-    pub fn take_times(&mut self) -> impl Iterator<Item = (Route, RouteTimes)> {
-        self.routes.iter_mut().map(|meter| {
-            let tally = meter.uncollected.take();
-            let times = RouteTimes {
-                busy: Duration::from_secs_f64(tally.busy),
-                waiting_for_peer: Duration::from_secs_f64(tally.waiting_for_peer),
-            };
-            (meter.route, times)
-        })
     }
 }
 
@@ -223,6 +215,7 @@ impl RouteMeter {
         Self {
             route,
             condition: Condition::Sound,
+            renewed: None,
             last: Tally::default(),
             last_nic_bytes: 0.0,
             losses: Losses::default(),
@@ -230,7 +223,7 @@ impl RouteMeter {
             underfilled: (0.0, 0.0),
             window: Tally::default(),
             nic_bytes: (0, 0),
-            uncollected: Tally::default(),
+            uncollected: None,
         }
     }
 
@@ -266,7 +259,8 @@ impl RouteMeter {
         self.window.take()
     }
 
-    fn end_window(&mut self) {
+    fn end_window(&mut self, now: Instant) {
+        self.renewed = Some(now);
         self.last_nic_bytes = (self.nic_bytes.1 - self.nic_bytes.0) as f64;
         self.last = self.start_window();
         self.losses.follow(self.last.losses);
@@ -274,11 +268,11 @@ impl RouteMeter {
 }
 
 impl FlowMeter {
-    fn observe(&mut self, sample: FlowSample, interval: Interval) -> Activity {
+    fn observe(&mut self, now: Instant, sample: FlowSample, interval: Interval) -> Activity {
         let activity = self.counters.advance(sample);
         self.window.add(activity, interval);
         if self.window.is_complete() {
-            self.last = self.window.take().reading();
+            self.last = self.window.take().reading().map(|it| (now, it));
         }
         activity
     }

@@ -19,8 +19,8 @@ pub use self::assessment::Condition;
 use self::assessment::{Assessment, Expectation};
 use self::context::SpreadPermit;
 pub use self::context::{SteeringContext, TRIAL_PERIOD};
+pub use self::meters::RouteReading;
 use self::meters::{Meters, Rates};
-pub use self::meters::{RouteReading, RouteTimes};
 use self::pause::Pause;
 use self::trial::Trial;
 pub use self::trial::TrialKind;
@@ -31,6 +31,7 @@ use crate::info::Fabric;
 use crate::link::{PathStatus, tick_interval};
 use crate::message::{LinkMessage, NicCounts};
 use crate::route::{NicSet, Route};
+use crate::shared_meter::RouteActivity;
 
 /// How long a link waits for the counts of the NICs. Reading them may hang in a firmware.
 const COUNT_TIME: Duration = Duration::from_millis(200);
@@ -148,9 +149,10 @@ impl SendMachine {
         self.steering.meters.readings()
     }
 
-    /// How the link has spent its time on each of its routes, since the last call.
-    pub fn take_times(&mut self) -> impl Iterator<Item = (Route, RouteTimes)> {
-        self.steering.meters.take_times()
+    /// What the last tick found on each route, unless that has been taken already.
+    pub fn take_activity(&mut self) -> impl Iterator<Item = (Route, RouteActivity)> {
+        let meters = self.steering.meters.routes.iter_mut();
+        meters.filter_map(|meter| Some((meter.route, meter.uncollected.take()?)))
     }
 
     /// Takes a tick's samples, and acts on what they show.

@@ -241,7 +241,7 @@ impl SendMachine {
         let [meter] = &mut steering.meters.routes[..] else {
             return;
         };
-        meter.condition = Condition::Lossy;
+        (meter.condition, meter.renewed) = (Condition::Lossy, Some(step.now));
         let route = meter.route;
         if steering.leave_pause.is_over(step.now, f64::INFINITY) && self.makes_trials() {
             self.try_leaving(
