@@ -83,6 +83,26 @@ impl Seen {
     }
 }
 
+/// What a subcommand prints of these ranks.
+pub fn output_of(arguments: &[&str], ranks: &[&Rank]) -> String {
+    let pids = ranks.iter().map(|rank| format!("--pid={}", rank.pid()));
+    let output = Command::new(paths::command())
+        .args(arguments)
+        .args(pids)
+        .output();
+    String::from_utf8(output.unwrap().stdout).unwrap()
+}
+
+/// The sum of the rank's samples of a metric whose labels include `label`.
+#[track_caller]
+pub fn metric(rank: &Rank, name: &str, label: &str) -> f64 {
+    let page = output_of(&["metrics", "--once"], &[rank]);
+    let is_it = |line: &&str| line.starts_with(&format!("braid_{name}{{")) && line.contains(label);
+    let value = |line: &str| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap();
+    let sum = page.lines().filter(is_it).map(value).reduce(|a, b| a + b);
+    sum.unwrap_or_else(|| panic!("no {name} with {label} in {page}"))
+}
+
 /// The events of the rank's trace, and the size of its file.
 pub fn trace_of(rank: &Rank) -> (Vec<Value>, usize) {
     let prefix = format!("braid-{}-{}-", host_name(rank.host), rank.pid());

@@ -238,6 +238,12 @@ impl End {
         self.ask(EndOrder::Allow(groups))
     }
 
+    /// Has this sending end keep at most `lead` groups ahead of a receiving end of the same rank, as
+    /// in a ring.
+    pub fn forward(&self, from: &Self, lead: u64) {
+        self.rank.tell(Order::Forward(from.id, self.id, lead));
+    }
+
     pub fn buffer(&self, kind: Kind, device: i32, len: usize) -> Buffer {
         self.register(self.rank.allocate(kind, device, len))
     }

@@ -31,6 +31,9 @@ pub enum Order {
     End(usize, EndOrder),
     /// Gives [`EndOrder::Allow`] to every end.
     AllowEach(u64),
+    /// Takes a receiving end, a sending end, and how many groups the second may begin beyond those
+    /// that the first has finished.
+    Forward(usize, usize, u64),
     /// Answered with the [`Status`] of every end.
     Statuses,
     /// Takes each end's total of groups, and a pause. The rank leaves after both.

@@ -29,6 +29,8 @@ struct Server {
     /// Whether the rank has made the mock libcuda's context current, as an application does.
     has_gpu: bool,
     departure: Option<(u64, Duration, Exit)>,
+    /// See [`Order::Forward`].
+    forwarding: Option<(usize, usize, u64)>,
 }
 
 /// Answers each order on the socket that is the standard input.
@@ -44,6 +46,7 @@ pub fn serve() {
         polls: true,
         has_gpu: false,
         departure: None,
+        forwarding: None,
     };
     let shortest_nap = Duration::from_micros(if namespace::in_guest() { 1500 } else { 200 });
     let mut last_progress = Instant::now();
@@ -72,6 +75,9 @@ pub fn serve() {
 impl Server {
     /// Says whether any end got further.
     fn advance(&mut self) -> bool {
+        if let Some((from, to, lead)) = self.forwarding {
+            self.ends[to].allowed = self.ends[from].status.groups + lead;
+        }
         self.ends
             .iter_mut()
             .fold(false, |any, end| end.advance() | any)
@@ -121,6 +127,7 @@ impl Server {
             }
             Order::End(end, order) => return self.ends[end].obey(order, heap),
             Order::AllowEach(groups) => self.ends.iter_mut().for_each(|end| end.allowed = groups),
+            Order::Forward(from, to, lead) => self.forwarding = Some((from, to, lead)),
             Order::Statuses => return self.ends.iter().map(|end| json!(end.status)).collect(),
             Order::Leave(groups, pause, exit) => {
                 self.departure = Some((groups, pause, exit));

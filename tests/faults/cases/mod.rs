@@ -11,6 +11,7 @@ mod late_nics;
 mod one_sided;
 mod one_subnet;
 mod outage;
+mod readings;
 mod routed;
 mod settings;
 mod setup;
@@ -35,6 +36,7 @@ pub fn all() -> Vec<Case> {
         outage::cases(),
         slow_rails::cases(),
         spreading::cases(),
+        readings::cases(),
         soak::cases(),
         slow_paths::cases(),
         endings::cases(),
