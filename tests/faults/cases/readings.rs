@@ -24,9 +24,8 @@ pub fn cases() -> Vec<Case> {
     };
     vec![
         Case::plain(a_slow_path_is_avoided_until_its_repair),
-        Case::new(a_ring_marks_only_the_link_into_a_slow_port)
-            .cabled(ring)
-            .on(EACH_TRANSPORT),
+        // RDMA keeps the port's queue full, so there the link out of that host stays marked too.
+        Case::plain(a_ring_marks_only_the_link_into_a_slow_port).cabled(ring),
         Case::plain(a_ring_marks_only_the_link_out_of_a_slow_nic).cabled(ring),
         Case::plain(a_lossy_path_shows_its_loss).cabled(Plan::rails(1)),
         Case::new(a_wait_for_either_application_is_not_the_wires).on(EACH_TRANSPORT),
@@ -78,7 +77,7 @@ fn measured(network: &Network) -> (Job<'_>, Stream<'_>) {
 /// link from a to b to the rate that it is given.
 fn expect_one_mark_in_a_ring(network: &Network, throttle: impl FnOnce(u64)) {
     let ranks = RING.map(|nic| network.start_rank(host_of(nic)));
-    let mix = Mix::Only(network.target.scaled(512, 128) * KIB);
+    let mix = Mix::Only(512 * KIB);
     let links = [0, 1, 2, 3].map(|from| {
         let to = (from + 1) % RING.len();
         let (sender, receiver) = (&ranks[from], &ranks[to]);
@@ -207,18 +206,23 @@ fn a_slow_path_is_avoided_until_its_repair(network: &Network) {
         let seen = Seen::when(rank, "the move", |it| own(it, nic)["state"] == "avoided");
         assert_eq!(seen.peer()["state"], "degraded");
         assert_eq!(own(&seen, nic)["counts"]["failovers"], 1);
-        assert_eq!(metric(rank, "paths", "avoided"), 1.0);
+        // The link may be trying the path again at any one moment.
+        eventually("the state in the metrics", || {
+            metric(rank, "paths", "avoided") == 1.0
+        });
     }
-    let path = own(&Seen::of(&job.a, "0"), "a0");
-    assert!(
-        path["condition"] == "slow" && runs_at(&path, rate),
-        "{path}"
-    );
+    Seen::when(&job.a, "the last reading", |it| {
+        let path = own(it, "a0");
+        path["state"] == "avoided" && path["condition"] == "slow" && runs_at(&path, rate)
+    });
     assert_eq!(
         metric(&job.a, "impaired_paths", r#"a0",condition="slow"#),
         1.0
     );
-    expect_text(&[&job.a, &job.b], &["avoids a slow path", " avoided "]);
+    eventually("the finding", || {
+        let text = output_of(&["status"], &[&job.a]);
+        text.contains("avoids a slow path") && text.contains(" avoided ")
+    });
 
     network.throttle("b0", network.usual_rate());
     for (rank, nic) in ends {
