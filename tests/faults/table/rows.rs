@@ -29,6 +29,8 @@ pub(super) type Measured<T = Figure> = Result<T, Figure>;
 pub fn cases() -> Vec<Case> {
     let fault = |name, fault| row(name, move |it| pause(it, || it.inject(fault)));
     let strike = |name, strike: fn(&Network)| row(name, move |it| pause(it, || strike(it)));
+    let ring =
+        || row("set-up: ring of four, all to all", set_up_in_a_ring).cabled(Plan::ring_and_lan());
     let absence = |name, fault, time| row(name, move |it| failback(it, fault, seconds(time)));
     let on_spines = |case: Case| case.cabled(Plan::spines(4)).on(UNFUSED);
     vec![
@@ -67,7 +69,11 @@ pub fn cases() -> Vec<Case> {
             network.inject(Fault::Narrow("b0"));
             set_up(network, "b0")
         }),
-        row("set-up: ring of four, all to all", set_up_in_a_ring).cabled(Plan::ring_and_lan()),
+        ring().on(ON_TCP),
+        // NCCL's IB transport sets up over one interface, which every host must reach.
+        ring()
+            .with("NCCL_SOCKET_IFNAME", "a9,b9,c9,d9")
+            .on(ON_VERBS),
         row("set-up: 2,000 idle strangers", set_up_among_strangers)
             .cabled(Plan::THREE_HOSTS)
             .on(&[Tcp, TcpWorkers]),
