@@ -159,7 +159,7 @@ pub enum Reason {
 /// What the NICs at one end of a path set have carried, for all processes of their host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NicCounts {
-    /// When the counters were read, since a time that is fixed for the link.
+    /// When the counters were read, by the system clock.
     pub time: Duration,
     /// The counts of each rail's NIC, if it has any.
     pub rails: Vec<Option<NicTraffic>>,

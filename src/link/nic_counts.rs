@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 
@@ -50,7 +50,7 @@ impl<R: Role> Core<R> {
         state: &State<R>,
         answer: impl FnOnce(&Arc<Self>, NicCounts) + Send + 'static,
     ) {
-        let (core, routes, opened) = (self.clone(), state.stats.routes.clone(), state.stats.opened);
+        let (core, routes) = (self.clone(), state.stats.routes.clone());
         let count = async move {
             let (runtime, mut rails) = (&core.context.base.runtime, Vec::new());
             for route in &routes {
@@ -61,7 +61,7 @@ impl<R: Role> Core<R> {
                         .flatten(),
                 );
             }
-            let time = opened.elapsed();
+            let time = UNIX_EPOCH.elapsed().unwrap_or_default();
             answer(&core, NicCounts { time, rails });
         };
         self.spawn("reading the counters of NICs", count).detach();

@@ -24,8 +24,9 @@ pub fn cases() -> Vec<Case> {
     };
     vec![
         Case::plain(a_slow_path_is_avoided_until_its_repair),
-        // RDMA keeps the port's queue full, so there the link out of that host stays marked too.
-        Case::plain(a_ring_marks_only_the_link_into_a_slow_port).cabled(ring),
+        Case::new(a_ring_marks_only_the_link_into_a_slow_port)
+            .cabled(ring)
+            .on(EACH_TRANSPORT),
         Case::plain(a_ring_marks_only_the_link_out_of_a_slow_nic).cabled(ring),
         Case::plain(a_lossy_path_shows_its_loss).cabled(Plan::rails(1)),
         Case::new(a_wait_for_either_application_is_not_the_wires).on(EACH_TRANSPORT),
@@ -77,7 +78,7 @@ fn measured(network: &Network) -> (Job<'_>, Stream<'_>) {
 /// link from a to b to the rate that it is given.
 fn expect_one_mark_in_a_ring(network: &Network, throttle: impl FnOnce(u64)) {
     let ranks = RING.map(|nic| network.start_rank(host_of(nic)));
-    let mix = Mix::Only(512 * KIB);
+    let mix = Mix::Only(network.target.scaled(512, 128) * KIB);
     let links = [0, 1, 2, 3].map(|from| {
         let to = (from + 1) % RING.len();
         let (sender, receiver) = (&ranks[from], &ranks[to]);
@@ -102,17 +103,16 @@ fn expect_one_mark_in_a_ring(network: &Network, throttle: impl FnOnce(u64)) {
         sending(it, "a0")["condition"] == "slow" && runs_at(sending(it, "a0"), rate)
     });
     let all = ranks.each_ref().map(Rc::as_ref);
-    // A neighbour's acknowledgements wait in the queue that builds up, until TCP has slowed down.
-    let mut seconds_alone = 0;
-    eventually("one mark alone, for five seconds", || {
+    // One neighbour's acknowledgements wait in the slow queue, and its link must not be blamed.
+    for _ in 0..5 {
         links[0].stays_healthy_for(seconds(1));
         let marks = all.map(|rank| metric(rank, "impaired_paths", ""));
         let troubled = all.map(|rank| metric(rank, "peers", "degraded"));
-        note(format_args!("marks {marks:?}, degraded peers {troubled:?}"));
-        let is_alone = [marks, troubled] == [[1.0, 0.0, 0.0, 0.0]; 2];
-        seconds_alone = if is_alone { seconds_alone + 1 } else { 0 };
-        seconds_alone == 5
-    });
+        assert_eq!([marks, troubled], [[1.0, 0.0, 0.0, 0.0]; 2]);
+    }
+    for rank in &all[1..] {
+        assert_eq!(rank.log().containing("it was slow"), [""; 0]);
+    }
     expect_text(&all, &["on host-a sends on a slow path to ", " slow  "]);
     for (rank, nic) in all.iter().zip(RING) {
         let seen = Seen::of(rank, "0");

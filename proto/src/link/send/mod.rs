@@ -280,7 +280,9 @@ impl SendMachine {
             | LinkMessage::Psns(epoch, _)
             | LinkMessage::NicCounts(epoch, _)
                 if epoch != self.link.epoch => {}
-            LinkMessage::NicCounts(_, counts) => self.steering.on_counts(Side::Receiving, counts),
+            LinkMessage::NicCounts(_, counts) => {
+                self.steering.on_counts(now, Side::Receiving, counts)
+            }
             LinkMessage::Psns(_, psns) => {
                 self.health.on_psns();
                 self.link.stalls.observe_psns(now, &psns);
@@ -367,7 +369,9 @@ impl Machine for SendMachine {
                 SendEvent::NeedsRdma(epoch, cause) => self.initiator.on_needs_rdma(epoch, cause),
                 SendEvent::SharedMemoryUnusable(cause) => self.initiator.on_shm_unusable(cause),
                 SendEvent::NicsCounted(epoch, _) if epoch != self.link.epoch => {}
-                SendEvent::NicsCounted(_, counts) => self.steering.on_counts(Side::Sending, counts),
+                SendEvent::NicsCounted(_, counts) => {
+                    self.steering.on_counts(now, Side::Sending, counts)
+                }
                 SendEvent::Fenced(paths, outcome) => self.on_fenced(now, &paths, outcome),
             },
         }

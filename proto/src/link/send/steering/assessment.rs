@@ -3,9 +3,9 @@
 //! A link's own rate says little, since it falls whenever other links use the same NIC. So a route is
 //! judged by its *load*: all that its NIC carried, over the time in which the route was busy.
 
+use super::check::HostTraffic;
 use super::meters::RouteMeter;
 use crate::info::{Fabric, PeerInfo};
-use crate::message::{NicCounts, NicTraffic};
 use crate::route::{Route, RouteEnd};
 
 /// A route is slow at this share of what is expected of it. A NIC that two ranks share stays above.
@@ -130,22 +130,24 @@ impl Assessment {
         }
     }
 
-    /// Clears the route of what other traffic on its NICs explains. That traffic may be another
-    /// process's, so it shows only in the hosts' counters, which each end has read twice.
-    pub fn allow_for(&mut self, rail: usize, ours: &[NicCounts], theirs: &[NicCounts]) {
-        let load = |counts, direction: fn(NicTraffic) -> u64| {
-            throughput(counts, rail, direction).map_or(0.0, |it| it / self.busy_share)
+    /// Clears the route of what other traffic on its NICs explains.
+    pub fn allow_for(&mut self, traffic: &HostTraffic) {
+        let load = |rate: f64| {
+            if rate > 0.0 {
+                rate / self.busy_share
+            } else {
+                0.0
+            }
         };
-        let sent = load(ours, |it| it.sent).max(self.load);
-        let received = load(theirs, |it| it.received);
-        // Acknowledgements wait in the queues of what flows the other way.
-        let reverse = load(ours, |it| it.received).max(load(theirs, |it| it.sent));
+        let (sent, received) = (load(traffic.sent).max(self.load), load(traffic.received));
         let is_full = |load: f64| load >= FULL * self.expected.rate;
         let is_explained = match self.condition {
             Condition::Sound => false,
-            Condition::Slow => {
-                sent.max(received) > EXPLAINED * self.expected.rate || is_full(reverse)
+            // Acknowledgements wait in the queues of what flows the other way.
+            Condition::Slow if is_full(load(traffic.reverse)) || traffic.is_return_congested => {
+                true
             }
+            Condition::Slow => sent.max(received) > EXPLAINED * self.expected.rate,
             Condition::Lossy => received > SHARED * self.load && is_full(received),
         };
         if is_explained {
@@ -171,16 +173,4 @@ impl Assessment {
             ),
         }
     }
-}
-
-fn throughput(counts: &[NicCounts], rail: usize, direction: fn(NicTraffic) -> u64) -> Option<f64> {
-    let [.., earlier, later] = counts else {
-        return None;
-    };
-    let bytes = |counts: &NicCounts| counts.rails.get(rail)?.map(direction);
-    let time = later
-        .time
-        .checked_sub(earlier.time)
-        .filter(|it| !it.is_zero())?;
-    Some(bytes(later)?.checked_sub(bytes(earlier)?)? as f64 / time.as_secs_f64())
 }

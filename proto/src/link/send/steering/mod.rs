@@ -6,6 +6,7 @@
 //! or how many flows it wants, and an ordinary migration follows from that.
 
 mod assessment;
+mod check;
 mod context;
 mod meters;
 mod pause;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 pub use self::assessment::Condition;
 use self::assessment::{Assessment, Expectation};
+use self::check::Check;
 use self::context::SpreadPermit;
 pub use self::context::{SteeringContext, TRIAL_PERIOD};
 pub use self::meters::RouteReading;
@@ -83,14 +85,6 @@ enum State {
     Undoing(Instant),
 }
 
-#[derive(Default)]
-struct Check {
-    ours: Vec<NicCounts>,
-    theirs: Vec<NicCounts>,
-    /// What the second window has shown, and until when the link waits for the second counts.
-    findings: Option<(Vec<Assessment>, Instant)>,
-}
-
 impl Steering {
     pub fn new(context: Arc<SteeringContext>) -> Self {
         Self {
@@ -120,15 +114,9 @@ impl Steering {
         self.wants_new_flows || matches!(self.state, State::Trying(_) | State::Undoing(_))
     }
 
-    pub fn on_counts(&mut self, side: Side, counts: NicCounts) {
+    pub fn on_counts(&mut self, now: Instant, side: Side, counts: NicCounts) {
         if let State::Checking(check) = &mut self.state {
-            let known = match side {
-                Side::Sending => &mut check.ours,
-                Side::Receiving => &mut check.theirs,
-            };
-            if known.len() < 2 {
-                known.push(counts);
-            }
+            check.on_counts(now, side, counts);
         }
     }
 
@@ -224,7 +212,7 @@ impl SendMachine {
         let steering = &mut self.steering;
         match &mut steering.state {
             State::Watching if is_due && steering.check_pause.is_over(now, steering.rates.own) => {
-                steering.state = State::Checking(Box::default());
+                steering.state = State::Checking(Box::new(Check::new(now)));
             }
             State::Checking(check) if check.findings.is_some() => return,
             State::Checking(check) if is_due => {
@@ -246,12 +234,12 @@ impl SendMachine {
         let steering = &mut self.steering;
         match &mut steering.state {
             State::Checking(check) => {
-                let is_counted = check.ours.len() == 2 && check.theirs.len() == 2;
+                let is_counted = check.has_all_counts();
                 let is_ready = |(_, time): &mut (_, Instant)| is_counted || step.has_reached(*time);
                 if let Some((mut findings, _)) = check.findings.take_if(is_ready) {
                     for finding in &mut findings {
                         let rail = self.link.routes.iter().position(|it| *it == finding.route);
-                        finding.allow_for(rail.unwrap_or(0), &check.ours, &check.theirs);
+                        finding.allow_for(&check.traffic(rail.unwrap_or(0)));
                     }
                     steering.state = State::Watching;
                     self.conclude(&findings, step);

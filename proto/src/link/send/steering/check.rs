@@ -1,0 +1,93 @@
+//! A check: both hosts read their NICs' counters twice, a window apart, to find out whether other
+//! traffic explains a route's rate.
+
+use std::time::{Duration, Instant};
+
+use super::assessment::Assessment;
+use crate::handshake::Side;
+use crate::message::{NicCounts, NicTraffic};
+
+/// The way back is congested if it takes this many seconds, and this share of a round trip.
+const SLOW_RETURN: f64 = 0.005;
+const RETURN_SHARES: std::ops::Range<f64> = 0.7..1.1;
+
+pub(super) struct Check {
+    began: Instant,
+    /// The sender's counts and the receiver's, each with the time of its arrival.
+    counts: [Vec<(Instant, NicCounts)>; 2],
+    /// What the second window has shown, and until when the link waits for the second counts.
+    pub findings: Option<(Vec<Assessment>, Instant)>,
+}
+
+/// What the NICs of one rail have carried for all processes, in bytes a second.
+pub(super) struct HostTraffic {
+    pub sent: f64,
+    pub received: f64,
+    /// The traffic in the other direction, at the end that has more.
+    pub reverse: f64,
+    pub is_return_congested: bool,
+}
+
+impl Check {
+    pub fn new(began: Instant) -> Self {
+        Self {
+            began,
+            counts: Default::default(),
+            findings: None,
+        }
+    }
+
+    pub fn on_counts(&mut self, now: Instant, side: Side, counts: NicCounts) {
+        let known = &mut self.counts[usize::from(side == Side::Receiving)];
+        if known.len() < 2 {
+            known.push((now, counts));
+        }
+    }
+
+    pub fn has_all_counts(&self) -> bool {
+        self.counts.iter().all(|known| known.len() == 2)
+    }
+
+    /// What could not be read counts as no traffic.
+    pub fn traffic(&self, rail: usize) -> HostTraffic {
+        let [ours, theirs] = &self.counts;
+        let rate = |counts, direction| throughput(counts, rail, direction).unwrap_or(0.0);
+        HostTraffic {
+            sent: rate(ours, |it| it.sent),
+            received: rate(theirs, |it| it.received),
+            reverse: rate(ours, |it| it.received).max(rate(theirs, |it| it.sent)),
+            is_return_congested: self.is_return_congested(),
+        }
+    }
+
+    /// Whether the receiver's first answer spent most of the round trip on its way back. Only the
+    /// system clocks can tell, and an offset between them mostly gives a share that is impossible.
+    fn is_return_congested(&self) -> bool {
+        let [Some((counted, ours)), Some((answered, theirs))] =
+            self.counts.each_ref().map(|it| it.first())
+        else {
+            return false;
+        };
+        let seconds = |time: Duration| time.as_secs_f64();
+        let round_trip = seconds(*answered - self.began);
+        let began = seconds(ours.time) - seconds(*counted - self.began);
+        let way_back = began + round_trip - seconds(theirs.time);
+        way_back >= SLOW_RETURN && RETURN_SHARES.contains(&(way_back / round_trip))
+    }
+}
+
+fn throughput(
+    counts: &[(Instant, NicCounts)],
+    rail: usize,
+    direction: fn(NicTraffic) -> u64,
+) -> Option<f64> {
+    let [(_, earlier), (_, later)] = counts else {
+        return None;
+    };
+    let bytes = |counts: &NicCounts| counts.rails.get(rail)?.map(direction);
+    let time = later
+        .time
+        .checked_sub(earlier.time)
+        .filter(|it| !it.is_zero())?;
+    Some(bytes(later)?.checked_sub(bytes(earlier)?)? as f64 / time.as_secs_f64())
+}
