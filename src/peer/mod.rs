@@ -88,6 +88,7 @@ pub struct Context {
     speculative_probes: Arc<Semaphore>,
     patient_probes: Arc<Semaphore>,
     further_connections: Semaphore,
+    /// See [`Context::has_lost_a_flow`].
     has_lost_a_flow: AtomicBool,
     standbys: Arc<Semaphore>,
     out_of_standbys: Once,

@@ -198,6 +198,17 @@ impl Session {
 }
 
 #[test]
+fn streams_in_doubt_are_renewed_unless_a_packet_comes() {
+    for relief in [Event::PacketReceived, Event::PathOpened(Carrier::Stream)] {
+        let mut session = Session::new(RUNNING);
+        session.report(&[Event::StreamsInDoubt]);
+        assert!(session.liveness.needs_new_stream());
+        session.report(&[relief]);
+        assert!(!session.liveness.needs_new_stream());
+    }
+}
+
+#[test]
 fn a_healthy_session_does_nothing_and_sets_no_timer() {
     let mut session = Session::new(RUNNING);
     session.send();

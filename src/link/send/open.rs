@@ -41,7 +41,7 @@ struct FlowPlan {
     limit: Option<Duration>,
 }
 
-/// The error has the flows that have answered, if others have not.
+/// If some flow has not answered, the error has those that have.
 type Tested<T> = std::result::Result<T, Vec<Flow>>;
 
 impl Core {

@@ -47,7 +47,7 @@ impl UnconnectedRail {
         Ok(Self { end, offer })
     }
 
-    /// Gives the queue pairs these flow labels, for as long as they last.
+    /// Gives the queue pairs these flow labels. If there are too few, the rest keep their own.
     pub fn relabel(&mut self, labels: impl Iterator<Item = u32>) {
         let pairs = (self.end.queues.iter_mut()).zip(&mut self.offer.endpoint.queue_pairs);
         for (((_, own), offered), label) in pairs.zip(labels) {

@@ -23,7 +23,8 @@ pub fn cases() -> Vec<Case> {
 /// The spine that carries most of the traffic from now on.
 pub fn busiest_spine(stream: &Stream) -> usize {
     let before = stream.network.spine_bytes();
-    stream.expect_progress();
+    // Messages alone would not do, since they may have crossed already.
+    stream.expect_on("b0");
     let after = stream.network.spine_bytes();
     let spines = 0..after.len();
     spines.max_by_key(|&it| after[it] - before[it]).unwrap()
@@ -47,7 +48,7 @@ fn each_dead_spine_costs_one_reconnection(network: &Network) {
 }
 
 /// Each connection that met the dead spine and waited for its time limit would take 1.5 s, which
-/// comes to about 30 s for these links.
+/// comes to a minute for these links.
 fn links_start_while_a_spine_is_dead(network: &Network) {
     network.inject(Fault::DeadSpine(0));
     let (job, start) = (Job::start(network), Instant::now());
