@@ -45,7 +45,8 @@ pub fn cases() -> Vec<Case> {
         strike("pause: one flow dropped", |network| {
             network.inject(Fault::NoFlow(network.busiest_flow("b0")))
         }),
-        on_spines(row("pause: a spine dies", dead_spine)),
+        // The link would otherwise spread, in the guest even before the spine dies.
+        on_spines(row("pause: a spine dies", dead_spine)).with("BRAID_STEERING", "off"),
         on_spines(row(
             "pause: a spine dies under a spread link",
             dead_spine_when_spread,
