@@ -295,6 +295,7 @@ impl SendMachine {
         self.on_migration(
             now,
             &left,
+            attempt.info.reason,
             was_silent,
             now.saturating_duration_since(paused),
         );

@@ -199,6 +199,7 @@ impl SendMachine {
         &mut self,
         now: Instant,
         left: &[Route],
+        reason: Reason,
         was_silent: Option<bool>,
         paused: Duration,
     ) {
@@ -208,7 +209,7 @@ impl SendMachine {
         if is_spread(rails) && self.link.is_on_streams() {
             self.sender.set_link_window(steering.link_window);
         }
-        if !stays && (was_silent.is_some() || !steering.is_trying()) {
+        if !stays && reason != Reason::Trial {
             steering.forget_spreading();
         }
         steering.wants_new_flows = steering.has_surplus_flows(rails);
@@ -217,7 +218,10 @@ impl SendMachine {
             steering.last_reconnection = None;
         }
         match (&mut steering.state, was_silent) {
-            (State::Trying(trial), None) if stays == (trial.kind == TrialKind::Spread) => {
+            // A failback may have been under way when the trial began.
+            (State::Trying(trial), None)
+                if reason == Reason::Trial && stays == (trial.kind == TrialKind::Spread) =>
+            {
                 trial.paused = Some(paused);
                 trial.adds_routes = distinct(rails).len() > distinct(&trial.left).len();
                 // A link that has nothing to send had best wait where NCCL put it.
