@@ -78,7 +78,9 @@ impl World {
         match (self.faults.are_fatal, self.plan.scenario) {
             // A link finds its way back to the best routes, and leaves no proposal behind.
             (false, _) => {
-                self.rx.next.is_none() && self.network.best.iter().all(|it| routes.contains(it))
+                self.has_ended_trials()
+                    && self.rx.next.is_none()
+                    && self.network.best.iter().all(|it| routes.contains(it))
             }
             // An idle link does not notice that its routes have gone silent.
             (true, Scenario::RdmaLost) => routes.iter().any(Route::is_rdma),

@@ -162,6 +162,7 @@ impl World {
         reached.note(Rare::FaultWhileProposing, is_migrating && has_paths);
         reached.note(Rare::FaultWhileFencing, self.rx.fencing.is_some());
         reached.note(Rare::FaultBeforeResume, is_committed);
+        reached.note(Rare::FaultInTrial, self.tx.machine.is_trying());
         let fault = self.random.pick(self.plan.scenario.faults());
         let side = self.random.pick(&[TX, RX]);
         self.strike(fault, side);

@@ -18,6 +18,7 @@ mod process;
 mod receiving;
 mod scripted;
 mod sending;
+mod steering;
 mod world;
 
 use std::panic;
@@ -88,15 +89,26 @@ rare_cases! {
     PacketOverwritten,
     ControlBytesRepeated,
     ControlPathLostInMidPacket,
+    StandbyKept,
+    StandbyGivenUp,
+    ReturnKept,
+    ReturnUndone,
+    FlowsKept,
+    FlowsGivenUp,
+    FaultInTrial,
+    SendsCrossedATrial,
+    SendsWereSpread,
+    SpreadPathsFailed,
+    NoBetterRoute,
 }
 
 /// The rare cases of one schedule.
 #[derive(Default)]
-struct Reached(u64);
+struct Reached(u128);
 
 impl Reached {
     fn note(&mut self, case: Rare, has_happened: bool) {
-        self.0 |= u64::from(has_happened) << case as u8;
+        self.0 |= u128::from(has_happened) << case as u8;
     }
 
     fn has(&self, case: Rare) -> bool {

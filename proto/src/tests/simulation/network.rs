@@ -6,7 +6,7 @@ use super::plan::Plan;
 use super::process::Life;
 use super::world::{RX, TX, World, ms};
 use crate::error::Error;
-use crate::info::Fabric;
+use crate::info::{Fabric, PeerInfo};
 use crate::link::{Routes, SendEvent};
 use crate::route::reach::Reach;
 use crate::route::{Binding, Candidate, Route, RouteEnd};
@@ -17,6 +17,8 @@ const PROBE_TIMEOUT: Duration = ms(1500);
 /// Each route joins the NICs of one position, and shares nothing with the others.
 pub struct Network {
     pub table: RouteTable,
+    /// Only steering needs the peer infos.
+    infos: Option<[PeerInfo; 2]>,
     pub cables: Vec<Cable>,
     /// The routes that the link should use when all is well.
     pub best: Vec<Route>,
@@ -85,6 +87,7 @@ impl Network {
         let device = (0..plan.rails).collect();
         let mut network = Self {
             table: RouteTable::default(),
+            infos: (plan.congestion).map(|it| [1, 2].map(|host| it.info(plan, host))),
             best,
             cables: routes.into_iter().map(cable).collect(),
             constraints: RouteConstraints {
@@ -106,7 +109,8 @@ impl Network {
     }
 
     pub fn routes(&mut self) -> Routes<'_> {
-        let (table, infos) = (&mut self.table, None);
+        let infos = self.infos.as_ref().map(|[ours, theirs]| (ours, theirs));
+        let table = &mut self.table;
         Routes { table, infos }
     }
 

@@ -103,9 +103,10 @@ impl World {
         let was_local = left.first().is_some_and(|it| it.fabric == Fabric::Local);
         reached.note(Rare::LeftSharedMemory, was_local);
         oracle.owes_fallback_notice = is_fallback && left.first().is_none_or(Route::is_rdma);
-        oracle.untold = Some((info.reason, left));
+        oracle.untold = Some((info.reason, left.clone()));
         oracle.proposed.copy_within(1.., 0);
         oracle.holds_spent_permit = self.tx.has_permit();
+        self.check_trial(info.reason, &left);
     }
 
     pub fn check_notice(&mut self, notice: Notice) {
@@ -129,8 +130,10 @@ impl World {
             Notice::MovedOnTrial(left) => {
                 assert_eq!(oracle.untold.take(), Some((Reason::Trial, left)))
             }
-            Notice::TrialEnded { .. } | Notice::NoBetterRoute(_) => {
-                assert!(self.faults.justify_failover)
+            Notice::TrialEnded { kind, has_paid, .. } => self.check_trial_end(&kind, has_paid),
+            Notice::NoBetterRoute(_) => {
+                assert!(self.plan.congestion.is_some());
+                self.reached.note(Rare::NoBetterRoute, true);
             }
             Notice::Outage => {
                 oracle.told_of_outage = true;
@@ -223,6 +226,7 @@ impl World {
         }
         let departures = self.processes.iter().filter_map(|it| Some(it.departure?.1));
         let others = self.faults.until.max(self.oracle.last_request);
+        let others = others.max(self.congested_until());
         let since = departures.chain(others).fold(self.began, Instant::max);
         assert!(
             self.now < since + self.longest_wait() + FALLBACK_DELAY * may_await_rdma.into(),

@@ -1,5 +1,6 @@
 //! What a schedule sets out to do: its messages, its hosts, its faults and its ending.
 
+use super::steering::Congestion;
 use super::world::{RX, TX, ms};
 use crate::link::{Config, NegotiatedParams};
 use crate::tests::random::Random;
@@ -28,6 +29,8 @@ pub struct Plan {
     pub rails: u8,
     pub config: Config,
     pub scenario: Scenario,
+    /// With `None`, the paths give no samples.
+    pub congestion: Option<Congestion>,
     /// A fault, or a sudden ending, is due when this many messages have been sent. The last is first.
     pub faults: Vec<usize>,
     pub ending: Option<Ending>,
@@ -187,6 +190,9 @@ impl Plan {
         };
         let devices = if rdma_nics > 0 { rdma_nics } else { tcp_nics };
         let may_need_rdma = scenario == Mixed && rdma_nics > 0;
+        let needs_rdma = (may_need_rdma && random.one_in(6)).then(|| random.pick(&[TX, RX]));
+        // The peer infos do not tell of a NIC that is down, so a set-up without TCP would give up.
+        let may_be_congested = scenario == Mixed && needs_rdma.is_none();
         Self {
             messages,
             tags,
@@ -196,7 +202,7 @@ impl Plan {
             receiver_stages,
             sender_has_gpu,
             has_single_socket: random.one_in(10),
-            needs_rdma: (may_need_rdma && random.one_in(6)).then(|| random.pick(&[TX, RX])),
+            needs_rdma,
             lacks_resources: (scenario == NoResources).then(|| random.pick(&[TX, RX])),
             is_crowded: scenario != RdmaLost && random.one_in(4),
             rdma_nics,
@@ -204,6 +210,8 @@ impl Plan {
             rails: random.pick(&[1, 1, 2, 3]).min(devices),
             config: config(scenario, rdma_nics > 0),
             scenario,
+            congestion: (may_be_congested && random.one_in(if ending.is_some() { 5 } else { 2 }))
+                .then(|| Congestion::new(random)),
             faults,
             ending,
             fences: true,
@@ -229,6 +237,7 @@ impl Plan {
             rails: 1,
             config: config(Scenario::OneFault, rdma_nics > 0),
             scenario: Scenario::OneFault,
+            congestion: None,
             faults: Vec::new(),
             ending: None,
             fences: true,

@@ -268,7 +268,12 @@ impl World {
                 let psns = psns.collect();
                 self.send_message(RX, LinkMessage::Psns(epoch, psns));
             }
-            Action::Role(RecvAction::CountNics(_) | RecvAction::NoteKeptTrial(_)) => {}
+            Action::Role(RecvAction::CountNics(epoch)) => {
+                if let Some(counts) = self.count_nics() {
+                    self.send_message(RX, LinkMessage::NicCounts(epoch, counts));
+                }
+            }
+            Action::Role(RecvAction::NoteKeptTrial(reason)) => self.check_kept_trial(reason),
             Action::Role(RecvAction::DeliverBeforeExit) => {
                 let channel = &self.control.channels[RX];
                 self.processes[RX].owed.include_all(channel);

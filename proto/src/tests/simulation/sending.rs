@@ -13,9 +13,12 @@ use crate::link::{
     Action, Event, Machine, PathStatus, Permit, RecvEvent, SendAction, SendEvent, SendMachine,
     SendPaths, SteeringContext,
 };
-use crate::message::{RdmaEndpoint, RdmaOffer};
+use crate::message::{Epoch, RdmaEndpoint, RdmaOffer};
 use crate::route_table::RouteConstraints;
 use crate::{Buffer, Countdown, EAGER_BYTES, EAGER_MESSAGES, PATH_CHUNKS, RequestId};
+
+/// What the system clock shows at first. A link may then try to return after 9 s.
+const SYSTEM_TIME: Duration = ms(11_000);
 
 pub struct Sending {
     pub machine: SendMachine,
@@ -48,6 +51,7 @@ pub enum Job {
     Open(usize),
     Connect(usize),
     Fence(PathStatus),
+    CountNics(Epoch),
 }
 
 impl Sending {
@@ -63,7 +67,7 @@ impl Sending {
                 plan.config.clone(),
                 constraints,
                 limit,
-                SteeringContext::new(now, Default::default(), true).into(),
+                SteeringContext::new(now, SYSTEM_TIME, true).into(),
             ),
             background: Background::new(),
             unsent,
@@ -95,7 +99,7 @@ impl Sending {
 /// The host's calls.
 impl World {
     pub fn send(&mut self) {
-        if !self.works(TX) || self.oracle.routes.is_empty() {
+        if !self.works(TX) || self.oracle.routes.is_empty() || self.holds_messages_back() {
             return;
         }
         for tag in self.some_of(self.plan.tags) {
@@ -226,8 +230,11 @@ impl World {
         }
         if self.tx.background.take_tick(self.now) {
             self.poll_senders_paths(true);
-            let (now, paths, peer) = (self.now, self.senders_paths(), self.peer_status(TX));
-            if (self.tx.machine).handle_tick(now, &paths, peer, &self.network.routes()) {
+            let (now, mut paths, peer) = (self.now, self.senders_paths(), self.peer_status(TX));
+            paths.flows = self.sample_flows();
+            if (self.tx.machine).handle_tick(now, &paths, peer, &self.network.routes())
+                || self.seems_busy() && self.is_open(TX)
+            {
                 self.tx.background.ask_for_ticks(now);
             }
         }
@@ -283,6 +290,7 @@ impl World {
             Action::Role(SendAction::OpenPaths(epoch, rails)) => {
                 let (index, routes) = (self.path_sets.len(), rails.iter().map(|it| it.route));
                 self.check_proposal();
+                self.release_messages();
                 assert_eq!(epoch, index as u64 + 1);
                 assert_eq!(self.tx.next.replace(index), None, "paths were leaked");
                 let path_set = PathSet::new(epoch, routes.collect(), &self.plan, &mut self.random);
@@ -303,7 +311,9 @@ impl World {
                 self.tx.background.ask_for_ticks(self.now);
                 self.check_migration(index, info);
             }
-            Action::Role(SendAction::CountNics(_)) => unreachable!("these paths give no samples"),
+            Action::Role(SendAction::CountNics(epoch)) => {
+                self.tx.background.jobs.push((soon, Job::CountNics(epoch)));
+            }
             Action::Role(SendAction::Tick) => self.tx.background.tick_at_once(self.now),
             Action::Role(SendAction::Notify(notice)) => self.check_notice(notice),
         }
@@ -316,6 +326,10 @@ impl World {
             Job::Connect(index) => match self.connect_paths(index) {
                 Some(event) => event,
                 None => return self.tx.background.jobs.push((self.now, job)),
+            },
+            Job::CountNics(epoch) => match self.count_nics() {
+                Some(counts) => SendEvent::NicsCounted(epoch, counts),
+                None => return,
             },
             Job::Fence(paths) => {
                 let outcome = self.fence_outcome();

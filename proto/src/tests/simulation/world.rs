@@ -15,6 +15,7 @@ use super::plan::Plan;
 use super::process::{Process, new_liveness};
 use super::receiving::Receiving;
 use super::sending::Sending;
+use super::steering::Steering;
 use super::{Rare, Reached};
 use crate::error::Error;
 use crate::link::{Event, Machine};
@@ -74,6 +75,7 @@ pub struct World {
     pub live: Vec<usize>,
     pub control: ControlPaths,
     pub faults: Faults,
+    pub steering: Steering,
     pub oracle: Oracle,
     pub reached: Reached,
 }
@@ -139,6 +141,7 @@ impl World {
             live: Vec::new(),
             control,
             faults: Faults::default(),
+            steering: Steering::default(),
             oracle: Oracle::default(),
             reached: Reached::default(),
         }

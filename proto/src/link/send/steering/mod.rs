@@ -143,6 +143,17 @@ impl SendMachine {
         meters.filter_map(|meter| Some((meter.route, meter.uncollected.take()?)))
     }
 
+    #[cfg(test)]
+    pub(crate) fn is_trying(&self) -> bool {
+        self.steering.is_trying()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_trying_to_return(&self) -> bool {
+        matches!(&self.steering.state, State::Trying(it) if it.kind == TrialKind::Return)
+            && !self.steering.wants_new_flows
+    }
+
     /// Takes a tick's samples, and acts on what they show.
     pub(super) fn measure(&mut self, now: Instant, paths: &PathStatus, routes: &Routes) {
         // TCP to an address of this host passes through no NIC.
