@@ -1,5 +1,6 @@
 //! The protocol's tests, which need no network and no clock.
 
+mod congestion;
 mod fuzz;
 mod hosts;
 mod liveness;

@@ -29,6 +29,11 @@ impl Random {
         range.start() + self.below(range.end() - range.start() + 1)
     }
 
+    /// A number from 0 up to 1.
+    pub fn fraction(&mut self) -> f64 {
+        self.bits() as f64 / u64::MAX as f64
+    }
+
     pub fn one_in(&mut self, odds: usize) -> bool {
         self.below(odds) == 0
     }
