@@ -7,9 +7,10 @@ use super::assessment::Assessment;
 use crate::handshake::Side;
 use crate::message::{NicCounts, NicTraffic};
 
-/// The way back is congested if it takes this many seconds, and this share of a round trip.
+/// The way back is congested if it takes this many seconds, and this share of a round trip. At
+/// most one of two opposite links is then excused.
 const SLOW_RETURN: f64 = 0.005;
-const RETURN_SHARES: std::ops::Range<f64> = 0.7..1.1;
+const RETURN_SHARES: std::ops::Range<f64> = 0.5..1.1;
 
 pub(super) struct Check {
     began: Instant,
