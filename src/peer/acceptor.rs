@@ -186,7 +186,11 @@ async fn serve(mut stream: Stream, session: Arc<PeerSession>, purpose: Purpose) 
             if side == Side::Sending {
                 session.state.lock().address_history.remember(listen_addrs);
                 session.heartbeat(Duration::ZERO);
-                session.doubt_streams();
+                // No switch hashes what stays within the host, so a new stream would only be spare.
+                let address = stream.socket().local_address();
+                if address.is_ok_and(|it| !it.ip().is_loopback()) {
+                    session.doubt_streams();
+                }
             }
             hello::write(&mut stream, &Reply::Welcome).await
         }
