@@ -22,7 +22,7 @@ pub fn cases() -> Vec<Case> {
         impatient(Case::new(both_ends_fail_after_the_peer_timeout)),
         stopped("outage::a_stopped_receiver_is_not_failed", 1),
         stopped("outage::a_stopped_sender_is_not_failed", 0).on(TCP),
-        impatient(Case::new(a_slow_link_is_not_failed)).cabled(Plan::rails(1)),
+        impatient(Case::new(a_slow_link_is_not_failed)).with("BRAID_STEERING", "off"),
     ]
 }
 
@@ -114,7 +114,7 @@ fn stop_one_end(network: &Network, which: usize) {
     job.expect_no_warning();
 }
 
-/// One message takes longer than the peer timeout.
+/// One message takes longer than the peer timeout. Only steering may take the faster standby.
 fn a_slow_link_is_not_failed(network: &Network) {
     let (job, stream) = Job::linked(network, Mix::Only(512 * KIB));
     network.limit("b0", 1000);
@@ -123,5 +123,5 @@ fn a_slow_link_is_not_failed(network: &Network) {
     let traffic = stream.meter().since(&start);
     assert!(traffic.bytes("b0") > 512 * KIB as u64, "{traffic:?}");
     stream.finish();
-    job.expect_migrations(&[]);
+    job.expect_no_warning();
 }

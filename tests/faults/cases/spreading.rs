@@ -3,7 +3,7 @@
 use testkit::rank::Mix;
 use testkit::{KIB, eventually, seconds};
 
-use crate::case::{Case, EACH_TRANSPORT};
+use crate::case::{Case, TCP};
 use crate::job::{Job, await_line};
 use crate::network::{Network, Plan, host_of};
 use crate::stream::Stream;
@@ -12,9 +12,10 @@ pub fn cases() -> Vec<Case> {
     vec![
         Case::new(four_links_fill_four_spines).cabled(Plan::FOUR_PAIRS_ON_FOUR_SPINES),
         Case::plain(each_cable_carries_what_it_can).cabled(Plan::spines(2)),
+        // In the guest a window holds so few writes that its error can pass for a gain.
         Case::new(a_link_that_gains_nothing_goes_back_to_one_flow)
             .cabled(Plan::spines(1))
-            .on(EACH_TRANSPORT),
+            .on(TCP),
     ]
 }
 

@@ -22,10 +22,10 @@ impl Network {
         self.follow_manual("ip address replace");
         self.configure_ipv4(&[("rp_filter", 1)]);
         for nic in ports {
-            publish_speed(nic, 100_000);
+            publish_speed(nic, self.usual_rate() / 1000);
         }
         for nic in lan {
-            publish_speed(nic, 10_000);
+            publish_speed(nic, self.usual_rate() / 10_000);
             self.limit(nic, self.usual_rate() / 10);
             let router = format!("{}.254", plan::SUBNETS[0]);
             self.ip(nic, &format!("route add default via {router}"));
@@ -57,7 +57,7 @@ impl Network {
 }
 
 /// A veth has no true speed, so it poses as a PCI device.
-fn publish_speed(nic: Nic, megabits: u32) {
+fn publish_speed(nic: Nic, megabits: u64) {
     let function = format!("{RING_SYSFS}/devices/0000:{nic}:00.0");
     let interface = format!("{RING_SYSFS}/class/net/{nic}");
     for directory in [&function, &interface] {
