@@ -91,7 +91,11 @@ impl SendMachine {
             || (step.routes.explain_bypass(constraints, routes, step.now)).is_some();
         let reason = match initiator.trigger {
             Some(Trigger::SetUp(_)) => Reason::SetUp,
-            Some(Trigger::Better) if self.steering.is_trying() => Reason::Trial,
+            Some(Trigger::Better)
+                if self.steering.is_trying() && !self.link.is_fallback(&self.link.routes) =>
+            {
+                Reason::Trial
+            }
             Some(Trigger::Better) => Reason::Failback,
             _ if are_on_same_routes(routes, &self.link.routes) => Reason::Reconnection,
             _ => Reason::Failover,
@@ -303,7 +307,7 @@ impl SendMachine {
 }
 
 impl Link<SendAction> {
-    fn is_fallback(&self, routes: &[Route]) -> bool {
+    pub(in crate::link::send) fn is_fallback(&self, routes: &[Route]) -> bool {
         self.config.params.tcp_is_fallback && routes[0].fabric == Fabric::Ip
     }
 }

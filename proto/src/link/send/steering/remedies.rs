@@ -63,9 +63,13 @@ impl SendMachine {
         self.makes_trials().then_some(remedy)
     }
 
-    /// A link that never leaves a silent path could not undo a trial that ended on one.
+    /// A link that never leaves a silent path could not undo a trial that ended on one. A link on its
+    /// fallback waits for RDMA instead.
     fn makes_trials(&self) -> bool {
-        self.steering.context.makes_trials && self.link.config.leaves_silent_paths
+        let link = &self.link;
+        self.steering.context.makes_trials
+            && link.config.leaves_silent_paths
+            && !link.is_fallback(&link.routes)
     }
 
     pub(super) fn try_remedy(&mut self, remedy: Remedy, findings: &[Assessment], step: &Step) {
@@ -147,6 +151,11 @@ impl SendMachine {
     }
 
     fn begin_trial(&mut self, now: Instant, kind: TrialKind, baseline: Rates, is_about_loss: bool) {
+        // Spreading needs no search that might fail, and its handshakes wait behind the link's traffic.
+        let time = match kind {
+            TrialKind::Spread => MEASURING_TIME,
+            _ => MOVING_TIME,
+        };
         self.steering.state = State::Trying(Box::new(Trial {
             kind,
             left: self.link.routes.clone(),
@@ -155,7 +164,7 @@ impl SendMachine {
             is_about_loss,
             slow_load: self.steering.slow_load.unwrap_or(0.0),
             adds_routes: false,
-            deadline: Some(now + MOVING_TIME),
+            deadline: Some(now + time),
             paused: None,
         }));
     }
