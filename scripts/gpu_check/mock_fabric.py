@@ -33,9 +33,15 @@ class Fabric:
         (self.directory / "control").write_bytes(bytes(CONTROL_BYTES))
         names = (f"mlx5_{n}".encode().ljust(CONDITION_BYTES, b"\0") for n in range(adapters))
         (self.directory / "network").write_bytes(b"".join(names).ljust(NETWORK_BYTES, b"\0"))
-        # The adapters have no PCI path, which NCCL would look up in the real sysfs.
+        # The InfiniBand adapters have no PCI path, which NCCL would look up in the real sysfs.
         sysfs = self.directory / "sys"
         (sysfs / "class/infiniband").mkdir(parents=True)
+        if self.is_roce:
+            # Within one subnet, only an adapter on a PCI bus spreads its links.
+            function = sysfs / "devices/pci0000:fe/0000:fe:00.0"
+            function.mkdir(parents=True)
+            (sysfs / "class/infiniband/mlx5_0").mkdir()
+            (sysfs / "class/infiniband/mlx5_0/device").symlink_to(function)
         if peer_memory:
             (sysfs / "module/nvidia_peermem").mkdir(parents=True)
             (sysfs / "module/nvidia_peermem/version").write_text("1.0\n")

@@ -19,7 +19,7 @@ SWEEP = Sweep("", 8, LARGEST, factor=32, checks=2)
 # whether the adapter carries half of the data or all.
 CUT_SWEEP, CUT_AFTER = Sweep("", LARGEST, LARGEST, checks=4), (35 << 20) + 4096
 # At this many KiB a second for each queue pair, the links spread during the first operations.
-SLOW_FLOW = 2 << 10
+SLOW_FLOW, SPREAD_SWEEP = 16 << 10, replace(CUT_SWEEP, checks=20)
 RUN_SECONDS = 30
 
 BUFFERS = {
@@ -60,7 +60,9 @@ class Case:
             "NCCL_NET_FORCE_FLUSH": str(int(self.flushed)),
             "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV" + ",REG" * self.registered,
         }
-        sweep = CUT_SWEEP if self.cut or self.spread else replace(SWEEP, largest=self.largest)
+        sweep = CUT_SWEEP if self.cut else replace(SWEEP, largest=self.largest)
+        if self.spread:
+            sweep = SPREAD_SWEEP
         return replace(
             sweep, collective=self.collective, registered=self.registered, settings=settings
         )
