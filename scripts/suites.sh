@@ -29,7 +29,7 @@ copy_examples() {
 }
 
 in_guest() {
-  RXE_VM_ENV="FAULTS_SEED FAULTS_COUNT ${RXE_VM_ENV:-}" RXE_VM_TOPO=netns RXE_VM_TIMEOUT=${RXE_VM_TIMEOUT:-1200} \
+  RXE_VM_ENV="FAULTS_SEED FAULTS_COUNT FAULTS_LOG ${RXE_VM_ENV:-}" RXE_VM_TOPO=netns RXE_VM_TIMEOUT=${RXE_VM_TIMEOUT:-1200} \
     RXE_VM_MODULES="bridge nf_tables nft_meta_bridge nft_numgen sch_tbf tcp_diag ${RXE_VM_MODULES:-}" \
     scripts/rxe-vm "$@"
 }

@@ -194,11 +194,16 @@ impl Tally {
         self.variance.sqrt()
     }
 
+    /// The standard error of the rate, as a share of it.
+    pub fn relative_error(&self) -> f64 {
+        self.error() / self.busy
+    }
+
     /// Whether the rate is known well enough to act on.
     pub fn is_precise(&self) -> bool {
         // Ticks come a little early as often as late.
         let is_long = self.busy + self.tick / 2.0 >= MIN_BUSY;
-        is_long && self.error() <= MAX_ERROR * self.busy
+        is_long && self.relative_error() <= MAX_ERROR
     }
 
     /// Whether the run is precise and may end here. It ends only with an acknowledgement, so that a
@@ -213,7 +218,7 @@ impl Tally {
 
     /// A rate that the path has very likely reached, even if it was seldom or never found busy.
     pub fn least_rate(&self) -> f64 {
-        let time = self.busy + 2.0 * self.error() + 3.0 * self.tick;
+        let time = self.busy + 2.0 * self.error() + 5.0 * self.tick;
         if time > 0.0 { self.bytes / time } else { 0.0 }
     }
 

@@ -116,6 +116,11 @@ impl NicSet {
         Self(self.0 | other.0)
     }
 
+    /// The NICs that are not in the other set.
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
     /// The number of NICs.
     pub fn count(self) -> usize {
         self.0.count_ones() as usize
@@ -197,7 +202,7 @@ pub fn distinct(rails: &[Route]) -> Vec<Route> {
 
 /// Whether a path set has several rails on one route.
 pub fn is_spread(rails: &[Route]) -> bool {
-    rails.len() > distinct(rails).len()
+    (1..rails.len()).any(|at| rails[..at].contains(&rails[at]))
 }
 
 /// Whether two path sets lie on the same routes.

@@ -14,8 +14,9 @@ const RATE_FLOOR: u64 = 8 << 10;
 /// Copies between GPUs are batched and fast, so their chunks are large and have no window.
 const MAPPED_CHUNK: u32 = 4 << 20;
 const MAPPED_PATH: PathId = 1;
-/// A link's window holds at least this many chunks, so that its paths can hold unequal numbers.
-const WINDOW_CHUNKS: u64 = 4 * RAILS as u64;
+/// A link's window holds at least this many chunks, and four for each rail, so that its paths can
+/// hold unequal numbers.
+const WINDOW_CHUNKS: usize = 16;
 
 /// How a link uses its paths.
 #[derive(Clone, Copy, Debug, Default)]
@@ -179,7 +180,8 @@ impl Schedule {
             return None;
         }
         if let Some(window) = self.link_window {
-            let longest = u32::try_from(window / WINDOW_CHUNKS).unwrap_or(u32::MAX);
+            let chunks = WINDOW_CHUNKS.max(4 * self.rails.count) as u64;
+            let longest = u32::try_from(window / chunks).unwrap_or(u32::MAX);
             striping.max_chunk = striping.max_chunk.min(longest);
         }
         let chunks = usable.len() as u32 * striping.chunks_per_path;
@@ -321,6 +323,12 @@ impl Schedule {
         if drained.iter().sum::<u64>() > MIN_RATE_WINDOW * drained.len() as u64 {
             drained.iter_mut().for_each(|bytes| *bytes -= *bytes / 8);
         }
+    }
+
+    /// Whether one rail seems less than half as fast as another.
+    pub fn has_unequal_rails(&self) -> bool {
+        let speeds = || (0..self.rails.count).map(|rail| self.rails.speed(rail));
+        speeds().min().map(|it| 2 * it) < speeds().max()
     }
 
     /// How many chunks the path has been given, and how many of them are confirmed.

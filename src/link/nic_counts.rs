@@ -54,12 +54,11 @@ impl<R: Role> Core<R> {
         let count = async move {
             let (runtime, mut rails) = (&core.context.base.runtime, Vec::new());
             for route in &routes {
-                rails.push(
-                    runtime
-                        .within(PATIENCE, core.count_nic(route))
-                        .await
-                        .flatten(),
-                );
+                let traffic = match routes[..rails.len()].iter().position(|it| it == route) {
+                    Some(earlier) => rails[earlier],
+                    None => (runtime.within(PATIENCE, core.count_nic(route)).await).flatten(),
+                };
+                rails.push(traffic);
             }
             let time = UNIX_EPOCH.elapsed().unwrap_or_default();
             answer(&core, NicCounts { time, rails });

@@ -1,10 +1,14 @@
 //! Queue pairs that are far slower than their adapter, with GPU memory at both ends.
 
+use std::time::{Duration, Instant};
+
+use nccl_plugin_host::Buffer;
 use testkit::mock::{Gpu, Host};
 use testkit::rig::{RECEIVER, Rig, SENDER, infiniband, roce, with_each};
-use testkit::{Case, KIB, Log, MIB, cases, eventually, logged, warned};
+use testkit::{Case, KIB, Log, MIB, cases, eventually, logged, seconds, warned};
 
 use crate::flow::{Flow, Kind, SIZES};
+use crate::gpu_failover::reads;
 use crate::route::{self, HOME};
 
 const KIB_PER_SECOND: u32 = 4 << 10;
@@ -15,7 +19,9 @@ pub fn cases() -> Vec<Case> {
         a_roce_link_spreads_and_carries_every_size,
         a_spread_link_fails_over_to_one_flow,
         a_link_that_lacks_queue_pairs_to_spread_keeps_its_route,
+        a_link_that_cannot_go_back_to_one_flow_stays_spread,
         an_infiniband_link_does_not_spread_but_takes_a_standby,
+        a_trial_waits_for_a_slow_registration,
     ]
 }
 
@@ -49,7 +55,9 @@ fn a_roce_link_spreads_and_carries_every_size() {
         rig.fabric.limit_flows(SENDER, 0);
         let before = rig.posts(SENDER).len();
         flow.carry(&SIZES);
+        let read = reads(rig, RECEIVER).len();
         flow.flush(MIB).unwrap();
+        assert_eq!(reads(rig, RECEIVER).len(), read + 1, "one for each port");
         flow.polled = true;
         flow.carry(&SIZES);
         let posts = rig.posts(SENDER).into_iter().skip(before);
@@ -87,6 +95,37 @@ fn a_link_that_lacks_queue_pairs_to_spread_keeps_its_route() {
         rig.fabric.limit_flows(SENDER, 0);
         flow.carry(&SIZES);
         assert_eq!(route::taken(), [HOME]);
+    });
+}
+
+fn a_link_that_cannot_go_back_to_one_flow_stays_spread() {
+    with_slow_flows(roce(), |rig, flow| {
+        send_until(flow, "more flows", || logged(&["; now over ", SPREAD]));
+        rig.fabric.limit_flows(SENDER, KIB_PER_SECOND / 16);
+        rig.fabric.fail_calls(SENDER, "create_qp", libc::ENOMEM);
+        send_until(flow, "the verdict", || logged(&[SPREAD, "has not paid"]));
+        rig.fabric.limit_flows(SENDER, 0);
+        let start = Instant::now();
+        send_until(flow, "a second", || start.elapsed() > seconds(1));
+        let failed_calls = rig.fabric.calls("firmware_fault").len();
+        assert!((1..=4).contains(&failed_calls), "{failed_calls}");
+        assert_eq!(route::taken(), [HOME; 2]);
+    });
+}
+
+fn a_trial_waits_for_a_slow_registration() {
+    with_slow_flows(infiniband(), |rig, flow| {
+        let buffers = [(); 40].map(|()| Buffer::new(64 * KIB));
+        let sender = flow.link.sender();
+        let regions = buffers.each_ref().map(|it| sender.register(it).unwrap());
+        rig.fabric
+            .delay_calls(RECEIVER, "reg_mr", Duration::from_millis(100));
+        send_until(flow, "a failover", || warned(&["failover", "it was slow"]));
+        assert!(route::taken()[1..].iter().all(|it| it != HOME));
+        rig.fabric.repair_calls(RECEIVER, "reg_mr");
+        regions
+            .into_iter()
+            .for_each(|it| sender.dereg_mr(it).unwrap());
     });
 }
 

@@ -36,12 +36,19 @@ const SIBLING_TIME: Duration = Duration::from_millis(2500);
 const MAX_EXPLAINED: usize = 40;
 /// For each route that has failed or is silent, this many of the next are tried.
 const FAN_OUT: usize = 4;
+
+/// A route has no standby NIC, or one at either end, or two. Each avoided NIC costs it more than those.
+const STANDBY_TIERS: u8 = 3;
+const TRANSPORT_TIERS: u8 = 3 * STANDBY_TIERS;
+const RDMA_TIER: u8 = 1;
+const LATE_LOCAL_TIER: u8 = RDMA_TIER + TRANSPORT_TIERS;
+const INTRUSIVE_TIER: u8 = LATE_LOCAL_TIER + 1;
 /// The tier of a link's cost while all its working RDMA routes are held. Only TCP is worse.
-const HELD_RDMA_TIER: u8 = 14;
+const HELD_RDMA_TIER: u8 = INTRUSIVE_TIER + STANDBY_TIERS;
+const TCP_TIER: u8 = HELD_RDMA_TIER + 1;
+const REPLACING_TIER: u8 = TCP_TIER + TRANSPORT_TIERS;
 /// The first tier of RoCE through a host of the job, which comes after all of TCP.
-const FORWARDED_TIER: u8 = HELD_RDMA_TIER + 13;
-/// The tiers that each avoided NIC costs a route, which is more than its standbys can.
-const AVOIDED_TIERS: u8 = 3;
+const FORWARDED_TIER: u8 = REPLACING_TIER + STANDBY_TIERS;
 
 /// Every route to one peer, with what is known of it. All links to that peer share the table.
 #[derive(Default)]
@@ -133,15 +140,15 @@ impl RouteConstraints {
         let standbys = standby(self.from, route.from.nic) + standby(self.to, route.to.nic);
         let [from, to] = self.avoided;
         let avoided = u8::from(from.contains(route.from.nic)) + u8::from(to.contains(route.to.nic));
-        let within_transport = standbys + AVOIDED_TIERS * avoided;
+        let within_transport = standbys + STANDBY_TIERS * avoided;
         match route.fabric {
             Fabric::Local if self.shared_memory == Preference::First => 0,
             _ if candidate.reach == Reach::Forwarded => FORWARDED_TIER + standbys,
-            _ if candidate.is_intrusive => 11 + standbys,
-            Fabric::InfiniBand | Fabric::RoCE => 1 + within_transport,
-            Fabric::Local => 10,
-            Fabric::Ip if candidate.replaces_a_nic => HELD_RDMA_TIER + 10 + standbys,
-            Fabric::Ip => HELD_RDMA_TIER + 1 + within_transport,
+            _ if candidate.is_intrusive => INTRUSIVE_TIER + standbys,
+            Fabric::InfiniBand | Fabric::RoCE => RDMA_TIER + within_transport,
+            Fabric::Local => LATE_LOCAL_TIER,
+            Fabric::Ip if candidate.replaces_a_nic => REPLACING_TIER + standbys,
+            Fabric::Ip => TCP_TIER + within_transport,
         }
     }
 

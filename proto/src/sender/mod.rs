@@ -338,8 +338,12 @@ impl Sender {
     }
 
     /// Limits the bytes that all paths together have in flight, until the next migration.
-    pub(crate) fn set_link_window(&mut self, bytes: u64) {
-        self.schedule.link_window = Some(bytes);
+    pub(crate) fn set_link_window(&mut self, bytes: Option<u64>) {
+        self.schedule.link_window = bytes;
+    }
+
+    pub(crate) fn has_unequal_rails(&self) -> bool {
+        self.schedule.has_unequal_rails()
     }
 
     /// Returns what the paths have carried since the last call.

@@ -200,6 +200,19 @@ fn the_shares_follow_rails_that_trade_speeds() {
 }
 
 #[test]
+fn a_link_window_limits_what_a_wrong_estimate_costs() {
+    let share_after_a_change = |window| {
+        let mut link = Link::new(TCP, 1);
+        link.efficiency(64, [1e4, 3e3], LOADS[0]);
+        assert!(link.schedule.has_unequal_rails());
+        link.schedule.link_window = window;
+        link.efficiency(4, [1e4, 1e3], LOADS[0])
+    };
+    let shares = [None, Some(512 << 10)].map(share_after_a_change);
+    assert!(shares[0] < 0.5 && shares[1] > 0.7, "{shares:?}");
+}
+
+#[test]
 fn a_small_message_takes_one_path() {
     for striping in [TCP, VERBS] {
         for len in [0, 1, 4096, EAGER_LIMIT as u32] {

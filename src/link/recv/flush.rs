@@ -26,14 +26,14 @@ use crate::transport::verbs::{FLUSHES, Flusher};
 /// How long a driver may take over a call that normally takes a millisecond.
 const DRIVER_TIME: Duration = Duration::from_secs(10);
 
-/// One flusher for each rail of a path set. They outlive the path set if the sender leaves.
+/// One flusher for each port of a path set. They outlive the path set if the sender leaves.
 #[derive(Default)]
 pub struct Flushers {
     epoch: Epoch,
     /// The rails' ports, or none if nothing needs a flush.
-    ports: Vec<Arc<Port>>,
-    /// The flushers are made once the link has GPU memory.
-    rails: Vec<Flusher>,
+    ports: Vec<ReceivingPort>,
+    /// One for each port. They are made once the link has GPU memory.
+    made: Vec<Flusher>,
     /// Some rail is not one of the device's own.
     has_standby: bool,
     /// For each receive, the flush that holds it back.
@@ -44,6 +44,12 @@ pub struct Flushers {
     old: Vec<OldRails>,
     /// What earlier migrations could not flush.
     unflushed: Option<Unflushed>,
+}
+
+/// A port, and the rails that end there. One read through it flushes what all of them wrote.
+struct ReceivingPort {
+    port: Arc<Port>,
+    rails: Vec<usize>,
 }
 
 /// Names a flush. Later flushes compare greater.
@@ -77,7 +83,7 @@ impl Flushers {
     /// that no flush reads the host's memory.
     #[must_use]
     pub fn stop(&mut self) -> Vec<Flusher> {
-        let mut flushers = std::mem::take(&mut self.rails);
+        let mut flushers = std::mem::take(&mut self.made);
         self.old.iter_mut().for_each(|old| old.stop(&mut flushers));
         self.is_stopped = true;
         flushers
@@ -100,20 +106,45 @@ impl Flushers {
             return Ok(true);
         }
         if flush_id.is_none() {
-            for (path, rail) in self.rails.iter_mut().enumerate() {
-                let chunks = receiver.arrivals_on(path);
+            for (port, flusher) in self.ports.iter().zip(&mut self.made) {
+                let chunks = port.chunks(|rail| receiver.arrivals_on(rail));
                 // SAFETY: releasing the buffer's region stops the flushers.
-                let (number, epoch) = (unsafe { rail.start(buffer, chunks) }?, self.epoch);
+                let (number, epoch) = (unsafe { flusher.start(buffer, chunks) }?, self.epoch);
                 *flush_id = Some(FlushId { epoch, number });
             }
         }
         let Some(FlushId { number, .. }) = *flush_id else {
             return Ok(false);
         };
-        let mut rails = self.rails.iter_mut().enumerate();
-        rails.try_fold(true, |all, (path, rail)| {
-            Ok(rail.poll().map_err(|error| error.on_rail(path))? >= number && all)
+        let mut flushers = self.ports.iter().zip(&mut self.made);
+        flushers.try_fold(true, |all, (port, flusher)| {
+            Ok(flusher
+                .poll()
+                .map_err(|error| error.on_rail(port.rails[0]))?
+                >= number
+                && all)
         })
+    }
+}
+
+impl ReceivingPort {
+    /// Groups the rails by their ports.
+    fn of_rails(rails: Vec<Arc<Port>>) -> Vec<Self> {
+        let mut ports = Vec::<Self>::new();
+        for (rail, port) in rails.into_iter().enumerate() {
+            match ports.iter_mut().find(|it| Arc::ptr_eq(&it.port, &port)) {
+                Some(known) => known.rails.push(rail),
+                None => ports.push(Self {
+                    port,
+                    rails: vec![rail],
+                }),
+            }
+        }
+        ports
+    }
+
+    fn chunks(&self, chunks_on: impl Fn(usize) -> u64) -> u64 {
+        self.rails.iter().copied().map(chunks_on).sum()
     }
 }
 
@@ -209,7 +240,7 @@ impl Core {
         let has_standby = !ports.is_empty() && !routes.iter().all(is_own);
         state.role.flushers = Flushers {
             epoch,
-            ports,
+            ports: ReceivingPort::of_rails(ports),
             has_standby,
             awaited_flushes: vec![None; if has_standby { MAX_RECEIVES } else { 0 }],
             old: std::mem::take(&mut state.role.flushers.old),
@@ -226,16 +257,17 @@ impl Core {
     fn make_flushers(&self) -> Result<()> {
         let lacking = |state: &mut State| {
             let flushers = &state.role.flushers;
-            let is_lacking = flushers.rails.len() < flushers.ports.len() && !flushers.is_stopped;
-            is_lacking.then(|| (flushers.epoch, flushers.ports.clone()))
+            let is_lacking = flushers.made.len() < flushers.ports.len() && !flushers.is_stopped;
+            let ports = flushers.ports.iter().map(|it| it.port.clone());
+            is_lacking.then(|| (flushers.epoch, Vec::from_iter(ports)))
         };
         while let Some((epoch, ports)) = self.with(lacking).flatten() {
             let make = |port| Flusher::new(port, &self.context.base.settings);
             // Flushers that come too late are dropped outside the lock.
-            let mut rails = ports.iter().map(make).collect::<Result<Vec<_>>>()?;
+            let mut made = ports.iter().map(make).collect::<Result<Vec<_>>>()?;
             self.with(|state| {
                 if lacking(state).is_some_and(|(current, _)| current == epoch) {
-                    std::mem::swap(&mut state.role.flushers.rails, &mut rails);
+                    std::mem::swap(&mut state.role.flushers.made, &mut made);
                 }
             });
         }

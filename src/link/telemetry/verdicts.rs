@@ -56,7 +56,7 @@ mod tests {
                     to: end,
                 },
                 condition,
-                reading: Some(reading),
+
                 renewed: Some(at(second)),
                 flows: vec![(at(second), reading)],
             }

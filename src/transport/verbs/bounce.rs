@@ -75,7 +75,7 @@ enum Outcome {
 struct BounceBuffer {
     pages: Arc<Pages>,
     len: usize,
-    /// One registration for each rail.
+    /// One registration for each adapter, which several rails may share.
     regions: Vec<(Arc<Adapter>, MemoryRegion)>,
 }
 
@@ -161,8 +161,8 @@ impl Bounces {
         // Paths whose bounce buffers could not be made carry nothing.
         if let Some((_, bounce)) = self.state.lock().exposed.get(&slot) {
             target.address = bounce.pages.address();
-            for (key, (_, region)) in target.keys.iter_mut().zip(&bounce.regions) {
-                *key = region.remote_key;
+            for (key, adapter) in target.keys.iter_mut().zip(&self.worker.adapters) {
+                *key = bounce.region(adapter).map_or(0, |region| region.remote_key);
             }
         }
         Some(target)
@@ -268,6 +268,9 @@ impl BounceBuffer {
             regions,
         };
         for adapter in adapters {
+            if bounce.region(adapter).is_some() {
+                continue;
+            }
             let range = start..start + len as u64;
             let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
             // SAFETY: the pages are ours, and the drop keeps them until the registration has ended.
@@ -278,6 +281,11 @@ impl BounceBuffer {
                 .push((adapter.clone(), region.map_err(failed)?));
         }
         Ok(bounce)
+    }
+
+    fn region(&self, adapter: &Adapter) -> Option<&MemoryRegion> {
+        let mut regions = self.regions.iter();
+        regions.find_map(|(it, region)| (it.slot == adapter.slot).then_some(region))
     }
 }
 

@@ -17,7 +17,7 @@ pub const FLUSHES: usize = 64;
 /// Besides the host's flushes, each receive may need one of ours, and so may a migration.
 const DEPTH: usize = FLUSHES + MAX_RECEIVES + 1;
 
-/// Flushes one rail. Creating and dropping it call the adapter's firmware, and so may block.
+/// Flushes one port. Creating and dropping it call the adapter's firmware, and so may block.
 pub struct Flusher {
     loopback: Loopback,
     started: Progress,
@@ -26,7 +26,7 @@ pub struct Flusher {
     pub was_denied: bool,
 }
 
-/// A number of flushes, and how many of the rail's chunks they cover.
+/// A number of flushes, and how many of the port's chunks they cover.
 #[derive(Clone, Copy, Default)]
 pub struct Progress {
     pub flushes: u64,
@@ -43,7 +43,7 @@ impl Flusher {
         })
     }
 
-    /// Starts a flush of the `chunks` that have arrived on the rail, and returns its number.
+    /// Starts a flush of the `chunks` that have arrived at the port, and returns its number.
     ///
     /// # Safety
     /// The buffer's region lives until the flush has finished or the flusher is dropped.

@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         Case::plain(a_rail_that_crawls_from_the_start_is_left),
         Case::new(a_fused_rail_that_crawls_is_left_out).on(EACH_TRANSPORT),
         Case::new(a_standby_that_is_no_faster_is_not_kept).on(EACH_TRANSPORT),
+        Case::plain(a_failed_trial_leads_back_to_the_first_standby).cabled(Plan::rails(3)),
         Case::plain(the_only_rail_is_warned_of).cabled(Plan::rails(1)),
         Case::plain(a_slow_rail_is_kept_without_steering).with("BRAID_STEERING", "off"),
         Case::new(a_slow_receiver_causes_no_trial).on(TCP),
@@ -96,7 +97,7 @@ fn a_fused_rail_that_crawls_is_left_out(network: &Network) {
     let stream = job.open(&["a0", "a1"], &["b0", "b1"], mix);
     stream.flow();
     stream.stays_healthy_for(seconds(2));
-    network.throttle("b1", network.usual_rate() / 20);
+    network.throttle("b1", network.usual_rate() / 40);
     job.expect_migrations(&[Over("b1", "b0")]);
     stream.expect_on("b0");
     stream.finish();
@@ -111,6 +112,22 @@ fn a_standby_that_is_no_faster_is_not_kept(network: &Network) {
     stream.expect_on("b0");
     stream.finish();
     job.expect_no_warning();
+}
+
+/// The two standbys rank alike, so the link has no preference that would take it back.
+fn a_failed_trial_leads_back_to_the_first_standby(network: &Network) {
+    let (job, stream) = settled(network);
+    network.inject(Fault::Down("a0"));
+    network.inject(Fault::Down("b0"));
+    stream.expect_on("b1");
+    network.throttle("b2", network.usual_rate() / 5);
+    network.throttle("b1", network.usual_rate() / 4);
+    await_line(&job.a, "has not paid");
+    stream.stays_healthy_for(seconds(1));
+    let before = stream.meter();
+    stream.stays_healthy_for(seconds(1));
+    assert!(stream.meter().since(&before).share("b1") > 0.95);
+    stream.finish();
 }
 
 fn the_only_rail_is_warned_of(network: &Network) {

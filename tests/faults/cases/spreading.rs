@@ -19,8 +19,10 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
+/// A window of these takes a spine in the guest an eighth of a second. With more, the queues would be
+/// longer than the time for which steering measures.
 pub fn large(network: &Network) -> Mix {
-    Mix::Only(network.target.scaled(512, 96) * KIB)
+    Mix::Only(network.target.scaled(512, 16) * KIB)
 }
 
 /// Starts traffic from each host of the first leaf to one of the second.

@@ -67,7 +67,7 @@ fn median(run: Run, rounds: usize) -> String {
 fn measure(run: Run) -> Figure {
     let outcome = run.launch();
     let figure = outcome.as_deref().map_or(Figure::BrokeOff, Figure::find);
-    if figure.is_failure() {
+    if figure.is_failure() || std::env::var_os("FAULTS_LOG").is_some() {
         eprintln!("{}", outcome.unwrap_or_else(|report| report));
     }
     eprintln!("{}: {figure}", run.name());

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use testkit::rank::{Mix, WINDOW};
 use testkit::{KIB, seconds};
 
-use super::Figure;
 use super::rows::{Measured, ON_TCP, arrivals, row, watch};
+use super::{Figure, WATCH};
 use crate::case::Case;
 use crate::cases::slow_rails::steady;
 use crate::job::Job;
@@ -52,6 +52,11 @@ pub fn cases() -> Vec<Case> {
     let others = [
         fused("90% regained: fused rail at a third", 3),
         fused("90% regained: fused rail at 1%", 100),
+        row(
+            "share: collectives on fused rails, one at a tenth",
+            collectives_on_unequal_rails,
+        )
+        .on(&[Tcp, TcpWorkers]),
         row("share: four senders to one receiver", incast)
             .cabled(Plan::cluster(5))
             .on(ON_TCP),
@@ -85,6 +90,40 @@ fn regain_fused(network: &Network, divisor: u64) -> Measured {
     let [clean] = rates([&stream], seconds(2));
     network.throttle("b0", rate / divisor);
     time_to_reach(&stream, 0.9 * clean * (1.0 + 1.0 / divisor as f64) / 2.0)
+}
+
+/// Four links in each direction send a window of messages, wait for each other and pause, as in
+/// collectives. The figure is a share of both rails' limits, over the time of the sending.
+fn collectives_on_unequal_rails(network: &Network) -> Measured {
+    const SIZE: usize = 512 * KIB;
+    let (rate, job) = (2 * network.usual_rate(), Job::start(network));
+    let (a, b): (&[Nic], &[Nic]) = (&["a0", "a1"], &["b0", "b1"]);
+    a.iter().chain(b).for_each(|nic| network.limit(nic, rate));
+    let directions = [((&job.a, a), (&job.b, b)), ((&job.b, b), (&job.a, a))];
+    let dial = |(from, to)| Stream::dial(network, from, to, Mix::Only(SIZE));
+    let links = Vec::from_iter(directions.repeat(4).into_iter().map(dial));
+    let mut rounds = (1..).map(|round| {
+        sleep(Duration::from_millis(50));
+        let (start, groups) = (Instant::now(), round * WINDOW);
+        links.iter().for_each(|link| link.allow(groups));
+        for link in &links {
+            while link.receiver.healthy().groups < groups {
+                assert!(start.elapsed() < WATCH);
+                sleep(Duration::from_millis(1));
+            }
+        }
+        start.elapsed()
+    });
+    links.iter().for_each(|link| _ = link.connected());
+    rounds.nth(10);
+    [a[0], b[0]]
+        .iter()
+        .for_each(|nic| network.throttle(nic, rate / 10));
+    let times = Vec::from_iter(rounds.skip(4).take(30));
+    testkit::note(format_args!("the times are {times:.0?}"));
+    let bytes = times.len() * 4 * WINDOW as usize * SIZE;
+    let time: Duration = times.iter().sum();
+    Ok(share(bytes as f64 / time.as_secs_f64(), rate + rate / 10))
 }
 
 /// The rate counts as reached with the first of six spans whose mean reaches it, if that one does.

@@ -56,6 +56,8 @@ pub struct Report {
     pub spreads: u32,
     /// The migrations to other routes that the user was warned of.
     pub moves: u32,
+    /// Those of the link that made most.
+    pub most_moves: u32,
 }
 
 pub struct Link {
@@ -75,6 +77,7 @@ pub struct Link {
     pub unsent: f64,
     pub needs_tick: bool,
     pub migrations: u32,
+    pub moves: u32,
     rate: f64,
     delivered: f64,
 }
@@ -147,6 +150,7 @@ impl Cluster {
                     unsent: 0.0,
                     needs_tick: false,
                     migrations: 0,
+                    moves: 0,
                     rate: 0.0,
                     delivered: 0.0,
                 });
@@ -203,14 +207,14 @@ impl Cluster {
     /// Nothing crosses the fabric for that long, and nothing is lost.
     pub fn pause(&mut self, seconds: f64) {
         (self.is_paused, self.has_changed) = (true, true);
-        self.report = self.run(seconds);
+        assert_eq!(self.run(seconds).most_migrations, 0);
         (self.is_paused, self.has_changed) = (false, true);
     }
 
     pub fn run(&mut self, seconds: f64) -> Report {
         let end = self.time + seconds;
         for link in &mut self.links {
-            (link.delivered, link.migrations) = (0.0, 0);
+            (link.delivered, link.migrations, link.moves) = (0.0, 0, 0);
         }
         while self.time < end {
             self.follow_traffic();
@@ -232,6 +236,8 @@ impl Cluster {
         let report = Report {
             slowest: links().map(|it| it.delivered).fold(f64::INFINITY, f64::min) / seconds,
             most_migrations: links().map(|it| it.migrations).max().unwrap(),
+            moves: links().map(|it| it.moves).sum(),
+            most_moves: links().map(|it| it.moves).max().unwrap(),
             ..std::mem::take(&mut self.report)
         };
         if seconds >= 1.0 {

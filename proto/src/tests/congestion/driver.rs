@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::cluster::{Cluster, Layout};
+use super::cluster::{Cluster, Layout, Link};
 use super::fabric::Transport;
 use crate::Countdown;
 use crate::error::Error;
@@ -294,7 +294,7 @@ impl Cluster {
     }
 
     fn note(&mut self, index: usize, notice: Notice) {
-        let (report, routes) = (&mut self.report, &self.links[index].routes);
+        let (report, Link { routes, moves, .. }) = (&mut self.report, &mut self.links[index]);
         if is_replaying() {
             let (from, to, flows) = (routes[0].from.nic, routes[0].to.nic, routes.len());
             let what = match &notice {
@@ -311,10 +311,10 @@ impl Cluster {
         }
         match notice {
             Notice::Migrated { left, .. } => {
-                report.moves += u32::from(!are_on_same_routes(&left, routes));
+                *moves += u32::from(!are_on_same_routes(&left, routes));
             }
             Notice::TrialEnded { kind, has_paid, .. } => {
-                report.moves += u32::from(has_paid && kind != TrialKind::Spread);
+                *moves += u32::from(has_paid && kind != TrialKind::Spread);
                 match kind {
                     TrialKind::Leave(_) => report.leaves += 1,
                     TrialKind::Return => report.returns += 1,

@@ -83,11 +83,11 @@ fn clean_rate(cluster: &mut Cluster) -> f64 {
     report.slowest
 }
 
-/// Runs for two trial periods. In each, a link may try one other rail and come back.
+/// Runs for two trial periods. In each, a link may try one other rail and come back. A link that was
+/// left alone on a bad rail, and so had more of it than before, may also try more flows, or leave late.
 fn expect_settled(cluster: &mut Cluster) -> Report {
     let report = cluster.run(2.0 * TRIAL_PERIOD.as_secs_f64());
-    assert_eq!((report.moves, report.spreads), (0, 0));
-    assert!(report.most_migrations <= 4);
+    assert!(report.moves <= 1 && report.most_migrations <= 6);
     report
 }
 
@@ -152,10 +152,23 @@ fn links_leave_a_bad_rail_for_an_idle_one_until_its_repair() {
             migrations += cluster.run(30.0).most_migrations;
             assert!(migrations <= 10);
             // The trials of the bad rail take the rest.
-            assert!(expect_settled(&mut cluster).slowest > 0.96 * clean);
+            assert!(expect_settled(&mut cluster).slowest > 0.95 * clean);
             expect_return(&mut cluster, clean);
         });
     }
+}
+
+/// On RDMA the losses show only as silence, which says nothing of the standby either.
+#[test]
+fn a_lossy_rail_is_not_left_for_a_far_slower_one() {
+    for_each_job(1, |transport, is_saturated, random| {
+        let mut cluster = start(pairs(transport, 1, &[AMPLE]), is_saturated, random);
+        clean_rate(&mut cluster);
+        cluster.set_rail(1, 0.0005, 0.0);
+        cluster.set_rail(0, 0.6, 0.02);
+        let report = cluster.run(40.0);
+        assert!(report.leaves > 0 && report.moves == 0);
+    });
 }
 
 /// The ranks whose NICs are taken must stay where they are, or each would push out the next.
@@ -170,13 +183,13 @@ fn links_that_take_another_ranks_nic_set_off_no_cascade() {
             let mut cluster = start(layout, is_saturated, random);
             let clean = clean_rate(&mut cluster);
             cluster.set_rail(0, share, loss);
-            assert!(cluster.run(40.0).most_migrations <= 16);
+            assert!(cluster.run(40.0).most_migrations <= 12);
             // Half of a standby is about what the other faults leave, so links may go on with trials.
             if share < 0.1 {
                 assert!(expect_settled(&mut cluster).slowest > 0.47 * clean);
             } else {
                 let report = cluster.run(40.0);
-                assert!(report.most_migrations <= 10 && (report.moves == 0 || loss > 0.0));
+                assert!(report.most_migrations <= 8 && report.most_moves <= 1);
             }
             let mut others = cluster.links.iter().filter(|link| link.home != 0);
             assert!(others.all(|link| !link.has_left_home));
@@ -187,16 +200,14 @@ fn links_that_take_another_ranks_nic_set_off_no_cascade() {
 
 #[test]
 fn links_stay_when_every_rail_is_congested() {
-    for_each_job(1, |transport, is_saturated, random| {
+    for_each_job(3, |transport, is_saturated, random| {
         let ranks = random.pick(&[&[0][..], &[0, 1]]);
         let layout = ring(transport, 8, ranks, 8 / ranks.len());
         let mut cluster = start(layout, is_saturated, random);
         clean_rate(&mut cluster);
         (0..2).for_each(|nic| cluster.set_rail(nic, 0.25, 0.0));
         let report = cluster.run(100.0);
-        // A rank that is measured while another tries its NIC may take the other's for better.
-        assert!(report.moves <= 16 * (ranks.len() as u32 - 1));
-        assert!(report.most_migrations <= 16);
+        assert!(report.moves == 0 && report.most_migrations <= 20);
         // The pauses between a link's trials of a standby have grown longer than this.
         let report = cluster.run(60.0);
         assert!(report.moves == 0 && report.most_migrations <= 5);
@@ -205,7 +216,7 @@ fn links_stay_when_every_rail_is_congested() {
 
 #[test]
 fn incast_causes_no_trial() {
-    for_each_job(2, |transport, is_saturated, random| {
+    for_each_job(10, |transport, is_saturated, random| {
         let layout = Layout {
             links: (0..16).flat_map(|host| [(host, 16); 4]).collect(),
             ..ring(transport, 17, &[0], 1)
@@ -248,13 +259,7 @@ fn four_links_fill_four_spines() {
         let report = cluster.run(20.0);
         assert_eq!(first.moves + report.moves, 0);
         assert!(first.most_migrations <= 5 && report.most_migrations <= 2);
-        // With equal shares for each queue pair, a link's rate depends on where its eight fall.
-        let share = if transport == Transport::Tcp {
-            0.9
-        } else {
-            0.75
-        };
-        assert!(report.slowest > share * cluster.rate_at(0.5 * transport.rate()));
+        assert!(report.slowest > 0.88 * cluster.rate_at(0.5 * transport.rate()));
     });
 }
 

@@ -6,7 +6,7 @@ use std::convert::identity;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{DRIVER_TIME, FlushId, HostFlush};
+use super::{DRIVER_TIME, FlushId, HostFlush, ReceivingPort};
 use crate::device::Port;
 use crate::error::{Error, Result};
 use crate::link::recv::{Core, State};
@@ -44,6 +44,7 @@ pub struct OldRails {
     region: Option<Arc<Region>>,
 }
 
+/// A rail, or all those that ended on one port.
 struct OldRail {
     port: Arc<Port>,
     flusher: Option<Flusher>,
@@ -112,18 +113,18 @@ impl Core {
         if !self.registrar.has_had_gpu_memory() {
             return;
         }
-        let mut made = std::mem::take(&mut flushers.rails).into_iter();
-        let rail = |(port, chunks)| OldRail {
-            port,
+        let mut made = std::mem::take(&mut flushers.made).into_iter();
+        let old = |port: ReceivingPort| OldRail {
+            chunks: port.chunks(|rail| arrivals.chunks_by_rail[rail]),
+            port: port.port,
             flusher: made.next(),
-            chunks,
             read: Read::NotStarted,
         };
 
         let epoch = flushers.epoch;
         flushers.old.push(OldRails {
             epoch,
-            rails: (ports.into_iter().zip(arrivals.chunks_by_rail).map(rail)).collect(),
+            rails: ports.into_iter().map(old).collect(),
             has_standby: flushers.has_standby,
             awaited_flushes: flushers.awaited_flushes.clone(),
             receives: arrivals.receives,

@@ -44,6 +44,15 @@ enum AttemptOutcome {
 }
 
 impl Initiator {
+    /// Whether the migration of a trial has been proposed, and is not complete.
+    pub fn is_moving_on_trial(&self) -> bool {
+        let (Phase::Proposing(it) | Phase::Fencing(it, _) | Phase::Committed(it, _)) = &self.phase
+        else {
+            return false;
+        };
+        it.info.reason == Reason::Trial
+    }
+
     pub fn on_ready(&mut self, epoch: Epoch, paths: SendPaths) {
         self.conclude(epoch, AttemptOutcome::Ready(paths));
     }
@@ -177,8 +186,11 @@ impl SendMachine {
 
     pub(super) fn while_proposing(&mut self, mut attempt: Box<Attempt>, step: &mut Step) -> Phase {
         // A failback goes on if the old paths fail meanwhile, since it is the quickest way off them.
-        let is_due = matches!(attempt.info.reason, Reason::Failback | Reason::Trial)
-            || self.is_still_due(step);
+        let is_due = match attempt.info.reason {
+            Reason::Failback => true,
+            Reason::Trial => self.has_better(step),
+            _ => self.is_still_due(step),
+        };
         let is_moot = !is_due || step.routes.eviction(&attempt.lease).is_some();
         match attempt.outcome {
             _ if is_moot => {}
@@ -197,7 +209,14 @@ impl SendMachine {
         self.link.send(LinkMessage::Withdraw);
         let routes = attempt.lease.routes.clone();
         step.routes.release(attempt.lease);
+        let is_for_flows = matches!(self.initiator.trigger, Some(Trigger::Better))
+            && are_on_same_routes(&routes, &self.link.routes);
         match attempt.outcome.filter(|_| !is_moot) {
+            // The paths in use show that the routes are not to blame.
+            Some(AttemptOutcome::Failed(_)) if is_for_flows => {
+                self.give_up_spreading(step.now);
+                Phase::BackingOff(step.now)
+            }
             Some(AttemptOutcome::Failed(cause))
                 if self.blame_standbys(&routes, &cause, step.now) =>
             {

@@ -338,14 +338,15 @@ impl SendMachine {
         (step.routes.table).has_better(self.constraints(), &self.link.routes, step.now)
     }
 
+    pub(super) fn has_sound_paths(&self, step: &Step) -> bool {
+        self.link.fault.is_none() && self.stall().is_none() && self.failure(step).is_none()
+    }
+
     fn is_still_due(&self, step: &Step) -> bool {
         match &self.initiator.trigger {
             Some(Trigger::SetUp(_) | Trigger::Failed(..)) => true,
             Some(Trigger::Stalled(stall, _)) => self.stall() == Some(*stall),
-            Some(Trigger::Better) => {
-                let is_healthy = self.link.fault.is_none() && self.stall().is_none();
-                is_healthy && self.failure(step).is_none() && self.has_better(step)
-            }
+            Some(Trigger::Better) => self.has_sound_paths(step) && self.has_better(step),
             None => false,
         }
     }

@@ -5,7 +5,7 @@
 
 use super::check::HostTraffic;
 use super::meters::RouteMeter;
-use crate::info::{Fabric, PeerInfo};
+use crate::info::PeerInfo;
 use crate::route::{Route, RouteEnd};
 
 /// A route is slow at this share of what is expected of it. A NIC that two ranks share stays above.
@@ -13,7 +13,7 @@ const SLOW: f64 = 0.42;
 /// A route is not slow if its NICs carry this share for all processes. Their counts include headers.
 const EXPLAINED: f64 = 0.5;
 /// Striping makes good use of a slow rail of a fused device, down to this share.
-const USELESS: f64 = 0.125;
+const USELESS: f64 = 0.0625;
 /// A NIC has no room from this share of its speed on.
 const FULL: f64 = 0.7;
 /// A route that carries this share of what is expected of it has nothing more to give.
@@ -53,10 +53,16 @@ pub(super) struct Expectation {
 pub(super) struct Assessment {
     pub route: Route,
     pub condition: Condition,
+    /// See [`RouteMeter::is_wire_bound`].
+    pub is_wire_bound: bool,
     /// The wire holds the link back, the NICs have room, and other flows might take other cables.
     pub may_gain_by_spreading: bool,
     pub expected: Expectation,
     pub load: f64,
+    /// What the sender's NIC carried for other processes, as a load, if that was a notable part.
+    pub foreign_load: f64,
+    /// The standard error of `load`, as a share of it.
+    pub error: f64,
     pub loss: f64,
     /// The shortest round trip, in seconds.
     pub round_trip: f64,
@@ -87,13 +93,13 @@ impl Expectation {
         let is_in_our_subnet = infos.0.route_ends(route.fabric).any(|(end, address)| {
             end == route.from && (address.prefix == 0 || address.subnet().contains(route.to.ip))
         });
-        // InfiniBand and RoCE v1 have no port for a switch to hash. Real NICs in one subnet may be
-        // joined by aggregated cables, or by tunnels over a routed fabric.
-        let is_hashed = route.fabric != Fabric::InfiniBand && !route.roce_v1;
+        let is_hashed = !route.is_rdma() || route.has_flow_labels();
         Self {
             rate,
             is_measured: best_rate >= FULL * rate,
             speed,
+            // Real NICs in one subnet may be joined by aggregated cables, or by tunnels over a routed
+            // fabric.
             may_have_many_paths: is_hashed && (speed.is_some() || !is_in_our_subnet),
         }
     }
@@ -119,25 +125,26 @@ impl Assessment {
         Self {
             route: meter.route,
             condition,
+            is_wire_bound,
             may_gain_by_spreading: is_wire_bound
                 && expected.may_have_many_paths
                 && expected.has_room(load),
             expected,
             load,
+            foreign_load: 0.0,
+            error: window.relative_error(),
             loss: meter.losses.share().unwrap_or(0.0),
             round_trip: meter.round_trip(),
             busy_share: (window.busy - window.error()).max(0.0) / window.elapsed,
         }
     }
 
-    /// Clears the route of what other traffic on its NICs explains.
-    pub fn allow_for(&mut self, traffic: &HostTraffic) {
+    /// Clears the route of what other traffic on its NICs explains. `earlier` is the window before, since
+    /// one whose samples all happened to be busy shows no error.
+    pub fn allow_for(&mut self, traffic: &HostTraffic, earlier: &Self) {
+        let busy_share = self.busy_share.min(earlier.busy_share);
         let load = |rate: f64| {
-            if rate > 0.0 {
-                rate / self.busy_share
-            } else {
-                0.0
-            }
+            if rate > 0.0 { rate / busy_share } else { 0.0 }
         };
         let (sent, received) = (load(traffic.sent).max(self.load), load(traffic.received));
         let is_full = |load: f64| load >= FULL * self.expected.rate;
@@ -152,6 +159,9 @@ impl Assessment {
         };
         if is_explained {
             self.condition = Condition::Sound;
+        }
+        if sent > SHARED * self.load {
+            self.foreign_load = sent - self.load;
         }
         self.may_gain_by_spreading &= self.expected.has_room(sent.max(received));
     }

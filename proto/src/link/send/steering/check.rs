@@ -14,6 +14,8 @@ const RETURN_SHARES: std::ops::Range<f64> = 0.5..1.1;
 
 pub(super) struct Check {
     began: Instant,
+    /// What the first window has shown.
+    pub earlier: Vec<Assessment>,
     /// The sender's counts and the receiver's, each with the time of its arrival.
     counts: [Vec<(Instant, NicCounts)>; 2],
     /// What the second window has shown, and until when the link waits for the second counts.
@@ -30,9 +32,10 @@ pub(super) struct HostTraffic {
 }
 
 impl Check {
-    pub fn new(began: Instant) -> Self {
+    pub fn new(began: Instant, earlier: Vec<Assessment>) -> Self {
         Self {
             began,
+            earlier,
             counts: Default::default(),
             findings: None,
         }

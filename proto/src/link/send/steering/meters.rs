@@ -26,8 +26,7 @@ pub struct RouteReading {
     pub route: Route,
     /// Whether the route is slow or lossy.
     pub condition: Condition,
-    /// The latest measurement of all the link's flows on the route together.
-    pub reading: Option<Reading>,
+
     /// When the route was last judged, if it has been.
     pub renewed: Option<Instant>,
     /// The latest precise measurement of each flow that has one, and when that ended.
@@ -58,6 +57,8 @@ pub(super) struct Meters {
     window: Tally,
     /// All that the paths in use have done since they warmed up.
     pub since_activation: Tallies,
+    /// When they were activated, and the bytes that they have delivered since.
+    delivered: Option<(Instant, u64)>,
     last_tick: Option<Instant>,
     warm_from: Option<Instant>,
 }
@@ -92,6 +93,15 @@ struct FlowMeter {
     last: Option<(Instant, Reading)>,
 }
 
+impl Tallies {
+    pub fn rates(&self, rate_of: impl Fn(&Tally) -> f64) -> Rates {
+        Rates {
+            own: rate_of(&self.own),
+            load: rate_of(&self.load),
+        }
+    }
+}
+
 impl Meters {
     /// Starts on new paths. What is known of routes that the link keeps stays.
     pub fn activate(&mut self, now: Instant, rails: &[Route]) {
@@ -104,9 +114,18 @@ impl Meters {
         *self = Self {
             rails: rails.iter().filter_map(position).collect(),
             routes: routes.iter().map(meter).collect(),
+            delivered: Some((now, 0)),
             last_tick: Some(now),
             ..Self::default()
         };
+    }
+
+    /// What the paths in use have delivered in a second, busy or not.
+    pub fn throughput(&self, now: Instant) -> f64 {
+        let delivered = self.delivered.filter(|&(since, _)| since < now);
+        delivered.map_or(0.0, |(since, bytes)| {
+            bytes as f64 / (now - since).as_secs_f64()
+        })
     }
 
     /// Starts the measurement anew, since the paths are not complete yet.
@@ -144,6 +163,9 @@ impl Meters {
                 .min();
         }
         let whole = by_route.iter().copied().fold(idle, Activity::and);
+        if let Some((_, bytes)) = &mut self.delivered {
+            *bytes += whole.bytes;
+        }
         if whole.bytes > 0 || whole.is_busy {
             self.warm_from.get_or_insert(now + WARM_UP - tick);
         }
@@ -194,14 +216,11 @@ impl Meters {
     pub fn readings(&self) -> Vec<RouteReading> {
         let reading = |(index, meter): (usize, &RouteMeter)| {
             let flows = self.flows.iter().filter(|flow| flow.route == index);
-            let latest = meter.last.reading().map(|reading| Reading {
-                loss: meter.losses.share(),
-                ..reading
-            });
+
             RouteReading {
                 route: meter.route,
                 condition: meter.condition,
-                reading: latest.or(meter.window.reading()),
+
                 renewed: meter.renewed,
                 flows: flows.filter_map(|it| it.last).collect(),
             }

@@ -8,9 +8,12 @@
 mod assessment;
 mod check;
 mod context;
+mod link_window;
 mod meters;
+mod outcome;
 mod pause;
 mod remedies;
+mod spreading;
 mod trial;
 
 use std::sync::Arc;
@@ -21,9 +24,11 @@ use self::assessment::{Assessment, Expectation};
 use self::check::Check;
 use self::context::SpreadPermit;
 pub use self::context::{SteeringContext, TRIAL_PERIOD};
+use self::link_window::LinkWindows;
 pub use self::meters::RouteReading;
 use self::meters::{Meters, Rates};
 use self::pause::Pause;
+use self::spreading::FullTrial;
 use self::trial::Trial;
 pub use self::trial::TrialKind;
 use super::search::Step;
@@ -58,8 +63,8 @@ pub(super) struct Steering {
     spread: Option<SpreadPermit>,
     /// The rate that the link had when it last tried that.
     spread_rate: Option<f64>,
-    /// The bytes that its streams then have in flight together.
-    link_window: u64,
+    full_trial: FullTrial,
+    link_windows: LinkWindows,
     /// The link needs new paths on the same routes.
     pub wants_new_flows: bool,
     /// When the link tries the routes that it avoids again.
@@ -69,8 +74,9 @@ pub(super) struct Steering {
     /// The NICs of the standbys that were no better.
     tried: [NicSet; 2],
     last_reconnection: Option<Instant>,
-    /// The paths have just fallen silent again, on a route that answers.
-    keeps_failing: bool,
+    /// Set if the paths have just fallen silent again on a route that answers, to what they delivered
+    /// in a second, with their silence counted in.
+    failing_rate: Option<f64>,
     check_pause: Pause,
     spread_pause: Pause,
     leave_pause: Pause,
@@ -81,8 +87,8 @@ enum State {
     /// One window has spoken against the paths in use.
     Checking(Box<Check>),
     Trying(Box<Trial>),
-    /// A trial has not paid, and the link is on its way back until then.
-    Undoing(Instant),
+    /// A trial has not paid, and the link is on its way back to these routes until then.
+    Undoing(Vec<Route>, Instant),
 }
 
 impl Steering {
@@ -96,13 +102,14 @@ impl Steering {
             next_ceiling: f64::INFINITY,
             spread: None,
             spread_rate: None,
-            link_window: u64::MAX,
+            full_trial: FullTrial::NotMade,
+            link_windows: LinkWindows::default(),
             wants_new_flows: false,
             returns_at: None,
             slow_load: None,
             tried: Default::default(),
             last_reconnection: None,
-            keeps_failing: false,
+            failing_rate: None,
             check_pause: Pause::new(CHECK_PAUSE),
             spread_pause: Pause::new(SPREAD_PAUSE),
             leave_pause: Pause::new(LEAVE_PAUSE),
@@ -111,7 +118,7 @@ impl Steering {
 
     /// Whether a migration that no fault has caused is a trial, or undoes one.
     pub fn is_trying(&self) -> bool {
-        self.wants_new_flows || matches!(self.state, State::Trying(_) | State::Undoing(_))
+        self.wants_new_flows || matches!(self.state, State::Trying(_) | State::Undoing(..))
     }
 
     pub fn on_counts(&mut self, now: Instant, side: Side, counts: NicCounts) {
@@ -176,21 +183,26 @@ impl SendMachine {
             tick_interval(self.link.config.path_timeout),
         );
         let steering = &mut self.steering;
-        let trial = match &steering.state {
+        let trial = match &mut steering.state {
             State::Trying(trial) if trial.paused.is_some() => Some(trial),
             _ => None,
         };
-        if paths.joining_rail.is_some() && trial.is_some_and(|it| it.kind == TrialKind::Spread) {
-            steering.meters.warm_up_again();
+        let meters = &mut steering.meters;
+        let is_spreading = trial
+            .as_ref()
+            .is_some_and(|it| it.kind == TrialKind::Spread);
+        if paths.joining_rail.is_some() && is_spreading {
+            meters.warm_up_again();
         }
-        let window = (steering.meters).observe(now, samples, tick, &steering.context);
-        if let Some(has_paid) = trial.and_then(|it| it.verdict(&steering.meters.since_activation)) {
+        let window = meters.observe(now, samples, tick, &steering.context);
+        if let Some(has_paid) = trial.and_then(|it| it.judge(&mut meters.since_activation)) {
             self.end_trial(now, has_paid);
             self.timeout = Some(now);
         } else if let Some(rates) = window {
             steering.rates = rates;
             self.assess(now, routes);
         }
+        self.apply_link_window();
     }
 
     fn assess(&mut self, now: Instant, routes: &Routes) {
@@ -218,12 +230,12 @@ impl SendMachine {
                 steering.ceiling = steering.ceiling.max(meter.load());
             }
         }
-        self.size_link_window(&findings);
+        steering.link_windows.resize(&findings, steering.rates.own);
         let is_due = is_news || self.remedy(now, &findings).is_some();
         let steering = &mut self.steering;
         match &mut steering.state {
             State::Watching if is_due && steering.check_pause.is_over(now, steering.rates.own) => {
-                steering.state = State::Checking(Box::new(Check::new(now)));
+                steering.state = State::Checking(Box::new(Check::new(now, findings)));
             }
             State::Checking(check) if check.findings.is_some() => return,
             State::Checking(check) if is_due => {
@@ -239,8 +251,8 @@ impl SendMachine {
 
     /// Runs the steering's timers.
     pub(super) fn steer(&mut self, step: &mut Step) {
-        if std::mem::take(&mut self.steering.keeps_failing) {
-            self.leave_failing_route(step);
+        if let Some(rate) = self.steering.failing_rate.take() {
+            self.leave_failing_route(rate, step);
         }
         let steering = &mut self.steering;
         match &mut steering.state {
@@ -248,19 +260,23 @@ impl SendMachine {
                 let is_counted = check.has_all_counts();
                 let is_ready = |(_, time): &mut (_, Instant)| is_counted || step.has_reached(*time);
                 if let Some((mut findings, _)) = check.findings.take_if(is_ready) {
-                    for finding in &mut findings {
+                    for (finding, earlier) in findings.iter_mut().zip(&check.earlier) {
                         let rail = self.link.routes.iter().position(|it| *it == finding.route);
-                        finding.allow_for(&check.traffic(rail.unwrap_or(0)));
+                        finding.allow_for(&check.traffic(rail.unwrap_or(0)), earlier);
                     }
                     steering.state = State::Watching;
                     self.conclude(&findings, step);
                 }
             }
-            State::Trying(trial) if trial.deadline.is_some_and(|it| step.has_reached(it)) => {
-                self.call_off_trial(step.now);
+            State::Trying(_) => self.limit_trial(step),
+            State::Undoing(_, until) if step.has_reached(*until) => {
+                steering.state = State::Watching
             }
-            State::Undoing(until) if step.has_reached(*until) => steering.state = State::Watching,
-            _ => {}
+            State::Undoing(left, _) => {
+                let left = left.clone();
+                self.break_tie(&left, step);
+            }
+            State::Watching => {}
         }
         let steering = &mut self.steering;
         let is_free = matches!(steering.state, State::Watching | State::Checking(_));
@@ -269,8 +285,11 @@ impl SendMachine {
             self.try_returning(step);
         }
         match &self.steering.state {
-            State::Trying(trial) => trial.deadline.into_iter().for_each(|it| step.wake_at(it)),
-            State::Undoing(until) => step.wake_at(*until),
+            State::Trying(trial) => trial
+                .deadline
+                .into_iter()
+                .for_each(|it| _ = step.has_reached(it)),
+            State::Undoing(_, until) => step.wake_at(*until),
             State::Watching | State::Checking(_) => {}
         }
     }

@@ -6,6 +6,10 @@ use super::meters::{Rates, Tallies};
 use crate::meter::Tally;
 use crate::route::{NicSet, Route};
 
+/// How long the migration of a trial may take to come about.
+pub(super) const MOVING_TIME: Duration = Duration::from_secs(3);
+/// A trial is undone if the link has sent too little to show a gain by then.
+pub(super) const MEASURING_TIME: Duration = Duration::from_secs(60);
 /// A standby is usually another rank's NIC, so it has to be this many times as fast.
 const LEAVING_GAIN: f64 = 1.4;
 /// A standby that loses no packets is worth this share of a lossy route's rate.
@@ -21,6 +25,15 @@ const REPAIRED_GAIN: f64 = 2.0;
 const HOPELESS_SHARE: f64 = 0.6;
 /// More flows or rails have to be this many times as fast.
 const WIDENING_GAIN: f64 = 1.15;
+/// Less will do for more flows on a link that is always busy, since its rate has no sampling error.
+const EXACT_SPREADING_GAIN: f64 = 1.1;
+/// New flows get this many busy seconds to show a gain. The links that share the spines often spread
+/// at the same time, and each has to find the flows that drain.
+pub(super) const SETTLING_TIME: f64 = 1.4;
+/// A trial goes on while its rate is within this many standard errors of the goal, until the error is
+/// as small as [`FINAL_ERROR`].
+const CLEAR_ERRORS: f64 = 1.5;
+const FINAL_ERROR: f64 = 0.06;
 /// How long paths have to carry traffic before they are kept, in seconds.
 const EVIDENCE: f64 = 0.35;
 /// Losses are rare events, so their absence takes longer to show.
@@ -50,6 +63,9 @@ pub(super) struct Trial {
     pub slow_load: f64,
     /// The link has more routes than before.
     pub adds_routes: bool,
+    pub began: Instant,
+    /// For this many more busy seconds, a measurement that shows no gain is repeated.
+    pub settling_time: f64,
     /// When the trial is called off.
     pub deadline: Option<Instant>,
     /// How long traffic paused for the migration, once that has been made.
@@ -57,19 +73,41 @@ pub(super) struct Trial {
 }
 
 impl Trial {
-    /// Whether the trial has paid, once the tallies show that. The bounds on a rate end a clear case
-    /// early, and decide for paths that are too fast to be found busy.
-    pub fn verdict(&self, tallies: &Tallies) -> Option<bool> {
-        let Tallies { own, load } = tallies;
-        let is_lossy = own.losses.is_high();
-        if self.kind == TrialKind::Return && self.is_about_loss && is_lossy {
-            return Some(false);
+    /// Whether the trial has paid, once that is known. Starts the tallies anew if the paths get
+    /// another chance.
+    pub fn judge(&mut self, tallies: &mut Tallies) -> Option<bool> {
+        let has_paid = self.verdict(tallies)?;
+        self.settling_time -= tallies.own.busy;
+        if !has_paid && self.settling_time > 0.0 {
+            *tallies = Tallies::default();
+            return None;
         }
-        let factors = self.factors(is_lossy);
+        Some(has_paid)
+    }
+
+    /// Whether the standby has carried about what the route that was left did.
+    pub fn finds_an_equal(&self, Tallies { load, .. }: &Tallies) -> bool {
+        let shares = 0.5..LEAVING_GAIN;
+        self.paused.is_some() && shares.contains(&(load.rate() / self.baseline.load))
+    }
+
+    /// Whether the routes that are returned to have lost the fault for which they were left.
+    pub fn finds_repair(&self, Tallies { load, .. }: &Tallies) -> bool {
+        !load.losses.is_high() && load.rate() >= REPAIRED_GAIN * self.slow_load
+    }
+
+    /// Whether the tallies show a gain, once they are clear. The bounds on a rate end a clear case
+    /// early, and decide for paths that are too fast to be found busy.
+    fn verdict(&self, tallies: &Tallies) -> Option<bool> {
+        let Tallies { own, load } = tallies;
+
+        let factors = self.factors(own);
         let reaches = |tally: &Tally, baseline: f64, factor: f64| {
             let goal = factor * baseline;
             if tally.is_complete() {
-                return Some(tally.rate() >= goal);
+                let error = tally.relative_error();
+                let is_clear = (tally.rate() - goal).abs() >= CLEAR_ERRORS * error * tally.rate();
+                return (is_clear || error <= FINAL_ERROR).then_some(tally.rate() >= goal);
             }
             let is_far_worse = tally.most_rate() < factor.min(HOPELESS_SHARE) * baseline;
             (is_far_worse || tally.least_rate() >= goal).then_some(!is_far_worse)
@@ -90,16 +128,22 @@ impl Trial {
 
     /// What the rates before the trial have to be multiplied by. A link gains rate whenever it gets away
     /// from the links that share its NIC, so only the load shows that one rail is better than another.
-    fn factors(&self, is_lossy: bool) -> Rates {
+    fn factors(&self, tally: &Tally) -> Rates {
+        let is_lossy = tally.losses.is_high();
         let (own, load) = match self.kind {
+            TrialKind::Spread if tally.error() == 0.0 => {
+                (EXACT_SPREADING_GAIN, EXACT_SPREADING_GAIN)
+            }
             TrialKind::Spread => (WIDENING_GAIN, WIDENING_GAIN),
+            TrialKind::Return if self.is_about_loss && is_lossy => (WIDENING_GAIN, LEAVING_GAIN),
             TrialKind::Return if self.adds_routes => (0.0, WIDENING_GAIN),
             TrialKind::Return => {
                 let repaired = REPAIRED_GAIN * self.slow_load / self.baseline.load;
                 (0.0, REPAIRED_SHARE.max(repaired).min(RETURNING_SHARE))
             }
             TrialKind::Leave(_) if self.is_about_loss && !is_lossy => (CLEAN_SHARE, CLEAN_SHARE),
-            TrialKind::Leave(_) => (WIDENING_GAIN, LEAVING_GAIN),
+            // A link that leaves after its siblings has had their shares of the slow rail.
+            TrialKind::Leave(_) => (1.0, LEAVING_GAIN),
         };
         Rates { own, load }
     }
