@@ -59,7 +59,7 @@ pub(super) struct Assessment {
     pub may_gain_by_spreading: bool,
     pub expected: Expectation,
     pub load: f64,
-    /// What the sender's NIC carried for other processes, as a load, if that was a notable part.
+    /// What both NICs carried for other processes, as a load, if that was a notable part.
     pub foreign_load: f64,
     /// The standard error of `load`, as a share of it.
     pub error: f64,
@@ -69,6 +69,8 @@ pub(super) struct Assessment {
     /// The share of the window in which the route was busy. It errs low, since the hosts' counters
     /// cover only this one window.
     busy_share: f64,
+    /// The load's bytes, over the whole window.
+    throughput: f64,
 }
 
 impl Expectation {
@@ -136,6 +138,7 @@ impl Assessment {
             loss: meter.losses.share().unwrap_or(0.0),
             round_trip: meter.round_trip(),
             busy_share: (window.busy - window.error()).max(0.0) / window.elapsed,
+            throughput: meter.throughput(),
         }
     }
 
@@ -160,8 +163,10 @@ impl Assessment {
         if is_explained {
             self.condition = Condition::Sound;
         }
-        if sent > SHARED * self.load {
-            self.foreign_load = sent - self.load;
+        // The sender's count alone would include what is filling a queue in the fabric.
+        let total = traffic.sent.min(traffic.received) / self.throughput;
+        if total > SHARED {
+            self.foreign_load = (total - 1.0) * self.load;
         }
         self.may_gain_by_spreading &= self.expected.has_room(sent.max(received));
     }

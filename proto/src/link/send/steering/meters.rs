@@ -251,6 +251,11 @@ impl RouteMeter {
         self.last_nic_bytes.max(1.0) / self.last.busy
     }
 
+    /// The same bytes, over the whole window.
+    pub fn throughput(&self) -> f64 {
+        self.last_nic_bytes.max(1.0) / self.last.elapsed
+    }
+
     /// The shortest round trip, in seconds.
     pub fn round_trip(&self) -> f64 {
         self.round_trip.unwrap_or(RDMA_ROUND_TRIP).as_secs_f64()

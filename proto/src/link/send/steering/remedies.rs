@@ -57,7 +57,7 @@ impl SendMachine {
             return;
         };
         // Another rank may be trying this NIC just now, and its own would then seem the better one.
-        let foreign_load: f64 = findings.iter().map(|it| it.foreign_load).sum();
+        let foreign_load: f64 = bad_routes(findings).map(|it| it.foreign_load).sum();
         let baseline = Rates {
             // The windows that make a route seem slow are those whose errors have lowered its load.
             load: baseline.load * (1.0 + worst.error) + foreign_load,
