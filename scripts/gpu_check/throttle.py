@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import harmonic_mean
+from statistics import harmonic_mean, median
 
 from .hosts import RAILS, Hosts, two_hosts
 from .job import BRAID, SOCKET, CheckError, Runner
@@ -77,10 +77,10 @@ class Watch:
             self.changes.append(now)
             self.hosts.limit(RAILS[0], due[0][1])
 
-    def speed(self, end: float) -> float:
+    def speed(self, end: float, average: Callable[[list[float]], float] = median) -> float:
         """The GB/s of the rows that appeared in the measured time before `end`."""
         speeds = [speed for at, speed in self.rows if end - MEASURED < at <= end]
-        return harmonic_mean(speeds) if speeds else 0
+        return average(speeds) if speeds else 0
 
     def share(self, start: float, end: float) -> float:
         """The first rail's share of what both carried between those times."""
@@ -107,6 +107,8 @@ class Watch:
 
 def check_throttle(runner: Runner, nccl_tests: Path) -> Iterator[str]:
     missed = []
+    congestion_control = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
+    yield f"TCP uses {congestion_control}"
     for layout in (STANDBY, FUSED):
         for net in (BRAID, SOCKET):
             line, misses = throttle(runner, nccl_tests, layout, net)
@@ -139,7 +141,8 @@ def throttle(runner: Runner, nccl_tests: Path, layout: Layout, net: str) -> tupl
     regained, returned = watch.regained(goal), watch.returned(TARGET * shares[0])
     line = (
         f"{clean:.3f} GB/s clean, {throttled:.3f} throttled ({throttled / clean:.0%},"
-        f" of {layout.attainable:.0%} attainable), {repaired:.3f} repaired\n"
+        f" of {layout.attainable:.0%} attainable; mean {watch.speed(ends[1], harmonic_mean):.3f}),"
+        f" {repaired:.3f} repaired\n"
         f"  {RAILS[0]} carried {', '.join(f'{share:.0%}' for share in shares)};"
         f" regained {TARGET:.0%} {after(regained)}, returned {after(returned)}; {count_moves(log)}"
     )

@@ -9,6 +9,7 @@ mod matching;
 mod pair;
 mod random;
 mod routes;
+mod shared_spines;
 mod simulation;
 mod striping;
 

@@ -19,10 +19,10 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-/// A window of these takes a spine in the guest an eighth of a second. With more, the queues would be
-/// longer than the time for which steering measures.
+/// A window of these takes a spine in the guest an eighth of a second. Larger ones would make a
+/// queue's delay exceed the time for which steering measures.
 pub fn large(network: &Network) -> Mix {
-    Mix::Only(network.target.scaled(512, 16) * KIB)
+    Mix::Only(network.target.scaled(512, 32) * KIB)
 }
 
 /// Starts traffic from each host of the first leaf to one of the second.

@@ -19,7 +19,7 @@ const ADDRESSES_PROTOCOL_AND_PORTS: u8 = 0x37;
 impl Network {
     /// What each spine carries in each direction unless it is limited, in kbit/s.
     pub fn spine_rate(&self) -> u64 {
-        self.target.scaled(100_000, 8_000)
+        self.target.scaled(100_000, 16_000)
     }
 
     /// Limits both directions of a spine, in kbit/s. The burst stays as it is, so this is safe

@@ -4,13 +4,10 @@ use super::assessment::Assessment;
 use crate::link::SendMachine;
 use crate::route::is_spread;
 
-/// The streams of a spread link have this many seconds of their NIC's traffic in flight, beyond two
-/// round trips.
-const SPREAD_TIME: f64 = 0.01;
+/// A window holds this many seconds of traffic, beyond two round trips. For a spread link that is its
+/// NIC's traffic, so that the links on a spine have equal windows, and otherwise the link's own.
+const QUEUE_TIME: f64 = 0.01;
 const MIN_SPREAD_WINDOW: u64 = 512 << 10;
-/// The streams on unequal rails have this many seconds of the link's own traffic in flight, beyond two
-/// round trips. That covers the time for which a worker may hold a chunk.
-const UNEQUAL_TIME: f64 = 0.004;
 const MIN_UNEQUAL_WINDOW: u64 = 256 << 10;
 
 /// The sizes that the link's last measurements call for, in bytes.
@@ -27,12 +24,12 @@ pub(super) struct LinkWindows {
 impl LinkWindows {
     /// `rate` is the link's own.
     pub fn resize(&mut self, findings: &[Assessment], rate: f64) {
-        let in_flight = |it: &Assessment| it.expected.rate * (SPREAD_TIME + 2.0 * it.round_trip);
+        let in_flight = |it: &Assessment| it.expected.rate * (QUEUE_TIME + 2.0 * it.round_trip);
         let bytes: f64 = findings.iter().map(in_flight).sum();
         self.spread = Some(MIN_SPREAD_WINDOW.max(bytes as u64));
         if findings.iter().any(|it| it.is_wire_bound) {
             let round_trip = findings.iter().map(|it| it.round_trip).fold(0.0, f64::max);
-            let bytes = rate * (UNEQUAL_TIME + 2.0 * round_trip);
+            let bytes = rate * (QUEUE_TIME + 2.0 * round_trip);
             self.unequal = Some(MIN_UNEQUAL_WINDOW.max(bytes as u64));
         }
     }
