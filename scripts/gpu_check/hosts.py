@@ -17,6 +17,8 @@ SUBNETS = {"rail0": "192.0.2", "rail1": "198.51.100", "mpi": "203.0.113"}
 # The burst is the same at every rate, since a queued packet that exceeds it would never leave.
 # The queue holds all that NCCL has under way, since a drop there would pause a stream for 200 ms.
 QUEUE = "burst 96kb limit 32mb"
+# Linux's default, whatever the machine has. BBR would all but stop each stream every 10 s.
+CONGESTION_CONTROL = "cubic"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class Hosts:
             if time.monotonic() > deadline:
                 raise CheckError(f"{cable} has no carrier")
             time.sleep(TICK)
+        for host in (0, 1):
+            route = f"{SUBNETS[cable]}.0/24 dev {cable} src {SUBNETS[cable]}.{host + 1}"
+            self._run(host, f"ip route change {route} proto kernel congctl {CONGESTION_CONTROL}")
 
     def limit(self, rail: str, megabits: int) -> None:
         """Limits both directions."""

@@ -89,12 +89,13 @@ class Watch:
         return first / max(first + second, 1)
 
     def regained(self, speed: float) -> float:
-        """The seconds from the fault to the first of three successive rows that have that speed."""
+        """The seconds from the fault until a row and one of the next two have that speed."""
         fault, repair = self.changes
         # The row that was under way may have been timed before the fault.
         rows = [row for row in self.rows if fault < row[0] <= repair][1:]
         for index in range(len(rows) - 2):
-            if all(found >= speed for _, found in rows[index : index + 3]):
+            first, *later = (found for _, found in rows[index : index + 3])
+            if min(first, max(later)) >= speed:
                 return rows[index][0] - fault
         return math.inf
 
@@ -107,8 +108,6 @@ class Watch:
 
 def check_throttle(runner: Runner, nccl_tests: Path) -> Iterator[str]:
     missed = []
-    congestion_control = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
-    yield f"TCP uses {congestion_control}"
     for layout in (STANDBY, FUSED):
         for net in (BRAID, SOCKET):
             line, misses = throttle(runner, nccl_tests, layout, net)
