@@ -214,7 +214,9 @@ impl Network {
             let shapers = nics
                 .iter()
                 .map(|nic| shaper(nic, self.usual_rate(), self.usual_rate()));
-            run("tc -batch -", &shapers.collect::<String>());
+            let queues = nics.iter().filter(|_| self.target.in_guest());
+            let commands = shapers.chain(queues.map(|nic| detached_queue(nic)));
+            run("tc -batch -", &commands.collect::<String>());
         }
         self.on_their_hosts(nics, "ip -batch -", |nic| {
             let decoy = self.plan.decoys && self.plan.segment(nic) == 0;
@@ -268,6 +270,12 @@ fn shaper(nic: Nic, rate: u64, highest_rate: u64) -> String {
     format!(
         "qdisc replace dev to-{nic} root handle 1: tbf rate {rate}kbit burst {burst} limit 2mb\n"
     )
+}
+
+/// A packet in a real switch has left its sender. Here it stays tied to its queue pair, which
+/// Soft-RoCE cannot destroy meanwhile, unless netem delays it.
+fn detached_queue(nic: Nic) -> String {
+    format!("qdisc replace dev to-{nic} parent 1:1 netem delay 1us limit 2000\n")
 }
 
 /// For interfaces yet to be made. A kernel without IPv6 has nothing to set.

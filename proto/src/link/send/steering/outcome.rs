@@ -8,7 +8,6 @@ use super::{State, TrialKind};
 use crate::link::send::search::Step;
 use crate::link::{Notice, SendAction, SendMachine};
 use crate::message::{LinkMessage, Reason};
-
 use crate::route::{NicSet, Route, are_on_same_routes, distinct};
 
 /// The least time on a standby before the link tries to return.
