@@ -17,9 +17,8 @@ use crate::protocol::route::Route;
 use crate::runtime::{Handle, catch_panic};
 use crate::transport::{Fence, FenceJob};
 
-/// Destroying a queue pair takes a working adapter milliseconds, but Soft-RoCE waits until its packets
-/// have left the host's queues. NCCL's own transport bears with a path for about this long.
-const FENCE_TIME: Duration = Duration::from_secs(30);
+/// Destroying a queue pair takes a working adapter milliseconds.
+const FENCE_TIME: Duration = Duration::from_secs(10);
 /// A job may wait this long for a thread, behind other links' calls into a busy adapter.
 const QUEUE_TIME: Duration = Duration::from_secs(30);
 

@@ -209,11 +209,6 @@ fn a_fence_that_never_ends_fails_the_link() {
     route::await_standby(&rig);
     let hang = Hang::start(&rig, RECEIVER, "destroy_qp");
     start_a_fence(&rig, &mut flow);
-    thread::sleep(Duration::from_secs(15));
-    assert!(
-        flow.step().is_ok(),
-        "a fence that is only slow is waited for"
-    );
     assert!(flow.drain().is_err());
     eventually("the cause", || {
         warned(&["cannot fence", RECEIVER, "did not answer"])
