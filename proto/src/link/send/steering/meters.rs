@@ -26,7 +26,6 @@ pub struct RouteReading {
     pub route: Route,
     /// Whether the route is slow or lossy.
     pub condition: Condition,
-
     /// When the route was last judged, if it has been.
     pub renewed: Option<Instant>,
     /// The latest precise measurement of each flow that has one, and when that ended.
@@ -216,11 +215,9 @@ impl Meters {
     pub fn readings(&self) -> Vec<RouteReading> {
         let reading = |(index, meter): (usize, &RouteMeter)| {
             let flows = self.flows.iter().filter(|flow| flow.route == index);
-
             RouteReading {
                 route: meter.route,
                 condition: meter.condition,
-
                 renewed: meter.renewed,
                 flows: flows.filter_map(|it| it.last).collect(),
             }

@@ -285,10 +285,12 @@ impl SendMachine {
             self.try_returning(step);
         }
         match &self.steering.state {
-            State::Trying(trial) => trial
-                .deadline
-                .into_iter()
-                .for_each(|it| _ = step.has_reached(it)),
+            State::Trying(trial) => {
+                // A trial whose paths are still being opened outlives its deadline.
+                if let Some(deadline) = trial.deadline.filter(|it| step.now < *it) {
+                    step.wake_at(deadline);
+                }
+            }
             State::Undoing(_, until) => step.wake_at(*until),
             State::Watching | State::Checking(_) => {}
         }

@@ -29,7 +29,6 @@ impl SendMachine {
         let stays = are_on_same_routes(rails, left);
         let throughput = steering.meters.throughput(now);
         steering.meters.activate(now, rails);
-
         if !stays && reason != Reason::Trial {
             steering.forget_spreading();
         }

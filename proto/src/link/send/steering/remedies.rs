@@ -137,7 +137,6 @@ impl SendMachine {
             TrialKind::Spread => MEASURING_TIME,
             _ => MOVING_TIME,
         };
-
         self.steering.state = State::Trying(Box::new(Trial {
             kind,
             left: self.link.routes.clone(),
@@ -162,18 +161,12 @@ impl SendMachine {
         (meter.condition, meter.renewed) = (Condition::Lossy, Some(step.now));
         let route = meter.route;
         if steering.leave_pause.is_over(step.now, f64::INFINITY) && self.makes_trials() {
-            self.try_leaving(
-                &[route],
-                "it kept falling silent".into(),
-                (
-                    Rates {
-                        own: rate,
-                        load: rate,
-                    },
-                    true,
-                ),
-                step,
-            );
+            let baseline = Rates {
+                own: rate,
+                load: rate,
+            };
+            let cause = "it kept falling silent".into();
+            self.try_leaving(&[route], cause, (baseline, true), step);
         }
     }
 

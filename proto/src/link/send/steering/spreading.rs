@@ -73,7 +73,6 @@ impl SendMachine {
         rate: Option<f64>,
     ) {
         let steering = &mut self.steering;
-
         // The flows that a spread link had are gone, and one flow would be no better than new ones.
         if !has_paid && !is_spread(&trial.left) {
             steering.spread = None;

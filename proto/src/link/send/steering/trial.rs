@@ -100,7 +100,6 @@ impl Trial {
     /// early, and decide for paths that are too fast to be found busy.
     fn verdict(&self, tallies: &Tallies) -> Option<bool> {
         let Tallies { own, load } = tallies;
-
         let factors = self.factors(own);
         let reaches = |tally: &Tally, baseline: f64, factor: f64| {
             let goal = factor * baseline;
