@@ -251,6 +251,10 @@ impl Tally {
 impl Losses {
     /// Adds later counts, beside which the earlier ones weigh half.
     pub fn follow(&mut self, later: Self) {
+        // Losses slow TCP down, so the many packets from before them would hide them for seconds.
+        if !self.is_high() && later.packets < self.packets / 4.0 {
+            (self.packets, self.lost) = (0.0, 0.0);
+        }
         self.packets = self.packets / 2.0 + later.packets;
         self.lost = self.lost / 2.0 + later.lost;
         self.ticks = self.ticks / 2.0 + later.ticks;
@@ -262,5 +266,40 @@ impl Losses {
 
     pub fn is_high(&self) -> bool {
         self.ticks > MIN_LOSSY_TICKS && self.share() >= Some(LOSSY)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Losses;
+
+    /// The losses after ten clean windows of 8,000 packets, and then these.
+    fn after(windows: &[(f64, f64)]) -> Losses {
+        let mut losses = Losses::default();
+        for &(packets, lost) in [(8000.0, 0.0); 10].iter().chain(windows) {
+            let ticks = lost.min(8.0);
+            losses.follow(Losses {
+                packets,
+                lost,
+                ticks,
+            });
+        }
+        losses
+    }
+
+    #[test]
+    fn losses_that_slow_a_path_down_show_in_their_first_window() {
+        assert_eq!(after(&[(800.0, 16.0)]).share(), Some(0.02));
+    }
+
+    #[test]
+    fn one_window_with_losses_at_full_speed_is_not_enough() {
+        assert!(!after(&[(8000.0, 100.0)]).is_high());
+        assert!(after(&[(8000.0, 160.0); 2]).is_high());
+    }
+
+    #[test]
+    fn a_few_clean_packets_do_not_clear_a_lossy_path() {
+        assert!(after(&[(800.0, 16.0), (50.0, 0.0)]).is_high());
     }
 }

@@ -18,7 +18,10 @@ pub fn cases() -> Vec<Case> {
     vec![
         Case::new(a_slow_rail_is_left_until_its_repair),
         Case::plain(a_rail_that_stays_slow_is_not_taken_back),
-        Case::new(a_lossy_rail_is_left).on(TCP),
+        // TCP is silent for 600 ms whenever it loses the same packet twice, and the link would reconnect.
+        Case::new(a_lossy_rail_is_left)
+            .on(TCP)
+            .with("BRAID_PATH_TIMEOUT", "4000"),
         Case::plain(a_rail_that_crawls_from_the_start_is_left),
         Case::new(a_fused_rail_that_crawls_is_left_out).on(EACH_TRANSPORT),
         Case::new(a_standby_that_is_no_faster_is_not_kept).on(EACH_TRANSPORT),
