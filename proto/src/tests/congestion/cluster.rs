@@ -96,6 +96,8 @@ pub struct Cluster {
     pub window: f64,
     /// The rate at which each receiver reads, if that is the limit.
     pub reading_rate: Option<f64>,
+    /// The seconds that a receiver's messages wait in a queue on the way back.
+    pub return_delay: f64,
     pub is_paused: bool,
     /// What is under way within a host, and across the fabric.
     pub jobs: [VecDeque<(f64, Job)>; 2],
@@ -169,6 +171,7 @@ impl Cluster {
             report: Report::default(),
             window: FULL_WINDOW,
             reading_rate: None,
+            return_delay: 0.0,
             is_paused: false,
             jobs: Default::default(),
             next_timeout: 0.0,

@@ -276,7 +276,7 @@ impl Cluster {
             _ => return,
         };
         self.jobs[1].push_back((
-            self.time + LATENCY,
+            self.time + LATENCY + self.return_delay,
             Job::Tell(index, Event::Message(answer)),
         ));
     }

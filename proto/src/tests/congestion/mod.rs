@@ -238,6 +238,21 @@ fn a_slow_receiver_causes_no_trial() {
     });
 }
 
+/// The queue holds the receiver's first answer for longer than a window lasts.
+#[test]
+fn a_long_queue_on_the_way_back_causes_no_trial() {
+    for_each_seed("PROTOCOL_FABRICS", 2, |mut random| {
+        for transport in [Transport::Tcp, Transport::Rdma] {
+            let mut cluster = start(ring(transport, 8, &[0], 1), true, &mut random);
+            clean_rate(&mut cluster);
+            cluster.return_delay = 0.9;
+            cluster.set_rail(0, 0.2, 0.0);
+            let report = cluster.run(30.0);
+            assert_eq!((report.moves, report.leaves), (0, 0));
+        }
+    });
+}
+
 #[test]
 fn a_pause_of_the_fabric_makes_no_move() {
     for_each_job(2, |transport, is_saturated, random| {

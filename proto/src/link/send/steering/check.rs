@@ -7,6 +7,11 @@ use super::assessment::Assessment;
 use crate::handshake::Side;
 use crate::message::{NicCounts, NicTraffic};
 
+/// How long a link waits for the second counts. Reading them may hang in a firmware.
+const COUNT_TIME: Duration = Duration::from_millis(200);
+/// How long it waits if the receiver has not answered at all. Only an answer tells whether the queue
+/// that holds up the link lies on the way back.
+const ANSWER_TIME: Duration = Duration::from_secs(1);
 /// The way back is congested if it takes this many seconds, and this share of a round trip. At
 /// most one of two opposite links is then excused.
 const SLOW_RETURN: f64 = 0.005;
@@ -18,7 +23,7 @@ pub(super) struct Check {
     pub earlier: Vec<Assessment>,
     /// The sender's counts and the receiver's, each with the time of its arrival.
     counts: [Vec<(Instant, NicCounts)>; 2],
-    /// What the second window has shown, and until when the link waits for the second counts.
+    /// What the second window has shown, and when it ended.
     pub findings: Option<(Vec<Assessment>, Instant)>,
 }
 
@@ -48,8 +53,13 @@ impl Check {
         }
     }
 
-    pub fn has_all_counts(&self) -> bool {
-        self.counts.iter().all(|known| known.len() == 2)
+    /// How long after the second window the link waits for the counts that are still missing.
+    pub fn time_for_counts(&self) -> Duration {
+        match self.counts.each_ref().map(Vec::len) {
+            [2, 2] => Duration::ZERO,
+            [_, 0] => ANSWER_TIME,
+            _ => COUNT_TIME,
+        }
     }
 
     /// What could not be read counts as no traffic.

@@ -40,8 +40,6 @@ use crate::message::{LinkMessage, NicCounts};
 use crate::route::{NicSet, Route};
 use crate::shared_meter::RouteActivity;
 
-/// How long a link waits for the counts of the NICs. Reading them may hang in a firmware.
-const COUNT_TIME: Duration = Duration::from_millis(200);
 /// The first pause after other traffic has explained a link's rate.
 const CHECK_PAUSE: Duration = Duration::from_secs(1);
 /// The first pause after spreading has gained nothing. It is short, since the links that share the
@@ -239,7 +237,7 @@ impl SendMachine {
             }
             State::Checking(check) if check.findings.is_some() => return,
             State::Checking(check) if is_due => {
-                check.findings = Some((findings, now + COUNT_TIME));
+                check.findings = Some((findings, now));
                 self.timeout = Some(now);
             }
             State::Checking(_) => return steering.state = State::Watching,
@@ -257,8 +255,8 @@ impl SendMachine {
         let steering = &mut self.steering;
         match &mut steering.state {
             State::Checking(check) => {
-                let is_counted = check.has_all_counts();
-                let is_ready = |(_, time): &mut (_, Instant)| is_counted || step.has_reached(*time);
+                let wait = check.time_for_counts();
+                let is_ready = |(_, ended): &mut (_, Instant)| step.has_reached(*ended + wait);
                 if let Some((mut findings, _)) = check.findings.take_if(is_ready) {
                     for (finding, earlier) in findings.iter_mut().zip(&check.earlier) {
                         let rail = self.link.routes.iter().position(|it| *it == finding.route);
