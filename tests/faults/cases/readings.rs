@@ -78,7 +78,8 @@ fn measured(network: &Network) -> (Job<'_>, Stream<'_>) {
 /// link from a to b to the rate that it is given.
 fn expect_one_mark_in_a_ring(network: &Network, throttle: impl FnOnce(u64)) {
     let ranks = RING.map(|nic| network.start_rank(host_of(nic)));
-    let mix = Mix::Only(network.target.scaled(512, 128) * KIB);
+    // Three messages wait at the slow port. Behind larger ones, a neighbour would rightly show as silent.
+    let mix = Mix::Only(network.target.scaled(512, 64) * KIB);
     let links = [0, 1, 2, 3].map(|from| {
         let to = (from + 1) % RING.len();
         let (sender, receiver) = (&ranks[from], &ranks[to]);
