@@ -70,6 +70,12 @@ impl Case {
         self
     }
 
+    /// TCP is silent for 600 ms whenever it loses the same packet twice, and the link then rightly
+    /// reconnects.
+    pub fn allow_for_tcp_backoff(self) -> Self {
+        self.with("BRAID_PATH_TIMEOUT", "4000")
+    }
+
     pub fn greedy(mut self) -> Self {
         self.is_greedy = true;
         self

@@ -28,7 +28,9 @@ pub fn cases() -> Vec<Case> {
             .cabled(ring)
             .on(EACH_TRANSPORT),
         Case::plain(a_ring_marks_only_the_link_out_of_a_slow_nic).cabled(ring),
-        Case::plain(a_lossy_path_shows_its_loss).cabled(Plan::rails(1)),
+        Case::plain(a_lossy_path_shows_its_loss)
+            .cabled(Plan::rails(1))
+            .allow_for_tcp_backoff(),
         Case::new(a_wait_for_either_application_is_not_the_wires).on(EACH_TRANSPORT),
         Case::plain(links_on_one_path_add_up_to_its_rate),
         Case::plain(a_failed_trial_is_no_failover),
@@ -69,7 +71,8 @@ fn measured(network: &Network) -> (Job<'_>, Stream<'_>) {
     let (job, stream) = Job::running_with(network, steady(network));
     stream.stays_healthy_for(seconds(2));
     Seen::when(&job.a, "a sound path", |it| {
-        sending(it, "a0")["condition"] == "sound"
+        let path = sending(it, "a0");
+        path["condition"] == "sound" && path["reading"].is_object()
     });
     (job, stream)
 }

@@ -18,10 +18,9 @@ pub fn cases() -> Vec<Case> {
     vec![
         Case::new(a_slow_rail_is_left_until_its_repair),
         Case::plain(a_rail_that_stays_slow_is_not_taken_back),
-        // TCP is silent for 600 ms whenever it loses the same packet twice, and the link would reconnect.
         Case::new(a_lossy_rail_is_left)
             .on(TCP)
-            .with("BRAID_PATH_TIMEOUT", "4000"),
+            .allow_for_tcp_backoff(),
         Case::plain(a_rail_that_crawls_from_the_start_is_left),
         Case::new(a_fused_rail_that_crawls_is_left_out).on(EACH_TRANSPORT),
         Case::new(a_standby_that_is_no_faster_is_not_kept).on(EACH_TRANSPORT),
@@ -100,7 +99,8 @@ fn a_fused_rail_that_crawls_is_left_out(network: &Network) {
     let stream = job.open(&["a0", "a1"], &["b0", "b1"], mix);
     stream.flow();
     stream.stays_healthy_for(seconds(2));
-    network.throttle("b1", network.usual_rate() / 40);
+    // On a busy machine Braid may expect less than half of the usual rate.
+    network.throttle("b1", network.usual_rate() / network.target.scaled(100, 40));
     job.expect_migrations(&[Over("b1", "b0")]);
     stream.expect_on("b0");
     stream.finish();

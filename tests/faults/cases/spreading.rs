@@ -83,6 +83,9 @@ fn a_link_that_gains_nothing_goes_back_to_one_flow(network: &Network) {
     let job = Job::start(network);
     let stream = job.open(&["a0"], &["b0"], large(network));
     stream.flow();
+    await_line(&job.a, " flows)");
+    // On a busy machine, two measurements of one rate can differ by the 10% that would count as a gain.
+    network.limit_spine(0, network.spine_rate() * 2 / 3);
     await_line(&job.a, "has not paid");
     await_line(&job.a, " flows); now over ");
     stream.expect_progress();
