@@ -59,12 +59,15 @@ fn expect_shares(stream: &Stream, what: &str, fit: impl Fn(&[f64]) -> bool) {
 /// With one flow each, the links would leave a spine idle under nine seeds of ten.
 fn four_links_fill_four_spines(network: &Network) {
     let streams = four_links(network);
+    let logs = || streams.each_ref().map(|stream| stream.sender.rank.log());
+    // Under the tenth seed, the spines are full before any link has spread.
+    eventually("a link to spread", || {
+        (logs().iter()).any(|log| !log.containing(" flows)").is_empty())
+    });
     expect_shares(&streams[0], "traffic on every spine", |shares| {
         shares.iter().all(|&it| it > 0.15)
     });
-    let logs = streams.each_ref().map(|stream| stream.sender.rank.log());
-    assert!(logs.iter().any(|log| !log.containing(" flows)").is_empty()));
-    assert!(logs.iter().all(|log| log.migrations().is_empty()));
+    assert!(logs().iter().all(|log| log.migrations().is_empty()));
     streams.iter().for_each(|stream| _ = stream.finish());
 }
 
