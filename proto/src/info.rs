@@ -9,6 +9,7 @@ use super::handshake::{ProcessId, Refusal, printable};
 use super::route::{NicId, RouteEnd};
 use crate::config::{Subnet, Transports};
 use crate::error::{Error, Result};
+use crate::tuning::Tuning;
 
 /// The most NICs that a peer info may list.
 pub const MAX_NICS: usize = 49;
@@ -40,6 +41,8 @@ pub struct PeerInfo {
     pub queue_pairs: u8,
     /// `BRAID_FALLBACK_LIMIT`.
     pub fallback_limit: Option<Duration>,
+    /// `BRAID_PROFILE`, and what the user has left to the tuner.
+    pub tuning: Tuning,
     /// The NICs of `init`, then shared memory, then the NICs that came later. A NIC keeps its
     /// position, except that a later interface that is gone may be replaced.
     pub nics: Vec<Nic>,

@@ -35,6 +35,7 @@ pub mod shared_meter;
 pub mod standby;
 #[cfg(test)]
 mod tests;
+pub mod tuning;
 mod unexpected;
 
 pub use arena::PageTrimmer;

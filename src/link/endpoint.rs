@@ -31,6 +31,8 @@ pub struct ConnectParams {
     pub traffic_class: Option<u8>,
     /// The transports that this link may use, among those that the settings allow.
     pub transports: Transports,
+    /// Whether the link carries NCCL's collectives, which both ends must plan alike.
+    pub carries_collectives: bool,
 }
 
 /// A link that is being opened in the background. Dropping it cancels the set-up.

@@ -74,6 +74,7 @@ impl ListenSockets {
             bulk_streams,
             queue_pairs: settings.ib_queue_pairs,
             fallback_limit: settings.fallback_limit,
+            tuning: settings.tuning(),
         };
         (self.info.as_deref() != Some(&info)).then(|| self.info.insert(Arc::new(info)).clone())
     }

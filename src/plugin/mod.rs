@@ -12,6 +12,7 @@ mod rma;
 mod session;
 mod setup;
 mod tables;
+mod tuner;
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -30,6 +30,8 @@ pub struct Session {
     /// A context's number is the address of its `CommConfig`. We never read that, but some hosts
     /// hand it to their own one-sided IB transport, which reads and writes it.
     configs: BTreeMap<usize, Arc<AtomicI32>>,
+    /// The communicator of each context, from v11 on.
+    comm_ids: BTreeMap<usize, u64>,
 }
 
 #[derive(Clone)]
@@ -90,6 +92,7 @@ impl Session {
 
     pub fn open_new(
         &mut self,
+        comm_id: u64,
         traffic_class: Option<u8>,
         profiler: Option<Profiler>,
     ) -> Result<*mut c_void> {
@@ -99,11 +102,13 @@ impl Session {
         let settings = Settings::from_environment()?;
         self.open(context.addr(), traffic_class, profiler, settings)?;
         self.configs.insert(context.addr(), config);
+        self.comm_ids.insert(context.addr(), comm_id);
         Ok(context.cast())
     }
 
     pub fn close(&mut self, id: usize) {
         self.configs.remove(&id);
+        self.comm_ids.remove(&id);
         self.listeners.retain(|_, listener| listener.context != id);
         self.attempts.retain(|_, attempt| attempt.context != id);
         self.contexts.remove(&id);
@@ -117,6 +122,12 @@ impl Session {
     pub fn engine_in_use(&self) -> Option<Arc<Engine>> {
         let mut contexts = self.contexts.values();
         contexts.next().map(|context| context.engine.clone())
+    }
+
+    /// `None` unless that communicator has Braid for its network.
+    pub fn engine_of(&self, comm_id: u64) -> Option<Arc<Engine>> {
+        let is_known = self.comm_ids.values().any(|&known| known == comm_id);
+        self.engine_in_use().filter(|_| is_known)
     }
 
     pub fn context(&self, id: usize) -> Result<Context> {

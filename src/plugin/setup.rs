@@ -21,7 +21,7 @@ const ATTEMPT_AT: usize = HANDLE_SIZE - size_of::<usize>();
 
 pub unsafe extern "C" fn init(
     context: *mut *mut c_void,
-    _comm_id: u64,
+    comm_id: u64,
     config: *mut CommConfig,
     log: Option<Logger>,
     profiler: Option<Profiler>,
@@ -31,7 +31,7 @@ pub unsafe extern "C" fn init(
         // SAFETY: `context` is NULL or writable, and `config` is NULL or readable.
         let (context, class) =
             unsafe { (output(context, ptr::null_mut())?, traffic_class(config)?) };
-        *context = session::lock().open_new(class, profiler)?;
+        *context = session::lock().open_new(comm_id, class, profiler)?;
         Ok(())
     })
 }
@@ -136,6 +136,7 @@ pub unsafe fn poll_connect(
                 connect_handle: handshake::decode(connect_handle)?,
                 traffic_class: class.or(context.traffic_class),
                 transports: Transports::ALL,
+                carries_collectives: true,
             });
             let id = session::new_id();
             attempt.copy_from_slice(&id.to_ne_bytes());

@@ -98,6 +98,7 @@ impl SessionTable {
             return Err(Error::peer_gone());
         }
         let connecting = self.context.endpoint.dial(ConnectParams {
+            carries_collectives: false,
             connect_handle: connect_handle.clone(),
             traffic_class: state.traffic_class,
             transports: only.map_or(Transports::ALL, Transport::alone),

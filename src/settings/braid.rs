@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::form::{Form, QUOTES, switch};
-use super::{GpuDirect, NEVER, Transports};
+use super::{GpuDirect, NEVER, Profile, Transports};
 
 const TIMES: &str = "a time from 1ms to a year, such as 500ms, 30s, 2m or 1h";
 
@@ -111,6 +111,14 @@ pub(super) fn transports() -> Form<Transports> {
             }
         }
         Some(listed)
+    })
+}
+
+pub(super) fn profile() -> Form<Profile> {
+    Form::plain("none, tcp, wan, shm or cuda-ipc", |text| {
+        let letters = |text: &str| text.to_ascii_lowercase().replace(['-', '_', ' '], "");
+        let named = (Profile::ALL.into_iter()).find(|it| letters(it.name()) == letters(text));
+        named.or((switch(text) == Some(false)).then_some(Profile::None))
     })
 }
 

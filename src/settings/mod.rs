@@ -4,6 +4,7 @@ mod braid;
 mod filter;
 mod form;
 mod nccl;
+mod profile;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use braid_proto::config::{NEVER, Subnet, Transports};
+pub use braid_proto::tuning::{Profile, Tuning};
 pub use filter::{NameFilter, Placement};
 use parking_lot::Mutex;
 
@@ -22,6 +24,7 @@ use self::braid::*;
 pub use self::form::Diagnostics;
 use self::form::optional;
 use self::nccl::*;
+pub use self::profile::{Parameters, parse_profile};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +87,8 @@ settings! {
         "What may carry data; unset, everything. Set-up uses TCP, or within one machine a Unix socket.";
     gpu_direct: GpuDirect = "BRAID_GPU_DIRECT", gpu_direct(), "auto",
         "Whether to offer to take GPU pointers. `auto`: where the RDMA adapter can register them. Without RDMA, `cuda-ipc` needs `on`; one-sided calls take GPU memory there unless it is `off`.";
+    profile: Profile = "BRAID_PROFILE", profile(), "none",
+        "The kind of network that Braid's tuner plans collectives for. It must be the same on every rank. `braid run --profile` sets it, together with NCCL's variables for that network.";
     path_timeout: Option<Duration> = "BRAID_PATH_TIMEOUT", duration_or_off(), "500ms",
         "How long a path may be silent before it is left. With `off`, only a path that reports a failure is.";
     steering: bool = "BRAID_STEERING", on_or_off(), "on",
@@ -195,6 +200,23 @@ settings! {
         "With a profiler, Braid gives it an event for each queue pair of a request; unset, only if NCCL has loaded `libnccl-profiler.so`.";
     rma_plugin: Option<String> = "NCCL_RMA_PLUGIN", optional(text("`none`, or libraries that NCCL tries first")), UNSET,
         "With `none`, Braid leaves NCCL's one-sided calls to NCCL's own transports.";
+
+    network: Option<String> = "NCCL_NET", optional(text("the name of a network")), UNSET,
+        "With another name than `braid`, the tuner changes nothing under NCCL before 2.28.";
+    protocols: Option<String> = "NCCL_PROTO", optional(text("a list that NCCL reads")), UNSET,
+        "If it is set, the tuner leaves the protocol to NCCL.";
+    algorithms: Option<String> = "NCCL_ALGO", optional(text("a list that NCCL reads")), UNSET,
+        "As `NCCL_PROTO`.";
+    min_channels: Option<usize> = "NCCL_MIN_NCHANNELS", integer_or(-2, 0..=COUNT, |_| 0), "-2",
+        "With another count than the profile's, the tuner leaves the channels to NCCL; -2 is unset.";
+    min_ctas: Option<usize> = "NCCL_MIN_CTAS", integer_or(0, 1..=COUNT, |_| 0), "0",
+        "As `NCCL_MIN_NCHANNELS`; 0 is unset.";
+    max_channels: Option<usize> = "NCCL_MAX_NCHANNELS", integer_or(-2, 1..=COUNT, |_| 1), "-2",
+        "With another count than the profile's, the tuner leaves the channels to NCCL, and `braid run` asks for no more than this; -2 is unset.";
+    max_ctas: Option<usize> = "NCCL_MAX_CTAS", integer_or(0, 1..=COUNT, |_| 0), "0",
+        "As `NCCL_MAX_NCHANNELS`; 0 is unset.";
+    thread_thresholds: Option<String> = "NCCL_THREAD_THRESHOLDS", optional(text("numbers that NCCL reads")), UNSET,
+        "If it is set, the tuner leaves the channels to NCCL.";
 
     hip_needs_ordered_writes: bool = "RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", flag(), "1",
         "Register receive buffers on an AMD GPU without relaxed ordering, so that a flush covers them.";

@@ -20,12 +20,16 @@ fn readelf_of(file: &Path, options: &[&str]) -> String {
 #[test]
 #[cfg_attr(sanitized, ignore = "the sanitizer pads each table")]
 fn it_exports_its_tables_and_the_c_api_and_nothing_else() {
-    let symbols = readelf("--dyn-syms");
+    // readelf names this type only if the linker has marked the file as GNU's, which lld does not.
+    let symbols = readelf("--dyn-syms").replace("<OS specific>: 10", "IFUNC");
     let mut exported: Vec<_> = symbols
         .lines()
         .filter_map(|row| match row.split_whitespace().collect::<Vec<_>>()[..] {
             [_, _, size, kind, "GLOBAL" | "WEAK", _, section, name, ..] if section != "UND" => {
-                Some(format!("{name}: {kind} of {size} bytes"))
+                Some(match kind {
+                    "IFUNC" => format!("{name}: IFUNC"),
+                    _ => format!("{name}: {kind} of {size} bytes"),
+                })
             }
             _ => None,
         })
@@ -39,10 +43,21 @@ fn it_exports_its_tables_and_the_c_api_and_nothing_else() {
         .map(|(kind, (version, size))| {
             format!("nccl{kind}Plugin_v{version}: OBJECT of {size} bytes")
         })
+        .chain((2..=7).map(|version| format!("ncclTunerPlugin_v{version}: IFUNC")))
         .collect();
     exported.sort();
     expected.sort();
     assert_eq!(exported, expected);
+}
+
+/// A relocation would run a tuner's resolver while the loader is still at work.
+#[test]
+fn nothing_refers_to_the_tuner_symbols() {
+    for file in [paths::plugin(), paths::command()] {
+        let relocations = readelf_of(&file, &["--relocs"]);
+        assert!(relocations.contains("_RELATIVE"), "the search is blind");
+        assert!(!relocations.contains("ncclTunerPlugin") && !relocations.contains("_IRELATIVE"));
+    }
 }
 
 #[test]

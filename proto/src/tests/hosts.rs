@@ -17,6 +17,7 @@ pub fn info(nics: impl IntoIterator<Item = Nic>) -> PeerInfo {
         bulk_streams: 2,
         queue_pairs: 1,
         fallback_limit: None,
+        tuning: Default::default(),
         nics: nics.into_iter().collect(),
     }
 }

@@ -12,6 +12,7 @@ use crate::protocol::info::PeerInfo;
 use crate::protocol::link::{NegotiatedParams, SendMachine};
 use crate::protocol::message::Message;
 use crate::protocol::route_table::{Preference, RouteConstraints};
+use crate::protocol::tuning::Tuning;
 use crate::runtime::{Countdown, until};
 
 /// Opens a link to a listener, within the peer timeout.
@@ -80,10 +81,15 @@ async fn open_link(
     let (id, role) = (peer.next_number(), Sending::default());
     let mut link = SendLink::new(context, device, session, id, machine, role, shared)?;
     let core = link.core.clone();
-    // The listener hears of us even if we share no transport, so that its accept fails too.
+    // The listener hears of us even if the link cannot be made, so that its accept fails too.
     let token = connect_handle.token;
     session.send(&Message::Open { link: id, token });
-    if !shares_a_transport {
+    if call.carries_collectives
+        && let Err(error) =
+            Tuning::check_agreement((&ours.host, ours.tuning), (&theirs.host, theirs.tuning))
+    {
+        core.with(|state| state.fail(error));
+    } else if !shares_a_transport {
         core.with(|state| state.fail(no_common_transport(&ours, &theirs)));
     } else if !params.has_transport() {
         let error = Error::usage(format!(
