@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use braid::tools::checkup::{Checkup, Finding, Nic, Probe, Severity};
+use braid::tools::profile::{Profile, Tuning};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +34,11 @@ pub struct HostReport {
     /// The host's probes, or why it could not reach the other engine. Empty if either did not
     /// start.
     pub probes: Result<Vec<Probe>, String>,
+    /// The shortest round trip to the other host.
+    pub round_trip: Option<Duration>,
+    pub tuning: Tuning,
+    /// The profile that suits the host by itself.
+    pub fitting_profile: Profile,
 }
 
 /// The greeting never changes, so that any two releases can detect a mismatch.
@@ -95,14 +101,18 @@ impl Exchange {
         let failures = findings
             .iter()
             .filter(|it| it.severity == Severity::Failure);
+        let probed = match (&prober, &offer.handle) {
+            (Ok(prober), Some(handle)) => prober.probe(handle, self.timeout),
+            _ => Ok(Default::default()),
+        };
         let ours = HostReport {
             host: checkup.host.host.clone(),
             failures: failures.cloned().collect(),
             nics: (prober.as_ref().map(|prober| prober.nics())).map_err(String::clone),
-            probes: match (&prober, &offer.handle) {
-                (Ok(prober), Some(handle)) => prober.probe(handle, self.timeout),
-                _ => Ok(Vec::new()),
-            },
+            round_trip: probed.as_ref().ok().and_then(|(_, round_trip)| *round_trip),
+            probes: probed.map(|(probes, _)| probes),
+            tuning: checkup.tuning,
+            fitting_profile: checkup.fitting_profile,
         };
         let probing = Duration::from_secs(offer.probing_seconds.into());
         let theirs = self.swap(&ours, probing + self.timeout)?;

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use braid::tools::checkup::{Finding, Nic, Probe, ProbeOutcome, Severity, Topic};
+use braid::tools::profile::Tuning;
 use braid::tools::report::Transport;
 use serde::Serialize;
 
@@ -80,6 +81,9 @@ impl Matrix {
             };
             findings.push(Topic::Peer.failure(message));
         }
+        let agreement =
+            Tuning::check_agreement((&ours.host, ours.tuning), (&theirs.host, theirs.tuning));
+        findings.extend(agreement.err().map(|error| Topic::Peer.failure(error)));
         let (ours, theirs) = (End::of(ours)?, End::of(theirs)?);
         let transports = [Transport::Verbs, Transport::Tcp, Transport::Shm].into_iter();
         let matrix = Self {

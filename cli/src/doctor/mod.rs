@@ -1,5 +1,6 @@
 //! `braid doctor`, and its command line.
 
+mod advice;
 mod conf;
 mod exchange;
 mod gpus;
@@ -17,10 +18,12 @@ use braid::tools::checkup::{Checkup, Finding, FirmwareCall, Host, Severity, Topi
 use clap::value_parser;
 use serde::Serialize;
 
+use self::advice::Advice;
 use self::exchange::Exchange;
 use self::gpus::GpuPair;
 use self::matrix::Matrix;
-use self::sources::{Setting, Sources};
+use self::sources::Setting;
+pub use self::sources::Sources;
 use crate::style;
 
 /// `--json` prints these fields under these names, so none may be renamed or removed.
@@ -31,6 +34,7 @@ struct Diagnosis {
     #[serde(flatten)]
     host: Host,
     settings: Vec<Setting>,
+    profile: Advice,
     peer: Option<Matrix>,
     firmware: Option<Vec<FirmwareCall>>,
     gpu_pairs: Option<Vec<GpuPair>>,
@@ -44,13 +48,16 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     findings.append(&mut checkup.findings);
     let run = |exchange: Exchange| exchange.run(&checkup, &findings);
     let peer = Exchange::connect(options).and_then(|exchange| exchange.map(run).transpose());
-    let peer = match peer {
-        Ok(sides) => sides.and_then(|(ours, theirs)| Matrix::judge(&ours, &theirs, &mut findings)),
+    let sides = peer.unwrap_or_else(|error| {
         // What is known of this host is still worth printing.
-        Err(error) => {
-            findings.push(Topic::Peer.failure(format!("{error:#}")));
-            None
-        }
+        findings.push(Topic::Peer.failure(format!("{error:#}")));
+        None
+    });
+    let peer =
+        (sides.as_ref()).and_then(|(ours, theirs)| Matrix::judge(ours, theirs, &mut findings));
+    let profile = match (&sides, &peer) {
+        (Some((ours, theirs)), Some(matrix)) => Advice::for_pair(ours, theirs, matrix),
+        _ => Advice::for_host(&checkup),
     };
     let firmware = (options.firmware).then(|| checkup.time_firmware(&mut findings));
     let gpu_pairs = (options.gpus).then(|| gpus::examine(&checkup, &mut findings));
@@ -60,6 +67,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         healthy: findings.iter().all(|it| it.severity != Severity::Failure),
         host: checkup.host,
         settings: sources.settings(),
+        profile,
         peer,
         firmware,
         gpu_pairs,

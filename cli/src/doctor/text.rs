@@ -6,6 +6,7 @@ use braid::tools::report::Transport;
 use unicode_width::UnicodeWidthStr;
 
 use super::Diagnosis;
+use super::advice::Advice;
 use super::gpus::{GpuPair, Transfer};
 use super::matrix::{Matrix, Pair, State};
 use super::sources::Setting;
@@ -21,6 +22,7 @@ pub fn render(diagnosis: &Diagnosis, all: bool) -> String {
     }
     tables.extend([interfaces(host), passed_over(host)]);
     tables.push(settings(&diagnosis.settings, all));
+    tables.push(profile(&diagnosis.profile));
     // Whoever asks for a measurement has seen the plain report.
     if !all && (diagnosis.firmware.is_some() || diagnosis.gpu_pairs.is_some()) {
         tables.clear();
@@ -153,6 +155,14 @@ fn settings(settings: &[Setting], all: bool) -> Table {
         }
         let assignment = format!("{}={}", setting.name, setting.value);
         table.add_styled([(PLAIN, assignment), (FAINT, source)]);
+    }
+    table
+}
+
+fn profile(advice: &Advice) -> Table {
+    let mut table = Table::new("Profile", &[]);
+    for sentence in advice.message.split_inclusive(". ") {
+        table.add([sentence.into()]);
     }
     table
 }

@@ -7,7 +7,7 @@ use crate::device::rdma::{self, Survey};
 use crate::device::{interface, skipped};
 use crate::error::Result;
 use crate::protocol::info::is_link_local;
-use crate::settings::{GpuDirect, Settings};
+use crate::settings::{GpuDirect, Profile, Settings};
 use crate::sys::{memlock, netdev, process, staging, sysfs};
 
 /// NCCL's buffers take several MiB on each connection, and a rank has hundreds of those.
@@ -74,6 +74,22 @@ impl Host {
         }
         findings.extend(host.cost_of_exclusive_gpus(settings));
         host
+    }
+
+    pub(super) fn fitting_profile(&self, settings: &Settings) -> Profile {
+        let is_on_loopback = interface::discover(settings)
+            .is_ok_and(|(chosen, _)| chosen.iter().all(|it| it.address().is_loopback()));
+        let is_on_one_machine = is_on_loopback || settings.local_dir.is_some();
+        let allowed = settings.allowed_transports();
+        if !self.ports.is_empty() {
+            Profile::None
+        } else if is_on_one_machine && allowed.cuda_ipc && settings.gpu_direct == GpuDirect::On {
+            Profile::CudaIpc
+        } else if is_on_one_machine && allowed.shm {
+            Profile::Shm
+        } else {
+            Profile::Tcp
+        }
     }
 
     fn cost_of_exclusive_gpus(&self, settings: &Settings) -> Option<Finding> {

@@ -18,7 +18,7 @@ pub use ports::{Gid, GpuSupport, Port};
 pub use prober::{Nic, Probe, ProbeOutcome, Prober};
 
 use crate::error::Error;
-use crate::settings::{Diagnostics, Settings};
+use crate::settings::{Diagnostics, Profile, Settings, Tuning};
 
 /// The name and the default of each setting.
 pub const SETTINGS: &[(&str, &str)] = Settings::DECLARED;
@@ -26,6 +26,9 @@ pub const SETTINGS: &[(&str, &str)] = Settings::DECLARED;
 pub struct Checkup {
     pub host: Host,
     pub findings: Vec<Finding>,
+    pub tuning: Tuning,
+    /// The profile for a job whose hosts are all like this one, and near it.
+    pub fitting_profile: Profile,
     /// `None` if `init` would fail.
     settings: Option<Settings>,
 }
@@ -69,6 +72,8 @@ impl Checkup {
         let mut host = Host::examine(&settings, &mut findings);
         host.plugin_starts &= errors.is_empty();
         Self {
+            tuning: settings.tuning(),
+            fitting_profile: host.fitting_profile(&settings),
             settings: host.plugin_starts.then_some(settings),
             host,
             findings,

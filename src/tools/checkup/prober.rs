@@ -74,8 +74,13 @@ impl Prober {
         ports.chain(interfaces).map(nic).collect()
     }
 
-    /// An error means that set-up fails before any probe, as it would in a job.
-    pub fn probe(&self, handle: &[u8], limit: Duration) -> std::result::Result<Vec<Probe>, String> {
+    /// Returns the probes, and the shortest round trip that a TCP connection to the peer took. An
+    /// error means that set-up fails before any probe, as it would in a job.
+    pub fn probe(
+        &self,
+        handle: &[u8],
+        limit: Duration,
+    ) -> std::result::Result<(Vec<Probe>, Option<Duration>), String> {
         let (context, handle) = (self.engine.context().clone(), handle.to_owned());
         let began = Instant::now();
         let handshake_timeout = HANDSHAKE_TIMEOUT.min(context.base.peer_timeout);
@@ -86,7 +91,9 @@ impl Prober {
             let timeout = runtime.sleep_until(began + handshake_timeout.min(limit));
             peer.handshake(&connect_handle, timeout).await?;
             runtime.before(began + limit, peer.probe_all()).await;
-            Ok(peer.with_route_table(|table| table.entries().iter().map(Probe::of).collect()))
+            let probes = peer.with_route_table(|it| it.entries().iter().map(Probe::of).collect());
+            let round_trip = Some(peer.session.round_trip()).filter(|time| !time.is_zero());
+            Ok((probes, round_trip))
         };
         let runtime = &self.engine.context().base.runtime;
         let probes: Result<_> = future::block_on(runtime.spawn_guarded("probing", probes, Err));

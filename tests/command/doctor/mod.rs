@@ -48,6 +48,8 @@ pub fn cases() -> Vec<Case> {
         a_wrong_command_line_exits_with_2,
         the_caller_may_start_first_and_both_print_the_matrix,
         a_peer_whose_plugin_would_not_start_fails_both,
+        the_profile_that_fits_is_advice_and_no_finding,
+        a_peer_with_another_profile_is_probed_and_fails_both,
         waiting_for_a_peer_ends,
         another_program_or_release_is_named,
     ]
@@ -183,6 +185,42 @@ fn a_peer_whose_plugin_would_not_start_fails_both() {
     sound.failure("settings", &["on ", "BRAID_PORTS"]);
     for diagnosis in [broken, sound] {
         diagnosis.failure("peer", &["nothing was probed"]);
+    }
+}
+
+fn the_profile_that_fits_is_advice_and_no_finding() {
+    for (transports, gpu_direct, expected) in [
+        ("tcp", "auto", "tcp"),
+        ("tcp,shm,cuda-ipc", "auto", "shm"),
+        ("tcp,shm,cuda-ipc", "on", "cuda-ipc"),
+    ] {
+        let [mut alone, mut listener, mut caller] = [(); 3].map(|()| {
+            let mut command = doctor();
+            command.envs([
+                ("BRAID_TRANSPORTS", transports),
+                ("BRAID_GPU_DIRECT", gpu_direct),
+            ]);
+            command
+        });
+        let report = stdout(&mut alone);
+        assert!(
+            report.contains(&format!("`braid run --profile {expected}`")),
+            "{report}"
+        );
+        assert!(report.contains("the same on every rank"), "{report}");
+        let pair = Diagnosis::of_pair(&mut listener, &mut caller);
+        for diagnosis in pair.iter().chain([&Diagnosis::of(&mut alone)]) {
+            diagnosis.assert_counts(0, 0);
+            assert_eq!(diagnosis.0["profile"]["suggested"], expected);
+        }
+    }
+}
+
+fn a_peer_with_another_profile_is_probed_and_fails_both() {
+    for diagnosis in Diagnosis::of_pair(doctor().env("BRAID_PROFILE", "wan"), &mut doctor()) {
+        diagnosis.failure("peer", &["BRAID_PROFILE", "wan on", "none on"]);
+        diagnosis.assert_states("tcp", &["works"]);
+        assert!(diagnosis.0["profile"]["round_trip_us"].is_u64());
     }
 }
 
