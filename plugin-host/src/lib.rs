@@ -4,7 +4,7 @@
 //! arrays are invalid after the call. Dropping an object calls nothing, so a test can abort as
 //! NCCL does.
 //!
-//! [`rma`] does the same for the one-sided tables.
+//! [`rma`] does the same for the one-sided tables, and [`tuner`] for the tuner's.
 //!
 //! A [`Buffer`] is in host or GPU [`Memory`]. Only the latter needs libcuda, and only at run time.
 //!
@@ -42,6 +42,7 @@ mod region;
 pub mod rma;
 mod setup;
 mod slots;
+pub mod tuner;
 
 pub use buffer::{Buffer, Memory};
 pub use comm::{Comm, MAX_GROUP, RecvComm, Request, SendComm, Sizes};

@@ -43,6 +43,7 @@ mod staged;
 mod standbys;
 mod trace;
 mod transports;
+mod tuner;
 
 testkit::count_allocations!();
 
@@ -87,6 +88,7 @@ fn main() {
         ("standbys", standbys::cases(), true),
         ("trace", trace::cases(), false),
         ("transports", transports::cases(), true),
+        ("tuner", tuner::cases(), false),
     ];
     // The cases mostly wait, so the number of cores is no limit.
     suite::run(modules, Some(4));
