@@ -9,6 +9,7 @@ mod job;
 mod layout;
 mod links;
 mod metrics;
+mod profiles;
 mod prometheus;
 mod ranks;
 mod run;
@@ -32,6 +33,7 @@ fn main() {
         ("run", run::cases()),
         ("links", links::cases()),
         ("env", env::cases()),
+        ("profiles", profiles::cases()),
         ("metrics", metrics::cases()),
         ("doctor", doctor::cases()),
         ("doctor::strangers", doctor::strangers::cases()),

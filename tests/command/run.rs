@@ -119,7 +119,7 @@ fn a_command_that_cannot_start_has_the_status_that_a_shell_gives() {
 }
 
 /// `braid run` of a launcher that prints its arguments, and then Open MPI's list of variables.
-fn launch(layout: &Layout, version: &str, line: &str) -> Command {
+pub fn launch(layout: &Layout, version: &str, line: &str) -> Command {
     let words: Vec<_> = line.split(' ').collect();
     let script = format!(
         "#!/bin/sh\n[ \"$1\" = --version ] && echo '{version}' || \

@@ -4,13 +4,17 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use super::notice;
+use anyhow::Result;
+use braid::tools::profile::Profile;
+
+use super::{notice, profile};
+use crate::doctor::Sources;
 
 pub const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
 
-type Setting = (&'static str, &'static str);
+pub type Setting = (&'static str, String);
 
-const ALWAYS: [Setting; 3] = [
+const ALWAYS: [(&str, &str); 3] = [
     // The value is a name, since NCCL takes no path before 2.21.
     ("NCCL_NET_PLUGIN", "braid"),
     // Without this variable, NCCL silently falls back to its own transports.
@@ -19,7 +23,7 @@ const ALWAYS: [Setting; 3] = [
     ("NCCL_NET_PLUGIN_REF_COUNT", "1"),
 ];
 
-const GPU_DIRECT: [Setting; 3] = [
+const GPU_DIRECT: [(&str, &str); 3] = [
     ("BRAID_GPU_DIRECT", "on"),
     ("NCCL_NET_GDR_LEVEL", "SYS"),
     // Before Ampere, NCCL would still send from host memory.
@@ -28,27 +32,76 @@ const GPU_DIRECT: [Setting; 3] = [
 
 #[derive(clap::Args)]
 pub struct Choices {
-    /// Have NCCL hand over GPU buffers even without RDMA, as CUDA IPC between containers needs
+    /// Tune NCCL for a kind of network; give every rank the same [default: BRAID_PROFILE]
+    #[arg(long, value_name = "NAME", value_parser = profile::Parser)]
+    profile: Option<Profile>,
+
+    /// Have NCCL hand over GPU buffers even without RDMA, as CUDA IPC between containers needs.
+    /// Without another profile, this implies cuda-ipc, which in turn implies this
     #[arg(long)]
     gpu_direct: bool,
 }
 
 impl Choices {
-    pub fn settings(&self) -> Vec<Setting> {
-        let optional = GPU_DIRECT.into_iter().filter(|_| self.gpu_direct);
-        ALWAYS.into_iter().chain(optional).collect()
-    }
-
-    pub fn report_conflicts(&self) {
-        for (name, value) in self.settings() {
+    /// The variables for a job that starts from this environment. Conflicts with that go to stderr.
+    pub fn settings_here(&self) -> Result<Vec<Setting>> {
+        let (sources, _) = Sources::gather();
+        let inherited = profile::inherited(&sources);
+        let chosen = self.profile(match self.profile {
+            None => inherited?,
+            Some(chosen) => {
+                let is_same = inherited.is_ok_and(|it| it == Some(chosen));
+                if let Some(old) = current(profile::VARIABLE).filter(|_| !is_same) {
+                    report_replacement(profile::VARIABLE, chosen.name(), &old);
+                }
+                None
+            }
+        });
+        for (name, value) in self.required(chosen) {
             if let Some(old) = current(name).filter(|old| old != value) {
-                notice(&format!("{name}={value} replaces {name}={old}"));
+                report_replacement(name, value, &old);
             }
         }
-        if let Some(obstacle) = cuda_ipc_obstacle().filter(|_| self.gpu_direct) {
+        if let Some(obstacle) = cuda_ipc_obstacle().filter(|_| self.is_gpu_direct(chosen)) {
             notice(&format!("CUDA IPC stays off, because {obstacle}"));
         }
+        Ok(self.settings(chosen, &sources))
     }
+
+    /// The variables for an image, in which nothing of this environment holds.
+    pub fn settings_for_image(&self) -> Vec<Setting> {
+        self.settings(self.profile(None), &Sources::default())
+    }
+
+    fn settings(&self, chosen: Option<Profile>, sources: &Sources) -> Vec<Setting> {
+        let required = self
+            .required(chosen)
+            .map(|(name, value)| (name, value.into()));
+        let tuned = chosen.map(|chosen| profile::settings(chosen, sources));
+        required.chain(tuned.unwrap_or_default()).collect()
+    }
+
+    fn profile(&self, inherited: Option<Profile>) -> Option<Profile> {
+        let implied = self.gpu_direct.then_some(Profile::CudaIpc);
+        self.profile.or(inherited).or(implied)
+    }
+
+    fn is_gpu_direct(&self, chosen: Option<Profile>) -> bool {
+        self.gpu_direct || chosen == Some(Profile::CudaIpc)
+    }
+
+    /// The variables that replace the user's own.
+    fn required(
+        &self,
+        chosen: Option<Profile>,
+    ) -> impl Iterator<Item = (&'static str, &'static str)> {
+        let optional = self.is_gpu_direct(chosen).then_some(GPU_DIRECT);
+        ALWAYS.into_iter().chain(optional.into_iter().flatten())
+    }
+}
+
+fn report_replacement(name: &str, value: &str, old: &str) {
+    notice(&format!("{name}={value} replaces {name}={old}"));
 }
 
 /// Names a variable that keeps CUDA IPC off. Both govern other transports too, so neither is

@@ -4,6 +4,7 @@ mod environment;
 mod launchers;
 pub mod library;
 mod links;
+mod profile;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -15,12 +16,13 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::style;
-use environment::{Choices, SEARCH_PATH, current, search_path};
+use environment::{Choices, SEARCH_PATH, Setting, current, search_path};
 use library::{Library, PLUGIN_NAMES};
 
 const RUN_NOTES: &str = "\
 Examples:
   braid run -- torchrun --nproc-per-node 8 train.py
+  braid run --profile tcp -- torchrun --nnodes 2 train.py
   srun braid run -- python train.py
   mpirun -np 16 --hostfile hosts braid run -- ./all_reduce_perf
 
@@ -41,8 +43,7 @@ pub struct RunOptions {
 /// Returns only if the command did not start.
 pub fn run(options: RunOptions) -> Result<ExitCode> {
     let directory = links::provide(&Library::find()?)?;
-    options.choices.report_conflicts();
-    let settings = options.choices.settings().into_iter();
+    let settings = options.choices.settings_here()?.into_iter();
     let mut variables: Vec<_> = settings.map(|(name, value)| (name, value.into())).collect();
     variables.push((SEARCH_PATH, environment::search_path(&directory)));
 
@@ -88,16 +89,16 @@ pub struct EnvOptions {
 pub fn env(options: &EnvOptions) -> Result<()> {
     let (library, choices) = (Library::find()?, &options.choices);
     if options.dockerfile {
-        return style::print(for_dockerfile(&library, choices)?);
+        return style::print(for_dockerfile(&library, &choices.settings_for_image())?);
     }
     let directory = links::provide(&library)?;
-    choices.report_conflicts();
+    let settings = choices.settings_here()?;
     if !options.json {
-        return style::print(for_shell(&directory, choices)?);
+        return style::print(for_shell(&directory, &settings)?);
     }
     let path = printable_search_path(&directory)?;
-    let mut variables = BTreeMap::from_iter(choices.settings());
-    variables.insert(SEARCH_PATH, &path);
+    let mut variables = BTreeMap::from_iter(settings);
+    variables.insert(SEARCH_PATH, path);
     style::print_json(&json!({
         "library": library.path().to_string_lossy(),
         "directory": directory,
@@ -105,8 +106,7 @@ pub fn env(options: &EnvOptions) -> Result<()> {
     }))
 }
 
-fn for_shell(directory: &str, choices: &Choices) -> Result<String> {
-    let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+fn for_shell(directory: &str, settings: &[Setting]) -> Result<String> {
     let old = current(SEARCH_PATH).map(|old| format!(":{old}"));
     let prepended = format!("{directory}{}", old.unwrap_or_default());
     // A reference stays right when the lines are saved to a file, but it cannot drop an entry.
@@ -115,11 +115,11 @@ fn for_shell(directory: &str, choices: &Choices) -> Result<String> {
     } else {
         quote(&printable_search_path(directory)?)
     };
-    Ok(assignments("export", &path, choices))
+    Ok(assignments("export", &path, settings))
 }
 
 /// Links in this user's cache would not be in the image, so the image makes its own.
-fn for_dockerfile(library: &Library, choices: &Choices) -> Result<String> {
+fn for_dockerfile(library: &Library, settings: &[Setting]) -> Result<String> {
     let mut lines = String::new();
     let directory = match links::existing(library).filter(|_| library.is_installed) {
         Some(directory) => directory,
@@ -136,15 +136,22 @@ fn for_dockerfile(library: &Library, choices: &Choices) -> Result<String> {
     let escape = |text: String, special| text.replace(special, &format!("\\{special}"));
     let escaped = ['\\', '"', '$'].into_iter().fold(directory, escape);
     let path = format!("\"{escaped}{OLD_PATH_SUFFIX}\"");
-    Ok(lines + &assignments("ENV", &path, choices))
+    Ok(lines + &assignments("ENV", &path, settings))
 }
 
-fn assignments(keyword: &str, quoted_path: &str, choices: &Choices) -> String {
-    let variables = [(SEARCH_PATH, quoted_path)].into_iter();
-    let variables = variables.chain(choices.settings());
-    variables
-        .map(|(name, value)| format!("{keyword} {name}={value}\n"))
-        .collect()
+fn assignments(keyword: &str, quoted_path: &str, settings: &[Setting]) -> String {
+    let mut lines = format!("{keyword} {SEARCH_PATH}={quoted_path}\n");
+    for (name, value) in settings {
+        // Only a value that the user has set can need quotes, and a Dockerfile has none of those.
+        let is_plain = value.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        let value = if is_plain { value } else { &quote(value) };
+        lines += &format!("{keyword} {name}={value}\n");
+    }
+    lines
+}
+
+fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 fn printable_search_path(directory: &str) -> Result<String> {
