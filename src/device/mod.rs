@@ -30,15 +30,6 @@ use crate::sys::sysfs;
 
 /// What NCCL assumes for an interface that has no speed.
 const DEFAULT_MEGABITS: i32 = 10_000;
-/// NCCL derives its channel count from the reported speed, and a channel moves 20 GB/s at most. On
-/// Hopper this speed gives six channels, where 200,000 gives two and 400,000 four.
-const CUDA_IPC_MEGABITS: i32 = 300_000;
-/// This speed gives four channels. At a higher one NCCL would use LL, which doubles the bytes, for
-/// messages of up to 1 MiB.
-const SHM_MEGABITS: i32 = 39_000;
-/// The speed for TCP on loopback, which reports none. It gives four channels, where two would reach
-/// only 8 GB/s, and keeps LL to the smallest messages.
-const LOOPBACK_MEGABITS: i32 = 3_840;
 
 #[derive(Clone)]
 pub struct Device {
@@ -109,28 +100,13 @@ fn rdma_devices(settings: &Settings) -> Result<Vec<(Device, Arc<Port>)>> {
 }
 
 fn ip_device(index: u64, interface: &Interface, settings: &Settings) -> Device {
-    let is_loopback = interface.address().is_loopback();
-    let speed = if is_loopback {
-        LOOPBACK_MEGABITS
-    } else {
-        interface.megabits().unwrap_or(DEFAULT_MEGABITS)
-    };
-    let allowed = settings.allowed_transports();
-    let has_neighbours = is_loopback || settings.local_dir.is_some();
-    let local_speed = if allowed.cuda_ipc && settings.gpu_direct == GpuDirect::On {
-        CUDA_IPC_MEGABITS
-    } else if allowed.shm && has_neighbours {
-        SHM_MEGABITS
-    } else {
-        0
-    };
     Device {
         name: interface.name.clone(),
         alias: None,
         pci_path: sysfs::pci_path("net", &interface.name),
         guid: index,
         port_id: 0,
-        megabits: speed.max(local_speed),
+        megabits: interface.megabits().unwrap_or(DEFAULT_MEGABITS),
         max_links: 65_536,
         placement: Placement::default(),
         plane_index: 0,

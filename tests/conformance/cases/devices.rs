@@ -7,7 +7,6 @@ use nccl_plugin_host::{POISON, Properties, abi};
 
 use crate::case::Case;
 use crate::rank::Rank;
-use crate::target::Target;
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -36,26 +35,15 @@ fn every_property_is_set_and_usable(rank: &Rank) {
         if rank.target.is_braid() {
             assert_eq!(device.max_recvs, 8);
         }
-        if let Some(speed) = speed_on_loopback(rank) {
-            assert_eq!(device.speed, speed);
+        if rank.target.is_braid() && !rank.target.is_verbs() {
+            // Loopback has no speed, so NCCL's default holds whatever transport carries the data.
+            assert_eq!(device.speed, 10_000);
         }
         if !rank.target.is_verbs() {
             let gpu = rank.target.gpu().map_or(0, |_| abi::PTR_CUDA);
             assert_eq!(device.ptr_support, abi::PTR_HOST | gpu);
         }
         assert!(names.insert(device.name), "two devices share a name");
-    }
-}
-
-/// NCCL's channels and protocols follow from it.
-fn speed_on_loopback(rank: &Rank) -> Option<i32> {
-    match rank.target {
-        // Its address on `lo` is routable, so other hosts may reach it.
-        Target::TcpIpv6 => Some(10_000),
-        target if target.is_cuda_ipc() => Some(300_000),
-        target if target.is_shm() => Some(39_000),
-        target if target.is_braid_tcp() => Some(3_840),
-        _ => None,
     }
 }
 
