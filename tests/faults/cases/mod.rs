@@ -3,6 +3,7 @@
 pub mod bootstrap;
 mod cluster;
 mod control;
+mod distance;
 mod doctor;
 mod endings;
 mod failback;
@@ -39,6 +40,7 @@ pub fn all() -> Vec<Case> {
         readings::cases(),
         soak::cases(),
         slow_paths::cases(),
+        distance::cases(),
         endings::cases(),
         bootstrap::cases(),
         stops::cases(),

@@ -8,7 +8,7 @@ use testkit::job::Job;
 use testkit::namespace::{self, run};
 use testkit::{PATIENCE, suite};
 
-use super::{NAMESPACES, Plan};
+use super::{NAMESPACES, Plan, delay_line};
 
 pub const ROLE: &str = "try-facilities";
 
@@ -27,6 +27,9 @@ pub fn missing() -> Option<String> {
 
 /// Says what this machine lacks for that plan alone.
 pub fn missing_for(plan: Plan) -> Option<String> {
+    if plan.distant_segments().next().is_some() {
+        return delay_line::missing();
+    }
     let has_seed = Path::new("/proc/sys/net/ipv4/fib_multipath_hash_seed").exists();
     let reason = "spines need multipath routes with a hash seed, which came with Linux 6.11";
     (plan.spine_count() > 0 && !has_seed).then(|| reason.into())

@@ -3,6 +3,7 @@
 //! Each NIC is a veth whose other end, `to-NIC`, is a port of a bridge. So a host cannot see what
 //! the switch drops, nor that a link has gone down at another host.
 
+mod delay_line;
 pub mod facilities;
 mod fault;
 mod flows;
@@ -66,6 +67,7 @@ impl Network {
                 set_ipv6("disable_ipv6", if plan.ipv6 { "0" } else { "1" });
             });
         }
+        network.add_delay_lines();
         let nics: Vec<_> = plan.nics().collect();
         network.plug(&nics);
         match plan.layout {
@@ -202,7 +204,7 @@ impl Network {
             // The kernel reports a veth's carrier late if both its ends have the same index.
             let index = 100 + 10 * usize::from(number) + segment;
             format!(
-                "link add to-{nic} index {index} mtu {mtu} master segment{bridge} up type veth \
+                "link add to-{nic} index {index} mtu {mtu} master {bridge} up type veth \
                  peer name {nic} index {} address {} mtu {mtu} netns {host}\n",
                 index + 100,
                 self.plan.hardware_address(nic)

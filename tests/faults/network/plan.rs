@@ -1,5 +1,7 @@
 //! Which NICs are cabled together, and their addresses.
 
+use std::time::Duration;
+
 /// A host's letters and a digit, such as `a0`. After `z` comes `aa`.
 pub type Nic = &'static str;
 
@@ -13,6 +15,8 @@ pub struct Plan {
     /// The NICs of the first segment get another address ahead of their own.
     pub decoys: bool,
     pub layout: Layout,
+    /// For each rail, the delay between host a and the others, there and back.
+    pub round_trips: [Duration; SUBNETS.len()],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -108,12 +112,24 @@ impl Plan {
         }
     }
 
+    /// Puts host a at that distance from the others, on every rail.
+    pub fn with_round_trip(self, round_trip: Duration) -> Self {
+        (0..self.segments.len()).fold(self, |plan, rail| plan.with_round_trip_on(rail, round_trip))
+    }
+
+    pub fn with_round_trip_on(mut self, rail: usize, round_trip: Duration) -> Self {
+        assert!(self.layout == Layout::Rails, "only rails can be distant");
+        self.round_trips[rail] = round_trip;
+        self
+    }
+
     const fn of(segments: &'static [&'static [Nic]]) -> Self {
         Self {
             segments,
             ipv6: true,
             decoys: false,
             layout: Layout::Rails,
+            round_trips: [Duration::ZERO; SUBNETS.len()],
         }
     }
 
@@ -130,6 +146,12 @@ impl Plan {
             Layout::Spines(count) => count,
             _ => 0,
         }
+    }
+
+    /// The segments that have a delay, each with its round trip.
+    pub fn distant_segments(self) -> impl Iterator<Item = (usize, Duration)> {
+        let round_trips = self.round_trips.into_iter().enumerate();
+        round_trips.filter(|(_, round_trip)| !round_trip.is_zero())
     }
 
     pub fn nics(self) -> impl Iterator<Item = Nic> {
@@ -183,11 +205,14 @@ impl Plan {
         }
     }
 
-    /// The number of the bridge that the NIC is plugged into.
-    pub fn bridge(self, nic: Nic) -> usize {
+    /// The name of the bridge that the NIC is plugged into.
+    pub fn bridge(self, nic: Nic) -> String {
+        let segment = self.segment(nic);
+        let is_distant = self.distant_segments().any(|(it, _)| it == segment);
         match self.layout {
-            Layout::Rails | Layout::Routed | Layout::Spines(_) | Layout::Ring => self.segment(nic),
-            Layout::OneSubnet => 0,
+            Layout::OneSubnet => "segment0".into(),
+            _ if is_distant && host_of(nic) != "a" => format!("far{segment}"),
+            _ => format!("segment{segment}"),
         }
     }
 
