@@ -20,6 +20,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crate::Countdown;
+use crate::route::round_trips::ANSWER;
 
 /// The least time that a ping is given. A kernel may delay an acknowledgement by 200 ms.
 pub const MIN_PING_TIMEOUT: Duration = Duration::from_millis(250);
@@ -44,6 +45,9 @@ pub struct Liveness {
     /// The number of open control paths, by [`Carrier`].
     paths: [usize; 2],
     has_links: bool,
+    /// See [`Event::Distances`].
+    nearest: Duration,
+    farthest: Duration,
     /// When the first stream was opened, for as long as the peer's info has not come.
     info_awaited_since: Option<Instant>,
     has_info: bool,
@@ -125,6 +129,13 @@ pub enum Event {
     HelloFinished,
     /// Whether the session now has any link.
     HasLinks(bool),
+    /// The round trips to the peer have been measured. Each is zero on a LAN.
+    Distances {
+        /// That of the nearest route, on which a message arrives first.
+        nearest: Duration,
+        /// That of the farthest route, which may be the only one that works.
+        farthest: Duration,
+    },
 }
 
 /// What a connect probe found at one address. A greater outcome overrides a lesser one.
@@ -215,6 +226,8 @@ impl Liveness {
             actions: VecDeque::new(),
             paths: [0; 2],
             has_links: false,
+            nearest: Duration::ZERO,
+            farthest: Duration::ZERO,
             info_awaited_since: None,
             has_info: false,
             unacknowledged_since: None,
@@ -268,6 +281,9 @@ impl Liveness {
             Event::HelloDelivered => self.unanswered_hellos += 1,
             Event::HelloFinished => self.unanswered_hellos -= 1,
             Event::HasLinks(has_links) => self.has_links = has_links,
+            Event::Distances { nearest, farthest } => {
+                (self.nearest, self.farthest) = (nearest, farthest);
+            }
         }
         self.update_idle_timers(now);
     }
@@ -336,7 +352,8 @@ impl Liveness {
 
     /// Whether the peer's host answers, but its process leaves a hello or a control message unread.
     pub fn is_stopped(&self, now: Instant) -> bool {
-        let is_late = self.is_unacknowledged_for(self.config.heartbeat_interval(), now);
+        let time = self.config.heartbeat_interval() + ANSWER * self.farthest;
+        let is_late = self.is_unacknowledged_for(time, now);
         let host_answers = self.is_established() && self.silent_since.is_none();
         is_late && host_answers && !self.runs_out_of_reach || self.has_unanswered_hello()
     }
@@ -382,7 +399,8 @@ impl Liveness {
 
     /// Whether control messages should also go by RDMA, since streams seem not to carry them.
     pub fn needs_rdma(&self, now: Instant) -> bool {
-        !self.has_working_stream() || self.is_unacknowledged_for(STREAM_DELIVERY_TIME, now)
+        let time = STREAM_DELIVERY_TIME + ANSWER * self.nearest;
+        !self.has_working_stream() || self.is_unacknowledged_for(time, now)
     }
 
     pub(crate) fn config(&self) -> Config {
@@ -450,7 +468,8 @@ impl Liveness {
             return Some(idle_since);
         }
         let waiting_since = self.info_awaited_since.or(self.unacknowledged_since);
-        let overdue = waiting_since.map(|since| since + self.config.probe_timeout / 2);
+        let time = self.config.probe_timeout / 2 + ANSWER * self.farthest;
+        let overdue = waiting_since.map(|since| since + time);
         let causes = overdue.into_iter().chain(self.hang_up.map(|it| it.time));
         let paused = |due| {
             if due <= idle_since {
@@ -590,6 +609,7 @@ impl Liveness {
 
     fn ping_timeout(&self) -> Duration {
         (self.config.probe_timeout / 2).clamp(MIN_PING_TIMEOUT, 2 * MIN_PING_TIMEOUT)
+            + ANSWER * self.farthest
     }
 
     fn has_stream(&self) -> bool {

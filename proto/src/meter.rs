@@ -43,6 +43,8 @@ pub struct TcpSample {
     pub lost: u32,
     /// The shortest round trip so far.
     pub round_trip: Duration,
+    /// The recent round trips, smoothed. They include the time in the network's queues.
+    pub smoothed_round_trip: Duration,
 }
 
 /// What was measured over some time. Rates are in bytes a second.

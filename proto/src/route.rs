@@ -2,6 +2,7 @@
 
 pub mod reach;
 pub mod rotation;
+pub mod round_trips;
 
 use std::net::IpAddr;
 

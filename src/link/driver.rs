@@ -17,6 +17,7 @@ use crate::peer::{LinkHandler, Warning};
 use crate::protocol::ExportId;
 use crate::protocol::link::{Action, Event, Machine, PathStatus, PeerStatus};
 use crate::protocol::message::{Epoch, LinkMessage};
+use crate::protocol::route::Route;
 use crate::runtime::{Task, catch_panic};
 use crate::sys::staging::Export;
 use crate::transport::stream::Pipe;
@@ -125,10 +126,11 @@ impl<R: Role> Core<R> {
         state.next = None;
     }
 
-    pub(super) fn peer_status(&self) -> PeerStatus {
+    pub(super) fn peer_status(&self, routes: &[Route]) -> PeerStatus {
         PeerStatus {
             is_stopped: self.session.is_stopped(),
             is_silent: self.session.silent_since().is_some(),
+            distance: self.session.distance(routes),
         }
     }
 

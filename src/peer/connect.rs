@@ -13,6 +13,7 @@ use crate::error::{Error, Fault, Result};
 use crate::protocol::handshake::{ConnectHandle, ListenerToken, Purpose, Reply};
 use crate::protocol::info::PeerInfo;
 use crate::protocol::liveness::Event;
+use crate::protocol::route::round_trips::HANDSHAKE;
 use crate::protocol::route_table::Patience;
 use crate::runtime::{Stream, until};
 use crate::sys::socket::{ConnectTarget, Delivery};
@@ -183,12 +184,13 @@ impl Peer {
             return self.adopt_stream(stream, reply, target).map(|()| None);
         }
         let [targets, _] = context.targets_to(addrs, attempt.number);
+        let head_start = HEAD_START + HANDSHAKE * self.session.state.lock().round_trips.nearest();
         let racers = targets.into_iter().enumerate().map(|(position, target)| {
             let peer = self.clone();
             async move {
                 let session = &peer.session;
                 if position > 0 {
-                    session.context.runtime.sleep(HEAD_START).await;
+                    session.context.runtime.sleep(head_start).await;
                 }
                 loop {
                     let outcome = peer.open_stream(&target, attempt).await;

@@ -207,6 +207,13 @@ impl ControlPath {
         }
     }
 
+    pub fn shortest_round_trip(&self) -> Option<Duration> {
+        match &self.connection {
+            Connection::Stream(stream) => stream.socket.shortest_round_trip(),
+            Connection::Rdma(_) => None,
+        }
+    }
+
     /// Ends the path in a way that the peer will not take for our exit.
     pub fn discard(self) {
         if let Connection::Stream(stream) = &self.connection {

@@ -52,17 +52,21 @@ impl PeerSession {
     ) -> Result<()> {
         // If the socket cannot be watched, its end must not look like our exit.
         socket.reset_on_close(true);
-        self.state.lock().was_local |= socket.is_local();
+        let is_local = socket.is_local();
+        self.state.lock().was_local |= is_local;
         let interest = READABLE | WRITABLE | HUNG_UP;
         let watched = self.context.runtime.watch(socket.as_raw_fd(), interest);
         let (watch, mut edges) = watched.map_err(|it| Error::os("watch a control path", it))?;
         let id = self.attach(route, Connection::Stream(ControlStream::new(socket, watch)))?;
         self.note_proven(id, route);
+        // The first packets may have met a queue, so a stream that seems distant is measured again.
+        let mut may_be_distant = !is_local && self.measure_round_trip(id);
         let session = self.clone();
         self.spawn("reading a control path", async move {
             while edges.next().await {
                 // A prober takes our acknowledgement to mean that we have polled for its probe.
                 session.exchange(|path| path.id == id || !path.has_received);
+                may_be_distant = may_be_distant && session.measure_round_trip(id);
             }
         });
         Ok(())

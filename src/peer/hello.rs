@@ -71,9 +71,13 @@ impl PeerSession {
     /// See [`Patience::step_time`].
     pub(super) fn step_time(&self, patience: Patience) -> Duration {
         let state = self.state.lock();
-        let round_trip = (state.paths.iter().rev()).find_map(ControlPath::round_trip_bound);
+        let bound = (state.paths.iter().rev()).find_map(ControlPath::round_trip_bound);
         let probe_timeout = self.context.settings.probe_timeout();
-        patience.step_time(probe_timeout, round_trip.unwrap_or_default())
+        patience.step_time(
+            probe_timeout,
+            bound.unwrap_or_default(),
+            state.round_trips.farthest(),
+        )
     }
 
     /// The stream resets when it is dropped, since a FIN would look like our exit.

@@ -23,6 +23,7 @@ mod probe;
 mod probe_permits;
 mod probe_rdma;
 mod rehash;
+mod round_trips;
 mod routes;
 mod session;
 mod target;

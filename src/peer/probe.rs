@@ -17,6 +17,7 @@ use crate::protocol::info::Fabric;
 use crate::protocol::liveness::MIN_PING_TIMEOUT;
 use crate::protocol::message::Message;
 use crate::protocol::probe_budget::Priority;
+use crate::protocol::route::round_trips::ANSWER;
 use crate::protocol::route::{Candidate, Route};
 use crate::protocol::route_table::{Patience, RouteTable};
 use crate::runtime::{Stream, until};
@@ -221,7 +222,8 @@ impl Peer {
         // A peer that reads its messages is not stopped, so then another listener has accepted.
         let unanswered = async {
             let runtime = &context.runtime;
-            runtime.sleep(context.settings.probe_timeout() / 2).await;
+            let time = context.settings.probe_timeout() / 2 + ANSWER * session.distance(&[route]);
+            runtime.sleep(time).await;
             let has_run = session.send_heartbeat();
             while !has_run() {
                 runtime.sleep(MIN_PING_TIMEOUT).await;

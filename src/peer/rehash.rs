@@ -2,6 +2,7 @@
 //! hashed that one to a dead path. [`rehash`] says when.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -32,20 +33,13 @@ impl Context {
         self.has_lost_a_flow.store(true, Ordering::Relaxed);
     }
 
-    /// Returns the stream, and how long its handshake took.
-    async fn connect_timed(&self, target: &ConnectTarget) -> io::Result<(Stream, Duration)> {
-        let began = Instant::now();
-        let stream = Stream::connect(&self.runtime, target).await?;
-        Ok((stream, began.elapsed()))
-    }
-
     /// `None` if this connection shows nothing about its target.
     async fn connect_further(
         self: Arc<Self>,
         target: ConnectTarget,
         start: Instant,
         limit: Duration,
-    ) -> Option<io::Result<(Stream, Duration)>> {
+    ) -> Option<io::Result<Stream>> {
         self.runtime.sleep_until(start).await;
         let _permit = self.further_connections.try_acquire()?;
         if limits::are_descriptors_scarce() {
@@ -53,7 +47,7 @@ impl Context {
         }
         match self
             .runtime
-            .within(limit, self.connect_timed(&target))
+            .within(limit, Stream::connect(&self.runtime, &target))
             .await?
         {
             Err(cause) if cause.kind() != io::ErrorKind::ConnectionRefused => None,
@@ -63,19 +57,14 @@ impl Context {
 }
 
 impl PeerSession {
-    /// The shortest TCP handshake with the peer, or zero before the first.
-    pub fn round_trip(&self) -> Duration {
-        self.state.lock().round_trip.unwrap_or_default()
-    }
-
     /// Connects from as many source ports as it takes. The first connection is never given up.
     pub(super) async fn connect_by_any_flow(&self, target: &ConnectTarget) -> io::Result<Stream> {
         let (context, runtime) = (&self.context, &self.context.runtime);
-        if matches!(target, ConnectTarget::Local(_)) {
+        let ConnectTarget::Tcp { to, .. } = target else {
             return Stream::connect(runtime, target).await;
-        }
+        };
         let further = async {
-            let mut pauses = self.pauses(Carrier::Stream);
+            let mut pauses = self.pauses(Carrier::Stream, to.ip());
             runtime.sleep(pauses.next().unwrap_or_default()).await;
             let mut next = Instant::now();
             let mut race = runtime.race(pauses.map(|pause| {
@@ -91,15 +80,13 @@ impl PeerSession {
             }
             future::pending().await
         };
-        let (stream, time) = context.connect_timed(target).or(further).await?;
-        let shortest = &mut self.state.lock().round_trip;
-        *shortest = Some(time.min(shortest.unwrap_or(time)));
-        Ok(stream)
+        Stream::connect(runtime, target).or(further).await
     }
 
-    fn pauses(&self, carrier: Carrier) -> impl Iterator<Item = Duration> + use<> {
+    fn pauses(&self, carrier: Carrier, to: IpAddr) -> impl Iterator<Item = Duration> + use<> {
         let probe_timeout = self.context.settings.probe_timeout();
-        rehash::pauses(carrier, probe_timeout, self.round_trip())
+        let round_trip = self.state.lock().round_trips.to_address(to);
+        rehash::pauses(carrier, probe_timeout, round_trip)
     }
 
     /// Whether the peer's adapter acknowledges the path's ping within `limit`.
@@ -121,7 +108,7 @@ impl Peer {
     ) -> Option<Result<()>> {
         let session = &self.session;
         let further = async {
-            let mut pauses = session.pauses(Carrier::QueuePair);
+            let mut pauses = session.pauses(Carrier::QueuePair, route.to.ip);
             session
                 .context
                 .runtime

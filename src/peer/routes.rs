@@ -153,6 +153,11 @@ impl Peer {
         let silent_nics = self.session.context.rdma_probes.budget.lock().silent_nics();
         let routing = &mut *self.routing.lock();
         routing.route_table.silent_nics = silent_nics;
+        let state = self.session.state.lock();
+        if routing.route_table.round_trips != state.round_trips {
+            routing.route_table.round_trips = state.round_trips.clone();
+        }
+        drop(state);
         call(&mut Routes {
             table: &mut routing.route_table,
             infos: (routing.infos.as_ref()).map(|(ours, theirs)| (&**ours, &**theirs)),

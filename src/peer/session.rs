@@ -25,6 +25,7 @@ use crate::protocol::listen_addrs::AddressHistory;
 use crate::protocol::liveness::Event::{HasLinks, InfoReceived};
 use crate::protocol::message::{Epoch, LinkId, LinkMessage, Message};
 use crate::protocol::route::Route;
+use crate::protocol::route::round_trips::RoundTrips;
 use crate::runtime::{catch_panic, catch_panic_async, log_panic, until};
 use crate::sys::socket::ConnectTarget;
 use crate::sys::staging::Export;
@@ -53,8 +54,7 @@ pub(super) struct State {
     pub exit_watch: Option<ExitWatch>,
     /// Where the sender last opened a control path that has no route.
     pub last_target: Option<ConnectTarget>,
-    /// The shortest TCP handshake with the peer.
-    pub round_trip: Option<Duration>,
+    pub round_trips: RoundTrips,
     /// A control path has been a Unix socket.
     pub was_local: bool,
     pub ours: Arc<PeerInfo>,
@@ -131,7 +131,7 @@ impl PeerSession {
             last_path_id: 0,
             exit_watch: None,
             last_target: None,
-            round_trip: None,
+            round_trips: RoundTrips::default(),
             was_local: false,
             ours,
             theirs: None,

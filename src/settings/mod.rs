@@ -90,7 +90,7 @@ settings! {
     profile: Profile = "BRAID_PROFILE", profile(), "none",
         "The kind of network that Braid's tuner plans collectives for. It must be the same on every rank. `braid run --profile` sets it, together with NCCL's variables for that network.";
     path_timeout: Option<Duration> = "BRAID_PATH_TIMEOUT", duration_or_off(), "500ms",
-        "How long a path may be silent before it is left. With `off`, only a path that reports a failure is.";
+        "How long a path may be silent before it is left. A route whose round trip is 1 ms or more gets four round trips on top. With `off`, only a path that reports a failure is.";
     steering: bool = "BRAID_STEERING", on_or_off(), "on",
         "Whether links leave slow or lossy routes and spread over a fabric's spines. With `off`, or with `BRAID_PATH_TIMEOUT=off`, such routes are only reported.";
     fallback_limit: Option<Duration> = "BRAID_FALLBACK_LIMIT", optional(duration_or_zero()), UNSET,

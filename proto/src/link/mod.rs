@@ -33,6 +33,7 @@ use crate::handshake::Refusal;
 use crate::message::{Epoch, LinkMessage};
 use crate::meter::FlowSample;
 use crate::route::Route;
+use crate::route::round_trips::ANSWER;
 
 /// A wait of this length is worth telling the user about. Shorter ones are normal in a job.
 pub const NOTABLE_WAIT: Duration = Duration::from_secs(2);
@@ -121,7 +122,7 @@ pub struct Config {
     pub host: String,
     /// How long requests wait while no path works.
     pub peer_timeout: Duration,
-    /// How long a path may leave bytes unacknowledged.
+    /// How long a path on a LAN may leave bytes unacknowledged.
     pub path_timeout: Duration,
     /// False if a silent path is only reported, and never left.
     pub leaves_silent_paths: bool,
@@ -136,6 +137,8 @@ pub struct PeerStatus {
     pub is_stopped: bool,
     /// Nothing answers for the peer.
     pub is_silent: bool,
+    /// The longest round trip among the routes that the link uses, or zero on a LAN.
+    pub distance: Duration,
 }
 
 /// The state of the paths in use, as the kernel or the adapters tell it. It is empty without paths.
@@ -167,6 +170,8 @@ pub struct Link<A> {
     epoch: Epoch,
     /// The routes of the paths that were activated last.
     routes: Vec<Route>,
+    /// The latest [`PeerStatus::distance`].
+    distance: Duration,
     /// The first error of the paths in use.
     fault: Option<PathFault>,
     /// Why the paths that are being committed to must carry nothing.
@@ -214,6 +219,7 @@ impl<A> Link<A> {
             close_reason: None,
             epoch: 0,
             routes: Vec::new(),
+            distance: Duration::ZERO,
             fault: None,
             next_fault: None,
             is_fencing: false,
@@ -252,6 +258,12 @@ impl<A> Link<A> {
     /// Since when the host's requests have waited with no message moving.
     pub fn waiting_since(&self) -> Option<Instant> {
         self.requests.since()
+    }
+
+    /// How long the paths in use may leave bytes unacknowledged. A stall is examined after half of
+    /// this, so each half allows for an answer.
+    fn path_timeout(&self) -> Duration {
+        self.config.path_timeout + 2 * ANSWER * self.distance
     }
 
     fn is_on_streams(&self) -> bool {

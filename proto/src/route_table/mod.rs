@@ -25,6 +25,7 @@ use super::info::{Fabric, PeerInfo};
 use super::probe_budget::Origin;
 use super::record::{LazyRecord, RouteState};
 use super::route::reach::Reach;
+use super::route::round_trips::RoundTrips;
 use super::route::{Binding, Candidate, NicId, NicSet, Route, Source, distinct};
 use super::standby::Standbys;
 use crate::error::Error;
@@ -64,6 +65,8 @@ pub struct RouteTable {
     ///
     /// [`ProbeBudget::silent_nics`]: crate::probe_budget::ProbeBudget::silent_nics
     pub silent_nics: Vec<(Origin, Instant)>,
+    /// What the peer session has measured.
+    pub round_trips: RoundTrips,
 }
 
 /// One route in a [`RouteTable`].
@@ -550,12 +553,6 @@ impl Entry {
 
     fn has_failed(&self) -> bool {
         matches!(self.record.state, RouteState::Failed { .. })
-    }
-
-    /// For how long the route's probe has waited for the network.
-    fn silence(&self, now: Instant) -> Duration {
-        let since = self.probe.and_then(|probe| probe.silent_since);
-        since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 
     /// Whether to wait for `other`, a better address on the same NICs. One that came back in time

@@ -7,6 +7,7 @@ use super::fallback::RdmaSilence;
 use super::{Entry, FAN_OUT, RouteConstraints, RouteTable};
 use crate::info::Fabric;
 use crate::record::RouteState;
+use crate::route::round_trips::HANDSHAKE;
 use crate::route::{Candidate, Route};
 
 /// A route that has been silent for this long counts as a miss, and others are tried beside it.
@@ -141,7 +142,7 @@ impl<'a> Survey<'a> {
             let is_in_doubt = query.joins_the_devices(first)
                 && !first.record.has_worked
                 && !first.is_doubtful()
-                && first.silence(now) >= query.patience / 4;
+                && table.probe_silence(first, now).unwrap_or_default() >= query.patience / 4;
             let is_untried =
                 entry.route().is_rdma() && !entry.record.has_worked && entry.probe.is_none();
             !is_untried || std::ptr::eq(first, entry) || first.has_failed() || is_in_doubt
@@ -158,7 +159,8 @@ impl<'a> Survey<'a> {
             RdmaSilence::None => false,
             // A busy process would need many seconds to find every route silent.
             RdmaSilence::Short(_) => {
-                !query.waits_out_pauses && now > query.began + 4 * query.patience
+                let limit = 4 * query.patience + HANDSHAKE * table.round_trips.nearest();
+                !query.waits_out_pauses && now > query.began + limit
             }
             RdmaSilence::Long => true,
         };
@@ -178,7 +180,9 @@ impl<'a> Survey<'a> {
     /// Whether the route has kept worse ones waiting for long enough.
     fn is_overdue(&self, entry: &Entry) -> bool {
         let (query, is_rdma) = (self.query, entry.route().is_rdma());
-        let elapsed = self.now.saturating_duration_since(query.began);
+        // No probe of a distant route can have passed before its round trips are over.
+        let distance = self.table.round_trips.distance(entry.route());
+        let elapsed = (self.now).saturating_duration_since(query.began + HANDSHAKE * distance);
         let is_late = elapsed > query.patience;
         let is_expected = entry.record.has_worked || std::ptr::eq(self.ranked[0], entry);
         if self.table.silence(entry, self.now) >= query.patience
@@ -187,7 +191,9 @@ impl<'a> Survey<'a> {
             return true;
         }
         // Without a probe by then, the process has had no room for one.
-        let waited = entry.probe.map_or(elapsed, |_| entry.silence(self.now));
+        let waited = entry
+            .probe
+            .map_or(elapsed, |_| self.table.silence(entry, self.now));
         if entry.is_doubtful() && waited >= query.patience / DOUBTFUL_DIVISOR {
             return true;
         }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::{Entry, RouteConstraints, RouteTable};
 use crate::error::{Kind, Result};
 use crate::info::Fabric;
+use crate::route::round_trips::ANSWER;
 use crate::route::{Candidate, Route};
 
 /// Long enough for the kernel to send a connection's first packet twice.
@@ -36,13 +37,19 @@ pub enum Patience {
 }
 
 impl Patience {
-    /// The limit for one step. `round_trip` is the kernel's bound, or zero if it has none.
-    pub fn step_time(self, probe_timeout: Duration, round_trip: Duration) -> Duration {
+    /// The limit for one step. `bound` is the kernel's bound on the round trip, which includes
+    /// queues, or zero if it has none. `distance` is that of the peer's farthest route.
+    pub fn step_time(
+        self,
+        probe_timeout: Duration,
+        bound: Duration,
+        distance: Duration,
+    ) -> Duration {
         let least = match self {
             Self::Usual => USUAL_STEP_TIME,
             Self::AsTcpNeeds => PATIENT_STEP_TIME,
         };
-        least.max(2 * probe_timeout.max(round_trip))
+        (least.max(2 * probe_timeout) + ANSWER * distance).max(2 * bound)
     }
 }
 
@@ -72,10 +79,11 @@ impl RouteTable {
         outcome: Result<()>,
         now: Instant,
     ) -> bool {
+        let is_silent = |entry| self.probe_silence(entry, now) >= Some(MIN_SILENCE);
+        let was_silent = route.is_rdma() && self.entry(route).is_some_and(is_silent);
         let Some(entry) = self.entry_mut(route) else {
             return false;
         };
-        let was_silent = route.is_rdma() && entry.silence(now) >= MIN_SILENCE;
         entry.probe = None;
         let error = match outcome {
             Ok(()) => return entry.succeed(now),
@@ -103,14 +111,25 @@ impl RouteTable {
         }
     }
 
-    /// For how long the route's probe has waited for the network. A route that would need a new
-    /// queue pair on a silent NIC has been silent for as long as that NIC.
+    /// For how long the answer to the route's probe has been overdue. `None` unless a probe waits
+    /// for the network.
+    pub(crate) fn probe_silence(&self, entry: &Entry, now: Instant) -> Option<Duration> {
+        Some(self.overdue(entry, entry.probe?.silent_since?, now))
+    }
+
+    /// Like [`Self::probe_silence`], but a route that would need a new queue pair on a silent NIC has
+    /// been silent for as long as that NIC.
     pub(super) fn silence(&self, entry: &Entry, now: Instant) -> Duration {
         if entry.probe.is_some() || entry.record.works() || !entry.route().is_rdma() {
-            return entry.silence(now);
+            return self.probe_silence(entry, now).unwrap_or_default();
         }
         let nic = (self.silent_nics.iter()).find(|(it, _)| *it == entry.route().origin());
-        nic.map_or(Duration::ZERO, |it| now.saturating_duration_since(it.1))
+        nic.map_or(Duration::ZERO, |it| self.overdue(entry, it.1, now))
+    }
+
+    /// The time in which no answer could have come is no silence.
+    fn overdue(&self, entry: &Entry, sent: Instant, now: Instant) -> Duration {
+        now.saturating_duration_since(sent + ANSWER * self.round_trips.distance(entry.route()))
     }
 
     /// Whether to start a patient probe of a route whose usual probe has timed out. If so,

@@ -67,6 +67,7 @@ struct Session {
     liveness: Liveness,
     peer: Peer,
     now: Instant,
+    round_trip: Duration,
     in_flight: Vec<(Instant, Event)>,
     actions: Vec<Action>,
 }
@@ -84,6 +85,14 @@ impl Session {
         session
     }
 
+    fn distant(peer: Peer, distance: Duration) -> Self {
+        let mut session = Self::new(peer);
+        session.round_trip = distance;
+        let (nearest, farthest) = (distance, distance);
+        session.report(&[Event::Distances { nearest, farthest }]);
+        session
+    }
+
     fn connecting(peer: Peer) -> Self {
         Self {
             liveness: Liveness::new(Config {
@@ -92,6 +101,7 @@ impl Session {
             }),
             peer,
             now: super::origin(),
+            round_trip: ROUND_TRIP,
             in_flight: Vec::new(),
             actions: Vec::new(),
         }
@@ -116,7 +126,7 @@ impl Session {
     }
 
     fn answer(&mut self, event: Event) {
-        self.in_flight.push((self.now + ROUND_TRIP, event));
+        self.in_flight.push((self.now + self.round_trip, event));
     }
 
     /// Lets `time` pass, and returns the verdict if there has been one.
@@ -217,6 +227,35 @@ fn a_healthy_session_does_nothing_and_sets_no_timer() {
     assert_eq!(session.liveness.poll_timeout(), None);
     assert!(!session.liveness.needs_rdma(session.now));
     assert!(!session.liveness.needs_new_stream());
+}
+
+#[test]
+fn a_distant_peer_is_not_checked_while_its_answer_is_on_the_way() {
+    let mut session = Session::distant(RUNNING, ms(1200));
+    session.send();
+    assert_eq!(session.run(ms(1100)), None);
+    assert!(!session.liveness.needs_rdma(session.now) && !session.is_stopped());
+    assert_eq!(session.run(secs(10)), None);
+    assert_eq!(session.actions, []);
+}
+
+#[test]
+fn a_distant_kernel_gets_the_time_to_answer_a_ping() {
+    let mut session = Session::distant(STOPPED, ms(600));
+    assert_eq!(session.wait(secs(10), secs(100)), None);
+    assert!(session.is_stopped());
+    assert_eq!(session.probes(), []);
+}
+
+#[test]
+fn a_distant_peer_is_still_found_silent_or_gone() {
+    let mut session = Session::distant(UNREACHABLE, ms(300));
+    session.send();
+    assert_eq!(session.run(secs(3)), None);
+    assert!(session.liveness.silent_since().is_some());
+    session.peer = EXITED;
+    session.hang_up();
+    assert_eq!(session.run(secs(4)), Some(Action::DeclareExited));
 }
 
 #[test]

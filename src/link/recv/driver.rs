@@ -49,7 +49,7 @@ impl Role for Receiving {
     fn tick(core: &Arc<Core>, state: &mut State, paths: &PathStatus) -> bool {
         let (session, routes) = (&core.session, &state.stats.routes);
         let has_lost_route = state.link().fault().is_some() && session.has_lost(routes);
-        let (peer, history) = (core.peer_status(), || explain(session, routes));
+        let (peer, history) = (core.peer_status(routes), || explain(session, routes));
         (state.machine).handle_tick(Instant::now(), paths, peer, has_lost_route, history)
     }
 

@@ -48,7 +48,7 @@ impl Role for Sending {
             }
             core.warn_of_overdue_mapping(state);
         }
-        let (now, peer) = (Instant::now(), core.peer_status());
+        let (now, peer) = (Instant::now(), core.peer_status(&state.stats.routes));
         let machine = &mut state.machine;
         let goes_on = (core.role.peer).with_routes(|it| machine.handle_tick(now, paths, peer, it));
         let is_down =
@@ -60,7 +60,7 @@ impl Role for Sending {
     fn run_timers(core: &Arc<Core>, state: &mut State) {
         let (now, machine) = (Instant::now(), &mut state.machine);
         if machine.poll_timeout().is_some_and(|time| time <= now) {
-            let peer = core.peer_status();
+            let peer = core.peer_status(&state.stats.routes);
             (core.role.peer).with_routes(|routes| machine.handle_timeout(now, peer, routes));
             core.changed.notify(usize::MAX);
         }

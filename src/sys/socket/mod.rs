@@ -213,6 +213,12 @@ impl Socket {
         Duration::from_micros(self.tcp_info().map_or(0, micros))
     }
 
+    /// The shortest round trip that the kernel has measured, if it has measured any.
+    pub fn shortest_round_trip(&self) -> Option<Duration> {
+        let micros = self.tcp_info().ok()?.tcpi_min_rtt;
+        (micros != u32::MAX).then(|| Duration::from_micros(micros.into()))
+    }
+
     /// How many segments have been retransmitted.
     pub fn retransmitted(&self) -> u32 {
         let info = (!self.is_local).then(|| self.tcp_info().ok());
@@ -388,6 +394,7 @@ fn flow_sample(info: &libc::tcp_info) -> FlowSample {
             packets: info.tcpi_data_segs_out,
             lost: info.tcpi_total_retrans.wrapping_sub(info.tcpi_dsack_dups),
             round_trip: Duration::from_micros(info.tcpi_min_rtt.into()),
+            smoothed_round_trip: Duration::from_micros(info.tcpi_rtt.into()),
         }),
         ..FlowSample::default()
     }

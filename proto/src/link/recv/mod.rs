@@ -16,6 +16,7 @@ use crate::message::{
 };
 use crate::migration::RecvWatermark;
 use crate::route::NicSet;
+use crate::route::round_trips::ANSWER;
 use crate::standby::rails_of;
 use crate::{Countdown, Receiver, RecvMemory};
 
@@ -144,6 +145,7 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         has_lost_route: bool,
         history: impl Fn() -> String,
     ) -> bool {
+        self.link.distance = peer.distance;
         self.poll_fence_delay(now);
         if !self.link.is_open() {
             self.drain(now, paths);
@@ -174,7 +176,7 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
     /// Tells the sender when the state of the paths has changed. Returns whether it may change again
     /// by the mere passing of time.
     fn report_paths(&mut self, now: Instant, paths: &PathStatus, has_lost_route: bool) -> bool {
-        let timeout = self.link.config.path_timeout;
+        let timeout = self.link.path_timeout();
         let is_own_denial = self.link.fault().is_some_and(|it| self.is_own_denial(it));
         let link = &mut self.link;
         let report = match link.fault.clone() {
@@ -236,7 +238,7 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         } else if may_be_in_flight {
             self.link.config.peer_timeout
         } else {
-            STREAM_DRAIN
+            STREAM_DRAIN + ANSWER * self.link.distance
         };
         let is_awaited = self.receiver.has_unfilled();
         self.link.poll_drain(now, limit, is_awaited);

@@ -83,6 +83,7 @@ impl SendMachine {
         peer: PeerStatus,
         routes: &Routes,
     ) -> bool {
+        self.link.distance = peer.distance;
         if !self.link.is_open() {
             self.drain(now, paths);
             if self.link.is_closing() {
@@ -171,7 +172,7 @@ impl SendMachine {
         self.note_delivery(paths);
         let (link, health) = (&mut self.link, &mut self.health);
         link.stalls.observe(now, paths);
-        let time = link.config.path_timeout / 2;
+        let time = link.path_timeout() / 2;
         let stall = link.stalls.longest(now, time, health.receivers_stall);
         let Some(PathStall { since, .. }) = stall.filter(|_| !link.is_on_streams()) else {
             health.psns_due = None;

@@ -24,6 +24,7 @@ use crate::message::{
 };
 use crate::migration::RecvWatermark;
 use crate::rehash::Flow;
+use crate::route::round_trips::ANSWER;
 use crate::route::{Candidate, Route};
 use crate::route_table::RouteConstraints;
 use crate::{Countdown, RequestId, Sender, Striping};
@@ -249,7 +250,7 @@ impl SendMachine {
         let limit = if may_complete {
             self.link.config.peer_timeout
         } else {
-            DRAIN
+            DRAIN + ANSWER * self.link.distance
         };
         self.link.poll_drain(now, limit, true);
     }

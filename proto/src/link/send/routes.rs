@@ -160,8 +160,7 @@ impl Routes<'_> {
         now: Instant,
     ) -> bool {
         self.table.entry(route).is_none_or(|entry| {
-            let silent_since = entry.probe.and_then(|probe| probe.silent_since);
-            let is_late = silent_since.is_some_and(|since| now >= since + time);
+            let is_late = self.table.probe_silence(entry, now) >= Some(time);
             !entry.record.was_probed_after(since) && (is_late || !entry.record.works())
         })
     }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Routes, SendAction};
 use crate::link::{Link, PeerStatus};
+use crate::route::round_trips::MIGRATION;
 use crate::route::{Candidate, Route};
 use crate::route_table::{FALLBACK_DELAY, Plan, RouteConstraints, RouteQuery};
 
@@ -126,4 +127,11 @@ impl Link<SendAction> {
 pub(super) fn refresh(query: &mut RouteQuery, now: Instant) {
     let oldest = now.checked_sub(FRESHNESS).unwrap_or(now);
     query.fresh_after = query.fresh_after.max(oldest);
+}
+
+/// Lets a link reuse the probe of the link that was set up before it, however long that has taken
+/// to cross the distance.
+pub(super) fn allow_for_distance(query: &mut RouteQuery, routes: &Routes) {
+    let time = MIGRATION * routes.table.round_trips.nearest();
+    query.fresh_after = (query.fresh_after.checked_sub(time)).unwrap_or(query.fresh_after);
 }

@@ -7,6 +7,7 @@ use super::{SendAction, SendMachine};
 use crate::link::Link;
 use crate::link::stall::PathStall;
 use crate::route::Route;
+use crate::route::round_trips::{ANSWER, HANDSHAKE};
 use crate::route_table::RouteQuery;
 
 /// A stream has recovered from one lost packet by then, so a route that answers is given this long.
@@ -94,7 +95,7 @@ impl Validation {
 
 impl SendMachine {
     pub(super) fn validate(&mut self, it: &mut Validation, step: &mut Step) -> Verdict {
-        let (since, timeout) = (it.stall.since, self.link.config.path_timeout);
+        let (since, timeout) = (it.stall.since, self.link.path_timeout());
         if let Stage::Probing(psns) = &mut it.stage {
             let answered = self.health.psns_answered;
             if matches!(psns, PsnCheck::AwaitsFirst) && answered >= Some(since) {
@@ -122,14 +123,16 @@ impl SendMachine {
         if matches!(it.stage, Stage::Waiting) && step.has_reached(since + timeout) {
             let (fresh_after, now) = (it.query.fresh_after, step.now);
             let mut dead = self.link.routes.clone();
-            dead.retain(|route| step.routes.is_silent(route, fresh_after, timeout / 4, now));
+            // The silence of a probe leaves out the distance already.
+            let time = self.link.config.path_timeout / 4;
+            dead.retain(|route| step.routes.is_silent(route, fresh_after, time, now));
             if dead.is_empty() {
                 it.stage = Stage::Allowing;
             } else {
                 it.confirm(dead, &mut self.link);
             }
         }
-        let mut silence = timeout.max(MIN_STREAM_SILENCE);
+        let mut silence = timeout.max(MIN_STREAM_SILENCE + 2 * ANSWER * self.link.distance);
         if !self.health.has_stopped {
             silence = silence.max(it.stall.allowance);
         }
@@ -177,9 +180,9 @@ impl SendMachine {
 }
 
 impl Recheck {
-    pub fn new(now: Instant, path_timeout: Duration) -> Self {
+    pub fn new(now: Instant, path_timeout: Duration, distance: Duration) -> Self {
         Self {
-            due: now + path_timeout / 2,
+            due: now + path_timeout / 2 + HANDSHAKE * distance,
             pause: path_timeout / 2,
             query: None,
         }

@@ -98,6 +98,9 @@ pub struct Cluster {
     pub reading_rate: Option<f64>,
     /// The seconds that a receiver's messages wait in a queue on the way back.
     pub return_delay: f64,
+    /// The time that distance adds to each round trip, and that queues in the network add to it.
+    pub distance: Duration,
+    pub queueing: Duration,
     pub is_paused: bool,
     /// What is under way within a host, and across the fabric.
     pub jobs: [VecDeque<(f64, Job)>; 2],
@@ -172,6 +175,8 @@ impl Cluster {
             window: FULL_WINDOW,
             reading_rate: None,
             return_delay: 0.0,
+            distance: Duration::ZERO,
+            queueing: Duration::ZERO,
             is_paused: false,
             jobs: Default::default(),
             next_timeout: 0.0,
@@ -360,7 +365,7 @@ impl Layout {
         [first, first + 1]
     }
 
-    fn own_wire(&self, link: usize) -> usize {
+    pub fn own_wire(&self, link: usize) -> usize {
         self.nic_wires(self.hosts, 0)[0] + link
     }
 }

@@ -110,6 +110,18 @@ impl Peer {
 }
 
 impl Cluster {
+    /// Moves the hosts apart. Each link then keeps only `in_flight` bytes on the wire.
+    pub fn set_distance(&mut self, distance: Duration, in_flight: f64) {
+        self.distance = distance;
+        for peer in &mut self.peers {
+            peer.table.round_trips.record(None, distance);
+        }
+        for link in 0..self.links.len() {
+            let wire = self.fabric.wire_mut(self.layout.own_wire(link));
+            wire.rate = in_flight / distance.as_secs_f64();
+        }
+    }
+
     pub fn tick(&mut self, process: usize) {
         for index in 0..self.links.len() {
             if self.links[index].process == process && self.links[index].needs_tick {
@@ -170,6 +182,10 @@ impl Cluster {
             let (progress, mut sample) =
                 flow.sample(transport, queued as u64, reads_slowly, &mut self.random);
             sample.rail = rail;
+            if let Some(tcp) = &mut sample.tcp {
+                tcp.round_trip += self.distance;
+                tcp.smoothed_round_trip += self.distance + self.queueing;
+            }
             paths.data.push((rail, progress));
             paths.flows.push(sample);
         }

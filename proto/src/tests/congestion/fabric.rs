@@ -122,6 +122,7 @@ impl Flow {
                 packets: self.packets(),
                 lost: (self.lost / PACKET) as u64 as u32,
                 round_trip: transport.round_trip(),
+                smoothed_round_trip: transport.round_trip() * 3 / 2,
             });
         } else if queued > 0 {
             sample.unreported = queued.min(WRITE);

@@ -5,6 +5,8 @@ mod cluster;
 mod driver;
 mod fabric;
 
+use std::time::Duration;
+
 use self::cluster::{Cluster, FULL_WINDOW, Layout, Report, Traffic};
 use self::fabric::Transport;
 use super::random::{Random, for_each_seed};
@@ -134,6 +136,24 @@ fn an_hour_of_healthy_traffic_makes_no_move() {
             cluster.links.len()
         );
         assert!(spreads <= 2 * cluster.links.len());
+    });
+}
+
+/// An adapter has all its writes on the wire. TCP's windows keep most of the bytes in the socket.
+#[test]
+fn a_distant_route_is_slow_only_once_it_builds_a_queue() {
+    const DISTANCE: Duration = Duration::from_millis(20);
+    for_each_seed("PROTOCOL_FABRICS", 1, |mut random| {
+        for (transport, in_flight) in [(Transport::Rdma, 1.0), (Transport::Tcp, 0.25)] {
+            let mut cluster = start(ring(transport, 2, &[0], 1), true, &mut random);
+            cluster.set_distance(DISTANCE, in_flight * FULL_WINDOW);
+            let report = cluster.run(30.0);
+            assert_eq!((report.most_migrations, report.leaves), (0, 0));
+            if transport == Transport::Tcp {
+                cluster.queueing = DISTANCE;
+                assert!(cluster.run(30.0).leaves > 0);
+            }
+        }
     });
 }
 

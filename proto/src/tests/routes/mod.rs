@@ -2,6 +2,7 @@
 
 mod candidates;
 mod crowd;
+mod distance;
 mod intrusion;
 mod maintenance;
 mod one_subnet;
@@ -41,6 +42,8 @@ enum Cable {
 struct Prober {
     route_table: RouteTable,
     now: Instant,
+    /// How long a probe takes that gets an answer.
+    round_trip: Duration,
     /// The probes, each with when it ends and whether it succeeds.
     under_way: Vec<(Route, Instant, bool)>,
     checked: Vec<Route>,
@@ -52,6 +55,7 @@ impl Prober {
         let mut prober = Self {
             route_table: RouteTable::default(),
             now: crate::tests::origin(),
+            round_trip: ROUND_TRIP,
             under_way: Vec::new(),
             checked: Vec::new(),
             excluded: Vec::new(),
@@ -107,7 +111,7 @@ impl Prober {
             self.route_table.set_probe_silence(&route, silent_since);
             let time = match cable {
                 Cable::Silent | Cable::Slow => CHECK_TIMEOUT,
-                Cable::Works | Cable::Refuses => ROUND_TRIP,
+                Cable::Works | Cable::Refuses => self.round_trip,
             };
             let works = matches!(cable, Cable::Works | Cable::Slow);
             self.under_way.push((route, self.now + time, works));

@@ -91,6 +91,7 @@ impl World {
         PeerStatus {
             is_stopped: liveness.is_stopped(self.now),
             is_silent: liveness.silent_since().is_some(),
+            distance: self.network.table.round_trips.farthest(),
         }
     }
 

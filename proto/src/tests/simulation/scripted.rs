@@ -150,6 +150,19 @@ fn a_send_without_paths_fails_at_the_peer_timeout_though_the_receiver_answers() 
 }
 
 #[test]
+fn a_silent_path_is_given_four_round_trips_beyond_the_path_timeout() {
+    for distance in [ms(0), ms(100), ms(1000)] {
+        let mut world = World::linked(Plan::quiet(0, 2), LARGE);
+        world.network.table.round_trips.record(None, distance);
+        world.post_on_silent_paths();
+        world.cut_first_route(0);
+        let time = world.time_until(|world| world.epoch() > 1);
+        let timeout = world.plan.config.path_timeout + 4 * distance;
+        assert_about(time, timeout - ms(50), ms(300));
+    }
+}
+
+#[test]
 fn silence_moves_a_link_to_tcp_after_five_seconds_and_a_reported_failure_at_once() {
     for (is_reported, least) in [(false, ms(5000)), (true, ms(0))] {
         let mut world = World::linked(Plan::quiet(2, 1), LARGE);

@@ -121,6 +121,7 @@ impl World {
                 packets: tcp.packets + 100,
                 lost: tcp.lost + 30 * u32::from(is_lossy),
                 round_trip: Duration::from_micros(50),
+                smoothed_round_trip: Duration::from_micros(50),
             });
         }
         steering.flows.clone()

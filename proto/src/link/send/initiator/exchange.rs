@@ -13,6 +13,7 @@ use crate::link::{Action, Link, Notice, SendAction, SendMachine, SendPaths};
 use crate::message::{Acceptance, Epoch, LinkMessage, MigrationInfo, Proposal, RdmaOffer, Reason};
 use crate::migration::{RecvWatermark, Resume};
 use crate::rehash::{Flow, FlowSearch};
+use crate::route::round_trips::ANSWER;
 use crate::route::{Candidate, Route, are_on_same_routes, is_spread};
 use crate::route_table::{Entry, RouteCost};
 
@@ -23,6 +24,8 @@ pub(super) struct Attempt {
     info: MigrationInfo,
     cost: RouteCost,
     recheck: Recheck,
+    /// The longest round trip among the proposed routes, or zero on a LAN.
+    distance: Duration,
     /// The proposal has been sent, and the receiver has not accepted it yet.
     awaits_answer: bool,
     /// The sum of the first packet sequence numbers of each RDMA rail's queue pairs.
@@ -109,6 +112,7 @@ impl SendMachine {
             _ if are_on_same_routes(routes, &self.link.routes) => Reason::Reconnection,
             _ => Reason::Failover,
         };
+        let distance = step.routes.table.round_trips.distance_of_all(routes);
         initiator.epoch += 1;
         self.link
             .push(SendAction::OpenPaths(initiator.epoch, rails));
@@ -117,7 +121,8 @@ impl SendMachine {
             lease,
             info: MigrationInfo { reason, is_detour },
             cost,
-            recheck: Recheck::new(step.now, self.link.config.path_timeout),
+            recheck: Recheck::new(step.now, self.link.config.path_timeout, distance),
+            distance,
             awaits_answer: false,
             first_psns: Vec::new(),
             watermark: RecvWatermark::default(),
@@ -138,12 +143,13 @@ impl SendMachine {
             return None;
         };
         let (timeout, routes) = (self.link.config.path_timeout, &attempt.lease.routes);
+        let round_trip = round_trip.max(attempt.distance);
         let limit = self.initiator.flow_search.limit(timeout, round_trip)?;
         let limit = match attempt.info.reason {
             // A process that has seen only sound flows saves the round trip.
             Reason::SetUp if !has_lost_a_flow => return None,
             // The old paths still carry the traffic, behind which the writes may have to queue.
-            Reason::Failback | Reason::Trial => limit.max(timeout),
+            Reason::Failback | Reason::Trial => limit.max(timeout + ANSWER * attempt.distance),
             Reason::SetUp | Reason::Failover | Reason::Reconnection => limit,
         };
         routes.iter().any(Route::has_flow_labels).then_some(limit)

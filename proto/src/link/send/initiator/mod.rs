@@ -11,7 +11,7 @@ use self::denial::Denials;
 use self::exchange::Attempt;
 use self::limits::Fallback;
 use super::routes::Lease;
-use super::search::{Outcome, Step, refresh};
+use super::search::{Outcome, Step, allow_for_distance, refresh};
 use super::validation::{Validation, Verdict};
 use super::{Notice, Permit, Routes, SendAction, SendMachine, SendPaths};
 use crate::Countdown;
@@ -175,6 +175,7 @@ impl SendMachine {
     /// Takes the migration as far as it can go. The driver calls this when
     /// [`SendMachine::poll_timeout`] has come.
     pub fn handle_timeout(&mut self, now: Instant, peer: PeerStatus, routes: &mut Routes) {
+        self.link.distance = peer.distance;
         let mut step = Step {
             now,
             routes,
@@ -232,7 +233,7 @@ impl SendMachine {
             _ if !self.link.is_open() => self.stop(phase, step.routes),
             _ if !self.is_still_due(step) => self.settle(),
             Phase::BackingOff(until) if step.has_reached(until) => self.start_attempt(step.now),
-            Phase::Queued(query) => self.while_queued(query, step.now),
+            Phase::Queued(query) => self.while_queued(query, step),
             Phase::Searching(query) => self.while_searching(query, step),
             _ => phase,
         }
@@ -283,7 +284,7 @@ impl SendMachine {
                 self.initiator.trigger = Some(Trigger::Failed(fault.since, fault.cause));
                 return self.start_attempt(now);
             }
-            if step.has_reached(fault.since + self.link.config.path_timeout) {
+            if step.has_reached(fault.since + self.link.path_timeout()) {
                 self.link.fail(now, fault.cause);
             }
             return Phase::Settled;
@@ -441,12 +442,15 @@ impl SendMachine {
         query
     }
 
-    fn while_queued(&mut self, mut query: RouteQuery, now: Instant) -> Phase {
+    fn while_queued(&mut self, mut query: RouteQuery, step: &Step) -> Phase {
+        let now = step.now;
         if self.initiator.has_permit() && query.urgent {
             refresh(&mut query, now);
             return Phase::Searching(query);
         } else if self.initiator.has_permit() {
-            return Phase::Searching(self.query(now, false));
+            let mut query = self.query(now, false);
+            allow_for_distance(&mut query, step.routes);
+            return Phase::Searching(query);
         }
         let is_in_use = self.has_requests()
             || self.has_work()

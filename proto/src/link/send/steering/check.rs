@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::assessment::Assessment;
 use crate::handshake::Side;
 use crate::message::{NicCounts, NicTraffic};
+use crate::route::round_trips::ANSWER;
 
 /// How long a link waits for the second counts. Reading them may hang in a firmware.
 const COUNT_TIME: Duration = Duration::from_millis(200);
@@ -19,6 +20,8 @@ const RETURN_SHARES: std::ops::Range<f64> = 0.5..1.1;
 
 pub(super) struct Check {
     began: Instant,
+    /// The round trip of the link's routes with no queue, or zero on a LAN.
+    distance: Duration,
     /// What the first window has shown.
     pub earlier: Vec<Assessment>,
     /// The sender's counts and the receiver's, each with the time of its arrival.
@@ -37,9 +40,10 @@ pub(super) struct HostTraffic {
 }
 
 impl Check {
-    pub fn new(began: Instant, earlier: Vec<Assessment>) -> Self {
+    pub fn new(began: Instant, distance: Duration, earlier: Vec<Assessment>) -> Self {
         Self {
             began,
+            distance,
             earlier,
             counts: Default::default(),
             findings: None,
@@ -57,8 +61,8 @@ impl Check {
     pub fn time_for_counts(&self) -> Duration {
         match self.counts.each_ref().map(Vec::len) {
             [2, 2] => Duration::ZERO,
-            [_, 0] => ANSWER_TIME,
-            _ => COUNT_TIME,
+            [_, 0] => ANSWER_TIME + ANSWER * self.distance,
+            _ => COUNT_TIME + ANSWER * self.distance,
         }
     }
 
@@ -86,6 +90,9 @@ impl Check {
         let round_trip = seconds(*answered - self.began);
         let began = seconds(ours.time) - seconds(*counted - self.began);
         let way_back = began + round_trip - seconds(theirs.time);
+        // The distance takes the same time in each direction, and is no congestion.
+        let distance = seconds(self.distance);
+        let (way_back, round_trip) = (way_back - distance / 2.0, round_trip - distance);
         way_back >= SLOW_RETURN && RETURN_SHARES.contains(&(way_back / round_trip))
     }
 }

@@ -3,15 +3,24 @@
 use std::time::{Duration, Instant};
 
 use super::{Condition, SteeringContext};
-use crate::meter::{Activity, FlowCounters, FlowSample, Interval, Losses, Reading, Tally};
+use crate::meter::{
+    Activity, FlowCounters, FlowSample, Interval, Losses, Reading, Tally, TcpSample,
+};
+use crate::route::round_trips::RoundTrips;
 use crate::route::{Route, distinct};
 use crate::shared_meter::RouteActivity;
 
 /// New flows need this long to fill the queues and to find their rate.
 const WARM_UP: Duration = Duration::from_millis(100);
+/// That time is longer at a distance, where slow start doubles a window once in each round trip.
+const WARM_UP_ROUND_TRIPS: u32 = 16;
+/// A window lasts for this many round trips, so that one overflow of a queue spoils only that one.
+const WINDOW_ROUND_TRIPS: u32 = 4;
+/// A stream whose round trips have grown by this factor has built a queue in the network.
+const QUEUEING: f64 = 1.25;
 /// A busy link's tick that is this many ticks late shows a lack of CPU, and says nothing of the wire.
 const LATE_TICKS: f64 = 4.0;
-/// An adapter does not tell its round trip. This time is enough to cross a cluster.
+/// An adapter does not tell its round trip. On a LAN, this time is enough to cross the cluster.
 const RDMA_ROUND_TRIP: Duration = Duration::from_micros(25);
 /// The share of a window's busy time in which a link may have too little in flight. Each message's
 /// last bytes count as that.
@@ -75,9 +84,15 @@ pub(super) struct RouteMeter {
     pub losses: Losses,
     /// The shortest round trip of any stream.
     round_trip: Option<Duration>,
+    /// The route's round trip by the peer session's measurement, or zero on a LAN.
+    distance: Duration,
+    /// A stream's round trips showed a queue at the last tick. `None` on RDMA, which does not tell.
+    has_queue: Option<bool>,
     /// The busy time in which the link had too little in flight to fill the wire, in the last window
     /// and in this one.
     underfilled: (f64, f64),
+    /// The same for the busy time in which distant streams had built no queue.
+    unqueued: (f64, f64),
     window: Tally,
     /// The NIC's count of bytes at the start of the window, and now.
     nic_bytes: (u64, u64),
@@ -137,7 +152,7 @@ impl Meters {
         &mut self,
         now: Instant,
         (samples, awaits_grant): (&[FlowSample], bool),
-        tick: Duration,
+        (tick, round_trips): (Duration, &RoundTrips),
         context: &SteeringContext,
     ) -> Option<Rates> {
         let last_tick = self.last_tick.replace(now)?;
@@ -150,23 +165,26 @@ impl Meters {
             waits_for_peer: awaits_grant,
             ..Activity::default()
         };
+        let mut distance = Duration::ZERO;
+        for meter in &mut self.routes {
+            (meter.distance, meter.has_queue) = (round_trips.distance(&meter.route), None);
+            distance = distance.max(meter.distance);
+        }
         let mut by_route = vec![idle; self.routes.len()];
         for (flow, &sample) in self.flows.iter_mut().zip(samples) {
             flow.route = self.rails[sample.rail];
             by_route[flow.route] = by_route[flow.route].and(flow.observe(now, sample, interval));
-            let least = &mut self.routes[flow.route].round_trip;
-            *least = least
-                .iter()
-                .copied()
-                .chain(sample.tcp.map(|it| it.round_trip))
-                .min();
+            if let Some(tcp) = &sample.tcp {
+                self.routes[flow.route].note_round_trips(tcp, sample.queued > 0);
+            }
         }
         let whole = by_route.iter().copied().fold(idle, Activity::and);
         if let Some((_, bytes)) = &mut self.delivered {
             *bytes += whole.bytes;
         }
         if whole.bytes > 0 || whole.is_busy {
-            self.warm_from.get_or_insert(now + WARM_UP - tick);
+            let warm_up = WARM_UP.max(WARM_UP_ROUND_TRIPS * distance);
+            self.warm_from.get_or_insert(now + warm_up - tick);
         }
         let is_warm = self
             .warm_from
@@ -201,7 +219,8 @@ impl Meters {
         self.since_activation.own.add(whole, interval);
         self.since_activation.load.add(load, interval);
         self.window.add(whole, interval);
-        self.window.is_complete().then(|| {
+        let is_long = self.window.busy >= (WINDOW_ROUND_TRIPS * distance).as_secs_f64();
+        (is_long && self.window.is_complete()).then(|| {
             self.routes.iter_mut().for_each(|it| it.end_window(now));
             let window = self.window.take();
             let loads = self.routes.iter().map(|it| it.last_nic_bytes);
@@ -236,7 +255,10 @@ impl RouteMeter {
             last_nic_bytes: 0.0,
             losses: Losses::default(),
             round_trip: None,
+            distance: Duration::ZERO,
+            has_queue: None,
             underfilled: (0.0, 0.0),
+            unqueued: (0.0, 0.0),
             window: Tally::default(),
             nic_bytes: (0, 0),
             uncollected: None,
@@ -255,13 +277,28 @@ impl RouteMeter {
 
     /// The shortest round trip, in seconds.
     pub fn round_trip(&self) -> f64 {
-        self.round_trip.unwrap_or(RDMA_ROUND_TRIP).as_secs_f64()
+        let assumed = RDMA_ROUND_TRIP.max(self.distance);
+        self.round_trip.unwrap_or(assumed).as_secs_f64()
     }
 
     /// Whether the last window has measured the wire. A link that sends little at a time is held back
-    /// by the round trip instead.
+    /// by the round trip instead. So are distant streams that neither build a queue nor lose packets,
+    /// since TCP's windows limit those.
     pub fn is_wire_bound(&self) -> bool {
-        self.last.is_precise() && self.underfilled.0 <= MAX_UNDERFILLED * self.last.busy
+        let is_brief = |time: f64| time <= MAX_UNDERFILLED * self.last.busy;
+        self.last.is_precise()
+            && is_brief(self.underfilled.0)
+            && (is_brief(self.unqueued.0) || self.losses.is_high())
+    }
+
+    fn note_round_trips(&mut self, tcp: &TcpSample, is_busy: bool) {
+        let least = tcp
+            .round_trip
+            .min(self.round_trip.unwrap_or(tcp.round_trip));
+        self.round_trip = Some(least);
+        // An idle stream still reports the queue that it last met.
+        let has_queue = is_busy && tcp.smoothed_round_trip >= self.distance.mul_f64(QUEUEING);
+        self.has_queue = self.has_queue.max(Some(has_queue));
     }
 
     /// Judges each tick by itself, since a few large messages would decide a mean of the queue.
@@ -272,11 +309,15 @@ impl RouteMeter {
         if (activity.queued as f64) < 2.0 * self.round_trip() * self.window.rate() {
             self.underfilled.1 += self.window.busy - busy;
         }
+        if self.has_queue == Some(false) {
+            self.unqueued.1 += self.window.busy - busy;
+        }
     }
 
     fn start_window(&mut self) -> Tally {
         self.nic_bytes.0 = self.nic_bytes.1;
         self.underfilled = (self.underfilled.1, 0.0);
+        self.unqueued = (self.unqueued.1, 0.0);
         self.window.take()
     }
 

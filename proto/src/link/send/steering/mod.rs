@@ -192,7 +192,8 @@ impl SendMachine {
         if paths.joining_rail.is_some() && is_spreading {
             meters.warm_up_again();
         }
-        let window = meters.observe(now, samples, tick, &steering.context);
+        let times = (tick, &routes.table.round_trips);
+        let window = meters.observe(now, samples, times, &steering.context);
         if let Some(has_paid) = trial.and_then(|it| it.judge(&mut meters.since_activation)) {
             self.end_trial(now, has_paid);
             self.timeout = Some(now);
@@ -233,7 +234,8 @@ impl SendMachine {
         let steering = &mut self.steering;
         match &mut steering.state {
             State::Watching if is_due && steering.check_pause.is_over(now, steering.rates.own) => {
-                steering.state = State::Checking(Box::new(Check::new(now, findings)));
+                steering.state =
+                    State::Checking(Box::new(Check::new(now, self.link.distance, findings)));
             }
             State::Checking(check) if check.findings.is_some() => return,
             State::Checking(check) if is_due => {

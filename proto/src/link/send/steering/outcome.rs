@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::remedies::{nics_of, union};
-use super::trial::{MEASURING_TIME, MOVING_TIME};
+use super::trial::{MEASURING_TIME, moving_time};
 use super::{State, TrialKind};
 use crate::link::send::search::Step;
 use crate::link::{Notice, SendAction, SendMachine};
@@ -68,7 +68,9 @@ impl SendMachine {
             return;
         };
         if trial.paused.is_none() && self.initiator.is_moving_on_trial() {
-            if !self.has_sound_paths(step) && step.has_reached(trial.began + MOVING_TIME) {
+            if !self.has_sound_paths(step)
+                && step.has_reached(trial.began + moving_time(self.link.distance))
+            {
                 self.end_trial(step.now, false);
             }
         } else if trial.deadline.is_some_and(|it| step.has_reached(it)) {
@@ -155,7 +157,8 @@ impl SendMachine {
         self.steering.wants_new_flows = self.steering.has_surplus_flows(&self.link.routes);
         if !has_paid && trial.kind != TrialKind::Spread {
             self.constrain(self.avoiding(trial.avoided));
-            self.steering.state = State::Undoing(trial.left.clone(), now + MOVING_TIME);
+            self.steering.state =
+                State::Undoing(trial.left.clone(), now + moving_time(self.link.distance));
         }
         self.plan_return(now);
         let Some(paused) = trial.paused else {

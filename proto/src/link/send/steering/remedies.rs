@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::assessment::Assessment;
 use super::meters::Rates;
-use super::trial::{MEASURING_TIME, MOVING_TIME, Trial};
+use super::trial::{MEASURING_TIME, Trial, moving_time};
 use super::{Condition, State, TrialKind};
 use crate::link::send::search::Step;
 use crate::link::{Notice, SendAction, SendMachine};
@@ -135,7 +135,7 @@ impl SendMachine {
         // Spreading needs no search that might fail, and its handshakes wait behind the link's traffic.
         let time = match kind {
             TrialKind::Spread => MEASURING_TIME,
-            _ => MOVING_TIME,
+            _ => moving_time(self.link.distance),
         };
         self.steering.state = State::Trying(Box::new(Trial {
             kind,

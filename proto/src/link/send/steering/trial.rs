@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::meters::{Rates, Tallies};
 use crate::meter::Tally;
+use crate::route::round_trips::MIGRATION;
 use crate::route::{NicSet, Route};
 
-/// How long the migration of a trial may take to come about.
-pub(super) const MOVING_TIME: Duration = Duration::from_secs(3);
+/// How long the migration of a trial may take to come about on a LAN.
+const MOVING_TIME: Duration = Duration::from_secs(3);
 /// A trial is undone if the link has sent too little to show a gain by then.
 pub(super) const MEASURING_TIME: Duration = Duration::from_secs(60);
 /// A standby is usually another rank's NIC, so it has to be this many times as fast.
@@ -70,6 +71,11 @@ pub(super) struct Trial {
     pub deadline: Option<Instant>,
     /// How long traffic paused for the migration, once that has been made.
     pub paused: Option<Duration>,
+}
+
+/// How long the migration of a trial may take at that distance.
+pub(super) fn moving_time(distance: Duration) -> Duration {
+    MOVING_TIME + MIGRATION * distance
 }
 
 impl Trial {
