@@ -31,6 +31,13 @@ impl Network {
         });
     }
 
+    /// How many TCP connections the host has tried to open.
+    pub fn connection_attempts(&self, host: &str) -> u64 {
+        const ACTIVE_OPENS: usize = 4;
+        let counters = self.on(host, || table("snmp"));
+        number(counters.rsplit_once("\nTcp:").unwrap().1, ACTIVE_OPENS)
+    }
+
     /// What the switch has received from each of the host's NICs.
     fn sent(&self, host: &str) -> Reading {
         Reading {
