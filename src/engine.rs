@@ -10,6 +10,7 @@ use crate::device::{self, Device, Topology};
 use crate::error::{Error, Result};
 use crate::link::{Endpoint, LinkContext, Watchdog, start_reporter};
 use crate::peer::{Context, PeerTable};
+use crate::protocol::EagerBudget;
 use crate::protocol::info::Fabric;
 use crate::protocol::link::SteeringContext;
 use crate::runtime::Runtime;
@@ -104,6 +105,7 @@ impl Engine {
                 UNIX_EPOCH.elapsed().unwrap_or_default(),
                 base.settings.steering,
             )),
+            eager_budget: Arc::new(EagerBudget::new(base.settings.eager_memory)),
             nic_counters: Default::default(),
             base,
             pool,

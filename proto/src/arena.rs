@@ -1,4 +1,4 @@
-//! The ring that holds copies of eager messages, and the release of an idle link's pages.
+//! The ring that holds copies of the inline stream's eager messages, and the release of an idle link's pages.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -57,7 +57,8 @@ impl Arena {
         self.next - len..self.next
     }
 
-    pub fn free(&mut self, oldest: Range<usize>) {
-        self.used -= oldest.len();
+    /// Frees the oldest range, which has that length.
+    pub fn free(&mut self, len: usize) {
+        self.used -= len;
     }
 }

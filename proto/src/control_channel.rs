@@ -9,6 +9,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::message::Message;
+use super::{BLOCK_BYTES, MAX_WINDOW_BLOCKS};
 use crate::error::{Error, Result};
 
 /// The length of a packet that carries no bytes of a message.
@@ -16,7 +17,7 @@ pub const HEADER_BYTES: usize = size_of::<Header>();
 /// The longest packet, with its header.
 pub const MAX_PACKET_BYTES: usize = 64 << 10;
 /// The largest message is a commit with all the eager messages that there is credit for.
-const MAX_MESSAGE_BYTES: usize = 1 << 20;
+const MAX_MESSAGE_BYTES: usize = (MAX_WINDOW_BLOCKS as usize + 1) * BLOCK_BYTES;
 
 /// One end of the stream, which all control paths of a peer session share.
 #[derive(Default)]
@@ -57,10 +58,14 @@ impl Cursor {
 impl ControlChannel {
     /// Appends a message to the stream.
     pub fn post(&mut self, message: &Message) {
-        let body = postcard::to_stdvec(message).expect("messages are plain data");
-        self.unacknowledged
-            .extend((body.len() as u32).to_le_bytes());
-        self.unacknowledged.extend(body);
+        // A commit may hold a whole eager window, so the message is encoded in place.
+        let mut queue = std::mem::take(&mut self.unacknowledged);
+        let start = queue.len();
+        queue.extend([0; 4]);
+        queue = postcard::to_extend(message, queue).expect("messages are plain data");
+        let len = ((queue.len() - start - 4) as u32).to_le_bytes();
+        (queue.range_mut(start..).zip(len)).for_each(|(place, byte)| *place = byte);
+        self.unacknowledged = queue;
     }
 
     /// How many bytes have been posted.
@@ -96,7 +101,9 @@ impl ControlChannel {
             len: (body.len() as u32).into(),
         };
         (cursor.sent, cursor.acknowledged) = (start + body.len() as u64, self.received);
-        header.as_bytes().iter().chain(body).copied().collect()
+        let mut packet = header.as_bytes().to_vec();
+        packet.extend(body);
+        packet
     }
 
     /// Takes in the packet at the start of `bytes` and returns its length, if all of it is there.

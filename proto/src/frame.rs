@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::migration::RecvWatermark;
-use super::{Chunk, EAGER_LIMIT, ExportId, Grant, Target};
+use super::{BLOCK_BYTES, Chunk, EAGER_LIMIT, EagerHeader, ExportId, Grant, Target};
 use crate::error::{Error, Result};
 
 /// The length of an encoded [`Frame`].
@@ -13,16 +13,8 @@ pub const FRAME_BYTES: usize = 32;
 /// The header of data on a path, or a flow-control message between a link's two ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
-    /// A whole message follows. It goes to the first unfilled buffer with its tag from `first_slot`
-    /// on, because earlier buffers are matched already, perhaps with chunks on another path.
-    Eager {
-        /// The send's tag.
-        tag: i32,
-        /// The message's length.
-        len: u32,
-        /// The first slot that the message may fill.
-        first_slot: u64,
-    },
+    /// A whole message follows.
+    Eager(EagerHeader),
     /// The chunk's bytes follow.
     Chunk(Chunk),
     /// The chunk's bytes are at this address in the sender's host memory.
@@ -65,11 +57,15 @@ impl Frame {
     /// use.
     pub fn encode(self) -> [u8; FRAME_BYTES] {
         let (kind, words, quads) = match self {
-            Self::Eager {
-                tag,
-                len,
-                first_slot,
-            } => (1, [tag as u32, len, 0], [first_slot, 0]),
+            Self::Eager(eager) => (
+                1,
+                [
+                    eager.tag as u32,
+                    eager.len,
+                    u32::from(eager.is_bulk) | u32::from(eager.is_granted) << 1,
+                ],
+                [eager.first_slot, eager.number],
+            ),
             Self::Chunk(chunk) => (
                 2,
                 [chunk.offset, chunk.len, chunk.last.into()],
@@ -118,11 +114,18 @@ impl Frame {
                 raw.words.map(U32::get),
                 raw.quads.map(U64::get),
             ) {
-                (1, [tag, len, 0], [first_slot, 0]) if len as usize <= EAGER_LIMIT => Self::Eager {
-                    tag: tag as i32,
-                    len,
-                    first_slot,
-                },
+                (1, [tag, len, flags @ 0..=3], [first_slot, number])
+                    if len as usize <= [EAGER_LIMIT, BLOCK_BYTES][flags as usize & 1] =>
+                {
+                    Self::Eager(EagerHeader {
+                        number,
+                        tag: tag as i32,
+                        len,
+                        first_slot,
+                        is_bulk: flags & 1 != 0,
+                        is_granted: flags & 2 != 0,
+                    })
+                }
                 (2, [offset, len, last @ 0..=1], [slot, 0]) => {
                     Self::Chunk(chunk(slot, offset, len, last))
                 }

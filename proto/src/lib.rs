@@ -6,6 +6,8 @@
 #![forbid(unsafe_code)]
 
 mod arena;
+mod blocks;
+mod budget;
 pub mod config;
 pub mod control_channel;
 mod countdown;
@@ -39,10 +41,11 @@ pub mod tuning;
 mod unexpected;
 
 pub use arena::PageTrimmer;
+pub use budget::EagerBudget;
 pub use countdown::Countdown;
 pub use receiver::{Receiver, RecvMemory, Sealed};
 
-pub use schedule::Striping;
+pub use schedule::{InlineLimits, Striping};
 pub use sender::{GroupInfo, Sender};
 
 use serde::{Deserialize, Serialize};
@@ -63,14 +66,28 @@ pub const RAILS: usize = 8;
 /// Chunks start at multiples of this, so that no LL128 line is split.
 pub const CHUNK_ALIGNMENT: u32 = 256;
 
-/// The largest message that may be sent ahead of its receive.
+/// The largest eager message on the inline stream.
 pub const EAGER_LIMIT: usize = 64 << 10;
-/// Up to this size, a copy is cheaper than the wait for an acknowledgement, even with a grant.
-const ALWAYS_EAGER: usize = 16 << 10;
-/// The credit for eager messages, in bytes.
+/// The credit for eager messages on the inline stream, in bytes.
 const EAGER_BYTES: usize = 512 << 10;
-/// The credit for eager messages, in messages.
+/// The credit for eager messages on a link with no eager window, in messages.
 pub const EAGER_MESSAGES: usize = 256;
+/// The unit of the eager window, which is the credit for eager messages on bulk streams. It is also
+/// the largest such message, and NCCL's largest with its default buffers.
+pub const BLOCK_BYTES: usize = 1 << 20;
+/// The largest eager window of one link.
+pub const MAX_WINDOW_BLOCKS: u32 = 128;
+
+/// The credit for eager messages, in messages, on a link whose window has that many blocks.
+pub const fn eager_messages(blocks: usize) -> usize {
+    EAGER_MESSAGES + 16 * blocks
+}
+
+/// How much of the eager window a message takes. The receiver's buffers have these sizes, so that
+/// it can use them again.
+pub fn eager_cost(len: usize) -> usize {
+    len.next_power_of_two().max(4096)
+}
 
 /// A request's number on its link, below [`SLOTS`].
 pub type RequestId = u8;
@@ -144,6 +161,24 @@ pub struct Transmit {
     pub remote_address: u64,
     /// The destination's key on the path's rail.
     pub remote_key: u32,
+}
+
+/// Describes a whole message that is sent without waiting for a grant or an acknowledgement.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EagerHeader {
+    /// The message's position among the link's eager messages, which are matched in that order.
+    pub number: u64,
+    /// The send's tag.
+    pub tag: i32,
+    /// The message's length.
+    pub len: u32,
+    /// The message goes to the first unfilled buffer with its tag from this slot on, because
+    /// earlier buffers are matched already, perhaps with chunks on another path.
+    pub first_slot: u64,
+    /// Whether the message travels on a bulk stream, and so takes a part of the eager window.
+    pub is_bulk: bool,
+    /// Whether the sender has the grant of `first_slot`, so that a worker may write the message there.
+    pub is_granted: bool,
 }
 
 /// A part of a message, bound for a granted buffer.

@@ -14,11 +14,18 @@ use crate::message::{LinkMessage, Message};
 const LIMIT: Duration = Duration::from_secs(20);
 /// The limit after an abort, when the peer's host may well be dead and the job wants to restart.
 const LIMIT_AFTER_ABORT: Duration = Duration::from_secs(3);
+/// The wait begins anew whenever the peer has taken this much more, as of a commit that holds a
+/// whole eager window. Other control messages never amount to that.
+const PROGRESS_BYTES: u64 = 1 << 20;
 
 /// The time limit on an exit's wait for one peer.
 pub struct Linger {
     limit: Duration,
+    /// How long the peer had been silent when the wait began.
+    silence: Duration,
     waited: Countdown,
+    /// How much of the control channel the peer had acknowledged when the wait began.
+    acknowledged: Option<u64>,
 }
 
 /// The control messages of one peer session that an exit must not cut off.
@@ -37,16 +44,22 @@ impl Linger {
         } else {
             LIMIT
         };
-        let silence = now - liveness.silent_since().unwrap_or(now);
         Self {
-            limit: (limit.min(liveness.config().peer_timeout)).saturating_sub(silence),
+            limit: limit.min(liveness.config().peer_timeout),
+            silence: now - liveness.silent_since().unwrap_or(now),
             waited: Countdown::default(),
+            acknowledged: None,
         }
     }
 
-    /// Whether the process may leave, whatever it owes. Poll it at least every 200 ms.
-    pub fn has_expired(&mut self, now: Instant) -> bool {
-        self.waited.poll(now) >= self.limit
+    /// Whether the process may leave, whatever it owes. `acknowledged` is that of the control
+    /// channel. Poll it at least every 200 ms.
+    pub fn has_expired(&mut self, now: Instant, acknowledged: u64) -> bool {
+        if acknowledged >= *self.acknowledged.get_or_insert(acknowledged) + PROGRESS_BYTES {
+            (self.acknowledged, self.silence) = (Some(acknowledged), Duration::ZERO);
+            self.waited.restart();
+        }
+        self.silence + self.waited.poll(now) >= self.limit
     }
 }
 

@@ -83,12 +83,21 @@ pub enum LinkMessage {
     Announce(u64),
     /// What has held up the sender's messages for a while, or that nothing does any more.
     BlockedReason(Option<BlockedReason>),
+    /// Asks for an eager window, or gives a part of it back.
+    AskWindow {
+        /// The most blocks that the sender uses until the answer. It is no more than it was granted.
+        keeps: u32,
+        /// The blocks that it would like.
+        wants: u32,
+    },
     /// The sender's last message.
     SenderClosed {
         /// Why the link failed, if it did.
         error: Option<Refusal>,
         /// Set if a send that was reported done may not have arrived.
         commit: Option<Commit>,
+        /// How many eager messages the receiver's kernel has taken, if there is no commit.
+        eager: u64,
     },
 
     /// The answer to the proposal of that epoch.
@@ -101,6 +110,10 @@ pub enum LinkMessage {
     Psns(Epoch, Vec<u32>),
     /// The answer to [`LinkMessage::CountNics`].
     NicCounts(Epoch, NicCounts),
+    /// The answer to [`LinkMessage::AskWindow`]: the blocks that the sender may use.
+    Window(u32),
+    /// How many eager messages the receiver has released, for a sender that may read no stream.
+    Credit(u64),
     /// Whether exported memory is mapped. An error says that mapping it failed, or that it has been
     /// unmapped.
     Mapped(ExportId, Result<(), Refusal>),
@@ -113,6 +126,8 @@ pub enum LinkMessage {
         error: Option<Refusal>,
         /// The slots whose messages had not arrived. All other granted ones had.
         unfilled: Vec<u64>,
+        /// How many eager messages had arrived. A worker may have written one during a fence.
+        eager: u64,
     },
 }
 

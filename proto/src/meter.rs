@@ -251,7 +251,8 @@ impl Tally {
 }
 
 impl Losses {
-    /// Adds later counts, beside which the earlier ones weigh half.
+    /// Adds later counts, beside which the earlier ones weigh half. Earlier counts with few losses
+    /// are dropped if the later window has under a quarter of their packets.
     pub fn follow(&mut self, later: Self) {
         // Losses slow TCP down, so the many packets from before them would hide them for seconds.
         if !self.is_high() && later.packets < self.packets / 4.0 {

@@ -6,12 +6,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Target;
+use super::{EagerHeader, Target};
 
 /// How much a receiver is known to have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecvWatermark {
-    /// The number of eager messages that have arrived.
+    /// The number of eager messages that have arrived, up to the first that is missing.
     pub eager: u64,
     /// Every slot below this one is filled.
     pub first_slot: u64,
@@ -24,8 +24,6 @@ pub struct Commit {
     pub next_slot: u64,
     /// How much of each slot's message has been acknowledged, and will not be sent again.
     pub confirmed: Vec<(u64, Confirmed)>,
-    /// The number of the first message in `eager`.
-    pub first_eager: u64,
     /// These sends may have been reported done, so they travel with the commit and wait for no path.
     pub eager: Vec<EagerMessage>,
 }
@@ -44,11 +42,10 @@ pub enum Confirmed {
 /// A copy of a message that was sent without waiting for an acknowledgement.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EagerMessage {
-    /// The tag of the send.
-    pub tag: i32,
-    /// The first slot that the message may fill.
-    pub first_slot: u64,
+    /// Where the message goes.
+    pub header: EagerHeader,
     /// The message.
+    #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
 }
 

@@ -13,6 +13,10 @@ const MIN_RATE_WINDOW: u64 = 128 << 10;
 const RATE_FLOOR: u64 = 8 << 10;
 /// Copies between GPUs are batched and fast, so their chunks are large and have no window.
 const MAPPED_CHUNK: u32 = 4 << 20;
+/// Up to this size, writing a message costs the caller no more than handing it to a worker.
+const MIN_BULK_BYTES: u32 = 16 << 10;
+/// What a socket has in flight without waiting, with Linux's default limit on its send buffer.
+const STREAM_BYTES: u64 = 3 << 20;
 const MAPPED_PATH: PathId = 1;
 /// A link's window holds at least this many chunks, and four for each rail, so that its paths can
 /// hold unequal numbers.
@@ -21,10 +25,8 @@ const WINDOW_CHUNKS: usize = 16;
 /// How a link uses its paths.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Striping {
-    /// With `Some`, path 0 is the inline path. Only it carries eager messages and messages up to
-    /// this size, or up to half this size while it holds a chunk. It carries larger messages only
-    /// while no bulk path exists. With `None`, all paths are alike.
-    pub inline_limit: Option<u32>,
+    /// With `Some`, path 0 is the inline path. With `None`, all paths are alike.
+    pub inline: Option<InlineLimits>,
     /// The smallest chunk that a longer message is cut into.
     pub min_chunk: u32,
     /// The largest chunk.
@@ -37,6 +39,26 @@ pub struct Striping {
     pub maps: bool,
 }
 
+/// Which messages go eagerly on the inline path, since a copy costs them less than a grant and an
+/// acknowledgement. That path takes the others too while no bulk path exists.
+#[derive(Clone, Copy, Debug)]
+pub struct InlineLimits {
+    /// The longest message.
+    pub message: u32,
+    /// The most bytes of a run of messages. The inline path gives one message the lowest latency,
+    /// but the caller does the copying, so a long run would keep the caller busy.
+    pub run: u32,
+}
+
+/// What a path has in flight.
+#[derive(Clone, Copy)]
+pub enum Load {
+    /// A chunk of that request.
+    Chunk(RequestId),
+    /// The eager message whose number has these low bits.
+    Eager(u32),
+}
+
 /// The part of a message, from `offset` on, that no path has been given.
 #[derive(Clone, Copy)]
 pub struct Remainder {
@@ -47,7 +69,8 @@ pub struct Remainder {
     pub on_gpu: bool,
     /// Whether both buffers are on GPUs and the receiver has mapped the sender's.
     pub is_mapped: bool,
-    pub is_batched: bool,
+    /// Whether the message belongs on a bulk path, by [`Schedule::is_bulk`].
+    pub is_bulk: bool,
 }
 
 #[derive(Default)]
@@ -80,6 +103,8 @@ struct PathQueue {
 #[derive(Clone, Copy, Default)]
 struct SentChunk {
     request: RequestId,
+    /// Whether this is a whole eager message, whose number's low bits then stand in `offset`.
+    is_eager: bool,
     offset: u32,
     len: u32,
 }
@@ -143,13 +168,20 @@ impl Schedule {
         self.paths[path].rail
     }
 
-    /// Whether such a message belongs on a bulk path rather than on the inline path.
-    pub fn is_bulk(&self, len: u32, needs_bulk: bool) -> bool {
-        let limit = self.striping.inline_limit;
-        // The inline path gives one message the lowest latency, but the caller does the copying,
-        // so a run of messages would keep the caller busy.
-        let is_inline_busy = || self.paths.first().is_some_and(|inline| inline.bytes > 0);
-        limit.is_some_and(|limit| needs_bulk || len > limit || len > limit / 2 && is_inline_busy())
+    /// Whether a host message belongs on a bulk path, when `open` earlier sends are still open.
+    pub fn is_bulk(&self, len: u32, open: usize) -> bool {
+        self.striping.inline.is_some_and(|limits| {
+            let is_long_run = (open as u64 + 1) * u64::from(len) > limits.run.into();
+            len > limits.message || len > MIN_BULK_BYTES && is_long_run
+        })
+    }
+
+    pub fn has_bulk_paths(&self) -> bool {
+        self.striping.inline.is_some() && !self.bulk_paths().is_empty()
+    }
+
+    fn bulk_paths(&self) -> Range<PathId> {
+        1 + usize::from(self.striping.maps)..self.paths.len()
     }
 
     pub fn maps(&self) -> bool {
@@ -160,20 +192,15 @@ impl Schedule {
     #[inline(always)]
     pub fn book(&mut self, rest: Remainder) -> Option<(PathId, u32)> {
         let (mut striping, paths) = (self.striping, self.paths.len());
-        let first_bulk = 1 + usize::from(striping.maps);
-        let usable = match striping.inline_limit {
+        let bulk = self.bulk_paths();
+        let usable = match striping.inline {
             None => 0..paths,
             Some(_) if rest.is_mapped => {
                 (striping.min_chunk, striping.max_chunk) = (MAPPED_CHUNK, MAPPED_CHUNK);
                 striping.window = u64::MAX;
-                MAPPED_PATH..paths.min(first_bulk)
+                MAPPED_PATH..paths.min(bulk.start)
             }
-            Some(_)
-                if self.is_bulk(rest.len, rest.on_gpu || rest.is_batched)
-                    && (paths > first_bulk || rest.on_gpu) =>
-            {
-                first_bulk..paths
-            }
+            Some(_) if rest.on_gpu || rest.is_bulk && !bulk.is_empty() => bulk,
             Some(_) => 0..paths.min(1),
         };
         if usable.is_empty() {
@@ -192,17 +219,41 @@ impl Schedule {
             .next_multiple_of(CHUNK_ALIGNMENT)
             .min(rest.len - rest.offset);
 
-        let path = match usable.len() {
-            1 => usable.start,
-            _ => self.best_path(usable, chunk, striping.window),
-        };
-        let is_full = |window| self.rails.unconfirmed.iter().sum::<u64>() >= window;
-        if !self.paths[path].has_room(striping.window) || self.link_window.is_some_and(is_full) {
-            return None;
-        }
-        self.next_path = path + 1;
+        let path = self.choose(usable, chunk, striping.window)?;
         self.paths[path].book(&mut self.rails, rest.request, rest.offset, chunk);
         Some((path, chunk))
+    }
+
+    /// Books a whole eager message on a bulk path, if one has room.
+    pub fn book_eager(&mut self, number: u64, len: u32) -> Option<PathId> {
+        let usable = Some(self.bulk_paths()).filter(|paths| !paths.is_empty())?;
+        // A stream's congestion window grows only with its own traffic, so the messages of one rail
+        // keep to as few streams as can carry them.
+        let keeps_up = |&path: &PathId| self.rails.count == 1 && self.paths[path].keeps_up(len);
+        let usable = (usable.clone().find(keeps_up)).map_or(usable, |path| path..path + 1);
+        let path = self.choose(usable, len, self.striping.window)?;
+        let queue = &mut self.paths[path];
+        let entry = queue.booked as usize % PATH_CHUNKS;
+        queue.book(&mut self.rails, 0, number as u32, len);
+        queue.chunks[entry].is_eager = true;
+        Some(path)
+    }
+
+    #[inline(always)]
+    fn choose(&mut self, usable: Range<PathId>, len: u32, window: u64) -> Option<PathId> {
+        let path = match usable.len() {
+            1 => usable.start,
+            _ => self.best_path(usable, len, window),
+        };
+        let is_full = |window| self.rails.unconfirmed.iter().sum::<u64>() >= window;
+        if !self.paths[path].has_room(window) || self.link_window.is_some_and(is_full) {
+            return None;
+        }
+        // A stream that pauses falls back into slow start, so one rail's streams do not take turns.
+        if self.striping.inline.is_none() || self.rails.count > 1 {
+            self.next_path = path + 1;
+        }
+        Some(path)
     }
 
     /// Whether there are exactly `paths` paths, each with room for `chunks` more. The window is
@@ -297,16 +348,23 @@ impl Schedule {
         Ok(())
     }
 
-    /// Like [`Schedule::delivered`], for the chunks that a path has read from their buffers.
-    pub fn read(&mut self, path: PathId, chunks: u64, confirmed: impl FnMut(RequestId)) {
-        self.paths[path].read = chunks;
-        self.paths[path].settle(&mut self.rails, confirmed);
+    /// Like [`Schedule::delivered`], for the chunks that a path has read from their buffers. An
+    /// eager message is reported as soon as it is read, since its sender has a copy.
+    pub fn read(&mut self, path: PathId, chunks: u64, mut done: impl FnMut(Load)) {
+        let queue = &mut self.paths[path];
+        for number in std::mem::replace(&mut queue.read, chunks)..chunks {
+            let chunk = queue.chunks[number as usize % PATH_CHUNKS];
+            if chunk.is_eager {
+                done(Load::Eager(chunk.offset));
+            }
+        }
+        queue.settle(&mut self.rails, |request| done(Load::Chunk(request)));
     }
 
     /// Records chunks as both read and delivered, as an RDMA completion shows them to be.
     #[inline(always)]
-    pub fn confirm(&mut self, path: PathId, chunks: u64, confirmed: impl FnMut(RequestId)) {
-        self.paths[path].confirm(&mut self.rails, chunks, confirmed);
+    pub fn confirm(&mut self, path: PathId, chunks: u64, mut confirmed: impl FnMut(RequestId)) {
+        self.paths[path].confirm(&mut self.rails, chunks, |chunk| confirmed(chunk.request));
     }
 
     /// Updates the rails' speeds, after every path has reported its completions.
@@ -342,8 +400,14 @@ impl Schedule {
         self.paths[path].chunks[chunk as usize % PATH_CHUNKS].len
     }
 
-    pub fn has_unconfirmed(&self) -> bool {
-        self.paths.iter().any(|path| path.confirmed < path.booked)
+    /// Whether a chunk of a granted send is in flight.
+    pub fn has_unconfirmed_chunks(&self) -> bool {
+        (self.paths.iter().flat_map(PathQueue::unconfirmed)).any(|chunk| !chunk.is_eager)
+    }
+
+    /// Whether an eager message is in flight on a bulk path.
+    pub fn has_unconfirmed_eager(&self) -> bool {
+        (self.paths.iter().flat_map(PathQueue::unconfirmed)).any(|chunk| chunk.is_eager)
     }
 
     pub fn collect_traffic(&mut self, carried: &mut TrafficCounts) {
@@ -357,20 +421,18 @@ impl Schedule {
         }
     }
 
-    /// The request and the offset of each chunk that is not confirmed.
-    pub fn into_unconfirmed(
-        mut self,
+    /// Counts what the paths have carried, and what they leave unconfirmed. Returns the request and
+    /// the offset of each such chunk of a granted send.
+    pub fn abandon(
+        &mut self,
         carried: &mut TrafficCounts,
-    ) -> impl Iterator<Item = (RequestId, u32)> + use<> {
+    ) -> impl Iterator<Item = (RequestId, u32)> + use<'_> {
         self.collect_traffic(carried);
         for path in &self.paths {
             carried.abandoned[path.rail] += path.booked - path.confirmed;
         }
-        self.paths.into_iter().flat_map(|path| {
-            let chunk = move |number| path.chunks[number as usize % PATH_CHUNKS];
-            let chunks = (path.confirmed..path.booked).map(chunk);
-            chunks.map(|chunk| (chunk.request, chunk.offset))
-        })
+        let chunks = self.paths.iter().flat_map(PathQueue::unconfirmed);
+        (chunks.filter(|chunk| !chunk.is_eager)).map(|chunk| (chunk.request, chunk.offset))
     }
 
     /// Equally loaded paths take turns. A chunk waits for the rail that is best for it, since a
@@ -400,6 +462,16 @@ fn for_each_rail(rails: usize, mut step: impl FnMut(usize)) {
 }
 
 impl PathQueue {
+    fn unconfirmed(&self) -> impl Iterator<Item = SentChunk> {
+        (self.confirmed..self.booked).map(|number| self.chunks[number as usize % PATH_CHUNKS])
+    }
+
+    /// Whether a stream would send that many more bytes as soon as an idle one.
+    fn keeps_up(&self, len: u32) -> bool {
+        let has_room = self.takes(1) && self.bytes + u64::from(len) <= STREAM_BYTES;
+        has_room && self.booked - self.read < 2
+    }
+
     fn has_room(&self, window: u64) -> bool {
         self.takes(1) && self.bytes < window
     }
@@ -413,6 +485,7 @@ impl PathQueue {
     fn book(&mut self, rails: &mut RailRates, request: RequestId, offset: u32, len: u32) {
         self.chunks[self.booked as usize % PATH_CHUNKS] = SentChunk {
             request,
+            is_eager: false,
             offset,
             len,
         };
@@ -422,8 +495,12 @@ impl PathQueue {
     }
 
     #[inline(always)]
-    fn settle(&mut self, rails: &mut RailRates, confirmed: impl FnMut(RequestId)) {
-        self.confirm(rails, self.delivered.min(self.read), confirmed);
+    fn settle(&mut self, rails: &mut RailRates, mut confirmed: impl FnMut(RequestId)) {
+        self.confirm(rails, self.delivered.min(self.read), |chunk| {
+            if !chunk.is_eager {
+                confirmed(chunk.request);
+            }
+        });
     }
 
     #[inline(always)]
@@ -431,7 +508,7 @@ impl PathQueue {
         &mut self,
         rails: &mut RailRates,
         chunks: u64,
-        mut confirmed: impl FnMut(RequestId),
+        mut confirmed: impl FnMut(SentChunk),
     ) {
         for number in self.confirmed..chunks.min(self.booked) {
             let chunk = self.chunks[number as usize % PATH_CHUNKS];
@@ -439,7 +516,7 @@ impl PathQueue {
             self.bytes -= u64::from(chunk.len);
             self.carried += u64::from(chunk.len);
             rails.drain(self.rail % RAILS, chunk.len.into());
-            confirmed(chunk.request);
+            confirmed(chunk);
         }
     }
 }

@@ -181,7 +181,12 @@ impl<R: Role> Watched for Core<R> {
     }
 
     fn trim(self: Arc<Self>) -> bool {
-        self.with(R::trim).unwrap_or(true)
+        let trim = |state: &mut State<R>| {
+            let is_done = R::trim(state);
+            self.drive(state);
+            is_done
+        };
+        self.with(trim).unwrap_or(true)
     }
 
     fn fail(self: Arc<Self>, error: Error) {

@@ -30,8 +30,8 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{Access, Cache, EXCLUSIVE_MODE_NEEDS_RDMA, Registrar, RegistrarConfig};
 use crate::peer::{Context, PeerSession, PeerTable};
-use crate::protocol::RAILS;
 use crate::protocol::link::{Config, NegotiatedParams, SteeringContext};
+use crate::protocol::{EagerBudget, RAILS};
 use crate::sys::gpu;
 use crate::sys::staging::Stagers;
 use crate::transport::cuda_ipc::Copier;
@@ -50,6 +50,7 @@ pub struct LinkContext {
     pub has_exclusive_gpu: bool,
     pub proofs: standby::Proofs,
     pub steering: Arc<SteeringContext>,
+    pub eager_budget: Arc<EagerBudget>,
     pub nic_counters: nic_counts::NicCounters,
 }
 
@@ -69,6 +70,7 @@ impl LinkContext {
             path_timeout: settings.probe_timeout(),
             leaves_silent_paths: settings.path_timeout.is_some(),
             params,
+            eager_budget: self.eager_budget.clone(),
         }
     }
 

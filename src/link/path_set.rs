@@ -15,6 +15,7 @@ use crate::peer::Context;
 use crate::protocol::message::Epoch;
 use crate::protocol::route::Route;
 use crate::runtime::{Handle, catch_panic};
+use crate::transport::stream::LentPages;
 use crate::transport::{Fence, FenceJob};
 
 /// Destroying a queue pair takes a working adapter milliseconds.
@@ -59,6 +60,7 @@ pub struct PendingFences {
     unfinished: Mutex<Vec<Weak<SharedJob>>>,
     /// The first error of any job. The link's buffers are never known to be safe after one.
     failure: Arc<OnceLock<Error>>,
+    pub lent_pages: LentPages,
 }
 
 impl<R: Role> PathSet<R> {
@@ -195,6 +197,7 @@ impl PendingFences {
         for job in jobs.iter().filter_map(Weak::upgrade) {
             LazyLock::force(&job);
         }
+        self.lent_pages.wait();
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 }

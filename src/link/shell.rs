@@ -126,8 +126,7 @@ pub struct Core<R: Role> {
 }
 
 pub struct State<R: Role> {
-    /// `None` before set-up, in the middle of a migration, and at the end. It is dropped before
-    /// `machine`, since the paths read the sender's copies of eager messages.
+    /// `None` before set-up, in the middle of a migration, and at the end.
     pub path_set: Option<PathSet<R>>,
     /// The path set that has been opened, until the link moves to it.
     pub next: Option<NextPathSet<R>>,

@@ -30,7 +30,7 @@ impl PeerTable {
         };
         let mut waits: Vec<_> = self.sessions().into_iter().map(start).collect();
         loop {
-            waits.retain_mut(|it| it.holds_up_exit() && !it.linger.has_expired(Instant::now()));
+            waits.retain_mut(|it| it.holds_up_exit() && !it.has_expired());
             if waits.is_empty() {
                 return;
             }
@@ -40,6 +40,11 @@ impl PeerTable {
 }
 
 impl ExitWait {
+    fn has_expired(&mut self) -> bool {
+        let acknowledged = self.session.state.lock().control_channel.acknowledged();
+        self.linger.has_expired(Instant::now(), acknowledged)
+    }
+
     fn holds_up_exit(&mut self) -> bool {
         // The links come first, because a migration moves what they hold into control messages.
         (self.links).retain(|link| link.upgrade().is_some_and(|link| !link.prepare_exit()));

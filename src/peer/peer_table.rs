@@ -226,6 +226,7 @@ impl PeerTable {
                     let closed = LinkMessage::ReceiverClosed {
                         error: Some((&error).into()),
                         unfilled: Vec::new(),
+                        eager: 0,
                     };
                     session.send(&Message::Link(link, closed));
                 }

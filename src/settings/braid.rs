@@ -68,21 +68,31 @@ pub(super) fn directory_or_off() -> Form<Option<PathBuf>> {
     })
 }
 
+const SIZES: &str = "a size from 1M to 64G; M and G are powers of 1024";
+
 pub(super) fn size() -> Form<u64> {
-    let accepted = "a size from 1M to 64G; M and G are powers of 1024";
-    Form::plain(accepted, |text| {
-        let text = text.to_ascii_uppercase();
-        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-        let shift = match unit {
-            "" | "B" => 0,
-            "K" | "KI" | "KB" | "KIB" => 10,
-            "M" | "MI" | "MB" | "MIB" => 20,
-            "G" | "GI" | "GB" | "GIB" => 30,
-            _ => return None,
-        };
-        let bytes = (number.trim().parse::<f64>().ok()? * f64::from(1 << shift)) as u64;
-        (1 << 20..=64 << 30).contains(&bytes).then_some(bytes)
+    Form::plain(SIZES, bytes)
+}
+
+pub(super) fn size_or_off() -> Form<u64> {
+    Form::plain(format!("off, or {SIZES}"), |text| match switch(text) {
+        Some(false) => Some(0),
+        _ => bytes(text),
     })
+}
+
+fn bytes(text: &str) -> Option<u64> {
+    let text = text.to_ascii_uppercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let shift = match unit {
+        "" | "B" => 0,
+        "K" | "KI" | "KB" | "KIB" => 10,
+        "M" | "MI" | "MB" | "MIB" => 20,
+        "G" | "GI" | "GB" | "GIB" => 30,
+        _ => return None,
+    };
+    let bytes = (number.trim().parse::<f64>().ok()? * f64::from(1 << shift)) as u64;
+    (1 << 20..=64 << 30).contains(&bytes).then_some(bytes)
 }
 
 pub(super) fn ports() -> Form<RangeInclusive<u16>> {

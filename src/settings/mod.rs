@@ -97,6 +97,8 @@ settings! {
         "How long a connection between two RDMA hosts may stay on TCP before that is an error; 0 forbids it. The smaller of the two ends' values holds.";
     chosen_peer_timeout: Option<Duration> = "BRAID_PEER_TIMEOUT", optional(duration_or_never()), UNSET,
         "How long set-up, or a request, waits while every path to its peer is down, before that is an error. Unset, as long as NCCL's own transport would: 930 s where the devices are IP interfaces, and on RDMA 120 s or what `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` come to, whichever is longer. `accept` waits for a sender to begin without limit, unless this is set.";
+    eager_memory: u64 = "BRAID_EAGER_MEMORY", size_or_off(), "256M",
+        "The most memory that a process uses to keep long TCP paths full, for its sending and receiving connections together.";
     ports: Option<RangeInclusive<u16>> = "BRAID_PORTS", optional(ports()), UNSET,
         "TCP ports to listen on; unset, any. A process takes one port on each address of the interfaces that it uses.";
     local_dir: Option<PathBuf> = "BRAID_LOCAL_DIR", optional(socket_directory()), UNSET,

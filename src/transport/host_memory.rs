@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{stream, verbs};
 use crate::error::Result;
 use crate::memory;
+use crate::protocol::migration::EagerMessage;
 use crate::protocol::{Buffer, RecvMemory, Sealed, Target};
 
 #[derive(Clone)]
@@ -39,6 +40,18 @@ impl RecvMemory for HostMemory {
         assert!(bytes.len() <= buffer.len as usize && !buffer.on_gpu);
         // SAFETY: a posted buffer may be written until it is filled, and the bytes fit.
         unsafe { memory::copy_in(buffer.address, bytes, buffer.polled) };
+    }
+
+    fn recycle(&mut self, message: Box<EagerMessage>) {
+        if let Some(Indirection::Streams(targets)) = &self.indirection {
+            targets.spares.put(message);
+        }
+    }
+
+    fn free_recycled(&mut self) {
+        if let Some(Indirection::Streams(targets)) = &self.indirection {
+            targets.spares.clear();
+        }
     }
 
     fn target(&self, slot: u64, buffer: &Buffer) -> Target {

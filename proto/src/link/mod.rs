@@ -14,6 +14,7 @@ mod state;
 mod timers;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use params::NegotiatedParams;
@@ -27,13 +28,13 @@ pub use stall::AckProgress;
 use self::stall::StallDetector;
 use self::state::State;
 use self::timers::ProgressTimer;
-use crate::Countdown;
 use crate::error::{Error, Kind, Scope};
 use crate::handshake::Refusal;
 use crate::message::{Epoch, LinkMessage};
 use crate::meter::FlowSample;
 use crate::route::Route;
 use crate::route::round_trips::ANSWER;
+use crate::{Countdown, EagerBudget};
 
 /// A wait of this length is worth telling the user about. Shorter ones are normal in a job.
 pub const NOTABLE_WAIT: Duration = Duration::from_secs(2);
@@ -128,6 +129,8 @@ pub struct Config {
     pub leaves_silent_paths: bool,
     /// What the two processes allow.
     pub params: NegotiatedParams,
+    /// The memory that this process has for eager windows.
+    pub eager_budget: Arc<EagerBudget>,
 }
 
 /// What the peer session knows of the peer.
@@ -145,7 +148,7 @@ pub struct PeerStatus {
 #[derive(Clone, Debug, Default)]
 pub struct PathStatus {
     /// At the sender, the rail and the progress of each data path. On streams the first is the
-    /// inline stream, which carries the eager messages.
+    /// inline stream.
     pub data: Vec<(usize, AckProgress)>,
     /// At the sender, a sample of each data path that crosses a network.
     pub flows: Vec<FlowSample>,
@@ -153,8 +156,8 @@ pub struct PathStatus {
     pub control: Option<AckProgress>,
     /// At the sender, the rail on which a further stream is being opened.
     pub joining_rail: Option<usize>,
-    /// The stream that outlives the peer's exit has not been read to its end. That is the control
-    /// stream at the sender, and the inline stream at the receiver.
+    /// A stream that outlives the peer's exit has not been read to its end. That is the control
+    /// stream at the sender, and any that may carry eager messages at the receiver.
     pub may_deliver_more: bool,
 }
 

@@ -25,7 +25,7 @@ impl<M: RecvMemory> Receiver<M> {
     /// caller adds the new paths afterwards.
     pub fn on_commit(
         &mut self,
-        commit: &Commit,
+        commit: Commit,
         takes_eager: bool,
         fence: impl FnOnce() -> M,
     ) -> Result<Resume> {
@@ -33,7 +33,7 @@ impl<M: RecvMemory> Receiver<M> {
         if takes_eager {
             self.unexpected.allocate();
         }
-        if commit.next_slot > self.granted || commit.first_eager > self.unexpected.seen() {
+        if commit.next_slot > self.granted {
             return Err(Error::violation("a commit of what never happened"));
         }
         self.earlier_chunks += self.paths.drain(..).map(|it| it.arrived).sum::<u64>();
@@ -41,9 +41,11 @@ impl<M: RecvMemory> Receiver<M> {
         for &(slot, confirmed) in &commit.confirmed {
             self.apply_confirmed(slot, confirmed)?;
         }
-        let seen = (self.unexpected.seen() - commit.first_eager) as usize;
-        for message in commit.eager.iter().skip(seen) {
-            self.on_eager(message.tag, message.first_slot, &message.bytes)?;
+        for message in commit.eager {
+            if message.header.number > self.unexpected.seen() {
+                return Err(Error::violation("a commit that skips an eager message"));
+            }
+            self.on_replayed(message)?;
         }
         self.granting = GrantState::On;
         self.eager_run = 0;

@@ -1,13 +1,15 @@
 //! The receiving end: grants posted buffers, counts what lands in them, and answers the sender.
 
+mod eager;
 mod migration;
 
 use super::frame::Frame;
+use super::migration::EagerMessage;
 use super::numbered::Numbered;
 use super::unexpected::UnexpectedQueue;
 use super::{
-    ALWAYS_EAGER, Buffer, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PageTrimmer, PathId,
-    RequestId, SLOTS, StripePart, Target, TrafficCounts, oversize,
+    Buffer, EAGER_LIMIT, Grant, MAX_GROUP, MAX_RECEIVES, PageTrimmer, PathId, RequestId, SLOTS,
+    StripePart, Target, TrafficCounts,
 };
 use crate::error::{Error, Result};
 
@@ -15,6 +17,10 @@ use crate::error::{Error, Result};
 pub trait RecvMemory {
     /// Copies an eager message to the start of the buffer.
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]);
+    /// Takes back a delivered message of a bulk stream, so that no data call has to free it.
+    fn recycle(&mut self, _message: Box<EagerMessage>) {}
+    /// Frees the messages that were taken back, since the eager window has shrunk.
+    fn free_recycled(&mut self) {}
     /// Describes an exposed buffer for its grant.
     fn target(&self, slot: u64, buffer: &Buffer) -> Target;
     /// Whether the paths write every buffer at its own address.
@@ -37,10 +43,10 @@ pub enum Sealed {
     Bounced,
 }
 
-/// Granting pauses after this many small eager messages in a row. The count doubles each time the
-/// sender has to ask for grants again.
+/// Granting pauses after this many eager messages in a row, whose needless grants have by then cost
+/// about as much as one request for grants. The count doubles each time the sender has to ask.
 const INITIAL_PAUSE_AFTER: u32 = 16;
-const MAX_PAUSE_AFTER: u32 = 1024;
+const MAX_PAUSE_AFTER: u32 = 32;
 /// This is twice the number of receives that NCCL keeps open.
 const INITIAL_SLOTS: usize = 16;
 
@@ -54,7 +60,7 @@ pub struct Receiver<M> {
     /// Each unfilled slot below this has been granted.
     granted: u64,
     granting: GrantState,
-    /// How many small eager messages have arrived in a row.
+    /// How many eager messages have arrived in a row.
     eager_run: u32,
     pause_after: u32,
     unexpected: UnexpectedQueue,
@@ -62,6 +68,8 @@ pub struct Receiver<M> {
     /// The chunks that arrived on earlier path sets.
     earlier_chunks: u64,
     acks_due: bool,
+    /// A receive has been posted since the last reply.
+    has_posted: bool,
     carried: TrafficCounts,
 }
 
@@ -140,6 +148,7 @@ impl<M: RecvMemory> Receiver<M> {
             paths: Vec::new(),
             earlier_chunks: 0,
             acks_due: false,
+            has_posted: false,
             carried: TrafficCounts::default(),
         }
     }
@@ -162,13 +171,11 @@ impl<M: RecvMemory> Receiver<M> {
                 position,
                 state: SlotState::Posted,
             });
-            if let Some(bytes) = self.unexpected.take(tag) {
-                let len = bytes.len() as u32;
-                check_eager(&buffer, len)?;
-                self.memory.copy(&buffer, bytes);
-                self.fill(self.slots.end() - 1, len);
+            if let Some(header) = self.unexpected.find(tag) {
+                self.deliver(self.slots.end() - 1, &header)?;
             }
         }
+        self.has_posted = true;
         Ok(Some(group))
     }
 
@@ -195,34 +202,6 @@ impl<M: RecvMemory> Receiver<M> {
         }
         self.granted = first + buffers.len() as u64;
         Some((group, first))
-    }
-
-    /// Delivers an eager message to its buffer, or queues it until a matching receive is posted.
-    pub fn on_eager(&mut self, tag: i32, first_slot: u64, bytes: &[u8]) -> Result<()> {
-        self.carried.bytes[0] += bytes.len() as u64;
-        self.eager_run = if bytes.len() <= ALWAYS_EAGER {
-            self.eager_run.saturating_add(1)
-        } else {
-            0
-        };
-        if self.eager_run >= self.pause_after && self.granting == GrantState::On {
-            self.granting = GrantState::Pausing;
-        }
-        let found = self.slots.from(first_slot).find(|(_, slot)| {
-            slot.tag == tag && matches!(slot.state, SlotState::Posted | SlotState::Granted)
-        });
-        let Some((slot, Slot { buffer, state, .. })) = found else {
-            return self.unexpected.push(tag, bytes);
-        };
-        let len = bytes.len() as u32;
-        check_eager(buffer, len)?;
-        if *state == SlotState::Granted {
-            self.memory.seal(slot, 0)?;
-        }
-        self.memory.copy(buffer, bytes);
-        self.unexpected.count_expected(bytes.len());
-        self.fill(slot, len);
-        Ok(())
     }
 
     /// Records that a path has put `len` bytes in a granted buffer. The last chunk gives the
@@ -388,9 +367,11 @@ impl<M: RecvMemory> Receiver<M> {
             self.granting = GrantState::Paused;
             return Some(Frame::GrantsPaused);
         }
-        self.unexpected
-            .credit_due()
-            .map(|released| Frame::Credit { released })
+        // Credit that is sent when a message arrives delays that message's completion. So it waits
+        // for a post, unless the path is long or the sender is about to run out.
+        let is_cheap = std::mem::take(&mut self.has_posted) || self.has_window();
+        let released = self.unexpected.credit_due(if is_cheap { 1 } else { 3 })?;
+        Some(Frame::Credit { released })
     }
 
     /// A GPU buffer of the request that received bytes, if the request is complete.
@@ -571,17 +552,4 @@ fn not_granted() -> Error {
 #[cold]
 fn overrun() -> Error {
     Error::violation("more data than its message or buffer holds")
-}
-
-fn check_eager(buffer: &Buffer, len: u32) -> Result<()> {
-    if len > buffer.len {
-        return Err(oversize(len, buffer.len));
-    }
-    if buffer.on_gpu {
-        return Err(Error::usage(
-            "a GPU buffer was posted on a device that does not offer to take them; set \
-             BRAID_GPU_DIRECT=on",
-        ));
-    }
-    Ok(())
 }

@@ -2,17 +2,18 @@
 //!
 //! Matching is first-in first-out for each tag.
 
+mod eager;
 mod fast_path;
+mod migration;
 
 use std::collections::VecDeque;
 
-use super::eager::EagerLog;
+use super::eager::{Carrier, EagerLog};
 use super::frame::Frame;
-use super::migration::{Commit, Confirmed, RecvWatermark, Resume};
-use super::schedule::{Remainder, Schedule, Striping};
+use super::schedule::{Load, Remainder, Schedule};
 use super::{
-    ALWAYS_EAGER, Buffer, Chunk, Grant, PageTrimmer, PathId, RequestId, SLOTS, Target,
-    TrafficCounts, Transmit, oversize,
+    Buffer, Chunk, Grant, PageTrimmer, PathId, RequestId, SLOTS, Target, TrafficCounts, Transmit,
+    oversize,
 };
 use crate::error::{Error, Result};
 pub use fast_path::GroupInfo;
@@ -30,6 +31,8 @@ pub struct Sender {
     grants_paused: bool,
     /// Whether the last send needed a grant, or would have been faster with one, and had none.
     missed_grant: bool,
+    /// Whether a send would have been eager if the eager window had had room.
+    lacked_window: bool,
     pub(super) eager: EagerLog,
     /// The schedule has no paths between a commit and the receiver's resume.
     schedule: Schedule,
@@ -48,6 +51,8 @@ struct Send {
     slot: u64,
     /// This is valid only while the send is in the backlog.
     target: Target,
+    /// This too is valid only while the send is in the backlog.
+    is_bulk: bool,
     /// The bytes that have been given to paths.
     booked: u32,
     /// The send's unconfirmed chunks, plus one while it is in the backlog or is an unwritten eager
@@ -70,6 +75,7 @@ impl Default for Sender {
             next_slot: 0,
             grants_paused: false,
             missed_grant: false,
+            lacked_window: false,
             eager: EagerLog::default(),
             schedule: Schedule::default(),
             chunked: Box::new(ChunkedSlots([0; SLOTS])),
@@ -87,23 +93,16 @@ impl Sender {
         self.schedule.add_path(rail);
     }
 
-    /// Opens a send, or returns `None` if the send has to wait for the receiver. For an eager send,
-    /// `copy` is called to save the bytes.
-    pub fn send(
-        &mut self,
-        tag: i32,
-        buffer: Buffer,
-        copy: impl FnOnce(&mut [u8]),
-    ) -> Result<Option<RequestId>> {
-        let len = buffer.len as usize;
+    /// Opens a send, or returns `None` if the send has to wait for the receiver. The caller then
+    /// starts the transmits, and calls [`Sender::save_eager`] before it does anything else.
+    pub fn send(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
         let position = self.grants.iter().position(|grant| grant.tag == tag);
-        let is_small = len <= ALWAYS_EAGER;
-        let on_gpu = buffer.on_gpu || position.is_some_and(|at| self.grants[at].target.staged);
-        let needs_bulk = on_gpu || buffer.is_batched;
-        let eager = (is_small || position.is_none()) && !needs_bulk && self.eager.has_credit(len);
-        self.wants_bulk |= self.schedule.is_bulk(buffer.len, needs_bulk);
-        self.missed_grant = position.is_none() && !(eager && is_small);
-        if position.is_none() && !eager {
+        let is_staged = position.is_some_and(|at| self.grants[at].target.staged);
+        let choice = self.choose(&buffer, position.is_some(), is_staged);
+        self.wants_bulk |= choice.is_bulk;
+        self.lacked_window |= choice.lacks_window;
+        self.missed_grant = position.is_none() && choice.wants_grant;
+        if position.is_none() && choice.carrier.is_none() {
             return Ok(None);
         }
         let Some(id) = self.unused_request() else {
@@ -118,18 +117,18 @@ impl Sender {
         send.buffer = buffer;
         send.booked = 0;
         send.waits = 1;
-        match grant {
-            Some(grant) if !eager => {
-                send.slot = grant.slot;
-                send.target = grant.target;
-                self.chunked.insert(grant.slot);
-                self.backlog.push_back(id);
+        if let Some(carrier) = choice.carrier {
+            let first_slot = grant.map_or(self.next_slot, |grant| grant.slot);
+            (self.eager).append(carrier, (id, tag, &buffer), first_slot, grant.is_some());
+            if carrier == Carrier::Inline {
+                self.traffic.bytes[0] += u64::from(buffer.len);
             }
-            _ => {
-                let first_slot = grant.map_or(self.next_slot, |grant| grant.slot);
-                copy(self.eager.append(id, tag, len, first_slot, grant.is_some()));
-                self.traffic.bytes[0] += len as u64;
-            }
+        } else if let Some(grant) = grant {
+            send.slot = grant.slot;
+            send.target = grant.target;
+            send.is_bulk = choice.is_bulk;
+            self.chunked.insert(grant.slot);
+            self.backlog.push_back(id);
         }
         Ok(Some(id))
     }
@@ -137,14 +136,6 @@ impl Sender {
     /// Whether a send has bytes that no path has been given.
     pub fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
-    }
-
-    /// Whether this send needs a grant and has none, so that the caller should poll for grants.
-    pub fn lacks_grant(&self, tag: i32, buffer: &Buffer) -> bool {
-        let len = buffer.len as usize;
-        let needs_bulk = buffer.on_gpu || buffer.is_batched;
-        let goes_eagerly = len <= ALWAYS_EAGER && !needs_bulk && self.eager.has_credit(len);
-        !goes_eagerly && !self.has_grant(tag)
     }
 
     /// Whether an unused grant has this tag.
@@ -175,8 +166,9 @@ impl Sender {
     #[inline(always)]
     pub fn poll_transmit(&mut self) -> Option<(PathId, Transmit)> {
         self.schedule.end_round();
-        if let Some(transmit) = self.eager.poll_transmit() {
-            return Some((0, transmit));
+        if let Some(header) = self.eager.next_header() {
+            // Later chunks wait too, so that they cannot keep the paths full.
+            return self.transmit_eager(header);
         }
         self.next_chunk(*self.backlog.front()?)
     }
@@ -263,9 +255,14 @@ impl Sender {
 
     /// Records that the path has read `chunks` chunks in total from their buffers.
     pub fn on_read(&mut self, path: PathId, chunks: u64) {
-        self.schedule.read(path, chunks, |id| {
-            self.sends[usize::from(id)].waits -= 1;
-            self.chunks_confirmed += 1;
+        self.schedule.read(path, chunks, |load| match load {
+            Load::Chunk(id) => {
+                self.sends[usize::from(id)].waits -= 1;
+                self.chunks_confirmed += 1;
+            }
+            Load::Eager(number) => {
+                (self.eager).mark_written(number, |id| self.sends[usize::from(id)].waits = 0);
+            }
         });
     }
 
@@ -276,11 +273,6 @@ impl Sender {
             self.sends[usize::from(id)].waits -= 1;
             self.chunks_confirmed += 1;
         });
-    }
-
-    /// Records that the inline path has written all of the next eager message to the kernel.
-    pub fn on_eager_written(&mut self) {
-        self.sends[usize::from(self.eager.mark_written())].waits = 0;
     }
 
     /// Whether the request is open and not complete.
@@ -319,7 +311,7 @@ impl Sender {
 
     /// Whether an incomplete send has been matched with a grant.
     pub fn has_granted_sends(&self) -> bool {
-        !self.backlog.is_empty() || self.schedule.has_unconfirmed()
+        !self.backlog.is_empty() || self.schedule.has_unconfirmed_chunks()
     }
 
     /// How many chunks the path has been given, and how many of them are confirmed.
@@ -420,103 +412,6 @@ impl Sender {
     }
 }
 
-/// Migration and close. Every method here requires that the paths have been ended.
-impl Sender {
-    /// Returns the replay state for the receiver, which has at least `seen`. Nothing may be sent
-    /// until [`Sender::on_resume`]. Without `keeps_prefixes`, each incomplete send starts again from
-    /// its first byte.
-    pub fn commit(&mut self, seen: RecvWatermark, keeps_prefixes: bool) -> Commit {
-        self.rewind();
-        for &id in self.backlog.iter().filter(|_| !keeps_prefixes) {
-            self.sends[usize::from(id)].booked = 0;
-        }
-        let replayed = |slot| {
-            let mut backlog = self.backlog.iter().map(|&id| &self.sends[usize::from(id)]);
-            backlog.find(|send| send.slot == slot)
-        };
-        let confirmed = (self.chunked.iter())
-            .filter(|&slot| slot >= seen.first_slot)
-            .map(|slot| match replayed(slot) {
-                Some(send) => (slot, Confirmed::Prefix(send.booked)),
-                None => (slot, Confirmed::Whole),
-            });
-        let (first_eager, eager) = self.eager.copies(seen.eager);
-        Commit {
-            next_slot: self.next_slot,
-            confirmed: confirmed.collect(),
-            first_eager,
-            eager,
-        }
-    }
-
-    /// Handles the answer to a commit. `eager` says whether the receiver takes eager messages. The
-    /// caller adds the new paths afterwards.
-    pub fn on_resume(&mut self, resume: &Resume, striping: Striping, eager: bool) -> Result<()> {
-        let target_of = |slot| {
-            let found = resume.open.binary_search_by_key(&slot, |open| open.0);
-            found.ok().map(|index| resume.open[index].1)
-        };
-        self.complete_unless(|slot| target_of(slot).is_some());
-        self.schedule = Schedule::new(striping);
-        for &id in &self.backlog {
-            let send = &mut self.sends[usize::from(id)];
-            send.target = target_of(send.slot).unwrap_or_default();
-            self.wants_bulk |= self
-                .schedule
-                .is_bulk(send.buffer.len, send.remainder(id, false).on_gpu);
-        }
-        for grant in &mut self.grants {
-            let target = target_of(grant.slot);
-            grant.target = target.ok_or_else(|| Error::violation("a grant that it took back"))?;
-            // The rest of the grant's group may be granted again, or be filled by eager messages.
-            grant.followers = 0;
-        }
-        self.grants_paused = false;
-        self.eager.enable(eager && striping.inline_limit.is_some());
-        self.complete_eager(u64::MAX);
-        self.eager.release(resume.released)
-    }
-
-    /// The receiver has closed the link with these slots unfilled. Completes the other sends.
-    pub fn on_receiver_closed(&mut self, unfilled: &[u64]) {
-        self.rewind();
-        self.complete_unless(|slot| unfilled.contains(&slot));
-    }
-
-    /// The receiver has exited without closing the link. Completes the sends that `seen` covers.
-    pub fn on_receiver_exit(&mut self, seen: RecvWatermark) {
-        self.rewind();
-        self.complete_unless(|slot| slot >= seen.first_slot);
-        self.complete_eager(seen.eager);
-    }
-
-    fn complete_eager(&mut self, count: u64) {
-        self.eager
-            .mark_seen(count, |id| self.sends[usize::from(id)].waits = 0);
-    }
-
-    /// Puts each incomplete chunked send back in the backlog, from its first unconfirmed byte.
-    fn rewind(&mut self) {
-        for (id, offset) in std::mem::take(&mut self.schedule).into_unconfirmed(&mut self.traffic) {
-            let send = &mut self.sends[usize::from(id)];
-            (send.booked, send.waits) = (send.booked.min(offset), 1);
-            if !self.backlog.contains(&id) {
-                self.backlog.push_back(id);
-            }
-        }
-        let slot = |id: &RequestId| self.sends[usize::from(*id)].slot;
-        self.backlog.make_contiguous().sort_unstable_by_key(slot);
-    }
-
-    fn complete_unless(&mut self, is_unfilled: impl Fn(u64) -> bool) {
-        self.backlog.retain(|&id| {
-            let send = &mut self.sends[usize::from(id)];
-            send.waits = is_unfilled(send.slot).into();
-            send.waits > 0
-        });
-    }
-}
-
 #[cold]
 fn grant_out_of_order() -> Error {
     Error::violation("a grant out of turn")
@@ -539,7 +434,7 @@ impl Send {
             offset: self.booked,
             len: self.buffer.len,
             on_gpu: self.buffer.on_gpu || self.target.staged,
-            is_batched: self.buffer.is_batched,
+            is_bulk: self.is_bulk,
             is_mapped: maps && self.buffer.export != 0 && self.target.staged,
         }
     }

@@ -540,7 +540,7 @@ fn an_exit_waits_20_s_from_the_start_of_the_silence_or_3_s_after_an_abort() {
         let last_abort = abort_age.map(|age| session.now - age);
         let mut linger = Linger::new(session.now, last_abort, &session.liveness);
         let mut polls = (0..).map(|count| ms(50 * count));
-        polls.find(|&time| linger.has_expired(session.now + time))
+        polls.find(|&time| linger.has_expired(session.now + time, 0))
     };
     let mut session = Session::new(UNREACHABLE);
     session.run(secs(60));
@@ -554,12 +554,25 @@ fn an_exit_waits_20_s_from_the_start_of_the_silence_or_3_s_after_an_abort() {
 }
 
 #[test]
+fn an_exit_waits_for_as_long_as_a_large_commit_is_taken() {
+    const COMMIT: u64 = 128 << 20;
+    let wait = |bytes_per_ms: u64| {
+        let session = Session::new(RUNNING);
+        let mut linger = Linger::new(session.now, None, &session.liveness);
+        let taken = |time: u64| COMMIT.min(bytes_per_ms * time);
+        let mut polls = (0..).step_by(50);
+        polls.find(|&time| linger.has_expired(session.now + ms(time), taken(time)))
+    };
+    assert!(wait(1 << 10).unwrap() > COMMIT >> 10);
+    assert_eq!(wait(10), Some(20_000));
+}
+
+#[test]
 fn an_exit_waits_for_the_messages_that_complete_sends_and_for_no_others() {
     let commit = |count| Commit {
         eager: vec![
             EagerMessage {
-                tag: 0,
-                first_slot: 0,
+                header: Default::default(),
                 bytes: vec![1],
             };
             count
@@ -569,10 +582,12 @@ fn an_exit_waits_for_the_messages_that_complete_sends_and_for_no_others() {
     let sender_closed = |count| LinkMessage::SenderClosed {
         error: None,
         commit: Some(commit(count)),
+        eager: 0,
     };
     let receiver_closed = || LinkMessage::ReceiverClosed {
         error: None,
         unfilled: Vec::new(),
+        eager: 0,
     };
     let mut stopped = Session::new(STOPPED);
     stopped.send();

@@ -33,7 +33,7 @@ fn transmits(
         export,
         ..Buffer::default()
     };
-    assert!(sender.send(0, buffer, |_| ()).unwrap().is_some());
+    assert!(sender.send(0, buffer).unwrap().is_some());
     std::iter::from_fn(|| sender.poll_transmit()).collect()
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use proptest::prelude::*;
 
-use super::pair::{Pair, TCP, VERBS, buffer};
+use super::pair::{INLINE, Pair, TCP, VERBS, buffer};
 use crate::error::Fault;
 use crate::frame::Frame;
 use crate::*;
@@ -38,10 +38,12 @@ proptest! {
         groups in traffic(),
         striping in prop_oneof![3 => Just(TCP), 1 => Just(VERBS)],
         paths in 1..=3usize,
+        window in prop_oneof![Just(0), 1..4u32],
         paces in prop::array::uniform9(1..40u32),
         mut random in Just(()).prop_perturb(|(), random| random),
     ) {
         let mut pair = Pair::new(striping, paths);
+        pair.set_window(window);
         let mut unsent: [VecDeque<Vec<u8>>; 3] = Default::default();
         let mut unposted = VecDeque::new();
         for (number, lens) in groups.iter().enumerate() {
@@ -116,7 +118,7 @@ fn an_early_acknowledgement_frees_no_memory_that_is_still_to_be_read() {
         region: 5,
         ..buffer(0, 8)
     };
-    let request = sender.send(0, buffer, |_| ()).unwrap().unwrap();
+    let request = sender.send(0, buffer).unwrap().unwrap();
     sender.poll_transmit().unwrap();
     sender.on_delivered(0, 1).unwrap();
     assert!(sender.uses(5) && sender.take_completed(request).unwrap().is_none());
@@ -126,19 +128,19 @@ fn an_early_acknowledgement_frees_no_memory_that_is_still_to_be_read() {
 
 #[test]
 fn a_medium_message_is_copied_only_when_it_has_no_grant() {
-    let bytes = payload(0, ALWAYS_EAGER + 1);
+    let bytes = payload(0, INLINE.message as usize + 1);
     let mut pair = granted(TCP, 1, &[(0, bytes.len())]);
     pair.send(0, &bytes).unwrap();
     pair.send(0, &bytes).unwrap();
     assert!(matches!(
         pair.paths[0].make_contiguous(),
-        [(Frame::Chunk(_), _), (Frame::Eager { .. }, _)]
+        [(Frame::Chunk(_), _), (Frame::Eager(_), _)]
     ));
 }
 
 #[test]
 fn of_a_run_of_medium_messages_only_the_first_takes_the_inline_path() {
-    let bytes = payload(0, EAGER_LIMIT / 2 + 1);
+    let bytes = payload(0, INLINE.message as usize);
     let mut pair = granted(TCP, 2, &[(0, bytes.len()); 3]);
     for _ in 0..3 {
         pair.send(0, &bytes).unwrap();
@@ -193,6 +195,76 @@ fn a_posted_receive_is_served_when_another_tag_holds_all_the_credit() {
 }
 
 #[test]
+fn a_window_lets_that_much_be_done_before_any_receive() {
+    let (mut pair, len) = (Pair::new(TCP, 3), 128 << 10);
+    pair.set_window(1);
+    let mut count = 0;
+    while let Some(request) = pair.send(0, &payload(count, len)) {
+        count += 1;
+        pair.drain();
+        assert!(pair.sender.take_completed(request).unwrap().is_some());
+    }
+    assert_eq!(count * len, BLOCK_BYTES);
+    for number in 0..count {
+        let (request, index) = pair.post(&[(0, len)]).unwrap();
+        assert!(pair.receiver.is_complete(request).unwrap());
+        assert!(pair.memory.borrow().buffers[index] == payload(number, len));
+    }
+    pair.drain();
+    assert!(pair.send(0, &payload(0, len)).is_some());
+}
+
+#[test]
+fn an_eager_message_waits_for_an_earlier_one_on_another_stream() {
+    let mut pair = Pair::new(TCP, 2);
+    pair.set_window(1);
+    let receives = [(); 2].map(|()| pair.post(&[(0, 100_000)]).unwrap().0);
+    for len in [100_000, 8] {
+        pair.send(0, &payload(0, len)).unwrap();
+    }
+    assert!(pair.deliver(0).unwrap());
+    assert!(receives.iter().all(|&it| pair.receiver.is_waiting(it)));
+    assert!(pair.deliver(1).unwrap());
+    let lens = receives.map(|it| pair.receiver.take_completed(it).unwrap().unwrap()[0]);
+    assert_eq!(lens, [100_000, 8]);
+}
+
+#[test]
+fn a_bulk_stream_may_not_bring_more_than_the_window() {
+    let mut pair = Pair::new(TCP, 2);
+    pair.sender.eager.resize_window(1);
+    pair.send(0, &payload(0, 100_000)).unwrap();
+    assert_eq!(pair.deliver(1).unwrap_err().fault(), Fault::Remote);
+}
+
+#[test]
+fn short_messages_behind_an_untested_send_may_share_a_write() {
+    let sender = &mut Pair::new(TCP, 1).sender;
+    let waits = [8, 8, 9000, 8].map(|len| {
+        sender.send(0, buffer(0, len)).unwrap().unwrap();
+        let waits = sender.is_in_short_run();
+        sender.save_eager(|_, _| ());
+        waits
+    });
+    assert_eq!(waits, [false, true, false, true]);
+}
+
+#[test]
+fn a_long_link_keeps_to_its_first_bulk_stream_while_that_keeps_up() {
+    let striping = Striping {
+        window: 8 << 20,
+        ..TCP
+    };
+    let mut pair = Pair::new(striping, 4);
+    pair.set_window(8);
+    for _ in 0..4 {
+        pair.send(0, &payload(0, BLOCK_BYTES)).unwrap();
+    }
+    let loads = Vec::from_iter(pair.paths.iter().map(VecDeque::len));
+    assert_eq!(loads, [0, 3, 1, 0]);
+}
+
+#[test]
 fn small_messages_stop_costing_grants() {
     let mut pair = Pair::new(TCP, 1);
     let mut replies = 0;
@@ -219,7 +291,7 @@ fn an_oversize_send_is_refused_by_whichever_end_sees_it() {
     assert_eq!(pair.memory.borrow().buffers[0], [0; 8]);
 
     let mut pair = granted(TCP, 1, &[(0, 8)]);
-    let error = pair.sender.send(0, buffer(0, 9), |_| ()).unwrap_err();
+    let error = pair.sender.send(0, buffer(0, 9)).unwrap_err();
     assert!(error.fault() == Fault::Usage && error.to_string().contains(oversize));
 }
 
@@ -248,8 +320,15 @@ fn frames_that_no_correct_peer_sends_are_errors() {
             "{slot} {len} {total:?}"
         );
     }
-    let mut flooded = granted();
-    assert!((0..=EAGER_MESSAGES).any(|_| flooded.receiver.on_eager(9, 0, &[]).is_err()));
+    let header = |number| EagerHeader {
+        number,
+        tag: 9,
+        ..EagerHeader::default()
+    };
+    let mut flooded = granted().receiver;
+    let refused = (0..).find(|&number| flooded.on_eager(header(number), &[]).is_err());
+    assert_eq!(refused, Some(EAGER_MESSAGES as u64));
+    assert!(flooded.on_eager(header(0), &[]).is_err());
 }
 
 /// Data that one migration has flushed must not wait for the next migration's flush.

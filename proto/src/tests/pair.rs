@@ -6,10 +6,15 @@ use std::rc::Rc;
 
 use crate::error::Result;
 use crate::frame::Frame;
+use crate::migration::EagerMessage;
 use crate::*;
 
+pub const INLINE: InlineLimits = InlineLimits {
+    message: 32 << 10,
+    run: 48 << 10,
+};
 pub const TCP: Striping = Striping {
-    inline_limit: Some(EAGER_LIMIT as u32),
+    inline: Some(INLINE),
     min_chunk: 32 << 10,
     max_chunk: 48 << 10,
     chunks_per_path: 1,
@@ -17,7 +22,7 @@ pub const TCP: Striping = Striping {
     maps: false,
 };
 pub const VERBS: Striping = Striping {
-    inline_limit: None,
+    inline: None,
     min_chunk: 0,
     ..TCP
 };
@@ -96,7 +101,7 @@ impl Pair {
         let commit = pair.sender.commit(pair.receiver.watermark(), true);
         let resume = pair
             .receiver
-            .on_commit(&commit, true, || pair.memory.clone());
+            .on_commit(commit, true, || pair.memory.clone());
         pair.sender
             .on_resume(&resume.unwrap(), striping, true)
             .unwrap();
@@ -107,10 +112,16 @@ impl Pair {
         pair
     }
 
+    pub fn set_window(&mut self, blocks: u32) {
+        self.receiver.resize_window(blocks);
+        self.sender.eager.resize_window(blocks);
+    }
+
     pub fn send(&mut self, tag: i32, bytes: &[u8]) -> Option<RequestId> {
         let source = buffer(self.sent.len() as u64 * SPACING, bytes.len());
-        let fill = |copy: &mut [u8]| copy.copy_from_slice(bytes);
-        let request = self.sender.send(tag, source, fill).unwrap();
+        let request = self.sender.send(tag, source).unwrap();
+        self.sender
+            .save_eager(|_, copy| copy.copy_from_slice(bytes));
         self.sent.extend(request.map(|_| bytes.to_vec()));
         self.grant_requests.extend(self.sender.grant_request());
         self.pump();
@@ -132,18 +143,16 @@ impl Pair {
 
     fn pump(&mut self) {
         while let Some((path, transmit)) = self.sender.poll_transmit() {
-            let bytes = if let Frame::Eager { .. } = transmit.header {
-                let bytes = self.sender.eager.bytes_of(&transmit).to_vec();
-                self.sender.on_eager_written();
-                bytes
-            } else {
-                self.chunks_read[path] += 1;
-                self.sender.on_read(path, self.chunks_read[path]);
-                let Buffer { address, len, .. } = transmit.source;
-                self.sent[(address / SPACING) as usize][(address % SPACING) as usize..]
-                    [..len as usize]
-                    .to_vec()
-            };
+            let Buffer { address, len, .. } = transmit.source;
+            let message = &self.sent[(address / SPACING) as usize];
+            let bytes = message[(address % SPACING) as usize..][..len as usize].to_vec();
+            match transmit.header {
+                Frame::Eager(header) if path == 0 => self.sender.on_eager_written(header.number),
+                _ => {
+                    self.chunks_read[path] += 1;
+                    self.sender.on_read(path, self.chunks_read[path]);
+                }
+            }
             self.paths[path].push_back((Frame::decode(transmit.header.encode()).unwrap(), bytes));
         }
         self.replies
@@ -167,12 +176,11 @@ impl Pair {
             self.receiver.on_frame(frame)?;
         } else {
             match self.paths[queue].pop_front() {
-                Some((
-                    Frame::Eager {
-                        tag, first_slot, ..
-                    },
-                    bytes,
-                )) => self.receiver.on_eager(tag, first_slot, &bytes)?,
+                Some((Frame::Eager(header), bytes)) if header.is_bulk => {
+                    let message = Box::new(EagerMessage { header, bytes });
+                    self.receiver.on_bulk_eager(queue, message)?;
+                }
+                Some((Frame::Eager(header), bytes)) => self.receiver.on_eager(header, &bytes)?,
                 Some((Frame::Chunk(chunk), bytes)) => {
                     assert!(chunk.offset.is_multiple_of(CHUNK_ALIGNMENT));
                     let index = self.memory.borrow().exposed[&chunk.slot];

@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 
+use super::pair::INLINE;
 use crate::schedule::{Remainder, Schedule};
-use crate::{CHUNK_ALIGNMENT, EAGER_LIMIT, PathId, Striping};
+use crate::{CHUNK_ALIGNMENT, PathId, Striping};
 
 /// The transports' real striping, with the default settings.
 const TCP: Striping = Striping {
-    inline_limit: Some(EAGER_LIMIT as u32),
+    inline: Some(INLINE),
     min_chunk: 256 << 10,
     max_chunk: 1 << 20,
     chunks_per_path: 1,
@@ -15,7 +16,7 @@ const TCP: Striping = Striping {
     maps: false,
 };
 const VERBS: Striping = Striping {
-    inline_limit: None,
+    inline: None,
     min_chunk: 2 << 20,
     max_chunk: 2 << 20,
     chunks_per_path: 1,
@@ -44,14 +45,14 @@ fn remainder(request: u8, offset: u32, len: u32) -> Remainder {
         len,
         on_gpu: false,
         is_mapped: false,
-        is_batched: false,
+        is_bulk: len > INLINE.message,
     }
 }
 
 impl Link {
     fn new(striping: Striping, paths_per_rail: usize) -> Self {
         let mut schedule = Schedule::new(striping.for_rails(2));
-        let inline = striping.inline_limit.map(|_| 0);
+        let inline = striping.inline.map(|_| 0);
         let rails = inline
             .into_iter()
             .chain((0..2 * paths_per_rail).map(|path| path % 2));
@@ -215,7 +216,7 @@ fn a_link_window_limits_what_a_wrong_estimate_costs() {
 #[test]
 fn a_small_message_takes_one_path() {
     for striping in [TCP, VERBS] {
-        for len in [0, 1, 4096, EAGER_LIMIT as u32] {
+        for len in [0, 1, 4096, INLINE.message] {
             let rest = remainder(0, 0, len);
             assert_eq!(Link::new(striping, 2).schedule.book(rest), Some((0, len)));
         }

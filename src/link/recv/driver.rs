@@ -38,10 +38,13 @@ impl Role for Receiving {
 
     fn path_status(state: &mut State) -> PathStatus {
         let has_unfilled = state.machine.receiver.has_unfilled();
+        let has_window = state.machine.receiver.has_window();
         let progress = (state.path_set.as_mut()).map(|it| it.ack_progress(has_unfilled));
         PathStatus {
             control: progress.and_then(|it| it.map_err(|error| state.on_error(error)).ok()),
-            may_deliver_more: state.streams().is_some_and(|it| it.may_deliver_eager()),
+            may_deliver_more: state
+                .streams()
+                .is_some_and(|it| it.may_deliver_eager(has_window)),
             ..PathStatus::default()
         }
     }
@@ -153,6 +156,7 @@ impl Role for Receiving {
 
     fn trim(state: &mut State) -> bool {
         state.machine.receiver.trim::<Madvise>();
+        state.machine.return_window_credit();
         state.reply();
         if let Some(streams) = state.streams() {
             streams.trim();

@@ -24,6 +24,14 @@ use crate::transport::stream::{
 };
 use crate::transport::verbs::{self, Bounces, LocalPort, RecvRails};
 
+/// What a new stream's reader depends on, besides the stream.
+#[derive(Clone, Copy)]
+struct ReaderInputs<'a> {
+    imports: &'a Arc<Imports>,
+    /// Reading an eager message from a bulk stream may allocate, which only a worker may do.
+    has_window: bool,
+}
+
 /// The reader of a new stream. Its resources are reserved before the stream is welcomed.
 enum StreamReader {
     Control,
@@ -183,11 +191,14 @@ impl Core {
         pipe: Pipe,
     ) {
         let is_current = epoch == state.link().epoch() && state.link().is_open();
-        let imports = &state.role.ipc.imports;
+        let inputs = ReaderInputs {
+            imports: &state.role.ipc.imports,
+            has_window: state.machine.receiver.has_window(),
+        };
         let next = state.next.as_mut().filter(|next| next.epoch == epoch);
         match (next.and_then(|next| next.path_set.streams_mut()), number) {
-            (Some(streams), None | Some(0)) => _ = self.add_stream(streams, number, pipe, imports),
-            (Some(streams), Some(SINGLE_SOCKET)) => self.add_single_socket(streams, pipe, imports),
+            (Some(streams), None | Some(0)) => _ = self.add_stream(streams, number, pipe, inputs),
+            (Some(streams), Some(SINGLE_SOCKET)) => self.add_single_socket(streams, pipe, inputs),
             (None, Some(1..)) if is_current => {
                 let Some(PathSet::Streams(streams)) = &mut state.path_set else {
                     return;
@@ -195,7 +206,7 @@ impl Core {
                 if state.role.is_source_unreadable {
                     streams.targets.mark_source_unreadable();
                 }
-                match self.add_stream(streams, number, pipe, imports) {
+                match self.add_stream(streams, number, pipe, inputs) {
                     Ok(true) => state.machine.receiver.add_path(),
                     Ok(false) => {}
                     // The sender may be using the stream already.
@@ -213,12 +224,12 @@ impl Core {
         }
     }
 
-    fn add_single_socket(&self, streams: &mut RecvStreams, pipe: Pipe, imports: &Arc<Imports>) {
+    fn add_single_socket(&self, streams: &mut RecvStreams, pipe: Pipe, inputs: ReaderInputs) {
         if streams.control.is_some() || pipe.socket.is_local() {
             return;
         }
         let replies = pipe.other_direction();
-        if matches!(self.add_stream(streams, Some(0), pipe, imports), Ok(true)) {
+        if matches!(self.add_stream(streams, Some(0), pipe, inputs), Ok(true)) {
             streams.control = Some(Control::of_receiver(replies));
             streams.has_single_socket = true;
         }
@@ -231,7 +242,7 @@ impl Core {
         streams: &mut RecvStreams,
         number: Option<u8>,
         mut pipe: Pipe,
-        imports: &Arc<Imports>,
+        inputs: ReaderInputs,
     ) -> Result<bool> {
         let path = number.map(|number| number & !OPTIONAL_STREAM);
         let is_in_turn = match path.map(usize::from) {
@@ -249,7 +260,7 @@ impl Core {
         let permit = (path != number).then(|| pool.quota.permit(None));
         let read_by = permit.transpose().and_then(|permit| {
             pipe.permit = permit;
-            self.reader_for(path, streams.maps, &pipe, &targets)
+            self.reader_for(path, streams.maps, inputs.has_window, &pipe, &targets)
         });
         let socket = &pipe.socket;
         let reply = |reply| socket.send(&handshake::encode(&reply));
@@ -274,7 +285,7 @@ impl Core {
             }
             StreamReader::Copier => {
                 let copier = &self.context.copier;
-                Box::new(copier.path(&base.runtime, pipe, targets, imports.clone())?)
+                Box::new(copier.path(&base.runtime, pipe, targets, inputs.imports.clone())?)
             }
             StreamReader::Workers(reader) => Box::new(BulkRecv::new(pipe, reader, pool)?),
             StreamReader::Caller(reader) => Box::new(InlineRecv::new(pipe, reader)),
@@ -288,17 +299,20 @@ impl Core {
         &self,
         path: Option<u8>,
         maps: bool,
+        has_window: bool,
         pipe: &Pipe,
         targets: &Arc<Targets>,
     ) -> Result<StreamReader> {
-        let context = &self.context;
+        let (context, pool) = (&self.context, &self.context.pool);
         Ok(match path {
             None => StreamReader::Control,
             Some(1) if maps => {
                 context.copier.start(&context.base.runtime)?;
                 StreamReader::Copier
             }
-            Some(1..) if context.uses_workers(&self.device)? => {
+            Some(1..)
+                if context.uses_workers(&self.device)? || has_window && pool.start().is_ok() =>
+            {
                 StreamReader::Workers(Reader::new(pipe, targets.clone(), true)?)
             }
             Some(_) => StreamReader::Caller(Reader::new(pipe, targets.clone(), false)?),

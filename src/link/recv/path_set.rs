@@ -109,9 +109,13 @@ impl PathSet {
 }
 
 impl RecvStreams {
-    /// Whether the stream that carries eager messages is open.
-    pub fn may_deliver_eager(&self) -> bool {
-        self.paths.first().is_some_and(|stream| !stream.has_ended)
+    /// Whether a stream that may carry eager messages is open.
+    pub fn may_deliver_eager(&self, has_window: bool) -> bool {
+        let mut streams = self
+            .paths
+            .iter()
+            .take(if has_window { usize::MAX } else { 1 });
+        streams.any(|stream| !stream.has_ended)
     }
 
     /// `None` for the path of mapped messages. The sender adds streams to its rails in turn.
@@ -175,6 +179,7 @@ impl RecvStreams {
     pub fn trim(&mut self) {
         self.paths.iter_mut().for_each(|stream| stream.path.trim());
         self.control.iter_mut().for_each(Control::trim);
+        self.targets.spares.clear();
     }
 }
 

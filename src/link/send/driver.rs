@@ -42,18 +42,18 @@ impl Role for Sending {
     }
 
     fn tick(core: &Arc<Core>, state: &mut State, paths: &PathStatus) -> bool {
-        if state.link().may_transmit() {
-            if let Some(path_set) = &mut state.path_set {
-                core.open_requested_streams(path_set);
-            }
-            core.warn_of_overdue_mapping(state);
-        }
         let (now, peer) = (Instant::now(), core.peer_status(&state.stats.routes));
         let machine = &mut state.machine;
         let goes_on = (core.role.peer).with_routes(|it| machine.handle_tick(now, paths, peer, it));
         let is_down =
             machine.blocked_reason(now) == Some(BlockedReason::PathDown) && machine.has_requests();
         state.stats.measure(now, machine.take_activity(), is_down);
+        if state.link().may_transmit() {
+            if let Some(path_set) = &mut state.path_set {
+                core.open_requested_streams(path_set, state.machine.streams_for_window());
+            }
+            core.warn_of_overdue_mapping(state);
+        }
         goes_on
     }
 
@@ -121,6 +121,7 @@ impl Role for Sending {
         if let Some(streams) = state.streams() {
             streams.trim();
         }
+        state.machine.release_eager_window(Instant::now());
         state.machine.sender.trim::<Madvise>()
     }
 

@@ -42,6 +42,15 @@ impl LazyStreams {
         }
     }
 
+    /// Requests at least that many streams.
+    fn raise_to(&mut self, count: usize) {
+        if count > self.count {
+            (self.count, self.is_requested) = (count, true);
+            // The task may have ended. One that is opening a stream finds the new count afterwards.
+            self.task.take_if(|_| !self.is_joining);
+        }
+    }
+
     /// Returns true the first time, if there is any stream to open.
     pub fn request(&mut self) -> bool {
         self.count > 0 && !std::mem::replace(&mut self.is_requested, true)
@@ -60,13 +69,19 @@ struct NextStream {
 }
 
 impl Core {
-    /// Starts to open the bulk streams if a send has requested them. A data call cannot, since
-    /// spawning a task allocates. The task ends with its path set.
-    pub(super) fn open_requested_streams(self: &Arc<Self>, path_set: &mut PathSet) {
-        if let Some(SendStreams { lazy, .. }) = path_set.streams_mut()
-            && lazy.is_requested
-            && lazy.task.is_none()
-        {
+    /// Starts to open the bulk streams if a send has requested them, or if the eager window needs
+    /// `for_window` of them. A data call cannot, since spawning a task allocates. The task ends with
+    /// its path set.
+    pub(super) fn open_requested_streams(
+        self: &Arc<Self>,
+        path_set: &mut PathSet,
+        for_window: usize,
+    ) {
+        let Some(SendStreams { lazy, rails, .. }) = path_set.streams_mut() else {
+            return;
+        };
+        lazy.raise_to(for_window.next_multiple_of(rails.len()));
+        if lazy.is_requested && lazy.task.is_none() {
             lazy.task = Some(self.spawn("opening streams", self.clone().open_bulk_streams()));
         }
     }
@@ -144,13 +159,14 @@ impl Core {
         if next.is_mapped {
             return Ok(Box::new(InlineSend::new(pipe, false)));
         }
-        // No send is done until its chunks are acknowledged, so a close may discard unsent bytes.
+        // Until the stream carries an eager message, a close may discard its unsent bytes.
         pipe.socket.reset_on_close(true);
         // If the receiver pulls the data, a worker has nothing to copy here.
         let is_pulled = pipe.can_pull();
         let is_heavy = !is_pulled || self.device.takes_gpu_memory();
         if is_heavy && self.context.uses_workers(&self.device)? {
-            return Ok(Box::new(BulkSend::new(pipe, pool)?));
+            let lent = self.fences.lent_pages.clone();
+            return Ok(Box::new(BulkSend::new(pipe, pool, lent)?));
         }
         Ok(Box::new(InlineSend::new(pipe, is_pulled)))
     }

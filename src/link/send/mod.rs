@@ -196,7 +196,7 @@ impl State {
     /// As for [`SendLink::send`].
     #[inline(never)]
     unsafe fn send_on_slow_path(&mut self, tag: i32, buffer: Buffer) -> Result<Option<RequestId>> {
-        if self.machine.sender.lacks_grant(tag, &buffer) {
+        if self.machine.sender.wants_replies(tag, &buffer) {
             self.on_path_set(|path_set, sender, _| path_set.poll_grants(sender));
         }
         if let Some(cause) = self.link().cause().cloned() {
@@ -210,19 +210,19 @@ impl State {
         let Some(buffer) = self.with_export(tag, buffer) else {
             return Ok(None);
         };
-        // SAFETY: the buffer is lent for reading, and a GPU buffer is never sent eagerly.
-        let copy = |copy: &mut [u8]| unsafe { memory::copy_out(buffer.address, copy) };
-        let taken = self.machine.sender.send(tag, buffer, copy);
+        let taken = self.machine.sender.send(tag, buffer);
         let request = taken.inspect_err(|error| self.fail(error.clone()))?;
         if let Some(id) = request {
             (self.role.trace).record_send(id, buffer.len, &self.machine.sender);
         }
         self.on_path_set(|path_set, sender, trace| {
-            if request.is_some() && !buffer.is_batched {
+            if request.is_some() && !buffer.is_batched && !sender.is_in_short_run() {
                 path_set.transmit(sender, trace)?;
             }
             path_set.request_grants(sender)
         });
+        // SAFETY: the buffer is lent for reading, and a GPU buffer is never sent eagerly.
+        (self.machine.sender).save_eager(|from, copy| unsafe { memory::copy_out(from, copy) });
         self.request_bulk_streams();
         Ok(request)
     }

@@ -15,7 +15,7 @@ use crate::transport::{AckProgress, Fence, FenceJob, SendPath, more_severe};
 pub type PathSet = crate::link::path_set::PathSet<Sending>;
 
 pub struct SendStreams {
-    /// Each with its rail. The first is the one that carries eager messages.
+    /// Each with its rail. The first is the inline stream.
     pub paths: Vec<(usize, Box<dyn SendPath>)>,
     pub control: Control,
     pub rails: Vec<Candidate>,
@@ -80,7 +80,7 @@ impl PathSet {
     pub fn transmit(&mut self, sender: &mut Sender, trace: &mut ChunkTrace) -> Result<()> {
         while let Some((path, transmit)) = sender.poll_transmit() {
             trace.record_chunks(sender);
-            // SAFETY: the source lies in a buffer given to `send`, or in the sender's copy of one.
+            // SAFETY: the source lies in a buffer given to `send`, whose request is not done.
             unsafe {
                 match self {
                     Self::Verbs(rails) => rails.post(path, transmit)?,

@@ -1,6 +1,7 @@
 //! Non-blocking sockets that raise no SIGPIPE and stay out of forked children.
 
 mod local;
+mod zero_copy;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
@@ -11,6 +12,7 @@ use std::{fmt, io};
 
 use socket2::{Domain, TcpKeepalive, Type};
 
+pub use self::zero_copy::Released;
 use super::check;
 use super::fork::CloseOnFork;
 use super::routing::source_for;
@@ -96,7 +98,7 @@ impl Socket {
         }
         if let Some(address) = from {
             // Otherwise each connection would use up a port for every destination.
-            this.enable(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT);
+            let _ = this.set_flag(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT);
             this.inner.bind(&(*address).into())?;
         }
         if small_packets {
@@ -288,12 +290,11 @@ impl Socket {
         self.received(unsafe { libc::recvmsg(self.as_raw_fd(), &mut message_of(parts), 0) })
     }
 
-    /// Sets an option that is only an optimisation, and ignores a failure.
-    fn enable(&self, level: libc::c_int, option: libc::c_int) {
+    fn set_flag(&self, level: libc::c_int, option: libc::c_int) -> io::Result<()> {
         let on: libc::c_int = 1;
-        let len = size_of_val(&on) as libc::socklen_t;
+        let (value, len) = ((&raw const on).cast(), size_of_val(&on) as libc::socklen_t);
         // SAFETY: the kernel reads one integer.
-        unsafe { libc::setsockopt(self.as_raw_fd(), level, option, (&raw const on).cast(), len) };
+        check(unsafe { libc::setsockopt(self.as_raw_fd(), level, option, value, len) }).map(drop)
     }
 
     fn open(domain: Domain) -> io::Result<Self> {

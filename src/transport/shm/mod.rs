@@ -19,7 +19,7 @@ pub use pull::Source;
 use self::pull::RevocationWord;
 use self::ring::{Cursor, End};
 use crate::error::{Error, Result};
-use crate::protocol::{EAGER_LIMIT, Striping};
+use crate::protocol::{InlineLimits, Striping};
 use crate::sys::fork::CloseOnFork;
 use crate::sys::resident;
 use crate::sys::shared::SharedMemory;
@@ -27,6 +27,9 @@ use crate::sys::socket::{Received, Socket};
 
 /// More streams would share the same memory bandwidth, and each takes a ring.
 pub const MAX_BULK_STREAMS: usize = 4;
+
+/// Above this size, a worker's one copy is quicker than the caller's two through the ring.
+const INLINE_BYTES: u32 = 32 << 10;
 
 const HEADER_BYTES: usize = 4096;
 const DATA_RING_BYTES: usize = 512 << 10;
@@ -68,7 +71,10 @@ pub struct Channel {
 
 pub fn striping() -> Striping {
     Striping {
-        inline_limit: Some(EAGER_LIMIT as u32),
+        inline: Some(InlineLimits {
+            message: INLINE_BYTES,
+            run: INLINE_BYTES,
+        }),
         min_chunk: 128 << 10,
         max_chunk: 1 << 20,
         chunks_per_path: 1,

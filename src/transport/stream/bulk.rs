@@ -7,14 +7,16 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use super::Pipe;
 use super::armed_flag::ArmedFlag;
 use super::pool::{Job, Pool};
-use super::reader::{ReadEvent, Reader};
+use super::reader::{ReadEvent, Reader, Sink};
 use super::writer::Writer;
+use super::zero_copy::{LentPages, ZeroCopy};
+use super::{Pipe, misplaced_eager};
 use crate::error::{Error, Result};
 use crate::protocol::frame::Frame;
-use crate::protocol::{Buffer, Chunk, PATH_CHUNKS, PathId, Sender, Transmit};
+use crate::protocol::migration::EagerMessage;
+use crate::protocol::{Buffer, Chunk, EagerHeader, PATH_CHUNKS, PathId, Sender, Transmit};
 use crate::sys::epoll::{READABLE, WRITABLE};
 use crate::transport::poller::Registration;
 use crate::transport::{Receiver, RecvPath, SendPath, StreamSample};
@@ -22,7 +24,7 @@ use crate::transport::{Receiver, RecvPath, SendPath, StreamSample};
 pub struct BulkSend {
     stream: FenceOnDrop<SendWork>,
     pipe: Arc<Pipe>,
-    transmits: Producer<QueuedChunk>,
+    transmits: Producer<Queued>,
     posted: bool,
 }
 
@@ -34,6 +36,9 @@ pub struct BulkRecv {
 /// What a worker does with a ready stream.
 trait Work: Send + Sized + 'static {
     fn run(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()>;
+
+    /// Called once no worker can run the stream again.
+    fn end(self, _pipe: &Pipe) {}
 }
 
 struct Stream<W> {
@@ -46,11 +51,12 @@ struct Stream<W> {
 }
 
 /// Dropping this handle is the fence: it waits for the worker that is serving the stream.
-struct FenceOnDrop<W>(Arc<Stream<W>>);
+struct FenceOnDrop<W: Work>(Arc<Stream<W>>);
 
 struct SendWork {
-    transmits: Consumer<QueuedChunk>,
+    transmits: Consumer<Queued>,
     writer: Writer,
+    lent: LentPages,
 }
 
 struct RecvWork {
@@ -59,29 +65,41 @@ struct RecvWork {
 }
 
 /// A compact [`Transmit`], because the queues are most of an idle stream's memory.
-struct QueuedChunk {
-    chunk: Chunk,
-    address: u64,
-    /// The source's region, if the source is on a GPU.
-    region: Option<NonZeroUsize>,
+enum Queued {
+    Chunk {
+        chunk: Chunk,
+        address: u64,
+        /// The source's region, if the source is on a GPU.
+        region: Option<NonZeroUsize>,
+    },
+    /// An eager message, and its address.
+    Eager(EagerHeader, u64),
 }
 
-/// A compact report of a chunk whose bytes are in place.
-struct Completion {
-    slot: u64,
-    len: u32,
-    /// The message's length plus one, if the chunk ends the message.
-    past_total: Option<NonZeroU32>,
+/// A compact report of what a worker has read.
+enum Completion {
+    /// The chunk's bytes are in place.
+    Chunk {
+        slot: u64,
+        len: u32,
+        /// The message's length plus one, if the chunk ends the message.
+        past_total: Option<NonZeroU32>,
+    },
+    Eager(Box<EagerMessage>),
+    EagerInPlace(EagerHeader),
 }
 
 impl BulkSend {
-    pub fn new(pipe: Pipe, pool: &Pool) -> Result<Self> {
+    pub fn new(pipe: Pipe, pool: &Pool, lent: LentPages) -> Result<Self> {
         let pipe = Arc::new(pipe);
         let (producer, transmits) = RingBuffer::new(PATH_CHUNKS);
+        // A worker may allocate, and most streams never have more than a few transmits.
+        let mut writer = Writer::new(0, pipe.can_pull());
+        writer.zero_copy = ZeroCopy::new(&pipe.socket);
         let work = SendWork {
             transmits,
-            // A worker may allocate, and most streams never have more than a few transmits.
-            writer: Writer::new(0, pipe.can_pull()),
+            writer,
+            lent,
         };
         Ok(Self {
             stream: FenceOnDrop::new(pipe.clone(), work, pool, 0)?,
@@ -131,28 +149,37 @@ impl SendPath for BulkSend {
     }
 }
 
-impl From<Transmit> for QueuedChunk {
+impl From<Transmit> for Queued {
     fn from(Transmit { header, source, .. }: Transmit) -> Self {
-        let Frame::Chunk(chunk) = header else {
-            unreachable!("eager and mapped messages have paths of their own");
-        };
-        Self {
-            chunk,
-            address: source.address,
-            region: NonZeroUsize::new(source.region).filter(|_| source.on_gpu),
+        match header {
+            Frame::Chunk(chunk) => Self::Chunk {
+                chunk,
+                address: source.address,
+                region: NonZeroUsize::new(source.region).filter(|_| source.on_gpu),
+            },
+            Frame::Eager(header) => Self::Eager(header, source.address),
+            _ => unreachable!("mapped messages have a path of their own"),
         }
     }
 }
 
-impl From<QueuedChunk> for Transmit {
-    fn from(posted: QueuedChunk) -> Self {
+impl From<Queued> for Transmit {
+    fn from(posted: Queued) -> Self {
+        let (header, address, len, region) = match posted {
+            Queued::Chunk {
+                chunk,
+                address,
+                region,
+            } => (Frame::Chunk(chunk), address, chunk.len, region),
+            Queued::Eager(header, address) => (Frame::Eager(header), address, header.len, None),
+        };
         Self {
-            header: Frame::Chunk(posted.chunk),
+            header,
             source: Buffer {
-                address: posted.address,
-                len: posted.chunk.len,
-                region: posted.region.map_or(0, NonZeroUsize::get),
-                on_gpu: posted.region.is_some(),
+                address,
+                len,
+                region: region.map_or(0, NonZeroUsize::get),
+                on_gpu: region.is_some(),
                 ..Buffer::default()
             },
             remote_address: 0,
@@ -166,15 +193,19 @@ impl Work for SendWork {
         while !self.writer.has_batch()
             && let Ok(posted) = self.transmits.pop()
         {
-            self.writer.push(posted.into());
+            self.writer.push(pipe, posted.into());
         }
-        self.writer.write(pipe, || {})?;
+        self.writer.write(pipe, |_| {})?;
         let (armed_flag, is_drained) = (&stream.armed_flag, || self.transmits.is_empty());
         armed_flag.set_chunks_written(self.writer.chunks_written());
         if self.writer.is_empty() && is_drained() && armed_flag.clear(is_drained) {
             return Ok(());
         }
         stream.registration.arm(pipe.interest(WRITABLE))
+    }
+
+    fn end(self, pipe: &Pipe) {
+        self.writer.zero_copy.fence(&pipe.socket, &self.lent);
     }
 }
 
@@ -201,9 +232,16 @@ impl RecvPath for BulkRecv {
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
         // The error is read first, so that every chunk from before a failure is reported.
         let health = self.stream.0.health();
-        while let Ok(chunk) = self.completions.pop() {
-            let total = chunk.past_total.map(|past| past.get() - 1);
-            receiver.on_chunk(path, chunk.slot, chunk.len, total)?;
+        while let Ok(completion) = self.completions.pop() {
+            match completion {
+                Completion::Chunk {
+                    slot,
+                    len,
+                    past_total,
+                } => receiver.on_chunk(path, slot, len, past_total.map(|past| past.get() - 1)),
+                Completion::Eager(message) => receiver.on_bulk_eager(path, message),
+                Completion::EagerInPlace(header) => receiver.on_eager_in_place(path, header),
+            }?;
         }
         health
     }
@@ -216,7 +254,7 @@ impl RecvPath for BulkRecv {
 impl From<Chunk> for Completion {
     fn from(chunk: Chunk) -> Self {
         let past = |total| NonZeroU32::MIN.saturating_add(total);
-        Self {
+        Self::Chunk {
             slot: chunk.slot,
             len: chunk.len,
             past_total: chunk.total().map(past),
@@ -224,15 +262,21 @@ impl From<Chunk> for Completion {
     }
 }
 
+impl Sink for Producer<Completion> {
+    fn take(&mut self, event: ReadEvent<'_>) -> Result<()> {
+        let completion = match event {
+            ReadEvent::Chunk(chunk) => chunk.into(),
+            ReadEvent::BulkEager(message) => Completion::Eager(message),
+            ReadEvent::EagerInPlace(header) => Completion::EagerInPlace(header),
+            ReadEvent::Eager(..) => return Err(misplaced_eager()),
+        };
+        (self.push(completion)).map_err(|_| Error::violation("too many chunks at once"))
+    }
+}
+
 impl Work for RecvWork {
     fn run(&mut self, pipe: &Pipe, stream: &Stream<Self>) -> Result<()> {
-        self.reader.read(pipe, |event| match event {
-            ReadEvent::Chunk(chunk) => self
-                .completions
-                .push(chunk.into())
-                .map_err(|_| Error::violation("too many chunks at once")),
-            ReadEvent::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
-        })?;
+        self.reader.read(pipe, &mut self.completions)?;
         stream.registration.arm(pipe.interest(READABLE))
     }
 }
@@ -278,10 +322,12 @@ impl<W: Work> FenceOnDrop<W> {
     }
 }
 
-impl<W> Drop for FenceOnDrop<W> {
+impl<W: Work> Drop for FenceOnDrop<W> {
     fn drop(&mut self) {
         let mut work = self.0.work.lock();
         self.0.registration.remove();
-        *work = None;
+        if let Some((pipe, work)) = work.take() {
+            work.end(&pipe);
+        }
     }
 }

@@ -1,11 +1,11 @@
 //! Inline streams, which the host's thread reads and writes itself. A link's first stream is one.
 //! Where there are no workers, each rail of a fused device has one too.
 
-use super::Pipe;
-use super::reader::{ReadEvent, Reader};
+use super::reader::{ReadEvent, Reader, Sink};
 use super::writer::Writer;
-use crate::error::{Error, Result};
-use crate::protocol::{EAGER_MESSAGES, PATH_CHUNKS, PathId, Sender, Transmit};
+use super::{Pipe, misplaced_eager};
+use crate::error::Result;
+use crate::protocol::{Buffer, EAGER_MESSAGES, EagerHeader, PATH_CHUNKS, PathId, Sender, Transmit};
 use crate::transport::{AckProgress, Receiver, RecvPath, SendPath, StreamSample};
 
 pub struct InlineSend {
@@ -27,7 +27,7 @@ impl SendPath for InlineSend {
     unsafe fn post(&mut self, transmit: Transmit) -> Result<()> {
         // A data call may not wait for a GPU.
         assert!(!transmit.source.on_gpu);
-        self.writer.push(transmit);
+        self.writer.push(&self.pipe, transmit);
         Ok(())
     }
 
@@ -37,7 +37,7 @@ impl SendPath for InlineSend {
     }
 
     fn flush(&mut self, sender: &mut Sender) -> Result<()> {
-        self.writer.write(&self.pipe, || sender.on_eager_written())
+        (self.writer).write(&self.pipe, |number| sender.on_eager_written(number))
     }
 
     fn sample(&mut self) -> Result<StreamSample> {
@@ -73,20 +73,38 @@ impl InlineRecv {
 
 impl RecvPath for InlineRecv {
     fn poll(&mut self, path: PathId, receiver: &mut Receiver) -> Result<()> {
-        self.reader.read(&self.pipe, |event| match event {
-            ReadEvent::Eager {
-                tag,
-                first_slot,
-                bytes,
-            } if path == 0 => receiver.on_eager(tag, first_slot, bytes),
-            ReadEvent::Eager { .. } => Err(Error::violation("an eager message on a bulk stream")),
-            ReadEvent::Chunk(chunk) => {
-                receiver.on_chunk(path, chunk.slot, chunk.len, chunk.total())
-            }
-        })
+        self.reader
+            .read(&self.pipe, &mut Arrivals { path, receiver })
     }
 
     fn trim(&mut self) {
         self.reader.trim();
+    }
+}
+
+/// The caller holds the link's lock, so it tells the receiver itself.
+struct Arrivals<'a> {
+    path: PathId,
+    receiver: &'a mut Receiver,
+}
+
+impl Sink for Arrivals<'_> {
+    fn take(&mut self, event: ReadEvent<'_>) -> Result<()> {
+        let (path, receiver) = (self.path, &mut *self.receiver);
+        match event {
+            ReadEvent::Chunk(chunk) => {
+                receiver.on_chunk(path, chunk.slot, chunk.len, chunk.total())
+            }
+            ReadEvent::Eager(header, bytes) if path == 0 => receiver.on_eager(header, bytes),
+            ReadEvent::BulkEager(message) if path > 0 => receiver.on_bulk_eager(path, message),
+            ReadEvent::EagerInPlace(header) if header.is_bulk == (path > 0) => {
+                receiver.on_eager_in_place(path, header)
+            }
+            _ => Err(misplaced_eager()),
+        }
+    }
+
+    fn place_of(&self, header: &EagerHeader) -> Option<Buffer> {
+        self.receiver.place_of(header)
     }
 }

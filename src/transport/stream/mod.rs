@@ -8,13 +8,16 @@
 mod armed_flag;
 mod bulk;
 mod control;
+mod gather;
 mod inline;
 mod pipe;
 mod pool;
 mod quota;
 mod reader;
+mod spares;
 mod targets;
 mod writer;
+mod zero_copy;
 
 use std::io;
 
@@ -27,18 +30,23 @@ pub use quota::{Permit, Quota};
 pub use reader::Reader;
 pub use targets::Targets;
 pub(super) use targets::WriteGuard;
+pub use zero_copy::LentPages;
 
 use crate::error::Error;
-use crate::protocol::Striping;
+use crate::protocol::{EAGER_LIMIT, InlineLimits, Striping};
 use crate::settings::Settings;
 
 pub const MAX_BULK_STREAMS: usize = crate::protocol::link::NegotiatedParams::MAX_BULK_STREAMS;
-/// Up to this size, a send by the host's thread takes less time than waking a worker.
-const INLINE_BYTES: u32 = 32 << 10;
+
+/// The caller writes this much sooner than workers could, with their grants and acknowledgements.
+const INLINE: InlineLimits = InlineLimits {
+    message: EAGER_LIMIT as u32,
+    run: 2 * EAGER_LIMIT as u32,
+};
 
 pub fn tcp_striping(settings: &Settings) -> Striping {
     Striping {
-        inline_limit: Some(INLINE_BYTES),
+        inline: Some(INLINE),
         min_chunk: settings.socket_min_task,
         max_chunk: settings.socket_min_task.max(1 << 20),
         chunks_per_path: 1,
@@ -62,6 +70,11 @@ pub(super) fn broken(cause: io::Error) -> Error {
         }
         _ => Error::path(format!("a stream broke: {cause}")),
     }
+}
+
+#[cold]
+fn misplaced_eager() -> Error {
+    Error::violation("an eager message on the wrong stream")
 }
 
 #[cold]

@@ -1,7 +1,8 @@
 //! The stream workers of a process. They share one poller, so any free worker serves any stream.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -16,6 +17,9 @@ use crate::transport::poller::{Poller, PollerThreads};
 const MAX_WORKERS: usize = 8;
 /// With two ranks on 16 cores, more workers than this crowd out the progress threads.
 const DEFAULT_WORKERS: usize = 6;
+/// How long a worker polls after a job. Waking it again would take about as long, which is more than
+/// a middling message takes, and the next step of a collective comes sooner.
+const POLL_TIME: Duration = Duration::from_micros(100);
 
 /// The workers start with the first bulk stream. The pool makes do with as many as can start.
 pub struct Pool {
@@ -65,16 +69,19 @@ impl Pool {
 
     fn start_workers(&self) -> Result<PollerThreads<dyn Job>> {
         let poller = Poller::new()?;
-        let mut workers = Vec::new();
+        let (mut workers, awake) = (Vec::new(), Arc::<AtomicUsize>::default());
+        // More polling workers would only add to the processor time of a steady stream.
+        let most_awake = (2 * self.size.min(spare_cores())).div_ceil(3);
         // A pool of size zero still needs one worker, since a data call may not wait for a GPU.
         for index in 0..self.size.max(1) {
             let (poller, (keep, is_kept)) = (poller.clone(), mpsc::channel());
-            let work = move || {
+            let awake = awake.clone();
+            let run = move || {
                 if is_kept.recv().is_ok() {
-                    while poller.wait::<1>(None, serve) {}
+                    work(&poller, &awake, most_awake);
                 }
             };
-            match process::spawn(format!("braid-tcp-{index}"), work) {
+            match process::spawn(format!("braid-tcp-{index}"), run) {
                 Ok(thread) => workers.push((keep, thread)),
                 Err(error) if workers.is_empty() => return Err(error),
                 // The application needs threads too, so half of the workers exit again.
@@ -99,6 +106,34 @@ impl Pool {
                 "running with {workers} of {} workers, so large messages may be slow: {cause}",
                 self.size.max(1)
             );
+        }
+    }
+}
+
+/// Serves streams until the pool stops. `awake` counts the workers that serve or poll, and a worker
+/// goes on polling only while those are at most `most_awake`.
+fn work(poller: &Poller<dyn Job>, awake: &AtomicUsize, most_awake: usize) {
+    let mut last_job = None;
+    loop {
+        let limit = last_job.map(|_| Duration::ZERO);
+        let on_ready = |job| {
+            if last_job.is_none() {
+                awake.fetch_add(1, Ordering::Relaxed);
+            }
+            serve(job);
+            last_job = Some(Instant::now());
+        };
+        if !poller.wait::<1>(limit, on_ready) {
+            return;
+        }
+        let Some(is_idle) = last_job.map(|time| time.elapsed() >= POLL_TIME) else {
+            continue;
+        };
+        let leave = |count| (is_idle || count > most_awake).then(|| count - 1);
+        match awake.fetch_update(Ordering::Relaxed, Ordering::Relaxed, leave) {
+            Ok(_) => last_job = None,
+            // The kernel often wakes a thread on the core of the one that woke it.
+            Err(_) => std::thread::yield_now(),
         }
     }
 }

@@ -3,28 +3,50 @@
 use std::sync::Arc;
 
 use super::Pipe;
+use super::gather::Gather;
 use super::targets::{Targets, WriteGuard};
 use crate::error::{Error, Result};
-use crate::memory::{self, MAX_SCATTER_BYTES};
+use crate::memory;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
-use crate::protocol::{Chunk, EAGER_LIMIT};
+use crate::protocol::migration::EagerMessage;
+use crate::protocol::{Buffer, Chunk, EAGER_LIMIT, EagerHeader};
 use crate::sys::pages::PagedBytes;
 use crate::sys::resident;
 use crate::sys::socket::{Received, part};
 
 const BUFFER_BYTES: usize = 2 * (FRAME_BYTES + EAGER_LIMIT);
+/// From this size on, the copy of an eager message costs more than a separate read of its header.
+const IN_PLACE_BYTES: u32 = 16 << 10;
 const PULLED_BYTES: usize = 128 << 10;
 /// Bounds the time of one call, so that other links get their turn.
 const TURN_BYTES: usize = 1 << 20;
 
 pub enum ReadEvent<'a> {
-    Eager {
-        tag: i32,
-        first_slot: u64,
-        bytes: &'a [u8],
-    },
+    Eager(EagerHeader, &'a [u8]),
+    BulkEager(Box<EagerMessage>),
+    /// The message's bytes are in its posted buffer.
+    EagerInPlace(EagerHeader),
     /// The chunk's bytes are in place.
     Chunk(Chunk),
+}
+
+/// Takes what a reader has read.
+pub trait Sink {
+    fn take(&mut self, event: ReadEvent<'_>) -> Result<()>;
+
+    /// The posted buffer of an eager message, if this thread may write it until the next event.
+    fn place_of(&self, _header: &EagerHeader) -> Option<Buffer> {
+        None
+    }
+}
+
+/// Where the bytes that follow a header go.
+enum Body {
+    /// A granted buffer takes a chunk, or a whole eager message.
+    Granted(WriteGuard, Option<EagerHeader>),
+    /// The buffer that the sink has named takes an eager message.
+    Posted(EagerHeader, Buffer),
+    Spare(Box<EagerMessage>),
 }
 
 pub struct Reader {
@@ -34,12 +56,13 @@ pub struct Reader {
     pulled: Box<[u8]>,
     start: usize,
     end: usize,
-    /// The chunk that is arriving, and how much of it is in place.
-    body: Option<(WriteGuard, usize)>,
+    /// The body that is arriving, and how much of it is in place.
+    body: Option<(Body, usize)>,
     /// The batch is empty between calls of [`Reader::read`].
     gather: Gather,
-    /// After a chunk another is likely, and reading past its header would cost a copy.
-    expects_chunk: bool,
+    /// After a body that went straight to its place another is likely, and reading past its header
+    /// would cost a copy.
+    expects_body: bool,
     /// The reading thread may wait for a GPU.
     stages: bool,
 }
@@ -55,26 +78,26 @@ impl Reader {
             end: 0,
             body: None,
             gather: Gather::default(),
-            expects_chunk: true,
+            expects_body: true,
             stages,
         })
     }
 
     /// Reads until the socket is empty or the turn is over. The stream's end is an error.
-    pub fn read(
-        &mut self,
-        pipe: &Pipe,
-        mut arrived: impl FnMut(ReadEvent<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let outcome = self.take_turn(pipe, &mut arrived);
-        self.flush_gathered(&mut arrived).and(outcome)
+    pub fn read(&mut self, pipe: &Pipe, sink: &mut impl Sink) -> Result<()> {
+        // A peer that breaks the protocol may have filled the buffer through another stream.
+        if let Some((Body::Posted(header, place), _)) = &self.body
+            && sink
+                .place_of(header)
+                .is_none_or(|it| it.address != place.address)
+        {
+            return Err(Error::violation("two messages for one buffer"));
+        }
+        let outcome = self.take_turn(pipe, sink);
+        self.flush_gathered(sink).and(outcome)
     }
 
-    fn take_turn(
-        &mut self,
-        pipe: &Pipe,
-        arrived: &mut impl FnMut(ReadEvent<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn take_turn(&mut self, pipe: &Pipe, sink: &mut impl Sink) -> Result<()> {
         let mut turn = 0;
         while turn < TURN_BYTES {
             let (received, asked) = self.receive(pipe).map_err(super::broken)?;
@@ -83,7 +106,7 @@ impl Reader {
                 Received::Nothing => break,
                 Received::End => return Err(super::ended()),
             };
-            turn += count + self.parse(pipe, arrived)?;
+            turn += count + self.parse(pipe, sink)?;
             // A short read means an empty socket, and saves the call that would say so.
             if count < asked {
                 break;
@@ -109,25 +132,29 @@ impl Reader {
             self.start = 0;
         }
         let buffered = self.end - self.start;
-        let wanted = match &mut self.body {
-            Some((guard, done)) if !guard.place.polled && !guard.place.on_gpu => {
-                let left = guard.chunk.len as usize - *done;
-                let parts = [
-                    part(guard.place.address + *done as u64, left),
-                    part(self.buffer.as_mut_ptr() as u64, FRAME_BYTES),
-                ];
-                // SAFETY: the write guard covers the first part, and the second is `buffer`.
-                let received = unsafe { pipe.receive_parts(&parts) }?;
-                if let Received::Bytes(count) = received {
-                    *done += count.min(left);
-                    self.end = count.saturating_sub(left);
-                }
-                return Ok((received, left + FRAME_BYTES));
+        if let Some((body, done)) = &mut self.body
+            && let Some(address) = body.direct_address()
+        {
+            let len = body.len();
+            let left = len - *done;
+            let parts = [
+                part(address + *done as u64, left),
+                part(self.buffer.as_mut_ptr() as u64, FRAME_BYTES),
+            ];
+            // SAFETY: the first part is the rest of a body that this thread may write, and the
+            // second is `buffer`.
+            let received = unsafe { pipe.receive_parts(&parts) }?;
+            if let Received::Bytes(count) = received {
+                *done += count.min(left);
+                self.end = count.saturating_sub(left);
             }
+            return Ok((received, left + FRAME_BYTES));
+        }
+        let wanted = match &self.body {
             // The kernel copies in no set order, so a polled buffer is filled from `buffer`. A
             // buffer on a GPU is too.
-            Some((guard, done)) => guard.chunk.len as usize - *done - buffered + FRAME_BYTES,
-            None if self.expects_chunk => FRAME_BYTES - buffered,
+            Some((body, done)) => body.len() - *done - buffered + FRAME_BYTES,
+            None if self.expects_body => FRAME_BYTES - buffered,
             None => BUFFER_BYTES,
         };
         let asked = wanted.min(BUFFER_BYTES - self.end);
@@ -139,109 +166,132 @@ impl Reader {
     }
 
     /// Handles the buffered frames. Returns the number of bytes pulled from the sender's memory.
-    fn parse(
-        &mut self,
-        pipe: &Pipe,
-        arrived: &mut impl FnMut(ReadEvent<'_>) -> Result<()>,
-    ) -> Result<usize> {
+    fn parse(&mut self, pipe: &Pipe, sink: &mut impl Sink) -> Result<usize> {
         let mut pulled = 0;
         loop {
-            let bytes = &self.buffer[self.start..self.end];
-            if let Some((guard, done)) = self.body.take() {
-                let left = guard.chunk.len as usize - done;
-                if Gather::takes(&guard) {
-                    let Some(bytes) = bytes.get(..left) else {
-                        self.body = Some((guard, 0));
-                        return Ok(pulled);
-                    };
-                    self.start += left;
-                    self.gather.add(guard, |to| {
-                        to.copy_from_slice(bytes);
-                        Ok(())
-                    })?;
-                    continue;
-                }
-                let count = match bytes.len() {
-                    available if available >= left => left,
-                    // A line's flag must follow its data within one copy.
-                    available if guard.place.on_gpu => available & !127,
-                    // Half a word would show a GPU half a flag.
-                    available if guard.place.polled => available & !7,
-                    available => available,
-                };
-                // SAFETY: the write guard covers the chunk, and `done + count` is within it.
-                unsafe { memory::write_buffer(&guard.place, done, &bytes[..count]) }?;
-                self.start += count;
-                if count < left {
-                    self.body = Some((guard, done + count));
+            if let Some((body, done)) = self.body.take() {
+                self.fill(body, done, sink)?;
+                if self.body.is_some() {
                     return Ok(pulled);
                 }
-                arrived(ReadEvent::Chunk(self.targets.end_write(guard)))?;
                 continue;
             }
-            let Some((header, rest)) = bytes.split_first_chunk() else {
+            let Some((header, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {
                 return Ok(pulled);
             };
-            match Frame::decode(*header)? {
-                Frame::Chunk(chunk) => {
-                    self.body = Some((self.begin_write(chunk, arrived)?, 0));
-                    self.start += FRAME_BYTES;
-                }
+            let body = match Frame::decode(*header)? {
+                Frame::Chunk(chunk) => Some(Body::Granted(self.begin_write(chunk, sink)?, None)),
                 Frame::Pull(chunk, address) => {
-                    let guard = self.begin_write(chunk, arrived)?;
+                    let guard = self.begin_write(chunk, sink)?;
                     if let Some(guard) = self.pull(pipe, guard, address)? {
-                        arrived(ReadEvent::Chunk(self.targets.end_write(guard)))?;
+                        sink.take(ReadEvent::Chunk(self.targets.end_write(guard)))?;
                     }
-                    self.start += FRAME_BYTES;
                     pulled += chunk.len as usize;
+                    None
                 }
-                Frame::Eager {
-                    tag,
-                    len,
-                    first_slot,
-                } => {
-                    self.expects_chunk = false;
-                    let Some(bytes) = rest.get(..len as usize) else {
-                        return Ok(pulled);
-                    };
-                    arrived(ReadEvent::Eager {
-                        tag,
-                        first_slot,
-                        bytes,
-                    })?;
-                    self.start += FRAME_BYTES + bytes.len();
+                Frame::Eager(header) if header.is_bulk => {
+                    Some(self.begin_bulk_eager(header, sink)?)
+                }
+                Frame::Eager(header) => {
+                    let is_long = header.len >= IN_PLACE_BYTES;
+                    let place = is_long.then(|| sink.place_of(&header)).flatten();
+                    let place = place.filter(|it| !it.polled);
+                    self.expects_body = place.is_some();
+                    if place.is_none() {
+                        let Some(bytes) = rest.get(..header.len as usize) else {
+                            return Ok(pulled);
+                        };
+                        sink.take(ReadEvent::Eager(header, bytes))?;
+                        self.start += bytes.len();
+                    }
+                    place.map(|place| Body::Posted(header, place))
                 }
                 other => return Err(other.misplaced()),
-            }
+            };
+            self.body = body.map(|body| (body, 0));
+            self.start += FRAME_BYTES;
         }
     }
 
-    fn begin_write(
-        &mut self,
-        chunk: Chunk,
-        arrived: &mut impl FnMut(ReadEvent<'_>) -> Result<()>,
-    ) -> Result<WriteGuard> {
-        self.expects_chunk = true;
+    /// Moves the buffered bytes into a body. A body that lacks more of them is put back.
+    fn fill(&mut self, mut body: Body, done: usize, sink: &mut impl Sink) -> Result<()> {
+        let (bytes, left) = (&self.buffer[self.start..self.end], body.len() - done);
+        let count = match &body {
+            _ if bytes.len() >= left => left,
+            Body::Granted(guard, _) if Gather::takes(guard) => 0,
+            // A line's flag must follow its data within one copy.
+            Body::Granted(guard, _) if guard.place.on_gpu => bytes.len() & !127,
+            // Half a word would show a GPU half a flag.
+            Body::Granted(guard, _) if guard.place.polled => bytes.len() & !7,
+            _ => bytes.len(),
+        };
+        let bytes = &bytes[..count];
+        self.start += count;
+        match body {
+            Body::Granted(guard, _) if Gather::takes(&guard) && count == left => {
+                return self.gather.add(guard, |to| {
+                    to.copy_from_slice(bytes);
+                    Ok(())
+                });
+            }
+            Body::Granted(WriteGuard { ref place, .. }, _) | Body::Posted(_, ref place) => {
+                // SAFETY: the write guard or the sink lets this thread write the body, and
+                // `done + count` is within it.
+                unsafe { memory::write_buffer(place, done, bytes) }?;
+            }
+            Body::Spare(ref mut message) => message.bytes[done..][..count].copy_from_slice(bytes),
+        }
+        if count < left {
+            self.body = Some((body, done + count));
+            return Ok(());
+        }
+        sink.take(match body {
+            Body::Granted(guard, eager) => {
+                let chunk = self.targets.end_write(guard);
+                eager.map_or(ReadEvent::Chunk(chunk), ReadEvent::EagerInPlace)
+            }
+            Body::Posted(header, _) => ReadEvent::EagerInPlace(header),
+            Body::Spare(message) => ReadEvent::BulkEager(message),
+        })
+    }
+
+    fn begin_bulk_eager(&mut self, header: EagerHeader, sink: &mut impl Sink) -> Result<Body> {
+        self.expects_body = true;
+        self.flush_gathered(sink)?;
+        if !header.is_granted {
+            return Ok(Body::Spare(self.targets.spares.take(header)));
+        }
+        let guard = self.targets.begin_write(Chunk {
+            slot: header.first_slot,
+            offset: 0,
+            len: header.len,
+            last: true,
+        })?;
+        if guard.place.on_gpu {
+            return Err(Error::violation("an eager message for a GPU"));
+        }
+        Ok(Body::Granted(guard, Some(header)))
+    }
+
+    fn begin_write(&mut self, chunk: Chunk, sink: &mut impl Sink) -> Result<WriteGuard> {
+        self.expects_body = true;
         let guard = self.targets.begin_write(chunk)?;
         if guard.place.on_gpu && !self.stages {
             return Err(Error::violation("GPU data on the inline stream"));
         }
         // A path reports its chunks in order.
         if !(Gather::takes(&guard) && self.gather.has_room(&guard)) {
-            self.flush_gathered(arrived)?;
+            self.flush_gathered(sink)?;
         }
         Ok(guard)
     }
 
-    fn flush_gathered(
-        &mut self,
-        arrived: &mut impl FnMut(ReadEvent<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn flush_gathered(&mut self, sink: &mut impl Sink) -> Result<()> {
         if self.gather.is_empty() {
             return Ok(());
         }
         let mut copied = self.gather.copy_to_gpu()?;
-        copied.try_for_each(|guard| arrived(ReadEvent::Chunk(self.targets.end_write(guard))))
+        copied.try_for_each(|guard| sink.take(ReadEvent::Chunk(self.targets.end_write(guard))))
     }
 
     /// Reads a chunk from the sender's memory. Returns the guard, unless the chunk was batched.
@@ -279,46 +329,22 @@ impl Reader {
     }
 }
 
-/// Batches small chunks that are bound for a GPU. Waiting for a copy costs more than making it, so
-/// the chunks of a batch share one wait.
-#[derive(Default)]
-struct Gather {
-    guards: Vec<WriteGuard>,
-    /// The bytes of all chunks, in the order of `guards`.
-    bytes: Vec<u8>,
-}
-
-impl Gather {
-    /// Whether the chunk can be batched: it fits a reader's buffer, and the GPU does not poll it.
-    fn takes(guard: &WriteGuard) -> bool {
-        let WriteGuard { place, chunk, .. } = guard;
-        place.on_gpu && !place.polled && (1..=EAGER_LIMIT).contains(&(chunk.len as usize))
+impl Body {
+    fn len(&self) -> usize {
+        match self {
+            Self::Granted(guard, _) => guard.chunk.len as usize,
+            Self::Posted(header, _) => header.len as usize,
+            Self::Spare(message) => message.bytes.len(),
+        }
     }
 
-    fn is_empty(&self) -> bool {
-        self.guards.is_empty()
-    }
-
-    fn has_room(&self, guard: &WriteGuard) -> bool {
-        self.bytes.len() + guard.chunk.len as usize <= MAX_SCATTER_BYTES
-    }
-
-    /// Adds the chunk, unless `read` fails to supply its bytes.
-    fn add(&mut self, guard: WriteGuard, read: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
-        let start = self.bytes.len();
-        self.bytes.resize(start + guard.chunk.len as usize, 0);
-        read(&mut self.bytes[start..]).inspect_err(|_| self.bytes.truncate(start))?;
-        self.guards.push(guard);
-        Ok(())
-    }
-
-    /// Puts the chunks in place, and gives back their guards in order.
-    fn copy_to_gpu(&mut self) -> Result<impl Iterator<Item = WriteGuard>> {
-        let places = self.guards.iter().map(|guard| &guard.place);
-        // SAFETY: each write guard keeps its place writable, and its request in flight.
-        let filled = unsafe { memory::scatter_to_gpu(places, &self.bytes) };
-        self.bytes.clear();
-        let guards = self.guards.drain(..);
-        filled.map(|()| guards)
+    /// The body's address, if the kernel may copy straight there.
+    fn direct_address(&mut self) -> Option<u64> {
+        match self {
+            Self::Granted(WriteGuard { place, .. }, _) | Self::Posted(_, place) => {
+                (!place.polled && !place.on_gpu).then_some(place.address)
+            }
+            Self::Spare(message) => Some(message.bytes.as_mut_ptr() as u64),
+        }
     }
 }

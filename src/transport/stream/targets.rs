@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
+use super::spares::Spares;
 use crate::error::{Error, Result};
 use crate::protocol::{Buffer, CHUNK_ALIGNMENT, Chunk, SLOTS};
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
@@ -13,6 +14,8 @@ const SLOT_SHIFT: u32 = 9;
 pub struct Targets {
     slots: [Target; SLOTS],
     is_source_unreadable: AtomicBool,
+    /// Where eager messages of bulk streams land, since they have no granted buffer.
+    pub spares: Spares,
 }
 
 #[derive(Default)]
@@ -38,6 +41,7 @@ impl Default for Targets {
         Self {
             slots: std::array::from_fn(|_| Target::default()),
             is_source_unreadable: AtomicBool::new(false),
+            spares: Spares::default(),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Pipe;
+use super::zero_copy::ZeroCopy;
 use crate::error::Result;
 use crate::memory;
 use crate::protocol::frame::{FRAME_BYTES, Frame};
@@ -25,12 +26,16 @@ pub struct Writer {
     pulled: bool,
     /// If the first entry's source is on a GPU: an offset in it, and a copy of the bytes there.
     staged: (usize, Vec<u8>),
+    /// The stream has been given an eager message, so its close must deliver what it holds.
+    has_had_eager: bool,
+    pub zero_copy: ZeroCopy,
 }
 
 struct Queued {
     header: [u8; FRAME_BYTES],
     source: Buffer,
-    eager: bool,
+    /// The number of an eager message on the inline stream. Anything else counts as a chunk.
+    eager: Option<u64>,
 }
 
 impl Writer {
@@ -41,10 +46,21 @@ impl Writer {
             chunks_written: 0,
             pulled,
             staged: (0, Vec::new()),
+            has_had_eager: false,
+            zero_copy: ZeroCopy::default(),
         }
     }
 
-    pub fn push(&mut self, mut transmit: Transmit) {
+    pub fn push(&mut self, pipe: &Pipe, mut transmit: Transmit) {
+        let eager = match transmit.header {
+            Frame::Eager(header) => Some(header),
+            _ => None,
+        };
+        if eager.is_some_and(|it| it.is_bulk) && !std::mem::replace(&mut self.has_had_eager, true) {
+            // This send is done once it is written, and a fence resets a stream that lends pages.
+            pipe.socket.reset_on_close(false);
+            self.zero_copy.stop();
+        }
         if let Frame::Chunk(chunk) = transmit.header
             && self.pulled
             && !transmit.source.on_gpu
@@ -55,7 +71,7 @@ impl Writer {
         self.queue.push_back(Queued {
             header: transmit.header.encode(),
             source: transmit.source,
-            eager: matches!(transmit.header, Frame::Eager { .. }),
+            eager: eager.filter(|it| !it.is_bulk).map(|it| it.number),
         });
     }
 
@@ -81,11 +97,16 @@ impl Writer {
         }
     }
 
-    /// Makes one call of the pipe, if anything is queued, and reports each finished eager message.
-    pub fn write(&mut self, pipe: &Pipe, mut eager_written: impl FnMut()) -> Result<()> {
+    /// Writes what the pipe takes at once, and reports each eager message that this finishes on the
+    /// inline stream.
+    pub fn write(&mut self, pipe: &Pipe, mut eager_written: impl FnMut(u64)) -> Result<()> {
+        self.zero_copy.poll(&pipe.socket);
         self.written += match self.queue.front() {
             None => return Ok(()),
             Some(transmit) if transmit.source.on_gpu => self.send_staged(pipe)?,
+            Some(transmit) if self.zero_copy.takes(transmit.source.len) => {
+                self.send_zero_copy(pipe).map_err(super::broken)?
+            }
             Some(_) => self.send_batch(pipe)?,
         };
         while let Some(transmit) = self.queue.front()
@@ -94,10 +115,9 @@ impl Writer {
                 .checked_sub(FRAME_BYTES + transmit.source.len as usize)
         {
             self.written = rest;
-            if transmit.eager {
-                eager_written();
-            } else {
-                self.chunks_written += 1;
+            match transmit.eager {
+                Some(number) => eager_written(number),
+                None => self.chunks_written += 1,
             }
             self.queue.pop_front();
             self.staged.0 = 0;
@@ -130,6 +150,20 @@ impl Writer {
         // SAFETY: the headers are in the queue, and a posted source stays readable until it is
         // delivered (see `SendPath::post`).
         unsafe { pipe.send_parts(&parts[..count]) }.map_err(super::broken)
+    }
+
+    /// Sends part of the first entry. Its header is copied, since the queue does not keep it.
+    fn send_zero_copy(&mut self, pipe: &Pipe) -> std::io::Result<usize> {
+        let (Queued { header, source, .. }, socket) = (&self.queue[0], &pipe.socket);
+        let mut taken = 0;
+        if self.written < FRAME_BYTES {
+            taken = socket.queue(&header[self.written..])?;
+        }
+        if let Some(sent) = (self.written + taken).checked_sub(FRAME_BYTES) {
+            let rest = part(source.address + sent as u64, source.len as usize - sent);
+            taken += self.zero_copy.send(socket, rest)?;
+        }
+        Ok(taken)
     }
 
     /// Sends part of the first entry, whose source is on a GPU. This call waits for the GPU.

@@ -54,7 +54,7 @@ pub fn striping(settings: &Settings, queue_pairs: u8) -> Striping {
         (imm::MAX_CHUNK, 1)
     };
     Striping {
-        inline_limit: None,
+        inline: None,
         min_chunk,
         max_chunk: imm::MAX_CHUNK,
         chunks_per_path,

@@ -195,7 +195,7 @@ fn the_receiver_may_exit_at_any_step_of_a_failover(network: &Network) {
 fn send_unacknowledged(network: &Network, exit: Exit, pause: Duration) -> (Job<'_>, Stream<'_>) {
     // The message has to cross with no acknowledgement, so the congestion window must stay open.
     network.set_sysctl("a", "ipv4/tcp_slow_start_after_idle", "0");
-    let (job, stream) = Job::linked(network, Mix::Only(20 * KIB));
+    let (job, stream) = Job::linked(network, Mix::Only(68 * KIB));
     stream.carry_up_to(LAST_GROUP - 1);
     let groups = LAST_GROUP;
     job.b.tell(Order::Leave(groups, pause, exit));

@@ -5,6 +5,7 @@ mod cluster;
 mod control;
 mod distance;
 mod doctor;
+mod eager_window;
 mod endings;
 mod failback;
 mod failover;
@@ -61,6 +62,7 @@ pub fn all() -> Vec<Case> {
         settings::cases(),
         strangers::cases(),
         doctor::cases(),
+        eager_window::cases(),
         cluster::cases(),
     ];
     let cases = topics.into_iter().flatten();

@@ -60,7 +60,7 @@ fn expect_shares(stream: &Stream, what: &str, fit: impl Fn(&[f64]) -> bool) {
 fn four_links_fill_four_spines(network: &Network) {
     let streams = four_links(network);
     let logs = || streams.each_ref().map(|stream| stream.sender.rank.log());
-    // Under the tenth seed, the spines are full before any link has spread.
+    // Under one seed in ten, the spines are full before any link has spread.
     eventually("a link to spread", || {
         (logs().iter()).any(|log| !log.containing(" flows)").is_empty())
     });

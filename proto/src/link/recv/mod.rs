@@ -9,6 +9,7 @@ pub use self::responder::AcceptedPaths;
 use self::responder::Responder;
 use super::state::closed_by_peer;
 use super::{AckProgress, Action, Config, Event, Link, Machine, PathStatus, PeerStatus};
+use crate::budget::Claim;
 use crate::error::{Error, Fault, Result, Scope};
 use crate::info::Fabric;
 use crate::message::{
@@ -20,7 +21,7 @@ use crate::route::round_trips::ANSWER;
 use crate::standby::rails_of;
 use crate::{Countdown, Receiver, RecvMemory};
 
-/// How long a departed sender's inline stream is read after the last arrival, where no kernel can
+/// How long a departed sender's streams are read after the last arrival, where no kernel can
 /// be retransmitting a send that was reported done.
 const STREAM_DRAIN: Duration = Duration::from_millis(800);
 /// An adapter acknowledges a write a moment before its completion can be polled.
@@ -36,6 +37,10 @@ pub struct RecvMachine<M> {
     pub flush_waits: bool,
     link: Link<RecvAction>,
     responder: Responder,
+    /// The memory for the sender's eager window.
+    claim: Claim,
+    /// What the last [`LinkMessage::Credit`] reported.
+    credited: u64,
     /// Set while a fence waits for messages that the sender takes for delivered.
     fence_delay: Option<Countdown>,
     /// The NICs of this end's device. Any other NIC is a standby.
@@ -48,9 +53,9 @@ pub struct RecvMachine<M> {
     senders_wait: Option<BlockedReason>,
     /// How long a flush has waited for broken paths to be replaced.
     flush_outage: Countdown,
-    /// Whether a send that was reported done may still be in a departed sender's kernel. Only eager
-    /// sends are done so early, and a close message carries all of those.
-    may_lack_done_sends: bool,
+    /// The most eager messages that a departed sender may have left in the streams. Only those
+    /// sends are done so early, and a close message counts or carries them.
+    eager_in_streams: u64,
     /// One socket carries both the inline and the control stream, so an exit may reset it.
     has_single_socket: bool,
     /// The receiver's count of arrivals at the last tick of a drain.
@@ -102,12 +107,14 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
             is_awaited: false,
             flush_waits: false,
             responder: Responder::Settled,
+            claim: Claim::new(config.eager_budget.clone()),
             fence_delay: None,
             own_nics,
             reported: Report::Flowing,
             senders_wait: None,
             flush_outage: Countdown::new(config.peer_timeout),
-            may_lack_done_sends: takes_eager,
+            eager_in_streams: if takes_eager { u64::MAX } else { 0 },
+            credited: 0,
             has_single_socket: false,
             arrivals: 0,
             told_at_exit: RecvWatermark::default(),
@@ -151,6 +158,9 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
             self.drain(now, paths);
             return !self.link.is_closing();
         }
+        if !self.link.is_on_streams() {
+            self.return_window_credit();
+        }
         // The faults of paths that are being fenced end with those paths.
         let is_unsettled = self.link.is_fencing || self.report_paths(now, paths, has_lost_route);
         let flush_waits = std::mem::take(&mut self.flush_waits);
@@ -171,6 +181,15 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
             link.on_error(now, Error::path("a flush went unanswered"));
         }
         is_pending || is_unsettled
+    }
+
+    /// Lets the sender give its eager window back, though it is idle or has moved to RDMA.
+    pub fn return_window_credit(&mut self) {
+        let released = self.receiver.released_eager();
+        if self.receiver.has_window() && self.link.is_open() && self.credited < released {
+            self.credited = released;
+            self.link.send(LinkMessage::Credit(released));
+        }
     }
 
     /// Tells the sender when the state of the paths has changed. Returns whether it may change again
@@ -217,8 +236,8 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         self.link.send(LinkMessage::Report(self.link.epoch, report));
     }
 
-    /// Waits for what a departed sender has left on its way. Over TCP the inline stream is read to
-    /// its end, since the sender's kernel retransmits eager messages through an outage.
+    /// Waits for what a departed sender has left on its way. Over TCP the streams are read to
+    /// their ends, since the sender's kernel retransmits eager messages through an outage.
     fn drain(&mut self, now: Instant, paths: &PathStatus) {
         let arrivals = self.receiver.arrivals();
         // A commit that waits for the fence may hold eager messages.
@@ -227,7 +246,7 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         }
         let may_be_in_flight = self.is_on_tcp()
             && self.link.has_peer_left()
-            && self.may_lack_done_sends
+            && self.receiver.watermark().eager < self.eager_in_streams
             && !self.has_single_socket;
         let limit = if self.receiver.has_bounced() {
             self.link.config.peer_timeout
@@ -269,6 +288,16 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         self.link.is_open() && self.receiver.has_had_chunks()
     }
 
+    fn grant_window(&mut self, keeps: u32, wants: u32) -> Result<()> {
+        if keeps > self.claim.held() {
+            return Err(Error::violation("an eager window that was not granted"));
+        }
+        let granted = self.claim.adjust(wants, keeps);
+        self.receiver.resize_window(self.claim.held());
+        self.link.send(LinkMessage::Window(granted));
+        Ok(())
+    }
+
     fn handle_message(&mut self, now: Instant, message: LinkMessage) -> Result<()> {
         match message {
             _ if !self.link.is_open() => {}
@@ -277,12 +306,17 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
             LinkMessage::CountNics(epoch) if epoch != self.link.epoch => {}
             LinkMessage::CountNics(epoch) => self.link.push(RecvAction::CountNics(epoch)),
             LinkMessage::TrialKept(reason) => self.link.push(RecvAction::NoteKeptTrial(reason)),
+            LinkMessage::AskWindow { keeps, wants } => self.grant_window(keeps, wants)?,
             LinkMessage::Propose(proposal) => self.on_proposal(proposal)?,
             LinkMessage::Withdraw => self.on_withdrawal()?,
             LinkMessage::Commit(epoch, commit) => self.on_commit(epoch, commit)?,
-            LinkMessage::SenderClosed { error, commit } => {
+            LinkMessage::SenderClosed {
+                error,
+                commit,
+                eager,
+            } => {
                 self.link.on_peer_left(now, closed_by_peer(error));
-                self.may_lack_done_sends = false;
+                self.eager_in_streams = if commit.is_some() { 0 } else { eager };
                 if let Some(commit) = commit {
                     self.on_final_commit(commit);
                 }
@@ -330,7 +364,12 @@ impl<M: RecvMemory + Clone> Machine for RecvMachine<M> {
         // The close message says what has arrived, since the fence may lose the last acknowledgements.
         if let Some(error) = self.link.close_reason.take() {
             let unfilled = self.receiver.unfilled().collect();
-            let closed = LinkMessage::ReceiverClosed { error, unfilled };
+            let eager = self.receiver.watermark().eager;
+            let closed = LinkMessage::ReceiverClosed {
+                error,
+                unfilled,
+                eager,
+            };
             self.link.send(closed);
             if self.close_replaces_acks {
                 self.link.push(RecvAction::DeliverBeforeExit);

@@ -207,17 +207,17 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
         };
         self.link.push(RecvAction::FlushOldPaths);
         if let Some((proposed, commit)) = migration {
-            self.resume(proposed, &commit, memory)?;
+            self.resume(proposed, commit, memory)?;
         }
         if let Some(commit) = final_commit {
             let memory = self.unreached_memory.clone();
-            self.receiver.on_commit(&commit, false, || memory)?;
+            self.receiver.on_commit(commit, false, || memory)?;
             self.link.end_drain();
         }
         Ok(())
     }
 
-    fn resume(&mut self, proposed: Proposed, commit: &Commit, memory: M) -> Result<()> {
+    fn resume(&mut self, proposed: Proposed, commit: Commit, memory: M) -> Result<()> {
         let takes_eager = !proposed.routes[0].is_rdma();
         let resume = self.receiver.on_commit(commit, takes_eager, || memory)?;
         self.link.enter_epoch(proposed.epoch);

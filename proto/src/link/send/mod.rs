@@ -1,5 +1,6 @@
 //! The sending end of a link, which chooses the paths and leads every migration.
 
+mod eager_window;
 mod health;
 mod initiator;
 mod routes;
@@ -10,6 +11,7 @@ mod validation;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::eager_window::EagerWindow;
 use self::health::Health;
 use self::initiator::Initiator;
 pub use self::routes::Routes;
@@ -17,6 +19,7 @@ use self::steering::Steering;
 pub use self::steering::{Condition, RouteReading, SteeringContext, TRIAL_PERIOD, TrialKind};
 use super::state::closed_by_peer;
 use super::{AckProgress, Action, Config, Event, Link, Machine, PathStatus};
+use crate::budget::Claim;
 use crate::error::{Error, Result, Scope};
 use crate::handshake::{Refusal, Side};
 use crate::message::{
@@ -43,6 +46,7 @@ pub struct SendMachine {
     initiator: Initiator,
     health: Health,
     steering: Box<Steering>,
+    window: EagerWindow,
     timeout: Option<Instant>,
     /// The paths that the receiver uses are streams, which it reads to their end after a close.
     receiver_reads_streams: bool,
@@ -55,8 +59,8 @@ pub struct SendMachine {
 enum LastReport {
     /// The receiver's process began to exit with the link open.
     Exiting(RecvWatermark),
-    /// The receiver closed the link with these slots unfilled.
-    Closed(Vec<u64>),
+    /// The receiver closed the link with these slots unfilled, and with so many eager messages.
+    Closed(Vec<u64>, u64),
 }
 
 /// An event that only a sender takes.
@@ -188,6 +192,7 @@ impl SendMachine {
         context: Arc<SteeringContext>,
     ) -> Self {
         let health = Health::new(now, config.peer_timeout);
+        let window = EagerWindow::new(Claim::new(config.eager_budget.clone()));
         let mut link = Link::new(config);
         Self {
             sender: Sender::default(),
@@ -195,6 +200,7 @@ impl SendMachine {
             link,
             health,
             steering: Box::new(Steering::new(context)),
+            window,
             timeout: Some(now),
             receiver_reads_streams: false,
             delivered_eager: 0,
@@ -231,13 +237,21 @@ impl SendMachine {
         self.delivered_eager < self.sender.eager_count()
     }
 
-    fn inline_stream(&self, paths: &PathStatus) -> Option<AckProgress> {
-        let first = paths.data.first().filter(|_| self.link.is_on_streams());
-        first.map(|&(_, progress)| progress)
+    /// Whether every stream that may hold an eager message `is_settled`.
+    fn are_eager_streams(&self, paths: &PathStatus, is_settled: fn(AckProgress) -> bool) -> bool {
+        let has_bulk = self.sender.has_unacknowledged_eager();
+        let mut streams = paths
+            .data
+            .iter()
+            .take(if has_bulk { usize::MAX } else { 1 });
+        self.link.is_on_streams()
+            && !paths.data.is_empty()
+            && streams.all(|&(_, progress)| is_settled(progress))
     }
 
     fn note_delivery(&mut self, paths: &PathStatus) {
-        if self.inline_stream(paths) == Some(AckProgress::Idle) {
+        let is_written = !self.sender.eager.has_unwritten();
+        if is_written && self.are_eager_streams(paths, |it| it == AckProgress::Idle) {
             self.delivered_eager = self.sender.eager_count();
         }
     }
@@ -260,8 +274,12 @@ impl SendMachine {
             LinkMessage::Exiting(watermark) => {
                 self.last_report = Some(LastReport::Exiting(watermark));
             }
-            LinkMessage::ReceiverClosed { error, unfilled } => {
-                self.last_report = Some(LastReport::Closed(unfilled));
+            LinkMessage::ReceiverClosed {
+                error,
+                unfilled,
+                eager,
+            } => {
+                self.last_report = Some(LastReport::Closed(unfilled, eager));
                 self.link.on_peer_left(now, closed_by_peer(error));
                 self.link.end_drain();
             }
@@ -276,6 +294,8 @@ impl SendMachine {
             LinkMessage::Answer(epoch, Err(Reject::Denied(cause))) => {
                 self.initiator.on_open_failed(epoch, cause.at_sender());
             }
+            LinkMessage::Credit(released) => self.on_credit(now, released)?,
+            LinkMessage::Window(blocks) => self.on_window(now, blocks),
             LinkMessage::Resume(epoch, resume) => self.on_resume(now, epoch, &resume)?,
             LinkMessage::Report(epoch, _)
             | LinkMessage::Psns(epoch, _)
@@ -313,7 +333,9 @@ impl SendMachine {
         // A send may complete only if no path can still be reading its buffer.
         match self.last_report.take().filter(|_| outcome.is_ok()) {
             Some(LastReport::Exiting(watermark)) => self.sender.on_receiver_exit(watermark),
-            Some(LastReport::Closed(unfilled)) => self.sender.on_receiver_closed(&unfilled),
+            Some(LastReport::Closed(unfilled, eager)) => {
+                self.sender.on_receiver_closed(&unfilled, eager)
+            }
             None => {}
         }
         if let Some(error) = self.link.close_reason.take() {
@@ -331,7 +353,12 @@ impl SendMachine {
             first_slot: 0,
         };
         let commit = needs_commit.then(|| self.sender.commit(watermark, false));
-        self.link.send(LinkMessage::SenderClosed { error, commit });
+        let eager = self.delivered_eager;
+        self.link.send(LinkMessage::SenderClosed {
+            error,
+            commit,
+            eager,
+        });
     }
 }
 
@@ -389,10 +416,9 @@ impl Machine for SendMachine {
 
     /// A send that waits only for room at the receiver needs no other path, since its route answers.
     fn prepare_exit(&mut self, paths: &PathStatus) -> bool {
-        let is_answered = matches!(
-            self.inline_stream(paths),
-            Some(AckProgress::Idle | AckProgress::Blocked)
-        );
+        let is_answered = self.are_eager_streams(paths, |progress| {
+            matches!(progress, AckProgress::Idle | AckProgress::Blocked)
+        });
         // A link that is closing hands its undelivered sends to the close message, after the fence.
         let may_deliver = self.link.is_open() || self.link.close_reason.is_some();
         !may_deliver || !self.has_undelivered_eager() || is_answered

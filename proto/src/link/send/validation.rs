@@ -139,7 +139,9 @@ impl SendMachine {
         // At the end of a pause, a probe's packet may get through before those of the paths.
         let earliest = it.found.unwrap_or(since) + timeout / 4;
         if matches!(it.stage, Stage::Allowing) {
-            let due = earliest.max(since + silence * self.initiator.back_off_factor());
+            // New paths must get their chance well before the peer timeout fails the link.
+            let longest = silence.max(self.link.config.peer_timeout / 4);
+            let due = earliest.max(since + longest.min(silence * self.initiator.back_off_factor()));
             self.health.verdict_due = Some(due);
             if step.has_reached(due) {
                 it.confirm(Vec::new(), &mut self.link);
@@ -170,12 +172,20 @@ impl SendMachine {
             return false;
         }
         let fresh_after = query.fresh_after;
+        let is_silent_for = |time| {
+            (routes.iter()).any(|route| step.routes.is_silent(route, fresh_after, time, now))
+        };
+        let is_silent = is_silent_for(timeout / 2);
+        // The search may end before the probes of these routes have had their time.
+        if !is_silent && is_silent_for(Duration::ZERO) {
+            step.wake_at(now + timeout / 16);
+            return false;
+        }
         it.pause = (2 * it.pause).min(MIN_RECHECK_LIMIT.max(4 * timeout));
         it.due = now + it.pause;
         it.query = None;
         step.wake_at(it.due);
-        let is_silent = |route| step.routes.is_silent(route, fresh_after, timeout / 2, now);
-        routes.iter().any(is_silent)
+        is_silent
     }
 }
 

@@ -45,6 +45,7 @@ impl Layout {
     ) -> SendMachine {
         let (device, peer_timeout) = (NicSet::from_iter([home]), Duration::from_secs(60));
         let config = Config {
+            eager_budget: Default::default(),
             host: "the peer".into(),
             peer_timeout,
             path_timeout: Duration::from_millis(500),

@@ -18,23 +18,26 @@ use crate::migration::{Commit, Confirmed, EagerMessage, RecvWatermark, Resume};
 use crate::route::{Route, RouteEnd};
 use crate::tests::hosts::{ip, railed};
 use crate::tests::random::Random;
-use crate::{Chunk, EAGER_LIMIT, Grant, Target};
+use crate::{BLOCK_BYTES, Chunk, EAGER_LIMIT, EagerHeader, Grant, Target};
 
 const TOKEN: ListenerToken = ListenerToken {
     id: 300,
     token: [7; 16],
 };
 /// The most that a peer can make us hold for one message.
-const MESSAGE_LIMIT: usize = 1 << 20;
+const MESSAGE_LIMIT: usize = 129 << 20;
 
 #[test]
 fn a_frame_decodes_only_from_its_own_encoding() {
     let frames = [
-        Frame::Eager {
+        Frame::Eager(EagerHeader {
+            number: 4,
             tag: -1,
             len: EAGER_LIMIT as u32,
             first_slot: 9,
-        },
+            is_bulk: false,
+            is_granted: true,
+        }),
         Frame::Chunk(Chunk {
             slot: 3,
             offset: 256,
@@ -56,7 +59,9 @@ fn a_frame_decodes_only_from_its_own_encoding() {
         let decoded = decoded.inspect_err(|error| assert_eq!(error.fault(), Fault::Remote));
         if let Some(frame) = verdicts.count(decoded) {
             assert_eq!(frame.encode()[..], bytes);
-            assert!(!matches!(frame, Frame::Eager { len, .. } if len as usize > EAGER_LIMIT));
+            if let Frame::Eager(EagerHeader { len, is_bulk, .. }) = frame {
+                assert!(len as usize <= if is_bulk { BLOCK_BYTES } else { EAGER_LIMIT });
+            }
         }
     });
 }
@@ -249,7 +254,7 @@ fn refusal() -> Refusal {
     (&Error::usage("the port is down, and 5 µs is too long")).into()
 }
 
-fn messages() -> [Message; 19] {
+fn messages() -> [Message; 22] {
     let endpoint = RdmaEndpoint {
         lid: 3,
         mtu: 4096,
@@ -270,10 +275,8 @@ fn messages() -> [Message; 19] {
     let commit = Commit {
         next_slot: 9,
         confirmed: vec![(7, Confirmed::Whole), (8, Confirmed::Prefix(512))],
-        first_eager: 2,
         eager: vec![EagerMessage {
-            tag: -3,
-            first_slot: 9,
+            header: EagerHeader::default(),
             bytes: vec![1; 20],
         }],
     };
@@ -323,7 +326,14 @@ fn messages() -> [Message; 19] {
         link(LinkMessage::SenderClosed {
             error: Some(refusal()),
             commit: Some(commit),
+            eager: 7,
         }),
+        link(LinkMessage::AskWindow {
+            keeps: 8,
+            wants: 20,
+        }),
+        link(LinkMessage::Window(12)),
+        link(LinkMessage::Credit(7)),
         link(LinkMessage::Answer(2, Ok(acceptance))),
         link(LinkMessage::Answer(2, Err(Reject::NeedsRdma(refusal())))),
         link(LinkMessage::Resume(2, resume)),
@@ -336,6 +346,7 @@ fn messages() -> [Message; 19] {
         link(LinkMessage::ReceiverClosed {
             error: None,
             unfilled: vec![8, 9],
+            eager: 3,
         }),
     ]
 }

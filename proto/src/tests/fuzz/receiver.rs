@@ -28,6 +28,7 @@ struct Harness {
     requests: Vec<(RequestId, Vec<u64>)>,
     next_slot: u64,
     next_grant: u64,
+    next_eager: u64,
     eager_bytes: usize,
 }
 
@@ -73,6 +74,7 @@ fn no_sender_makes_a_receiver_write_outside_a_posted_buffer() {
             requests: Vec::new(),
             next_slot: 0,
             next_grant: 0,
+            next_eager: 0,
             eager_bytes: 0,
         };
         _ = harness.run(random, verdicts);
@@ -86,13 +88,14 @@ fn no_sender_makes_a_receiver_write_outside_a_posted_buffer() {
 
 impl Harness {
     fn run(&mut self, random: &mut Random, verdicts: &mut Verdicts) -> Option<()> {
-        self.commit(&Commit::default(), !random.one_in(8)).unwrap();
+        self.commit(Commit::default(), !random.one_in(8)).unwrap();
+        self.receiver.resize_window(1);
         let floods = random.one_in(20);
         for _ in 0..400 {
             match random.below(8) {
                 _ if floods => {
                     let len = random.pick(&[0, 1, 1, 9000, EAGER_LIMIT]);
-                    verdicts.count(self.eager(0, 0, len))?;
+                    verdicts.count(self.eager(0, 0, len, random))?;
                 }
                 0 | 1 => self.post(random).ok()?,
                 2 => self.test(),
@@ -100,7 +103,7 @@ impl Harness {
                     let (tag, first_slot) =
                         (random.below(2) as i32, about(self.next_grant, random));
                     let len = (about(8, random) as usize).min(EAGER_LIMIT);
-                    verdicts.count(self.eager(tag, first_slot, len))?;
+                    verdicts.count(self.eager(tag, first_slot, len, random))?;
                 }
                 4 | 5 => {
                     if let Some((slot, capacity)) = self.some_grant(random) {
@@ -122,7 +125,7 @@ impl Harness {
                 6 => self.receiver.on_frame(Frame::GrantRequest).unwrap(),
                 _ => {
                     let commit = over_the_wire(self.random_commit(random), random);
-                    verdicts.count(self.commit(&commit, random.one_in(2)))?;
+                    verdicts.count(self.commit(commit, random.one_in(2)))?;
                 }
             }
             // A broken path set carries no replies.
@@ -176,10 +179,33 @@ impl Harness {
         });
     }
 
-    fn eager(&mut self, tag: i32, first_slot: u64, len: usize) -> Result<()> {
-        self.receiver.on_eager(tag, first_slot, &ZEROS[..len])?;
+    fn eager(&mut self, tag: i32, first_slot: u64, len: usize, random: &mut Random) -> Result<()> {
+        let mut header = EagerHeader {
+            number: self.next_eager,
+            tag,
+            len: len as u32,
+            first_slot,
+            is_bulk: random.one_in(3),
+            is_granted: false,
+        };
+        if random.one_in(20) {
+            header.number = about(header.number, random);
+        }
+        if let Some(place) = self.receiver.place_of(&header) {
+            assert!(len <= self.memory.borrow().posted[&place.address] as usize && !place.on_gpu);
+        }
+        if random.one_in(8) {
+            self.receiver.on_eager_in_place(0, header)?;
+            self.memory.borrow_mut().copied += len;
+        } else if header.is_bulk {
+            let bytes = vec![0; len];
+            (self.receiver).on_bulk_eager(0, Box::new(EagerMessage { header, bytes }))?;
+        } else {
+            self.receiver.on_eager(header, &ZEROS[..len])?;
+        }
+        self.next_eager += 1;
         self.eager_bytes += len;
-        assert!(self.eager_bytes <= self.memory.borrow().copied + EAGER_BYTES);
+        assert!(self.eager_bytes <= self.memory.borrow().copied + EAGER_BYTES + BLOCK_BYTES);
         Ok(())
     }
 
@@ -196,20 +222,29 @@ impl Harness {
             Some((about(slot, random), confirmed))
         });
         let confirmed = confirmed.collect();
-        let eager = (0..random.below(3)).map(|_| EagerMessage {
-            tag: random.below(2) as i32,
-            first_slot: about(0, random),
-            bytes: vec![0; about(8, random).min(600) as usize],
+        let first = about(self.receiver.watermark().eager, random);
+        let eager = (0..random.below(3) as u64).map(|index| {
+            let len = about(8, random).min(600);
+            let header = EagerHeader {
+                number: first.wrapping_add(index),
+                tag: random.below(2) as i32,
+                len: len as u32,
+                first_slot: about(0, random),
+                is_bulk: random.one_in(3),
+                is_granted: false,
+            };
+            let bytes = vec![0; len as usize];
+            EagerMessage { header, bytes }
         });
         Commit {
             eager: eager.collect(),
             confirmed,
             next_slot: about(self.next_grant, random),
-            first_eager: about(self.receiver.watermark().eager, random),
         }
     }
 
-    fn commit(&mut self, commit: &Commit, takes_eager: bool) -> Result<()> {
+    fn commit(&mut self, commit: Commit, takes_eager: bool) -> Result<()> {
+        let next_slot = commit.next_slot;
         let resume = self.receiver.on_commit(commit, takes_eager, || {
             self.memory.borrow_mut().exposed.clear();
             self.memory.clone()
@@ -217,7 +252,8 @@ impl Harness {
         let open = resume.open.iter().map(|open| &open.0);
         assert!(open.clone().all(|&slot| slot < self.next_grant));
         assert!(open.eq(self.memory.borrow().exposed.keys()));
-        self.next_grant = commit.next_slot;
+        self.next_grant = next_slot;
+        self.next_eager = self.receiver.watermark().eager;
         self.receiver.add_path();
         Ok(())
     }

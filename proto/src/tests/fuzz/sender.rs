@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::{Verdicts, about, fuzz, over_the_wire};
 use crate::error::Result;
 use crate::frame::Frame;
-use crate::migration::{RecvWatermark, Resume};
+use crate::migration::{EagerMessage, RecvWatermark, Resume};
 use crate::tests::pair::{TCP, VERBS, buffer};
 use crate::tests::random::Random;
 use crate::*;
@@ -23,8 +23,6 @@ struct Harness {
     grants: BTreeMap<u64, u32>,
     paths: [Path; 2],
     released: u64,
-    /// The byte that fills each eager message that is still to be written.
-    unwritten: VecDeque<u8>,
 }
 
 #[derive(Default)]
@@ -43,7 +41,7 @@ fn no_receiver_makes_a_sender_read_outside_an_open_send() {
             harness.paths = Default::default();
             harness
                 .sender
-                .on_receiver_closed(&unfilled.collect::<Vec<_>>());
+                .on_receiver_closed(&unfilled.collect::<Vec<_>>(), 0);
         }
         harness.test();
         // A closing link commits in any state, so this must not panic.
@@ -112,8 +110,7 @@ impl Harness {
                 }
             }
             6 => {
-                let written = self.sender.eager_count() - self.unwritten.len() as u64;
-                self.released = about(written, random);
+                self.released = about(self.sender.eager_count(), random);
                 Frame::Credit {
                     released: self.released,
                 }
@@ -124,14 +121,18 @@ impl Harness {
 
     fn migrate(&mut self, random: &mut Random) -> Result<()> {
         self.paths = Default::default();
-        self.unwritten.clear();
         let seen = RecvWatermark {
             eager: about(self.released, random),
             first_slot: about(0, random),
         };
         let commit = self.sender.commit(seen, random.one_in(2));
         let eager = commit.eager.iter().map(|message| message.bytes.len());
-        assert!(eager.sum::<usize>() <= EAGER_BYTES && commit.confirmed.len() <= SLOTS);
+        assert!(eager.sum::<usize>() <= EAGER_BYTES + 2 * BLOCK_BYTES);
+        assert!(commit.confirmed.len() <= SLOTS);
+        for EagerMessage { header, bytes } in &commit.eager {
+            let is_intact = bytes.iter().all(|&byte| byte == header.len as u8);
+            assert!(is_intact, "a copy was overwritten");
+        }
         let open = self.grants.keys().filter_map(|&slot| {
             let target = Target {
                 address: about(0, random),
@@ -149,6 +150,7 @@ impl Harness {
         self.sender
             .on_resume(&resume, random.pick(&[TCP, VERBS]), true)?;
         (0..2).for_each(|rail| self.sender.add_path(rail));
+        self.sender.eager.resize_window(random.pick(&[0, 0, 1, 2]));
         Ok(())
     }
 
@@ -156,10 +158,8 @@ impl Harness {
         let number = self.next_send;
         let len: u32 = random.pick(&[0, 8, 8, 9000, 70_000, 200_000]);
         let buffer = buffer(number * SPACING, len as usize);
-        let request = self.sender.send(random.below(2) as i32, buffer, |copy| {
-            copy.fill(number as u8);
-            self.unwritten.push_back(number as u8);
-        })?;
+        let request = self.sender.send(random.below(2) as i32, buffer)?;
+        self.sender.save_eager(|_, copy| copy.fill(len as u8));
         self.sends
             .extend(request.map(|request| (number, (request, len))));
         self.next_send += 1;
@@ -173,8 +173,8 @@ impl Harness {
                 let end = (address % SPACING) as u32 + len;
                 assert!(end <= self.sends[&(address / SPACING)].1);
                 assert!(chunk.offset + chunk.len <= self.grants[&chunk.slot]);
-                self.paths[id].posted += 1;
             }
+            self.paths[id].posted += u64::from(!is_inline_eager(&transmit));
             self.paths[id].unread.push_back(transmit);
         }
     }
@@ -184,20 +184,13 @@ impl Harness {
         let Some(transmit) = path.unread.pop_front() else {
             return;
         };
-        if let Frame::Chunk(_) = transmit.header {
-            path.read += 1;
-            self.sender.on_read(id, path.read);
-        } else {
-            let (fill_byte, bytes) = (
-                self.unwritten.pop_front().unwrap(),
-                self.sender.eager.bytes_of(&transmit),
-            );
-            assert!(
-                bytes.iter().all(|&byte| byte == fill_byte),
-                "its copy was overwritten"
-            );
-            self.sender.on_eager_written();
+        if let Frame::Eager(header) = transmit.header
+            && !header.is_bulk
+        {
+            return self.sender.on_eager_written(header.number);
         }
+        path.read += 1;
+        self.sender.on_read(id, path.read);
     }
 
     fn test(&mut self) {
@@ -207,10 +200,11 @@ impl Harness {
             let is_open = self
                 .sends
                 .contains_key(&(transmit.source.address / SPACING));
-            assert!(
-                is_open || matches!(transmit.header, Frame::Eager { .. }),
-                "{transmit:?} is still to be read"
-            );
+            assert!(is_open, "{transmit:?} is still to be read");
         }
     }
+}
+
+fn is_inline_eager(transmit: &Transmit) -> bool {
+    matches!(transmit.header, Frame::Eager(header) if !header.is_bulk)
 }

@@ -158,7 +158,7 @@ impl World {
             process.has_exited_in_order = true;
             process.kernel_delivers = asked_kernel;
             self.die(side, Life::Dead);
-        } else if linger.has_expired(now) {
+        } else if linger.has_expired(now, channel.acknowledged()) {
             self.check_exit_timeout(side);
             self.die(side, Life::Dead);
         } else {

@@ -389,7 +389,7 @@ impl World {
             }
             _ => {
                 let count = path.completions.len();
-                if count > 0 && random.one_in(4) {
+                if count > 0 && random.one_in(2) {
                     self.reached.note(Rare::CompletionsLost, true);
                     self.faults.have_lost_completions = true;
                     self.faults.last_until(self.now + ms(1000));

@@ -4,20 +4,21 @@
 //! message it is. Eager messages pass through the protocol's own memory, and so are real bytes.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
 use super::path_set::PathSet;
+use super::plan::LONGEST;
 use crate::error::Result;
 use crate::tests::random::Random;
-use crate::{Buffer, EAGER_LIMIT, RecvMemory, SLOTS, Sealed, Target};
+use crate::{Buffer, RecvMemory, SLOTS, Sealed, Target};
 
 const SPACING: u64 = 1 << 32;
 pub const BOUNCED: u64 = 1 << 63;
 
-static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| Random::new(0).bytes(EAGER_LIMIT + 3 * SLOTS));
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| Random::new(0).bytes(LONGEST + 3 * SLOTS));
 
 pub struct Memory {
     pub sources: Pool,
@@ -26,6 +27,8 @@ pub struct Memory {
     landed: Vec<Vec<Range<u32>>>,
     /// The length of each message that went eagerly and has not reached its buffer.
     pub ahead: BTreeMap<usize, usize>,
+    /// The eager messages that a stream has written to their buffers.
+    placed: BTreeSet<usize>,
     pub has_landed_twice: bool,
 }
 
@@ -122,6 +125,7 @@ impl Memory {
             landed: vec![Vec::new(); lens.len()],
             lens,
             ahead: BTreeMap::new(),
+            placed: BTreeSet::new(),
             has_landed_twice: false,
         }
     }
@@ -160,6 +164,13 @@ impl Memory {
         let landed = &mut self.landed[bytes.message];
         self.has_landed_twice |= landed.iter().any(|range| range.contains(&bytes.offset));
         landed.push(bytes.offset..bytes.offset + bytes.len);
+    }
+
+    /// A stream puts a whole eager message in place. A commit may still bring it again.
+    pub fn write_eager(&mut self, address: u64, bytes: Bytes) {
+        self.ahead.remove(&bytes.message);
+        self.placed.insert(bytes.message);
+        self.write(address, bytes);
     }
 
     pub fn is_whole(&mut self, message: usize) -> bool {
@@ -202,8 +213,9 @@ impl RecvMemory for PathMemory {
         let message = memory.sinks.holder(buffer.address);
         let message = message.expect("a copy into a buffer after its receive completed");
         assert!(!buffer.on_gpu, "the CPU copied message {message} to a GPU");
+        let is_due = memory.ahead.remove(&message).is_some() || memory.placed.remove(&message);
         assert!(
-            memory.ahead.remove(&message).is_some() && bytes == memory.content(message),
+            is_due && bytes == memory.content(message),
             "the buffer of message {message} got another, or got it twice"
         );
         let whole = Bytes {

@@ -11,7 +11,7 @@ use crate::error::{Error, Kind};
 use crate::info::Fabric;
 use crate::link::{Notice, Permit};
 use crate::message::{LinkMessage, MigrationInfo, Reason};
-use crate::migration::Confirmed;
+use crate::migration::{Commit, Confirmed};
 use crate::route::{Route, are_on_same_routes};
 use crate::route_table::FALLBACK_DELAY;
 
@@ -390,8 +390,13 @@ impl World {
                 let is_prefix = |it: &(u64, Confirmed)| matches!(it.1, Confirmed::Prefix(1..));
                 let has_prefix = commit.confirmed.iter().any(is_prefix);
                 reached.note(Rare::CommitOfAPrefix, has_prefix);
+                reached.note(Rare::BulkEagerReplayed, has_bulk_eager(commit));
+            }
+            LinkMessage::AskWindow { keeps: 0, wants: 0 } => {
+                reached.note(Rare::WindowGivenBack, true)
             }
             LinkMessage::SenderClosed { commit, .. } => {
+                reached.note(Rare::BulkEagerInClose, commit.iter().any(has_bulk_eager));
                 reached.note(Rare::ClosedWithoutCommit, commit.is_none());
                 reached.note(Rare::ClosedInMigration, rx.fencing.is_some());
             }
@@ -402,4 +407,8 @@ impl World {
             _ => {}
         }
     }
+}
+
+fn has_bulk_eager(commit: &Commit) -> bool {
+    commit.eager.iter().any(|it| it.header.is_bulk)
 }

@@ -13,8 +13,12 @@ use crate::info::Fabric;
 use crate::link::AckProgress;
 use crate::migration::RecvWatermark;
 use crate::route::Route;
+use crate::tests::pair::INLINE;
 use crate::tests::random::Random;
-use crate::{CHUNK_ALIGNMENT, Chunk, EAGER_LIMIT, PathId, Sender, StripePart, Striping, Transmit};
+use crate::{
+    CHUNK_ALIGNMENT, Chunk, EAGER_LIMIT, EagerHeader, InlineLimits, PathId, Sender, StripePart,
+    Striping, Transmit,
+};
 
 #[derive(Default)]
 pub struct PathSet {
@@ -50,13 +54,15 @@ pub struct PathSet {
 #[derive(Default)]
 pub struct Path {
     pub rail: usize,
-    /// The transmits that are posted and not wholly read, each chunk with its message.
-    pub queue: VecDeque<(Transmit, Option<usize>)>,
+    /// The transmits that are posted and not wholly read, each with its message.
+    pub queue: VecDeque<(Transmit, usize)>,
     /// How many bytes of the first transmit have been read.
     started: u32,
     pub posted: u64,
     pub read: u64,
     pub data: Pipe<Packet>,
+    /// The stream has been given an eager message, so that its close is orderly.
+    has_had_eager: bool,
     /// A chunk has begun to land.
     pub is_in_mid_chunk: bool,
     pub landed: u64,
@@ -92,7 +98,7 @@ pub struct Pipe<T> {
 }
 
 pub enum Packet {
-    Eager(Frame, Vec<u8>),
+    Eager(EagerHeader, Bytes),
     Part {
         chunk: Chunk,
         remote_address: u64,
@@ -110,7 +116,8 @@ pub enum ImmData {
 }
 
 pub enum Arrival {
-    Eager(Frame, Vec<u8>),
+    Eager(EagerHeader, Bytes),
+    EagerInPlace(EagerHeader),
     Chunk(Chunk),
 }
 
@@ -195,7 +202,10 @@ impl PathSet {
         let needs_bulk = rails > 1 || plan.receiver_stages || plan.sender_has_gpu;
         let max_chunk = random.pick(&[8 << 10, 100_000, 100_000, 256 << 10, 2 << 20]);
         let striping = Striping {
-            inline_limit: is_stream.then_some(EAGER_LIMIT as u32),
+            inline: is_stream.then(|| InlineLimits {
+                message: random.pick(&[INLINE.message, EAGER_LIMIT as u32]),
+                run: random.pick(&[INLINE.run, 1 << 20]),
+            }),
             min_chunk: random.pick(&[0, max_chunk / 2, max_chunk]),
             max_chunk,
             chunks_per_path: 1,
@@ -268,8 +278,8 @@ impl PathSet {
         self.grant_requests.cut(random);
     }
 
-    /// What has been sent may still arrive. Only the inline stream of a process that `has_died` is
-    /// sure to finish. That of a closed link may end in a reset.
+    /// What has been sent may still arrive. The streams with eager messages are sure to finish only
+    /// if their process `has_died`. Those of a closed link may end in a reset.
     pub fn end_sending(&mut self, has_died: bool, random: &mut Random) {
         if std::mem::replace(&mut self.sender_has_left, true) {
             return;
@@ -277,9 +287,11 @@ impl PathSet {
         let is_stream = self.is_stream();
         for (id, path) in self.paths.iter_mut().enumerate() {
             path.queue.clear();
-            path.data.is_closed = is_stream && id == 0;
-            if !path.data.is_closed {
-                path.data.cut(random);
+            path.data.is_closed = is_stream;
+            if id > 0 && !path.has_had_eager || !is_stream {
+                // A reset ends the stream, and discards what it holds.
+                path.data.lose_tail(random);
+                path.data.is_cut |= !is_stream;
             } else if !has_died {
                 path.data.lose_tail(random);
             }
@@ -304,7 +316,10 @@ impl PathSet {
             path.acks.held_until = self.completions_held_until;
         }
         if self.routes[0].fabric == Fabric::Ip {
-            self.paths[0].data.held_until = Some(now + ms(1000));
+            let paths = self.paths.iter_mut().enumerate();
+            for (_, path) in paths.filter(|(id, path)| *id == 0 || path.has_had_eager) {
+                path.data.held_until = Some(now + ms(1000));
+            }
             self.replies.held_until = Some(now + ms(1000));
         }
     }
@@ -319,21 +334,22 @@ impl PathSet {
             !self.cannot_reach_memory,
             "paths were used that cannot reach the memory"
         );
-        let message = match transmit.header {
-            Frame::Chunk(chunk) => {
-                assert!(
-                    chunk.offset.is_multiple_of(CHUNK_ALIGNMENT),
-                    "{chunk:?} splits a line"
-                );
-                let holder = memory.sources.holder(transmit.source.address);
-                Some(holder.expect("a chunk of a send that has completed"))
-            }
-            _ => None,
-        };
-        if self.is_inline(id) {
-            assert!(!transmit.source.on_gpu, "GPU data on the inline stream");
-        } else {
-            assert!(message.is_some(), "an eager message off the inline stream");
+        let holder = memory.sources.holder(transmit.source.address);
+        let message = holder.expect("a transmit of a send that has completed");
+        if let Frame::Chunk(chunk) = transmit.header {
+            assert!(
+                chunk.offset.is_multiple_of(CHUNK_ALIGNMENT),
+                "{chunk:?} splits a line"
+            );
+            self.paths[id].imms.push_back(imm);
+        }
+        assert!(
+            !(self.is_inline(id) && transmit.source.on_gpu),
+            "GPU data on the inline stream"
+        );
+        if let Frame::Eager(header) = transmit.header {
+            assert!(self.is_stream() && header.is_bulk == (id > 0));
+            self.paths[id].has_had_eager = true;
         }
         if !self.is_stream() {
             let key = key(self.epoch, self.paths[id].rail);
@@ -342,8 +358,8 @@ impl PathSet {
                 "the key of another path set or rail"
             );
         }
-        self.paths[id].posted += u64::from(message.is_some());
-        self.paths[id].imms.extend(message.map(|_| imm));
+        let is_chunk = matches!(transmit.header, Frame::Chunk(_));
+        self.paths[id].posted += u64::from(is_chunk || id > 0);
         self.paths[id].queue.push_back((transmit, message));
     }
 
@@ -353,6 +369,14 @@ impl PathSet {
         let (chunk, remote_address, at, bytes) = match path.data.arrived.pop_front() {
             None => return false,
             Some(_) if self.is_fenced || path.is_dead => return true,
+            Some(Packet::Eager(header, bytes)) if header.is_bulk && header.is_granted => {
+                let targets = self.targets.as_ref().unwrap().borrow();
+                let target = targets.get(&header.first_slot);
+                let (buffer, _) = target.expect("data for a buffer that is not granted");
+                memory.write_eager(buffer.address, bytes);
+                path.completions.push_back(Arrival::EagerInPlace(header));
+                return true;
+            }
             Some(Packet::Eager(header, bytes)) => {
                 path.completions.push_back(Arrival::Eager(header, bytes));
                 return true;
@@ -395,12 +419,18 @@ impl Path {
         let Some((transmit, message)) = self.queue.front() else {
             return false;
         };
-        let (Frame::Chunk(chunk), &Some(message)) = (transmit.header, message) else {
-            let bytes = sender.eager.bytes_of(transmit).to_vec();
-            self.data.push(Packet::Eager(transmit.header, bytes));
-            sender.on_eager_written();
+        if let Frame::Eager(header) = transmit.header {
+            let bytes = memory.read(*message, transmit.source.address, header.len);
+            self.data.push(Packet::Eager(header, bytes));
+            match header.is_bulk {
+                true => self.read += 1,
+                false => sender.on_eager_written(header.number),
+            }
             self.queue.pop_front();
             return true;
+        }
+        let (Frame::Chunk(chunk), &message) = (transmit.header, message) else {
+            unreachable!("the simulation maps nothing");
         };
         let (at, left) = (self.started, chunk.len - self.started);
         let len = if self.data.trickle as usize > self.data.flying.len() {

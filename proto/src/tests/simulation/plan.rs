@@ -3,8 +3,14 @@
 use super::steering::Congestion;
 use super::world::{RX, TX, ms};
 use crate::link::{Config, NegotiatedParams};
+use crate::tests::pair::INLINE;
 use crate::tests::random::Random;
-use crate::{ALWAYS_EAGER, EAGER_LIMIT, MAX_GROUP, MAX_RECEIVES, SLOTS};
+use crate::{EAGER_LIMIT, EagerBudget, MAX_GROUP, MAX_RECEIVES, SLOTS};
+
+const ALWAYS_EAGER: usize = INLINE.message as usize;
+pub const LONGEST: usize = 600_000;
+/// The two ends share one budget, as on a link within one process.
+pub const EAGER_MEMORY: usize = 6 << 20;
 
 pub struct Plan {
     /// The messages are in the order of their receives, so that a message's number is its slot.
@@ -17,6 +23,8 @@ pub struct Plan {
     pub receiver_stages: bool,
     pub sender_has_gpu: bool,
     pub has_single_socket: bool,
+    /// TCP reports a round trip that calls for an eager window.
+    pub is_long: bool,
     /// The side whose memory cannot travel over streams.
     pub needs_rdma: Option<usize>,
     /// The side that can open no paths at all.
@@ -145,7 +153,7 @@ impl Plan {
                 Tiny => random.within(1..=300),
                 Around(limit) => random.within(limit - 1..=limit + 1),
                 Middling => random.within(ALWAYS_EAGER..=EAGER_LIMIT),
-                Large => random.within(EAGER_LIMIT + 1..=600_000),
+                Large => random.within(EAGER_LIMIT + 1..=LONGEST),
             } as u32;
             Message {
                 tag: random.below(tags) as i32,
@@ -202,6 +210,7 @@ impl Plan {
             receiver_stages,
             sender_has_gpu,
             has_single_socket: random.one_in(10),
+            is_long: random.one_in(2),
             needs_rdma,
             lacks_resources: (scenario == NoResources).then(|| random.pick(&[TX, RX])),
             is_crowded: scenario != RdmaLost && random.one_in(4),
@@ -229,6 +238,7 @@ impl Plan {
             receiver_stages: false,
             sender_has_gpu: false,
             has_single_socket: false,
+            is_long: false,
             needs_rdma: None,
             lacks_resources: None,
             is_crowded: false,
@@ -285,6 +295,7 @@ fn config(scenario: Scenario, has_rdma: bool) -> Config {
         peer_timeout,
         path_timeout: ms(500),
         leaves_silent_paths: true,
+        eager_budget: EagerBudget::new(EAGER_MEMORY as u64).into(),
         params: NegotiatedParams {
             may_use_rdma: has_rdma,
             may_use_tcp: true,

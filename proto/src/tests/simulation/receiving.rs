@@ -2,7 +2,7 @@
 
 use super::Rare;
 use super::memory::PathMemory;
-use super::path_set::{Arrival, ImmData, PathSet};
+use super::path_set::{Arrival, ImmData, Path, PathSet};
 use super::plan::Plan;
 use super::process::Host;
 use super::world::{Background, RX, TX, World};
@@ -12,6 +12,7 @@ use crate::link::{
     AcceptedPaths, Action, Event, Machine, PathStatus, RecvAction, RecvEvent, RecvMachine,
 };
 use crate::message::{LinkMessage, Reject};
+use crate::migration::EagerMessage;
 use crate::{Buffer, Chunk, Grant, PathId, RecvMemory, RequestId, SLOTS};
 
 pub struct Receiving {
@@ -342,9 +343,12 @@ impl World {
         let Some(path_set) = self.rx.active.map(|index| &self.path_sets[index]) else {
             return PathStatus::default();
         };
+        let has_window = self.rx.machine.receiver.has_window();
+        let mut paths = (path_set.paths.iter()).take(if has_window { usize::MAX } else { 1 });
+        let is_open = |path: &Path| !path.data.has_ended() || !path.completions.is_empty();
         PathStatus {
             control: Some(path_set.replies.ack_progress()),
-            may_deliver_more: path_set.is_stream() && !path_set.paths[0].data.has_ended(),
+            may_deliver_more: path_set.is_stream() && paths.any(is_open),
             ..PathStatus::default()
         }
     }
@@ -415,13 +419,27 @@ impl World {
                 path_set.is_inline(id) && path_set.land(id, &mut self.memory.borrow_mut());
             let path = &mut path_set.paths[id];
             match path.completions.pop_front() {
-                Some(Arrival::Eager(
-                    Frame::Eager {
-                        tag, first_slot, ..
-                    },
-                    bytes,
-                )) => {
-                    receiver.on_eager(tag, first_slot, &bytes).unwrap();
+                Some(Arrival::Eager(header, bytes)) => {
+                    let is_early = header.number > receiver.watermark().eager;
+                    self.reached.note(Rare::EagerOutOfOrder, is_early);
+                    let content = self.memory.borrow().content(bytes.message);
+                    let place = receiver.place_of(&header);
+                    if header.is_bulk {
+                        path.polled += 1;
+                        let bytes = content.to_vec();
+                        receiver.on_bulk_eager(id, Box::new(EagerMessage { header, bytes }))
+                    } else if let Some(place) = place.filter(|_| self.random.one_in(2)) {
+                        self.memory.borrow_mut().write_eager(place.address, bytes);
+                        receiver.on_eager_in_place(id, header)
+                    } else {
+                        receiver.on_eager(header, content)
+                    }
+                    .unwrap();
+                }
+                Some(Arrival::EagerInPlace(header)) => {
+                    self.reached.note(Rare::BulkEagerInPlace, true);
+                    path.polled += 1;
+                    receiver.on_eager_in_place(id, header).unwrap();
                 }
                 Some(Arrival::Chunk(chunk)) => {
                     let imm = path.imms.pop_front().unwrap();

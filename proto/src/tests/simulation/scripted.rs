@@ -34,14 +34,29 @@ impl World {
 
     /// Has both hosts post the message, whose data then stops on its way.
     fn post_on_silent_paths(&mut self) {
-        let (index, until) = (self.tx.active.unwrap(), self.now + FOREVER);
-        for path in &mut self.path_sets[index].paths {
-            path.data.held_until = Some(until);
-        }
+        self.hold_data();
         self.faults.justify_failover = true;
         self.set_hosts(Host::Working);
         self.time_until(|world| world.tx.taken == 1 && world.rx.posted == 1);
         self.set_hosts(Host::Busy);
+    }
+
+    fn hold_data(&mut self) {
+        for path in self.path_sets.iter_mut().flat_map(|it| &mut it.paths) {
+            path.data.held_until = Some(self.now + FOREVER);
+        }
+    }
+
+    /// Has the sender's message done within an eager window, before its receive is posted.
+    fn send_ahead(&mut self) {
+        self.plan.is_long = true;
+        self.processes[TX].host = Host::Working;
+        self.time_until(|world| world.tx.done.len() == 1);
+        self.set_hosts(Host::Busy);
+    }
+
+    fn has_window(&self) -> bool {
+        self.tx.machine.streams_for_window() > 0 || self.rx.machine.receiver.has_window()
     }
 
     fn set_hosts(&mut self, host: Host) {
@@ -152,7 +167,7 @@ fn a_send_without_paths_fails_at_the_peer_timeout_though_the_receiver_answers() 
 #[test]
 fn a_silent_path_is_given_four_round_trips_beyond_the_path_timeout() {
     for distance in [ms(0), ms(100), ms(1000)] {
-        let mut world = World::linked(Plan::quiet(0, 2), LARGE);
+        let mut world = World::linked(Plan::quiet(0, 2), SMALL);
         world.network.table.round_trips.record(None, distance);
         world.post_on_silent_paths();
         world.cut_first_route(0);
@@ -188,6 +203,22 @@ fn silent_queue_pairs_on_a_route_that_answers_also_lead_to_tcp_only_after_five_s
         !world.oracle.routes[0].is_rdma()
     });
     assert_about(time, ms(5000), ms(1000));
+}
+
+#[test]
+fn failed_attempts_do_not_put_a_reconnection_off_until_the_peer_timeout() {
+    let mut world = World::linked(Plan::quiet(0, 1), LARGE);
+    world.network.cables[0].gives_no_paths_until = world.now + ms(2000);
+    world.strike(Fault::Eviction, TX);
+    world.time_until(|world| world.epoch() > 4 && world.tx.active.is_some());
+    let epoch = world.epoch();
+    world.set_hosts(Host::Working);
+    let time = world.time_until(|world| {
+        world.hold_data();
+        world.epoch() > epoch
+    });
+    let quarter = world.plan.config.peer_timeout / 4;
+    assert_about(time, quarter, quarter);
 }
 
 #[test]
@@ -267,6 +298,51 @@ fn with_the_path_timeout_off_a_silent_path_is_reported_and_only_a_broken_one_is_
     assert!(world.epoch() == 2 && world.rx.is_filled(0));
     assert_eq!(world.blocked_reasons()[TX], None);
     assert_eq!(world.are_hanging(), [false; 2]);
+}
+
+#[test]
+fn a_close_waits_for_a_worker_that_has_yet_to_read_a_done_send() {
+    let mut world = World::linked(Plan::quiet(0, 1), LARGE);
+    let index = world.rx.active.unwrap();
+    world.path_sets[index].completions_held_until = Some(world.now + ms(10_000));
+    world.send_ahead();
+    world.wait(ms(1000));
+    world.post();
+    world.depart(TX, Departure::Close);
+    world.wait(ms(3000));
+    assert!(!world.rx.is_filled(0) && world.failure(RX).is_none());
+    world.time_until(|world| world.rx.is_filled(0));
+}
+
+#[test]
+fn an_idle_sender_gives_its_window_back_when_a_late_receiver_has_emptied_it() {
+    let mut world = World::linked(Plan::quiet(0, 1), LARGE);
+    world.send_ahead();
+    world.wait(ms(3000));
+    world.tx.machine.release_eager_window(world.now);
+    world.wait(ms(20_000));
+    world.post();
+    world.wait(ms(3000));
+    assert!(world.rx.is_filled(0) && world.has_window());
+    world.rx.machine.return_window_credit();
+    world.time_until(|world| !world.has_window());
+}
+
+#[test]
+fn a_link_that_has_returned_to_rdma_gives_its_window_back() {
+    let mut world = World::linked(Plan::quiet(1, 1), LARGE);
+    let rdma = world.path_sets[world.tx.active.unwrap()].routes[0];
+    let is_on_rdma = |world: &mut World| world.oracle.routes[0].is_rdma();
+    world.strike(Fault::RdmaDown, TX);
+    let cable = world.network.cable_mut(&rdma);
+    (cable.withdrawn_at, cable.down_until) = (Some(world.now), world.now + ms(20_000));
+    world.send_ahead();
+    assert!(!is_on_rdma(&mut world));
+    world.time_until(is_on_rdma);
+    world.wait(ms(3000));
+    assert!(world.has_window());
+    world.post();
+    world.time_until(|world| !world.has_window());
 }
 
 #[test]

@@ -5,17 +5,22 @@ use std::time::{Duration, Instant};
 
 use super::Rare;
 use super::path_set::{ImmData, PathSet};
-use super::plan::Plan;
+use super::plan::{EAGER_MEMORY, Plan};
 use super::world::{Background, RX, TX, World, ms};
 use crate::error::Error;
 use crate::frame::Frame;
+use crate::info::Fabric;
 use crate::link::{
     Action, Event, Machine, PathStatus, Permit, RecvEvent, SendAction, SendEvent, SendMachine,
     SendPaths, SteeringContext,
 };
 use crate::message::{Epoch, RdmaEndpoint, RdmaOffer};
+use crate::meter::{FlowSample, TcpSample};
 use crate::route_table::RouteConstraints;
-use crate::{Buffer, Countdown, EAGER_BYTES, EAGER_MESSAGES, PATH_CHUNKS, RequestId};
+use crate::{
+    BLOCK_BYTES, Buffer, Countdown, EAGER_BYTES, EAGER_MESSAGES, PATH_CHUNKS, RequestId,
+    eager_messages,
+};
 
 /// What the system clock shows at first. A link may then try to return after 9 s.
 const SYSTEM_TIME: Duration = ms(11_000);
@@ -110,6 +115,10 @@ impl World {
             self.tx.machine.note_send(tag as i32, request);
             self.tx.background.ask_for_ticks(self.now);
             self.tx.was_refused |= request.is_none();
+            // Most schedules are over before their first regular tick.
+            if self.plan.is_long && !self.is_thorough && self.random.one_in(4) {
+                self.tx.background.tick_at_once(self.now);
+            }
         }
     }
 
@@ -125,7 +134,7 @@ impl World {
         let is_fast = path_set.has_fast_path()
             && (self.tx.machine.sender).has_room_for_fast_path(path_set.routes.len(), parts)
             && self.random.one_in(2);
-        if !is_fast && self.tx.machine.sender.lacks_grant(message.tag, &buffer) {
+        if !is_fast && self.tx.machine.sender.wants_replies(message.tag, &buffer) {
             self.read_replies(index);
         }
         let (mut memory, mut is_eager) = (self.memory.borrow_mut(), false);
@@ -134,12 +143,13 @@ impl World {
             let send = (message.tag, buffer);
             path_set.send_on_fast_path(sender, send, parts, &memory, &mut self.reached)
         } else {
-            let copy = |copy: &mut [u8]| {
+            let request = sender.send(message.tag, buffer).unwrap();
+            sender.save_eager(|_, copy| {
                 assert!(!buffer.on_gpu, "the CPU copied message {number} from a GPU");
                 copy.copy_from_slice(memory.content(number));
                 is_eager = true;
-            };
-            sender.send(message.tag, buffer, copy).unwrap()
+            });
+            request
         };
         if let Some(grant_request) = sender.grant_request() {
             self.reached.note(Rare::GrantRequest, true);
@@ -152,8 +162,13 @@ impl World {
         if is_eager {
             memory.ahead.insert(number, message.len as usize);
             let (count, bytes) = (memory.ahead.len(), memory.ahead.values().sum::<usize>());
+            let window = if self.plan.is_long || self.plan.congestion.is_some() {
+                EAGER_MEMORY
+            } else {
+                0
+            };
             assert!(
-                count <= EAGER_MESSAGES && bytes <= EAGER_BYTES,
+                count <= eager_messages(window / BLOCK_BYTES) && bytes <= EAGER_BYTES + window,
                 "{count} messages of {bytes} bytes are ahead of their receives"
             );
             let is_last = count == EAGER_MESSAGES || bytes > EAGER_BYTES / 16 * 15;
@@ -232,6 +247,9 @@ impl World {
             self.poll_senders_paths(true);
             let (now, mut paths, peer) = (self.now, self.senders_paths(), self.peer_status(TX));
             paths.flows = self.sample_flows();
+            if self.plan.is_long && self.plan.congestion.is_none() {
+                self.lengthen(&mut paths);
+            }
             if (self.tx.machine).handle_tick(now, &paths, peer, &self.network.routes())
                 || self.seems_busy() && self.is_open(TX)
             {
@@ -239,6 +257,24 @@ impl World {
             }
         }
         self.drive_sender();
+    }
+
+    /// Gives a link on TCP a long round trip, and now and then takes its window as idleness would.
+    fn lengthen(&mut self, paths: &mut PathStatus) {
+        let routes = self.tx.active.map(|index| &self.path_sets[index].routes);
+        if routes.is_some_and(|routes| routes[0].fabric == Fabric::Ip) {
+            let tcp = Some(TcpSample {
+                round_trip: ms(1),
+                ..TcpSample::default()
+            });
+            paths.flows = vec![FlowSample {
+                tcp,
+                ..FlowSample::default()
+            }];
+        }
+        if self.random.one_in(16) {
+            self.tx.machine.release_eager_window(self.now);
+        }
     }
 
     fn drive_sender(&mut self) {
