@@ -12,7 +12,7 @@ const MIB: usize = 1 << 20;
 /// A rank's share of a collective is the bytes that one step of a ring moves over all channels.
 #[derive(Clone, Copy, Debug)]
 pub struct Parameters {
-    /// The tuner chooses LL for a share of up to this many bytes, and Simple above.
+    /// The tuner chooses Simple for a share of more than this many bytes.
     pub ll_limit: usize,
     /// The tuner uses one channel for each such part of a share.
     pub bytes_per_channel: usize,
@@ -29,18 +29,19 @@ impl Parameters {
         Some(match profile {
             Profile::None => return None,
             Profile::Tcp => Self {
-                ll_limit: 8 * KIB,
-                bytes_per_channel: 128 * KIB,
+                ll_limit: 16 * KIB,
+                bytes_per_channel: 256 * KIB,
                 latency: Duration::ZERO,
                 channels: 4,
                 variables: &[
-                    ("NCCL_P2P_NET_CHUNKSIZE", 512 * KIB),
+                    ("NCCL_BUFFSIZE", 8 * MIB),
+                    ("NCCL_P2P_NET_CHUNKSIZE", MIB),
                     ("NCCL_NCHANNELS_PER_NET_PEER", 2),
                 ],
             },
             Profile::Wan => Self {
-                ll_limit: 8 * KIB,
-                bytes_per_channel: 128 * KIB,
+                ll_limit: 16 * KIB,
+                bytes_per_channel: 256 * KIB,
                 latency: Duration::from_millis(10),
                 channels: 4,
                 variables: &[
@@ -50,25 +51,26 @@ impl Parameters {
                 ],
             },
             Profile::Shm => Self {
-                ll_limit: 8 * KIB,
-                bytes_per_channel: 64 * KIB,
+                ll_limit: 16 * KIB,
+                bytes_per_channel: 128 * KIB,
                 latency: Duration::ZERO,
                 channels: 4,
                 variables: &[
-                    ("NCCL_P2P_NET_CHUNKSIZE", 512 * KIB),
+                    ("NCCL_BUFFSIZE", 8 * MIB),
+                    ("NCCL_P2P_NET_CHUNKSIZE", MIB),
                     ("NCCL_NCHANNELS_PER_NET_PEER", 2),
                 ],
             },
             Profile::CudaIpc => Self {
-                ll_limit: 8 * KIB,
-                bytes_per_channel: 256 * KIB,
+                ll_limit: 16,
+                bytes_per_channel: 512 * KIB,
                 latency: Duration::ZERO,
                 channels: 16,
                 variables: &[
                     ("NCCL_BUFFSIZE", 16 * MIB),
                     ("NCCL_NTHREADS", 512),
                     ("NCCL_P2P_NET_CHUNKSIZE", 512 * KIB),
-                    ("NCCL_NCHANNELS_PER_NET_PEER", 4),
+                    ("NCCL_NCHANNELS_PER_NET_PEER", 8),
                 ],
             },
         })

@@ -24,7 +24,7 @@ const COLLECTIVES: [c_int; 5] = [BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, 
 const SMALL: usize = 64;
 const LARGE: usize = 1 << 30;
 
-/// NCCL would take a ring with LL128. A tree is better for LL, and a ring for Simple.
+/// NCCL would take a ring with LL128. A ring is best for Simple too.
 const COSTS: Costs = {
     let mut costs = [[IGNORED; PROTOCOLS]; ALGORITHMS];
     costs[TREE] = [20.0, IGNORED, 50.0];
@@ -39,7 +39,7 @@ const UNTOUCHED: Answer = Answer {
 pub fn cases() -> Vec<Case> {
     let mut all = cases![
         the_symbols_are_found_only_with_a_profile,
-        small_collectives_take_ll_and_large_ones_simple,
+        large_collectives_take_simple,
         v2_leaves_the_choice_between_ring_and_tree_to_nccl,
         v2_asks_only_for_channels_that_exist,
         ignored_entries_stay_ignored,
@@ -138,13 +138,12 @@ fn the_symbols_are_found_only_with_a_profile() {
     }
 }
 
-fn small_collectives_take_ll_and_large_ones_simple() {
+fn large_collectives_take_simple() {
     let _rig = start(Profile::Tcp, &[]);
     for version in VERSIONS {
         let tuner = tuner(version, 16, 2);
-        let best_for_ll = if version == 2 { RING } else { TREE };
         for collective in COLLECTIVES {
-            assert_eq!(choice(&tuner, collective, SMALL), (best_for_ll, LL));
+            assert_eq!(tuner.ask(collective, SMALL, COSTS).unwrap().costs, COSTS);
             assert_eq!(choice(&tuner, collective, LARGE), (RING, SIMPLE));
         }
         for share in sizes() {
@@ -172,8 +171,7 @@ fn channels_grow_with_the_share(profile: Profile) {
 fn v2_leaves_the_choice_between_ring_and_tree_to_nccl() {
     let _rig = start(Profile::Tcp, &[]);
     let tuner = tuner(2, 8, 4);
-    let answer = tuner.ask(ALL_REDUCE, SMALL, COSTS).unwrap();
-    assert_eq!((answer.costs, answer.channels), (COSTS, 1));
+    assert_eq!(tuner.ask(ALL_REDUCE, LARGE, COSTS).unwrap().costs, COSTS);
     assert_eq!(choice(&tuner, ALL_GATHER, LARGE), (RING, SIMPLE));
 }
 
@@ -191,12 +189,12 @@ fn v2_asks_only_for_channels_that_exist() {
 fn ignored_entries_stay_ignored() {
     let _rig = start(Profile::Tcp, &[]);
     let ignored = |costs: Costs| costs.map(|row| row.map(|cost| cost == IGNORED));
-    let without_ll = COSTS.map(|[_, ll128, simple]| [IGNORED, ll128, simple]);
+    let without_simple = COSTS.map(|[ll, ll128, _]| [ll, ll128, IGNORED]);
     for version in VERSIONS {
         let (_, answers) = sweep(tuner(version, 2, 2));
         assert!(answers.iter().all(|it| ignored(it.costs) == ignored(COSTS)));
-        let answer = tuner(version, 2, 2).ask(ALL_REDUCE, SMALL, without_ll);
-        assert_eq!(answer.unwrap().costs, without_ll);
+        let answer = tuner(version, 2, 2).ask(ALL_REDUCE, LARGE, without_simple);
+        assert_eq!(answer.unwrap().costs, without_simple);
     }
 }
 

@@ -77,10 +77,10 @@ impl Policy {
         (self.tuning.chooses_channels && count < self.parameters.channels).then_some(count)
     }
 
+    /// A small collective is left to NCCL, which knows where an algorithm that lacks LL beats it.
     fn protocol(&self, collective: c_int, bytes: usize) -> Option<usize> {
-        let is_small = self.share(collective, bytes)? <= self.parameters.ll_limit;
-        let protocol = if is_small { abi::LL } else { abi::SIMPLE };
-        self.tuning.chooses_protocol.then_some(protocol)
+        let is_large = self.share(collective, bytes)? > self.parameters.ll_limit;
+        (self.tuning.chooses_protocol && is_large).then_some(abi::SIMPLE)
     }
 
     /// Returns `None` for a collective that this tuner does not know.
