@@ -277,9 +277,9 @@ impl SendQueue<'_> {
 
     fn send_up_to(&mut self, count: usize) -> Result<()> {
         while self.ring.done < count {
+            // As NCCL does, this tests a send only when it can post no other.
             let posted = self.ring.may_post(count) && self.post()?;
-            let finished = self.ring.pop(self.comm)?.is_some();
-            if !posted && !finished {
+            if !posted && self.ring.pop(self.comm)?.is_none() {
                 yield_now();
             }
         }
