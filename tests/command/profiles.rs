@@ -124,6 +124,7 @@ fn the_values_of_a_replaced_profile_are_not_the_users() {
         stderr.contains("=tcp replaces BRAID_PROFILE=wan"),
         "{stderr}"
     );
+    let (_, _, stderr) = outcome(run(&layout, &["--profile", "none"]).envs(&wan));
     let leftover = format!("NCCL_BUFFSIZE={} remains", wan["NCCL_BUFFSIZE"]);
     assert!(stderr.contains(&leftover), "{stderr}");
 }

@@ -18,7 +18,9 @@ pub trait RecvMemory {
     /// Copies an eager message to the start of the buffer.
     fn copy(&mut self, buffer: &Buffer, bytes: &[u8]);
     /// Takes back a delivered message of a bulk stream, so that no data call has to free it.
-    fn recycle(&mut self, _message: Box<EagerMessage>) {}
+    fn recycle(&mut self, message: Box<EagerMessage>) {
+        drop(message);
+    }
     /// Frees the messages that were taken back, since the eager window has shrunk.
     fn free_recycled(&mut self) {}
     /// Describes an exposed buffer for its grant.

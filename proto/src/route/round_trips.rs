@@ -27,7 +27,7 @@ const MAX_PAIRS: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RoundTrips {
     shortest: Option<Duration>,
-    /// The two addresses of each route that has been measured, and its distance.
+    /// The two addresses of each route that has been measured, and its shortest round trip.
     pairs: Vec<([IpAddr; 2], Duration)>,
 }
 
@@ -36,15 +36,14 @@ impl RoundTrips {
     /// connection is distant, since only then can a later measurement change a wait.
     pub fn record(&mut self, route: Option<&Route>, round_trip: Duration) -> bool {
         self.shortest = Some(round_trip.min(self.shortest.unwrap_or(round_trip)));
-        let distance = beyond_a_lan(round_trip);
         if let Some(ends) = route.map(ends) {
             match self.pairs.iter().position(|(it, _)| *it == ends) {
-                Some(at) => self.pairs[at].1 = distance.min(self.pairs[at].1),
-                None if self.pairs.len() < MAX_PAIRS => self.pairs.push((ends, distance)),
+                Some(at) => self.pairs[at].1 = round_trip.min(self.pairs[at].1),
+                None if self.pairs.len() < MAX_PAIRS => self.pairs.push((ends, round_trip)),
                 None => {}
             }
         }
-        !distance.is_zero()
+        round_trip >= LAN
     }
 
     /// The shortest round trip on any route, or zero before the first measurement.
@@ -55,11 +54,17 @@ impl RoundTrips {
     /// The route's *distance*: its round trip, or zero on a LAN. Only TCP measures round trips, so a
     /// route whose addresses have had no connection counts as the nearest.
     pub fn distance(&self, route: &Route) -> Duration {
-        match self.pairs.iter().find(|(it, _)| *it == ends(route)) {
+        match self.measured(route) {
             _ if route.fabric == Fabric::Local => Duration::ZERO,
-            Some(&(_, distance)) => distance,
+            Some(round_trip) => beyond_a_lan(round_trip),
             None => self.nearest(),
         }
+    }
+
+    /// The shortest round trip between the route's addresses, if they have had a connection.
+    pub fn measured(&self, route: &Route) -> Option<Duration> {
+        let pair = self.pairs.iter().find(|(it, _)| *it == ends(route));
+        pair.map(|it| it.1)
     }
 
     /// The greatest distance among the rails of a path set.
@@ -71,7 +76,9 @@ impl RoundTrips {
     /// The round trip to expect of a new connection to that address of the peer.
     pub fn to_address(&self, address: IpAddr) -> Duration {
         let pairs = self.pairs.iter().filter(|(it, _)| it.contains(&address));
-        pairs.map(|it| it.1).fold(self.shortest(), Duration::max)
+        pairs
+            .map(|it| beyond_a_lan(it.1))
+            .fold(self.shortest(), Duration::max)
     }
 
     /// The distance of the nearest route.
@@ -81,7 +88,7 @@ impl RoundTrips {
 
     /// The distance of the farthest route.
     pub fn farthest(&self) -> Duration {
-        let distances = self.pairs.iter().map(|it| it.1);
+        let distances = self.pairs.iter().map(|it| beyond_a_lan(it.1));
         distances.fold(self.nearest(), Duration::max)
     }
 }

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::SendMachine;
+use super::{Routes, SendMachine};
 use crate::BLOCK_BYTES;
 use crate::budget::Claim;
 use crate::error::Result;
@@ -74,9 +74,12 @@ impl SendMachine {
     }
 
     /// Lets the window grow if a send has lacked room in it since the last tick.
-    pub(super) fn size_window(&mut self, now: Instant, paths: &PathStatus) {
-        let round_trips = paths.flows.iter().filter_map(|it| Some(it.tcp?.round_trip));
-        let round_trip = round_trips.min().unwrap_or_default();
+    pub(super) fn size_window(&mut self, now: Instant, paths: &PathStatus, routes: &Routes) {
+        let of_flows = paths.flows.iter().filter_map(|it| Some(it.tcp?.round_trip));
+        // A flow that began behind other links' data has never seen the route without a queue.
+        let of_routes =
+            (self.link.routes.iter()).filter_map(|it| routes.table.round_trips.measured(it));
+        let round_trip = of_flows.chain(of_routes).min().unwrap_or_default();
         let (window, was_short) = (&mut self.window, self.sender.take_lack_of_window());
         let in_flight = window.take_rate(now, paths) * round_trip.as_secs_f64();
         if round_trip < LONG_ROUND_TRIP || !self.sender.eager.is_enabled() {

@@ -100,7 +100,7 @@ impl SendMachine {
         if is_watching {
             self.sender.age_rates();
             self.measure(now, paths, routes);
-            self.size_window(now, paths);
+            self.size_window(now, paths, routes);
         }
 
         let was_refused = std::mem::take(&mut self.health.was_refused);
