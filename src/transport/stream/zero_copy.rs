@@ -4,7 +4,7 @@
 //! the receiver discards whatever is sent from them again.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -94,6 +94,10 @@ impl ZeroCopy {
             State::Trying | State::On if !released.was_copied => State::On,
             _ => State::Off,
         };
+        if self.state == State::On {
+            static NOTICE: Once = Once::new();
+            NOTICE.call_once(|| log::info!("the kernel sends large chunks without a copy"));
+        }
     }
 
     /// Keeps the kernel from sending the caller's pages again, as a plain close would let it.
