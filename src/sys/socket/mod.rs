@@ -283,6 +283,24 @@ impl Socket {
         self.received(unsafe { libc::recv(self.as_raw_fd(), start, len, 0) })
     }
 
+    /// Like [`Socket::receive`], but the bytes stay in the socket, so TCP does not acknowledge them yet.
+    pub fn peek(&self, buffer: &mut [u8]) -> io::Result<Received> {
+        let (start, len) = (buffer.as_mut_ptr().cast(), buffer.len());
+        // SAFETY: the kernel writes at most the buffer's length.
+        self.received(unsafe { libc::recv(self.as_raw_fd(), start, len, libc::MSG_PEEK) })
+    }
+
+    /// Takes bytes that [`Socket::peek`] has shown out of a TCP socket.
+    pub fn skip(&self, len: usize) -> io::Result<()> {
+        let nowhere = std::ptr::null_mut();
+        // SAFETY: with this flag, TCP writes nothing.
+        let outcome = unsafe { libc::recv(self.as_raw_fd(), nowhere, len, libc::MSG_TRUNC) };
+        match self.received(outcome)? {
+            Received::Bytes(count) if count == len => Ok(()),
+            _ => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+
     /// # Safety
     /// The caller may write every part.
     pub unsafe fn receive_parts(&self, parts: &[libc::iovec]) -> io::Result<Received> {

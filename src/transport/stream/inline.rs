@@ -107,4 +107,13 @@ impl Sink for Arrivals<'_> {
     fn place_of(&self, header: &EagerHeader) -> Option<Buffer> {
         self.receiver.place_of(header)
     }
+
+    fn gains_from_peek(&self) -> bool {
+        let mut buffers = self.receiver.unfilled_buffers();
+        buffers.next().is_some_and(|it| it.polled) || buffers.next().is_some()
+    }
+
+    fn awaits_more(&self) -> bool {
+        self.receiver.has_unfilled()
+    }
 }

@@ -17,6 +17,9 @@ use crate::sys::socket::{Received, part};
 const BUFFER_BYTES: usize = 2 * (FRAME_BYTES + EAGER_LIMIT);
 /// From this size on, the copy of an eager message costs more than a separate read of its header.
 const IN_PLACE_BYTES: u32 = 16 << 10;
+/// After an eager message up to this size, the next read may be a peek. A read that empties a TCP
+/// socket sends an acknowledgement before it returns, which adds half to such a message's latency.
+const PEEKED_BYTES: u32 = 4 << 10;
 const PULLED_BYTES: usize = 128 << 10;
 /// Bounds the time of one call, so that other links get their turn.
 const TURN_BYTES: usize = 1 << 20;
@@ -37,6 +40,16 @@ pub trait Sink {
     /// The posted buffer of an eager message, if this thread may write it until the next event.
     fn place_of(&self, _header: &EagerHeader) -> Option<Buffer> {
         None
+    }
+
+    /// Whether a message could be of use before the read that brought it has been acknowledged.
+    fn gains_from_peek(&self) -> bool {
+        false
+    }
+
+    /// Whether the host waits for another message, and so will soon read again.
+    fn awaits_more(&self) -> bool {
+        false
     }
 }
 
@@ -63,6 +76,10 @@ pub struct Reader {
     /// After a body that went straight to its place another is likely, and reading past its header
     /// would cost a copy.
     expects_body: bool,
+    /// The last frame was a short eager message on TCP.
+    may_peek: bool,
+    /// The bytes that have been read, and are still in the socket.
+    peeked: usize,
     /// The reading thread may wait for a GPU.
     stages: bool,
 }
@@ -79,6 +96,8 @@ impl Reader {
             body: None,
             gather: Gather::default(),
             expects_body: true,
+            may_peek: false,
+            peeked: 0,
             stages,
         })
     }
@@ -100,7 +119,9 @@ impl Reader {
     fn take_turn(&mut self, pipe: &Pipe, sink: &mut impl Sink) -> Result<()> {
         let mut turn = 0;
         while turn < TURN_BYTES {
-            let (received, asked) = self.receive(pipe).map_err(super::broken)?;
+            self.skip_peeked(pipe)?;
+            let peeks = self.may_peek && sink.gains_from_peek();
+            let (received, asked) = self.receive(pipe, peeks).map_err(super::broken)?;
             let count = match received {
                 Received::Bytes(count) => count,
                 Received::Nothing => break,
@@ -112,7 +133,18 @@ impl Reader {
                 break;
             }
         }
+        // An acknowledgement that waited for TCP's timer would look like a long round trip.
+        if self.peeked > 0 && !sink.awaits_more() {
+            self.skip_peeked(pipe)?;
+        }
         Ok(())
+    }
+
+    fn skip_peeked(&mut self, pipe: &Pipe) -> Result<()> {
+        match std::mem::take(&mut self.peeked) {
+            0 => Ok(()),
+            len => pipe.socket.skip(len).map_err(super::broken),
+        }
     }
 
     pub fn trim(&mut self) {
@@ -124,7 +156,7 @@ impl Reader {
     }
 
     /// Makes one call of the pipe. Also returns the number of bytes that the call asked for.
-    fn receive(&mut self, pipe: &Pipe) -> std::io::Result<(Received, usize)> {
+    fn receive(&mut self, pipe: &Pipe, peeks: bool) -> std::io::Result<(Received, usize)> {
         // The leftover is part of one frame, whose rest fits once the leftover is at the front.
         if self.start == self.end || self.start > BUFFER_BYTES / 2 {
             self.buffer.copy_within(self.start..self.end, 0);
@@ -158,9 +190,15 @@ impl Reader {
             None => BUFFER_BYTES,
         };
         let asked = wanted.min(BUFFER_BYTES - self.end);
-        let received = pipe.receive(&mut self.buffer[self.end..][..asked])?;
+        let room = &mut self.buffer[self.end..][..asked];
+        let received = if peeks {
+            pipe.socket.peek(room)
+        } else {
+            pipe.receive(room)
+        }?;
         if let Received::Bytes(count) = received {
             self.end += count;
+            self.peeked = if peeks { count } else { 0 };
         }
         Ok((received, asked))
     }
@@ -179,7 +217,10 @@ impl Reader {
             let Some((header, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {
                 return Ok(pulled);
             };
-            let body = match Frame::decode(*header)? {
+            let frame = Frame::decode(*header)?;
+            let is_short = matches!(frame, Frame::Eager(it) if it.len <= PEEKED_BYTES);
+            self.may_peek = is_short && !pipe.socket.is_local();
+            let body = match frame {
                 Frame::Chunk(chunk) => Some(Body::Granted(self.begin_write(chunk, sink)?, None)),
                 Frame::Pull(chunk, address) => {
                     let guard = self.begin_write(chunk, sink)?;
