@@ -15,8 +15,9 @@ const RATE_FLOOR: u64 = 8 << 10;
 const MAPPED_CHUNK: u32 = 4 << 20;
 /// Up to this size, writing a message costs the caller no more than handing it to a worker.
 const MIN_BULK_BYTES: u32 = 16 << 10;
-/// What a socket has in flight without waiting, with Linux's default limit on its send buffer.
-const STREAM_BYTES: u64 = 3 << 20;
+/// What a socket is sure to take at once, with Linux's default limit on its send buffer. A message
+/// that has to wait for room holds up all later sends for a round trip.
+const STREAM_BYTES: u64 = 2 << 20;
 const MAPPED_PATH: PathId = 1;
 /// A link's window holds at least this many chunks, and four for each rail, so that its paths can
 /// hold unequal numbers.

@@ -16,10 +16,11 @@ use crate::message::LinkMessage;
 const LONG_ROUND_TRIP: Duration = Duration::from_micros(200);
 /// The first window is twice the largest send buffer that Linux gives NCCL's one socket by default.
 const FIRST_BLOCKS: u32 = 8;
-/// The window is this many times what a round trip carries, so that the rate can go on rising.
-const GAIN: f64 = 4.0;
-/// A stream keeps about 3 MiB in flight within that buffer, and the window is larger than the flight.
-const BLOCKS_PER_STREAM: u32 = 6;
+/// The window is this many times what a round trip carries on average, since an operation sends in
+/// a burst and then waits.
+const GAIN: f64 = 8.0;
+/// A stream keeps 2 MiB in flight within that buffer, and the window is larger than the flight.
+const BLOCKS_PER_STREAM: u32 = 3;
 const MAX_STREAMS: u32 = 16;
 /// The receiver can take a part of the window back only in an answer, so it is asked this often.
 const RENEWAL: Duration = Duration::from_secs(1);
