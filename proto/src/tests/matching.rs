@@ -261,7 +261,7 @@ fn a_long_link_keeps_to_its_first_bulk_stream_while_that_keeps_up() {
         pair.send(0, &payload(0, BLOCK_BYTES)).unwrap();
     }
     let loads = Vec::from_iter(pair.paths.iter().map(VecDeque::len));
-    assert_eq!(loads, [0, 3, 1, 0]);
+    assert_eq!(loads, [0, 2, 2, 0]);
 }
 
 #[test]

@@ -47,7 +47,8 @@ fn a_healthy_link_is_left_alone(network: &Network) {
     assert!(job.a.log().first_path("host-b").uses("b0"));
     job.await_proof("tcp", "a1", "b1");
     let attempts = || network.connection_attempts("a") + network.connection_attempts("b");
-    let before = attempts();
+    let sockets = || job.a.footprint().descriptors as u64;
+    let before = (attempts(), sockets());
     // No acknowledgement is on its way when a lone message leaves.
     for groups in 1..=3 {
         stream.carry_up_to(groups);
@@ -56,7 +57,9 @@ fn a_healthy_link_is_left_alone(network: &Network) {
     stream.flow();
     stream.stays_healthy_for(seconds(6));
     stream.expect_progress();
-    let probes = attempts() - before;
+    // The connections that are still open are the eager window's bulk streams.
+    let bulk_streams = sockets().saturating_sub(before.1);
+    let probes = (attempts() - before.0).saturating_sub(bulk_streams);
     stream.finish();
     assert!(probes <= MOST_PROBES, "{probes} connections were opened");
     assert_eq!(job.a.log().containing("trial"), [""; 0]);

@@ -167,12 +167,15 @@ fn a_slow_receiver_causes_no_trial(network: &Network) {
 /// Each link gets a quarter of what the first had alone, but the receiver's NIC is full.
 fn incast_causes_no_trial(network: &Network) {
     let (job, first) = settled(network);
+    // A host that has only seen the rail behind a queue takes it for long, and opens more streams.
+    first.drain();
     let others = [("c", "c0"), ("d", "d0"), ("e", "e0")].map(|(host, nic)| {
         let (sender, mix) = (network.start_rank(host), steady(network));
         let stream = Stream::dial(network, (&sender, &[nic]), (&job.b, &["b0"]), mix);
-        stream.flow();
+        stream.connected();
         stream
     });
+    others.iter().chain([&first]).for_each(Stream::flow);
     eventually("all four to send", || {
         others.iter().all(|it| it.arrived() > 0)
     });
