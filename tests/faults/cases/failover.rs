@@ -54,7 +54,9 @@ pub fn cases() -> Vec<Case> {
             .with("BRAID_STEERING", "off")
             .cabled(Plan::rails(3)),
         Case::new(links_in_both_directions_migrate).on(TCP),
-        Case::new(the_order_is_same_route_then_other_nic_then_tcp).on(VERBS),
+        // A repaired port's link-local route may pass its probe first, which adds a failback.
+        (Case::new(the_order_is_same_route_then_other_nic_then_tcp).on(VERBS))
+            .with("NCCL_IB_GID_INDEX", "1"),
     ]);
     cases
 }
