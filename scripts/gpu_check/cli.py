@@ -11,15 +11,20 @@ stages, in running order:
   releases     each --release of NCCL under `braid run`: communicators made, split and aborted
   verbs        nccl-tests through the verbs code, on the in-memory libibverbs; host and GPU buffers
   standbys     the same under each protocol, with a failover to a far standby and hung firmware
+  mixed        nccl-tests under the profiles, where only one of two ranks has an adapter
   collectives  six collectives, 8 B to 256 MiB, 2 and 4 ranks, Simple and LL (under MPS)
   modes        registered buffers, graphs, cudaMalloc, one queue; each protocol (under MPS)
-  speed        8 B and 256 MiB against default Socket, alternating (under MPS)
-  tuned        256 MiB and processor time against the best Socket of a sweep (under MPS)
-  sizes        every size against default Socket, on 2 and 4 ranks; writes sizes.csv (under MPS)
-  pace         PyTorch's steps per second against default Socket (under MPS)
+  sizes        every size against default Socket, on 2 and 4 ranks; writes sizes-RELEASE.csv
+  tuned        256 MiB and processor time against the best Socket of a sweep
+  distance     round trips of 2 and 20 ms, with nothing set and with the wan profile
+  local        shared memory and CUDA IPC between two containers
+  pace         the steps per second of PyTorch's DDP, FSDP and an expert all-to-all
   throttle     all_reduce between two network namespaces, with a rail throttled (under MPS)
 
-Needs Open MPI, nvidia-cuda-mps-control, nvcc and PyTorch, but no Rust. The throttle stage is
+The stages from sizes to pace each make a table, under MPS and under each --release of NCCL. They
+fail on a wrong result, or on a fall from the ratios in recorded.json.
+
+Needs Open MPI, nvidia-cuda-mps-control, nvcc and PyTorch, but no Rust. The stages from sizes on are
 skipped unless ip and tc are in PATH.
 """
 
@@ -42,7 +47,7 @@ from .nccl import Nccl
 from .nccl_tests import COLLECTIVES, find_program
 from .releases import FIRST_WITH_SPLIT
 from .rma import Rma
-from .stages import STAGES, Inputs
+from .stages import STAGES, TIMED, Inputs
 
 
 def main() -> int:
@@ -73,7 +78,6 @@ def run_stages(options: argparse.Namespace, say: Callable[[str], None]) -> list[
         options.rounds,
         options.jobs,
         cuts,
-        options.against,
         options.rma,
         options.gin,
         options.release,
@@ -127,7 +131,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=path, required=True, metavar="DIR", help="for a summary and a log per stage")
     add("--stages", metavar="A,B", help="default: all that apply to the transport")
     add("--transport", choices=TRANSPORTS, default="tcp", help="to check (default: tcp)")
-    add("--against", type=path, metavar="LIB", help="another Braid, for speed in place of Socket")
     add("--rma-nccl", type=path, metavar="DIR", help="NCCL 2.30.7 or later: include/ and lib/")
     add("--rma-tests", type=path, metavar="DIR", help="built on that NCCL (default: --nccl-tests)")
     add("--gin-nccl", type=path, metavar="DIR", help="NCCL 2.28.7 to 2.29.3, likewise")
@@ -135,30 +138,30 @@ def parse_arguments() -> argparse.Namespace:
         "--release", type=path, action="append", default=[], metavar="DIR", help="an NCCL, likewise"
     )
     add("--factor", type=int, choices=(2, 32), default=2, help="between sizes (default: 2)")
-    add("--rounds", type=int, default=3, metavar="N", help="runs per speed figure (default: 3)")
+    add("--rounds", type=int, default=3, metavar="N", help="turns per speed figure (default: 3)")
     add("--cuts", default="", metavar="A,B", help="only the cut runs with A or B in their name")
     add("--jobs", type=int, default=2, metavar="N", help="untimed runs at once (default: 2)")
     add("--cycles", type=int, default=4, metavar="N", help="sweeps per cut run (default: 4)")
     options = parser.parse_args()
 
     options.library = options.library or options.bundle / "libbraid.so"
-    about_tcp = {"cuts", "tuned", "throttle"}
+    about_tcp = {"cuts", "mixed", "throttle", *TIMED}
     applicable = set(STAGES) - (set() if options.transport == "tcp" else about_tcp)
     wanted = set(options.stages.split(",")) if options.stages else applicable
     if unknown := wanted - set(STAGES):
         parser.error(f"no stage {', '.join(sorted(unknown))}: choose from {', '.join(STAGES)}")
     if wanted - applicable:
-        parser.error(
-            "the cuts, tuned and throttle stages are about TCP, so they need --transport tcp"
-        )
+        parser.error(f"{', '.join(sorted(wanted - applicable))} cannot take another --transport")
     rma_tests = options.rma_tests or options.nccl_tests
     options.rma = Rma(Nccl(options.rma_nccl), rma_tests) if options.rma_nccl else None
     options.gin = Gin(Nccl(options.gin_nccl), options.bundle) if options.gin_nccl else None
+    has_tools, tools = all(map(shutil.which, PROGRAMS)), f"{', '.join(PROGRAMS)} in PATH"
     needs = {
         "rma": (options.rma, "--rma-nccl"),
         "gin": (options.gin, "--gin-nccl"),
         "releases": (options.release, "--release"),
-        "throttle": (all(map(shutil.which, PROGRAMS)), f"{', '.join(PROGRAMS)} in PATH"),
+        "throttle": (has_tools, tools),
+        **dict.fromkeys(TIMED, (has_tools and options.release, f"--release, and {tools}")),
     }
     options.skipped = {
         name: option for name, (given, option) in needs.items() if name in wanted and not given
@@ -187,25 +190,22 @@ def check_prerequisites(options: argparse.Namespace) -> None:
         if not (options.bundle / SOURCE).is_file():
             raise CheckError(f"{options.bundle / SOURCE} does not exist; run gpu-bundle again")
         programs.append(COMPILER)
-    if stages - {"memory", "library"}:
+    if stages - {"memory", "library", *TIMED}:
         programs.append("mpirun")
     if "memory" in stages:
         programs.append(str(options.bundle / "gpu-test"))
     if any(STAGES[name].under_mps for name in stages):
         programs.append(CONTROL)
-    untimed = {"smoke", "cuts", "verbs", "standbys", "collectives", "modes"}
-    if stages & {*untimed, "speed", "tuned", "sizes", "throttle"}:
-        needed = (
-            COLLECTIVES
-            if stages & {"collectives", "verbs", "sizes"}
-            else ("all_reduce", "sendrecv")
-        )
+    untimed = {"smoke", "cuts", "verbs", "standbys", "mixed", "collectives", "modes"}
+    if stages & {*untimed, "throttle"}:
+        needs_all = stages & {"collectives", "mixed", "verbs"}
+        needed = COLLECTIVES if needs_all else ("all_reduce", "sendrecv")
         programs += [str(find_program(options.nccl_tests, name)) for name in needed]
     if "rma" in stages:
         programs += options.rma.programs()
     if "gin" in stages:
         programs += options.gin.programs()
-    if "releases" in stages:
+    if stages & {"releases", *TIMED}:
         programs += [COMPILER, str(options.bundle / "braid")]
         for nccl in options.release:
             Nccl(nccl).require(FIRST_WITH_SPLIT)

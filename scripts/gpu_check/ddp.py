@@ -1,13 +1,12 @@
 """ddp.py DIR STEPS: one rank of a deterministic training run under mpirun.
 
-Writes each step's loss and seconds to DIR/steps-RANK.json. Each rank has data of its own, so every
+Writes each step's loss to DIR/losses-RANK.json. Each rank has data of its own, so every
 loss after the first depends on the gradients that crossed the network.
 """
 
 import json
 import os
 import sys
-import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -19,7 +18,7 @@ WIDTH = 2048
 BATCH = 64
 
 
-def train(rank: int, device: torch.device, steps: int) -> dict[str, list[float]]:
+def train(rank: int, device: torch.device, steps: int) -> list[float]:
     torch.manual_seed(0)
     # 34 MB of gradients: more than one of DDP's buckets.
     layers = nn.Sequential(
@@ -30,16 +29,14 @@ def train(rank: int, device: torch.device, steps: int) -> dict[str, list[float]]
     generator = torch.Generator().manual_seed(1 + rank)
     inputs = torch.randn(BATCH, WIDTH, generator=generator).to(device)
     targets = torch.randn(BATCH, 8, generator=generator).to(device)
-    losses, seconds = [], []
+    losses = []
     for _ in range(steps):
-        started = time.perf_counter()
         optimizer.zero_grad()
         loss = nn.functional.mse_loss(model(inputs), targets)
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-        seconds.append(time.perf_counter() - started)
-    return {"losses": losses, "seconds": seconds}
+    return losses
 
 
 def main() -> None:
@@ -55,9 +52,9 @@ def main() -> None:
         world_size=int(os.environ["OMPI_COMM_WORLD_SIZE"]),
         timeout=timedelta(seconds=45),
     )
-    record = train(rank, device, int(sys.argv[2]))
-    (directory / f"steps-{rank}.json").write_text(json.dumps(record))
-    print(f"rank {rank}: PyTorch {torch.__version__}, losses {record['losses']}")
+    losses = train(rank, device, int(sys.argv[2]))
+    (directory / f"losses-{rank}.json").write_text(json.dumps(losses))
+    print(f"rank {rank}: PyTorch {torch.__version__}, losses {losses}")
     dist.destroy_process_group()
 
 

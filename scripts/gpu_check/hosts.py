@@ -1,4 +1,4 @@
-"""Two network namespaces that pose as hosts, joined by two rails and by a cable for MPI."""
+"""Network namespaces that pose as hosts, and the cables between them."""
 
 import re
 import shlex
@@ -36,21 +36,48 @@ class Hosts:
             " --mca btl_tcp_if_include mpi --mca oob_tcp_if_include mpi"
             " --mca plm rsh --mca plm_rsh_agent"
         )
-        return [*self._enter(0), *MPIRUN_ANYWHERE, *options.split(), agent]
+        return [*self.enter(0), *MPIRUN_ANYWHERE, *options.split(), agent]
 
     def plug(self, cable: str) -> None:
-        peer = f"peer name {cable} netns {self.holders[1]}"
-        self._run(0, f"ip link add {cable} type veth {peer}")
-        for host in (0, 1):
+        """Joins two hosts by a veth pair, and more of them through a bridge on the first."""
+        if len(self.holders) == 2:
+            self._run(0, f"ip link add {cable} type veth peer name {cable} netns {self.holders[1]}")
+        else:
+            # NCCL matches names by their start, so these must not begin with the cable's.
+            self._run(0, f"ip link add br-{cable} up type bridge")
+            for host, holder in enumerate(self.holders):
+                port = f"p{host}-{cable} master br-{cable} up"
+                self._run(0, f"ip link add {port} type veth peer name {cable} netns {holder}")
+        self._configure(cable)
+
+    @contextmanager
+    def plug_long(self, cable: str, delay_line: Path, round_trip_ms: int) -> Iterator[None]:
+        """Joins two hosts by the program of delay_line.c."""
+        command = [*self.enter(0), str(delay_line), cable, "far", str(500 * round_trip_ms)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            if not (process.stdout and process.stdout.readline()):
+                raise CheckError("cannot make TUN devices")
+            self._run(0, f"ip link set far netns {self.holders[1]}")
+            self._run(1, f"ip link set far name {cable}")
+            # The queue holds all that the sockets can have under way, so the cable loses nothing.
+            for host in (0, 1):
+                self._run(host, f"tc qdisc replace dev {cable} root pfifo limit 8192")
+                self._run(host, f"ip link set {cable} txqueuelen 8192")
+            self._configure(cable)
+            yield
+
+    def _configure(self, cable: str) -> None:
+        hosts = range(len(self.holders))
+        for host in hosts:
             self._run(host, f"ip address add {SUBNETS[cable]}.{host + 1}/24 dev {cable}")
             self._run(host, f"ip link set {cable} up")
         # The kernel may report the carrier a second late, and NCCL ignores the interface till then.
-        deadline = time.monotonic() + 5
-        while not all("state UP" in self._run(host, f"ip link show {cable}") for host in (0, 1)):
+        deadline, shown = time.monotonic() + 5, f"ip link show {cable}"
+        while not all(re.search("state (UP|UNKNOWN)", self._run(host, shown)) for host in hosts):
             if time.monotonic() > deadline:
                 raise CheckError(f"{cable} has no carrier")
             time.sleep(TICK)
-        for host in (0, 1):
+        for host in hosts:
             route = f"{SUBNETS[cable]}.0/24 dev {cable} src {SUBNETS[cable]}.{host + 1}"
             self._run(host, f"ip route change {route} proto kernel congctl {CONGESTION_CONTROL}")
 
@@ -65,11 +92,11 @@ class Hosts:
         row = re.search(rf"\b{rail}: *(\d+)(?: +\d+){{7}} +(\d+)", table)
         return int(row[1]) + int(row[2]) if row else 0
 
-    def _enter(self, host: int) -> list[str]:
+    def enter(self, host: int) -> list[str]:
         return ["nsenter", f"--target={self.holders[host]}", *self.as_user, "--net", "--uts"]
 
     def _run(self, host: int, line: str) -> str:
-        command = [*self._enter(host), *shlex.split(line)]
+        command = [*self.enter(host), *shlex.split(line)]
         outcome = subprocess.run(command, capture_output=True, text=True, check=False)
         if outcome.returncode != 0:
             raise CheckError(f"{line}: {outcome.stderr.strip()}")
@@ -77,8 +104,8 @@ class Hosts:
 
 
 @contextmanager
-def two_hosts() -> Iterator[Hosts]:
-    """Yields hosts that have no rails yet."""
+def make_hosts(count: int = 2) -> Iterator[Hosts]:
+    """Yields hosts that have no cables yet."""
     trial = subprocess.run(["unshare", "--net", "true"], capture_output=True, check=False)
     is_privileged = trial.returncode == 0
     as_user = [] if is_privileged else ["--user", "--preserve-credentials"]
@@ -95,7 +122,6 @@ def two_hosts() -> Iterator[Hosts]:
             return shell.pid
 
         first = hold("host-a", "unshare", *([] if is_privileged else ["--map-root-user"]))
-        second = hold("host-b", "nsenter", f"--target={first}", *as_user, "--net", "unshare")
-        hosts = Hosts([first, second], as_user)
-        hosts.plug("mpi")
-        yield hosts
+        beside = ["nsenter", f"--target={first}", *as_user, "--net", "unshare"]
+        others = [hold(f"host-{letter}", *beside) for letter in "bcdefgh"[: count - 1]]
+        yield Hosts([first, *others], as_user)

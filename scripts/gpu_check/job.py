@@ -104,7 +104,7 @@ class Runner:
         plugin = str(self.library) if net == BRAID else "none"
         settings = {**ONE_GPU_SETTINGS, "NCCL_NET": net, "NCCL_NET_PLUGIN": plugin, **settings}
         if net == BRAID:
-            settings.update(TRANSPORTS.get(self.transport, {}))
+            settings = {**TRANSPORTS.get(self.transport, {}), **settings}
             if self.transport == VERBS:
                 settings.setdefault("BRAID_TRANSPORTS", VERBS)
         linger = OPERATION_TIMEOUT + 5 if self.mps else 0

@@ -15,8 +15,11 @@ Version = tuple[int, ...]
 class Nccl:
     directory: Path
 
+    def library(self) -> Path:
+        return self.directory / "lib/libnccl.so.2"
+
     def version(self) -> Version:
-        header, library = self.directory / "include/nccl.h", self.directory / "lib/libnccl.so.2"
+        header, library = self.directory / "include/nccl.h", self.library()
         if not header.is_file() or not library.is_file():
             raise CheckError(f"{self.directory} should hold include/nccl.h and lib/libnccl.so.2")
         parts = re.findall(r"#define NCCL_(?:MAJOR|MINOR|PATCH) +(\d+)", header.read_text())

@@ -5,20 +5,24 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .benchmark import Benchmark, for_each_release
 from .cuts import Cuts
+from .distance import distance_table
 from .gin import Gin
 from .job import BRAID, SOCKET, CheckError, Runner
 from .library import check_library
+from .local import local_table
+from .mixed import check_mixed
 from .nccl_tests import SMALLEST, Sweep, run_sweep
+from .pace import pace_table
 from .releases import check_releases
 from .rma import Rma
-from .sizes import check_sizes
-from .speed import check_speed
+from .sizes import sizes_table
 from .standbys import check_standbys
 from .sweeps import check_sweeps, collective_sweeps, mode_sweeps
 from .throttle import check_throttle
-from .training import check_pace, compare_losses, train
-from .tuned import check_tuned
+from .training import compare_losses, train
+from .tuned import tuned_table
 from .verbs import check_verbs
 
 
@@ -31,7 +35,6 @@ class Inputs:
     rounds: int
     jobs: int
     cuts: Cuts
-    against: Path | None
     rma: Rma | None
     gin: Gin | None
     releases: Sequence[Path]
@@ -61,6 +64,10 @@ def standbys(runner: Runner, inputs: Inputs) -> Iterator[str]:
 
 def verbs(runner: Runner, inputs: Inputs) -> Iterator[str]:
     return check_verbs(runner, inputs.nccl_tests, inputs.bundle, inputs.jobs)
+
+
+def mixed(runner: Runner, inputs: Inputs) -> Iterator[str]:
+    return check_mixed(runner, inputs.nccl_tests, inputs.bundle, inputs.jobs)
 
 
 def memory(runner: Runner, inputs: Inputs) -> Iterator[str]:
@@ -114,26 +121,25 @@ def modes(runner: Runner, inputs: Inputs) -> Iterator[str]:
     return check_sweeps(runner, inputs.nccl_tests, mode_sweeps(), inputs.jobs)
 
 
-def speed(runner: Runner, inputs: Inputs) -> Iterator[str]:
-    return check_speed(runner, inputs.nccl_tests, inputs.rounds, inputs.against)
+def timed(table: Callable[[Benchmark], Iterator[str]]) -> Stage:
+    def check(runner: Runner, inputs: Inputs) -> Iterator[str]:
+        places = (inputs.releases, inputs.bundle, inputs.out)
+        return for_each_release(table, runner, *places, inputs.rounds)
 
-
-def tuned(runner: Runner, inputs: Inputs) -> Iterator[str]:
-    return check_tuned(runner, inputs.nccl_tests, inputs.rounds)
-
-
-def sizes(runner: Runner, inputs: Inputs) -> Iterator[str]:
-    return check_sizes(runner, inputs.nccl_tests, inputs.rounds, inputs.out / "sizes.csv")
-
-
-def pace(runner: Runner, inputs: Inputs) -> Iterator[str]:
-    return check_pace(runner, inputs.rounds)
+    return Stage(check, under_mps=True)
 
 
 def throttle(runner: Runner, inputs: Inputs) -> Iterator[str]:
     return check_throttle(runner, inputs.nccl_tests)
 
 
+TIMED = {
+    "sizes": timed(sizes_table),
+    "tuned": timed(tuned_table),
+    "distance": timed(distance_table),
+    "local": timed(local_table),
+    "pace": timed(pace_table),
+}
 # In running order: whatever may be killed comes before MPS.
 STAGES = {
     "smoke": Stage(smoke, under_mps=False),
@@ -146,11 +152,9 @@ STAGES = {
     "releases": Stage(releases, under_mps=False),
     "verbs": Stage(verbs, under_mps=False),
     "standbys": Stage(standbys, under_mps=False),
+    "mixed": Stage(mixed, under_mps=False),
     "collectives": Stage(collectives, under_mps=True),
     "modes": Stage(modes, under_mps=True),
-    "speed": Stage(speed, under_mps=True),
-    "tuned": Stage(tuned, under_mps=True),
-    "sizes": Stage(sizes, under_mps=True),
-    "pace": Stage(pace, under_mps=True),
+    **TIMED,
     "throttle": Stage(throttle, under_mps=True),
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import harmonic_mean, median
 
-from .hosts import RAILS, Hosts, two_hosts
+from .hosts import RAILS, Hosts, make_hosts
 from .job import BRAID, SOCKET, CheckError, Runner
 from .nccl_tests import ROW, Sweep, run_sweep
 
@@ -167,7 +167,8 @@ def run(
         rows = math.ceil(seconds * layout.rails * MEGABITS * 125e3 / ROW_BYTES)
     settings = {"NCCL_SOCKET_IFNAME": "rail"}
     sweep = Sweep("all_reduce", SIZE, SIZE, cycles=rows, checks=CHECKS, settings=settings)
-    with two_hosts() as hosts:
+    with make_hosts() as hosts:
+        hosts.plug("mpi")
         watch = Watch(hosts, layout, is_limited=seconds is not None)
         watch.plug(RAILS[: layout.rails])
         runner = replace(runner, mpirun=hosts.mpirun(), on_tick=watch.tick, time_limit=150)
