@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{BLOCK_BYTES, eager_cost};
+use super::{BLOCK_BYTES, PagedBytes, eager_cost};
 
 /// A pool of equal blocks, which can grow and shrink while messages are in flight. Messages are
 /// freed in the order in which they were taken, and none spans two blocks.
@@ -13,14 +13,13 @@ pub struct Blocks {
     /// The number of the oldest block in use.
     first: u64,
     /// The block that was freed last is taken first, so that few pages are ever touched.
-    free: Vec<Box<[u8]>>,
+    free: Vec<PagedBytes>,
     /// How many blocks may be in use.
     limit: usize,
 }
 
 struct Block {
-    bytes: Box<[u8]>,
-    taken: usize,
+    bytes: PagedBytes,
     messages: u32,
 }
 
@@ -44,7 +43,8 @@ impl Blocks {
     pub fn resize(&mut self, count: usize) {
         self.limit = count;
         let spare = count.saturating_sub(self.used.len());
-        self.free.resize_with(spare, || vec![0; BLOCK_BYTES].into());
+        self.free
+            .resize_with(spare, || PagedBytes::with_capacity(BLOCK_BYTES));
         self.free.reserve(self.used.len());
         self.used.reserve(spare);
     }
@@ -59,14 +59,13 @@ impl Blocks {
         if !self.fits_last(len) {
             self.used.push_back(Block {
                 bytes: self.free.pop().expect("the caller has found room"),
-                taken: 0,
                 messages: 0,
             });
         }
         let index = self.used.len() - 1;
         let block = &mut self.used[index];
-        let range = block.taken..block.taken + len;
-        block.taken += eager_cost(len);
+        let range = block.bytes.len()..block.bytes.len() + len;
+        block.bytes.append(eager_cost(len));
         block.messages += 1;
         Place {
             block: self.first + index as u64,
@@ -78,6 +77,7 @@ impl Blocks {
         self.used[0].messages -= 1;
         if self.used[0].messages == 0 {
             self.first += 1;
+            self.used[0].bytes.clear();
             self.free.extend(self.used.pop_front().map(|it| it.bytes));
         }
     }
@@ -91,6 +91,6 @@ impl Blocks {
     }
 
     fn fits_last(&self, len: usize) -> bool {
-        (self.used.back()).is_some_and(|block| block.taken + eager_cost(len) <= BLOCK_BYTES)
+        (self.used.back()).is_some_and(|block| block.bytes.len() + eager_cost(len) <= BLOCK_BYTES)
     }
 }

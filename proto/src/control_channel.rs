@@ -3,13 +3,12 @@
 //! Each end keeps what it has posted until the other acknowledges it, so a control path can start
 //! at any time, and several can carry the same bytes.
 
-use std::collections::VecDeque;
-
+use postcard::ser_flavors::Size;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::message::Message;
-use super::{BLOCK_BYTES, MAX_WINDOW_BLOCKS};
+use super::{BLOCK_BYTES, MAX_WINDOW_BLOCKS, PagedBytes};
 use crate::error::{Error, Result};
 
 /// The length of a packet that carries no bytes of a message.
@@ -22,13 +21,11 @@ const MAX_MESSAGE_BYTES: usize = (MAX_WINDOW_BLOCKS as usize + 1) * BLOCK_BYTES;
 /// One end of the stream, which all control paths of a peer session share.
 #[derive(Default)]
 pub struct ControlChannel {
-    unacknowledged: VecDeque<u8>,
+    unacknowledged: PagedBytes,
     /// How many of our bytes the peer has acknowledged.
     acknowledged: u64,
     received: u64,
-    unread: Vec<u8>,
-    /// How much of `unread` has been returned as messages.
-    taken: usize,
+    unread: PagedBytes,
 }
 
 /// How much one control path has carried.
@@ -59,13 +56,11 @@ impl ControlChannel {
     /// Appends a message to the stream.
     pub fn post(&mut self, message: &Message) {
         // A commit may hold a whole eager window, so the message is encoded in place.
-        let mut queue = std::mem::take(&mut self.unacknowledged);
-        let start = queue.len();
-        queue.extend([0; 4]);
-        queue = postcard::to_extend(message, queue).expect("messages are plain data");
-        let len = ((queue.len() - start - 4) as u32).to_le_bytes();
-        (queue.range_mut(start..).zip(len)).for_each(|(place, byte)| *place = byte);
-        self.unacknowledged = queue;
+        let len = postcard::serialize_with_flavor(message, Size::default());
+        let len: usize = len.expect("messages are plain data");
+        let (prefix, body) = self.unacknowledged.append(4 + len).split_at_mut(4);
+        prefix.copy_from_slice(&(len as u32).to_le_bytes());
+        postcard::to_slice(message, body).expect("the message has been measured");
     }
 
     /// How many bytes have been posted.
@@ -91,19 +86,15 @@ impl ControlChannel {
     /// The next packet for a control path, of at most `limit` bytes. It may be only a header.
     pub fn packet(&self, cursor: &mut Cursor, limit: usize) -> Vec<u8> {
         let start = cursor.sent.max(self.acknowledged);
-        let unsent = self
-            .unacknowledged
-            .range((start - self.acknowledged) as usize..);
-        let body = unsent.take(limit.min(MAX_PACKET_BYTES) - HEADER_BYTES);
+        let unsent = &self.unacknowledged[(start - self.acknowledged) as usize..];
+        let body = &unsent[..unsent.len().min(limit.min(MAX_PACKET_BYTES) - HEADER_BYTES)];
         let header = Header {
             start: start.into(),
             acknowledged: self.received.into(),
             len: (body.len() as u32).into(),
         };
         (cursor.sent, cursor.acknowledged) = (start + body.len() as u64, self.received);
-        let mut packet = header.as_bytes().to_vec();
-        packet.extend(body);
-        packet
+        [header.as_bytes(), body].concat()
     }
 
     /// Takes in the packet at the start of `bytes` and returns its length, if all of it is there.
@@ -121,36 +112,31 @@ impl ControlChannel {
         };
         let fresh = body.get((self.received - start) as usize..);
         let fresh = fresh.unwrap_or_default();
-        self.unread.extend_from_slice(fresh);
+        self.unread.append(fresh.len()).copy_from_slice(fresh);
         self.received += fresh.len() as u64;
         if let Some(count) = acknowledged.checked_sub(self.acknowledged) {
             self.acknowledged = acknowledged;
-            self.unacknowledged.drain(..count as usize);
-            if self.unacknowledged.is_empty() {
-                self.unacknowledged = VecDeque::new();
-            }
+            self.unacknowledged.consume(count as usize);
         }
         Ok(Some(HEADER_BYTES + len))
     }
 
     /// The next message that has come whole.
     pub fn next_message(&mut self) -> Result<Option<Message>> {
-        if let Some((len, rest)) = self.unread[self.taken..].split_first_chunk() {
-            let len = u32::from_le_bytes(*len) as usize;
-            if len > MAX_MESSAGE_BYTES {
-                return Err(Error::violation(format_args!("a message of {len} bytes")));
-            }
-            if let Some(body) = rest.get(..len) {
-                self.taken += 4 + len;
-                let message = postcard::from_bytes(body);
-                return message
-                    .map(Some)
-                    .map_err(|_| Error::violation("a malformed message"));
-            }
+        let Some((len, rest)) = self.unread.split_first_chunk() else {
+            return Ok(None);
+        };
+        let len = u32::from_le_bytes(*len) as usize;
+        if len > MAX_MESSAGE_BYTES {
+            return Err(Error::violation(format_args!("a message of {len} bytes")));
         }
-        if self.taken > 0 {
-            self.unread = self.unread.split_off(std::mem::take(&mut self.taken));
-        }
-        Ok(None)
+        let Some(body) = rest.get(..len) else {
+            return Ok(None);
+        };
+        let message = postcard::from_bytes(body);
+        self.unread.consume(4 + len);
+        message
+            .map(Some)
+            .map_err(|_| Error::violation("a malformed message"))
     }
 }

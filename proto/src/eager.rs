@@ -107,7 +107,7 @@ impl EagerLog {
     pub fn copies(&self, seen: u64) -> Vec<EagerMessage> {
         let copy = |number| EagerMessage {
             header: self.header(number),
-            bytes: self.bytes(number).to_vec(),
+            bytes: self.bytes(number).into(),
         };
         let end = self.count() - u64::from(self.unsaved.is_some());
         (seen.max(self.credited)..end).map(copy).collect()

@@ -24,6 +24,7 @@ pub mod message;
 pub mod meter;
 pub mod migration;
 mod numbered;
+mod paged_bytes;
 pub mod probe_budget;
 mod receiver;
 pub mod record;
@@ -43,6 +44,7 @@ mod unexpected;
 pub use arena::PageTrimmer;
 pub use budget::EagerBudget;
 pub use countdown::Countdown;
+pub use paged_bytes::PagedBytes;
 pub use receiver::{Receiver, RecvMemory, Sealed};
 
 pub use schedule::{InlineLimits, Striping};

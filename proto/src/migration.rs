@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{EagerHeader, Target};
+use super::{EagerHeader, PagedBytes, Target};
 
 /// How much a receiver is known to have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,8 +45,7 @@ pub struct EagerMessage {
     /// Where the message goes.
     pub header: EagerHeader,
     /// The message.
-    #[serde(with = "serde_bytes")]
-    pub bytes: Vec<u8>,
+    pub bytes: PagedBytes,
 }
 
 /// The receiver's answer to a commit.

@@ -573,7 +573,7 @@ fn an_exit_waits_for_the_messages_that_complete_sends_and_for_no_others() {
         eager: vec![
             EagerMessage {
                 header: Default::default(),
-                bytes: vec![1],
+                bytes: [1][..].into(),
             };
             count
         ],

@@ -177,6 +177,7 @@ impl Pair {
         } else {
             match self.paths[queue].pop_front() {
                 Some((Frame::Eager(header), bytes)) if header.is_bulk => {
+                    let bytes = bytes[..].into();
                     let message = Box::new(EagerMessage { header, bytes });
                     self.receiver.on_bulk_eager(queue, message)?;
                 }

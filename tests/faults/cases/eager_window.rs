@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use testkit::rank::{Exit, Mix, WINDOW};
-use testkit::{KIB, PATIENCE, eventually, seconds, within};
+use testkit::{KIB, MIB, PATIENCE, eventually, holds_within, seconds, within};
 
 use crate::case::{Case, TCP};
 use crate::job::Job;
@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Case> {
     let far = |case: Case| case.cabled(Plan::rails(2).with_round_trip(Duration::from_millis(20)));
     let mut cases = vec![
         far(Case::plain(links_share_the_budget)).with("BRAID_EAGER_MEMORY", "8M"),
+        far(Case::plain(an_idle_link_returns_its_pages)),
         far(Case::plain(no_large_send_runs_ahead)).with("BRAID_EAGER_MEMORY", "off"),
         far(Case::new(done_sends_are_replayed_on_the_second_rail)).on(TCP),
         far(Case::plain(done_sends_leave_with_the_close)),
@@ -48,6 +49,34 @@ fn links_share_the_budget(network: &Network) {
         send_ahead(stream, stream.drain() + BUDGET / 2 - 3);
     }
     streams.iter().for_each(|it| _ = it.finish());
+}
+
+/// glibc keeps a freed buffer once it has freed one of that size, so the window is filled twice.
+/// Each time a failover puts it into a commit.
+fn an_idle_link_returns_its_pages(network: &Network) {
+    let (job, stream) = Job::linked(network, Mix::UpTo(MIB));
+    let resident = || [&job.a, &job.b].map(|rank| rank.footprint().resident);
+    let exceeds = |limits: [usize; 2]| {
+        let now = resident();
+        [0, 1].map(|end| now[end] > limits[end])
+    };
+    let limits = resident().map(|bytes| bytes + 4 * MIB);
+    for _ in 0..2 {
+        stream.flow();
+        stream.stays_healthy_for(seconds(1));
+        network.reset_all("b0");
+        stream.expect_progress();
+        stream.drain();
+        stream.sender.allow(u64::MAX);
+        eventually("both ends to fill a window", || {
+            exceeds(limits) == [true; 2]
+        });
+        stream.flow();
+        stream.drain();
+        let has_shrunk = holds_within(PATIENCE, || exceeds(limits) == [false; 2]);
+        assert!(has_shrunk, "{:?} exceeds {limits:?}", resident());
+    }
+    stream.finish();
 }
 
 fn no_large_send_runs_ahead(network: &Network) {

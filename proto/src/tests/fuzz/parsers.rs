@@ -277,7 +277,7 @@ fn messages() -> [Message; 22] {
         confirmed: vec![(7, Confirmed::Whole), (8, Confirmed::Prefix(512))],
         eager: vec![EagerMessage {
             header: EagerHeader::default(),
-            bytes: vec![1; 20],
+            bytes: [1; 20][..].into(),
         }],
     };
     let acceptance = Acceptance {

@@ -198,7 +198,7 @@ impl Harness {
             self.receiver.on_eager_in_place(0, header)?;
             self.memory.borrow_mut().copied += len;
         } else if header.is_bulk {
-            let bytes = vec![0; len];
+            let bytes = vec![0; len][..].into();
             (self.receiver).on_bulk_eager(0, Box::new(EagerMessage { header, bytes }))?;
         } else {
             self.receiver.on_eager(header, &ZEROS[..len])?;
@@ -233,7 +233,7 @@ impl Harness {
                 is_bulk: random.one_in(3),
                 is_granted: false,
             };
-            let bytes = vec![0; len as usize];
+            let bytes = vec![0; len as usize][..].into();
             EagerMessage { header, bytes }
         });
         Commit {

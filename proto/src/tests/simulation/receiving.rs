@@ -426,7 +426,7 @@ impl World {
                     let place = receiver.place_of(&header);
                     if header.is_bulk {
                         path.polled += 1;
-                        let bytes = content.to_vec();
+                        let bytes = content[..].into();
                         receiver.on_bulk_eager(id, Box::new(EagerMessage { header, bytes }))
                     } else if let Some(place) = place.filter(|_| self.random.one_in(2)) {
                         self.memory.borrow_mut().write_eager(place.address, bytes);
