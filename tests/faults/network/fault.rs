@@ -78,7 +78,14 @@ impl Network {
     fn apply(&self, fault: Fault, broken: bool) {
         let state = if broken { "down" } else { "up" };
         match fault {
-            Fault::Down(nic) => self.ip(nic, &format!("link set {nic} {state}")),
+            Fault::Down(nic) => {
+                self.ip(nic, &format!("link set {nic} {state}"));
+                // A packet that has just missed the link waits 3 s for ARP, and until then Soft-RoCE
+                // cannot destroy its queue pair. An adapter drops such a packet.
+                if broken && self.target.in_guest() {
+                    self.ip(nic, &format!("neighbour flush dev {nic} nud incomplete"));
+                }
+            }
             Fault::Unplugged(nic) => _ = run(&format!("ip link set to-{nic} {state}"), ""),
             Fault::Dormant(nic) => {
                 let state = if broken { "dormant" } else { "up" };
