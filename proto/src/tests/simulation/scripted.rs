@@ -315,6 +315,25 @@ fn a_close_waits_for_a_worker_that_has_yet_to_read_a_done_send() {
 }
 
 #[test]
+fn an_exit_waits_for_a_done_send_that_a_bulk_stream_has_lost() {
+    let mut world = World::linked(Plan::quiet(0, 2), LARGE);
+    let index = world.tx.active.unwrap();
+    world.plan.is_long = true;
+    world.processes[TX].host = Host::Working;
+    world.time_until(|world| world.path_sets[index].paths.len() > 1);
+    for path in &mut world.path_sets[index].paths[1..] {
+        path.data.cut(&mut world.random);
+    }
+    world.faults.justify_failover = true;
+    world.send_ahead();
+    assert_eq!(world.rx.machine.receiver.watermark().eager, 0);
+    world.post();
+    assert_eq!(world.epoch(), 1);
+    world.depart(TX, Departure::Exit);
+    world.time_until(|world| world.rx.is_filled(0));
+}
+
+#[test]
 fn an_idle_sender_gives_its_window_back_when_a_late_receiver_has_emptied_it() {
     let mut world = World::linked(Plan::quiet(0, 1), LARGE);
     world.send_ahead();
