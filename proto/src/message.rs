@@ -72,7 +72,8 @@ pub enum LinkMessage {
     /// The sender's writes do not complete, so it asks whether their packets arrive.
     QueryPsn(Epoch),
     /// The sender finds its paths slow or lossy, so it asks what else the receiver's NICs carry.
-    CountNics(Epoch),
+    /// The answer repeats the number of the sender's check.
+    CountNics(Epoch, u32),
     /// The link stays where its trials have taken it, which counts as a migration for that reason.
     TrialKept(Reason),
     /// The sender has fenced its old paths, and moves to those of that epoch.
@@ -109,7 +110,7 @@ pub enum LinkMessage {
     /// The packet sequence number that each of the receiver's queue pairs expects next.
     Psns(Epoch, Vec<u32>),
     /// The answer to [`LinkMessage::CountNics`].
-    NicCounts(Epoch, NicCounts),
+    NicCounts(Epoch, u32, NicCounts),
     /// The answer to [`LinkMessage::AskWindow`]: the blocks that the sender may use.
     Window(u32),
     /// How many eager messages the receiver has released, for a sender that may read no stream.
@@ -176,6 +177,8 @@ pub enum Reason {
 pub struct NicCounts {
     /// When the counters were read, by the system clock.
     pub time: Duration,
+    /// How long the reading took, which is no delay in the network.
+    pub reading_time: Duration,
     /// The counts of each rail's NIC, if it has any.
     pub rails: Vec<Option<NicTraffic>>,
 }

@@ -51,6 +51,7 @@ impl<R: Role> Core<R> {
         answer: impl FnOnce(&Arc<Self>, NicCounts) + Send + 'static,
     ) {
         let (core, routes) = (self.clone(), state.stats.routes.clone());
+        let asked = Instant::now();
         let count = async move {
             let (runtime, mut rails) = (&core.context.base.runtime, Vec::new());
             for route in &routes {
@@ -60,8 +61,12 @@ impl<R: Role> Core<R> {
                 };
                 rails.push(traffic);
             }
-            let time = UNIX_EPOCH.elapsed().unwrap_or_default();
-            answer(&core, NicCounts { time, rails });
+            let counts = NicCounts {
+                time: UNIX_EPOCH.elapsed().unwrap_or_default(),
+                reading_time: asked.elapsed(),
+                rails,
+            };
+            answer(&core, counts);
         };
         self.spawn("reading the counters of NICs", count).detach();
     }

@@ -68,8 +68,8 @@ impl Role for Receiving {
             }
             RecvAction::Activate(info) => core.activate(state, info),
             RecvAction::QueryPsns(epoch) => core.query_psns(state, epoch),
-            RecvAction::CountNics(epoch) => core.count_nics(state, move |core, counts| {
-                core.send_message(LinkMessage::NicCounts(epoch, counts));
+            RecvAction::CountNics(epoch, check) => core.count_nics(state, move |core, counts| {
+                core.send_message(LinkMessage::NicCounts(epoch, check, counts));
             }),
             RecvAction::NoteKeptTrial(reason) => {
                 let stats = &mut state.stats;

@@ -90,8 +90,8 @@ pub enum RecvAction {
     Activate(MigrationInfo),
     /// Send [`LinkMessage::Psns`] for that epoch, with each queue pair's packet sequence number.
     QueryPsns(Epoch),
-    /// Send [`LinkMessage::NicCounts`] for that epoch, with what the NICs in use have carried.
-    CountNics(Epoch),
+    /// Send [`LinkMessage::NicCounts`] for that epoch and check, with what the NICs have carried.
+    CountNics(Epoch, u32),
     /// Count the sender's trials as one migration, for that reason.
     NoteKeptTrial(Reason),
     /// Make the process's exit wait until the control messages that were sent so far have arrived.
@@ -303,8 +303,10 @@ impl<M: RecvMemory + Clone> RecvMachine<M> {
             _ if !self.link.is_open() => {}
             LinkMessage::BlockedReason(reason) => self.senders_wait = reason,
             LinkMessage::QueryPsn(epoch) => self.link.push(RecvAction::QueryPsns(epoch)),
-            LinkMessage::CountNics(epoch) if epoch != self.link.epoch => {}
-            LinkMessage::CountNics(epoch) => self.link.push(RecvAction::CountNics(epoch)),
+            LinkMessage::CountNics(epoch, _) if epoch != self.link.epoch => {}
+            LinkMessage::CountNics(epoch, check) => {
+                self.link.push(RecvAction::CountNics(epoch, check))
+            }
             LinkMessage::TrialKept(reason) => self.link.push(RecvAction::NoteKeptTrial(reason)),
             LinkMessage::AskWindow { keeps, wants } => self.grant_window(keeps, wants)?,
             LinkMessage::Propose(proposal) => self.on_proposal(proposal)?,

@@ -299,9 +299,10 @@ impl SendMachine {
             LinkMessage::Resume(epoch, resume) => self.on_resume(now, epoch, &resume)?,
             LinkMessage::Report(epoch, _)
             | LinkMessage::Psns(epoch, _)
-            | LinkMessage::NicCounts(epoch, _)
+            | LinkMessage::NicCounts(epoch, ..)
                 if epoch != self.link.epoch => {}
-            LinkMessage::NicCounts(_, counts) => {
+            LinkMessage::NicCounts(_, check, _) if check != self.steering.checks => {}
+            LinkMessage::NicCounts(.., counts) => {
                 self.steering.on_counts(now, Side::Receiving, counts)
             }
             LinkMessage::Psns(_, psns) => {

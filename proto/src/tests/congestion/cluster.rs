@@ -76,6 +76,8 @@ pub struct Link {
     pub takes_part: bool,
     pub unsent: f64,
     pub needs_tick: bool,
+    /// When the sender last read its own counters, which it does at the end of a window.
+    pub counted: f64,
     pub migrations: u32,
     pub moves: u32,
     rate: f64,
@@ -98,6 +100,10 @@ pub struct Cluster {
     pub reading_rate: Option<f64>,
     /// The seconds that a receiver's messages wait in a queue on the way back.
     pub return_delay: f64,
+    /// That queue is empty whenever a window ends, as one is that fills in bursts.
+    pub return_queue_runs_empty: bool,
+    /// The seconds that a receiver needs to read its NICs' counters.
+    pub reading_time: f64,
     /// The time that distance adds to each round trip, and that queues in the network add to it.
     pub distance: Duration,
     pub queueing: Duration,
@@ -154,6 +160,7 @@ impl Cluster {
                     takes_part: true,
                     unsent: 0.0,
                     needs_tick: false,
+                    counted: f64::NEG_INFINITY,
                     migrations: 0,
                     moves: 0,
                     rate: 0.0,
@@ -175,6 +182,8 @@ impl Cluster {
             window: FULL_WINDOW,
             reading_rate: None,
             return_delay: 0.0,
+            return_queue_runs_empty: false,
+            reading_time: 0.0,
             distance: Duration::ZERO,
             queueing: Duration::ZERO,
             is_paused: false,

@@ -262,6 +262,7 @@ impl Cluster {
                 return self.open_flows(index);
             }
             Action::Role(SendAction::CountNics(_)) => {
+                self.links[index].counted = self.time;
                 SendEvent::NicsCounted(epoch, self.count_nics(index, false))
             }
             Action::Role(SendAction::Tick) => return self.tick_link(index),
@@ -283,8 +284,8 @@ impl Cluster {
                 LinkMessage::Answer(proposal.epoch, Ok(acceptance))
             }
             LinkMessage::Commit(epoch, _) => LinkMessage::Resume(epoch, Default::default()),
-            LinkMessage::CountNics(epoch) => {
-                LinkMessage::NicCounts(epoch, self.count_nics(index, true))
+            LinkMessage::CountNics(epoch, check) => {
+                LinkMessage::NicCounts(epoch, check, self.count_nics(index, true))
             }
             LinkMessage::QueryPsn(epoch) => {
                 let psns = self.links[index].flows.iter().map(|it| it.packets() + 1);
@@ -292,10 +293,13 @@ impl Cluster {
             }
             _ => return,
         };
-        self.jobs[1].push_back((
-            self.time + LATENCY + self.return_delay,
-            Job::Tell(index, Event::Message(answer)),
-        ));
+        let is_empty = self.return_queue_runs_empty && self.links[index].counted == self.time;
+        let mut arrival = self.time + LATENCY + if is_empty { 0.0 } else { self.return_delay };
+        if let LinkMessage::NicCounts(.., counts) = &answer {
+            arrival += counts.reading_time.as_secs_f64();
+        }
+        let place = self.jobs[1].partition_point(|it| it.0 <= arrival);
+        self.jobs[1].insert(place, (arrival, Job::Tell(index, Event::Message(answer))));
     }
 
     fn count_nics(&self, index: usize, is_at_receiver: bool) -> NicCounts {
@@ -304,8 +308,14 @@ impl Cluster {
             false => Some(self.nic_traffic(link.hosts.0, route.from.nic?)),
             true => Some(self.nic_traffic(link.hosts.1, route.to.nic?)),
         };
+        let reading_time = if is_at_receiver {
+            self.reading_time
+        } else {
+            0.0
+        };
         NicCounts {
-            time: Duration::from_secs_f64(self.time),
+            time: Duration::from_secs_f64(self.time + reading_time),
+            reading_time: Duration::from_secs_f64(reading_time),
             rails: link.routes.iter().map(count).collect(),
         }
     }

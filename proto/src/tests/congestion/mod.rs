@@ -258,19 +258,35 @@ fn a_slow_receiver_causes_no_trial() {
     });
 }
 
-/// The queue holds the receiver's first answer for longer than a window lasts.
-#[test]
-fn a_long_queue_on_the_way_back_causes_no_trial() {
+fn expect_no_trial_behind_a_return_queue(add_queue: fn(&mut Cluster)) {
     for_each_seed("PROTOCOL_FABRICS", 2, |mut random| {
         for transport in [Transport::Tcp, Transport::Rdma] {
             let mut cluster = start(ring(transport, 8, &[0], 1), true, &mut random);
             clean_rate(&mut cluster);
-            cluster.return_delay = 0.9;
+            add_queue(&mut cluster);
             cluster.set_rail(0, 0.2, 0.0);
             let report = cluster.run(30.0);
             assert_eq!((report.moves, report.leaves), (0, 0));
         }
     });
+}
+
+/// The queue holds the receiver's first answer for longer than a window lasts.
+#[test]
+fn a_long_queue_on_the_way_back_causes_no_trial() {
+    expect_no_trial_behind_a_return_queue(|it| it.return_delay = 0.9);
+}
+
+#[test]
+fn a_queue_on_the_way_back_that_runs_empty_causes_no_trial() {
+    expect_no_trial_behind_a_return_queue(|it| {
+        (it.return_delay, it.return_queue_runs_empty) = (0.2, true)
+    });
+}
+
+#[test]
+fn slow_firmware_does_not_hide_a_queue_on_the_way_back() {
+    expect_no_trial_behind_a_return_queue(|it| (it.return_delay, it.reading_time) = (0.02, 0.08));
 }
 
 #[test]

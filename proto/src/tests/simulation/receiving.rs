@@ -269,9 +269,9 @@ impl World {
                 let psns = psns.collect();
                 self.send_message(RX, LinkMessage::Psns(epoch, psns));
             }
-            Action::Role(RecvAction::CountNics(epoch)) => {
+            Action::Role(RecvAction::CountNics(epoch, check)) => {
                 if let Some(counts) = self.count_nics() {
-                    self.send_message(RX, LinkMessage::NicCounts(epoch, counts));
+                    self.send_message(RX, LinkMessage::NicCounts(epoch, check, counts));
                 }
             }
             Action::Role(RecvAction::NoteKeptTrial(reason)) => self.check_kept_trial(reason),

@@ -1,25 +1,30 @@
 //! A check: both hosts read their NICs' counters twice, a window apart, to find out whether other
-//! traffic explains a route's rate.
+//! traffic explains a route's rate. The receiver is also asked in between, and the times of its answers
+//! tell whether the queue that holds up the link lies on the way back.
 
 use std::time::{Duration, Instant};
 
-use super::assessment::Assessment;
+use super::assessment::{Assessment, Condition};
 use crate::handshake::Side;
 use crate::message::{NicCounts, NicTraffic};
 use crate::route::round_trips::ANSWER;
 
-/// How long a link waits for the second counts. Reading them may hang in a firmware.
+/// How long a link waits for the last counts. Reading them may hang in a firmware.
 const COUNT_TIME: Duration = Duration::from_millis(200);
-/// How long it waits if the receiver has not answered at all. Only an answer tells whether the queue
-/// that holds up the link lies on the way back.
+/// How long it waits for an answer that is later than all the others together. Only that answer
+/// tells on which way its queue lies.
 const ANSWER_TIME: Duration = Duration::from_secs(1);
-/// The way back is congested if it takes this many seconds, and this share of a round trip. At
-/// most one of two opposite links is then excused.
+/// The most questions to the receiver before the second window ends. One is not enough, since a window
+/// ends with an acknowledgement, which is just when a queue that fills in bursts has run empty.
+const MAX_QUESTIONS: usize = 8;
+/// The way back is congested if it takes this many seconds in the mean, and this share of the round
+/// trips. At most one of two opposite links is then excused.
 const SLOW_RETURN: f64 = 0.005;
 const RETURN_SHARES: std::ops::Range<f64> = 0.5..1.1;
 
 pub(super) struct Check {
-    began: Instant,
+    /// When the receiver was asked for its counts.
+    questions: Vec<Instant>,
     /// The round trip of the link's routes with no queue, or zero on a LAN.
     distance: Duration,
     /// What the first window has shown.
@@ -42,7 +47,7 @@ pub(super) struct HostTraffic {
 impl Check {
     pub fn new(began: Instant, distance: Duration, earlier: Vec<Assessment>) -> Self {
         Self {
-            began,
+            questions: vec![began],
             distance,
             earlier,
             counts: Default::default(),
@@ -50,25 +55,49 @@ impl Check {
         }
     }
 
+    /// Notes a further question to the receiver, if one is due at this tick of a busy link.
+    pub fn ask_again(&mut self, now: Instant) -> bool {
+        let is_due = self.findings.is_none()
+            && (self.earlier.iter()).any(|it| it.condition == Condition::Slow)
+            && self.oldest_open_question().is_none()
+            && self.questions.len() < MAX_QUESTIONS;
+        self.questions.extend(is_due.then_some(now));
+        is_due
+    }
+
+    /// Takes the findings of the second window, at whose end both hosts are asked once more.
+    pub fn end_window(&mut self, now: Instant, findings: Vec<Assessment>) {
+        self.questions.push(now);
+        self.findings = Some((findings, now));
+    }
+
     pub fn on_counts(&mut self, now: Instant, side: Side, counts: NicCounts) {
-        let known = &mut self.counts[usize::from(side == Side::Receiving)];
-        if known.len() < 2 {
+        let [ours, theirs] = &mut self.counts;
+        let (known, asked) = match side {
+            Side::Sending => (ours, 2),
+            Side::Receiving => (theirs, self.questions.len()),
+        };
+        if known.len() < asked {
             known.push((now, counts));
         }
     }
 
-    /// How long after the second window the link waits for the counts that are still missing.
-    pub fn time_for_counts(&self) -> Duration {
-        match self.counts.each_ref().map(Vec::len) {
-            [2, 2] => Duration::ZERO,
-            [_, 0] => ANSWER_TIME + ANSWER * self.distance,
-            _ => COUNT_TIME + ANSWER * self.distance,
-        }
+    /// Until when the link waits for the counts that are missing. `None` during the second window.
+    pub fn deadline(&self) -> Option<Instant> {
+        let (_, ended) = self.findings.as_ref()?;
+        let usual = *ended + COUNT_TIME + ANSWER * self.distance;
+        Some(match self.oldest_open_question() {
+            None if self.counts[0].len() == 2 => *ended,
+            Some(asked) if usual - asked > self.round_trips() => usual + (ANSWER_TIME - COUNT_TIME),
+            _ => usual,
+        })
     }
 
     /// What could not be read counts as no traffic.
     pub fn traffic(&self, rail: usize) -> HostTraffic {
-        let [ours, theirs] = &self.counts;
+        let [ours, theirs] = self.counts.each_ref().map(Vec::as_slice);
+        // An earlier answer does not cover the whole window.
+        let theirs = self.oldest_open_question().map_or(theirs, |_| &[]);
         let rate = |counts, direction| throughput(counts, rail, direction).unwrap_or(0.0);
         HostTraffic {
             sent: rate(ours, |it| it.sent),
@@ -78,21 +107,35 @@ impl Check {
         }
     }
 
-    /// Whether the receiver's first answer spent most of the round trip on its way back. Only the
-    /// system clocks can tell, and an offset between them mostly gives a share that is impossible.
+    fn oldest_open_question(&self) -> Option<Instant> {
+        self.questions.get(self.counts[1].len()).copied()
+    }
+
+    /// The sum of the times from each question to its answer.
+    fn round_trips(&self) -> Duration {
+        let answers = self.questions.iter().zip(&self.counts[1]);
+        answers
+            .map(|(asked, (answered, _))| *answered - *asked)
+            .sum()
+    }
+
+    /// Whether the receiver's answers spent most of their round trips on the way back. Only the system
+    /// clocks can tell, and an offset between them mostly gives a share that is impossible.
     fn is_return_congested(&self) -> bool {
-        let [Some((counted, ours)), Some((answered, theirs))] =
-            self.counts.each_ref().map(|it| it.first())
-        else {
+        let [ours, theirs] = &self.counts;
+        let (Some((counted, ours)), 1..) = (ours.first(), theirs.len()) else {
             return false;
         };
         let seconds = |time: Duration| time.as_secs_f64();
-        let round_trip = seconds(*answered - self.began);
-        let began = seconds(ours.time) - seconds(*counted - self.began);
-        let way_back = began + round_trip - seconds(theirs.time);
+        let since_start = |time: Instant| seconds(time - self.questions[0]);
+        let began = seconds(ours.time) - since_start(*counted);
+        let ways_back = (theirs.iter())
+            .map(|(answered, counts)| began + since_start(*answered) - seconds(counts.time));
         // The distance takes the same time in each direction, and is no congestion.
-        let distance = seconds(self.distance);
-        let (way_back, round_trip) = (way_back - distance / 2.0, round_trip - distance);
+        let (answers, distance) = (theirs.len() as f64, seconds(self.distance));
+        let way_back = ways_back.sum::<f64>() / answers - distance / 2.0;
+        let reading: f64 = theirs.iter().map(|it| seconds(it.1.reading_time)).sum();
+        let round_trip = (seconds(self.round_trips()) - reading) / answers - distance;
         way_back >= SLOW_RETURN && RETURN_SHARES.contains(&(way_back / round_trip))
     }
 }
@@ -102,7 +145,7 @@ fn throughput(
     rail: usize,
     direction: fn(NicTraffic) -> u64,
 ) -> Option<f64> {
-    let [(_, earlier), (_, later)] = counts else {
+    let [(_, earlier), .., (_, later)] = counts else {
         return None;
     };
     let bytes = |counts: &NicCounts| counts.rails.get(rail)?.map(direction);

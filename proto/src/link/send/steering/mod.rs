@@ -51,6 +51,8 @@ pub(super) struct Steering {
     context: Arc<SteeringContext>,
     meters: Meters,
     state: State,
+    /// The number of the latest check, which tells its answers from the late ones of an earlier check.
+    pub checks: u32,
     /// The link's rates in the last window.
     rates: Rates,
     /// See [`Expectation::of`].
@@ -95,6 +97,7 @@ impl Steering {
             context,
             meters: Meters::default(),
             state: State::Watching,
+            checks: 0,
             rates: Default::default(),
             ceiling: f64::INFINITY,
             next_ceiling: f64::INFINITY,
@@ -200,6 +203,12 @@ impl SendMachine {
         } else if let Some(rates) = window {
             steering.rates = rates;
             self.assess(now, routes);
+        } else if let State::Checking(check) = &mut steering.state
+            && paths.flows.iter().any(|flow| flow.queued > 0)
+            && check.ask_again(now)
+        {
+            self.link
+                .send(LinkMessage::CountNics(self.link.epoch, steering.checks));
         }
         self.apply_link_window();
     }
@@ -234,19 +243,21 @@ impl SendMachine {
         let steering = &mut self.steering;
         match &mut steering.state {
             State::Watching if is_due && steering.check_pause.is_over(now, steering.rates.own) => {
+                steering.checks = steering.checks.wrapping_add(1);
                 steering.state =
                     State::Checking(Box::new(Check::new(now, self.link.distance, findings)));
             }
             State::Checking(check) if check.findings.is_some() => return,
             State::Checking(check) if is_due => {
-                check.findings = Some((findings, now));
+                check.end_window(now, findings);
                 self.timeout = Some(now);
             }
             State::Checking(_) => return steering.state = State::Watching,
             _ => return,
         }
         self.link.push(SendAction::CountNics(self.link.epoch));
-        self.link.send(LinkMessage::CountNics(self.link.epoch));
+        self.link
+            .send(LinkMessage::CountNics(self.link.epoch, steering.checks));
     }
 
     /// Runs the steering's timers.
@@ -257,9 +268,8 @@ impl SendMachine {
         let steering = &mut self.steering;
         match &mut steering.state {
             State::Checking(check) => {
-                let wait = check.time_for_counts();
-                let is_ready = |(_, ended): &mut (_, Instant)| step.has_reached(*ended + wait);
-                if let Some((mut findings, _)) = check.findings.take_if(is_ready) {
+                let is_ready = check.deadline().is_some_and(|it| step.has_reached(it));
+                if let Some((mut findings, _)) = check.findings.take_if(|_| is_ready) {
                     for (finding, earlier) in findings.iter_mut().zip(&check.earlier) {
                         let rail = self.link.routes.iter().position(|it| *it == finding.route);
                         finding.allow_for(&check.traffic(rail.unwrap_or(0)), earlier);
