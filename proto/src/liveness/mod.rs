@@ -2,35 +2,22 @@
 //!
 //! A stopped process has a kernel and an adapter that answer. A process that has exited has closed
 //! its connections with a FIN, and nothing answers for it where it listened. Everything else is
-//! taken for a fault of the network.
-//!
-//! A *check* finds out which is the case. It starts when a control message goes unacknowledged,
-//! when the peer hangs up, or when a link asks for a heartbeat:
-//!
-//! ```text
-//! Connecting -> Idle -> PingingStreams -> ConnectProbing -> PingingAll -> Closed
-//!                ^            |                                 |
-//!                +------------+---------------------------------+
-//! ```
-//!
-//! After a hang-up a check skips `PingingStreams`, since an exiting process closes its connections
-//! one by one.
+//! taken for a fault of the network. A *check* finds out which is the case.
+
+mod check;
+mod events;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+pub use self::check::next_poll_interval;
+use self::check::{Check, Polling};
+pub use self::events::{Action, Carrier, Event, ProbeOutcome};
 use crate::Countdown;
 use crate::route::round_trips::ANSWER;
 
 /// The least time that a ping is given. A kernel may delay an acknowledgement by 200 ms.
 pub const MIN_PING_TIMEOUT: Duration = Duration::from_millis(250);
-/// How long an exiting process may take between closing one descriptor and the next.
-const EXIT_TIME: Duration = Duration::from_millis(300);
-/// After a hang-up, silence for this long means that a container took its network along.
-const VANISH_TIME: Duration = Duration::from_secs(1);
-/// The pause between checks that follow each other grows by this step, and doubles.
-const CHECK_PAUSE_STEP: Duration = Duration::from_millis(20);
-const MAX_CHECK_PAUSE: Duration = Duration::from_secs(1);
 /// A control message that streams have not delivered within this time also goes by RDMA.
 const STREAM_DELIVERY_TIME: Duration = Duration::from_millis(10);
 
@@ -83,97 +70,6 @@ pub struct Config {
     pub peer_timeout: Duration,
 }
 
-/// What a control path runs over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Carrier {
-    /// A TCP connection or a Unix socket.
-    Stream,
-    /// An RDMA queue pair.
-    QueuePair,
-}
-
-/// Something that the peer session has seen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
-    /// A control path was added. The first stream establishes the session.
-    PathOpened(Carrier),
-    /// A control path has broken, or has been discarded.
-    PathClosed(Carrier),
-    /// A control path or the exit watch has ended with a FIN.
-    HangUp,
-    /// The peer session for the other direction has found that the peer exited.
-    ExitSeenElsewhere,
-    /// A packet has come on a control path.
-    PacketReceived,
-    /// The control paths may all be hashed to a dead path: the receiver has lost contact, or a probe
-    /// of a silent route waits for them. A new stream is cheaper than the wait for a check.
-    StreamsInDoubt,
-    /// The peer's info has come.
-    InfoReceived,
-    /// A control message has been posted.
-    MessageSent,
-    /// The peer's process has acknowledged control messages.
-    MessagesAcknowledged {
-        /// No message is left unacknowledged.
-        all: bool,
-    },
-    /// The peer's kernel or adapter has acknowledged the latest [`Action::Ping`] on some path.
-    PingAnswered(Carrier),
-    /// A kernel has accepted a connection of the connect probe.
-    ProbeAccepted,
-    /// The connect probe is over, with the best outcome of all its connections.
-    ProbeFinished(ProbeOutcome),
-    /// The peer's kernel has acknowledged the hello on a session's first connection.
-    HelloDelivered,
-    /// A connection that had reported [`Event::HelloDelivered`] has been answered or has failed.
-    HelloFinished,
-    /// Whether the session now has any link.
-    HasLinks(bool),
-    /// The round trips to the peer have been measured. Each is zero on a LAN.
-    Distances {
-        /// That of the nearest route, on which a message arrives first.
-        nearest: Duration,
-        /// That of the farthest route, which may be the only one that works.
-        farthest: Duration,
-    },
-}
-
-/// What a connect probe found at one address. A greater outcome overrides a lesser one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum ProbeOutcome {
-    /// Nothing answered.
-    Silent,
-    /// The connection was refused, or whoever listens there does not know the session.
-    Refused,
-    /// The connection could not be attempted, or was cut off, as it is while a process exits.
-    Interrupted,
-    /// The peer's process answered.
-    Alive,
-}
-
-/// What the peer session has to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    /// Send a packet on each such control path, and report [`Event::PingAnswered`].
-    Ping(Carrier),
-    /// Post a heartbeat, which only a running process acknowledges.
-    SendHeartbeat,
-    /// Connect to the peer's listeners, and report [`Event::ProbeFinished`]. A connection that has
-    /// been accepted waits for its answer without limit, since the peer may be stopped.
-    ConnectProbe {
-        /// Selects the pairs of addresses; see [`crate::route::rotation::choose`].
-        attempt: usize,
-        /// Try the pairs that `attempt` leaves out, and not those that it selects.
-        left_out: bool,
-        /// How long a kernel may take to accept a connection.
-        connect_timeout: Duration,
-    },
-    /// End the session, since the peer has exited.
-    DeclareExited,
-    /// End the session, which has had no link and no contact for the peer timeout.
-    DeclareLost,
-}
-
 #[derive(Clone, Copy, Debug)]
 enum State {
     /// No stream has been opened yet.
@@ -193,21 +89,6 @@ enum State {
     },
     PingingAll(Check, Polling, ProbeOutcome),
     Closed,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Check {
-    began: Instant,
-    follows_hang_up: bool,
-    /// Whether a ping has been answered, by [`Carrier`].
-    answered: [bool; 2],
-}
-
-/// No event tells of a kernel's or an adapter's acknowledgement, so the driver has to poll for it.
-#[derive(Clone, Copy, Debug)]
-struct Polling {
-    next: Instant,
-    interval: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -420,21 +301,6 @@ impl Liveness {
         }
     }
 
-    fn set_answered(&mut self, now: Instant, carrier: Carrier, is_answered: bool) {
-        match &mut self.state {
-            State::PingingStreams(check, polling) | State::PingingAll(check, polling, _) => {
-                let was_answered =
-                    std::mem::replace(&mut check.answered[carrier as usize], is_answered);
-                // The driver reports an answer at every poll, which must not bring the next forward.
-                if !(was_answered && is_answered) {
-                    polling.next = now;
-                }
-            }
-            State::ConnectProbing { check, .. } => check.answered[carrier as usize] = is_answered,
-            State::Connecting | State::Idle { .. } | State::Closed => {}
-        }
-    }
-
     fn note_contact(&mut self) {
         self.silent_since = None;
         self.runs_out_of_reach = false;
@@ -493,115 +359,6 @@ impl Liveness {
         }
     }
 
-    fn begin_check(&mut self, now: Instant) {
-        self.check_pause = MAX_CHECK_PAUSE.min(2 * self.check_pause + CHECK_PAUSE_STEP);
-        self.heartbeat_is_wanted = false;
-        let check = Check {
-            began: now,
-            follows_hang_up: self.hang_up.is_some(),
-            answered: [false; 2],
-        };
-        if !check.follows_hang_up && !self.has_unacknowledged_messages() {
-            self.actions.push_back(Action::SendHeartbeat);
-        }
-        self.actions.push_back(Action::Ping(Carrier::Stream));
-        if check.follows_hang_up {
-            self.widen_check(check);
-        } else {
-            self.state = State::PingingStreams(check, Polling::new(now));
-        }
-    }
-
-    fn poll_streams(&mut self, now: Instant, check: Check, polling: Polling) {
-        let is_answered = check.answered[Carrier::Stream as usize];
-        let may_be_answered = self.has_stream() && self.hang_up.is_none();
-        if !is_answered && may_be_answered && now < check.began + self.ping_timeout() {
-            self.state = State::PingingStreams(check, polling.advanced(now));
-            return;
-        }
-        self.streams_are_silent = !is_answered;
-        if is_answered {
-            self.note_contact();
-            self.become_idle(now);
-        } else if self.hang_up.is_some() {
-            // Only a check that began after the hang-up can disprove it.
-            self.become_idle(now);
-        } else {
-            self.widen_check(check);
-        }
-    }
-
-    /// Goes on to the queue pairs, and to new connections.
-    fn widen_check(&mut self, mut check: Check) {
-        check.answered[Carrier::QueuePair as usize] = false;
-        self.actions.push_back(Action::Ping(Carrier::QueuePair));
-        self.start_probe(check, self.silent_probes, false);
-    }
-
-    fn start_probe(&mut self, check: Check, attempt: usize, left_out: bool) {
-        self.actions.push_back(Action::ConnectProbe {
-            attempt,
-            left_out,
-            connect_timeout: self.ping_timeout(),
-        });
-        self.state = State::ConnectProbing {
-            check,
-            left_out,
-            stopped_at: None,
-        };
-    }
-
-    fn on_probe_finished(&mut self, now: Instant, outcome: ProbeOutcome) {
-        let State::ConnectProbing {
-            check, left_out, ..
-        } = self.state
-        else {
-            return;
-        };
-        if outcome == ProbeOutcome::Silent && !left_out {
-            let attempt = self.silent_probes;
-            self.silent_probes += 1;
-            // Silence after a hang-up counts as an exit, so no pair may be left for a later check.
-            if self.hang_up.is_some_and(|it| !it.is_second_hand) {
-                return self.start_probe(check, attempt, true);
-            }
-        }
-        self.state = State::PingingAll(check, Polling::new(now), outcome);
-    }
-
-    fn poll_all(&mut self, now: Instant, check: Check, polling: Polling, outcome: ProbeOutcome) {
-        let is_alive = outcome == ProbeOutcome::Alive;
-        let is_refused = outcome == ProbeOutcome::Refused;
-        let is_answered = is_alive || check.answered.contains(&true);
-        // The kernel of an exited peer may still be retransmitting its last messages on our
-        // streams, so a second-hand hang-up counts only once all of those have ended.
-        let has_hung_up = (self.hang_up).is_some_and(|it| !it.is_second_hand || !self.has_stream());
-        let is_futile = self.paths == [0; 2] || check.follows_hang_up && has_hung_up && is_refused;
-        if !is_answered && !is_futile && now < check.began + self.ping_timeout() {
-            self.state = State::PingingAll(check, polling.advanced(now), outcome);
-            return;
-        }
-        let stream_answers = check.answered[Carrier::Stream as usize];
-        // A child that the peer forked may keep its queue pairs alive, so those prove nothing here.
-        if has_hung_up && is_refused && !stream_answers {
-            return self.close(Action::DeclareExited);
-        }
-        if is_answered {
-            self.note_contact();
-            self.runs_out_of_reach = is_alive && !stream_answers;
-            self.hang_up.take_if(|HangUp { time, .. }| {
-                is_alive && *time < check.began || stream_answers && *time + EXIT_TIME < check.began
-            });
-        } else {
-            self.silent_since.get_or_insert(check.began);
-            let has_vanished = |it: HangUp| !it.is_second_hand && now - it.time >= VANISH_TIME;
-            if outcome == ProbeOutcome::Silent && self.hang_up.is_some_and(has_vanished) {
-                return self.close(Action::DeclareExited);
-            }
-        }
-        self.become_idle(now);
-    }
-
     fn close(&mut self, verdict: Action) {
         self.state = State::Closed;
         self.actions.push_back(verdict);
@@ -636,26 +393,6 @@ impl Config {
     }
 }
 
-impl Polling {
-    fn new(now: Instant) -> Self {
-        Self {
-            next: now,
-            interval: Duration::ZERO,
-        }
-    }
-
-    fn advanced(self, now: Instant) -> Self {
-        if now < self.next {
-            return self;
-        }
-        let interval = next_poll_interval(self.interval);
-        Self {
-            next: now + interval,
-            interval,
-        }
-    }
-}
-
 impl HangUp {
     fn new(time: Instant, is_second_hand: bool) -> Self {
         Self {
@@ -663,9 +400,4 @@ impl HangUp {
             is_second_hand,
         }
     }
-}
-
-/// The pause before the next poll for an acknowledgement, given the last pause or zero.
-pub fn next_poll_interval(last: Duration) -> Duration {
-    (last + last / 2).clamp(Duration::from_millis(1), Duration::from_millis(20))
 }
