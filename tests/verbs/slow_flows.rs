@@ -26,7 +26,8 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// Runs `body` on a link whose queue pairs on NCCL's choice are slow.
-fn with_slow_flows(host: Host, body: impl FnOnce(&Rig, &mut Flow)) {
+fn with_slow_flows(mut host: Host, body: impl FnOnce(&Rig, &mut Flow)) {
+    host.makes_trials = true;
     let (rig, link) = Rig::migrating(&with_each(host, |it| it.dmabuf = true), &[]);
     let gpu = Gpu::cuda();
     let mut flow = Flow::new(&link, Kind::DmaBuf(&gpu), Kind::DmaBuf(&gpu));

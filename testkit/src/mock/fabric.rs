@@ -82,6 +82,9 @@ impl Fabric {
         if host.through_cuda {
             variables.push(("MOCK_VERBS_CUDA", "1".into()));
         }
+        if !host.makes_trials {
+            variables.push(("BRAID_STEERING", "off".into()));
+        }
         let owned = |(name, value): (&str, String)| (name.to_owned(), value);
         variables.into_iter().map(owned).collect()
     }

@@ -22,6 +22,9 @@ pub struct Host {
     pub trace: bool,
     /// Copy the memory that libcuda knows by calling libcuda. A real GPU's is otherwise skipped.
     pub through_cuda: bool,
+    /// Let links make trials. These adapters copy at a small part of the speed that they report, so
+    /// any link that stays busy for a second is rightly found slow, and may move.
+    pub makes_trials: bool,
 }
 
 /// A kernel module that lets `ibv_reg_mr` pin GPU memory.
