@@ -177,8 +177,8 @@ pub enum Reason {
 pub struct NicCounts {
     /// When the counters were read, by the system clock.
     pub time: Duration,
-    /// How long the reading took, which is no delay in the network.
-    pub reading_time: Duration,
+    /// How long it took to read the counters. The sender takes this off the round trip.
+    pub counting_time: Duration,
     /// The counts of each rail's NIC, if it has any.
     pub rails: Vec<Option<NicTraffic>>,
 }

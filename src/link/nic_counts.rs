@@ -63,7 +63,7 @@ impl<R: Role> Core<R> {
             }
             let counts = NicCounts {
                 time: UNIX_EPOCH.elapsed().unwrap_or_default(),
-                reading_time: asked.elapsed(),
+                counting_time: asked.elapsed(),
                 rails,
             };
             answer(&core, counts);

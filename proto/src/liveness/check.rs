@@ -1,5 +1,5 @@
-//! The steps of a check. It starts when a control message goes unacknowledged, when the peer hangs
-//! up, or when a link asks for a heartbeat:
+//! The steps of a liveness check. A check starts when a control message goes unacknowledged, when the
+//! peer hangs up, or when a link asks for a heartbeat:
 //!
 //! ```text
 //! Connecting -> Idle -> PingingStreams -> ConnectProbing -> PingingAll -> Closed

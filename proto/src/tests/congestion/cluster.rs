@@ -100,10 +100,10 @@ pub struct Cluster {
     pub reading_rate: Option<f64>,
     /// The seconds that a receiver's messages wait in a queue on the way back.
     pub return_delay: f64,
-    /// That queue is empty whenever a window ends, as one is that fills in bursts.
+    /// That queue is empty whenever a window ends, which can happen if it fills in bursts.
     pub return_queue_runs_empty: bool,
     /// The seconds that a receiver needs to read its NICs' counters.
-    pub reading_time: f64,
+    pub counting_time: f64,
     /// The time that distance adds to each round trip, and that queues in the network add to it.
     pub distance: Duration,
     pub queueing: Duration,
@@ -183,7 +183,7 @@ impl Cluster {
             reading_rate: None,
             return_delay: 0.0,
             return_queue_runs_empty: false,
-            reading_time: 0.0,
+            counting_time: 0.0,
             distance: Duration::ZERO,
             queueing: Duration::ZERO,
             is_paused: false,

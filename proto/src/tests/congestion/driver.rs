@@ -296,7 +296,7 @@ impl Cluster {
         let is_empty = self.return_queue_runs_empty && self.links[index].counted == self.time;
         let mut arrival = self.time + LATENCY + if is_empty { 0.0 } else { self.return_delay };
         if let LinkMessage::NicCounts(.., counts) = &answer {
-            arrival += counts.reading_time.as_secs_f64();
+            arrival += counts.counting_time.as_secs_f64();
         }
         let place = self.jobs[1].partition_point(|it| it.0 <= arrival);
         self.jobs[1].insert(place, (arrival, Job::Tell(index, Event::Message(answer))));
@@ -308,14 +308,14 @@ impl Cluster {
             false => Some(self.nic_traffic(link.hosts.0, route.from.nic?)),
             true => Some(self.nic_traffic(link.hosts.1, route.to.nic?)),
         };
-        let reading_time = if is_at_receiver {
-            self.reading_time
+        let counting_time = if is_at_receiver {
+            self.counting_time
         } else {
             0.0
         };
         NicCounts {
-            time: Duration::from_secs_f64(self.time + reading_time),
-            reading_time: Duration::from_secs_f64(reading_time),
+            time: Duration::from_secs_f64(self.time + counting_time),
+            counting_time: Duration::from_secs_f64(counting_time),
             rails: link.routes.iter().map(count).collect(),
         }
     }

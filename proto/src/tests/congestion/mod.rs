@@ -286,7 +286,7 @@ fn a_queue_on_the_way_back_that_runs_empty_causes_no_trial() {
 
 #[test]
 fn slow_firmware_does_not_hide_a_queue_on_the_way_back() {
-    expect_no_trial_behind_a_return_queue(|it| (it.return_delay, it.reading_time) = (0.02, 0.08));
+    expect_no_trial_behind_a_return_queue(|it| (it.return_delay, it.counting_time) = (0.02, 0.08));
 }
 
 #[test]

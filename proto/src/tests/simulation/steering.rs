@@ -136,7 +136,7 @@ impl World {
         };
         (!self.random.one_in(8)).then(|| NicCounts {
             time: self.now - self.began,
-            reading_time: Duration::ZERO,
+            counting_time: Duration::ZERO,
             rails: vec![Some(traffic); self.random.below(4)],
         })
     }

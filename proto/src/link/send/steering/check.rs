@@ -11,8 +11,8 @@ use crate::route::round_trips::ANSWER;
 
 /// How long a link waits for the last counts. Reading them may hang in a firmware.
 const COUNT_TIME: Duration = Duration::from_millis(200);
-/// How long it waits for an answer that is later than all the others together. Only that answer
-/// tells on which way its queue lies.
+/// How long a link waits for an answer that takes longer than all earlier ones together. That answer
+/// has met a queue, and only its time shows in which direction.
 const ANSWER_TIME: Duration = Duration::from_secs(1);
 /// The most questions to the receiver before the second window ends. One is not enough, since a window
 /// ends with an acknowledgement, which is just when a queue that fills in bursts has run empty.
@@ -134,8 +134,8 @@ impl Check {
         // The distance takes the same time in each direction, and is no congestion.
         let (answers, distance) = (theirs.len() as f64, seconds(self.distance));
         let way_back = ways_back.sum::<f64>() / answers - distance / 2.0;
-        let reading: f64 = theirs.iter().map(|it| seconds(it.1.reading_time)).sum();
-        let round_trip = (seconds(self.round_trips()) - reading) / answers - distance;
+        let counting: f64 = theirs.iter().map(|it| seconds(it.1.counting_time)).sum();
+        let round_trip = (seconds(self.round_trips()) - counting) / answers - distance;
         way_back >= SLOW_RETURN && RETURN_SHARES.contains(&(way_back / round_trip))
     }
 }

@@ -51,7 +51,7 @@ pub(super) struct Steering {
     context: Arc<SteeringContext>,
     meters: Meters,
     state: State,
-    /// The number of the latest check, which tells its answers from the late ones of an earlier check.
+    /// The number of the latest check. Answers repeat it, so that those to an earlier check are ignored.
     pub checks: u32,
     /// The link's rates in the last window.
     rates: Rates,
