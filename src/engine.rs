@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::device::{self, Device, Topology};
 use crate::error::{Error, Result};
-use crate::link::{Endpoint, LinkContext, Watchdog, start_reporter};
+use crate::link::{Endpoint, LinkContext, Reporter, Watchdog};
 use crate::peer::{Context, PeerTable};
 use crate::protocol::EagerBudget;
 use crate::protocol::info::Fabric;
@@ -29,6 +29,7 @@ static RUNNING: PerProcess<Mutex<Weak<Engine>>> = PerProcess::new();
 pub struct Engine {
     // The runtime is dropped first, so that its tasks release the fields below.
     _runtime: Runtime,
+    reporter: Reporter,
     context: Arc<LinkContext>,
     /// The physical devices, and then those that the host has fused.
     devices: RwLock<Vec<Arc<Device>>>,
@@ -115,9 +116,9 @@ impl Engine {
             has_exclusive_gpu,
             proofs: Default::default(),
         });
-        start_reporter(&context);
         Ok(Self {
             _runtime: runtime,
+            reporter: Reporter::start(&context),
             context,
             visible: devices.len().into(),
             topology: Topology::new(&devices),
@@ -239,6 +240,7 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.context.peer_table.linger();
+        self.reporter.finish();
     }
 }
 
@@ -266,6 +268,7 @@ extern "C" fn linger_at_exit() {
     let running = RUNNING.get().try_lock();
     if let Some(engine) = running.and_then(|running| running.upgrade()) {
         engine.context.peer_table.linger();
+        engine.reporter.finish();
         if let Some(tracer) = &engine.tracer {
             tracer.flush();
         }

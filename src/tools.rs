@@ -3,4 +3,5 @@
 pub mod checkup;
 pub mod profile;
 
-pub use crate::telemetry::{report, report_file};
+pub use crate::sys::process::launcher_rank;
+pub use crate::telemetry::{report, report_file, stored};

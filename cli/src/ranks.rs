@@ -5,13 +5,15 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
-use braid::tools::report::Report;
-use braid::tools::report_file::{self, FILE_NAME, Header};
+use braid::tools::report::{Peer, Report};
+use braid::tools::report_file::{self, Action, FILE_NAME, Header, Request};
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A rank asks its peers before it agrees to a drain, and gives them 5 s.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const EVENTS_THREAD: &[u8] = b"braid-events";
 /// The most times that one survey lists the threads of a process.
@@ -37,6 +39,8 @@ pub struct Rank {
     /// Why the report is stale or empty.
     pub problem: Option<String>,
     pub report: Report,
+    /// The outcome of a request: the rank's NICs that it concerns, or why the rank needs them.
+    pub answer: Option<Result<Vec<String>, String>>,
 }
 
 /// A rank that has been asked for a new report.
@@ -46,9 +50,26 @@ struct PendingReport {
     thread: PathBuf,
     report_file: File,
     old_sequence: u64,
+    /// The request whose answer is awaited.
+    request: Option<u64>,
 }
 
 pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
+    ask(selection, None, REPORT_TIMEOUT)
+}
+
+/// Each rank that comes back has either an answer or a problem.
+pub fn request(selection: &Selection, nic: &str, action: Action) -> Result<Vec<Rank>> {
+    let id = UNIX_EPOCH.elapsed()?.as_nanos() as u64;
+    let nic = nic.into();
+    ask(
+        selection,
+        Some(&Request { id, nic, action }),
+        ANSWER_TIMEOUT,
+    )
+}
+
+fn ask(selection: &Selection, request: Option<&Request>, timeout: Duration) -> Result<Vec<Rank>> {
     let own_user = user_of(Path::new("/proc/self"));
     let own_user =
         own_user.context("cannot read /proc, through which ranks are found; mount it")?;
@@ -76,18 +97,24 @@ pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
             command: String::from_utf8_lossy(&name).trim_end().into(),
             problem: None,
             report: Report::default(),
+            answer: None,
         };
         // An empty file holds no report, and must not end the search for one.
         let is_report_file =
             |it: &Metadata| it.is_file() && it.dev() == device && it.uid() == user && it.len() > 0;
-        match report_files_of(thread, threads.len(), is_report_file) {
-            Ok(files) => {
-                let ask =
-                    |report_file| PendingReport::start(rank.clone(), thread, report_file, user);
-                pending.extend(files.into_iter().filter_map(ask));
-            }
+        let ask = |file| PendingReport::start(rank.clone(), thread, file, user, request);
+        let files = report_files_of(thread, threads.len(), is_report_file);
+        match files.and_then(|files| files.into_iter().map(ask).collect::<io::Result<Vec<_>>>()) {
+            Ok(asked) => pending.extend(asked.into_iter().flatten()),
             Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
-                let problem = "it has privileges that you lack; run this as root with --all-users";
+                let problem = match own_user {
+                    0 => {
+                        "root may not open its descriptors here; give this command the capabilities \
+                         SYS_PTRACE and DAC_OVERRIDE and no AppArmor profile, or run it as the \
+                         rank's user"
+                    }
+                    _ => "it has privileges that you lack; run this as root with --all-users",
+                };
                 let problem = Some(problem.into());
                 ranks.push(Rank { problem, ..rank });
             }
@@ -98,30 +125,56 @@ pub fn survey(selection: &Selection) -> Result<Vec<Rank>> {
             Err(_) => {}
         }
     }
-    let deadline = Instant::now() + REPORT_TIMEOUT;
+    let deadline = Instant::now() + timeout;
     ranks.extend(pending.into_iter().filter_map(|it| it.finish(deadline)));
     ranks.sort_by_key(|rank| (rank.report.process.rank, rank.pid));
     Ok(ranks)
 }
 
+impl Rank {
+    pub fn name(&self) -> String {
+        match &self.report.process {
+            process if process.id.is_empty() => format!("pid {}", self.pid),
+            process => process.to_string(),
+        }
+    }
+
+    /// Returns no peer for a rank that does not answer, whose stale report would mislead.
+    pub fn peers(&self) -> &[Peer] {
+        match self.problem {
+            None => &self.report.peers,
+            Some(_) => &[],
+        }
+    }
+}
+
 impl PendingReport {
     /// Asks for a report. Returns `None` for a rank that is still starting.
-    fn start(rank: Rank, thread: &Path, report_file: File, user: u32) -> Option<Self> {
-        let header = Header::read(&report_file)?;
+    fn start(
+        rank: Rank,
+        thread: &Path,
+        report_file: File,
+        user: u32,
+        request: Option<&Request>,
+    ) -> io::Result<Option<Self>> {
+        let Some(header) = Header::read(&report_file) else {
+            return Ok(None);
+        };
         let is_doorbell = |name: &str, it: &Metadata| name.starts_with("pipe:") && it.uid() == user;
         let doorbell = thread.join(format!("fd/{}", header.doorbell));
-        if let Ok(Some(mut doorbell)) =
-            open_if(&doorbell, is_doorbell, OpenOptions::new().write(true))
-        {
-            // A full pipe holds a request already.
-            let _ = doorbell.write(&[0]);
+        match open_if(&doorbell, is_doorbell, OpenOptions::new().write(true)) {
+            // A full pipe is that of a rank that does not answer.
+            Ok(Some(mut doorbell)) => _ = doorbell.write(&request.map_or(vec![0], Request::encode)),
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied => return Err(cause),
+            _ => {}
         }
-        Some(Self {
+        Ok(Some(Self {
             rank,
             thread: thread.to_owned(),
             report_file,
             old_sequence: header.sequence,
-        })
+            request: request.map(|request| request.id),
+        }))
     }
 
     /// Waits for the report. Returns `None` if the process has exited meanwhile.
@@ -137,8 +190,16 @@ impl PendingReport {
             };
             if is_fresh || problem.is_some() {
                 let (report, problem) = match header.report(&self.report_file) {
-                    Ok(Some(report)) if is_fresh => (Some(report), None),
-                    Ok(report) => (report, problem),
+                    Ok(Some((report, answers))) => {
+                        let answer = answers.into_iter().find(|it| Some(it.id) == self.request);
+                        self.rank.answer = answer.map(|answer| answer.outcome);
+                        let is_awaited = self.request.is_some() && self.rank.answer.is_none();
+                        match is_fresh && !is_awaited {
+                            true => (Some(report), None),
+                            false => (problem.map(|_| report), problem),
+                        }
+                    }
+                    Ok(None) => (None, problem),
                     Err(problem) => (None, Some(problem)),
                 };
                 if report.is_some() || problem.is_some() {

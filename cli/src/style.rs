@@ -1,7 +1,7 @@
 //! Terminal output: colour only on a terminal, and no control characters from untrusted text.
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
@@ -29,6 +29,25 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Names the first few items, and counts the rest.
+pub fn listed(items: &[impl Display]) -> String {
+    const NAMED: usize = 4;
+    let mut words: Vec<_> = items.iter().take(NAMED).map(ToString::to_string).collect();
+    words.extend((items.len() > NAMED).then(|| format!("{} more", items.len() - NAMED)));
+    match words.split_last() {
+        Some((last, others @ [_, ..])) => format!("{} and {last}", others.join(", ")),
+        _ => words.concat(),
+    }
+}
+
+/// The terminal's width, unless stdout is a file or a pipe.
+pub fn terminal_width() -> Option<usize> {
+    let size = std::io::stdout()
+        .is_terminal()
+        .then(crossterm::terminal::size)?;
+    Some(size.ok()?.0.into()).filter(|&columns| columns > 0)
+}
+
 /// Prints to stdout, without colours unless a terminal wants them. A closed pipe is not an error.
 pub fn print(text: impl Display) -> Result<()> {
     let mut stdout = anstream::stdout().lock();
@@ -39,11 +58,18 @@ pub fn print(text: impl Display) -> Result<()> {
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    // JSON allows these unescaped, and a terminal obeys them.
-    let escape = |c: char| match c {
-        '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", u32::from(c)),
-        _ => c.to_string(),
-    };
-    let json = serde_json::to_string_pretty(value)?;
-    print(json.chars().map(escape).collect::<String>() + "\n")
+    print(json(value)?)
+}
+
+/// Indented JSON with a final newline.
+pub fn json(value: &impl serde::Serialize) -> Result<String> {
+    let mut text = String::new();
+    for c in serde_json::to_string_pretty(value)?.chars() {
+        match c {
+            // JSON allows these unescaped, and a terminal obeys them.
+            '\u{7f}'..='\u{9f}' => text += &format!("\\u{:04x}", u32::from(c)),
+            _ => text.push(c),
+        }
+    }
+    Ok(text + "\n")
 }

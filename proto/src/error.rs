@@ -37,6 +37,8 @@ pub enum Kind {
     NoPath,
     /// A path or a probe got no answer, and nothing reported a fault.
     Silent,
+    /// An operator has drained a NIC of the route.
+    Drained,
     /// The host deregistered memory with a request in flight.
     Aborted,
     /// A set of paths could not be ended, so they may still touch the host's memory.

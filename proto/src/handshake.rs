@@ -17,7 +17,7 @@ use crate::error::{Error, Fault, Result, Scope};
 /// The magic number, the wire version and the length of the body.
 pub const PREAMBLE_BYTES: usize = 8;
 const MAGIC: [u8; 4] = *b"BRAI";
-const WIRE_VERSION: u16 = 10;
+const WIRE_VERSION: u16 = 11;
 const MAX_BODY_BYTES: usize = 4 << 10;
 const MAX_REASON_CHARS: usize = 8000;
 /// The most that a probe sends over a stream, each way.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::handshake::{ProcessId, Refusal, printable};
-use super::route::{NicId, RouteEnd};
+use super::route::{NicId, NicSet, RouteEnd};
 use crate::config::{Subnet, Transports};
 use crate::error::{Error, Result};
 use crate::tuning::Tuning;
@@ -59,6 +59,9 @@ pub struct Nic {
     pub out_of_order: bool,
     /// The NIC's speed in Mbit/s. A virtual device has none, since it reports an arbitrary one.
     pub megabits: Option<u32>,
+    /// An operator has told the process to keep off the NIC. It keeps its addresses, by which routes
+    /// through it are still known.
+    pub is_drained: bool,
     /// The NIC's addresses, or why it has none at present.
     pub addresses: std::result::Result<Vec<Address>, Refusal>,
 }
@@ -171,7 +174,8 @@ impl PeerInfo {
         let mut is_late = false;
         self.nics.iter().any(|nic| {
             is_late |= nic.fabric == Fabric::Local;
-            let is_out = nic.addresses.as_ref().is_err_and(|it| !it.is_permanent());
+            let is_out =
+                nic.addresses.as_ref().is_err_and(|it| !it.is_permanent()) || nic.is_drained;
             is_out && !(is_late && nic.fabric == Fabric::Ip)
         })
     }
@@ -207,8 +211,32 @@ impl PeerInfo {
         })
     }
 
+    /// The info that the process would have if it drained these NICs too.
+    pub fn with_drained(&self, nics: NicSet) -> Self {
+        let mut info = self.clone();
+        for (id, nic) in (0..).zip(&mut info.nics) {
+            nic.is_drained |= nics.contains(Some(id));
+        }
+        info
+    }
+
+    /// The drained NIC that traffic of that route end would pass. An end that has no NIC may pass
+    /// any in its subnet.
+    pub fn drained_nic(&self, fabric: Fabric, end: RouteEnd) -> Option<&Nic> {
+        let is_near = |it: &Address| it.subnet().contains(end.ip);
+        match end.nic {
+            Some(nic) => self.nic(nic).filter(|nic| nic.is_drained),
+            None => (self.nics.iter()).find(|nic| {
+                nic.is_drained && nic.fabric == fabric && nic.addresses().iter().any(is_near)
+            }),
+        }
+    }
+
     /// Why that end of a route cannot be used at present, if it cannot.
     pub fn absence(&self, fabric: Fabric, end: RouteEnd) -> Option<String> {
+        if let Some(nic) = self.drained_nic(fabric, end) {
+            return Some(format!("on {}, {}", self.host, nic.problem()?));
+        }
         let (nic, host) = (self.nic(end.nic?)?, &self.host);
         match &nic.addresses {
             Err(problem) => Some(format!("on {host}, {}", problem.reason())),
@@ -298,6 +326,14 @@ impl Nic {
     /// The addresses that the NIC has at present.
     pub fn addresses(&self) -> &[Address] {
         self.addresses.as_deref().unwrap_or_default()
+    }
+
+    /// Why the NIC offers no route at present.
+    pub fn problem(&self) -> Option<String> {
+        match self.is_drained {
+            true => Some(format!("{} is drained until braid undrain", self.name)),
+            false => self.addresses.as_ref().err().map(Refusal::reason),
+        }
     }
 }
 

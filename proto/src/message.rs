@@ -8,7 +8,7 @@ use super::ExportId;
 use super::handshake::{ListenerToken, Refusal};
 use super::info::PeerInfo;
 use super::migration::{Commit, RecvWatermark, Resume};
-use super::route::Route;
+use super::route::{NicSet, Route};
 use crate::error::{Error, Fault, Scope};
 
 /// The sender numbers its links to a peer.
@@ -50,6 +50,27 @@ pub enum Message {
     },
     /// The sender has closed that route's control path.
     Retire(Route),
+    /// The sender has found a standby dead, or no longer misses it.
+    Standby {
+        /// The standby's route.
+        route: Route,
+        /// Whether the standby is dead.
+        is_lost: bool,
+    },
+    /// The receiver asks whether every link would have a path if it drained these NICs.
+    DrainQuery {
+        /// Pairs the query with its answer.
+        number: u64,
+        /// The receiver's NICs.
+        nics: NicSet,
+    },
+    /// The sender's answer.
+    DrainAnswer {
+        /// The query's number.
+        number: u64,
+        /// Whether every link has a route that avoids the NICs and has just passed a probe.
+        has_path: bool,
+    },
     /// The first message of a link.
     Open {
         /// The new link's number.
@@ -166,6 +187,8 @@ pub enum Reason {
     Failover,
     /// The paths in use have failed, and the link gets new ones on the same routes.
     Reconnection,
+    /// An operator has drained a NIC of the paths in use.
+    Drain,
     /// Better routes work.
     Failback,
     /// The link tries other routes or flows, or undoes such a trial.

@@ -11,6 +11,7 @@ const MAX_HOLD: Duration = Duration::from_secs(60);
 /// A route that stays good for this long after its hold has its count of flaps reset.
 const PROBATION: Duration = Duration::from_secs(30);
 const REMEMBERED_EVENTS: usize = 3;
+const WORKED: &str = "worked";
 
 /// What the last probe of a route, or the last link on it, has found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,7 +93,7 @@ impl Record {
         let since = match self.state {
             RouteState::Works { since, .. } => since,
             _ => {
-                self.note("worked".into(), now);
+                self.note(WORKED.into(), now);
                 now
             }
         };
@@ -166,7 +167,11 @@ impl Record {
     pub fn history(&self, now: Instant) -> String {
         let age = |time| now.saturating_duration_since(time).as_secs();
         let events = self.history.iter();
-        let events = events.map(|(time, what)| format!("{what} ({} s ago)", age(*time)));
+        // A route has worked until the next event, so the time at which it began to would mislead.
+        let events = events.map(|(time, what)| match what.as_str() {
+            WORKED => WORKED.to_owned(),
+            _ => format!("{what} ({} s ago)", age(*time)),
+        });
         events.collect::<Vec<_>>().join(", then ")
     }
 
@@ -186,7 +191,7 @@ impl Record {
     /// Repeats are left out, so that retries do not push out the first cause.
     fn note(&mut self, what: String, now: Instant) {
         let since_it_worked = self.history.iter().rev();
-        let mut since_it_worked = since_it_worked.take_while(|(_, event)| event != "worked");
+        let mut since_it_worked = since_it_worked.take_while(|(_, event)| event != WORKED);
         if since_it_worked.any(|(_, event)| *event == what) {
             return;
         }

@@ -175,6 +175,12 @@ impl Route {
         absence.or_else(|| receiver.absence(self.fabric, self.to))
     }
 
+    /// Whether the route passes a NIC that is drained.
+    pub fn is_drained(&self, sender: &PeerInfo, receiver: &PeerInfo) -> bool {
+        let ends = [(sender, self.from), (receiver, self.to)];
+        (ends.iter()).any(|(info, end)| info.drained_nic(self.fabric, *end).is_some())
+    }
+
     /// The route's name in the log.
     pub fn describe(&self, sender: &PeerInfo, receiver: &PeerInfo) -> String {
         if self.fabric == Fabric::Local {
@@ -269,6 +275,7 @@ pub fn candidates(
             }
         }
     }
+    found.retain(|candidate| !candidate.route.is_drained(sender, receiver));
     found
 }
 

@@ -119,6 +119,7 @@ pub fn passed_over(chosen: &[Interface], settings: &Settings) -> Result<Vec<(Str
         Some(filter) if filter.admit(&netdev.name, None).is_none() => {
             format!("left out by NCCL_SOCKET_IFNAME={filter}")
         }
+        _ if netdev.is_up && !netdev.is_running => "it has no carrier".into(),
         _ if !netdev.is_running => "the interface is down".into(),
         _ if addresses_of(&netdev.name, &running, settings).is_empty() => {
             match settings.socket_family {
@@ -135,6 +136,22 @@ pub fn passed_over(chosen: &[Interface], settings: &Settings) -> Result<Vec<(Str
     others.retain(|netdev| chosen.iter().all(|it| it.name != netdev.name));
     let explained = others.iter().map(|it| (it.name.clone(), reason(it)));
     Ok(explained.collect())
+}
+
+/// The interfaces that would be chosen, and that are up and have an address, but no carrier.
+pub fn without_carrier(selection: &Selection, settings: &Settings) -> Result<Vec<String>> {
+    let is_wanted = |entry: &Interface| {
+        selection.admits(entry) && is_usable(entry, settings) && !is_link_local(entry.address())
+    };
+    let addresses = list()?;
+    let is_missed = |netdev: &netdev::Netdev| {
+        let mut own = addresses.iter().filter(|(it, _)| it.index == netdev.index);
+        // A bridge has no carrier while nothing is attached to it.
+        let is_bridge = sysfs::path(&format!("class/net/{}/bridge", netdev.name)).exists();
+        netdev.is_up && !netdev.is_running && !is_bridge && own.any(|(it, _)| is_wanted(it))
+    };
+    let missed = netdev::list().into_iter().filter(is_missed);
+    Ok(missed.map(|netdev| netdev.name).collect())
 }
 
 /// The interface's usable addresses. A link-local address counts if there is no other, or if the

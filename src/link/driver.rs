@@ -176,6 +176,12 @@ impl<R: Role> Watched for Core<R> {
             if !R::tick(&self, state, &paths) {
                 state.watchdog.stop_ticks();
             }
+            let link = state.link();
+            let is_down = link.is_open()
+                && link.epoch() > 0
+                && link.waiting_since().is_some()
+                && state.stats.is_silent(R::blocked_reason(state));
+            state.stats.follow_outage(is_down);
             self.drive(state);
         });
     }

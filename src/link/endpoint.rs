@@ -33,6 +33,8 @@ pub struct ConnectParams {
     pub transports: Transports,
     /// Whether the link carries NCCL's collectives, which both ends must plan alike.
     pub carries_collectives: bool,
+    /// See [`RouteConstraints::is_pinned`](crate::protocol::route_table::RouteConstraints::is_pinned).
+    pub is_pinned: bool,
 }
 
 /// A link that is being opened in the background. Dropping it cancels the set-up.

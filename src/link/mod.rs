@@ -23,7 +23,7 @@ use std::sync::Arc;
 pub use endpoint::{ConnectParams, Connecting, Endpoint};
 pub use recv::{Incoming, Listener, RecvLink};
 pub use send::SendLink;
-pub use telemetry::start_reporter;
+pub use telemetry::reporter::Reporter;
 pub use watchdog::Watchdog;
 
 use crate::device::Device;

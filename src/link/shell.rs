@@ -19,7 +19,7 @@ use crate::peer::{LinkRegistration, PeerSession};
 use crate::protocol::ExportId;
 use crate::protocol::handshake::Side;
 use crate::protocol::link::{self, Event, Machine, NegotiatedParams, PathStatus};
-use crate::protocol::message::{Epoch, LinkId, LinkMessage, Message};
+use crate::protocol::message::{BlockedReason, Epoch, LinkId, LinkMessage, Message};
 use crate::runtime::Task;
 use crate::sys::staging::Export;
 use crate::telemetry::trace::Step;
@@ -92,6 +92,9 @@ pub trait Role: Send + Sized + 'static {
 
     /// The bytes that have gone from GPU to GPU.
     fn bytes_mapped(state: &State<Self>) -> u64;
+
+    /// What holds up a message that both ends have posted.
+    fn blocked_reason(state: &State<Self>) -> Option<BlockedReason>;
 
     fn snapshot(core: &Arc<Core<Self>>, state: &mut State<Self>) -> LinkSnapshot;
 }
@@ -226,6 +229,7 @@ impl<R: Role> Link<R> {
         let abort = |state: &mut State<R>| {
             let must_fence = uses(state) || state.link().is_closing();
             if must_fence {
+                core.keep_for_report(state);
                 core.handle(state, Event::Abort);
             }
             must_fence
@@ -242,6 +246,8 @@ impl<R: Role> Link<R> {
     pub fn close(&self) {
         let core = &self.core;
         core.with(|state| {
+            core.keep_for_report(state);
+            state.stats.follow_outage(false);
             let close = Event::Close(R::path_status(state));
             core.handle(state, close);
         });
@@ -285,6 +291,14 @@ impl<R: Role> Core<R> {
         match R::SIDE {
             Side::Sending => error.context(format_args!("sending to {}", self.host)),
             Side::Receiving => error.context(format_args!("receiving from {}", self.host)),
+        }
+    }
+
+    /// The host is about to end the link, which would erase what it waited for.
+    fn keep_for_report(self: &Arc<Self>, state: &mut State<R>) {
+        if self.context.base.settings.report_dir.is_some() {
+            R::collect(state);
+            self.context.keep_closed(R::snapshot(self, state));
         }
     }
 

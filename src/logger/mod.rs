@@ -8,6 +8,7 @@ mod stderr;
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::sync::Once;
+use std::time::SystemTime;
 
 use log::{Level, LevelFilter, Metadata, Record};
 use nccl_plugin_abi::{self as abi, Logger};
@@ -15,12 +16,16 @@ use parking_lot::RwLock;
 pub use queue::{flush, flush_and_join, on_this_thread};
 
 use crate::sys::fork::PerProcess;
+use crate::sys::process;
+use crate::telemetry::SUMMARY;
 
 static HOST: PerProcess<RwLock<Option<Host>>> = PerProcess::new();
 
 #[derive(Clone, Copy)]
 struct Host {
     logger: Option<Logger>,
+    /// The launcher's number for this process.
+    rank: Option<u32>,
     renumbered: bool,
     prints_warnings: bool,
     /// `NCCL_DEBUG` asks for every line, and there is no logger to print them.
@@ -30,6 +35,7 @@ struct Host {
 struct Line {
     /// The host's logger at the time when the line was made.
     host: Host,
+    time: SystemTime,
     text: String,
     is_warning: bool,
     is_for_stderr: bool,
@@ -45,6 +51,7 @@ pub fn attach(logger: Option<Logger>) {
     level.make_ascii_uppercase();
     *HOST.get().write() = Some(Host {
         logger,
+        rank: process::launcher_rank(),
         renumbered: known.map_or_else(
             || address(logger).is_some_and(is_renumbered),
             |host| host.renumbered,
@@ -91,11 +98,13 @@ impl log::Log for Forwarder {
         while !rest.is_empty() {
             let line;
             (line, rest) = rest.split_at(line_end(rest));
+            let has_budget = || record.target() == SUMMARY || stderr::take_budget();
             let is_for_stderr =
-                host.is_verbose || is_warning && !host.prints_warnings && stderr::take_budget();
+                host.is_verbose || is_warning && !host.prints_warnings && has_budget();
             if is_for_stderr || host.logger.is_some() {
                 queue::push(Line {
                     host,
+                    time: SystemTime::now(),
                     text: format!("NET/Braid : {lead}{line}"),
                     is_warning,
                     is_for_stderr,
@@ -125,10 +134,23 @@ fn line_end(text: &str) -> usize {
 }
 
 impl Line {
+    /// The time, the rank, the host and the process. The time is that of the event, which a blocked
+    /// logger would print much later.
+    fn origin(&self) -> String {
+        let time = humantime::format_rfc3339_millis(self.time.max(SystemTime::UNIX_EPOCH));
+        let rank = self.host.rank.map(|rank| format!(" rank {rank}"));
+        let host = process::host_name().replace(char::is_control, "?");
+        format!(
+            "{time}{} {host}:{}",
+            rank.unwrap_or_default(),
+            std::process::id()
+        )
+    }
+
     /// Prints the line, and blocks for as long as the host's logger does.
     fn print(&self) {
         if self.is_for_stderr {
-            stderr::write(&self.text, queue::PRINT_TIMEOUT);
+            stderr::write(&self.origin(), &self.text, queue::PRINT_TIMEOUT);
         }
         let Some(logger) = self.host.logger else {
             return;
@@ -139,8 +161,12 @@ impl Line {
             (false, false) => (abi::LOG_INFO, abi::SUBSYS_INIT | abi::SUBSYS_NET),
             (false, true) => (abi::RCCL_LOG_INFO, abi::SUBSYS_INIT | abi::SUBSYS_NET),
         };
-        let [file, text] =
-            [self.file, &self.text].map(|text| CString::new(text).unwrap_or_default());
+        // NCCL's own prefix has no rank, and in most releases no time.
+        let text = match self.is_warning {
+            true => format!("{} {}", self.origin(), self.text),
+            false => self.text.clone(),
+        };
+        let [file, text] = [self.file, &text].map(|text| CString::new(text).unwrap_or_default());
         let (file, number, text) = (file.as_ptr(), self.number as c_int, text.as_ptr());
         // SAFETY: the format takes one string, so no text of ours or a peer's is read as a format.
         unsafe { logger(level, subsystems, file, number, c"%s".as_ptr(), text) };

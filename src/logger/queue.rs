@@ -61,7 +61,7 @@ pub fn push(mut line: Line) {
     }
     // With no thread, the host's logger gets the line at the next flush, which may be hours away.
     if !queue.has_thread && std::mem::take(&mut line.is_for_stderr) {
-        stderr::write(&line.text, Duration::ZERO);
+        stderr::write(&line.origin(), &line.text, Duration::ZERO);
     }
     if queue.lines.len() < MAX_LINES {
         queue.lines.push_back(line);

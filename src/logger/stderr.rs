@@ -25,10 +25,8 @@ pub fn take_budget() -> bool {
 }
 
 /// Writes a line. Waits up to `timeout` for room, unless the previous line was lost already.
-pub fn write(text: &str, mut timeout: Duration) {
+pub fn write(prefix: &str, text: &str, mut timeout: Duration) {
     let lost = LOST.swap(0, Relaxed);
-    let host = process::host_name().replace(char::is_control, "?");
-    let prefix = format!("{host}:{}", std::process::id());
     let mut lines = format!("{prefix} {text}\n");
     if lost > 0 {
         lines =

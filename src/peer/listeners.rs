@@ -63,6 +63,10 @@ impl ListenSockets {
             NicState::Interface(name, addresses) => self.nic(&name, &addresses),
             NicState::SharedMemory => self.local_nic(context, &accept),
         });
+        let nics = nics.map(|nic| Nic {
+            is_drained: context.network.is_drained(&nic.name),
+            ..nic
+        });
         let info = PeerInfo {
             nics: nics.collect(),
             process: context.process,
@@ -182,6 +186,7 @@ impl ListenSockets {
         }
         Nic {
             out_of_order: false,
+            is_drained: false,
             megabits: None,
             name: "shm".into(),
             fabric: Fabric::Local,
@@ -210,6 +215,7 @@ impl ListenSockets {
         let speeds = addresses.iter().map(|it| it.true_megabits);
         Nic {
             out_of_order: false,
+            is_drained: false,
             megabits: speeds
                 .chain(earlier.map(|nic| nic.megabits))
                 .max()

@@ -8,7 +8,7 @@ use async_lock::SemaphoreGuardArc;
 use futures_lite::{FutureExt, future};
 
 use super::Peer;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::protocol::info::PeerInfo;
 use crate::protocol::message::Message;
 use crate::protocol::route::reach::{self, Reach};
@@ -32,6 +32,10 @@ impl Peer {
     /// Returns when the peer session has ended.
     pub(super) async fn run(self: &Arc<Self>) {
         let handle = |message| {
+            if let Message::DrainQuery { number, nics } = message {
+                self.answer_drain_query(number, nics);
+                return Ok(());
+            }
             let (Message::Probing { number, .. } | Message::Probed { number, .. }) = message else {
                 return Err(Error::violation("a sender's message"));
             };
@@ -42,7 +46,8 @@ impl Peer {
         };
         let background = (self.follow_infos().or(self.maintain_stream()))
             .or(self.maintain_exit_watch())
-            .or(self.maintain_routes());
+            .or(self.maintain_routes())
+            .or(self.prove_standbys());
         self.session.run(handle, background).await;
     }
 
@@ -148,7 +153,12 @@ impl Peer {
         warn_of_shared_subnet(&ours, &theirs, false);
         let absence = |route: &Route| {
             let absence = route.absence(&ours, &theirs);
-            Error::path(absence.unwrap_or("the kernel no longer has that route".into()))
+            let error =
+                Error::path(absence.unwrap_or("the kernel no longer has that route".into()));
+            match route.is_drained(&ours, &theirs) {
+                true => error.of_kind(Kind::Drained),
+                false => error,
+            }
         };
         let (mut routing, now) = (self.routing.lock(), Instant::now());
         routing.route_table.update(candidates, absence, now);
@@ -228,7 +238,7 @@ impl Peer {
 
     /// Discards the control paths that are not worth keeping, and returns the probes to make.
     fn prune_control_paths(&self, now: Instant) -> Maintenance {
-        let (routing, session) = (self.routing.lock(), &self.session);
+        let (mut routing, session) = (self.routing.lock(), &self.session);
         if routing.constraint_sets.is_empty() {
             return Maintenance::default();
         }
@@ -239,6 +249,8 @@ impl Peer {
             |route| session.path_on(route).is_some(),
             now,
         );
+        routing.route_table.mark_standbys(&maintenance.kept);
+        self.standbys_marked.notify(1);
         let (ids, routes): (Vec<_>, Vec<_>) = (session.state.lock().paths.iter())
             .map(|path| (path.id, path.route))
             .unzip();

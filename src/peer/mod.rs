@@ -8,6 +8,7 @@ mod acceptor;
 mod connect;
 mod control_path;
 mod control_poll;
+mod drain;
 mod exchange;
 mod exit_watch;
 mod hello;
@@ -26,6 +27,7 @@ mod rehash;
 mod round_trips;
 mod routes;
 mod session;
+mod standbys;
 mod target;
 mod telemetry;
 
@@ -46,9 +48,10 @@ use crate::device::Network;
 use crate::error::Result;
 use crate::protocol::handshake::{ProcessId, Side};
 use crate::protocol::liveness::{Config, Event};
-use crate::protocol::route::Route;
+use crate::protocol::route::{NicId, Route};
 use crate::runtime::Handle;
 use crate::settings::{Settings, Transports};
+use crate::sys;
 use crate::telemetry::report::Process;
 use crate::telemetry::trace::Recorder;
 use crate::telemetry::{History, identify};
@@ -79,7 +82,10 @@ pub struct Context {
     pub network: Arc<Network>,
     pub process: ProcessId,
     pub identity: Process,
-    pub history: History,
+    pub command: String,
+    pub job: Option<String>,
+    pub started: Instant,
+    pub history: Arc<History>,
     pub recorder: Recorder,
     poll_schedules: control_poll::PollSchedules,
     activity: Arc<Activity>,
@@ -93,6 +99,8 @@ pub struct Context {
     has_lost_a_flow: AtomicBool,
     standbys: Arc<Semaphore>,
     out_of_standbys: Once,
+    /// When a lost standby was last warned of, for each of our NICs.
+    standby_warnings: Mutex<HashMap<Option<NicId>, Instant>>,
     last_abort: Mutex<Option<Instant>>,
     /// The peers that were last seen to exit. Their refusals are not blamed on a firewall, and our
     /// own exit does not wait for them.
@@ -114,7 +122,10 @@ impl Context {
             peer_timeout: settings.peer_timeout(!network.port_nics().is_empty()),
             process,
             identity: identify(process),
-            history: History::default(),
+            command: sys::process::command_line(),
+            job: sys::process::launcher_job(),
+            started: Instant::now(),
+            history: History::start(&recorder, settings.report_dir.as_deref()),
             recorder,
             settings,
             allowed,
@@ -131,6 +142,7 @@ impl Context {
             has_lost_a_flow: AtomicBool::new(false),
             standbys: Arc::new(Semaphore::new(PEERS_WITH_STANDBYS)),
             out_of_standbys: Once::new(),
+            standby_warnings: Mutex::default(),
             last_abort: Mutex::default(),
             exited: Mutex::default(),
             sessions_by_peer: Mutex::default(),
@@ -186,6 +198,15 @@ impl Context {
             });
         }
         permit
+    }
+
+    /// The limit is the process's, since one dead NIC of ours takes the standbys to every peer.
+    fn should_warn_of_standby(&self, nic: Option<NicId>) -> bool {
+        let mut warnings = self.standby_warnings.lock();
+        warnings.retain(|_, time| time.elapsed() < session::WARNING_INTERVAL);
+        let is_due = !warnings.contains_key(&nic);
+        warnings.entry(nic).or_insert_with(Instant::now);
+        is_due
     }
 
     /// Our end of an RDMA route.

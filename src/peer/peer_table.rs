@@ -221,6 +221,13 @@ impl PeerTable {
                 session.spawn("answering a probe", answer);
             }
             Message::Retire(route) => session.discard_paths(|path| path.route == Some(route)),
+            Message::Standby { route, is_lost } => {
+                session.note_standby(
+                    route,
+                    is_lost.then(|| "the sender has found it dead".into()),
+                );
+            }
+            Message::DrainAnswer { number, has_path } => session.on_drain_answer(number, has_path),
             Message::Open { link, token } => {
                 if let Err(error) = self.admit(token, session, link) {
                     let closed = LinkMessage::ReceiverClosed {

@@ -31,6 +31,8 @@ pub struct Peer {
     pub changed: Event,
     /// Notified only for the changes that may move a link at rest: an eviction, or a new best route.
     pub reranked: Event,
+    /// Notified when the route table may have got its first standby.
+    pub(super) standbys_marked: Event,
     set_ups: Arc<Semaphore>,
     /// Without this permit, no standby route keeps a control path.
     pub(super) standbys: Option<SemaphoreGuardArc>,
@@ -78,6 +80,7 @@ impl Peer {
             routing: Mutex::default(),
             changed: Event::new(),
             reranked: Event::new(),
+            standbys_marked: Event::new(),
             set_ups: permits(),
             handshake_lock: async_lock::Mutex::new(()),
             connecting_links: AtomicUsize::new(0),

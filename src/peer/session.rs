@@ -31,7 +31,7 @@ use crate::sys::socket::ConnectTarget;
 use crate::sys::staging::Export;
 use crate::transport::stream::Pipe;
 
-const WARNING_INTERVAL: Duration = Duration::from_secs(30);
+pub(super) const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
 /// What two processes share for all the links that go from one of them to the other.
 pub struct PeerSession {
@@ -72,11 +72,13 @@ pub(super) struct State {
     /// Why the last attempt at a first control path failed.
     pub last_connect_error: Option<Error>,
     /// When each [`Warning`] was last given.
-    warned: [Option<Instant>; 5],
+    warned: [Option<Instant>; 6],
     /// The routes that have had a control path, each with when it last got one, the latest first.
     pub proven: Vec<(Route, Instant)>,
     pub route_stats: Vec<RouteStats>,
     pub open_handles: OpenHandles,
+    /// The open drain queries by number, each with the sender's answer once that has come.
+    pub drain_answers: HashMap<u64, Option<bool>>,
     /// Why the session has ended.
     pub gone: Option<Error>,
 }
@@ -108,6 +110,8 @@ pub enum Warning {
     NoSharedMemory,
     NoCudaIpc,
     BadRoute,
+    /// The event of an outage, which the receiver records too.
+    OutageEvent,
 }
 
 /// The session delivers a link's messages until this is dropped.
@@ -143,10 +147,11 @@ impl PeerSession {
             last_news_by_rdma: false,
             owed: OwedMessages::default(),
             last_connect_error: None,
-            warned: [None; 5],
+            warned: [None; 6],
             proven: Vec::new(),
             route_stats: Vec::new(),
             open_handles: OpenHandles::default(),
+            drain_answers: HashMap::new(),
             gone: None,
         };
         let session = Arc::new(Self {

@@ -12,7 +12,7 @@ use crate::protocol::info::{Fabric, PeerInfo};
 use crate::protocol::route::{Route, RouteEnd, distinct};
 use crate::protocol::shared_meter::SharedMeter;
 use crate::telemetry::report::{
-    Cause, Direction, End, Event, EventKind, Path, PathState, Process, Stall, Transport,
+    Cause, Direction, End, EventKind, Path, PathState, Process, Stall, Transport,
 };
 use crate::telemetry::{Usage, name_of, reading_of};
 
@@ -28,6 +28,7 @@ pub(super) struct RouteStats {
     meter: Arc<Mutex<SharedMeter>>,
     /// When a link last left the route because it did not work.
     last_failover: Option<Instant>,
+    is_lost_standby: bool,
 }
 
 impl PeerSession {
@@ -42,6 +43,12 @@ impl PeerSession {
     pub fn note_failure(&self, route: Route) {
         let note = |stats: &mut RouteStats| stats.last_failover = Some(Instant::now());
         self.with_stats(route, route.fabric.into(), note);
+    }
+
+    pub(super) fn set_lost_standby(&self, route: Route, is_lost: bool) {
+        self.with_stats(route, route.fabric.into(), |it| {
+            it.is_lost_standby = is_lost
+        });
     }
 
     /// The route's meter, which a sending link holds for as long as it uses the route.
@@ -74,13 +81,8 @@ impl PeerSession {
 
     /// Adds an event to the process's history.
     pub fn note(&self, kind: EventKind, detail: String) {
-        self.context.history.note(Event {
-            seconds_ago: 0.0,
-            kind,
-            direction: self.side.into(),
-            peer: self.process().unwrap_or_default(),
-            detail,
-        });
+        let peer = self.process().unwrap_or_default();
+        (self.context.history).note(kind, self.side.into(), peer, &detail);
     }
 
     /// The peer, once its peer info has come.
@@ -113,13 +115,18 @@ impl PeerSession {
             let is_proven_after = |time| proven.iter().any(|it| it.0 == route && it.1 > time);
             let was_left = (stats.last_failover).is_some_and(|time| !is_proven_after(time));
             let (state, problem) = match (route.absence(&sender, &receiver), peer) {
+                _ if route.is_drained(&sender, &receiver) => (PathState::Drained, None),
                 (Some(absence), _) => (PathState::Down, Some(absence)),
                 (None, Some(peer)) => peer.path_state(&route),
+                (None, None) if stats.is_lost_standby => {
+                    (PathState::Down, Some("the sender has found it dead".into()))
+                }
                 (None, None) if was_left => (PathState::Down, Some("the sender left it".into())),
                 (None, None) => (PathState::Standby, None),
             };
             let path = Path {
                 state,
+                is_lost_standby: stats.is_lost_standby && state == PathState::Down,
                 counts: stats.usage.counts,
                 problem,
                 reading: stats.meter.lock().reading().map(reading_of),
@@ -157,10 +164,10 @@ impl PeerSession {
         };
         let silence = since.map_or(0, |since| since.elapsed().as_secs());
         let silence = format!("silent for {silence} s");
-        let explain = |(route, time): &(Route, Instant)| {
-            let (name, age) = (route.describe(&sender, &receiver), time.elapsed().as_secs());
+        let explain = |(route, _): &(Route, Instant)| {
+            let name = route.describe(&sender, &receiver);
             let fate = route.absence(&sender, &receiver).unwrap_or(silence.clone());
-            format!("{name}: worked ({age} s ago), then {fate}")
+            format!("{name}: worked, then {fate}")
         };
         let lines: Vec<_> = self.state.lock().proven.iter().map(explain).collect();
         lines.join("; ")
@@ -234,6 +241,7 @@ impl RouteStats {
             usage: Usage::default(),
             meter: Arc::default(),
             last_failover: None,
+            is_lost_standby: false,
         }
     }
 }

@@ -20,14 +20,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use nccl_plugin_abi::{self as abi, NcclResult};
 
 use crate::error::{Error, Fault, Result};
-use crate::logger;
+use crate::{logger, telemetry};
 
 /// Turns an error into a log line and a result code, and lets no panic cross into the host.
 #[inline(always)]
 fn guard(call: impl FnOnce() -> Result<()>) -> NcclResult {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => abi::SUCCESS,
-        Ok(Err(error)) => report(error),
+        Ok(Err(error)) => report_failure(error),
         Err(panic) => report_panic(panic),
     }
 }
@@ -35,7 +35,8 @@ fn guard(call: impl FnOnce() -> Result<()>) -> NcclResult {
 /// Like [`guard`] for calls that may block. Every logged line is printed before the call returns.
 fn guard_and_flush(call: impl FnOnce() -> Result<()>) -> NcclResult {
     let outcome = logger::on_this_thread(|| catch_unwind(AssertUnwindSafe(call)));
-    outcome.map_or_else(report_panic, |outcome| guard(|| outcome))
+    // NCCL goes on after some of these calls' errors, so they do not count as the rank's failure.
+    outcome.map_or_else(report_panic, |it| it.map_or_else(report, |()| abi::SUCCESS))
 }
 
 /// Like [`guard_and_flush`] for `init` and `finalize`, which may stop the engine and must then
@@ -52,6 +53,17 @@ fn report_panic(_: Box<dyn Any + Send>) -> NcclResult {
     let message = "a call panicked; please report this, with the message on stderr";
     logger::on_this_thread(|| log::warn!("{message}"));
     abi::INTERNAL_ERROR
+}
+
+#[cold]
+#[inline(never)]
+fn report_failure(error: Error) -> NcclResult {
+    let code = report(error.clone());
+    if error.fault() != Fault::Argument {
+        telemetry::note_error(&error);
+        logger::flush();
+    }
+    code
 }
 
 #[cold]

@@ -137,6 +137,7 @@ pub unsafe fn poll_connect(
                 traffic_class: class.or(context.traffic_class),
                 transports: Transports::ALL,
                 carries_collectives: true,
+                is_pinned: false,
             });
             let id = session::new_id();
             attempt.copy_from_slice(&id.to_ne_bytes());

@@ -14,7 +14,7 @@ use super::session_io::SessionIo;
 use super::submission::{OpError, SubmissionQueue, Watermark};
 use super::wait::Timeout;
 use super::window::Window;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::protocol::rma::{Purpose, Rank, Transport};
 use crate::runtime::until;
 use crate::sys::fork::{Origin, PerProcess};
@@ -284,6 +284,9 @@ impl Session {
             }
             (Some(cause), peer) => cause.context(format_args!("with rank {peer}")),
         };
+        if cause.as_ref().is_some_and(|it| it.kind() != Kind::PeerGone) {
+            crate::telemetry::note_error(&failure);
+        }
         let (session, context) = (self.clone(), io.context.clone());
         let (runtime, device) = (&context.runtime, &context.endpoint.device().name);
         let close_rx = io.rx.as_ref().map(|rx| rx.mrs.closing(cause.clone()));

@@ -99,6 +99,7 @@ impl SessionTable {
         }
         let connecting = self.context.endpoint.dial(ConnectParams {
             carries_collectives: false,
+            is_pinned: false,
             connect_handle: connect_handle.clone(),
             traffic_class: state.traffic_class,
             transports: only.map_or(Transports::ALL, Transport::alone),

@@ -103,6 +103,8 @@ settings! {
         "TCP ports to listen on; unset, any. A process takes one port on each address of the interfaces that it uses.";
     local_dir: Option<PathBuf> = "BRAID_LOCAL_DIR", optional(socket_directory()), UNSET,
         "A directory that the containers on one machine share, so that they can use shared memory across network namespaces.";
+    report_dir: Option<PathBuf> = "BRAID_REPORT_DIR", directory_or_off(), UNSET,
+        "Where each process keeps its last status report, for `braid status --from`; unset, none is kept.";
     trace_dir: Option<PathBuf> = "BRAID_TRACE", directory_or_off(), UNSET,
         "Where each process writes a trace of its requests, chunks and failovers; unset, none is kept.";
     trace_limit: u64 = "BRAID_TRACE_LIMIT", size(), "64M",

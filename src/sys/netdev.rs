@@ -11,20 +11,29 @@ pub struct Netdev {
     pub name: String,
     pub index: u32,
     pub mtu: Option<u32>,
+    /// The interface has been brought up, whether or not it has a carrier.
+    pub is_up: bool,
     pub is_running: bool,
 }
 
 pub fn traffic(interface: &str) -> Option<NicTraffic> {
     /// Eight columns of received traffic come before those of sent traffic.
     const SENT_BYTES: usize = 8;
+    let [received, sent] = counters(interface, [0, SENT_BYTES])?;
+    Some(NicTraffic { received, sent })
+}
+
+/// The packets that the interface has received, and those that were damaged.
+pub fn receive_errors(interface: &str) -> Option<[u64; 2]> {
+    counters(interface, [1, 2])
+}
+
+fn counters(interface: &str, columns: [usize; 2]) -> Option<[u64; 2]> {
     let table = std::fs::read_to_string("/proc/thread-self/net/dev").ok()?;
     let mut rows = table.lines().filter_map(|line| line.split_once(':'));
     let (_, row) = rows.find(|(name, _)| name.trim() == interface)?;
     let column = |index| row.split_whitespace().nth(index)?.parse().ok();
-    Some(NicTraffic {
-        received: column(0)?,
-        sent: column(SENT_BYTES)?,
-    })
+    Some([column(columns[0])?, column(columns[1])?])
 }
 
 /// Returns no interface if the kernel cannot be asked.
@@ -67,6 +76,7 @@ fn describe(name: &CStr, index: u32) -> Netdev {
         name: name.to_string_lossy().into_owned(),
         index,
         mtu: mtu.and_then(|mtu| mtu.try_into().ok()),
+        is_up: flags.is_some_and(|flags| i32::from(flags) & libc::IFF_UP != 0),
         is_running: flags.is_some_and(|flags| i32::from(flags) & libc::IFF_RUNNING != 0),
     }
 }

@@ -82,6 +82,30 @@ pub fn launcher_rank() -> Option<u32> {
     VARIABLES.into_iter().find_map(rank)
 }
 
+/// The job's id from the environment. The scheduler's comes first, since operators go by that.
+pub fn launcher_job() -> Option<String> {
+    const VARIABLES: [&str; 7] = [
+        "SLURM_JOB_ID",
+        "PBS_JOBID",
+        "LSB_JOBID",
+        "FLUX_JOB_ID",
+        "JOB_ID",
+        "TORCHELASTIC_RUN_ID",
+        "PMIX_NAMESPACE",
+    ];
+    let id = |name| {
+        let id = std::env::var(name)
+            .ok()?
+            .trim()
+            .chars()
+            .take(128)
+            .collect::<String>();
+        // "none" is torchrun's word for a run that has no id.
+        Some(id).filter(|id| !id.is_empty() && id != "none")
+    };
+    VARIABLES.into_iter().find_map(id)
+}
+
 /// The program without its directory, and its arguments.
 pub fn command_line() -> String {
     let line = std::fs::read("/proc/self/cmdline").unwrap_or_default();

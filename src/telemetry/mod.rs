@@ -1,18 +1,17 @@
 //! What an operator can see of a running process.
 
+mod history;
 pub mod report;
 pub mod report_file;
+pub mod stored;
 pub mod trace;
 
-use std::collections::{BTreeMap, VecDeque};
 use std::ops::AddAssign;
 use std::time::Instant;
 
-use parking_lot::Mutex;
+pub use history::{History, SUMMARY, note_error};
 
-use self::report::{
-    Condition, Counts, Direction, Event, Process, Reading, Times, Total, Transport,
-};
+use self::report::{Condition, Counts, Direction, Process, Reading, Times, Transport};
 use crate::protocol::handshake::{ProcessId, Side};
 use crate::protocol::info::Fabric;
 use crate::protocol::shared_meter::RouteTimes;
@@ -31,6 +30,13 @@ pub fn identify(id: ProcessId) -> Process {
 
 pub fn name_of(process: ProcessId) -> String {
     format!("{:016x}", u64::from_le_bytes(process))
+}
+
+/// Tells the files of processes apart, on a file system that many hosts share.
+fn file_stem(Process { id, host, pid, .. }: &Process) -> String {
+    let is_plain = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '-' | '.');
+    let host: String = host.chars().take(64).filter(is_plain).collect();
+    format!("{host}-{pid}-{}", &id[..8])
 }
 
 /// Describes a measurement that ended at `time`.
@@ -82,15 +88,6 @@ impl From<Side> for Direction {
     }
 }
 
-const MAX_EVENTS: usize = 32;
-
-/// The traffic totals and recent events of a process, which outlive its links.
-#[derive(Default)]
-pub struct History {
-    totals: Mutex<BTreeMap<(Direction, Transport, String), Usage>>,
-    events: Mutex<VecDeque<(Instant, Event)>>,
-}
-
 /// What a route or a NIC has carried, and how its time has passed.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
@@ -113,40 +110,5 @@ impl From<Counts> for Usage {
             counts,
             times: None,
         }
-    }
-}
-
-impl History {
-    pub fn count(&self, direction: Direction, transport: Transport, nic: String, usage: Usage) {
-        let mut totals = self.totals.lock();
-        *totals.entry((direction, transport, nic)).or_default() += usage;
-    }
-
-    pub fn note(&self, event: Event) {
-        let mut events = self.events.lock();
-        if events.len() == MAX_EVENTS {
-            events.pop_front();
-        }
-        events.push_back((Instant::now(), event));
-    }
-
-    pub fn totals(&self) -> Vec<Total> {
-        let totals = self.totals.lock().clone().into_iter();
-        let total = |((direction, transport, nic), Usage { counts, times })| Total {
-            direction,
-            transport,
-            nic,
-            counts,
-            times,
-        };
-        totals.map(total).collect()
-    }
-
-    pub fn events(&self) -> Vec<Event> {
-        let aged = |(time, event): &(Instant, Event)| Event {
-            seconds_ago: time.elapsed().as_secs_f64(),
-            ..event.clone()
-        };
-        self.events.lock().iter().map(aged).collect()
     }
 }

@@ -1,6 +1,7 @@
 //! The status report of one process. `braid status --json` prints these fields under these names,
-//! so none may be renamed or removed.
+//! so none may be renamed or removed. Stored reports have them too, so a new one needs a default.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::AddAssign;
 
@@ -13,6 +14,17 @@ pub struct Report {
     pub process: Process,
     /// The program's name and its first arguments.
     pub command: String,
+    /// The id that the scheduler or the launcher gave the job.
+    pub job: Option<String>,
+    /// When the report was made.
+    #[serde(default)]
+    pub unix_time: f64,
+    /// Whether the process has written the report to a file by itself.
+    #[serde(default)]
+    pub is_stored: bool,
+    /// Whether this is the report that the process stored at its end.
+    #[serde(default)]
+    pub has_ended: bool,
     /// The time since the engine started.
     pub uptime_seconds: f64,
     /// The NICs that the process may use.
@@ -27,6 +39,9 @@ pub struct Report {
     pub longest_listen_seconds: f64,
     /// The latest events, the oldest first.
     pub events: Vec<Event>,
+    /// How many events of each kind there have been since the engine started.
+    #[serde(default)]
+    pub event_counts: BTreeMap<EventKind, u64>,
 }
 
 /// The identity of a process.
@@ -51,6 +66,9 @@ pub struct Nic {
     pub transport: Transport,
     /// Why the NIC is unusable at present.
     pub problem: Option<String>,
+    /// Whether `braid drain` keeps the process off the NIC.
+    #[serde(default)]
+    pub is_drained: bool,
     /// The driver's count of retransmissions on an RDMA port, for all processes that use it.
     pub port_retries: Option<u64>,
 }
@@ -84,8 +102,10 @@ pub struct Counts {
     /// How often a link came back.
     pub failbacks: u64,
     /// How often a link replaced its streams or queue pairs because of a fault, and stayed.
+    #[serde(default)]
     pub reconnections: u64,
     /// At the sender: how often a link tried the path, or more flows on it, and gained nothing.
+    #[serde(default)]
     pub failed_trials: u64,
 }
 
@@ -136,6 +156,9 @@ pub struct Peer {
     pub sending_links: u32,
     /// How many links receive from the peer.
     pub receiving_links: u32,
+    /// How many of those links use TCP, though a network joins the two hosts' RDMA ports.
+    #[serde(default)]
+    pub fallback_links: u32,
     /// The paths that are in use, were in use, or are standbys.
     pub paths: Vec<Path>,
     /// What this process is waiting for, by cause.
@@ -176,6 +199,9 @@ pub struct Path {
     pub remote: End,
     /// Whether the path works and is in use.
     pub state: PathState,
+    /// Whether the path is down, and was a standby when it died.
+    #[serde(default)]
+    pub is_lost_standby: bool,
     /// How many links use the path.
     pub links: u32,
     /// What the path has carried.
@@ -187,8 +213,10 @@ pub struct Path {
     /// The latest reading of all links on the path together, under the same proviso.
     pub reading: Option<Reading>,
     /// How many of the path's flows have a current reading.
+    #[serde(default)]
     pub measured_flows: u32,
     /// The readings of a few of those flows, the slowest first.
+    #[serde(default)]
     pub slowest_flows: Vec<Reading>,
     /// `None` unless this process has sent on the path to another host.
     pub times: Option<Times>,
@@ -219,6 +247,8 @@ pub enum PathState {
     Avoided,
     /// No link uses the path, and it is available for failover.
     Standby,
+    /// No link uses the path, since an operator has drained one of its NICs.
+    Drained,
     /// The peer has exited.
     Closed,
 }
@@ -256,23 +286,23 @@ pub enum Cause {
     Failed,
 }
 
-/// A migration of one link.
+/// Something that has happened to a link, a standby or the process.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     /// The event's age when the report was made.
     pub seconds_ago: f64,
-    /// Why the link migrated.
+    /// What has happened.
     pub kind: EventKind,
     /// Whether this process sends or receives.
     pub direction: Direction,
-    /// The link's other end.
+    /// The link's other end. It is empty for an error, whose detail names the peer.
     pub peer: Process,
-    /// The old and the new paths, and the cause.
+    /// The paths, and the cause.
     pub detail: String,
 }
 
-/// The reason for a migration.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The kind of an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
     /// The link left its routes because of a fault.
@@ -281,6 +311,18 @@ pub enum EventKind {
     Reconnection,
     /// The link returned to better paths.
     Failback,
+    /// The link left a NIC that an operator has drained.
+    Drain,
+    /// Requests have waited because no path worked.
+    Outage,
+    /// The link has to use TCP between two RDMA hosts.
+    Fallback,
+    /// The link's path is slow or lossy, and it has no other.
+    SlowPath,
+    /// A standby has died.
+    LostStandby,
+    /// A call has failed.
+    Error,
 }
 
 /// The direction of a link, as this process sees it.
@@ -327,6 +369,21 @@ impl AddAssign for Times {
     }
 }
 
+impl Peer {
+    /// A peer with no link.
+    pub fn new(process: Process) -> Self {
+        Self {
+            process,
+            state: PeerState::Ok,
+            sending_links: 0,
+            receiving_links: 0,
+            fallback_links: 0,
+            paths: Vec::new(),
+            stalls: Vec::new(),
+        }
+    }
+}
+
 impl Path {
     /// A standby that has carried nothing, between this process's end and the peer's.
     pub fn new(direction: Direction, transport: Transport, (local, remote): (End, End)) -> Self {
@@ -336,6 +393,7 @@ impl Path {
             local,
             remote,
             state: PathState::Standby,
+            is_lost_standby: false,
             links: 0,
             counts: Counts::default(),
             problem: None,
@@ -383,7 +441,30 @@ impl EventKind {
             Self::Failover => "failover",
             Self::Reconnection => "reconnection",
             Self::Failback => "failback",
+            Self::Drain => "drain",
+            Self::Outage => "outage",
+            Self::Fallback => "fallback",
+            Self::SlowPath => "slow_path",
+            Self::LostStandby => "lost_standby",
+            Self::Error => "error",
         }
+    }
+
+    /// Whether the event shows that something has gone wrong.
+    pub fn is_fault(self) -> bool {
+        !matches!(self, Self::Failback | Self::Drain)
+    }
+
+    /// The counts in words, as in "2 failovers, 1 lost standby".
+    pub fn list(counts: &BTreeMap<Self, u64>) -> String {
+        let counted = |(kind, &count): (&Self, &u64)| {
+            let (name, ending) = (
+                kind.name().replace('_', " "),
+                if count == 1 { "" } else { "s" },
+            );
+            format!("{count} {name}{ending}")
+        };
+        Vec::from_iter(counts.iter().map(counted)).join(", ")
     }
 }
 

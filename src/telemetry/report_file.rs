@@ -1,5 +1,5 @@
 //! The memfd in which a process publishes its report, and the pipe on which readers ask for a new
-//! one.
+//! one or make a request.
 //!
 //! Readers open both through `/proc`, which reaches into containers and lets the kernel keep other
 //! users out. Nothing outlives the process, and a stopped process can still be read.
@@ -11,6 +11,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::report::Report;
@@ -23,10 +24,40 @@ use crate::sys::shared;
 /// The memfd's name, by which readers find it among a process's descriptors.
 pub const FILE_NAME: &CStr = c"braid-report";
 /// This must change whenever [`Report`] does.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 const MAX_REPORT_BYTES: u64 = 64 << 20;
 const DAMAGED: &str = "its report is damaged";
+
+/// The most bytes that are read from the pipe at once, which is all that it holds by default.
+const PIPE_BYTES: usize = 64 << 10;
+/// A longer name is no NIC's. The limit keeps a request within one atomic write.
+pub const MAX_NIC_NAME_BYTES: usize = 128;
+
+/// What a command asks a process to do with a NIC.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Request {
+    /// Pairs the request with its answer.
+    pub id: u64,
+    /// The name of a port, an adapter or an interface.
+    pub nic: String,
+    pub action: Action,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    /// Changes nothing, and finds out whether every link would have a path without the NIC.
+    TryDrain,
+    Drain,
+    Undrain,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Answer {
+    pub id: u64,
+    /// The process's NICs that the request concerns, or why they are needed.
+    pub outcome: Result<Vec<String>, String>,
+}
 
 /// The writer's end of the memfd, and the pipe that brings requests.
 pub struct ReportFile {
@@ -69,18 +100,34 @@ impl ReportFile {
         })
     }
 
-    /// Returns once a reader has asked for a report since the last call.
-    pub async fn next_request(&mut self) {
-        let mut requests = [0; 4096];
-        while !matches!((&*self.doorbell).read(&mut requests), Ok(1..)) {
+    /// Returns once a reader has asked for a report since the last call. Each request ends with a
+    /// zero byte, and a zero by itself asks only for the report.
+    pub async fn next_requests(&mut self) -> Vec<Request> {
+        let mut bytes = Vec::new();
+        loop {
+            // The read ends with an error while a writer has the pipe open, and keeps what it has.
+            let _ = (&*self.doorbell)
+                .take(PIPE_BYTES as u64)
+                .read_to_end(&mut bytes);
+            if !bytes.is_empty() {
+                let frames = bytes.split_inclusive_mut(|&byte| byte == 0);
+                return frames.flat_map(postcard::from_bytes_cobs).collect();
+            }
             self.edges.next().await;
         }
     }
 
     /// Replaces the published report.
-    pub fn post(&mut self, report: &Report) -> io::Result<()> {
-        let body = postcard::to_stdvec(report).map_err(io::Error::other)?;
+    pub fn post(&mut self, report: &Report, answers: &[Answer]) -> io::Result<()> {
+        let body = postcard::to_stdvec(&(report, answers)).map_err(io::Error::other)?;
         self.header.write(&*self.file, &body)
+    }
+}
+
+impl Request {
+    /// The bytes to write to the pipe.
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec_cobs(self).expect("a request is plain data")
     }
 }
 
@@ -97,9 +144,12 @@ impl Header {
         Some(header)
     }
 
-    /// Reads the report that this header describes. `None` if it is incomplete or has been
-    /// replaced.
-    pub fn report(&self, report_file: &File) -> Result<Option<Report>, &'static str> {
+    /// Reads the report that this header describes, and the answers to the latest requests. `None`
+    /// if it is incomplete or has been replaced.
+    pub fn report(
+        &self,
+        report_file: &File,
+    ) -> Result<Option<(Report, Vec<Answer>)>, &'static str> {
         let decode = |body: Vec<u8>| postcard::from_bytes(&body).map_err(|_| DAMAGED);
         self.read_body(report_file)?.map(decode).transpose()
     }

@@ -8,7 +8,10 @@ use std::time::Instant;
 use nccl_plugin_host::abi::LOG_WARN;
 
 /// The library's own lines, which go to the `log` crate and not to NCCL's logger.
-static LIBRARY_LOG: Mutex<Log> = Mutex::new(Log { lines: Vec::new() });
+static LIBRARY_LOG: Mutex<Log> = Mutex::new(Log {
+    lines: Vec::new(),
+    stamped: Vec::new(),
+});
 
 /// The bytes that a link carried over each transport. Those that carried none are left out.
 pub type ByteCounts = BTreeMap<String, usize>;
@@ -17,6 +20,8 @@ pub type ByteCounts = BTreeMap<String, usize>;
 pub struct Log {
     /// Each line, and whether it is a warning.
     lines: Vec<(String, bool)>,
+    /// The warnings as they came, with their time, rank and host in front.
+    stamped: Vec<String>,
 }
 
 /// A failover, a reconnection or a failback.
@@ -83,7 +88,11 @@ impl Log {
     }
 
     /// Joins the pieces of a line that was too long for NCCL's logger.
-    pub(crate) fn push(&mut self, text: String, is_warning: bool) {
+    pub(crate) fn push(&mut self, mut text: String, is_warning: bool) {
+        if is_warning {
+            self.stamped.push(text.clone());
+            text.drain(..text.find("NET/Braid : ").unwrap_or(0));
+        }
         match (text.strip_prefix("NET/Braid : ... "), self.lines.last_mut()) {
             (Some(rest), Some((start, _))) => *start += rest,
             _ => self.lines.push((text, is_warning)),
@@ -98,6 +107,10 @@ impl Log {
     pub fn warnings(&self) -> Vec<String> {
         let lines = self.lines.iter().filter(|(_, is_warning)| *is_warning);
         lines.map(|(text, _)| text.clone()).collect()
+    }
+
+    pub fn stamped_warnings(&self) -> Vec<String> {
+        self.stamped.clone()
     }
 
     /// Panics at a line that lacks the peer, a path set, the cause or the pause.

@@ -8,6 +8,7 @@
 mod case;
 mod cases;
 mod crowd;
+mod culprit;
 mod differential;
 mod job;
 mod network;

@@ -22,8 +22,8 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct LocalRanks(Vec<Process>);
 
 #[derive(Clone, Copy)]
-pub struct Placement {
-    pub device: u16,
+pub struct Placement<'a> {
+    pub device: Option<&'a str>,
     pub peer_is_local: bool,
 }
 
@@ -81,7 +81,8 @@ impl Process {
         let (control, theirs) = UnixStream::pair()?;
         let mut replies = BufReader::new(control.try_clone()?);
         let mut command = Command::new(std::env::current_exe()?);
-        command.args([RANK_COMMAND, &placement.device.to_string(), "--"]);
+        let device = placement.device.map(|device| format!("--device={device}"));
+        command.arg(RANK_COMMAND).args(device).arg("--");
         // What a plugin prints must not end up among the results.
         command
             .arg(library)

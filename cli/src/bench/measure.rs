@@ -64,7 +64,7 @@ pub fn measure(libraries: &[PathBuf], options: &Options) -> Result<Report> {
 
     let mut reports = Vec::new();
     for (plugin, ((identity, memory), results)) in identities.into_iter().zip(rows).enumerate() {
-        let transports = pairs.close(plugin).context("closing failed")?;
+        let (transports, nics) = pairs.close(plugin).context("closing failed")?;
         // A plugin that names no transport is listed under its own name.
         let transport = match transports[..] {
             [] => identity.name.clone(),
@@ -74,12 +74,16 @@ pub fn measure(libraries: &[PathBuf], options: &Options) -> Result<Report> {
             library: libraries[plugin].display().to_string(),
             identity,
             transport,
+            nics,
             memory,
             results,
         });
     }
     pairs.finish();
-    Ok(Report::new(options.peer.clone(), reports))
+    Ok(Report::new(
+        options.peer.as_ref().map(ToString::to_string),
+        reports,
+    ))
 }
 
 impl Sampler<'_> {

@@ -8,6 +8,7 @@ use clap::value_parser;
 
 use super::protocol::{LARGEST_MESSAGE, Memory};
 use crate::launch::library::Library;
+use crate::meeting::Address;
 
 const UNITS: [(&str, usize); 4] = [
     ("GiB", 1 << 30),
@@ -43,22 +44,25 @@ pub struct Options {
     #[arg(long, value_name = "MS", default_value_t = 50, value_parser = value_parser!(u32).range(1..))]
     sample_ms: u32,
 
-    /// Which of the plugin's devices to use on this host
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub device: u16,
+    /// The plugin's device on this host, by number or name; the run fails if Braid's traffic takes
+    /// another NIC [default: the first]
+    #[arg(long, value_name = "NIC")]
+    pub device: Option<String>,
 
     /// Print JSON instead of a table
     #[arg(long)]
     pub json: bool,
 
-    /// Be the server: wait at this address for one run with --peer
-    #[arg(long, value_name = "ADDR:PORT")]
+    /// Be the server: wait for one run with --peer, at ADDRESS, ADDRESS:PORT or :PORT [default: every
+    /// address, port 18620]
+    #[arg(long, value_name = "ADDRESS", value_parser = Address::parse)]
+    #[arg(num_args = 0..=1, default_missing_value = "")]
     #[arg(conflicts_with_all = ["peer", "sizes", "memory", "rounds", "sample_ms", "json"])]
-    pub listen: Option<String>,
+    pub listen: Option<Address>,
 
-    /// Measure between this host and the server there
-    #[arg(long, value_name = "HOST:PORT")]
-    pub peer: Option<String>,
+    /// Measure between this host and the server at HOST or HOST:PORT
+    #[arg(long, value_name = "HOST", value_parser = Address::parse_peer)]
+    pub peer: Option<Address>,
 
     /// Give up on a step that is overdue by this long
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u32).range(1..))]

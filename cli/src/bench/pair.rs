@@ -41,7 +41,7 @@ impl Pairs {
         };
         let timeout = options.timeout() + options.sample_time();
         let placement = Placement {
-            device: options.device,
+            device: options.device.as_deref(),
             peer_is_local: options.peer.is_none(),
         };
         let (followers, follower_name) = match &options.peer {
@@ -125,10 +125,10 @@ impl Pairs {
         }
     }
 
-    /// Returns the transports that the plugin logged as used. Only Braid logs them.
-    pub fn close(&self, plugin: usize) -> Result<Vec<String>> {
+    /// Returns the transports, and this host's NICs, that have carried the data. Only Braid tells.
+    pub fn close(&self, plugin: usize) -> Result<(Vec<String>, Vec<String>)> {
         match self.exchange(plugin, [Order::Close, Order::Close])? {
-            [Reply::Closed { transports }, Reply::Closed { .. }] => Ok(transports),
+            [Reply::Closed { transports, nics }, Reply::Closed { .. }] => Ok((transports, nics)),
             _ => Err(out_of_turn()),
         }
     }

@@ -5,8 +5,8 @@ use std::io::{self, BufRead};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::rendezvous;
-pub use crate::rendezvous::write;
+use crate::meeting;
+pub use crate::meeting::write;
 
 pub const COMMAND: &str = "bench";
 
@@ -42,6 +42,7 @@ pub enum Reply {
     },
     Closed {
         transports: Vec<String>,
+        nics: Vec<String>,
     },
     /// The rank's last message, which may also come without an order.
     Failed(String),
@@ -52,6 +53,14 @@ pub struct Identity {
     pub name: String,
     pub abi: u32,
     pub device: String,
+}
+
+impl Identity {
+    /// Whether that is the device's NIC. An RDMA device has its adapter's name, with no port.
+    pub fn has_nic(&self, nic: &str) -> bool {
+        let adapter = nic.rsplit_once(':').map(|(adapter, _)| adapter);
+        nic == self.device || adapter == Some(self.device.trim_end_matches("_dma"))
+    }
 }
 
 /// Where a rank's buffers lie.
@@ -87,15 +96,8 @@ pub enum Pattern {
 /// From the coordinator to a server. A server loads only the plugins on its own command line.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call {
-    Hello {
-        version: String,
-        plugins: usize,
-        patience_ms: u64,
-    },
-    Order {
-        plugin: usize,
-        order: Order,
-    },
+    Hello { plugins: usize, patience_ms: u64 },
+    Order { plugin: usize, order: Order },
     Goodbye,
 }
 
@@ -108,5 +110,5 @@ pub struct Answer {
 
 /// `None` at the end of the stream.
 pub fn read<T: DeserializeOwned>(stream: &mut impl BufRead) -> io::Result<Option<T>> {
-    rendezvous::read(stream, COMMAND)
+    meeting::read(stream, COMMAND)
 }

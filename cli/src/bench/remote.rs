@@ -1,53 +1,49 @@
 //! Ranks on another host: the server that starts them, and the coordinator's connection to it.
 
-use std::io::{BufReader, ErrorKind};
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
+use socket2::Socket;
 
 use super::Options;
 use super::local::{LocalRanks, Placement};
-use super::protocol::{self, Answer, Call, Order, Reply};
-use crate::rendezvous::{self, TimedStream};
+use super::protocol::{self, Answer, COMMAND, Call, Order, Reply};
+use crate::meeting::{self, Address, Channel, Listener};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The coordinator limits each step itself, so the reader of its answers needs no limit.
+const NO_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
-pub struct RemoteRanks(TcpStream);
+pub struct RemoteRanks(Socket);
 
 impl RemoteRanks {
     /// `timeout` is how long the coordinator waits for one step.
     pub fn connect(
-        address: &str,
+        address: &Address,
         plugins: usize,
         timeout: Duration,
         deliver: impl Fn(Answer) + Send + 'static,
     ) -> Result<Self> {
-        let stream = rendezvous::connect(address, protocol::COMMAND, timeout)
-            .with_context(|| format!("cannot reach {address}"))?;
-        stream.set_nodelay(true)?;
-        let hello = Call::Hello {
-            version: VERSION.into(),
+        let mut server = meeting::join(address, COMMAND, "braid bench --listen", timeout)?;
+        server.send(&Call::Hello {
             plugins,
             patience_ms: timeout.as_millis().try_into()?,
-        };
-        protocol::write(&stream, &hello)?;
-        let mut answers = BufReader::new(stream.try_clone()?);
+        });
+        let socket = server.socket().try_clone()?;
         thread::spawn(move || {
             let cause = loop {
-                match protocol::read(&mut answers) {
-                    Ok(Some(answer)) => deliver(answer),
-                    Ok(None) => break "it closed the connection".into(),
-                    Err(error) => break error.to_string(),
+                match server.receive(NO_LIMIT) {
+                    Ok(answer) => deliver(answer),
+                    Err(error) => break error,
                 }
             };
             deliver(failure(format!("lost the server: {cause}")));
         });
-        Ok(Self(stream))
+        Ok(Self(socket))
     }
 
     pub fn order(&self, plugin: usize, order: Order) {
@@ -72,46 +68,35 @@ impl Drop for RemoteRanks {
 }
 
 /// Serves one run.
-pub fn serve(address: &str, libraries: &[PathBuf], options: &Options) -> Result<()> {
-    let listener =
-        rendezvous::listen(address).with_context(|| format!("cannot listen on {address}"))?;
-    let is_hello = |call| matches!(call, Call::Hello { .. });
-    let stream = rendezvous::accept(listener, protocol::COMMAND, None, is_hello)?;
-    let stream = stream.context("no client called")?;
-    let client = stream.peer_addr()?;
-    let outcome = relay(&stream, libraries, options);
+pub fn serve(address: &Address, libraries: &[PathBuf], options: &Options) -> Result<()> {
+    let client = Listener::open(address, COMMAND, "--listen")?.accept(None)?;
+    let mut client = client.context("no client called")?;
+    let outcome = relay(&mut client, libraries, options);
     if let Err(error) = &outcome {
-        let _ = protocol::write(&stream, &failure(format!("{error:#}")));
+        client.send(&failure(format!("{error:#}")));
     }
-    outcome.with_context(|| format!("the run with {client} failed"))
+    outcome.with_context(|| format!("the run with {} failed", client.peer))
 }
 
-fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result<()> {
-    stream.set_nodelay(true)?;
-    let mut calls = BufReader::new(TimedStream::new(stream.try_clone()?, options.timeout()));
+fn relay(client: &mut Channel, libraries: &[PathBuf], options: &Options) -> Result<()> {
     let Call::Hello {
-        version,
         plugins,
         patience_ms,
-    } = next_call(&mut calls, options.timeout())?
+    } = client.receive(options.timeout())?
     else {
         bail!("the client did not introduce itself");
     };
-    ensure!(
-        version == VERSION,
-        "the client is version {version}, the server {VERSION}"
-    );
     ensure!(
         plugins == libraries.len(),
         "give --against on both hosts or on neither"
     );
     let timeout = options.timeout() + Duration::from_millis(patience_ms);
 
-    let writer = Arc::new(Mutex::new(stream.try_clone()?));
+    let writer = Arc::new(Mutex::new(client.socket().try_clone()?));
     let first_failure = Arc::new(Mutex::new(None));
     let failures = Arc::clone(&first_failure);
     let placement = Placement {
-        device: options.device,
+        device: options.device.as_deref(),
         peer_is_local: false,
     };
     let ranks = LocalRanks::start(libraries, placement, move |answer| {
@@ -121,7 +106,7 @@ fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result
         let _ = protocol::write(&*writer.lock(), &answer);
     })?;
     loop {
-        match next_call(&mut calls, timeout) {
+        match client.receive(timeout) {
             Ok(Call::Order { plugin, order }) => ranks.order(plugin, &order)?,
             Ok(Call::Goodbye) => return Ok(()),
             Ok(Call::Hello { .. }) => bail!("the client introduced itself twice"),
@@ -130,14 +115,6 @@ fn relay(stream: &TcpStream, libraries: &[PathBuf], options: &Options) -> Result
                 return Err(reason.map_or(error, anyhow::Error::msg));
             }
         }
-    }
-}
-
-fn next_call(calls: &mut BufReader<TimedStream>, limit: Duration) -> Result<Call> {
-    calls.get_mut().deadline = Instant::now() + limit;
-    match protocol::read(calls) {
-        Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("the client fell silent"),
-        call => call?.context("the client left before the end"),
     }
 }
 

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::options::format_size;
 use super::protocol::{Identity, Memory};
+use crate::style::listed;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -22,6 +23,8 @@ pub struct PluginReport {
     #[serde(flatten)]
     pub identity: Identity,
     pub transport: String,
+    /// This host's NICs that carried the data, if the plugin tells.
+    pub nics: Vec<String>,
     pub memory: Memory,
     pub results: Vec<Row>,
 }
@@ -102,6 +105,13 @@ impl fmt::Display for Report {
                 Memory::Host => ", host buffers: it takes no GPU pointers",
             };
             writeln!(f, ", device {device} ({library}, v{abi}){buffers}")?;
+            if plugin.nics.iter().any(|nic| !plugin.identity.has_nic(nic)) {
+                let nics = listed(&plugin.nics);
+                writeln!(
+                    f,
+                    "The data went over {nics}, so these are not {device}'s figures."
+                )?;
+            }
         }
         let ends = match &self.peer {
             Some(peer) => &format!("this host and {peer}"),

@@ -96,6 +96,7 @@ mod tests {
         let [ours, theirs] = hosts.map(|(fitting_profile, milliseconds)| HostReport {
             host: String::new(),
             failures: Vec::new(),
+            unplugged: Vec::new(),
             nics: Ok(Vec::new()),
             probes: Ok(Vec::new()),
             round_trip: Some(Duration::from_millis(milliseconds)),

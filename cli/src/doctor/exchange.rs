@@ -1,26 +1,33 @@
-//! The exchange between two `braid doctor` processes: they swap handles, probe each other at the
-//! same time, and swap their results.
+//! Two doctors, as a check of two hosts. The one that listens is the root. Both probe every route to
+//! the other, and then send test traffic on the rails that work.
 
-use std::io::{self, BufReader, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
-use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use braid::tools::checkup::{Checkup, Finding, Nic, Probe, Severity};
+use anyhow::{Context, Result, anyhow, bail};
+use braid::tools::checkup::{Device, Finding, Nic, Probe, Severity, Topic, Unplugged};
 use braid::tools::profile::{Profile, Tuning};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Address, Options};
-use crate::rendezvous::{self, TimedStream};
+use super::Options;
+use super::matrix::{Matrix, State};
+use crate::blame;
+use crate::check::agent::{Agent, Introduction, Order, Probed};
+use crate::check::hosts::Hosts;
+use crate::check::rails;
+use crate::check::survey::{Pair, Plan, Survey, Verdict};
+use crate::meeting::{self, Listener};
 
 const COMMAND: &str = "doctor";
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// This is time for some thousands of packets, even on a slow port.
+const SAMPLE_TIME: Duration = Duration::from_millis(300);
 
+/// What both doctors learn.
+#[derive(Serialize, Deserialize)]
 pub struct Exchange {
-    stream: BufReader<TimedStream>,
-    timeout: Duration,
+    /// This host's report, and the peer's.
+    pub sides: [HostReport; 2],
+    /// What the test traffic has shown.
+    pub findings: Vec<Finding>,
 }
 
 /// One host's results.
@@ -29,6 +36,7 @@ pub struct HostReport {
     pub host: String,
     /// The failures that the host found by itself.
     pub failures: Vec<Finding>,
+    pub unplugged: Vec<Unplugged>,
     /// The host's NICs, or why its engine did not start.
     pub nics: Result<Vec<Nic>, String>,
     /// The host's probes, or why it could not reach the other engine. Empty if either did not
@@ -41,135 +49,122 @@ pub struct HostReport {
     pub fitting_profile: Profile,
 }
 
-/// The greeting never changes, so that any two releases can detect a mismatch.
-#[derive(Serialize, Deserialize)]
-struct Greeting {
-    braid_doctor: String,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Offer {
-    handle: Option<Vec<u8>>,
-    probing_seconds: u16,
-}
-
 impl Exchange {
     /// Returns `None` if the options name no peer.
-    pub fn connect(options: &Options) -> Result<Option<Self>> {
-        let timeout = options.timeout();
-        let stream = match (&options.listen, &options.peer) {
-            (Some(address), _) => accept_peer(address, timeout)?,
-            (_, Some(address)) => connect_to_peer(address, timeout)?,
-            _ => return Ok(None),
+    pub fn run(options: &Options, agent: Agent) -> Result<Option<Self>> {
+        let timeout = agent.timeout;
+        if let Some(address) = &options.peer {
+            let mut root = meeting::join(address, COMMAND, "braid doctor --listen", timeout)?;
+            let mut exchange: Self = agent.serve(&mut root)?;
+            exchange.sides.reverse();
+            return Ok(Some(exchange));
+        }
+        let Some(address) = &options.listen else {
+            return Ok(None);
         };
-        stream.set_nodelay(true)?;
-        let stream = BufReader::new(TimedStream::new(stream, timeout));
-        Ok(Some(Self { stream, timeout }))
-    }
-
-    /// Returns our report and the peer's.
-    pub fn run(
-        mut self,
-        checkup: &Checkup,
-        findings: &[Finding],
-    ) -> Result<(HostReport, HostReport)> {
-        let peer = self.stream.get_ref().stream.peer_addr()?;
-        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let sides = self.probe_and_swap(checkup, findings);
-        sides.with_context(|| format!("the meeting with {peer} failed"))
-    }
-
-    fn probe_and_swap(
-        &mut self,
-        checkup: &Checkup,
-        findings: &[Finding],
-    ) -> Result<(HostReport, HostReport)> {
-        let braid_doctor = VERSION.into();
-        let Greeting { braid_doctor } = self.swap(&Greeting { braid_doctor }, self.timeout)?;
-        ensure!(
-            braid_doctor == VERSION,
-            "the other end is version {braid_doctor} and this one {VERSION}; run the same Braid \
-             release on both hosts"
-        );
-        // The prober answers the peer's probes, so it must live until the peer has reported.
-        let prober = checkup.prober();
-        let offer = Offer {
-            handle: prober.as_ref().ok().map(|prober| prober.handle()),
-            probing_seconds: self.timeout.as_secs().try_into()?,
-        };
-        let offer: Offer = self.swap(&offer, self.timeout)?;
-        let failures = findings
-            .iter()
-            .filter(|it| it.severity == Severity::Failure);
-        let probed = match (&prober, &offer.handle) {
-            (Ok(prober), Some(handle)) => prober.probe(handle, self.timeout),
-            _ => Ok(Default::default()),
-        };
-        let ours = HostReport {
-            host: checkup.host.host.clone(),
-            failures: failures.cloned().collect(),
-            nics: (prober.as_ref().map(|prober| prober.nics())).map_err(String::clone),
-            round_trip: probed.as_ref().ok().and_then(|(_, round_trip)| *round_trip),
-            probes: probed.map(|(probes, _)| probes),
-            tuning: checkup.tuning,
-            fitting_profile: checkup.fitting_profile,
-        };
-        let probing = Duration::from_secs(offer.probing_seconds.into());
-        let theirs = self.swap(&ours, probing + self.timeout)?;
-        Ok((ours, theirs))
-    }
-
-    fn swap<T: Serialize + DeserializeOwned + Sync>(
-        &mut self,
-        ours: &T,
-        wait: Duration,
-    ) -> Result<T> {
-        let writer = TimedStream::new(self.stream.get_ref().stream.try_clone()?, wait);
-        self.stream.get_mut().deadline = writer.deadline;
-        // Both ends write first, and may write more than the sockets hold. A failed write shows up
-        // as a failed read.
-        let theirs = thread::scope(|scope| {
-            scope.spawn(|| rendezvous::write(writer, ours));
-            rendezvous::read(&mut self.stream, COMMAND)
+        let deadline = Some(Instant::now() + timeout);
+        let caller = Listener::open(address, COMMAND, "--listen")?.accept(deadline)?;
+        let caller = caller.ok_or_else(|| {
+            anyhow!(
+                "nobody called within {timeout:?}; run `braid doctor --peer` on the other host \
+                 meanwhile, or raise --timeout"
+            )
+        })?;
+        let failed = format!("the meeting with {} failed", caller.peer);
+        let exchange = Hosts::lead(agent, COMMAND, vec![caller], |hosts| {
+            Self::lead(hosts, timeout)
         });
-        const FIX: &str = "check that `braid doctor` is what runs there";
-        match theirs {
-            Ok(Some(theirs)) => Ok(theirs),
-            Ok(None) => bail!("the other end hung up; {FIX}"),
-            Err(cause) if cause.kind() == ErrorKind::WouldBlock => {
-                bail!("the other end was silent for {wait:?}; {FIX}")
-            }
-            Err(cause) => bail!("{cause}; {FIX}"),
+        exchange.map(Some).context(failed)
+    }
+
+    fn lead(hosts: &mut Hosts, timeout: Duration) -> Result<Self> {
+        let [Some(ours), Some(theirs)] = &hosts.introduce(timeout)[..] else {
+            bail!(
+                "{}",
+                hosts.loss(1).or(hosts.loss(0)).cloned().unwrap_or_default()
+            );
+        };
+        let probe = |own: &Introduction, other: &Introduction| {
+            let handle = own
+                .engine
+                .as_ref()
+                .and(other.engine.as_ref())
+                .ok()?
+                .handle
+                .clone();
+            Some(Order::Probe {
+                handle,
+                limit: timeout,
+            })
+        };
+        let mut probed = hosts
+            .ask(vec![probe(ours, theirs), probe(theirs, ours)])
+            .into_iter();
+        let sides = [ours, theirs].map(|it| HostReport::new(it, probed.next().flatten()));
+        let matrix = Matrix::judge(&sides[0], &sides[1], &mut Vec::new());
+        let findings = matrix.map_or(Vec::new(), |it| find_losses(hosts, [ours, theirs], &it));
+        match hosts.loss(1) {
+            Some(cause) => bail!("{cause}"),
+            None => Ok(Self { sides, findings }),
         }
     }
 }
 
-fn connect_to_peer(address: &Address, timeout: Duration) -> Result<TcpStream> {
-    rendezvous::connect((&*address.host, address.port), COMMAND, timeout).map_err(|cause| {
-        anyhow!(
-            "cannot reach {address}: {cause}; start `braid doctor --listen` there, and check the \
-             name and any firewall"
-        )
-    })
+/// A probe passes a cable that loses one packet in ten, so only traffic shows that.
+fn find_losses(hosts: &mut Hosts, both: [&Introduction; 2], matrix: &Matrix) -> Vec<Finding> {
+    let devices = both.map(Introduction::devices);
+    let device = |nic: blame::Nic| -> &Device { &devices[nic.host][nic.index] };
+    let mut rails = rails::of(&devices);
+    rails.retain(|rail| {
+        let &[a, b] = &rail[..] else { return false };
+        let mut pairs = matrix
+            .pairs
+            .iter()
+            .filter(|pair| pair.state == State::Works);
+        device(a).address.is_none_or(|(ip, _)| !ip.is_loopback())
+            && pairs.any(|pair| pair.local == device(a).name && pair.remote == device(b).name)
+    });
+    let plan = Plan {
+        all_pairs: false,
+        sample_time: SAMPLE_TIME,
+        least_rate: 0.0,
+    };
+    let survey = Survey::run(hosts, &devices, &rails, &plan, |_, _| {});
+    let is_bad = |pair: &&Pair| pair.is_repeated && pair.verdict >= Verdict::Lossy;
+    let finding = |pair: &Pair| {
+        let name = |nic: blame::Nic| format!("{} on {}", device(nic).name, both[nic.host].host);
+        let (state, figures) = survey.describe(pair);
+        Topic::Peer.failure(format!(
+            "the link from {} to {} {state}: {figures}; check both NICs' cables and switch ports, \
+             or run braid check on three hosts or more to tell which end is at fault",
+            name(pair.from),
+            name(pair.to)
+        ))
+    };
+    survey.pairs.iter().filter(is_bad).map(finding).collect()
 }
 
-fn accept_peer(address: &Address, timeout: Duration) -> Result<TcpStream> {
-    // The IPv6 socket accepts IPv4 too. The second address is for a kernel without IPv6.
-    let everywhere: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
-    let everywhere = everywhere.map(|ip| SocketAddr::new(ip, address.port));
-    let listener = match &*address.host {
-        "" => rendezvous::listen(&everywhere[..]),
-        host => rendezvous::listen((host, address.port)),
-    };
-    let listener = listener.map_err(|cause: io::Error| {
-        anyhow!("cannot listen on {address}: {cause}; give --listen another address or port")
-    })?;
-    let deadline = Some(Instant::now() + timeout);
-    let caller = rendezvous::accept(listener, COMMAND, deadline, |_: Greeting| true);
-    caller.context("cannot take a call")?.ok_or_else(|| {
-        anyhow!(
-            "nobody called within {timeout:?}; run `braid doctor --peer` on the other host \
-             meanwhile, or raise --timeout"
-        )
-    })
+impl HostReport {
+    fn new(introduction: &Introduction, probed: Option<Probed>) -> Self {
+        let Introduction {
+            host,
+            mut findings,
+            unplugged,
+            engine,
+            tuning,
+            fitting_profile,
+        } = introduction.clone();
+        findings.retain(|finding| finding.severity == Severity::Failure);
+        let probed = probed.unwrap_or(Ok(Default::default()));
+        Self {
+            host,
+            failures: findings,
+            unplugged,
+            nics: engine.map(|engine| engine.nics),
+            round_trip: probed.as_ref().ok().and_then(|(_, round_trip)| *round_trip),
+            probes: probed.map(|(probes, _)| probes),
+            tuning,
+            fitting_profile,
+        }
+    }
 }

@@ -2,12 +2,13 @@
 
 use std::net::IpAddr;
 
-use braid::tools::checkup::{Finding, Nic, Probe, ProbeOutcome, Severity, Topic};
+use braid::tools::checkup::{Finding, Nic, Probe, ProbeOutcome, Severity, Topic, Unplugged};
 use braid::tools::profile::Tuning;
 use braid::tools::report::Transport;
 use serde::Serialize;
 
 use super::exchange::HostReport;
+use crate::style::listed;
 
 #[derive(Serialize)]
 pub struct Matrix {
@@ -59,6 +60,7 @@ struct End<'a> {
     host: &'a str,
     nics: &'a [Nic],
     probes: &'a [Probe],
+    unplugged: &'a [Unplugged],
 }
 
 impl Matrix {
@@ -90,8 +92,8 @@ impl Matrix {
             host: theirs.host.into(),
             pairs: (transports.flat_map(|transport| pairs(transport, ours, theirs))).collect(),
         };
-        findings.extend(matrix.unusable_nics(ours, theirs.host, |pair| &pair.local));
-        findings.extend(matrix.unusable_nics(theirs, ours.host, |pair| &pair.remote));
+        findings.extend(matrix.unusable_nics(ours, theirs, |pair| &pair.local));
+        findings.extend(matrix.unusable_nics(theirs, ours, |pair| &pair.remote));
         findings.extend(matrix.warnings());
         if matrix.pairs.iter().any(|pair| pair.state == State::Unknown) {
             let message = "time ran out before every pair was probed; raise --timeout";
@@ -114,7 +116,7 @@ impl Matrix {
     }
 
     /// Reports the NICs with no working pair. A single dead pair is normal between separate rails.
-    fn unusable_nics(&self, end: End, other: &str, name_in: fn(&Pair) -> &String) -> Vec<Finding> {
+    fn unusable_nics(&self, end: End, peer: End, name_in: fn(&Pair) -> &String) -> Vec<Finding> {
         let has_ports = end.nics.iter().any(|nic| nic.transport == Transport::Verbs);
         let judge = |Nic { name, transport }: &Nic| {
             let pairs = self.pairs.iter().filter(|it| it.transport == *transport);
@@ -128,8 +130,22 @@ impl Matrix {
                 _ if has_ports => (Severity::Warning, "NCCL_SOCKET_IFNAME"),
                 _ => (Severity::Failure, "NCCL_SOCKET_IFNAME"),
             };
-            let host = end.host;
-            let message = if pairs.is_empty() {
+            let (host, other) = (end.host, peer.host);
+            // A port that is down on both hosts was most likely never cabled.
+            let unplugged = peer
+                .unplugged
+                .iter()
+                .filter(|it| it.transport == *transport);
+            let unplugged =
+                unplugged.filter(|it| end.unplugged.iter().all(|own| own.name != it.name));
+            let unplugged: Vec<_> = unplugged.map(|it| &it.name).collect();
+            let message = if !unplugged.is_empty() {
+                format!(
+                    "{} on {other} has no link, which leaves {name} on {host} nothing to reach; \
+                     check the cable and the switch port at {other}",
+                    listed(&unplugged)
+                )
+            } else if pairs.is_empty() {
                 format!(
                     "{name} on {host} is of no use, since {other} has no RDMA port; give it one, \
                      or set BRAID_TRANSPORTS=tcp on both"
@@ -152,6 +168,7 @@ impl<'a> End<'a> {
             host: &side.host,
             nics: side.nics.as_ref().ok()?,
             probes: side.probes.as_ref().ok()?,
+            unplugged: &side.unplugged,
         })
     }
 

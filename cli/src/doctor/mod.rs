@@ -9,7 +9,6 @@ mod sources;
 mod text;
 
 use std::cmp::Reverse;
-use std::fmt;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -24,6 +23,8 @@ use self::gpus::GpuPair;
 use self::matrix::Matrix;
 use self::sources::Setting;
 pub use self::sources::Sources;
+use crate::check::agent::Agent;
+use crate::meeting::Address;
 use crate::style;
 
 /// `--json` prints these fields under these names, so none may be renamed or removed.
@@ -42,23 +43,38 @@ struct Diagnosis {
     findings: Vec<Finding>,
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+/// What this host can tell by itself, with the settings that a job would have.
+pub fn examine() -> (Sources, Checkup, Vec<Finding>) {
     let (sources, mut findings) = Sources::gather();
     let mut checkup = Checkup::of(|name| sources.value(name));
     findings.append(&mut checkup.findings);
-    let run = |exchange: Exchange| exchange.run(&checkup, &findings);
-    let peer = Exchange::connect(options).and_then(|exchange| exchange.map(run).transpose());
-    let sides = peer.unwrap_or_else(|error| {
+    (sources, checkup, findings)
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let (sources, checkup, mut findings) = examine();
+    let agent = Agent {
+        checkup: &checkup,
+        findings: &findings,
+        timeout: Duration::from_secs(options.timeout.into()),
+    };
+    let exchange = Exchange::run(options, agent).unwrap_or_else(|error| {
         // What is known of this host is still worth printing.
         findings.push(Topic::Peer.failure(format!("{error:#}")));
         None
     });
-    let peer =
-        (sides.as_ref()).and_then(|(ours, theirs)| Matrix::judge(ours, theirs, &mut findings));
-    let profile = match (&sides, &peer) {
-        (Some((ours, theirs)), Some(matrix)) => Advice::for_pair(ours, theirs, matrix),
-        _ => Advice::for_host(&checkup),
-    };
+    let (mut peer, mut profile) = (None, Advice::for_host(&checkup));
+    if let Some(Exchange {
+        sides: [ours, theirs],
+        findings: losses,
+    }) = exchange
+    {
+        peer = Matrix::judge(&ours, &theirs, &mut findings);
+        findings.extend(losses);
+        if let Some(matrix) = &peer {
+            profile = Advice::for_pair(&ours, &theirs, matrix);
+        }
+    }
     let firmware = (options.firmware).then(|| checkup.time_firmware(&mut findings));
     let gpu_pairs = (options.gpus).then(|| gpus::examine(&checkup, &mut findings));
     findings.sort_by_key(|finding| Reverse(finding.severity));
@@ -81,7 +97,6 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(ExitCode::from(u8::from(!diagnosis.healthy)))
 }
 
-const DEFAULT_PORT: u16 = 18620;
 const MORE_HELP: &str = "\
 Run it where the job runs: in its container, as its user, with its environment.
 
@@ -89,6 +104,8 @@ Examples:
   braid doctor                 this host
   braid doctor --listen        on one host, and on another:
   braid doctor --peer node7    probe every pair of NICs between the two
+
+`braid check` measures the NICs of many hosts.
 
 Exit status: 0 if there are at most warnings, 1 after a failure, 2 for a wrong command line.";
 
@@ -113,86 +130,15 @@ pub struct Options {
 
     /// Wait for one `braid doctor --peer`, at ADDRESS, ADDRESS:PORT or :PORT [default: every
     /// address, port 18620]
-    #[arg(long, value_name = "ADDRESS", value_parser = parse_address, conflicts_with = "peer")]
+    #[arg(long, value_name = "ADDRESS", value_parser = Address::parse, conflicts_with = "peer")]
     #[arg(num_args = 0..=1, default_missing_value = "")]
     pub listen: Option<Address>,
 
     /// Probe every pair of NICs with the `braid doctor --listen` at HOST or HOST:PORT
-    #[arg(long, value_name = "HOST", value_parser = parse_peer)]
+    #[arg(long, value_name = "HOST", value_parser = Address::parse_peer)]
     pub peer: Option<Address>,
 
     /// How long to wait for the peer, and then how long to probe at most
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u16).range(1..))]
     timeout: u16,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address {
-    /// Empty for every address of this host.
-    pub host: String,
-    pub port: u16,
-}
-
-impl Options {
-    pub fn timeout(&self) -> Duration {
-        Duration::from_secs(self.timeout.into())
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.host.contains(':') {
-            write!(f, "[{}]:{}", self.host, self.port)
-        } else {
-            write!(f, "{}:{}", self.host, self.port)
-        }
-    }
-}
-
-fn parse_peer(text: &str) -> Result<Address, &'static str> {
-    let address = Some(parse_address(text)?).filter(|address| !address.host.is_empty());
-    address.ok_or("expected the peer's name or address")
-}
-
-fn parse_address(text: &str) -> Result<Address, &'static str> {
-    let bracketed = text.strip_prefix('[').and_then(|it| it.split_once(']'));
-    let (host, port) = match bracketed {
-        Some((host, "")) => (host, None),
-        Some((host, rest)) => (host, Some(rest.strip_prefix(':').unwrap_or_default())),
-        // A bare IPv6 address.
-        None if text.matches(':').count() > 1 => (text, None),
-        None => (text.split_once(':')).map_or((text, None), |(host, port)| (host, Some(port))),
-    };
-    // The resolver would take a bare number for an IPv4 address.
-    if host.parse::<u32>().is_ok() {
-        return Err("a port needs a colon before it");
-    }
-    let port = port.map_or(Ok(DEFAULT_PORT), str::parse);
-    Ok(Address {
-        host: host.into(),
-        port: port.map_err(|_| "expected a port from 0 to 65535 after the colon")?,
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn addresses_may_leave_out_their_port() {
-        for (text, whole) in [
-            ("node7", "node7:18620"),
-            ("node7:9", "node7:9"),
-            ("192.0.2.1", "192.0.2.1:18620"),
-            ("2001:db8::1", "[2001:db8::1]:18620"),
-            ("[2001:db8::1]", "[2001:db8::1]:18620"),
-            ("[fe80::1%eth0]:9", "[fe80::1%eth0]:9"),
-            (":9", ":9"),
-        ] {
-            assert_eq!(parse_address(text).unwrap().to_string(), whole);
-        }
-        for text in ["", ":9", "9", "node7:", "node7:65536", "[::1]9"] {
-            assert!(parse_peer(text).is_err(), "{text}");
-        }
-    }
 }

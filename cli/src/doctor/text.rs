@@ -272,9 +272,13 @@ fn ports_of_gpu(pairs: &[GpuPair]) -> Table {
     table
 }
 
-fn verdict(Diagnosis { findings, .. }: &Diagnosis) -> String {
+fn verdict(Diagnosis { findings, peer, .. }: &Diagnosis) -> String {
     if findings.is_empty() {
-        return style::paint(GOOD, "No problem found.") + "\n";
+        let limit = match peer {
+            Some(_) => "",
+            None => " No cable was tried; braid check finds dead, slow and lossy ones.",
+        };
+        return style::paint(GOOD, "No problem found.") + limit + "\n";
     }
     let mut text = String::new();
     for finding in findings {

@@ -47,6 +47,9 @@ metrics! {
     LONGEST_STALL = "braid_longest_stall_seconds", "The longest wait that is going on, by cause.";
     LONGEST_LISTEN = "braid_longest_listen_seconds", "The longest wait for a sender to connect.";
     NIC_UP = "braid_nic_up", "1 if the rank can use the NIC.";
+    NIC_DRAINED = "braid_nic_drained", "1 if braid drain keeps the rank off the NIC.";
+    LOST_STANDBYS = "braid_lost_standbys", "Standby paths that have died and have not come back.";
+    FALLBACK_LINKS = "braid_fallback_links", "Links that use TCP between two RDMA hosts.";
     PORT_RETRIES = "braid_port_retries_total", "Retries that an RDMA port counted, for all its users.";
 }
 
@@ -58,9 +61,11 @@ const PEER_STATES: [PeerState; 7] = {
     use PeerState::*;
     [Ok, Closed, Connecting, Degraded, Waiting, Down, Failed]
 };
-const PATH_STATES: [PathState; 7] = {
+const PATH_STATES: [PathState; 8] = {
     use PathState::*;
-    [Active, Silent, Down, Held, Avoided, Standby, Closed]
+    [
+        Active, Silent, Down, Held, Avoided, Standby, Drained, Closed,
+    ]
 };
 const CAUSES: [Cause; 6] = {
     use Cause::*;
@@ -87,6 +92,8 @@ pub fn describe(ranks: &[Rank]) -> Page {
         let number = report.process.rank.map(|it| it.to_string());
         let own = Labels::default().and("pid", &rank.pid.to_string());
         let own = own.and("rank", &number.unwrap_or_default());
+        // Prometheus has a label `job` of its own.
+        let own = (report.job.iter()).fold(own, |labels, job| labels.and("job_id", job));
         let names = own.and("host", &report.process.host);
         // Arguments may hold secrets.
         let program = rank.command.split(' ').next().unwrap_or_default();
@@ -164,10 +171,20 @@ fn add_readings(page: &mut Page, own: &Labels, report: &Report) {
 }
 
 fn add_nics(page: &mut Page, own: &Labels, report: &Report) {
+    let paths = report.peers.iter().flat_map(|peer| &peer.paths);
+    let lost = paths.filter(|path| path.is_lost_standby);
+    let lost = count_by_value([], lost.map(|path| (path.transport, &path.local.nic)));
     for nic in report.nics.iter().take(MAX_ENTRIES) {
         let labels = own.and("transport", &label_of(nic.transport));
         let works = nic.problem.is_none();
-        page.raise_to(NIC_UP, &labels.and("nic", &nic.name), works.into());
+        let labels = labels.and("nic", &nic.name);
+        page.raise_to(NIC_UP, &labels, works.into());
+        page.raise_to(NIC_DRAINED, &labels, nic.is_drained.into());
+        page.add(
+            LOST_STANDBYS,
+            &labels,
+            *lost.get(&(nic.transport, &nic.name)).unwrap_or(&0.0),
+        );
         // Every rank reads the same counter, so a sum over ranks would multiply it.
         if let Some(retries) = nic.port_retries {
             let port = Labels::default().and("nic", &nic.name);
@@ -183,6 +200,11 @@ fn add_peers(page: &mut Page, own: &Labels, report: &Report) {
     for (direction, links) in [(Direction::Send, sending), (Direction::Receive, receiving)] {
         page.add(LINKS, &own.and("direction", &label_of(direction)), links);
     }
+    page.add(
+        FALLBACK_LINKS,
+        own,
+        peers().map(|peer| f64::from(peer.fallback_links)).sum(),
+    );
     for (state, count) in count_by_value(PEER_STATES, peers().map(|peer| peer.state)) {
         page.add(PEERS, &own.and("state", &label_of(state)), count);
     }

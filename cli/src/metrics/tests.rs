@@ -27,6 +27,7 @@ fn peer(number: u32) -> Peer {
         state: PeerState::Down,
         sending_links: 2,
         receiving_links: 3,
+        fallback_links: 1,
         stalls: vec![Stall {
             direction,
             cause: Cause::PathDown,
@@ -63,6 +64,7 @@ fn rank(pid: u32, number: u32, peers: u32) -> Rank {
             name: nic.clone(),
             transport,
             problem: Some("down".into()),
+            is_drained: false,
             port_retries: Some(pid.into()),
         }],
         totals: vec![Total {
@@ -80,6 +82,7 @@ fn rank(pid: u32, number: u32, peers: u32) -> Rank {
         ..Report::default()
     };
     Rank {
+        answer: None,
         pid,
         command: "python".into(),
         problem: None,

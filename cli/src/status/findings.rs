@@ -1,22 +1,21 @@
 //! The sentences that say who waits for whom, since when and why, and what has happened lately.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
+use std::collections::{BTreeMap, HashSet};
 
 use anstyle::Style;
 use braid::tools::report::{
     Cause, Condition, Direction, End, EventKind, Path, PathState, Peer, Stall,
 };
 
-use super::figures;
-use super::line::{Line, wrap};
 use super::view::View;
+use crate::figures;
+use crate::line::{Line, wrap};
 use crate::ranks::Rank;
 use crate::style::{BAD, FAINT, GOOD, WARNING, counted};
 
 /// This matches the time after which the plugin reports a wait.
-const NOTABLE_LISTEN_SECONDS: f64 = 2.0;
+pub const NOTABLE_LISTEN_SECONDS: f64 = 2.0;
 const SHOWN_EVENTS: usize = 5;
 
 pub struct Finding {
@@ -69,11 +68,19 @@ pub fn of(view: &View) -> Vec<Finding> {
             let text = format!("{name}: {problem}");
             add(Cause::PathDown, 0.0, false, text, Vec::new());
         }
+        for nic in report.nics.iter().filter(|nic| nic.is_drained) {
+            let text = format!("{name}: {} is drained, until braid undrain", nic.name);
+            add(Cause::InTransit, 0.0, false, text, Vec::new());
+        }
+        if let Some(text) = lost_standbys(rank) {
+            let advice = "Links cannot fail over to it. Check both NICs' cables and switch ports.";
+            add(Cause::InTransit, 0.0, false, text, vec![advice.into()]);
+        }
         for peer in &report.peers {
             for stall in &peer.stalls {
                 let advice = advice(stall.cause).to_owned();
                 let details = stall.detail.iter().cloned().chain([advice]).collect();
-                let text = sentence(view, rank, peer, stall);
+                let text = sentence(rank, peer, stall);
                 add(stall.cause, stall.seconds, true, text, details);
             }
         }
@@ -84,7 +91,7 @@ pub fn of(view: &View) -> Vec<Finding> {
             let text = format!(
                 "{name} waits for {} to connect, {}",
                 counted(report.listeners as usize, "sender"),
-                since(view, report.longest_listen_seconds)
+                since(rank, report.longest_listen_seconds)
             );
             let advice = "A peer has not reached the operation yet, or cannot reach this host. \
                  Run braid status on the other hosts.";
@@ -140,6 +147,33 @@ fn impaired_paths(rank: &Rank) -> Vec<(String, &'static str)> {
     found
 }
 
+fn lost_standbys(rank: &Rank) -> Option<String> {
+    let mut lost = rank.peers().iter().flat_map(|peer| {
+        let paths = peer.paths.iter().filter(|path| path.is_lost_standby);
+        paths.map(move |path| (peer, path))
+    });
+    let (peer, path) = lost.next()?;
+    let (transport, local, remote) = (
+        path.transport.name(),
+        name_of(&path.local),
+        name_of(&path.remote),
+    );
+    let text = format!(
+        "{} has lost a standby to {} ({transport} {local} > {remote})",
+        rank.name(),
+        peer.process
+    );
+    Some(
+        match lost
+            .filter(|it| it.0.process != peer.process || it.1.local != path.local)
+            .count()
+        {
+            0 => text,
+            more => format!("{text}, and {more} more"),
+        },
+    )
+}
+
 pub fn name_of(end: &End) -> &str {
     match &*end.nic {
         "" => &end.address,
@@ -167,37 +201,41 @@ fn path_advice(condition: Condition, is_avoided: bool) -> &'static str {
 /// The recent events, the latest first. Links that migrated together are reported once.
 pub fn events(view: &View) -> Vec<Finding> {
     let ranks = view.ranks.iter().filter(|rank| rank.problem.is_none());
-    let events = ranks.flat_map(|rank| rank.report.events.iter().map(move |event| (rank, event)));
+    let events = ranks.flat_map(|rank| {
+        let events = rank.report.events.iter();
+        events.map(move |event| (rank.report.unix_time - event.seconds_ago, rank, event))
+    });
     let mut events: Vec<_> = events.collect();
-    // If both ends are on this host, keep the sender's event, which names the cause.
-    let is_here = |id: &str| view.ranks.iter().any(|it| it.report.process.id == id);
-    events.retain(|(_, it)| it.direction == Direction::Send || !is_here(&it.peer.id));
-    events.sort_by(|a, b| a.1.seconds_ago.total_cmp(&b.1.seconds_ago));
-    events.dedup_by(|(rank, a), (other, b)| {
+    // If both ends are in the view, keep the sender's event, which names the cause.
+    let here: HashSet<_> = view.ranks.iter().map(|it| &it.report.process.id).collect();
+    events.retain(|(.., it)| it.direction == Direction::Send || !here.contains(&it.peer.id));
+    events.sort_by(|a, b| b.0.total_cmp(&a.0));
+    events.dedup_by(|(time, rank, a), (later, other, b)| {
         (rank.pid, a.kind, a.direction, &a.peer) == (other.pid, b.kind, b.direction, &b.peer)
-            && a.seconds_ago - b.seconds_ago < 0.2
+            && *later - *time < 0.2
     });
     let events = events.into_iter().take(SHOWN_EVENTS);
-    let findings = events.map(|(rank, event)| {
-        let (from, to) = match event.direction {
-            Direction::Send => (rank.name(), event.peer.to_string()),
-            Direction::Receive => (event.peer.to_string(), rank.name()),
+    let findings = events.map(|(time, rank, event)| {
+        let place = match (event.kind, event.direction) {
+            (EventKind::Error, _) => rank.name(),
+            (_, Direction::Send) => format!("{} sending to {}", rank.name(), event.peer),
+            (_, Direction::Receive) => format!("{} sending to {}", event.peer, rank.name()),
         };
-        let (ago, kind) = (figures::duration(event.seconds_ago), event.kind.name());
+        let when = match view.is_merged {
+            true => clock(time),
+            false => format!("{} ago", figures::duration(event.seconds_ago)),
+        };
         Finding {
             is_trouble: false,
-            style: match event.kind {
-                EventKind::Failover | EventKind::Reconnection => WARNING,
-                EventKind::Failback => GOOD,
-            },
-            text: format!("{ago} ago: {kind}, {from} sending to {to}"),
+            style: if event.kind.is_fault() { WARNING } else { GOOD },
+            text: format!("{when}: {}, {place}", event.kind.name().replace('_', " ")),
             details: vec![event.detail.clone()],
         }
     });
     findings.collect()
 }
 
-pub fn sentence(view: &View, rank: &Rank, peer: &Peer, stall: &Stall) -> String {
+pub fn sentence(rank: &Rank, peer: &Peer, stall: &Stall) -> String {
     let why = match (stall.cause, stall.direction) {
         (Cause::PeerHasNotPosted, Direction::Send) => "the peer has not posted a receive",
         (Cause::PeerHasNotPosted, Direction::Receive) => "the peer has not posted a send",
@@ -217,7 +255,7 @@ pub fn sentence(view: &View, rank: &Rank, peer: &Peer, stall: &Stall) -> String 
         "{} {verb} {}, {}: {why} ({})",
         rank.name(),
         peer.process,
-        since(view, stall.seconds),
+        since(rank, stall.seconds),
         counted(stall.links as usize, "link")
     )
 }
@@ -225,8 +263,8 @@ pub fn sentence(view: &View, rank: &Rank, peer: &Peer, stall: &Stall) -> String 
 fn advice(cause: Cause) -> &'static str {
     match cause {
         Cause::PeerHasNotPosted => {
-            "The network works. Run braid status on the peer's host: a rank that waits for nobody \
-             is the one that is late."
+            "The network works. A rank that waits for nobody is the one that is late, and braid \
+             status --from finds it in the reports of all hosts."
         }
         Cause::InTransit => {
             "Look for retries on the path, and for a GPU or CPU that is overloaded."
@@ -241,16 +279,14 @@ fn advice(cause: Cause) -> &'static str {
     }
 }
 
-/// The time of day `seconds` before the view was taken.
-pub fn clock(view: &View, seconds: f64) -> String {
-    let now = view.time.duration_since(SystemTime::UNIX_EPOCH);
-    let before = Duration::try_from_secs_f64(seconds).unwrap_or_default();
-    let time = now.unwrap_or_default().saturating_sub(before).as_secs();
+/// The time of day.
+pub fn clock(unix_time: f64) -> String {
+    let time = unix_time as u64;
     let (hour, minute, second) = (time / 3600 % 24, time / 60 % 60, time % 60);
     format!("{hour:02}:{minute:02}:{second:02} UTC")
 }
 
-fn since(view: &View, seconds: f64) -> String {
-    let (time, duration) = (clock(view, seconds), figures::duration(seconds));
-    format!("since {time} ({duration})")
+fn since(rank: &Rank, seconds: f64) -> String {
+    let time = clock(rank.report.unix_time - seconds);
+    format!("since {time} ({})", figures::duration(seconds))
 }

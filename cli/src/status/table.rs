@@ -8,10 +8,10 @@ use braid::tools::report::{
 };
 use unicode_width::UnicodeWidthStr;
 
-use super::figures::{self, count, rate};
 use super::findings::name_of;
-use super::line::{Line, pad};
 use super::view::View;
+use crate::figures::{self, count, rate};
+use crate::line::{Line, pad};
 use crate::ranks::Rank;
 use crate::style::{BAD, FAINT, GOOD, HEADING, PLAIN, WARNING, sanitize};
 
@@ -54,9 +54,19 @@ struct Sum {
     counts: Counts,
 }
 
+impl Table {
+    pub fn into_lines(self) -> Vec<Line> {
+        [vec![self.heading], self.rows].concat()
+    }
+}
+
 pub fn of(view: &View, width: usize, with_paths: bool) -> Table {
+    of_ranks(view, &view.ranks, width, with_paths)
+}
+
+pub fn of_ranks(view: &View, ranks: &[Rank], width: usize, with_paths: bool) -> Table {
     let rows_of = |rank| rank_rows(view, rank, with_paths);
-    let rows: Vec<_> = view.ranks.iter().flat_map(rows_of).collect();
+    let rows: Vec<_> = ranks.iter().flat_map(rows_of).collect();
     let widths = rows.iter().map(|row| match row {
         Row::Figures { long_name, .. } => sanitize(long_name).width(),
         Row::Remark(..) | Row::Measured(_) => 0,
@@ -111,18 +121,12 @@ fn rank_rows(view: &View, rank: &Rank, with_paths: bool) -> Vec<Row> {
     // The totals include the peers that have gone.
     sum.counts = Counts::default();
     (rank.report.totals.iter()).for_each(|total| sum.counts += total.counts);
-    let state = match (&rank.problem, peers.first()) {
-        (Some(_), _) => (BAD, "no answer"),
-        (None, Some(worst)) if worst.state == PeerState::Closed => peer_state(PeerState::Ok),
-        (None, Some(worst)) => peer_state(worst.state),
-        (None, None) => (FAINT, "idle"),
-    };
     let mut rows = vec![
         Row::Figures {
             style: HEADING,
             name: rank.name(),
             long_name: rank.name(),
-            state,
+            state: rank_state(rank),
             sum,
         },
         Row::Remark(FAINT, format!("  pid {}: {}", rank.pid, rank.command)),
@@ -196,6 +200,7 @@ fn path_rows(view: &View, rank: &Rank, peer: &Peer) -> Vec<Row> {
                 PathState::Down => (BAD, "down"),
                 PathState::Held => (WARNING, "held"),
                 PathState::Avoided => (WARNING, "avoided"),
+                PathState::Drained => (WARNING, "drained"),
                 PathState::Standby => (FAINT, "standby"),
                 PathState::Closed => (FAINT, "closed"),
             },
@@ -244,6 +249,17 @@ impl Sum {
         if let Some(rate) = view.rate(rank, peer, path) {
             *total.get_or_insert(0.0) += rate;
         }
+    }
+}
+
+pub fn rank_state(rank: &Rank) -> (Style, &'static str) {
+    match rank.peers().iter().map(|peer| peer.state).max() {
+        _ if rank.problem.is_some() => (BAD, "no answer"),
+        Some(worst) if worst > PeerState::Closed => peer_state(worst),
+        _ if rank.report.has_ended => (FAINT, "ended"),
+        _ if rank.report.is_stored => (WARNING, "not ended"),
+        Some(_) => peer_state(PeerState::Ok),
+        None => (FAINT, "idle"),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anstream::{AutoStream, ColorChoice};
 use anyhow::{Context, Result, ensure};
@@ -12,9 +12,9 @@ use crossterm::terminal::{self, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
 
 use super::findings;
-use super::line::{Line, wrap};
 use super::view::View;
 use super::{NO_RANK, seconds, table};
+use crate::line::{Line, wrap};
 use crate::ranks::{self, Selection};
 use crate::style::{FAINT, HEADING, counted};
 
@@ -151,7 +151,15 @@ impl Screen {
         self.scroll = self.scroll.min(table.rows.len().saturating_sub(self.page));
 
         let count = counted(view.ranks.len(), "rank");
-        let title = format!("   {count}   {}", findings::clock(view, 0.0));
+        let title = format!(
+            "   {count}   {}",
+            findings::clock(
+                view.time
+                    .duration_since(UNIX_EPOCH)
+                    .unwrap_or_default()
+                    .as_secs_f64()
+            )
+        );
         let mut keys = "q quit   p paths".to_owned();
         if table.rows.len() > self.page {
             let (first, last, all) = (self.scroll + 1, self.scroll + self.page, table.rows.len());

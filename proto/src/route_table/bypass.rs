@@ -118,8 +118,7 @@ impl Bypassed<'_> {
     }
 
     fn problem(&self) -> Option<String> {
-        let problem = self.info.nic(self.nic)?.addresses.as_ref().err()?;
-        Some(problem.reason())
+        self.info.nic(self.nic)?.problem()
     }
 
     /// Rails need not be joined, so only a route along one is expected to work.

@@ -6,6 +6,7 @@ mod maintenance;
 mod plan;
 mod probe;
 mod reach;
+mod standbys;
 mod unlisted;
 
 use std::cmp::Reverse;
@@ -18,7 +19,9 @@ pub use fallback::FALLBACK_DELAY;
 pub use maintenance::Maintenance;
 pub use plan::{Plan, RouteQuery};
 pub use probe::{PATIENT_STEP_TIME, Patience, PendingProbe};
+pub use standbys::STANDBY_PERIOD;
 
+use self::standbys::StandbyState;
 use self::unlisted::is_listed_among;
 use super::RAILS;
 use super::info::{Fabric, PeerInfo};
@@ -79,6 +82,7 @@ pub struct Entry {
     pub probe: Option<PendingProbe>,
     /// How many links have paths on the route.
     pub users: usize,
+    standby: StandbyState,
 }
 
 /// Which routes a link may take, and which it prefers.
@@ -92,6 +96,8 @@ pub struct RouteConstraints {
     pub standbys: [Standbys; 2],
     /// The NICs at each end of the routes that the link has found slow or lossy.
     pub avoided: [NicSet; 2],
+    /// The link takes only routes between the two devices' own NICs, since it is to measure those.
+    pub is_pinned: bool,
     /// The link may use RDMA.
     pub takes_rdma: bool,
     /// The link may use TCP.
@@ -124,8 +130,9 @@ pub struct RouteCost {
 
 impl RouteConstraints {
     fn admits(&self, route: &Route) -> bool {
+        let is_own = || self.from.contains(route.from.nic) && self.to.contains(route.to.nic);
         match route.fabric {
-            _ if !route.is_in_class(self.class) => false,
+            _ if !route.is_in_class(self.class) || self.is_pinned && !is_own() => false,
             Fabric::InfiniBand | Fabric::RoCE => {
                 let [from, to] = self.standbys.map(|it| it.denied);
                 self.takes_rdma && !from.contains(route.from.nic) && !to.contains(route.to.nic)
@@ -496,6 +503,7 @@ impl Entry {
             record: LazyRecord::default(),
             probe: None,
             users: 0,
+            standby: StandbyState::None,
         }
     }
 
@@ -544,7 +552,9 @@ impl Entry {
 
     fn explain(&self, name: impl Fn(&Route) -> String, now: Instant) -> String {
         let name = name(self.route());
-        if self.record.was_tried() {
+        if self.record.works() && self.users > 0 {
+            format!("{name}: in use, and no probe has failed on it yet")
+        } else if self.record.was_tried() {
             format!("{name}: {}", self.record.history(now))
         } else {
             format!("{name}: its probe has had no answer yet")

@@ -33,6 +33,7 @@ pub fn nic(fabric: Fabric, addresses: &[&str]) -> Nic {
     Nic {
         megabits: None,
         out_of_order: false,
+        is_drained: false,
         name: "nic".into(),
         fabric,
         addresses: Ok(addresses.collect()),

@@ -79,6 +79,7 @@ impl PortState {
             fabric: self.fabric,
             out_of_order: self.out_of_order,
             megabits: self.megabits,
+            is_drained: false,
             addresses,
         }
     }

@@ -1,6 +1,7 @@
 //! The NICs that may carry traffic, kept current as links, addresses and adapters come and go.
 
 mod adapters;
+mod drain;
 
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;

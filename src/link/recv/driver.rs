@@ -17,7 +17,7 @@ use crate::peer::PeerSession;
 use crate::protocol::handshake::Side;
 use crate::protocol::info::Fabric;
 use crate::protocol::link::{Event, Machine, PathStatus, RecvAction, RecvEvent, RecvMachine};
-use crate::protocol::message::{Epoch, LinkMessage};
+use crate::protocol::message::{BlockedReason, Epoch, LinkMessage};
 use crate::protocol::route::Route;
 use crate::protocol::{ExportId, RAILS};
 use crate::sys::staging::Export;
@@ -177,6 +177,10 @@ impl Role for Receiving {
 
     fn bytes_mapped(state: &State) -> u64 {
         state.role.ipc.imports.bytes_copied()
+    }
+
+    fn blocked_reason(state: &State) -> Option<BlockedReason> {
+        state.machine.blocked_reason()
     }
 
     fn snapshot(core: &Arc<Core>, state: &mut State) -> LinkSnapshot {

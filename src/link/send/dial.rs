@@ -64,6 +64,7 @@ async fn open_link(
         to: connect_handle.nics,
         standbys: [device.affinity.standbys, connect_handle.standbys],
         avoided: Default::default(),
+        is_pinned: call.is_pinned,
         takes_rdma: transports.verbs,
         takes_tcp: params.may_use_tcp,
         class: call.traffic_class.unwrap_or(0),

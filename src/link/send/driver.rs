@@ -136,6 +136,10 @@ impl Role for Sending {
         state.machine.sender.bytes_mapped()
     }
 
+    fn blocked_reason(state: &State) -> Option<BlockedReason> {
+        state.machine.blocked_reason(Instant::now())
+    }
+
     fn snapshot(core: &Arc<Core>, state: &mut State) -> LinkSnapshot {
         // The host may have stopped asking, and then nobody else looks for the grant.
         if state.machine.awaits_grant() && state.link().is_open() {

@@ -15,7 +15,7 @@ use futures_channel::oneshot;
 
 use self::ipc_export::IpcExports;
 use self::path_set::{ChunkTrace, PathSet, SendStreams};
-use super::shell::{self, Link};
+use super::shell::{self, Link, Role};
 use crate::error::{Error, Result};
 use crate::memory::{self, Region};
 use crate::peer::{Peer, RouteInterest};
@@ -119,6 +119,15 @@ impl SendLink {
                 PathSet::Streams(_) => Transport::Tcp,
             })
         })?
+    }
+
+    /// The packets that the TCP streams in use have sent, and those of them that were lost.
+    pub fn tcp_packets(&self) -> [u64; 2] {
+        let flows = self.core.with(|state| Sending::path_status(state).flows);
+        let samples = flows.iter().flatten().filter_map(|flow| flow.tcp);
+        samples.fold([0, 0], |[packets, lost], it| {
+            [packets + u64::from(it.packets), lost + u64::from(it.lost)]
+        })
     }
 
     /// The error of a link that takes no more sends.

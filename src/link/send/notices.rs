@@ -16,6 +16,7 @@ use crate::protocol::route::{NicSet, Route};
 use crate::protocol::route_table::RouteConstraints;
 use crate::settings::Transports;
 use crate::sys::fork::PerProcess;
+use crate::telemetry::report::EventKind;
 
 const BYPASS_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -76,10 +77,11 @@ impl Core {
                 self.log_migration(state, reason, &left, cause, paused);
             }
             Notice::NoBetterRoute(cause) if self.session.should_warn(Warning::BadRoute) => {
+                let paths = state.stats.describe();
                 log::warn!(
-                    "a link to {host} has no standby for {}, though {cause}; check that rail's cables and switch ports",
-                    state.stats.describe()
-                )
+                    "a link to {host} has no standby for {paths}, though {cause}; check that rail's cables and switch ports"
+                );
+                (self.session).note(EventKind::SlowPath, format!("{paths}: {cause}"));
             }
             Notice::Outage if self.session.should_warn(Warning::Outage) => log::warn!(
                 "every path to {host} is down, and requests wait for BRAID_PEER_TIMEOUT: {}",
@@ -88,11 +90,14 @@ impl Core {
             Notice::Fallback if peer.with_routes(|it| it.lack_an_rdma_network()) => {
                 self.warn_of_no_rdma_network(&state.stats.routes);
             }
-            Notice::Fallback if self.session.should_warn(Warning::Fallback) => log::warn!(
-                "using TCP with {host}, which is far slower, since no RDMA path works: {}. \
-                 BRAID_FALLBACK_LIMIT makes this an error",
-                peer.with_routes(|routes| routes.explain_rdma(constraints, now))
-            ),
+            Notice::Fallback if self.session.should_warn(Warning::Fallback) => {
+                let cause = peer.with_routes(|routes| routes.explain_rdma(constraints, now));
+                log::warn!(
+                    "using TCP with {host}, which is far slower, since no RDMA path works: {cause}. \
+                     BRAID_FALLBACK_LIMIT makes this an error"
+                );
+                self.session.note(EventKind::Fallback, cause);
+            }
             Notice::Outage | Notice::Fallback | Notice::NoBetterRoute(_) => {}
             Notice::KeepsToRdma(cause) => log::warn!("the link to {host} keeps to RDMA: {cause}"),
         }
@@ -109,6 +114,7 @@ impl Core {
         let what = match reason {
             Reason::Reconnection => "reconnection",
             Reason::Failback => "failback",
+            Reason::Drain => "drain",
             _ => "failover",
         };
         let cause = cause.unwrap_or_else(|| "a better path works".into());

@@ -1,13 +1,13 @@
-//! Makes the reports that commands such as `braid status` read. After the first report, it does
-//! nothing until a command asks.
+//! Makes the reports that commands such as `braid status` read.
 
+pub mod reporter;
 pub mod snapshot;
 pub mod stats;
 mod verdicts;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Instant, UNIX_EPOCH};
 
 use futures_lite::future;
 
@@ -16,21 +16,13 @@ use super::LinkContext;
 use crate::device::{Interface, NicState};
 use crate::peer::{Peer, PeerSession};
 use crate::protocol::handshake::Side;
-use crate::protocol::link::NOTABLE_WAIT;
+use crate::protocol::link::{Condition, NOTABLE_WAIT};
 use crate::protocol::route::Route;
 use crate::protocol::shared_meter::READING_LIFETIME;
-use crate::sys::{process, sysfs};
 use crate::telemetry::report::{
     self, Cause, Nic, Path, PathState, PeerState, Report, Stall, Transport,
 };
-use crate::telemetry::report_file::ReportFile;
 
-/// The reporter pauses after each report, for a multiple of the time that the report took.
-const MIN_REST: Duration = Duration::from_millis(20);
-const REST_FACTOR: u32 = 4;
-const MAX_REST: Duration = Duration::from_millis(500);
-/// The limit for reading the ports' counters, which calls firmware that may hang.
-const COUNTER_PATIENCE: Duration = Duration::from_millis(300);
 const MAX_DETAIL_CHARS: usize = 600;
 
 /// The links of one peer session.
@@ -38,81 +30,92 @@ struct SessionLinks {
     session: Arc<PeerSession>,
     peer: Option<Arc<Peer>>,
     links: Vec<LinkSnapshot>,
-}
-
-pub fn start_reporter(context: &Arc<LinkContext>) {
-    let runtime = &context.base.runtime;
-    match ReportFile::new(runtime) {
-        Ok(report_file) => {
-            let serve = serve(context.clone(), report_file);
-            (runtime.spawn_guarded("reporting its status", serve, crate::runtime::log_panic))
-                .detach();
-        }
-        Err(cause) => log::info!("braid status will not see this process: {cause}"),
-    }
-}
-
-async fn serve(context: Arc<LinkContext>, mut report_file: ReportFile) {
-    let (started, runtime) = (Instant::now(), &context.base.runtime);
-    // The first report names the process even if it stops before anybody asks.
-    let (mut is_asked_for, mut counting) = (false, None);
-    let command = process::command_line();
-    loop {
-        let began = Instant::now();
-        let mut report = context.report().await;
-        report.command.clone_from(&command);
-        report.uptime_seconds = started.elapsed().as_secs_f64();
-        let rest = (began.elapsed() * REST_FACTOR).clamp(MIN_REST, MAX_REST);
-        if is_asked_for && report.nics.iter().any(is_port) {
-            // Only one read runs, since a hung one keeps its thread and failover needs the others.
-            let task = counting.get_or_insert_with(|| {
-                let nics = report.nics.clone();
-                Box::pin(runtime.offload(move || port_retries(&nics)))
-            });
-            if let Some(counts) = runtime.within(COUNTER_PATIENCE, task).await {
-                counting = None;
-                for (nic, count) in report.nics.iter_mut().zip(counts.unwrap_or_default()) {
-                    nic.port_retries = count;
-                }
-            }
-        }
-        if let Err(cause) = report_file.post(&report) {
-            log::info!("cannot post a report for braid status: {cause}");
-        }
-        if std::mem::replace(&mut is_asked_for, true) {
-            runtime.sleep(rest).await;
-        }
-        report_file.next_request().await;
-    }
+    /// A path that was down stays so, though the peer has exited since.
+    is_for_the_record: bool,
 }
 
 impl LinkContext {
-    async fn report(&self) -> Report {
+    /// A stored report also has the links that were in trouble when they closed, as they were then.
+    async fn report(&self, is_stored: bool) -> Report {
+        let base = &self.base;
         let mut peers = BTreeMap::<String, report::Peer>::new();
         for group in self.links_by_session().await {
             let unanswered = group.peer.as_ref().and_then(|peer| peer.unanswered());
             let (process, stall) = unanswered.unzip();
             if let Some(process) = process.or_else(|| group.session.process()) {
                 let known = peers.entry(process.id.clone());
-                group.add_to(known.or_insert_with(|| unused(process)), stall);
+                group.add_to(known.or_insert_with(|| report::Peer::new(process)), stall);
             }
             future::yield_now().await;
         }
+        peers.retain(|_, peer| peer.sending_links + peer.receiving_links > 0);
+        let closed = is_stored.then(|| base.history.closed_peers());
+        for closed in closed.into_iter().flatten() {
+            let known = peers.entry(closed.process.id.clone());
+            let known = known.or_insert_with(|| report::Peer::new(closed.process.clone()));
+            self.add_closed(known, closed);
+        }
         let mut peers: Vec<_> = peers.into_values().collect();
-        peers.retain(|peer| peer.sending_links + peer.receiving_links > 0);
         peers.sort_by_cached_key(|it| (it.process.rank, it.process.host.clone(), it.process.pid));
         let listeners = self.peer_table.waiting_listeners();
         let longest = listeners.iter().map(Instant::elapsed).max();
         Report {
-            process: self.base.identity.clone(),
+            process: base.identity.clone(),
+            command: base.command.clone(),
+            job: base.job.clone(),
+            unix_time: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
+            is_stored,
+            has_ended: false,
+            uptime_seconds: base.started.elapsed().as_secs_f64(),
             nics: self.nics(),
-            totals: self.base.history.totals(),
+            totals: base.history.totals(),
             peers,
             listeners: listeners.len() as u32,
             longest_listen_seconds: longest.unwrap_or_default().as_secs_f64(),
-            events: self.base.history.events(),
-            ..Report::default()
+            events: base.history.events(),
+            event_counts: base.history.counts(),
         }
+    }
+
+    /// Open links in the same direction tell more than one that has closed.
+    fn add_closed(&self, peer: &mut report::Peer, mut closed: report::Peer) {
+        if peer.sending_links * closed.sending_links + peer.receiving_links * closed.receiving_links
+            > 0
+        {
+            return;
+        }
+        // A receive that was posted ahead fails when its peer leaves, though no call has failed.
+        if self.base.history.errors() == 0 && closed.state == PeerState::Failed {
+            closed.stalls.clear();
+            closed.state = PeerState::Closed;
+        }
+        peer.state = peer.state.max(closed.state);
+        peer.paths.append(&mut closed.paths);
+        peer.stalls.append(&mut closed.stalls);
+    }
+
+    /// Keeps the state of a link that is about to close for the stored report, if it is in trouble.
+    pub(super) fn keep_closed(&self, link: LinkSnapshot) {
+        let is_impaired = link
+            .verdicts
+            .iter()
+            .any(|it| it.condition != Condition::Sound);
+        let is_in_trouble = link.stall.is_some() || link.is_detour || is_impaired;
+        let session = link.session.clone();
+        let Some(process) = session.process().filter(|_| is_in_trouble) else {
+            return;
+        };
+        (self.base.history).keep_closed(process.id.clone(), session.side.into(), || {
+            let (mut peer, links) = (report::Peer::new(process), vec![link]);
+            let group = SessionLinks {
+                session,
+                peer: None,
+                links,
+                is_for_the_record: true,
+            };
+            group.add_to(&mut peer, None);
+            peer
+        });
     }
 
     /// Groups the links by peer session, with the sending sessions first.
@@ -122,6 +125,7 @@ impl LinkContext {
             session: session.clone(),
             peer,
             links: Vec::new(),
+            is_for_the_record: false,
         };
         let mut links_by_session = HashMap::new();
         for peer in self.peer_table.peers() {
@@ -158,6 +162,7 @@ impl LinkContext {
                 NicState::SharedMemory => continue,
             };
             nics.push(Nic {
+                is_drained: self.base.network.is_drained(&name),
                 name,
                 transport,
                 problem,
@@ -182,17 +187,23 @@ impl SessionLinks {
             path.links = users.clone().count() as u32;
             let is_silent = users.clone().any(|link| link.is_silent);
             (path.state, path.problem) = match (path.links, is_silent, path.state) {
+                (0, _, PathState::Down) if self.is_for_the_record => (path.state, path.problem),
                 (0, ..) if self.session.gone().is_some() => (PathState::Closed, None),
                 (0, ..) | (_, true, PathState::Down) => (path.state, path.problem),
                 (_, true, _) => (PathState::Silent, None),
                 (_, false, _) => (PathState::Active, None),
             };
+            path.is_lost_standby &= path.state == PathState::Down;
             self.judge(route, &mut path);
-            if path.impairment().is_some() || path.state == PathState::Avoided {
+            if path.impairment().is_some()
+                || path.state == PathState::Avoided
+                || path.is_lost_standby
+            {
                 peer.state = peer.state.max(PeerState::Degraded);
             }
             peer.paths.push(path);
         }
+        peer.fallback_links += self.links.iter().filter(|it| it.is_fallback).count() as u32;
         if unanswered.is_some() || self.links.iter().any(|link| link.is_connecting) {
             peer.state = peer.state.max(PeerState::Connecting);
         }
@@ -263,27 +274,4 @@ impl SessionLinks {
         }
         stalls
     }
-}
-
-fn unused(process: report::Process) -> report::Peer {
-    report::Peer {
-        process,
-        state: PeerState::Ok,
-        sending_links: 0,
-        receiving_links: 0,
-        paths: Vec::new(),
-        stalls: Vec::new(),
-    }
-}
-
-fn is_port(nic: &Nic) -> bool {
-    nic.transport == Transport::Verbs
-}
-
-fn port_retries(nics: &[Nic]) -> Vec<Option<u64>> {
-    let count = |nic: &Nic| {
-        let (adapter, port) = nic.name.rsplit_once(':').filter(|_| is_port(nic))?;
-        sysfs::port_retries(adapter, port)
-    };
-    nics.iter().map(count).collect()
 }

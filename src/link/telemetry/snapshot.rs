@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::stats::LinkStats;
 use crate::peer::PeerSession;
+use crate::protocol::info::Fabric;
 use crate::protocol::link::{Link, NOTABLE_WAIT, RouteReading};
 use crate::protocol::message::BlockedReason;
 use crate::protocol::route::Route;
@@ -24,6 +25,7 @@ pub struct LinkSnapshot {
     /// The peer has left with nothing under way, which is normal at the end of a job.
     pub is_closed: bool,
     pub is_detour: bool,
+    pub is_fallback: bool,
     pub is_silent: bool,
     pub stall: Option<(Cause, Instant)>,
     /// The detail of the stall, which is worth making for only one link of many.
@@ -40,9 +42,7 @@ impl LinkSnapshot {
         explain: impl FnOnce() -> String + Send + 'static,
     ) -> Self {
         let (session, is_connecting) = (&stats.session, stats.routes.is_empty());
-        let is_silent = blocked_reason == Some(BlockedReason::PathDown)
-            || session.silent_since().is_some()
-            || session.is_out_of_reach();
+        let is_silent = stats.is_silent(blocked_reason);
         let is_closed = !has_requests && link.has_peer_left();
         let since = is_connecting
             .then_some(stats.opened)
@@ -70,6 +70,11 @@ impl LinkSnapshot {
             is_connecting: is_connecting && is_alive,
             is_closed,
             is_detour: stats.is_detour && is_alive,
+            // Between hosts that no RDMA network joins, TCP is no detour.
+            is_fallback: is_alive
+                && stats.is_detour
+                && link.config().params.tcp_is_fallback
+                && stats.routes.iter().any(|it| it.fabric == Fabric::Ip),
             is_silent: cause == Cause::PathDown,
             stall: began.map(|began| (cause, began)),
             explain: match (link.cause().cloned(), cause) {

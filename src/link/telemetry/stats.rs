@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::peer::PeerSession;
+use crate::peer::{PeerSession, Warning};
 use crate::protocol::handshake::Side;
 use crate::protocol::link::RouteReading;
-use crate::protocol::message::{LinkId, MigrationInfo, Reason};
+use crate::protocol::message::{BlockedReason, LinkId, MigrationInfo, Reason};
 use crate::protocol::route::{Route, distinct};
 use crate::protocol::shared_meter::{RouteActivity, SharedMeter};
 use crate::protocol::{RAILS, TrafficCounts};
@@ -19,6 +19,8 @@ use crate::telemetry::trace::Track;
 
 /// A busy link's trial of a route that it has avoided is over by then.
 const LONGEST_RETURN: Duration = Duration::from_secs(10);
+/// A failover ends a shorter silence.
+const LEAST_OUTAGE: Duration = Duration::from_secs(1);
 
 pub struct LinkStats {
     pub session: Arc<PeerSession>,
@@ -31,6 +33,8 @@ pub struct LinkStats {
     /// The routes that a kept trial has left, until the link is back on them for good.
     pub avoided: Vec<Route>,
     pub is_detour: bool,
+    /// Since when requests have waited with no working path, and whether that has been recorded.
+    outage: Option<(Instant, bool)>,
     /// When the link took the latest path set.
     switched: Instant,
     /// At the sender: the link's last verdict on each route that it uses, has just left, or avoids.
@@ -61,6 +65,7 @@ impl LinkStats {
             left: Vec::new(),
             avoided: Vec::new(),
             is_detour: false,
+            outage: None,
             switched: Instant::now(),
             verdicts: Vec::new(),
             meters: Vec::new(),
@@ -181,7 +186,7 @@ impl LinkStats {
     fn settle(&mut self, reason: Reason) -> Option<Route> {
         let mut counts = Counts::default();
         let (count, these, those) = match reason {
-            Reason::SetUp | Reason::Trial => return None,
+            Reason::SetUp | Reason::Trial | Reason::Drain => return None,
             Reason::Failover => (&mut counts.failovers, &self.left, &self.routes),
             Reason::Reconnection => (&mut counts.reconnections, &self.left, &self.routes),
             Reason::Failback => (&mut counts.failbacks, &self.routes, &self.left),
@@ -240,6 +245,35 @@ impl LinkStats {
         }
     }
 
+    /// Whether the link's paths, or all of the peer's, are down.
+    pub fn is_silent(&self, blocked_reason: Option<BlockedReason>) -> bool {
+        blocked_reason == Some(BlockedReason::PathDown)
+            || self.session.silent_since().is_some()
+            || self.session.is_out_of_reach()
+    }
+
+    /// Records an outage once it has lasted longer than a failover would, and again at its end. The
+    /// process may be killed in between.
+    pub fn follow_outage(&mut self, is_down: bool) {
+        if !is_down {
+            if let Some((since, true)) = self.outage.take() {
+                self.track
+                    .mark("outage", since, "requests have waited with no working path");
+            }
+            return;
+        }
+        let (since, is_recorded) = *self.outage.get_or_insert((Instant::now(), false));
+        let notable = LEAST_OUTAGE.max(self.session.context.settings.probe_timeout());
+        if !is_recorded && since.elapsed() >= notable {
+            self.outage = Some((since, true));
+            let detail = format!("requests wait, and {} is silent", self.describe());
+            self.track.mark("outage began", since, &detail);
+            if self.session.should_warn(Warning::OutageEvent) {
+                self.session.note(EventKind::Outage, detail);
+            }
+        }
+    }
+
     /// Records the migration that has just ended. `since` is when traffic paused for it.
     pub fn note(&self, reason: Reason, since: Instant, detail: String) {
         let kind = match reason {
@@ -248,6 +282,7 @@ impl LinkStats {
             Reason::Failover => EventKind::Failover,
             Reason::Reconnection => EventKind::Reconnection,
             Reason::Failback => EventKind::Failback,
+            Reason::Drain => EventKind::Drain,
         };
         self.track.mark(kind.name(), since, &detail);
         self.session.note(kind, detail);

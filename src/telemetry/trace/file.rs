@@ -13,6 +13,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use crate::error::{Error, Result};
 use crate::sys::fork::CloseOnFork;
+use crate::telemetry::file_stem;
 use crate::telemetry::report::Process;
 
 /// A block holds several events of the greatest length.
@@ -56,10 +57,8 @@ struct Blocks {
 
 impl TraceFile {
     pub fn create(directory: &Path, limit: u64, process: &Process) -> Result<Self> {
-        let (host, Process { id, pid, .. }) = (process.host.chars().take(64), process);
-        let is_plain = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '-' | '.');
-        let host: String = host.filter(is_plain).collect();
-        let path = directory.join(format!("braid-{host}-{pid}-{}.json", &id[..8]));
+        let pid = &process.pid;
+        let path = directory.join(format!("braid-{}.json", file_stem(process)));
         let trailer = format!(
             r#"{{"ph":"M","name":"process_name","pid":{pid},"tid":{pid},"args":{{"name":"{}"}}}}]"#,
             escape(&process.to_string())

@@ -1,14 +1,15 @@
 //! This host, as discovery sees it.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Finding, Port, Severity, Topic, ports};
+use super::{Finding, Port, Severity, Topic, interfaces, ports};
 use crate::device::rdma::{self, Survey};
 use crate::device::{interface, skipped};
 use crate::error::Result;
 use crate::protocol::info::is_link_local;
 use crate::settings::{GpuDirect, Profile, Settings};
 use crate::sys::{memlock, netdev, process, staging, sysfs};
+use crate::telemetry::report::Transport;
 
 /// NCCL's buffers take several MiB on each connection, and a rank has hundreds of those.
 const ENOUGH_LOCKED_BYTES: u64 = 1 << 30;
@@ -22,6 +23,8 @@ pub struct Host {
     pub ports: Vec<Port>,
     pub interfaces: Vec<Interface>,
     pub passed_over: Vec<PassedOver>,
+    /// The NICs that a job would use, if they had a link.
+    pub unplugged: Vec<Unplugged>,
     pub locked_memory: LockedMemory,
 }
 
@@ -39,6 +42,12 @@ pub struct PassedOver {
     pub reason: String,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Unplugged {
+    pub name: String,
+    pub transport: Transport,
+}
+
 #[derive(Serialize)]
 pub struct LockedMemory {
     pub limit_bytes: Option<u64>,
@@ -54,6 +63,7 @@ impl Host {
             ports: Vec::new(),
             interfaces: Vec::new(),
             passed_over: Vec::new(),
+            unplugged: Vec::new(),
             locked_memory: LockedMemory {
                 limit_bytes: memlock::limit(),
                 exempt: memlock::is_exempt(),
@@ -131,6 +141,8 @@ impl Host {
         let survey = rdma::survey(settings)?;
         findings.extend((survey.library_warning.iter()).map(|it| Topic::Settings.warning(it)));
         self.pass_over((survey.passed_over.iter()).map(|it| (it.name.clone(), &it.reason)));
+        let down = (survey.passed_over.iter()).filter(|it| it.reason == skipped::Reason::Down);
+        self.note_unplugged(down.map(|it| it.name.clone()), Transport::Verbs);
         if let Some(fallback) = survey.fallback(settings)? {
             findings.push(Topic::Rdma.finding(severity_of_fallback(&survey), fallback));
         }
@@ -146,7 +158,17 @@ impl Host {
     }
 
     fn find_interfaces(&mut self, settings: &Settings, findings: &mut Vec<Finding>) -> Result<()> {
-        let chosen = interface::discover(settings).map(|(chosen, _)| chosen);
+        let discovered = interface::discover(settings);
+        if let Ok((_, selection)) = &discovered {
+            let unplugged = interface::without_carrier(selection, settings)?;
+            findings.extend(
+                unplugged
+                    .iter()
+                    .map(|name| interfaces::lack_of_carrier(name)),
+            );
+            self.note_unplugged(unplugged, Transport::Tcp);
+        }
+        let chosen = discovered.map(|(chosen, _)| chosen);
         let taken = chosen.as_deref().unwrap_or_default();
         self.pass_over(interface::passed_over(taken, settings)?);
         let (chosen, running, netdevs) = (chosen?, interface::running()?, netdev::list());
@@ -171,6 +193,8 @@ impl Host {
             (addresses.iter()).find_map(|it| it.shared?.trouble(&it.name, it.address(), can_bind))
         });
         findings.extend(trouble.map(|trouble| Topic::Interfaces.warning(trouble)));
+        findings.extend(chosen.iter().filter_map(interfaces::damaged_packets));
+        findings.extend(interfaces::exposed_sockets(&chosen, &self.ports));
         let is_cut_off = chosen.iter().all(|it| it.address().is_loopback());
         if is_cut_off && settings.socket_interfaces.is_none() {
             findings.push(Topic::Interfaces.warning(
@@ -179,6 +203,10 @@ impl Host {
             ));
         }
         Ok(())
+    }
+
+    fn note_unplugged(&mut self, names: impl IntoIterator<Item = String>, transport: Transport) {
+        (self.unplugged).extend(names.into_iter().map(|name| Unplugged { name, transport }));
     }
 
     fn pass_over(&mut self, nics: impl IntoIterator<Item = (String, impl ToString)>) {

@@ -1,11 +1,13 @@
-//! What `braid doctor` learns from the engine: the devices that `init` would find, the problems
-//! that it would report, and the routes that work.
+//! What `braid doctor` and `braid check` learn from the engine: the devices that `init` would find,
+//! the problems that it would report, the routes that work, and what they carry.
 
 mod firmware;
 mod gpu_ports;
 mod host;
+mod interfaces;
 mod ports;
 mod prober;
+mod traffic;
 
 use std::ffi::OsString;
 
@@ -13,9 +15,10 @@ use serde::{Deserialize, Serialize};
 
 pub use firmware::{FIRMWARE_THREADS, FirmwareCall, Times};
 pub use gpu_ports::{GpuPort, GpuPorts};
-pub use host::{Host, Interface, LockedMemory, PassedOver};
+pub use host::{Host, Interface, LockedMemory, PassedOver, Unplugged};
 pub use ports::{Gid, GpuSupport, Port};
-pub use prober::{Nic, Probe, ProbeOutcome, Prober};
+pub use prober::{Device, Nic, Probe, ProbeOutcome, Prober};
+pub use traffic::{Sender, Throughput};
 
 use crate::error::Error;
 use crate::settings::{Diagnostics, Profile, Settings, Tuning};

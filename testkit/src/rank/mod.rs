@@ -78,7 +78,7 @@ impl Rank {
                     Report::Answer(answer) => _ = forward.send(answer),
                     Report::Logged(text, is_warning) => {
                         let level = if is_warning { "WARN" } else { "INFO" };
-                        let line = text.trim_start_matches("NET/Braid : ");
+                        let line = text.split_once("NET/Braid : ").map_or(&*text, |it| it.1);
                         note(format_args!("{host} {level} {line}"));
                         kept.lock().unwrap().push(text, is_warning);
                     }

@@ -146,7 +146,7 @@ fn bad_arguments_are_explained() {
     Run::start(&mut bench(Path::new("./missing.so"))).fails_with("cannot load ./missing.so");
     Run::start(&mut bench(Path::new("libm.so.6"))).fails_with("has no ncclNetPlugin_v6 to v12");
     Run::start(bench(&LIBRARY).args(["--device", "99"])).fails_with("there is no device 99");
-    Run::start(bench(&LIBRARY).args(["--peer", "127.0.0.1"])).fails_with("cannot reach 127.0.0.1");
+    Run::start(bench(&LIBRARY).args(["--peer", "127.0.0.1:many"])).fails_with("expected a port");
 }
 
 fn a_client_measures_against_a_server() {
@@ -167,7 +167,7 @@ fn hosts_that_disagree_about_the_plugins_both_fail() {
 
     let (server, address) = serve(&mut bench(&FAULTY));
     Run::start(bench(&LIBRARY).args(["--peer", &address])).fails_with("but the server faulty");
-    server.fails_with("the client left");
+    server.fails_with("hung up");
 }
 
 fn killing_either_host_fails_the_other() {
@@ -201,22 +201,22 @@ fn a_client_that_drips_cannot_outlast_the_timeout() {
     let (server, address) = serve(bench(&LIBRARY).args(["--timeout", "1"]));
     let mut client = TcpStream::connect(address).unwrap();
     let version = env!("CARGO_PKG_VERSION");
-    let hello = serde_json::json!({"Hello": {"version": version, "plugins": 1, "patience_ms": 0}});
-    writeln!(client, "{hello}").unwrap();
+    let hello = serde_json::json!({"Hello": {"plugins": 1, "patience_ms": 0}});
+    writeln!(client, "{{\"braid_bench\":\"{version}\"}}\n{hello}").unwrap();
     let has_ended = (0..100).any(|_| {
         let _ = client.write_all(b" ");
         thread::sleep(Duration::from_millis(100));
         server.process.exit_status().is_some()
     });
     assert!(has_ended);
-    server.fails_with("the client fell silent");
+    server.fails_with("was silent for 1s");
 }
 
 fn a_silent_server_is_an_error() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = silent.local_addr().unwrap().to_string();
     Run::start(bench(&LIBRARY).args(["--peer", &address, "--timeout", "1"]))
-        .fails_with("after 1 s");
+        .fails_with("was silent for 1s");
 }
 
 fn bench_of(program: &Path) -> Command {

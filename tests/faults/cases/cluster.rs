@@ -7,8 +7,11 @@ use std::time::Instant;
 use testkit::rank::{Mix, Order, Rank, Status, WINDOW};
 use testkit::{KIB, PATIENCE, holds_within, note, until};
 
+use super::check::check;
 use crate::case::Case;
+use crate::culprit::slow_down;
 use crate::network::{Fault, Network, Plan, Reading, host_name};
+use crate::operator::list;
 use crate::stream::Stream;
 
 const HOSTS: u8 = 32;
@@ -21,6 +24,9 @@ pub fn cases() -> Vec<Case> {
     vec![
         Case::plain(all_to_all_outlives_a_rail)
             .cabled(Plan::cluster(HOSTS))
+            .greedy(),
+        Case::plain(a_check_finds_no_culprit)
+            .cabled(Plan::managed_cluster(HOSTS))
             .greedy(),
     ]
 }
@@ -52,6 +58,24 @@ fn all_to_all_outlives_a_rail(network: &Network) {
     cluster.expect_carried_on(0, 7 * WINDOW);
     cluster.expect_sockets();
     streams.iter().for_each(Stream::close);
+}
+
+/// `FAULTS_ALL_PAIRS=1` measures all pairs, which takes most of a minute.
+fn a_check_finds_no_culprit(network: &Network) {
+    network.fix_neighbours();
+    slow_down(network, 24_000);
+    let all_pairs = std::env::var_os("FAULTS_ALL_PAIRS").map(|_| "--all-pairs");
+    let report = check(network, all_pairs.as_slice());
+    let (pairs, partners) = (list(&report["pairs"]).len(), all_pairs.map_or(2, |_| PEERS));
+    assert!(
+        report["healthy"] == true && pairs == 2 * usize::from(HOSTS) * partners,
+        "{report}"
+    );
+    note(format_args!(
+        "figure: braid check measured {pairs} paths of {HOSTS} hosts in {} rounds and {:.1} s",
+        report["rounds"],
+        report["seconds"].as_f64().unwrap()
+    ));
 }
 
 fn allow(ranks: &[Rc<Rank>], groups: u64) {

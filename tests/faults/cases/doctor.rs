@@ -13,7 +13,7 @@ use testkit::{paths, until};
 
 use crate::case::{Case, VERBS};
 use crate::job::{Job, LIGHT, await_line, expect_warning};
-use crate::network::{Fault, Network, Plan, host_name};
+use crate::network::{Fault, Loss, Network, Plan, host_name};
 
 pub fn cases() -> Vec<Case> {
     let one_rail = Plan::rails(1).without_ipv6();
@@ -27,6 +27,9 @@ pub fn cases() -> Vec<Case> {
             .with("BRAID_TRANSPORTS", "tcp,shm"),
         Case::plain(a_black_hole_under_the_meeting_is_named),
         Case::plain(a_rail_that_refuses_one_way_fails),
+        Case::plain(a_nic_with_no_carrier_is_blamed_and_not_its_partner),
+        Case::plain(a_lossy_rail_fails),
+        Case::plain(the_bench_measures_the_nic_that_it_names),
         Case::plain(a_dead_first_address_warns).cabled(Plan::rails(1).with_decoys()),
         Case::plain(a_firewall_that_stops_set_up_is_named)
             .cabled(one_rail)
@@ -153,7 +156,14 @@ fn odd_names_stay_text(network: &Network) {
 fn separate_rails_are_healthy(network: &Network) {
     for diagnosis in meet(network) {
         diagnosis.assert_states("tcp", &["works", "no_route", "no_route", "works"]);
-        diagnosis.assert_counts(0, 0);
+        diagnosis.warning(
+            "interfaces",
+            &[
+                "NCCL's own sockets would use ",
+                "0, which is also a data rail",
+            ],
+        );
+        diagnosis.assert_counts(0, 1);
     }
 }
 
@@ -185,8 +195,68 @@ fn a_rail_that_refuses_one_way_fails(network: &Network) {
     for diagnosis in meet(network) {
         diagnosis.assert_states("tcp", &["works", "no_route", "no_route", "one_way"]);
         diagnosis.warning("peer", &["one direction", "to 198.51.100.2", "refused"]);
-        diagnosis.assert_counts(2, 1);
+        diagnosis.assert_counts(2, 2);
     }
+}
+
+fn a_nic_with_no_carrier_is_blamed_and_not_its_partner(network: &Network) {
+    network.inject(Fault::Unplugged("b1"));
+    until("the carrier to go", || {
+        let interfaces = network.on("b", if_addrs::get_if_addrs).unwrap();
+        (interfaces.into_iter()).find(|it| it.name == "b1" && !it.is_oper_up())
+    });
+    let [sound, unplugged] = meet(network);
+    unplugged.warning("interfaces", &["b1 has an address and no carrier"]);
+    for diagnosis in [sound, unplugged] {
+        diagnosis.failure(
+            "peer",
+            &["b1 on host-b has no link", "switch port at host-b"],
+        );
+        diagnosis.assert_counts(1, 1);
+    }
+}
+
+fn a_lossy_rail_fails(network: &Network) {
+    network.turn_segmentation_offload_off("a1");
+    // The probes pass first, since a loss among those would be a failure of another kind.
+    let (percent, after) = (10, 60);
+    network.inject(Fault::LossTo("b1", Loss { percent, after }));
+    for diagnosis in meet(network) {
+        diagnosis.failure("peer", &["from a1 on host-a to b1 on host-b is lossy"]);
+    }
+}
+
+fn the_bench_measures_the_nic_that_it_names(network: &Network) {
+    let bench = |host, options: &[&str]| {
+        let mut command = Command::new(paths::command());
+        command
+            .args(["bench", "--plugin"])
+            .arg(network.target.library().unwrap());
+        start(network, host, command.args(options))
+    };
+    let measure = |devices: [&[&str]; 2]| {
+        let mut server = bench("b", &[&["--listen"], devices[1]].concat());
+        server.address();
+        let quick = [
+            "--peer",
+            "192.0.2.2",
+            "--sizes=64K",
+            "--rounds=1",
+            "--sample-ms=5",
+        ];
+        (bench("a", &[&quick, devices[0]].concat()), server)
+    };
+    let second = [&["--device", "a1"][..], &["--device", "1"]];
+    let before = network.meter("b");
+    let (client, server) = measure(second);
+    assert!(client.succeeds().starts_with("braid over tcp, device a1 "));
+    server.succeeds();
+    assert!(network.meter("b").since(&before).share("b1") > 0.9);
+
+    network.inject(Fault::Silent("b1"));
+    let (client, server) = measure(second);
+    client.fails_with("1, which --device names");
+    assert_eq!(server.end().0, Some(1));
 }
 
 fn a_dead_first_address_warns(network: &Network) {
@@ -270,6 +340,7 @@ fn the_rdma_matrix_shows_rails_and_a_black_hole(network: &Network) {
             diagnosis.failure("peer", &[&network.device(nic), "reaches no NIC"]);
             diagnosis.warning("peer", &[&format!("{nic} on host"), "NCCL_SOCKET_IFNAME"]);
         }
-        diagnosis.assert_counts(2, 2);
+        diagnosis.warning("interfaces", &["NCCL's own sockets", "management network"]);
+        diagnosis.assert_counts(2, 3);
     }
 }

@@ -1,14 +1,18 @@
 //! The cases, by topic.
 
+mod afterwards;
 pub mod bootstrap;
+mod check;
 mod cluster;
 mod control;
 mod distance;
 mod doctor;
+mod drain;
 mod eager_window;
 mod endings;
 mod failback;
 mod failover;
+mod job_view;
 mod late_nics;
 mod one_sided;
 mod one_subnet;
@@ -36,11 +40,14 @@ use crate::case::Case;
 pub fn all() -> Vec<Case> {
     let topics = [
         outage::cases(),
+        check::cases(),
         slow_rails::cases(),
         spreading::cases(),
         readings::cases(),
         soak::cases(),
+        job_view::cases(),
         slow_paths::cases(),
+        drain::cases(),
         distance::cases(),
         endings::cases(),
         bootstrap::cases(),
@@ -58,6 +65,7 @@ pub fn all() -> Vec<Case> {
         one_sided::cases(),
         streams::cases(),
         status::cases(),
+        afterwards::cases(),
         trace::cases(),
         settings::cases(),
         strangers::cases(),

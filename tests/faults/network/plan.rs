@@ -88,13 +88,22 @@ impl Plan {
 
     /// Each of the hosts is on both of two rails.
     pub fn cluster(hosts: u8) -> Self {
+        Self::of_hosts(hosts, &[0, 1])
+    }
+
+    /// A cluster whose third segment is a management network without RDMA.
+    pub fn managed_cluster(hosts: u8) -> Self {
+        Self::of_hosts(hosts, &[0, 1, 9])
+    }
+
+    fn of_hosts(hosts: u8, rails: &[u8]) -> Self {
         let letter = |index: u8| char::from(b'a' + index);
         let nic = |host: u8, rail| -> Nic {
             let letters = (host / 26).checked_sub(1).into_iter().chain([host % 26]);
             format!("{}{rail}", String::from_iter(letters.map(letter))).leak()
         };
         let rail = |rail| &*Vec::from_iter((0..hosts).map(|host| nic(host, rail))).leak();
-        Self::of(Vec::from_iter((0..2).map(rail)).leak()).without_ipv6()
+        Self::of(Vec::from_iter(rails.iter().map(rail)).leak()).without_ipv6()
     }
 
     /// Leaves each NIC one address, and no link-local one to fall back on.
@@ -226,7 +235,7 @@ pub fn host_of(nic: Nic) -> &'static str {
     &nic[..nic.len() - 1]
 }
 
-/// Whether the NIC is on a ring's LAN.
+/// Whether the NIC is on a LAN without RDMA.
 pub fn is_on_lan(nic: Nic) -> bool {
     nic.ends_with('9')
 }

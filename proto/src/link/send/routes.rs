@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Fault};
-use crate::info::PeerInfo;
+use crate::info::{Nic, PeerInfo};
 use crate::route::{Candidate, Route};
 use crate::route_table::{Bypassed, Preference, RouteConstraints, RouteTable};
 
@@ -51,7 +51,7 @@ impl Routes<'_> {
             .iter()
             .flat_map(|(a, b)| a.nics.iter().chain(&b.nics));
         self.table.lacks_an_rdma_network()
-            && !nics.any(|it| it.fabric.is_rdma() && it.addresses.is_err())
+            && !nics.any(|it| it.fabric.is_rdma() && it.problem().is_some())
     }
 
     /// A NIC that NCCL chose and that `routes` leave out.
@@ -86,11 +86,8 @@ impl Routes<'_> {
         let name = |route: &Route| route.describe(ours, theirs);
         let mut lines = self.table.explain(constraints, name, now);
         for info in [ours, theirs] {
-            let problems = info
-                .nics
-                .iter()
-                .filter_map(|it| it.addresses.as_ref().err());
-            for problem in problems.map(|it| format!("on {}, {}", info.host, it.reason())) {
+            let problems = info.nics.iter().filter_map(Nic::problem);
+            for problem in problems.map(|it| format!("on {}, {it}", info.host)) {
                 if !lines.iter().any(|line| line.contains(&problem)) {
                     lines.push(problem);
                 }
@@ -127,7 +124,7 @@ impl Routes<'_> {
         let mut evictions = vec![u64::MAX; routes.len()];
         for (route, evictions) in routes.iter().zip(&mut evictions) {
             if let Some(entry) = self.table.entry_mut(route) {
-                entry.users += 1;
+                entry.add_user();
                 *evictions = entry.record.evictions;
             }
         }

@@ -57,6 +57,7 @@ impl Layout {
             to: device,
             standbys: Default::default(),
             avoided: Default::default(),
+            is_pinned: false,
             takes_rdma: true,
             takes_tcp: true,
             class: 0,

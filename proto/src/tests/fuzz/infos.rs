@@ -46,6 +46,7 @@ fn any_info_that_passes_its_check_can_be_routed() {
                 to: postcard::from_bytes::<NicSet>(&to).unwrap(),
                 standbys: Default::default(),
                 avoided: Default::default(),
+                is_pinned: false,
                 takes_rdma: true,
                 takes_tcp: random.one_in(2),
                 class: 0,
@@ -159,6 +160,7 @@ fn strange_nic(random: &mut Random) -> Nic {
     Nic {
         megabits: None,
         out_of_order: false,
+        is_drained: random.one_in(16),
         name: text(random),
         fabric: random.pick(&[Fabric::InfiniBand, Fabric::RoCE, Fabric::Ip]),
         addresses: if random.one_in(8) {

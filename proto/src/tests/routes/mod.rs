@@ -178,6 +178,7 @@ fn constraints(from: &[u8], to: &[u8]) -> RouteConstraints {
         to: to.iter().copied().collect(),
         standbys: Default::default(),
         avoided: Default::default(),
+        is_pinned: false,
         takes_rdma: true,
         takes_tcp: true,
         class: 0,

@@ -68,6 +68,6 @@ fn retries_do_not_push_the_first_cause_out_of_the_history() {
     (2..9).for_each(|second| record.fail(Error::path("no answer"), now + ms(1000 * second)));
     assert_eq!(
         record.history(now + ms(10_000)),
-        "worked (10 s ago), then down (9 s ago), then no answer (8 s ago)"
+        "worked, then down (9 s ago), then no answer (8 s ago)"
     );
 }

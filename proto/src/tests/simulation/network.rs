@@ -95,6 +95,7 @@ impl Network {
                 to: device,
                 standbys: Default::default(),
                 avoided: Default::default(),
+                is_pinned: false,
                 takes_rdma: true,
                 takes_tcp: true,
                 class: 0,

@@ -109,6 +109,7 @@ impl SendMachine {
                 Reason::Trial
             }
             Some(Trigger::Better) => Reason::Failback,
+            Some(Trigger::Failed(_, ref cause)) if cause.kind() == Kind::Drained => Reason::Drain,
             _ if are_on_same_routes(routes, &self.link.routes) => Reason::Reconnection,
             _ => Reason::Failover,
         };
@@ -150,7 +151,7 @@ impl SendMachine {
             Reason::SetUp if !has_lost_a_flow => return None,
             // The old paths still carry the traffic, behind which the writes may have to queue.
             Reason::Failback | Reason::Trial => limit.max(timeout + ANSWER * attempt.distance),
-            Reason::SetUp | Reason::Failover | Reason::Reconnection => limit,
+            Reason::SetUp | Reason::Failover | Reason::Reconnection | Reason::Drain => limit,
         };
         routes.iter().any(Route::has_flow_labels).then_some(limit)
     }
@@ -306,6 +307,10 @@ impl SendMachine {
         }
         link.push(SendAction::Activate(attempt.info));
         let (cause, paused) = match initiator.trigger.take() {
+            // The paths on a drained NIC have carried traffic until the fence.
+            Some(Trigger::Failed(_, cause)) if cause.kind() == Kind::Drained => {
+                (Some(cause), attempt.paused)
+            }
             Some(Trigger::Failed(since, cause)) => (Some(cause), since),
             Some(Trigger::Stalled(stall, cause)) => (Some(cause), stall.since),
             Some(Trigger::SetUp(_) | Trigger::Better) | None => (None, attempt.paused),

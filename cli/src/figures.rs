@@ -43,6 +43,12 @@ pub fn rate(bytes_a_second: Option<f64>) -> String {
     }
 }
 
+/// Ports are sold by the bit.
+pub fn bit_rate(bytes_a_second: f64) -> String {
+    let (number, prefix) = scaled(8.0 * bytes_a_second);
+    format!("{number} {prefix}bit/s")
+}
+
 pub fn count(count: u64) -> String {
     let (number, prefix) = scaled(count as f64);
     match count {
@@ -60,7 +66,7 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
-fn delay(seconds: f64) -> String {
+pub fn delay(seconds: f64) -> String {
     match seconds {
         ..0.001 => format!("{:.0} us", seconds * 1e6),
         ..0.01 => format!("{:.1} ms", seconds * 1e3),
