@@ -46,6 +46,11 @@ spec:
           env:
             - name: BRAID_FALLBACK_LIMIT
               value: 5m
+            # Names the job in Braid's metrics and reports.
+            - name: JOB_ID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['job-name']
             # Leaves out the node's many bridges and tunnels.
             - name: NCCL_SOCKET_IFNAME
               value: eth
