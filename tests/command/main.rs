@@ -3,11 +3,13 @@
 //! This binary is also the job: with `--as ROLE` it plays a part of [`job`].
 
 mod bench;
+mod check;
 mod doctor;
 mod env;
 mod job;
 mod layout;
 mod links;
+mod merged;
 mod metrics;
 mod profiles;
 mod prometheus;
@@ -29,6 +31,8 @@ fn main() {
     let modules = [
         ("prometheus", prometheus::cases()),
         ("status", status::cases()),
+        ("merged", merged::cases()),
+        ("check", check::cases()),
         ("top", top::cases()),
         ("run", run::cases()),
         ("links", links::cases()),

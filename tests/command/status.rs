@@ -22,7 +22,7 @@ pub fn cases() -> Vec<Case> {
         a_trace_that_cannot_be_kept_stops_the_job_with_the_fix,
     ];
     all.extend(cases![needs needs_namespaces; odd_names_in_a_container_stay_text]);
-    all.extend(cases![needs needs_another_user; each_user_sees_only_their_own]);
+    all.extend(cases![needs needs_another_user; each_user_sees_only_their_own, only_the_user_and_root_may_drain, root_is_told_which_capabilities_it_lacks]);
     all
 }
 
@@ -206,4 +206,61 @@ fn each_user_sees_only_their_own() {
     assert_eq!(seen(0, &["--all-users"]), [ours.pid(), theirs.pid()]);
     let (code, stdout, stderr) = outcome(status(&layout, ours.pid(), &["--all-users"]).uid(NOBODY));
     assert!(code == Some(1) && stdout.is_empty() && stderr.contains("only root"));
+}
+
+fn rank_of_nobody(layout: &Layout) -> Rank {
+    // Only the checkout's owner can make the links by which NCCL finds the library.
+    quietly(&mut layout.braid(&["env"]));
+    let mut command = layout.braid(&["run", "--"]);
+    command.uid(NOBODY).gid(NOBODY);
+    Rank::start_as(layout, "shm", command, "rank")
+}
+
+/// The rank's one link is in shared memory, so it can do without its interface.
+fn only_the_user_and_root_may_drain() {
+    let layout = Layout::checkout("release");
+    let rank = rank_of_nobody(&layout);
+    let run = |user, words: &[&str]| {
+        let mut command = layout.braid(words);
+        let (code, ..) = outcome(
+            command
+                .arg(format!("--pid={}", rank.pid()))
+                .uid(user)
+                .gid(user),
+        );
+        let report = json(&mut status(&layout, rank.pid(), &["--all-users"]));
+        (
+            code.unwrap(),
+            report["ranks"][0]["nics"][0]["is_drained"] == true,
+        )
+    };
+    assert_eq!(run(NOBODY - 1, &["drain", "lo"]), (3, false));
+    assert_eq!(run(NOBODY - 1, &["drain", "lo", "--all-users"]), (1, false));
+    assert_eq!(run(NOBODY, &["drain", " lo"]), (0, true));
+    assert_eq!(run(NOBODY - 1, &["undrain", "lo"]), (3, true));
+    assert_eq!(run(0, &["undrain", "lo", "--all-users"]), (0, false));
+}
+
+/// A container's root has no `CAP_SYS_PTRACE` by default.
+fn root_is_told_which_capabilities_it_lacks() {
+    let layout = Layout::checkout("release");
+    let rank = rank_of_nobody(&layout);
+    for dropped in ["-sys_ptrace", "-dac_override"] {
+        let mut command = layout.command("setpriv");
+        command.env("PATH", std::env::var_os("PATH").unwrap());
+        command.args([
+            "--bounding-set",
+            dropped,
+            "--inh-caps",
+            dropped,
+            "release/braid",
+            "status",
+            "--all-users",
+        ]);
+        let (_, text, _) = outcome(command.arg(format!("--pid={}", rank.pid())));
+        assert!(
+            text.contains("SYS_PTRACE and DAC_OVERRIDE") && !text.contains("run this as root"),
+            "{text}"
+        );
+    }
 }

@@ -118,6 +118,16 @@ impl<'a> Job<'a> {
         await_line(&self.a, &line);
     }
 
+    /// For a case that cuts a standby for a moment, which is reported if a proof falls into that.
+    #[track_caller]
+    pub fn expect_no_warning_but_of_standbys(&self) {
+        let mut warnings = [&self.a, &self.b]
+            .map(|rank| rank.log().warnings())
+            .concat();
+        warnings.retain(|line| !line.contains("a standby to host-b is down"));
+        assert_eq!(warnings, [""; 0]);
+    }
+
     #[track_caller]
     pub fn expect_no_warning(&self) {
         for rank in [&self.a, &self.b] {

@@ -1,39 +1,47 @@
 //! Keeps the JSON of many hosts apart when a launcher writes it all to one pipe.
 //!
-//! srun passes its tasks' lines on in any order, and cuts those longer than 1,024 bytes. So under a
-//! launcher each line is short, and ends with the task's rank in tabs and spaces, which JSON ignores.
+//! srun passes its tasks' output on in pieces of up to 1,024 bytes, in any order, and does not always
+//! cut at a line's end. So under a launcher each line has exactly that length, and ends with the task's
+//! rank in tabs and spaces. JSON ignores both the padding and the mark.
 
 use std::collections::BTreeMap;
 
-/// This leaves room for the rank, and for a label that the launcher adds.
-const LINE_BYTES: usize = 900;
+const LINE_BYTES: usize = 1024;
+/// A mark begins with this number, so that the blanks which an editor leaves are not taken for one.
+const MARK_START: u32 = 0b1001_0110;
 
 /// Packs the lines of indented JSON into fewer, and marks each.
 pub fn mark(json: &str, rank: u32) -> String {
-    let bits = format!("1{rank:b}").replace('1', "\t").replace('0', " ") + "\n";
-    let (mut text, mut line_start) = (String::new(), 0);
+    let ending = blanks(MARK_START) + &blanks(rank) + "\n";
+    let mut lines = vec![String::new()];
     for part in json.lines().map(str::trim) {
-        if text.len() > line_start && text.len() - line_start + part.len() > LINE_BYTES {
-            text += &bits;
-            line_start = text.len();
+        match lines.last_mut() {
+            Some(line) if line.len() + part.len() + ending.len() <= LINE_BYTES => *line += part,
+            _ => lines.push(part.into()),
         }
-        text += part;
     }
-    text + &bits
+    let pad = |line: String| {
+        let len = line.len() + ending.len();
+        " ".repeat(len.next_multiple_of(LINE_BYTES) - len) + &line + &ending
+    };
+    lines.into_iter().map(pad).collect()
 }
 
 /// Sorts lines by the task that wrote them, and returns each task's text.
 pub fn separate(text: &str) -> Vec<String> {
-    let mut tasks = BTreeMap::<_, String>::new();
+    let (mut tasks, start) = (BTreeMap::<_, String>::new(), blanks(MARK_START));
     for line in text.lines() {
         let (label, rest) = split_label(line);
         let (json, mark) = rest.split_at(rest.trim_end().len());
-        // An editor may leave spaces at the end of a line, but a mark begins with a tab.
-        let mark = if mark.starts_with('\t') { mark } else { "" };
+        let mark = if mark.starts_with(&start) { mark } else { "" };
         let task = tasks.entry((label, mark)).or_default();
-        task.extend([json, "\n"]);
+        task.extend([json.trim_start(), "\n"]);
     }
     tasks.into_values().collect()
+}
+
+fn blanks(number: u32) -> String {
+    format!("{number:b}").replace('1', "\t").replace('0', " ")
 }
 
 /// Splits off the label of `srun --label`, pdsh, clush or `mpirun --tag-output`.
@@ -81,7 +89,7 @@ mod tests {
         let texts = Vec::from_iter((0..5).map(|rank| mark(&format!("{:#}", document(rank)), rank)));
         for (text, document) in texts.iter().zip(&documents) {
             assert_eq!(serde_json::from_str::<Value>(text).unwrap(), *document);
-            assert!(text.lines().count() > 3 && text.lines().all(|it| it.len() < 1000));
+            assert!(text.lines().count() > 3 && text.lines().all(|it| it.len() == 1023));
         }
         assert_eq!(parse(&interleave(&texts, |_| String::new())), documents);
     }

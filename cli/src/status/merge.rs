@@ -10,7 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use braid::tools::report::Report;
 use braid::tools::stored::{Document, FORMAT};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
 use super::interleaving;
 use super::view::{Rates, View};
@@ -37,6 +38,13 @@ struct PeerAdditions {
 #[derive(Deserialize)]
 struct PathAdditions {
     bytes_per_second: Option<f64>,
+}
+
+/// The one key that every format has.
+#[derive(Deserialize)]
+struct Head {
+    #[serde(default)]
+    format: u32,
 }
 
 #[derive(Default)]
@@ -125,23 +133,30 @@ impl Merge {
     }
 
     fn add_documents(&mut self, text: &str) -> Result<()> {
-        let mut documents =
-            serde_json::Deserializer::from_str(text).into_iter::<Document<IgnoredAny>>();
-        let mut start = 0;
-        while let Some(head) = documents.next() {
-            let head = head.context(NO_REPORT)?;
-            ensure!(
-                head.format <= FORMAT,
-                "it has format {}, and this release reads up to {FORMAT}; use a later release",
-                head.format
-            );
-            let text = &text[std::mem::replace(&mut start, documents.byte_offset())..start];
-            for (mut report, more) in ranks_of::<Report>(text)?
-                .into_iter()
-                .zip(ranks_of::<Additions>(text)?)
-            {
+        for document in serde_json::Deserializer::from_str(text).into_iter::<&RawValue>() {
+            let text = document.context(NO_REPORT)?.get();
+            // `jq -s` joins documents into a list.
+            if text.starts_with('[') {
+                let all: Vec<&RawValue> = serde_json::from_str(text)?;
+                ensure!(all.iter().all(|it| it.get().starts_with('{')), NO_REPORT);
+                all.iter().try_for_each(|it| self.add_documents(it.get()))?;
+                continue;
+            }
+            let (reports, additions) = match serde_json::from_str::<Document<Report>>(text) {
+                Ok(reports) if reports.format <= FORMAT => {
+                    (reports, parse::<Document<Additions>>(text)?)
+                }
+                Err(cause) if parse::<Head>(text)?.format <= FORMAT => {
+                    return Err(cause).context(NO_REPORT);
+                }
+                _ => bail!(
+                    "it has format {}, and this release reads up to {FORMAT}; use a later release",
+                    parse::<Head>(text)?.format
+                ),
+            };
+            for (mut report, more) in reports.ranks.into_iter().zip(additions.ranks) {
                 if report.unix_time == 0.0 {
-                    report.unix_time = head.unix_time;
+                    report.unix_time = reports.unix_time;
                 }
                 let paths = more.peers.iter().flat_map(|peer| &peer.paths);
                 let rates = Rates::given(&report, paths.map(|path| path.bytes_per_second));
@@ -162,10 +177,8 @@ impl Merge {
 const NO_REPORT: &str = "it is not what `braid status --json` prints or BRAID_REPORT_DIR holds. If \
     a launcher has mixed the hosts' lines, have each host write a file";
 
-fn ranks_of<R: DeserializeOwned>(text: &str) -> Result<Vec<R>> {
-    Ok(serde_json::from_str::<Document<R>>(text)
-        .context(NO_REPORT)?
-        .ranks)
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).context(NO_REPORT)
 }
 
 /// A launcher may have run the command several times on one host.

@@ -76,7 +76,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             json["culprits"] = json!(culprits);
         }
         let text = style::json(&json)?;
-        // Text for a person stays indented, and a terminal shows that one is reading.
+        // A shell in an allocation has a rank too. Its terminal has a size, and mpirun's has none.
         match launcher_rank().filter(|_| style::terminal_width().is_none()) {
             Some(rank) => style::print(interleaving::mark(&text, rank))?,
             None => style::print(text)?,

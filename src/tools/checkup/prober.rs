@@ -22,7 +22,7 @@ use crate::telemetry::report::Transport;
 
 /// The peer is known to be listening, so a job's long timeout would gain nothing.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Once one route between two NICs has failed, their other addresses get this long in all.
+/// Once the best route between two NICs has failed, their other addresses get this long in all.
 const OTHER_ROUTES_TIME: Duration = Duration::from_secs(3);
 const CONNECT_POLL: Duration = Duration::from_millis(2);
 
@@ -218,7 +218,10 @@ fn give_up_if_hopeless(peer: &Peer, [from, to]: [NicSet; 2], began: Instant) -> 
             |it: &&&Entry| matches!(it.record.state, RouteState::Failed { at } if at >= began);
         let failed: Vec<_> = own.iter().filter(has_failed).collect();
         let is_over = failed.len() == own.len() || began.elapsed() > OTHER_ROUTES_TIME;
-        match failed.first().and_then(|entry| entry.record.last_error()) {
+        // The lesser addresses often fail at once, for reasons that hold on sound NICs too.
+        let best = own.iter().map(|entry| entry.candidate.penalty).min();
+        let best = failed.iter().find(|it| Some(it.candidate.penalty) == best);
+        match best.and_then(|entry| entry.record.last_error()) {
             _ if own.is_empty() => Err(Error::path("no subnet or route joins the two NICs")),
             Some(error) if is_over => Err(error.clone()),
             _ if began.elapsed() > HANDSHAKE_TIMEOUT => Err(Error::path("nothing answers")),

@@ -17,10 +17,10 @@ use crate::sys::verbs::Source;
 use crate::sys::{process, sysfs};
 
 const IN_FLIGHT: usize = 16;
-const SMALLEST_MESSAGE: usize = 4 << 10;
+const SMALLEST_MESSAGE: usize = 8 << 10;
 const LARGEST_MESSAGE: usize = 2 << 20;
 /// The messages in flight last about this long, so that a slow port builds no long queue.
-const QUEUE_TIME: Duration = Duration::from_millis(20);
+const QUEUE_TIME: Duration = Duration::from_millis(10);
 const PINGS: usize = 20;
 const PING_TIME: Duration = Duration::from_millis(50);
 /// A link that completes nothing for this long has stopped.
@@ -101,7 +101,7 @@ impl Sender {
         // TCP and the size of the messages both need some round trips to grow.
         let measured_from = Instant::now() + (time / 4).max(40 * self.round_trip.min(time));
         let end = measured_from + time * 3 / 4;
-        let (mut size, mut queued, mut measured, mut total) = (2 * SMALLEST_MESSAGE, 0, 0, 0);
+        let (mut size, mut queued, mut measured, mut total) = (SMALLEST_MESSAGE, 0, 0, 0);
         let (mut open, mut backoff) = (VecDeque::new(), Backoff::new());
         while Instant::now() < end || total == 0 {
             while open.len() < IN_FLIGHT
@@ -117,7 +117,11 @@ impl Sender {
             if let Some((_, len, sent, ahead)) = done.and_then(|_| open.pop_front()) {
                 let rate = ahead as f64 / sent.elapsed().as_secs_f64();
                 let fitting = (rate * queue_time.as_secs_f64()) as usize / IN_FLIGHT;
-                size = (fitting.min(2 * len)).clamp(SMALLEST_MESSAGE, LARGEST_MESSAGE);
+                // The constant part keeps a link from yielding for ever to a queue that holds up only
+                // its acknowledgements.
+                size = (fitting + SMALLEST_MESSAGE)
+                    .min(2 * len)
+                    .min(LARGEST_MESSAGE);
                 (queued, total) = (queued - len, total + len as u64);
                 measured += if Instant::now() >= measured_from {
                     len

@@ -102,7 +102,7 @@ fn a_server_takes_the_kind_of_memory_from_its_client() {
     command = machine.host(bench(&LIBRARY));
     let (server, address) = serve(command.env_remove("BRAID_GPU_DIRECT"));
     client(&address).fails_with(&format!("rank 1 at {address}: device lo of braid takes no"));
-    server.fails_with("the client left");
+    server.fails_with("hung up");
 }
 
 fn only_gpu_memory_needs_the_driver() {

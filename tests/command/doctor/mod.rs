@@ -68,7 +68,10 @@ fn a_healthy_host_shows_its_interface_and_settings() {
     for part in ["1 IP interface", "127.0.0.1/8", "BRAID_TRANSPORTS=tcp"] {
         assert!(report.contains(part), "{report}");
     }
-    assert!(report.ends_with("No problem found.\n") && !report.contains("NCCL_IB_TIMEOUT"));
+    assert!(
+        report.contains("\nNo problem found. No cable was tried")
+            && !report.contains("NCCL_IB_TIMEOUT")
+    );
     assert!(stdout(doctor().arg("--all")).contains("NCCL_IB_TIMEOUT=20"));
 }
 

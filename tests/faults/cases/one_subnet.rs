@@ -187,7 +187,7 @@ fn link_local_addresses_get_round_arp_flux(network: &Network) {
     network.repair(Fault::Silent("a1"));
     network.repair(Fault::Silent("b1"));
     let (job, stream) = Job::running_with(network, LIGHT);
-    job.expect_no_warning();
+    job.expect_no_warning_but_of_standbys();
     network.inject(Fault::Silent("b0"));
     stream.expect_on("b1");
     stream.finish();
@@ -213,7 +213,7 @@ fn a_nic_that_is_taken_down_causes_no_warning(network: &Network) {
     network.inject(Fault::Down("b1"));
     let (job, stream) = Job::running_with(network, LIGHT);
     stream.finish();
-    job.expect_no_warning();
+    job.expect_no_warning_but_of_standbys();
 }
 
 fn an_address_on_both_nics_is_no_shared_subnet(network: &Network) {

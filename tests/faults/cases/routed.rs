@@ -33,7 +33,7 @@ fn traffic_keeps_to_the_chosen_nics_and_fails_over(network: &Network) {
     network.inject(Fault::Silent("a0"));
     stream.stays_healthy_for(seconds(1));
     network.expect_through(&stream, "a1", "b1");
-    job.expect_no_warning();
+    job.expect_no_warning_but_of_standbys();
     network.repair(Fault::Silent("a0"));
     network.inject(Fault::Silent("a1"));
     network.expect_through(&stream, "a0", "b1");

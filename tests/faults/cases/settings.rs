@@ -51,7 +51,8 @@ fn a_fallback_limit_ends_tcp(network: &Network) {
     stream.expect_over("tcp", "b0");
     stream.expect_failure();
     expect_longer_than(seconds(3), start);
-    let last = job.a.log().warnings().last().map(|line| line.to_string());
+    let warnings = job.a.log().warnings();
+    let last = warnings.iter().rfind(|line| !line.contains("summary: "));
     assert!(last.is_some_and(|line| line.contains("BRAID_FALLBACK_LIMIT")));
 }
 

@@ -8,7 +8,7 @@ use testkit::{KIB, MIB};
 use crate::case::{Case, EACH_TRANSPORT, VERBS};
 use crate::job::{Job, LIGHT, expect_warning};
 use crate::network::{Fault, Network, host_name};
-use crate::operator::{Seen, list};
+use crate::operator::{Seen, list, metric};
 use crate::target::Target;
 
 /// It cannot be sent ahead of its receive.
@@ -147,7 +147,12 @@ fn a_failover_and_its_repair_show_at_both_ends(network: &Network) {
         assert_eq!(seen.peer()["state"], "degraded");
         assert_eq!(path(&seen, own)["state"], "down");
         assert_eq!(path(&seen, own)["counts"]["failovers"], 1);
-        assert_eq!(seen.rank["events"][0]["kind"], "failover");
+        assert_eq!(seen.rank["event_counts"]["failover"], 1);
+        assert!(
+            list(&seen.rank["events"])
+                .iter()
+                .any(|it| it["kind"] == "failover")
+        );
         let seen = Seen::of(rank, "0.5");
         assert!(path(&seen, standby)["bytes_per_second"].as_f64() > Some(0.0));
         assert_eq!(path(&seen, own)["bytes_per_second"], 0.0);
@@ -225,6 +230,10 @@ fn tcp_in_place_of_rdma_is_degraded(network: &Network) {
     assert_eq!(
         seen.path("tcp", &network.plan.address("a0"))["state"],
         "active"
+    );
+    assert_eq!(
+        [&job.a, &job.b].map(|it| metric(it, "fallback_links", "")),
+        [1.0; 2]
     );
 }
 

@@ -72,7 +72,12 @@ pub fn culprits(view: &View) -> Vec<Culprit> {
     for (suspect, bad) in explain(&sightings, is_impaired) {
         let worst = bad
             .iter()
-            .max_by_key(|it| it.path.condition)
+            .max_by_key(|it| {
+                (
+                    it.path.condition,
+                    it.path.reading.map(|it| it.delay_seconds.to_bits()),
+                )
+            })
             .expect("a suspect explains a path")
             .path;
         let (kind, word) = match worst.condition {

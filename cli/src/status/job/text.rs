@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use braid::tools::report::{Direction, PeerState};
+use braid::tools::report::{Direction, Peer, PeerState};
 
 use super::{Culprit, headline};
 use crate::figures;
@@ -13,7 +13,7 @@ use crate::style::{BAD, FAINT, GOOD, PLAIN, WARNING, counted, listed};
 
 const SHOWN_CULPRITS: usize = 4;
 const SHOWN_RANKS: usize = 3;
-const SHOWN_ROWS: usize = 9;
+const SHOWN_ROWS: usize = 10;
 const SHOWN_EVENTS: usize = 3;
 
 /// With `shows_all`, the table has every rank.
@@ -122,20 +122,25 @@ fn evidence(view: &View, culprits: &[Culprit], width: usize) -> Vec<Line> {
         .take(SHOWN_RANKS)
         .map(|&at| view.ranks[at].clone())
         .collect();
-    for rank in &mut ranks {
-        if rank
-            .report
-            .peers
-            .iter()
-            .any(|peer| peer.state != PeerState::Ok)
-        {
-            rank.report.peers.retain(|peer| peer.state != PeerState::Ok);
+    for peers in ranks.iter_mut().map(|rank| &mut rank.report.peers) {
+        let is_unwell = |peer: &Peer| peer.state != PeerState::Ok;
+        match peers.iter().any(is_unwell) {
+            true => peers.retain(is_unwell),
+            // A path that is slow only beside the job's others leaves its peer well.
+            false => peers.retain(|peer| peer.paths.iter().any(|path| path.reading.is_some())),
         }
     }
-    if ranks.is_empty() {
+    let tables = (1..=ranks.len()).map(|count| table::of_ranks(view, &ranks[..count], width, true));
+    let fitting = tables.reduce(|fewer, more| {
+        if more.rows.len() <= SHOWN_ROWS {
+            more
+        } else {
+            fewer
+        }
+    });
+    let Some(mut lines) = fitting.map(table::Table::into_lines) else {
         return Vec::new();
-    }
-    let mut lines = table::of_ranks(view, &ranks, width, true).into_lines();
+    };
     lines.truncate(1 + SHOWN_ROWS);
     lines.push(Line::of(FAINT, "--all shows every rank and path"));
     lines

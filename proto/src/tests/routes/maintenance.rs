@@ -7,7 +7,7 @@ use super::{Cable, Prober, all_ends, constraints, ends, ms, only, route};
 use crate::error::Error;
 use crate::info::Fabric;
 use crate::route::{Route, candidates};
-use crate::route_table::RouteConstraints;
+use crate::route_table::{RouteConstraints, RouteTable};
 use crate::tests::hosts::{info, nic};
 use crate::tests::random::{Random, for_each_seed};
 
@@ -361,4 +361,33 @@ fn the_newest_stream_and_the_paths_of_probes_are_not_discarded() {
     prober.start_probe(tcp, Cable::Works);
     prober.wait(ms(10));
     assert_eq!(prober.route_table.surplus_paths(&[tcp], &paths), [1]);
+}
+
+#[test]
+fn a_standby_that_dies_is_lost_once_and_stays_listed_until_its_repair() {
+    let mut maintainer = Maintainer::new(3, &[constraints(&[0], &[0])], |_| Cable::Works);
+    maintainer.run(ms(1000), |_| Cable::Works);
+    let (table, now) = (&mut maintainer.prober.route_table, maintainer.prober.now);
+    table.mark_standbys(&maintainer.control_paths);
+    let listed = |table: &RouteTable| Vec::from_iter(table.standbys().map(|it| *it.route()));
+    let [standby, _on_tcp] = listed(table)[..] else {
+        panic!("{:?}", listed(table));
+    };
+    assert!(ends(&standby) != (0, 0) && table.review_standbys().is_empty());
+
+    let record = &mut table.entry_mut(&standby).unwrap().record;
+    record.fail(Error::path("no answer"), now);
+    table.mark_standbys(&[]);
+    assert_eq!(table.review_standbys(), [(standby, true)]);
+    assert!(table.review_standbys().is_empty() && listed(table).contains(&standby));
+
+    table.entry_mut(&standby).unwrap().record.succeed(now);
+    assert_eq!(table.review_standbys(), [(standby, false)]);
+
+    // The death of a route that a link has taken is a failover.
+    table.mark_standbys(&[standby]);
+    let entry = table.entry_mut(&standby).unwrap();
+    entry.add_user();
+    entry.record.evict(Error::path("no answer"), now);
+    assert!(table.review_standbys().is_empty());
 }
