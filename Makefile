@@ -43,6 +43,7 @@ install: check-directories
 	install -D -m 644 -t "$(datadir)/grafana" grafana/braid.json
 	install -D -m 644 -t "$(docdir)" README.md CHANGELOG.md CONTRIBUTING.md LICENSE-APACHE LICENSE-MIT NOTICE
 	install -D -m 644 -t "$(docdir)/docs" docs/*.*
+	install -D -m 644 -t "$(docdir)/deploy" deploy/*
 	install -D -m 644 -t "$(docdir)/examples/c" examples/c/*.c
 	$(refresh_loader)
 

@@ -147,7 +147,7 @@ pub fn without_carrier(selection: &Selection, settings: &Settings) -> Result<Vec
     let is_missed = |netdev: &netdev::Netdev| {
         let mut own = addresses.iter().filter(|(it, _)| it.index == netdev.index);
         // A bridge has no carrier while nothing is attached to it.
-        let is_bridge = sysfs::path(&format!("class/net/{}/bridge", netdev.name)).exists();
+        let is_bridge = sysfs::path(format!("class/net/{}/bridge", netdev.name)).exists();
         netdev.is_up && !netdev.is_running && !is_bridge && own.any(|(it, _)| is_wanted(it))
     };
     let missed = netdev::list().into_iter().filter(is_missed);

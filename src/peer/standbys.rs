@@ -26,9 +26,18 @@ impl Peer {
             return std::future::pending().await;
         }
         loop {
-            // Nothing wakes for a peer that has never had a standby.
-            let has_standby = |table: &RouteTable| table.has_standby().then_some(());
-            until(&self.standbys_marked, || self.with_route_table(has_standby)).await;
+            // Nothing wakes for a peer with no link or no standby.
+            let is_due = || {
+                let routing = self.routing.lock();
+                let has_links = !routing.constraint_sets.is_empty();
+                routing
+                    .route_table
+                    .standbys()
+                    .next()
+                    .filter(|_| has_links)
+                    .map(drop)
+            };
+            until(&self.standbys_marked, is_due).await;
             runtime.sleep(STANDBY_PERIOD - PING_TIME).await;
             let in_doubt = self.ping_standbys().await;
             if self.routing.lock().constraint_sets.is_empty() {
@@ -51,7 +60,7 @@ impl Peer {
     async fn ping_standbys(&self) -> Vec<Route> {
         let session = &self.session;
         let standbys: Vec<_> = self.with_route_table(|table| {
-            let standbys = table.standbys();
+            let standbys = table.standbys().filter(|it| it.is_present());
             standbys
                 .map(|it| (*it.route(), it.record.works()))
                 .collect()

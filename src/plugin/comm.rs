@@ -7,7 +7,7 @@ use std::sync::Arc;
 use nccl_plugin_abi::{self as abi, NcclResult, Profiler};
 
 use super::profiler::Profile;
-use super::{guard, guard_and_flush, null, output};
+use super::{guard, guard_and_flush, guard_attempt, null, output};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::link::{RecvLink, SendLink};
@@ -110,7 +110,7 @@ pub unsafe extern "C" fn reg_mr<S: Size>(
     handle: *mut *mut c_void,
 ) -> NcclResult {
     // SAFETY: `comm` is open, `handle` is writable, and the memory is valid until `deregMr`.
-    guard(|| unsafe { register(comm, data, size, kind, Source::Address, handle) })
+    guard_attempt(|| unsafe { register(comm, data, size, kind, Source::Address, handle) })
 }
 
 pub unsafe extern "C" fn reg_mr_dma_buf(
@@ -125,7 +125,7 @@ pub unsafe extern "C" fn reg_mr_dma_buf(
     let source = dma_buf(fd, offset);
     // SAFETY: `comm` and `fd` are open, `handle` is writable, and the memory is valid until
     // `deregMr`.
-    guard(|| unsafe { register(comm, data, size, kind, source, handle) })
+    guard_attempt(|| unsafe { register(comm, data, size, kind, source, handle) })
 }
 
 unsafe fn register(

@@ -32,11 +32,17 @@ fn guard(call: impl FnOnce() -> Result<()>) -> NcclResult {
     }
 }
 
-/// Like [`guard`] for calls that may block. Every logged line is printed before the call returns.
+/// Like [`guard`] for calls after whose error NCCL may go on, which is then not the rank's failure.
+fn guard_attempt(call: impl FnOnce() -> Result<()>) -> NcclResult {
+    let outcome = catch_unwind(AssertUnwindSafe(call));
+    outcome.map_or_else(report_panic, |it| it.map_or_else(report, |()| abi::SUCCESS))
+}
+
+/// Like [`guard_attempt`] for calls that may block. Every logged line is printed before the call
+/// returns.
 fn guard_and_flush(call: impl FnOnce() -> Result<()>) -> NcclResult {
     let outcome = logger::on_this_thread(|| catch_unwind(AssertUnwindSafe(call)));
-    // NCCL goes on after some of these calls' errors, so they do not count as the rank's failure.
-    outcome.map_or_else(report_panic, |it| it.map_or_else(report, |()| abi::SUCCESS))
+    outcome.map_or_else(report_panic, |outcome| guard_attempt(|| outcome))
 }
 
 /// Like [`guard_and_flush`] for `init` and `finalize`, which may stop the engine and must then

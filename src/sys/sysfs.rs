@@ -36,6 +36,18 @@ pub fn driver(class: &str, device: &str) -> Option<String> {
     Some(link.file_name()?.to_str()?.to_owned())
 }
 
+/// The InfiniBand port under an interface, as `ADAPTER:PORT`, if the interface is one of IPoIB.
+pub fn ipoib_port(interface: &str) -> Option<String> {
+    const ARPHRD_INFINIBAND: &str = "32";
+    let file = |name| format!("class/net/{interface}/{name}");
+    read(&file("type")).filter(|kind| kind == ARPHRD_INFINIBAND)?;
+    let adapter = names_in(&path(file("device/infiniband")))
+        .into_iter()
+        .next()?;
+    let port: u32 = read(&file("dev_port"))?.parse().ok()?;
+    Some(format!("{adapter}:{}", port + 1))
+}
+
 /// How often the port's queue pairs have had to send again, if its driver counts that.
 pub fn port_retries(adapter: &str, port: &str) -> Option<u64> {
     const COUNTERS: [&str; 6] = [

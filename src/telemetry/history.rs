@@ -7,7 +7,7 @@ use std::time::{Instant, SystemTime};
 use parking_lot::Mutex;
 
 use super::Usage;
-use super::report::{Direction, Event, EventKind, Peer, Process, Total, Transport};
+use super::report::{Direction, Event, EventKind, Peer, PeerState, Process, Total, Transport};
 use super::trace::{Recorder, Track};
 use crate::error::Error;
 use crate::sys::fork::PerProcess;
@@ -26,7 +26,7 @@ pub struct History {
     events: Mutex<Events>,
     /// The peers whose links were in trouble when they closed, by id and direction.
     closed_peers: Mutex<BTreeMap<(String, Direction), Peer>>,
-    /// Notified at each event.
+    /// Notified when the stored report would change for more than its counts.
     pub changed: event_listener::Event,
     track: Track,
     /// What the summary says of the stored report.
@@ -115,7 +115,13 @@ impl History {
         if is_wanted(&self.closed_peers.lock()) {
             let peer = describe();
             self.closed_peers.lock().insert(key, peer);
+            self.changed.notify(usize::MAX);
         }
+    }
+
+    pub fn has_closed_a_waiting_link(&self) -> bool {
+        (self.closed_peers.lock().values())
+            .any(|peer| peer.state > PeerState::Degraded && peer.state != PeerState::Failed)
     }
 
     pub fn closed_peers(&self) -> Vec<Peer> {

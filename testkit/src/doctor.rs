@@ -15,13 +15,20 @@ pub fn doctor() -> Command {
 
 /// `launcher` runs the arguments that follow its own.
 pub fn doctor_under(launcher: &[&str]) -> Command {
+    let mut command = braid_under(launcher);
+    command.arg("doctor");
+    command
+}
+
+/// As [`doctor_under`], for a subcommand that the caller adds.
+pub fn braid_under(launcher: &[&str]) -> Command {
     let mut command = under(launcher, paths::command());
     for (name, _) in env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"BRAID_TEST_") {
             command.env_remove(name);
         }
     }
-    command.arg("doctor").env("NCCL_CONF_FILE", "/dev/null");
+    command.env("NCCL_CONF_FILE", "/dev/null");
     command
 }
 

@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         format_1_opens_whole,
         a_directory_of_several_jobs_shows_the_latest,
+        a_rerun_replaces_the_reports_of_its_ranks,
         a_damaged_file_hides_no_other_and_a_later_format_is_named,
         files_as_editors_leave_them_read_alike,
         the_lines_of_a_launchers_tasks_may_be_mixed,
@@ -107,6 +108,30 @@ fn a_directory_of_several_jobs_shows_the_latest() {
     assert!(
         code == Some(1) && error.contains("the reports are of 4711"),
         "{error}"
+    );
+}
+
+fn a_rerun_replaces_the_reports_of_its_ranks() {
+    let layout = Layout::checkout("release");
+    let rerun = |(at, mut document): (usize, Value)| {
+        let report = &mut document["ranks"][0];
+        (report["process"]["id"], report["unix_time"]) = (json!(at.to_string()), json!(4e9));
+        (report["peers"], report["events"], report["event_counts"]) =
+            (json!([]), json!([]), json!({}));
+        document
+    };
+    write(
+        layout.root.join("rerun.json"),
+        &samples().into_iter().enumerate().map(rerun).collect(),
+    );
+    let (code, screen, notice) = from(&layout, &[FORMAT_1, "rerun.json"]);
+    assert!(
+        code == Some(0) && screen.starts_with("No fault is on record for 2 ranks."),
+        "{screen}"
+    );
+    assert!(
+        notice.contains("leaving out 2 reports of earlier runs"),
+        "{notice}"
     );
 }
 

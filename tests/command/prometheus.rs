@@ -1,4 +1,4 @@
-//! A real Prometheus scrapes real ranks, and answers the dashboard's queries and the docs' alerts.
+//! A real Prometheus scrapes real ranks, and answers the dashboard's queries and the alerts.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -13,6 +13,7 @@ use crate::ranks::*;
 
 const DASHBOARD: &str = include_str!("../../grafana/braid.json");
 const DOCS: &str = include_str!("../../docs/monitoring.md");
+const ALERTS: &str = include_str!("../../deploy/alerts.yml");
 /// Loopback has no RDMA port, and paths within a host are not measured. Unit tests pin the names.
 const NEED_A_NETWORK: [&str; 8] = [
     "braid_port_retries_total{",
@@ -179,13 +180,11 @@ fn check_docs(prometheus: &Prometheus, page: &str) {
         let name = declaration.split_once(' ').unwrap().0;
         assert!(DOCS.contains(&format!("`{name}`")), "the docs lack {name}");
     }
-    let section = DOCS.split_once("## Alerts").unwrap().1;
-    let lines = section.lines().take_while(|line| !line.starts_with("## "));
-    let alerts: Vec<_> = lines.filter_map(|line| line.strip_prefix("    ")).collect();
-    assert!(!alerts.is_empty());
-    for alert in alerts {
-        assert!(prometheus.query(alert).is_empty(), "{alert} fires");
-        let alert = alert.replace(" > ", " > bool ");
-        prometheus.assert_finds(&alert.replace(" == ", " == bool "), &[]);
-    }
+    // scripts/test-deploy tries the rules on made-up series, whose names must be those of real ones.
+    let words = ALERTS.split(|c: char| !c.is_ascii_lowercase() && c != '_');
+    let names: Vec<_> = words.filter(|word| word.starts_with("braid_")).collect();
+    assert!(!names.is_empty());
+    names
+        .iter()
+        .for_each(|name| prometheus.assert_finds(name, &[]));
 }

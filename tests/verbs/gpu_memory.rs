@@ -204,6 +204,8 @@ fn memory_that_cannot_be_registered_is_an_error() {
     let outcome = register(link.receiver(), gpu.alloc(Memory::Device, SIZE), SIZE);
     assert_eq!(code(outcome), SYSTEM_ERROR);
     assert!(warned(&["dma-buf"]));
+    // NCCL falls back to its own buffers, so the rank has not failed.
+    assert!(!warned(&["summary"]));
     link.exercise();
 }
 

@@ -26,6 +26,7 @@ mod late_ports;
 mod measurements;
 mod misuse;
 mod nccl_ib;
+mod operator;
 mod options;
 mod peer;
 mod pods;
@@ -73,6 +74,7 @@ fn main() {
         ("measurements", measurements::cases(), true),
         ("misuse", misuse::cases(), false),
         ("nccl_ib", nccl_ib::cases(), false),
+        ("operator", operator::cases(), false),
         ("options", options::cases(), false),
         ("pods", pods::cases(), true),
         ("profiler", profiler::cases(), false),

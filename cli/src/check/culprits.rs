@@ -90,12 +90,20 @@ impl Cluster<'_> {
         let suspects = survey.suspects();
         let measured = suspects
             .iter()
-            .filter(|(it, pairs)| !is_merely_far(*it, pairs));
-        let measured: Vec<_> = measured
+            .filter(|it| !is_merely_far(it, &suspects, self.rails.len()));
+        let mut measured: Vec<_> = measured
             .map(|(it, pairs)| self.of_suspect(*it, pairs, survey))
             .collect();
-        let slower = self.rails.iter().flat_map(|rail| self.slower_ports(rail));
-        culprits.extend(slower.filter(|it| measured.iter().all(|other| other.name != it.name)));
+        for (nic, fault) in self.rails.iter().flat_map(|rail| self.slower_ports(rail)) {
+            let name = self.nic_name(nic);
+            match measured.iter_mut().find(|it| it.name == name) {
+                Some(known) => known.message += &format!(". It {fault}"),
+                None => {
+                    let message = format!("{name} {fault}. Check its cable and its switch port");
+                    culprits.push(Culprit::new(Kind::Nic, name, vec![self.end(nic)], message));
+                }
+            }
+        }
         culprits.extend(measured);
         culprits
     }
@@ -110,7 +118,10 @@ impl Cluster<'_> {
             ));
         }
         let suspects = survey.suspects();
-        if let Some((suspect, pairs)) = suspects.iter().find(|it| is_merely_far(it.0, &it.1)) {
+        if let Some((suspect, pairs)) = suspects
+            .iter()
+            .find(|it| is_merely_far(it, &suspects, self.rails.len()))
+        {
             warnings.push(self.of_suspect(*suspect, pairs, survey).message);
         }
         let lonely = self
@@ -224,18 +235,16 @@ impl Cluster<'_> {
     }
 
     /// The NICs that have negotiated a lower speed than most of their rail.
-    fn slower_ports(&self, rail: &Rail) -> Vec<Culprit> {
+    fn slower_ports(&self, rail: &Rail) -> Vec<(Nic, String)> {
         let speed = |nic: &Nic| self.devices[nic.host][nic.index].megabits;
         let usual = most_common(rail.iter().filter_map(speed)).map_or(0, |it| it.0);
         let describe = |nic: &Nic| {
             let [own, usual] = [speed(nic).filter(|&it| it < usual)?, usual];
             let [own, usual] = [own, usual].map(|it| bit_rate(f64::from(it) * 125e3));
-            let name = self.nic_name(*nic);
-            let message = format!(
-                "{name} has negotiated {own}, where its rail has {usual}. Check its cable and its \
-                 switch port"
-            );
-            Some(Culprit::new(Kind::Nic, name, vec![self.end(*nic)], message))
+            Some((
+                *nic,
+                format!("has negotiated {own}, where its rail has {usual}"),
+            ))
         };
         rail.iter().filter_map(describe).collect()
     }
@@ -349,9 +358,16 @@ impl Culprit {
     }
 }
 
-/// Some pairs of sound hosts are far apart, as in a cluster at two sites.
-fn is_merely_far(suspect: Suspect, pairs: &[&Pair]) -> bool {
-    matches!(suspect, Suspect::Link(..)) && pairs.iter().all(|it| it.verdict == Verdict::Distant)
+/// Sound hosts can be far apart, as in a cluster at two sites. So a delay is a fault only where a
+/// single NIC has it, on a host whose other NICs do not.
+fn is_merely_far(
+    suspect: &(Suspect, Vec<&Pair>),
+    all: &[(Suspect, Vec<&Pair>)],
+    rails: usize,
+) -> bool {
+    let is_far = |it: &&(Suspect, Vec<&Pair>)| it.1.iter().all(|it| it.verdict == Verdict::Distant);
+    let is_one_nic = matches!(suspect.0, Suspect::Nic(_)) && rails > 1;
+    is_far(&suspect) && !(is_one_nic && all.iter().filter(is_far).count() == 1)
 }
 
 /// The value and its count. Of values that are equally common, the greatest wins.

@@ -24,7 +24,7 @@ const FEWEST_LOST: u64 = 3;
 const DISTANT_FACTOR: f64 = 4.0;
 const DISTANT_MARGIN: f64 = 0.001;
 /// The rounds in which each rail's bad pairs are measured again.
-const MAX_REPEATS: usize = 8;
+const MAX_REPEATS: usize = 12;
 /// A NIC that has reached none of this many others is left out, since each attempt takes seconds.
 const HOPELESS_ATTEMPTS: usize = 4;
 
@@ -51,6 +51,8 @@ pub struct Pair {
     pub verdict: Verdict,
     /// Whether the outcome is that of a second measurement.
     pub is_repeated: bool,
+    /// Whether no other pair was measured at the same time.
+    was_alone: bool,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -109,7 +111,10 @@ impl Survey {
         survey.set_norms(devices, rails);
         for rail in 0..rails.len() {
             for _ in 0..MAX_REPEATS {
-                let doubts = survey.next_doubts(rail);
+                let mut doubts = survey.next_doubts(rail);
+                if doubts.is_empty() {
+                    doubts.extend(survey.unproven(rail).first());
+                }
                 if doubts.is_empty() {
                     break;
                 }
@@ -118,6 +123,11 @@ impl Survey {
                 survey.repeat(&doubts, |round| {
                     measure(hosts, devices, round, plan.sample_time)
                 });
+            }
+            while let unproven @ [_, ..] = &survey.unproven(rail)[..] {
+                unproven
+                    .iter()
+                    .for_each(|&at| survey.pairs[at].is_repeated = false);
             }
         }
         // A host that has dropped out has taken its peers' links with it.
@@ -180,6 +190,20 @@ impl Survey {
             ),
             _ => ("is slow", format!("{rate}, which is below --min-gbps")),
         }
+    }
+
+    /// The pairs of a rail's suspects that have been bad only beside other traffic, which a switch may
+    /// have hashed onto the same spine. Those of the likeliest suspect come first.
+    fn unproven(&self, rail: usize) -> Vec<usize> {
+        let is_proof = |pair: &&Pair| pair.was_alone || pair.verdict == Verdict::Dead;
+        let mut suspects = self.suspects();
+        suspects.retain(|(_, pairs)| !pairs.iter().any(is_proof));
+        let pairs = suspects.into_iter().flat_map(|(_, pairs)| pairs);
+        let position = |pair: &Pair| self.pairs.iter().position(|it| std::ptr::eq(it, pair));
+        pairs
+            .filter(|pair| pair.rail == rail)
+            .filter_map(position)
+            .collect()
     }
 
     /// The worst of a rail's doubts that share no host.
@@ -365,6 +389,7 @@ fn measure(hosts: &mut Hosts, devices: &[&[Device]], round: &Round, time: Durati
         outcome: figures(from.host),
         verdict: Verdict::Sound,
         is_repeated: false,
+        was_alone: round.len() == 1,
     };
     round.iter().map(pair).collect()
 }

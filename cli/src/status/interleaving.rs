@@ -33,7 +33,11 @@ pub fn separate(text: &str) -> Vec<String> {
     for line in text.lines() {
         let (label, rest) = split_label(line);
         let (json, mark) = rest.split_at(rest.trim_end().len());
-        let mark = if mark.starts_with(&start) { mark } else { "" };
+        let mark = if mark.starts_with(&start) {
+            mark
+        } else {
+            &mark[..0]
+        };
         let task = tasks.entry((label, mark)).or_default();
         task.extend([json.trim_start(), "\n"]);
     }
@@ -49,7 +53,8 @@ fn split_label(line: &str) -> (&str, &str) {
     let start = line.find(['"', '{', '}']).unwrap_or(line.len());
     match line[..start].rfind(':') {
         Some(colon) => (line[..colon].trim(), &line[colon + 1..]),
-        None => ("", line),
+        // An empty literal points nowhere, and comparing those is many times slower.
+        None => line.split_at(0),
     }
 }
 

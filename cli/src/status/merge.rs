@@ -78,6 +78,7 @@ pub fn read(sources: &[PathBuf], job: Option<&str>) -> Result<View> {
     }
     let mut ranks = latest_of_each(merge.ranks);
     keep_one_job(&mut ranks, job)?;
+    keep_latest_run(&mut ranks);
     ranks.sort_by_cached_key(|(it, _)| {
         (
             it.report.process.rank,
@@ -229,4 +230,24 @@ fn keep_one_job(ranks: &mut Vec<(Rank, Rates)>, wanted: Option<&str>) -> Result<
     };
     ranks.retain(|(rank, _)| name(rank) == job);
     Ok(())
+}
+
+/// A job that is requeued, restarted or has several steps stores reports under one id and rank again.
+fn keep_latest_run(ranks: &mut Vec<(Rank, Rates)>) {
+    let place = |it: &Report| Some((it.job.clone(), it.process.rank.filter(|_| it.is_stored)?));
+    let start = |report: &Report| report.unix_time - report.uptime_seconds;
+    let mut latest = HashMap::new();
+    for report in ranks.iter().map(|it| &it.0.report) {
+        if let Some(place) = place(report) {
+            let known = latest.entry(place).or_insert(f64::MIN);
+            *known = start(report).max(*known);
+        }
+    }
+    let is_earlier = |it: &mut (Rank, _)| {
+        place(&it.0.report).is_some_and(|at| start(&it.0.report) < latest[&at])
+    };
+    if let earlier @ 1.. = ranks.extract_if(.., is_earlier).count() {
+        let count = counted(earlier, "report");
+        eprintln!("braid: leaving out {count} of earlier runs; to see one, give --from its files");
+    }
 }

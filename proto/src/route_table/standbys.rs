@@ -40,14 +40,13 @@ impl RouteTable {
         }
     }
 
-    /// Whether any route is a standby, or is missed as one.
-    pub fn has_standby(&self) -> bool {
-        (self.entries.iter()).any(|entry| entry.standby != StandbyState::None)
-    }
-
-    /// The standbys that are still offered, whether or not they work.
+    /// The standbys, whether or not they work, and the other routes that have worked and then failed.
+    /// No link may ever want one of those again, and it would be reported down after its repair.
     pub fn standbys(&self) -> impl Iterator<Item = &Entry> {
-        (self.entries.iter()).filter(|it| it.standby != StandbyState::None && it.is_present())
+        self.entries.iter().filter(|it| {
+            let has_died = it.record.has_worked && it.has_failed() && it.users == 0;
+            it.standby != StandbyState::None || has_died && it.route().fabric != Fabric::Local
+        })
     }
 
     /// Returns each standby that has died or has ceased to be lost since the last call, and whether

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::{Network, NicState};
 use crate::protocol::route::NicSet;
 use crate::sys::fork::PerProcess;
+use crate::sys::sysfs;
 
 /// Each entry holds the names that one drain covers. They outlive the engine, which ends with a
 /// job's last communicator and starts again with its next.
@@ -14,7 +15,7 @@ static DRAINS: PerProcess<Mutex<Vec<Vec<String>>>> = PerProcess::new();
 
 impl Network {
     /// The NICs on the cable of the port, adapter or interface of that name. A RoCE port and its
-    /// interface are known by the address that they share.
+    /// interface are known by the address that they share, and an InfiniBand port's by sysfs.
     pub fn nics_on_cable(&self, name: &str) -> (NicSet, Vec<String>) {
         let nics = self.nics();
         let is_named = |nic: &NicState| nic.name().is_some_and(|it| is_called(it, name));
@@ -30,8 +31,19 @@ impl Network {
         );
         // Several interfaces may have the same link-local address.
         addresses.retain(|ip| !super::is_link_local(*ip));
-        let is_on_cable =
-            |nic: &NicState| is_named(nic) || nic.ips().iter().any(|ip| addresses.contains(ip));
+        let named: Vec<_> = nics
+            .iter()
+            .filter(|it| is_named(it))
+            .filter_map(NicState::name)
+            .collect();
+        let is_on_cable = |nic: &NicState| match nic {
+            _ if is_named(nic) || nic.ips().iter().any(|ip| addresses.contains(ip)) => true,
+            NicState::Port(port) => sysfs::ipoib_port(name).is_some_and(|it| it == port.name),
+            NicState::Interface(own, _) => {
+                sysfs::ipoib_port(own).is_some_and(|it| named.contains(&&*it))
+            }
+            NicState::SharedMemory => false,
+        };
         let found = (0..).zip(&nics).filter(|(_, nic)| is_on_cable(nic));
         let names = found.clone().filter_map(|(_, nic)| nic.name());
         (

@@ -90,6 +90,9 @@ impl LinkContext {
             closed.state = PeerState::Closed;
         }
         peer.state = peer.state.max(closed.state);
+        peer.sending_links += closed.sending_links;
+        peer.receiving_links += closed.receiving_links;
+        peer.fallback_links += closed.fallback_links;
         peer.paths.append(&mut closed.paths);
         peer.stalls.append(&mut closed.stalls);
     }

@@ -10,9 +10,9 @@ use futures_channel::mpsc::{UnboundedSender, unbounded};
 use futures_lite::{FutureExt, StreamExt};
 
 use super::LinkContext;
-use crate::runtime::log_panic;
+use crate::runtime::{log_panic, until};
 use crate::sys::sysfs;
-use crate::telemetry::report::{Nic, Transport};
+use crate::telemetry::report::{Cause, Nic, Transport};
 use crate::telemetry::report_file::{Action, Answer, ReportFile, Request};
 use crate::telemetry::stored;
 
@@ -26,6 +26,8 @@ const COUNTER_PATIENCE: Duration = Duration::from_millis(300);
 const KEPT_ANSWERS: usize = 8;
 /// One fault brings an event for each link, and thousands of ranks may share a file server.
 const STORING_PAUSE: Duration = Duration::from_secs(1);
+/// A report in which links wait is written again after this long.
+const WAITS_LIFETIME: Duration = Duration::from_secs(10);
 /// A file server that hangs holds up the process's exit for no longer than this.
 const LAST_REPORT_TIME: Duration = Duration::from_secs(3);
 const NAMED_OBSTACLES: usize = 3;
@@ -93,28 +95,37 @@ impl Reporter {
 impl StoredReport {
     /// The first report shows later that the rank existed, even if it is killed.
     async fn keep_current(self: Arc<Self>, context: Arc<LinkContext>) {
-        let base = &context.base;
+        let (history, runtime) = (&context.base.history, &context.base.runtime);
+        let signs_of_an_end = || (history.errors() > 0, history.has_closed_a_waiting_link());
         loop {
-            let changed = base.history.changed.listen();
-            self.write(&context, false).await;
-            let errors = base.history.errors();
-            // A program often aborts at its first error, so that one waits for no pause.
-            let first_error = crate::runtime::until(&base.history.changed, || {
-                (errors == 0 && base.history.errors() > 0).then_some(())
+            let (changed, before) = (history.changed.listen(), signs_of_an_end());
+            let has_waits = self.write(&context, false).await;
+            // A program often aborts at its first error or once it has closed a hanging link, so
+            // those wait for no pause.
+            let ended = until(&history.changed, || {
+                (signs_of_an_end() != before).then_some(())
             });
-            base.runtime.within(STORING_PAUSE, first_error).await;
-            changed.await;
+            runtime.within(STORING_PAUSE, ended).await;
+            // No event tells that a wait is over, and a later kill would leave it on record.
+            match has_waits {
+                true => _ = runtime.within(WAITS_LIFETIME, changed).await,
+                false => changed.await,
+            }
         }
     }
 
-    async fn write(&self, context: &LinkContext, has_ended: bool) {
+    /// Returns whether the report has an open link that waits.
+    async fn write(&self, context: &LinkContext, has_ended: bool) -> bool {
         let mut state = self.state.lock().await;
         if state.has_ended {
-            return;
+            return false;
         }
         state.has_ended = has_ended;
         let (mut report, path) = (context.report(true).await, self.path.clone());
         report.has_ended = has_ended;
+        let mut stalls = report.peers.iter().flat_map(|peer| &peer.stalls);
+        let has_waits = stalls.any(|it| it.cause != Cause::Failed)
+            && !context.base.history.has_closed_a_waiting_link();
         let written = (context.base.runtime).offload(move || stored::write(&path, &report));
         if let Ok(Err(cause)) = written.await
             && !std::mem::replace(&mut state.has_warned, true)
@@ -125,6 +136,7 @@ impl StoredReport {
                 self.path
             );
         }
+        has_waits
     }
 }
 

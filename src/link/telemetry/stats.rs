@@ -257,6 +257,7 @@ impl LinkStats {
     pub fn follow_outage(&mut self, is_down: bool) {
         if !is_down {
             if let Some((since, true)) = self.outage.take() {
+                self.session.context.history.changed.notify(usize::MAX);
                 self.track
                     .mark("outage", since, "requests have waited with no working path");
             }

@@ -36,15 +36,13 @@ fn judge_damage(name: &str, [sound, damaged]: [u64; 2]) -> Option<Finding> {
 /// Warns if the loss of one data NIC, which Braid would outlive, would cut NCCL's own sockets.
 /// Those use the first of the `chosen` interfaces.
 pub(super) fn exposed_sockets(chosen: &[Interface], ports: &[Port]) -> Option<Finding> {
-    const ARPHRD_INFINIBAND: &str = "32";
     let first = chosen.first().filter(|it| !it.address().is_loopback())?;
-    let file = |name| format!("class/net/{}/{name}", first.device());
     let has_its_address = |port: &Port| port.gids.iter().any(|it| it.address == first.address());
-    let is_ipoib = || sysfs::read(&file("type")).as_deref() == Some(ARPHRD_INFINIBAND);
+    let is_under_it = |port: &Port| sysfs::ipoib_port(first.device()).as_ref() == Some(&port.name);
     let fix = match ports {
-        _ if sysfs::path(&file("bonding")).exists() => return None,
+        _ if sysfs::path(format!("class/net/{}/bonding", first.device())).exists() => return None,
         [] if chosen.len() > 1 => "have a bond come first in `ip address`",
-        [_, _, ..] if ports.iter().any(has_its_address) || is_ipoib() => {
+        [_, _, ..] if ports.iter().any(has_its_address) || ports.iter().any(is_under_it) => {
             "name a bond or the management network in NCCL_SOCKET_IFNAME"
         }
         _ => return None,

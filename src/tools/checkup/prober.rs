@@ -24,6 +24,8 @@ use crate::telemetry::report::Transport;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Once the best route between two NICs has failed, their other addresses get this long in all.
 const OTHER_ROUTES_TIME: Duration = Duration::from_secs(3);
+/// Several flows even out how a switch hashes the pairs of one round onto its spines.
+const QUEUE_PAIRS: u8 = 4;
 const CONNECT_POLL: Duration = Duration::from_millis(2);
 
 pub struct Prober {
@@ -80,6 +82,7 @@ impl Prober {
     pub(super) fn start(mut settings: Settings) -> Result<Self> {
         // A site's settings for jobs must not move the test links, or file them among the jobs.
         (settings.steering, settings.report_dir, settings.trace_dir) = (false, None, None);
+        settings.ib_queue_pairs = settings.ib_queue_pairs.max(QUEUE_PAIRS);
         let (engine, sink) = (Engine::shared(settings)?, Sink::start()?);
         let listen = |device| engine.endpoint(device)?.listen_for_many(sink.intake());
         let listeners = (0..engine.device_count() as i32).map(listen);

@@ -19,13 +19,13 @@ pub fn cases() -> Vec<Case> {
         let case = case
             .with("BRAID_REPORT_DIR", TRACE_DIR)
             .with("BRAID_TRACE", TRACE_DIR);
-        case.with("SLURM_JOB_ID", "4711").with("SLURM_PROCID", "3")
+        case.with("SLURM_JOB_ID", "4711")
     };
     vec![
         kept(Case::plain(a_job_that_died_of_an_outage)).with("BRAID_PEER_TIMEOUT", "4s"),
         kept(Case::plain(a_job_that_outlived_a_dead_nic)),
         kept(Case::plain(a_job_with_no_fault)),
-        kept(Case::plain(a_job_whose_rank_was_killed)),
+        kept(Case::plain(a_job_whose_rank_was_killed)).with("BRAID_PATH_TIMEOUT", "off"),
         kept(Case::plain(a_job_that_gave_up_on_a_late_rank)),
     ]
 }
@@ -72,14 +72,14 @@ fn a_job_that_died_of_an_outage(network: &Network) {
     network.inject(Fault::Silent("b0"));
     network.inject(Fault::Silent("b1"));
     stream.expect_failure();
-    for (rank, host) in [(&job.a, "host-a"), (&job.b, "host-b")] {
+    for (rank, host) in [(&job.a, "0 host-a"), (&job.b, "1 host-b")] {
         await_line(rank, "summary: ");
         let warnings = rank.log().stamped_warnings();
         for line in &warnings {
             let (time, rest) = line.split_once(' ').unwrap();
             assert!(humantime::parse_rfc3339(time).is_ok(), "{line}");
             assert!(
-                rest.starts_with(&format!("rank 3 {host}:{} NET/Braid : ", rank.pid())),
+                rest.starts_with(&format!("rank {host}:{} NET/Braid : ", rank.pid())),
                 "{line}"
             );
             assert!(!line.contains("worked ("), "{line}");
@@ -153,8 +153,13 @@ fn a_job_with_no_fault(network: &Network) {
     job.expect_no_warning();
 }
 
+/// An earlier outage has ended with no migration, and must not be taken for the cause.
 fn a_job_whose_rank_was_killed(network: &Network) {
     let (job, stream) = Job::running_with(network, LIGHT);
+    network.inject(Fault::Silent("b0"));
+    expect_story(1, &["No path between host-"]);
+    network.repair(Fault::Silent("b0"));
+    expect_story(0, &["No fault has lasted", "outage"]);
     job.a.kill();
     until("the receiver's error", || stream.receiver.status().error);
     expect_story(1, &["on host-a crashed or was killed"]);

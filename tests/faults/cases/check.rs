@@ -27,22 +27,23 @@ pub fn cases() -> Vec<Case> {
         )),
         Case::plain(what_needs_no_traffic_is_named_too).cabled(Plan::managed_cluster(4)),
         Case::plain(a_ring_with_no_switch_is_measured_cable_by_cable).cabled(Plan::ring_and_lan()),
+        Case::plain(flows_that_share_a_spine_make_no_culprit)
+            .cabled(Plan::FOUR_PAIRS_ON_FOUR_SPINES),
         Case::new(a_slow_and_a_dead_rdma_port_are_named)
             .cabled(Plan::managed_cluster(3))
             .on(VERBS),
     ]
 }
 
-/// The plan's last segment is the management network.
+/// The hosts meet on the management network, or without one on the first rail.
 fn start(network: &Network, rank: usize, options: &[&str]) -> Run {
     let (plan, hosts) = (network.plan, network.plan.hosts());
-    let lan = plan.segments[plan.segments.len() - 1];
+    let lan = Vec::from_iter(plan.nics().filter(|nic| nic.ends_with('9')));
+    let root = plan.address(lan.first().unwrap_or(&"a0"));
     let (own_lan, rails): (Vec<_>, Vec<_>) =
         (plan.nics_of(hosts[rank]).into_iter()).partition(|it| lan.contains(it));
     let mut command = Command::new(paths::command());
-    command
-        .args(["check", "--root", &plan.address(lan[0])])
-        .args(options);
+    command.args(["check", "--root", &root]).args(options);
     command.args([format!("--rank={rank}"), format!("--hosts={}", hosts.len())]);
     let interfaces = network.target.scaled(rails, own_lan).join(",");
     command.envs([
@@ -194,6 +195,17 @@ fn a_ring_with_no_switch_is_measured_cable_by_cable(network: &Network) {
     let culprits = &report["culprits"];
     assert!(
         names_only(culprits, "b1", true) && names_only(culprits, "c0", true),
+        "{report}"
+    );
+}
+
+/// Each spine is as fast as a NIC, so two flows that the leaves hash alike get half.
+fn flows_that_share_a_spine_make_no_culprit(network: &Network) {
+    network.plan.nics().for_each(|nic| network.limit(nic, RATE));
+    (0..4).for_each(|spine| network.limit_spine(spine, RATE));
+    let report = check(network, &[]);
+    assert!(
+        report["healthy"] == true && list(&report["pairs"]).len() == 16,
         "{report}"
     );
 }

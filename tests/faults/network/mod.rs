@@ -110,6 +110,16 @@ impl Network {
     pub fn start_rank(&self, host: &'static str) -> Rc<Rank> {
         let mut command = suite::this_program(rank::ROLE);
         command.env(paths::PLUGIN_VARIABLE, self.target.library().unwrap());
+        // A case that poses as a Slurm job has its ranks numbered.
+        if std::env::var_os("SLURM_JOB_ID").is_some() {
+            let rank = self
+                .plan
+                .hosts()
+                .into_iter()
+                .take_while(|&it| it != host)
+                .count();
+            command.env("SLURM_PROCID", rank.to_string());
+        }
         self.name_host(&mut command, host_name(host).as_bytes());
         let rank = self.on(host, || Rank::spawn(host, command));
         rank.send(Order::Init);

@@ -12,8 +12,10 @@ use super::{Figure, WATCH};
 use crate::case::Case;
 use crate::cases::{spines, spreading};
 use crate::crowd::{Crowd, Manner};
-use crate::job::Job;
+use crate::culprit::random;
+use crate::job::{Job, await_line};
 use crate::network::{Fault, Network, Nic, Plan};
+use crate::operator::output_of;
 use crate::stream::Stream;
 use crate::target::Target::{self, NcclIb, NcclIbFailover, NcclSocket, Tcp, TcpWorkers, Verbs};
 
@@ -21,6 +23,7 @@ use crate::target::Target::{self, NcclIb, NcclIbFailover, NcclSocket, Tcp, TcpWo
 const STEADY: Mix = Mix::Only(32 * KIB);
 
 pub(super) const ON_TCP: &[Target] = &[Tcp, TcpWorkers, NcclSocket];
+const BRAID: &[Target] = &[Tcp, TcpWorkers, Verbs];
 const ON_VERBS: &[Target] = &[Verbs, NcclIb, NcclIbFailover];
 
 /// Ends a measurement early, with the figure that says why.
@@ -57,6 +60,9 @@ pub fn cases() -> Vec<Case> {
             network.inject(Fault::NoRdma("b0"));
         })
         .on(ON_VERBS),
+        row("pause: the sender drains its NIC", |it| drain(it, "a0")).on(BRAID),
+        row("pause: the receiver drains its NIC", |it| drain(it, "b0")).on(BRAID),
+        row("report: the standby goes silent", dead_standby).on(BRAID),
         absence("return: link down for 1 s", Fault::Down("a0"), 1),
         absence("return: silent loss for 40 s", Fault::Silent("b0"), 40),
         row("set-up: no fault", |network| set_up(network, "b0")),
@@ -99,6 +105,27 @@ pub(super) fn row(
 fn pause(network: &Network, strike: impl FnOnce()) -> Measured {
     let job = Job::start(network);
     pause_of(&running(network, &job)?, strike)
+}
+
+fn drain(network: &Network, nic: Nic) -> Measured {
+    let job = Job::start(network);
+    let stream = running(network, &job)?;
+    pause_of(&stream, || {
+        let said = output_of(&["drain", nic], &[&job.a, &job.b]);
+        assert!(said.starts_with("Drained "), "{said}");
+    })
+}
+
+/// From the fault until the sender's warning. The fault comes at a random time between two proofs.
+fn dead_standby(network: &Network) -> Measured {
+    let job = Job::start(network);
+    let stream = running(network, &job)?;
+    job.await_proof(network.target.transport(), "a1", "b1");
+    stream.stays_healthy_for(Duration::from_millis(random().below(5000) as u64));
+    network.inject(Fault::Silent("b1"));
+    let began = Instant::now();
+    await_line(&job.a, "a standby to host-b is down");
+    Ok(Figure::Time(began.elapsed()))
 }
 
 fn dead_spine(network: &Network) -> Measured {
