@@ -176,7 +176,7 @@ impl Merge {
 }
 
 const NO_REPORT: &str = "it is not what `braid status --json` prints or BRAID_REPORT_DIR holds. If \
-    a launcher has mixed the hosts' lines, have each host write a file";
+    a launcher has mixed the hosts' lines, as srun --unbuffered does, have each host write a file";
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     serde_json::from_str(text).context(NO_REPORT)
