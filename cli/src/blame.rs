@@ -27,7 +27,7 @@ pub enum Suspect {
     /// The NIC is bad with several others, which are sound with the rest.
     Nic(Nic),
     /// The observations cannot tell these two NICs, or what lies between them, apart.
-    Link(Nic, Nic),
+    Path(Nic, Nic),
 }
 
 impl Suspect {
@@ -37,7 +37,7 @@ impl Suspect {
             Self::Rail(rail) => path.rail == rail,
             Self::Host(host) => ends.iter().any(|nic| nic.host == host),
             Self::Nic(nic) => ends.contains(&nic),
-            Self::Link(a, b) => ends == [a, b] || ends == [b, a],
+            Self::Path(a, b) => ends == [a, b] || ends == [b, a],
         }
     }
 }
@@ -74,7 +74,7 @@ pub fn explain(paths: &[Observation]) -> Vec<(Suspect, Vec<usize>)> {
         }
     }
     while let Some(&at) = open.first() {
-        blame(Suspect::Link(paths[at].from, paths[at].to), &mut open);
+        blame(Suspect::Path(paths[at].from, paths[at].to), &mut open);
     }
     merge_hosts(found, by_nic.into_keys())
 }
@@ -172,7 +172,7 @@ mod tests {
         let ends = (nic(2, 0), nic(5, 0));
         assert_eq!(
             suspects(8, |a, b| (a, b) == ends),
-            [Suspect::Link(ends.0, ends.1)]
+            [Suspect::Path(ends.0, ends.1)]
         );
     }
 
@@ -192,7 +192,7 @@ mod tests {
     fn two_hosts_cannot_tell_which_end_is_bad() {
         assert_eq!(
             suspects(2, |a, _| a.index == 1),
-            [Suspect::Link(nic(0, 1), nic(1, 1))]
+            [Suspect::Path(nic(0, 1), nic(1, 1))]
         );
     }
 }

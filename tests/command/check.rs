@@ -60,8 +60,8 @@ fn hosts_are_measured_and_a_floor_makes_them_slow() {
             "{pair}"
         );
     }
-    assert_eq!(report["culprits"][0]["kind"], "link", "{report}");
-    other.fails_with("1 culprit: the link from lo on ");
+    assert_eq!(report["culprits"][0]["kind"], "path", "{report}");
+    other.fails_with("1 culprit: the path from lo on ");
 }
 
 fn a_launchers_ranks_on_one_host_count_once() {

@@ -25,7 +25,7 @@ pub fn cases() -> Vec<Case> {
         the_lines_of_a_launchers_tasks_may_be_mixed,
         a_thousand_ranks_fit_a_screen,
         a_rank_that_may_wait_over_nvlink_is_not_called_late,
-        a_port_that_was_always_slow_stands_out_beside_the_others,
+        a_path_is_slow_or_not_beside_the_jobs_others,
         a_directory_that_cannot_be_written_does_not_stop_the_job,
     ]
 }
@@ -277,19 +277,24 @@ fn a_rank_that_may_wait_over_nvlink_is_not_called_late() {
     assert!(late[0]["rank"] == 9 && late[1].is_null(), "{late}");
 }
 
-fn a_port_that_was_always_slow_stands_out_beside_the_others() {
+fn a_path_is_slow_or_not_beside_the_jobs_others() {
     let layout = Layout::checkout("release");
-    let summary = |wire_seconds: f64| {
+    // Every path but one is sound at 3 GB/s.
+    let summary = |condition: &str, odd_rate: f64, wire_seconds: f64| {
         let (mut job, mut path) = (
             ring(64, None),
             samples()[0]["ranks"][0]["peers"][0]["paths"][0].take(),
         );
-        (path["state"], path["links"], path["condition"]) =
-            (json!("active"), json!(1), json!("sound"));
+        (path["state"], path["links"]) = (json!("active"), json!(1));
         path["times"] =
             json!({"wire_seconds": wire_seconds, "peer_seconds": 1, "application_seconds": 1});
         for rank in 0..64 {
-            let rate = if rank == 40 { 1e9 } else { 3e9 };
+            let (condition, rate) = if rank == 40 {
+                (condition, odd_rate)
+            } else {
+                ("sound", 3e9)
+            };
+            path["condition"] = json!(condition);
             path["reading"] =
                 json!({"bytes_per_second": rate, "delay_seconds": 0.001, "seconds_ago": 0});
             let peer = &mut job["ranks"][rank]["peers"][0];
@@ -302,8 +307,14 @@ fn a_port_that_was_always_slow_stands_out_beside_the_others() {
             .unwrap()
             .to_owned()
     };
-    assert!(summary(30.0).starts_with("The link from a0 on node5 to b0 on node4 is slow"));
-    assert_eq!(summary(1.0), "Nothing is wrong in 64 ranks.");
+    let slow = "The path from a0 on node5 to b0 on node4 is slow";
+    assert!(summary("sound", 1e9, 30.0).starts_with(slow));
+    assert_eq!(summary("sound", 1e9, 1.0), "Nothing is wrong in 64 ranks.");
+    assert!(summary("slow", 2e9, 1.0).starts_with(slow));
+    assert_eq!(
+        summary("slow", 2.9e9, 30.0),
+        "Nothing is wrong in 64 ranks."
+    );
 }
 
 fn a_directory_that_cannot_be_written_does_not_stop_the_job() {

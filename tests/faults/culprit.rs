@@ -35,8 +35,8 @@ pub fn slow_down(network: &Network, rate: u64) {
     }
 }
 
-/// Whether the only culprit is that NIC, or, if `may_be_link`, a link that ends there.
-pub fn names_only(culprits: &Value, nic: Nic, may_be_link: bool) -> bool {
+/// Whether the only culprit is that NIC, or, if `may_be_path`, a path that ends there.
+pub fn names_only(culprits: &Value, nic: Nic, may_be_path: bool) -> bool {
     let is_it =
         |end: &Value| end["host"] == host_name(host_of(nic)) && text(&end["nic"]).contains(nic);
     let [culprit] = list(culprits) else {
@@ -44,7 +44,7 @@ pub fn names_only(culprits: &Value, nic: Nic, may_be_link: bool) -> bool {
     };
     match list(&culprit["ends"]) {
         [end] => is_it(end),
-        [from, to] => may_be_link && (is_it(from) || is_it(to)),
+        [from, to] => may_be_path && (is_it(from) || is_it(to)),
         _ => false,
     }
 }

@@ -21,7 +21,7 @@ pub struct Culprit {
     kind: Kind,
     /// What the culprit is called in a sentence.
     pub name: String,
-    /// The host of a `host`, the NIC of a `nic`, and both ends of a `link`. A host has an empty `nic`.
+    /// The host of a `host`, the NIC of a `nic`, and both ends of a `path`. A host has an empty `nic`.
     ends: Vec<End>,
     /// The position of a `rail`.
     rail: Option<usize>,
@@ -38,7 +38,7 @@ enum Kind {
     Host,
     Nic,
     Rail,
-    Link,
+    Path,
 }
 
 /// The hosts that have joined. The first three lists have an entry for each.
@@ -293,9 +293,9 @@ impl Cluster<'_> {
                     advice,
                 )
             }
-            Suspect::Link(from, to) => {
+            Suspect::Path(from, to) => {
                 let name = format!(
-                    "the link from {} to {}",
+                    "the path from {} to {}",
                     self.nic_name(from),
                     self.nic_name(to)
                 );
@@ -306,7 +306,7 @@ impl Cluster<'_> {
                     _ => "Both NICs do better with others, so check the switches between them",
                 };
                 (
-                    Kind::Link,
+                    Kind::Path,
                     name,
                     vec![self.end(from), self.end(to)],
                     "",

@@ -135,7 +135,7 @@ fn find_losses(hosts: &mut Hosts, both: [&Introduction; 2], matrix: &Matrix) -> 
         let name = |nic: blame::Nic| format!("{} on {}", device(nic).name, both[nic.host].host);
         let (state, figures) = survey.describe(pair);
         Topic::Peer.failure(format!(
-            "the link from {} to {} {state}: {figures}; check both NICs' cables and switch ports, \
+            "the path from {} to {} {state}: {figures}; check both NICs' cables and switch ports, \
              or run braid check on three hosts or more to tell which end is at fault",
             name(pair.from),
             name(pair.to)

@@ -125,7 +125,7 @@ fn a_job_that_outlived_a_dead_nic(network: &Network) {
     assert!(summaries(&job.a).is_empty());
     leave(&job.a, Exit::Finalize);
     leave(&job.b, Exit::Close);
-    let view = expect_story(0, &["The link from a0 on host-a to b0 on host-b was down"]);
+    let view = expect_story(0, &["The path from a0 on host-a to b0 on host-b was down"]);
     assert!(
         list(&view["ranks"])
             .iter()

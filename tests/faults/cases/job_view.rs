@@ -73,6 +73,14 @@ impl<'a> Ring<'a> {
         ring
     }
 
+    /// With small packets, a few such rings would be limited by the processors and not by their ports.
+    fn at_full_rate(network: &'a Network) -> Self {
+        slow_down(network, RATE);
+        let nics = network.plan.segments.iter().copied().flatten();
+        nics.for_each(|nic| network.use_jumbo_frames(nic));
+        Self::running(network, 512 * KIB)
+    }
+
     /// `groups` gives how many messages each rank takes part in.
     fn start(&self, groups: impl Fn(usize) -> u64) {
         for (from, link) in self.links.iter().enumerate() {
@@ -151,8 +159,7 @@ fn a_late_rank_and_a_stopped_one_are_named(network: &Network) {
 }
 
 fn a_dead_nic_a_one_way_loss_and_a_dead_switch_are_named(network: &Network) {
-    slow_down(network, RATE);
-    let mut ring = Ring::running(network, 512 * KIB);
+    let mut ring = Ring::at_full_rate(network);
     ring.expect("Nothing is wrong in 8 ranks.", |culprits| {
         list(culprits).is_empty()
     });
@@ -171,8 +178,7 @@ fn a_dead_nic_a_one_way_loss_and_a_dead_switch_are_named(network: &Network) {
 }
 
 fn a_port_at_a_third_of_its_speed_is_named(network: &Network) {
-    slow_down(network, RATE);
-    let mut ring = Ring::running(network, 512 * KIB);
+    let mut ring = Ring::at_full_rate(network);
     ring.links[0].stays_healthy_for(seconds(2));
     ring.expect_no_culprit();
     let slow = ring.random.pick(ring.nics);
@@ -181,8 +187,7 @@ fn a_port_at_a_third_of_its_speed_is_named(network: &Network) {
 }
 
 fn a_port_that_loses_three_percent_is_named(network: &Network) {
-    slow_down(network, RATE);
-    let mut ring = Ring::running(network, 512 * KIB);
+    let mut ring = Ring::at_full_rate(network);
     let lossy = ring.random.pick(ring.nics);
     network.inject(Fault::LossTo(lossy, THREE_PERCENT));
     ring.expect(" is lossy", |culprits| names_only(culprits, lossy, true));

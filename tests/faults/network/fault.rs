@@ -69,6 +69,11 @@ impl Network {
         self.ip(nic, &format!("link set {nic} gso_max_segs 1"));
     }
 
+    pub fn use_jumbo_frames(&self, nic: Nic) {
+        run(&format!("ip link set to-{nic} mtu 9000"), "");
+        self.ip(nic, &format!("link set {nic} mtu 9000"));
+    }
+
     pub fn repair(&self, fault: Fault) {
         self.faults.borrow_mut().retain(|&other| other != fault);
         self.apply(fault, false);

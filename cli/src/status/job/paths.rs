@@ -1,4 +1,4 @@
-//! Finds the hosts, NICs, rails and links that explain a job's dead, lossy and slow paths.
+//! Finds the hosts, NICs, rails and paths that explain a job's dead, lossy and slow paths.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -17,7 +17,10 @@ use crate::style::counted;
 /// A busy path is slow beside the job's others if both its NICs carry less than this share of what
 /// is usual. A rank cannot tell that by itself of a port that was slow from the start.
 const SLOW_SHARE: f64 = 0.5;
-const FEWEST_NICS_TO_COMPARE: usize = 4;
+/// A rank may have left a path at a bad moment, and then stays away while the path is no better than
+/// its new one. The path is no culprit if it has since carried this share of what its rail's others do.
+const SOUND_SHARE: f64 = 0.8;
+const FEWEST_TO_COMPARE: usize = 4;
 /// A path that is idle for more of its time than this sets nobody's pace.
 const LEAST_WIRE_SHARE: f64 = 0.5;
 
@@ -65,9 +68,20 @@ pub fn culprits(view: &View) -> Vec<Culprit> {
     }
 
     let outliers = slow_outliers(&sightings);
+    let usual = usual_rates(&sightings);
+    let keeps_up = |it: &Sighting| {
+        let rates = it
+            .path
+            .reading
+            .zip(usual.get(&(it.path.transport, it.rail)));
+        rates.is_some_and(|(own, usual)| own.bytes_per_second >= SOUND_SHARE * usual)
+    };
     let is_impaired = |it: &Sighting| {
-        it.path.condition?;
-        Some(it.path.impairment().is_some() || outliers.contains(&(it.from, it.to)))
+        Some(match it.path.condition? {
+            Condition::Lossy => true,
+            Condition::Slow if !keeps_up(it) => true,
+            _ => outliers.contains(&(it.from, it.to)),
+        })
     };
     for (suspect, bad) in explain(&sightings, is_impaired) {
         let worst = bad
@@ -135,7 +149,7 @@ fn outages<'a>(view: &'a View, names: &mut Names<'a>) -> (Vec<Culprit>, BTreeSet
         );
         let (text, ends) = match suspect {
             Suspect::Nic(host) => (format!("No path to {} {verb}", name(host)), vec![host]),
-            Suspect::Link(a, b) => (
+            Suspect::Path(a, b) => (
                 format!("No path between {} and {} {verb}", name(a), name(b)),
                 vec![a, b],
             ),
@@ -256,9 +270,9 @@ fn explain<'a>(
         .collect()
 }
 
-/// Of a link's two NICs, one may know that it is down.
+/// Of a path's two NICs, one may know that it is down.
 fn narrowed(suspect: Suspect, view: &View, names: &Names) -> Suspect {
-    let Suspect::Link(a, b) = suspect else {
+    let Suspect::Path(a, b) = suspect else {
         return suspect;
     };
     let is_down = |nic: &Nic| {
@@ -296,15 +310,9 @@ fn slow_outliers(sightings: &[Sighting]) -> BTreeSet<(Nic, Nic)> {
         let own = sums
             .iter()
             .filter(|it| (it.0.0, it.0.1) == (transport, Direction::Send));
-        let mut rates: Vec<_> = own.map(|it| *it.1).collect();
-        rates.sort_by(f64::total_cmp);
         (
             transport,
-            if rates.len() < FEWEST_NICS_TO_COMPARE {
-                0.0
-            } else {
-                rates[rates.len() / 2]
-            },
+            median(own.map(|it| *it.1).collect()).unwrap_or(0.0),
         )
     }));
     let is_outlier = |it: &&Sighting| {
@@ -324,6 +332,24 @@ fn slow_outliers(sightings: &[Sighting]) -> BTreeSet<(Nic, Nic)> {
         .filter(is_outlier)
         .map(|it| (it.from, it.to))
         .collect()
+}
+
+/// What the sound paths of each rail carry.
+fn usual_rates(sightings: &[Sighting]) -> BTreeMap<(Transport, usize), f64> {
+    let mut rails = BTreeMap::<_, Vec<_>>::new();
+    for it in sightings {
+        if it.path.links > 0 && it.path.condition == Some(Condition::Sound) {
+            let rates = rails.entry((it.path.transport, it.rail)).or_default();
+            rates.extend(it.path.reading.map(|it| it.bytes_per_second));
+        }
+    }
+    let usual = |(rail, rates)| Some((rail, median(rates)?));
+    rails.into_iter().filter_map(usual).collect()
+}
+
+fn median(mut rates: Vec<f64>) -> Option<f64> {
+    rates.sort_by(f64::total_cmp);
+    (rates.len() >= FEWEST_TO_COMPARE).then(|| rates[rates.len() / 2])
 }
 
 /// Links that began on TCP have no dead RDMA path to show.
@@ -406,8 +432,8 @@ impl<'a> Names<'a> {
                 vec![self.end(nic)],
                 "Check the NIC, its cable and its switch port.",
             ),
-            Suspect::Link(from, to) => (
-                format!("The link from {} to {}", name(from), name(to)),
+            Suspect::Path(from, to) => (
+                format!("The path from {} to {}", name(from), name(to)),
                 vec![self.end(from), self.end(to)],
                 "Check both NICs' cables and switch ports. braid check tells which end is at fault.",
             ),
