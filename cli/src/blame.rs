@@ -22,7 +22,7 @@ pub struct Observation {
 pub enum Suspect {
     /// Nearly every path of the rail is bad.
     Rail(usize),
-    /// Each of the host's NICs is a suspect.
+    /// Each of the host's NICs is a suspect, with the same fault.
     Host(usize),
     /// The NIC is bad with several others, which are sound with the rest.
     Nic(Nic),
@@ -43,7 +43,11 @@ impl Suspect {
 }
 
 /// Returns each suspect with the positions of the bad paths that it explains. No path is there twice.
-pub fn explain(paths: &[Observation]) -> Vec<(Suspect, Vec<usize>)> {
+/// `fault` tells what is wrong with the path at a position, and a greater fault is a worse one.
+pub fn explain<F: Ord>(
+    paths: &[Observation],
+    fault: impl Fn(usize) -> F,
+) -> Vec<(Suspect, Vec<usize>)> {
     let mut by_nic = BTreeMap::<Nic, Vec<usize>>::new();
     for (at, path) in paths.iter().enumerate() {
         (by_nic.entry(path.from).or_default()).push(at);
@@ -76,7 +80,7 @@ pub fn explain(paths: &[Observation]) -> Vec<(Suspect, Vec<usize>)> {
     while let Some(&at) = open.first() {
         blame(Suspect::Path(paths[at].from, paths[at].to), &mut open);
     }
-    merge_hosts(found, by_nic.into_keys())
+    merge_hosts(found, by_nic.into_keys(), fault)
 }
 
 /// One bad NIC makes every path of a small rail bad too, so the bad paths must share none.
@@ -110,14 +114,17 @@ fn bad_partners(nic: Nic, own: &[usize], paths: &[Observation], open: &BTreeSet<
     partners.len()
 }
 
-fn merge_hosts(
+fn merge_hosts<F: Ord>(
     mut found: Vec<(Suspect, Vec<usize>)>,
     nics: impl Iterator<Item = Nic>,
+    fault: impl Fn(usize) -> F,
 ) -> Vec<(Suspect, Vec<usize>)> {
     for own in Vec::from_iter(nics).chunk_by(|a, b| a.host == b.host) {
         let is_own =
             |it: &(Suspect, _)| matches!(it.0, Suspect::Nic(nic) if nic.host == own[0].host);
-        if own.len() > 1 && found.iter().filter(|it| is_own(it)).count() == own.len() {
+        let worst = |(_, paths): &(_, Vec<usize>)| paths.iter().map(|&at| fault(at)).max();
+        let faults = Vec::from_iter(found.iter().filter(|it| is_own(it)).map(worst));
+        if own.len() > 1 && faults.len() == own.len() && faults.iter().all(|it| *it == faults[0]) {
             let paths = found
                 .extract_if(.., |it| is_own(it))
                 .flat_map(|it| it.1)
@@ -137,8 +144,13 @@ mod tests {
         Nic { host, index }
     }
 
-    /// Each NIC of two rails sends to the hosts one and three places on.
     fn suspects(hosts: usize, is_bad: impl Fn(Nic, Nic) -> bool) -> Vec<Suspect> {
+        let found = explain(&observations(hosts, is_bad), |_| ());
+        found.into_iter().map(|it| it.0).collect()
+    }
+
+    /// Each NIC of two rails sends to the hosts one and three places on.
+    fn observations(hosts: usize, is_bad: impl Fn(Nic, Nic) -> bool) -> Vec<Observation> {
         let mut paths = Vec::new();
         for (rail, host) in (0..2).flat_map(|rail| (0..hosts).map(move |host| (rail, host))) {
             for distance in [1, 3].into_iter().filter(|&it| it < hosts) {
@@ -152,7 +164,15 @@ mod tests {
                 });
             }
         }
-        explain(&paths).into_iter().map(|it| it.0).collect()
+        paths
+    }
+
+    #[test]
+    fn nics_with_different_faults_do_not_make_their_host_a_suspect() {
+        let paths = observations(8, |_, b| b.host == 2);
+        let found = explain(&paths, |at| paths[at].rail);
+        let found = Vec::from_iter(found.into_iter().map(|it| it.0));
+        assert_eq!(found, [1, 0].map(|it| Suspect::Nic(nic(2, it))));
     }
 
     #[test]

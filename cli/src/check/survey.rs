@@ -144,7 +144,7 @@ impl Survey {
         let with_pairs = |(suspect, all): (_, Vec<usize>)| {
             (suspect, all.into_iter().map(|at| known[at]).collect())
         };
-        blame::explain(&observations)
+        blame::explain(&observations, |at| known[at].verdict)
             .into_iter()
             .map(with_pairs)
             .collect()

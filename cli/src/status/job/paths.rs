@@ -172,7 +172,7 @@ fn outages<'a>(view: &'a View, names: &mut Names<'a>) -> (Vec<Culprit>, BTreeSet
         }
     };
     (
-        blame::explain(&observations)
+        blame::explain(&observations, |_| ())
             .into_iter()
             .map(describe)
             .collect(),
@@ -264,7 +264,11 @@ fn explain<'a>(
             all.iter().flat_map(|&at| bad[at].clone()).collect(),
         )
     };
-    blame::explain(&observations)
+    let is_lossy = |it: &Sighting| {
+        it.path.condition == Some(Condition::Lossy)
+            && !matches!(it.path.state, PathState::Down | PathState::Silent)
+    };
+    blame::explain(&observations, |at| bad[at].iter().any(is_lossy))
         .into_iter()
         .map(with_sightings)
         .collect()
