@@ -254,10 +254,12 @@ impl Cluster<'_> {
             .iter()
             .max_by_key(|pair| pair.verdict)
             .expect("a suspect explains a pair");
+        // A NIC that loses what it sends also delays its answers to others' pings.
+        let alike = || pairs.iter().filter(|pair| pair.verdict == worst.verdict);
         let direction = |is_own: &dyn Fn(Nic) -> bool| match worst.verdict {
             Verdict::Dead | Verdict::Distant => "",
-            _ if pairs.iter().all(|pair| is_own(pair.to)) => " when it receives",
-            _ if pairs.iter().all(|pair| is_own(pair.from)) => " when it sends",
+            _ if alike().all(|pair| is_own(pair.to)) => " when it receives",
+            _ if alike().all(|pair| is_own(pair.from)) => " when it sends",
             _ => "",
         };
         let (kind, name, ends, direction, advice) = match suspect {

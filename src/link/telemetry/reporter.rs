@@ -12,7 +12,7 @@ use futures_lite::{FutureExt, StreamExt};
 use super::LinkContext;
 use crate::runtime::{log_panic, until};
 use crate::sys::sysfs;
-use crate::telemetry::report::{Cause, Nic, Transport};
+use crate::telemetry::report::{Cause, Nic, Path, PathState, Transport};
 use crate::telemetry::report_file::{Action, Answer, ReportFile, Request};
 use crate::telemetry::stored;
 
@@ -114,7 +114,7 @@ impl StoredReport {
         }
     }
 
-    /// Returns whether the report has an open link that waits.
+    /// Returns whether the report has an open link that waits, or whose path is silent.
     async fn write(&self, context: &LinkContext, has_ended: bool) -> bool {
         let mut state = self.state.lock().await;
         if state.has_ended {
@@ -124,7 +124,10 @@ impl StoredReport {
         let (mut report, path) = (context.report(true).await, self.path.clone());
         report.has_ended = has_ended;
         let mut stalls = report.peers.iter().flat_map(|peer| &peer.stalls);
-        let has_waits = stalls.any(|it| it.cause != Cause::Failed)
+        let mut paths = report.peers.iter().flat_map(|peer| &peer.paths);
+        let is_silent =
+            |it: &Path| it.links > 0 && matches!(it.state, PathState::Silent | PathState::Down);
+        let has_waits = (stalls.any(|it| it.cause != Cause::Failed) || paths.any(is_silent))
             && !context.base.history.has_closed_a_waiting_link();
         let written = (context.base.runtime).offload(move || stored::write(&path, &report));
         if let Ok(Err(cause)) = written.await
