@@ -20,7 +20,7 @@ pub struct Culprit {
     kind: Kind,
     /// The ranks that are at fault, if it is ranks.
     processes: Vec<Process>,
-    /// The host or NIC that is at fault, or both ends of a link. A host has an empty `nic`.
+    /// The host or NIC that is at fault, or both ends of a path. A host has an empty `nic`.
     ends: Vec<End>,
     /// One sentence.
     pub text: String,
